@@ -1,0 +1,145 @@
+//! What went wrong, whether it reached the peer, and what to do about it.
+
+use std::fmt::Display;
+use std::io;
+
+/// The result of anything in this crate that can fail.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+macro_rules! error_kinds {
+    ($($name:ident = $code:literal, $text:literal;)*) => {
+        /// The cause of an [`Error`]. The numbers are part of the ring layout and never change.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+        #[non_exhaustive]
+        #[repr(u8)]
+        pub enum ErrorKind { $(#[doc = $text] $name = $code,)* }
+
+        impl ErrorKind {
+            /// The cause and its usual remedy, in one line.
+            pub fn describe(self) -> &'static str {
+                match self { $(Self::$name => $text,)* }
+            }
+
+            /// A later release may use numbers that this one has no name for.
+            pub(crate) fn from_code(code: u8) -> Self {
+                match code { $($code => Self::$name,)* _ => Self::System }
+            }
+        }
+    };
+}
+
+error_kinds! {
+    InvalidInput = 1, "an argument or setting is not valid; check it against the documentation";
+    TooLarge = 2, "over a size limit; send less, or raise `max_message` at both ends";
+    Exhausted = 3, "no room for now; reap completions, drop buffers and try again";
+    RingFull = 4, "the ring has no free slot; reap completions, or raise `ring_depth`";
+    TimedOut = 5, "the deadline passed; check the peer, or allow more time";
+    Cancelled = 6, "the operation was cancelled";
+    Refused = 7, "nobody is listening there; start the server, or check the address";
+    Rejected = 8, "the peer's application rejected the connection";
+    Unreachable = 9, "the address cannot be reached; check the name, the route and the link";
+    AddressInUse = 10, "the address is taken; stop its listener, or choose another";
+    Unavailable = 11, "this host lacks the device or library; run `verbring doctor`";
+    PermissionDenied = 12, "not permitted for this user; run as the other side's user";
+    UnknownConnection = 13, "no such connection: it has ended, or is another client's; connect again";
+    Closed = 14, "the connection was closed; connect again";
+    PeerLost = 15, "the peer died or stopped answering; connect again";
+    Protocol = 16, "the other side broke the protocol; check that it is a verbring program";
+    VersionMismatch = 17, "the two sides share no version; upgrade the older one";
+    LimitReached = 18, "a configured limit was reached; close something, or raise the limit";
+    UnknownRegion = 19, "no such region on this connection; ask the peer to expose it again";
+    OutOfRange = 20, "the range is outside the region, or an atomic is not 8-byte aligned";
+    AccessDenied = 21, "the region was not exposed with that right; ask the peer for it";
+    NoQuorum = 22, "too few replicas answered; see each one's completion";
+    Detached = 23, "the reactor has stopped; attach again";
+    System = 24, "the operating system or device reported an error; see the log";
+}
+
+/// Whether a failed operation may have reached the peer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Outcome {
+    /// Nothing left this side, so it is safe to retry.
+    NotSent,
+    /// It may have taken effect, or still may, even after later operations.
+    Unknown,
+}
+
+/// An error: a kind to match on, an [`Outcome`], and one printable line that names the remedy.
+///
+/// Errors of the data path allocate nothing.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{}", self.detail.as_deref().unwrap_or(self.kind.describe()))]
+pub struct Error {
+    kind: ErrorKind,
+    outcome: Outcome,
+    detail: Option<Box<str>>,
+}
+
+impl Error {
+    /// An error whose message is `detail`. Control characters are escaped, since parts of the
+    /// text may come from users or peers.
+    pub fn new(kind: ErrorKind, detail: impl Display) -> Self {
+        let detail = Some(printable(&detail.to_string()).into());
+        Self { kind, outcome: Outcome::NotSent, detail }
+    }
+
+    /// The cause.
+    pub fn kind(&self) -> ErrorKind {
+        self.kind
+    }
+
+    /// Whether the operation may have reached the peer.
+    pub fn outcome(&self) -> Outcome {
+        self.outcome
+    }
+
+    pub(crate) fn with_outcome(self, outcome: Outcome) -> Self {
+        Self { outcome, ..self }
+    }
+
+    /// Puts what was being worked on in front of the message.
+    pub(crate) fn about(self, subject: impl Display) -> Self {
+        Self::new(self.kind, format_args!("{subject}: {self}")).with_outcome(self.outcome)
+    }
+
+    /// Classifies a failed system call; `doing` reads as in "cannot {doing}".
+    pub(crate) fn system(doing: impl Display, cause: impl Into<io::Error>) -> Self {
+        let cause: io::Error = cause.into();
+        let (kind, remedy) = match cause.raw_os_error().unwrap_or(0) {
+            libc::ECONNREFUSED => return ErrorKind::Refused.into(),
+            libc::EADDRINUSE => return ErrorKind::AddressInUse.into(),
+            libc::ECONNRESET | libc::EPIPE => (ErrorKind::PeerLost, "; connect again"),
+            libc::ENETUNREACH | libc::EHOSTUNREACH | libc::ETIMEDOUT | libc::EAFNOSUPPORT => {
+                (ErrorKind::Unreachable, "; check the route and the link")
+            }
+            libc::EADDRNOTAVAIL => (ErrorKind::InvalidInput, "; name an address of this host"),
+            libc::EACCES | libc::EPERM => {
+                (ErrorKind::PermissionDenied, "; check the user's rights")
+            }
+            libc::EMFILE | libc::ENFILE => (ErrorKind::LimitReached, "; raise `ulimit -n`"),
+            libc::ENOMEM => (ErrorKind::LimitReached, "; free memory, or choose a smaller pool"),
+            _ => (ErrorKind::System, ""),
+        };
+        Self::new(kind, format_args!("cannot {doing}: {cause}{remedy}"))
+    }
+}
+
+impl From<ErrorKind> for Error {
+    fn from(kind: ErrorKind) -> Self {
+        Self { kind, outcome: Outcome::NotSent, detail: None }
+    }
+}
+
+/// `text` with everything that could steer a terminal spelled out.
+pub(crate) fn printable(text: &str) -> String {
+    let mut plain = String::with_capacity(text.len());
+    for letter in text.chars() {
+        let reorders = matches!(letter, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+        if letter.is_control() || reorders {
+            plain.extend(letter.escape_default());
+        } else {
+            plain.push(letter);
+        }
+    }
+    plain
+}

@@ -1,0 +1,90 @@
+//! What a connection or listener turned out to be.
+
+use serde::{Deserialize, Serialize};
+use std::fmt;
+
+/// What carries a connection's frames.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Transport {
+    /// Verbs: `rdma://host:port`.
+    Rdma = 1,
+    /// Shared memory on this host: `shm://name`.
+    Shm = 2,
+    /// A socket: `tcp://host:port`.
+    Tcp = 3,
+}
+
+impl fmt::Display for Transport {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.pad(match self {
+            Self::Rdma => "rdma",
+            Self::Shm => "shm",
+            Self::Tcp => "tcp",
+        })
+    }
+}
+
+/// How the large messages that this side sends reach the peer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum BulkPath {
+    /// Fragments over frames.
+    Fragments = 1,
+    /// One copy, by the peer, out of this side's pool.
+    SharedPool = 2,
+    /// RDMA READ through a memory window over just that buffer.
+    Window = 3,
+    /// RDMA READ with a key to the whole pool.
+    PoolKey = 4,
+}
+
+impl fmt::Display for BulkPath {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.pad(match self {
+            Self::Fragments => "fragments",
+            Self::SharedPool => "shared_pool",
+            Self::Window => "window",
+            Self::PoolKey => "pool_key",
+        })
+    }
+}
+
+/// The facts of a connection, every fallback among them.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct ConnectionInfo {
+    /// The link in use.
+    pub transport: Transport,
+    /// The other end: the address that was reached, or where an incoming connection came from.
+    pub peer: String,
+    /// The RDMA device; empty on other links.
+    pub device: String,
+    /// How large messages leave this side.
+    pub bulk_path: BulkPath,
+    /// Whether receives come from a shared receive queue.
+    pub shared_receive_queue: bool,
+    /// The enhanced connection establishment options that both NICs agreed on, if any.
+    pub ece: Option<u32>,
+    /// The largest body that both ends accept; 0 until the connection is accepted.
+    pub max_message: usize,
+    /// Why earlier addresses of the list were passed over; empty if the first one worked.
+    pub passed_over: String,
+}
+
+impl ConnectionInfo {
+    pub(crate) fn new(transport: Transport, peer: String, bulk_path: BulkPath) -> Self {
+        Self {
+            transport,
+            peer,
+            device: String::new(),
+            bulk_path,
+            shared_receive_queue: false,
+            ece: None,
+            max_message: 0,
+            passed_over: String::new(),
+        }
+    }
+}

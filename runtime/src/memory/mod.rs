@@ -1,0 +1,19 @@
+//! Shared memory with safe surfaces: sealed mappings, spans of them, and a page allocator.
+
+mod mapping;
+mod span;
+
+pub(crate) use mapping::{Mapping, Placement};
+pub(crate) use span::Span;
+
+/// The unit of allocation, and the alignment that `O_DIRECT` asks for.
+pub(crate) const PAGE: usize = 4096;
+
+/// Names one of a client's mappings: its pool, or memory that it added.
+pub(crate) type MemoryId = u8;
+
+/// The client's own pool.
+pub(crate) const POOL: MemoryId = 0;
+
+/// Mappings that one client can have, the pool included: one bit each of a `u64`.
+pub(crate) const MAX_MEMORIES: usize = 64;

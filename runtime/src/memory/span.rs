@@ -1,0 +1,131 @@
+//! A range of memory that another agent (a NIC, a peer, a client) may be touching.
+
+use super::MemoryId;
+use std::ptr;
+use std::sync::atomic::AtomicU64;
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+/// Bytes that are only ever copied in or out, never borrowed, so that a writer elsewhere can
+/// spoil their contents but nothing else. Every access is bounds-checked.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Span {
+    start: *mut u8,
+    len: usize,
+    memory: MemoryId,
+}
+
+// SAFETY: a span is an address range with no tie to a thread; `new` vouches for the memory.
+unsafe impl Send for Span {}
+// SAFETY: as above, and no method hands out a plain reference.
+unsafe impl Sync for Span {}
+
+impl Span {
+    /// Marks memory that is none of a client's mappings, such as a link's own buffers.
+    pub(crate) const PRIVATE: MemoryId = MemoryId::MAX;
+
+    pub(crate) const EMPTY: Self =
+        Self { start: ptr::dangling_mut::<u64>().cast(), len: 0, memory: Self::PRIVATE };
+
+    /// # Safety
+    ///
+    /// The range must stay mapped, with no Rust reference to it in use, whenever this span or one
+    /// cut from it is accessed. It must be writable if any of them is written.
+    #[inline]
+    pub(crate) unsafe fn new(start: *mut u8, len: usize, memory: MemoryId) -> Self {
+        Self { start, len, memory }
+    }
+
+    #[inline]
+    pub(crate) fn len(self) -> usize {
+        self.len
+    }
+
+    #[inline]
+    pub(crate) fn as_ptr(self) -> *mut u8 {
+        self.start
+    }
+
+    #[inline]
+    pub(crate) fn memory(self) -> MemoryId {
+        self.memory
+    }
+
+    /// The part at `offset`, for numbers that someone else chose.
+    #[inline]
+    pub(crate) fn get(self, offset: usize, len: usize) -> Option<Self> {
+        (offset <= self.len && len <= self.len - offset).then(|| Self {
+            start: self.start.wrapping_add(offset),
+            len,
+            ..self
+        })
+    }
+
+    /// The part at `offset`, for numbers that are already checked.
+    #[inline]
+    pub(crate) fn cut(self, offset: usize, len: usize) -> Self {
+        self.get(offset, len).expect("the range lies inside the span")
+    }
+
+    /// Everything from `offset` on.
+    #[inline]
+    pub(crate) fn skip(self, offset: usize) -> Self {
+        self.cut(offset, self.len.saturating_sub(offset))
+    }
+
+    /// At most the first `len` bytes.
+    #[inline]
+    pub(crate) fn take(self, len: usize) -> Self {
+        Self { len: self.len.min(len), ..self }
+    }
+
+    /// Copies a value out, once: the read is volatile so that the compiler cannot fetch a field
+    /// again after it was checked. `T` is a word or an array of words, and `offset` is aligned.
+    #[inline]
+    pub(crate) fn load<T: FromBytes>(self, offset: usize) -> T {
+        let source = self.cut(offset, size_of::<T>()).start.cast::<T>();
+        assert!(source.is_aligned());
+        // SAFETY: in bounds and aligned, mapped as `new` requires, and any bytes are a valid `T`.
+        unsafe { source.read_volatile() }
+    }
+
+    #[inline]
+    pub(crate) fn store<T: IntoBytes + Immutable>(self, offset: usize, value: &T) {
+        self.write(offset, value.as_bytes());
+    }
+
+    /// Copies out bytes that are passed on, or are checked only in the copy.
+    #[inline]
+    pub(crate) fn read(self, offset: usize, into: &mut [u8]) {
+        let source = self.cut(offset, into.len());
+        // SAFETY: in bounds and mapped; `into` is a unique reference, so it is not in the span.
+        unsafe { ptr::copy_nonoverlapping(source.start, into.as_mut_ptr(), into.len()) }
+    }
+
+    #[inline]
+    pub(crate) fn write(self, offset: usize, bytes: &[u8]) {
+        let target = self.cut(offset, bytes.len());
+        // SAFETY: in bounds and writable, and no reference into the span is in use.
+        unsafe { ptr::copy_nonoverlapping(bytes.as_ptr(), target.start, bytes.len()) }
+    }
+
+    /// Copies all of `source` to the start of this span. A client may make the two overlap.
+    #[inline]
+    pub(crate) fn copy_from(self, source: Self) {
+        let target = self.cut(0, source.len);
+        // SAFETY: both ranges are in bounds and mapped, and `copy` allows an overlap.
+        unsafe { ptr::copy(source.start, target.start, source.len) }
+    }
+
+    /// The word at `offset`, if it is inside and aligned.
+    #[inline]
+    pub(crate) fn try_atomic(&self, offset: usize) -> Option<&AtomicU64> {
+        let word = self.get(offset, 8)?.start.cast::<u64>();
+        // SAFETY: in bounds, aligned and mapped; an atomic tolerates other writers.
+        word.is_aligned().then(|| unsafe { AtomicU64::from_ptr(word) })
+    }
+
+    #[inline]
+    pub(crate) fn atomic(&self, offset: usize) -> &AtomicU64 {
+        self.try_atomic(offset).expect("the word is aligned and inside the span")
+    }
+}
