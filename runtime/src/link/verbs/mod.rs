@@ -1,5 +1,7 @@
 //! The verbs link: rdma_cm and reliable-connected queue pairs.
 
+pub(crate) mod device;
+
 use super::setup::Connector;
 use crate::config::Config;
 use crate::error::{Error, ErrorKind, Result};
@@ -10,6 +12,11 @@ use std::os::fd::BorrowedFd;
 /// Opens rdma-core. The error says what to install or load.
 pub(crate) fn connector() -> Result<Box<dyn Connector>> {
     Err(ErrorKind::Unavailable.into())
+}
+
+/// The verbs link over any provider.
+pub(crate) fn connector_over(_provider: Box<dyn device::Provider>) -> Box<dyn Connector> {
+    unimplemented!("the link is not written yet")
 }
 
 /// The most memory that the verbs link takes for a client on one device.
