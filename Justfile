@@ -1,0 +1,21 @@
+set positional-arguments
+
+# List the recipes
+default:
+    @just --list --unsorted
+
+# Install what is missing and run every lint, test and check; or only the named steps
+test *STEPS:
+    @scripts/test "$@"
+
+# Run a command in a QEMU guest that has a Soft-RoCE device at 192.0.2.1
+guest +COMMAND:
+    @scripts/guest "$@"
+
+# Run the conformance suite on the RDMA device that has this local IP address
+test-nic ADDRESS:
+    VERBRING_TEST_RDMA="$1" cargo test -p verbring --all-features --test conformance -- rdma/
+
+# Generate ffi/sys's bindings again from rdma-core's headers
+bindings:
+    @scripts/bindings
