@@ -5,6 +5,7 @@
 //! [`DataPath`], on any thread, also during a slow call. Errors are errno values. Queue pairs are
 //! reliable-connected, and every request has one scatter-gather element.
 
+use super::rdma_core::RdmaQueues;
 use crate::memory::Mapping;
 use crate::wire::{Access, Remote};
 use std::io::Result;
@@ -335,6 +336,33 @@ pub(crate) trait Queues: Send + Sync {
 /// A provider's [`Queues`]. rdma-core's are called directly.
 #[derive(Clone)]
 pub(crate) enum DataPath {
+    RdmaCore(RdmaQueues),
     #[cfg(feature = "sim")]
     Simulated(Arc<dyn Queues>),
+}
+
+macro_rules! dispatch {
+    ($($name:ident($($argument:ident: $kind:ty),*) -> $result:ty;)*) => {
+        impl Queues for DataPath {$(
+            #[inline]
+            unsafe fn $name(&self, $($argument: $kind),*) -> Result<$result> {
+                // SAFETY: the caller's promises are passed on.
+                unsafe {
+                    match self {
+                        Self::RdmaCore(queues) => queues.$name($($argument),*),
+                        #[cfg(feature = "sim")]
+                        Self::Simulated(queues) => queues.$name($($argument),*),
+                    }
+                }
+            }
+        )*}
+    };
+}
+
+dispatch! {
+    post_send(qp: Qp, chain: &[Work]) -> ();
+    post_receive(queue: ReceiveQueue, chain: &[Receive]) -> ();
+    poll(cq: Cq, into: &mut [Completion; MAX_BATCH]) -> usize;
+    arm(cq: Cq) -> ();
+    clear(channel: Channel) -> ();
 }

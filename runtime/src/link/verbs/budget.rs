@@ -1,0 +1,183 @@
+//! How large everything is: the link's constants, what a device cuts them to, and their sum.
+
+use super::Seat;
+use super::credits::Header;
+use super::device::Capabilities;
+use super::{nic, receive, send, share, windows};
+use crate::config::Config;
+use crate::memory::PAGE;
+use crate::wire::MAX_FRAME;
+
+/// A send or receive buffer, and so the longest packet; whole cache lines.
+pub(super) const BUFFER: usize = (size_of::<Header>() + MAX_FRAME).next_multiple_of(64);
+
+/// The receive buffers that every connection has: one for frames, one for a credit update.
+pub(super) const FLOOR: usize = 2;
+
+/// Receive buffers beyond the floors, for all connections together.
+const LENDABLE: usize = 256;
+
+/// SRQ buffers that back no credit, so that refills can wait for a batch.
+pub(super) const REFILL: usize = 8;
+
+pub(super) const SEND_BUFFERS: usize = 128;
+
+pub(super) const WINDOWS: usize = 1024;
+
+/// The deepest send queue. A power of two, since the ledger is a ring.
+pub(super) const SEND_DEPTH: usize = 64;
+
+/// Seats beyond `max_connections`, for handshakes that were given up and are being torn down.
+const SPARE_SEATS: usize = 32;
+
+/// Seats whose buffers are registered in one step, if the memlock limit allows.
+const SEATS_A_BLOCK: usize = 8;
+
+/// The link's sizes for one client on one device.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Plan {
+    pub seats: usize,
+    /// The seats below this use the SRQ; the rest have queues of their own.
+    pub shared_seats: usize,
+    pub srq_entries: usize,
+    pub send_depth: usize,
+    lendable: usize,
+    max_own_depth: usize,
+    max_cq_entries: usize,
+    max_windows: usize,
+}
+
+/// The buffers and windows that exist, or should.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Stock {
+    pub seats: usize,
+    pub send_buffers: usize,
+    pub lendable: usize,
+    pub windows: usize,
+}
+
+impl Plan {
+    /// `None` if the device's queues are too small for one connection.
+    pub(super) fn new(config: &Config, device: &Capabilities) -> Option<Self> {
+        let seats = config.max_connections + SPARE_SEATS;
+        let max_cq_entries = device.max_cq_entries as usize;
+        // One CQ must hold a queue pair's two queues, or its send queue and all of the SRQ.
+        let max_queue = (device.max_queue as usize).min(max_cq_entries / 2);
+        let max_srq = (device.max_srq_entries as usize).min(max_cq_entries / 2);
+        let shares = config.shared_receive_queue && max_srq >= 2 * REFILL;
+        let lendable = if shares { LENDABLE.min(max_srq / 4) } else { 0 };
+        let shared_seats =
+            if shares { seats.min((max_srq - REFILL - lendable) / FLOOR) } else { 0 };
+        (max_queue >= FLOOR && device.max_message as usize >= BUFFER).then_some(Self {
+            seats,
+            shared_seats,
+            srq_entries: if shares { REFILL + lendable + FLOOR * shared_seats } else { 0 },
+            send_depth: SEND_DEPTH.min(max_queue),
+            lendable,
+            max_own_depth: if shares { FLOOR } else { max_queue },
+            max_cq_entries,
+            max_windows: WINDOWS.min(device.max_windows as usize / 2),
+        })
+    }
+
+    /// The receive buffers of a seat without the SRQ. Posted buffers cannot be taken back and
+    /// lent, so the lowest seats, which are given out first, have the lendable ones for good.
+    pub(super) fn own_depth(&self, seat: usize) -> usize {
+        let extra = match seat {
+            0..8 => 15,
+            8..52 => 3,
+            _ => 0,
+        };
+        (FLOOR + extra).min(self.max_own_depth)
+    }
+
+    /// The seats and the entries of the CQ that starts at `first`. Each CQ costs every poll a
+    /// little, and its memory counts against memlock, so they start small and grow quickly.
+    pub(super) fn cq_from(&self, first: Seat) -> (usize, usize) {
+        let first = usize::from(first);
+        let mut entries = if first < self.shared_seats { self.srq_entries } else { 0 };
+        let fitting = (first..self.seats).take((8 * first).max(32)).take_while(|&seat| {
+            let receives = if seat < self.shared_seats { 0 } else { self.own_depth(seat) };
+            let more = entries + self.send_depth + receives;
+            let fits = more <= self.max_cq_entries;
+            entries = if fits { more } else { entries };
+            fits
+        });
+        (fitting.count(), entries)
+    }
+
+    /// What to have after `now` once another seat is needed.
+    pub(super) fn generous(&self, now: Stock) -> Stock {
+        let seats = self.seats.min(now.seats + SEATS_A_BLOCK.max(now.seats / 8));
+        Stock {
+            seats,
+            send_buffers: SEND_BUFFERS.min(48 + 2 * seats),
+            lendable: self.lendable.min(64 + 4 * seats),
+            windows: self.max_windows.min(96 + 4 * seats),
+        }
+    }
+
+    /// The least that makes room for another seat.
+    pub(super) fn frugal(&self, now: Stock) -> Stock {
+        Stock { seats: now.seats + 1, send_buffers: now.send_buffers.max(8), ..now }
+    }
+}
+
+/// The most memory that the verbs link takes for a client on one device. The queues inside the
+/// device's own driver are not counted.
+pub(crate) fn footprint(config: &Config) -> usize {
+    let seats = config.max_connections + SPARE_SEATS;
+    let receive_buffers = FLOOR * seats + LENDABLE + REFILL;
+    let rounding = PAGE * seats.div_ceil(SEATS_A_BLOCK);
+    receive_buffers * (BUFFER + receive::BYTES_A_BUFFER + share::BYTES_A_BUFFER)
+        + SEND_BUFFERS * (BUFFER + send::BYTES_A_BUFFER)
+        + rounding
+        + WINDOWS * windows::BYTES_A_WINDOW
+        + seats * (nic::BYTES_A_SEAT + share::BYTES_A_SEAT)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::link::verbs::device::ReadDepths;
+    use proptest::prelude::*;
+
+    #[test]
+    fn a_connection_adds_at_most_18_and_a_half_kib() {
+        let with = |max_connections| footprint(&Config { max_connections, ..Config::default() });
+        let each = (with(1256) - with(256)) / 1000;
+        assert!((FLOOR * BUFFER..=18_944).contains(&each), "{each} bytes");
+    }
+
+    proptest! {
+        #[test]
+        fn every_seat_fits_a_cq_and_the_footprint(
+            max_connections in 1..3000_usize,
+            max_queue in 2..200_u32,
+            max_cq_entries in prop_oneof![4..600_u32, 600..100_000_u32],
+            max_srq_entries in prop_oneof![0..40_u32, 40..10_000_u32],
+        ) {
+            let device = Capabilities {
+                name: String::new(),
+                iwarp: false,
+                max_message: 1 << 20,
+                max_queue,
+                max_cq_entries,
+                max_srq_entries,
+                max_windows: 0,
+                reads: ReadDepths::default(),
+            };
+            let config = Config { max_connections, ..Config::default() };
+            let plan = Plan::new(&config, &device).unwrap();
+            prop_assert!(plan.srq_entries <= max_srq_entries as usize);
+            let own: usize = (plan.shared_seats..plan.seats).map(|seat| plan.own_depth(seat)).sum();
+            prop_assert!(plan.srq_entries + own <= FLOOR * plan.seats + LENDABLE + REFILL);
+            let mut first = 0;
+            while first < plan.seats {
+                let (seats, entries) = plan.cq_from(first as Seat);
+                prop_assert!(seats > 0 && entries <= max_cq_entries as usize);
+                first += seats;
+            }
+        }
+    }
+}

@@ -1,0 +1,200 @@
+//! The slow half of the link: every endpoint and verbs object of one control thread.
+
+mod handshake;
+mod teardown;
+mod tenants;
+
+use super::Seat;
+use super::device::{Endpoint, Event, Provider, Qp, ReadDepths};
+use super::greeting::{self, Greeting};
+use super::mailbox::Request;
+use super::pair::Fault;
+use super::share::{Share, ShareId};
+use crate::error::{Error, ErrorKind};
+use crate::link::setup::{KNOCKS, Setup, Tenant, Ticket};
+use std::collections::BTreeMap;
+use std::io;
+use std::net::SocketAddr;
+use std::sync::{Arc, Mutex, Weak};
+use tenants::TenantState;
+
+pub(super) const BYTES_A_CONNECTION: usize =
+    size_of::<(Endpoint, Connection)>() + size_of::<(Qp, Endpoint)>();
+
+/// The events that one poll handles, so that a storm of them holds up nothing else for long.
+const EVENTS_A_POLL: usize = 64;
+
+enum Phase {
+    Resolving(Arc<Tenant>),
+    /// With what the dialler said.
+    Knocking(Greeting, ReadDepths),
+    /// With what this side proposed, and the dialler's greeting if this side accepted it.
+    Connecting(ReadDepths, Option<Greeting>),
+    Up,
+    /// In the error state, and giving its SRQ buffers back.
+    Draining,
+    /// Waiting for the `Nic` to have seen its last completion.
+    Stopped,
+}
+
+#[derive(Clone, Copy)]
+struct Place {
+    share: ShareId,
+    seat: Seat,
+    qp: Qp,
+}
+
+struct Connection {
+    /// Until its `Up` or `Failed`.
+    ticket: Option<Ticket>,
+    peer: SocketAddr,
+    phase: Phase,
+    place: Option<Place>,
+    took_last_receive: bool,
+}
+
+pub(super) struct Control {
+    this: Weak<Mutex<Self>>,
+    provider: Box<dyn Provider>,
+    news: Vec<Setup>,
+    next_knock: Ticket,
+    tickets: BTreeMap<Ticket, Endpoint>,
+    listeners: BTreeMap<Endpoint, Ticket>,
+    connections: BTreeMap<Endpoint, Connection>,
+    by_qp: BTreeMap<Qp, Endpoint>,
+    /// Each with its deadline, which the next poll sets.
+    draining: BTreeMap<Endpoint, Option<u64>>,
+    tenants: BTreeMap<u64, TenantState>,
+    shares: BTreeMap<ShareId, Share>,
+    /// Shares whose `Nic` and queue pairs are gone.
+    released: Vec<Share>,
+}
+
+impl Control {
+    pub(super) fn new(provider: Box<dyn Provider>, this: Weak<Mutex<Self>>) -> Self {
+        Self {
+            this,
+            provider,
+            news: Vec::new(),
+            next_knock: KNOCKS,
+            tickets: BTreeMap::new(),
+            listeners: BTreeMap::new(),
+            connections: BTreeMap::new(),
+            by_qp: BTreeMap::new(),
+            draining: BTreeMap::new(),
+            tenants: BTreeMap::new(),
+            shares: BTreeMap::new(),
+            released: Vec::new(),
+        }
+    }
+
+    pub(super) fn take_news(&mut self, into: &mut Vec<Setup>) {
+        into.append(&mut self.news);
+        for (id, share) in &mut self.shares {
+            if std::mem::take(&mut share.needs_attention) {
+                into.push(Setup::Attention { tenant: id.tenant });
+            }
+        }
+    }
+
+    pub(super) fn poll(&mut self, now: u64) -> Option<u64> {
+        let mut handled = 0;
+        while handled < EVENTS_A_POLL
+            && let Some(event) = self.provider.next_event()
+        {
+            self.handle(event);
+            handled += 1;
+        }
+        // After the events, which take the wake-up that a request came with.
+        self.serve_requests();
+        self.destroy_released();
+        let deadline = self.check_drains(now);
+        if handled == EVENTS_A_POLL { Some(now) } else { deadline }
+    }
+
+    fn handle(&mut self, event: Event) {
+        match event {
+            Event::AddressResolved(endpoint) => self.advance(endpoint, Self::resolve_route),
+            Event::RouteResolved(endpoint) => self.advance(endpoint, Self::connect),
+            Event::Request { listener, endpoint, peer, proposal } => {
+                self.knock(listener, endpoint, peer, &proposal)
+            }
+            Event::Established { endpoint, private_data } => {
+                self.advance(endpoint, |this, endpoint| this.establish(endpoint, &private_data));
+            }
+            Event::Rejected { endpoint, private_data } => {
+                self.fail(endpoint, Fault::Disconnected, greeting::decode_refusal(&private_data));
+            }
+            Event::Failed { endpoint, errno: libc::ENODEV } => {
+                let place = self.connections.get(&endpoint).and_then(|connection| connection.place);
+                self.fail(endpoint, Fault::Device, Fault::Device.into());
+                self.fail_shares(|id, _| place.is_some_and(|place| place.share == id));
+            }
+            Event::Failed { endpoint, errno } => {
+                self.fail(
+                    endpoint,
+                    Fault::Disconnected,
+                    cm_error("connect", io::Error::from_raw_os_error(errno)),
+                );
+            }
+            Event::Disconnected(endpoint) => {
+                self.fail(endpoint, Fault::Disconnected, Fault::Disconnected.into())
+            }
+            Event::FirstData(qp) => {
+                if let Some(&endpoint) = self.by_qp.get(&qp) {
+                    self.provider.notify_established(endpoint);
+                }
+            }
+            Event::LastReceive(qp) | Event::QpFailed(qp) => {
+                let Some(&endpoint) = self.by_qp.get(&qp) else { return };
+                self.connection(endpoint).took_last_receive |=
+                    matches!(event, Event::LastReceive(_));
+                self.fail(endpoint, Fault::QueuePair, Fault::QueuePair.into());
+            }
+            Event::CqFailed(cq) => self.fail_shares(|_, share| share.has_cq(cq)),
+            Event::SrqFailed(srq) => self.fail_shares(|_, share| share.srq == Some(srq)),
+            Event::DeviceFailed(device) => self.fail_shares(|_, share| share.device == device),
+        }
+    }
+
+    fn serve_requests(&mut self) {
+        let take = |(&id, share): (_, &Share)| {
+            share.mailbox.take_requests().into_iter().map(move |request| (id, request))
+        };
+        let requests: Vec<(ShareId, Request)> = self.shares.iter().flat_map(take).collect();
+        for (id, request) in requests {
+            let occupant =
+                |this: &mut Self, seat| this.share(id).occupant(seat).expect("the seat is taken");
+            match request {
+                Request::Stop(seat) => {
+                    let endpoint = occupant(self, seat);
+                    self.stop(endpoint);
+                }
+                Request::Destroy(seat, windows) => {
+                    let endpoint = occupant(self, seat);
+                    self.destroy_stopped(endpoint, windows);
+                }
+                Request::GiveUp => self.fail_shares(|other, _| other == id),
+            }
+        }
+    }
+
+    fn connection(&mut self, endpoint: Endpoint) -> &mut Connection {
+        self.connections.get_mut(&endpoint).expect("the connection exists")
+    }
+
+    fn share(&mut self, id: ShareId) -> &mut Share {
+        self.shares.get_mut(&id).expect("a share outlives its connections")
+    }
+}
+
+/// rdma_cm reaches only addresses that an RDMA device serves, which its errors do not say.
+fn cm_error(doing: &str, cause: io::Error) -> Error {
+    match cause.raw_os_error() {
+        Some(libc::ENODEV | libc::ENOENT | libc::ENETUNREACH) => Error::new(
+            ErrorKind::Unreachable,
+            "no RDMA device serves that address; use one on an interface that `rdma link` lists",
+        ),
+        _ => Error::system(doing, cause),
+    }
+}

@@ -1,0 +1,146 @@
+//! The link's handshake, which travels as rdma_cm's private data.
+
+use super::budget::BUFFER;
+use crate::error::{Error, ErrorKind, Result};
+use crate::link::setup::Refusal;
+use zerocopy::little_endian::{U16, U32};
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+const MAGIC: [u8; 4] = *b"vrbv";
+const VERSION: u8 = 1;
+
+/// What one side tells the other about itself.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(super) struct Greeting {
+    /// What the other side may send before it hears more.
+    pub credits: u16,
+    /// Whether credits that the other side gives back are of use to someone else.
+    pub lends: bool,
+    /// Whether this side can READ and WRITE with its pool, so that offers are of use.
+    pub takes_offers: bool,
+    /// The READs that this side answers at once.
+    pub reads_answered: u8,
+    /// The longest READ or WRITE.
+    pub max_transfer: u32,
+}
+
+/// Later releases may make it longer. The first four fields are the same in every version.
+#[derive(Default, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+struct Encoded {
+    magic: [u8; 4],
+    version: u8,
+    len: u8,
+    /// A [`Refusal`]'s number, in a rejection.
+    refusal: u8,
+    reads_answered: u8,
+    credits: U16,
+    lends: u8,
+    takes_offers: u8,
+    buffer: U32,
+    max_transfer: U32,
+}
+
+impl Encoded {
+    fn new() -> Self {
+        Self { magic: MAGIC, version: VERSION, len: size_of::<Self>() as u8, ..Self::default() }
+    }
+
+    /// Reads missing bytes as zeros, which is also how they may arrive.
+    fn padded(data: &[u8]) -> Self {
+        let mut encoded = Self::default();
+        let len = data.len().min(size_of::<Self>());
+        encoded.as_mut_bytes()[..len].copy_from_slice(&data[..len]);
+        encoded
+    }
+}
+
+impl Greeting {
+    pub(super) fn encode(self) -> Vec<u8> {
+        let encoded = Encoded {
+            reads_answered: self.reads_answered,
+            credits: self.credits.into(),
+            lends: self.lends.into(),
+            takes_offers: self.takes_offers.into(),
+            buffer: (BUFFER as u32).into(),
+            max_transfer: self.max_transfer.into(),
+            ..Encoded::new()
+        };
+        encoded.as_bytes().to_vec()
+    }
+
+    pub(super) fn decode(data: &[u8]) -> Result<Self> {
+        let encoded = Encoded::padded(data);
+        if encoded.magic == MAGIC && encoded.version != VERSION {
+            return Err(ErrorKind::VersionMismatch.into());
+        }
+        let valid = encoded.magic == MAGIC
+            && (size_of::<Encoded>()..=data.len()).contains(&encoded.len.into())
+            && encoded.buffer.get().min(encoded.max_transfer.get()) as usize >= BUFFER;
+        if !valid {
+            return Err(ErrorKind::Protocol.into());
+        }
+        Ok(Self {
+            credits: encoded.credits.get(),
+            lends: encoded.lends != 0,
+            takes_offers: encoded.takes_offers != 0,
+            reads_answered: encoded.reads_answered,
+            max_transfer: encoded.max_transfer.get(),
+        })
+    }
+}
+
+pub(super) fn encode_refusal(why: Refusal) -> Vec<u8> {
+    Encoded { refusal: why as u8, ..Encoded::new() }.as_bytes().to_vec()
+}
+
+/// What a dialler makes of a rejection.
+pub(super) fn decode_refusal(data: &[u8]) -> Error {
+    let encoded = Encoded::padded(data);
+    if encoded.magic == MAGIC { Refusal::error(encoded.refusal) } else { ErrorKind::Refused.into() }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const SAMPLE: Greeting = Greeting {
+        credits: 300,
+        lends: true,
+        takes_offers: false,
+        reads_answered: 16,
+        max_transfer: 1 << 23,
+    };
+
+    fn refused(data: &[u8]) -> ErrorKind {
+        Greeting::decode(data).unwrap_err().kind()
+    }
+
+    #[test]
+    fn a_greeting_survives_padding_and_growth() {
+        let mut data = SAMPLE.encode();
+        data.resize(56, 0);
+        assert_eq!(Greeting::decode(&data), Ok(SAMPLE));
+        data[5] = 56;
+        assert_eq!(Greeting::decode(&data), Ok(SAMPLE));
+    }
+
+    #[test]
+    fn short_foreign_and_newer_greetings_are_refused() {
+        let whole = SAMPLE.encode();
+        for len in 5..whole.len() {
+            assert_eq!(refused(&whole[..len]), ErrorKind::Protocol);
+        }
+        for foreign in [&[][..], &[0; 56], b"GET / HTTP/1.1\r\nHost: storage\r\n"] {
+            assert_eq!(refused(foreign), ErrorKind::Protocol);
+        }
+        assert_eq!(refused(&Greeting { max_transfer: 0, ..SAMPLE }.encode()), ErrorKind::Protocol);
+        assert_eq!(refused(b"vrbv\x02"), ErrorKind::VersionMismatch);
+    }
+
+    #[test]
+    fn a_rejection_says_why() {
+        assert_eq!(decode_refusal(&encode_refusal(Refusal::Full)).kind(), ErrorKind::LimitReached);
+        assert_eq!(decode_refusal(&[0; 148]).kind(), ErrorKind::Refused);
+    }
+}

@@ -1,0 +1,108 @@
+//! What the control thread and a [`Nic`](super::Nic) tell each other. The data path only reads
+//! one flag here.
+//!
+//! A queue pair is torn down in turns, since only the `Nic` may poll and only the control thread
+//! may wait: `Stop`, `Stopped`, `Destroy`, `Destroyed`, and the seat is vacated.
+
+use super::device::{Cq, Window};
+use super::pair::{Buffer, Fault, Pair, Terms};
+use super::{Seat, lock};
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+/// New link buffers, announced before any of them is posted.
+pub(super) struct Block {
+    pub send: Vec<Buffer>,
+    /// Numbered on from the last block's.
+    pub receive: Vec<Buffer>,
+    /// How many of `receive`, from the start, go to the SRQ.
+    pub shared: usize,
+    pub lendable: usize,
+}
+
+pub(super) enum Notice {
+    Cq {
+        cq: Cq,
+        entries: usize,
+    },
+    Buffers(Block),
+    Windows(Vec<(Window, u32)>),
+    /// Comes before the pair can receive, and after every block so far was posted.
+    Seated(Box<Pair>),
+    Established(Seat, Terms),
+    Failed(Seat, Fault),
+    /// The pair is in the error state. Unless it `drained`, it may have taken an SRQ buffer that
+    /// will never complete. For a handshake that failed, this comes unasked.
+    Stopped {
+        seat: Seat,
+        drained: bool,
+    },
+    Destroyed(Seat),
+}
+
+pub(super) enum Request {
+    Stop(Seat),
+    /// With the windows that may still be bound to it.
+    Destroy(Seat, Vec<Window>),
+    /// A CQ or the SRQ has failed, so no connection can work any more.
+    GiveUp,
+}
+
+pub(super) struct Mailbox {
+    has_notices: AtomicBool,
+    notices: Mutex<Vec<Notice>>,
+    requests: Mutex<Vec<Request>>,
+    vacated: Mutex<Vec<Seat>>,
+    wake_control: Box<dyn Fn() + Send + Sync>,
+}
+
+impl Mailbox {
+    pub(super) fn new(wake_control: Box<dyn Fn() + Send + Sync>) -> Self {
+        Self {
+            has_notices: false.into(),
+            notices: Mutex::default(),
+            requests: Mutex::default(),
+            vacated: Mutex::default(),
+            wake_control,
+        }
+    }
+
+    pub(super) fn notify(&self, notice: Notice) {
+        let mut notices = lock(&self.notices);
+        notices.push(notice);
+        // SeqCst: the flag must be visible before the verb that follows can cause a completion.
+        self.has_notices.store(true, Ordering::SeqCst);
+    }
+
+    #[inline]
+    pub(super) fn has_notices(&self) -> bool {
+        // Relaxed: the lock orders the notices, and a provider's poll has a read barrier of its
+        // own, which keeps this after the completion that was just seen.
+        self.has_notices.load(Ordering::Relaxed)
+    }
+
+    pub(super) fn take_notices(&self) -> Vec<Notice> {
+        let mut notices = lock(&self.notices);
+        // Relaxed: written only under the lock.
+        self.has_notices.store(false, Ordering::Relaxed);
+        std::mem::take(&mut notices)
+    }
+
+    pub(super) fn request(&self, request: Request) {
+        lock(&self.requests).push(request);
+        (self.wake_control)();
+    }
+
+    /// Wakes nobody: it matters only when the next seat is looked for.
+    pub(super) fn vacate(&self, seat: Seat) {
+        lock(&self.vacated).push(seat);
+    }
+
+    pub(super) fn take_vacated(&self) -> Vec<Seat> {
+        std::mem::take(&mut lock(&self.vacated))
+    }
+
+    pub(super) fn take_requests(&self) -> Vec<Request> {
+        std::mem::take(&mut lock(&self.requests))
+    }
+}

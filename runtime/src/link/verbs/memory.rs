@@ -1,0 +1,158 @@
+//! Registering a client's own memory, so that large messages need no copy.
+
+use super::device::{Capabilities, Domain, Provider, Region, Rights};
+use crate::config::Bulk;
+use crate::memory::{MAX_MEMORIES, Mapping, MemoryId, POOL};
+use std::collections::BTreeMap;
+use std::io;
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
+use std::sync::{Arc, OnceLock};
+
+/// How the data path names one registered mapping.
+#[derive(Clone, Copy)]
+pub(super) struct MemoryKeys {
+    /// What windows are bound to.
+    pub region: Region,
+    pub source_key: u32,
+    pub sink_key: u32,
+}
+
+/// Written by the control thread, and read by the reactor without a lock. An entry changes only
+/// while no operation uses its memory.
+pub(super) struct Keys {
+    /// A region, or 0, and its two local keys.
+    entries: [(AtomicUsize, AtomicU64); MAX_MEMORIES],
+    pool_key: OnceLock<u32>,
+}
+
+impl Keys {
+    #[inline]
+    pub(super) fn get(&self, memory: MemoryId) -> Option<MemoryKeys> {
+        let (region, keys) = self.entries.get(usize::from(memory))?;
+        // Acquire: the keys were written before the region.
+        let region = Region(region.load(Ordering::Acquire));
+        // Relaxed: ordered by the load above.
+        let keys = keys.load(Ordering::Relaxed);
+        (region.0 != 0).then_some(MemoryKeys {
+            region,
+            source_key: keys as u32,
+            sink_key: (keys >> 32) as u32,
+        })
+    }
+
+    /// The key that reads the whole pool, where the client has asked for one.
+    #[inline]
+    pub(super) fn pool_key(&self) -> Option<u32> {
+        self.pool_key.get().copied()
+    }
+
+    fn set(&self, memory: MemoryId, to: MemoryKeys) {
+        let (region, keys) = &self.entries[usize::from(memory)];
+        // Relaxed: published by the store below.
+        keys.store(u64::from(to.sink_key) << 32 | u64::from(to.source_key), Ordering::Relaxed);
+        // Release: whoever sees the region sees its keys.
+        region.store(to.region.0, Ordering::Release);
+    }
+}
+
+/// One client's mappings in one protection domain.
+pub(super) struct Memories {
+    pub keys: Arc<Keys>,
+    domain: Domain,
+    bulk: Bulk,
+    iwarp: bool,
+    has_windows: bool,
+    regions: BTreeMap<MemoryId, Vec<Region>>,
+}
+
+impl Memories {
+    pub(super) fn new(domain: Domain, bulk: Bulk, device: &Capabilities) -> Self {
+        let entries = std::array::from_fn(|_| Default::default());
+        Self {
+            keys: Arc::new(Keys { entries, pool_key: OnceLock::new() }),
+            domain,
+            bulk,
+            iwarp: device.iwarp,
+            has_windows: device.max_windows > 0,
+            regions: BTreeMap::new(),
+        }
+    }
+
+    /// An iWARP READ shows the peer a key that writes its sink, so it is for trusted fabrics.
+    pub(super) fn are_wanted(&self) -> bool {
+        self.bulk == Bulk::PoolKey || self.bulk == Bulk::Auto && !self.iwarp
+    }
+
+    pub(super) fn add(
+        &mut self,
+        provider: &mut dyn Provider,
+        id: MemoryId,
+        memory: &Arc<Mapping>,
+    ) -> io::Result<()> {
+        if !self.are_wanted() {
+            return Ok(());
+        }
+        let remote_read = self.bulk == Bulk::PoolKey && id == POOL;
+        let rights = Rights {
+            local_write: true,
+            remote_read,
+            remote_write: false,
+            bind_windows: self.has_windows,
+        };
+        let main = provider.register(self.domain, memory, rights)?;
+        let mut regions = vec![main.region];
+        let mut sink = main;
+        if self.iwarp {
+            // A region of its own, so that the key which is offered cannot write.
+            let rights = Rights { local_write: true, remote_write: true, ..Rights::default() };
+            sink = provider
+                .register(self.domain, memory, rights)
+                .inspect_err(|_| provider.deregister(main.region))?;
+            regions.push(sink.region);
+        }
+        if remote_read {
+            _ = self.keys.pool_key.set(main.remote_key);
+        }
+        self.regions.insert(id, regions);
+        self.keys.set(
+            id,
+            MemoryKeys {
+                region: main.region,
+                source_key: main.local_key,
+                sink_key: sink.local_key,
+            },
+        );
+        Ok(())
+    }
+
+    pub(super) fn remove(&mut self, provider: &mut dyn Provider, id: MemoryId) {
+        let Some(regions) = self.regions.remove(&id) else { return };
+        self.keys.set(id, MemoryKeys { region: Region(0), source_key: 0, sink_key: 0 });
+        regions.into_iter().for_each(|region| provider.deregister(region));
+    }
+
+    pub(super) fn remove_all(&mut self, provider: &mut dyn Provider) {
+        while let Some(&id) = self.regions.keys().next() {
+            self.remove(provider, id);
+        }
+    }
+}
+
+/// Says why `need` bytes could not be registered, and what to do about it.
+pub(super) fn explain(provider: &dyn Provider, need: usize, cause: &io::Error) -> String {
+    let need = need.div_ceil(1024);
+    match provider.memlock_limit().filter(|_| is_memlock(cause)) {
+        Some(limit) => format!(
+            "{need} KiB must be locked, but the memlock limit is {} KiB for the whole process; \
+             raise it with `ulimit -l unlimited`, systemd's LimitMEMLOCK=infinity or Docker's \
+             --ulimit memlock=-1",
+            limit / 1024
+        ),
+        None => format!("the device would not register {need} KiB ({cause}); see `dmesg`"),
+    }
+}
+
+/// A limit of 0 gives `EPERM`.
+pub(super) fn is_memlock(cause: &io::Error) -> bool {
+    matches!(cause.raw_os_error(), Some(libc::ENOMEM | libc::EPERM))
+}

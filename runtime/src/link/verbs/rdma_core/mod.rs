@@ -1,0 +1,301 @@
+//! The device interface over libibverbs and librdmacm.
+
+mod address;
+mod events;
+mod provider;
+mod queues;
+
+pub(crate) use queues::RdmaQueues;
+
+use super::device::*;
+use crate::error::{Error, ErrorKind};
+use crate::memory::Mapping;
+use address::{addresses_of, as_sockaddr};
+use events::Inbox;
+use rustix::event::{EventfdFlags, epoll, eventfd};
+use rustix::fs::{OFlags, fcntl_getfl, fcntl_setfl};
+use rustix::io::{FdFlags, fcntl_setfd};
+use std::any::TypeId;
+use std::collections::BTreeMap;
+use std::ffi::c_int;
+use std::io::{self, Result};
+use std::net::SocketAddr;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd, RawFd};
+use std::ptr::null_mut;
+use std::sync::{Arc, OnceLock};
+use verbring_sys::*;
+
+/// A device on which this provider has protection domains.
+struct OpenDevice {
+    domains: usize,
+    /// An id that is bound to the device and does nothing. librdmacm closes a removed device
+    /// when its last id goes, which would free it under our queues.
+    anchor: Endpoint,
+    /// Whether its asynchronous events are still being read.
+    watched: bool,
+}
+
+/// Its handles are the libraries' pointers.
+pub(super) struct RdmaCore {
+    library: &'static Library,
+    channel: *mut rdma_event_channel,
+    /// An epoll set of the channel, the devices' asynchronous events, and `wake`.
+    ready: Arc<OwnedFd>,
+    wake: Arc<OwnedFd>,
+    inbox: Arc<Inbox>,
+    /// Every object that exists, so that a stale handle never reaches C.
+    objects: BTreeMap<usize, TypeId>,
+    devices: BTreeMap<Device, OpenDevice>,
+    registered: BTreeMap<Region, Arc<Mapping>>,
+}
+
+// SAFETY: rdma-core's objects are not tied to a thread.
+unsafe impl Send for RdmaCore {}
+
+impl RdmaCore {
+    pub(super) fn open() -> crate::Result<Self> {
+        let library = library()?;
+        let failed = |cause: io::Error| Error::system("open rdma_cm", cause);
+        let ready =
+            epoll::create(epoll::CreateFlags::CLOEXEC).map_err(|cause| failed(cause.into()))?;
+        let wake = Arc::new(event_fd().map_err(failed)?);
+        // SAFETY: takes no argument.
+        let channel = made(unsafe { (library.rdma_create_event_channel)() }).map_err(|cause| {
+            if !matches!(cause.raw_os_error(), Some(libc::ENODEV | libc::ENOENT | libc::ENOSYS)) {
+                return failed(cause);
+            }
+            let detail = "this host has no RDMA device; load its driver and rdma_ucm and install \
+                          ibverbs-providers, or use shm:// or tcp://";
+            Error::new(ErrorKind::Unavailable, detail)
+        })?;
+        let this = Self {
+            library,
+            channel,
+            ready: Arc::new(ready),
+            inbox: Inbox::new(waker(&wake)),
+            wake,
+            objects: BTreeMap::new(),
+            devices: BTreeMap::new(),
+            registered: BTreeMap::new(),
+        };
+        // SAFETY: the channel, and so its fd, lives as long as `this`.
+        this.watch(unsafe { BorrowedFd::borrow_raw((*channel).fd) }).map_err(failed)?;
+        this.watch(this.wake.as_fd()).map_err(failed)?;
+        Ok(this)
+    }
+
+    fn watch(&self, fd: BorrowedFd<'_>) -> Result<()> {
+        prepare_fd(fd)?;
+        Ok(epoll::add(&self.ready, fd, epoll::EventData::new_u64(0), epoll::EventFlags::IN)?)
+    }
+
+    /// Records a new object, or the reason why there is none, and returns its handle.
+    fn keep<T: 'static>(&mut self, object: *mut T) -> Result<usize> {
+        let handle = made(object)? as usize;
+        self.objects.insert(handle, TypeId::of::<T>());
+        self.inbox.forget(handle);
+        Ok(handle)
+    }
+
+    fn live<T: 'static>(&self, handle: usize) -> *mut T {
+        assert_eq!(self.objects.get(&handle), Some(&TypeId::of::<T>()), "a stale verbs handle");
+        handle as *mut T
+    }
+
+    fn destroy<T: 'static>(&mut self, handle: usize, how: unsafe extern "C" fn(*mut T) -> c_int) {
+        // SAFETY: the object is alive, is forgotten here, and has no unacknowledged event of ours.
+        let status = unsafe { how(self.live(handle)) };
+        self.objects.remove(&handle);
+        if status != 0 {
+            tracing::debug!(status, object = std::any::type_name::<T>(), "not destroyed");
+        }
+    }
+
+    fn id(&self, endpoint: Endpoint) -> *mut rdma_cm_id {
+        self.live(endpoint.0)
+    }
+
+    /// A new id, unless `set_up` fails on it.
+    fn new_endpoint(
+        &mut self,
+        set_up: impl FnOnce(*mut rdma_cm_id) -> Result<()>,
+    ) -> Result<Endpoint> {
+        let mut id = null_mut();
+        // SAFETY: the channel is alive.
+        check(unsafe {
+            (self.library.rdma_create_id)(self.channel, &mut id, null_mut(), RDMA_PS_TCP)
+        })?;
+        let endpoint = Endpoint(self.keep(id)?);
+        set_up(id).inspect_err(|_| self.destroy_endpoint(endpoint))?;
+        Ok(endpoint)
+    }
+
+    fn bind(&mut self, address: SocketAddr) -> Result<Endpoint> {
+        let (bind, address) = (self.library.rdma_bind_addr, address.into());
+        // SAFETY: a new id and a valid address.
+        self.new_endpoint(|id| check(unsafe { bind(id, as_sockaddr(&address)) }))
+    }
+
+    fn set_option(&self, endpoint: Endpoint, option: u32, mut value: u8) -> Result<()> {
+        let (level, value) = (RDMA_OPTION_ID as c_int, (&raw mut value).cast());
+        // SAFETY: a live id, and an option that takes one byte.
+        check(unsafe {
+            (self.library.rdma_set_option)(self.id(endpoint), level, option as c_int, value, 1)
+        })
+    }
+
+    /// Counts one more domain on a device that some endpoint is bound to.
+    fn hold_device(&mut self, device: Device) -> Result<*mut ibv_context> {
+        let context = device.0 as *mut ibv_context;
+        if let Some(open) = self.devices.get_mut(&device) {
+            open.domains += 1;
+            return Ok(context);
+        }
+        let ids = self.objects.iter().filter(|(_, kind)| **kind == TypeId::of::<rdma_cm_id>());
+        let local = ids.map(|(&handle, _)| handle as *mut rdma_cm_id).find_map(|id| {
+            // SAFETY: the id is alive.
+            unsafe { addresses_of(id)[0].filter(|_| (*id).verbs == context) }
+        });
+        let mut local = local.ok_or(io::Error::from_raw_os_error(libc::ENODEV))?;
+        local.set_port(0);
+        let anchor = self.bind(local)?;
+        // SAFETY: an id keeps the context open.
+        let events = unsafe { BorrowedFd::borrow_raw((*context).async_fd) };
+        self.watch(events).inspect_err(|_| self.destroy_endpoint(anchor))?;
+        self.devices.insert(device, OpenDevice { domains: 1, anchor, watched: true });
+        Ok(context)
+    }
+
+    fn release_device(&mut self, device: Device) {
+        let Some(open) = self.devices.get_mut(&device) else { return };
+        open.domains -= 1;
+        if open.domains == 0 {
+            let anchor = open.anchor;
+            self.unwatch(device);
+            self.devices.remove(&device);
+            self.destroy_endpoint(anchor);
+        }
+    }
+
+    fn unwatch(&mut self, device: Device) {
+        // SAFETY: the anchor keeps the context open.
+        let events = unsafe { BorrowedFd::borrow_raw((*self.context(device)).async_fd) };
+        _ = epoll::delete(&self.ready, events);
+        self.devices.entry(device).and_modify(|open| open.watched = false);
+    }
+
+    fn context(&self, device: Device) -> *mut ibv_context {
+        assert!(self.devices.contains_key(&device), "the device has no protection domain");
+        device.0 as *mut ibv_context
+    }
+
+    fn next_cm_event(&mut self) -> Option<Event> {
+        // SAFETY: the channel is alive.
+        let event = unsafe { events::next_cm_event(self.library, self.channel) }?;
+        match event {
+            Event::Request { endpoint, .. } => _ = self.keep(endpoint.0 as *mut rdma_cm_id),
+            Event::Established { endpoint, .. } => self.shorten_rnr_wait(endpoint),
+            Event::Failed { endpoint, .. } => {
+                if let Some((&device, _)) =
+                    self.devices.iter().find(|(_, open)| open.anchor == endpoint)
+                {
+                    return Some(Event::DeviceFailed(device));
+                }
+            }
+            _ => {}
+        }
+        Some(event)
+    }
+
+    fn next_async_event(&mut self) -> Option<Event> {
+        let gone = self.devices.iter().find(|(device, open)| {
+            // SAFETY: the anchor keeps the context open.
+            open.watched
+                && unsafe { events::collect_async(self.library, device.0 as *mut _) }.is_err()
+        });
+        if let Some((&device, _)) = gone {
+            self.unwatch(device);
+            return Some(Event::DeviceFailed(device));
+        }
+        let ours = |at| self.objects.contains_key(&at) || self.devices.contains_key(&Device(at));
+        self.inbox.next(ours)
+    }
+
+    /// Credits keep honest peers from an RNR, but one that overspends can empty an SRQ for a
+    /// moment, and rdma_cm would make the others wait 655 ms for that.
+    fn shorten_rnr_wait(&self, endpoint: Endpoint) {
+        const UNDER_A_MILLISECOND: u8 = 12;
+        let mut wish = ibv_qp_attr { min_rnr_timer: UNDER_A_MILLISECOND, ..Default::default() };
+        // SAFETY: the id is alive, and so is its queue pair if it has one.
+        unsafe {
+            let qp = (*self.id(endpoint)).qp;
+            if !qp.is_null() && !(*qp).srq.is_null() {
+                (self.library.ibv_modify_qp)(qp, &mut wish, IBV_QP_MIN_RNR_TIMER as c_int);
+            }
+        }
+    }
+}
+
+impl Drop for RdmaCore {
+    fn drop(&mut self) {
+        // SAFETY: the channel is alive, and nothing uses it after this.
+        unsafe { (self.library.rdma_destroy_event_channel)(self.channel) }
+    }
+}
+
+fn library() -> crate::Result<&'static Library> {
+    static LIBRARY: OnceLock<std::result::Result<Library, OpenError>> = OnceLock::new();
+    let opened = LIBRARY.get_or_init(|| Library::open().inspect(protect_from_fork));
+    opened.as_ref().map_err(|cause| {
+        let remedy =
+            "install libibverbs1, librdmacm1 and ibverbs-providers, or use shm:// or tcp://";
+        Error::new(
+            ErrorKind::Unavailable,
+            format_args!("cannot open rdma-core ({cause}); {remedy}"),
+        )
+    })
+}
+
+/// Our own mappings are never inherited, but before Linux 5.13 a fork could also take the
+/// provider's queues away from the NIC.
+fn protect_from_fork(library: &Library) {
+    // SAFETY: neither takes an argument, and `ibv_fork_init` refuses if it comes too late.
+    unsafe {
+        let status = library.ibv_is_fork_initialized.map_or(IBV_FORK_DISABLED, |ask| ask());
+        if status == IBV_FORK_DISABLED && (library.ibv_fork_init)() != 0 {
+            tracing::warn!("verbs were in use already, so fork is unsafe; set RDMAV_FORK_SAFE=1");
+        }
+    }
+}
+
+fn event_fd() -> Result<OwnedFd> {
+    Ok(eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?)
+}
+
+fn waker(wake: &Arc<OwnedFd>) -> Box<dyn Fn() + Send + Sync> {
+    let wake = Arc::clone(wake);
+    // The only error is a full counter, which is readable anyway.
+    Box::new(move || _ = rustix::io::write(&wake, &1_u64.to_ne_bytes()))
+}
+
+fn prepare_fd(fd: BorrowedFd<'_>) -> Result<RawFd> {
+    fcntl_setfl(fd, fcntl_getfl(fd)? | OFlags::NONBLOCK)?;
+    fcntl_setfd(fd, FdFlags::CLOEXEC)?;
+    Ok(std::os::fd::AsRawFd::as_raw_fd(&fd))
+}
+
+/// For calls that return -1 and set errno.
+fn check(status: c_int) -> Result<()> {
+    if status == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
+}
+
+/// For calls that return an errno, which some providers negate.
+#[inline]
+fn errno_of(status: c_int) -> Result<()> {
+    if status == 0 { Ok(()) } else { Err(io::Error::from_raw_os_error(status.saturating_abs())) }
+}
+
+/// For calls that return null and set errno.
+fn made<T>(object: *mut T) -> Result<*mut T> {
+    if object.is_null() { Err(io::Error::last_os_error()) } else { Ok(object) }
+}

@@ -1,0 +1,221 @@
+//! What all of a [`Nic`](super::Nic)'s queue pairs share for sending: buffers, windows, and the
+//! chain of work requests that is being built.
+
+use super::budget::{BUFFER, SEND_BUFFERS};
+use super::device::{DataPath, MAX_BATCH, Qp, Queues, Verb, Work};
+use super::memory::Keys;
+use super::pair::{Buffer, Entry, Fault, Pair, WorkId};
+use super::windows::Windows;
+use super::{NicEvents, Seat};
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+pub(super) const BYTES_A_BUFFER: usize = size_of::<Buffer>() + size_of::<u16>();
+
+/// The most buffers that one pair's packets in flight may hold.
+const QUOTA: usize = 32;
+
+/// Buffers that only inline packets may use. Those give theirs back when they are posted, so
+/// small frames still get out when unreachable peers hold all the others.
+const FOR_INLINE: usize = 2;
+
+/// When the completion of a work request has to be seen.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Signal {
+    /// Only to free its slot, some time.
+    Eventually,
+    /// With the end of its chain at the latest.
+    WithChain,
+    Now,
+}
+
+pub(super) struct Sender {
+    path: DataPath,
+    buffers: Vec<Buffer>,
+    /// The last one freed is used first, while it is still in the cache.
+    free: Vec<u16>,
+    /// Pairs that wait their turn for a buffer.
+    queue: VecDeque<Seat>,
+    /// Whether any were invited by the last poll, and may not have come yet.
+    invitations: bool,
+
+    chain: Vec<Work>,
+    chain_of: (Seat, Qp),
+    signal_chain: bool,
+    /// The buffers of the chain's inline packets.
+    copied: Vec<u16>,
+    /// Pairs on which a post has failed, until they are told.
+    pub broken: Vec<(Seat, Fault)>,
+
+    pub windows: Windows,
+    pub keys: Arc<Keys>,
+}
+
+impl Sender {
+    pub(super) fn new(path: DataPath, keys: Arc<Keys>, seats: usize) -> Self {
+        Self {
+            path,
+            buffers: Vec::with_capacity(SEND_BUFFERS),
+            free: Vec::with_capacity(SEND_BUFFERS),
+            queue: VecDeque::with_capacity(seats),
+            invitations: false,
+            chain: Vec::with_capacity(MAX_BATCH),
+            chain_of: (0, Qp(0)),
+            signal_chain: false,
+            copied: Vec::with_capacity(MAX_BATCH),
+            broken: Vec::new(),
+            windows: Windows::default(),
+            keys,
+        }
+    }
+
+    pub(super) fn add(&mut self, buffers: Vec<Buffer>) {
+        for buffer in buffers {
+            self.free.push(self.buffers.len() as u16);
+            self.buffers.push(buffer);
+        }
+    }
+
+    #[inline]
+    pub(super) fn buffer(&self, index: u16) -> Buffer {
+        self.buffers[usize::from(index)]
+    }
+
+    /// A buffer for a packet of at least `len` bytes, and how much of it may be filled.
+    /// No pair holds more than it leaves free, and none overtakes those that wait.
+    #[inline]
+    pub(super) fn take(&mut self, pair: &mut Pair, len: usize) -> Option<(u16, usize)> {
+        let plenty = self.free.len().saturating_sub(FOR_INLINE).min(QUOTA);
+        let its_turn = std::mem::take(&mut pair.invited) || !self.is_contended();
+        let limit = if its_turn && usize::from(pair.buffers_held) < plenty {
+            BUFFER
+        } else {
+            pair.inline as usize
+        };
+        if len <= limit
+            && let Some(index) = self.free.pop()
+        {
+            return Some((index, limit.min(BUFFER)));
+        }
+        // A pair with buffers in flight hears of their completion anyway.
+        if pair.buffers_held == 0 && !std::mem::replace(&mut pair.queued_for_buffer, true) {
+            self.queue.push_back(pair.seat);
+        }
+        None
+    }
+
+    #[inline]
+    pub(super) fn is_contended(&self) -> bool {
+        self.invitations || !self.queue.is_empty()
+    }
+
+    /// Offers the free buffers to the pairs that have waited longest; returns whether it did.
+    pub(super) fn invite(
+        &mut self,
+        pairs: &mut [Option<Box<Pair>>],
+        events: &mut impl NicEvents,
+    ) -> bool {
+        let count = self.free.len().saturating_sub(FOR_INLINE).min(self.queue.len());
+        for seat in self.queue.drain(..count) {
+            let Some(pair) = &mut pairs[usize::from(seat)] else { continue };
+            (pair.queued_for_buffer, pair.invited) = (false, true);
+            pair.listener().inspect(|&connection| events.writable(connection));
+        }
+        self.invitations = count > 0;
+        self.invitations
+    }
+
+    /// Adds a request to the chain. The pair must have a slot for it.
+    #[inline]
+    pub(super) fn push(&mut self, pair: &mut Pair, verb: Verb, entry: Entry, signal: Signal) {
+        if self.chain_of.0 != pair.seat || self.chain.len() == MAX_BATCH {
+            self.post();
+        }
+        let ledger = &mut pair.ledger;
+        let signalled = signal == Signal::Now || ledger.unsignalled + 1 >= ledger.quarter();
+        ledger.unsignalled = if signalled { 0 } else { ledger.unsignalled + 1 };
+        self.signal_chain = !signalled && (self.signal_chain || signal == Signal::WithChain);
+        let slot = ledger.push(entry);
+        self.chain_of = (pair.seat, pair.qp);
+        self.chain.push(Work { id: pair.work_id(WorkId::SEND, slot), signalled, verb });
+    }
+
+    /// Adds the first `len` bytes of a buffer to the chain, as a SEND.
+    #[inline]
+    pub(super) fn push_packet(&mut self, pair: &mut Pair, index: u16, len: u32) {
+        let mut from = self.buffer(index).local();
+        from.len = len;
+        let inline = len <= pair.inline;
+        let (entry, signal) = if inline {
+            (Entry::Nothing, Signal::Eventually)
+        } else {
+            (Entry::Buffer(index), Signal::WithChain)
+        };
+        self.push(pair, Verb::Send { from, inline }, entry, signal);
+        if inline {
+            self.copied.push(index);
+        } else {
+            pair.buffers_held += 1;
+        }
+    }
+
+    /// Posts the chain, if there is one: one doorbell.
+    #[inline]
+    pub(super) fn post(&mut self) {
+        let Some(last) = self.chain.last_mut() else { return };
+        last.signalled |= std::mem::take(&mut self.signal_chain);
+        let (seat, qp) = self.chain_of;
+        // After a failed post nobody knows what was sent, so nothing may follow it.
+        if self.broken.iter().all(|broken| broken.0 != seat) {
+            // SAFETY: a pair's chain is posted before the pair is handed over to be destroyed,
+            // and its ledger holds all memory that the requests name.
+            if let Err(cause) = unsafe { self.path.post_send(qp, &self.chain) } {
+                self.broken.push((seat, Fault::post(&cause)));
+            }
+        }
+        self.chain.clear();
+        while let Some(index) = self.copied.pop() {
+            self.free.push(index);
+        }
+    }
+
+    /// Frees what the requests up to `slot` held, now that it has succeeded.
+    #[inline]
+    pub(super) fn completed(&mut self, pair: &mut Pair, slot: u32, events: &mut impl NicEvents) {
+        let listener = pair.listener();
+        while let Some(entry) = pair.ledger.pop_through(slot) {
+            let tag = match entry {
+                Entry::Nothing => continue,
+                Entry::Buffer(index) => {
+                    self.free.push(index);
+                    pair.buffers_held -= 1;
+                    continue;
+                }
+                Entry::Read { tag } => {
+                    pair.reads -= 1;
+                    tag
+                }
+                Entry::Write { tag } => tag,
+                Entry::Invalidate { window, tag } => {
+                    self.windows.invalidated(pair, window);
+                    tag
+                }
+            };
+            listener.inspect(|&connection| events.finished(connection, tag));
+        }
+        if std::mem::take(&mut pair.blocked) {
+            listener.inspect(|&connection| events.writable(connection));
+        }
+    }
+
+    /// Takes back the buffers of a pair that has been destroyed.
+    pub(super) fn reclaim(&mut self, pair: &mut Pair) {
+        self.free.extend(pair.packet.take());
+        while let Some(entry) = pair.ledger.pop() {
+            if let Entry::Buffer(index) = entry {
+                self.free.push(index);
+            }
+        }
+        self.queue.retain(|&seat| seat != pair.seat);
+    }
+}

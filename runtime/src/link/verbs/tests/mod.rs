@@ -1,0 +1,252 @@
+//! The link alone, on a real device. `scripts/checks/verbs-link` runs these on Soft-RoCE.
+
+mod rig;
+
+use crate::config::{Bulk, Config};
+use crate::error::ErrorKind;
+use crate::info::BulkPath;
+use crate::link::setup::Target;
+use crate::memory::{Mapping, POOL, Placement};
+use crate::wire::{Access, HEAD, MAX_FRAME, PIECE, Progress, Remote, Wire};
+use rig::{POOL_BYTES, Rig, address};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use std::sync::Arc;
+
+const READ: Access = Access { read: true, write: false };
+const WRITE: Access = Access { read: false, write: true };
+
+fn both_kinds_of_queue() -> [Config; 2] {
+    [true, false].map(|shared_receive_queue| Config { shared_receive_queue, ..Config::default() })
+}
+
+fn mixed_lengths(count: usize) -> Vec<usize> {
+    [HEAD, 17, 80, 200, 221, 4096, MAX_FRAME, 81, MAX_FRAME - 1]
+        .into_iter()
+        .cycle()
+        .take(count)
+        .collect()
+}
+
+/// Offers a piece of the server's pool, once the client can rely on the offer.
+fn offer(rig: &mut Rig, connection: usize, access: Access) -> Remote {
+    let piece = rig.server.pool().cut(4096, PIECE);
+    let offer = rig.server.wire(connection).offer(piece, access).unwrap();
+    rig.flood(1, &[HEAD]);
+    offer
+}
+
+#[test]
+#[ignore = "needs an RDMA device at VERBRING_TEST_RDMA"]
+fn frames_cross_both_ways_in_order() {
+    for config in both_kinds_of_queue() {
+        let mut rig = Rig::connected(&config);
+        assert_eq!(rig.client.link(0).info.shared_receive_queue, config.shared_receive_queue);
+        rig.flood(1, &mixed_lengths(600));
+        rig.flood(1, &[80; 3000]);
+    }
+}
+
+#[test]
+#[ignore = "needs an RDMA device at VERBRING_TEST_RDMA_IPV6"]
+fn ipv6_with_a_source_address_and_a_type_of_service() {
+    let ip = address("VERBRING_TEST_RDMA_IPV6");
+    let mut rig = Rig::at(
+        ip,
+        &Config { source_address: Some(ip), type_of_service: Some(32), ..Config::default() },
+    );
+    rig.connect(1).unwrap();
+    assert!(rig.server.link(0).info.peer.starts_with(&format!("rdma://[{ip}]:")));
+    rig.flood(1, &mixed_lengths(20));
+}
+
+#[test]
+#[ignore = "needs an RDMA device at VERBRING_TEST_RDMA"]
+fn many_connections_share_the_buffers() {
+    for config in both_kinds_of_queue() {
+        let mut rig = Rig::new(&config);
+        rig.connect(150).unwrap();
+        rig.flood(150, &[MAX_FRAME, 80, 4096, MAX_FRAME, MAX_FRAME]);
+    }
+}
+
+#[test]
+#[ignore = "needs an RDMA device at VERBRING_TEST_RDMA"]
+fn a_frame_that_comes_before_adoption_is_kept() {
+    let mut rig = Rig::new(&Config::default());
+    rig.server.adopts = false;
+    rig.connect(1).unwrap();
+    assert!(rig.client.send(0, 7, 80));
+    rig.client.close(0);
+    rig.until(|rig| rig.client.link(0).closed);
+    assert_eq!(rig.server.link(0).frames, []);
+    rig.server.adopts = true;
+    rig.until(|rig| rig.server.link(0).failure.is_some());
+    assert_eq!(rig.server.link(0).frames, [(7, 80)]);
+}
+
+#[test]
+#[ignore = "needs an RDMA device at VERBRING_TEST_RDMA"]
+fn a_window_is_open_until_it_is_withdrawn() {
+    let mut rig = Rig::connected(&Config::default());
+    assert_eq!(rig.server.link(0).info.bulk_path, BulkPath::Window);
+    let (theirs, ours) = (rig.server.pool().cut(4096, PIECE), rig.client.pool().take(PIECE));
+    // More rounds than there are windows, so that each is bound again.
+    let mut last = Remote::default();
+    for round in 0..140 {
+        last = Remote { len: 8, ..offer(&mut rig, 0, READ) };
+        theirs.store(0, &round);
+        assert_eq!(rig.client.wire(0).read(last, ours.take(8), round), Ok(Progress::Pending));
+        rig.until(|rig| rig.client.link(0).finished.last() == Some(&round));
+        assert_eq!(ours.load::<u64>(0), round);
+        assert_eq!(rig.server.wire(0).withdraw(last, round), Progress::Pending);
+        rig.until(|rig| rig.server.link(0).finished.last() == Some(&round));
+    }
+    rig.client.wire(0).read(last, ours.take(8), 999).unwrap();
+    rig.until(|rig| rig.client.link(0).failure.is_some());
+    assert!(!rig.client.link(0).finished.contains(&999));
+}
+
+#[test]
+#[ignore = "needs an RDMA device at VERBRING_TEST_RDMA"]
+fn reads_wait_for_the_depth_and_writes_come_from_added_memory() {
+    let mut rig = Rig::connected(&Config::default());
+    let (from, ours) = (offer(&mut rig, 0, READ), rig.client.pool());
+    let (mut started, mut refused) = (0, false);
+    rig.until(|rig| {
+        while started < 64 {
+            let part = Remote { address: from.address + 4096 * started, len: 4096, ..from };
+            if rig.client.wire(0).read(part, ours.take(4096), started) == Ok(Progress::Full) {
+                refused = true;
+                break;
+            }
+            started += 1;
+        }
+        rig.client.link(0).finished.len() == 64
+    });
+    assert!(refused && rig.client.link(0).finished.is_sorted());
+
+    let added = Arc::new(Mapping::create("added", PIECE, Placement::default()).unwrap().0);
+    // SAFETY: the mapping outlives the span.
+    let source = unsafe { added.span(5) };
+    source.store(PIECE - 8, &42_u64);
+    rig.client.connector.add_memory(&rig.client.tenant, 5, &added);
+    let into = offer(&mut rig, 0, WRITE);
+    assert_eq!(rig.client.wire(0).write(source, into, 64), Ok(Progress::Pending));
+    rig.flood(1, &[HEAD]);
+    assert_eq!(rig.server.pool().load::<u64>(4096 + PIECE - 8), 42);
+    rig.until(|rig| rig.client.link(0).finished.len() == 65);
+    rig.client.connector.remove_memory(1, 5);
+    assert!(!rig.client.wire(0).can_write_from(5));
+}
+
+#[test]
+#[ignore = "needs an RDMA device at VERBRING_TEST_RDMA"]
+fn the_pool_key_only_reads_and_fragments_offer_nothing() {
+    let mut rig = Rig::connected(&Config { bulk: Bulk::PoolKey, ..Config::default() });
+    assert_eq!(rig.server.link(0).info.bulk_path, BulkPath::PoolKey);
+    let (key, ours) = (offer(&mut rig, 0, READ), rig.client.pool().take(PIECE));
+    assert_ne!(offer(&mut rig, 0, WRITE).key, key.key);
+    assert_eq!(rig.server.wire(0).withdraw(key, 0), Progress::Done);
+    rig.client.wire(0).read(key, ours, 1).unwrap();
+    rig.until(|rig| rig.client.link(0).finished == [1]);
+    rig.client.wire(0).write(ours, key, 2).unwrap();
+    rig.until(|rig| rig.client.link(0).failure.is_some());
+    assert_eq!(rig.client.link(0).finished, [1]);
+
+    let mut rig = Rig::connected(&Config { bulk: Bulk::Fragments, ..Config::default() });
+    let pool = rig.server.pool();
+    assert_eq!(rig.server.wire(0).offer(pool, READ), None);
+}
+
+#[test]
+#[ignore = "needs an RDMA device at VERBRING_TEST_RDMA"]
+fn closing_under_load_leaves_nothing_behind() {
+    let open_fds = || std::fs::read_dir("/proc/self/fd").unwrap().count();
+    // librdmacm keeps the device open from its first use on.
+    drop(Rig::connected(&Config::default()));
+    let before = open_fds();
+    for config in both_kinds_of_queue() {
+        let mut rig = Rig::new(&Config { max_connections: 1, ..config });
+        // More rounds than there are seats.
+        for round in 0..40 {
+            rig.connect(1).unwrap();
+            offer(&mut rig, round, READ);
+            rig.flood(1, &[MAX_FRAME; 4]);
+            while rig.client.send(round, 0, MAX_FRAME) {}
+            rig.server.close(round);
+            rig.until(|rig| rig.client.link(round).failure.is_some());
+            rig.client.close(round);
+            rig.until(|rig| rig.client.link(round).closed && rig.server.link(round).closed);
+        }
+        rig.connect(1).unwrap();
+        offer(&mut rig, 40, READ);
+        rig.server.nic = None;
+        rig.until(|rig| rig.client.link(40).failure.is_some());
+    }
+    assert_eq!(open_fds(), before);
+}
+
+#[test]
+#[ignore = "needs an RDMA device at VERBRING_TEST_RDMA"]
+fn refusals_say_why() {
+    let mut rig = Rig::new(&Config::default());
+    let taken = rig.client.connector.listen(99, &rig.target).unwrap_err();
+    assert_eq!(taken.kind(), ErrorKind::AddressInUse);
+    rig.server.connector.forget(0);
+    assert_eq!(rig.connect(1).unwrap_err().kind(), ErrorKind::Refused);
+    assert!(rig.client.connector.listen(99, &Target::Name("name".into())).is_err());
+}
+
+#[test]
+#[ignore = "needs an RDMA device at VERBRING_TEST_RDMA"]
+fn a_completion_wakes_a_sleeper() {
+    let mut rig = Rig::connected(&Config::default());
+    let readable = |rig: &mut Rig, tv_sec| {
+        let fd = rig.server.nic().fd().unwrap();
+        poll(&mut [PollFd::new(&fd, PollFlags::IN)], Some(&Timespec { tv_sec, tv_nsec: 0 }))
+            == Ok(1)
+    };
+    rig.server.nic().arm();
+    assert!(!readable(&mut rig, 0));
+    assert!(rig.client.send(0, 1, 80));
+    let pair = rig.client.link(0).pair;
+    rig.client.nic().flush(pair);
+    assert!(readable(&mut rig, 60));
+    rig.server.nic().clear_fd();
+    assert!(!readable(&mut rig, 0));
+}
+
+#[test]
+#[ignore = "needs an RDMA device, and an ordinary user with a memlock limit of 8 MiB"]
+fn memlock_8m_works_by_copying() {
+    const { assert!(POOL_BYTES > 8 << 20) };
+    let mut rig = Rig::new(&Config::default());
+    rig.connect(20).unwrap();
+    assert_eq!(rig.client.link(0).info.bulk_path, BulkPath::Fragments);
+    assert!(!rig.client.wire(0).can_read_into(POOL));
+    rig.flood(20, &mixed_lengths(30));
+}
+
+#[test]
+#[ignore = "needs an RDMA device, and an ordinary user with a memlock limit of 64 KiB"]
+fn memlock_64k_names_the_limit_the_need_and_the_remedy() {
+    let error = Rig::new(&Config::default()).connect(1).unwrap_err().to_string();
+    for part in ["limit is 64 KiB", "KiB must be locked", "ulimit -l"] {
+        assert!(error.contains(part), "{error}");
+    }
+}
+
+#[test]
+#[ignore = "needs the guest, whose device it deletes"]
+fn removal_of_the_device_fails_the_links() {
+    let mut rig = Rig::connected(&Config::default());
+    assert!(std::env::var_os("GUEST_OUT").is_some(), "this is not the guest");
+    offer(&mut rig, 0, READ);
+    // The command ends only when this process has let go of the device.
+    #[allow(clippy::zombie_processes)]
+    std::process::Command::new("rdma").args(["link", "delete", "rxe0"]).spawn().unwrap();
+    rig.until(|rig| rig.client.link(0).failure.is_some() && rig.server.link(0).failure.is_some());
+    rig.client.close(0);
+    rig.until(|rig| rig.client.link(0).closed);
+    rig.until(|rig| !rig.client.nic.as_mut().unwrap().poll(&mut rig.client.links));
+}

@@ -1,0 +1,199 @@
+//! The sending side of one connection: frames into packets, offers, READs and WRITEs.
+
+use super::credits::{Header, Packet};
+use super::device::{Local, Verb};
+use super::pair::{Entry, Pair};
+use super::send::{Sender, Signal};
+use crate::error::{ErrorKind, Result};
+use crate::memory::{MemoryId, POOL, Span};
+use crate::wire::{Access, Progress, Remote, Wire};
+
+const HEADER: usize = size_of::<Header>();
+
+/// A transfer this long is reported as soon as it ends, so that the next can start.
+const LONG_TRANSFER: usize = 32 << 10;
+
+pub(crate) struct VerbsWire<'a> {
+    pub(super) pair: &'a mut Pair,
+    pub(super) sender: &'a mut Sender,
+}
+
+impl VerbsWire<'_> {
+    /// Posts all that is queued, and a credit update if one is due and nothing else carries it.
+    #[inline]
+    pub(super) fn flush(&mut self) {
+        if self.pair.fault.is_none() {
+            if self.pair.withdrawals.is_some() {
+                self.invalidate();
+            }
+            self.seal(Packet::Frames);
+            if self.pair.credits.update_due() {
+                self.send_empty(Packet::Update);
+            }
+        }
+        self.sender.post();
+    }
+
+    /// Queues a packet without frames, if it can be done now.
+    pub(super) fn send_empty(&mut self, packet: Packet) {
+        if self.pair.packet.is_none() && self.open(0) {
+            self.seal(packet);
+        }
+    }
+
+    /// Makes sure that a completion will say when everything posted so far has arrived.
+    pub(super) fn mark_end(&mut self) {
+        if self.pair.ledger.unsignalled > 0 && self.pair.slots() > 0 {
+            self.sender.push(self.pair, Verb::Marker, Entry::Nothing, Signal::Now);
+            self.sender.post();
+        }
+    }
+
+    /// Ends the packet being filled, and starts one with `room` bytes for frames. A packet gets
+    /// its credit, slot and buffer here, so a peer that grants nothing holds nothing.
+    fn next_packet(&mut self, room: usize) -> bool {
+        if self.pair.fault.is_some() {
+            return false;
+        }
+        let has_credit = self.pair.credits.ask(self.pair.packet.is_some());
+        self.seal(Packet::Frames);
+        self.pair.blocked |= !has_credit;
+        has_credit && self.open(room)
+    }
+
+    #[inline]
+    fn open(&mut self, room: usize) -> bool {
+        let can_post = self.pair.slots() > 0 && self.pair.fault.is_none();
+        let Some((index, limit)) =
+            can_post.then(|| self.sender.take(self.pair, HEADER + room)).flatten()
+        else {
+            self.pair.blocked = true;
+            return false;
+        };
+        self.pair.packet = Some(index);
+        self.pair.room = self.sender.buffer(index).span.take(limit).skip(HEADER);
+        true
+    }
+
+    #[inline]
+    fn seal(&mut self, packet: Packet) {
+        let Some(index) = self.pair.packet.take() else { return };
+        let buffer = self.sender.buffer(index).span;
+        let end = std::mem::replace(&mut self.pair.room, Span::EMPTY);
+        buffer.store(0, &self.pair.credits.stamp(packet));
+        self.sender.push_packet(
+            self.pair,
+            index,
+            (end.as_ptr().addr() - buffer.as_ptr().addr()) as u32,
+        );
+    }
+
+    fn invalidate(&mut self) {
+        while self.pair.slots() > 0 {
+            let Some((window, key, tag)) = self.sender.windows.next_withdrawal(self.pair) else {
+                return;
+            };
+            let entry = Entry::Invalidate { window, tag };
+            self.sender.push(self.pair, Verb::Invalidate { key }, entry, Signal::WithChain);
+        }
+        self.pair.blocked = true;
+    }
+
+    fn has_slot_for_bulk(&self) -> bool {
+        self.pair.slots() > self.pair.ledger.quarter() && self.pair.fault.is_none()
+    }
+
+    /// Queues a READ or WRITE of `memory`, behind the frames before it.
+    fn transfer(
+        &mut self,
+        memory: Span,
+        key: Option<u32>,
+        entry: Entry,
+        verb: impl FnOnce(Local) -> Verb,
+    ) -> Result<Progress> {
+        let key = key.ok_or(ErrorKind::InvalidInput)?;
+        if memory.len() == 0 {
+            return Ok(Progress::Done);
+        }
+        let is_read = matches!(entry, Entry::Read { .. });
+        if !self.has_slot_for_bulk() || is_read && self.pair.reads >= self.pair.terms.read_depth {
+            self.pair.blocked = true;
+            return Ok(Progress::Full);
+        }
+        self.seal(Packet::Frames);
+        self.pair.reads += u8::from(is_read);
+        let local = Local { address: memory.as_ptr() as u64, len: memory.len() as u32, key };
+        let signal = if memory.len() >= LONG_TRANSFER { Signal::Now } else { Signal::WithChain };
+        self.sender.push(self.pair, verb(local), entry, signal);
+        Ok(Progress::Pending)
+    }
+}
+
+impl Wire for VerbsWire<'_> {
+    #[inline]
+    fn reserve(&mut self, len: usize) -> Option<Span> {
+        let padded = (len + 7) & !7;
+        if self.pair.room.len() < padded && !self.next_packet(padded) {
+            return None;
+        }
+        // The padding would otherwise show the peer what was last sent to another.
+        self.pair.room.store(padded - 8, &0_u64);
+        Some(self.pair.room.take(len))
+    }
+
+    #[inline]
+    fn commit(&mut self, len: usize) {
+        self.pair.room.store(0, &(len as u32).to_le_bytes());
+        self.pair.room = self.pair.room.skip((len + 7) & !7);
+    }
+
+    fn offer(&mut self, span: Span, access: Access) -> Option<Remote> {
+        let memory = self.sender.keys.get(span.memory()).filter(|_| self.pair.terms.offers)?;
+        let mut range =
+            Remote { address: span.as_ptr() as u64, key: 0, len: span.len().try_into().ok()? };
+        if let Some(key) =
+            self.sender.keys.pool_key().filter(|_| span.memory() == POOL && !access.write)
+        {
+            return Some(Remote { key, ..range });
+        }
+        if !self.has_slot_for_bulk() {
+            return None;
+        }
+        // The packet being filled joins the chain later, so the bind comes before its frames.
+        let (window, key) = self.sender.windows.take(self.pair)?;
+        range.key = key;
+        let bind = Verb::Bind { window, region: memory.region, range, access };
+        self.sender.push(self.pair, bind, Entry::Nothing, Signal::Eventually);
+        Some(range)
+    }
+
+    fn withdraw(&mut self, offer: Remote, tag: u64) -> Progress {
+        if self.sender.windows.withdraw(self.pair, offer.key, tag) {
+            Progress::Pending
+        } else {
+            Progress::Done
+        }
+    }
+
+    fn can_read_into(&self, memory: MemoryId) -> bool {
+        self.pair.terms.read_depth > 0 && self.can_write_from(memory)
+    }
+
+    fn can_write_from(&self, memory: MemoryId) -> bool {
+        self.sender.keys.get(memory).is_some()
+    }
+
+    fn max_piece(&self) -> usize {
+        self.pair.terms.max_piece as usize
+    }
+
+    fn read(&mut self, from: Remote, into: Span, tag: u64) -> Result<Progress> {
+        let key = self.sender.keys.get(into.memory()).map(|memory| memory.sink_key);
+        self.transfer(into, key, Entry::Read { tag }, |into| Verb::Read { from, into })
+    }
+
+    fn write(&mut self, from: Span, into: Remote, tag: u64) -> Result<Progress> {
+        let key = self.sender.keys.get(from.memory()).map(|memory| memory.source_key);
+        self.transfer(from, key, Entry::Write { tag }, |from| Verb::Write { from, into })
+    }
+}
