@@ -104,6 +104,10 @@ impl Sender {
         None
     }
 
+    pub(super) fn put_back(&mut self, index: u16) {
+        self.free.push(index);
+    }
+
     #[inline]
     pub(super) fn is_contended(&self) -> bool {
         self.invitations || !self.queue.is_empty()

@@ -13,6 +13,9 @@ const HEADER: usize = size_of::<Header>();
 /// A transfer this long is reported as soon as it ends, so that the next can start.
 const LONG_TRANSFER: usize = 32 << 10;
 
+/// mlx5 refuses to bind more, which would end the connection.
+const LONGEST_WINDOW: u32 = 1 << 31;
+
 pub(crate) struct VerbsWire<'a> {
     pub(super) pair: &'a mut Pair,
     pub(super) sender: &'a mut Sender,
@@ -80,12 +83,13 @@ impl VerbsWire<'_> {
         let Some(index) = self.pair.packet.take() else { return };
         let buffer = self.sender.buffer(index).span;
         let end = std::mem::replace(&mut self.pair.room, Span::EMPTY);
+        let len = end.as_ptr().addr() - buffer.as_ptr().addr();
+        if len == HEADER && packet == Packet::Frames {
+            // Its only reservation lapsed.
+            return self.sender.put_back(index);
+        }
         buffer.store(0, &self.pair.credits.stamp(packet));
-        self.sender.push_packet(
-            self.pair,
-            index,
-            (end.as_ptr().addr() - buffer.as_ptr().addr()) as u32,
-        );
+        self.sender.push_packet(self.pair, index, len as u32);
     }
 
     fn invalidate(&mut self) {
@@ -149,8 +153,8 @@ impl Wire for VerbsWire<'_> {
 
     fn offer(&mut self, span: Span, access: Access) -> Option<Remote> {
         let memory = self.sender.keys.get(span.memory()).filter(|_| self.pair.terms.offers)?;
-        let mut range =
-            Remote { address: span.as_ptr() as u64, key: 0, len: span.len().try_into().ok()? };
+        let len = u32::try_from(span.len()).ok().filter(|&len| len <= LONGEST_WINDOW)?;
+        let mut range = Remote { address: span.as_ptr() as u64, key: 0, len };
         if let Some(key) =
             self.sender.keys.pool_key().filter(|_| span.memory() == POOL && !access.write)
         {

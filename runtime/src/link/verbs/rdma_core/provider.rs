@@ -74,9 +74,10 @@ impl Provider for RdmaCore {
         let endpoint = self.bind(address)?;
         let id = self.id(endpoint);
         // SAFETY: a live id.
-        let (listening, [bound, _]) =
-            unsafe { (check((self.library.rdma_listen)(id, BACKLOG)), addresses_of(id)) };
+        let listening = check(unsafe { (self.library.rdma_listen)(id, BACKLOG) });
         listening.inspect_err(|_| self.destroy_endpoint(endpoint))?;
+        // SAFETY: it is still alive.
+        let [bound, _] = unsafe { addresses_of(id) };
         Ok((endpoint, bound.unwrap_or(address)))
     }
 

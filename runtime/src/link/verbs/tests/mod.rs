@@ -221,7 +221,12 @@ fn a_completion_wakes_a_sleeper() {
 fn memlock_8m_works_by_copying() {
     const { assert!(POOL_BYTES > 8 << 20) };
     let mut rig = Rig::new(&Config::default());
-    rig.connect(20).unwrap();
+    let log = tempfile::NamedTempFile::new().unwrap();
+    let logger = tracing_subscriber::fmt().with_writer(log.reopen().unwrap()).finish();
+    tracing::subscriber::with_default(logger, || rig.connect(20)).unwrap();
+    let log = std::fs::read_to_string(log).unwrap();
+    // One line from each of the two hosts.
+    assert_eq!((log.lines().count(), log.matches("ulimit -l").count()), (2, 2), "{log}");
     assert_eq!(rig.client.link(0).info.bulk_path, BulkPath::Fragments);
     assert!(!rig.client.wire(0).can_read_into(POOL));
     rig.flood(20, &mixed_lengths(30));

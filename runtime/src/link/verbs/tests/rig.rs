@@ -100,10 +100,8 @@ impl Host {
                 Setup::Knock { knock, .. } => {
                     self.errors.extend(self.connector.accept(knock, &self.tenant).err())
                 }
-                Setup::Up { link, info, .. } => self.links.0.push(Link {
-                    pair: match link {
-                        NewLink::Verbs(pair) => pair,
-                    },
+                Setup::Up { link: NewLink::Verbs(pair), info, .. } => self.links.0.push(Link {
+                    pair,
                     info,
                     frames: Vec::new(),
                     finished: Vec::new(),
@@ -114,7 +112,7 @@ impl Host {
                 }),
                 Setup::Failed { error, .. } => self.errors.push(error),
                 Setup::Nic { nic, .. } => assert!(self.nic.replace(nic).is_none()),
-                Setup::Attention { .. } => {}
+                _ => {}
             }
         }
         let Some(nic) = &mut self.nic else { return };
