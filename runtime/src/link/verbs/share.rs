@@ -6,7 +6,7 @@ use super::budget::{BUFFER, FLOOR, Plan, REFILL, Stock};
 use super::credits::Credits;
 use super::device::*;
 use super::greeting::Greeting;
-use super::mailbox::{Block, Mailbox, Notice};
+use super::mailbox::{Block, Mailbox, Notice, Request};
 use super::memory::{Memories, explain, is_memlock};
 use super::pair::{Buffer, Pair, WorkId};
 use crate::error::{Error, ErrorKind, Result};
@@ -307,9 +307,11 @@ impl Share {
         let id = |slot| WorkId::shared(WorkId::FIRST_SHARED_RECEIVE, slot);
         let posted =
             self.post(provider, ReceiveQueue::Shared(srq), first..first + shared as u32, id);
-        // Credits would count on buffers that are not there.
-        self.failed |= posted.is_err();
-        posted
+        posted.inspect_err(|_| {
+            // Credits would count on buffers that are not there.
+            self.failed = true;
+            self.mailbox.request(Request::GiveUp);
+        })
     }
 
     fn register_buffers(

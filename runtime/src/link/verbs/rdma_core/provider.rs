@@ -85,8 +85,8 @@ impl Provider for RdmaCore {
         let from = from.map(|ip| SocketAddrAny::from(SocketAddr::new(ip, 0)));
         let (resolve, to) = (self.library.rdma_resolve_addr, to.into());
         let from = from.as_ref().map_or(null_mut(), as_sockaddr);
-        // SAFETY: a new id and valid addresses.
         self.new_endpoint(|id| {
+            // SAFETY: a new id and valid addresses.
             check(unsafe { resolve(id, from, as_sockaddr(&to), RESOLVE_MILLISECONDS) })
         })
     }
