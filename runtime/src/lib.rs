@@ -1,13 +1,61 @@
 //! An io_uring-like shared-memory queue runtime over RDMA verbs, shared memory and TCP.
-#![allow(dead_code)]
+//!
+//! An application [attaches](Client::attach) to a reactor, writes [operations](Op) into a
+//! [`Ring`] and reads [completions](Completion) from it. The reactor owns the connections and
+//! does what makes verbs hard: credits, registration, large transfers, dead peers and teardown.
+//!
+//! ```
+//! use verbring::{Client, Config, Event, Mode, Op};
+//!
+//! let mut ring = Client::attach(Mode::Thread, Config::default())?.ring()?;
+//! ring.submit(Op::receive())?;
+//! ring.submit(Op::listen("tcp://127.0.0.1:0"))?;
+//! loop {
+//!     let done = ring.wait()?;
+//!     match done.result? {
+//!         // This client is both ends of its connection.
+//!         Event::Listening(address) => ring.submit(Op::connect(&address).user_data(1))?,
+//!         Event::Incoming => ring.submit(Op::accept(done.connection))?,
+//!         Event::Connected if done.user_data == 1 => {
+//!             let block = ring.pool().copy(&[7; 4096])?;
+//!             ring.submit(Op::call(done.connection).header(b"echo").body(block))?;
+//!         }
+//!         Event::Request(request) => ring.submit(Op::reply(request).body(done.body))?,
+//!         Event::Reply(_) => break assert_eq!(done.body.as_deref(), Some(&[7; 4096][..])),
+//!         _ => {}
+//!     }
+//! }
+//! # Ok::<(), verbring::Error>(())
+//! ```
 
+#[macro_use]
+mod numbered;
+
+mod api;
 mod config;
+mod control;
 mod error;
 mod info;
+mod layout;
 mod link;
 mod memory;
+mod mode;
+mod protocol;
+mod reactor;
+mod stats;
+mod sys;
 mod wire;
 
+pub use api::{
+    Buf, Buffers, Client, Completion, Connection, Event, MAX_REPLICAS, Memory, MemorySlice, Op,
+    Part, Pool, Refused, Region, RegionHandle, Request, Rights, Ring, SharedBuf, Tally, Timing,
+};
 pub use config::{Bulk, Config, ContextConfig, Idle};
 pub use error::{Error, ErrorKind, Outcome, Result};
 pub use info::{BulkPath, ConnectionInfo, Transport};
+pub use layout::{Header, MAX_PARTS};
+pub use mode::Mode;
+pub use reactor::{Context, ContextHandle, Runtime};
+pub use stats::{ClientStats, ConnectionStats, ReactorStats, Stats, Traffic};
+pub use sys::cpu::{allowed_cpus, pin_to_cpu};
+pub use wire::MAX_HEADER;

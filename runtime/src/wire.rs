@@ -34,6 +34,22 @@ pub(crate) struct Remote {
     pub len: u32,
 }
 
+impl Remote {
+    /// Everything from `offset` on, which is at most the length.
+    pub(crate) fn skip(self, offset: usize) -> Self {
+        Self {
+            address: self.address.wrapping_add(offset as u64),
+            len: self.len - offset as u32,
+            ..self
+        }
+    }
+
+    /// At most the first `len` bytes.
+    pub(crate) fn take(self, len: usize) -> Self {
+        Self { len: len.min(self.len as usize) as u32, ..self }
+    }
+}
+
 /// What a peer may do to offered memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Access {
@@ -57,7 +73,7 @@ pub(crate) enum Progress {
 /// that cannot reach the peer's memory.
 pub(crate) trait Wire {
     /// Room for one frame of `len` bytes, or `None` until the link has room again.
-    /// Nothing else is called on the link between this and [`Self::commit`].
+    /// The reservation lapses if anything but [`Self::commit`] is called next.
     fn reserve(&mut self, len: usize) -> Option<Span>;
 
     /// Queues the frame that was just reserved with the same `len`.
@@ -67,12 +83,7 @@ pub(crate) trait Wire {
     /// Returns that prefix's length, or 0 if there is no room. A link may go on reading the
     /// prefix until it has sent it or is told to [`Self::abandon_body`].
     fn send_body(&mut self, head: Head, body: Span) -> usize {
-        let body = body.take(MAX_SMALL);
-        let Some(frame) = self.reserve(HEAD + body.len()) else { return 0 };
-        frame.write(4, &head.as_bytes()[4..]);
-        frame.skip(HEAD).copy_from(body);
-        self.commit(frame.len());
-        body.len()
+        copy_body(self, head, body)
     }
 
     /// Stops reading the last body, sending zeros for what is left of it.
@@ -118,6 +129,16 @@ pub(crate) trait Wire {
     fn write(&mut self, _from: Span, _into: Remote, _tag: u64) -> Result<Progress> {
         unreachable!("this link writes from no memory")
     }
+}
+
+/// [`Wire::send_body`] by copying into an ordinary frame.
+pub(crate) fn copy_body(wire: &mut (impl Wire + ?Sized), head: Head, body: Span) -> usize {
+    let body = body.take(MAX_SMALL);
+    let Some(frame) = wire.reserve(HEAD + body.len()) else { return 0 };
+    frame.write(4, &head.as_bytes()[4..]);
+    frame.skip(HEAD).copy_from(body);
+    wire.commit(frame.len());
+    body.len()
 }
 
 /// Where a link puts what arrives. An error ends the connection.

@@ -2,6 +2,8 @@
 //!
 //! The protocol's handshake comes afterwards, as the first frames, and the dialler sends first.
 
+use super::shm::ShmLink;
+use super::tcp::TcpLink;
 use super::verbs::{Nic, QueuePairId};
 use crate::config::Config;
 use crate::error::{Error, ErrorKind, Result};
@@ -67,6 +69,8 @@ impl Refusal {
 /// A link that is ready for frames. Dropping it closes it, except that a queue pair belongs to
 /// its [`Nic`], and has to be adopted and closed there.
 pub(crate) enum NewLink {
+    Shm(Box<ShmLink>),
+    Tcp(Box<TcpLink>),
     Verbs(QueuePairId),
 }
 

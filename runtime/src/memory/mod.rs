@@ -1,10 +1,15 @@
-//! Shared memory with safe surfaces: sealed mappings, spans of them, and a page allocator.
+//! Shared memory with safe surfaces: sealed mappings, spans and words of them, and a page
+//! allocator.
 
 mod mapping;
+mod pages;
 mod span;
+mod words;
 
 pub(crate) use mapping::{Mapping, Placement};
+pub(crate) use pages::{Arena, STRIDE};
 pub(crate) use span::Span;
+pub(crate) use words::{Word, Words};
 
 /// The unit of allocation, and the alignment that `O_DIRECT` asks for.
 pub(crate) const PAGE: usize = 4096;
@@ -17,3 +22,6 @@ pub(crate) const POOL: MemoryId = 0;
 
 /// Mappings that one client can have, the pool included: one bit each of a `u64`.
 pub(crate) const MAX_MEMORIES: usize = 64;
+
+/// The largest memory that a client can add.
+pub(crate) const MAX_ADDED: usize = 1 << 44;

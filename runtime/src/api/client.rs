@@ -1,0 +1,206 @@
+//! An application's attachment to a context.
+
+use super::handles::{Connection, Request};
+use super::home::Home;
+use super::lane::Lane;
+use super::memory::{Added, MemoryIds};
+use super::pool::Pool;
+use super::ring::Ring;
+use crate::config::Config;
+use crate::error::{Error, ErrorKind, Result};
+use crate::info::ConnectionInfo;
+use crate::layout::{Board, Record, Segment};
+use crate::memory::{MAX_ADDED, MAX_MEMORIES, Mapping, MemoryId, POOL};
+use crate::stats::Stats;
+use crate::sys::{Bell, ParentOnly, lock};
+use std::os::fd::BorrowedFd;
+use std::sync::Arc;
+use std::sync::Mutex;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
+
+/// What a reactor gives a client that attaches.
+pub(crate) struct Attached {
+    pub config: Config,
+    pub segment: Segment,
+    pub pool: Arc<Mapping>,
+    /// One for each ring. Hanging up the first detaches.
+    pub bells: Vec<Bell>,
+}
+
+/// The way to a client's reactor for the few things that do not fit a ring.
+pub(crate) trait Host: Send + Sync {
+    /// Leaves memory where the `AddMemory` entry that follows will find it.
+    fn offer_memory(&self, id: MemoryId, fd: BorrowedFd<'_>, memory: &Arc<Mapping>) -> Result<()>;
+
+    fn stats(&self) -> Result<Stats>;
+
+    /// For a reactor that the client's own rings drive.
+    fn driver(&self) -> Option<Arc<dyn Driver>> {
+        None
+    }
+}
+
+/// A reactor with no thread of its own.
+pub(crate) trait Driver: Send + Sync {
+    /// Gives the reactor a turn on behalf of a ring, which needs no waking before or after.
+    /// Returns whether there was work, or `None` if another thread is driving.
+    fn turn(&self, ring: usize) -> Option<bool>;
+
+    /// Returns whether it is safe to sleep until the fd is readable.
+    fn arm(&self) -> bool;
+
+    fn fd(&self) -> BorrowedFd<'_>;
+}
+
+/// What a client's handles, pools and rings share. Dropping it detaches.
+pub(super) struct Shared {
+    pub config: Config,
+    pub home: Arc<Home>,
+    /// Lanes that have been used and have no `Ring` now, and how many were ever made.
+    idle: Mutex<(Vec<Lane>, usize)>,
+    /// Whether an idle lane still holds buffers. `Relaxed`: a hint; the lock guards the lanes.
+    has_orphans: AtomicBool,
+    memory_ids: Arc<MemoryIds>,
+    board: Board,
+    pub host: ParentOnly<Box<dyn Host>>,
+}
+
+impl Shared {
+    #[inline]
+    pub(super) fn is_attached(&self) -> bool {
+        self.home.lineage.is_parent() && !self.home.segment.is_stopped()
+    }
+
+    #[inline]
+    pub(super) fn check_attached(&self) -> Result<()> {
+        if self.is_attached() { Ok(()) } else { Err(ErrorKind::Detached.into()) }
+    }
+
+    pub(super) fn retire(&self, lane: Lane) {
+        let mut idle = lock(&self.idle);
+        self.has_orphans.fetch_or(lane.slots_taken() > 0, Relaxed);
+        idle.0.push(lane);
+    }
+
+    #[inline]
+    pub(super) fn reap_dropped_rings(&self) {
+        if self.has_orphans.load(Relaxed) {
+            let lanes = &mut lock(&self.idle).0;
+            lanes.iter_mut().for_each(Lane::discard_completions);
+            self.has_orphans.store(lanes.iter().any(|lane| lane.slots_taken() > 0), Relaxed);
+        }
+    }
+
+    pub(super) fn offer_memory(&self, fd: BorrowedFd<'_>) -> Result<Arc<Added>> {
+        let mapping = Arc::new(Mapping::open(fd, MAX_ADDED, true)?);
+        let take_lowest = |taken: u64| Some(taken | taken.checked_add(1)?);
+        let taken =
+            self.memory_ids.0.fetch_update(Relaxed, Relaxed, take_lowest).map_err(|_| {
+                let detail = format!("a client can add {} memories; remove one", MAX_MEMORIES - 1);
+                Error::new(ErrorKind::LimitReached, detail)
+            })?;
+        let mut added = Added {
+            id: taken.trailing_ones() as MemoryId,
+            mapping,
+            home: Arc::downgrade(&self.home),
+            ids: Arc::clone(&self.memory_ids),
+            removed: AtomicBool::new(false),
+            forgotten: AtomicBool::new(true),
+        };
+        self.host.offer_memory(added.id, fd, &added.mapping)?;
+        *added.forgotten.get_mut() = false;
+        Ok(Arc::new(added))
+    }
+}
+
+impl Drop for Shared {
+    fn drop(&mut self) {
+        if self.home.lineage.is_parent() {
+            // Buffers that were in flight are about to lose their slots: see `is_exclusive`.
+            self.home.segment.set_stopped();
+            self.home.bells[0].hang_up();
+        }
+    }
+}
+
+/// An application's attachment to a reactor: a pool, rings, and connections that any of its rings
+/// may use. Clones are the same client.
+///
+/// It detaches, cutting its connections, when the last clone, [`Pool`] and [`Ring`] are dropped;
+/// [`Op::shutdown`](crate::Op::shutdown) closes them in good order first.
+#[derive(Clone)]
+pub struct Client(pub(super) Pool);
+
+impl Client {
+    pub(crate) fn new(attached: Attached, host: Box<dyn Host>) -> Result<Self> {
+        let Attached { config, segment, pool, bells } = attached;
+        Ok(Self(Pool(Arc::new(Shared {
+            config,
+            board: segment.board(),
+            home: Arc::new(Home::new(segment, pool, bells)?),
+            idle: Mutex::default(),
+            has_orphans: AtomicBool::new(false),
+            memory_ids: Arc::new(MemoryIds(AtomicU64::new(1 << POOL))),
+            host: ParentOnly::new(host),
+        }))))
+    }
+
+    /// A ring for one thread at a time; a client has at most `Config::max_rings`.
+    pub fn ring(&self) -> Result<Ring> {
+        let shared = &self.0.0;
+        shared.check_attached()?;
+        shared.reap_dropped_rings();
+        let mut idle = lock(&shared.idle);
+        let (lanes, made) = &mut *idle;
+        let emptiest = (0..lanes.len()).min_by_key(|&at| lanes[at].slots_taken());
+        let can_make = *made < shared.config.max_rings;
+        let lane = match emptiest {
+            Some(at) if lanes[at].slots_taken() == 0 || !can_make => lanes.swap_remove(at),
+            _ if can_make => {
+                *made += 1;
+                Lane::new(&shared.home, *made - 1)
+            }
+            _ => {
+                let detail = format!("all {made} rings are in use; drop one, or raise `max_rings`");
+                return Err(Error::new(ErrorKind::LimitReached, detail));
+            }
+        };
+        drop(idle);
+        Ring::new(self.clone(), lane)
+    }
+
+    /// The client's buffers.
+    #[inline]
+    pub fn pool(&self) -> &Pool {
+        &self.0
+    }
+
+    /// The settings that it attached with.
+    pub fn config(&self) -> &Config {
+        &self.0.0.config
+    }
+
+    /// The facts of a connection that is open or `Incoming`.
+    pub fn connection_info(&self, connection: Connection) -> Result<ConnectionInfo> {
+        self.0.0.check_attached()?;
+        match self.0.0.board.look_up(connection.0) {
+            Some(Record::Connection(info)) => Ok(info),
+            _ => Err(ErrorKind::UnknownConnection.into()),
+        }
+    }
+
+    /// Whether the caller has given a request up, or its connection is gone, so that a reply would
+    /// be dropped. `true` is certain. `false` is advice: the news may be on its way, or have been
+    /// crowded out by other cancels.
+    pub fn is_cancelled(&self, request: Request) -> bool {
+        let Request { connection, session, id } = request;
+        !self.0.0.is_attached() || self.0.0.board.is_cancelled(connection.0, session, id)
+    }
+
+    /// The counters of this client and of its reactor. It waits for the reactor's next turn.
+    pub fn stats(&self) -> Result<Stats> {
+        self.0.0.check_attached()?;
+        self.0.0.host.stats()
+    }
+}

@@ -1,0 +1,81 @@
+//! What comes out of a ring.
+
+use super::buf::Buf;
+use super::buffers::Buffers;
+use super::fan_out::Tally;
+use super::handles::{Connection, Request};
+use super::memory::Memory;
+use super::region::Region;
+use crate::error::{Error, Result};
+use crate::layout::Header;
+use std::time::Duration;
+
+/// The end of an operation, or one event of a multishot one.
+///
+/// Every accepted submission gets exactly one completion with `more` unset, and it is the last.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Completion {
+    /// As given to the operation.
+    pub user_data: u64,
+    /// The connection concerned, or [`Connection::NONE`].
+    pub connection: Connection,
+    /// Whether the operation goes on.
+    pub more: bool,
+    /// What happened.
+    pub result: Result<Event>,
+    /// The header that came from the peer, if any.
+    pub header: Header,
+    /// The body that came from the peer, unless it was empty or went to a destination.
+    pub body: Option<Buf>,
+    /// The operation's own body, handed back. It is always here after success (but for a fan-out
+    /// that ends before all its calls) and after an error that is *not sent*. Otherwise a NIC or
+    /// peer may still be using it, and then it goes home once they have let go.
+    pub sent: Buffers,
+    /// The operation's destination, handed back on the same terms.
+    pub destination: Buffers,
+}
+
+/// What an operation achieved.
+#[derive(Debug)]
+#[non_exhaustive]
+pub enum Event {
+    /// It is done.
+    Done,
+    /// A call was answered, with a body of this many bytes.
+    Reply(usize),
+    /// A peer made a call; answer with [`Op::reply`](crate::Op::reply).
+    Request(Request),
+    /// A peer sent a one-way message.
+    Message,
+    /// The word that an atomic operation found, or how many operations were cancelled.
+    Value(u64),
+    /// A listener is up on these addresses, with any port 0 filled in.
+    Listening(String),
+    /// A peer wants to connect; accept or reject it within `Config::handshake_timeout`.
+    Incoming,
+    /// The connection is open.
+    Connected,
+    /// The connection ended other than by this side's close, after all that had arrived whole was
+    /// delivered. The kind is `Closed` if the peer closed it in good order. Unless it reconnects,
+    /// its handle is free, and needs no close.
+    Disconnected(Error),
+    /// A buffer is exposed.
+    Exposed(Region),
+    /// Enough replicas of a fan-out have replied.
+    Quorum(Tally),
+    /// Memory was added.
+    MemoryAdded(Memory),
+}
+
+/// Where a [timed](crate::Op::timed) operation spent its time.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Timing {
+    /// From its submission until the reactor took it.
+    pub submission_ring: Duration,
+    /// In the reactor, on the wire and at the peer.
+    pub in_flight: Duration,
+    /// From its completion until the application reaped it.
+    pub completion_ring: Duration,
+}

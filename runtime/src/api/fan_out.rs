@@ -1,0 +1,70 @@
+//! Counting a fan-out's replies. To the reactor it is so many calls that name the same buffers.
+
+use super::completion::Event;
+use crate::error::{Error, ErrorKind, Outcome, Result};
+
+/// The most connections of one fan-out.
+pub const MAX_REPLICAS: usize = 32;
+
+/// How a fan-out's replicas stood when it completed, by their places in its list.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Tally {
+    replied: u32,
+    failed: u32,
+}
+
+impl Tally {
+    /// Bit `n` is set if replica `n` has replied.
+    pub fn replied(self) -> u32 {
+        self.replied
+    }
+
+    /// Bit `n` is set if the call to replica `n` has failed.
+    pub fn failed(self) -> u32 {
+        self.failed
+    }
+}
+
+pub(super) struct FanOut {
+    tally: Tally,
+    replicas: u32,
+    needed: u32,
+    not_sent: u32,
+    /// Calls whose slots are still taken, and which so may still use the buffers.
+    pub unreleased: u32,
+}
+
+impl FanOut {
+    pub(super) fn new(replicas: usize, needed: usize) -> Result<Self> {
+        if replicas > MAX_REPLICAS || !(1..=replicas).contains(&needed) {
+            let detail = format!(
+                "a fan-out cannot need {needed} of {replicas}; give it at most {MAX_REPLICAS} \
+                 connections, and need between one and all of them"
+            );
+            return Err(Error::new(ErrorKind::InvalidInput, detail));
+        }
+        let (replicas, needed) = (replicas as u32, needed as u32);
+        Ok(Self { tally: Tally::default(), replicas, needed, not_sent: 0, unreleased: replicas })
+    }
+
+    pub(super) fn count(&mut self, replica: u8, result: &Result<Event>) {
+        match result {
+            Ok(_) => self.tally.replied |= 1 << replica,
+            Err(error) => {
+                self.tally.failed |= 1 << replica;
+                self.not_sent += u32::from(error.outcome() == Outcome::NotSent);
+            }
+        }
+    }
+
+    /// `None` while it could still go either way.
+    pub(super) fn verdict(&self) -> Option<Result<Event>> {
+        if self.tally.replied.count_ones() >= self.needed {
+            return Some(Ok(Event::Quorum(self.tally)));
+        }
+        let none_sent = self.not_sent == self.replicas;
+        let outcome = if none_sent { Outcome::NotSent } else { Outcome::Unknown };
+        (self.tally.failed.count_ones() > self.replicas - self.needed)
+            .then(|| Err(Error::from(ErrorKind::NoQuorum).with_outcome(outcome)))
+    }
+}

@@ -1,0 +1,398 @@
+//! One ring's private state: its ends of the queues, and the slots that own each operation's
+//! buffers until the reactor lets go. It outlives its `Ring`, since operations may too.
+
+use super::buf::Buf;
+use super::buffers::Buffers;
+use super::completion::{Completion, Event, Timing};
+use super::fan_out::FanOut;
+use super::handles::{Connection, RegionHandle, Request};
+use super::home::{Block, Home};
+use super::memory::{Added, Memory};
+use super::region::Region;
+use crate::error::{Error, ErrorKind, Outcome, Result};
+use crate::layout::report_flags::{BODY, EXPLAINED, HELD, MORE, OUTCOME_UNKNOWN};
+use crate::layout::{
+    Consumer, EVENTS, Header, Kind, Opcode, Producer, Record, Report, SleepFlag, Submission,
+};
+use crate::memory::PAGE;
+use crate::sys::monotonic;
+use std::mem;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+enum State {
+    #[default]
+    Free,
+    /// The application waits for its final completion.
+    Awaited,
+    /// Nobody waits, but the reactor has not let go.
+    Unwanted,
+}
+
+/// What the rarer operations keep.
+#[derive(Default)]
+pub(super) enum Role {
+    #[default]
+    Plain,
+    FanOut(FanOut),
+    Replica {
+        fan_out: u16,
+        place: u8,
+    },
+    /// The pages of a region, kept for as long as the peer may touch them.
+    Expose(Block, u32),
+    Revoke(Block, u32),
+    AddMemory(Arc<Added>),
+    RemoveMemory(Arc<Added>),
+}
+
+#[derive(Default)]
+pub(super) struct Slot {
+    state: State,
+    /// Whether anything below `destination` is set.
+    pub is_rare: bool,
+    user_data: u64,
+    connection: u64,
+    pub sent: Buffers,
+    pub destination: Buffers,
+    pub role: Role,
+    /// An address, or the tables of lists.
+    pub tables: [Option<Buf>; 2],
+    /// 0 unless the operation is timed.
+    pub submitted_at: u64,
+}
+
+pub(super) struct Lane {
+    pub index: usize,
+    pub slots: Box<[Slot]>,
+    pub reactor_sleeps: SleepFlag,
+    pub application_sleeps: SleepFlag,
+    /// Whether entries were pushed since the reactor was last told.
+    pub unflushed: bool,
+    /// Operations whose final completion the application has yet to see.
+    pub awaited: usize,
+    pub timing: Timing,
+    submissions: Producer,
+    completions: Consumer,
+    free: Vec<u16>,
+    events_reaped: usize,
+    /// A fan-out whose final completion is next.
+    decided: Option<u16>,
+    pub home: Arc<Home>,
+}
+
+impl Lane {
+    pub(super) fn new(home: &Arc<Home>, index: usize) -> Self {
+        let (parts, slots) = (home.segment.ring(index), home.segment.geometry.slots);
+        Self {
+            index,
+            slots: (0..slots).map(|_| Slot::default()).collect(),
+            reactor_sleeps: parts.reactor_sleeps,
+            application_sleeps: parts.application_sleeps,
+            unflushed: false,
+            awaited: 0,
+            timing: Timing::default(),
+            submissions: Producer::new(parts.submissions),
+            completions: Consumer::new(parts.completions),
+            free: (0..slots as u16).rev().collect(),
+            events_reaped: 0,
+            decided: None,
+            home: Arc::clone(home),
+        }
+    }
+
+    #[inline]
+    pub(super) fn slots_taken(&self) -> usize {
+        self.slots.len() - self.free.len()
+    }
+
+    /// The caller has checked that there is one.
+    #[inline]
+    pub(super) fn take_slot(&mut self, entry: &mut Submission) -> &mut Slot {
+        entry.slot = self.free.pop().expect("a slot is free");
+        self.awaited += 1;
+        let slot = &mut self.slots[usize::from(entry.slot)];
+        (slot.state, slot.user_data, slot.connection) =
+            (State::Awaited, entry.user_data, entry.connection);
+        slot
+    }
+
+    #[inline]
+    pub(super) fn publish(&mut self, entry: &Submission, header: &Header) {
+        self.submissions.push(entry.encode(), header);
+        self.unflushed = true;
+    }
+
+    /// Wakes the reactor if it sleeps on this ring.
+    #[inline]
+    pub(super) fn notify(&mut self) {
+        self.unflushed = false;
+        if self.reactor_sleeps.needs_waking() {
+            self.home.bells[self.index].ring();
+        }
+    }
+
+    #[inline]
+    pub(super) fn is_ready(&self) -> bool {
+        self.completions.is_ready() || self.decided.is_some()
+    }
+
+    /// Takes one entry; `None` if there is none, or it was not for the application's eyes.
+    #[inline(always)]
+    pub(super) fn reap(&mut self) -> Option<Completion> {
+        if let Some(fan_out) = self.decided.take() {
+            return self.conclude(fan_out);
+        }
+        let fields = self.completions.peek()?;
+        let mut header = Header::default();
+        self.completions.advance(&fields, &mut header);
+        self.interpret(&Report::decode(&fields), header)
+    }
+
+    #[inline(always)]
+    fn interpret(&mut self, report: &Report, header: Header) -> Option<Completion> {
+        let more = report.flags & MORE != 0;
+        let result = match report.kind {
+            Kind::Done => Ok(Event::Done),
+            Kind::Reply => Ok(Event::Reply(report.len as usize)),
+            Kind::Message => Ok(Event::Message),
+            Kind::Request => {
+                let connection = Connection(report.connection);
+                Ok(Event::Request(Request {
+                    connection,
+                    session: report.session,
+                    id: report.value,
+                }))
+            }
+            _ => self.rare_result(report),
+        };
+        let mut completion = Completion {
+            user_data: report.user_data,
+            connection: Connection(report.connection),
+            more,
+            result,
+            header,
+            body: (report.flags & BODY != 0).then(|| self.received(report)),
+            sent: Buffers::None,
+            destination: Buffers::None,
+        };
+        let slot = &mut self.slots[usize::from(report.slot)];
+        if slot.is_rare || slot.state != State::Awaited || report.flags & HELD != 0 {
+            return self.interpret_rare(report, completion);
+        }
+        if more {
+            self.count_event();
+        } else {
+            completion.sent = mem::take(&mut slot.sent);
+            completion.destination = mem::take(&mut slot.destination);
+            slot.state = State::Free;
+            self.free.push(report.slot);
+            self.awaited -= 1;
+        }
+        Some(completion)
+    }
+
+    #[inline]
+    fn received(&self, report: &Report) -> Buf {
+        let pages = report.len.div_ceil(PAGE as u32);
+        Buf {
+            block: Block { home: Arc::clone(&self.home), page: report.page, pages },
+            len: report.len,
+        }
+    }
+
+    /// Gives the reactor back its room for events, half at a time.
+    #[inline]
+    fn count_event(&mut self) {
+        self.events_reaped += 1;
+        if self.events_reaped == EVENTS / 2 {
+            let argument = mem::take(&mut self.events_reaped) as u64;
+            let entry =
+                Submission { opcode: Opcode::Reaped as u8, argument, ..Submission::default() };
+            self.publish(&entry, &Header::default());
+        }
+    }
+
+    #[inline(never)]
+    fn rare_result(&self, report: &Report) -> Result<Event> {
+        let record = || self.home.segment.board().look_up(report.value);
+        let error = || {
+            let kind = ErrorKind::from_code(report.error);
+            let error = match (report.flags & EXPLAINED != 0).then(record).flatten() {
+                Some(Record::Failure(detail)) => Error::new(kind, detail),
+                _ => kind.into(),
+            };
+            let unknown = report.flags & OUTCOME_UNKNOWN != 0;
+            error.with_outcome(if unknown { Outcome::Unknown } else { Outcome::NotSent })
+        };
+        Ok(match (report.kind, &self.slots[usize::from(report.slot)].role) {
+            (Kind::Value, _) => Event::Value(report.value),
+            (Kind::Incoming, _) => Event::Incoming,
+            (Kind::Connected, _) => Event::Connected,
+            (Kind::Disconnected, _) => Event::Disconnected(error()),
+            (Kind::Listening, _) => match record() {
+                Some(Record::Listener(addresses)) => Event::Listening(addresses),
+                // It has ended already, and its final completion follows.
+                _ => Event::Listening(String::new()),
+            },
+            (Kind::Exposed, Role::Expose(block, len)) => Event::Exposed(Region {
+                block: block.clone(),
+                len: *len,
+                connection: Connection(report.connection),
+                handle: RegionHandle(report.value),
+                exposure: report.session,
+            }),
+            _ => return Err(error()),
+        })
+    }
+
+    #[inline(never)]
+    fn interpret_rare(
+        &mut self,
+        report: &Report,
+        mut completion: Completion,
+    ) -> Option<Completion> {
+        let slot = &mut self.slots[usize::from(report.slot)];
+        let mut wanted = slot.state == State::Awaited;
+        if completion.more {
+            self.count_event();
+            return wanted.then_some(completion);
+        }
+        slot.state = State::Unwanted;
+        self.awaited -= usize::from(wanted);
+        if slot.submitted_at != 0 && wanted {
+            let between = |from: u64, to: u64| Duration::from_nanos(to.saturating_sub(from));
+            self.timing = Timing {
+                submission_ring: between(slot.submitted_at, report.times[0]),
+                in_flight: between(report.times[0], report.times[1]),
+                completion_ring: between(report.times[1], monotonic()),
+            };
+        }
+        if let Role::Replica { fan_out, place } = slot.role {
+            completion.more = true;
+            wanted = wanted && self.count_replica(fan_out, place, &completion.result);
+        }
+        if report.flags & HELD == 0 {
+            self.hand_back(report.slot, &mut completion);
+        }
+        wanted.then_some(completion)
+    }
+
+    /// Returns whether the fan-out still reports its replicas.
+    fn count_replica(&mut self, index: u16, place: u8, result: &Result<Event>) -> bool {
+        let slot = &mut self.slots[usize::from(index)];
+        let (State::Awaited, Role::FanOut(fan_out)) = (slot.state, &mut slot.role) else {
+            return false;
+        };
+        fan_out.count(place, result);
+        self.decided = fan_out.verdict().map(|_| index);
+        true
+    }
+
+    #[cold]
+    fn conclude(&mut self, index: u16) -> Option<Completion> {
+        let slot = &mut self.slots[usize::from(index)];
+        let Role::FanOut(fan_out) = &slot.role else { return None };
+        let (result, is_released) = (fan_out.verdict()?, fan_out.unreleased == 0);
+        let mut completion = Completion {
+            user_data: slot.user_data,
+            connection: Connection::NONE,
+            more: false,
+            result,
+            header: Header::default(),
+            body: None,
+            sent: Buffers::None,
+            destination: Buffers::None,
+        };
+        slot.state = State::Unwanted;
+        self.awaited -= 1;
+        if is_released {
+            self.hand_back(index, &mut completion);
+        }
+        Some(completion)
+    }
+
+    /// Frees a slot that the reactor has let go of.
+    fn hand_back(&mut self, index: u16, completion: &mut Completion) {
+        let slot = mem::take(&mut self.slots[usize::from(index)]);
+        self.free.push(index);
+        (completion.sent, completion.destination) = (slot.sent, slot.destination);
+        let succeeded = completion.result.is_ok();
+        match slot.role {
+            Role::Replica { fan_out, .. } => self.release_replica(fan_out),
+            Role::Expose(block, len) if !succeeded && block.is_exclusive() => {
+                completion.sent = Buf { block, len }.into();
+            }
+            Role::Revoke(block, len) if block.is_exclusive() => {
+                completion.body = Some(Buf { block, len });
+            }
+            Role::AddMemory(added) => {
+                // Relaxed: read only once this is the last owner.
+                added.forgotten.store(!succeeded, Relaxed);
+                if succeeded {
+                    completion.result = Ok(Event::MemoryAdded(Memory(added)));
+                }
+            }
+            // Relaxed: as above. A removal that timed out has ended by the time it is released.
+            Role::RemoveMemory(added) => added.forgotten.store(true, Relaxed),
+            _ => {}
+        }
+    }
+
+    fn release_replica(&mut self, index: u16) {
+        let slot = &mut self.slots[usize::from(index)];
+        if let Role::FanOut(fan_out) = &mut slot.role {
+            fan_out.unreleased -= 1;
+            if fan_out.unreleased == 0 && slot.state == State::Unwanted {
+                *slot = Slot::default();
+                self.free.push(index);
+            }
+        }
+    }
+
+    /// Stands in for a reactor that has stopped: fails the next awaited operation. Its buffers
+    /// stay here, since nobody can say whether they are still being touched.
+    #[cold]
+    pub(super) fn fail_next(&mut self) -> Option<Completion> {
+        let is_next =
+            |slot: &Slot| slot.state == State::Awaited && !matches!(slot.role, Role::FanOut(_));
+        let index = self.slots.iter().position(is_next)?;
+        let report = Report {
+            flags: HELD | OUTCOME_UNKNOWN,
+            slot: index as u16,
+            error: ErrorKind::Detached as u8,
+            user_data: self.slots[index].user_data,
+            connection: self.slots[index].connection,
+            ..Report::of(Kind::Failed)
+        };
+        self.interpret(&report, Header::default())
+    }
+
+    /// Cancels everything, and sees to it that no completion reaches the lane's next `Ring`.
+    pub(super) fn abandon(&mut self) {
+        if let Some(fan_out) = self.decided.take() {
+            self.conclude(fan_out);
+        }
+        if self.awaited > 0 {
+            // A slot is free: one is kept back from every submission, and one has come since.
+            let mut entry = Submission { opcode: Opcode::Abandon as u8, ..Submission::default() };
+            self.take_slot(&mut entry);
+            self.publish(&entry, &Header::default());
+            let awaited = self.slots.iter_mut().filter(|slot| slot.state == State::Awaited);
+            awaited.for_each(|slot| slot.state = State::Unwanted);
+            self.awaited = 0;
+        }
+    }
+
+    /// For a lane without a `Ring`: sends the buffers of what has completed home.
+    pub(super) fn discard_completions(&mut self) {
+        while self.is_ready() {
+            self.reap();
+        }
+        if self.unflushed {
+            self.notify();
+        }
+    }
+}

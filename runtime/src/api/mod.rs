@@ -1,0 +1,29 @@
+//! The application's side of the rings. It knows the shared layout, and not the reactor.
+
+mod buf;
+mod buffers;
+mod client;
+mod completion;
+mod fan_out;
+mod handles;
+mod home;
+mod lane;
+mod memory;
+mod op;
+mod pool;
+mod prepare;
+mod region;
+mod ring;
+
+pub use buf::{Buf, SharedBuf};
+pub use buffers::{Buffers, Part};
+pub use client::Client;
+pub(crate) use client::{Attached, Driver, Host};
+pub use completion::{Completion, Event, Timing};
+pub use fan_out::{MAX_REPLICAS, Tally};
+pub use handles::{Connection, RegionHandle, Request, Rights};
+pub use memory::{Memory, MemorySlice};
+pub use op::{Op, Refused};
+pub use pool::Pool;
+pub use region::Region;
+pub use ring::Ring;

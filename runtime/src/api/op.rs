@@ -1,0 +1,315 @@
+//! Describing operations.
+
+use super::buf::Buf;
+use super::buffers::Buffers;
+use super::handles::{Connection, RegionHandle, Request, Rights};
+use super::memory::Memory;
+use super::region::Region;
+use crate::error::Error;
+use crate::layout::{Opcode, Submission, submit_flags};
+use crate::sys::nanos;
+use std::os::fd::BorrowedFd;
+use std::time::Duration;
+
+/// One operation, ready for [`Ring::submit`](crate::Ring::submit).
+///
+/// Each constructor says which [`Event`](crate::Event) it completes with. An option that means
+/// nothing to an operation is refused.
+#[must_use = "an operation does nothing until it is submitted"]
+pub struct Op<'a> {
+    pub(super) entry: Submission,
+    pub(super) header: &'a [u8],
+    pub(super) body: Buffers,
+    pub(super) destination: Buffers,
+    pub(super) extra: Extra<'a>,
+}
+
+/// What the rarer operations carry besides.
+pub(super) enum Extra<'a> {
+    None,
+    Address(&'a str),
+    Replicas(&'a [Connection], usize),
+    Operands([u64; 2]),
+    Expose,
+    ExposeAgain(&'a Region),
+    Revoke(Region),
+    AddMemory(BorrowedFd<'a>),
+    RemoveMemory(&'a Memory),
+}
+
+impl<'a> Op<'a> {
+    #[inline]
+    fn new(opcode: Opcode, connection: Connection) -> Self {
+        let entry =
+            Submission { opcode: opcode as u8, connection: connection.0, ..Default::default() };
+        Self {
+            entry,
+            header: &[],
+            body: Buffers::None,
+            destination: Buffers::None,
+            extra: Extra::None,
+        }
+    }
+
+    #[inline]
+    fn with_numbers(mut self, argument: u64, operand: u64) -> Self {
+        (self.entry.argument, self.entry.operand) = (argument, operand);
+        self
+    }
+
+    #[inline]
+    fn with_flag(mut self, flag: u8) -> Self {
+        self.entry.flags |= flag;
+        self
+    }
+
+    fn with_extra(self, extra: Extra<'a>) -> Self {
+        Self { extra, ..self }
+    }
+
+    /// Does nothing, through the reactor: `Done`.
+    #[inline]
+    pub fn nop() -> Self {
+        Self::new(Opcode::Nop, Connection::NONE)
+    }
+
+    /// Listens on every address of a list such as `shm://a,rdma://host:1,tcp://host:1`, or fails
+    /// as a whole. Multishot: `Listening`, then `Incoming` for each peer, until it is cancelled.
+    pub fn listen(addresses: &'a str) -> Self {
+        Self::new(Opcode::Listen, Connection::NONE).with_extra(Extra::Address(addresses))
+    }
+
+    /// Accepts an `Incoming` connection: `Connected`. The header goes to the peer.
+    pub fn accept(connection: Connection) -> Self {
+        Self::new(Opcode::Accept, connection)
+    }
+
+    /// Rejects an `Incoming` connection: `Done`. The header goes to the peer.
+    pub fn reject(connection: Connection) -> Self {
+        Self::new(Opcode::Reject, connection)
+    }
+
+    /// Connects to the first address of a list that works: `Connected`. The header goes to the
+    /// peer, and the header of its accept or reject comes back.
+    pub fn connect(addresses: &'a str) -> Self {
+        Self::new(Opcode::Connect, Connection::NONE).with_extra(Extra::Address(addresses))
+    }
+
+    /// Refuses new operations on a connection, lets those under way finish, and closes it:
+    /// `Done`. At its timeout, or after `Config::grace` without one, it cuts the connection and
+    /// fails with `TimedOut`. Either way the connection is gone.
+    pub fn close(connection: Connection) -> Self {
+        Self::new(Opcode::Close, connection)
+    }
+
+    /// Stops the client's listeners, closes all its connections as [`Self::close`] does, and
+    /// ends its receives: `Done`.
+    pub fn shutdown() -> Self {
+        Self::new(Opcode::Shutdown, Connection::NONE)
+    }
+
+    /// Receives from every connection that has no receive of its own; one at a time for a client.
+    /// Multishot: `Request`, `Message` and `Disconnected`, until it is cancelled. Messages wait,
+    /// under back-pressure, while there is no receive.
+    pub fn receive() -> Self {
+        Self::new(Opcode::Receive, Connection::NONE)
+    }
+
+    /// As [`Self::receive`], for one connection; its final completion is `Disconnected`.
+    pub fn receive_from(connection: Connection) -> Self {
+        Self::new(Opcode::Receive, connection)
+    }
+
+    /// Sends a request and waits for its reply: `Reply`. Calls may overtake each other.
+    #[inline]
+    pub fn call(connection: Connection) -> Self {
+        Self::new(Opcode::Call, connection)
+    }
+
+    /// Makes the same call, from the same buffers, on up to
+    /// [`MAX_REPLICAS`](crate::MAX_REPLICAS) connections. Each replica's reply or error comes with
+    /// `more` set. The final completion is `Quorum` once `needed` have replied, or `NoQuorum`
+    /// once that cannot happen; the other calls go on, unreported. Takes a slot for each replica,
+    /// and one more.
+    pub fn fan_out(replicas: &'a [Connection], needed: usize) -> Self {
+        Self::new(Opcode::Call, Connection::NONE).with_extra(Extra::Replicas(replicas, needed))
+    }
+
+    /// Answers a `Request`: `Done` once the reply has left its buffers.
+    #[inline]
+    pub fn reply(request: Request) -> Self {
+        Self::new(Opcode::Reply, request.connection).with_numbers(request.id, request.session)
+    }
+
+    /// Sends a one-way message: `Done` once it has left its buffers. One-way messages from one
+    /// ring on one connection arrive in order.
+    #[inline]
+    pub fn send(connection: Connection) -> Self {
+        Self::new(Opcode::Send, connection)
+    }
+
+    /// Opens a buffer to the peer, or to [`Connection::LOCAL`]: `Exposed`. It takes a slot of the
+    /// ring until it is revoked.
+    pub fn expose(connection: Connection, buf: Buf, rights: Rights) -> Self {
+        let op = Self::new(Opcode::Expose, connection).with_numbers(rights.0.into(), 0);
+        op.with_extra(Extra::Expose).body(buf)
+    }
+
+    /// Opens the bytes of a region on one more connection, as a region of its own: `Exposed`.
+    pub fn expose_again(connection: Connection, region: &'a Region, rights: Rights) -> Self {
+        let op = Self::new(Opcode::Expose, connection).with_numbers(rights.0.into(), 0);
+        op.with_extra(Extra::ExposeAgain(region))
+    }
+
+    /// Closes a region: `Done` once the peer can no longer touch it. The buffer comes back as the
+    /// completion's `body` if this was its last region and this ring exposed it.
+    pub fn revoke(region: Region) -> Self {
+        let op = Self::new(Opcode::Revoke, region.connection).with_numbers(region.exposure, 0);
+        op.with_extra(Extra::Revoke(region))
+    }
+
+    /// Fills `into` from a peer's region: `Done`, with the buffers in `destination`.
+    pub fn read(
+        connection: Connection,
+        region: RegionHandle,
+        offset: u64,
+        into: impl Into<Buffers>,
+    ) -> Self {
+        Self::new(Opcode::Read, connection).with_numbers(region.0, offset).destination(into)
+    }
+
+    /// Copies `from` into a peer's region: `Done` once it is there.
+    pub fn write(
+        connection: Connection,
+        region: RegionHandle,
+        offset: u64,
+        from: impl Into<Buffers>,
+    ) -> Self {
+        Self::new(Opcode::Write, connection).with_numbers(region.0, offset).body(from)
+    }
+
+    /// Replaces a word of a peer's region with `new` if it is `expected`: `Value`, the word
+    /// before.
+    pub fn compare_swap(
+        connection: Connection,
+        region: RegionHandle,
+        offset: u64,
+        expected: u64,
+        new: u64,
+    ) -> Self {
+        let op = Self::new(Opcode::CompareSwap, connection).with_numbers(region.0, offset);
+        op.with_extra(Extra::Operands([expected, new]))
+    }
+
+    /// Adds to a word of a peer's region, wrapping: `Value`, the word before.
+    pub fn fetch_add(connection: Connection, region: RegionHandle, offset: u64, add: u64) -> Self {
+        let op = Self::new(Opcode::FetchAdd, connection).with_numbers(region.0, offset);
+        op.with_extra(Extra::Operands([add, 0]))
+    }
+
+    /// Cancels this ring's operations with that `user_data`: `Value`, how many. Each of them
+    /// completes first, with `Cancelled`.
+    pub fn cancel(user_data: u64) -> Self {
+        Self::new(Opcode::Cancel, Connection::NONE).with_numbers(user_data, 0)
+    }
+
+    /// Cancels the calls, messages and one-sided operations of every ring on a connection, which
+    /// stays open: `Value`, how many.
+    pub fn cancel_connection(connection: Connection) -> Self {
+        Self::new(Opcode::CancelConnection, connection)
+    }
+
+    /// Adds a memfd that is sealed with `F_SEAL_SHRINK`, of at most 16 TiB: `MemoryAdded`. A client
+    /// can have 63 at once. This is slow control work, not for the data path.
+    pub fn add_memory(memfd: BorrowedFd<'a>) -> Self {
+        Self::new(Opcode::AddMemory, Connection::NONE).with_extra(Extra::AddMemory(memfd))
+    }
+
+    /// Refuses new uses of added memory: `Done` once the last use has ended and the runtime has
+    /// let go of it.
+    pub fn remove_memory(memory: &'a Memory) -> Self {
+        Self::new(Opcode::RemoveMemory, Connection::NONE).with_extra(Extra::RemoveMemory(memory))
+    }
+
+    /// A number that comes back in each of the operation's completions.
+    #[inline]
+    pub fn user_data(mut self, user_data: u64) -> Self {
+        self.entry.user_data = user_data;
+        self
+    }
+
+    /// Fails the operation with `TimedOut` this long after the reactor takes it, whatever the
+    /// peer does.
+    #[inline]
+    pub fn timeout(mut self, timeout: Duration) -> Self {
+        self.entry.timeout = nanos(timeout).max(1);
+        self
+    }
+
+    /// Up to [`MAX_HEADER`](crate::MAX_HEADER) bytes that need no buffer; they are copied on
+    /// submission. For a message, connect, accept or reject.
+    #[inline]
+    pub fn header(self, header: &'a [u8]) -> Self {
+        Self { header, ..self }
+    }
+
+    /// The body of a message. It comes back in the completion's `sent`.
+    #[inline]
+    pub fn body(self, body: impl Into<Buffers>) -> Self {
+        Self { body: body.into(), ..self }
+    }
+
+    /// Where a call's reply goes instead of a buffer of the receive arena. A longer reply fails
+    /// the call with `TooLarge`.
+    #[inline]
+    pub fn destination(self, destination: impl Into<Buffers>) -> Self {
+        Self { destination: destination.into(), ..self }
+    }
+
+    /// For a send: completes only once the message is in the peer application's ring.
+    #[inline]
+    pub fn receipt(self) -> Self {
+        self.with_flag(submit_flags::RECEIPT)
+    }
+
+    /// For a connect: once it has succeeded, connects again whenever the connection is lost, with
+    /// back-off, going on along the address list. The connect becomes multishot, reporting each
+    /// `Connected` and `Disconnected` under the same handle until it is closed or cancelled; a
+    /// timeout covers the first connection only. Nothing is replayed, and operations fail as not
+    /// sent while it is down.
+    pub fn reconnect(self) -> Self {
+        self.with_flag(submit_flags::RECONNECT)
+    }
+
+    /// For a listen: shares the addresses with the other clients of this `Runtime` or daemon, and
+    /// of this user, that listen on the same text with this option. Peers are dealt out in turn.
+    pub fn group(self) -> Self {
+        self.with_flag(submit_flags::GROUP)
+    }
+
+    /// Records where the operation spends its time; see [`Ring::timing`](crate::Ring::timing).
+    #[inline]
+    pub fn timed(self) -> Self {
+        self.with_flag(submit_flags::TIMED)
+    }
+}
+
+/// An operation that the ring did not take: there will be no completion, and here are its
+/// buffers. A region that was to be revoked is dropped, which revokes it all the same.
+#[derive(Debug, thiserror::Error)]
+#[error("{error}")]
+#[non_exhaustive]
+pub struct Refused {
+    /// Why.
+    pub error: Error,
+    /// The body.
+    pub sent: Buffers,
+    /// The destination.
+    pub destination: Buffers,
+}
+
+impl From<Refused> for Error {
+    fn from(refused: Refused) -> Self {
+        refused.error
+    }
+}

@@ -1,0 +1,246 @@
+//! Turning an [`Op`] into a queue entry and a slot that owns its buffers.
+
+use super::buf::Buf;
+use super::buffers::{Buffers, Part};
+use super::fan_out::FanOut;
+use super::home::{Block, Home};
+use super::lane::{Lane, Role};
+use super::op::{Extra, Op, Refused};
+use super::pool::Pool;
+use crate::error::{Error, ErrorKind, Result};
+use crate::layout::submit_flags::{BODY_LIST, DESTINATION_LIST, TIMED};
+use crate::layout::{
+    Extent, Header, MAX_ADDRESS, MAX_PARTS, Opcode, RESERVED_FOR_CONTROL, RESERVED_FOR_REPLIES,
+    Submission,
+};
+use crate::memory::POOL;
+use crate::sys::monotonic;
+use crate::wire::MAX_HEADER;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use zerocopy::IntoBytes;
+
+impl Lane {
+    #[inline(always)]
+    pub(super) fn push(&mut self, pool: &Pool, mut op: Op<'_>) -> Result<(), Refused> {
+        // The usual operation has at most one buffer, and nothing to keep but that.
+        let is_plain = matches!((&op.extra, &op.destination), (Extra::None, Buffers::None))
+            && op.entry.flags & TIMED == 0
+            && self.has_room(pool, op.entry.opcode, 1)
+            && pool.0.is_attached();
+        let body = match &op.body {
+            Buffers::None => Some(Extent::default()),
+            Buffers::One(part) => extent(&self.home, part),
+            Buffers::List(_) => None,
+        };
+        let (true, Some(body), Some(header)) = (is_plain, body, Header::new(op.header)) else {
+            return self.push_rare(pool, op);
+        };
+        op.entry.body = body;
+        let slot = self.take_slot(&mut op.entry);
+        if !matches!(op.body, Buffers::None) {
+            slot.sent = op.body;
+        }
+        self.publish(&op.entry, &header);
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn has_room(&self, pool: &Pool, opcode: u8, slots: usize) -> bool {
+        use Opcode::{Accept, Cancel, CancelConnection, Close, Reject, Reply, Revoke, Shutdown};
+        let reserved = match Opcode::from_number(opcode) {
+            Some(Reply | Accept | Reject) => RESERVED_FOR_REPLIES,
+            Some(Cancel | CancelConnection | Close | Revoke | Shutdown) => {
+                RESERVED_FOR_REPLIES + RESERVED_FOR_CONTROL
+            }
+            _ => 0,
+        };
+        self.slots_taken() + slots <= pool.0.config.ring_depth + reserved
+    }
+
+    #[inline(never)]
+    fn push_rare(&mut self, pool: &Pool, mut op: Op<'_>) -> Result<(), Refused> {
+        let (header, role, tables) = match self.prepare(pool, &mut op) {
+            Ok(prepared) => prepared,
+            Err(error) => {
+                return Err(Refused { error, sent: op.body, destination: op.destination });
+            }
+        };
+        let submitted_at = if op.entry.flags & TIMED == 0 { 0 } else { monotonic() };
+        let slot = self.take_slot(&mut op.entry);
+        (slot.sent, slot.destination, slot.is_rare) = (op.body, op.destination, true);
+        (slot.role, slot.tables, slot.submitted_at) = (role, tables, submitted_at);
+        let Extra::Replicas(replicas, _) = op.extra else {
+            self.publish(&op.entry, &header);
+            return Ok(());
+        };
+        for (place, replica) in (0..).zip(replicas) {
+            let mut call = Submission { connection: replica.0, ..op.entry };
+            let slot = self.take_slot(&mut call);
+            (slot.role, slot.is_rare) = (Role::Replica { fan_out: op.entry.slot, place }, true);
+            slot.submitted_at = submitted_at;
+            self.publish(&call, &header);
+        }
+        Ok(())
+    }
+
+    /// Does all that can fail. The operation keeps its buffers unless this succeeds.
+    fn prepare(&self, pool: &Pool, op: &mut Op<'_>) -> Result<(Header, Role, [Option<Buf>; 2])> {
+        pool.0.check_attached()?;
+        let mut header = Header::new(op.header).ok_or_else(|| {
+            too_large(
+                format_args!("a header of {} bytes", op.header.len()),
+                MAX_HEADER,
+                "use the body",
+            )
+        })?;
+        let mut role = Role::Plain;
+        let mut slots = 1;
+        if let Extra::Replicas(replicas, needed) = op.extra {
+            (role, slots) =
+                (Role::FanOut(FanOut::new(replicas.len(), needed)?), 1 + replicas.len());
+        }
+        if slots > pool.0.config.ring_depth {
+            return Err(invalid(
+                "the fan-out needs more slots than a ring has; raise `ring_depth`",
+            ));
+        }
+        if !self.has_room(pool, op.entry.opcode, slots) {
+            return Err(ErrorKind::RingFull.into());
+        }
+        let mut tables = self.describe_buffers(pool, op)?;
+        let entry = &mut op.entry;
+        match &mut op.extra {
+            Extra::None | Extra::Replicas(..) => {}
+            Extra::Expose => match std::mem::take(&mut op.body) {
+                Buffers::One(Part::Buf(buf)) => role = Role::Expose(buf.block, buf.len),
+                other => {
+                    op.body = other;
+                    return Err(invalid("only one `Buf` can be exposed"));
+                }
+            },
+            _ if entry.body.len != 0 => return Err(invalid("this operation takes no body")),
+            Extra::Address(address) if address.len() > MAX_ADDRESS => {
+                return Err(too_large("the address list", MAX_ADDRESS, "name fewer addresses"));
+            }
+            Extra::Address(address) => {
+                let mut text = pool.alloc_reply(address.len())?;
+                text.copy_from_slice(address.as_bytes());
+                entry.body = Extent::new(POOL, text.block.offset(), text.len());
+                tables[0] = Some(text);
+            }
+            Extra::Operands(_) if header.len != 0 => {
+                return Err(invalid("an atomic takes no header"));
+            }
+            Extra::Operands(operands) => header = Header::from_words(operands),
+            Extra::ExposeAgain(region) => {
+                entry.body =
+                    own_extent(&self.home, &region.block, 0, region.len).ok_or_else(foreign)?;
+                role = Role::Expose(region.block.clone(), region.len);
+            }
+            Extra::Revoke(region) => {
+                own_extent(&self.home, &region.block, 0, 0).ok_or_else(foreign)?;
+                // Abandoning the ring or timing out does not stop the revoke.
+                region.exposure = 0;
+                role = Role::Revoke(region.block.clone(), region.len);
+            }
+            Extra::AddMemory(memfd) => {
+                let added = pool.0.offer_memory(*memfd)?;
+                entry.argument = added.id.into();
+                role = Role::AddMemory(added);
+            }
+            Extra::RemoveMemory(memory) => {
+                // Relaxed: only decides who submits the removal.
+                if memory.0.home.as_ptr() != Arc::as_ptr(&self.home)
+                    || memory.0.removed.swap(true, Relaxed)
+                {
+                    return Err(foreign());
+                }
+                entry.argument = memory.0.id.into();
+                role = Role::RemoveMemory(Arc::clone(&memory.0));
+            }
+        }
+        Ok((header, role, tables))
+    }
+
+    fn describe_buffers(&self, pool: &Pool, op: &mut Op<'_>) -> Result<[Option<Buf>; 2]> {
+        let (body, body_table) = self.describe(pool, &op.body)?;
+        op.entry.body = body;
+        op.entry.flags |= if body_table.is_some() { BODY_LIST } else { 0 };
+        if matches!(op.destination, Buffers::None) {
+            return Ok([body_table, None]);
+        }
+        if op.destination.parts().iter().any(|part| matches!(part, Part::Shared(_))) {
+            return Err(invalid("a shared buffer is read-only; give the destination a `Buf`"));
+        }
+        let (destination, table) = self.describe(pool, &op.destination)?;
+        match (Opcode::from_number(op.entry.opcode), &op.extra) {
+            (Some(Opcode::Call), Extra::None) => {
+                (op.entry.operand, op.entry.destination_len) = (destination.place, destination.len);
+                op.entry.flags |= if table.is_some() { DESTINATION_LIST } else { 0 };
+            }
+            (Some(Opcode::Read), _) if matches!(op.body, Buffers::None) => {
+                op.entry.body = destination;
+                op.entry.flags |= if table.is_some() { BODY_LIST } else { 0 };
+            }
+            _ => {
+                return Err(invalid("only a call to one connection, or a read, has a destination"));
+            }
+        }
+        Ok([body_table, table])
+    }
+
+    /// A list goes to the reactor as a table in a page of the pool.
+    fn describe(&self, pool: &Pool, buffers: &Buffers) -> Result<(Extent, Option<Buf>)> {
+        match buffers.parts() {
+            [] => Ok((Extent::default(), None)),
+            [part] => Ok((extent(&self.home, part).ok_or_else(foreign)?, None)),
+            parts if parts.len() > MAX_PARTS => Err(too_large(
+                format_args!("a list of {} parts", parts.len()),
+                MAX_PARTS,
+                "merge some",
+            )),
+            parts => {
+                let mut table = pool.alloc_reply(parts.len() * Extent::SIZE)?;
+                for (row, part) in table.chunks_exact_mut(Extent::SIZE).zip(parts) {
+                    let extent = extent(&self.home, part).ok_or_else(foreign)?;
+                    row.copy_from_slice([extent.place, extent.len.into()].as_bytes());
+                }
+                Ok((Extent::new(POOL, table.block.offset(), table.len()), Some(table)))
+            }
+        }
+    }
+}
+
+/// `None` if the part is another client's, or its memory was removed.
+#[inline(always)]
+fn extent(home: &Arc<Home>, part: &Part) -> Option<Extent> {
+    match part {
+        Part::Buf(buf) => own_extent(home, &buf.block, 0, buf.len),
+        Part::Shared(shared) => own_extent(home, &shared.block, shared.start, shared.len),
+        Part::Memory(slice) => {
+            let added = &slice.added;
+            // Relaxed: the reactor checks again.
+            let usable = added.home.as_ptr() == Arc::as_ptr(home) && !added.removed.load(Relaxed);
+            usable.then(|| Extent::new(added.id, slice.offset, slice.len as usize))
+        }
+    }
+}
+
+#[inline(always)]
+fn own_extent(home: &Arc<Home>, block: &Block, start: u32, len: u32) -> Option<Extent> {
+    Arc::ptr_eq(home, &block.home)
+        .then(|| Extent::new(POOL, block.offset() + start as usize, len as usize))
+}
+
+fn invalid(detail: &str) -> Error {
+    Error::new(ErrorKind::InvalidInput, detail)
+}
+
+fn foreign() -> Error {
+    invalid("the buffer is another client's, or its memory was removed; use this client's pool")
+}
+
+fn too_large(what: impl std::fmt::Display, limit: usize, remedy: &str) -> Error {
+    Error::new(ErrorKind::TooLarge, format_args!("{what} is over the limit of {limit}; {remedy}"))
+}

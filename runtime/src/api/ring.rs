@@ -1,0 +1,254 @@
+//! Submitting operations and waiting for their completions.
+
+use super::client::{Client, Driver};
+use super::completion::{Completion, Timing};
+use super::lane::Lane;
+use super::op::{Op, Refused};
+use super::pool::Pool;
+use crate::error::{Error, ErrorKind, Result};
+use crate::sys::{Idler, NEVER, Poller, monotonic, nanos, wait_readable};
+use std::mem::ManuallyDrop;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
+use std::time::Duration;
+
+/// Empty polls between looks at the clock in a wait with a timeout.
+const POLLS_PER_LOOK: u32 = 16;
+
+/// A submission queue and a completion queue, lock-free, for one thread at a time.
+///
+/// An accepted submission gets exactly one final completion, on this ring, whatever dies.
+/// Dropping the ring cancels what is under way.
+///
+/// # In an event loop
+///
+/// Watch the ring's [fd](AsFd) for reading, level- or edge-triggered. Before every wait, reap
+/// until [`Self::arm`] returns `true`:
+///
+/// ```no_run
+/// # fn turn(ring: &mut verbring::Ring) {
+/// while !ring.arm() {
+///     while let Some(completion) = ring.complete() {
+///         println!("{completion:?}");
+///     }
+/// }
+/// // Now it is safe to call epoll_wait.
+/// # }
+/// ```
+pub struct Ring {
+    lane: ManuallyDrop<Lane>,
+    embedded: Option<Embedded>,
+    idler: Idler,
+    client: Client,
+}
+
+struct Embedded {
+    driver: Arc<dyn Driver>,
+    /// The ring's bell and the reactor's fd, as one fd.
+    poller: Poller,
+}
+
+impl Ring {
+    pub(super) fn new(client: Client, lane: Lane) -> Result<Self> {
+        let (idler, driver) = (Idler::new(client.config().idle), client.0.0.host.driver());
+        let mut ring = Self { lane: ManuallyDrop::new(lane), embedded: None, idler, client };
+        if let Some(driver) = driver {
+            let poller = Poller::new()?;
+            poller.add(ring.as_fd(), 0)?;
+            poller.add(driver.fd(), 0)?;
+            ring.embedded = Some(Embedded { driver, poller });
+        }
+        Ok(ring)
+    }
+
+    /// The client that the ring belongs to.
+    pub fn client(&self) -> &Client {
+        &self.client
+    }
+
+    /// The client's buffers.
+    #[inline]
+    pub fn pool(&self) -> &Pool {
+        self.client.pool()
+    }
+
+    /// Starts an operation. `RingFull` means that completions have to be reaped first.
+    #[inline(always)]
+    pub fn submit(&mut self, op: Op<'_>) -> Result<(), Refused> {
+        self.push(op)?;
+        self.flush();
+        Ok(())
+    }
+
+    /// As [`Self::submit`], for a batch: the reactor is sure to see the operation only after
+    /// [`Self::flush`], or once the ring is next found empty.
+    #[inline(always)]
+    pub fn push(&mut self, op: Op<'_>) -> Result<(), Refused> {
+        self.lane.push(self.client.pool(), op)
+    }
+
+    /// Makes sure that the reactor sees what was pushed.
+    #[inline]
+    pub fn flush(&mut self) {
+        if self.lane.unflushed && self.lane.home.lineage.is_parent() {
+            self.drive();
+        }
+    }
+
+    /// Flushes, and gives an embedded reactor a turn; returns whether that found work.
+    #[inline]
+    fn drive(&mut self) -> bool {
+        let turn =
+            self.embedded.as_ref().and_then(|embedded| embedded.driver.turn(self.lane.index));
+        match turn {
+            Some(_) => self.lane.unflushed = false,
+            None if self.lane.unflushed => self.lane.notify(),
+            None => {}
+        }
+        turn == Some(true)
+    }
+
+    /// The next completion, if there is one now. It never waits.
+    #[inline(always)]
+    pub fn complete(&mut self) -> Option<Completion> {
+        if !self.lane.home.lineage.is_parent() {
+            return None;
+        }
+        if !self.lane.is_ready() {
+            self.drive();
+        }
+        while self.lane.is_ready() {
+            if let Some(completion) = self.lane.reap() {
+                return Some(completion);
+            }
+        }
+        if self.lane.home.segment.is_stopped() { self.complete_alone() } else { None }
+    }
+
+    /// Takes what a stopped reactor left, then fails the rest.
+    #[cold]
+    fn complete_alone(&mut self) -> Option<Completion> {
+        while self.lane.awaited > 0 {
+            let next = if self.lane.is_ready() { self.lane.reap() } else { self.lane.fail_next() };
+            if next.is_some() {
+                return next;
+            }
+        }
+        None
+    }
+
+    /// Waits for the next completion, as `Config::idle` says. It fails, rather than hang, if no
+    /// operation is under way.
+    #[inline(always)]
+    pub fn wait(&mut self) -> Result<Completion> {
+        while self.lane.awaited > 0 && self.wait_until_ready(NEVER) {
+            if let Some(completion) = self.complete() {
+                return Ok(completion);
+            }
+        }
+        self.client.0.0.check_attached()?;
+        Err(Error::new(ErrorKind::InvalidInput, "no operation is under way; submit one first"))
+    }
+
+    /// Waits for the next completion for at most `timeout`.
+    pub fn wait_for(&mut self, timeout: Duration) -> Option<Completion> {
+        let deadline = monotonic().saturating_add(nanos(timeout));
+        loop {
+            let completion = self.complete();
+            if completion.is_some() || !self.wait_until_ready(deadline) {
+                return completion;
+            }
+        }
+    }
+
+    /// Returns `false` at the deadline, or when nothing can come any more.
+    #[inline]
+    fn wait_until_ready(&mut self, deadline: u64) -> bool {
+        self.lane.home.lineage.is_parent() && (self.lane.is_ready() || self.idle(deadline))
+    }
+
+    fn idle(&mut self, deadline: u64) -> bool {
+        self.idler.reset();
+        for polls in (0..POLLS_PER_LOOK).cycle() {
+            let found_work = self.drive();
+            if self.lane.is_ready() {
+                return true;
+            }
+            if self.lane.home.segment.is_stopped() {
+                return self.lane.awaited > 0;
+            }
+            if found_work {
+                self.idler.reset();
+            }
+            let sleeps = !found_work && self.idler.should_sleep();
+            let left = (deadline != NEVER && (sleeps || polls == POLLS_PER_LOOK - 1))
+                .then(|| Duration::from_nanos(deadline.saturating_sub(monotonic())));
+            if left == Some(Duration::ZERO) {
+                break;
+            }
+            if sleeps && self.arm() {
+                wait_readable(self.as_fd(), left);
+                self.lane.application_sleeps.lower();
+            }
+        }
+        false
+    }
+
+    /// Flushes, and asks for the ring's fd to become readable when there is something to do.
+    /// Returns `false` if there is already: call [`Self::complete`], and arm again.
+    ///
+    /// Once the reactor has stopped the fd stays readable, and submissions are refused with
+    /// `Detached`.
+    pub fn arm(&mut self) -> bool {
+        let lane = &mut *self.lane;
+        if !lane.home.lineage.is_parent() {
+            return true;
+        }
+        self.client.0.0.reap_dropped_rings();
+        if !lane.home.bells[lane.index].drain() {
+            lane.home.segment.set_stopped();
+        }
+        self.flush();
+        // First, so that another thread that takes over the reactor knows to wake this one.
+        self.lane.application_sleeps.raise();
+        let reactor_rests = self.embedded.as_ref().is_none_or(|embedded| embedded.driver.arm());
+        let is_bereft = self.lane.awaited > 0 && self.lane.home.segment.is_stopped();
+        let rests = reactor_rests && !self.lane.is_ready() && !is_bereft;
+        if !rests {
+            self.lane.application_sleeps.lower();
+        }
+        rests
+    }
+
+    /// Operations whose final completion has yet to be reaped; a fan-out's calls count too.
+    pub fn in_flight(&self) -> usize {
+        self.lane.awaited
+    }
+
+    /// Where the [timed](Op::timed) operation that was reaped last spent its time.
+    pub fn timing(&self) -> Timing {
+        self.lane.timing
+    }
+}
+
+impl AsFd for Ring {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        match &self.embedded {
+            Some(embedded) => embedded.poller.as_fd(),
+            None => self.lane.home.bells[self.lane.index].as_fd(),
+        }
+    }
+}
+
+impl Drop for Ring {
+    fn drop(&mut self) {
+        if self.lane.home.lineage.is_parent() {
+            self.lane.abandon();
+            self.flush();
+            // SAFETY: this is the last use of the field.
+            let mut lane = unsafe { ManuallyDrop::take(&mut self.lane) };
+            lane.discard_completions();
+            self.client.0.0.retire(lane);
+        }
+    }
+}

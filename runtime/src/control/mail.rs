@@ -1,0 +1,186 @@
+//! What passes between the reactors and the control plane.
+
+use crate::error::{Error, Result};
+use crate::info::ConnectionInfo;
+use crate::link::address::Address;
+use crate::link::setup::{NewLink, Target, Tenant, Ticket};
+use crate::link::verbs::Nic;
+use crate::memory::{MAX_MEMORIES, Mapping, MemoryId};
+use crate::sys::{Waker, lock};
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::sync::{Arc, Mutex};
+
+/// A queue whose owner learns of mail from a flag if it spins, or from an fd if it sleeps.
+pub(crate) struct Inbox<T> {
+    /// `None` once closed.
+    mail: Mutex<Option<Vec<T>>>,
+    /// `Relaxed`: the lock orders the mail, and the flag is lowered before taking it.
+    flag: AtomicBool,
+    pub waker: Waker,
+}
+
+impl<T> Inbox<T> {
+    pub(crate) fn new() -> Result<Self> {
+        Ok(Self {
+            mail: Mutex::new(Some(Vec::new())),
+            flag: AtomicBool::new(false),
+            waker: Waker::new()?,
+        })
+    }
+
+    /// Mail for an owner that is gone is dropped, outside the lock.
+    pub(crate) fn send(&self, item: T) {
+        let mut item = Some(item);
+        if let Some(mail) = &mut *lock(&self.mail) {
+            mail.extend(item.take());
+        }
+        self.raise_flag();
+        self.waker.wake();
+    }
+
+    pub(crate) fn raise_flag(&self) {
+        self.flag.store(true, Relaxed);
+    }
+
+    #[inline(always)]
+    pub(crate) fn is_flagged(&self) -> bool {
+        self.flag.load(Relaxed)
+    }
+
+    pub(crate) fn take(&self) -> Vec<T> {
+        self.flag.store(false, Relaxed);
+        lock(&self.mail).as_mut().map(std::mem::take).unwrap_or_default()
+    }
+
+    pub(crate) fn close(&self) {
+        let unread = lock(&self.mail).take();
+        drop(unread);
+    }
+}
+
+/// A client, as its reactor and the control plane both know it.
+pub(crate) struct Member {
+    pub tenant: Arc<Tenant>,
+    /// Connections that may still be made. `Relaxed`: it guards no data.
+    seats: AtomicUsize,
+    /// Memory that the client has offered and not yet added, by id.
+    offered: Mutex<[Option<Arc<Mapping>>; MAX_MEMORIES]>,
+    tell: Box<dyn Fn(News) + Send + Sync>,
+}
+
+impl Member {
+    pub(crate) fn new(tenant: Tenant, tell: impl Fn(News) + Send + Sync + 'static) -> Self {
+        Self {
+            seats: AtomicUsize::new(tenant.config.max_connections),
+            tenant: Arc::new(tenant),
+            offered: Mutex::new([const { None }; MAX_MEMORIES]),
+            tell: Box::new(tell),
+        }
+    }
+
+    pub(super) fn tell(&self, news: News) {
+        (self.tell)(news);
+    }
+
+    pub(crate) fn take_seat(&self) -> bool {
+        self.seats.fetch_update(Relaxed, Relaxed, |seats| seats.checked_sub(1)).is_ok()
+    }
+
+    pub(crate) fn return_seat(&self) {
+        self.seats.fetch_add(1, Relaxed);
+    }
+
+    /// An id out of range is ignored, and then adding it fails.
+    pub(crate) fn offer_memory(&self, id: MemoryId, memory: Arc<Mapping>) {
+        if let Some(place) = lock(&self.offered).get_mut(usize::from(id)) {
+            *place = Some(memory);
+        }
+    }
+
+    pub(super) fn take_offered(&self, id: MemoryId) -> Option<Arc<Mapping>> {
+        lock(&self.offered).get_mut(usize::from(id))?.take()
+    }
+}
+
+/// For the control plane. A `key` is the reactor's own name for the dial, listener or operation.
+pub(crate) enum Request {
+    /// How to flag the next reactor, in the order of their numbers.
+    AddReactor(Box<dyn Fn() + Send>),
+    AddMember(Arc<Member>),
+    /// With all that the reactor had of it, to be dropped first.
+    RemoveMember(u64, Box<dyn Send>),
+    Dial {
+        member: Arc<Member>,
+        key: u64,
+        addresses: Vec<Address>,
+    },
+    CancelDial {
+        member: u64,
+        key: u64,
+    },
+    /// `group` is the text by which listeners are shared.
+    Listen {
+        member: Arc<Member>,
+        key: u64,
+        addresses: Vec<Address>,
+        group: Option<String>,
+    },
+    Unlisten {
+        member: Arc<Member>,
+        key: u64,
+    },
+    AddMemory {
+        member: Arc<Member>,
+        key: u64,
+        id: MemoryId,
+    },
+    RemoveMemory {
+        member: Arc<Member>,
+        key: u64,
+        id: MemoryId,
+        memory: Option<Arc<Mapping>>,
+    },
+    Dispose(Box<dyn Send>),
+    Resolved(Ticket, Vec<Result<Vec<Target>>>),
+    Stop,
+}
+
+/// A link that is up.
+pub(crate) struct Linked {
+    pub link: NewLink,
+    pub info: ConnectionInfo,
+}
+
+/// For a client's reactor.
+pub(crate) enum News {
+    /// With the place, in the list that was given, of the address that worked.
+    Dialled {
+        key: u64,
+        result: Result<(Linked, usize)>,
+    },
+    Listening {
+        key: u64,
+        addresses: String,
+    },
+    /// A seat was taken for it.
+    Accepted {
+        key: u64,
+        linked: Linked,
+    },
+    /// The last news of a listener, whether it failed or was stopped.
+    Unlistened {
+        key: u64,
+        error: Option<Error>,
+    },
+    Nic(Box<Nic>),
+    /// The client's NICs need polling.
+    Attention,
+    MemoryAdded {
+        key: u64,
+        memory: Option<Arc<Mapping>>,
+    },
+    MemoryRemoved {
+        key: u64,
+    },
+}

@@ -1,0 +1,225 @@
+//! The control plane's loop, and its connectors.
+
+use super::Control;
+use super::dial::Dial;
+use super::listen::{Knock, Listener};
+use super::lookup::Lookups;
+use super::mail::{Inbox, Linked, Member, News, Request};
+use crate::error::Result;
+use crate::info::Transport;
+use crate::link::setup::{Connector, Setup, Ticket};
+use crate::link::shm::Shm;
+use crate::link::socket::SocketConnector;
+use crate::link::tcp::Tcp;
+use crate::link::verbs;
+use crate::memory::{Mapping, MemoryId};
+use crate::sys::{Clock, NEVER, Poller};
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+/// Tokens from here on are reactors' fds; those below need only a look at everything.
+pub(super) const REACTORS: u64 = 1;
+
+const TRANSPORTS: [Transport; 3] = [Transport::Rdma, Transport::Shm, Transport::Tcp];
+
+pub(crate) struct Plane {
+    pub(super) control: Control,
+    pub(super) clock: Clock,
+    /// In the order of `TRANSPORTS`; each is opened on first use.
+    connectors: [Option<Box<dyn Connector>>; 3],
+    reactors: Vec<Box<dyn Fn() + Send>>,
+    members: BTreeMap<u64, Arc<Member>>,
+    memories: BTreeMap<(u64, MemoryId), Arc<Mapping>>,
+    pub(super) dials: BTreeMap<Ticket, Dial>,
+    pub(super) listeners: BTreeMap<Ticket, Listener>,
+    pub(super) knocks: BTreeMap<(u8, Ticket), Knock>,
+    pub(super) lookups: Lookups,
+    last_ticket: Ticket,
+    /// Fallbacks that have been logged.
+    pub(super) logged: Vec<String>,
+    is_stopping: bool,
+}
+
+impl Plane {
+    /// `verbs` stands in for rdma-core.
+    pub(crate) fn new(clock: Clock, verbs: Option<Box<dyn Connector>>) -> Result<Self> {
+        let control =
+            Control { requests: Arc::new(Inbox::new()?), poller: Arc::new(Poller::new()?) };
+        control.poller.add(&control.requests.waker, 0)?;
+        Ok(Self {
+            control,
+            clock,
+            connectors: [verbs, None, None],
+            reactors: Vec::new(),
+            members: BTreeMap::new(),
+            memories: BTreeMap::new(),
+            dials: BTreeMap::new(),
+            listeners: BTreeMap::new(),
+            knocks: BTreeMap::new(),
+            lookups: Lookups::default(),
+            last_ticket: 0,
+            logged: Vec::new(),
+            is_stopping: false,
+        })
+    }
+
+    pub(crate) fn control(&self) -> Control {
+        self.control.clone()
+    }
+
+    pub(super) fn run(mut self) {
+        let mut due = NEVER;
+        while !self.is_stopping {
+            let timeout =
+                (due != NEVER).then(|| Duration::from_nanos(due.saturating_sub(self.clock.now())));
+            let ready: Vec<u64> = self.control.poller.wait(timeout).collect();
+            self.control.requests.waker.clear();
+            due = self.step();
+            for reactor in ready.iter().filter_map(|token| token.checked_sub(REACTORS)) {
+                self.reactors.get(reactor as usize).inspect(|flag| flag());
+            }
+        }
+    }
+
+    /// Does all that is ready, and returns when it is next needed.
+    pub(crate) fn step(&mut self) -> u64 {
+        if self.control.requests.is_flagged() {
+            self.control.requests.take().into_iter().for_each(|request| self.handle(request));
+        }
+        let now = self.clock.now();
+        self.expire_dials(now);
+        self.expire_knocks(now);
+        let mut due = NEVER;
+        for (index, transport) in TRANSPORTS.into_iter().enumerate() {
+            let mut news = Vec::new();
+            let wanted = self.connectors[index]
+                .as_mut()
+                .and_then(|connector| connector.poll(now, &mut news));
+            // What is done about the news may make more.
+            due = due.min(if news.is_empty() { wanted.unwrap_or(NEVER) } else { now });
+            news.into_iter().for_each(|setup| self.hear(transport, setup));
+        }
+        let deadlines = self
+            .dials
+            .values()
+            .map(|dial| dial.due)
+            .chain(self.knocks.values().map(|knock| knock.due));
+        deadlines.fold(due, u64::min)
+    }
+
+    fn handle(&mut self, request: Request) {
+        match request {
+            Request::AddReactor(flag) => self.reactors.push(flag),
+            Request::AddMember(member) => _ = self.members.insert(member.tenant.id, member),
+            Request::RemoveMember(id, remains) => {
+                self.cancel_dials(|dial| dial.member.tenant.id == id);
+                self.unlisten(id, None);
+                drop(remains);
+                self.members.remove(&id);
+                self.memories.retain(|(member, _), _| *member != id);
+                self.connectors
+                    .iter_mut()
+                    .flatten()
+                    .for_each(|connector| connector.remove_tenant(id));
+            }
+            Request::Dial { member, key, addresses } => self.dial(member, key, addresses),
+            Request::CancelDial { member, key } => {
+                self.cancel_dials(|dial| dial.member.tenant.id == member && dial.key == key);
+            }
+            Request::Listen { member, key, addresses, group } => {
+                self.listen(member, key, addresses, group)
+            }
+            Request::Unlisten { member, key } => {
+                if self.unlisten(member.tenant.id, Some(key)) {
+                    member.tell(News::Unlistened { key, error: None });
+                }
+            }
+            Request::AddMemory { member, key, id } => {
+                let place = (member.tenant.id, id);
+                let memory =
+                    member.take_offered(id).filter(|_| !self.memories.contains_key(&place));
+                if let Some(memory) = &memory {
+                    let connectors = self.connectors.iter_mut().flatten();
+                    connectors
+                        .for_each(|connector| connector.add_memory(&member.tenant, id, memory));
+                    self.memories.insert(place, Arc::clone(memory));
+                }
+                member.tell(News::MemoryAdded { key, memory });
+            }
+            Request::RemoveMemory { member, key, id, memory } => {
+                let connectors = self.connectors.iter_mut().flatten();
+                connectors.for_each(|connector| connector.remove_memory(member.tenant.id, id));
+                drop((memory, self.memories.remove(&(member.tenant.id, id))));
+                member.tell(News::MemoryRemoved { key });
+            }
+            Request::Dispose(remains) => drop(remains),
+            Request::Resolved(ticket, targets) if self.dials.contains_key(&ticket) => {
+                self.dial_resolved(ticket, targets)
+            }
+            Request::Resolved(ticket, targets) => self.listen_resolved(ticket, targets),
+            Request::Stop => self.is_stopping = true,
+        }
+    }
+
+    fn hear(&mut self, transport: Transport, setup: Setup) {
+        match setup {
+            Setup::Knock { listener, knock } => self.knocked(transport, listener, knock),
+            Setup::Up { ticket, link, info } if self.dials.contains_key(&ticket) => {
+                self.dial_succeeded(ticket, Linked { link, info });
+            }
+            Setup::Up { ticket, link, info } => {
+                self.knock_ended(transport, ticket, Some(Linked { link, info }))
+            }
+            Setup::Failed { ticket, error } if self.dials.contains_key(&ticket) => {
+                self.dial_failed(ticket, error)
+            }
+            Setup::Failed { ticket, error } => {
+                self.knock_ended(transport, ticket, None);
+                self.socket_failed(ticket, error);
+            }
+            Setup::Nic { tenant, nic } => {
+                _ = self.members.get(&tenant).map(|member| member.tell(News::Nic(nic)))
+            }
+            Setup::Attention { tenant } => {
+                _ = self.members.get(&tenant).map(|member| member.tell(News::Attention))
+            }
+        }
+    }
+
+    pub(super) fn new_ticket(&mut self) -> Ticket {
+        self.last_ticket += 1;
+        self.last_ticket
+    }
+
+    pub(super) fn connector(&mut self, transport: Transport) -> Result<&mut Box<dyn Connector>> {
+        let place = &mut self.connectors[transport as usize - 1];
+        if let Some(connector) = place {
+            return Ok(connector);
+        }
+        let mut connector: Box<dyn Connector> = match transport {
+            Transport::Rdma => verbs::connector()?,
+            Transport::Shm => Box::new(SocketConnector::new(Shm::default())?),
+            Transport::Tcp => Box::new(SocketConnector::new(Tcp)?),
+        };
+        connector.fd().map_or(Ok(()), |fd| self.control.poller.add(fd, 0))?;
+        for ((member, id), memory) in &self.memories {
+            connector.add_memory(&self.members[member].tenant, *id, memory);
+        }
+        Ok(place.insert(connector))
+    }
+
+    pub(super) fn forget(&mut self, transport: Transport, ticket: Ticket) {
+        if let Some(connector) = &mut self.connectors[transport as usize - 1] {
+            connector.forget(ticket);
+        }
+    }
+}
+
+impl Drop for Plane {
+    fn drop(&mut self) {
+        // Members' remains go before the connectors that made them.
+        self.control.requests.take().into_iter().for_each(|request| self.handle(request));
+        self.control.requests.close();
+    }
+}

@@ -1,0 +1,293 @@
+//! The entries of the submission and completion queues: eight words, then a header.
+
+use crate::memory::MemoryId;
+use crate::wire::MAX_HEADER;
+use std::fmt;
+use std::ops::Deref;
+use zerocopy::IntoBytes;
+
+/// The fixed part of an entry. The low byte of the first word is the queue's stamp.
+pub(crate) type Fields = [u64; 8];
+
+/// The few bytes that travel with a message without a buffer. It reads as a `[u8]`.
+#[derive(Clone, Copy, Default)]
+pub struct Header {
+    pub(crate) words: [u64; MAX_HEADER / 8],
+    pub(crate) len: u8,
+}
+
+impl Header {
+    #[inline]
+    pub(crate) fn new(bytes: &[u8]) -> Option<Self> {
+        let mut header = Self { len: bytes.len() as u8, ..Self::default() };
+        match <&[u8; MAX_HEADER]>::try_from(bytes) {
+            // A copy of known length needs no call.
+            Ok(full) => header.words = zerocopy::transmute!(*full),
+            Err(_) if bytes.is_empty() => {}
+            Err(_) => header.words.as_mut_bytes().get_mut(..bytes.len())?.copy_from_slice(bytes),
+        }
+        Some(header)
+    }
+
+    pub(crate) fn from_words(words: &[u64]) -> Self {
+        Self::new(words.as_bytes()).expect("the words fit a header")
+    }
+
+    /// The length in whole words, as it travels.
+    #[inline]
+    pub(crate) fn padded_len(&self) -> usize {
+        usize::from(self.len).next_multiple_of(8)
+    }
+}
+
+impl Deref for Header {
+    type Target = [u8];
+
+    #[inline]
+    fn deref(&self) -> &[u8] {
+        &self.words.as_bytes()[..usize::from(self.len).min(MAX_HEADER)]
+    }
+}
+
+impl AsRef<[u8]> for Header {
+    fn as_ref(&self) -> &[u8] {
+        self
+    }
+}
+
+impl fmt::Debug for Header {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(out, "Header(\"{}\")", self.escape_ascii())
+    }
+}
+
+numbered! {
+    /// What a submission asks for.
+    #[derive(Default)]
+    enum Opcode {
+        #[default]
+        Nop = 1,
+        Call = 2,
+        Reply = 3,
+        Send = 4,
+        Read = 5,
+        Write = 6,
+        CompareSwap = 7,
+        FetchAdd = 8,
+        Expose = 9,
+        Revoke = 10,
+        Receive = 11,
+        Listen = 12,
+        Accept = 13,
+        Reject = 14,
+        Connect = 15,
+        Close = 16,
+        Cancel = 17,
+        CancelConnection = 18,
+        /// Cancels everything on the ring: its `Ring` was dropped.
+        Abandon = 19,
+        AddMemory = 20,
+        RemoveMemory = 21,
+        Shutdown = 22,
+        /// Takes no slot and has no completion: `argument` events have been reaped.
+        Reaped = 23,
+    }
+}
+
+pub(crate) mod submit_flags {
+    /// `body` is a table of extents.
+    pub(crate) const BODY_LIST: u8 = 1;
+    /// The destination is a table of extents.
+    pub(crate) const DESTINATION_LIST: u8 = 2;
+    pub(crate) const RECEIPT: u8 = 4;
+    pub(crate) const RECONNECT: u8 = 8;
+    pub(crate) const GROUP: u8 = 16;
+    pub(crate) const TIMED: u8 = 32;
+}
+
+/// Bytes of one of the client's mappings.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Extent {
+    /// The mapping in the top byte, and the offset below it.
+    pub place: u64,
+    pub len: u32,
+}
+
+impl Extent {
+    /// In a table: the place, then the length, a word each.
+    pub(crate) const SIZE: usize = 16;
+
+    #[inline]
+    pub(crate) fn new(memory: MemoryId, offset: usize, len: usize) -> Self {
+        Self { place: u64::from(memory) << 56 | offset as u64, len: len as u32 }
+    }
+
+    #[inline]
+    pub(crate) fn memory(self) -> MemoryId {
+        (self.place >> 56) as MemoryId
+    }
+
+    #[inline]
+    pub(crate) fn offset(self) -> usize {
+        (self.place << 8 >> 8) as usize
+    }
+}
+
+/// One operation. docs/formats.md says what each opcode keeps in `argument` and `operand`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Submission {
+    pub opcode: u8,
+    pub flags: u8,
+    pub slot: u16,
+    /// Must be zero.
+    pub reserved: u16,
+    pub user_data: u64,
+    pub connection: u64,
+    /// In nanoseconds; 0 for none.
+    pub timeout: u64,
+    pub body: Extent,
+    /// The length of a call's destination, whose place is in `operand`.
+    pub destination_len: u32,
+    pub operand: u64,
+    pub argument: u64,
+}
+
+impl Submission {
+    #[inline]
+    pub(crate) fn encode(&self) -> Fields {
+        [
+            first_word(self.opcode, self.flags, self.slot) | u64::from(self.reserved) << 48,
+            self.user_data,
+            self.connection,
+            self.timeout,
+            self.body.place,
+            u64::from(self.body.len) | u64::from(self.destination_len) << 32,
+            self.operand,
+            self.argument,
+        ]
+    }
+
+    #[inline]
+    pub(crate) fn decode(fields: &Fields) -> Self {
+        Self {
+            opcode: (fields[0] >> 16) as u8,
+            flags: (fields[0] >> 24) as u8,
+            slot: (fields[0] >> 32) as u16,
+            reserved: (fields[0] >> 48) as u16,
+            user_data: fields[1],
+            connection: fields[2],
+            timeout: fields[3],
+            body: Extent { place: fields[4], len: fields[5] as u32 },
+            destination_len: (fields[5] >> 32) as u32,
+            operand: fields[6],
+            argument: fields[7],
+        }
+    }
+}
+
+numbered! {
+    /// What a completion reports.
+    #[derive(Default)]
+    enum Kind {
+        #[default]
+        Done = 1,
+        Reply = 2,
+        Request = 3,
+        Message = 4,
+        Value = 5,
+        Listening = 6,
+        Incoming = 7,
+        Connected = 8,
+        Disconnected = 9,
+        Exposed = 10,
+        Failed = 11,
+        /// Follows a completion that was `HELD`: the slot's buffers are free now.
+        Released = 12,
+    }
+}
+
+pub(crate) mod report_flags {
+    /// An event of a multishot operation, not its final completion.
+    pub(crate) const MORE: u8 = 1;
+    /// A NIC or peer may still touch the buffers; `Released` follows.
+    pub(crate) const HELD: u8 = 2;
+    /// The operation failed after it may have reached the peer.
+    pub(crate) const OUTCOME_UNKNOWN: u8 = 4;
+    /// A received buffer at `page` now belongs to the application.
+    pub(crate) const BODY: u8 = 8;
+    /// The board's record for the handle in `value` has the error's text.
+    pub(crate) const EXPLAINED: u8 = 16;
+}
+
+/// One completion, as it lies in the queue.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Report {
+    pub kind: Kind,
+    pub flags: u8,
+    pub slot: u16,
+    /// An `ErrorKind`, or 0.
+    pub error: u8,
+    pub user_data: u64,
+    pub connection: u64,
+    pub value: u64,
+    pub page: u32,
+    pub len: u32,
+    pub session: u64,
+    /// When the reactor took a `TIMED` operation, and when it finished it.
+    pub times: [u64; 2],
+}
+
+impl Report {
+    #[inline]
+    pub(crate) fn of(kind: Kind) -> Self {
+        Self { kind, ..Self::default() }
+    }
+
+    #[inline]
+    pub(crate) fn encode(&self) -> Fields {
+        [
+            first_word(self.kind as u8, self.flags, self.slot) | u64::from(self.error) << 48,
+            self.user_data,
+            self.connection,
+            self.value,
+            u64::from(self.page) | u64::from(self.len) << 32,
+            self.session,
+            self.times[0],
+            self.times[1],
+        ]
+    }
+
+    #[inline]
+    pub(crate) fn decode(fields: &Fields) -> Self {
+        Self {
+            kind: Kind::from_number((fields[0] >> 16) as u8).unwrap_or(Kind::Failed),
+            flags: (fields[0] >> 24) as u8,
+            slot: (fields[0] >> 32) as u16,
+            error: (fields[0] >> 48) as u8,
+            user_data: fields[1],
+            connection: fields[2],
+            value: fields[3],
+            page: fields[4] as u32,
+            len: (fields[4] >> 32) as u32,
+            session: fields[5],
+            times: [fields[6], fields[7]],
+        }
+    }
+}
+
+/// The two low bytes are the queue's: the stamp, and the header's length.
+#[inline]
+fn first_word(what: u8, flags: u8, slot: u16) -> u64 {
+    u64::from(what) << 16 | u64::from(flags) << 24 | u64::from(slot) << 32
+}
+
+/// The connection handle that means the client itself.
+pub(crate) const LOCAL_CONNECTION: u64 = u64::MAX;
+
+/// What a peer may do to a region.
+pub(crate) mod rights {
+    pub(crate) const READ: u8 = 1;
+    pub(crate) const WRITE: u8 = 2;
+    pub(crate) const ATOMIC: u8 = 4;
+    pub(crate) const ALL: u8 = 7;
+}

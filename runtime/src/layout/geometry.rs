@@ -1,0 +1,225 @@
+//! Where everything lies in a client's two memfds, worked out from its settings by each side.
+
+use super::board::{Board, CANCELLED_WORDS, RECORD_WORDS};
+use super::entry::Extent;
+use super::queue::ENTRY_WORDS;
+use super::release::{ReleaseReader, ReleaseWriter};
+use super::sleep::SleepFlag;
+use crate::config::Config;
+use crate::error::{Error, ErrorKind, Result};
+use crate::memory::{Arena, Mapping, PAGE, STRIDE, Span, Words};
+use crate::wire::MAX_SMALL;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Acquire, Release};
+
+const MAGIC: u64 = u64::from_le_bytes(*b"verbring");
+const VERSION: u64 = 1;
+
+/// The most buffers in one list: their table fills a page.
+pub const MAX_PARTS: usize = PAGE / Extent::SIZE;
+/// The longest address list, in bytes.
+pub(crate) const MAX_ADDRESS: usize = 2048;
+pub(crate) const MAX_LISTENERS: usize = 64;
+
+/// Slots past `ring_depth` that only replies, cancels and closes may take.
+pub(crate) const RESERVED_FOR_REPLIES: usize = 64;
+/// Slots past those that only cancels and closes may take. One more is kept for `Abandon`.
+pub(crate) const RESERVED_FOR_CONTROL: usize = 15;
+/// Events of multishot operations that may wait unreaped in one completion queue.
+pub(crate) const EVENTS: usize = 256;
+
+/// The pages of one small receive buffer.
+pub(crate) const SMALL_PAGES: usize = MAX_SMALL / PAGE;
+
+/// Flags lie this far apart, since neighbouring cache lines are fetched in pairs.
+const LINE: usize = 128;
+const ENTRY: usize = ENTRY_WORDS * 8;
+
+/// The pool is the send arena, the small receive buffers, then the receive arena. The control
+/// segment is a page of flags, the rings, the release queue, then the board.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Geometry {
+    pub rings: usize,
+    pub slots: usize,
+    pub connections: usize,
+    /// The part of each arena that only replies use.
+    pub reserve: usize,
+    pub send_general: usize,
+    pub receive_general: usize,
+    /// Small buffers for requests: one for each connection, and the rest to lend.
+    pub request_buffers: usize,
+    /// Small buffers for replies: one for each call in flight.
+    pub reply_buffers: usize,
+}
+
+impl Geometry {
+    /// `config` has passed its check.
+    pub(crate) fn new(config: &Config) -> Self {
+        let reserve = config.max_message.next_multiple_of(STRIDE);
+        let general = |bytes: usize| (bytes - config.max_message).next_multiple_of(STRIDE);
+        Self {
+            rings: config.max_rings,
+            slots: config.ring_depth + RESERVED_FOR_REPLIES + RESERVED_FOR_CONTROL + 1,
+            connections: config.max_connections,
+            reserve,
+            send_general: general(config.send_bytes),
+            receive_general: general(config.receive_bytes),
+            request_buffers: config.max_connections + config.small_buffers / 2,
+            reply_buffers: config.small_buffers.div_ceil(2),
+        }
+    }
+
+    pub(crate) fn small_start(&self) -> usize {
+        self.send_general + self.reserve
+    }
+
+    pub(crate) fn small_buffers(&self) -> usize {
+        self.request_buffers + self.reply_buffers
+    }
+
+    pub(crate) fn receive_start(&self) -> usize {
+        self.small_start() + self.small_buffers() * MAX_SMALL
+    }
+
+    pub(crate) fn pool_len(&self) -> usize {
+        self.receive_start() + self.receive_general + self.reserve
+    }
+
+    pub(crate) fn send_arena(&self) -> Arena {
+        Arena::new(0, self.send_general, self.reserve)
+    }
+
+    pub(crate) fn receive_arena(&self) -> Arena {
+        Arena::new(self.receive_start(), self.receive_general, self.reserve)
+    }
+
+    /// One entry for each slot, and the two `Reaped` entries that can be under way.
+    fn submissions_len(&self) -> usize {
+        (self.slots + 2) * ENTRY
+    }
+
+    /// A final completion and a `Released` for each slot, and the events.
+    fn completions_len(&self) -> usize {
+        (2 * self.slots + EVENTS) * ENTRY
+    }
+
+    fn ring_start(&self, ring: usize) -> usize {
+        PAGE + ring * (2 * LINE + self.submissions_len() + self.completions_len())
+    }
+
+    /// A word for each page, and one for each region that may be dropped besides.
+    fn releases_len(&self) -> usize {
+        (self.pool_len() / PAGE + 2 * self.rings * self.slots).next_power_of_two() * 8
+    }
+
+    fn records_len(&self) -> usize {
+        (self.connections + MAX_LISTENERS) * RECORD_WORDS * 8
+    }
+
+    pub(crate) fn control_len(&self) -> usize {
+        self.ring_start(self.rings) + self.releases_len() + self.records_len() + CANCELLED_WORDS * 8
+    }
+}
+
+/// One ring's share of the control segment.
+pub(crate) struct RingParts {
+    pub reactor_sleeps: SleepFlag,
+    pub application_sleeps: SleepFlag,
+    pub submissions: Words,
+    pub completions: Words,
+}
+
+/// A client's control segment. Whoever takes parts out of it keeps a clone beside them.
+#[derive(Clone)]
+pub(crate) struct Segment {
+    pub geometry: Geometry,
+    stopped: Words,
+    mapping: Arc<Mapping>,
+}
+
+impl Segment {
+    /// Marks fresh memory of `control_len` bytes as a segment.
+    pub(crate) fn format(mapping: Mapping, geometry: Geometry) -> Self {
+        let segment = Self::over(mapping, geometry);
+        segment.span().store(0, &segment.signature());
+        segment
+    }
+
+    /// Takes on a segment that another process formatted.
+    pub(crate) fn open(mapping: Mapping, geometry: Geometry) -> Result<Self> {
+        if mapping.len() >= geometry.control_len() {
+            let segment = Self::over(mapping, geometry);
+            if segment.span().load::<[u64; 4]>(0) == segment.signature() {
+                return Ok(segment);
+            }
+        }
+        let detail = "the shared memory has another layout; upgrade the older side";
+        Err(Error::new(ErrorKind::VersionMismatch, detail))
+    }
+
+    fn over(mapping: Mapping, geometry: Geometry) -> Self {
+        // SAFETY: the words are kept beside the mapping.
+        let stopped = Words::over(unsafe { mapping.span(Span::PRIVATE) }.cut(LINE, 8));
+        Self { geometry, stopped, mapping: Arc::new(mapping) }
+    }
+
+    fn signature(&self) -> [u64; 4] {
+        [MAGIC, VERSION, self.geometry.control_len() as u64, self.geometry.pool_len() as u64]
+    }
+
+    fn span(&self) -> Span {
+        // SAFETY: whoever keeps a part keeps a clone of `self`, and so the mapping.
+        unsafe { self.mapping.span(Span::PRIVATE) }
+    }
+
+    fn words(&self, start: usize, len: usize) -> Words {
+        Words::over(self.span().cut(start, len))
+    }
+
+    /// Says that no further completion will come.
+    pub(crate) fn set_stopped(&self) {
+        // Release: every completion before this is visible to whoever sees it.
+        self.stopped[0].store(1, Release);
+    }
+
+    #[inline]
+    pub(crate) fn is_stopped(&self) -> bool {
+        // Acquire: pairs with `set_stopped`.
+        self.stopped[0].load(Acquire) != 0
+    }
+
+    /// Up while the reactor sleeps and a release would let it go on.
+    pub(crate) fn reactor_wants_buffers(&self) -> SleepFlag {
+        SleepFlag::new(self.words(2 * LINE, 8))
+    }
+
+    pub(crate) fn ring(&self, ring: usize) -> RingParts {
+        let (start, geometry) = (self.geometry.ring_start(ring), &self.geometry);
+        let completions = start + 2 * LINE + geometry.submissions_len();
+        RingParts {
+            reactor_sleeps: SleepFlag::new(self.words(start, 8)),
+            application_sleeps: SleepFlag::new(self.words(start + LINE, 8)),
+            submissions: self.words(start + 2 * LINE, geometry.submissions_len()),
+            completions: self.words(completions, geometry.completions_len()),
+        }
+    }
+
+    fn releases(&self) -> Words {
+        self.words(self.geometry.ring_start(self.geometry.rings), self.geometry.releases_len())
+    }
+
+    pub(crate) fn release_writer(&self) -> ReleaseWriter {
+        ReleaseWriter::new(self.releases())
+    }
+
+    pub(crate) fn release_reader(&self) -> ReleaseReader {
+        ReleaseReader::new(self.releases())
+    }
+
+    pub(crate) fn board(&self) -> Board {
+        let geometry = &self.geometry;
+        let records = geometry.ring_start(geometry.rings) + geometry.releases_len();
+        let cancelled = self.words(records + geometry.records_len(), CANCELLED_WORDS * 8);
+        Board::new(self.words(records, geometry.records_len()), cancelled)
+    }
+}

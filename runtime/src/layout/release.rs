@@ -1,0 +1,71 @@
+//! The queue by which received buffers and dropped regions go home, from any thread.
+//!
+//! It cannot fill: it has a word for every page of the pool, and each entry stands for a buffer
+//! that is not used again until the reactor has read the entry.
+
+use crate::memory::Words;
+use crossbeam_utils::CachePadded;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release as Publish};
+
+const REGION: u64 = 1 << 63;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Release {
+    /// A received buffer, by its first page. That is never page 0, which is for sending.
+    Buffer(u64),
+    /// A region, by the id of the operation that exposed it.
+    Region(u64),
+}
+
+pub(crate) struct ReleaseWriter {
+    words: Words,
+    tail: CachePadded<AtomicUsize>,
+}
+
+impl ReleaseWriter {
+    pub(super) fn new(words: Words) -> Self {
+        Self { words, tail: CachePadded::default() }
+    }
+
+    #[inline]
+    pub(crate) fn push(&self, release: Release) {
+        let word = match release {
+            Release::Buffer(page) => page,
+            Release::Region(op) => REGION | op,
+        };
+        // Relaxed: the counter only hands out distinct places.
+        let position = self.tail.fetch_add(1, Relaxed) & (self.words.len() - 1);
+        // Release: the application's reads of the buffer come before the reactor refills it.
+        self.words[position].store(word, Publish);
+    }
+}
+
+pub(crate) struct ReleaseReader {
+    words: Words,
+    head: usize,
+}
+
+impl ReleaseReader {
+    pub(super) fn new(words: Words) -> Self {
+        Self { words, head: 0 }
+    }
+
+    #[inline]
+    pub(crate) fn pop(&mut self) -> Option<Release> {
+        let place = &self.words[self.head];
+        // Acquire: pairs with `push`.
+        let word = place.load(Acquire);
+        if word == 0 {
+            return None;
+        }
+        // Relaxed: a writer comes back here only after a completion that follows this.
+        place.store(0, Relaxed);
+        self.head = (self.head + 1) & (self.words.len() - 1);
+        Some(if word & REGION == 0 {
+            Release::Buffer(word)
+        } else {
+            Release::Region(word ^ REGION)
+        })
+    }
+}

@@ -1,0 +1,219 @@
+//! One direction of an shm link: a ring of frames, each starting on a cache line.
+//!
+//! A frame's first four bytes are its length and its lap's stamp, written last, so the reader
+//! waits on the very line that brings the frame. A frame that starts near the end runs on into
+//! spare room, and the next starts a new lap. Neither side trusts the other's words.
+
+use crate::error::{Error, ErrorKind, Result};
+use crate::layout::SleepFlag;
+use crate::memory::{Span, Words};
+use crate::wire::{HEAD, MAX_FRAME};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::{AtomicU32, fence};
+
+const LINE: usize = 64;
+const CAPACITY: usize = 64 << 10;
+/// The reader says how far it has come this often, so that the line seldom changes hands.
+const REPORT_EVERY: u64 = CAPACITY as u64 / 4;
+
+// The words before the frames, a pair of lines apart.
+const READ_UP_TO: usize = 0;
+const READER_SLEEPS: usize = 128;
+const WRITER_SLEEPS: usize = 256;
+const WRITER_CLOSED: usize = 384;
+const FRAMES: usize = 512;
+
+pub(super) const LANE_LEN: usize = (FRAMES + CAPACITY + MAX_FRAME).next_multiple_of(4096);
+
+struct Lane {
+    span: Span,
+    /// Bytes since the start, the spare room not counted.
+    position: u64,
+    reader_sleeps: SleepFlag,
+    writer_sleeps: SleepFlag,
+}
+
+impl Lane {
+    fn new(span: Span) -> Self {
+        assert!(span.len() == LANE_LEN && span.as_ptr().addr().is_multiple_of(LINE));
+        let flag = |offset: usize| SleepFlag::new(Words::over(span.cut(offset, 8)));
+        Self {
+            span,
+            position: 0,
+            reader_sleeps: flag(READER_SLEEPS),
+            writer_sleeps: flag(WRITER_SLEEPS),
+        }
+    }
+
+    /// Room for the longest frame at `position`.
+    #[inline(always)]
+    fn frame(&self, position: u64) -> Span {
+        let offset = FRAMES + position as usize % CAPACITY / LINE * LINE;
+        // SAFETY: `new` checked that the lane has `MAX_FRAME` bytes past any such offset.
+        unsafe { Span::new(self.span.as_ptr().add(offset), MAX_FRAME, Span::PRIVATE) }
+    }
+
+    #[inline(always)]
+    fn first_word(&self, position: u64) -> &AtomicU32 {
+        // SAFETY: the start of a cache line of the lane, which is mapped while `self` lives.
+        unsafe { AtomicU32::from_ptr(self.frame(position).as_ptr().cast()) }
+    }
+
+    /// Where the frame after one of `len` bytes starts.
+    #[inline(always)]
+    fn after(&self, len: usize) -> u64 {
+        let lap_end = (self.position | (CAPACITY as u64 - 1)) + 1;
+        lap_end.min(self.position + len.next_multiple_of(LINE) as u64)
+    }
+}
+
+#[inline(always)]
+fn stamp(position: u64) -> u32 {
+    0x8000 | (position / CAPACITY as u64) as u32 & 0x7fff
+}
+
+pub(super) struct Writer {
+    lane: Lane,
+    read_up_to: u64,
+    is_blocked: bool,
+}
+
+impl Writer {
+    pub(super) fn new(span: Span) -> Self {
+        Self { lane: Lane::new(span), read_up_to: 0, is_blocked: false }
+    }
+
+    /// The line after the frame has to be free too: see `commit`.
+    #[inline(always)]
+    fn fits(&self, len: usize) -> bool {
+        self.lane.after(len).wrapping_sub(self.read_up_to) < CAPACITY as u64
+    }
+
+    #[inline(always)]
+    fn reported(&self) -> u64 {
+        // Acquire: the reader has finished with those bytes before they are written again.
+        self.lane.span.atomic(READ_UP_TO).load(Acquire)
+    }
+
+    #[inline(always)]
+    pub(super) fn reserve(&mut self, len: usize) -> Option<Span> {
+        if !self.fits(len) {
+            self.read_up_to = self.reported();
+            if !self.fits(len) {
+                self.is_blocked = true;
+                return None;
+            }
+        }
+        Some(self.lane.frame(self.lane.position).cut(0, len))
+    }
+
+    #[inline(always)]
+    pub(super) fn commit(&mut self, len: usize) {
+        let (position, next) = (self.lane.position, self.lane.after(len));
+        // An old body's bytes could pass for the next frame's stamp. Looking first leaves that
+        // line in the reader's cache. Relaxed: the store below publishes it.
+        let next_word = self.lane.first_word(next);
+        if next_word.load(Relaxed) >> 16 == stamp(next) {
+            next_word.store(0, Relaxed);
+        }
+        // Release: whoever sees the stamp sees the frame.
+        self.lane.first_word(position).store(stamp(position) << 16 | len as u32, Release);
+        self.lane.position = next;
+    }
+
+    #[inline(always)]
+    pub(super) fn reader_needs_waking(&self) -> bool {
+        self.lane.reader_sleeps.needs_waking()
+    }
+
+    pub(super) fn is_blocked(&self) -> bool {
+        self.is_blocked
+    }
+
+    #[inline(always)]
+    pub(super) fn has_room_again(&self) -> bool {
+        self.is_blocked && self.reported() != self.read_up_to
+    }
+
+    #[inline(always)]
+    pub(super) fn notice_room(&mut self) -> bool {
+        let has_room = self.has_room_again();
+        self.is_blocked &= !has_room;
+        has_room
+    }
+
+    pub(super) fn arm(&self) {
+        if self.is_blocked {
+            self.lane.writer_sleeps.raise();
+        }
+    }
+
+    pub(super) fn close(&self) {
+        self.lane.span.atomic(WRITER_CLOSED).store(1, Relaxed);
+        // SeqCst: visible before any buffer that was on offer is written again.
+        fence(SeqCst);
+    }
+}
+
+pub(super) struct Reader {
+    lane: Lane,
+    reported: u64,
+}
+
+impl Reader {
+    pub(super) fn new(span: Span) -> Self {
+        Self { lane: Lane::new(span), reported: 0 }
+    }
+
+    #[inline(always)]
+    pub(super) fn is_ready(&self) -> bool {
+        // Relaxed: nothing is read on the strength of it.
+        self.lane.first_word(self.lane.position).load(Relaxed) >> 16 == stamp(self.lane.position)
+    }
+
+    /// The frame stays put until [`Self::report_room`].
+    #[inline(always)]
+    pub(super) fn next(&mut self) -> Result<Option<Span>> {
+        let position = self.lane.position;
+        // Acquire: pairs with `commit`.
+        let word = self.lane.first_word(position).load(Acquire);
+        if word >> 16 != stamp(position) {
+            return Ok(None);
+        }
+        let len = usize::from(word as u16);
+        if !(HEAD..=MAX_FRAME).contains(&len) {
+            return Err(Error::new(
+                ErrorKind::Protocol,
+                "the peer wrote a frame of impossible length",
+            ));
+        }
+        self.lane.position = self.lane.after(len);
+        Ok(Some(self.lane.frame(position).take(len)))
+    }
+
+    /// Returns whether the writer has to be woken.
+    #[inline(always)]
+    pub(super) fn report_room(&mut self) -> bool {
+        if self.lane.position - self.reported < REPORT_EVERY {
+            return false;
+        }
+        self.reported = self.lane.position;
+        // Release: pairs with `Writer::reported`.
+        self.lane.span.atomic(READ_UP_TO).store(self.reported, Release);
+        self.lane.writer_sleeps.needs_waking()
+    }
+
+    pub(super) fn arm(&self) {
+        self.lane.reader_sleeps.raise();
+    }
+
+    pub(super) fn disarm(&self) {
+        self.lane.reader_sleeps.lower();
+    }
+
+    pub(super) fn writer_has_closed(&self) -> bool {
+        // Acquire: the copy that came before is not read after the flag. Pairs with `close`.
+        fence(Acquire);
+        self.lane.span.atomic(WRITER_CLOSED).load(Relaxed) != 0
+    }
+}

@@ -1,0 +1,316 @@
+//! Setting up the links that begin as a stream socket: shm and tcp.
+//!
+//! The dialler sends a 16-byte greeting, and the listener answers with one that carries its
+//! verdict. Any fds go with them.
+
+use super::setup::{Connector, KNOCKS, NewLink, Refusal, Setup, Target, Tenant, Ticket};
+use crate::config::Config;
+use crate::error::{Error, ErrorKind, Result};
+use crate::info::ConnectionInfo;
+use crate::sys::{Poller, unix};
+use rustix::event::epoll::EventFlags;
+use rustix::io::Errno;
+use rustix::net::{self, AddressFamily, Shutdown, SocketFlags, SocketType, sockopt};
+use std::collections::BTreeMap;
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::Arc;
+use std::time::Duration;
+
+/// Sockets that have connected and not yet greeted. Further ones wait in the kernel's backlog.
+const MAX_STRANGERS: usize = 256;
+/// How long they get to greet: ordinarily, and while others wait behind them.
+const PATIENCE: u64 = 10_000_000_000;
+const CROWDED_PATIENCE: u64 = 1_000_000_000;
+/// How long listeners rest when they are crowded, or out of fds.
+const REST: u64 = 10_000_000;
+const BACKLOG: i32 = 4096;
+const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
+
+/// A magic, the oldest and newest versions spoken, a `Refusal` or 0, a zero byte, and a user id.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Greeting([u8; 16]);
+
+impl Greeting {
+    const MAGIC: &[u8; 8] = b"verbring";
+    const VERSION: u8 = 1;
+
+    pub(crate) fn new(refusal: u8, user: u32) -> Self {
+        let mut bytes = [0; 16];
+        bytes[..8].copy_from_slice(Self::MAGIC);
+        bytes[8..11].copy_from_slice(&[Self::VERSION, Self::VERSION, refusal]);
+        bytes[12..].copy_from_slice(&user.to_le_bytes());
+        Self(bytes)
+    }
+
+    /// Returns the user that the other side says it acts for.
+    pub(crate) fn parse(bytes: [u8; 16]) -> Result<u32> {
+        let [.., oldest, newest, refusal, _, a, b, c, d] = bytes;
+        if !bytes.starts_with(Self::MAGIC) {
+            let detail = "something other than verbring answers there; check the port";
+            return Err(Error::new(ErrorKind::Protocol, detail));
+        }
+        if !(oldest..=newest).contains(&Self::VERSION) {
+            return Err(ErrorKind::VersionMismatch.into());
+        }
+        if refusal == 0 {
+            Ok(u32::from_le_bytes([a, b, c, d]))
+        } else {
+            Err(Refusal::error(refusal))
+        }
+    }
+}
+
+/// A socket whose other end has greeted.
+pub(crate) struct Greeted {
+    pub socket: OwnedFd,
+    pub user: u32,
+    /// The fds that came with the greeting.
+    pub fds: Vec<OwnedFd>,
+}
+
+/// What differs between the links.
+pub(crate) trait SocketLink: Send {
+    /// What a dialler keeps between its greeting and the answer.
+    type Dialled: Send;
+
+    fn bind(&self, target: &Target) -> Result<(OwnedFd, Target)>;
+
+    /// Starts to connect, without waiting.
+    fn connect(&self, target: &Target, config: &Config) -> Result<OwnedFd>;
+
+    /// Sends the dialler's greeting, with [`greet`].
+    fn open(&mut self, socket: BorrowedFd<'_>, tenant: &Tenant) -> Result<Self::Dialled>;
+
+    fn finish(
+        &mut self,
+        peer: Greeted,
+        dialled: Self::Dialled,
+        tenant: &Tenant,
+    ) -> Result<(NewLink, ConnectionInfo)>;
+
+    /// Sends the listener's greeting, whether it accepts or not.
+    fn accept(&mut self, peer: Greeted, tenant: &Tenant) -> Result<(NewLink, ConnectionInfo)>;
+}
+
+pub(super) fn new_socket(family: AddressFamily) -> Result<OwnedFd> {
+    net::socket_with(family, SocketType::STREAM, FLAGS, None)
+        .map_err(|cause| Error::system("make a socket", cause))
+}
+
+/// A new socket always has room for this.
+pub(super) fn greet(
+    socket: impl AsFd,
+    refusal: Option<Refusal>,
+    user: u32,
+    fds: &[BorrowedFd<'_>],
+) -> Result<()> {
+    let greeting = Greeting::new(refusal.map_or(0, |refusal| refusal as u8), user);
+    unix::send(socket, &greeting.0, fds)
+        .map(drop)
+        .map_err(|cause| Error::system("greet the peer", cause))
+}
+
+enum Role<D> {
+    Connecting(Arc<Tenant>),
+    Dialled(Arc<Tenant>, D),
+    Stranger { listener: Ticket, since: u64 },
+}
+
+struct Handshake<D> {
+    socket: OwnedFd,
+    role: Role<D>,
+    heard: Vec<u8>,
+    fds: Vec<OwnedFd>,
+}
+
+impl<D> Handshake<D> {
+    /// Reads what there is of the other side's greeting, and not a byte more.
+    fn hear(&mut self) -> Result<Option<u32>> {
+        let mut bytes = [0; 16];
+        match unix::receive(&self.socket, &mut bytes[self.heard.len()..]) {
+            Ok((0, _)) => {
+                return Err(Error::new(
+                    ErrorKind::Refused,
+                    "the listener hung up; check the address",
+                ));
+            }
+            Ok((len, fds)) => {
+                self.heard.extend(&bytes[self.heard.len()..][..len]);
+                self.fds.extend(fds);
+                self.fds.truncate(2);
+            }
+            Err(cause) if cause.kind() == io::ErrorKind::WouldBlock => {}
+            Err(cause) => return Err(Error::system("hear from the peer", cause)),
+        }
+        self.heard[..].try_into().ok().map(Greeting::parse).transpose()
+    }
+}
+
+pub(crate) struct SocketConnector<L: SocketLink> {
+    link: L,
+    poller: Poller,
+    listeners: BTreeMap<Ticket, OwnedFd>,
+    /// Strangers' tickets come last, oldest first.
+    handshakes: BTreeMap<Ticket, Handshake<L::Dialled>>,
+    knocks: BTreeMap<Ticket, Greeted>,
+    accepted: Vec<Setup>,
+    next_knock: Ticket,
+    resting_until: Option<u64>,
+}
+
+impl<L: SocketLink> SocketConnector<L> {
+    pub(crate) fn new(link: L) -> Result<Self> {
+        Ok(Self {
+            link,
+            poller: Poller::new()?,
+            listeners: BTreeMap::new(),
+            handshakes: BTreeMap::new(),
+            knocks: BTreeMap::new(),
+            accepted: Vec::new(),
+            next_knock: KNOCKS,
+            resting_until: None,
+        })
+    }
+
+    fn track(&mut self, ticket: Ticket, socket: OwnedFd, role: Role<L::Dialled>) -> Result<()> {
+        let flags =
+            if matches!(role, Role::Connecting(_)) { EventFlags::OUT } else { EventFlags::IN };
+        self.poller.watch(&socket, ticket, flags)?;
+        self.handshakes
+            .insert(ticket, Handshake { socket, role, heard: Vec::new(), fds: Vec::new() });
+        Ok(())
+    }
+
+    fn is_crowded(&self) -> bool {
+        self.handshakes.range(KNOCKS..).count() >= MAX_STRANGERS
+    }
+
+    fn let_in(&mut self, listener: Ticket, now: u64) {
+        let accepted =
+            (!self.is_crowded()).then(|| net::accept_with(&self.listeners[&listener], FLAGS));
+        match accepted {
+            Some(Ok(socket)) => {
+                self.next_knock += 1;
+                _ = self.track(self.next_knock, socket, Role::Stranger { listener, since: now });
+            }
+            Some(Err(Errno::AGAIN | Errno::INTR | Errno::CONNABORTED)) => {}
+            _ => {
+                self.listeners.values().for_each(|listener| self.poller.remove(listener));
+                self.resting_until = Some(now + REST);
+            }
+        }
+    }
+
+    fn advance(
+        &mut self,
+        ticket: Ticket,
+        mut handshake: Handshake<L::Dialled>,
+    ) -> Result<Option<Setup>> {
+        if let Role::Connecting(tenant) = handshake.role {
+            let connected = sockopt::socket_error(&handshake.socket).flatten();
+            let opened = connected.map_err(|cause| Error::system("connect", cause));
+            let opened = opened.and_then(|()| self.link.open(handshake.socket.as_fd(), &tenant));
+            let dialled = opened.inspect_err(|_| self.poller.remove(&handshake.socket))?;
+            return self
+                .track(ticket, handshake.socket, Role::Dialled(tenant, dialled))
+                .map(|()| None);
+        }
+        let Some(heard) = handshake.hear().transpose() else {
+            self.handshakes.insert(ticket, handshake);
+            return Ok(None);
+        };
+        let Handshake { socket, role, fds, .. } = handshake;
+        self.poller.remove(&socket);
+        Ok(match (role, heard) {
+            (Role::Dialled(tenant, dialled), heard) => {
+                let (link, info) =
+                    self.link.finish(Greeted { socket, user: heard?, fds }, dialled, &tenant)?;
+                Some(Setup::Up { ticket, link, info })
+            }
+            (Role::Stranger { listener, .. }, Ok(user)) => {
+                self.knocks.insert(ticket, Greeted { socket, user, fds });
+                Some(Setup::Knock { listener, knock: ticket })
+            }
+            (_, heard) => {
+                if heard.is_err_and(|error| error.kind() == ErrorKind::VersionMismatch) {
+                    _ = greet(&socket, Some(Refusal::Version), 0, &[]);
+                }
+                None
+            }
+        })
+    }
+
+    /// Returns when the next stranger's time is up.
+    fn turn_away_silent(&mut self, now: u64) -> Option<u64> {
+        loop {
+            let (&ticket, oldest) = self.handshakes.range(KNOCKS..).next()?;
+            let Role::Stranger { since, .. } = oldest.role else { return None };
+            let due = since + if self.is_crowded() { CROWDED_PATIENCE } else { PATIENCE };
+            if due > now {
+                return Some(due);
+            }
+            self.forget(ticket);
+        }
+    }
+}
+
+impl<L: SocketLink> Connector for SocketConnector<L> {
+    fn fd(&self) -> Option<BorrowedFd<'_>> {
+        Some(self.poller.as_fd())
+    }
+
+    fn listen(&mut self, ticket: Ticket, target: &Target) -> Result<Target> {
+        let (socket, bound) = self.link.bind(target)?;
+        net::listen(&socket, BACKLOG).map_err(|cause| Error::system("listen", cause))?;
+        self.poller.add(&socket, ticket)?;
+        self.listeners.insert(ticket, socket);
+        Ok(bound)
+    }
+
+    fn dial(&mut self, ticket: Ticket, target: &Target, tenant: &Arc<Tenant>) -> Result<()> {
+        let socket = self.link.connect(target, &tenant.config)?;
+        self.track(ticket, socket, Role::Connecting(Arc::clone(tenant)))
+    }
+
+    fn accept(&mut self, knock: Ticket, tenant: &Arc<Tenant>) -> Result<()> {
+        let peer = self.knocks.remove(&knock).ok_or(ErrorKind::UnknownConnection)?;
+        let (link, info) = self.link.accept(peer, tenant)?;
+        self.accepted.push(Setup::Up { ticket: knock, link, info });
+        Ok(())
+    }
+
+    fn refuse(&mut self, knock: Ticket, why: Refusal) {
+        if let Some(peer) = self.knocks.remove(&knock) {
+            _ = greet(&peer.socket, Some(why), 0, &[]);
+        }
+    }
+
+    fn forget(&mut self, ticket: Ticket) {
+        self.knocks.remove(&ticket);
+        let handshake = self.handshakes.remove(&ticket).map(|handshake| handshake.socket);
+        if let Some(socket) = handshake.or_else(|| self.listeners.remove(&ticket)) {
+            self.poller.remove(&socket);
+            // A forked child may have the socket too.
+            _ = net::shutdown(&socket, Shutdown::Both);
+        }
+    }
+
+    fn poll(&mut self, now: u64, news: &mut Vec<Setup>) -> Option<u64> {
+        news.append(&mut self.accepted);
+        if self.resting_until.take_if(|until| *until <= now).is_some() {
+            self.listeners
+                .iter()
+                .for_each(|(&ticket, listener)| _ = self.poller.add(listener, ticket));
+        }
+        for ticket in self.poller.wait(Some(Duration::ZERO)) {
+            if let Some(handshake) = self.handshakes.remove(&ticket) {
+                let outcome = self.advance(ticket, handshake);
+                news.extend(outcome.unwrap_or_else(|error| Some(Setup::Failed { ticket, error })));
+            } else if self.listeners.contains_key(&ticket) {
+                self.let_in(ticket, now);
+            }
+        }
+        self.turn_away_silent(now).into_iter().chain(self.resting_until).min()
+    }
+}

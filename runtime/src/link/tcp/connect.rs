@@ -1,0 +1,86 @@
+//! Opening tcp sockets.
+
+use super::TcpLink;
+use crate::config::Config;
+use crate::error::{Error, ErrorKind, Result};
+use crate::info::{BulkPath, ConnectionInfo, Transport};
+use crate::link::setup::{NewLink, Target, Tenant};
+use crate::link::socket::{Greeted, SocketLink, greet, new_socket};
+use rustix::io::Errno;
+use rustix::net::{self, AddressFamily, sockopt};
+use std::net::SocketAddr;
+use std::os::fd::{BorrowedFd, OwnedFd};
+
+pub(crate) struct Tcp;
+
+fn socket_for(target: &Target) -> Result<(OwnedFd, SocketAddr)> {
+    let Target::Socket(address) = *target else { return Err(ErrorKind::InvalidInput.into()) };
+    let family = if address.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
+    Ok((new_socket(family)?, address))
+}
+
+fn link(socket: OwnedFd, config: &Config) -> Result<(NewLink, ConnectionInfo)> {
+    let tune = || -> Result<SocketAddr, Errno> {
+        let peer = SocketAddr::try_from(net::getpeername(&socket)?.ok_or(Errno::NOTCONN)?)?;
+        sockopt::set_tcp_nodelay(&socket, true)?;
+        match config.type_of_service {
+            Some(class) if peer.is_ipv4() => sockopt::set_ip_tos(&socket, class)?,
+            Some(class) => sockopt::set_ipv6_tclass(&socket, class.into())?,
+            None => {}
+        }
+        Ok(peer)
+    };
+    let peer = tune().map_err(|cause| Error::system("set the socket up", cause))?;
+    let info = ConnectionInfo::new(Transport::Tcp, format!("tcp://{peer}"), BulkPath::Fragments);
+    Ok((NewLink::Tcp(Box::new(TcpLink::new(socket))), info))
+}
+
+impl SocketLink for Tcp {
+    type Dialled = ();
+
+    fn bind(&self, target: &Target) -> Result<(OwnedFd, Target)> {
+        let (socket, address) = socket_for(target)?;
+        let bind = || -> Result<SocketAddr, Errno> {
+            sockopt::set_socket_reuseaddr(&socket, true)?;
+            if address.is_ipv6() {
+                // Otherwise `[::]` would listen on IPv4 addresses, which nobody named.
+                sockopt::set_ipv6_v6only(&socket, true)?;
+            }
+            net::bind(&socket, &address)?;
+            net::getsockname(&socket)?.try_into()
+        };
+        let bound = bind().map_err(|cause| Error::system("bind", cause))?;
+        Ok((socket, Target::Socket(bound)))
+    }
+
+    fn connect(&self, target: &Target, config: &Config) -> Result<OwnedFd> {
+        let (socket, address) = socket_for(target)?;
+        if let Some(source) = config.source_address {
+            net::bind(&socket, &SocketAddr::new(source, 0)).map_err(|cause| {
+                Error::system(format_args!("use `source_address` {source}"), cause)
+            })?;
+        }
+        match net::connect(&socket, &address) {
+            Ok(()) | Err(Errno::INPROGRESS) => Ok(socket),
+            Err(cause) => Err(Error::system("connect", cause)),
+        }
+    }
+
+    fn open(&mut self, socket: BorrowedFd<'_>, _: &Tenant) -> Result<()> {
+        greet(socket, None, 0, &[])
+    }
+
+    fn finish(
+        &mut self,
+        peer: Greeted,
+        (): (),
+        tenant: &Tenant,
+    ) -> Result<(NewLink, ConnectionInfo)> {
+        link(peer.socket, &tenant.config)
+    }
+
+    fn accept(&mut self, peer: Greeted, tenant: &Tenant) -> Result<(NewLink, ConnectionInfo)> {
+        greet(&peer.socket, None, 0, &[])?;
+        link(peer.socket, &tenant.config)
+    }
+}

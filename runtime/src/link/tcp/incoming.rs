@@ -1,0 +1,107 @@
+//! Cutting the socket's bytes into frames.
+
+use super::{Staging, io_vector};
+use crate::error::{Error, ErrorKind, Result};
+use crate::memory::Span;
+use crate::wire::{HEAD, Head, MAX_FRAME, PIECE, Sink};
+use rustix::io::Errno;
+use std::os::fd::{AsRawFd, BorrowedFd};
+
+pub(super) struct Incoming {
+    staging: Staging,
+    /// Staged bytes: the start of a frame that is not whole yet.
+    len: usize,
+    /// A large frame that is being read in place, and how much of it is left. Nothing is staged
+    /// meanwhile.
+    body: Option<(Head, usize)>,
+}
+
+impl Incoming {
+    pub(super) fn new() -> Self {
+        Self { staging: Staging::new(), len: 0, body: None }
+    }
+
+    /// Makes one system call; returns whether bytes came.
+    #[inline]
+    pub(super) fn receive(&mut self, socket: BorrowedFd<'_>, sink: &mut impl Sink) -> Result<bool> {
+        let staging = self.staging.span();
+        let Some((head, left)) = self.body else {
+            let count = read(socket, staging.skip(self.len), Span::EMPTY)?;
+            self.len += count;
+            return if count == 0 { Ok(false) } else { self.cut_frames(sink).map(|()| true) };
+        };
+        let target = sink.body_target(head, left)?;
+        // After a body only the next head is read, since another body is likely to follow.
+        let next = target
+            .filter(|target| target.len() == left)
+            .map_or(Span::EMPTY, |_| staging.take(HEAD));
+        let target = target.unwrap_or(staging.take(left));
+        let count = read(socket, target, next)?;
+        if count == 0 {
+            return Ok(false);
+        }
+        self.land(sink, head, left, count.min(target.len()))?;
+        self.len = count.saturating_sub(target.len());
+        self.cut_frames(sink).map(|()| true)
+    }
+
+    fn land(&mut self, sink: &mut impl Sink, head: Head, left: usize, len: usize) -> Result<()> {
+        self.body = (len < left).then_some((head, left - len));
+        sink.body_landed(head, len)
+    }
+
+    #[inline]
+    fn cut_frames(&mut self, sink: &mut impl Sink) -> Result<()> {
+        let staging = self.staging.span();
+        let mut rest = staging.take(self.len);
+        loop {
+            if let Some((head, left)) = self.body.filter(|_| rest.len() != 0) {
+                let target = sink.body_target(head, left)?;
+                let bytes = rest.take(target.map_or(left, Span::len));
+                target.inspect(|target| target.copy_from(bytes));
+                self.land(sink, head, left, bytes.len())?;
+                rest = rest.skip(bytes.len());
+                continue;
+            }
+            if rest.len() < HEAD {
+                break;
+            }
+            let len = rest.load::<u32>(0) as usize;
+            if (HEAD..=MAX_FRAME).contains(&len) {
+                let Some(padded) = rest.get(0, len.next_multiple_of(8)) else { break };
+                sink.frame(padded.take(len))?;
+                rest = rest.skip(padded.len());
+            } else if (HEAD..=HEAD + PIECE).contains(&len) && len.is_multiple_of(8) {
+                self.body = Some((rest.load(0), len - HEAD));
+                rest = rest.skip(HEAD);
+            } else {
+                return Err(Error::new(
+                    ErrorKind::Protocol,
+                    "the peer sent a frame of impossible length",
+                ));
+            }
+        }
+        staging.copy_from(rest);
+        self.len = rest.len();
+        Ok(())
+    }
+}
+
+/// Returns 0 if there is nothing yet.
+#[inline]
+fn read(socket: BorrowedFd<'_>, first: Span, second: Span) -> Result<usize> {
+    let (fd, vectors) = (socket.as_raw_fd(), [first, second].map(io_vector));
+    // SAFETY: the spans are mapped and writable, and the kernel stays within them.
+    let count = unsafe {
+        if second.len() == 0 {
+            libc::recv(fd, vectors[0].iov_base, vectors[0].iov_len, 0)
+        } else {
+            libc::readv(fd, vectors.as_ptr(), 2)
+        }
+    };
+    match super::outcome(count) {
+        Ok(count @ 1..) => Ok(count),
+        Err(Errno::AGAIN | Errno::INTR) => Ok(0),
+        _ => Err(ErrorKind::PeerLost.into()),
+    }
+}

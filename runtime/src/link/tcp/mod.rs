@@ -1,0 +1,116 @@
+//! The tcp link: frames on a non-blocking socket, each padded to a multiple of 8 bytes. Small
+//! frames share system calls; large bodies go straight between the socket and the pool.
+
+mod connect;
+mod incoming;
+mod outgoing;
+
+pub(crate) use connect::Tcp;
+
+use crate::error::Result;
+use crate::memory::Span;
+use crate::wire::{Head, MAX_SMALL, Sink, Wire, copy_body};
+use incoming::Incoming;
+use outgoing::Outgoing;
+use rustix::io::Errno;
+use rustix::net::{self, Shutdown};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+
+/// For frames in each direction.
+const STAGING: usize = 32 << 10;
+
+pub(crate) const FOOTPRINT: usize = 2 * STAGING;
+
+/// Aligned bytes that are only ever reached through spans.
+struct Staging(Vec<u64>);
+
+impl Staging {
+    fn new() -> Self {
+        Self(vec![0; STAGING / 8])
+    }
+
+    /// Not to be kept beyond the link.
+    #[inline]
+    fn span(&mut self) -> Span {
+        // SAFETY: the vector is never resized, and no reference to its contents is made.
+        unsafe { Span::new(self.0.as_mut_ptr().cast(), STAGING, Span::PRIVATE) }
+    }
+}
+
+fn io_vector(span: Span) -> libc::iovec {
+    libc::iovec { iov_base: span.as_ptr().cast(), iov_len: span.len() }
+}
+
+pub(crate) struct TcpLink {
+    socket: OwnedFd,
+    incoming: Incoming,
+    outgoing: Outgoing,
+}
+
+impl TcpLink {
+    fn new(socket: OwnedFd) -> Self {
+        Self { socket, incoming: Incoming::new(), outgoing: Outgoing::new() }
+    }
+
+    /// Returns whether bytes came, or room was made.
+    #[inline]
+    pub(crate) fn receive(&mut self, sink: &mut impl Sink) -> Result<bool> {
+        let has_read = self.incoming.receive(self.socket.as_fd(), sink)?;
+        Ok((self.is_blocked() && self.flush()) || has_read)
+    }
+
+    /// Returns whether there is room for something that was refused. A broken socket shows on
+    /// receiving, after the frames that came before the break.
+    #[inline]
+    pub(crate) fn flush(&mut self) -> bool {
+        self.outgoing.flush(self.socket.as_fd())
+    }
+
+    /// Whether bytes are waiting for the socket to take them.
+    #[inline]
+    pub(crate) fn is_blocked(&self) -> bool {
+        self.outgoing.is_blocked()
+    }
+
+    pub(crate) fn close(&mut self) {
+        self.outgoing.abandon_body();
+        _ = net::shutdown(&self.socket, Shutdown::Both);
+    }
+}
+
+impl AsFd for TcpLink {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.socket.as_fd()
+    }
+}
+
+impl Wire for TcpLink {
+    #[inline]
+    fn reserve(&mut self, len: usize) -> Option<Span> {
+        self.outgoing.reserve(len)
+    }
+
+    #[inline]
+    fn commit(&mut self, len: usize) {
+        self.outgoing.commit(len);
+    }
+
+    fn send_body(&mut self, head: Head, body: Span) -> usize {
+        if body.len() > 2 * MAX_SMALL {
+            self.outgoing.send_body(head, body)
+        } else {
+            copy_body(self, head, body)
+        }
+    }
+
+    fn abandon_body(&mut self) {
+        self.outgoing.abandon_body();
+    }
+}
+
+/// Spans go to the kernel as raw pointers: a slice would claim that nobody else touches them.
+fn outcome(returned: isize) -> Result<usize, Errno> {
+    let last_error =
+        |_| Errno::from_io_error(&std::io::Error::last_os_error()).unwrap_or(Errno::IO);
+    usize::try_from(returned).map_err(last_error)
+}

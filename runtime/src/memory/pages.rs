@@ -1,0 +1,135 @@
+//! A lock-free allocator of page runs. Its bitmap is private to the side that allocates.
+
+use super::PAGE;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicU64, AtomicUsize};
+
+const WORD_PAGES: usize = 64;
+
+/// The bytes that one bitmap word covers; arenas are multiples of it.
+pub(crate) const STRIDE: usize = WORD_PAGES * PAGE;
+
+/// A part that anything may use, then a reserve that only replies use: without it, two peers
+/// that flood each other with requests would have no room left to answer them.
+pub(crate) struct Arena {
+    general: Pages,
+    reserve: Pages,
+}
+
+impl Arena {
+    /// All three are in bytes; `general` and `reserve` are multiples of [`STRIDE`].
+    pub(crate) fn new(start: usize, general: usize, reserve: usize) -> Self {
+        Self { general: Pages::new(start, general), reserve: Pages::new(start + general, reserve) }
+    }
+
+    /// Returns the first page of a free run of `count`, which is at least 1.
+    #[inline]
+    pub(crate) fn take(&self, count: usize, for_reply: bool) -> Option<usize> {
+        self.general.take(count).or_else(|| for_reply.then(|| self.reserve.take(count))?)
+    }
+
+    #[inline]
+    pub(crate) fn give(&self, page: usize, count: usize) {
+        let part = if page < self.reserve.first { &self.general } else { &self.reserve };
+        part.give(page, count);
+    }
+
+    pub(crate) fn pages_in_use(&self) -> usize {
+        let words = self.general.used.iter().chain(&self.reserve.used);
+        // Relaxed: a statistic.
+        words.map(|word| word.load(Relaxed).count_ones() as usize).sum()
+    }
+}
+
+/// Runs of up to a word are packed from the bottom and longer ones from the top, so that small
+/// buffers do not break up the room that large ones need.
+struct Pages {
+    first: usize,
+    used: Box<[AtomicU64]>,
+    /// Where to start looking for a short run. Only a hint, so always `Relaxed`.
+    lowest: AtomicUsize,
+}
+
+impl Pages {
+    fn new(start: usize, len: usize) -> Self {
+        let used = (0..len / STRIDE).map(|_| AtomicU64::new(0)).collect();
+        Self { first: start / PAGE, used, lowest: AtomicUsize::new(0) }
+    }
+
+    #[inline]
+    fn take(&self, count: usize) -> Option<usize> {
+        let page = if count <= WORD_PAGES { self.take_short(count) } else { self.take_long(count) };
+        page.map(|page| self.first + page)
+    }
+
+    fn take_short(&self, count: usize) -> Option<usize> {
+        let start = self.lowest.load(Relaxed);
+        for index in (start..self.used.len()).chain(0..start) {
+            // Relaxed: only a guess, which `claim` confirms.
+            while let Some(bit) = free_run(self.used[index].load(Relaxed), count) {
+                if self.claim(index, low_bits(count) << bit) {
+                    self.lowest.store(index, Relaxed);
+                    return Some(index * WORD_PAGES + bit);
+                }
+            }
+        }
+        None
+    }
+
+    fn take_long(&self, count: usize) -> Option<usize> {
+        let words = count.div_ceil(WORD_PAGES);
+        let mask = |nth: usize| low_bits(count - nth * WORD_PAGES);
+        let mut start = self.used.len().checked_sub(words)?;
+        loop {
+            // Relaxed: only a guess, which `claim` confirms.
+            let taken = |nth: &usize| self.used[start + nth].load(Relaxed) & mask(*nth) != 0;
+            if let Some(nth) = (0..words).find(taken) {
+                // The run may still end in that word's low bits.
+                start = start.checked_sub((words - 1 - nth).max(1))?;
+                continue;
+            }
+            let claimed = (0..words).take_while(|&nth| self.claim(start + nth, mask(nth))).count();
+            if claimed == words {
+                return Some(start * WORD_PAGES);
+            }
+            self.clear(start * WORD_PAGES, claimed * WORD_PAGES);
+        }
+    }
+
+    fn claim(&self, index: usize, mask: u64) -> bool {
+        let claim = |used: u64| (used & mask == 0).then_some(used | mask);
+        // Acquire: the last owner's accesses come before the next one's.
+        self.used[index].fetch_update(Acquire, Relaxed, claim).is_ok()
+    }
+
+    fn give(&self, page: usize, count: usize) {
+        let page = page - self.first;
+        self.clear(page, count);
+        if page / WORD_PAGES < self.lowest.load(Relaxed) {
+            self.lowest.store(page / WORD_PAGES, Relaxed);
+        }
+    }
+
+    fn clear(&self, page: usize, count: usize) {
+        for done in (0..count).step_by(WORD_PAGES) {
+            let mask = low_bits(count - done) << (page % WORD_PAGES);
+            // Release: pairs with `claim`.
+            self.used[(page + done) / WORD_PAGES].fetch_and(!mask, Release);
+        }
+    }
+}
+
+fn low_bits(count: usize) -> u64 {
+    u64::MAX >> WORD_PAGES.saturating_sub(count)
+}
+
+/// The lowest bit at which `count` clear bits follow one another.
+fn free_run(used: u64, count: usize) -> Option<usize> {
+    let (mut starts, mut length) = (!used, 1);
+    while length < count {
+        let step = length.min(count - length);
+        starts &= starts >> step;
+        length += step;
+    }
+    (starts != 0).then(|| starts.trailing_zeros() as usize)
+}

@@ -1,0 +1,57 @@
+//! Doubly linked lists threaded through a slab, so that queues need no memory of their own.
+
+const NONE: u32 = u32::MAX;
+
+/// The neighbours of every item of one slab; an item is in at most one list that uses these.
+pub(super) struct Links(Box<[[u32; 2]]>);
+
+impl Links {
+    pub(super) fn new(items: usize) -> Self {
+        Self(vec![[NONE; 2]; items].into())
+    }
+
+    pub(super) fn next(&self, item: u32) -> Option<u32> {
+        Some(self.0[item as usize][1]).filter(|&next| next != NONE)
+    }
+}
+
+#[derive(Clone, Copy, Default)]
+pub(super) struct List {
+    head: u32,
+    tail: u32,
+    pub len: u32,
+}
+
+impl List {
+    #[inline]
+    pub(super) fn front(&self) -> Option<u32> {
+        (self.len != 0).then_some(self.head)
+    }
+
+    pub(super) fn iter<'a>(&self, links: &'a Links) -> impl Iterator<Item = u32> + use<'a> {
+        std::iter::successors(self.front(), |&item| links.next(item))
+    }
+
+    pub(super) fn push(&mut self, links: &mut Links, item: u32) {
+        links.0[item as usize] = [if self.len == 0 { NONE } else { self.tail }, NONE];
+        match self.len {
+            0 => self.head = item,
+            _ => links.0[self.tail as usize][1] = item,
+        }
+        self.tail = item;
+        self.len += 1;
+    }
+
+    pub(super) fn remove(&mut self, links: &mut Links, item: u32) {
+        let [previous, next] = links.0[item as usize];
+        match previous {
+            NONE => self.head = next,
+            _ => links.0[previous as usize][1] = next,
+        }
+        match next {
+            NONE => self.tail = previous,
+            _ => links.0[next as usize][0] = previous,
+        }
+        self.len -= 1;
+    }
+}

@@ -1,0 +1,189 @@
+//! One reactor that its owner drives.
+
+use super::admission::{Budget, Door};
+use super::event_loop::{Mail, Reactor};
+use super::stop::Stop;
+use crate::api::Client;
+use crate::config::{Config, ContextConfig};
+use crate::control::{ControlThread, Inbox, Plane};
+use crate::error::{Error, ErrorKind, Result};
+use crate::stats::Stats;
+use crate::sys::{Clock, Idler, ParentOnly, monotonic, nanos, wait_readable};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
+use std::time::Duration;
+
+/// Where a context's slow work runs. It is dropped after the reactor.
+enum SlowWork {
+    Thread {
+        _running: Arc<ControlThread>,
+    },
+    /// Within `poll`, for a simulation.
+    #[cfg_attr(not(feature = "sim"), expect(dead_code))]
+    Inline(Box<Plane>),
+}
+
+struct Parts {
+    reactor: Reactor,
+    door: Door,
+    slow_work: SlowWork,
+}
+
+/// One reactor with no thread of its own: call [`Self::run_loop`] on a thread of yours, or
+/// [`Self::poll`] from your own loop. Its clients' rings make progress only then.
+///
+/// Dropping it cuts its connections and fails its clients' operations with `Detached`.
+pub struct Context {
+    parts: ParentOnly<Parts>,
+    handle: ContextHandle,
+}
+
+/// Stops or wakes a [`Context`] from any thread, or from a signal handler.
+#[derive(Clone)]
+pub struct ContextHandle {
+    stop: Arc<Stop>,
+    inbox: Arc<Inbox<Mail>>,
+}
+
+impl ContextHandle {
+    /// Ends the present [`Context::run_loop`], or else the next. The context stays usable.
+    pub fn stop_loop(&self) {
+        self.stop.request(|| self.wake());
+    }
+
+    /// Makes the context's fd readable, and a sleeping `run_loop` take a turn.
+    pub fn wake(&self) {
+        self.inbox.waker.wake();
+    }
+}
+
+impl Context {
+    /// Makes a reactor, and starts the thread that does its slow work.
+    pub fn new(config: ContextConfig) -> Result<Self> {
+        Self::sharing(
+            &config,
+            &Arc::new(ControlThread::start()?),
+            0,
+            None,
+            Budget::new(config.memory),
+        )
+    }
+
+    pub(super) fn sharing(
+        config: &ContextConfig,
+        thread: &Arc<ControlThread>,
+        number: usize,
+        cpu: Option<usize>,
+        budget: Arc<Budget>,
+    ) -> Result<Self> {
+        let mut reactor =
+            Reactor::new(config.idle, thread.control.clone(), number, Clock::default())?;
+        reactor.cpu = cpu;
+        Ok(Self::around(reactor, budget, SlowWork::Thread { _running: Arc::clone(thread) }))
+    }
+
+    /// A context on virtual time, with no thread, whose rdma links come from `connector`.
+    #[cfg(feature = "sim")]
+    pub(crate) fn simulated(
+        time: Arc<std::sync::atomic::AtomicU64>,
+        connector: Box<dyn crate::link::setup::Connector>,
+    ) -> Result<Self> {
+        let clock = Clock { virtual_time: Some(time) };
+        let plane = Box::new(Plane::new(clock.clone(), Some(connector))?);
+        let reactor = Reactor::new(crate::Idle::Adaptive, plane.control(), 0, clock)?;
+        Ok(Self::around(reactor, Budget::new(None), SlowWork::Inline(plane)))
+    }
+
+    fn around(reactor: Reactor, budget: Arc<Budget>, slow_work: SlowWork) -> Self {
+        let handle = ContextHandle { stop: Arc::default(), inbox: Arc::clone(&reactor.inbox) };
+        let door = Door::new(&reactor, budget);
+        Self { parts: ParentOnly::new(Parts { reactor, door, slow_work }), handle }
+    }
+
+    pub(super) fn door(&self) -> &Door {
+        &self.parts.door
+    }
+
+    #[inline(always)]
+    pub(super) fn reactor(&mut self) -> &mut Reactor {
+        &mut self.parts.reactor
+    }
+
+    /// Attaches a client, sizing and faulting in its pool.
+    pub fn attach(&mut self, config: Config) -> Result<Client> {
+        let admission = self.door().admit(config, None)?;
+        self.reactor().read_mail();
+        Client::new(admission.attached, Box::new(admission.port))
+    }
+
+    /// Does a bounded amount of work without waiting, and returns whether there was any.
+    pub fn poll(&mut self) -> bool {
+        if let SlowWork::Inline(plane) = &mut self.parts.slow_work {
+            plane.step();
+        }
+        self.reactor().turn(None)
+    }
+
+    /// Asks for the context's [fd](AsFd) to become readable when there is work or a timer is due.
+    /// Returns `false` if there is work already: [`Self::poll`], and arm again. Call it last
+    /// before every wait, level- or edge-triggered, and `poll` after it.
+    pub fn arm(&mut self) -> bool {
+        self.reactor().arm()
+    }
+
+    /// Polls, idling as `ContextConfig::idle` says, until [`ContextHandle::stop_loop`].
+    pub fn run_loop(&mut self) {
+        let reactor = &mut self.parts.reactor;
+        let mut idler = Idler::new(reactor.idle);
+        self.handle.stop.run(|| {
+            if reactor.turn(None) {
+                idler.reset();
+            } else if idler.should_sleep() {
+                // The turn may have consumed the wake-up of a stop, but then it found work.
+                reactor.sleep();
+            }
+        });
+    }
+
+    /// As [`ContextHandle::stop_loop`].
+    pub fn stop_loop(&self) {
+        self.handle.stop_loop();
+    }
+
+    /// A handle for other threads.
+    pub fn handle(&self) -> ContextHandle {
+        self.handle.clone()
+    }
+
+    /// The counters of the reactor and all its clients.
+    pub fn stats(&self) -> Stats {
+        Stats { reactors: vec![self.parts.reactor.stats(None)] }
+    }
+
+    /// Stops the listeners, lets what is under way finish, and closes every connection in good
+    /// order. What is left after `timeout` is cut, and then the result is `TimedOut`.
+    pub fn shutdown(mut self, timeout: Duration) -> Result<()> {
+        let deadline = monotonic().saturating_add(nanos(timeout));
+        self.reactor().begin_shutdown();
+        loop {
+            let is_busy = self.poll();
+            if self.reactor().clients().all(|client| client.has_no_connections()) {
+                return Ok(());
+            }
+            let left = Duration::from_nanos(deadline.saturating_sub(monotonic()));
+            if left.is_zero() {
+                let detail = "some connections did not close in time and were cut; allow more time";
+                return Err(Error::new(ErrorKind::TimedOut, detail));
+            }
+            if !is_busy && self.arm() {
+                wait_readable(self.as_fd(), Some(left));
+            }
+        }
+    }
+}
+
+impl AsFd for Context {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.parts.reactor.poller.as_fd()
+    }
+}

@@ -1,0 +1,79 @@
+//! Which sources are polled on every turn. The others are parked, and signal by fd.
+
+/// How many of the most recently active are polled through a lull, and for how long. The very
+/// last is polled for ever.
+const FAVOURED: usize = 4;
+const FAVOURED_LULL: u64 = 100_000_000;
+/// How long any other is polled in vain.
+pub(super) const LULL: u64 = 200_000;
+
+const PARKED: u64 = u64::MAX;
+
+pub(super) struct HotSet {
+    members: Vec<u32>,
+    active_at: Vec<u64>,
+}
+
+impl HotSet {
+    pub(super) fn new(sources: usize) -> Self {
+        Self { members: Vec::with_capacity(sources), active_at: vec![PARKED; sources] }
+    }
+
+    /// Makes room for one more source, parked.
+    pub(super) fn grow(&mut self) {
+        self.active_at.push(PARKED);
+        self.members.reserve(self.active_at.len() - self.members.len());
+    }
+
+    #[inline(always)]
+    pub(super) fn get(&self, nth: usize) -> Option<usize> {
+        self.members.get(nth).map(|&source| source as usize)
+    }
+
+    pub(super) fn iter(&self) -> impl Iterator<Item = usize> {
+        self.members.iter().map(|&source| source as usize)
+    }
+
+    #[inline(always)]
+    pub(super) fn contains(&self, source: usize) -> bool {
+        self.active_at[source] != PARKED
+    }
+
+    /// Returns whether it was parked.
+    #[inline(always)]
+    pub(super) fn touch(&mut self, source: usize, now: u64) -> bool {
+        let was_parked = std::mem::replace(&mut self.active_at[source], now) == PARKED;
+        if was_parked {
+            self.members.push(source as u32);
+        }
+        was_parked
+    }
+
+    pub(super) fn remove(&mut self, source: usize) {
+        if std::mem::replace(&mut self.active_at[source], PARKED) != PARKED {
+            self.members.retain(|&member| member as usize != source);
+        }
+    }
+
+    /// Takes out the source that has been quiet longest, if that is too long. The caller arms it,
+    /// looks once more, and touches it if there is work after all.
+    pub(super) fn pop_quiet(&mut self, now: u64) -> Option<usize> {
+        let lull = match self.members.len() {
+            0 | 1 => return None,
+            2..=FAVOURED => FAVOURED_LULL,
+            _ => LULL,
+        };
+        let active_at = |member: &u32| self.active_at[*member as usize];
+        // Among many, any that is quiet will do, which keeps parking them all linear.
+        let quiet = |member: &u32| now.saturating_sub(active_at(member)) > lull;
+        let place = match self.members.len() > 4 * FAVOURED {
+            true => self.members.iter().rposition(quiet)?,
+            false => {
+                (0..self.members.len()).min_by_key(|&place| active_at(&self.members[place]))?
+            }
+        };
+        let source = quiet(&self.members[place]).then(|| self.members.swap_remove(place))? as usize;
+        self.active_at[source] = PARKED;
+        Some(source)
+    }
+}

@@ -1,0 +1,14 @@
+//! The reactor: it drains the rings, drives the protocol and owns the links.
+
+mod admission;
+mod attachment;
+mod context;
+mod embedded;
+mod event_loop;
+mod hot;
+mod runtime;
+mod stop;
+mod usage;
+
+pub use context::{Context, ContextHandle};
+pub use runtime::Runtime;

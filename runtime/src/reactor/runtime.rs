@@ -1,0 +1,165 @@
+//! Reactors on pinned threads.
+
+use super::admission::{Budget, Door, Port, ask_for_stats, await_stats};
+use super::context::{Context, ContextHandle};
+use crate::api::{Client, Host};
+use crate::config::{Config, ContextConfig};
+use crate::control::ControlThread;
+use crate::error::{Error, ErrorKind, Result};
+use crate::memory::{Mapping, MemoryId};
+use crate::stats::Stats;
+use crate::sys::{ParentOnly, cpu};
+use std::os::fd::BorrowedFd;
+use std::sync::mpsc::channel;
+use std::sync::{Arc, OnceLock};
+use std::thread::{self, JoinHandle};
+use std::time::Duration;
+
+struct Worker {
+    door: Door,
+    handle: ContextHandle,
+    /// Set before a stop that is to close connections in good order.
+    shutdown: Arc<OnceLock<Duration>>,
+    thread: Option<JoinHandle<Result<()>>>,
+}
+
+impl Worker {
+    fn start(mut context: Context, cpu: usize) -> Result<Self> {
+        let (door, handle) = (context.door().clone(), context.handle());
+        let shutdown = Arc::new(OnceLock::new());
+        let (asked, (report, pinned)) = (Arc::clone(&shutdown), channel());
+        let thread = thread::Builder::new().name(format!("verbring-{cpu}")).spawn(move || {
+            cpu::unpin();
+            _ = report.send(cpu::pin_to_cpu(cpu));
+            context.run_loop();
+            asked.get().map_or(Ok(()), |&timeout| context.shutdown(timeout))
+        });
+        let thread = thread.map_err(|cause| Error::system("start a thread", cause))?;
+        let worker = Self { door, handle, shutdown, thread: Some(thread) };
+        pinned.recv().unwrap_or_else(|_| Err(ErrorKind::Detached.into())).map(|()| worker)
+    }
+
+    fn join(&mut self) -> Result<()> {
+        self.handle.stop_loop();
+        let panicked =
+            |_| Err(Error::new(ErrorKind::Detached, "a reactor panicked; please report it"));
+        self.thread.take().map_or(Ok(()), |thread| thread.join().unwrap_or_else(panicked))
+    }
+}
+
+impl Drop for Worker {
+    fn drop(&mut self) {
+        _ = self.join();
+    }
+}
+
+/// Reactors on pinned threads, one for each CPU, which share a memory budget and listener groups.
+///
+/// Dropping it cuts the connections and fails its clients' operations with `Detached`, as does a
+/// panic on a reactor's thread.
+///
+/// ```
+/// use verbring::{Config, ContextConfig, Op, Runtime};
+///
+/// let runtime = Runtime::start(ContextConfig::default())?;
+/// let mut ring = runtime.attach(Config::default())?.ring()?;
+/// ring.submit(Op::nop().user_data(7))?;
+/// assert_eq!(ring.wait()?.user_data, 7);
+/// # Ok::<(), verbring::Error>(())
+/// ```
+pub struct Runtime(ParentOnly<Vec<Worker>>);
+
+impl Runtime {
+    /// Starts a reactor on each of `config.cpus`.
+    pub fn start(config: ContextConfig) -> Result<Self> {
+        let last_allowed = || vec![cpu::allowed_cpus().pop().unwrap_or(0)];
+        let cpus = if config.cpus.is_empty() { last_allowed() } else { config.cpus.clone() };
+        let (control, budget) = (Arc::new(ControlThread::start()?), Budget::new(config.memory));
+        let start = |(number, cpu): (usize, usize)| {
+            Worker::start(
+                Context::sharing(&config, &control, number, Some(cpu), Arc::clone(&budget))?,
+                cpu,
+            )
+        };
+        cpus.into_iter()
+            .enumerate()
+            .map(start)
+            .collect::<Result<_>>()
+            .map(ParentOnly::new)
+            .map(Self)
+    }
+
+    /// How many reactors there are.
+    pub fn reactors(&self) -> usize {
+        self.0.len()
+    }
+
+    /// The reactor with the fewest clients.
+    pub(crate) fn quietest(&self) -> &Door {
+        self.0
+            .iter()
+            .map(|worker| &worker.door)
+            .min_by_key(|door| door.load())
+            .expect("there is a reactor")
+    }
+
+    /// Attaches a client to the reactor with the fewest, sizing and faulting in its pool.
+    pub fn attach(&self, config: Config) -> Result<Client> {
+        attach(self.quietest(), config)
+    }
+
+    /// Attaches a client to one reactor, counted from 0 in the order of `ContextConfig::cpus`.
+    pub fn attach_to(&self, reactor: usize, config: Config) -> Result<Client> {
+        let worker = self.0.get(reactor).ok_or_else(|| {
+            let detail =
+                format!("there is no reactor {reactor}; choose one below {}", self.reactors());
+            Error::new(ErrorKind::InvalidInput, detail)
+        })?;
+        attach(&worker.door, config)
+    }
+
+    pub(crate) fn into_client(self, config: Config) -> Result<Client> {
+        let admission = self.quietest().admit(config, None)?;
+        Client::new(
+            admission.attached,
+            Box::new(OwnRuntime { port: admission.port, _runtime: self }),
+        )
+    }
+
+    /// The counters of every reactor and client.
+    pub fn stats(&self) -> Result<Stats> {
+        let asked: Vec<_> =
+            self.0.iter().map(|worker| ask_for_stats(&worker.door.inbox, None)).collect();
+        Ok(Stats { reactors: asked.iter().map(await_stats).collect::<Result<_>>()? })
+    }
+
+    /// As [`Context::shutdown`], on all reactors at once.
+    pub fn shutdown(mut self, timeout: Duration) -> Result<()> {
+        for worker in self.0.iter() {
+            worker.shutdown.get_or_init(|| timeout);
+            worker.handle.stop_loop();
+        }
+        self.0.iter_mut().try_for_each(Worker::join)
+    }
+}
+
+fn attach(door: &Door, config: Config) -> Result<Client> {
+    let admission = door.admit(config, None)?;
+    Client::new(admission.attached, Box::new(admission.port))
+}
+
+/// The host of a client that has a runtime to itself.
+struct OwnRuntime {
+    port: Port,
+    _runtime: Runtime,
+}
+
+impl Host for OwnRuntime {
+    fn offer_memory(&self, id: MemoryId, fd: BorrowedFd<'_>, memory: &Arc<Mapping>) -> Result<()> {
+        self.port.offer_memory(id, fd, memory)
+    }
+
+    fn stats(&self) -> Result<Stats> {
+        self.port.stats()
+    }
+}

@@ -1,0 +1,105 @@
+//! The idle policies, for reactors and for threads that wait on a ring.
+
+use super::clock::monotonic;
+use crate::config::Idle;
+use std::mem::MaybeUninit;
+
+/// Empty polls between looks at the clock: a look costs about as much as two polls.
+const POLLS_PER_LOOK: u32 = 64;
+/// How long to spin before offering the core: longer than a loopback round trip.
+const SPIN: u64 = 30_000;
+/// The quiet spell after which a sleep and its wake-up are cheap by comparison.
+const QUIET: u64 = 500_000;
+/// A yield this long went to a thread that uses whole time slices.
+const SLICE: u64 = 700_000;
+/// For how long to sleep rather than yield to such a thread: a sleeper preempts it on waking.
+const SHUN: u64 = 100_000_000;
+/// On a shared core, yields between checks that it still is shared.
+const YIELDS_PER_CHECK: u32 = 32;
+
+pub(crate) struct Idler {
+    policy: Idle,
+    polls: u32,
+    /// 0 until the clock is first read in this spell.
+    quiet_since: u64,
+    next_yield: u64,
+    shares_core: bool,
+    yields: u32,
+    switches: i64,
+    shun_until: u64,
+}
+
+impl Idler {
+    pub(crate) fn new(policy: Idle) -> Self {
+        Self {
+            policy,
+            polls: 0,
+            quiet_since: 0,
+            next_yield: 0,
+            shares_core: false,
+            yields: 0,
+            switches: 0,
+            shun_until: 0,
+        }
+    }
+
+    /// There was work, or a sleep: a new spell starts.
+    #[inline]
+    pub(crate) fn reset(&mut self) {
+        (self.polls, self.quiet_since) = (0, 0);
+    }
+
+    /// Passes a moment after a poll that found nothing; returns whether it is time to sleep.
+    #[inline]
+    pub(crate) fn should_sleep(&mut self) -> bool {
+        match self.policy {
+            Idle::Busy => false,
+            Idle::Sleep => true,
+            Idle::Adaptive => {
+                self.polls = self.polls.wrapping_add(1);
+                (self.shares_core || self.polls.is_multiple_of(POLLS_PER_LOOK)) && self.look()
+            }
+        }
+    }
+
+    fn look(&mut self) -> bool {
+        let now = monotonic();
+        if self.quiet_since == 0 {
+            (self.quiet_since, self.next_yield) = (now, now + SPIN);
+        }
+        if now - self.quiet_since > QUIET || now < self.shun_until {
+            return true;
+        }
+        if self.shares_core || now >= self.next_yield {
+            self.give_way(now);
+        }
+        false
+    }
+
+    fn give_way(&mut self, before: u64) {
+        if !self.shares_core {
+            self.switches = involuntary_switches();
+        }
+        std::thread::yield_now();
+        self.yields = self.yields.wrapping_add(1);
+        if !self.shares_core || self.yields.is_multiple_of(YIELDS_PER_CHECK) {
+            let switches = involuntary_switches();
+            (self.shares_core, self.switches) = (switches != self.switches, switches);
+        }
+        let now = monotonic();
+        self.next_yield = now + SPIN;
+        if self.shares_core && now - before > SLICE {
+            self.shun_until = now + SHUN;
+        }
+    }
+}
+
+/// A yield that lets another thread run counts as one.
+fn involuntary_switches() -> i64 {
+    let mut usage = MaybeUninit::<libc::rusage>::zeroed();
+    // SAFETY: the call only writes the struct, for which all zeros are valid too.
+    unsafe {
+        libc::getrusage(libc::RUSAGE_THREAD, usage.as_mut_ptr());
+        usage.assume_init().ru_nivcsw
+    }
+}

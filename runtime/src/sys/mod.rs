@@ -1,0 +1,20 @@
+//! Small wrappers over the operating system, shared by both sides of the rings.
+
+mod bell;
+mod clock;
+pub(crate) mod cpu;
+mod fork;
+mod idle;
+mod poller;
+pub(crate) mod unix;
+
+pub(crate) use bell::Bell;
+pub(crate) use clock::{Clock, NEVER, monotonic, nanos};
+pub(crate) use fork::{Lineage, ParentOnly};
+pub(crate) use idle::Idler;
+pub(crate) use poller::{Poller, Waker, wait_readable};
+
+/// Locks on the control path. What these locks guard stays whole if their holder panics.
+pub(crate) fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+}
