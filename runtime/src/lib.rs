@@ -42,6 +42,8 @@ mod memory;
 mod mode;
 mod protocol;
 mod reactor;
+#[cfg(feature = "sim")]
+pub mod sim;
 mod stats;
 mod sys;
 mod wire;

@@ -5,7 +5,7 @@ use super::event_loop::{Mail, Reactor};
 use super::stop::Stop;
 use crate::api::Client;
 use crate::config::{Config, ContextConfig};
-use crate::control::{ControlThread, Inbox, Plane};
+use crate::control::{ControlThread, Inbox};
 use crate::error::{Error, ErrorKind, Result};
 use crate::stats::Stats;
 use crate::sys::{Clock, Idler, ParentOnly, monotonic, nanos, wait_readable};
@@ -13,20 +13,11 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::time::Duration;
 
-/// Where a context's slow work runs. It is dropped after the reactor.
-enum SlowWork {
-    Thread {
-        _running: Arc<ControlThread>,
-    },
-    /// Within `poll`, for a simulation.
-    #[cfg_attr(not(feature = "sim"), expect(dead_code))]
-    Inline(Box<Plane>),
-}
-
 struct Parts {
     reactor: Reactor,
     door: Door,
-    slow_work: SlowWork,
+    /// Dropped after the reactor. A simulation does the slow work itself.
+    _control_thread: Option<Arc<ControlThread>>,
 }
 
 /// One reactor with no thread of its own: call [`Self::run_loop`] on a thread of yours, or
@@ -79,25 +70,29 @@ impl Context {
         let mut reactor =
             Reactor::new(config.idle, thread.control.clone(), number, Clock::default())?;
         reactor.cpu = cpu;
-        Ok(Self::around(reactor, budget, SlowWork::Thread { _running: Arc::clone(thread) }))
+        Ok(Self::around(reactor, budget, Some(Arc::clone(thread))))
     }
 
-    /// A context on virtual time, with no thread, whose rdma links come from `connector`.
+    /// A context with no thread at all: the caller steps the plane, and the clock.
     #[cfg(feature = "sim")]
-    pub(crate) fn simulated(
-        time: Arc<std::sync::atomic::AtomicU64>,
-        connector: Box<dyn crate::link::setup::Connector>,
-    ) -> Result<Self> {
-        let clock = Clock { virtual_time: Some(time) };
-        let plane = Box::new(Plane::new(clock.clone(), Some(connector))?);
+    pub(crate) fn simulated(plane: &crate::control::Plane, clock: Clock) -> Result<Self> {
         let reactor = Reactor::new(crate::Idle::Adaptive, plane.control(), 0, clock)?;
-        Ok(Self::around(reactor, Budget::new(None), SlowWork::Inline(plane)))
+        Ok(Self::around(reactor, Budget::new(None), None))
     }
 
-    fn around(reactor: Reactor, budget: Arc<Budget>, slow_work: SlowWork) -> Self {
+    /// Tells the links that a real reactor would go to sleep now.
+    #[cfg(feature = "sim")]
+    pub(crate) fn doze(&mut self) {
+        for client in self.reactor().clients() {
+            client.arm();
+            client.disarm();
+        }
+    }
+
+    fn around(reactor: Reactor, budget: Arc<Budget>, thread: Option<Arc<ControlThread>>) -> Self {
         let handle = ContextHandle { stop: Arc::default(), inbox: Arc::clone(&reactor.inbox) };
         let door = Door::new(&reactor, budget);
-        Self { parts: ParentOnly::new(Parts { reactor, door, slow_work }), handle }
+        Self { parts: ParentOnly::new(Parts { reactor, door, _control_thread: thread }), handle }
     }
 
     pub(super) fn door(&self) -> &Door {
@@ -118,9 +113,6 @@ impl Context {
 
     /// Does a bounded amount of work without waiting, and returns whether there was any.
     pub fn poll(&mut self) -> bool {
-        if let SlowWork::Inline(plane) = &mut self.parts.slow_work {
-            plane.step();
-        }
         self.reactor().turn(None)
     }
 

@@ -24,6 +24,8 @@ mod rdma_core;
 mod receive;
 mod send;
 mod share;
+#[cfg(feature = "sim")]
+pub(crate) mod sim;
 #[cfg(test)]
 mod tests;
 mod windows;
