@@ -19,3 +19,14 @@ test-nic ADDRESS:
 # Generate ffi/sys's bindings again from rdma-core's headers
 bindings:
     @scripts/bindings
+
+# Serve a replicated disk from three nodes over shm, tcp or rdma://IP, and print commands to try
+blockstore TRANSPORT="shm": _build-blockstore
+    @BLOCKSTORE="${CARGO_TARGET_DIR:-target}/release/verbring-blockstore" examples/blockstore/scripts/demo "$1"
+
+# Run fio against the block store and against nbdkit, for about a minute
+blockstore-bench: _build-blockstore
+    @BLOCKSTORE="${CARGO_TARGET_DIR:-target}/release/verbring-blockstore" examples/blockstore/scripts/bench
+
+_build-blockstore:
+    @cargo build --release -p verbring-blockstore

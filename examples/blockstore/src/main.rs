@@ -1,0 +1,75 @@
+//! The `verbring-blockstore` command.
+
+use clap::Parser;
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::time::Duration;
+use verbring_blockstore::{disk, nbd, node};
+
+/// A replicated virtual disk, served over NBD. It is an example of verbring: it has no membership,
+/// rebalancing or repair, and one gateway to a disk.
+#[derive(Parser)]
+#[command(version)]
+enum Command {
+    /// Keep objects as files, for any number of disks
+    Node {
+        /// shm://NAME, tcp://HOST:PORT or rdma://HOST:PORT, or several with commas between
+        #[arg(long, value_name = "ADDRESS")]
+        listen: String,
+        /// Where the objects live; a missing or empty directory becomes a new node
+        #[arg(long)]
+        dir: PathBuf,
+    },
+    /// Serve one disk over NBD, creating it if no node has it
+    Nbd {
+        /// One address for each node, in any order; 32 at most
+        #[arg(long, value_name = "A,B,C", value_delimiter = ',', required = true)]
+        nodes: Vec<String>,
+        /// How many nodes hold each object
+        #[arg(long, default_value_t = 3)]
+        copies: usize,
+        /// The disk's name: ASCII letters, digits, '.', '_' and '-'
+        #[arg(long, value_name = "NAME")]
+        disk: String,
+        /// The disk's size, such as 512M or 1G; the units are binary
+        #[arg(long, value_parser = parse_size)]
+        size: u64,
+        /// The Unix socket to serve on
+        #[arg(long, value_name = "PATH")]
+        socket: PathBuf,
+        /// How long the nodes get before a request fails with EIO, such as 500ms or 30s
+        #[arg(long, value_parser = parse_time, default_value = "30s")]
+        timeout: Duration,
+        /// Refuse to create the disk
+        #[arg(long)]
+        existing: bool,
+    },
+}
+
+fn parse_size(text: &str) -> Result<u64, String> {
+    let size = parse_size::Config::new().with_binary().parse_size(text);
+    size.map_err(|error| format!("{error}; write a size such as 512M or 1G"))
+}
+
+fn parse_time(text: &str) -> Result<Duration, String> {
+    let time = humantime::parse_duration(text);
+    time.or_else(|_| humantime::parse_duration(&format!("{text}s")))
+        .map_err(|_| "write a time such as 500ms or 30s".into())
+}
+
+fn main() -> ExitCode {
+    let command = Command::parse();
+    tracing_subscriber::fmt().with_writer(std::io::stderr).with_target(false).init();
+    let announce = |address: &str| println!("listening on {address}");
+    let result = match command {
+        Command::Node { listen, dir } => node::serve(&listen, &dir, announce),
+        Command::Nbd { nodes, copies, disk: name, size, socket, timeout, existing } => {
+            let options = disk::Options { name, size, nodes, copies, timeout, create: !existing };
+            nbd::serve(&options, &socket, announce)
+        }
+    };
+    if let Err(error) = &result {
+        eprintln!("verbring-blockstore: {error:#}");
+    }
+    ExitCode::from(u8::from(result.is_err()))
+}

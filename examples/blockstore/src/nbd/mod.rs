@@ -1,0 +1,155 @@
+//! The gateway: an NBD server on a Unix socket, with verbring embedded in its one event loop.
+//!
+//! It follows `doc/proto.md` of the NBD project: fixed newstyle negotiation, and simple replies.
+
+mod command;
+mod handshake;
+mod outbox;
+mod session;
+
+use crate::disk::{Disk, Options};
+use crate::events::EventLoop;
+use anyhow::{Context, Result, bail};
+use mio::net::UnixListener;
+use mio::{Interest, Token};
+use outbox::Lender;
+use session::{Session, Tag};
+use std::collections::VecDeque;
+use std::io::ErrorKind::{AddrInUse, ConnectionRefused, WouldBlock};
+use std::os::fd::AsFd;
+use std::os::unix::fs::FileTypeExt;
+use std::path::Path;
+use std::time::{Duration, Instant};
+use std::{fs, io};
+
+const MAX_CLIENTS: usize = 64;
+const LISTENER: Token = Token(0);
+
+/// Serves a disk until SIGINT or SIGTERM; `ready` is told the path once clients can connect.
+pub fn serve(options: &Options, path: &Path, ready: impl FnOnce(&str)) -> Result<()> {
+    options.check()?;
+    // The socket comes first, so that starting a gateway twice does not depose the first.
+    let mut socket = Socket::bind(path).with_context(|| format!("cannot listen on {path:?}"))?;
+    let disk = Disk::open(options)?;
+    let mut events = EventLoop::new(disk.as_fd())?;
+    events.registry().register(&mut socket.listener, LISTENER, Interest::READABLE)?;
+    ready(&path.to_string_lossy().escape_debug().to_string());
+
+    let (sessions, lender) = Default::default();
+    let mut gateway = Gateway { options, disk, sessions, lender, last_token: LISTENER };
+    let mut stop_by: Option<Instant> = None;
+    loop {
+        let mut sleep = gateway.turn();
+        if let Some(deadline) = stop_by {
+            let left = deadline.saturating_duration_since(Instant::now());
+            if gateway.sessions.is_empty() || left.is_zero() {
+                return Ok(());
+            }
+            sleep = Some(sleep.map_or(left, |sleep| sleep.min(left)));
+        }
+        if events.wait(sleep)? {
+            stop_by.get_or_insert(Instant::now() + options.timeout);
+            gateway.sessions.iter_mut().for_each(Session::wind_down);
+        }
+        for event in &events.events {
+            if event.token() == LISTENER && stop_by.is_none() {
+                gateway.accept(&socket.listener, &events).context("cannot accept a client")?;
+            } else if let Some(session) = gateway.session(event.token()) {
+                session.notice(event);
+            }
+        }
+    }
+}
+
+struct Gateway<'a> {
+    options: &'a Options,
+    disk: Disk<Tag>,
+    sessions: VecDeque<Session<'a>>,
+    lender: Lender,
+    last_token: Token,
+}
+
+impl<'a> Gateway<'a> {
+    /// Does what can be done now, and returns how long the loop may sleep.
+    fn turn(&mut self) -> Option<Duration> {
+        while let Some((tag, result)) = self.disk.complete() {
+            let result = result.map(|data| data.map(|data| self.lender.lend_or_copy(data)));
+            if let Some(session) = self.session(tag.session) {
+                session.finish_piece(tag, result);
+            }
+        }
+        // Sessions that wait for the disk or its pool try again on every turn, each in turn first.
+        self.sessions.rotate_left(self.sessions.len().min(1));
+        let mut is_busy = false;
+        self.sessions.retain_mut(|session| {
+            let has_more = session.advance(&mut self.disk);
+            if let Err(error) = &has_more
+                && error.kind() == io::ErrorKind::InvalidData
+            {
+                tracing::warn!("dropped an NBD client: {error}");
+            }
+            let stays = has_more.is_ok() && !session.is_over();
+            // One that leaves may free a buffer that another waits for.
+            is_busy |= !stays || has_more.is_ok_and(|has_more| has_more);
+            stays
+        });
+        if is_busy { Some(Duration::ZERO) } else { self.disk.arm() }
+    }
+
+    fn accept(&mut self, listener: &UnixListener, events: &EventLoop) -> io::Result<()> {
+        loop {
+            let mut stream = match listener.accept() {
+                Err(error) if error.kind() == WouldBlock => return Ok(()),
+                accepted => accepted?.0,
+            };
+            if self.sessions.len() == MAX_CLIENTS {
+                tracing::warn!("turned an NBD client away: {MAX_CLIENTS} are connected already");
+                continue;
+            }
+            self.last_token.0 += 1;
+            let interest = Interest::READABLE | Interest::WRITABLE;
+            events.registry().register(&mut stream, self.last_token, interest)?;
+            self.sessions.push_back(Session::new(self.last_token, stream, self.options));
+        }
+    }
+
+    fn session(&mut self, token: Token) -> Option<&mut Session<'a>> {
+        self.sessions.iter_mut().find(|session| session.token == token)
+    }
+}
+
+/// A listening socket that takes its file with it.
+struct Socket<'a> {
+    listener: UnixListener,
+    path: &'a Path,
+}
+
+impl<'a> Socket<'a> {
+    /// Replaces a socket that a killed gateway left behind, and nothing else.
+    fn bind(path: &'a Path) -> Result<Self> {
+        let listener = match UnixListener::bind(path) {
+            Err(error) if error.kind() == AddrInUse => {
+                let is_socket = fs::symlink_metadata(path)?.file_type().is_socket();
+                let is_dead = |error: io::Error| error.kind() == ConnectionRefused;
+                if !(is_socket && mio::net::UnixStream::connect(path).is_err_and(is_dead)) {
+                    bail!("it is in use; stop its server, or choose another path");
+                }
+                fs::remove_file(path)?;
+                UnixListener::bind(path)?
+            }
+            bound => bound?,
+        };
+        Ok(Self { listener, path })
+    }
+}
+
+impl Drop for Socket<'_> {
+    fn drop(&mut self) {
+        let _ = fs::remove_file(self.path);
+    }
+}
+
+/// The error for a client that breaks the protocol, which costs it the connection.
+fn violation(what: &str) -> io::Error {
+    io::Error::new(io::ErrorKind::InvalidData, what)
+}

@@ -1,0 +1,169 @@
+//! A storage node. One thread runs verbring and never touches a file; workers do, straight to and
+//! from the pool's buffers.
+
+mod replica;
+mod store;
+mod workers;
+
+use crate::events::{EventLoop, WAKE};
+use crate::protocol::{Fault, HELLO, Header, MAX_DATA, Verb};
+use anyhow::{Context, Result};
+use replica::Replica;
+use std::collections::{HashMap, VecDeque};
+use std::os::fd::AsFd;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+use store::Store;
+use verbring::{Buf, Client, Completion, Config, Connection, ErrorKind, Event, Mode, Op};
+use verbring::{Request, Ring};
+use workers::{Answer, Job, Workers};
+use zerocopy::{IntoBytes, TryFromBytes};
+
+const RING_DEPTH: usize = 1024;
+/// Unanswered calls past which more are refused. Gateways limit the calls that they wait for, so
+/// only storage that hangs while they give up and try again gets this far.
+const MAX_BACKLOG: usize = 16_384;
+/// Completions taken before the workers' answers get their turn.
+const BATCH: usize = 256;
+/// Holds the report of a disk with the most nodes several times over.
+const REPORT_ROOM: usize = 4096;
+/// How long calls under way get after a stop signal.
+const STOP_TIME: Duration = Duration::from_secs(2);
+
+/// The `user_data` of the operations whose failure or end matters.
+const SERVING: u64 = 1;
+const STOPPING: u64 = 2;
+
+/// Serves `dir` until SIGINT or SIGTERM; `ready` is told the addresses once they are up.
+pub fn serve(listen: &str, dir: &Path, ready: impl FnOnce(&str)) -> Result<()> {
+    let store = Store::open(dir).with_context(|| format!("cannot use the directory {dir:?}"))?;
+    let mut ring = Client::attach(Mode::Embedded, config())?.ring()?;
+    let mut events = EventLoop::new(ring.as_fd())?;
+    let workers = Workers::start(store, mio::Waker::new(events.registry(), WAKE)?)?;
+    ring.submit(Op::listen(listen).user_data(SERVING))?;
+    if let Event::Listening(addresses) = ring.wait()?.result? {
+        ready(&addresses);
+    }
+    ring.submit(Op::receive().user_data(SERVING))?;
+
+    let (gateways, starved, answers) = Default::default();
+    let mut node = Node { ring, workers, gateways, starved, answers, backlog: 0 };
+    let mut stopping = false;
+    loop {
+        for _ in 0..BATCH {
+            let Some(completion) = node.ring.complete() else { break };
+            match (completion.user_data, &completion.result) {
+                (STOPPING, _) => return Ok(()),
+                (SERVING, Err(error)) if !completion.more && !stopping => Err(error.clone())?,
+                _ => node.handle(completion),
+            }
+        }
+        node.send_answers()?;
+        node.feed_starved()?;
+        let timeout = if node.ring.arm() { None } else { Some(Duration::ZERO) };
+        if events.wait(timeout)? && !std::mem::replace(&mut stopping, true) {
+            node.ring.submit(Op::shutdown().timeout(STOP_TIME).user_data(STOPPING))?;
+        }
+    }
+}
+
+fn config() -> Config {
+    let mut config = Config::default();
+    config.name = "blockstore node".into();
+    config.max_message = MAX_DATA as usize;
+    (config.max_rings, config.ring_depth) = (1, RING_DEPTH);
+    (config.send_bytes, config.receive_bytes) = (24 << 20, 24 << 20);
+    config.small_buffers = 1024;
+    config
+}
+
+struct Node {
+    ring: Ring,
+    workers: Workers,
+    /// Each connection, and the disk that it has claimed.
+    gateways: HashMap<Connection, Option<Arc<Replica>>>,
+    /// Jobs that wait for a buffer to answer in.
+    starved: VecDeque<Job>,
+    /// Replies that wait for a slot of the ring.
+    answers: VecDeque<Answer>,
+    /// Calls taken and not yet answered.
+    backlog: usize,
+}
+
+impl Node {
+    fn handle(&mut self, completion: Completion) {
+        let Completion { connection, header, body, .. } = completion;
+        match completion.result {
+            Ok(Event::Incoming) => {
+                let verdict = if *header == *HELLO { Op::accept } else { Op::reject };
+                if let Err(refused) = self.ring.push(verdict(connection).header(HELLO)) {
+                    tracing::warn!("cannot answer a gateway's connect: {refused}");
+                }
+            }
+            Ok(Event::Connected) => drop(self.gateways.entry(connection).or_default()),
+            Ok(Event::Disconnected(_)) => drop(self.gateways.remove(&connection)),
+            Ok(Event::Request(request)) => {
+                self.backlog += 1;
+                if let Err(fault) = self.take_call(request, &header, body) {
+                    self.answers.push_back(Answer { request, result: Err(fault), claimed: None });
+                }
+            }
+            // A reply has left, or its gateway has. Either way its buffer goes home here.
+            _ => {}
+        }
+    }
+
+    fn take_call(
+        &mut self,
+        request: Request,
+        header: &[u8],
+        body: Option<Buf>,
+    ) -> Result<(), Fault> {
+        let header = Header::try_read_from_bytes(header).map_err(|_| Fault::Invalid)?;
+        let replica = self.gateways.entry(request.connection()).or_default().clone();
+        let (offset, len) = (header.offset.get(), header.len.get().into());
+        let job = Job { request, header, replica, body, reply: None };
+        match header.verb {
+            _ if header.verb.cut(offset, len) != len => return Err(Fault::Invalid),
+            Verb::Control => self.starved.push_back(job),
+            _ if self.backlog > MAX_BACKLOG => return Err(Fault::Unavailable),
+            Verb::Read => self.starved.push_back(job),
+            _ => self.workers.give(job),
+        }
+        Ok(())
+    }
+
+    /// An exhausted pool is back-pressure: the rest wait until replies have left.
+    fn feed_starved(&mut self) -> Result<()> {
+        while let Some(Job { header, .. }) = self.starved.front() {
+            let len =
+                if header.verb == Verb::Read { header.len.get() as usize } else { REPORT_ROOM };
+            let reply = match self.ring.pool().alloc_reply(len) {
+                Err(error) if error.kind() == ErrorKind::Exhausted => break,
+                reply => Some(reply?),
+            };
+            if let Some(job) = self.starved.pop_front() {
+                self.workers.give(Job { reply, ..job });
+            }
+        }
+        Ok(())
+    }
+
+    fn send_answers(&mut self) -> Result<()> {
+        self.answers.extend(self.workers.answers());
+        while self.ring.in_flight() < RING_DEPTH
+            && let Some(Answer { request, result, claimed }) = self.answers.pop_front()
+        {
+            self.backlog -= 1;
+            if claimed.is_some() {
+                self.gateways.entry(request.connection()).and_modify(|disk| *disk = claimed);
+            }
+            match result {
+                Ok(body) => self.ring.push(Op::reply(request).body(body))?,
+                Err(fault) => self.ring.push(Op::reply(request).header(fault.as_bytes()))?,
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,103 @@
+//! The threads that may block on storage.
+//!
+//! All calls for one object go to one thread, in order. So a write that storage holds up is not
+//! overtaken by a newer one, and direct and buffered I/O never meet in a file.
+
+use super::replica::Replica;
+use super::store::Store;
+use crate::protocol::{Fault, Header, Verb};
+use crate::record::OBJECT;
+use std::sync::Arc;
+use std::sync::mpsc::{self, Receiver, Sender};
+use std::{io, thread};
+use verbring::{Buf, Request};
+
+/// How many objects can be at the storage at once.
+const OBJECT_THREADS: u64 = 16;
+
+pub(super) struct Job {
+    pub request: Request,
+    pub header: Header,
+    pub replica: Option<Arc<Replica>>,
+    pub body: Option<Buf>,
+    /// The buffer to answer in, if the verb has an answer.
+    pub reply: Option<Buf>,
+}
+
+pub(super) struct Answer {
+    pub request: Request,
+    pub result: Result<Option<Buf>, Fault>,
+    /// The disk that the call's connection serves from now on.
+    pub claimed: Option<Arc<Replica>>,
+}
+
+pub(super) struct Workers {
+    objects: Vec<Sender<Job>>,
+    /// One thread, so that a flush never returns while an earlier one still has its objects.
+    flusher: Sender<Job>,
+    controller: Sender<Job>,
+    answers: Receiver<Answer>,
+}
+
+impl Workers {
+    pub(super) fn start(mut store: Store, waker: mio::Waker) -> io::Result<Self> {
+        let (outbox, answers) = mpsc::channel();
+        let waker = Arc::new(waker);
+        let spawn = |name: &str, mut work: Box<dyn FnMut(Job) -> Answer + Send>| {
+            let (sender, jobs) = mpsc::channel();
+            let (outbox, waker) = (outbox.clone(), Arc::clone(&waker));
+            let run = move || {
+                for job in jobs {
+                    if outbox.send(work(job)).is_ok() {
+                        waker.wake().expect("an eventfd can be written");
+                    }
+                }
+            };
+            thread::Builder::new().name(name.into()).spawn(run).map(|_| sender)
+        };
+        let objects = (0..OBJECT_THREADS).map(|_| spawn("objects", Box::new(transfer)));
+        Ok(Self {
+            objects: objects.collect::<io::Result<_>>()?,
+            flusher: spawn("flusher", Box::new(transfer))?,
+            controller: spawn("controller", Box::new(move |job| control(&mut store, job)))?,
+            answers,
+        })
+    }
+
+    pub(super) fn give(&self, job: Job) {
+        let worker = match job.header.verb {
+            Verb::Control => &self.controller,
+            Verb::Flush => &self.flusher,
+            _ => &self.objects[(job.header.offset.get() / OBJECT % OBJECT_THREADS) as usize],
+        };
+        worker.send(job).expect("workers outlive the loop");
+    }
+
+    pub(super) fn answers(&self) -> impl Iterator<Item = Answer> {
+        self.answers.try_iter()
+    }
+}
+
+fn transfer(mut job: Job) -> Answer {
+    let body = job.body.as_deref().unwrap_or_default();
+    let reply = job.reply.as_deref_mut().unwrap_or_default();
+    let done = job.replica.ok_or(Fault::Invalid).and_then(|it| it.apply(&job.header, body, reply));
+    Answer { request: job.request, result: done.map(|()| job.reply), claimed: None }
+}
+
+fn control(store: &mut Store, job: Job) -> Answer {
+    let mut claimed = None;
+    let answer = || {
+        let control = serde_json::from_slice(job.body.as_deref().unwrap_or_default());
+        let report;
+        (report, claimed) = store.control(control.map_err(|_| Fault::Invalid)?, &job.header)?;
+        let mut reply = job.reply.ok_or(Fault::Invalid)?;
+        let mut json = io::Cursor::new(&mut *reply);
+        serde_json::to_writer(&mut json, &report).map_err(|_| Fault::Invalid)?;
+        let len = json.position() as usize;
+        reply.truncate(len);
+        Ok(Some(reply))
+    };
+    let result = answer();
+    Answer { request: job.request, result, claimed }
+}

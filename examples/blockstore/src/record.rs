@@ -1,0 +1,90 @@
+//! What describes a disk, and which nodes hold each of its objects. Both are stored formats.
+
+use anyhow::{Result, ensure};
+use serde::{Deserialize, Serialize};
+use std::hash::{BuildHasher, RandomState};
+
+/// A disk is cut into objects of this many bytes.
+pub const OBJECT: u64 = 4 << 20;
+
+const MAX_NAME: usize = 128;
+
+/// What never changes about a disk.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Layout {
+    /// In bytes.
+    pub size: u64,
+    /// How many nodes hold each object.
+    pub copies: usize,
+    /// The nodes' ids, in ascending order. Their addresses are free to change.
+    pub nodes: Vec<u64>,
+    /// Makes each disk spread over the nodes in its own way.
+    pub seed: u64,
+}
+
+/// What every node of a disk stores about it.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Record {
+    /// The same on every node.
+    #[serde(flatten)]
+    pub layout: Layout,
+    /// That of the last gateway to claim the disk; 0 while the disk is being created.
+    pub epoch: u64,
+}
+
+impl Layout {
+    /// The places in `nodes` of an object's replicas, best first. This is rendezvous hashing, the
+    /// consistent hashing that needs no ring: an object lives on the nodes that score highest.
+    pub fn replicas(&self, object: u64) -> Vec<usize> {
+        let key = mix(self.seed ^ object);
+        let mut places: Vec<usize> = (0..self.nodes.len()).collect();
+        places.sort_by_key(|&place| std::cmp::Reverse(mix(key ^ self.nodes[place])));
+        places.truncate(self.copies);
+        places
+    }
+}
+
+/// The finaliser of SplitMix64.
+fn mix(mut word: u64) -> u64 {
+    word = (word ^ (word >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+    word = (word ^ (word >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
+    word ^ (word >> 31)
+}
+
+/// A random number that survives JSON readers that keep numbers as doubles.
+pub(crate) fn random_id() -> u64 {
+    RandomState::new().hash_one(()) >> 11
+}
+
+/// A name becomes a folder on every node, so it must be one plain path component.
+pub(crate) fn check_name(name: &str) -> Result<()> {
+    let is_plain = |byte: u8| byte.is_ascii_alphanumeric() || b"._-".contains(&byte);
+    ensure!(
+        (1..=MAX_NAME).contains(&name.len())
+            && name.bytes().all(is_plain)
+            && !name.starts_with('.'),
+        "{name:?} cannot name a disk; use 1 to {MAX_NAME} ASCII letters, digits, '.', '_' and \
+         '-', and do not start with '.'"
+    );
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn objects_spread_evenly_and_a_further_node_only_takes_its_share() {
+        let four = Layout { size: 0, copies: 2, nodes: vec![1, 2, 3, 4], seed: 7 };
+        let five = Layout { nodes: vec![1, 2, 3, 4, 5], ..four.clone() };
+        let mut held = [0; 5];
+        for object in 0..10_000 {
+            let before = four.replicas(object);
+            for place in five.replicas(object) {
+                assert!(place == 4 || before.contains(&place));
+                held[place] += 1;
+            }
+        }
+        assert!(held.iter().all(|count| (3800..4200).contains(count)), "{held:?}");
+    }
+}

@@ -1,0 +1,198 @@
+//! Nodes that are killed, frozen or emptied under a running gateway.
+
+use crate::client::*;
+use crate::cluster::{Cluster, Link, assert_refused, eventually};
+use crate::{MIB, OBJECT, noise};
+use rustix::process::Signal;
+use std::collections::HashMap;
+use std::fs;
+
+const OBJECTS: u64 = 32;
+const DISK: &str = "--size 128M --timeout 3s";
+
+/// One block in each object, some small enough to travel in a frame and some not.
+fn block(object: u64, version: u64) -> Vec<u8> {
+    noise(object << 32 | version, [4096, 20_000][object as usize % 2])
+}
+
+/// Keeps what each block may hold: the last acknowledged version, or a later one that failed.
+struct Load {
+    nbd: Nbd,
+    version: u64,
+    possible: Vec<Vec<u64>>,
+}
+
+impl Load {
+    fn start(nbd: Nbd) -> Self {
+        let mut load = Self { nbd, version: 0, possible: vec![Vec::new(); OBJECTS as usize] };
+        assert!(load.round(|| ()).is_empty());
+        load
+    }
+
+    /// Writes and reads every block at once, with `fault` halfway. Every read must succeed.
+    /// Returns the objects whose writes failed.
+    fn round(&mut self, fault: impl FnOnce()) -> Vec<u64> {
+        self.version += 1;
+        let (mut fault, mut writes, mut failed) = (Some(fault), HashMap::new(), Vec::new());
+        for object in 0..OBJECTS {
+            fault.take_if(|_| object == OBJECTS / 2).into_iter().for_each(|fault| fault());
+            let data = block(object, self.version);
+            writes.insert(self.nbd.send_write(0, object * OBJECT, &data), object);
+            self.nbd.send(READ, 0, object * OBJECT + MIB, 512);
+        }
+        for _ in 0..2 * OBJECTS {
+            let (cookie, reply) = self.nbd.receive();
+            let Some(&object) = writes.get(&cookie) else {
+                assert_eq!(reply, Ok(vec![0; 512]));
+                continue;
+            };
+            match reply {
+                Ok(_) => self.possible[object as usize].clear(),
+                Err(EIO) => failed.push(object),
+                Err(error) => panic!("error {error}"),
+            }
+            self.possible[object as usize].push(self.version);
+        }
+        failed
+    }
+
+    fn verify(&mut self) {
+        for (object, versions) in (0..).zip(&self.possible) {
+            let found = self.nbd.read(object * OBJECT, block(object, 0).len() as u64).unwrap();
+            assert!(versions.iter().any(|&it| found == block(object, it)), "object {object}");
+        }
+    }
+}
+
+fn survives(link: Link, signal: Signal) {
+    let mut cluster = Cluster::in_memory(link, 3);
+    let disk = format!("--copies 2 {DISK}");
+    let mut load = Load::start(cluster.open(&disk));
+    let on_node: Vec<u64> =
+        (0..OBJECTS).filter(|&it| cluster.object_file(0, it).exists()).collect();
+
+    let mut failed = load.round(|| cluster.signal(0, signal));
+    assert!(failed.iter().all(|object| on_node.contains(object)));
+    load.verify();
+    failed = load.round(|| ());
+    failed.sort_unstable();
+    assert_eq!(failed, on_node, "just the writes that need the node fail");
+    assert_eq!(load.nbd.flush(), Err(EIO));
+
+    match signal {
+        Signal::STOP => cluster.signal(0, Signal::CONT),
+        _ => cluster.restart_node(0, &[]).unwrap(),
+    }
+    eventually("writes to work again", || load.round(|| ()).is_empty());
+    load.nbd.flush().unwrap();
+
+    assert!(load.round(|| ()).is_empty());
+    cluster.kill_all();
+    cluster.start_nodes();
+    load.nbd = cluster.open(&disk);
+    load.verify();
+    // The node that was away has it all, too.
+    cluster.nodes[1] = None;
+    load.verify();
+}
+
+#[test]
+fn a_node_is_killed_under_load_over_shm() {
+    survives(Link::Shm, Signal::KILL);
+}
+
+#[test]
+fn a_node_is_killed_under_load_over_tcp() {
+    survives(Link::Tcp, Signal::KILL);
+}
+
+#[test]
+fn a_node_is_frozen_under_load_over_shm() {
+    survives(Link::Shm, Signal::STOP);
+}
+
+#[test]
+fn a_node_is_frozen_under_load_over_tcp() {
+    survives(Link::Tcp, Signal::STOP);
+}
+
+#[test]
+fn a_write_that_was_frozen_in_flight_never_undoes_a_later_one() {
+    for link in [Link::Shm, Link::Tcp] {
+        let mut cluster = Cluster::in_memory(link, 3);
+        let mut nbd = cluster.open("--size 8M --timeout 2s");
+        cluster.signal(0, Signal::STOP);
+        nbd.send_write(0, 0, &noise(1, MIB));
+        nbd.send_write(0, OBJECT, b"old");
+        nbd.assert_holds(2 * MIB, &[0]);
+        assert_eq!([nbd.receive().1, nbd.receive().1], [Err(EIO), Err(EIO)]);
+
+        // The node wakes to find the old and the new together.
+        nbd.send_write(0, 0, b"new");
+        cluster.signal(0, Signal::CONT);
+        let _ = nbd.answer();
+        for offset in [0, OBJECT] {
+            eventually("a write to work", || nbd.write(offset, b"new").is_ok());
+        }
+        cluster.gateway.take().unwrap().stop_cleanly();
+        for (node, object) in (0..3).flat_map(|node| [(node, 0), (node, 1)]) {
+            cluster.nodes[node].take().into_iter().for_each(|node| node.stop_cleanly());
+            assert!(fs::read(cluster.object_file(node, object)).unwrap().starts_with(b"new"));
+        }
+    }
+}
+
+#[test]
+fn a_failed_write_that_a_replica_missed_does_not_come_and_go() {
+    let mut cluster = Cluster::in_memory(Link::Tcp, 2);
+    let mut nbd = cluster.open(&format!("--copies 2 {DISK}"));
+    let offsets = || (0..OBJECTS).map(|object| object * OBJECT);
+    offsets().for_each(|offset| nbd.write(offset, b"old").unwrap());
+    cluster.signal(0, Signal::STOP);
+    offsets().for_each(|offset| _ = nbd.send_write(0, offset, b"new"));
+    offsets().for_each(|_| assert_eq!(nbd.receive().1, Err(EIO)));
+    offsets().for_each(|offset| nbd.assert_holds(offset, b"new"));
+
+    cluster.restart_node(0, &[]).unwrap();
+    cluster.await_log("is back");
+    assert_eq!(fs::read(cluster.object_file(0, 0)).unwrap(), b"old");
+    offsets().for_each(|offset| nbd.assert_holds(offset, b"new"));
+    nbd.write(0, b"end").unwrap();
+    assert_eq!(fs::read(cluster.object_file(0, 0)).unwrap(), b"end");
+}
+
+#[test]
+fn a_directory_emptied_under_a_running_gateway_is_never_read_as_zeros() {
+    for restarts in [false, true] {
+        let mut cluster = Cluster::in_memory(Link::Shm, 2);
+        let disk = format!("--copies 2 {DISK}");
+        let mut load = Load::start(cluster.open(&disk));
+        cluster.empty(0);
+        if restarts {
+            cluster.restart_node(0, &[]).unwrap();
+            cluster.await_log("emptied");
+        }
+        load.verify();
+        cluster.await_log("emptied");
+        assert_eq!(load.nbd.write(0, b"x"), Err(EIO));
+        cluster.nodes[1] = None;
+        assert_eq!(load.nbd.read(0, 1), Err(EIO));
+
+        cluster.gateway = None;
+        cluster.start_nodes();
+        assert_refused(cluster.try_gateway(&disk), "emptied");
+    }
+}
+
+#[test]
+fn a_node_that_returns_with_an_old_directory_is_not_used() {
+    let mut cluster = Cluster::in_memory(Link::Shm, 1);
+    let record = cluster.dir(0).join("disks/test/disk.json");
+    cluster.open("--copies 1 --size 1M");
+    let backup = fs::read(&record).unwrap();
+    let mut nbd = cluster.open("--copies 1 --size 1M");
+    fs::write(&record, backup).unwrap();
+    cluster.restart_node(0, &[]).unwrap();
+    cluster.await_log("emptied or replaced");
+    assert_eq!(nbd.read(0, 1), Err(EIO));
+}

@@ -1,0 +1,99 @@
+//! What the commands refuse, and what they allow.
+
+use crate::client::{EIO, Nbd};
+use crate::cluster::{Cluster, Link, Process, assert_refused};
+use std::fs;
+
+#[test]
+fn a_disk_opens_only_as_it_was_created() {
+    let mut cluster = Cluster::in_memory(Link::Shm, 4);
+    let [a, b, c, stranger] = cluster.addresses.clone().try_into().unwrap();
+    let disk = |size, copies, nodes: &[&str]| {
+        format!("--size {size} --copies {copies} --nodes {}", nodes.join(","))
+    };
+    let original = disk("8M", 2, &[&a, &b, &c]);
+    assert_refused(cluster.try_gateway(&format!("{original} --existing")), "no node has it");
+    cluster.open(&original).write(0, b"kept").unwrap();
+    cluster.gateway = None;
+    for (flags, why) in [
+        (disk("9M", 2, &[&a, &b, &c]), "pass --size 8388608"),
+        (disk("8M", 3, &[&a, &b, &c]), "pass --copies 2"),
+        (disk("8M", 2, &[&a, &b]), "lives on 3 nodes"),
+        (disk("8M", 2, &[&a, &b, &stranger]), "not one of the disk's nodes"),
+        (disk("8M", 2, &[&a, &b, &c, &stranger]), "not one of the disk's nodes"),
+        (disk("8M", 2, &[&a, &b, &b]), "the same node"),
+        (disk("8M", 2, &[&a, &b, &format!("{c}-absent")]), "nobody is listening"),
+        (disk("8M", 4, &[&a, &b, &c]), "between 1 and 3"),
+        (disk("0", 2, &[&a, &b, &c]), "cannot have 0 bytes"),
+        (disk("8M", 2, &[&*a; 33]), "at most 32"),
+    ] {
+        assert_refused(cluster.try_gateway(&flags), why);
+    }
+
+    // Nodes are known by their directories, so they may move and be listed in any order.
+    cluster.addresses[0] = "tcp://127.0.0.1:0".into();
+    cluster.restart_node(0, &[]).unwrap();
+    let moved = disk("8M", 2, &[&c, &cluster.addresses[0], &b]);
+    cluster.open(&moved).assert_holds(0, b"kept");
+
+    cluster.gateway = None;
+    cluster.empty(1);
+    cluster.restart_node(1, &[]).unwrap();
+    assert_refused(cluster.try_gateway(&moved), "emptied");
+}
+
+#[test]
+fn a_creation_that_was_cut_short_is_done_again() {
+    let mut cluster = Cluster::in_memory(Link::Shm, 3);
+    let folder = cluster.dir(1).join("disks/test");
+    fs::create_dir_all(&folder).unwrap();
+    let record = r#"{"size":1,"copies":1,"nodes":[1],"seed":1,"epoch":0}"#;
+    fs::write(folder.join("disk.json"), record).unwrap();
+    cluster.open("--size 1M").write(0, b"works").unwrap();
+}
+
+#[test]
+fn a_name_is_one_plain_word() {
+    let cluster = Cluster::in_memory(Link::Shm, 1);
+    for name in ["../out", "/abs", "..", ".", "", "a/b", "\x1b[2J\n", &"n".repeat(129)] {
+        let flags = format!("--copies 1 --size 1M --disk {name}");
+        assert_refused(cluster.try_gateway(&flags), "cannot name a disk");
+    }
+    assert!(!cluster.dir(0).join("disks").exists());
+}
+
+#[test]
+fn a_node_takes_only_a_directory_that_is_its_to_take() {
+    let mut cluster = Cluster::in_memory(Link::Shm, 1);
+    let dir = cluster.dir(0);
+    let twin = format!("{}-twin", cluster.addresses[0]);
+    let arguments = ["node", "--listen", &twin, "--dir", dir.to_str().unwrap()];
+    assert_refused(Process::start(&[], &arguments, &cluster.path("twin.log")), "another node");
+    for (identity, why) in [(r#"{"format":2}"#, "format 2"), ("{", "cannot be read")] {
+        fs::write(dir.join("node.json"), identity).unwrap();
+        assert_refused(cluster.restart_node(0, &[]), why);
+    }
+    fs::rename(dir.join("node.json"), dir.join("letter.txt")).unwrap();
+    assert_refused(cluster.restart_node(0, &[]), "name an empty directory");
+}
+
+#[test]
+fn a_second_gateway_deposes_the_first_unless_it_wants_the_same_socket() {
+    let mut cluster = Cluster::in_memory(Link::Shm, 3);
+    let mut first = cluster.open("--size 1M");
+    let file = cluster.path("precious");
+    fs::write(&file, "kept").unwrap();
+    for path in [cluster.path("nbd"), file.clone()] {
+        let flags = format!("--size 1M --socket {}", path.display());
+        assert_refused(cluster.try_gateway(&flags), "in use");
+    }
+    assert_eq!(fs::read(file).unwrap(), b"kept");
+    first.write(0, b"first").unwrap();
+
+    let socket = cluster.path("other");
+    let _gateway =
+        cluster.try_gateway(&format!("--size 1M --socket {}", socket.display())).unwrap();
+    assert_eq!(first.write(0, b"stale"), Err(EIO));
+    assert_eq!(first.read(0, 5), Err(EIO));
+    Nbd::open(&socket).assert_holds(0, b"first");
+}
