@@ -34,6 +34,7 @@ mod numbered;
 mod api;
 mod config;
 mod control;
+mod daemon;
 mod error;
 mod info;
 mod layout;
@@ -53,6 +54,7 @@ pub use api::{
     Part, Pool, Refused, Region, RegionHandle, Request, Rights, Ring, SharedBuf, Tally, Timing,
 };
 pub use config::{Bulk, Config, ContextConfig, Idle};
+pub use daemon::{Daemon, DaemonConfig};
 pub use error::{Error, ErrorKind, Outcome, Result};
 pub use info::{BulkPath, ConnectionInfo, Transport};
 pub use layout::{Header, MAX_PARTS};

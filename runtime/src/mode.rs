@@ -4,6 +4,7 @@ use crate::api::Client;
 use crate::config::{Config, ContextConfig};
 use crate::error::Result;
 use crate::reactor::{Context, Runtime};
+use std::path::PathBuf;
 
 /// Who drives a client's reactor. The application's code is the same in every mode.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -16,6 +17,9 @@ pub enum Mode {
     /// latency. One of them must do so well within `Config::keepalive`, and it is cheapest if
     /// they all belong to one thread. To drive several clients by hand, make a [`Context`].
     Embedded,
+    /// The [`Daemon`](crate::Daemon) that listens at this socket. If it dies, operations fail
+    /// with `Detached`, and the application can attach again.
+    Daemon(PathBuf),
 }
 
 impl Client {
@@ -26,6 +30,7 @@ impl Client {
         match mode {
             Mode::Thread => Runtime::start(context)?.into_client(config),
             Mode::Embedded => Context::new(context)?.into_client(config),
+            Mode::Daemon(socket) => crate::daemon::attach(&socket, config),
         }
     }
 }

@@ -45,6 +45,8 @@ pub struct ClientStats {
     pub name: String,
     /// The user that it runs as.
     pub user: u32,
+    /// The id of its process, if it is a daemon's client and in the daemon's PID namespace.
+    pub process: Option<u32>,
     /// What it draws from the memory budget, in bytes.
     pub footprint: u64,
     /// Operations taken from its rings.

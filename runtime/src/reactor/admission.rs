@@ -14,11 +14,12 @@ use crate::protocol::{Ledger, Session};
 use crate::stats::{ReactorStats, Stats};
 use crate::sys::{Bell, Clock, Poller, cpu};
 use rustix::process::{Resource, geteuid, getrlimit};
+use std::convert::Infallible;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU64, AtomicUsize};
-use std::sync::mpsc::{Receiver, channel};
+use std::sync::mpsc::{Receiver, Sender, channel};
 use std::time::Duration;
 
 /// Fds for the runtime's own use, and a few for the application's.
@@ -62,6 +63,7 @@ pub(super) struct Share {
     pub bytes: usize,
     budget: Arc<Budget>,
     _count: Arc<()>,
+    _departure: Sender<Infallible>,
 }
 
 impl Drop for Share {
@@ -76,6 +78,8 @@ pub(crate) struct Admission {
     /// The control segment's and the pool's, sealed, for a client in another process.
     pub memfds: Option<[OwnedFd; 2]>,
     pub port: Port,
+    /// Hung up once the client is detached and its share of the budget is back.
+    pub departure: Receiver<Infallible>,
 }
 
 /// The way in to one reactor.
@@ -113,7 +117,8 @@ impl Door {
     pub(crate) fn admit(&self, config: Config, stranger: Option<u32>) -> Result<Admission> {
         config.check()?;
         check_fd_limit(&config)?;
-        let share = self.draw(config.footprint())?;
+        let (leaving, departure) = channel();
+        let share = self.draw(config.footprint(), leaving)?;
         let geometry = Geometry::new(&config);
         let numa_node = cpu::numa_node(self.cpu.unwrap_or_else(rustix::thread::sched_getcpu));
         let place = Placement { huge_pages: config.huge_pages, numa_node };
@@ -153,12 +158,16 @@ impl Door {
         self.control.send(Request::AddMember(Arc::clone(&member)));
         self.inbox.send(Mail::Attach(Box::new(attachment)));
         let port = Port { inbox: Arc::clone(&self.inbox), member };
-        Ok(Admission { attached: Attached { config, segment, pool, bells }, memfds, port })
+        Ok(Admission {
+            attached: Attached { config, segment, pool, bells },
+            memfds,
+            port,
+            departure,
+        })
     }
 
-    fn draw(&self, bytes: usize) -> Result<Share> {
-        let system = rustix::system::sysinfo();
-        let physical = system.totalram as usize * system.mem_unit as usize;
+    fn draw(&self, bytes: usize, leaving: Sender<Infallible>) -> Result<Share> {
+        let physical = crate::sys::physical_memory();
         let draw = |left: usize| left.checked_sub(bytes).filter(|_| bytes <= physical);
         self.budget.left.fetch_update(Relaxed, Relaxed, draw).map_err(|left| {
             let detail = format!(
@@ -169,7 +178,12 @@ impl Door {
             );
             Error::new(ErrorKind::LimitReached, detail)
         })?;
-        Ok(Share { bytes, budget: Arc::clone(&self.budget), _count: Arc::clone(&self.clients) })
+        Ok(Share {
+            bytes,
+            budget: Arc::clone(&self.budget),
+            _count: Arc::clone(&self.clients),
+            _departure: leaving,
+        })
     }
 }
 
@@ -205,8 +219,12 @@ pub(crate) struct Port {
 }
 
 impl Port {
+    pub(crate) fn id(&self) -> u64 {
+        self.member.tenant.id
+    }
+
     pub(super) fn ask_for_stats(&self) -> Receiver<ReactorStats> {
-        ask_for_stats(&self.inbox, Some(self.member.tenant.id))
+        ask_for_stats(&self.inbox, Some(self.id()))
     }
 }
 

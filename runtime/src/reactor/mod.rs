@@ -10,5 +10,6 @@ mod runtime;
 mod stop;
 mod usage;
 
+pub(crate) use admission::{Admission, Port};
 pub use context::{Context, ContextHandle};
 pub use runtime::Runtime;

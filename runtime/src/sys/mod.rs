@@ -18,3 +18,9 @@ pub(crate) use poller::{Poller, Waker, wait_readable};
 pub(crate) fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
 }
+
+/// The host's memory, in bytes.
+pub(crate) fn physical_memory() -> usize {
+    let system = rustix::system::sysinfo();
+    system.totalram as usize * system.mem_unit as usize
+}

@@ -10,8 +10,9 @@ use crate::info::{BulkPath, ConnectionInfo, Transport};
 use crate::link::setup::{NewLink, Refusal, Target, Tenant};
 use crate::link::socket::{Greeted, SocketLink, greet, new_socket};
 use crate::memory::{MAX_ADDED, Mapping, Placement};
+use crate::sys::unix::Peer;
 use rustix::io::Errno;
-use rustix::net::{self, AddressFamily, SocketAddrUnix, UCred, sockopt};
+use rustix::net::{self, AddressFamily, SocketAddrUnix};
 use rustix::process::geteuid;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::{Arc, Weak};
@@ -28,19 +29,14 @@ fn socket_address(target: &Target) -> Result<SocketAddrUnix> {
         .map_err(|cause| Error::system("name the socket", cause))
 }
 
-fn credentials(socket: impl AsFd) -> Result<UCred> {
-    sockopt::socket_peercred(socket).map_err(|cause| Error::system("identify the peer", cause))
-}
-
-fn pool_for<'a>(peer: &UCred, tenant: &'a Tenant) -> Option<BorrowedFd<'a>> {
-    tenant.readable_pool.as_ref().filter(|_| peer.uid == geteuid()).map(AsFd::as_fd)
+fn pool_for<'a>(peer: &Peer, tenant: &'a Tenant) -> Option<BorrowedFd<'a>> {
+    tenant.readable_pool.as_ref().filter(|_| peer.user == geteuid().as_raw()).map(AsFd::as_fd)
 }
 
 /// A daemon says which user it acts for, and is believed if it is root or this process's user.
-fn admit(peer: &Greeted, tenant: &Tenant) -> Result<UCred> {
-    let process = credentials(&peer.socket)?;
-    let is_believed = process.uid == geteuid() || process.uid.is_root();
-    let user = if is_believed { peer.user } else { process.uid.as_raw() };
+fn admit(peer: &Greeted, tenant: &Tenant) -> Result<Peer> {
+    let process = Peer::of(peer.socket.as_fd())?;
+    let user = if process.is_trusted() { peer.user } else { process.user };
     if user == tenant.user || tenant.config.shm_any_user {
         Ok(process)
     } else {
@@ -74,18 +70,18 @@ impl Shm {
     fn link(
         &mut self,
         peer: Greeted,
-        process: UCred,
+        process: Peer,
         lanes: Mapping,
         has_dialled: bool,
         tenant: &Tenant,
     ) -> (NewLink, ConnectionInfo) {
         let peer_pool =
-            peer.fds.get(usize::from(!has_dialled)).filter(|_| process.uid == geteuid());
+            peer.fds.get(usize::from(!has_dialled)).filter(|_| process.user == geteuid().as_raw());
         let peer_pool = peer_pool.and_then(|fd| self.map_pool(fd));
         let pool_start = pool_for(&process, tenant).map(|_| tenant.pool.as_ptr().addr());
         let path = if pool_start.is_some() { BulkPath::SharedPool } else { BulkPath::Fragments };
         let link = ShmLink::new(lanes, has_dialled, peer.socket.into(), pool_start, peer_pool);
-        let name = format!("pid {}", process.pid.as_raw_pid());
+        let name = format!("pid {}", process.process.unwrap_or(0));
         (NewLink::Shm(Box::new(link)), ConnectionInfo::new(Transport::Shm, name, path))
     }
 }
@@ -116,7 +112,7 @@ impl SocketLink for Shm {
         let (lanes, fd) = Mapping::create("verbring-shm", FOOTPRINT, place)?;
         Mapping::seal(fd.as_fd(), false)?;
         let fds: Vec<_> =
-            [fd.as_fd()].into_iter().chain(pool_for(&credentials(socket)?, tenant)).collect();
+            [fd.as_fd()].into_iter().chain(pool_for(&Peer::of(socket)?, tenant)).collect();
         greet(socket, None, tenant.user, &fds).map(|()| lanes)
     }
 

@@ -253,6 +253,7 @@ impl Attachment {
             id: tenant.id,
             name: tenant.config.name.clone(),
             user: tenant.user,
+            process: None,
             footprint: self.share.bytes as u64,
             submitted: ops.started,
             in_flight: ops.all().filter(|&index| ops[index].stage != Stage::Free).count() as u64,

@@ -1,0 +1,154 @@
+//! The application's side of the daemon's socket.
+
+use super::channel::Channel;
+use super::listener::socket_for;
+use super::message::{Answer, MAX_ANSWER, Request};
+use super::{about, spawn};
+use crate::api::{Attached, Client, Host};
+use crate::config::Config;
+use crate::error::{Error, ErrorKind, Result};
+use crate::layout::{Geometry, Segment};
+use crate::memory::{MAX_ADDED, Mapping, MemoryId};
+use crate::stats::Stats;
+use crate::sys::{Bell, lock};
+use rustix::event::PollFlags;
+use rustix::io::Errno;
+use rustix::net::{self, Shutdown};
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::path::Path;
+use std::sync::{Arc, Mutex};
+use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
+
+/// How long the daemon gets for an answer.
+const PATIENCE: Duration = Duration::from_secs(15);
+/// And a second more for each such share of a pool, which it has to fault in.
+const BYTES_A_SECOND: usize = 16 << 20;
+
+fn connect(path: &Path) -> Result<Channel> {
+    let (socket, address) = socket_for(path)?;
+    let (kind, detail) = match net::connect(&socket, &address) {
+        Ok(()) => return Ok(Channel::new(socket, "daemon")),
+        Err(Errno::NOENT | Errno::NOTDIR | Errno::CONNREFUSED) => (
+            ErrorKind::Refused,
+            "no daemon listens there; start `verbring daemon`, or check the path",
+        ),
+        Err(Errno::ACCESS) => (
+            ErrorKind::PermissionDenied,
+            "this user may not reach the daemon; run as its user, or start it with `--group`",
+        ),
+        Err(Errno::AGAIN) => (ErrorKind::LimitReached, "the daemon's backlog is full; try again"),
+        Err(cause) => return Err(Error::system("reach the daemon", cause)),
+    };
+    Err(Error::new(kind, detail))
+}
+
+fn ask(
+    channel: &Channel,
+    request: &Request,
+    fds: &[BorrowedFd<'_>],
+    patience: Duration,
+) -> Result<(Answer, Vec<OwnedFd>)> {
+    let deadline = Some(Instant::now() + patience);
+    match channel.send(request, fds, deadline) {
+        // A refusal may have come without waiting for the request.
+        Err(error) if error.kind() != ErrorKind::Detached => return Err(error),
+        _ => {}
+    }
+    // After a failure, a late answer would be taken for the next request's.
+    let (answer, fds): (Answer, _) =
+        channel.receive(MAX_ANSWER, deadline).inspect_err(|_| channel.cut(Shutdown::Both))?;
+    Ok((answer.into_result()?, fds))
+}
+
+fn ask_for_stats(channel: &Channel) -> Result<Stats> {
+    match ask(channel, &Request::Stats {}, &[], PATIENCE)? {
+        (Answer::Stats(stats), _) => Ok(stats),
+        _ => Err(ErrorKind::Protocol.into()),
+    }
+}
+
+pub(super) fn stats(socket: &Path) -> Result<Stats> {
+    ask_for_stats(&connect(socket)?)
+}
+
+pub(crate) fn attach(socket: &Path, config: Config) -> Result<Client> {
+    config.check()?;
+    let join = || {
+        let channel = Arc::new(connect(socket)?);
+        let attached = ask_to_attach(&channel, config)?;
+        let watcher = Some(watch(Arc::clone(&channel), &attached)?);
+        Client::new(attached, Box::new(Remote { channel, turn: Mutex::new(()), watcher }))
+    };
+    join().map_err(|error| about(socket, error))
+}
+
+fn ask_to_attach(channel: &Channel, config: Config) -> Result<Attached> {
+    let wants_huge_pages = config.huge_pages;
+    let patience = PATIENCE + Duration::from_secs((config.footprint() / BYTES_A_SECOND) as u64);
+    let (Answer::Attached { config }, fds) =
+        ask(channel, &Request::Attach { config }, &[], patience)?
+    else {
+        return Err(ErrorKind::Protocol.into());
+    };
+    config.check()?;
+    if fds.len() != 2 + config.max_rings {
+        // The kernel drops the fds that it has no room for.
+        return Err(Error::system("receive the daemon's fds", Errno::MFILE));
+    }
+    let map = |fd: &OwnedFd| -> Result<Mapping> {
+        let mapping = Mapping::open(fd, MAX_ADDED, true)?;
+        mapping.populate().map_err(|cause| Error::system("fault in shared memory", cause))?;
+        Ok(mapping)
+    };
+    let geometry = Geometry::new(&config);
+    let (segment, pool) = (Segment::open(map(&fds[0])?, geometry)?, Arc::new(map(&fds[1])?));
+    if pool.len() < geometry.pool_len() {
+        return Err(ErrorKind::Protocol.into());
+    }
+    if wants_huge_pages && !pool.has_huge_pages() {
+        tracing::warn!("the pool is in ordinary pages; see the daemon's `--trust-huge-pages`");
+    }
+    Ok(Attached { config, segment, pool, bells: fds.into_iter().skip(2).map(Bell::from).collect() })
+}
+
+/// A dead daemon cannot say that it has stopped, and a ring that only polls makes no system call
+/// that would find out. So a thread sleeps until then, and says it in the daemon's place.
+fn watch(channel: Arc<Channel>, attached: &Attached) -> Result<JoinHandle<()>> {
+    let copy = |bell: &Bell| bell.as_fd().try_clone_to_owned().map(Bell::from);
+    let bells: io::Result<Vec<_>> = attached.bells.iter().map(copy).collect();
+    let bells = bells.map_err(|cause| Error::system("copy an fd", cause))?;
+    let segment = attached.segment.clone();
+    spawn("verbring-watch", move || {
+        _ = channel.wait(PollFlags::empty(), None);
+        segment.set_stopped();
+        bells.iter().for_each(Bell::hang_up);
+    })
+}
+
+struct Remote {
+    channel: Arc<Channel>,
+    /// Held from a request to its answer.
+    turn: Mutex<()>,
+    watcher: Option<JoinHandle<()>>,
+}
+
+impl Host for Remote {
+    fn offer_memory(&self, id: MemoryId, fd: BorrowedFd<'_>, _: &Arc<Mapping>) -> Result<()> {
+        let _turn = lock(&self.turn);
+        ask(&self.channel, &Request::OfferMemory { id }, &[fd], PATIENCE).map(drop)
+    }
+
+    fn stats(&self) -> Result<Stats> {
+        let _turn = lock(&self.turn);
+        ask_for_stats(&self.channel)
+    }
+}
+
+impl Drop for Remote {
+    fn drop(&mut self) {
+        self.channel.cut(Shutdown::Both);
+        _ = self.watcher.take().map(JoinHandle::join);
+    }
+}

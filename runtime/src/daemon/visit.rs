@@ -1,0 +1,128 @@
+//! The daemon's side of one connection to its socket, on a thread of its own.
+
+use super::House;
+use super::channel::Channel;
+use super::message::{Answer, MAX_REQUEST, Request};
+use super::roster::Place;
+use crate::api::Host;
+use crate::config::Config;
+use crate::error::{Error, ErrorKind, Result};
+use crate::memory::{MAX_ADDED, MAX_MEMORIES, Mapping, MemoryId, POOL};
+use crate::reactor::{Admission, Port};
+use crate::sys::unix::Peer;
+use rustix::net::{Shutdown, shutdown};
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::{Arc, Weak};
+use std::time::{Duration, Instant};
+
+/// How long a visitor that is not a client gets for its request, and again for the answer.
+const PATIENCE: Duration = Duration::from_secs(10);
+
+pub(super) fn serve(house: &House, channel: &Channel, peer: Peer, place: &Place<'_>) {
+    let deadline = || Some(Instant::now() + PATIENCE);
+    let answer = match channel.receive(MAX_REQUEST, deadline()).map(|(request, _)| request) {
+        Ok(Request::Attach { config }) => match admit(house, config, peer, place) {
+            Ok(admission) => return host(house, channel, admission),
+            Err(error) => {
+                tracing::info!(user = peer.user, process = peer.process, %error, "refused a client");
+                Err(error)
+            }
+        },
+        Ok(Request::Stats {}) => house.stats().map(|mut stats| {
+            for reactor in &mut stats.reactors {
+                reactor.clients.retain(|client| peer.is_trusted() || client.user == peer.user);
+            }
+            Answer::Stats(stats)
+        }),
+        Ok(Request::OfferMemory { .. }) => Err(out_of_turn()),
+        Err(error) => Err(error),
+    };
+    _ = channel.send(&answer.unwrap_or_else(Answer::from), &[], deadline());
+}
+
+fn out_of_turn() -> Error {
+    Error::new(ErrorKind::Protocol, "the request is out of turn; attach first, and only once")
+}
+
+fn admit(house: &House, asked: Config, peer: Peer, place: &Place<'_>) -> Result<Admission> {
+    let config = house.config.grant(asked)?;
+    let attempt = || {
+        place.reserve(&config, house.config.max_clients)?;
+        house
+            .with_runtime(|runtime| runtime.quietest().admit(config.clone(), Some(peer.user)))
+            .inspect_err(|_| place.release())
+    };
+    let admission = attempt().or_else(|_| {
+        // A program that is restarted must not be refused for the room that it had itself.
+        house.roster.await_leavers();
+        attempt()
+    })?;
+    let client = admission.port.id();
+    place.identify(client, peer.process);
+    tracing::debug!(client, user = peer.user, process = peer.process, "attached a client");
+    Ok(admission)
+}
+
+/// Returns once the client has gone, and the reactor has let go of all that it held.
+fn host(house: &House, channel: &Channel, admission: Admission) {
+    let Admission { attached, memfds, port, departure } = admission;
+    let mut bells = attached.bells.into_iter().map(OwnedFd::from);
+    let first_bell = channel.bell.get_or_init(|| bells.next().expect("a client has a ring"));
+    let greeted = {
+        let (memfds, bells): (_, Vec<_>) = (memfds, bells.collect());
+        let fds = memfds.iter().flatten().chain([first_bell]).chain(&bells);
+        let fds: Vec<_> = fds.map(AsFd::as_fd).collect();
+        channel.send(&Answer::Attached { config: attached.config }, &fds, None)
+    };
+    let mut guest = Guest { house, port, added: Vec::new() };
+    if let Err(error) = greeted.and_then(|()| guest.answer_all(channel)) {
+        tracing::debug!(client = guest.port.id(), %error, "a client left");
+    }
+    // The reactor takes this for the client's own goodbye.
+    _ = shutdown(first_bell, Shutdown::Both);
+    drop((guest, attached.segment, attached.pool));
+    _ = departure.recv();
+}
+
+struct Guest<'a> {
+    house: &'a House,
+    port: Port,
+    /// What counts against the quota: an offer for as long as anything has it mapped.
+    added: Vec<Weak<Mapping>>,
+}
+
+impl Guest<'_> {
+    /// A client may stay frozen for as long as it likes, so nothing here has a deadline.
+    fn answer_all(&mut self, channel: &Channel) -> Result<()> {
+        loop {
+            let (request, fds) = channel.receive(MAX_REQUEST, None)?;
+            let answer = match (request, &fds[..]) {
+                (Request::Stats {}, _) => self.stats(),
+                (Request::OfferMemory { id }, [fd]) => self.take_offer(id, fd),
+                _ => Err(out_of_turn()),
+            };
+            channel.send(&answer.unwrap_or_else(Answer::from), &[], None)?;
+        }
+    }
+
+    fn stats(&self) -> Result<Answer> {
+        Ok(Answer::Stats(self.house.roster.name_processes(self.port.stats()?)))
+    }
+
+    fn take_offer(&mut self, id: MemoryId, fd: &OwnedFd) -> Result<Answer> {
+        if id == POOL || usize::from(id) >= MAX_MEMORIES {
+            return Err(ErrorKind::InvalidInput.into());
+        }
+        let memory = Arc::new(Mapping::open(fd, MAX_ADDED, true)?);
+        if memory.has_huge_pages() && !self.house.config.trust_huge_pages {
+            let detail = "a hole punched in huge pages would kill the daemon; add ordinary pages, \
+                          or start it with `--trust-huge-pages`";
+            return Err(Error::new(ErrorKind::PermissionDenied, detail));
+        }
+        self.added.retain(|added| added.strong_count() > 0);
+        let held: usize = self.added.iter().filter_map(Weak::upgrade).map(|old| old.len()).sum();
+        self.house.config.check_added(held + memory.len())?;
+        self.added.push(Arc::downgrade(&memory));
+        self.port.offer_memory(id, fd.as_fd(), &memory).map(|()| Answer::Done {})
+    }
+}
