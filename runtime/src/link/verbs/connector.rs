@@ -7,7 +7,7 @@ use crate::error::Result;
 use crate::link::setup::{Connector, Refusal, Setup, Target, Tenant, Ticket};
 use crate::memory::{Mapping, MemoryId};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Mutex, MutexGuard, Weak};
 
 /// The verbs link over any provider.
 pub(crate) fn connector_over(provider: Box<dyn Provider>) -> Box<dyn Connector> {
@@ -36,12 +36,19 @@ impl Controller {
         }
     }
 
-    /// For use in `Drop`. A forked child shares the parent's verbs objects, so there nothing is
-    /// done, and nothing is ever destroyed.
-    pub(super) fn with(&self, work: impl FnOnce(&mut Control)) {
-        if self.process == std::process::id() {
-            work(&mut lock(&self.control));
-        } else {
+    /// False in a forked child, which shares the parent's verbs objects and must leave them be.
+    pub(super) fn is_ours(&self) -> bool {
+        self.process == std::process::id()
+    }
+
+    pub(super) fn lock(&self) -> MutexGuard<'_, Control> {
+        lock(&self.control)
+    }
+}
+
+impl Drop for Controller {
+    fn drop(&mut self) {
+        if !self.is_ours() {
             std::mem::forget(Arc::clone(&self.control));
         }
     }
@@ -57,7 +64,7 @@ struct VerbsConnector {
 
 impl VerbsConnector {
     fn locked<T>(&mut self, work: impl FnOnce(&mut Control) -> T) -> T {
-        let mut control = lock(&self.controller.control);
+        let mut control = self.controller.lock();
         let result = work(&mut control);
         control.take_news(&mut self.news);
         result
@@ -117,6 +124,8 @@ impl Connector for VerbsConnector {
 
 impl Drop for VerbsConnector {
     fn drop(&mut self) {
-        self.controller.with(Control::stop_admitting);
+        if self.controller.is_ours() {
+            self.controller.lock().stop_admitting();
+        }
     }
 }

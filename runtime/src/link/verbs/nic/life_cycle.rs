@@ -29,10 +29,14 @@ impl Nic {
 
     /// Tears an adopted queue pair down; `closed` is its only further event, and always comes.
     pub(crate) fn close(&mut self, pair: QueuePairId) {
-        let mut wire = self.wire(pair);
+        self.close_seat(pair.seat);
+    }
+
+    pub(super) fn close_seat(&mut self, seat: Seat) {
+        let mut wire = self.wire_at(seat);
         wire.flush();
         (wire.pair.stage, wire.pair.intake) = (Stage::Lingering { until: None }, Intake::Drop);
-        self.linger(pair.seat);
+        self.linger(seat);
     }
 
     /// Stops a lingering pair once all that it sent has arrived, or never will.
@@ -214,12 +218,5 @@ impl Nic {
         if !self.given_up && self.receiver.recover_lost(pairs).is_err() {
             self.give_up();
         }
-    }
-}
-
-impl Drop for Nic {
-    fn drop(&mut self) {
-        let bound = self.sender.windows.surrender(|_| true);
-        self.controller.with(|control| control.release(self.id, bound));
     }
 }

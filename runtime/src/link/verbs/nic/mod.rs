@@ -1,6 +1,7 @@
 //! The fast half of the link: one client's queue pairs on one device, driven by its reactor.
 
 mod life_cycle;
+mod parting;
 
 use super::connector::Controller;
 use super::credits::{Need, Packet};
