@@ -30,3 +30,7 @@ blockstore-bench: _build-blockstore
 
 _build-blockstore:
     @cargo build --release -p verbring-blockstore
+
+# Run the named rows, or all, in alternation with UCX, io_uring and the hardware's limits
+compare *ROWS:
+    @scripts/compare "$@"

@@ -1,0 +1,226 @@
+//! The table: what is compared with what, and what it must reach. Neighbouring rows that share a
+//! subject share its runs.
+
+use crate::figures::Metric::{self, *};
+use crate::peers::Ucx;
+use crate::subject::Subject;
+use Target::{AtLeast, AtMost};
+
+/// A bound on ours over the peer's, or on ours alone where there is no peer.
+#[derive(Clone, Copy)]
+pub enum Target {
+    AtMost(f64),
+    AtLeast(f64),
+    None,
+}
+
+pub struct Side {
+    pub subject: Subject,
+    pub metric: Metric,
+}
+
+pub struct Row {
+    pub name: String,
+    pub case: String,
+    pub ours: Side,
+    pub peer: Option<(&'static str, Side)>,
+    pub target: Target,
+}
+
+impl Row {
+    pub fn subjects(&self) -> impl Iterator<Item = &Subject> {
+        self.peer.iter().map(|(_, side)| side).chain([&self.ours]).map(|side| &side.subject)
+    }
+
+    pub fn shares_a_subject(&self, other: &Self) -> bool {
+        self.subjects().any(|subject| other.subjects().any(|theirs| subject == theirs))
+    }
+
+    /// Whether it runs on Soft-RoCE in a guest.
+    pub fn is_emulated(&self) -> bool {
+        self.name.starts_with("verbs")
+    }
+}
+
+/// One of our figures, to be held against any number of others.
+struct Ours {
+    name: String,
+    case: String,
+    subject: Subject,
+    metric: Metric,
+}
+
+fn ours(name: &str, case: &str, subject: Subject, metric: Metric) -> Ours {
+    Ours { name: name.to_owned(), case: case.to_owned(), subject, metric }
+}
+
+/// A suffix for the row's name, a name for people, and what runs.
+type Peer = (&'static str, &'static str, Subject);
+
+impl Ours {
+    fn alone(&self, target: Target) -> Row {
+        let ours = Side { subject: self.subject.clone(), metric: self.metric };
+        Row { name: self.name.clone(), case: self.case.clone(), ours, peer: None, target }
+    }
+
+    fn against(&self, peer: Peer, target: Target) -> Row {
+        self.against_its(self.metric, peer, target)
+    }
+
+    fn against_its(&self, metric: Metric, (suffix, peer, subject): Peer, target: Target) -> Row {
+        let (name, peer) =
+            (format!("{}-{suffix}", self.name), Some((peer, Side { subject, metric })));
+        Row { name, peer, ..self.alone(target) }
+    }
+}
+
+fn busy(mode: &str, options: &str) -> Subject {
+    Subject::Bench(format!("--mode {mode} --idle busy {options}"))
+}
+
+fn embedded(transport: &str, options: &str) -> Subject {
+    busy("embedded", &format!("--transport {transport} {options}"))
+}
+
+fn probe(arguments: &str) -> Subject {
+    Subject::Own(format!("probe {arguments}"))
+}
+
+fn limit(suffix: &'static str, name: &'static str, arguments: &str) -> Peer {
+    (suffix, name, Subject::Own(format!("limit {arguments}")))
+}
+
+fn bare_ring(depth: u8) -> Peer {
+    limit("ring", "a bare ring", &format!("ring {depth}"))
+}
+
+fn sqpoll(depth: u8) -> Peer {
+    limit("sqpoll", "io_uring SQPOLL", &format!("sqpoll {depth}"))
+}
+
+fn ucx(transports: &'static str, options: &'static str, per_second: f64) -> Peer {
+    let device = if transports.contains("verbs") { "rxe0:1" } else { "lo" };
+    ("ucx", "UCX", Subject::Ucx(Ucx { transports, device, options, per_second }))
+}
+
+fn nops() -> Vec<Row> {
+    let [thread, daemon] = ["thread", "daemon"].map(|mode| {
+        ours(
+            &format!("nop-{mode}"),
+            &format!("nop, {mode}: round trip"),
+            busy(mode, "--op nop"),
+            P50,
+        )
+    });
+    let [deep_thread, deep_daemon] = ["thread", "daemon"].map(|mode| {
+        let case = format!("nop, {mode}, depth 64: rate");
+        ours(&format!("nop-rate-{mode}"), &case, busy(mode, "--op nop -q 64"), Rate)
+    });
+    let through_thread = || ("nop", "nop, thread", thread.subject.clone());
+    let case = "shm call, 64 B, through a pinned reactor that also runs the server: round trip";
+    let colocated = ours("colocated", case, probe("colocated"), P50);
+    vec![
+        colocated.against(through_thread(), AtMost(2.0)),
+        thread.against(sqpoll(1), AtMost(0.8)),
+        thread.against(bare_ring(1), AtMost(1.5)),
+        daemon.against(bare_ring(1), AtMost(1.5)),
+        daemon.against(sqpoll(1), AtMost(0.8)),
+        daemon.against(through_thread(), AtMost(1.1)),
+        deep_thread.against(bare_ring(64), Target::None),
+        deep_thread.against(sqpoll(64), AtLeast(1.5)),
+        deep_daemon.against(sqpoll(64), AtLeast(1.5)),
+    ]
+}
+
+fn shm() -> Vec<Row> {
+    let call = ours("shm-call-64", "shm call, 64 B: round trip", embedded("shm", "-s 64"), P50);
+    let tail = ours("shm-tail", "shm call, 64 B: p99.9", call.subject.clone(), P999);
+    let page = ours("shm-call-4k", "shm call, 4 KiB: round trip", embedded("shm", "-s 4k"), P50);
+    let case = "shm one-way, 64 B, depth 64: rate";
+    let rate = ours("shm-send-64", case, embedded("shm", "--op send -s 64 -q 64"), Rate);
+    let case = "shm one-way, 4 MiB, into a buffer that the receiver owns: bandwidth";
+    let bulk = ours("shm-send-4m", case, embedded("shm", "--op send -s 4M -q 2"), Bandwidth);
+    let case = "shm call, 64 B, thread mode on both sides (four threads on two cores): round trip";
+    let crowded = ours("shm-threads", case, Subject::Bench("--mode thread -s 64".into()), P50);
+    let again = ("itself", "itself", Subject::Again(call.subject.clone().into()));
+    let control = ours("control", "control: shm call, 64 B: round trip", call.subject.clone(), P50);
+    vec![
+        call.against(ucx("sm", "-t ucp_am_lat -s 64", 2e6), AtMost(1.0)),
+        call.against(bare_ring(1), Target::None),
+        tail.against(bare_ring(1), AtMost(2.0)),
+        control.against(again, Target::None),
+        page.against(ucx("sm", "-t ucp_am_lat -s 4096", 8e5), AtMost(1.0)),
+        rate.against(ucx("sm", "-t ucp_am_bw -s 64 -O 64", 8e6), AtLeast(1.5)),
+        bulk.against(ucx("sm", "-t ucp_am_bw -s 4194304", 2000.0), AtLeast(1.5)),
+        bulk.against(limit("memcpy", "memcpy", "memcpy"), Target::None),
+        crowded.against(limit("socket", "a blocking socket", "blocking-socket"), AtMost(1.0)),
+    ]
+}
+
+fn tcp() -> Vec<Row> {
+    let call = ours("tcp-call-64", "tcp call, 64 B: round trip", embedded("tcp", "-s 64"), P50);
+    let case = "tcp one-way, 64 B, depth 64: rate";
+    let rate = ours("tcp-send-64", case, embedded("tcp", "--op send -s 64 -q 64"), Rate);
+    let case = "tcp one-way, 4 MiB: bandwidth";
+    let bulk = ours("tcp-send-4m", case, embedded("tcp", "--op send -s 4M -q 2"), Bandwidth);
+    vec![
+        call.against(ucx("tcp", "-t ucp_am_lat -s 64", 7e4), AtMost(1.05)),
+        call.against(limit("socket", "a raw socket", "raw-socket"), Target::None),
+        rate.against(ucx("tcp", "-t ucp_am_bw -s 64 -O 64", 1.5e5), AtLeast(5.0)),
+        bulk.against(ucx("tcp", "-t ucp_am_bw -s 4194304", 300.0), AtLeast(2.0)),
+    ]
+}
+
+/// What other traffic and other connections cost.
+fn neighbours(link: &str) -> Vec<Row> {
+    let row = |name: &str, case: &str, arguments: &str, metric| {
+        let subject = probe(&arguments.replace("LINK", link));
+        ours(&format!("{name}-{link}"), &format!("{link}{case}"), subject, metric)
+    };
+    let hundred = || ("100", "100 connections", probe(&format!("connect {link} 100")));
+    let thousand = "connect LINK 1000";
+    let set_up = row("connect-time", ", 1,000 connections: time until all are up", thousand, SetUp);
+    let memory = row("connect-memory", ", 1,000 connections: memory added", thousand, Memory);
+    let each =
+        row("connect-each", ": memory for each connection, at one end", thousand, MemoryEach);
+    let case = " call, 4 KiB, beside a stream of 4 MiB calls: p99";
+    let beside = row("beside-stream", case, "beside-stream LINK", P99);
+    let case = " call, 64 B, beside 1,000 idle connections: round trip";
+    let crowded = row("idle-connections", case, "idle-connections LINK 1000", P50);
+    let lonely = ("none", "with none", probe(&format!("idle-connections {link} 0")));
+    let first = row("first-call", " call, 4 KiB: the first", "first-call LINK", FirstCall);
+    let thousandth = ("1000th", "the thousandth", first.subject.clone());
+    vec![
+        beside.against_its(P50, ("4m", "one 4 MiB call", embedded(link, "-s 4M")), AtMost(1.0)),
+        crowded.against(lonely, AtMost(1.1)),
+        set_up.against(hundred(), AtMost(10.0)),
+        memory.against(hundred(), AtMost(10.0)),
+        each.alone(Target::None),
+        first.against_its(ThousandthCall, thousandth, Target::None),
+    ]
+}
+
+fn idleness() -> Vec<Row> {
+    let case = "nop, daemon, beside 100 idle clients: round trip";
+    let crowded = ours("idle-clients", case, probe("idle-clients 100"), P50);
+    let cpu = |name, what| ours(name, &format!("{what}: share of a core"), probe(name), Cpu);
+    vec![
+        crowded.against(("none", "with none", probe("idle-clients 0")), AtMost(1.1)),
+        cpu("idle-daemon", "an idle daemon").alone(AtMost(1.0)),
+        cpu("idle-embedded", "an idle embedded context").alone(AtMost(1.0)),
+    ]
+}
+
+fn verbs() -> Vec<Row> {
+    let case = "verbs call, 64 B, on Soft-RoCE in a guest (emulated): best round trip";
+    let call = ours("verbs-call", case, embedded("rdma", "--bind 192.0.2.1 -s 64 -n 1000"), P50);
+    vec![
+        call.against(ucx("rc_verbs,ud_verbs", "-t ucp_am_lat -s 64", 6667.0), AtMost(1.0)),
+        call.against(("raw", "ib_send_lat", Subject::SendLat), AtMost(1.25)),
+    ]
+}
+
+pub fn all() -> Vec<Row> {
+    let parts = [nops(), shm(), tcp(), neighbours("shm"), neighbours("tcp"), idleness(), verbs()];
+    parts.into_iter().flatten().collect()
+}

@@ -1,0 +1,142 @@
+//! What one measurement does.
+
+use crate::units;
+use clap::ValueEnum;
+use serde::Serialize;
+use std::fmt;
+use std::time::Duration;
+use verbring::MAX_HEADER;
+
+/// The bytes of an atomic's operand, and of a pattern's seed.
+pub(crate) const WORD: usize = 8;
+/// Verified reads start at this many different words in turn. It is prime, so that a buffer does
+/// not keep meeting the same one.
+pub(crate) const READ_STARTS: usize = 509;
+
+/// The operation that is measured. The numbers travel to the server.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Operation {
+    /// To the reactor and back; needs no server
+    Nop = 0,
+    /// A request and its reply
+    Call = 1,
+    /// A one-way message
+    Send = 2,
+    /// From the server's memory
+    Read = 3,
+    /// To the server's memory
+    Write = 4,
+    /// Compare-and-swap on the server's memory
+    Cas = 5,
+    /// Fetch-and-add on the server's memory
+    Fadd = 6,
+}
+
+impl Operation {
+    /// The size of an operation that has no choice of it.
+    pub(crate) fn fixed_size(self) -> Option<usize> {
+        match self {
+            Self::Nop => Some(0),
+            Self::Cas | Self::Fadd => Some(WORD),
+            _ => None,
+        }
+    }
+}
+
+/// A choice as it is spelled on the command line.
+pub(crate) fn name(choice: impl ValueEnum) -> String {
+    choice.to_possible_value().expect("no choice is hidden").get_name().to_owned()
+}
+
+/// When a measurement ends.
+#[derive(Clone, Copy, Debug)]
+pub enum Length {
+    /// After this time.
+    Time(Duration),
+    /// After this many operations.
+    Count(u64),
+}
+
+/// One measurement.
+#[derive(Clone, Debug)]
+pub struct Case {
+    /// What is done.
+    pub op: Operation,
+    /// The payload of each operation.
+    pub size: usize,
+    /// The payload of each reply; 0 but for calls.
+    pub reply_size: usize,
+    /// Operations in flight, over all connections.
+    pub depth: usize,
+    /// Operations take the connections in turn; 0 for a nop.
+    pub connections: usize,
+    /// When it ends.
+    pub length: Length,
+    /// For how long it runs unmeasured first.
+    pub warmup: Duration,
+    /// Operations a second, for an open loop.
+    pub rate: Option<f64>,
+    /// Each operation's deadline.
+    pub timeout: Option<Duration>,
+    /// Whether every byte is checked.
+    pub verify: bool,
+    /// Whether the time is split by stage too.
+    pub breakdown: bool,
+}
+
+impl Case {
+    /// The payload of one operation, in both directions.
+    pub(crate) fn bytes_moved(&self) -> usize {
+        match self.op {
+            Operation::Cas | Operation::Fadd => 2 * WORD,
+            _ => self.size + self.reply_size,
+        }
+    }
+
+    /// Whether each operation sends a buffer, rather than just a header.
+    pub(crate) fn sends_body(&self) -> bool {
+        match self.op {
+            Operation::Call | Operation::Send => self.size > MAX_HEADER,
+            op => op == Operation::Write,
+        }
+    }
+
+    /// What the server exposes on each connection; 0 if nothing. To be verified, operations that
+    /// change it each need bytes of their own.
+    pub(crate) fn region_size(&self) -> usize {
+        match self.op {
+            Operation::Nop | Operation::Call | Operation::Send => 0,
+            _ if !self.verify => self.size.max(WORD),
+            Operation::Read => self.size + READ_STARTS * WORD,
+            _ => self.size.max(WORD) * self.depth,
+        }
+    }
+
+    /// One operation in this many is confirmed by the server, and vouches for those before it.
+    /// That takes messages that arrive in order; an open loop wants the latency of every one.
+    pub(crate) fn confirm_every(&self) -> u32 {
+        let in_order = self.op == Operation::Send && self.connections == 1;
+        if in_order && self.rate.is_none() { self.depth as u32 } else { 1 }
+    }
+
+    /// How long a server may finish nothing before it is given up. Keepalive is quicker, but
+    /// cannot tell when an application hangs behind a live reactor.
+    pub(crate) fn patience(&self) -> Duration {
+        let mebibytes_in_flight = (self.bytes_moved() * self.depth) >> 20;
+        Duration::from_secs(6 + mebibytes_in_flight as u64).max(self.timeout.unwrap_or_default())
+    }
+}
+
+impl fmt::Display for Case {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.write_str(&name(self.op))?;
+        if self.op.fixed_size().is_none() {
+            write!(out, " {}", units::bytes(self.size as f64))?;
+        }
+        if self.op == Operation::Call && self.reply_size != self.size {
+            write!(out, ", reply {}", units::bytes(self.reply_size as f64))?;
+        }
+        write!(out, ", depth {}", self.depth)
+    }
+}

@@ -1,0 +1,249 @@
+//! The command line.
+
+use crate::case::{Case, Length, Operation, name};
+use crate::output::Files;
+use crate::placement::{Idle, Sides, Wishes};
+use crate::rig::{Capacity, Rig};
+use crate::{commands, invalid, units};
+use clap::{Parser, Subcommand, ValueEnum, value_parser};
+use std::io::{self, Write};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::path::Path;
+use std::process::ExitCode;
+use std::time::Duration;
+use verbring::{Config, Error, Result};
+
+/// Measures verbring's latency and throughput. With no command, it takes a short tour against a
+/// server of its own.
+#[derive(Parser)]
+#[command(name = "verbring-bench", version)]
+struct Cli {
+    #[command(subcommand)]
+    command: Option<Command>,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Answers `run` from other processes or hosts, until SIGINT or SIGTERM
+    Serve(Serve),
+    /// Measures one case
+    Run(Box<Run>),
+    #[command(hide = true)]
+    OwnServer {
+        #[command(flatten)]
+        serve: Serve,
+        #[command(flatten)]
+        capacity: Capacity,
+    },
+    #[command(hide = true)]
+    OwnDaemon { cpu: usize, idle: Idle },
+}
+
+#[derive(clap::Args)]
+pub(crate) struct Serve {
+    /// shm://name, tcp://host:port, rdma://host:port, or a list of them
+    pub address: String,
+    #[command(flatten)]
+    pub wishes: Wishes,
+}
+
+#[derive(Clone, Copy, Debug, ValueEnum)]
+enum Transport {
+    Rdma,
+    Shm,
+    Tcp,
+}
+
+/// Measures one case
+#[derive(Parser, Debug)]
+#[command(no_binary_name = true)]
+pub struct Run {
+    /// Where `verbring-bench serve` listens [default: a server of its own]
+    #[arg(conflicts_with_all = ["transport", "bind"])]
+    address: Option<String>,
+    /// For its own server [default: shm; with --bind, rdma if there is a device, else tcp]
+    #[arg(long)]
+    transport: Option<Transport>,
+    /// The address of its own server; rdma needs one [default for tcp: 127.0.0.1]
+    #[arg(long, value_name = "IP")]
+    bind: Option<IpAddr>,
+    /// What to measure
+    #[arg(long, default_value = "call")]
+    op: Operation,
+    /// The payload, up to 16M; k and M are binary [default: 64]
+    #[arg(short, long, value_name = "N", value_parser = units::parse_size)]
+    size: Option<usize>,
+    /// The payload of a call's reply [default: --size]
+    #[arg(long, value_name = "N", value_parser = units::parse_size)]
+    reply_size: Option<usize>,
+    /// Operations in flight, over all connections [default: 1; with --rate, at most 128]
+    #[arg(short = 'q', long, value_name = "N", value_parser = value_parser!(u16).range(1..=32_768))]
+    depth: Option<u16>,
+    /// Operations take them in turn
+    #[arg(long, value_name = "N", default_value = "1")]
+    #[arg(value_parser = value_parser!(u16).range(1..=30_000))]
+    connections: u16,
+    /// A case for each power of two, from 1 to --size or 16M
+    #[arg(short, long)]
+    all_sizes: bool,
+    /// How long each case runs [default: 3s; with --all-sizes, 500ms]
+    #[arg(short = 'D', long, value_name = "T", value_parser = units::parse_span)]
+    duration: Option<Duration>,
+    /// How many operations each case has
+    #[arg(short = 'n', long, value_name = "N", value_parser = units::parse_count)]
+    #[arg(conflicts_with = "duration")]
+    iters: Option<u64>,
+    /// How long each case runs unmeasured first
+    #[arg(long, value_name = "T", default_value = "100ms", value_parser = units::parse_time)]
+    warmup: Duration,
+    /// Operations a second, in an open loop: latency counts from the scheduled start
+    #[arg(long, value_name = "N", value_parser = units::parse_rate)]
+    rate: Option<f64>,
+    /// Each operation's deadline
+    #[arg(long, value_name = "T", value_parser = units::parse_span)]
+    timeout: Option<Duration>,
+    /// Checks every byte
+    #[arg(long)]
+    verify: bool,
+    /// Splits latency into submission ring, wire and peer, and completion ring
+    #[arg(long)]
+    breakdown: bool,
+    /// Prints one JSON object a case
+    #[arg(long, help_heading = "Output")]
+    pub(crate) json: bool,
+    #[command(flatten)]
+    pub(crate) files: Files,
+    #[command(flatten)]
+    wishes: Wishes,
+}
+
+impl Run {
+    /// Reads options as they follow `run`, split at spaces.
+    pub fn from_options(options: &str) -> Result<Self> {
+        Self::try_parse_from(options.split_whitespace()).map_err(|error| one_line(&error))
+    }
+
+    /// At least one, from the smallest to the largest.
+    pub fn cases(&self) -> Result<Vec<Case>> {
+        let limit = Config::default().max_message;
+        if let Some(size) = self.size.max(self.reply_size).filter(|&size| size > limit) {
+            let remedy = format!("choose a size of at most {}", units::bytes(limit as f64));
+            return Err(invalid(format!("{size} bytes is over the limit of a message; {remedy}")));
+        }
+        if self.reply_size.is_some() && self.op != Operation::Call {
+            return Err(invalid("only a call has a reply; drop --reply-size, or use --op call"));
+        }
+        let sizes = match (self.op.fixed_size(), self.all_sizes) {
+            (Some(size), false) => vec![size],
+            (Some(_), true) => {
+                return Err(invalid(format!("{} has one size; drop --all-sizes", name(self.op))));
+            }
+            (None, false) => vec![self.size.unwrap_or(64)],
+            (None, true) => {
+                (0..=self.size.unwrap_or(limit).max(1).ilog2()).map(|power| 1 << power).collect()
+            }
+        };
+        Ok(sizes.into_iter().map(|size| self.case(size)).collect())
+    }
+
+    fn case(&self, size: usize) -> Case {
+        let usual_time = Duration::from_millis(if self.all_sizes { 500 } else { 3000 });
+        let time = Length::Time(self.duration.unwrap_or(usual_time));
+        Case {
+            op: self.op,
+            size,
+            reply_size: if self.op == Operation::Call {
+                self.reply_size.unwrap_or(size)
+            } else {
+                0
+            },
+            depth: self.depth.unwrap_or(if self.rate.is_some() { 128 } else { 1 }).into(),
+            connections: if self.op == Operation::Nop { 0 } else { self.connections.into() },
+            length: self.iters.map_or(time, Length::Count),
+            warmup: self.warmup,
+            rate: self.rate,
+            timeout: self.timeout,
+            verify: self.verify,
+            breakdown: self.breakdown,
+        }
+    }
+
+    /// What the cases need. Its own server and daemon are `program`, which is `verbring-bench`.
+    pub fn rig(&self, program: &Path) -> Result<Rig> {
+        let (sides, address) = match &self.address {
+            _ if self.op == Operation::Nop => (Sides::Alone, String::new()),
+            Some(address) => (Sides::Client, address.clone()),
+            None => (Sides::Both, self.own_address()?),
+        };
+        let placement = self.wishes.place(sides, &verbring::allowed_cpus())?;
+        let largest = self.cases()?.pop().expect("there is a case");
+        Rig::for_client(program, placement, &address, &largest)
+    }
+
+    /// It listens beyond this host only on an address that the user named.
+    fn own_address(&self) -> Result<String> {
+        let transport = self.transport.unwrap_or(match self.bind {
+            None => Transport::Shm,
+            Some(ip) if has_rdma_device() && !ip.is_loopback() => Transport::Rdma,
+            Some(_) => Transport::Tcp,
+        });
+        let any_port = SocketAddr::new(self.bind.unwrap_or(Ipv4Addr::LOCALHOST.into()), 0);
+        match (transport, self.bind) {
+            (Transport::Shm, None) => {
+                // Containers that share a network namespace can have the same process ids.
+                let nonce = crate::load::nonce() as u32;
+                Ok(format!("shm://verbring-bench-{}-{nonce:x}", std::process::id()))
+            }
+            (Transport::Shm, Some(_)) => Err(invalid("shm has no IP address; drop --bind")),
+            (Transport::Rdma, _) if !has_rdma_device() => Err(invalid(
+                "this host has no RDMA device; use --transport shm or tcp, or run `verbring doctor`",
+            )),
+            (Transport::Rdma, None) => {
+                Err(invalid("rdma needs an address; add --bind with an IP of the RDMA interface"))
+            }
+            _ => Ok(format!("{}://{any_port}", name(transport))),
+        }
+    }
+}
+
+pub(crate) fn has_rdma_device() -> bool {
+    std::fs::read_dir("/sys/class/infiniband").is_ok_and(|mut devices| devices.next().is_some())
+}
+
+/// What clap has to say, without its usage.
+fn one_line(error: &clap::Error) -> Error {
+    let text = error.to_string();
+    let is_advice = |line: &&str| !line.starts_with("Usage:") && !line.starts_with("For more");
+    let words: Vec<_> =
+        text.lines().take_while(is_advice).flat_map(str::split_whitespace).collect();
+    invalid(format!("{}; see --help", words.join(" ").trim_start_matches("error: ")))
+}
+
+/// The whole program.
+pub fn main() -> ExitCode {
+    let command = match Cli::try_parse() {
+        Ok(cli) => cli.command,
+        Err(help) if !help.use_stderr() => help.exit(),
+        Err(error) => {
+            _ = writeln!(io::stderr(), "verbring-bench: {}", one_line(&error));
+            return ExitCode::from(2);
+        }
+    };
+    let log = tracing_subscriber::fmt().with_max_level(tracing::Level::WARN);
+    log.without_time().with_writer(io::stderr).init();
+    let is_child = matches!(command, Some(Command::OwnServer { .. } | Command::OwnDaemon { .. }));
+    let result = match command {
+        None => commands::tour(),
+        Some(Command::Run(run)) => commands::run(&run),
+        Some(Command::Serve(serve)) => commands::serve(&serve, None),
+        Some(Command::OwnServer { serve, capacity }) => commands::serve(&serve, Some(capacity)),
+        Some(Command::OwnDaemon { cpu, idle }) => commands::daemon(cpu, idle),
+    };
+    let Err(error) = result else { return ExitCode::SUCCESS };
+    // The parent reads a child's output, and reports the error as its own.
+    _ = match is_child {
+        true => writeln!(io::stdout(), "{error}"),
+        false => writeln!(io::stderr(), "verbring-bench: {error}"),
+    };
+    ExitCode::FAILURE
+}

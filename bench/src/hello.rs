@@ -1,0 +1,72 @@
+//! What the bench and its server tell each other.
+//!
+//! A connect carries a [`Hello`], which describes the whole case, so that every byte of a message
+//! can be payload. Where calls are not what is measured, a call is a question: for the region's
+//! handle, or after one-way messages for a [`Tally`]. A refusal is a line of text.
+
+use crate::case::{Case, Operation, WORD};
+use clap::ValueEnum;
+use verbring::{Buf, Completion};
+use zerocopy::little_endian::{U32, U64};
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+/// Opens a hello and is the whole of an accept. The digit is the version.
+pub(crate) const GREETING: [u8; 8] = *b"vrbench1";
+
+#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub(crate) struct Hello {
+    greeting: [u8; 8],
+    /// Operations on this connection are numbered `first`, `first + step` and so on.
+    pub first: U64,
+    pub step: U32,
+    pub size: U32,
+    pub reply_size: U32,
+    pub region_size: U32,
+    pub depth: U32,
+    op: u8,
+    pub verify: u8,
+}
+
+impl Hello {
+    pub(crate) fn new(case: &Case, first: u64) -> Self {
+        let short = |number: usize| U32::new(number as u32);
+        Self {
+            greeting: GREETING,
+            first: first.into(),
+            step: short(case.connections),
+            size: short(case.size),
+            reply_size: short(reply_len(case)),
+            region_size: short(case.region_size()),
+            depth: short(case.depth),
+            op: case.op as u8,
+            verify: case.verify.into(),
+        }
+    }
+
+    /// Later versions may add fields at the end.
+    pub(crate) fn read(header: &[u8]) -> Option<(Self, Operation)> {
+        let (hello, _) = Self::read_from_prefix(header).ok()?;
+        let op = Operation::value_variants().iter().find(|&&op| op as u8 == hello.op)?;
+        (hello.greeting == GREETING).then_some((hello, *op))
+    }
+}
+
+/// A verified reply has room for its seed. An empty one then says that the request was wrong.
+pub(crate) fn reply_len(case: &Case) -> usize {
+    if case.verify { case.reply_size.max(WORD) } else { case.reply_size }
+}
+
+/// The one-way messages that the server has had on a connection.
+#[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub(crate) struct Tally {
+    pub received: U64,
+    pub wrong: U64,
+}
+
+/// A payload is the header alone if it fits there, and else the body alone.
+#[inline]
+pub(crate) fn payload(completion: &Completion) -> &[u8] {
+    completion.body.as_ref().map_or(&completion.header, |body: &Buf| body)
+}

@@ -1,0 +1,67 @@
+//! Each mistake gets one line, which names the remedy.
+
+use crate::support::*;
+use std::process::Command;
+
+#[track_caller]
+fn assert_refused(ended: Ended, remedy: &str) {
+    assert!(matches!(ended.code, Some(1 | 2)) && ended.out.is_empty(), "{ended:#?}");
+    assert!(ended.err.lines().count() == 1 && ended.err.contains(remedy), "{remedy}: {ended:#?}");
+}
+
+#[test]
+fn bad_options_are_refused() {
+    let mistakes = [
+        ("run -s 17M", "at most 16 MiB"),
+        ("run --reply-size 99999999999999999999G", "at most 16 MiB"),
+        ("run -s 4x", "such as 4096"),
+        ("run -D 0", "above zero"),
+        ("run -D 1 -n 1", "cannot be used with"),
+        ("run -q 0", "1..=32768"),
+        ("run --op jump", "call, send"),
+        ("run --op nop -a", "drop --all-sizes"),
+        ("run --op send --reply-size 1", "drop --reply-size"),
+        ("run --op read -s 16M --connections 100", "lower --size"),
+        ("run --cpus 4096", "choose --cpus from"),
+        ("serve shm://unused --cpus 4096", "choose --cpus from"),
+        ("run --transport rdma", "--"),
+        ("run --transport shm --bind 127.0.0.1", "drop --bind"),
+        ("run --mode thread --daemon /dev/null/socket", "drop one"),
+        ("run --daemon /dev/null/socket", "daemon"),
+        ("run --plot /dev/null/plot.svg", "choose another file"),
+        ("serve", "<ADDRESS>"),
+    ];
+    for (arguments, remedy) in mistakes {
+        assert_refused(Bench::start(arguments).end(), remedy);
+    }
+}
+
+#[test]
+fn bad_addresses_are_refused() {
+    assert_refused(Bench::start("run nonsense").end(), "shm://");
+    assert_refused(Bench::start("serve tcp://127.0.0.1").end(), "port");
+    assert_refused(
+        Bench::start(&format!("run {}", fresh_address("shm"))).end(),
+        "start the server",
+    );
+    for transport in TRANSPORTS {
+        let (_server, taken) = Bench::serve(transport, "");
+        assert_refused(Bench::start(&format!("serve {taken}")).end(), "choose another");
+    }
+}
+
+#[test]
+fn a_server_that_lacks_room_says_so() {
+    let (_server, address) = Bench::serve("shm", "");
+    let greedy = Bench::start(&format!("run {address} --op read -s 16M --connections 20"));
+    assert_refused(greedy.end(), "lower --size");
+}
+
+#[test]
+fn input_stays_text_in_a_terminal() {
+    for arguments in [&["run", "\x1b[2J\n"][..], &["run", "-s", "\x1b[2J\x07\n"]] {
+        let ended = Bench::start_command(Command::new(PROGRAM).args(arguments)).end();
+        assert!(!ended.err.trim_end().contains(char::is_control), "{ended:#?}");
+        assert_refused(ended, "verbring-bench: ");
+    }
+}

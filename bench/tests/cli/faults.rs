@@ -1,0 +1,92 @@
+//! Servers and benches that are killed or frozen.
+
+use crate::support::*;
+use rustix::process::Signal;
+use std::fs;
+use std::time::{Duration, Instant};
+use tempfile::TempDir;
+
+const NOTICED_WITHIN: Duration = Duration::from_secs(8);
+
+/// A bench that has been measuring for a second, which is when its log appears.
+fn under_way(options: &str) -> (Bench, TempDir) {
+    let folder = tempfile::tempdir().unwrap();
+    let log = folder.path().join("log");
+    let mut bench = Bench::start(&format!("run --json -D 100 --hlog {} {options}", log.display()));
+    wait_until("it measures", || log.exists() || bench.0.process.try_wait().unwrap().is_some());
+    (bench, folder)
+}
+
+fn is_reported_in_time(signal: Signal, transport: &str, server_options: &str) {
+    let (server, address) = Bench::serve(transport, server_options);
+    let (bench, _log) = under_way(&format!("{address} -s 4k -q 4 --verify"));
+    server.signal(signal);
+    let since = Instant::now();
+    let report = bench.end().failed_report();
+    assert!(since.elapsed() < NOTICED_WITHIN, "{:?}: {report}", since.elapsed());
+    assert!(number(&report, "/errors") > 0.0 && number(&report, "/ops") > 0.0, "{report}");
+}
+
+#[test]
+fn a_killed_or_frozen_server_is_reported() {
+    let _turn = take_turn();
+    std::thread::scope(|scope| {
+        for transport in TRANSPORTS {
+            scope.spawn(|| is_reported_in_time(Signal::KILL, transport, ""));
+            scope.spawn(|| is_reported_in_time(Signal::STOP, transport, ""));
+        }
+        // Its reactor goes on answering keepalives.
+        scope.spawn(|| is_reported_in_time(Signal::STOP, "shm", "--mode daemon"));
+    });
+}
+
+#[test]
+fn missed_deadlines_are_counted() {
+    let _turn = take_turn();
+    let options = "run --json -s 4M --timeout 1us -n 5 --warmup 0";
+    let report = Bench::start(options).end().failed_report();
+    assert_eq!((&report["errors"], &report["ops"]), (&5.into(), &0.into()));
+}
+
+#[test]
+fn a_server_outlives_a_client_killed_in_mid_transfer() {
+    let _turn = take_turn();
+    for transport in TRANSPORTS {
+        let (server, address) = Bench::serve(transport, "");
+        let fds = || fs::read_dir(format!("/proc/{}/fd", server.id())).unwrap().count();
+        let before = fds();
+        // The second needs nearly all of the server's pool, so it fails if the first leaks.
+        let loads = ["-s 12M -q 4", "--op write -s 16M -q 6"]
+            .map(|load| format!("{address} {load} --verify"));
+        for load in &loads {
+            drop(under_way(load));
+            wait_until("the server lets go", || fds() <= before);
+        }
+        for load in &loads {
+            assert_eq!(run(&format!("{load} -n 6 --warmup 0"))["ops"], 6);
+        }
+    }
+}
+
+#[test]
+fn children_die_with_the_bench() {
+    let _turn = take_turn();
+    let (bench, _log) = under_way("--mode daemon --rate 100");
+    let children = fs::read_to_string(format!("/proc/{0}/task/{0}/children", bench.id())).unwrap();
+    assert_eq!(children.split_whitespace().count(), 2, "a server and a daemon");
+    bench.signal(Signal::KILL);
+    for child in children.split_whitespace() {
+        // A zombie has no command line.
+        let command_line = || fs::read(format!("/proc/{child}/cmdline")).unwrap_or_default();
+        wait_until("a child is gone", || command_line().is_empty());
+    }
+}
+
+#[test]
+fn an_interrupted_run_reports_what_it_has() {
+    let _turn = take_turn();
+    let (bench, _log) = under_way("--op send -q 8");
+    bench.signal(Signal::INT);
+    let report = bench.end().failed_report();
+    assert!(report["errors"] == 0 && number(&report, "/ops") > 0.0, "{report}");
+}
