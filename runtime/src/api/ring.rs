@@ -204,6 +204,8 @@ impl Ring {
         if !lane.home.lineage.is_parent() {
             return true;
         }
+        // It may still be up from the last wait, and the flush would then ring our own bell.
+        lane.application_sleeps.lower();
         self.client.0.0.reap_dropped_rings();
         if !lane.home.bells[lane.index].drain() {
             lane.home.segment.set_stopped();
