@@ -11,7 +11,7 @@ use crate::disk::{Disk, Options};
 use crate::events::EventLoop;
 use anyhow::{Context, Result, bail};
 use mio::net::UnixListener;
-use mio::{Interest, Token};
+use mio::{Interest, Registry, Token};
 use outbox::Lender;
 use session::{Session, Tag};
 use std::collections::VecDeque;
@@ -39,7 +39,7 @@ pub fn serve(options: &Options, path: &Path, ready: impl FnOnce(&str)) -> Result
     let mut gateway = Gateway { options, disk, sessions, lender, last_token: LISTENER };
     let mut stop_by: Option<Instant> = None;
     loop {
-        let mut sleep = gateway.turn();
+        let mut sleep = gateway.turn(events.registry());
         if let Some(deadline) = stop_by {
             let left = deadline.saturating_duration_since(Instant::now());
             if gateway.sessions.is_empty() || left.is_zero() {
@@ -71,7 +71,7 @@ struct Gateway<'a> {
 
 impl<'a> Gateway<'a> {
     /// Does what can be done now, and returns how long the loop may sleep.
-    fn turn(&mut self) -> Option<Duration> {
+    fn turn(&mut self, registry: &Registry) -> Option<Duration> {
         while let Some((tag, result)) = self.disk.complete() {
             let result = result.map(|data| data.map(|data| self.lender.lend_or_copy(data)));
             if let Some(session) = self.session(tag.session) {
@@ -82,7 +82,7 @@ impl<'a> Gateway<'a> {
         self.sessions.rotate_left(self.sessions.len().min(1));
         let mut is_busy = false;
         self.sessions.retain_mut(|session| {
-            let has_more = session.advance(&mut self.disk);
+            let has_more = session.advance(&mut self.disk, registry);
             if let Err(error) = &has_more
                 && error.kind() == io::ErrorKind::InvalidData
             {
@@ -107,8 +107,7 @@ impl<'a> Gateway<'a> {
                 continue;
             }
             self.last_token.0 += 1;
-            let interest = Interest::READABLE | Interest::WRITABLE;
-            events.registry().register(&mut stream, self.last_token, interest)?;
+            events.registry().register(&mut stream, self.last_token, Interest::READABLE)?;
             self.sessions.push_back(Session::new(self.last_token, stream, self.options));
         }
     }

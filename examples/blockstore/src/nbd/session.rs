@@ -6,8 +6,8 @@ use super::handshake::{Handshake, Next};
 use super::outbox::{Chunk, Outbox};
 use crate::disk::{Disk, Options, Piece};
 use crate::protocol::{Fault, Verb};
-use mio::Token;
 use mio::net::UnixStream;
+use mio::{Interest, Registry, Token};
 use std::collections::{BTreeMap, HashMap};
 use std::io::{self, BufReader, Read};
 use verbring::{Buf, ErrorKind};
@@ -53,6 +53,7 @@ pub(super) struct Session<'a> {
     options: &'a Options,
     input: Input,
     writable: bool,
+    interest: Interest,
     outbox: Outbox,
     phase: Phase,
     winds_down: bool,
@@ -78,6 +79,7 @@ impl<'a> Session<'a> {
             options,
             input: Input { stream, readable: true, filled: 0 },
             writable: true,
+            interest: Interest::READABLE,
             outbox,
             phase: Phase::Handshake(handshake),
             winds_down: false,
@@ -104,9 +106,14 @@ impl<'a> Session<'a> {
     }
 
     /// Returns whether there is more to do at once. An error ends the session.
-    pub(super) fn advance(&mut self, disk: &mut Disk<Tag>) -> io::Result<bool> {
+    pub(super) fn advance(
+        &mut self,
+        disk: &mut Disk<Tag>,
+        registry: &Registry,
+    ) -> io::Result<bool> {
         for _ in 0..STEPS {
             if !(self.receive(disk)? | self.send()?) {
+                self.watch(registry)?;
                 return Ok(false);
             }
         }
@@ -130,6 +137,20 @@ impl<'a> Session<'a> {
                 data.into_values().for_each(|chunk| self.outbox.push(chunk));
             }
         }
+    }
+
+    /// Asks about room in the socket only while there is none, or every reply that the client
+    /// takes would wake the loop.
+    fn watch(&mut self, registry: &Registry) -> io::Result<()> {
+        let wanted = if self.writable {
+            Interest::READABLE
+        } else {
+            Interest::READABLE | Interest::WRITABLE
+        };
+        if std::mem::replace(&mut self.interest, wanted) != wanted {
+            registry.reregister(self.input.stream.get_mut(), self.token, wanted)?;
+        }
+        Ok(())
     }
 
     /// Like the other steps, returns whether it got anywhere.

@@ -142,6 +142,30 @@ fn a_write_that_was_frozen_in_flight_never_undoes_a_later_one() {
     }
 }
 
+/// More is written than the gateway's pool holds, and none of it can leave.
+#[test]
+fn writes_that_fill_the_pool_behind_a_frozen_node_stop_no_reads_and_leak_nothing() {
+    let mut cluster = Cluster::in_memory(Link::Shm, 2);
+    let mut reader = cluster.open("--copies 2 --size 8M");
+    reader.write(OBJECT, b"still here").unwrap();
+    let (mut writer, data) = (cluster.client(), noise(1, MIB));
+    let mut flood = || -> Vec<Reply> {
+        (0..80).for_each(|nth| _ = writer.send_write(0, nth % 4 * MIB, &data));
+        (0..80).map(|_| writer.receive().1).collect()
+    };
+    cluster.signal(0, Signal::STOP);
+    std::thread::scope(|scope| {
+        let flooding = scope.spawn(&mut flood);
+        while !flooding.is_finished() {
+            reader.assert_holds(OBJECT, b"still here");
+        }
+        assert_eq!(flooding.join().unwrap(), vec![Err(EIO); 80]);
+    });
+    cluster.signal(0, Signal::CONT);
+    cluster.await_log("is back");
+    assert_eq!(flood(), vec![Ok(vec![]); 80]);
+}
+
 #[test]
 fn a_failed_write_that_a_replica_missed_does_not_come_and_go() {
     let mut cluster = Cluster::in_memory(Link::Tcp, 2);
