@@ -1,9 +1,10 @@
 //! Host names are looked up on a thread of their own, since that can block for many seconds.
 
 use super::mail::{Inbox, Request};
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::link::address::Address;
 use crate::link::setup::Ticket;
+use crate::sys::spawn;
 use std::sync::Arc;
 use std::sync::mpsc::{Sender, channel};
 
@@ -36,8 +37,7 @@ impl Lookups {
                     requests.send(answer);
                 }
             };
-            let thread = std::thread::Builder::new().name("verbring-names".into()).spawn(work);
-            thread.map_err(|cause| Error::system("start a thread", cause))?;
+            spawn("verbring-names", work)?;
             self.0 = Some(sender);
         }
         self.0.iter().for_each(|sender| _ = sender.send((ticket, addresses.to_vec())));

@@ -10,12 +10,12 @@ mod plane;
 pub(crate) use mail::{Inbox, Linked, Member, News, Request};
 pub(crate) use plane::Plane;
 
-use crate::error::{Error, Result};
-use crate::sys::{Clock, Poller, cpu};
+use crate::error::Result;
+use crate::sys::{Clock, Poller, cpu, spawn};
 use rustix::event::epoll::EventFlags;
 use std::os::fd::AsFd;
 use std::sync::Arc;
-use std::thread::{self, JoinHandle};
+use std::thread::JoinHandle;
 
 /// How reactors reach the control plane.
 #[derive(Clone)]
@@ -49,11 +49,10 @@ impl ControlThread {
     pub(crate) fn start() -> Result<Self> {
         let plane = Plane::new(Clock::default(), None)?;
         let control = plane.control();
-        let thread = thread::Builder::new().name("verbring-ctl".into()).spawn(move || {
+        let thread = spawn("verbring-ctl", move || {
             cpu::unpin();
             plane.run();
-        });
-        let thread = thread.map_err(|cause| Error::system("start a thread", cause))?;
+        })?;
         Ok(Self { control, thread: Some(thread) })
     }
 }

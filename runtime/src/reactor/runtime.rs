@@ -8,11 +8,11 @@ use crate::control::ControlThread;
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::{Mapping, MemoryId};
 use crate::stats::Stats;
-use crate::sys::{ParentOnly, cpu};
+use crate::sys::{ParentOnly, cpu, spawn};
 use std::os::fd::BorrowedFd;
 use std::sync::mpsc::channel;
 use std::sync::{Arc, OnceLock};
-use std::thread::{self, JoinHandle};
+use std::thread::JoinHandle;
 use std::time::Duration;
 
 struct Worker {
@@ -28,13 +28,12 @@ impl Worker {
         let (door, handle) = (context.door().clone(), context.handle());
         let shutdown = Arc::new(OnceLock::new());
         let (asked, (report, pinned)) = (Arc::clone(&shutdown), channel());
-        let thread = thread::Builder::new().name(format!("verbring-{cpu}")).spawn(move || {
+        let thread = spawn(format!("verbring-{cpu}"), move || {
             cpu::unpin();
             _ = report.send(cpu::pin_to_cpu(cpu));
             context.run_loop();
             asked.get().map_or(Ok(()), |&timeout| context.shutdown(timeout))
-        });
-        let thread = thread.map_err(|cause| Error::system("start a thread", cause))?;
+        })?;
         let worker = Self { door, handle, shutdown, thread: Some(thread) };
         pinned.recv().unwrap_or_else(|_| Err(ErrorKind::Detached.into())).map(|()| worker)
     }

@@ -6,6 +6,7 @@ pub(crate) mod cpu;
 mod fork;
 mod idle;
 mod poller;
+mod thread;
 pub(crate) mod unix;
 
 pub(crate) use bell::Bell;
@@ -13,6 +14,7 @@ pub(crate) use clock::{Clock, NEVER, monotonic, nanos};
 pub(crate) use fork::{Lineage, ParentOnly};
 pub(crate) use idle::Idler;
 pub(crate) use poller::{Poller, Waker, wait_readable};
+pub(crate) use thread::spawn;
 
 /// Locks on the control path. What these locks guard stays whole if their holder panics.
 pub(crate) fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
