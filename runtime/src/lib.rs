@@ -36,6 +36,7 @@ mod config;
 mod control;
 mod daemon;
 mod error;
+mod front;
 mod info;
 mod layout;
 mod link;
@@ -56,6 +57,9 @@ pub use api::{
 pub use config::{Bulk, Config, ContextConfig, Idle};
 pub use daemon::{Daemon, DaemonConfig};
 pub use error::{Error, ErrorKind, Outcome, Result};
+pub use front::blocking;
+#[cfg(feature = "tokio")]
+pub use front::tokio;
 pub use info::{BulkPath, ConnectionInfo, Transport};
 pub use layout::{Header, MAX_PARTS};
 pub use mode::Mode;

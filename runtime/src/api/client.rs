@@ -181,6 +181,12 @@ impl Client {
         &self.0.0.config
     }
 
+    /// `false` once the reactor is known to have stopped. Then the rings' fds stay readable, so
+    /// take them out of an event loop.
+    pub fn is_attached(&self) -> bool {
+        self.0.0.is_attached()
+    }
+
     /// The facts of a connection that is open or `Incoming`.
     pub fn connection_info(&self, connection: Connection) -> Result<ConnectionInfo> {
         self.0.0.check_attached()?;

@@ -36,6 +36,15 @@ pub struct Completion {
     pub destination: Buffers,
 }
 
+impl Completion {
+    /// A final completion that concerns no connection and holds nothing.
+    pub(crate) fn bare(user_data: u64, result: Result<Event>) -> Self {
+        let (sent, destination) = Default::default();
+        let (connection, header) = (Connection::NONE, Header::default());
+        Self { user_data, connection, more: false, result, header, body: None, sent, destination }
+    }
+}
+
 /// What an operation achieved.
 #[derive(Debug)]
 #[non_exhaustive]

@@ -296,16 +296,7 @@ impl Lane {
         let slot = &mut self.slots[usize::from(index)];
         let Role::FanOut(fan_out) = &slot.role else { return None };
         let (result, is_released) = (fan_out.verdict()?, fan_out.unreleased == 0);
-        let mut completion = Completion {
-            user_data: slot.user_data,
-            connection: Connection::NONE,
-            more: false,
-            result,
-            header: Header::default(),
-            body: None,
-            sent: Buffers::None,
-            destination: Buffers::None,
-        };
+        let mut completion = Completion::bare(slot.user_data, result);
         slot.state = State::Unwanted;
         self.awaited -= 1;
         if is_released {

@@ -4,6 +4,7 @@ use super::buf::Buf;
 use super::buffers::Buffers;
 use super::handles::{Connection, RegionHandle, Request, Rights};
 use super::memory::Memory;
+use super::prepare::reserved_for;
 use super::region::Region;
 use crate::error::Error;
 use crate::layout::{Opcode, Submission, submit_flags};
@@ -291,6 +292,20 @@ impl<'a> Op<'a> {
     #[inline]
     pub fn timed(self) -> Self {
         self.with_flag(submit_flags::TIMED)
+    }
+
+    /// Whether it is a reply, cancel, close or the like, which has slots beyond
+    /// `Config::ring_depth` and should never be queued behind other operations.
+    pub fn is_urgent(&self) -> bool {
+        reserved_for(self.entry.opcode) > 0
+    }
+
+    pub(super) fn slots(&self) -> usize {
+        if let Extra::Replicas(replicas, _) = self.extra { 1 + replicas.len() } else { 1 }
+    }
+
+    pub(crate) fn refuse(self, error: Error) -> Refused {
+        Refused { error, sent: self.body, destination: self.destination }
     }
 }
 

@@ -46,16 +46,8 @@ impl Lane {
     }
 
     #[inline(always)]
-    fn has_room(&self, pool: &Pool, opcode: u8, slots: usize) -> bool {
-        use Opcode::{Accept, Cancel, CancelConnection, Close, Reject, Reply, Revoke, Shutdown};
-        let reserved = match Opcode::from_number(opcode) {
-            Some(Reply | Accept | Reject) => RESERVED_FOR_REPLIES,
-            Some(Cancel | CancelConnection | Close | Revoke | Shutdown) => {
-                RESERVED_FOR_REPLIES + RESERVED_FOR_CONTROL
-            }
-            _ => 0,
-        };
-        self.slots_taken() + slots <= pool.0.config.ring_depth + reserved
+    pub(super) fn has_room(&self, pool: &Pool, opcode: u8, slots: usize) -> bool {
+        self.slots_taken() + slots <= pool.0.config.ring_depth + reserved_for(opcode)
     }
 
     #[inline(never)]
@@ -63,7 +55,7 @@ impl Lane {
         let (header, role, tables) = match self.prepare(pool, &mut op) {
             Ok(prepared) => prepared,
             Err(error) => {
-                return Err(Refused { error, sent: op.body, destination: op.destination });
+                return Err(op.refuse(error));
             }
         };
         let submitted_at = if op.entry.flags & TIMED == 0 { 0 } else { monotonic() };
@@ -95,10 +87,9 @@ impl Lane {
             )
         })?;
         let mut role = Role::Plain;
-        let mut slots = 1;
+        let slots = op.slots();
         if let Extra::Replicas(replicas, needed) = op.extra {
-            (role, slots) =
-                (Role::FanOut(FanOut::new(replicas.len(), needed)?), 1 + replicas.len());
+            role = Role::FanOut(FanOut::new(replicas.len(), needed)?);
         }
         if slots > pool.0.config.ring_depth {
             return Err(invalid(
@@ -243,4 +234,17 @@ fn foreign() -> Error {
 
 fn too_large(what: impl std::fmt::Display, limit: usize, remedy: &str) -> Error {
     Error::new(ErrorKind::TooLarge, format_args!("{what} is over the limit of {limit}; {remedy}"))
+}
+
+/// The slots beyond `ring_depth` that an operation may use.
+#[inline(always)]
+pub(super) fn reserved_for(opcode: u8) -> usize {
+    use Opcode::{Accept, Cancel, CancelConnection, Close, Reject, Reply, Revoke, Shutdown};
+    match Opcode::from_number(opcode) {
+        Some(Reply | Accept | Reject) => RESERVED_FOR_REPLIES,
+        Some(Cancel | CancelConnection | Close | Revoke | Shutdown) => {
+            RESERVED_FOR_REPLIES + RESERVED_FOR_CONTROL
+        }
+        _ => 0,
+    }
 }

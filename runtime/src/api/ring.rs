@@ -87,6 +87,14 @@ impl Ring {
         self.lane.push(self.client.pool(), op)
     }
 
+    /// `false` if submitting this now would be refused with `RingFull`, which uses the `Op` up.
+    pub fn has_room(&self, op: &Op<'_>) -> bool {
+        let never_fits = op.slots() > self.client.config().ring_depth;
+        self.lane.has_room(self.pool(), op.entry.opcode, op.slots())
+            || never_fits
+            || !self.client.is_attached()
+    }
+
     /// Makes sure that the reactor sees what was pushed.
     #[inline]
     pub fn flush(&mut self) {

@@ -1,0 +1,37 @@
+/* How the examples stop at an error. */
+#include <stdio.h>
+#include <stdlib.h>
+#include <verbring.h>
+
+static inline void fail(const char *why)
+{
+    fprintf(stderr, "%s\n", why);
+    exit(1);
+}
+
+/* Passes on what a library function returned, unless that is an error. */
+static inline int must(int returned)
+{
+    if (returned < 0)
+        fail(vr_last_error());
+    return returned;
+}
+
+static inline void must_have_succeeded(vr_completion *completion)
+{
+    if (completion->result < 0)
+        fail(vr_completion_text(completion));
+}
+
+/* Connects on a ring that has nothing else under way. */
+static inline vr_connection connect_and_wait(vr_ring *ring, const char *address)
+{
+    vr_completion *completion;
+    vr_op_connect(vr_ring_entry(ring), address);
+    must(vr_ring_submit(ring));
+    must(vr_ring_wait(ring, &completion));
+    must_have_succeeded(completion);
+    vr_connection connection = completion->connection;
+    must(vr_ring_advance(ring));
+    return connection;
+}

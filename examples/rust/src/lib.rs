@@ -1,0 +1,5 @@
+//! The programs are in `src/bin`. This library only runs the manual's snippets as tests.
+
+#[cfg(doctest)]
+#[doc = include_str!("../../../docs/embedding.md")]
+struct Embedding;

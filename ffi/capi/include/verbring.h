@@ -1,0 +1,1336 @@
+/*
+ * libverbring: an io_uring-like queue runtime over RDMA verbs, shared memory and TCP.
+ * SPDX-License-Identifier: MIT OR Apache-2.0
+ *
+ *     vr_client_attach(VR_MODE_THREAD, NULL, NULL, &client);
+ *     vr_client_ring(client, &ring);
+ *     vr_op_connect(vr_ring_entry(ring), "shm://echo");    get an entry and prepare it
+ *     vr_ring_submit(ring);
+ *     vr_ring_wait(ring, &completion);                     or vr_ring_peek
+ *     vr_ring_advance(ring);
+ *
+ * Errors.   A function that returns an int gives 0 or more, or a negative errno: one of the
+ *           VR_ERROR_ codes. vr_last_error() then has the cause and the remedy in one line.
+ *           Outputs come last, and are written only on success.
+ * Handles.  A pointer to an opaque struct is a checked handle, not an address: one that is null,
+ *           dropped, given away or of another type gives VR_ERROR_BAD_HANDLE. Dropping a handle
+ *           while another thread uses it is not detected. Handles may be dropped in any order.
+ * Threads.  A handle that a function takes as const may be used by many threads at once, and any
+ *           other by one at a time.
+ * Strings.  UTF-8, ending in NUL. The library keeps no pointer of yours, except that those in an
+ *           entry must last until it is submitted.
+ * Process.  The library installs no signal handler, raises no SIGPIPE, and opens every fd
+ *           close-on-exec. A forked child can use nothing that its parent made.
+ */
+
+#ifndef VERBRING_H
+#define VERBRING_H
+
+/* Generated from the library's source by `just header`. */
+
+#include <errno.h>
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+/**
+ * The most bytes in a header.
+ */
+#define VR_MAX_HEADER 64
+
+/**
+ * The most parts in a list of buffers.
+ */
+#define VR_MAX_PARTS 256
+
+/**
+ * The reactor has a pinned thread of its own.
+ */
+#define VR_MODE_THREAD 0
+
+/**
+ * The client's own rings drive the reactor whenever they submit, peek or wait.
+ */
+#define VR_MODE_EMBEDDED 1
+
+/**
+ * The reactor is in `verbring daemon`.
+ */
+#define VR_MODE_DAEMON 2
+
+/**
+ * In the completion of an operation that concerns no connection.
+ */
+#define VR_CONNECTION_NONE 0
+
+/**
+ * The client itself, for one-sided operations on its own regions.
+ */
+#define VR_CONNECTION_LOCAL 18446744073709551615ull
+
+/**
+ * The operation failed: see `result`.
+ */
+#define VR_EVENT_FAILED 0
+
+/**
+ * It is done.
+ */
+#define VR_EVENT_DONE 1
+
+/**
+ * A call was answered, with a body of `value` bytes.
+ */
+#define VR_EVENT_REPLY 2
+
+/**
+ * A peer made a call; answer `request` with vr_op_reply().
+ */
+#define VR_EVENT_REQUEST 3
+
+/**
+ * A peer sent a one-way message.
+ */
+#define VR_EVENT_MESSAGE 4
+
+/**
+ * `value` is the word that an atomic operation found, or how many operations were cancelled.
+ */
+#define VR_EVENT_VALUE 5
+
+/**
+ * A listener is up; vr_completion_text() gives its addresses, with any port 0 filled in.
+ */
+#define VR_EVENT_LISTENING 6
+
+/**
+ * A peer wants to connect; accept or reject `connection`.
+ */
+#define VR_EVENT_INCOMING 7
+
+/**
+ * The connection is open.
+ */
+#define VR_EVENT_CONNECTED 8
+
+/**
+ * The connection ended for `reason`, after all that had arrived was delivered. It needs no close.
+ */
+#define VR_EVENT_DISCONNECTED 9
+
+/**
+ * A buffer is exposed; keep it so with vr_completion_take_region().
+ */
+#define VR_EVENT_EXPOSED 10
+
+/**
+ * Enough replicas of a fan-out have replied; see `replied` and `failed`.
+ */
+#define VR_EVENT_QUORUM 11
+
+/**
+ * Memory was added; see vr_completion_take_memory().
+ */
+#define VR_EVENT_MEMORY_ADDED 12
+
+/**
+ * Spin, give way when the core is shared, and sleep after a quiet spell.
+ */
+#define VR_IDLE_ADAPTIVE 0
+
+/**
+ * Spin, and never leave user space. Needs a core of its own.
+ */
+#define VR_IDLE_BUSY 1
+
+/**
+ * Sleep at once.
+ */
+#define VR_IDLE_SLEEP 2
+
+/**
+ * Peers reach large messages through memory windows on verbs; on shm, a peer of the same user
+ * may read the pool.
+ */
+#define VR_BULK_AUTO 0
+
+/**
+ * Peers reach no memory: everything is copied through frames.
+ */
+#define VR_BULK_FRAGMENTS 1
+
+/**
+ * As VR_BULK_AUTO, but verbs peers get a key that reads the whole pool. For trusted fabrics.
+ */
+#define VR_BULK_POOL_KEY 2
+
+/**
+ * An argument or setting is not valid.
+ */
+#define VR_ERROR_INVALID_INPUT -EINVAL
+
+/**
+ * Over a size limit.
+ */
+#define VR_ERROR_TOO_LARGE -EMSGSIZE
+
+/**
+ * No buffer is free for now.
+ */
+#define VR_ERROR_EXHAUSTED -ENOBUFS
+
+/**
+ * The ring has no free slot for now.
+ */
+#define VR_ERROR_RING_FULL -EBUSY
+
+/**
+ * The deadline passed.
+ */
+#define VR_ERROR_TIMED_OUT -ETIMEDOUT
+
+/**
+ * The operation was cancelled.
+ */
+#define VR_ERROR_CANCELLED -ECANCELED
+
+/**
+ * Nobody is listening there.
+ */
+#define VR_ERROR_REFUSED -ECONNREFUSED
+
+/**
+ * The peer's application rejected the connection.
+ */
+#define VR_ERROR_REJECTED -ECONNABORTED
+
+/**
+ * The address cannot be reached.
+ */
+#define VR_ERROR_UNREACHABLE -EHOSTUNREACH
+
+/**
+ * The address is taken.
+ */
+#define VR_ERROR_ADDRESS_IN_USE -EADDRINUSE
+
+/**
+ * This host lacks the device or library.
+ */
+#define VR_ERROR_UNAVAILABLE -ENODEV
+
+/**
+ * Not permitted for this user.
+ */
+#define VR_ERROR_PERMISSION_DENIED -EPERM
+
+/**
+ * The connection has ended, or is another client's.
+ */
+#define VR_ERROR_UNKNOWN_CONNECTION -ENOTCONN
+
+/**
+ * The connection was closed in good order.
+ */
+#define VR_ERROR_CLOSED -ESHUTDOWN
+
+/**
+ * The peer died or stopped answering.
+ */
+#define VR_ERROR_PEER_LOST -ECONNRESET
+
+/**
+ * The other side broke the protocol.
+ */
+#define VR_ERROR_PROTOCOL -EPROTO
+
+/**
+ * The two sides share no version.
+ */
+#define VR_ERROR_VERSION_MISMATCH -EPROTONOSUPPORT
+
+/**
+ * A configured limit was reached.
+ */
+#define VR_ERROR_LIMIT_REACHED -EDQUOT
+
+/**
+ * No such region on this connection.
+ */
+#define VR_ERROR_UNKNOWN_REGION -ENOKEY
+
+/**
+ * Outside the region, memory or buffer, or not aligned.
+ */
+#define VR_ERROR_OUT_OF_RANGE -ERANGE
+
+/**
+ * The region was not exposed with that right.
+ */
+#define VR_ERROR_ACCESS_DENIED -EACCES
+
+/**
+ * Too few replicas of a fan-out answered.
+ */
+#define VR_ERROR_NO_QUORUM -ENOLINK
+
+/**
+ * The reactor has stopped.
+ */
+#define VR_ERROR_DETACHED -EOWNERDEAD
+
+/**
+ * The operating system or device reported an error.
+ */
+#define VR_ERROR_SYSTEM -EIO
+
+/**
+ * A handle is null, dropped, given away or of another type.
+ */
+#define VR_ERROR_BAD_HANDLE -EBADF
+
+/**
+ * There is no completion yet. This alone leaves vr_last_error() as it was.
+ */
+#define VR_ERROR_EMPTY -EAGAIN
+
+/**
+ * A bug in the library. Drop the handle that was in use.
+ */
+#define VR_ERROR_PANIC -ENOTRECOVERABLE
+
+/**
+ * For a send: completes only once the message is in the peer application's ring.
+ */
+#define VR_OP_RECEIPT 1
+
+/**
+ * For a connect: once it has succeeded, connects again whenever the connection is lost. It
+ * becomes multishot, and reports each VR_EVENT_CONNECTED and VR_EVENT_DISCONNECTED.
+ */
+#define VR_OP_RECONNECT 2
+
+/**
+ * For a listen: shares the addresses with other clients of the runtime or daemon that do too.
+ */
+#define VR_OP_GROUP 4
+
+/**
+ * Records where the operation spends its time; see vr_ring_timing().
+ */
+#define VR_OP_TIMED 8
+
+/**
+ * The peer may read the region.
+ */
+#define VR_RIGHTS_READ 1
+
+/**
+ * The peer may write the region.
+ */
+#define VR_RIGHTS_WRITE 2
+
+/**
+ * The peer may compare-and-swap and fetch-and-add in the region.
+ */
+#define VR_RIGHTS_ATOMIC 4
+
+/**
+ * All three.
+ */
+#define VR_RIGHTS_ALL 7
+
+/**
+ * The most connections of one fan-out.
+ */
+#define VR_MAX_REPLICAS 32
+
+/**
+ * A body or destination: a page-aligned buffer of the pool, a shared one, a slice of added
+ * memory, or a list of those. Submitting it gives it away: neither the handle nor its bytes may
+ * be used again, and the completion offers it back under a new handle.
+ */
+typedef struct vr_buf vr_buf;
+
+/**
+ * An attachment to a reactor: a pool, rings, and connections that any of its rings may use.
+ */
+typedef struct vr_client vr_client;
+
+/**
+ * One reactor, which the application drives. Its clients' rings do not drive it.
+ */
+typedef struct vr_context vr_context;
+
+/**
+ * A memfd of the application's that operations can send from and fill.
+ * vr_completion_take_memory() gives it.
+ */
+typedef struct vr_memory vr_memory;
+
+/**
+ * An exposed buffer, which a peer may change at any time. vr_completion_take_region() gives it.
+ */
+typedef struct vr_region vr_region;
+
+/**
+ * A submission queue and a completion queue, lock-free, for one thread at a time.
+ */
+typedef struct vr_ring vr_ring;
+
+/**
+ * Reactors on pinned threads, one for each CPU.
+ */
+typedef struct vr_runtime vr_runtime;
+
+/**
+ * A ring that any number of threads use at once. Each sleeps until its own operation is done,
+ * and waits its turn when the ring is full. It has one thread of its own, which sleeps too, and
+ * which keeps an embedded reactor going.
+ */
+typedef struct vr_shared_ring vr_shared_ring;
+
+/**
+ * The settings of one client. Start from vr_config_default() and change fields.
+ */
+typedef struct vr_config {
+    /**
+     * The size of this struct, as the caller was compiled with it.
+     */
+    size_t size;
+    /**
+     * Names the client in statistics: at most 255 bytes, or null.
+     */
+    const char *name;
+    /**
+     * The largest body, 8 KiB to 1 GiB. Two ends agree on the lower. Default 16 MiB.
+     */
+    size_t max_message;
+    /**
+     * Connections at once. Default 256.
+     */
+    size_t max_connections;
+    /**
+     * Rings at once. Default 8.
+     */
+    size_t max_rings;
+    /**
+     * Operations in flight on one ring; replies, cancels and closes have more. Default 256.
+     */
+    size_t ring_depth;
+    /**
+     * Regions exposed at once on one connection. Default 64.
+     */
+    size_t max_regions;
+    /**
+     * The send arena: at least twice `max_message`. Default 64 MiB.
+     */
+    size_t send_bytes;
+    /**
+     * The receive arena for bodies over 8 KiB: at least twice `max_message`. Default 48 MiB.
+     */
+    size_t receive_bytes;
+    /**
+     * 8 KiB receive buffers beyond each connection's own one. Default 2,048.
+     */
+    size_t small_buffers;
+    /**
+     * The most messages that one peer may have on their way here. Default 128.
+     */
+    size_t credits;
+    /**
+     * The longest that this side may stay silent before peers give it up. An embedded reactor
+     * must be driven well within it. Default 4 s.
+     */
+    uint64_t keepalive_ns;
+    /**
+     * How long a peer may hold a buffer that it was told to let go, and how long a close without
+     * a timeout may take. Default 10 s.
+     */
+    uint64_t grace_ns;
+    /**
+     * How long each address gets to answer, and a connection to be accepted. Default 10 s.
+     */
+    uint64_t handshake_timeout_ns;
+    /**
+     * The local IP address that rdma and tcp connect from, or null.
+     */
+    const char *source_address;
+    /**
+     * The CPU of the reactor in VR_MODE_THREAD. Default -1: the last one allowed.
+     */
+    int32_t cpu;
+    /**
+     * The IP type of service for rdma and tcp, 0 to 255. Default -1: the system's.
+     */
+    int32_t type_of_service;
+    /**
+     * VR_IDLE_: how vr_ring_wait() waits, and how the reactor in VR_MODE_THREAD idles.
+     */
+    uint32_t idle;
+    /**
+     * VR_BULK_: how much memory peers may reach.
+     */
+    uint32_t bulk;
+    /**
+     * Non-zero: back the pool with huge pages where the host has them. Default 0.
+     */
+    uint16_t huge_pages;
+    /**
+     * Non-zero: talk to other users over shm. They never see the pool. Default 0.
+     */
+    uint16_t shm_any_user;
+    /**
+     * Non-zero: use a shared receive queue where the device has one. Default 1.
+     */
+    uint16_t shared_receive_queue;
+    /**
+     * Zero.
+     */
+    uint16_t reserved;
+} vr_config;
+
+/**
+ * Names a call that waits for its reply. Copy it, and reply at any time from any ring.
+ */
+typedef struct vr_request {
+    /**
+     * Means nothing to the application.
+     */
+    uint64_t bits[3];
+} vr_request;
+
+/**
+ * Names a connection of one client. It is checked on every use, and needs no freeing.
+ */
+typedef uint64_t vr_connection;
+
+/**
+ * The facts of a connection, every fallback among them. Text that does not fit is cut.
+ */
+typedef struct vr_connection_info {
+    /**
+     * The size of this struct, as the caller was compiled with it.
+     */
+    size_t size;
+    /**
+     * The largest body that both ends accept; 0 until the connection is accepted.
+     */
+    size_t max_message;
+    /**
+     * The enhanced connection establishment options that both NICs agreed on, or -1.
+     */
+    int64_t ece;
+    /**
+     * 1 if receives come from a shared receive queue.
+     */
+    uint64_t shared_receive_queue;
+    /**
+     * "rdma", "shm" or "tcp".
+     */
+    char transport[16];
+    /**
+     * How large messages leave: "fragments", "shared_pool", "window" or "pool_key".
+     */
+    char bulk_path[16];
+    /**
+     * The RDMA device; empty on other links.
+     */
+    char device[64];
+    /**
+     * The address that was reached, or where an incoming connection came from.
+     */
+    char peer[320];
+    /**
+     * Why earlier addresses of the list were passed over; empty if the first one worked.
+     */
+    char passed_over[1024];
+} vr_connection_info;
+
+/**
+ * The end of an operation, or one event of a multishot one. It is the library's, and may gain
+ * fields. It and its pointers last until vr_ring_advance() or vr_completion_drop(), which also
+ * drop whatever was not taken out of it. Ignore events that you do not know.
+ */
+typedef struct vr_completion {
+    /**
+     * As given in the entry.
+     */
+    uint64_t user_data;
+    /**
+     * The connection concerned, or VR_CONNECTION_NONE.
+     */
+    vr_connection connection;
+    /**
+     * 0, or a VR_ERROR_ code; vr_completion_text() has the detail.
+     */
+    int32_t result;
+    /**
+     * VR_EVENT_: what happened.
+     */
+    uint32_t event;
+    /**
+     * Whether the operation goes on. Each has exactly one completion without it, and that is last.
+     */
+    bool more;
+    /**
+     * For a failure: false if nothing left this side, so that it is safe to retry. True if it
+     * may have taken effect, or still may.
+     */
+    bool outcome_unknown;
+    /**
+     * For VR_EVENT_DISCONNECTED: a VR_ERROR_ code, VR_ERROR_CLOSED if it was in good order.
+     */
+    int32_t reason;
+    /**
+     * The header that came from the peer, aligned for any integer. Never null.
+     */
+    const void *header;
+    /**
+     * The length of `header`.
+     */
+    size_t header_len;
+    /**
+     * The body that came from the peer; null if it was empty or went to a destination.
+     */
+    const void *body;
+    /**
+     * The length of `body`.
+     */
+    size_t body_len;
+    /**
+     * For VR_EVENT_REPLY and VR_EVENT_VALUE.
+     */
+    uint64_t value;
+    /**
+     * For VR_EVENT_REQUEST.
+     */
+    struct vr_request request;
+    /**
+     * For VR_EVENT_QUORUM: bit n is set if replica n has replied.
+     */
+    uint32_t replied;
+    /**
+     * For VR_EVENT_QUORUM: bit n is set if the call to replica n has failed.
+     */
+    uint32_t failed;
+    /**
+     * The library's.
+     */
+    uint64_t holder;
+} vr_completion;
+
+/**
+ * The settings of a context, or of every context of a runtime. Start from
+ * vr_context_config_default() and change fields.
+ */
+typedef struct vr_context_config {
+    /**
+     * The size of this struct, as the caller was compiled with it.
+     */
+    size_t size;
+    /**
+     * A runtime has one reactor thread for each of these CPUs. Default: the last one allowed.
+     */
+    const size_t *cpus;
+    /**
+     * How many `cpus` there are.
+     */
+    size_t cpus_len;
+    /**
+     * The most that all clients' footprints may add up to. Default 0: no bound.
+     */
+    size_t memory;
+    /**
+     * VR_IDLE_: what a reactor does when it has no work.
+     */
+    uint32_t idle;
+    /**
+     * Zero.
+     */
+    uint32_t reserved;
+} vr_context_config;
+
+/**
+ * One operation. Prepare it with a vr_op_ function, which clears it, and then set any of the
+ * fields above `opcode`. Those functions ignore a null entry. An option that means nothing to an
+ * operation fails it.
+ */
+typedef struct vr_op {
+    /**
+     * Comes back in each of the operation's completions.
+     */
+    uint64_t user_data;
+    /**
+     * Fails the operation with VR_ERROR_TIMED_OUT after this long; 0 for never.
+     */
+    uint64_t timeout_ns;
+    /**
+     * Up to VR_MAX_HEADER bytes that need no buffer, for a message, connect, accept or reject.
+     * They are copied on submission.
+     */
+    const void *header;
+    /**
+     * The length of `header`.
+     */
+    size_t header_len;
+    /**
+     * The body of a message, or null. Submission gives it away.
+     */
+    struct vr_buf *body;
+    /**
+     * Where a call's reply goes instead of a new buffer, or null. Submission gives it away.
+     */
+    struct vr_buf *destination;
+    /**
+     * VR_OP_ flags.
+     */
+    uint32_t flags;
+    /**
+     * The library's, as is the rest.
+     */
+    uint32_t opcode;
+    /**
+     * The library's.
+     */
+    vr_connection connection;
+    /**
+     * The library's.
+     */
+    const void *subject;
+    /**
+     * The library's.
+     */
+    uint64_t numbers[4];
+    /**
+     * Room for later options.
+     */
+    uint64_t reserved[3];
+} vr_op;
+
+/**
+ * Where an operation with VR_OP_TIMED spent its time.
+ */
+typedef struct vr_timing {
+    /**
+     * The size of this struct, as the caller was compiled with it.
+     */
+    size_t size;
+    /**
+     * From its submission until the reactor took it.
+     */
+    uint64_t submission_ring_ns;
+    /**
+     * In the reactor, on the wire and at the peer.
+     */
+    uint64_t in_flight_ns;
+    /**
+     * From its completion until the application saw it.
+     */
+    uint64_t completion_ring_ns;
+} vr_timing;
+
+#ifdef __cplusplus
+extern "C" {
+#endif // __cplusplus
+
+/**
+ * A buffer of `len` bytes from the client's pool, lock-free. VR_ERROR_EXHAUSTED means "not now",
+ * and VR_ERROR_TOO_LARGE "never".
+ */
+int vr_pool_alloc(const struct vr_client *client, size_t len, struct vr_buf **buf);
+
+/**
+ * As vr_pool_alloc(), but may use the room that is kept for replies.
+ */
+int vr_pool_alloc_reply(const struct vr_client *client, size_t len, struct vr_buf **buf);
+
+/**
+ * A buffer that holds a copy of `len` bytes.
+ */
+int vr_pool_copy(const struct vr_client *client,
+                 const void *bytes,
+                 size_t len,
+                 struct vr_buf **buf);
+
+/**
+ * The bytes of the send arena that are allocated now.
+ */
+int64_t vr_pool_in_use(const struct vr_client *client);
+
+/**
+ * 1 if the pool lies in huge pages, else 0.
+ */
+int vr_pool_has_huge_pages(const struct vr_client *client);
+
+/**
+ * The bytes, which must not be written if the buffer is shared. Null for a bad handle, a list or
+ * a slice of added memory.
+ */
+void *vr_buf_data(struct vr_buf *buf);
+
+/**
+ * The length in bytes, of all parts.
+ */
+int64_t vr_buf_len(const struct vr_buf *buf);
+
+/**
+ * Shortens a buffer of the pool that is not shared to at most `len` bytes.
+ */
+int vr_buf_truncate(struct vr_buf *buf, size_t len);
+
+/**
+ * Makes a buffer of the pool read-only, so that vr_shared_buf_slice() can give it more owners.
+ */
+int vr_buf_share(struct vr_buf *buf);
+
+/**
+ * Another owner of all or part of a shared buffer. It copies nothing.
+ */
+int vr_shared_buf_slice(const struct vr_buf *shared,
+                        size_t offset,
+                        size_t len,
+                        struct vr_buf **slice);
+
+/**
+ * Makes a shared buffer writable again, if this is its last owner and starts where it does.
+ */
+int vr_shared_buf_into_buf(struct vr_buf *shared);
+
+/**
+ * Gives `part` away to the end of `list`, which any buffer can become. A list is one run of
+ * bytes to the peer. It allocates as it grows, and keeps its room when it is popped.
+ */
+int vr_buf_push(struct vr_buf *list, struct vr_buf *part);
+
+/**
+ * Takes the last part off a list. An empty list is still to be dropped.
+ */
+int vr_buf_pop(struct vr_buf *list, struct vr_buf **part);
+
+/**
+ * Sends a buffer home, from any thread.
+ */
+int vr_buf_drop(struct vr_buf *buf);
+
+/**
+ * Attaches to a reactor, sizing and faulting in the pool. `socket` is the daemon's path for
+ * VR_MODE_DAEMON, and otherwise null. A null `config` means the defaults.
+ */
+int vr_client_attach(uint32_t mode,
+                     const char *socket,
+                     const struct vr_config *config,
+                     struct vr_client **client);
+
+/**
+ * Gives the handle up. The client detaches, cutting its connections, once its rings are dropped
+ * too; vr_op_shutdown() closes them in good order first.
+ */
+int vr_client_drop(struct vr_client *client);
+
+/**
+ * 1 until the reactor stops, then 0.
+ */
+int vr_client_is_attached(const struct vr_client *client);
+
+/**
+ * 1 if the caller has given the request up or is gone, so that a reply would be dropped. 0 is
+ * only advice: the news may be on its way.
+ */
+int vr_client_is_cancelled(const struct vr_client *client, struct vr_request request);
+
+/**
+ * Describes a connection that is open or incoming. `size` is sizeof *info.
+ */
+int vr_client_connection_info(const struct vr_client *client,
+                              vr_connection connection,
+                              struct vr_connection_info *info,
+                              size_t size);
+
+/**
+ * Writes the counters of the client and its reactor as JSON. Like snprintf(), it writes at most
+ * `size` bytes with the NUL, and returns the length of the whole text.
+ */
+int64_t vr_client_stats(const struct vr_client *client, char *json, size_t size);
+
+/**
+ * One printable line: the cause and remedy of a failure or disconnection, or a listener's
+ * addresses. Empty for anything else, and for a bad completion.
+ */
+const char *vr_completion_text(struct vr_completion *completion);
+
+/**
+ * Takes the body that came from the peer, to keep it or to send it on without a copy.
+ */
+int vr_completion_take_body(struct vr_completion *completion, struct vr_buf **body);
+
+/**
+ * Takes the operation's own body back. It is there after success, but for a fan-out that ends
+ * early, and after a failure without `outcome_unknown`. Otherwise a peer may still be using it,
+ * and it goes home by itself.
+ */
+int vr_completion_take_sent(struct vr_completion *completion, struct vr_buf **sent);
+
+/**
+ * Takes the operation's destination back, on the same terms.
+ */
+int vr_completion_take_destination(struct vr_completion *completion, struct vr_buf **destination);
+
+/**
+ * Takes the region of VR_EVENT_EXPOSED. One that is not taken is revoked.
+ */
+int vr_completion_take_region(struct vr_completion *completion, struct vr_region **region);
+
+/**
+ * Takes the memory of VR_EVENT_MEMORY_ADDED.
+ */
+int vr_completion_take_memory(struct vr_completion *completion, struct vr_memory **memory);
+
+/**
+ * Lets go of a completion that a shared ring returned. Dropping it twice is detected only until
+ * its place is used again.
+ */
+int vr_completion_drop(struct vr_completion *completion);
+
+/**
+ * Fills in the defaults: vr_config_default(&config, sizeof config).
+ */
+int vr_config_default(struct vr_config *config, size_t size);
+
+/**
+ * Checks every setting, and returns the bytes of memory that such a client takes.
+ */
+int64_t vr_config_footprint(const struct vr_config *config);
+
+/**
+ * Fills in the defaults: vr_context_config_default(&config, sizeof config).
+ */
+int vr_context_config_default(struct vr_context_config *config, size_t size);
+
+/**
+ * A null `config` means the defaults.
+ */
+int vr_context_new(const struct vr_context_config *config, struct vr_context **context);
+
+/**
+ * Makes a client of this context. A null `config` means the defaults.
+ */
+int vr_context_attach(struct vr_context *context,
+                      const struct vr_config *config,
+                      struct vr_client **client);
+
+/**
+ * Gives the reactor one turn, without waiting. Returns 1 if there was work, else 0.
+ */
+int vr_context_poll(struct vr_context *context);
+
+/**
+ * Returns 1 if it is now safe to sleep until the context's fd is readable. On 0, poll and arm
+ * again.
+ */
+int vr_context_arm(struct vr_context *context);
+
+/**
+ * The one fd to watch for reading, level- or edge-triggered; it covers the timers too. Never
+ * read or close it.
+ */
+int vr_context_fd(struct vr_context *context);
+
+/**
+ * Drives the reactor until vr_context_stop_loop(). The context stays usable.
+ */
+int vr_context_run_loop(struct vr_context *context);
+
+/**
+ * Ends the present run of the loop, or else the next. Safe from any thread or signal handler,
+ * whatever the context is doing.
+ */
+int vr_context_stop_loop(const struct vr_context *context);
+
+/**
+ * Makes the context's fd readable. Safe wherever vr_context_stop_loop() is.
+ */
+int vr_context_wake(const struct vr_context *context);
+
+/**
+ * As vr_client_stats(), for all the context's clients.
+ */
+int64_t vr_context_stats(struct vr_context *context, char *json, size_t size);
+
+/**
+ * Lets operations finish and closes every connection, then drops the context, even on
+ * VR_ERROR_TIMED_OUT.
+ */
+int vr_context_shutdown(struct vr_context *context, uint64_t timeout_ns);
+
+/**
+ * Stops at once; operations fail with VR_ERROR_DETACHED.
+ */
+int vr_context_drop(struct vr_context *context);
+
+/**
+ * A null `config` means the defaults.
+ */
+int vr_runtime_start(const struct vr_context_config *config, struct vr_runtime **runtime);
+
+/**
+ * How many reactors there are.
+ */
+int vr_runtime_reactors(const struct vr_runtime *runtime);
+
+/**
+ * Makes a client of the reactor that has the fewest. A null `config` means the defaults.
+ */
+int vr_runtime_attach(const struct vr_runtime *runtime,
+                      const struct vr_config *config,
+                      struct vr_client **client);
+
+/**
+ * Makes a client of one reactor, counted from 0.
+ */
+int vr_runtime_attach_to(const struct vr_runtime *runtime,
+                         size_t reactor,
+                         const struct vr_config *config,
+                         struct vr_client **client);
+
+/**
+ * As vr_client_stats(), for all the runtime's reactors and clients.
+ */
+int64_t vr_runtime_stats(const struct vr_runtime *runtime, char *json, size_t size);
+
+/**
+ * As vr_context_shutdown(), for every reactor.
+ */
+int vr_runtime_shutdown(struct vr_runtime *runtime, uint64_t timeout_ns);
+
+/**
+ * Stops the reactors at once; operations fail with VR_ERROR_DETACHED.
+ */
+int vr_runtime_drop(struct vr_runtime *runtime);
+
+/**
+ * The cause and remedy of this thread's last failed call, in one printable line. Never null; the
+ * text changes at the thread's next failure.
+ */
+const char *vr_last_error(void);
+
+/**
+ * The library's version, such as "0.1.0".
+ */
+const char *vr_version(void);
+
+/**
+ * Sends the log, which tells of fallbacks and lost peers and is otherwise dropped, to `write`,
+ * a line at a time. Any thread may call it, and it must not call the library. Once a process.
+ */
+int vr_log_to(void (*write)(const char *line));
+
+/**
+ * Does nothing, through the reactor: VR_EVENT_DONE.
+ */
+void vr_op_nop(struct vr_op *op);
+
+/**
+ * Listens on every address of a list such as "shm://a,rdma://host:1,tcp://host:1". Multishot:
+ * VR_EVENT_LISTENING, then VR_EVENT_INCOMING for each peer, until it is cancelled.
+ */
+void vr_op_listen(struct vr_op *op, const char *addresses);
+
+/**
+ * Accepts an incoming connection: VR_EVENT_CONNECTED. The header goes to the peer.
+ */
+void vr_op_accept(struct vr_op *op, vr_connection connection);
+
+/**
+ * Rejects an incoming connection: VR_EVENT_DONE. The header goes to the peer.
+ */
+void vr_op_reject(struct vr_op *op, vr_connection connection);
+
+/**
+ * Connects to the first address of a list that works: VR_EVENT_CONNECTED. The header goes to the
+ * peer, and the header of its accept or reject comes back.
+ */
+void vr_op_connect(struct vr_op *op, const char *addresses);
+
+/**
+ * Lets the operations on a connection finish, and closes it: VR_EVENT_DONE. At its timeout, or
+ * after `grace_ns` without one, it cuts the connection.
+ */
+void vr_op_close(struct vr_op *op, vr_connection connection);
+
+/**
+ * Stops the client's listeners, closes all its connections and ends its receives: VR_EVENT_DONE.
+ */
+void vr_op_shutdown(struct vr_op *op);
+
+/**
+ * Receives from every connection that has no receive of its own; one at a time for a client.
+ * Multishot: VR_EVENT_REQUEST, VR_EVENT_MESSAGE and VR_EVENT_DISCONNECTED.
+ */
+void vr_op_receive(struct vr_op *op);
+
+/**
+ * As vr_op_receive(), for one connection; its final completion is VR_EVENT_DISCONNECTED.
+ */
+void vr_op_receive_from(struct vr_op *op, vr_connection connection);
+
+/**
+ * Sends a request and waits for its reply: VR_EVENT_REPLY. Calls may overtake each other.
+ */
+void vr_op_call(struct vr_op *op, vr_connection connection);
+
+/**
+ * Makes the same call on `len` connections. Each one's reply or error comes with `more` set. The
+ * final completion is VR_EVENT_QUORUM once `needed` have replied, or VR_ERROR_NO_QUORUM.
+ */
+void vr_op_fan_out(struct vr_op *op, const vr_connection *replicas, size_t len, size_t needed);
+
+/**
+ * Answers a request: VR_EVENT_DONE once the reply has left its buffers.
+ */
+void vr_op_reply(struct vr_op *op, struct vr_request request);
+
+/**
+ * Sends a one-way message: VR_EVENT_DONE once it has left its buffers. One-way messages from one
+ * ring on one connection arrive in order.
+ */
+void vr_op_send(struct vr_op *op, vr_connection connection);
+
+/**
+ * Gives a buffer away and opens it to the peer with VR_RIGHTS_: VR_EVENT_EXPOSED. It takes a
+ * slot of the ring until it is revoked.
+ */
+void vr_op_expose(struct vr_op *op, vr_connection connection, struct vr_buf *buf, uint32_t rights);
+
+/**
+ * Opens the bytes of a region on one more connection, as a region of its own: VR_EVENT_EXPOSED.
+ */
+void vr_op_expose_again(struct vr_op *op,
+                        vr_connection connection,
+                        const struct vr_region *region,
+                        uint32_t rights);
+
+/**
+ * Gives a region away and closes it: VR_EVENT_DONE once the peer can no longer touch it. The
+ * buffer comes back as the completion's body if this was its last region and this ring exposed
+ * it.
+ */
+void vr_op_revoke(struct vr_op *op, struct vr_region *region);
+
+/**
+ * Fills `into` from a peer's region: VR_EVENT_DONE, with `into` as the completion's destination.
+ */
+void vr_op_read(struct vr_op *op,
+                vr_connection connection,
+                uint64_t region,
+                uint64_t offset,
+                struct vr_buf *into);
+
+/**
+ * Copies `from` into a peer's region: VR_EVENT_DONE once it is there.
+ */
+void vr_op_write(struct vr_op *op,
+                 vr_connection connection,
+                 uint64_t region,
+                 uint64_t offset,
+                 struct vr_buf *from);
+
+/**
+ * Replaces a word of a peer's region with `replacement` if it is `expected`: VR_EVENT_VALUE, the
+ * word before.
+ */
+void vr_op_compare_swap(struct vr_op *op,
+                        vr_connection connection,
+                        uint64_t region,
+                        uint64_t offset,
+                        uint64_t expected,
+                        uint64_t replacement);
+
+/**
+ * Adds to a word of a peer's region, wrapping: VR_EVENT_VALUE, the word before.
+ */
+void vr_op_fetch_add(struct vr_op *op,
+                     vr_connection connection,
+                     uint64_t region,
+                     uint64_t offset,
+                     uint64_t add);
+
+/**
+ * Cancels this ring's operations with that `user_data`: VR_EVENT_VALUE, how many. Each of them
+ * completes first, with VR_ERROR_CANCELLED.
+ */
+void vr_op_cancel(struct vr_op *op, uint64_t user_data);
+
+/**
+ * Cancels the calls, messages and one-sided operations of every ring on a connection, which
+ * stays open: VR_EVENT_VALUE, how many.
+ */
+void vr_op_cancel_connection(struct vr_op *op, vr_connection connection);
+
+/**
+ * Adds a memfd that is sealed with F_SEAL_SHRINK: VR_EVENT_MEMORY_ADDED. The fd stays yours, and
+ * may be closed after submission.
+ */
+void vr_op_add_memory(struct vr_op *op, int memfd);
+
+/**
+ * Refuses new uses of added memory: VR_EVENT_DONE once the last use has ended. The handle is
+ * still to be dropped.
+ */
+void vr_op_remove_memory(struct vr_op *op, const struct vr_memory *memory);
+
+/**
+ * What the peer calls the region: send it in a message. It is never reused.
+ */
+int vr_region_handle(const struct vr_region *region, uint64_t *handle);
+
+/**
+ * The size in bytes.
+ */
+int64_t vr_region_size(const struct vr_region *region);
+
+/**
+ * Copies bytes out. A write that is under way may be seen in part.
+ */
+int vr_region_read_at(const struct vr_region *region, size_t offset, void *into, size_t len);
+
+/**
+ * Copies bytes in.
+ */
+int vr_region_write_at(const struct vr_region *region,
+                       size_t offset,
+                       const void *bytes,
+                       size_t len);
+
+/**
+ * The word at `offset`, a multiple of 8, or null. The CPU's atomic operations on it are atomic
+ * with peers' compare-and-swap and fetch-and-add. It lasts as long as the handle.
+ */
+uint64_t *vr_region_atomic(const struct vr_region *region, size_t offset);
+
+/**
+ * Revokes the region without waiting; its buffer goes home afterwards.
+ */
+int vr_region_drop(struct vr_region *region);
+
+/**
+ * The size in bytes.
+ */
+int64_t vr_memory_size(const struct vr_memory *memory);
+
+/**
+ * Names `len` bytes, at most 2 GiB, as a body or destination. To touch them, map the memfd.
+ */
+int vr_memory_slice(const struct vr_memory *memory,
+                    size_t offset,
+                    size_t len,
+                    struct vr_buf **slice);
+
+/**
+ * Gives the handle up. The runtime holds the memory until vr_op_remove_memory() has completed or
+ * the client detaches.
+ */
+int vr_memory_drop(struct vr_memory *memory);
+
+/**
+ * Makes a ring; a client has at most `max_rings`.
+ */
+int vr_client_ring(const struct vr_client *client, struct vr_ring **ring);
+
+/**
+ * The next entry, to be prepared with a vr_op_ function. Null for a bad handle, or once more
+ * than `ring_depth` are waiting: submit them, and reap any that failed.
+ */
+struct vr_op *vr_ring_entry(struct vr_ring *ring);
+
+/**
+ * Starts all prepared entries, and returns how many. Each gets exactly one final completion,
+ * whatever dies. One that is not valid, or finds `ring_depth` operations in flight, fails there
+ * and offers its buffers back.
+ */
+int vr_ring_submit(struct vr_ring *ring);
+
+/**
+ * Shows the next completion, or returns VR_ERROR_EMPTY. It never waits. Until vr_ring_advance(),
+ * peeking and waiting show the same one.
+ */
+int vr_ring_peek(struct vr_ring *ring, struct vr_completion **completion);
+
+/**
+ * Waits for the next completion, as the client's `idle` says; a signal does not end the wait. It
+ * fails, rather than hang, if no operation is under way.
+ */
+int vr_ring_wait(struct vr_ring *ring, struct vr_completion **completion);
+
+/**
+ * Waits for the next completion for at most `timeout_ns`, then returns VR_ERROR_EMPTY.
+ */
+int vr_ring_wait_for(struct vr_ring *ring, uint64_t timeout_ns, struct vr_completion **completion);
+
+/**
+ * Lets go of the completion that is shown, and of what was not taken out of it.
+ */
+int vr_ring_advance(struct vr_ring *ring);
+
+/**
+ * The one fd to watch for reading, level- or edge-triggered. In VR_MODE_EMBEDDED it covers the
+ * reactor and its timers too. Never read or close it. Once the reactor has stopped, it stays
+ * readable.
+ */
+int vr_ring_fd(struct vr_ring *ring);
+
+/**
+ * Returns 1 if it is now safe to sleep until the ring's fd is readable. On 0, peek until the
+ * ring is empty, and arm again. Call it last before every sleep; it submits nothing.
+ */
+int vr_ring_arm(struct vr_ring *ring);
+
+/**
+ * Operations whose final completion has yet to be shown; a fan-out's calls count too.
+ */
+int vr_ring_in_flight(struct vr_ring *ring);
+
+/**
+ * The timing of the timed operation that was shown last. `size` is sizeof *timing.
+ */
+int vr_ring_timing(struct vr_ring *ring, struct vr_timing *timing, size_t size);
+
+/**
+ * Cancels what is under way. The buffers of entries that were never submitted are still yours.
+ */
+int vr_ring_drop(struct vr_ring *ring);
+
+/**
+ * Takes one of the client's rings.
+ */
+int vr_shared_ring_new(const struct vr_client *client, struct vr_shared_ring **ring);
+
+/**
+ * Runs an operation, prepared in the caller's own vr_op, and gives its final completion. On 0,
+ * look at the completion's `result`, and let go of it with vr_completion_drop().
+ */
+int vr_shared_ring_run(const struct vr_shared_ring *ring,
+                       const struct vr_op *op,
+                       struct vr_completion **completion);
+
+/**
+ * As vr_shared_ring_run(), and shows the completions before the final one, such as a fan-out's
+ * replies, to `each`, on this thread. Each of those lasts until `each` returns. They queue
+ * without bound meanwhile, so receive on a vr_ring, which pushes back.
+ */
+int vr_shared_ring_run_each(const struct vr_shared_ring *ring,
+                            const struct vr_op *op,
+                            void (*each)(struct vr_completion *completion, void *argument),
+                            void *argument,
+                            struct vr_completion **completion);
+
+/**
+ * Stops the ring's thread. No other thread may be in a call on it.
+ */
+int vr_shared_ring_drop(struct vr_shared_ring *ring);
+
+#ifdef __cplusplus
+}  // extern "C"
+#endif  // __cplusplus
+
+#endif  /* VERBRING_H */

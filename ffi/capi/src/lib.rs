@@ -1,0 +1,19 @@
+//! libverbring. The documentation of each item here becomes `include/verbring.h`, and the rules
+//! that every caller must keep are at the top of that file.
+#![allow(non_camel_case_types, reason = "types have the names that C knows them by")]
+
+mod buf;
+mod client;
+mod completion;
+mod config;
+mod context;
+mod error;
+mod foreign;
+mod handle;
+mod log;
+mod op;
+mod prepare;
+mod region;
+mod ring;
+mod shared_ring;
+mod table;

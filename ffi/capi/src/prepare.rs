@@ -1,0 +1,197 @@
+//! Turning C's entry into an [`Op`].
+
+use crate::buf::{not_plain, vr_buf};
+use crate::error::{Failure, invalid};
+use crate::foreign::{array, string};
+use crate::handle::{find, take};
+use crate::op::opcode::*;
+use crate::op::*;
+use crate::region::{vr_memory, vr_region};
+use std::os::fd::BorrowedFd;
+use std::time::Duration;
+use verbring::{Buffers, Connection, Op, Part, Refused, RegionHandle, Request, Rights};
+
+/// An operation that never reached the ring, with the buffers that it was given.
+pub(crate) struct Unsent {
+    pub code: i32,
+    pub detail: String,
+    pub sent: Buffers,
+    pub destination: Buffers,
+}
+
+impl From<Refused> for Unsent {
+    fn from(refused: Refused) -> Self {
+        let failure = Failure::from(refused.error);
+        let Refused { sent, destination, .. } = refused;
+        Self { code: failure.0, detail: failure.detail(), sent, destination }
+    }
+}
+
+/// The usual operation, whose only option that can be wrong is its body's handle; `None` for any
+/// other. It is apart from [`with_op`] so that the compiler can build it straight into the ring.
+///
+/// # Safety
+/// The entry's pointers are as the header describes them.
+#[inline(always)]
+pub(crate) unsafe fn plain(entry: &vr_op) -> Option<Op<'_>> {
+    if entry.flags != 0 || !entry.destination.is_null() {
+        return None;
+    }
+    // SAFETY: the caller's promise.
+    let op = unsafe { with_options(message(entry)?, entry) }.ok()?;
+    Some(if entry.body.is_null() { op } else { op.body(take(entry.body).ok()?) })
+}
+
+#[inline(always)]
+fn message(entry: &vr_op) -> Option<Op<'static>> {
+    let [first, second, third, _] = entry.numbers;
+    match entry.opcode {
+        CALL => Some(Op::call(Connection::from_bits(entry.connection))),
+        REPLY => Some(Op::reply(Request::from_bits([first, second, third]))),
+        SEND => Some(Op::send(Connection::from_bits(entry.connection))),
+        _ => None,
+    }
+}
+
+#[inline(always)]
+unsafe fn with_options<'a>(op: Op<'a>, entry: &vr_op) -> Result<Op<'a>, Failure> {
+    // SAFETY: as for `plain`.
+    let header = unsafe { array(entry.header.cast(), entry.header_len, "the header") }?;
+    let op = op.user_data(entry.user_data).header(header);
+    Ok(if entry.timeout_ns == 0 { op } else { op.timeout(Duration::from_nanos(entry.timeout_ns)) })
+}
+
+/// Hands any operation to `submit`. Whatever goes wrong, the entry's buffers are given away.
+///
+/// # Safety
+/// The entry's pointers are as the header describes them.
+#[inline(never)]
+pub(crate) unsafe fn with_op<T>(
+    entry: &vr_op,
+    submit: impl FnOnce(Op<'_>) -> Result<T, Refused>,
+) -> Result<T, Unsent> {
+    let mut parts = Parts { entry, body: Buffers::None, destination: Buffers::None };
+    let mut replicas = [Connection::NONE; VR_MAX_REPLICAS];
+    // SAFETY: the caller's promise.
+    match unsafe { parts.build(&mut replicas) } {
+        Ok(op) => Ok(submit(op)?),
+        Err(failure) => {
+            let Parts { body: sent, destination, .. } = parts;
+            Err(Unsent { code: failure.0, detail: failure.detail(), sent, destination })
+        }
+    }
+}
+
+struct Parts<'a> {
+    entry: &'a vr_op,
+    body: Buffers,
+    destination: Buffers,
+}
+
+impl Parts<'_> {
+    /// All that can fail comes before the buffers move into the operation.
+    unsafe fn build<'a>(&mut self, replicas: &'a mut [Connection]) -> Result<Op<'a>, Failure> {
+        let entry = self.entry;
+        let claim = |buf: *mut vr_buf| if buf.is_null() { Ok(Buffers::None) } else { take(buf) };
+        let body = claim(entry.body).map(|body| self.body = body);
+        self.destination = claim(entry.destination)?;
+        body?;
+        if entry.flags & !(VR_OP_RECEIPT | VR_OP_RECONNECT | VR_OP_GROUP | VR_OP_TIMED) != 0 {
+            return Err(invalid("the entry has a flag that this library lacks; use VR_OP_ flags"));
+        }
+        // SAFETY: as for `with_op`. The options are tried first, on an operation that owns nothing.
+        let mut op = unsafe {
+            drop(with_options(Op::nop(), entry)?);
+            with_options(self.operation(replicas)?, entry)?
+        };
+        let flags: [(u32, fn(Op<'a>) -> Op<'a>); 4] = [
+            (VR_OP_RECEIPT, Op::receipt),
+            (VR_OP_RECONNECT, Op::reconnect),
+            (VR_OP_GROUP, Op::group),
+            (VR_OP_TIMED, Op::timed),
+        ];
+        for (_, set) in flags.iter().filter(|(flag, _)| entry.flags & flag != 0) {
+            op = set(op);
+        }
+        if entry.opcode != EXPOSE {
+            op = op.body(std::mem::take(&mut self.body));
+        }
+        Ok(op.destination(std::mem::take(&mut self.destination)))
+    }
+
+    unsafe fn operation<'a>(&mut self, replicas: &'a mut [Connection]) -> Result<Op<'a>, Failure> {
+        let vr_op { opcode, subject, numbers: [first, second, third, fourth], .. } = *self.entry;
+        let connection = Connection::from_bits(self.entry.connection);
+        let region = RegionHandle::from_bits(first);
+        // SAFETY: as for `with_op`; the string lasts until submission.
+        let addresses = || unsafe { string(subject.cast(), "the address list") };
+        Ok(match opcode {
+            NOP => Op::nop(),
+            LISTEN => Op::listen(addresses()?),
+            ACCEPT => Op::accept(connection),
+            REJECT => Op::reject(connection),
+            CONNECT => Op::connect(addresses()?),
+            CLOSE => Op::close(connection),
+            SHUTDOWN => Op::shutdown(),
+            RECEIVE => Op::receive_from(connection),
+            FAN_OUT => {
+                let too_many =
+                    || invalid("the fan-out has too many connections; give it at most 32");
+                let replicas = replicas.get_mut(..first as usize).ok_or_else(too_many)?;
+                // SAFETY: as for `with_op`.
+                let theirs =
+                    unsafe { array(subject.cast(), replicas.len(), "the list of replicas") }?;
+                replicas
+                    .iter_mut()
+                    .zip(theirs)
+                    .for_each(|(ours, bits)| *ours = Connection::from_bits(*bits));
+                Op::fan_out(replicas, second as usize)
+            }
+            EXPOSE => {
+                let rights = rights(first)?;
+                match std::mem::take(&mut self.body) {
+                    Buffers::One(Part::Buf(buf)) => Op::expose(connection, buf, rights),
+                    other => {
+                        self.body = other;
+                        return Err(not_plain());
+                    }
+                }
+            }
+            EXPOSE_AGAIN => {
+                // SAFETY: the handle is live, and C does not drop it during the submission.
+                let region = unsafe { &*find(subject.cast::<vr_region>())? };
+                Op::expose_again(connection, region, rights(first)?)
+            }
+            REVOKE => Op::revoke(take(subject.cast::<vr_region>().cast_mut())?),
+            READ => Op::read(connection, region, second, None),
+            WRITE => Op::write(connection, region, second, None),
+            COMPARE_SWAP => Op::compare_swap(connection, region, second, third, fourth),
+            FETCH_ADD => Op::fetch_add(connection, region, second, third),
+            CANCEL => Op::cancel(first),
+            CANCEL_CONNECTION => Op::cancel_connection(connection),
+            ADD_MEMORY => {
+                let memfd = i32::try_from(first)
+                    .map_err(|_| invalid("the memfd is negative; pass an open one"))?;
+                // SAFETY: it is not -1, and C keeps it open until submission.
+                Op::add_memory(unsafe { BorrowedFd::borrow_raw(memfd) })
+            }
+            // SAFETY: the handle is live, and C does not drop it during the submission.
+            REMOVE_MEMORY => Op::remove_memory(unsafe { &*find(subject.cast::<vr_memory>())? }),
+            _ => message(self.entry).ok_or_else(|| {
+                invalid("the entry was not prepared; call a vr_op_ function on it")
+            })?,
+        })
+    }
+}
+
+fn rights(bits: u64) -> Result<Rights, Failure> {
+    let each = [
+        (VR_RIGHTS_READ, Rights::READ),
+        (VR_RIGHTS_WRITE, Rights::WRITE),
+        (VR_RIGHTS_ATOMIC, Rights::ATOMIC),
+    ];
+    let named =
+        each.into_iter().filter(|(bit, _)| bits & u64::from(*bit) != 0).map(|(_, right)| right);
+    let rights = named.reduce(|some, more| some | more).filter(|_| bits <= VR_RIGHTS_ALL.into());
+    rights.ok_or_else(|| invalid(format_args!("the rights are {bits}; combine VR_RIGHTS_ values")))
+}

@@ -1,0 +1,244 @@
+//! The ring: get an entry, prepare, submit, peek or wait, advance. For a message, none of these
+//! allocates or locks.
+
+use crate::client::{vr_client, vr_connection};
+use crate::completion::{Showcase, vr_completion};
+use crate::error::{Failure, VR_ERROR_EMPTY, VR_ERROR_RING_FULL, attempt, invalid, number, status};
+use crate::foreign::{Growable, Out, required, write_growable};
+use crate::handle::{create, get, get_mut, handle, take};
+use crate::op::vr_op;
+use crate::prepare::{Unsent, plain, with_op};
+use std::collections::VecDeque;
+use std::ffi::c_int;
+use std::mem::{self, MaybeUninit};
+use std::os::fd::{AsFd, AsRawFd};
+use std::ptr;
+use std::time::Duration;
+use verbring::{Completion, Ring};
+
+/// Entries beyond `ring_depth`, so that even a shallow ring can prepare a few replies and cancels.
+const SPARE_ENTRIES: usize = 64;
+
+/// A submission queue and a completion queue, lock-free, for one thread at a time.
+pub struct vr_ring;
+handle!(vr_ring => Queues, tag 8);
+
+pub(crate) struct Queues {
+    ring: Ring,
+    entries: Box<[vr_op]>,
+    /// How many of the entries are handed out.
+    prepared: usize,
+    /// Failures at submission, which come out as completions. Each stands in for an entry.
+    unsent: VecDeque<(u64, vr_connection, Unsent)>,
+    showcase: Showcase,
+}
+
+// SAFETY: the entries' pointers are C's, which answers for them on whichever thread submits.
+unsafe impl Send for Queues {}
+
+impl Queues {
+    /// # Safety
+    /// The entries' pointers are as the header describes them.
+    #[inline(always)]
+    unsafe fn submit(&mut self) -> usize {
+        let prepared = mem::take(&mut self.prepared);
+        for entry in &self.entries[..prepared] {
+            // SAFETY: the caller's promise.
+            let pushed = match unsafe { plain(entry) } {
+                Some(op) => self.ring.push(op).map_err(Unsent::from),
+                // SAFETY: the caller's promise.
+                None => unsafe { with_op(entry, |op| self.ring.push(op)) },
+            };
+            if let Err(unsent) = pushed {
+                self.unsent.push_back((entry.user_data, entry.connection, unsent));
+            }
+        }
+        self.ring.flush();
+        prepared
+    }
+
+    /// Shows the completion that has not been advanced past, or else the next that `reap` finds.
+    #[inline(always)]
+    fn front(
+        &mut self,
+        out: Out<'_, *mut vr_completion>,
+        reap: impl FnOnce(&mut Ring) -> Result<Completion, Failure>,
+    ) -> Result<(), Failure> {
+        let out = required(out, "the output")?;
+        if !self.showcase.is_showing() {
+            match self.unsent.pop_front() {
+                None => self.showcase.show(reap(&mut self.ring)?),
+                Some((user_data, connection, unsent)) => {
+                    self.showcase.show_unsent(user_data, connection, unsent)
+                }
+            }
+        }
+        out.write(self.showcase.view());
+        Ok(())
+    }
+}
+
+/// Makes a ring; a client has at most `max_rings`.
+#[unsafe(no_mangle)]
+pub extern "C" fn vr_client_ring(
+    client: Option<&vr_client>,
+    ring: Option<&mut MaybeUninit<*mut vr_ring>>,
+) -> c_int {
+    status(|| {
+        create(ring, || {
+            let client = get(client)?;
+            Ok(Queues {
+                ring: client.ring()?,
+                entries: vec![vr_op::default(); client.config().ring_depth + SPARE_ENTRIES].into(),
+                prepared: 0,
+                unsent: VecDeque::new(),
+                showcase: Showcase::new(),
+            })
+        })
+    })
+}
+
+/// The next entry, to be prepared with a vr_op_ function. Null for a bad handle, or once more
+/// than `ring_depth` are waiting: submit them, and reap any that failed.
+#[unsafe(no_mangle)]
+pub extern "C" fn vr_ring_entry(ring: Option<&mut vr_ring>) -> *mut vr_op {
+    let entry = attempt(|| {
+        let queues = get_mut(ring)?;
+        if queues.prepared + queues.unsent.len() >= queues.entries.len() {
+            return Err(Failure::new(
+                VR_ERROR_RING_FULL,
+                "no entry is free; submit, and reap completions",
+            ));
+        }
+        let entry = &mut queues.entries[queues.prepared];
+        queues.prepared += 1;
+        // So that an entry that is left unprepared repeats nothing.
+        *entry = vr_op::default();
+        Ok(ptr::from_mut(entry))
+    });
+    entry.unwrap_or(ptr::null_mut())
+}
+
+/// Starts all prepared entries, and returns how many. Each gets exactly one final completion,
+/// whatever dies. One that is not valid, or finds `ring_depth` operations in flight, fails there
+/// and offers its buffers back.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn vr_ring_submit(ring: Option<&mut vr_ring>) -> c_int {
+    // SAFETY: C keeps what the entries point at until now.
+    number(|| Ok(unsafe { get_mut(ring)?.submit() } as c_int))
+}
+
+/// Shows the next completion, or returns VR_ERROR_EMPTY. It never waits. Until vr_ring_advance(),
+/// peeking and waiting show the same one.
+#[unsafe(no_mangle)]
+pub extern "C" fn vr_ring_peek(
+    ring: Option<&mut vr_ring>,
+    completion: Option<&mut MaybeUninit<*mut vr_completion>>,
+) -> c_int {
+    status(|| {
+        get_mut(ring)?.front(completion, |ring| ring.complete().ok_or(Failure(VR_ERROR_EMPTY)))
+    })
+}
+
+/// Waits for the next completion, as the client's `idle` says; a signal does not end the wait. It
+/// fails, rather than hang, if no operation is under way.
+#[unsafe(no_mangle)]
+pub extern "C" fn vr_ring_wait(
+    ring: Option<&mut vr_ring>,
+    completion: Option<&mut MaybeUninit<*mut vr_completion>>,
+) -> c_int {
+    status(|| get_mut(ring)?.front(completion, |ring| Ok(ring.wait()?)))
+}
+
+/// Waits for the next completion for at most `timeout_ns`, then returns VR_ERROR_EMPTY.
+#[unsafe(no_mangle)]
+pub extern "C" fn vr_ring_wait_for(
+    ring: Option<&mut vr_ring>,
+    timeout_ns: u64,
+    completion: Option<&mut MaybeUninit<*mut vr_completion>>,
+) -> c_int {
+    let wait = |ring: &mut Ring| ring.wait_for(Duration::from_nanos(timeout_ns));
+    status(|| get_mut(ring)?.front(completion, |ring| wait(ring).ok_or(Failure(VR_ERROR_EMPTY))))
+}
+
+/// Lets go of the completion that is shown, and of what was not taken out of it.
+#[unsafe(no_mangle)]
+pub extern "C" fn vr_ring_advance(ring: Option<&mut vr_ring>) -> c_int {
+    status(|| {
+        let showcase = &mut get_mut(ring)?.showcase;
+        if !showcase.is_showing() {
+            return Err(invalid("no completion is shown; peek or wait first"));
+        }
+        showcase.clear();
+        Ok(())
+    })
+}
+
+/// The one fd to watch for reading, level- or edge-triggered. In VR_MODE_EMBEDDED it covers the
+/// reactor and its timers too. Never read or close it. Once the reactor has stopped, it stays
+/// readable.
+#[unsafe(no_mangle)]
+pub extern "C" fn vr_ring_fd(ring: Option<&mut vr_ring>) -> c_int {
+    number(|| Ok(get_mut(ring)?.ring.as_fd().as_raw_fd()))
+}
+
+/// Returns 1 if it is now safe to sleep until the ring's fd is readable. On 0, peek until the
+/// ring is empty, and arm again. Call it last before every sleep; it submits nothing.
+#[unsafe(no_mangle)]
+pub extern "C" fn vr_ring_arm(ring: Option<&mut vr_ring>) -> c_int {
+    number(|| {
+        let Queues { ring, unsent, showcase, .. } = get_mut(ring)?;
+        Ok((unsent.is_empty() && !showcase.is_showing() && ring.arm()).into())
+    })
+}
+
+/// Operations whose final completion has yet to be shown; a fan-out's calls count too.
+#[unsafe(no_mangle)]
+pub extern "C" fn vr_ring_in_flight(ring: Option<&mut vr_ring>) -> c_int {
+    number(|| get_mut(ring).map(|queues| (queues.ring.in_flight() + queues.unsent.len()) as c_int))
+}
+
+/// Where an operation with VR_OP_TIMED spent its time.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct vr_timing {
+    /// The size of this struct, as the caller was compiled with it.
+    pub size: usize,
+    /// From its submission until the reactor took it.
+    pub submission_ring_ns: u64,
+    /// In the reactor, on the wire and at the peer.
+    pub in_flight_ns: u64,
+    /// From its completion until the application saw it.
+    pub completion_ring_ns: u64,
+}
+
+// SAFETY: numbers, laid out without gaps.
+unsafe impl Growable for vr_timing {
+    const FIRST_SIZE: usize = 32;
+}
+
+/// The timing of the timed operation that was shown last. `size` is sizeof *timing.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn vr_ring_timing(
+    ring: Option<&mut vr_ring>,
+    timing: *mut vr_timing,
+    size: usize,
+) -> c_int {
+    status(|| {
+        let spent = get_mut(ring)?.ring.timing();
+        let ours = vr_timing {
+            size,
+            submission_ring_ns: spent.submission_ring.as_nanos() as u64,
+            in_flight_ns: spent.in_flight.as_nanos() as u64,
+            completion_ring_ns: spent.completion_ring.as_nanos() as u64,
+        };
+        // SAFETY: C passes the struct's size.
+        unsafe { write_growable(&ours, timing, size) }
+    })
+}
+
+/// Cancels what is under way. The buffers of entries that were never submitted are still yours.
+#[unsafe(no_mangle)]
+pub extern "C" fn vr_ring_drop(ring: *mut vr_ring) -> c_int {
+    status(|| take(ring).map(drop))
+}

@@ -1,0 +1,155 @@
+//! Blocking calls for worker threads.
+
+use super::dispatcher::{Dispatcher, Turn};
+use crate::sys::{ParentOnly, spawn};
+use crate::{Buffers, Client, Completion, Connection, Error, Op, Pool, Refused, Result};
+use crossbeam_utils::sync::{Parker, Unparker};
+use rustix::event::{EventfdFlags, PollFd, PollFlags, eventfd, poll};
+use std::os::fd::OwnedFd;
+use std::pin::pin;
+use std::sync::Arc;
+use std::task::{Context, Poll, Wake, Waker};
+use std::thread::JoinHandle;
+
+/// A ring that any number of threads use at once. Each sleeps until its own operation is done,
+/// and waits its turn when the ring is full. Clones are the same ring.
+///
+/// It has one thread of its own, which sleeps too, and which keeps an embedded reactor going. It
+/// uses each operation's `user_data` itself.
+///
+/// ```no_run
+/// use verbring::{Client, Config, Mode, blocking::SharedRing};
+///
+/// let ring = SharedRing::new(&Client::attach(Mode::Thread, Config::default())?)?;
+/// let connection = ring.connect("shm://echo")?;
+/// std::thread::scope(|scope| {
+///     for _ in 0..64 {
+///         scope.spawn(|| println!("{:?}", ring.call(connection, b"hello", None)));
+///     }
+/// });
+/// # Ok::<(), verbring::Error>(())
+/// ```
+#[derive(Clone)]
+pub struct SharedRing(Arc<ParentOnly<Pumped>>);
+
+struct Pumped {
+    dispatcher: Arc<Dispatcher>,
+    pump: Option<JoinHandle<()>>,
+}
+
+impl SharedRing {
+    /// Takes one of the client's rings.
+    pub fn new(client: &Client) -> Result<Self> {
+        let (dispatcher, ring) = Dispatcher::new(client, false)?;
+        let nudge = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)
+            .map_err(|cause| Error::system("make an eventfd", cause))?;
+        let pumped = Arc::clone(&dispatcher);
+        let pump = spawn("verbring-pump", move || pump(&pumped, &ring, Arc::new(Nudge(nudge))))?;
+        Ok(Self(Arc::new(ParentOnly::new(Pumped { dispatcher, pump: Some(pump) }))))
+    }
+
+    /// The client that the ring belongs to.
+    pub fn client(&self) -> &Client {
+        &self.0.dispatcher.client
+    }
+
+    /// The client's buffers.
+    pub fn pool(&self) -> &Pool {
+        self.client().pool()
+    }
+
+    /// Runs an operation, and gives its final completion.
+    pub fn run(&self, op: Op<'_>) -> Result<Completion, Refused> {
+        self.run_each(op, drop)
+    }
+
+    /// As [`Self::run`], and hands the completions before the final one, such as a fan-out's
+    /// replies, to `each`. They queue without bound while `each` runs, so receive on a
+    /// [`Ring`](crate::Ring), which pushes back.
+    pub fn run_each(
+        &self,
+        op: Op<'_>,
+        each: impl FnMut(Completion),
+    ) -> Result<Completion, Refused> {
+        block_on(self.0.dispatcher.run_each(op, each))
+    }
+
+    /// Runs a plain [`Op::connect`].
+    pub fn connect(&self, addresses: &str) -> Result<Connection> {
+        block_on(self.0.dispatcher.connect(addresses))
+    }
+
+    /// Runs a plain [`Op::call`], and gives its reply. For a timeout, or to get the body back
+    /// after an error, use [`Self::run`].
+    pub fn call(
+        &self,
+        connection: Connection,
+        header: &[u8],
+        body: impl Into<Buffers>,
+    ) -> Result<Completion> {
+        block_on(self.0.dispatcher.call(connection, header, body.into()))
+    }
+}
+
+impl Drop for Pumped {
+    fn drop(&mut self) {
+        self.dispatcher.close();
+        _ = self.pump.take().map(JoinHandle::join);
+    }
+}
+
+fn pump(dispatcher: &Dispatcher, ring: &OwnedFd, nudge: Arc<Nudge>) {
+    let waker = Waker::from(Arc::clone(&nudge));
+    loop {
+        match dispatcher.turn(&waker, false) {
+            Turn::Worked | Turn::Empty => {}
+            Turn::Armed => nudge.wait_with(ring),
+            Turn::Ended => return dispatcher.close(),
+        }
+    }
+}
+
+/// An eventfd that wakes the pump. A failed read, write or poll costs at most an extra turn.
+struct Nudge(OwnedFd);
+
+impl Nudge {
+    fn wait_with(&self, ring: &OwnedFd) {
+        let mut fds = [&self.0, ring].map(|fd| PollFd::new(fd, PollFlags::IN));
+        _ = poll(&mut fds, None);
+        if !fds[0].revents().is_empty() {
+            _ = rustix::io::read(&self.0, &mut [0_u8; 8]);
+        }
+    }
+}
+
+impl Wake for Nudge {
+    fn wake(self: Arc<Self>) {
+        _ = rustix::io::write(&self.0, &1_u64.to_ne_bytes());
+    }
+}
+
+struct Unpark(Unparker);
+
+impl Wake for Unpark {
+    fn wake(self: Arc<Self>) {
+        self.0.unpark();
+    }
+}
+
+fn block_on<T>(future: impl Future<Output = T>) -> T {
+    thread_local! {
+        static SLEEPER: (Waker, Parker) = {
+            let parker = Parker::new();
+            (Arc::new(Unpark(parker.unparker().clone())).into(), parker)
+        };
+    }
+    let mut future = pin!(future);
+    SLEEPER.with(|(waker, parker)| {
+        loop {
+            match future.as_mut().poll(&mut Context::from_waker(waker)) {
+                Poll::Ready(output) => return output,
+                Poll::Pending => parker.park(),
+            }
+        }
+    })
+}

@@ -1,0 +1,7 @@
+//! Front ends that share one ring among many threads or tasks. They sit on the application API.
+
+pub mod blocking;
+mod dispatcher;
+mod line;
+#[cfg(feature = "tokio")]
+pub mod tokio;

@@ -1,0 +1,63 @@
+//! The task that sleeps on a shared ring's fd.
+
+use super::Closer;
+use crate::front::dispatcher::Turn;
+use crate::{Error, ErrorKind, Idle, Result};
+use std::future::poll_fn;
+use std::mem;
+use std::os::fd::OwnedFd;
+use std::task::{Context, Poll};
+use std::time::{Duration, Instant};
+use tokio::io::{Interest, unix::AsyncFd};
+
+/// How long `Idle::Adaptive` polls between other tasks before it sleeps: about what a sleep and
+/// its wake-up cost.
+const SPIN: Duration = Duration::from_micros(30);
+
+pub(super) fn watch(fd: OwnedFd) -> Result<AsyncFd<OwnedFd>> {
+    if tokio::runtime::Handle::try_current().is_err() {
+        let detail = "there is no Tokio runtime on this thread; call this from inside one";
+        return Err(Error::new(ErrorKind::InvalidInput, detail));
+    }
+    // SAFETY: it owns the fd, which so stays open and the same.
+    unsafe { AsyncFd::register_with_interest(fd, Interest::READABLE) }
+        .map_err(|cause| Error::system("add a ring to Tokio's poller", cause))
+}
+
+/// Takes the fd's edge, which has to come before the look at the ring that it prompts. `false`
+/// means that the runtime is stopping.
+pub(super) fn poll_edge(fd: &AsyncFd<OwnedFd>, task: &mut Context<'_>) -> Poll<bool> {
+    fd.poll_read_ready(task).map(|edge| edge.map(|mut edge| edge.clear_ready()).is_ok())
+}
+
+pub(super) async fn pump(closer: Closer, fd: AsyncFd<OwnedFd>) {
+    let dispatcher = &closer.0;
+    let waker = poll_fn(|task| Poll::Ready(task.waker().clone())).await;
+    let spin = match dispatcher.client.config().idle {
+        Idle::Busy => Duration::MAX,
+        Idle::Adaptive => SPIN,
+        Idle::Sleep => Duration::ZERO,
+    };
+    let mut quiet_since = Instant::now();
+    loop {
+        let turn = dispatcher.turn(&waker, quiet_since.elapsed() < spin);
+        match turn {
+            Turn::Worked | Turn::Empty => tokio::task::yield_now().await,
+            Turn::Armed if sleep(&fd).await => {}
+            Turn::Armed | Turn::Ended => return,
+        }
+        if turn != Turn::Empty {
+            quiet_since = Instant::now();
+        }
+    }
+}
+
+/// Until the fd is readable, or the task is woken for any other reason.
+async fn sleep(fd: &AsyncFd<OwnedFd>) -> bool {
+    let mut has_slept = false;
+    poll_fn(|task| match poll_edge(fd, task) {
+        Poll::Pending if mem::replace(&mut has_slept, true) => Poll::Ready(true),
+        edge => edge,
+    })
+    .await
+}

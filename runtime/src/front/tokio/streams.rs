@@ -1,0 +1,121 @@
+//! Multishot operations as streams. Nothing is buffered here: what a stream has not given yet is
+//! still in its ring, where it holds the sender back.
+
+use super::SharedRing;
+use super::pump::{poll_edge, watch};
+use crate::front::dispatcher::duplicate_fd;
+use crate::{Completion, Connection, ErrorKind, Event, Op, Result, Ring};
+use futures_core::Stream;
+use std::collections::VecDeque;
+use std::future::poll_fn;
+use std::os::fd::OwnedFd;
+use std::pin::Pin;
+use std::task::{Context, Poll, ready};
+use tokio::io::unix::AsyncFd;
+use tokio::task::coop;
+
+/// The `user_data` of a server's accepts.
+const ACCEPT: u64 = 1;
+
+/// The completions of one operation, up to and including its final one. Dropping the stream
+/// cancels the operation.
+pub struct Completions {
+    fd: AsyncFd<OwnedFd>,
+    ring: Ring,
+    /// Its pump keeps an embedded reactor going while the stream is not being read.
+    _shared: SharedRing,
+}
+
+impl Completions {
+    pub(super) fn new(shared: &SharedRing, op: Op<'_>) -> Result<Self> {
+        let mut ring = shared.client().ring()?;
+        let fd = watch(duplicate_fd(&ring)?)?;
+        ring.submit(op)?;
+        Ok(Self { fd, ring, _shared: shared.clone() })
+    }
+
+    /// The next completion. Dropping this future loses none.
+    pub async fn next(&mut self) -> Option<Completion> {
+        poll_fn(|task| self.poll_completion(task)).await
+    }
+
+    fn poll_completion(&mut self, task: &mut Context<'_>) -> Poll<Option<Completion>> {
+        while self.ring.in_flight() > 0 {
+            ready!(coop::poll_proceed(task)).made_progress();
+            if let Some(completion) = self.ring.complete() {
+                return Poll::Ready(Some(completion));
+            }
+            if self.ring.arm() && !ready!(poll_edge(&self.fd, task)) {
+                break;
+            }
+        }
+        Poll::Ready(None)
+    }
+}
+
+impl Stream for Completions {
+    type Item = Completion;
+
+    fn poll_next(self: Pin<&mut Self>, task: &mut Context<'_>) -> Poll<Option<Completion>> {
+        self.get_mut().poll_completion(task)
+    }
+}
+
+/// What a server's peers send: a `Request`, a `Message` or `Disconnected` in each completion. If
+/// the listen or the receive ends, its final completion comes too. Peers are accepted while the
+/// stream is being read. Dropping it stops listening and receiving, and closes no connection.
+pub struct Requests {
+    completions: Completions,
+    addresses: String,
+    /// Incoming connections, waiting for room in the ring.
+    incoming: VecDeque<Connection>,
+}
+
+impl Requests {
+    pub(super) async fn new(mut listen: Completions) -> Result<Self> {
+        let first = listen.next().await.ok_or(ErrorKind::Detached)?;
+        let Event::Listening(addresses) = first.result? else {
+            return Err(ErrorKind::Protocol.into());
+        };
+        listen.ring.submit(Op::receive())?;
+        Ok(Self { completions: listen, addresses, incoming: VecDeque::new() })
+    }
+
+    /// What it listens on, with any port 0 filled in.
+    pub fn addresses(&self) -> &str {
+        &self.addresses
+    }
+
+    /// The next thing that a peer sent. Dropping this future loses none.
+    pub async fn next(&mut self) -> Option<Completion> {
+        poll_fn(|task| Pin::new(&mut *self).poll_next(task)).await
+    }
+
+    fn accept(&mut self) {
+        let ring = &mut self.completions.ring;
+        while let Some(accept) = self.incoming.front().copied().map(Op::accept)
+            && ring.has_room(&accept)
+        {
+            // Only a stopped reactor refuses it now, and the stream reports that.
+            _ = ring.push(accept.user_data(ACCEPT));
+            self.incoming.pop_front();
+        }
+    }
+}
+
+impl Stream for Requests {
+    type Item = Completion;
+
+    fn poll_next(mut self: Pin<&mut Self>, task: &mut Context<'_>) -> Poll<Option<Completion>> {
+        loop {
+            self.accept();
+            match ready!(self.completions.poll_completion(task)) {
+                Some(Completion { result: Ok(Event::Incoming), connection, .. }) => {
+                    self.incoming.push_back(connection);
+                }
+                Some(Completion { user_data: ACCEPT, .. }) => {}
+                received => return Poll::Ready(received),
+            }
+        }
+    }
+}

@@ -1,0 +1,180 @@
+use crate::{MODES, PATIENCE, Peer, address, config, shallow_config};
+use std::pin::pin;
+use std::sync::mpsc;
+use std::task::{Context, Waker};
+use std::thread;
+use std::time::{Duration, Instant};
+use tokio::runtime::{Builder, Runtime};
+use tokio::task::{JoinSet, yield_now};
+use verbring::tokio::{Requests, SharedRing};
+use verbring::{Client, Config, Connection, ErrorKind, Event, Idle, Mode, Op, Outcome};
+
+/// With no timers at all.
+fn runtime(threads: usize) -> Runtime {
+    match threads {
+        1 => Builder::new_current_thread().enable_io().build(),
+        _ => Builder::new_multi_thread().worker_threads(threads).enable_io().build(),
+    }
+    .unwrap()
+}
+
+/// Runs a test on another thread, so that a stall fails it and wakes nothing.
+fn run<F: Future<Output = ()>>(threads: usize, test: impl FnOnce() -> F + Send + 'static) {
+    let (done, finished) = mpsc::channel();
+    thread::spawn(move || done.send(runtime(threads).block_on(async { test().await })));
+    finished.recv_timeout(3 * PATIENCE).expect("the test stalled or panicked");
+}
+
+fn attach(mode: &Mode, config: Config) -> SharedRing {
+    SharedRing::new(&Client::attach(mode.clone(), config).unwrap()).unwrap()
+}
+
+async fn echo(ring: SharedRing, mut requests: Requests) {
+    while let Some(asked) = requests.next().await {
+        if let Ok(Event::Request(request)) = asked.result {
+            ring.run(Op::reply(request).header(&asked.header).body(asked.body)).await.unwrap();
+        }
+    }
+}
+
+/// Mostly none, often about as long as a reply takes, and seldom enough for everything to sleep.
+fn pause(random: &mut fastrand::Rng) {
+    match random.u32(..1024) {
+        0 => thread::sleep(Duration::from_micros(random.u64(600..1000))),
+        1..256 => {
+            let end = Instant::now() + Duration::from_nanos(random.u64(..40_000));
+            while Instant::now() < end {}
+        }
+        _ => {}
+    }
+}
+
+/// A burst starts only once the last is answered, so that no later call can rescue an earlier one.
+async fn call_in_bursts(ring: &SharedRing, connection: Connection, calls: u32) {
+    let (mut random, mut numbers) = (fastrand::Rng::with_seed(calls.into()), 0..calls);
+    while !numbers.is_empty() {
+        let (mut burst, most) = (JoinSet::new(), 1 << random.u32(..7));
+        for number in numbers.by_ref().take(random.usize(1..=most)) {
+            let (ring, header) = (ring.clone(), number.to_le_bytes());
+            burst.spawn(async move {
+                assert_eq!(*ring.call(connection, &header, None).await.unwrap().header, header);
+            });
+        }
+        pause(&mut random);
+        burst.join_all().await;
+        pause(&mut random);
+    }
+}
+
+#[test]
+#[ignore = "needs half a minute of two cores; scripts/checks/wakeups runs it"]
+fn a_million_calls_with_random_pauses_never_stall() {
+    for (mode, threads, idle) in [
+        (Mode::Embedded, 1, Idle::Sleep),
+        (Mode::Embedded, 2, Idle::Adaptive),
+        (Mode::Thread, 1, Idle::Adaptive),
+        (Mode::Thread, 2, Idle::Sleep),
+    ] {
+        run(threads, async move || {
+            let mut config = config();
+            config.idle = idle;
+            let ring = attach(&mode, config);
+            let connection = ring.connect(&Peer::spawn_echo()).await.unwrap();
+            call_in_bursts(&ring, connection, 250_000).await;
+        });
+    }
+}
+
+#[test]
+fn a_client_serves_itself_through_a_ring_that_its_calls_fill() {
+    for (mode, threads) in MODES.into_iter().flat_map(|mode| [(mode.clone(), 1), (mode, 2)]) {
+        run(threads, async move || {
+            let ring = attach(&mode, shallow_config());
+            let requests = ring.serve(&address()).await.unwrap();
+            let address = requests.addresses().to_owned();
+            tokio::spawn(echo(ring.clone(), requests));
+            call_in_bursts(&ring, ring.connect(&address).await.unwrap(), 3000).await;
+        });
+    }
+}
+
+#[test]
+fn dropping_a_future_cancels_it_and_its_buffer_goes_home() {
+    for mode in MODES {
+        run(1, async move || {
+            let (ring, server) = (attach(&mode, shallow_config()), attach(&mode, config()));
+            let mut requests = server.serve(&address()).await.unwrap();
+            let (caller, address) = (ring.clone(), requests.addresses().to_owned());
+            let calls = tokio::spawn(async move {
+                let connection = caller.connect(&address).await.unwrap();
+                let mut calls = JoinSet::new();
+                // Four are sent, and the rest wait for room.
+                for _ in 0..10 {
+                    let (caller, body) = (caller.clone(), caller.pool().alloc(50_000).unwrap());
+                    calls.spawn(async move { caller.call(connection, b"", body).await });
+                }
+                (connection, calls)
+            });
+            let Ok(Event::Request(first)) = requests.next().await.unwrap().result else { panic!() };
+            let (connection, mut calls) = calls.await.unwrap();
+            calls.shutdown().await;
+            while !server.client().is_cancelled(first) {
+                yield_now().await;
+            }
+            tokio::spawn(echo(server, requests));
+            while ring.pool().in_use() > 0 {
+                yield_now().await;
+            }
+            call_in_bursts(&ring, connection, 100).await;
+        });
+    }
+}
+
+#[test]
+fn a_connection_that_nobody_waits_for_is_closed() {
+    run(1, async || {
+        let (ring, server) = (attach(&Mode::Embedded, config()), attach(&Mode::Embedded, config()));
+        let mut requests = server.serve(&address()).await.unwrap();
+        let address = requests.addresses().to_owned();
+        let ended = tokio::spawn(async move { requests.next().await.unwrap().result });
+        {
+            let connect = pin!(ring.connect(&address));
+            assert!(connect.poll(&mut Context::from_waker(Waker::noop())).is_pending());
+            while ring.client().stats().unwrap().reactors[0].clients[0].connections.is_empty() {
+                yield_now().await;
+            }
+        }
+        assert!(matches!(ended.await.unwrap(), Ok(Event::Disconnected(_))));
+    });
+}
+
+#[test]
+fn a_stream_ends_with_its_operation_and_frees_its_address_when_dropped() {
+    run(1, async || {
+        let (ring, address) = (attach(&Mode::Embedded, config()), address());
+        let first = ring.serve(&address).await.unwrap();
+        let mut second = ring.stream(Op::listen(&address)).unwrap();
+        assert_eq!(
+            second.next().await.unwrap().result.unwrap_err().kind(),
+            ErrorKind::AddressInUse
+        );
+        assert!(second.next().await.is_none());
+        drop(first);
+        while ring.serve(&address).await.is_err() {}
+    });
+}
+
+#[test]
+fn a_stopped_runtime_fails_what_waits_elsewhere() {
+    let client = Client::attach(Mode::Thread, config()).unwrap();
+    assert_eq!(SharedRing::new(&client).err().unwrap().kind(), ErrorKind::InvalidInput);
+    let first = runtime(1);
+    let ring = first.block_on(async { SharedRing::new(&client).unwrap() });
+    let mut receive = pin!(ring.run(Op::receive()));
+    assert!(receive.as_mut().poll(&mut Context::from_waker(Waker::noop())).is_pending());
+    drop(first);
+    let error = runtime(1).block_on(receive).unwrap().result.unwrap_err();
+    assert_eq!((error.kind(), error.outcome()), (ErrorKind::Detached, Outcome::Unknown));
+    let send = Op::send(Connection::NONE).body(client.pool().alloc(9).unwrap());
+    assert_eq!(runtime(1).block_on(ring.run(send)).unwrap_err().sent.len(), 9);
+}
