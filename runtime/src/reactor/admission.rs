@@ -120,7 +120,7 @@ impl Door {
         let (leaving, departure) = channel();
         let share = self.draw(config.footprint(), leaving)?;
         let geometry = Geometry::new(&config);
-        let numa_node = cpu::numa_node(self.cpu.unwrap_or_else(rustix::thread::sched_getcpu));
+        let numa_node = cpu::numa_node(self.cpu.unwrap_or_else(cpu::current));
         let place = Placement { huge_pages: config.huge_pages, numa_node };
         let (pool, pool_fd) = Mapping::create("verbring-pool", geometry.pool_len(), place)?;
         let place = Placement { huge_pages: false, ..place };

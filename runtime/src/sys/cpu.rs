@@ -35,3 +35,9 @@ pub(crate) fn numa_node(cpu: usize) -> Option<u32> {
         .flatten()
         .find_map(|entry| entry.file_name().to_str()?.strip_prefix("node")?.parse().ok())
 }
+
+/// The CPU that the calling thread is on. Through libc, for the same reason as the clock.
+pub(crate) fn current() -> usize {
+    // SAFETY: the call has no arguments and touches no memory of ours.
+    usize::try_from(unsafe { libc::sched_getcpu() }).unwrap_or(0)
+}
