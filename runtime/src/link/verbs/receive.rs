@@ -184,6 +184,34 @@ mod tests {
     use super::*;
     use proptest::prelude::*;
 
+    #[test]
+    #[cfg(feature = "sim")]
+    fn a_buffer_is_recovered_only_once_every_pair_has_passed_it() {
+        use crate::link::verbs::credits::Credits;
+        use crate::link::verbs::device::{NewQp, Provider};
+        use crate::link::verbs::sim::{Fabric, Verbs};
+        use std::sync::{Arc, Mutex};
+
+        let fabric = Arc::new(Mutex::new(Fabric::new(None)));
+        let mut receiver = Receiver::new(Verbs::open(&fabric, 0).data_path(), None);
+        let receive = vec![Buffer { span: Span::EMPTY, key: 0 }; 4];
+        receiver.add(&Block { send: Vec::new(), receive, shared: 0, lendable: 0 });
+        (0..4).for_each(|slot| receiver.recycle_shared(slot).unwrap());
+        receiver.may_have_lost_buffers = true;
+        let qp = NewQp { qp: Qp(1), number: 1, inline: 0 };
+        let mut pairs = [0, 1].map(|seat| Pair::new(qp, seat, 0, 2, true, Credits::default()));
+
+        // Buffer 0 never completes: at first it could be the second pair's, and then nobody's.
+        for (pair, slot, recovered) in [(0, 1, &[][..]), (1, 2, &[0])] {
+            let id = transmute!(WorkId::shared(WorkId::SHARED_RECEIVE, slot));
+            receiver.taken(id, Some(&mut pairs[pair]));
+            receiver.shared.clear();
+            receiver.recover_lost(pairs.iter()).unwrap();
+            let slots = receiver.shared.iter().map(|receive| receive.id as u32);
+            assert_eq!(slots.collect::<Vec<_>>(), recovered);
+        }
+    }
+
     proptest! {
         #[test]
         fn frames_stay_inside_their_packet(
