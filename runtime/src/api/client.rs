@@ -43,9 +43,9 @@ pub(crate) trait Host: Send + Sync {
 
 /// A reactor with no thread of its own.
 pub(crate) trait Driver: Send + Sync {
-    /// Gives the reactor a turn on behalf of a ring, which needs no waking before or after.
-    /// Returns whether there was work, or `None` if another thread is driving.
-    fn turn(&self, ring: usize) -> Option<bool>;
+    /// Gives the reactor up to `most` turns on behalf of a ring, which needs no waking before or
+    /// after. Returns whether there was work, or `None` if another thread is driving.
+    fn spin(&self, ring: usize, most: u32) -> Option<bool>;
 
     /// Returns whether it is safe to sleep until the fd is readable.
     fn arm(&self) -> bool;
@@ -69,7 +69,7 @@ pub(super) struct Shared {
 impl Shared {
     #[inline]
     pub(super) fn is_attached(&self) -> bool {
-        self.home.lineage.is_parent() && !self.home.segment.is_stopped()
+        self.home.is_attached()
     }
 
     #[inline]

@@ -39,6 +39,11 @@ impl Home {
         })
     }
 
+    #[inline(always)]
+    pub(super) fn is_attached(&self) -> bool {
+        self.lineage.is_parent() && !self.segment.is_stopped()
+    }
+
     #[inline]
     pub(super) fn release(&self, release: Release) {
         if self.lineage.is_parent() {

@@ -14,12 +14,13 @@ use crate::layout::report_flags::{BODY, EXPLAINED, HELD, MORE, OUTCOME_UNKNOWN};
 use crate::layout::{
     Consumer, EVENTS, Header, Kind, Opcode, Producer, Record, Report, SleepFlag, Submission,
 };
-use crate::memory::PAGE;
+use crate::memory::{PAGE, Span};
 use crate::sys::monotonic;
 use std::mem;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
+use zerocopy::IntoBytes;
 
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 enum State {
@@ -51,7 +52,7 @@ pub(super) enum Role {
 #[derive(Default)]
 pub(super) struct Slot {
     state: State,
-    /// Whether anything below `destination` is set.
+    /// Whether anything after `sent` may be set.
     pub is_rare: bool,
     user_data: u64,
     connection: u64,
@@ -103,13 +104,17 @@ impl Lane {
         }
     }
 
-    #[inline]
+    #[inline(always)]
+    pub(super) fn slots_free(&self) -> usize {
+        self.free.len()
+    }
+
     pub(super) fn slots_taken(&self) -> usize {
         self.slots.len() - self.free.len()
     }
 
     /// The caller has checked that there is one.
-    #[inline]
+    #[inline(always)]
     pub(super) fn take_slot(&mut self, entry: &mut Submission) -> &mut Slot {
         entry.slot = self.free.pop().expect("a slot is free");
         self.awaited += 1;
@@ -119,9 +124,12 @@ impl Lane {
         slot
     }
 
-    #[inline]
-    pub(super) fn publish(&mut self, entry: &Submission, header: &Header) {
-        self.submissions.push(entry.encode(), header);
+    /// `header` is at most `MAX_HEADER` bytes.
+    #[inline(always)]
+    pub(super) fn publish(&mut self, entry: &Submission, header: &[u8]) {
+        // SAFETY: the span is only read, and only during this borrow.
+        let header = unsafe { Span::new(header.as_ptr().cast_mut(), header.len(), Span::PRIVATE) };
+        self.submissions.push_from(&entry.encode(), header);
         self.unflushed = true;
     }
 
@@ -134,13 +142,83 @@ impl Lane {
         }
     }
 
-    #[inline]
+    #[inline(always)]
+    pub(super) fn has_entry(&self) -> bool {
+        self.completions.is_ready()
+    }
+
+    #[inline(always)]
     pub(super) fn is_ready(&self) -> bool {
-        self.completions.is_ready() || self.decided.is_some()
+        self.has_entry() || self.decided.is_some()
+    }
+
+    /// The first word of the next entry, if that is the plain success of a plain operation.
+    #[inline(always)]
+    pub(super) fn next_express(&self) -> Option<u64> {
+        let first = self.completions.first()?;
+        let (kind, flags) = ((first >> 16) as u8, (first >> 24) as u8);
+        let slot = self.slots.get(usize::from((first >> 32) as u16))?;
+        let is_plain = kind <= Kind::Message as u8 && flags & !(MORE | BODY) == 0 && !slot.is_rare;
+        if is_plain && slot.state == State::Awaited && self.decided.is_none() {
+            Some(first)
+        } else {
+            None
+        }
+    }
+
+    /// As [`Self::reap`], reading only the words that are needed, straight into the result.
+    #[inline(always)]
+    pub(super) fn reap_express(&mut self, first: u64) -> Completion {
+        const DONE: u8 = Kind::Done as u8;
+        const REPLY: u8 = Kind::Reply as u8;
+        const REQUEST: u8 = Kind::Request as u8;
+        let (flags, index) = ((first >> 24) as u8, (first >> 32) as u16);
+        let queue = &self.completions;
+        let (user_data, connection, buffer) =
+            (queue.word(1), Connection(queue.word(2)), queue.word(4));
+        let event = match (first >> 16) as u8 {
+            DONE => Event::Done,
+            REPLY => Event::Reply((buffer >> 32) as usize),
+            REQUEST => {
+                Event::Request(Request { connection, session: queue.word(5), id: queue.word(3) })
+            }
+            _ => Event::Message,
+        };
+        let mut header = Header { len: (first >> 8) as u8, ..Header::default() };
+        if header.len != 0 {
+            queue.header().read(0, header.words.as_mut_bytes());
+        }
+        self.completions.skip();
+        let (more, mut sent) = (flags & MORE != 0, Buffers::None);
+        if more {
+            self.count_event();
+        } else {
+            let slot = &mut self.slots[usize::from(index)];
+            if !matches!(slot.sent, Buffers::None) {
+                mem::swap(&mut sent, &mut slot.sent);
+            }
+            slot.state = State::Free;
+            self.free.push(index);
+            self.awaited -= 1;
+        }
+        let body = if flags & BODY == 0 {
+            None
+        } else {
+            Some(self.received(buffer as u32, (buffer >> 32) as u32))
+        };
+        Completion {
+            user_data,
+            connection,
+            more,
+            result: Ok(event),
+            header,
+            body,
+            sent,
+            destination: Buffers::None,
+        }
     }
 
     /// Takes one entry; `None` if there is none, or it was not for the application's eyes.
-    #[inline(always)]
     pub(super) fn reap(&mut self) -> Option<Completion> {
         if let Some(fan_out) = self.decided.take() {
             return self.conclude(fan_out);
@@ -151,109 +229,18 @@ impl Lane {
         self.interpret(&Report::decode(&fields), header)
     }
 
-    #[inline(always)]
     fn interpret(&mut self, report: &Report, header: Header) -> Option<Completion> {
         let more = report.flags & MORE != 0;
-        let result = match report.kind {
-            Kind::Done => Ok(Event::Done),
-            Kind::Reply => Ok(Event::Reply(report.len as usize)),
-            Kind::Message => Ok(Event::Message),
-            Kind::Request => {
-                let connection = Connection(report.connection);
-                Ok(Event::Request(Request {
-                    connection,
-                    session: report.session,
-                    id: report.value,
-                }))
-            }
-            _ => self.rare_result(report),
-        };
         let mut completion = Completion {
             user_data: report.user_data,
             connection: Connection(report.connection),
             more,
-            result,
+            result: self.result_of(report),
             header,
-            body: (report.flags & BODY != 0).then(|| self.received(report)),
+            body: (report.flags & BODY != 0).then(|| self.received(report.page, report.len)),
             sent: Buffers::None,
             destination: Buffers::None,
         };
-        let slot = &mut self.slots[usize::from(report.slot)];
-        if slot.is_rare || slot.state != State::Awaited || report.flags & HELD != 0 {
-            return self.interpret_rare(report, completion);
-        }
-        if more {
-            self.count_event();
-        } else {
-            completion.sent = mem::take(&mut slot.sent);
-            completion.destination = mem::take(&mut slot.destination);
-            slot.state = State::Free;
-            self.free.push(report.slot);
-            self.awaited -= 1;
-        }
-        Some(completion)
-    }
-
-    #[inline]
-    fn received(&self, report: &Report) -> Buf {
-        let pages = report.len.div_ceil(PAGE as u32);
-        Buf {
-            block: Block { home: Arc::clone(&self.home), page: report.page, pages },
-            len: report.len,
-        }
-    }
-
-    /// Gives the reactor back its room for events, half at a time.
-    #[inline]
-    fn count_event(&mut self) {
-        self.events_reaped += 1;
-        if self.events_reaped == EVENTS / 2 {
-            let argument = mem::take(&mut self.events_reaped) as u64;
-            let entry =
-                Submission { opcode: Opcode::Reaped as u8, argument, ..Submission::default() };
-            self.publish(&entry, &Header::default());
-        }
-    }
-
-    #[inline(never)]
-    fn rare_result(&self, report: &Report) -> Result<Event> {
-        let record = || self.home.segment.board().look_up(report.value);
-        let error = || {
-            let kind = ErrorKind::from_code(report.error);
-            let error = match (report.flags & EXPLAINED != 0).then(record).flatten() {
-                Some(Record::Failure(detail)) => Error::new(kind, detail),
-                _ => kind.into(),
-            };
-            let unknown = report.flags & OUTCOME_UNKNOWN != 0;
-            error.with_outcome(if unknown { Outcome::Unknown } else { Outcome::NotSent })
-        };
-        Ok(match (report.kind, &self.slots[usize::from(report.slot)].role) {
-            (Kind::Value, _) => Event::Value(report.value),
-            (Kind::Incoming, _) => Event::Incoming,
-            (Kind::Connected, _) => Event::Connected,
-            (Kind::Disconnected, _) => Event::Disconnected(error()),
-            (Kind::Listening, _) => match record() {
-                Some(Record::Listener(addresses)) => Event::Listening(addresses),
-                // It has ended already, and its final completion follows.
-                _ => Event::Listening(String::new()),
-            },
-            (Kind::Exposed, Role::Expose(block, len)) => Event::Exposed(Region {
-                block: block.clone(),
-                len: *len,
-                connection: Connection(report.connection),
-                handle: RegionHandle(report.value),
-                exposure: report.session,
-            }),
-            _ => return Err(error()),
-        })
-    }
-
-    #[inline(never)]
-    fn interpret_rare(
-        &mut self,
-        report: &Report,
-        mut completion: Completion,
-    ) -> Option<Completion> {
         let slot = &mut self.slots[usize::from(report.slot)];
         let mut wanted = slot.state == State::Awaited;
         if completion.more {
@@ -278,6 +265,66 @@ impl Lane {
             self.hand_back(report.slot, &mut completion);
         }
         wanted.then_some(completion)
+    }
+
+    #[inline(always)]
+    fn received(&self, page: u32, len: u32) -> Buf {
+        Buf {
+            block: Block { home: Arc::clone(&self.home), page, pages: len.div_ceil(PAGE as u32) },
+            len,
+        }
+    }
+
+    /// Gives the reactor back its room for events, half at a time.
+    #[inline(always)]
+    fn count_event(&mut self) {
+        self.events_reaped += 1;
+        if self.events_reaped == EVENTS / 2 {
+            let argument = mem::take(&mut self.events_reaped) as u64;
+            let entry =
+                Submission { opcode: Opcode::Reaped as u8, argument, ..Submission::default() };
+            self.publish(&entry, &[]);
+        }
+    }
+
+    fn result_of(&self, report: &Report) -> Result<Event> {
+        let record = || self.home.segment.board().look_up(report.value);
+        let error = || {
+            let kind = ErrorKind::from_code(report.error);
+            let error = match (report.flags & EXPLAINED != 0).then(record).flatten() {
+                Some(Record::Failure(detail)) => Error::new(kind, detail),
+                _ => kind.into(),
+            };
+            let unknown = report.flags & OUTCOME_UNKNOWN != 0;
+            error.with_outcome(if unknown { Outcome::Unknown } else { Outcome::NotSent })
+        };
+        Ok(match (report.kind, &self.slots[usize::from(report.slot)].role) {
+            (Kind::Done, _) => Event::Done,
+            (Kind::Reply, _) => Event::Reply(report.len as usize),
+            (Kind::Message, _) => Event::Message,
+            (Kind::Request, _) => Event::Request(Request::from_bits([
+                report.connection,
+                report.session,
+                report.value,
+            ])),
+            (Kind::Value, _) => Event::Value(report.value),
+            (Kind::Incoming, _) => Event::Incoming,
+            (Kind::Connected, _) => Event::Connected,
+            (Kind::Disconnected, _) => Event::Disconnected(error()),
+            (Kind::Listening, _) => match record() {
+                Some(Record::Listener(addresses)) => Event::Listening(addresses),
+                // It has ended already, and its final completion follows.
+                _ => Event::Listening(String::new()),
+            },
+            (Kind::Exposed, Role::Expose(block, len)) => Event::Exposed(Region {
+                block: block.clone(),
+                len: *len,
+                connection: Connection(report.connection),
+                handle: RegionHandle(report.value),
+                exposure: report.session,
+            }),
+            _ => return Err(error()),
+        })
     }
 
     /// Returns whether the fan-out still reports its replicas.
@@ -370,7 +417,7 @@ impl Lane {
             // A slot is free: one is kept back from every submission, and one has come since.
             let mut entry = Submission { opcode: Opcode::Abandon as u8, ..Submission::default() };
             self.take_slot(&mut entry);
-            self.publish(&entry, &Header::default());
+            self.publish(&entry, &[]);
             let awaited = self.slots.iter_mut().filter(|slot| slot.state == State::Awaited);
             awaited.for_each(|slot| slot.state = State::Unwanted);
             self.awaited = 0;

@@ -39,7 +39,7 @@ pub(super) enum Extra<'a> {
 }
 
 impl<'a> Op<'a> {
-    #[inline]
+    #[inline(always)]
     fn new(opcode: Opcode, connection: Connection) -> Self {
         let entry =
             Submission { opcode: opcode as u8, connection: connection.0, ..Default::default() };
@@ -52,13 +52,13 @@ impl<'a> Op<'a> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn with_numbers(mut self, argument: u64, operand: u64) -> Self {
         (self.entry.argument, self.entry.operand) = (argument, operand);
         self
     }
 
-    #[inline]
+    #[inline(always)]
     fn with_flag(mut self, flag: u8) -> Self {
         self.entry.flags |= flag;
         self
@@ -69,7 +69,7 @@ impl<'a> Op<'a> {
     }
 
     /// Does nothing, through the reactor: `Done`.
-    #[inline]
+    #[inline(always)]
     pub fn nop() -> Self {
         Self::new(Opcode::Nop, Connection::NONE)
     }
@@ -122,7 +122,7 @@ impl<'a> Op<'a> {
     }
 
     /// Sends a request and waits for its reply: `Reply`. Calls may overtake each other.
-    #[inline]
+    #[inline(always)]
     pub fn call(connection: Connection) -> Self {
         Self::new(Opcode::Call, connection)
     }
@@ -137,14 +137,14 @@ impl<'a> Op<'a> {
     }
 
     /// Answers a `Request`: `Done` once the reply has left its buffers.
-    #[inline]
+    #[inline(always)]
     pub fn reply(request: Request) -> Self {
         Self::new(Opcode::Reply, request.connection).with_numbers(request.id, request.session)
     }
 
     /// Sends a one-way message: `Done` once it has left its buffers. One-way messages from one
     /// ring on one connection arrive in order.
-    #[inline]
+    #[inline(always)]
     pub fn send(connection: Connection) -> Self {
         Self::new(Opcode::Send, connection)
     }
@@ -233,7 +233,7 @@ impl<'a> Op<'a> {
     }
 
     /// A number that comes back in each of the operation's completions.
-    #[inline]
+    #[inline(always)]
     pub fn user_data(mut self, user_data: u64) -> Self {
         self.entry.user_data = user_data;
         self
@@ -241,7 +241,7 @@ impl<'a> Op<'a> {
 
     /// Fails the operation with `TimedOut` this long after the reactor takes it, whatever the
     /// peer does.
-    #[inline]
+    #[inline(always)]
     pub fn timeout(mut self, timeout: Duration) -> Self {
         self.entry.timeout = nanos(timeout).max(1);
         self
@@ -249,26 +249,26 @@ impl<'a> Op<'a> {
 
     /// Up to [`MAX_HEADER`](crate::MAX_HEADER) bytes that need no buffer; they are copied on
     /// submission. For a message, connect, accept or reject.
-    #[inline]
+    #[inline(always)]
     pub fn header(self, header: &'a [u8]) -> Self {
         Self { header, ..self }
     }
 
     /// The body of a message. It comes back in the completion's `sent`.
-    #[inline]
+    #[inline(always)]
     pub fn body(self, body: impl Into<Buffers>) -> Self {
         Self { body: body.into(), ..self }
     }
 
     /// Where a call's reply goes instead of a buffer of the receive arena. A longer reply fails
     /// the call with `TooLarge`.
-    #[inline]
+    #[inline(always)]
     pub fn destination(self, destination: impl Into<Buffers>) -> Self {
         Self { destination: destination.into(), ..self }
     }
 
     /// For a send: completes only once the message is in the peer application's ring.
-    #[inline]
+    #[inline(always)]
     pub fn receipt(self) -> Self {
         self.with_flag(submit_flags::RECEIPT)
     }
@@ -289,7 +289,7 @@ impl<'a> Op<'a> {
     }
 
     /// Records where the operation spends its time; see [`Ring::timing`](crate::Ring::timing).
-    #[inline]
+    #[inline(always)]
     pub fn timed(self) -> Self {
         self.with_flag(submit_flags::TIMED)
     }

@@ -16,38 +16,47 @@ use crate::layout::{
 use crate::memory::POOL;
 use crate::sys::monotonic;
 use crate::wire::MAX_HEADER;
+use std::mem;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use zerocopy::IntoBytes;
 
 impl Lane {
     #[inline(always)]
-    pub(super) fn push(&mut self, pool: &Pool, mut op: Op<'_>) -> Result<(), Refused> {
-        // The usual operation has at most one buffer, and nothing to keep but that.
-        let is_plain = matches!((&op.extra, &op.destination), (Extra::None, Buffers::None))
-            && op.entry.flags & TIMED == 0
-            && self.has_room(pool, op.entry.opcode, 1)
-            && pool.0.is_attached();
-        let body = match &op.body {
+    pub(super) fn push(&mut self, pool: &Pool, op: Op<'_>) -> Result<(), Refused> {
+        // Taken apart, so that the usual operation never has to exist as a whole in memory. That
+        // one has at most one buffer, and nothing to keep but that.
+        let Op { mut entry, header, body, destination, extra } = op;
+        let is_plain = matches!((&extra, &destination), (Extra::None, Buffers::None))
+            && entry.flags & TIMED == 0
+            && header.len() <= MAX_HEADER
+            && self.has_room(entry.opcode, 1)
+            && self.home.is_attached();
+        let place = match &body {
             Buffers::None => Some(Extent::default()),
             Buffers::One(part) => extent(&self.home, part),
             Buffers::List(_) => None,
         };
-        let (true, Some(body), Some(header)) = (is_plain, body, Header::new(op.header)) else {
-            return self.push_rare(pool, op);
+        let (true, Some(place)) = (is_plain, place) else {
+            return self.push_rare(pool, Op { entry, header, body, destination, extra });
         };
-        op.entry.body = body;
-        let slot = self.take_slot(&mut op.entry);
-        if !matches!(op.body, Buffers::None) {
-            slot.sent = op.body;
+        entry.body = place;
+        let slot = self.take_slot(&mut entry);
+        // Nothing is lost: these are all empty, and forgetting them spares the calls to find out.
+        match body {
+            Buffers::None => mem::forget(body),
+            _ => mem::forget(mem::replace(&mut slot.sent, body)),
         }
-        self.publish(&op.entry, &header);
+        mem::forget((destination, extra));
+        self.publish(&entry, header);
         Ok(())
     }
 
     #[inline(always)]
-    pub(super) fn has_room(&self, pool: &Pool, opcode: u8, slots: usize) -> bool {
-        self.slots_taken() + slots <= pool.0.config.ring_depth + reserved_for(opcode)
+    pub(super) fn has_room(&self, opcode: u8, slots: usize) -> bool {
+        // One more is kept for `Abandon`.
+        self.slots_free() + reserved_for(opcode)
+            > slots + RESERVED_FOR_REPLIES + RESERVED_FOR_CONTROL
     }
 
     #[inline(never)]
@@ -96,14 +105,14 @@ impl Lane {
                 "the fan-out needs more slots than a ring has; raise `ring_depth`",
             ));
         }
-        if !self.has_room(pool, op.entry.opcode, slots) {
+        if !self.has_room(op.entry.opcode, slots) {
             return Err(ErrorKind::RingFull.into());
         }
         let mut tables = self.describe_buffers(pool, op)?;
         let entry = &mut op.entry;
         match &mut op.extra {
             Extra::None | Extra::Replicas(..) => {}
-            Extra::Expose => match std::mem::take(&mut op.body) {
+            Extra::Expose => match mem::take(&mut op.body) {
                 Buffers::One(Part::Buf(buf)) => role = Role::Expose(buf.block, buf.len),
                 other => {
                     op.body = other;

@@ -12,8 +12,8 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::time::Duration;
 
-/// Empty polls between looks at the clock in a wait with a timeout.
-const POLLS_PER_LOOK: u32 = 16;
+/// Looks at a completion queue that take about as long as a reactor's turn.
+const LOOKS_PER_TURN: u32 = 16;
 
 /// A submission queue and a completion queue, lock-free, for one thread at a time.
 ///
@@ -90,30 +90,31 @@ impl Ring {
     /// `false` if submitting this now would be refused with `RingFull`, which uses the `Op` up.
     pub fn has_room(&self, op: &Op<'_>) -> bool {
         let never_fits = op.slots() > self.client.config().ring_depth;
-        self.lane.has_room(self.pool(), op.entry.opcode, op.slots())
-            || never_fits
-            || !self.client.is_attached()
+        self.lane.has_room(op.entry.opcode, op.slots()) || never_fits || !self.client.is_attached()
     }
 
     /// Makes sure that the reactor sees what was pushed.
-    #[inline]
+    #[inline(always)]
     pub fn flush(&mut self) {
         if self.lane.unflushed && self.lane.home.lineage.is_parent() {
-            self.drive();
+            self.drive(1);
         }
     }
 
-    /// Flushes, and gives an embedded reactor a turn; returns whether that found work.
-    #[inline]
-    fn drive(&mut self) -> bool {
-        let turn =
-            self.embedded.as_ref().and_then(|embedded| embedded.driver.turn(self.lane.index));
+    /// Flushes, and gives an embedded reactor up to `most` turns. Returns whether one found work,
+    /// or `None` if the reactor is another thread's to drive.
+    #[inline(always)]
+    fn drive(&mut self, most: u32) -> Option<bool> {
+        let turn = match &self.embedded {
+            Some(embedded) => embedded.driver.spin(self.lane.index, most),
+            None => None,
+        };
         match turn {
             Some(_) => self.lane.unflushed = false,
             None if self.lane.unflushed => self.lane.notify(),
             None => {}
         }
-        turn == Some(true)
+        turn
     }
 
     /// The next completion, if there is one now. It never waits.
@@ -123,8 +124,19 @@ impl Ring {
             return None;
         }
         if !self.lane.is_ready() {
-            self.drive();
+            self.drive(1);
         }
+        match self.lane.next_express() {
+            Some(first) => Some(self.lane.reap_express(first)),
+            None if self.lane.is_ready() || self.lane.home.segment.is_stopped() => {
+                self.complete_slowly()
+            }
+            None => None,
+        }
+    }
+
+    #[inline(never)]
+    fn complete_slowly(&mut self) -> Option<Completion> {
         while self.lane.is_ready() {
             if let Some(completion) = self.lane.reap() {
                 return Some(completion);
@@ -149,8 +161,17 @@ impl Ring {
     /// operation is under way.
     #[inline(always)]
     pub fn wait(&mut self) -> Result<Completion> {
+        let is_ready = self.lane.awaited > 0 && self.wait_until_ready(NEVER);
+        match if is_ready { self.lane.next_express() } else { None } {
+            Some(first) => Ok(self.lane.reap_express(first)),
+            None => self.wait_slowly(),
+        }
+    }
+
+    #[inline(never)]
+    fn wait_slowly(&mut self) -> Result<Completion> {
         while self.lane.awaited > 0 && self.wait_until_ready(NEVER) {
-            if let Some(completion) = self.complete() {
+            if let Some(completion) = self.complete_slowly() {
                 return Ok(completion);
             }
         }
@@ -170,18 +191,22 @@ impl Ring {
     }
 
     /// Returns `false` at the deadline, or when nothing can come any more.
-    #[inline]
+    #[inline(always)]
     fn wait_until_ready(&mut self, deadline: u64) -> bool {
         self.lane.home.lineage.is_parent() && (self.lane.is_ready() || self.idle(deadline))
     }
 
     fn idle(&mut self, deadline: u64) -> bool {
         self.idler.reset();
-        for polls in (0..POLLS_PER_LOOK).cycle() {
-            let found_work = self.drive();
-            if self.lane.is_ready() {
-                return true;
+        loop {
+            let turns = self.idler.turns_at_a_time();
+            let turn = self.drive(turns);
+            for _ in 0..if turn.is_some() { 1 } else { turns * LOOKS_PER_TURN } {
+                if self.lane.has_entry() {
+                    return true;
+                }
             }
+            let found_work = turn == Some(true);
             if self.lane.home.segment.is_stopped() {
                 return self.lane.awaited > 0;
             }
@@ -189,17 +214,16 @@ impl Ring {
                 self.idler.reset();
             }
             let sleeps = !found_work && self.idler.should_sleep();
-            let left = (deadline != NEVER && (sleeps || polls == POLLS_PER_LOOK - 1))
+            let left = (deadline != NEVER)
                 .then(|| Duration::from_nanos(deadline.saturating_sub(monotonic())));
             if left == Some(Duration::ZERO) {
-                break;
+                return false;
             }
             if sleeps && self.arm() {
                 wait_readable(self.as_fd(), left);
                 self.lane.application_sleeps.lower();
             }
         }
-        false
     }
 
     /// Flushes, and asks for the ring's fd to become readable when there is something to do.

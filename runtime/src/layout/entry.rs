@@ -153,7 +153,10 @@ pub(crate) struct Submission {
 }
 
 impl Submission {
-    #[inline]
+    /// Of the first word.
+    pub(crate) const FLAGS_AND_RESERVED: u64 = 0xffff_0000_ff00_0000;
+
+    #[inline(always)]
     pub(crate) fn encode(&self) -> Fields {
         [
             first_word(self.opcode, self.flags, self.slot) | u64::from(self.reserved) << 48,
@@ -238,12 +241,15 @@ pub(crate) struct Report {
 }
 
 impl Report {
+    /// The words that an operation which is not timed needs.
+    pub(crate) const UNTIMED_WORDS: usize = 6;
+
     #[inline]
     pub(crate) fn of(kind: Kind) -> Self {
         Self { kind, ..Self::default() }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn encode(&self) -> Fields {
         [
             first_word(self.kind as u8, self.flags, self.slot) | u64::from(self.error) << 48,

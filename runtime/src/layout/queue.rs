@@ -6,7 +6,7 @@
 //! those bounds overwrites nothing but its own entries.
 
 use super::entry::{Fields, Header};
-use crate::memory::{Word, Words};
+use crate::memory::{Span, Word, Words};
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
@@ -22,12 +22,14 @@ struct Cursor<W> {
 
 impl<W: Word> Cursor<W> {
     fn new(words: Words<W>) -> Self {
+        assert!(!words.is_empty() && words.len().is_multiple_of(ENTRY_WORDS));
         Self { words, position: 0, stamp: 1 }
     }
 
     #[inline(always)]
     fn entry(&self) -> &[W; ENTRY_WORDS] {
-        self.words[self.position..].first_chunk().expect("the queue holds whole entries")
+        // SAFETY: `new` checked that the words are whole entries, and `advance` stays on them.
+        unsafe { &*self.words.as_ptr().add(self.position).cast() }
     }
 
     #[inline(always)]
@@ -46,17 +48,45 @@ impl<W: Word> Producer<W> {
         Self(Cursor::new(words))
     }
 
-    #[inline(always)]
     pub(crate) fn push(&mut self, fields: Fields, header: &Header) {
-        let entry = self.0.entry();
-        // Relaxed: the stamp publishes them.
         if header.len != 0 {
-            entry[8..].iter().zip(header.words).for_each(|(to, word)| to.store(word, Relaxed));
+            let words = &self.0.entry()[8..];
+            // Relaxed: the stamp publishes them.
+            words.iter().zip(header.words).for_each(|(to, word)| to.store(word, Relaxed));
         }
-        entry[1..8].iter().zip(&fields[1..]).for_each(|(to, &word)| to.store(word, Relaxed));
+        self.publish(&fields, header.len);
+    }
+
+    /// Words that `fields` leaves out keep their old contents.
+    #[inline(always)]
+    fn publish(&mut self, fields: &[u64], header_len: u8) {
+        let entry = self.0.entry();
+        for at in 1..fields.len() {
+            // Relaxed: the stamp publishes them.
+            entry[at].store(fields[at], Relaxed);
+        }
         // Release: whoever sees the stamp sees the entry and the buffers that it names.
-        entry[0].store(fields[0] | u64::from(header.len) << 8 | u64::from(self.0.stamp), Release);
+        entry[0].store(fields[0] | u64::from(header_len) << 8 | u64::from(self.0.stamp), Release);
         self.0.advance();
+    }
+}
+
+impl Cursor<AtomicU64> {
+    #[inline(always)]
+    fn header(&self) -> Span {
+        let words = &self.entry()[8..];
+        // SAFETY: these are atomics, which may be written through a shared reference, and they
+        // stay mapped for as long as the queue's span.
+        unsafe { Span::new(words.as_ptr().cast_mut().cast(), size_of_val(words), Span::PRIVATE) }
+    }
+}
+
+impl Producer {
+    /// As [`Self::push`], with the header copied as a block from wherever it lies.
+    #[inline(always)]
+    pub(crate) fn push_from(&mut self, fields: &[u64], header: Span) {
+        self.0.header().copy_header(header);
+        self.publish(fields, header.len() as u8);
     }
 }
 
@@ -73,25 +103,45 @@ impl<W: Word> Consumer<W> {
         self.0.entry()[0].load(Relaxed) as u8 == self.0.stamp
     }
 
-    /// Copies the next entry's fields out; [`Self::advance`] gives its header and moves on.
+    /// The next entry's first word. Only after this may the rest of the entry be read.
     #[inline(always)]
-    pub(crate) fn peek(&self) -> Option<Fields> {
-        let entry = self.0.entry();
+    pub(crate) fn first(&self) -> Option<u64> {
         // Acquire: pairs with the producer's stamp, and so the rest can be `Relaxed`.
-        let first = entry[0].load(Acquire);
-        let field = |at: usize| if at == 0 { first } else { entry[at].load(Relaxed) };
-        (first as u8 == self.0.stamp).then(|| std::array::from_fn(field))
+        let first = self.0.entry()[0].load(Acquire);
+        if first as u8 == self.0.stamp { Some(first) } else { None }
+    }
+
+    #[inline(always)]
+    pub(crate) fn word(&self, at: usize) -> u64 {
+        self.0.entry()[at].load(Relaxed)
+    }
+
+    #[inline(always)]
+    pub(crate) fn skip(&mut self) {
+        self.0.advance();
+    }
+
+    /// Copies the next entry's fields out; [`Self::advance`] gives its header and moves on.
+    pub(crate) fn peek(&self) -> Option<Fields> {
+        let mut fields = [self.first()?; 8];
+        (1..8).for_each(|at| fields[at] = self.word(at));
+        Some(fields)
     }
 
     /// `header.len` is as the producer wrote it: the reactor has to check it.
-    #[inline(always)]
     pub(crate) fn advance(&mut self, fields: &Fields, header: &mut Header) {
         header.len = (fields[0] >> 8) as u8;
         if header.len != 0 {
-            let entry = self.0.entry();
-            // Relaxed: ordered by the stamp that `peek` acquired.
-            header.words = std::array::from_fn(|at| entry[8 + at].load(Relaxed));
+            (0..8).for_each(|at| header.words[at] = self.word(8 + at));
         }
-        self.0.advance();
+        self.skip();
+    }
+}
+
+impl Consumer {
+    /// All the room for the next entry's header.
+    #[inline(always)]
+    pub(crate) fn header(&self) -> Span {
+        self.0.header()
     }
 }

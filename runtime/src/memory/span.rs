@@ -30,28 +30,28 @@ impl Span {
     ///
     /// The range must stay mapped, with no Rust reference to it in use, whenever this span or one
     /// cut from it is accessed. It must be writable if any of them is written.
-    #[inline]
+    #[inline(always)]
     pub(crate) unsafe fn new(start: *mut u8, len: usize, memory: MemoryId) -> Self {
         Self { start, len, memory }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn len(self) -> usize {
         self.len
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn as_ptr(self) -> *mut u8 {
         self.start
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn memory(self) -> MemoryId {
         self.memory
     }
 
     /// The part at `offset`, for numbers that someone else chose.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn get(self, offset: usize, len: usize) -> Option<Self> {
         (offset <= self.len && len <= self.len - offset).then(|| Self {
             start: self.start.wrapping_add(offset),
@@ -61,26 +61,26 @@ impl Span {
     }
 
     /// The part at `offset`, for numbers that are already checked.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn cut(self, offset: usize, len: usize) -> Self {
         self.get(offset, len).expect("the range lies inside the span")
     }
 
     /// Everything from `offset` on.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn skip(self, offset: usize) -> Self {
         self.cut(offset, self.len.saturating_sub(offset))
     }
 
     /// At most the first `len` bytes.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn take(self, len: usize) -> Self {
         Self { len: self.len.min(len), ..self }
     }
 
     /// Copies a value out, once: the read is volatile so that the compiler cannot fetch a field
     /// again after it was checked. `T` is a word or an array of words, and `offset` is aligned.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn load<T: FromBytes>(self, offset: usize) -> T {
         let source = self.cut(offset, size_of::<T>()).start.cast::<T>();
         assert!(source.is_aligned());
@@ -88,20 +88,20 @@ impl Span {
         unsafe { source.read_volatile() }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn store<T: IntoBytes + Immutable>(self, offset: usize, value: &T) {
         self.write(offset, value.as_bytes());
     }
 
     /// Copies out bytes that are passed on, or are checked only in the copy.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn read(self, offset: usize, into: &mut [u8]) {
         let source = self.cut(offset, into.len());
         // SAFETY: in bounds and mapped; `into` is a unique reference, so it is not in the span.
         unsafe { ptr::copy_nonoverlapping(source.start, into.as_mut_ptr(), into.len()) }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn write(self, offset: usize, bytes: &[u8]) {
         let target = self.cut(offset, bytes.len());
         // SAFETY: in bounds and writable, and no reference into the span is in use.
@@ -109,22 +109,39 @@ impl Span {
     }
 
     /// Copies all of `source` to the start of this span. A client may make the two overlap.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn copy_from(self, source: Self) {
         let target = self.cut(0, source.len);
         // SAFETY: both ranges are in bounds and mapped, and `copy` allows an overlap.
         unsafe { ptr::copy(source.start, target.start, source.len) }
     }
 
+    /// Copies a message's header, and zeroes the rest of its last word. The two do not overlap.
+    #[inline(always)]
+    pub(crate) fn copy_header(self, header: Self) {
+        match header.len {
+            0 => {}
+            // A copy of known length needs no call.
+            64 => {
+                // SAFETY: both ranges are in bounds and mapped.
+                unsafe { ptr::copy_nonoverlapping(header.start, self.cut(0, 64).start, 64) }
+            }
+            len => {
+                self.store((len - 1) & !7, &0_u64);
+                self.copy_from(header);
+            }
+        }
+    }
+
     /// The word at `offset`, if it is inside and aligned.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn try_atomic(&self, offset: usize) -> Option<&AtomicU64> {
         let word = self.get(offset, 8)?.start.cast::<u64>();
         // SAFETY: in bounds, aligned and mapped; an atomic tolerates other writers.
         word.is_aligned().then(|| unsafe { AtomicU64::from_ptr(word) })
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn atomic(&self, offset: usize) -> &AtomicU64 {
         self.try_atomic(offset).expect("the word is aligned and inside the span")
     }

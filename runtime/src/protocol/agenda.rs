@@ -14,14 +14,14 @@ impl Agenda {
         Self { queue: VecDeque::with_capacity(seats), is_queued: vec![false; seats].into() }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn push(&mut self, seat: Seat) {
         if !mem::replace(&mut self.is_queued[usize::from(seat)], true) {
             self.queue.push_back(seat);
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn pop(&mut self) -> Option<Seat> {
         let seat = self.queue.pop_front()?;
         self.is_queued[usize::from(seat)] = false;
@@ -41,12 +41,12 @@ impl Agenda {
         self.queue.front().copied()
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn len(&self) -> usize {
         self.queue.len()
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn is_empty(&self) -> bool {
         self.queue.is_empty()
     }

@@ -91,9 +91,13 @@ impl Memories {
             .then_some(all.get(extent.offset(), extent.len as usize)?)
     }
 
-    #[inline]
+    #[inline(always)]
+    pub(crate) fn resolve_open(&self, extent: Extent) -> Option<Span> {
+        self.resolve(extent, self.open)
+    }
+
     pub(super) fn check(&self, extent: Extent, is_list: bool) -> Option<Buffers> {
-        let span = self.resolve(extent, self.open)?;
+        let span = self.resolve_open(extent)?;
         if is_list { self.check_list(span) } else { Some(Buffers::of(span)) }
     }
 
@@ -104,7 +108,7 @@ impl Memories {
         }
         let mut list = Buffers { span: table, len: 0, listed: 0 };
         for extent in rows_of(table) {
-            list.len += self.resolve(extent, self.open)?.len();
+            list.len += self.resolve_open(extent)?.len();
             list.listed |= 1 << extent.memory();
         }
         Some(list)

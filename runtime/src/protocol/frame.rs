@@ -68,17 +68,16 @@ pub(super) fn frame_len(header: &Header, body_len: usize) -> usize {
 }
 
 /// Writes all but the link's four bytes and the body; returns where that goes.
-#[inline(always)]
 pub(super) fn write(frame: Span, head: Head, header: &Header) -> Span {
+    write_head(frame, head);
+    frame.write(HEAD, &header.words.as_bytes()[..header.padded_len()]);
+    frame.skip(HEAD + header.padded_len())
+}
+
+#[inline(always)]
+pub(super) fn write_head(frame: Span, head: Head) {
     frame.store(4, &((head[0] >> 32) as u32));
     frame.store(8, &head[1]);
-    match header.padded_len() {
-        0 => {}
-        // A copy of known length needs no call.
-        MAX_HEADER => frame.store(HEAD, &header.words),
-        len => frame.write(HEAD, &header.words.as_bytes()[..len]),
-    }
-    frame.skip(HEAD + header.padded_len())
 }
 
 /// A frame whose head and header have been copied out and checked.
@@ -92,7 +91,6 @@ pub(super) struct Frame {
 }
 
 impl Frame {
-    #[inline(always)]
     pub(super) fn parse(frame: Span) -> Result<Self> {
         let [first, id] = frame.load::<Head>(0);
         let (code, announced) =
@@ -103,11 +101,7 @@ impl Frame {
         let (true, Some(kind)) = (fits, FrameKind::from_number(code)) else {
             return Err(violation("a frame of unknown kind or impossible length"));
         };
-        match header.padded_len() {
-            0 => {}
-            MAX_HEADER => frame.read(HEAD, header.words.as_mut_bytes()),
-            len => frame.read(HEAD, &mut header.words.as_mut_bytes()[..len]),
-        }
+        frame.read(HEAD, &mut header.words.as_mut_bytes()[..start - HEAD]);
         Ok(Self {
             kind,
             announced,

@@ -91,7 +91,6 @@ impl Ledger {
 
     /// Takes a submission into its slot. `None` is garbage, which costs the client its attachment;
     /// a mistake that the API lets a program make fails only the operation.
-    #[inline(always)]
     pub(crate) fn admit(
         &mut self,
         ring: usize,
@@ -104,14 +103,7 @@ impl Ledger {
         (op.opcode, op.user_data, op.connection) = (opcode, entry.user_data, entry.connection);
         (op.argument, op.operand, op.header, op.body) =
             (entry.argument, entry.operand, *header, Buffers::NONE);
-        let is_plain_message =
-            matches!(opcode, Opcode::Call | Opcode::Reply | Opcode::Send | Opcode::Nop)
-                && (u64::from(entry.flags) | u64::from(entry.reserved) | u64::from(entry.body.len))
-                    == 0
-                && entry.destination_len == 0
-                && usize::from(header.len) <= MAX_HEADER
-                && (opcode != Opcode::Nop || header.len == 0);
-        if !is_plain_message && let Err(kind) = self.check(index, entry) {
+        if let Err(kind) = self.check(index, entry) {
             self.ops.fail(index, kind);
         }
         Some(index)

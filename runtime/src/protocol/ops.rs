@@ -11,6 +11,7 @@ use crate::error::ErrorKind;
 use crate::layout::report_flags::{HELD, MORE, OUTCOME_UNKNOWN};
 use crate::layout::submit_flags::TIMED;
 use crate::layout::{EVENTS, Header, Kind, Opcode, Producer, Report, Segment};
+use crate::memory::Span;
 use crate::sys::Clock;
 use crate::wire::Remote;
 use std::ops::{Index, IndexMut, Range};
@@ -19,6 +20,7 @@ use std::ops::{Index, IndexMut, Range};
 pub(crate) type OpIndex = u32;
 
 const INDEX_BITS: u32 = 24;
+const ID_MARK: u64 = 1 << 56;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Stage {
@@ -58,7 +60,8 @@ pub(crate) struct Op {
     pub flags: u8,
     pub ring: u16,
     slot: u16,
-    generation: u32,
+    /// Its index, a generation above that, and a bit that keeps it from being 0.
+    id: u64,
     pub user_data: u64,
     pub connection: u64,
     pub argument: u64,
@@ -104,6 +107,8 @@ impl Op {
 struct Outlet {
     completions: Producer,
     event_room: usize,
+    /// This ring's in `posted`.
+    bit: u128,
 }
 
 pub(crate) struct Ops {
@@ -131,7 +136,7 @@ impl Ops {
             flags: 0,
             ring: (index / slots) as u16,
             slot: (index % slots) as u16,
-            generation: 0,
+            id: index as u64,
             user_data: 0,
             connection: 0,
             argument: 0,
@@ -157,6 +162,7 @@ impl Ops {
         let outlet = |ring: usize| Outlet {
             completions: Producer::new(segment.ring(ring).completions),
             event_room: EVENTS,
+            bit: 1 << ring,
         };
         Self {
             ops: (0..rings * slots).map(blank).collect(),
@@ -188,9 +194,12 @@ impl Ops {
     #[inline(always)]
     pub(super) fn start(&mut self, ring: usize, slot: u16, flags: u8) -> Option<OpIndex> {
         let index = ring * self.slots + usize::from(slot);
-        let op = self.ops.get_mut(index).filter(|op| op.slot == slot && op.stage == Stage::Free)?;
+        let op = self.ops.get_mut(index)?;
+        if op.slot != slot || op.stage != Stage::Free {
+            return None;
+        }
         (op.stage, op.flags, op.sent, op.has_destination) = (Stage::Active, flags, false, false);
-        op.generation = op.generation.wrapping_add(1);
+        op.id = (op.id + (1 << INDEX_BITS)) & (ID_MARK - 1) | ID_MARK;
         if flags & TIMED != 0 {
             op.started_at = self.clock.now();
         }
@@ -201,7 +210,7 @@ impl Ops {
     /// A name that is never 0, and that no later operation in the same slot has.
     #[inline]
     pub(crate) fn id(&self, index: OpIndex) -> u64 {
-        1 << 56 | u64::from(self[index].generation) << INDEX_BITS | u64::from(index)
+        self[index].id
     }
 
     #[inline]
@@ -228,7 +237,6 @@ impl Ops {
         self.deadlines.pop_due(now)
     }
 
-    #[inline(always)]
     fn post(&mut self, index: OpIndex, mut report: Report, header: &Header) {
         let op = &self.ops[index as usize];
         (report.slot, report.user_data) = (op.slot, op.user_data);
@@ -238,11 +246,12 @@ impl Ops {
         if op.flags & TIMED != 0 {
             report.times = [op.started_at, self.clock.now()];
         }
-        self.outlets[usize::from(op.ring)].completions.push(report.encode(), header);
-        self.posted |= 1 << (op.ring & 127);
+        let outlet = &mut self.outlets[usize::from(op.ring)];
+        outlet.completions.push(report.encode(), header);
+        self.posted |= outlet.bit;
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn can_emit(&self, index: OpIndex) -> bool {
         self.outlets[usize::from(self[index].ring)].event_room > 0
     }
@@ -345,6 +354,79 @@ impl Ops {
         debug_assert!(!op.awaits_reply && !op.lent);
         op.stage = Stage::Free;
         self.deadlines.clear(index);
+    }
+}
+
+/// What the express path needs. None of it is timed.
+impl Ops {
+    #[inline(always)]
+    fn post_from(&mut self, ring: usize, report: Report, header: Span) {
+        let outlet = &mut self.outlets[ring];
+        outlet.completions.push_from(&report.encode()[..Report::UNTIMED_WORDS], header);
+        self.posted |= outlet.bit;
+    }
+
+    /// Completes an operation that was over as soon as it was read.
+    #[inline(always)]
+    pub(crate) fn finish_unrecorded(
+        &mut self,
+        ring: usize,
+        slot: u16,
+        user_data: u64,
+        connection: u64,
+    ) {
+        self.post_from(
+            ring,
+            Report { slot, user_data, connection, ..Report::of(Kind::Done) },
+            Span::EMPTY,
+        );
+        self.started += 1;
+    }
+
+    /// Records a call whose bytes are all in its frame, and returns its id.
+    #[inline(always)]
+    pub(super) fn start_sent_call(
+        &mut self,
+        ring: usize,
+        slot: u16,
+        user_data: u64,
+        connection: u64,
+    ) -> Option<u64> {
+        let index = self.start(ring, slot, 0)?;
+        let op = &mut self[index];
+        (op.opcode, op.user_data, op.connection) = (Opcode::Call, user_data, connection);
+        (op.body, op.sent, op.awaits_reply) = (Buffers::NONE, true, true);
+        Some(op.id)
+    }
+
+    /// The connection's call with that id, if it waits for its reply and for nothing else.
+    #[inline(always)]
+    pub(super) fn plain_call(&self, id: u64, connection: u64) -> Option<OpIndex> {
+        let index = id as OpIndex & ((1 << INDEX_BITS) - 1);
+        let op = self.ops.get(index as usize)?;
+        let is_plain = op.awaits_reply && !op.has_destination && op.flags == 0 && op.holds == 0;
+        if is_plain && op.id == id && op.connection == connection { Some(index) } else { None }
+    }
+
+    #[inline(always)]
+    pub(super) fn finish_plain_call(&mut self, index: OpIndex, report: Report, header: Span) {
+        let op = &mut self[index];
+        op.awaits_reply = false;
+        let Op { ring, slot, user_data, .. } = *op;
+        self.post_from(ring.into(), Report { slot, user_data, ..report }, header);
+        self.free(index);
+    }
+
+    /// As [`Self::emit`].
+    #[inline(always)]
+    pub(super) fn emit_from(&mut self, index: OpIndex, report: Report, header: Span) {
+        let Op { ring, slot, user_data, .. } = self[index];
+        self.outlets[usize::from(ring)].event_room -= 1;
+        self.post_from(
+            ring.into(),
+            Report { slot, user_data, flags: report.flags | MORE, ..report },
+            header,
+        );
     }
 }
 

@@ -128,7 +128,7 @@ impl Context {
         let reactor = &mut self.parts.reactor;
         let mut idler = Idler::new(reactor.idle);
         self.handle.stop.run(|| {
-            if reactor.turn(None) {
+            if reactor.spin(None, idler.turns_at_a_time()) {
                 idler.reset();
             } else if idler.should_sleep() {
                 // The turn may have consumed the wake-up of a stop, but then it found work.

@@ -68,8 +68,8 @@ impl Embedded {
 }
 
 impl Driver for Embedded {
-    fn turn(&self, ring: usize) -> Option<bool> {
-        self.drive(|context| context.reactor().turn(Some(ring)))
+    fn spin(&self, ring: usize, most: u32) -> Option<bool> {
+        self.drive(|context| context.reactor().spin(Some(ring), most))
     }
 
     fn arm(&self) -> bool {

@@ -18,7 +18,7 @@ use std::sync::mpsc::Sender;
 use std::time::Duration;
 
 /// Turns between readings of the clock: some microseconds of spinning.
-const TURNS_PER_READING: u32 = 128;
+const TURNS_PER_READING: u32 = 256;
 /// How often a reactor that may make system calls asks about parked sources.
 const PEEK_EVERY: u64 = 50_000;
 /// For how long it asks on every turn once a parked socket has had traffic.
@@ -105,23 +105,40 @@ impl Reactor {
 
     /// Does a bounded amount of work, and returns whether there was any. `caller` is the ring
     /// that drives an embedded reactor.
-    #[inline(always)]
     pub(super) fn turn(&mut self, caller: Option<usize>) -> bool {
-        let mut is_busy = self.is_attentive && self.do_chores();
-        is_busy |= self.serve_clients(caller);
-        self.usage.turns += 1;
-        self.usage.busy_turns += u32::from(is_busy);
-        // Chores wait for the next turn, so that a completion is not kept from the application.
-        self.is_attentive |= self.usage.turns >= TURNS_PER_READING
-            || self.inbox.is_flagged()
-            || self.clock.coarse() != self.coarse;
-        if self.is_attentive && !is_busy {
-            is_busy = self.do_chores();
+        self.spin(caller, 1)
+    }
+
+    /// Takes up to `most` turns, until one finds work.
+    #[inline(always)]
+    pub(super) fn spin(&mut self, caller: Option<usize>, most: u32) -> bool {
+        let (mut is_busy, mut turns) = (false, 0);
+        while !is_busy && turns < most {
+            is_busy = self.serve_clients(caller);
+            turns += 1;
+            // Once, and after the clients, so that no message waits for it.
+            if turns == 1 && self.chores_are_due(is_busy) {
+                is_busy |= self.do_chores(caller);
+                if self.is_attentive {
+                    break;
+                }
+            }
         }
+        self.usage.turns += turns;
+        self.usage.busy_turns += u32::from(is_busy);
         if is_busy && self.is_armed {
             self.disarm();
         }
         is_busy
+    }
+
+    /// Chores wait for a turn without work, unless that is long in coming.
+    #[inline(always)]
+    fn chores_are_due(&self, is_busy: bool) -> bool {
+        self.is_attentive
+            || self.usage.turns >= TURNS_PER_READING << u32::from(is_busy)
+            || self.inbox.is_flagged()
+            || self.clock.coarse() != self.coarse
     }
 
     #[inline(always)]
@@ -155,7 +172,7 @@ impl Reactor {
 
     /// Reads the clock, and sees to mail, fds, timers and parking. Returns whether there was work.
     #[inline(never)]
-    fn do_chores(&mut self) -> bool {
+    fn do_chores(&mut self, caller: Option<usize>) -> bool {
         let now = self.clock.now();
         self.usage.end_interval(now.saturating_sub(self.now), self.is_armed);
         (self.now, self.coarse) = (now, self.clock.coarse());
@@ -180,7 +197,10 @@ impl Reactor {
         if now >= self.next_parking && self.clock.virtual_time.is_none() {
             is_busy |= self.park_quiet();
         }
-        self.is_attentive = is_eager || self.is_armed;
+        self.is_attentive = now < self.eager_until || self.is_armed;
+        if is_busy {
+            self.serve_clients(caller);
+        }
         is_busy
     }
 

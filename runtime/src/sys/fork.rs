@@ -20,7 +20,7 @@ impl Lineage {
         Ok(Self(page))
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn is_parent(&self) -> bool {
         // SAFETY: the page is mapped. Volatile, since a fork changes it unseen.
         unsafe { self.0.as_ptr().read_volatile() != 0 }
@@ -51,14 +51,14 @@ impl<T> Drop for ParentOnly<T> {
 impl<T> Deref for ParentOnly<T> {
     type Target = T;
 
-    #[inline]
+    #[inline(always)]
     fn deref(&self) -> &T {
         &self.value
     }
 }
 
 impl<T> DerefMut for ParentOnly<T> {
-    #[inline]
+    #[inline(always)]
     fn deref_mut(&mut self) -> &mut T {
         &mut self.value
     }

@@ -4,8 +4,10 @@ use super::clock::monotonic;
 use crate::config::Idle;
 use std::mem::MaybeUninit;
 
-/// Empty polls between looks at the clock: a look costs about as much as two polls.
-const POLLS_PER_LOOK: u32 = 64;
+/// Turns of a reactor between two questions to the policy: about a microsecond of spinning.
+const TURNS_AT_A_TIME: u32 = 32;
+/// Questions between looks at the clock.
+const POLLS_PER_LOOK: u32 = 4;
 /// How long to spin before offering the core: longer than a loopback round trip.
 const SPIN: u64 = 30_000;
 /// The quiet spell after which a sleep and its wake-up are cheap by comparison.
@@ -47,6 +49,12 @@ impl Idler {
     #[inline]
     pub(crate) fn reset(&mut self) {
         (self.polls, self.quiet_since) = (0, 0);
+    }
+
+    /// How many turns to take before the next [`Self::should_sleep`].
+    #[inline]
+    pub(crate) fn turns_at_a_time(&self) -> u32 {
+        if self.shares_core || self.policy == Idle::Sleep { 1 } else { TURNS_AT_A_TIME }
     }
 
     /// Passes a moment after a poll that found nothing; returns whether it is time to sleep.

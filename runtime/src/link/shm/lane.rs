@@ -29,6 +29,9 @@ struct Lane {
     span: Span,
     /// Bytes since the start, the spare room not counted.
     position: u64,
+    /// Room for the frame at `position`, and that lap's stamp.
+    here: Span,
+    stamp: u32,
     reader_sleeps: SleepFlag,
     writer_sleeps: SleepFlag,
 }
@@ -40,23 +43,32 @@ impl Lane {
         Self {
             span,
             position: 0,
+            here: span.cut(FRAMES, MAX_FRAME),
+            stamp: stamp(0),
             reader_sleeps: flag(READER_SLEEPS),
             writer_sleeps: flag(WRITER_SLEEPS),
         }
     }
 
-    /// Room for the longest frame at `position`.
     #[inline(always)]
-    fn frame(&self, position: u64) -> Span {
-        let offset = FRAMES + position as usize % CAPACITY / LINE * LINE;
+    fn move_to(&mut self, position: u64) {
+        let offset = FRAMES + position as usize % CAPACITY;
         // SAFETY: `new` checked that the lane has `MAX_FRAME` bytes past any such offset.
-        unsafe { Span::new(self.span.as_ptr().add(offset), MAX_FRAME, Span::PRIVATE) }
+        self.here = unsafe { Span::new(self.span.as_ptr().add(offset), MAX_FRAME, Span::PRIVATE) };
+        (self.position, self.stamp) = (position, stamp(position));
+    }
+
+    /// Room for the longest frame. Its length is spelled out, so that checks against it fold away.
+    #[inline(always)]
+    fn frame(&self) -> Span {
+        // SAFETY: the same bytes as `here`.
+        unsafe { Span::new(self.here.as_ptr(), MAX_FRAME, Span::PRIVATE) }
     }
 
     #[inline(always)]
-    fn first_word(&self, position: u64) -> &AtomicU32 {
-        // SAFETY: the start of a cache line of the lane, which is mapped while `self` lives.
-        unsafe { AtomicU32::from_ptr(self.frame(position).as_ptr().cast()) }
+    fn first_word(&self, frame: Span) -> &AtomicU32 {
+        // SAFETY: a frame starts on a cache line of the lane, which is mapped while `self` lives.
+        unsafe { AtomicU32::from_ptr(frame.as_ptr().cast()) }
     }
 
     /// Where the frame after one of `len` bytes starts.
@@ -104,21 +116,21 @@ impl Writer {
                 return None;
             }
         }
-        Some(self.lane.frame(self.lane.position).cut(0, len))
+        Some(self.lane.frame().cut(0, len))
     }
 
     #[inline(always)]
     pub(super) fn commit(&mut self, len: usize) {
-        let (position, next) = (self.lane.position, self.lane.after(len));
+        let (frame, word) = (self.lane.frame(), self.lane.stamp << 16 | len as u32);
+        self.lane.move_to(self.lane.after(len));
         // An old body's bytes could pass for the next frame's stamp. Looking first leaves that
         // line in the reader's cache. Relaxed: the store below publishes it.
-        let next_word = self.lane.first_word(next);
-        if next_word.load(Relaxed) >> 16 == stamp(next) {
+        let next_word = self.lane.first_word(self.lane.frame());
+        if next_word.load(Relaxed) >> 16 == self.lane.stamp {
             next_word.store(0, Relaxed);
         }
         // Release: whoever sees the stamp sees the frame.
-        self.lane.first_word(position).store(stamp(position) << 16 | len as u32, Release);
-        self.lane.position = next;
+        self.lane.first_word(frame).store(word, Release);
     }
 
     #[inline(always)]
@@ -168,16 +180,19 @@ impl Reader {
     #[inline(always)]
     pub(super) fn is_ready(&self) -> bool {
         // Relaxed: nothing is read on the strength of it.
-        self.lane.first_word(self.lane.position).load(Relaxed) >> 16 == stamp(self.lane.position)
+        let frame = self.lane.frame();
+        // A header of full length ends in the second line, which is then fetched alongside.
+        frame.load::<u8>(LINE);
+        self.lane.first_word(frame).load(Relaxed) >> 16 == self.lane.stamp
     }
 
     /// The frame stays put until [`Self::report_room`].
     #[inline(always)]
     pub(super) fn next(&mut self) -> Result<Option<Span>> {
-        let position = self.lane.position;
+        let frame = self.lane.frame();
         // Acquire: pairs with `commit`.
-        let word = self.lane.first_word(position).load(Acquire);
-        if word >> 16 != stamp(position) {
+        let word = self.lane.first_word(frame).load(Acquire);
+        if word >> 16 != self.lane.stamp {
             return Ok(None);
         }
         let len = usize::from(word as u16);
@@ -187,8 +202,8 @@ impl Reader {
                 "the peer wrote a frame of impossible length",
             ));
         }
-        self.lane.position = self.lane.after(len);
-        Ok(Some(self.lane.frame(position).take(len)))
+        self.lane.move_to(self.lane.after(len));
+        Ok(Some(frame.take(len)))
     }
 
     /// Returns whether the writer has to be woken.

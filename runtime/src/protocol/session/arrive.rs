@@ -21,7 +21,10 @@ pub(crate) struct Arrivals<'a> {
 impl Sink for Arrivals<'_> {
     #[inline(always)]
     fn frame(&mut self, frame: Span) -> Result<()> {
-        self.session.arrive(self.ledger, &Frame::parse(frame)?)
+        if self.session.arrive_express(self.ledger, frame) {
+            return Ok(());
+        }
+        self.session.arrive(self.ledger, frame)
     }
 
     fn body_target(&mut self, head: Head, left: usize) -> Result<Option<Span>> {
@@ -33,49 +36,36 @@ impl Sink for Arrivals<'_> {
     }
 
     fn body_landed(&mut self, _: Head, len: usize) -> Result<()> {
-        self.session.liveness.has_heard = true;
+        self.session.hear(0);
+        self.session.is_calm = false;
         self.session.fragment_landed(self.ledger, len)
     }
 }
 
 impl Session {
     #[inline(always)]
-    fn arrive(&mut self, ledger: &mut Ledger, frame: &Frame) -> Result<()> {
+    pub(super) fn hear(&mut self, credits: u16) {
         self.liveness.has_heard = true;
-        if frame.credits != 0 {
-            self.credits = self.credits.saturating_add(frame.credits.into());
-            self.has_asked_for_credit = false;
-        }
-        if !matches!(self.state, State::Open | State::Closing) {
-            return self.arrive_outside_session(frame);
-        }
-        match (frame.kind, frame.announced) {
-            (FrameKind::Reply, false) => self.reply_arrived(ledger, frame),
-            (FrameKind::Call | FrameKind::Send, false) => {
-                self.spend_credit(ledger, frame, frame.body.len())?;
-                match self.ready_receiver(ledger).filter(|_| self.parked.len == 0) {
-                    Some(receiver) => {
-                        let page = self.copy_out(ledger, frame.body, false);
-                        let message = (frame.kind, frame.id, page, frame.body.len());
-                        self.hand_to(ledger, receiver, message, &frame.header);
-                    }
-                    None => self.park(ledger, frame),
-                }
-                Ok(())
-            }
-            _ => self.arrive_rare(ledger, frame),
-        }
+        self.credits = self.credits.saturating_add(credits.into());
+        self.has_asked_for_credit &= credits == 0;
     }
 
     #[inline(never)]
-    fn arrive_rare(&mut self, ledger: &mut Ledger, frame: &Frame) -> Result<()> {
+    fn arrive(&mut self, ledger: &mut Ledger, frame: Span) -> Result<()> {
         use FrameKind as K;
+        let frame = &Frame::parse(frame)?;
+        self.hear(frame.credits);
+        if !matches!(self.state, State::Open | State::Closing) {
+            return self.arrive_outside_session(frame);
+        }
+        self.is_calm &= frame.kind == K::Ping;
         match (frame.kind, frame.announced) {
             (K::Call | K::Reply | K::Send | K::SendWithReceipt | K::Write, true) => {
                 return self.announcement_arrived(ledger, frame);
             }
             (_, true) => return Err(violation("an announcement of no message")),
-            (K::SendWithReceipt, _) => {
+            (K::Reply, _) => return self.reply_arrived(ledger, frame),
+            (K::Call | K::Send | K::SendWithReceipt, _) => {
                 self.spend_credit(ledger, frame, frame.body.len())?;
                 self.park(ledger, frame);
             }
@@ -110,7 +100,6 @@ impl Session {
         Ok(())
     }
 
-    #[inline(always)]
     fn spend_credit(&mut self, ledger: &mut Ledger, frame: &Frame, len: usize) -> Result<()> {
         let granted = &mut ledger.room.account(self.seat).granted;
         *granted = granted.checked_sub(1).ok_or_else(|| violation("a message without credit"))?;
@@ -118,7 +107,6 @@ impl Session {
         Ok(())
     }
 
-    #[inline(always)]
     fn count_received(&mut self, header: &Header, len: usize) {
         self.traffic.messages_received += 1;
         self.traffic.bytes_received += (usize::from(header.len) + len) as u64;
@@ -126,15 +114,15 @@ impl Session {
 
     /// Moves a small body out of the link's buffer.
     #[inline(always)]
-    fn copy_out(&self, ledger: &mut Ledger, body: Span, is_reply: bool) -> Option<u32> {
-        (body.len() != 0).then(|| {
-            let page = ledger.room.take_small(self.seat, is_reply);
-            ledger.room.span(page, body.len()).copy_from(body);
-            page
-        })
+    pub(super) fn copy_out(&self, ledger: &mut Ledger, body: Span, is_reply: bool) -> Option<u32> {
+        if body.len() == 0 {
+            return None;
+        }
+        let page = ledger.room.take_small(self.seat, is_reply);
+        ledger.room.span(page, body.len()).copy_from(body);
+        Some(page)
     }
 
-    #[inline(never)]
     fn park(&mut self, ledger: &mut Ledger, frame: &Frame) {
         let source =
             Announcement { transfer: frame.id, len: frame.body.len(), ..Announcement::default() };
@@ -148,13 +136,11 @@ impl Session {
     }
 
     /// The call that a reply is for; a late reply has none.
-    #[inline(always)]
     fn awaiting_call(&mut self, ledger: &mut Ledger, id: u64) -> Option<OpIndex> {
         let call = self.own_op(ledger, id)?;
         std::mem::take(&mut ledger.ops[call].awaits_reply).then_some(call)
     }
 
-    #[inline(always)]
     fn reply_arrived(&mut self, ledger: &mut Ledger, frame: &Frame) -> Result<()> {
         let len = frame.body.len();
         self.count_received(&frame.header, len);
@@ -169,7 +155,6 @@ impl Session {
         Ok(())
     }
 
-    #[inline(never)]
     fn reply_to_destination(
         &mut self,
         ledger: &mut Ledger,
@@ -187,7 +172,6 @@ impl Session {
         Ok(())
     }
 
-    #[inline(always)]
     pub(super) fn complete_call(
         &mut self,
         ledger: &mut Ledger,

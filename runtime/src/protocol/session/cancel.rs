@@ -16,6 +16,7 @@ impl Session {
         index: OpIndex,
         why: ErrorKind,
     ) -> Result<()> {
+        self.is_calm = false;
         self.traffic.timeouts += u64::from(why == ErrorKind::TimedOut);
         if let Some(inbound) = ledger.ops[index].inbound {
             return self.drop_inbound(ledger, inbound, why);

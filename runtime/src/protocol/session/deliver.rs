@@ -3,7 +3,7 @@
 use super::Session;
 use crate::error::Result;
 use crate::layout::report_flags::BODY;
-use crate::layout::{Header, Kind, Report};
+use crate::layout::{Kind, Report};
 use crate::protocol::frame::FrameKind;
 use crate::protocol::ledger::Ledger;
 use crate::protocol::ops::OpIndex;
@@ -12,32 +12,27 @@ impl Session {
     /// The connection's receive, if it has one with room for an event.
     #[inline(always)]
     pub(super) fn ready_receiver(&self, ledger: &Ledger) -> Option<OpIndex> {
-        self.receiver
-            .or(ledger.receiver)
-            .filter(|&receiver| self.may_deliver && ledger.ops.can_emit(receiver))
+        let receiver = self.receiver.or(ledger.receiver)?;
+        if self.may_deliver && ledger.ops.can_emit(receiver) { Some(receiver) } else { None }
     }
 
-    /// `message` is its kind, id, buffer and length.
-    #[inline(always)]
-    pub(super) fn hand_to(
-        &mut self,
-        ledger: &mut Ledger,
-        receiver: OpIndex,
-        message: (FrameKind, u64, Option<u32>, usize),
-        header: &Header,
-    ) {
-        let (kind, id, page, len) = message;
+    fn hand_to(&mut self, ledger: &mut Ledger, receiver: OpIndex, index: u32) {
+        let inbound = &ledger.inbox[index];
+        let (kind, page) =
+            (if inbound.is_one_way() { Kind::Message } else { Kind::Request }, inbound.page());
         let report = Report {
             flags: if page.is_some() { BODY } else { 0 },
             connection: self.handle,
             session: self.number,
-            value: id,
+            value: inbound.id,
             page: page.unwrap_or(0),
-            len: len as u32,
-            ..Report::of(if kind == FrameKind::Call { Kind::Request } else { Kind::Message })
+            len: inbound.source.len as u32,
+            ..Report::of(kind)
         };
-        ledger.ops.emit(receiver, report, header);
+        ledger.ops.emit(receiver, report, &inbound.header);
         ledger.room.hand_over(self.seat, page, false);
+        self.parked.remove(&mut ledger.inbox.order, index);
+        ledger.inbox.remove(index);
     }
 
     /// Delivers what is whole, in order, except that calls pass whatever is still arriving.
@@ -55,12 +50,8 @@ impl Session {
                 ledger.waiting_for_application.push(self.seat);
                 break;
             };
-            let message = (inbound.kind, inbound.id, inbound.page(), inbound.source.len);
-            let (header, owed) =
-                (inbound.header, inbound.owes_answer.then_some(inbound.source.transfer));
-            self.parked.remove(&mut ledger.inbox.order, index);
-            ledger.inbox.remove(index);
-            self.hand_to(ledger, receiver, message, &header);
+            let owed = inbound.owes_answer.then_some(inbound.source.transfer);
+            self.hand_to(ledger, receiver, index);
             if let Some(transfer) = owed {
                 self.note(FrameKind::Answer, transfer, Ok(0))?;
             }

@@ -114,6 +114,7 @@ impl Session {
         let patience = ledger.terms.keepalive / 4;
         live.has_chores |=
             live.own_silence >= patience || (live.lull >= patience && self.credits > 1);
+        self.is_calm &= !live.has_chores;
         Ok(live.has_chores)
     }
 
@@ -133,7 +134,7 @@ impl Session {
 
     pub(crate) fn close(&mut self) {
         if self.state == State::Open {
-            self.state = State::Closing;
+            (self.state, self.is_calm) = (State::Closing, false);
         }
     }
 
@@ -151,7 +152,7 @@ impl Session {
         if matches!(self.state, State::Open | State::Closing)
             && self.send_words(ledger, wire, FrameKind::Goodbye, 0, &[])
         {
-            (self.state, self.liveness.silence) = (State::Parting, 0);
+            (self.state, self.is_calm, self.liveness.silence) = (State::Parting, false, 0);
         }
     }
 
@@ -159,7 +160,7 @@ impl Session {
     ///
     /// Until a call with `link_is_gone`, buffers that the link could touch stay held.
     pub(crate) fn end(&mut self, ledger: &mut Ledger, why: ErrorKind, link_is_gone: bool) {
-        self.state = State::Ended;
+        (self.state, self.is_calm) = (State::Ended, false);
         ledger.board.set_session(self.handle, 0);
         let is_ours = |ledger: &Ledger, index: OpIndex| {
             let op = &ledger.ops[index];

@@ -3,6 +3,7 @@
 mod arrive;
 mod cancel;
 mod deliver;
+mod express;
 mod inbox;
 mod lifecycle;
 mod one_sided;
@@ -11,6 +12,7 @@ mod send;
 mod serve;
 
 pub(crate) use arrive::Arrivals;
+pub(crate) use express::Express;
 pub(super) use inbox::Inbox;
 
 use super::Seat;
@@ -100,6 +102,9 @@ pub(crate) struct Session {
     /// The handshake frame that waits for room on the link, with its id and header.
     handshake: Option<(FrameKind, u64, Header)>,
 
+    /// It is open, and nothing is queued, arriving or owed. Every way in but the express path
+    /// clears this, and [`Self::advance`] works it out afresh.
+    is_calm: bool,
     queues: [List; 5],
     notes: VecDeque<Note>,
     credits: u32,
@@ -150,6 +155,7 @@ impl Session {
             traffic: Traffic::default(),
             terms: ledger.terms,
             handshake: hello.map(|header| (FrameKind::Hello, 0, header)),
+            is_calm: false,
             queues: Default::default(),
             notes: VecDeque::with_capacity(2 * MAX_UNANSWERED + MAX_ADVICE),
             credits: 0,
@@ -193,6 +199,10 @@ impl Session {
     /// Whether [`Self::advance`] has nothing to do.
     #[inline(always)]
     pub(crate) fn is_quiet(&self, ledger: &mut Ledger) -> bool {
+        self.is_calm && !self.credits_are_due(ledger)
+    }
+
+    fn has_nothing_to_do(&self) -> bool {
         let queued = self.queues.iter().fold(0, |any, queue| any | queue.len);
         let inbound =
             self.parked.len | self.pulling.len | self.unplaced[0].len | self.unplaced[1].len;
@@ -201,7 +211,7 @@ impl Session {
             && self.state == State::Open
             && self.notes.is_empty()
             && self.pulls.is_empty()
-            && !self.credits_are_due(ledger)
+            && self.may_deliver
     }
 
     #[inline(always)]
@@ -236,11 +246,13 @@ impl Session {
         if self.queues[Queue::TakeBack as usize].len != 0 {
             ledger.due.push(self.seat);
         }
+        self.is_calm = self.has_nothing_to_do();
         Ok(())
     }
 
     /// The link has finished a read, write or withdrawal.
     pub(crate) fn finished(&mut self, ledger: &mut Ledger, tag: u64) -> Result<()> {
+        self.is_calm = false;
         let (index, len) = (tag as u32, (tag << 2 >> 34) as usize);
         match tag >> 62 {
             kind if kind == Work::Read as u64 => return self.read_finished(ledger, index, len),
@@ -252,7 +264,6 @@ impl Session {
 
     /// Starts a frame, which carries the credits that are owed, and returns its body. The caller
     /// fills that and commits.
-    #[inline(always)]
     fn begin_frame(
         &mut self,
         ledger: &mut Ledger,
@@ -261,11 +272,17 @@ impl Session {
         id: u64,
         header: &Header,
     ) -> Span {
+        frame::write(frame, frame::head(kind, header.len, self.take_credits(ledger), id), header)
+    }
+
+    /// The credits for a frame that is certain to be sent.
+    #[inline(always)]
+    fn take_credits(&mut self, ledger: &mut Ledger) -> u16 {
         let account = ledger.room.account(self.seat);
         let credits = std::mem::take(&mut account.to_return);
         account.granted += credits;
         self.liveness.has_spoken = true;
-        frame::write(frame, frame::head(kind, header.len, credits as u16, id), header)
+        credits as u16
     }
 
     /// Returns whether there was room.

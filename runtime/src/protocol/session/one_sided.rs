@@ -243,6 +243,7 @@ impl Session {
 
     /// Asks the peer to let go of an exposure, which is `Held`.
     pub(crate) fn revoke(&mut self, ledger: &mut Ledger, exposure: OpIndex) {
+        self.is_calm = false;
         let op = &mut ledger.ops[exposure];
         debug_assert_eq!(op.stage, Stage::Held);
         if op.lent && op.queue.is_none() && !std::mem::replace(&mut op.revoking, true) {

@@ -10,7 +10,6 @@ use crate::protocol::ops::{Op, OpIndex, Queue};
 use crate::protocol::room::is_small;
 use crate::wire::{Access, Progress, Wire};
 
-#[inline(always)]
 fn kind_of(op: &Op) -> FrameKind {
     match op.opcode {
         Opcode::Call => FrameKind::Call,
@@ -24,20 +23,19 @@ fn kind_of(op: &Op) -> FrameKind {
 }
 
 /// Whether the peer sends an `Answer` even if the message is small.
-#[inline(always)]
 pub(super) fn is_always_answered(kind: FrameKind) -> bool {
     kind as u8 >= FrameKind::SendWithReceipt as u8
 }
 
 impl Session {
     /// Takes on an active transfer. It goes out at once unless something is in its way.
-    #[inline(always)]
     pub(crate) fn submit(
         &mut self,
         ledger: &mut Ledger,
         wire: &mut impl Wire,
         index: OpIndex,
     ) -> Result<()> {
+        self.is_calm = false;
         let op = &ledger.ops[index];
         let (queue, is_welcome) = match op.opcode {
             Opcode::Call | Opcode::Send => (Queue::Requests, self.state == State::Open),
@@ -79,7 +77,6 @@ impl Session {
     }
 
     /// Whether a receive buffer can be set aside for one more call or read.
-    #[inline(always)]
     pub(super) fn can_call(&self, ledger: &mut Ledger) -> bool {
         if ledger.room.reply_promises == 0 {
             ledger.waiting_to_call.push(self.seat);
@@ -89,7 +86,6 @@ impl Session {
     }
 
     /// Returns whether the message has left.
-    #[inline(always)]
     fn send_message(
         &mut self,
         ledger: &mut Ledger,
@@ -131,7 +127,6 @@ impl Session {
         Ok(true)
     }
 
-    #[inline(always)]
     fn count_sent(&mut self, ledger: &mut Ledger, index: OpIndex, kind: FrameKind) {
         self.dequeue(ledger, index);
         let op = &mut ledger.ops[index];
@@ -147,7 +142,6 @@ impl Session {
     }
 
     /// Returns whether it has left, or `None` for a small body that is better off in the frame.
-    #[inline(never)]
     fn announce(
         &mut self,
         ledger: &mut Ledger,

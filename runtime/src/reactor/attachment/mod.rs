@@ -4,6 +4,7 @@ mod cancel;
 mod connect;
 mod connection;
 mod ending;
+mod express;
 mod links;
 mod listen;
 mod memory;

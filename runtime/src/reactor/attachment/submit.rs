@@ -29,48 +29,60 @@ impl Attachment {
     #[inline(never)]
     pub(super) fn drain_ring(&mut self, ring: usize, now: u64) {
         self.hot_rings.touch(ring, now);
-        let (mut header, mut exact_now) = (Header::default(), None);
+        let mut exact_now = None;
         for _ in 0..BATCH {
-            let submissions = &mut self.rings[ring].submissions;
-            let Some(fields) = submissions.peek() else { break };
-            submissions.advance(&fields, &mut header);
-            let entry = Submission::decode(&fields);
-            let Some(opcode) = Opcode::from_number(entry.opcode) else {
-                return self.expel("an unknown opcode");
+            let Some(first) = self.rings[ring].submissions.first() else { break };
+            let timeout = self.rings[ring].submissions.word(3);
+            let slot = if self.submit_express(ring, first, now) {
+                self.rings[ring].submissions.skip();
+                Some((first >> 32) as u16).filter(|_| (first >> 16) as u8 == Opcode::Call as u8)
+            } else if self.is_finished {
+                break;
+            } else {
+                self.submit(ring, now)
             };
-            if opcode == Opcode::Reaped {
-                self.ledger.events_reaped(ring, entry.argument);
-                self.tell_of_listeners();
-                continue;
-            }
-            let Some(index) = self.ledger.admit(ring, opcode, &entry, &header) else {
-                return self.expel("an entry for a slot that is not free");
-            };
-            if self.ledger.ops[index].stage == Stage::Active {
-                self.dispatch(index, opcode, entry.connection, now);
-            }
             // The clock is read after the message has left, and only if it is needed.
-            if entry.timeout != 0 && matches!(self.ledger.ops[index].stage, Stage::Active) {
+            if let Some(slot) = slot.filter(|_| timeout != 0) {
                 let start = *exact_now.get_or_insert_with(|| self.clock.now());
-                self.ledger.ops.set_deadline(index, start.saturating_add(entry.timeout));
+                let index = self.ledger.ops.of_ring(ring).start + u32::from(slot);
+                self.ledger.ops.set_deadline(index, start.saturating_add(timeout));
             }
         }
     }
 
-    #[inline(always)]
-    fn dispatch(&mut self, index: OpIndex, opcode: Opcode, handle: u64, now: u64) {
-        match opcode {
+    /// Takes a ring's next entry, and returns its slot if the operation goes on.
+    #[inline(never)]
+    fn submit(&mut self, ring: usize, now: u64) -> Option<u16> {
+        let (submissions, mut header) = (&mut self.rings[ring].submissions, Header::default());
+        let fields = submissions.peek()?;
+        submissions.advance(&fields, &mut header);
+        let entry = Submission::decode(&fields);
+        let opcode = Opcode::from_number(entry.opcode);
+        if opcode == Some(Opcode::Reaped) {
+            self.ledger.events_reaped(ring, entry.argument);
+            self.tell_of_listeners();
+            return None;
+        }
+        let Some(index) =
+            opcode.and_then(|opcode| self.ledger.admit(ring, opcode, &entry, &header))
+        else {
+            self.expel("an unknown opcode, or an entry for a slot that is not free");
+            return None;
+        };
+        let op = &self.ledger.ops[index];
+        match op.opcode {
+            _ if op.stage != Stage::Active => {}
             Opcode::Nop => self.ledger.ops.succeed(index),
-            _ if self.ledger.ops[index].is_transfer() => self.start_transfer(index, handle, now),
-            _ => {
-                if let Err(kind) = self.dispatch_control(index, opcode, handle, now) {
+            _ if op.is_transfer() => self.start_transfer(index, entry.connection, now),
+            opcode => {
+                if let Err(kind) = self.dispatch_control(index, opcode, entry.connection, now) {
                     self.ledger.ops.fail(index, kind);
                 }
             }
         }
+        (self.ledger.ops[index].stage == Stage::Active).then_some(entry.slot)
     }
 
-    #[inline(always)]
     fn start_transfer(&mut self, index: OpIndex, handle: u64, now: u64) {
         let (seat, ledger) = (handle as Seat, &mut self.ledger);
         let Some(connection) = find(&mut self.seats, handle) else {
@@ -92,7 +104,6 @@ impl Attachment {
         }
     }
 
-    #[inline(never)]
     fn dispatch_control(
         &mut self,
         index: OpIndex,
