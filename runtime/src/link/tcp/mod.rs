@@ -48,7 +48,7 @@ pub(crate) struct TcpLink {
 }
 
 impl TcpLink {
-    fn new(socket: OwnedFd) -> Self {
+    pub(crate) fn new(socket: OwnedFd) -> Self {
         Self { socket, incoming: Incoming::new(), outgoing: Outgoing::new() }
     }
 
@@ -96,7 +96,8 @@ impl Wire for TcpLink {
     }
 
     fn send_body(&mut self, head: Head, body: Span) -> usize {
-        if body.len() > 2 * MAX_SMALL {
+        // A short body must not get behind a long one either, or `abandon_body` would hit that.
+        if body.len() > 2 * MAX_SMALL || self.outgoing.has_body() {
             self.outgoing.send_body(head, body)
         } else {
             copy_body(self, head, body)

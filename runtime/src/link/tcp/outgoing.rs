@@ -48,8 +48,12 @@ impl Outgoing {
         self.end += len.next_multiple_of(8);
     }
 
+    pub(super) fn has_body(&self) -> bool {
+        self.body.is_some()
+    }
+
     pub(super) fn send_body(&mut self, head: Head, body: Span) -> usize {
-        if self.body.is_some() || self.end + HEAD > STAGING {
+        if self.has_body() || self.end + HEAD > STAGING {
             self.was_refused = true;
             return 0;
         }
