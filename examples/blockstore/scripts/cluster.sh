@@ -19,11 +19,11 @@ need() {
     done
 }
 
-# Stops the newest first, and fails unless all stop cleanly.
+# Stops the newest first, frozen or not, and fails unless all stop cleanly.
 stop_servers() {
     local pid status=0
     for pid in "${servers[@]}"; do
-        kill "$pid" 2>/dev/null || true
+        { kill "$pid" && kill -CONT "$pid"; } 2>/dev/null || true
         wait "$pid" || status=1
     done
     servers=()

@@ -39,6 +39,7 @@ pub(super) struct Store {
 impl Store {
     pub(super) fn open(dir: &Path) -> Result<Self> {
         let dir = std::path::absolute(dir)?;
+        ensure!(dir.is_dir() || !dir.exists(), "it is a file; name a directory");
         create_folder(&dir)?;
         let lock = File::open(&dir)?;
         match rustix::fs::flock(&lock, FlockOperation::NonBlockingLockExclusive) {

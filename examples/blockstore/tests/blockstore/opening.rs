@@ -75,6 +75,8 @@ fn a_node_takes_only_a_directory_that_is_its_to_take() {
     }
     fs::rename(dir.join("node.json"), dir.join("letter.txt")).unwrap();
     assert_refused(cluster.restart_node(0, &[]), "name an empty directory");
+    fs::remove_dir_all(&dir).and_then(|()| fs::write(&dir, "")).unwrap();
+    assert_refused(cluster.restart_node(0, &[]), "it is a file");
 }
 
 #[test]
