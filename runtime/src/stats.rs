@@ -57,6 +57,9 @@ pub struct ClientStats {
     pub failed: u64,
     /// Operations that timed out.
     pub timeouts: u64,
+    /// The bytes of its send arena that have ever been allocated: the most that were in use at
+    /// once, and what fragmentation added.
+    pub send_high_water: u64,
     /// Bytes of received buffers that are in use.
     pub receive_bytes: u64,
     /// The most that `receive_bytes` has been.

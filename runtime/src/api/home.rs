@@ -1,5 +1,6 @@
 //! Who owns which pages of the pool, and where they go when the last owner drops them.
 
+use super::high_water::HighWater;
 use crate::error::Result;
 use crate::layout::{Release, ReleaseWriter, Segment, SleepFlag};
 use crate::memory::{Arena, Mapping, PAGE, POOL, Span};
@@ -12,6 +13,7 @@ use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
 pub(super) struct Home {
     pub segment: Segment,
     pub arena: Arena,
+    pub high_water: HighWater,
     /// One for each ring. The first also serves for releases and for detaching.
     pub bells: Vec<Bell>,
     pub lineage: Lineage,
@@ -28,6 +30,7 @@ impl Home {
         let geometry = segment.geometry;
         Ok(Self {
             arena: geometry.send_arena(),
+            high_water: HighWater::new(geometry.small_start() / PAGE),
             bells,
             lineage: Lineage::new()?,
             pool,

@@ -6,6 +6,7 @@ mod client;
 mod completion;
 mod fan_out;
 mod handles;
+mod high_water;
 mod home;
 mod lane;
 mod memory;

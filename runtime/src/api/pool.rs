@@ -65,6 +65,7 @@ impl Pool {
             home.arena.take(pages, for_reply)
         });
         let page = page.ok_or(ErrorKind::Exhausted)? as u32;
+        home.high_water.note(page as usize, pages, &home.segment);
         let block = Block { home: Arc::clone(home), page, pages: pages as u32 };
         Ok(Buf { block, len: len as u32 })
     }

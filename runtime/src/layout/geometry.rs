@@ -10,7 +10,7 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::memory::{Arena, Mapping, PAGE, STRIDE, Span, Words};
 use crate::wire::MAX_SMALL;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 const MAGIC: u64 = u64::from_le_bytes(*b"verbring");
 const VERSION: u64 = 1;
@@ -191,6 +191,17 @@ impl Segment {
     /// Up while the reactor sleeps and a release would let it go on.
     pub(crate) fn reactor_wants_buffers(&self) -> SleepFlag {
         SleepFlag::new(self.words(2 * LINE, 8))
+    }
+
+    pub(crate) fn raise_send_high_water(&self, bytes: usize) {
+        // Relaxed: a statistic.
+        self.words(3 * LINE, 8)[0].fetch_add(bytes as u64, Relaxed);
+    }
+
+    /// As the application tells it, within what is possible.
+    pub(crate) fn send_high_water(&self) -> u64 {
+        // Relaxed: a statistic.
+        self.words(3 * LINE, 8)[0].load(Relaxed).min(self.geometry.small_start() as u64)
     }
 
     pub(crate) fn ring(&self, ring: usize) -> RingParts {

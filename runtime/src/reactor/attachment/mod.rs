@@ -260,6 +260,7 @@ impl Attachment {
             in_flight: ops.all().filter(|&index| ops[index].stage != Stage::Free).count() as u64,
             failed: ops.failed,
             timeouts: self.timeouts,
+            send_high_water: self.segment.send_high_water(),
             receive_bytes: room.bytes_in_use as u64,
             receive_high_water: room.high_water as u64,
             connections: open.filter_map(|connection| describe(connection)).collect(),
