@@ -1,0 +1,93 @@
+//! What verbring's commands share, so that they read and fail alike. It is not a stable API.
+
+pub mod units;
+
+use clap::{CommandFactory, Parser, Subcommand, ValueEnum};
+use std::io::{self, Write};
+use verbring::{Error, ErrorKind};
+
+/// [`verbring::Idle`] as a flag's value.
+#[derive(Clone, Copy, Debug, ValueEnum)]
+pub enum Idle {
+    /// Always spin
+    Busy,
+    /// Spin, give way on a shared CPU, and sleep after a quiet spell
+    Adaptive,
+    /// Sleep at once
+    Sleep,
+}
+
+impl From<Idle> for verbring::Idle {
+    fn from(idle: Idle) -> Self {
+        match idle {
+            Idle::Busy => Self::Busy,
+            Idle::Adaptive => Self::Adaptive,
+            Idle::Sleep => Self::Sleep,
+        }
+    }
+}
+
+/// Reads the command line, or ends the process: with the help, or with one line and status 2.
+pub fn parse<Cli: Parser>() -> Cli {
+    Cli::try_parse().unwrap_or_else(|error| {
+        use clap::error::ErrorKind::DisplayHelpOnMissingArgumentOrSubcommand as NoArguments;
+        if !error.use_stderr() || error.kind() == NoArguments {
+            error.exit();
+        }
+        let text = error.to_string();
+        let is_advice = |line: &&str| !line.starts_with("Usage:") && !line.starts_with("For more");
+        let words: Vec<_> =
+            text.lines().take_while(is_advice).flat_map(str::split_whitespace).collect();
+        let line =
+            Error::new(ErrorKind::InvalidInput, words.join(" ").trim_start_matches("error: "));
+        _ = writeln!(io::stderr(), "{}: {line}; see --help", Cli::command().get_name());
+        std::process::exit(2)
+    })
+}
+
+// The subcommands that the installer runs. A doc comment would replace the command's own.
+#[allow(missing_docs)]
+#[derive(Clone, Copy, Debug, Subcommand)]
+pub enum Generate {
+    /// Print a shell's completion script
+    #[command(hide = true)]
+    Completions { shell: clap_complete::Shell },
+    /// Print the manual page
+    #[command(hide = true)]
+    Manual,
+}
+
+impl Generate {
+    /// The script or page for `Cli`.
+    pub fn text<Cli: CommandFactory>(self) -> String {
+        let (mut command, mut text) = (Cli::command(), Vec::new());
+        let name = command.get_name().to_owned();
+        match self {
+            Self::Completions { shell } => {
+                clap_complete::generate(shell, &mut command, name, &mut text);
+            }
+            Self::Manual => write_manual(command, &mut text).expect("a vector takes any write"),
+        }
+        String::from_utf8_lossy(&text).into_owned()
+    }
+}
+
+/// One page, with a section for each subcommand.
+fn write_manual(command: clap::Command, out: &mut Vec<u8>) -> io::Result<()> {
+    let mut command = command.disable_help_subcommand(true);
+    command.build();
+    let page = clap_mangen::Man::new(command.clone());
+    page.render_title(out)?;
+    page.render_name_section(out)?;
+    page.render_synopsis_section(out)?;
+    page.render_description_section(out)?;
+    for subcommand in command.get_subcommands().filter(|subcommand| !subcommand.is_hide_set()) {
+        let (page, mut sections) = (clap_mangen::Man::new(subcommand.clone()), Vec::new());
+        page.render_synopsis_section(&mut sections)?;
+        page.render_description_section(&mut sections)?;
+        page.render_options_section(&mut sections)?;
+        writeln!(out, ".SH \"{} {}\"", command.get_name(), subcommand.get_name())?;
+        out.extend(String::from_utf8_lossy(&sections).replace("\n.SH ", "\n.SS ").bytes());
+    }
+    Ok(())
+}

@@ -1,0 +1,95 @@
+//! The `verbring` command; see `verbring --help`.
+
+mod daemon;
+mod doctor;
+mod show;
+mod top;
+
+use clap::{Args, Parser, Subcommand};
+use std::fmt::Display;
+use std::io::{self, Write};
+use std::path::PathBuf;
+use std::process::ExitCode;
+use verbring::{Daemon, Error, ErrorKind, Result};
+use verbring_cli::Generate;
+
+/// Runs verbring's daemon, looks inside it, and checks the host
+#[derive(Parser)]
+#[command(name = "verbring", version)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Serve other processes' rings, until SIGTERM or SIGINT
+    Daemon(daemon::Options),
+    /// Show a daemon's reactors, clients and connections, live
+    Top(top::Options),
+    /// Print a daemon's counters
+    Stats(StatsOptions),
+    /// Check this host, and say how to mend what is amiss
+    Doctor,
+    #[command(flatten)]
+    Generate(Generate),
+}
+
+#[derive(Args)]
+struct Socket {
+    /// The daemon's Unix socket
+    #[arg(long = "socket", value_name = "PATH", env = "VERBRING_SOCKET", hide_env_values = true)]
+    #[arg(default_value = "/run/verbring/verbring.sock")]
+    path: PathBuf,
+}
+
+#[derive(Args)]
+struct StatsOptions {
+    #[command(flatten)]
+    socket: Socket,
+    /// One JSON object, on one line
+    #[arg(long)]
+    json: bool,
+    /// Prometheus's text format
+    #[arg(long, conflicts_with = "json")]
+    prometheus: bool,
+}
+
+fn stats(options: &StatsOptions) -> Result<()> {
+    let stats = Daemon::stats_at(&options.socket.path)?;
+    print(&match options {
+        StatsOptions { json: true, .. } => show::json(&stats),
+        StatsOptions { prometheus: true, .. } => show::prometheus(&stats),
+        _ => show::tables(&stats, None),
+    })
+}
+
+/// A reader that has gone, such as `head`, ends the command with `Closed`.
+fn print(text: &str) -> Result<()> {
+    let mut out = io::stdout().lock();
+    out.write_all(text.as_bytes()).and_then(|()| out.flush()).map_err(|cause| match cause.kind() {
+        io::ErrorKind::BrokenPipe => ErrorKind::Closed.into(),
+        _ => cannot("write the output", cause),
+    })
+}
+
+fn cannot(what: &str, cause: impl Display) -> Error {
+    Error::new(ErrorKind::System, format_args!("cannot {what}: {cause}"))
+}
+
+fn main() -> ExitCode {
+    let result = match verbring_cli::parse::<Cli>().command {
+        Command::Daemon(options) => daemon::run(options),
+        Command::Top(options) => top::run(&options),
+        Command::Stats(options) => stats(&options),
+        Command::Doctor => doctor::run(),
+        Command::Generate(what) => print(&what.text::<Cli>()),
+    };
+    match result {
+        Err(error) if error.kind() != ErrorKind::Closed => {
+            _ = writeln!(io::stderr(), "verbring: {error}");
+            ExitCode::FAILURE
+        }
+        _ => ExitCode::SUCCESS,
+    }
+}
