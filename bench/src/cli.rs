@@ -2,7 +2,7 @@
 
 use crate::case::{Case, Length, Operation, name};
 use crate::output::Files;
-use crate::placement::{Idle, Sides, Wishes};
+use crate::placement::{Sides, Wishes};
 use crate::rig::{Capacity, Rig};
 use crate::{commands, invalid, units};
 use clap::{Parser, Subcommand, ValueEnum, value_parser};
@@ -11,7 +11,8 @@ use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::path::Path;
 use std::process::ExitCode;
 use std::time::Duration;
-use verbring::{Config, Error, Result};
+use verbring::{Config, Result};
+use verbring_cli::{Generate, Idle, one_line};
 
 /// Measures verbring's latency and throughput. With no command, it takes a short tour against a
 /// server of its own.
@@ -37,6 +38,8 @@ enum Command {
     },
     #[command(hide = true)]
     OwnDaemon { cpu: usize, idle: Idle },
+    #[command(flatten)]
+    Generate(Generate),
 }
 
 #[derive(clap::Args)]
@@ -210,25 +213,9 @@ pub(crate) fn has_rdma_device() -> bool {
     std::fs::read_dir("/sys/class/infiniband").is_ok_and(|mut devices| devices.next().is_some())
 }
 
-/// What clap has to say, without its usage.
-fn one_line(error: &clap::Error) -> Error {
-    let text = error.to_string();
-    let is_advice = |line: &&str| !line.starts_with("Usage:") && !line.starts_with("For more");
-    let words: Vec<_> =
-        text.lines().take_while(is_advice).flat_map(str::split_whitespace).collect();
-    invalid(format!("{}; see --help", words.join(" ").trim_start_matches("error: ")))
-}
-
 /// The whole program.
 pub fn main() -> ExitCode {
-    let command = match Cli::try_parse() {
-        Ok(cli) => cli.command,
-        Err(help) if !help.use_stderr() => help.exit(),
-        Err(error) => {
-            _ = writeln!(io::stderr(), "verbring-bench: {}", one_line(&error));
-            return ExitCode::from(2);
-        }
-    };
+    let command = verbring_cli::parse::<Cli>().command;
     let log = tracing_subscriber::fmt().with_max_level(tracing::Level::WARN);
     log.without_time().with_writer(io::stderr).init();
     let is_child = matches!(command, Some(Command::OwnServer { .. } | Command::OwnDaemon { .. }));
@@ -238,6 +225,7 @@ pub fn main() -> ExitCode {
         Some(Command::Serve(serve)) => commands::serve(&serve, None),
         Some(Command::OwnServer { serve, capacity }) => commands::serve(&serve, Some(capacity)),
         Some(Command::OwnDaemon { cpu, idle }) => commands::daemon(cpu, idle),
+        Some(Command::Generate(what)) => verbring_cli::print(&what.text::<Cli>()),
     };
     let Err(error) = result else { return ExitCode::SUCCESS };
     // The parent reads a child's output, and reports the error as its own.

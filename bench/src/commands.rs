@@ -5,7 +5,7 @@ use crate::child::READY;
 use crate::cli::{Run, Serve, has_rdma_device};
 use crate::load::{Session, Watch};
 use crate::output::{Report, text};
-use crate::placement::{Idle, Sides};
+use crate::placement::Sides;
 use crate::rig::{Capacity, Rig};
 use crate::serve::Server;
 use signal_hook::consts::{SIGINT, SIGTERM};
@@ -16,6 +16,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 use verbring::{Daemon, DaemonConfig, Result};
+use verbring_cli::Idle;
 
 /// Groups of cases that share a rig's description.
 const TOUR: [&[&str]; 3] = [

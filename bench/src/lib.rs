@@ -13,7 +13,6 @@ mod pattern;
 mod placement;
 mod rig;
 mod serve;
-pub mod units;
 
 pub use case::{Case, Length, Operation};
 pub use child::Child;
@@ -22,6 +21,7 @@ pub use load::{Clock, Latencies, Session, Watch};
 pub use output::Percentiles;
 pub use rig::Rig;
 pub use serve::Server;
+pub use verbring_cli::units;
 
 use verbring::{Error, ErrorKind};
 

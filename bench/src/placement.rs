@@ -7,6 +7,7 @@ use serde::Serialize;
 use std::collections::BTreeSet;
 use std::path::PathBuf;
 use verbring::Result;
+use verbring_cli::Idle;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum, Serialize)]
 #[serde(rename_all = "snake_case")]
@@ -17,27 +18,6 @@ pub(crate) enum Mode {
     Daemon,
     /// The measuring thread does
     Embedded,
-}
-
-#[derive(Clone, Copy, Debug, ValueEnum, Serialize)]
-#[serde(rename_all = "snake_case")]
-pub(crate) enum Idle {
-    /// Always spin
-    Busy,
-    /// Spin, give way on a shared CPU, and sleep after a quiet spell
-    Adaptive,
-    /// Sleep at once
-    Sleep,
-}
-
-impl From<Idle> for verbring::Idle {
-    fn from(idle: Idle) -> Self {
-        match idle {
-            Idle::Busy => Self::Busy,
-            Idle::Adaptive => Self::Adaptive,
-            Idle::Sleep => Self::Sleep,
-        }
-    }
 }
 
 #[derive(Args, Clone, Debug)]

@@ -3,11 +3,13 @@
 pub mod units;
 
 use clap::{CommandFactory, Parser, Subcommand, ValueEnum};
+use std::fmt::Display;
 use std::io::{self, Write};
-use verbring::{Error, ErrorKind};
+use verbring::{Error, ErrorKind, Result};
 
 /// [`verbring::Idle`] as a flag's value.
-#[derive(Clone, Copy, Debug, ValueEnum)]
+#[derive(Clone, Copy, Debug, ValueEnum, serde::Serialize)]
+#[serde(rename_all = "snake_case")]
 pub enum Idle {
     /// Always spin
     Busy,
@@ -34,15 +36,34 @@ pub fn parse<Cli: Parser>() -> Cli {
         if !error.use_stderr() || error.kind() == NoArguments {
             error.exit();
         }
-        let text = error.to_string();
-        let is_advice = |line: &&str| !line.starts_with("Usage:") && !line.starts_with("For more");
-        let words: Vec<_> =
-            text.lines().take_while(is_advice).flat_map(str::split_whitespace).collect();
-        let line =
-            Error::new(ErrorKind::InvalidInput, words.join(" ").trim_start_matches("error: "));
-        _ = writeln!(io::stderr(), "{}: {line}; see --help", Cli::command().get_name());
+        let line = one_line(&error);
+        _ = writeln!(io::stderr(), "{}: {line}", Cli::command().get_name());
         std::process::exit(2)
     })
+}
+
+/// What clap has to say, without its usage.
+pub fn one_line(error: &clap::Error) -> Error {
+    let text = error.to_string();
+    let is_advice = |line: &&str| !line.starts_with("Usage:") && !line.starts_with("For more");
+    let words: Vec<_> =
+        text.lines().take_while(is_advice).flat_map(str::split_whitespace).collect();
+    let line = format!("{}; see --help", words.join(" ").trim_start_matches("error: "));
+    Error::new(ErrorKind::InvalidInput, line)
+}
+
+/// Writes to standard output. A reader that has gone, such as `head`, makes it fail with `Closed`.
+pub fn print(text: &str) -> Result<()> {
+    let mut out = io::stdout().lock();
+    out.write_all(text.as_bytes()).and_then(|()| out.flush()).map_err(|cause| match cause.kind() {
+        io::ErrorKind::BrokenPipe => ErrorKind::Closed.into(),
+        _ => cannot("write the output", cause),
+    })
+}
+
+/// A failure of the system; `what` reads as in "cannot {what}".
+pub fn cannot(what: &str, cause: impl Display) -> Error {
+    Error::new(ErrorKind::System, format_args!("cannot {what}: {cause}"))
 }
 
 // The subcommands that the installer runs. A doc comment would replace the command's own.

@@ -6,12 +6,11 @@ mod show;
 mod top;
 
 use clap::{Args, Parser, Subcommand};
-use std::fmt::Display;
 use std::io::{self, Write};
 use std::path::PathBuf;
 use std::process::ExitCode;
-use verbring::{Daemon, Error, ErrorKind, Result};
-use verbring_cli::Generate;
+use verbring::{Daemon, ErrorKind, Result};
+use verbring_cli::{Generate, cannot, print};
 
 /// Runs verbring's daemon, looks inside it, and checks the host
 #[derive(Parser)]
@@ -62,19 +61,6 @@ fn stats(options: &StatsOptions) -> Result<()> {
         StatsOptions { prometheus: true, .. } => show::prometheus(&stats),
         _ => show::tables(&stats, None),
     })
-}
-
-/// A reader that has gone, such as `head`, ends the command with `Closed`.
-fn print(text: &str) -> Result<()> {
-    let mut out = io::stdout().lock();
-    out.write_all(text.as_bytes()).and_then(|()| out.flush()).map_err(|cause| match cause.kind() {
-        io::ErrorKind::BrokenPipe => ErrorKind::Closed.into(),
-        _ => cannot("write the output", cause),
-    })
-}
-
-fn cannot(what: &str, cause: impl Display) -> Error {
-    Error::new(ErrorKind::System, format_args!("cannot {what}: {cause}"))
 }
 
 fn main() -> ExitCode {

@@ -15,13 +15,13 @@ pub(crate) use remote::attach;
 use crate::error::{Error, ErrorKind, Result};
 use crate::reactor::Runtime;
 use crate::stats::Stats;
-use crate::sys::{ParentOnly, Waker, cpu};
+use crate::sys::{self, ParentOnly, Waker, cpu};
 use listener::Listener;
 use roster::Roster;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use std::path::Path;
 use std::sync::{Arc, PoisonError, RwLock};
-use std::thread::{self, JoinHandle};
+use std::thread::JoinHandle;
 use std::time::Duration;
 
 /// Reactors that other processes attach to with [`Mode::Daemon`](crate::Mode::Daemon). The
@@ -48,7 +48,7 @@ impl Daemon {
     /// process's soft limit on fds to the hard limit.
     pub fn start(mut config: DaemonConfig) -> Result<Self> {
         config.check()?;
-        config.reactors.memory.get_or_insert_with(|| crate::sys::physical_memory() / 2);
+        config.reactors.memory.get_or_insert_with(|| sys::physical_memory() / 2);
         let maximum = getrlimit(Resource::Nofile).maximum;
         // If this is refused, fewer clients fit, and the one too many is told why.
         _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
@@ -129,9 +129,8 @@ fn about(socket: &Path, error: Error) -> Error {
 
 /// A thread that does not inherit its maker's pin.
 fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> Result<JoinHandle<()>> {
-    let thread = thread::Builder::new().name(name.into()).spawn(|| {
+    sys::spawn(name, || {
         cpu::unpin();
         work();
-    });
-    thread.map_err(|cause| Error::system("start a thread", cause))
+    })
 }
