@@ -270,7 +270,12 @@ impl<L: SocketLink> Connector for SocketConnector<L> {
 
     fn dial(&mut self, ticket: Ticket, target: &Target, tenant: &Arc<Tenant>) -> Result<()> {
         let socket = self.link.connect(target, &tenant.config)?;
-        self.track(ticket, socket, Role::Connecting(Arc::clone(tenant)))
+        // Greet at once if possible: a crowded listener does not wait for a long batch of dials.
+        let role = match net::getpeername(&socket) {
+            Ok(_) => Role::Dialled(Arc::clone(tenant), self.link.open(socket.as_fd(), tenant)?),
+            Err(_) => Role::Connecting(Arc::clone(tenant)),
+        };
+        self.track(ticket, socket, role)
     }
 
     fn accept(&mut self, knock: Ticket, tenant: &Arc<Tenant>) -> Result<()> {
