@@ -86,6 +86,11 @@ impl Session {
         Ok(())
     }
 
+    /// Whether the next tick would give the peer up for its silence.
+    pub(crate) fn is_overdue(&self, elapsed: u64) -> bool {
+        !self.liveness.has_heard && self.liveness.silence + elapsed > self.terms.keepalive
+    }
+
     /// `elapsed` is the time since the last tick. Returns whether there is something to send.
     pub(crate) fn tick(&mut self, ledger: &Ledger, elapsed: u64) -> Result<bool> {
         let live = &mut self.liveness;

@@ -76,6 +76,11 @@ impl Attachment {
         self.ledger.room.forget_contention();
         self.nics.iter_mut().for_each(|nic| nic.tick(now));
         for seat in 0..self.seats.len() {
+            // A reactor that is behind may not have read the keepalive yet.
+            let session = self.seats[seat].as_ref().and_then(|seated| seated.session.as_ref());
+            if session.is_some_and(|session| session.is_overdue(elapsed)) {
+                self.poll_link(seat as Seat, now);
+            }
             let connection =
                 self.seats[seat].as_mut().filter(|connection| connection.link.is_some());
             let Some(session) = connection.and_then(|connection| connection.session.as_mut())
