@@ -15,6 +15,8 @@ use verbring::{Client, Config, Result};
 
 /// The most that the bench's own server exposes for one case.
 const MAX_EXPOSED: usize = 1 << 30;
+/// Enough to register a pool and bring up many connections, even under emulation.
+const HANDSHAKE_TIME: Duration = Duration::from_secs(120);
 
 /// What a server must have room for.
 #[derive(Args, Clone, Copy, Debug)]
@@ -54,7 +56,7 @@ impl Capacity {
         // Each region takes a slot of a ring other than the one that serves.
         let rings = 1 + self.connections.div_ceil(config.ring_depth);
         config.max_rings = rings.clamp(config.max_rings, 128);
-        config.handshake_timeout = Duration::from_secs(120);
+        config.handshake_timeout = HANDSHAKE_TIME;
         config
     }
 }
@@ -67,11 +69,14 @@ fn config_for(name: &str, connections: usize) -> Config {
     config
 }
 
-fn client_config(case: &Case) -> Config {
+fn client_config(case: &Case, has_own_server: bool) -> Config {
     let mut config = config_for("verbring-bench", case.connections);
-    // All connections come up at once, and each adds to the others' wait.
+    // All connections come up at once.
     config.ring_depth = config.ring_depth.max(case.depth).max(case.connections);
-    config.handshake_timeout = Duration::from_millis(5000 + 250 * case.connections as u64);
+    // Another server may be frozen, and has to be given up soon.
+    let soon =
+        case.patience().min(HANDSHAKE_TIME) + Duration::from_millis(250) * case.connections as u32;
+    config.handshake_timeout = if has_own_server { soon.max(HANDSHAKE_TIME) } else { soon };
     config
 }
 
@@ -117,7 +122,7 @@ impl Rig {
         largest: &Case,
     ) -> Result<Self> {
         let capacity = placement.cpus.server.map(|_| Capacity::for_case(largest)).transpose()?;
-        Self::new(program, placement, address, client_config(largest), capacity)
+        Self::new(program, placement, address, client_config(largest, capacity.is_some()), capacity)
     }
 
     pub(crate) fn new(

@@ -23,7 +23,7 @@ pub enum Probe {
     BesideStream { transport: String },
     /// 64-byte calls beside idle connections, with room for 1,000 either way
     IdleConnections { transport: String, idle: usize },
-    /// The time that connections take to come up, and the memory that they add at both ends
+    /// The time that connections take to come up, and the resident memory that they add at both ends
     Connect { transport: String, count: usize },
     /// The first 4 KiB call of a process, and the thousandth
     FirstCall { transport: String },
@@ -169,13 +169,7 @@ fn connect(transport: &str, count: usize, setting: &Setting) -> Result<Figures> 
     let _first = used_connections(&rig, &case, 1)?;
     let before = resident()?;
     let session = used_connections(&rig, &case, count)?;
-    let grown = resident()? - before;
-    let budget = |connections: usize| {
-        let mut config = Config::default();
-        config.max_connections = connections;
-        config.footprint() as f64
-    };
-    let memory = grown + 2.0 * (budget(count + 1) - budget(1));
+    let memory = resident()? - before;
     Ok(Figures::from([
         (Metric::SetUp, session.connect_time.as_nanos() as f64),
         (Metric::Memory, memory),

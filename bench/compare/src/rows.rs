@@ -180,9 +180,14 @@ fn neighbours(link: &str) -> Vec<Row> {
     let hundred = || ("100", "100 connections", probe(&format!("connect {link} 100")));
     let thousand = "connect LINK 1000";
     let set_up = row("connect-time", ", 1,000 connections: time until all are up", thousand, SetUp);
-    let memory = row("connect-memory", ", 1,000 connections: memory added", thousand, Memory);
-    let each =
-        row("connect-each", ": memory for each connection, at one end", thousand, MemoryEach);
+    let memory =
+        row("connect-memory", ", 1,000 connections: resident memory added", thousand, Memory);
+    let each = row(
+        "connect-each",
+        ": resident memory that a connection adds at one end",
+        thousand,
+        MemoryEach,
+    );
     let case = " call, 4 KiB, beside a stream of 4 MiB calls: p99";
     let beside = row("beside-stream", case, "beside-stream LINK", P99);
     let case = " call, 64 B, beside 1,000 idle connections: round trip";

@@ -228,7 +228,11 @@ impl<'a, W: Workload> Meter<'a, W> {
         let is_fatal = error.kind() != ErrorKind::TimedOut || needs_outcome;
         self.measured.errors += 1;
         if phase.gives_up.is_none() {
-            self.measured.cause = Some(error);
+            // An operation that came after the loss of its connection cannot tell the cause.
+            let lost = "the server died, stopped answering or closed; check it, and run again";
+            let is_lost = error.kind() == ErrorKind::UnknownConnection;
+            self.measured.cause =
+                Some(if is_lost { Error::new(error.kind(), lost) } else { error });
         }
         if is_fatal {
             self.give_up(phase);
