@@ -47,6 +47,9 @@ pub(crate) trait Driver: Send + Sync {
     /// after. Returns whether there was work, or `None` if another thread is driving.
     fn spin(&self, ring: usize, most: u32) -> Option<bool>;
 
+    /// As one turn of [`Self::spin`] for a ring that has just submitted.
+    fn flush(&self, ring: usize) -> Option<bool>;
+
     /// Returns whether it is safe to sleep until the fd is readable.
     fn arm(&self) -> bool;
 

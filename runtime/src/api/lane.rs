@@ -20,7 +20,6 @@ use std::mem;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
-use zerocopy::IntoBytes;
 
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 enum State {
@@ -166,7 +165,8 @@ impl Lane {
         }
     }
 
-    /// As [`Self::reap`], reading only the words that are needed, straight into the result.
+    /// As [`Self::reap`], reading only the words that are needed. All that can panic comes first:
+    /// then the result is written in place, where otherwise it would be pieced together and copied.
     #[inline(always)]
     pub(super) fn reap_express(&mut self, first: u64) -> Completion {
         const DONE: u8 = Kind::Done as u8;
@@ -176,45 +176,40 @@ impl Lane {
         let queue = &self.completions;
         let (user_data, connection, buffer) =
             (queue.word(1), Connection(queue.word(2)), queue.word(4));
-        let event = match (first >> 16) as u8 {
-            DONE => Event::Done,
-            REPLY => Event::Reply((buffer >> 32) as usize),
-            REQUEST => {
-                Event::Request(Request { connection, session: queue.word(5), id: queue.word(3) })
-            }
-            _ => Event::Message,
-        };
+        let request = Request { connection, session: queue.word(5), id: queue.word(3) };
         let mut header = Header { len: (first >> 8) as u8, ..Header::default() };
         if header.len != 0 {
-            queue.header().read(0, header.words.as_mut_bytes());
+            header.words = queue.header().read_value(0);
         }
         self.completions.skip();
-        let (more, mut sent) = (flags & MORE != 0, Buffers::None);
+        let more = flags & MORE != 0;
         if more {
             self.count_event();
         } else {
-            let slot = &mut self.slots[usize::from(index)];
-            if !matches!(slot.sent, Buffers::None) {
-                mem::swap(&mut sent, &mut slot.sent);
-            }
-            slot.state = State::Free;
+            self.slots[usize::from(index)].state = State::Free;
             self.free.push(index);
             self.awaited -= 1;
         }
-        let body = if flags & BODY == 0 {
-            None
-        } else {
-            Some(self.received(buffer as u32, (buffer >> 32) as u32))
-        };
+        // A receive has no body of its own, so this is right for its events too.
+        let sent = &mut self.slots[usize::from(index)].sent;
         Completion {
             user_data,
             connection,
             more,
-            result: Ok(event),
+            result: Ok(match (first >> 16) as u8 {
+                DONE => Event::Done,
+                REPLY => Event::Reply((buffer >> 32) as usize),
+                REQUEST => Event::Request(request),
+                _ => Event::Message,
+            }),
             header,
-            body,
-            sent,
+            sent: mem::replace(sent, Buffers::None),
             destination: Buffers::None,
+            body: if flags & BODY == 0 {
+                None
+            } else {
+                Some(self.received(buffer as u32, (buffer >> 32) as u32))
+            },
         }
     }
 

@@ -6,14 +6,11 @@ use super::lane::Lane;
 use super::op::{Op, Refused};
 use super::pool::Pool;
 use crate::error::{Error, ErrorKind, Result};
-use crate::sys::{Idler, NEVER, Poller, monotonic, nanos, wait_readable};
+use crate::sys::{Idler, LOOKS_PER_TURN, NEVER, Poller, monotonic, nanos, wait_readable};
 use std::mem::ManuallyDrop;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::time::Duration;
-
-/// Looks at a completion queue that take about as long as a reactor's turn.
-const LOOKS_PER_TURN: u32 = 16;
 
 /// A submission queue and a completion queue, lock-free, for one thread at a time.
 ///
@@ -39,6 +36,9 @@ pub struct Ring {
     lane: ManuallyDrop<Lane>,
     embedded: Option<Embedded>,
     idler: Idler,
+    /// The completion that was found and is about to be taken: its first word, or all of it.
+    express: Option<u64>,
+    unusual: Option<Completion>,
     client: Client,
 }
 
@@ -51,7 +51,14 @@ struct Embedded {
 impl Ring {
     pub(super) fn new(client: Client, lane: Lane) -> Result<Self> {
         let (idler, driver) = (Idler::new(client.config().idle), client.0.0.host.driver());
-        let mut ring = Self { lane: ManuallyDrop::new(lane), embedded: None, idler, client };
+        let mut ring = Self {
+            lane: ManuallyDrop::new(lane),
+            embedded: None,
+            idler,
+            express: None,
+            unusual: None,
+            client,
+        };
         if let Some(driver) = driver {
             let poller = Poller::new()?;
             poller.add(ring.as_fd(), 0)?;
@@ -106,6 +113,7 @@ impl Ring {
     #[inline(always)]
     fn drive(&mut self, most: u32) -> Option<bool> {
         let turn = match &self.embedded {
+            Some(embedded) if self.lane.unflushed => embedded.driver.flush(self.lane.index),
             Some(embedded) => embedded.driver.spin(self.lane.index, most),
             None => None,
         };
@@ -120,29 +128,47 @@ impl Ring {
     /// The next completion, if there is one now. It never waits.
     #[inline(always)]
     pub fn complete(&mut self) -> Option<Completion> {
+        if self.has_next() { Some(self.take_next()) } else { None }
+    }
+
+    #[inline(always)]
+    fn has_next(&mut self) -> bool {
         if !self.lane.home.lineage.is_parent() {
-            return None;
+            return false;
         }
         if !self.lane.is_ready() {
             self.drive(1);
         }
-        match self.lane.next_express() {
-            Some(first) => Some(self.lane.reap_express(first)),
-            None if self.lane.is_ready() || self.lane.home.segment.is_stopped() => {
-                self.complete_slowly()
-            }
-            None => None,
+        self.find_next()
+    }
+
+    /// Whether [`Self::take_next`] may be called. The two are apart so that a completion is
+    /// written once, where its caller wants it.
+    #[inline(always)]
+    fn find_next(&mut self) -> bool {
+        self.express = self.lane.next_express();
+        self.express.is_some()
+            || ((self.lane.is_ready() || self.lane.home.segment.is_stopped())
+                && self.find_unusual())
+    }
+
+    #[inline(never)]
+    fn take_next(&mut self) -> Completion {
+        match self.express {
+            Some(first) => self.lane.reap_express(first),
+            None => self.unusual.take().expect("a completion was found"),
         }
     }
 
     #[inline(never)]
-    fn complete_slowly(&mut self) -> Option<Completion> {
-        while self.lane.is_ready() {
-            if let Some(completion) = self.lane.reap() {
-                return Some(completion);
-            }
+    fn find_unusual(&mut self) -> bool {
+        while self.unusual.is_none() && self.lane.is_ready() {
+            self.unusual = self.lane.reap();
         }
-        if self.lane.home.segment.is_stopped() { self.complete_alone() } else { None }
+        if self.unusual.is_none() && self.lane.home.segment.is_stopped() {
+            self.unusual = self.complete_alone();
+        }
+        self.unusual.is_some()
     }
 
     /// Takes what a stopped reactor left, then fails the rest.
@@ -161,33 +187,39 @@ impl Ring {
     /// operation is under way.
     #[inline(always)]
     pub fn wait(&mut self) -> Result<Completion> {
-        let is_ready = self.lane.awaited > 0 && self.wait_until_ready(NEVER);
-        match if is_ready { self.lane.next_express() } else { None } {
-            Some(first) => Ok(self.lane.reap_express(first)),
-            None => self.wait_slowly(),
-        }
-    }
-
-    #[inline(never)]
-    fn wait_slowly(&mut self) -> Result<Completion> {
         while self.lane.awaited > 0 && self.wait_until_ready(NEVER) {
-            if let Some(completion) = self.complete_slowly() {
-                return Ok(completion);
+            if self.find_next() {
+                return Ok(self.take_next());
             }
         }
-        self.client.0.0.check_attached()?;
-        Err(Error::new(ErrorKind::InvalidInput, "no operation is under way; submit one first"))
+        Err(self.why_nothing_comes())
+    }
+
+    #[cold]
+    fn why_nothing_comes(&self) -> Error {
+        let detail = "no operation is under way; submit one first";
+        self.client
+            .0
+            .0
+            .check_attached()
+            .err()
+            .unwrap_or_else(|| Error::new(ErrorKind::InvalidInput, detail))
     }
 
     /// Waits for the next completion for at most `timeout`.
+    #[inline(always)]
     pub fn wait_for(&mut self, timeout: Duration) -> Option<Completion> {
+        if self.has_next() || self.find_within(timeout) { Some(self.take_next()) } else { None }
+    }
+
+    fn find_within(&mut self, timeout: Duration) -> bool {
         let deadline = monotonic().saturating_add(nanos(timeout));
-        loop {
-            let completion = self.complete();
-            if completion.is_some() || !self.wait_until_ready(deadline) {
-                return completion;
+        while self.wait_until_ready(deadline) {
+            if self.find_next() {
+                return true;
             }
         }
+        false
     }
 
     /// Returns `false` at the deadline, or when nothing can come any more.

@@ -155,6 +155,8 @@ pub(crate) struct Submission {
 impl Submission {
     /// Of the first word.
     pub(crate) const FLAGS_AND_RESERVED: u64 = 0xffff_0000_ff00_0000;
+    /// The same, with the header's length and the opcode.
+    pub(crate) const ALL_BUT_SLOT: u64 = Self::FLAGS_AND_RESERVED | 0xff_ff00;
 
     #[inline(always)]
     pub(crate) fn encode(&self) -> Fields {

@@ -93,6 +93,13 @@ impl Span {
         self.write(offset, value.as_bytes());
     }
 
+    /// As [`Self::read`], for a value of known size.
+    #[inline(always)]
+    pub(crate) fn read_value<T: FromBytes>(self, offset: usize) -> T {
+        // SAFETY: in bounds and mapped, and any bytes are a valid `T`.
+        unsafe { self.cut(offset, size_of::<T>()).start.cast::<T>().read_unaligned() }
+    }
+
     /// Copies out bytes that are passed on, or are checked only in the copy.
     #[inline(always)]
     pub(crate) fn read(self, offset: usize, into: &mut [u8]) {

@@ -178,6 +178,13 @@ impl Ops {
         }
     }
 
+    /// The rings that have had completions, but for one that is known to be awake.
+    #[inline(always)]
+    pub(crate) fn take_posted(&mut self, awake: Option<usize>) -> u128 {
+        let awake = awake.and_then(|ring| self.outlets.get(ring)).map_or(0, |outlet| outlet.bit);
+        std::mem::take(&mut self.posted) & !awake
+    }
+
     pub(crate) fn open_ring(&mut self, ring: usize) {
         self.used = self.used.max(self.of_ring(ring).end);
     }

@@ -72,6 +72,13 @@ impl Driver for Embedded {
         self.drive(|context| context.reactor().spin(Some(ring), most))
     }
 
+    fn flush(&self, ring: usize) -> Option<bool> {
+        self.drive(|context| {
+            context.reactor().hurry(ring);
+            context.reactor().turn(Some(ring))
+        })
+    }
+
     fn arm(&self) -> bool {
         self.drive(Context::arm) == Some(true)
     }

@@ -7,7 +7,7 @@ use crate::config::Idle;
 use crate::control::{Control, Inbox, News, Request};
 use crate::error::{Error, Result};
 use crate::stats::ReactorStats;
-use crate::sys::{Clock, NEVER, Poller};
+use crate::sys::{Clock, LOOKS_PER_TURN, NEVER, Poller};
 use rustix::time::{
     Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, Timespec, timerfd_create,
     timerfd_settime,
@@ -105,31 +105,55 @@ impl Reactor {
 
     /// Does a bounded amount of work, and returns whether there was any. `caller` is the ring
     /// that drives an embedded reactor.
+    #[inline(never)]
     pub(super) fn turn(&mut self, caller: Option<usize>) -> bool {
         self.spin(caller, 1)
     }
 
-    /// Takes up to `most` turns, until one finds work.
+    /// Takes a turn, and while there is no work spins for about as long as `most` take.
     #[inline(always)]
     pub(super) fn spin(&mut self, caller: Option<usize>, most: u32) -> bool {
-        let (mut is_busy, mut turns) = (false, 0);
-        while !is_busy && turns < most {
-            is_busy = self.serve_clients(caller);
-            turns += 1;
-            // Once, and after the clients, so that no message waits for it.
-            if turns == 1 && self.chores_are_due(is_busy) {
-                is_busy |= self.do_chores(caller);
-                if self.is_attentive {
-                    break;
-                }
-            }
+        let mut is_busy = self.serve_clients(caller);
+        // After the clients, so that no message waits for them.
+        if self.chores_are_due(is_busy) {
+            is_busy |= self.do_chores(caller);
         }
-        self.usage.turns += turns;
+        self.usage.turns += 1;
+        if !is_busy && !self.is_attentive && most > 1 {
+            self.usage.turns += most / 2;
+            is_busy = self
+                .watch(caller, most)
+                .unwrap_or_else(|| (1..most).any(|_| self.serve_clients(caller)));
+        }
         self.usage.busy_turns += u32::from(is_busy);
         if is_busy && self.is_armed {
             self.disarm();
         }
         is_busy
+    }
+
+    /// `None` unless there is one client to poll, and it has little to look at.
+    #[inline(always)]
+    fn watch(&mut self, caller: Option<usize>, turns: u32) -> Option<bool> {
+        let &[place] = self.hot.members() else { return None };
+        let is_busy = self.clients[place as usize].as_mut()?.watch(
+            self.now,
+            caller,
+            turns * LOOKS_PER_TURN,
+        )?;
+        if is_busy {
+            self.after_work(place as usize);
+        }
+        Some(is_busy)
+    }
+
+    /// Sends what the ring that drives an embedded reactor has just submitted.
+    #[inline(always)]
+    pub(super) fn hurry(&mut self, ring: usize) {
+        if let [Some(client)] = &mut self.clients[..] {
+            client.hurry(ring, self.now);
+            self.due = self.due.min(client.next_due());
+        }
     }
 
     /// Chores wait for a turn without work, unless that is long in coming.
@@ -146,17 +170,22 @@ impl Reactor {
         let (mut is_busy, mut nth) = (false, 0);
         while let Some(place) = self.hot.get(nth) {
             nth += 1;
-            let Some(client) = &mut self.clients[place] else { continue };
-            if client.turn(self.now, caller) {
+            if self.clients[place].as_mut().is_some_and(|client| client.turn(self.now, caller)) {
                 is_busy = true;
-                self.due = self.due.min(client.next_due());
-                self.hot.touch(place, self.now);
-                if client.has_request() {
-                    self.grant_request(place);
-                }
+                self.after_work(place);
             }
         }
         is_busy
+    }
+
+    #[inline(always)]
+    fn after_work(&mut self, place: usize) {
+        let Some(client) = &self.clients[place] else { return };
+        self.due = self.due.min(client.next_due());
+        self.hot.touch(place, self.now);
+        if client.has_request() {
+            self.grant_request(place);
+        }
     }
 
     #[cold]
@@ -250,8 +279,7 @@ impl Reactor {
             client.disarm();
         }
         work(client, self.now);
-        self.due = self.due.min(client.next_due());
-        self.grant_request(place);
+        self.after_work(place);
     }
 
     /// Returns whether any fd was ready.

@@ -30,6 +30,11 @@ impl HotSet {
         self.members.get(nth).map(|&source| source as usize)
     }
 
+    #[inline(always)]
+    pub(super) fn members(&self) -> &[u32] {
+        &self.members
+    }
+
     pub(super) fn iter(&self) -> impl Iterator<Item = usize> {
         self.members.iter().map(|&source| source as usize)
     }

@@ -6,6 +6,8 @@ use std::mem::MaybeUninit;
 
 /// Turns of a reactor between two questions to the policy: about a microsecond of spinning.
 const TURNS_AT_A_TIME: u32 = 32;
+/// Looks at a queue that take about as long as a turn.
+pub(crate) const LOOKS_PER_TURN: u32 = 16;
 /// Questions between looks at the clock.
 const POLLS_PER_LOOK: u32 = 4;
 /// How long to spin before offering the core: longer than a loopback round trip.

@@ -75,7 +75,7 @@ impl Lane {
     #[inline(always)]
     fn after(&self, len: usize) -> u64 {
         let lap_end = (self.position | (CAPACITY as u64 - 1)) + 1;
-        lap_end.min(self.position + len.next_multiple_of(LINE) as u64)
+        lap_end.min(self.position + ((len + LINE - 1) & !(LINE - 1)) as u64)
     }
 }
 

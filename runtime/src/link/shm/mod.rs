@@ -57,11 +57,16 @@ impl ShmLink {
     /// Whether [`Self::receive`] has anything to do.
     #[inline(always)]
     pub(crate) fn is_ready(&self) -> bool {
-        self.reader.is_ready() || self.writer.has_room_again() || self.peer_is_gone
+        self.has_frame() || self.writer.has_room_again() || self.peer_is_gone
+    }
+
+    #[inline(always)]
+    pub(crate) fn has_frame(&self) -> bool {
+        self.reader.is_ready()
     }
 
     /// Returns whether frames came, or room was made.
-    #[inline(always)]
+    #[inline(never)]
     pub(crate) fn receive(&mut self, sink: &mut impl Sink) -> Result<bool> {
         let mut count = 0;
         while count < BATCH

@@ -53,7 +53,7 @@ impl TcpLink {
     }
 
     /// Returns whether bytes came, or room was made.
-    #[inline]
+    #[inline(never)]
     pub(crate) fn receive(&mut self, sink: &mut impl Sink) -> Result<bool> {
         let has_read = self.incoming.receive(self.socket.as_fd(), sink)?;
         Ok((self.is_blocked() && self.flush()) || has_read)

@@ -6,68 +6,116 @@
 
 use super::Session;
 use crate::layout::report_flags::BODY;
-use crate::layout::{Kind, Opcode, Report};
+use crate::layout::{Consumer, Extent, Kind, Opcode, Report, Submission};
 use crate::memory::Span;
 use crate::protocol::frame::{self, FrameKind};
 use crate::protocol::ledger::Ledger;
 use crate::wire::{HEAD, Head, MAX_HEADER, MAX_SMALL, Wire};
 
-/// A call, reply or send without flags or a destination, still in its submission queue.
-pub(crate) struct Express {
-    pub opcode: u8,
+const CALL: u8 = Opcode::Call as u8;
+const REPLY: u8 = Opcode::Reply as u8;
+const SEND: u8 = Opcode::Send as u8;
+
+/// A ring whose entries are being taken.
+pub(crate) struct Draining<'a> {
     pub ring: usize,
-    pub slot: u16,
-    pub user_data: u64,
-    /// For a reply: its request's id and session.
-    pub request: [u64; 2],
-    /// At most [`MAX_HEADER`] bytes.
-    pub header: Span,
-    pub body: Span,
+    pub queue: &'a mut Consumer,
+    /// How many more entries may be taken in this turn.
+    pub budget: usize,
+}
+
+/// As `next_multiple_of(8)`, in a third of the instructions.
+#[inline(always)]
+fn whole_words(len: usize) -> usize {
+    (len + 7) & !7
 }
 
 impl Session {
-    /// Returns whether the message has left.
-    #[inline(always)]
+    /// Sends a ring's next entries for as long as they are small messages for this connection.
+    /// `now` is asked only for a deadline, and after the message has left.
+    #[inline(never)]
     pub(crate) fn send_express(
         &mut self,
         ledger: &mut Ledger,
         wire: &mut impl Wire,
-        message: &Express,
+        from: &mut Draining<'_>,
+        mut now: impl FnMut() -> u64,
+    ) {
+        let Draining { ring, ref mut queue, ref mut budget } = *from;
+        while self.is_calm
+            && *budget != 0
+            && let Some(first) = queue.first()
+        {
+            let timeout = queue.word(3);
+            if !self.send_entry(ledger, wire, ring, queue, first) {
+                break;
+            }
+            queue.skip();
+            *budget -= 1;
+            if timeout != 0 && (first >> 16) as u8 == CALL {
+                let index = ledger.ops.of_ring(ring).start + u32::from((first >> 32) as u16);
+                ledger.ops.set_deadline(index, now().saturating_add(timeout));
+            }
+        }
+    }
+
+    /// Each word is read once, and the general path reads them all afresh.
+    #[inline(always)]
+    fn send_entry(
+        &mut self,
+        ledger: &mut Ledger,
+        wire: &mut impl Wire,
+        ring: usize,
+        entry: &Consumer,
+        first: u64,
     ) -> bool {
-        const CALL: u8 = Opcode::Call as u8;
-        const REPLY: u8 = Opcode::Reply as u8;
-        let &Express { opcode, ring, slot, user_data, request, header, body } = message;
+        let (header_len, opcode, slot) =
+            (usize::from((first >> 8) as u8), (first >> 16) as u8, (first >> 32) as u16);
         let may_leave = match opcode {
-            REPLY => request[1] == self.number,
+            REPLY => entry.word(6) == self.number,
             CALL => {
                 self.credits != 0
                     && ledger.room.reply_promises != 0
                     && self.calls < ledger.max_calls
             }
-            _ => self.credits != 0,
+            SEND => self.credits != 0,
+            _ => false,
         };
-        if !(may_leave && self.is_calm && body.len() <= wire.offer_above()) {
+        // A destination's length lies above the body's, and so makes this too large.
+        let len = entry.word(5);
+        let is_small = header_len <= MAX_HEADER && len <= wire.offer_above() as u64;
+        if !may_leave
+            || !is_small
+            || first & Submission::FLAGS_AND_RESERVED != 0
+            || entry.word(2) != self.handle
+        {
             return false;
         }
-        let body_at = HEAD + header.len().next_multiple_of(8);
-        let Some(frame) = wire.reserve(body_at + body.len()) else { return false };
+        let body_at = HEAD + whole_words(header_len);
+        let Some(frame) = wire.reserve(body_at + len as usize) else { return false };
+        if len != 0 {
+            let body =
+                ledger.memories.resolve_open(Extent { place: entry.word(4), len: len as u32 });
+            let Some(body) = body else { return false };
+            frame.skip(body_at).copy_from(body);
+        }
+        let user_data = entry.word(1);
         let (kind, id) = match opcode {
-            REPLY => (FrameKind::Reply, request[0]),
+            REPLY => (FrameKind::Reply, entry.word(7)),
             CALL => match ledger.ops.start_sent_call(ring, slot, user_data, self.handle) {
                 Some(id) => (FrameKind::Call, id),
                 None => return false,
             },
             _ => (FrameKind::Send, 0),
         };
-        let credits = self.take_credits(ledger);
-        frame::write_head(frame, frame::head(kind as u8, header.len() as u8, credits, id));
-        frame.skip(HEAD).copy_header(header);
-        if body.len() != 0 {
-            frame.skip(body_at).copy_from(body);
-        }
+        frame.cut(HEAD, body_at - HEAD).copy_header(entry.header().take(header_len));
+        frame::write_head(
+            frame,
+            frame::head(kind as u8, header_len as u8, self.take_credits(ledger), id),
+        );
         wire.commit(frame.len());
         self.traffic.messages_sent += 1;
-        self.traffic.bytes_sent += (header.len() + body.len()) as u64;
+        self.traffic.bytes_sent += header_len as u64 + len;
         self.credits -= u32::from(opcode != REPLY);
         if opcode == CALL {
             self.calls += 1;
@@ -86,7 +134,7 @@ impl Session {
         const SEND: u8 = FrameKind::Send as u8;
         let [first, id] = frame.load::<Head>(0);
         let (kind, header_len) = ((first >> 32) as u8, usize::from((first >> 40) as u8));
-        let body_at = HEAD + header_len.next_multiple_of(8);
+        let body_at = HEAD + whole_words(header_len);
         if !self.is_calm || header_len > MAX_HEADER || frame.len().wrapping_sub(body_at) > MAX_SMALL
         {
             return false;

@@ -12,7 +12,7 @@ mod send;
 mod serve;
 
 pub(crate) use arrive::Arrivals;
-pub(crate) use express::Express;
+pub(crate) use express::Draining;
 pub(super) use inbox::Inbox;
 
 use super::Seat;
@@ -222,6 +222,7 @@ impl Session {
 
     /// Delivers, pulls and sends what can be, most urgent first. The work is bounded; if some is
     /// left that waits for nothing, the connection is made due again.
+    #[inline(never)]
     pub(crate) fn advance(&mut self, ledger: &mut Ledger, wire: &mut impl Wire) -> Result<()> {
         while let Some(index) = self.queues[Queue::TakeBack as usize].front() {
             self.take_back(ledger, wire, index);

@@ -1,7 +1,7 @@
 //! Moving frames between the links and their sessions.
 
 use super::Attachment;
-use super::connection::{Connection, Phase};
+use super::connection::Connection;
 use crate::error::Error;
 use crate::link::setup::NewLink;
 use crate::link::verbs::{Nic, NicEvents};
@@ -108,10 +108,10 @@ impl Attachment {
     }
 
     /// Takes what an shm or tcp link has; returns whether there was anything.
-    #[inline(never)]
+    #[inline(always)]
     pub(super) fn poll_link(&mut self, seat: Seat, now: u64) -> bool {
-        let Some(connection) = &mut self.seats[usize::from(seat)] else { return false };
-        let (Some(session), Some(link)) = (&mut connection.session, &mut connection.link) else {
+        let connection = self.seats[usize::from(seat)].as_deref_mut();
+        let Some(Connection { session: Some(session), link: Some(link), .. }) = connection else {
             return false;
         };
         let before = session.traffic.activity();
@@ -125,7 +125,7 @@ impl Attachment {
             Ok(false) => return false,
             Ok(true) => {
                 let has_chores = !session.is_quiet(&mut self.ledger);
-                if has_chores || !matches!(connection.phase, Phase::Open) {
+                if has_chores {
                     self.ledger.due.push(seat);
                 }
                 // Keepalives alone do not make a connection worth polling.

@@ -4,7 +4,6 @@ mod cancel;
 mod connect;
 mod connection;
 mod ending;
-mod express;
 mod links;
 mod listen;
 mod memory;
@@ -19,6 +18,7 @@ use super::admission::{Door, Share};
 use super::hot::HotSet;
 use crate::control::{Control, Member, News};
 use crate::layout::{Consumer, MAX_LISTENERS, Release, Segment, SleepFlag};
+use crate::link::setup::NewLink;
 use crate::link::verbs::Nic;
 use crate::protocol::{Ledger, OpIndex, Seat, Stage};
 use crate::stats::{ClientStats, ConnectionStats};
@@ -124,7 +124,7 @@ impl Attachment {
     }
 
     /// Does a bounded amount of the client's work, and returns whether there was any.
-    #[inline(always)]
+    #[inline(never)]
     pub(super) fn turn(&mut self, now: u64, caller: Option<usize>) -> bool {
         let mut is_busy = self.take_releases();
         if let Some(ring) = caller.filter(|&ring| !self.hot_rings.contains(ring)) {
@@ -142,6 +142,42 @@ impl Attachment {
         false
     }
 
+    /// For a client whose last turn found nothing, and that has one ring and at most one shm link
+    /// to poll: looks at just those two words, up to `looks` times, and serves whichever changes.
+    /// Returns whether one did, or `None` for any other client.
+    #[inline(always)]
+    pub(super) fn watch(&mut self, now: u64, caller: Option<usize>, looks: u32) -> Option<bool> {
+        let (&[ring], [] | [_], []) =
+            (self.hot_rings.members(), self.hot_links.members(), &self.nics[..])
+        else {
+            return None;
+        };
+        let (queue, seat) = (&self.rings[ring as usize].submissions, self.hot_links.get(0));
+        let link = match seat.and_then(|seat| self.seats[seat].as_ref()?.link.as_ref()) {
+            Some(NewLink::Shm(link)) if !link.is_blocked() => Some(link),
+            Some(_) => return None,
+            None => None,
+        };
+        let has_frame = || link.is_some_and(|link| link.has_frame());
+        if !(0..looks).any(|_| has_frame() || queue.is_ready()) {
+            return Some(false);
+        }
+        match seat {
+            Some(seat) if has_frame() => _ = self.poll_link(seat as Seat, now),
+            _ => self.drain_ring(ring as usize, now),
+        }
+        self.finish_turn(now, caller);
+        Some(true)
+    }
+
+    /// For the ring that drives an embedded reactor: its entries go out before anything else.
+    #[inline(always)]
+    pub(super) fn hurry(&mut self, ring: usize, now: u64) {
+        if self.hot_rings.contains(ring) && self.rings[ring].submissions.is_ready() {
+            self.drain_ring(ring, now);
+        }
+    }
+
     #[inline(always)]
     fn finish_turn(&mut self, now: u64, caller: Option<usize>) {
         self.serve_due(now);
@@ -152,8 +188,7 @@ impl Attachment {
             self.finish_removals();
             self.finish_shutdown();
         }
-        let awake = caller.map_or(0, |ring| 1 << (ring & 127));
-        let posted = std::mem::take(&mut self.ledger.ops.posted) & !awake;
+        let posted = self.ledger.ops.take_posted(caller);
         if posted != 0 {
             self.wake_rings(posted);
         }

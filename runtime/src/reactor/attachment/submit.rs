@@ -1,15 +1,16 @@
 //! Draining the submission queues.
 
 use super::Attachment;
-use super::connection::find;
+use super::connection::{Connection, find};
 use super::links::with_wire;
 use crate::error::ErrorKind;
 use crate::layout::{Header, LOCAL_CONNECTION, Opcode, Submission};
 use crate::link::setup::NewLink;
-use crate::protocol::{OpIndex, Seat, Stage};
+use crate::protocol::{Draining, OpIndex, Seat, Stage};
 
 /// Entries taken from one ring in one turn, so that rings are served in turn.
 const BATCH: usize = 64;
+const PLAIN_NOP: u64 = (Opcode::Nop as u64) << 16;
 
 impl Attachment {
     #[inline(always)]
@@ -26,48 +27,82 @@ impl Attachment {
     }
 
     /// Always takes what is there: it is the application's `submit` that refuses.
-    #[inline(never)]
+    #[inline(always)]
     pub(super) fn drain_ring(&mut self, ring: usize, now: u64) {
-        self.hot_rings.touch(ring, now);
-        let mut exact_now = None;
-        for _ in 0..BATCH {
-            let Some(first) = self.rings[ring].submissions.first() else { break };
-            let timeout = self.rings[ring].submissions.word(3);
-            let slot = if self.submit_express(ring, first, now) {
-                self.rings[ring].submissions.skip();
-                Some((first >> 32) as u16).filter(|_| (first >> 16) as u8 == Opcode::Call as u8)
-            } else if self.is_finished {
-                break;
-            } else {
-                self.submit(ring, now)
+        let mut budget = BATCH;
+        while budget != 0
+            && let Some(first) = self.rings[ring].submissions.first()
+        {
+            let left = match first & Submission::ALL_BUT_SLOT {
+                PLAIN_NOP => self.finish_nops(ring, budget),
+                _ => self.send_express(ring, budget, now),
             };
-            // The clock is read after the message has left, and only if it is needed.
-            if let Some(slot) = slot.filter(|_| timeout != 0) {
-                let start = *exact_now.get_or_insert_with(|| self.clock.now());
-                let index = self.ledger.ops.of_ring(ring).start + u32::from(slot);
-                self.ledger.ops.set_deadline(index, start.saturating_add(timeout));
-            }
+            budget = if left < budget { left } else { self.submit(ring, budget, now) };
         }
+        self.hot_rings.touch(ring, now);
     }
 
-    /// Takes a ring's next entry, and returns its slot if the operation goes on.
+    /// This and the two below return what is left of the budget.
+    #[inline(always)]
+    fn finish_nops(&mut self, ring: usize, mut budget: usize) -> usize {
+        let queue = &mut self.rings[ring].submissions;
+        while budget != 0
+            && let Some(first) = queue.first()
+            && first & Submission::ALL_BUT_SLOT == PLAIN_NOP
+            && queue.word(5) == 0
+        {
+            self.ledger.ops.finish_unrecorded(
+                ring,
+                (first >> 32) as u16,
+                queue.word(1),
+                queue.word(2),
+            );
+            queue.skip();
+            budget -= 1;
+        }
+        budget
+    }
+
+    #[inline(always)]
+    fn send_express(&mut self, ring: usize, budget: usize, now: u64) -> usize {
+        let (queue, ledger) = (&mut self.rings[ring].submissions, &mut self.ledger);
+        let handle = queue.word(2);
+        let Some(Connection { session: Some(session), link: Some(link), .. }) =
+            find(&mut self.seats, handle)
+        else {
+            return budget;
+        };
+        let (mut from, mut exact_now) = (Draining { ring, queue, budget }, None);
+        let clock = || *exact_now.get_or_insert_with(|| self.clock.now());
+        with_wire!(link, self.nics, |wire| session.send_express(ledger, wire, &mut from, clock));
+        let left = from.budget;
+        if left < budget {
+            ledger.due.push(handle as Seat);
+            if !matches!(link, NewLink::Verbs(_)) {
+                self.heat_link(handle as Seat, now);
+            }
+        }
+        left
+    }
+
+    /// Takes one entry of any kind.
     #[inline(never)]
-    fn submit(&mut self, ring: usize, now: u64) -> Option<u16> {
+    fn submit(&mut self, ring: usize, budget: usize, now: u64) -> usize {
         let (submissions, mut header) = (&mut self.rings[ring].submissions, Header::default());
-        let fields = submissions.peek()?;
+        let Some(fields) = submissions.peek().filter(|_| !self.is_finished) else { return 0 };
         submissions.advance(&fields, &mut header);
         let entry = Submission::decode(&fields);
         let opcode = Opcode::from_number(entry.opcode);
         if opcode == Some(Opcode::Reaped) {
             self.ledger.events_reaped(ring, entry.argument);
             self.tell_of_listeners();
-            return None;
+            return budget - 1;
         }
         let Some(index) =
             opcode.and_then(|opcode| self.ledger.admit(ring, opcode, &entry, &header))
         else {
             self.expel("an unknown opcode, or an entry for a slot that is not free");
-            return None;
+            return 0;
         };
         let op = &self.ledger.ops[index];
         match op.opcode {
@@ -80,7 +115,10 @@ impl Attachment {
                 }
             }
         }
-        (self.ledger.ops[index].stage == Stage::Active).then_some(entry.slot)
+        if entry.timeout != 0 && self.ledger.ops[index].stage == Stage::Active {
+            self.ledger.ops.set_deadline(index, self.clock.now().saturating_add(entry.timeout));
+        }
+        budget - 1
     }
 
     fn start_transfer(&mut self, index: OpIndex, handle: u64, now: u64) {
