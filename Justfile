@@ -34,3 +34,20 @@ _build-blockstore:
 # Run the named rows, or all, in alternation with UCX, io_uring and the hardware's limits
 compare *ROWS:
     @scripts/compare "$@"
+
+# Install the commands, the C library, completions and manual pages under PREFIX
+[no-cd]
+install PREFIX:
+    @{{ quote(justfile_directory()) }}/scripts/install-to "$1"
+
+# Pack what `install` installs into a tarball in dist/
+dist:
+    @scripts/dist
+
+# Generate verbring.h again from the C library's source
+header:
+    VERBRING_WRITE_HEADER=1 cargo test -p verbring-capi --test header
+
+# Compare a call's round trip from Rust, from C and through Tokio
+bench-bindings *ARGUMENTS:
+    @scripts/bench-bindings "$@"

@@ -57,17 +57,18 @@ impl Queues {
         prepared
     }
 
-    /// Shows the completion that has not been advanced past, or else the next that `reap` finds.
+    /// Shows the completion that has not been advanced past, or else has `reap` show the next.
+    /// A completion is large, so it goes straight there and is not returned.
     #[inline(always)]
     fn front(
         &mut self,
         out: Out<'_, *mut vr_completion>,
-        reap: impl FnOnce(&mut Ring) -> Result<Completion, Failure>,
+        reap: impl FnOnce(&mut Ring, &mut Showcase) -> Result<(), Failure>,
     ) -> Result<(), Failure> {
         let out = required(out, "the output")?;
         if !self.showcase.is_showing() {
             match self.unsent.pop_front() {
-                None => self.showcase.show(reap(&mut self.ring)?),
+                None => reap(&mut self.ring, &mut self.showcase)?,
                 Some((user_data, connection, unsent)) => {
                     self.showcase.show_unsent(user_data, connection, unsent)
                 }
@@ -76,6 +77,11 @@ impl Queues {
         out.write(self.showcase.view());
         Ok(())
     }
+}
+
+#[inline(always)]
+fn show_any(next: Option<Completion>, showcase: &mut Showcase) -> Result<(), Failure> {
+    next.map(|next| showcase.show(next)).ok_or(Failure(VR_ERROR_EMPTY))
 }
 
 /// Makes a ring; a client has at most `max_rings`.
@@ -136,7 +142,7 @@ pub extern "C" fn vr_ring_peek(
     completion: Option<&mut MaybeUninit<*mut vr_completion>>,
 ) -> c_int {
     status(|| {
-        get_mut(ring)?.front(completion, |ring| ring.complete().ok_or(Failure(VR_ERROR_EMPTY)))
+        get_mut(ring)?.front(completion, |ring, showcase| show_any(ring.complete(), showcase))
     })
 }
 
@@ -147,7 +153,10 @@ pub extern "C" fn vr_ring_wait(
     ring: Option<&mut vr_ring>,
     completion: Option<&mut MaybeUninit<*mut vr_completion>>,
 ) -> c_int {
-    status(|| get_mut(ring)?.front(completion, |ring| Ok(ring.wait()?)))
+    status(|| {
+        get_mut(ring)?
+            .front(completion, |ring, showcase| Ok(ring.wait().map(|next| showcase.show(next))?))
+    })
 }
 
 /// Waits for the next completion for at most `timeout_ns`, then returns VR_ERROR_EMPTY.
@@ -157,8 +166,11 @@ pub extern "C" fn vr_ring_wait_for(
     timeout_ns: u64,
     completion: Option<&mut MaybeUninit<*mut vr_completion>>,
 ) -> c_int {
-    let wait = |ring: &mut Ring| ring.wait_for(Duration::from_nanos(timeout_ns));
-    status(|| get_mut(ring)?.front(completion, |ring| wait(ring).ok_or(Failure(VR_ERROR_EMPTY))))
+    let timeout = Duration::from_nanos(timeout_ns);
+    status(|| {
+        get_mut(ring)?
+            .front(completion, |ring, showcase| show_any(ring.wait_for(timeout), showcase))
+    })
 }
 
 /// Lets go of the completion that is shown, and of what was not taken out of it.

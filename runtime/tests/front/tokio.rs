@@ -7,7 +7,9 @@ use std::time::{Duration, Instant};
 use tokio::runtime::{Builder, Runtime};
 use tokio::task::{JoinSet, yield_now};
 use verbring::tokio::{Requests, SharedRing};
-use verbring::{Client, Config, Connection, ErrorKind, Event, Idle, Mode, Op, Outcome};
+use verbring::{
+    Client, Config, Connection, Daemon, DaemonConfig, ErrorKind, Event, Idle, Mode, Op, Outcome,
+};
 
 /// With no timers at all.
 fn runtime(threads: usize) -> Runtime {
@@ -96,6 +98,23 @@ fn a_client_serves_itself_through_a_ring_that_its_calls_fill() {
             call_in_bursts(&ring, ring.connect(&address).await.unwrap(), 3000).await;
         });
     }
+}
+
+#[test]
+fn calls_go_through_a_daemon_and_fail_when_it_stops() {
+    let directory = tempfile::tempdir().unwrap();
+    let socket = directory.path().join("daemon.sock");
+    let daemon = Daemon::start(DaemonConfig::new(&socket)).unwrap();
+    run(2, async || {
+        let ring = attach(&Mode::Daemon(socket), config());
+        let connection = ring.connect(&Peer::spawn_echo()).await.unwrap();
+        call_in_bursts(&ring, connection, 500).await;
+        let mut receive = ring.stream(Op::receive()).unwrap();
+        drop(daemon);
+        while receive.next().await.is_some() {}
+        let error = ring.call(connection, b"", None).await.unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::Detached);
+    });
 }
 
 #[test]

@@ -1,8 +1,9 @@
-/* What the C tests share. Each takes a mode: thread, embedded, or the path of a daemon's socket. */
+/* What the C tests share. A MODE is thread, embedded, or the path of a daemon's socket. */
 #define _GNU_SOURCE
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <time.h>
 #include <unistd.h>
 #include <verbring.h>
 
@@ -17,6 +18,13 @@ static inline void check(bool holds, const char *what, const char *file, int lin
         fprintf(stderr, "%s:%d: failed: %s (last error: %s)\n", file, line, what, vr_last_error());
         exit(1);
     }
+}
+
+static inline uint64_t now(clockid_t clock)
+{
+    struct timespec time;
+    clock_gettime(clock, &time);
+    return (uint64_t)time.tv_sec * SECOND + (uint64_t)time.tv_nsec;
 }
 
 static inline vr_config small_config(void)

@@ -4,7 +4,6 @@
  * timers uses under 1% of a core. `wakeups serve ADDRESS` is an echo server with no timers. */
 #include "test.h"
 #include <sys/epoll.h>
-#include <time.h>
 
 static vr_context *context;
 static vr_client *client;
@@ -12,13 +11,6 @@ static vr_ring *ring;
 static vr_connection connection;
 static int poller;
 static uint64_t started, answered, sleeps;
-
-static uint64_t now(clockid_t clock)
-{
-    struct timespec time;
-    clock_gettime(clock, &time);
-    return (uint64_t)time.tv_sec * SECOND + (uint64_t)time.tv_nsec;
-}
 
 /* Mostly none, often about as long as a reply takes, and seldom enough for the peer to sleep. */
 static void pause_at_random(void)
