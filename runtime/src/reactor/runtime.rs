@@ -10,7 +10,6 @@ use crate::memory::{Mapping, MemoryId};
 use crate::stats::Stats;
 use crate::sys::{ParentOnly, cpu, spawn};
 use std::os::fd::BorrowedFd;
-use std::sync::mpsc::channel;
 use std::sync::{Arc, OnceLock};
 use std::thread::JoinHandle;
 use std::time::Duration;
@@ -27,15 +26,17 @@ impl Worker {
     fn start(mut context: Context, cpu: usize) -> Result<Self> {
         let (door, handle) = (context.door().clone(), context.handle());
         let shutdown = Arc::new(OnceLock::new());
-        let (asked, (report, pinned)) = (Arc::clone(&shutdown), channel());
+        // Not a channel: waiting on one leaves an allocation on a C program's main thread.
+        let pinned = Arc::new(OnceLock::new());
+        let (asked, report) = (Arc::clone(&shutdown), Arc::clone(&pinned));
         let thread = spawn(format!("verbring-{cpu}"), move || {
             cpu::unpin();
-            _ = report.send(cpu::pin_to_cpu(cpu));
+            _ = report.set(cpu::pin_to_cpu(cpu));
             context.run_loop();
             asked.get().map_or(Ok(()), |&timeout| context.shutdown(timeout))
         })?;
         let worker = Self { door, handle, shutdown, thread: Some(thread) };
-        pinned.recv().unwrap_or_else(|_| Err(ErrorKind::Detached.into())).map(|()| worker)
+        pinned.wait().clone().map(|()| worker)
     }
 
     fn join(&mut self) -> Result<()> {
