@@ -43,13 +43,17 @@ static void check_other_threads_block_signals(void)
     for (struct dirent *task; (task = readdir(tasks));) {
         char path[300], line[256];
         unsigned long long blocked = 0;
+        int threads = 0;
         if (atoi(task->d_name) == 0 || atoi(task->d_name) == getpid())
             continue;
         snprintf(path, sizeof path, "/proc/self/task/%s/status", task->d_name);
         FILE *status = fopen(path, "re");
-        while (status && fgets(line, sizeof line, status))
-            if (sscanf(line, "SigBlk: %llx", &blocked) == 1)
-                CHECK(blocked >> (SIGTERM - 1) & 1);
+        while (status && fgets(line, sizeof line, status)) {
+            sscanf(line, "Threads: %d", &threads);
+            sscanf(line, "SigBlk: %llx", &blocked);
+        }
+        /* One that has just ended shows zero for both. */
+        CHECK(threads == 0 || blocked >> (SIGTERM - 1) & 1);
         if (status)
             fclose(status);
     }
