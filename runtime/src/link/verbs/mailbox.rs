@@ -38,6 +38,8 @@ pub(super) enum Notice {
         drained: bool,
     },
     Destroyed(Seat),
+    /// The share has failed, and its last pair is destroyed.
+    Retired,
 }
 
 pub(super) enum Request {
@@ -46,6 +48,8 @@ pub(super) enum Request {
     Destroy(Seat, Vec<Window>),
     /// A CQ or the SRQ has failed, so no connection can work any more.
     GiveUp,
+    /// Answers `Retired`: the `Nic` uses none of the share's objects any more.
+    Release,
 }
 
 pub(super) struct Mailbox {

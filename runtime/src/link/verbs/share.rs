@@ -51,6 +51,8 @@ pub(super) struct Share {
     pub needs_attention: bool,
     /// It takes no new connections; a new share does, if the device comes back.
     pub failed: bool,
+    /// Its `Nic` has been asked to let go of it.
+    pub retired: bool,
     pub memories: Memories,
     pub channel: (Channel, Option<RawFd>),
     pub srq: Option<Srq>,
@@ -95,6 +97,7 @@ impl Share {
             mailbox: Arc::new(Mailbox::new(provider.waker())),
             needs_attention: false,
             failed: false,
+            retired: false,
             memories: Memories::new(domain, tenant.config.bulk, &capabilities),
             capabilities,
             channel,

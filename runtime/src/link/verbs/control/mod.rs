@@ -107,6 +107,7 @@ impl Control {
         }
         // After the events, which take the wake-up that a request came with.
         self.serve_requests();
+        self.retire_failed();
         self.destroy_released();
         let deadline = self.check_drains(now);
         if handled == EVENTS_A_POLL { Some(now) } else { deadline }
@@ -175,6 +176,7 @@ impl Control {
                     self.destroy_stopped(endpoint, windows);
                 }
                 Request::GiveUp => self.fail_shares(|other, _| other == id),
+                Request::Release => self.released.extend(self.shares.remove(&id)),
             }
         }
     }

@@ -62,6 +62,17 @@ impl Control {
         }
     }
 
+    /// A failed share would otherwise keep its memory locked until its client detaches.
+    pub(super) fn retire_failed(&mut self) {
+        let failed = self.shares.iter().filter(|(_, share)| share.failed && !share.retired);
+        for id in failed.map(|(&id, _)| id).collect::<Vec<_>>() {
+            if self.endpoints_of(id).is_empty() {
+                self.share(id).retired = true;
+                self.share(id).notify(Notice::Retired);
+            }
+        }
+    }
+
     fn endpoints_of(&self, id: ShareId) -> Vec<Endpoint> {
         let seated = self
             .connections

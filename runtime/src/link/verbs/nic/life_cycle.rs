@@ -16,6 +16,7 @@ pub(super) enum Chore {
     Report(Seat),
     HandOver(Seat),
     Remove(Seat),
+    Retire,
 }
 
 impl Nic {
@@ -130,6 +131,7 @@ impl Nic {
                     pair.terms = terms;
                 }
                 Notice::Failed(seat, fault) => self.fail(seat, fault),
+                Notice::Retired => self.chores.push(Chore::Retire),
                 Notice::Stopped { seat, drained } => {
                     self.receiver.may_have_lost_buffers |= !drained;
                     let pair = seated(&mut self.pairs, seat);
@@ -165,6 +167,7 @@ impl Nic {
                     self.mailbox.request(Request::Destroy(seat, windows));
                 }
                 Chore::Remove(seat) => self.remove(seat, events),
+                Chore::Retire => self.retire(),
             }
         }
     }
@@ -211,6 +214,13 @@ impl Nic {
         // The seat is free before the reactor hears that it may connect again.
         self.mailbox.vacate(seat);
         pair.connection.inspect(|&connection| events.closed(connection));
+    }
+
+    fn retire(&mut self) {
+        self.clear_fd();
+        self.cqs.clear();
+        (self.channel, self.given_up) = (None, true);
+        self.mailbox.request(Request::Release);
     }
 
     pub(super) fn recover_lost_buffers(&mut self) {

@@ -44,7 +44,8 @@ pub(crate) struct Nic {
     controller: Controller,
     mailbox: Arc<Mailbox>,
     path: DataPath,
-    channel: (Channel, Option<RawFd>),
+    /// Until the share is retired.
+    channel: Option<(Channel, Option<RawFd>)>,
     /// With their sizes. Emptied when the device fails.
     cqs: Vec<(Cq, usize)>,
     batch: [Completion; MAX_BATCH],
@@ -72,7 +73,7 @@ impl Nic {
             id,
             controller,
             mailbox,
-            channel,
+            channel: Some(channel),
             cqs: Vec::new(),
             batch: [Completion::default(); MAX_BATCH],
             pairs: std::iter::repeat_with(|| None).take(seats).collect(),
@@ -97,8 +98,8 @@ impl Nic {
 
     /// Readable after [`Self::arm`] when there is work. A simulated NIC has none.
     pub(crate) fn fd(&self) -> Option<BorrowedFd<'_>> {
-        // SAFETY: the channel is destroyed only after this `Nic` has been dropped.
-        self.channel.1.map(|fd| unsafe { BorrowedFd::borrow_raw(fd) })
+        // SAFETY: the channel is destroyed only after this `Nic` has been dropped or retired.
+        self.channel?.1.map(|fd| unsafe { BorrowedFd::borrow_raw(fd) })
     }
 
     /// Valid from `adopt` until `close`.
@@ -151,8 +152,9 @@ impl Nic {
 
     /// Takes the events that made the fd readable.
     pub(crate) fn clear_fd(&mut self) {
-        // SAFETY: the channel outlives this `Nic`.
-        if unsafe { self.path.clear(self.channel.0) }.is_err() {
+        let Some((channel, _)) = self.channel else { return };
+        // SAFETY: the channel lives for as long as this `Nic` names it.
+        if unsafe { self.path.clear(channel) }.is_err() {
             self.give_up();
         }
     }
