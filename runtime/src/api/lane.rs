@@ -239,6 +239,8 @@ impl Lane {
         let slot = &mut self.slots[usize::from(report.slot)];
         let mut wanted = slot.state == State::Awaited;
         if completion.more {
+            // The address of a listen or connect has been read, and would split the arena for good.
+            slot.tables = Default::default();
             self.count_event();
             return wanted.then_some(completion);
         }
