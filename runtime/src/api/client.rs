@@ -89,10 +89,16 @@ impl Shared {
     #[inline]
     pub(super) fn reap_dropped_rings(&self) {
         if self.has_orphans.load(Relaxed) {
-            let lanes = &mut lock(&self.idle).0;
-            lanes.iter_mut().for_each(Lane::discard_completions);
-            self.has_orphans.store(lanes.iter().any(|lane| lane.slots_taken() > 0), Relaxed);
+            self.reap_orphans();
         }
+    }
+
+    /// Never waits, since polling comes here: whoever has the lock leaves the flag for next time.
+    #[cold]
+    fn reap_orphans(&self) {
+        let Ok(mut idle) = self.idle.try_lock() else { return };
+        idle.0.iter_mut().for_each(Lane::discard_completions);
+        self.has_orphans.store(idle.0.iter().any(|lane| lane.slots_taken() > 0), Relaxed);
     }
 
     pub(super) fn offer_memory(&self, fd: BorrowedFd<'_>) -> Result<Arc<Added>> {

@@ -137,6 +137,7 @@ impl Ring {
             return false;
         }
         if !self.lane.is_ready() {
+            self.client.0.0.reap_dropped_rings();
             self.drive(1);
         }
         self.find_next()
@@ -238,6 +239,7 @@ impl Ring {
                     return true;
                 }
             }
+            self.client.0.0.reap_dropped_rings();
             let found_work = turn == Some(true);
             if self.lane.home.segment.is_stopped() {
                 return self.lane.awaited > 0;
