@@ -9,6 +9,7 @@ use super::room::Room;
 use super::session::Inbox;
 use crate::config::Config;
 use crate::error::ErrorKind;
+use crate::layout::report_flags::BODY;
 use crate::layout::submit_flags::{BODY_LIST, DESTINATION_LIST, GROUP, RECEIPT, RECONNECT, TIMED};
 use crate::layout::{
     Board, Extent, Header, Kind, MAX_ADDRESS, Opcode, Release, ReleaseReader, Report, Segment,
@@ -169,6 +170,17 @@ impl Ledger {
         }
         let report = Report { value: op.operand, session, ..Report::of(Kind::Exposed) };
         self.ops.report_now(index, report, &Header::default());
+    }
+
+    /// A success, like an error that is not sent, hands the buffers back. So a result that is
+    /// still waiting for them at its deadline has to become a timeout.
+    pub(crate) fn time_out_settled(&mut self, index: OpIndex) {
+        let Report { flags, page, .. } = self.ops[index].settled;
+        if flags & BODY != 0 {
+            self.release_buffer(page.into());
+        }
+        (self.ops[index].sent, self.ops[index].header) = (true, Header::default());
+        self.ops[index].settled = self.ops.failure(index, ErrorKind::TimedOut);
     }
 
     /// The exposure with this id, unless it has ended.

@@ -89,7 +89,7 @@ pub(crate) struct Op {
     pub(super) offers: [Remote; MAX_OFFERS],
     pub(super) written: usize,
     started_at: u64,
-    settled: Report,
+    pub(super) settled: Report,
 }
 
 impl Op {

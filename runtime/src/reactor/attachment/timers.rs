@@ -54,6 +54,10 @@ impl Attachment {
                 self.abort(index, ErrorKind::TimedOut);
             }
             Stage::Settled => {
+                if op.is_transfer() {
+                    self.timeouts += 1;
+                    self.ledger.time_out_settled(index);
+                }
                 self.ledger.ops.report_settled(index);
                 self.start_grace(index);
             }
