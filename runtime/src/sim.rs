@@ -55,8 +55,9 @@ const IDLE_STEP: u64 = 1_000_000;
 /// The most nanoseconds for which control work is held up at a time.
 const CONTROL_LAG: u64 = 50_000;
 
-/// Steps without work after which a reactor would sleep.
-const STEPS_BEFORE_SLEEP: u32 = 3;
+/// Steps without work after which a reactor would sleep. A turn may leave work for the next
+/// without saying so.
+const STEPS_BEFORE_SLEEP: u32 = 1;
 
 /// How long [`World::wait`] goes on: well past every default time limit.
 const PATIENCE: Duration = Duration::from_secs(60);
@@ -149,7 +150,7 @@ impl World {
     }
 
     /// Polls the contexts, then lets time pass: half a microsecond if there was work, and up to a
-    /// millisecond once there has long been none. Returns whether there was work.
+    /// millisecond once there is none. Returns whether there was work.
     pub fn step(&mut self) -> bool {
         self.step_until(u64::MAX)
     }
@@ -244,9 +245,8 @@ impl World {
             }
             found_work |= !is_held_up(4) && host.context.poll();
         }
-        // Pauses grow, since a turn may leave work for the next without saying so.
         self.idle_steps = if found_work { 0 } else { self.idle_steps.saturating_add(1) };
-        let pause = (BUSY_STEP << (2 * self.idle_steps.min(8))).min(IDLE_STEP);
+        let pause = if self.idle_steps > STEPS_BEFORE_SLEEP { IDLE_STEP } else { BUSY_STEP };
         let mut fabric = lock(&self.fabric);
         let due = fabric.next_due().map_or(due, |next| next.min(due)).max(now + BUSY_STEP);
         let time = due.min(now + pause).min(deadline);
