@@ -51,3 +51,7 @@ header:
 # Compare a call's round trip from Rust, from C and through Tokio
 bench-bindings *ARGUMENTS:
     @scripts/bench-bindings "$@"
+
+# Count the instructions, work requests and doorbells of a verbs call; --bless keeps them as the baseline
+instructions *OPTION:
+    @scripts/instructions "$@"
