@@ -125,6 +125,11 @@ pub(crate) trait Wire {
         unreachable!("this link reads into no memory")
     }
 
+    /// As [`Self::read`], into a region: its owner keeps what lands even if the connection ends.
+    fn read_into_region(&mut self, from: Remote, into: Span, tag: u64) -> Result<Progress> {
+        self.read(from, into, tag)
+    }
+
     /// Copies `from` to the peer's `into`, which is as long. An error ends the connection.
     fn write(&mut self, _from: Span, _into: Remote, _tag: u64) -> Result<Progress> {
         unreachable!("this link writes from no memory")

@@ -10,6 +10,7 @@ use crate::memory::{Mapping, MemoryId, POOL, Span};
 use crate::sys::Bell;
 use crate::wire::{Access, Progress, Remote, Sink, Wire};
 use lane::{LANE_LEN, Reader, Writer};
+use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 
@@ -18,6 +19,9 @@ pub(crate) const FOOTPRINT: usize = 2 * LANE_LEN;
 
 /// Frames taken in one poll, so that one peer cannot keep the reactor.
 const BATCH: usize = 64;
+
+/// The bytes of a write that are checked at a time: they stay in the first-level cache.
+const STOP: usize = 8 << 10;
 
 pub(crate) struct ShmLink {
     writer: Writer,
@@ -160,5 +164,18 @@ impl Wire for ShmLink {
         } else {
             Ok(Progress::Done)
         }
+    }
+
+    /// Bytes are known to be good only after they are copied, so they make a stop on the way.
+    fn read_into_region(&mut self, from: Remote, into: Span, tag: u64) -> Result<Progress> {
+        let mut room = MaybeUninit::<[u64; STOP / 8]>::uninit();
+        // SAFETY: the array outlives the span, and only bytes that were written are read.
+        let stop = unsafe { Span::new(room.as_mut_ptr().cast(), STOP, Span::PRIVATE) };
+        for offset in (0..into.len()).step_by(STOP) {
+            let stop = stop.take(into.len() - offset);
+            self.read(from.skip(offset), stop, tag)?;
+            into.skip(offset).copy_from(stop);
+        }
+        Ok(Progress::Done)
     }
 }

@@ -157,7 +157,11 @@ impl Session {
             .part_at(&buffers, offset)?
             .take(wire.max_piece().min(from.len as usize));
         let len = into.len();
-        let progress = wire.read(from.take(len), into, Work::Read.tag(index, len))?;
+        let (from, tag) = (from.take(len), Work::Read.tag(index, len));
+        let progress = match inbound.kind {
+            FrameKind::Write => wire.read_into_region(from, into, tag)?,
+            _ => wire.read(from, into, tag)?,
+        };
         if progress != Progress::Full {
             ledger.inbox[index].asked += len;
             ledger.inbox[index].reading += 1;
