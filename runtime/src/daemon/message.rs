@@ -20,7 +20,7 @@ pub(super) const MAX_ANSWER: usize = 1 << 30;
 #[repr(C)]
 pub(super) struct Prefix {
     magic: [u8; 8],
-    /// The versions that the sender speaks. The body is in the oldest that both sides do.
+    /// The versions that the sender speaks.
     oldest: U16,
     newest: U16,
     len: U32,

@@ -113,12 +113,12 @@ impl Guest<'_> {
         if id == POOL || usize::from(id) >= MAX_MEMORIES {
             return Err(ErrorKind::InvalidInput.into());
         }
-        let memory = Arc::new(Mapping::open(fd, MAX_ADDED, true)?);
-        if memory.has_huge_pages() && !self.house.config.trust_huge_pages {
+        if Mapping::is_huge(fd.as_fd()) && !self.house.config.trust_huge_pages {
             let detail = "a hole punched in huge pages would kill the daemon; add ordinary pages, \
                           or start it with `--trust-huge-pages`";
             return Err(Error::new(ErrorKind::PermissionDenied, detail));
         }
+        let memory = Arc::new(Mapping::open(fd, MAX_ADDED, true)?);
         self.added.retain(|added| added.strong_count() > 0);
         let held: usize = self.added.iter().filter_map(Weak::upgrade).map(|old| old.len()).sum();
         self.house.config.check_added(held + memory.len())?;

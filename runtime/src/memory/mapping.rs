@@ -87,7 +87,13 @@ impl Mapping {
         let map = if writable { options.map_raw(raw) } else { options.map_raw_read_only(raw) };
         let map = map.map_err(failed)?;
         map.advise(Advice::DontFork).map_err(failed)?;
-        Ok(Self { map, huge_pages: status.st_blksize as usize >= HUGE_PAGE })
+        Ok(Self { map, huge_pages: Self::is_huge(fd) })
+    }
+
+    /// Whether a memfd is one of hugetlbfs. Its block size would not tell: transparent huge pages
+    /// raise that too.
+    pub(crate) fn is_huge(fd: BorrowedFd<'_>) -> bool {
+        fs::fstatfs(fd).is_ok_and(|system| system.f_type as u32 == libc::HUGETLBFS_MAGIC as u32)
     }
 
     /// Faults every page in now rather than on the data path.
