@@ -49,6 +49,7 @@ impl Dial {
 
 impl Plane {
     pub(super) fn dial(&mut self, member: Arc<Member>, key: u64, addresses: Vec<Address>) {
+        member.take_up_dial();
         let ticket = self.new_ticket();
         let started = self.lookups.start(ticket, &addresses, &self.control.requests);
         let due = self.clock.now() + nanos(member.tenant.config.handshake_timeout);

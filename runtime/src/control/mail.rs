@@ -11,6 +11,9 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::{Arc, Mutex};
 
+/// Connects of one client that were given up and that the control plane has yet to hear of.
+const MAX_STALE_DIALS: usize = 4096;
+
 /// A queue whose owner learns of mail from a flag if it spins, or from an fd if it sleeps.
 pub(crate) struct Inbox<T> {
     /// `None` once closed.
@@ -64,6 +67,8 @@ pub(crate) struct Member {
     pub tenant: Arc<Tenant>,
     /// Connections that may still be made. `Relaxed`: it guards no data.
     seats: AtomicUsize,
+    /// Dials that the control plane has yet to take up. `Relaxed`, likewise.
+    queued_dials: AtomicUsize,
     /// Memory that the client has offered and not yet added, by id.
     offered: Mutex<[Option<Arc<Mapping>>; MAX_MEMORIES]>,
     tell: Box<dyn Fn(News) + Send + Sync>,
@@ -73,6 +78,7 @@ impl Member {
     pub(crate) fn new(tenant: Tenant, tell: impl Fn(News) + Send + Sync + 'static) -> Self {
         Self {
             seats: AtomicUsize::new(tenant.config.max_connections),
+            queued_dials: AtomicUsize::new(0),
             tenant: Arc::new(tenant),
             offered: Mutex::new([const { None }; MAX_MEMORIES]),
             tell: Box::new(tell),
@@ -81,6 +87,20 @@ impl Member {
 
     pub(super) fn tell(&self, news: News) {
         (self.tell)(news);
+    }
+
+    /// A connect that is cancelled gives its seat back at once, so seats alone would let a client
+    /// queue work for the control plane without bound.
+    pub(crate) fn may_dial(&self) -> bool {
+        self.queued_dials.load(Relaxed) < self.tenant.config.max_connections + MAX_STALE_DIALS
+    }
+
+    pub(crate) fn count_dial(&self) {
+        self.queued_dials.fetch_add(1, Relaxed);
+    }
+
+    pub(super) fn take_up_dial(&self) {
+        self.queued_dials.fetch_sub(1, Relaxed);
     }
 
     pub(crate) fn take_seat(&self) -> bool {

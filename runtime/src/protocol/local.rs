@@ -16,6 +16,10 @@ impl Ledger {
         let op = &self.ops[index];
         let (place, buffers) = ([op.argument, op.operand], op.body);
         match op.opcode {
+            // The copy is done on the spot, while the reactor's other clients wait.
+            Opcode::Read | Opcode::Write if buffers.len > self.terms.max_message => {
+                return Err(ErrorKind::TooLarge);
+            }
             Opcode::Expose => {
                 let serial = self.next_serial();
                 if !self.local.insert(&mut self.ops, index, serial, usize::MAX) {

@@ -12,10 +12,12 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 pub(crate) struct Bell(OwnedFd);
 
 impl Bell {
+    /// The second is the reactor's.
     pub(crate) fn pair() -> Result<(Self, Self)> {
         let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
         let (one, other) = net::socketpair(AddressFamily::UNIX, SocketType::STREAM, flags, None)
             .map_err(|cause| Error::system("make a socket pair", cause))?;
+        super::unix::refuse_fds(other.as_fd());
         Ok((Self(one), Self(other)))
     }
 

@@ -96,3 +96,12 @@ fn socket_option(socket: BorrowedFd<'_>, name: i32, words: &mut [u32]) -> io::Re
         _ => Err(io::Error::last_os_error()),
     }
 }
+
+/// Makes it an error to send fds to this socket, from Linux 6.16 on. Whoever reads a stray fd has
+/// to close it, and closing a socket that lingers takes as long as its maker likes.
+pub(super) fn refuse_fds(socket: BorrowedFd<'_>) {
+    const SO_PASSRIGHTS: i32 = 83;
+    let (fd, off) = (socket.as_raw_fd(), std::ptr::from_ref(&0_i32).cast());
+    // SAFETY: the kernel reads four bytes of a constant.
+    unsafe { libc::setsockopt(fd, libc::SOL_SOCKET, SO_PASSRIGHTS, off, 4) };
+}

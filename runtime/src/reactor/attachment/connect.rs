@@ -18,6 +18,9 @@ const NOBODY: u32 = u32::MAX;
 impl Attachment {
     pub(super) fn connect(&mut self, index: OpIndex, now: u64) -> Result<(), ErrorKind> {
         let addresses = Address::parse_list(&self.ledger.address(index));
+        if !self.member.may_dial() {
+            return Err(ErrorKind::Exhausted);
+        }
         if !self.member.take_seat() {
             return Err(ErrorKind::LimitReached);
         }
@@ -43,6 +46,7 @@ impl Attachment {
         let Some(dial) = &mut connection.dial else { return };
         (dial.key, connection.phase) = (key, Phase::Dialling);
         let addresses = dial.addresses.clone();
+        self.member.count_dial();
         self.control.send(Request::Dial { member: Arc::clone(&self.member), key, addresses });
     }
 
