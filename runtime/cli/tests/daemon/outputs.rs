@@ -1,0 +1,50 @@
+//! What `stats` and `top` show.
+
+use crate::load::Echo;
+use crate::support::*;
+use serde_json::Value;
+use verbring::Op;
+
+const HOSTILE: &str = "a\"b\\c\n\u{1b}[2J\u{9b}1m\u{202e}} 1\r\u{7f}é";
+
+fn output(daemon: &Daemon, arguments: &str) -> String {
+    let output = verbring(arguments, &daemon.socket).output().unwrap();
+    assert!(output.status.success() && output.stderr.is_empty(), "{output:?}");
+    let text = String::from_utf8(output.stdout).unwrap();
+    let is_plain = |letter: char| matches!(letter, ' '..='~' | '\n' | 'é');
+    assert!(text.chars().all(is_plain), "{text:?}");
+    text
+}
+
+#[test]
+fn names_stay_plain_text_and_counts_are_right_in_every_form() {
+    let daemon = Daemon::start("");
+    let client = daemon.attach(small_with(|config| config.name = HOSTILE.into())).unwrap();
+    let mut echo = Echo::on(client.ring().unwrap(), &fresh_address());
+    for _ in 0..3 {
+        let body = client.pool().alloc(5000).unwrap();
+        echo.ring.submit(Op::send(echo.caller).body(body)).unwrap();
+        (0..2).for_each(|_| drop(next(&mut echo.ring).result.unwrap()));
+    }
+    let shown = r#"a"b\\c\n\u{1b}[2J\u{9b}1m\u{202e}} 1\r\u{7f}é"#;
+    for (arguments, frames) in [("stats", 1), ("top --count 2 --interval 10ms", 2)] {
+        let text = output(&daemon, arguments);
+        assert_eq!(text.lines().filter(|line| line.ends_with(shown)).count(), frames, "{text}");
+        assert_eq!(text.matches(" shm ").count(), 2 * frames, "{text}");
+    }
+
+    let json: Value = serde_json::from_str(&output(&daemon, "stats --json")).unwrap();
+    let listed = &json["reactors"][0]["clients"][0];
+    assert_eq!((&listed["name"], &listed["submitted"]), (&HOSTILE.into(), &7.into()));
+    assert_eq!(listed["process"], std::process::id());
+    // The listen keeps a page for its address.
+    assert_eq!(listed["send_high_water"], 4096 + 8192);
+
+    let metrics = output(&daemon, "stats --prometheus");
+    assert!(metrics.lines().all(|line| line.starts_with("# ") || line.starts_with("verbring_")));
+    let name = shown.replace('\\', r"\\").replace('"', "\\\"");
+    let labels = format!(r#"reactor="0",client="1",user="{}",name="{name}""#, listed["user"]);
+    assert!(metrics.contains(&format!("\nverbring_client_submitted_total{{{labels}}} 7\n")));
+    let sent = metrics.lines().filter(|line| line.starts_with("verbring_connection_sent_bytes"));
+    assert_eq!(sent.filter(|line| line.ends_with("} 15000")).count(), 1, "{metrics}");
+}

@@ -1,0 +1,121 @@
+//! Each limit is met exactly, refused beyond that, and given back.
+
+use crate::load::Echo;
+use crate::raw::Raw;
+use crate::support::*;
+use rustix::fs::{MemfdFlags, SealFlags};
+use rustix::process::{Pid, Resource, Rlimit, prlimit};
+use std::os::fd::AsFd;
+use verbring::ErrorKind::{InvalidInput, LimitReached, PermissionDenied};
+use verbring::{Connection, ErrorKind, Event, Op, Rights};
+
+#[test]
+fn a_client_gets_its_quota_and_no_more() {
+    let memory = small().footprint();
+    let daemon =
+        Daemon::start(&format!("--client-rings 1 --client-connections 8 --client-memory {memory}"));
+    let cases = [
+        (small_with(|config| config.max_rings += 1), "--client-rings"),
+        (small_with(|config| config.max_connections += 1), "--client-connections"),
+        (small_with(|config| config.ring_depth += 1), "--client-memory"),
+    ];
+    for (config, flag) in cases {
+        assert_refused(daemon.attach(config), LimitReached, flag);
+    }
+    assert_works(&daemon.attach(small()).unwrap());
+}
+
+#[test]
+fn the_room_of_a_client_that_left_can_be_had_at_once() {
+    let budget = format!("--memory {}", 2 * small().footprint());
+    for (flags, remedy) in [("--max-clients 2", "--max-clients"), (&budget, "`memory`")] {
+        let daemon = Daemon::start(flags);
+        let _first = daemon.attach(small()).unwrap();
+        for _ in 0..20 {
+            let _second = daemon.attach(small()).unwrap();
+            assert_refused(daemon.attach(small()), LimitReached, remedy);
+        }
+    }
+}
+
+#[test]
+fn fds_are_promised_to_a_client_before_it_needs_them() {
+    let daemon = Daemon::start("");
+    let limit = Rlimit { current: Some(800), maximum: Some(800) };
+    prlimit(Some(Pid::from_child(&daemon.process.child)), Resource::Nofile, limit).unwrap();
+    let wide = || small_with(|config| config.max_connections = 150);
+    let _first = daemon.attach(wide()).unwrap();
+    assert_refused(daemon.attach(wide()), LimitReached, "ulimit -Hn");
+}
+
+#[test]
+fn added_memory_carries_data_and_counts_until_it_is_removed() {
+    let daemon = Daemon::start("--client-added-memory 1M");
+    let Echo { mut ring, caller, .. } = Echo::start(&daemon.socket, &fresh_address());
+    let [all, more] = [1 << 20, 4096].map(sealed_memfd);
+    let Ok(Event::MemoryAdded(memory)) = run(&mut ring, Op::add_memory(all.as_fd())) else {
+        panic!("the quota is not met");
+    };
+    memory.write_at(5000, b"from the client's own pages").unwrap();
+    ring.submit(Op::send(caller).body(memory.slice(5000, 27).unwrap())).unwrap();
+    let body = [next(&mut ring), next(&mut ring)].into_iter().find_map(|done| done.body);
+    assert_eq!(body.as_deref(), Some(&b"from the client's own pages"[..]));
+    let refused = run(&mut ring, Op::add_memory(more.as_fd()));
+    assert_refused(refused, LimitReached, "--client-added-memory");
+    run(&mut ring, Op::remove_memory(&memory)).unwrap();
+    run(&mut ring, Op::add_memory(more.as_fd())).unwrap();
+}
+
+#[test]
+fn memory_that_could_raise_sigbus_is_refused() {
+    let daemon = Daemon::start("");
+    let raw = Raw::connect(&daemon.socket);
+    let attached = raw.attach(&small_with(|config| config.huge_pages = true));
+    assert_eq!(attached.json()["attached"]["config"]["huge_pages"], false);
+    let cases = [
+        (1, memfd(4096, MemfdFlags::empty(), SealFlags::GROW), InvalidInput, "F_SEAL_SHRINK"),
+        (1, tempfile::tempfile().unwrap().into(), InvalidInput, "F_SEAL_SHRINK"),
+        (1, memfd(2 << 20, MemfdFlags::HUGETLB, SealFlags::SHRINK), PermissionDenied, "huge"),
+        (0, sealed_memfd(4096), InvalidInput, "not valid"),
+        (64, sealed_memfd(4096), InvalidInput, "not valid"),
+    ];
+    for (id, fd, kind, words) in cases {
+        let offer = format!(r#"{{"offer_memory":{{"id":{id}}}}}"#);
+        raw.ask(&offer, &[fd.as_fd()]).assert_error(kind, words);
+    }
+}
+
+#[test]
+fn a_client_can_neither_name_nor_see_what_is_anothers() {
+    let daemon = Daemon::start("");
+    let mut owner = Echo::start(&daemon.socket, &fresh_address());
+    let secret = owner.ring.pool().copy(&[7; 64]).unwrap();
+    let expose = Op::expose(Connection::LOCAL, secret, Rights::ALL);
+    let Ok(Event::Exposed(region)) = run(&mut owner.ring, expose) else { panic!("no region") };
+    let mut other = Echo::start(&daemon.socket, &fresh_address());
+    for (op, kind) in [
+        (Op::close(owner.caller), ErrorKind::UnknownConnection),
+        (Op::send(owner.caller), ErrorKind::UnknownConnection),
+        (Op::fetch_add(Connection::LOCAL, region.handle(), 0, 1), ErrorKind::UnknownRegion),
+        (Op::fetch_add(other.caller, region.handle(), 0, 1), ErrorKind::UnknownRegion),
+    ] {
+        assert_refused(run(&mut other.ring, op), kind, "");
+    }
+    assert_eq!(other.ring.client().stats().unwrap().reactors[0].clients.len(), 1);
+    owner.round();
+    drop((owner, region));
+    let heir = daemon.attach(small()).unwrap();
+    assert!(heir.pool().alloc(4 * MAX_MESSAGE).unwrap().iter().all(|&byte| byte == 0));
+}
+
+#[test]
+fn a_local_copy_is_no_longer_than_a_message() {
+    let daemon = Daemon::start("");
+    let mut ring = daemon.attach(small()).unwrap().ring().unwrap();
+    let pool = ring.pool().clone();
+    let expose = Op::expose(Connection::LOCAL, pool.alloc(2 * MAX_MESSAGE).unwrap(), Rights::ALL);
+    let Ok(Event::Exposed(region)) = run(&mut ring, expose) else { panic!("no region") };
+    let read = |len| Op::read(Connection::LOCAL, region.handle(), 0, pool.alloc(len).unwrap());
+    run(&mut ring, read(MAX_MESSAGE)).unwrap();
+    assert_refused(run(&mut ring, read(MAX_MESSAGE + 1)), ErrorKind::TooLarge, "max_message");
+}
