@@ -74,7 +74,8 @@ fn latency(session: &mut Session) -> Result<Figures> {
 /// Connections that have each carried a call.
 fn used_connections(rig: &Rig, case: &Case, count: usize) -> Result<Session> {
     let length = Length::Count(count as u64);
-    let case = Case { connections: count, length, warmup: Duration::ZERO, ..case.clone() };
+    let (depth, warmup) = (count.min(64), Duration::ZERO);
+    let case = Case { connections: count, depth, length, warmup, ..case.clone() };
     let mut session = open(rig, &case)?;
     latency(&mut session).map(|_| session)
 }
