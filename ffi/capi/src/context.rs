@@ -54,9 +54,9 @@ pub unsafe extern "C" fn vr_context_attach(
     config: *const vr_config,
     client: Option<&mut MaybeUninit<*mut vr_client>>,
 ) -> c_int {
-    // SAFETY: C passes a config or null.
     status(|| {
         create(client, || {
+            // SAFETY: C passes a config or null.
             Ok(exclusive(context.as_deref())?.attach(unsafe { read_config(config) }?)?)
         })
     })
@@ -164,8 +164,8 @@ pub unsafe extern "C" fn vr_runtime_attach_to(
     config: *const vr_config,
     client: Option<&mut MaybeUninit<*mut vr_client>>,
 ) -> c_int {
-    // SAFETY: C passes a config or null.
     status(|| {
+        // SAFETY: C passes a config or null.
         create(client, || Ok(get(runtime)?.attach_to(reactor, unsafe { read_config(config) }?)?))
     })
 }

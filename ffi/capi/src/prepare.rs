@@ -104,8 +104,8 @@ impl Parts<'_> {
             drop(with_options(Op::nop(), entry)?);
             with_options(self.operation(replicas)?, entry)?
         };
-        let flags: [(u32, fn(Op<'a>) -> Op<'a>); 4] = [
-            (VR_OP_RECEIPT, Op::receipt),
+        let flags = [
+            (VR_OP_RECEIPT, Op::receipt as fn(_) -> _),
             (VR_OP_RECONNECT, Op::reconnect),
             (VR_OP_GROUP, Op::group),
             (VR_OP_TIMED, Op::timed),

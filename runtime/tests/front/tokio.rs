@@ -23,7 +23,10 @@ fn runtime(threads: usize) -> Runtime {
 /// Runs a test on another thread, so that a stall fails it and wakes nothing.
 fn run<F: Future<Output = ()>>(threads: usize, test: impl FnOnce() -> F + Send + 'static) {
     let (done, finished) = mpsc::channel();
-    thread::spawn(move || done.send(runtime(threads).block_on(async { test().await })));
+    thread::spawn(move || {
+        runtime(threads).block_on(async { test().await });
+        done.send(())
+    });
     finished.recv_timeout(3 * PATIENCE).expect("the test stalled or panicked");
 }
 
