@@ -50,7 +50,12 @@ int main(int argc, char **argv)
 {
     if (argc != 2)
         fail("usage: epoll ADDRESS");
-    must(vr_client_attach(VR_MODE_EMBEDDED, NULL, NULL, &client));
+    vr_config config = patient_config();
+    config.max_message = SIZE;
+    config.send_bytes = config.receive_bytes = 2 * DEPTH * SIZE;
+    config.max_connections = 1;
+    config.small_buffers = 4 * DEPTH;
+    must(vr_client_attach(VR_MODE_EMBEDDED, NULL, &config, &client));
     must(vr_client_ring(client, &ring));
 
     int poller = epoll_create1(EPOLL_CLOEXEC);

@@ -1,4 +1,4 @@
-/* How the examples stop at an error. */
+/* What the examples share. */
 #include <stdio.h>
 #include <stdlib.h>
 #include <verbring.h>
@@ -21,6 +21,15 @@ static inline void must_have_succeeded(vr_completion *completion)
 {
     if (completion->result < 0)
         fail(vr_completion_text(completion));
+}
+
+/* The defaults, but patient enough for valgrind or an emulator on a busy machine. */
+static inline vr_config patient_config(void)
+{
+    vr_config config;
+    must(vr_config_default(&config, sizeof config));
+    config.handshake_timeout_ns = config.keepalive_ns = UINT64_C(120000000000);
+    return config;
 }
 
 /* Connects on a ring that has nothing else under way. */

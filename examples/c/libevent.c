@@ -55,7 +55,8 @@ int main(int argc, char **argv)
     vr_ring *ring;
     if (argc != 2)
         fail("usage: libevent ADDRESS");
-    must(vr_client_attach(VR_MODE_EMBEDDED, NULL, NULL, &client));
+    vr_config config = patient_config();
+    must(vr_client_attach(VR_MODE_EMBEDDED, NULL, &config, &client));
     must(vr_client_ring(client, &ring));
 
     vr_op *op = vr_ring_entry(ring);

@@ -5,7 +5,7 @@
 #include <time.h>
 
 /* Calls between looks at the clock. The first batch is the warm-up. */
-enum { BATCH = 1000 };
+enum { BATCH = 100 };
 
 static double now(void)
 {
@@ -25,7 +25,8 @@ static void call_batch(vr_ring *ring, vr_connection connection)
         op->header_len = sizeof header;
         must(vr_ring_submit(ring));
         must(vr_ring_wait(ring, &reply));
-        if (reply->result < 0 || reply->header_len != sizeof header)
+        must_have_succeeded(reply);
+        if (reply->header_len != sizeof header)
             fail("a call was not echoed");
         must(vr_ring_advance(ring));
     }

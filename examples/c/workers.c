@@ -36,16 +36,13 @@ static void *work(void *number)
 
 int main(int argc, char **argv)
 {
-    vr_config config;
     vr_client *client;
     pthread_t workers[WORKERS];
     int numbers[WORKERS];
     vr_op op;
     if (argc != 2)
         fail("usage: workers ADDRESS");
-    must(vr_config_default(&config, sizeof config));
-    /* Ask peers for patience: a tool such as valgrind gives the reactor one turn in 65. */
-    config.keepalive_ns = UINT64_C(120000000000);
+    vr_config config = patient_config();
     must(vr_client_attach(VR_MODE_THREAD, NULL, &config, &client));
     must(vr_shared_ring_new(client, &ring));
 

@@ -7,7 +7,7 @@ use verbring::{Client, Config, Mode, Op, Result, tokio::SharedRing};
 
 const HEADER: [u8; 64] = [7; 64];
 /// Calls between looks at the clock.
-const BATCH: u32 = 1000;
+const BATCH: u32 = 100;
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     let arguments: Vec<String> = std::env::args().skip(1).collect();
@@ -34,7 +34,8 @@ fn through_ring(client: &Client, address: &str, duration: Duration) -> Result<f6
         for _ in 0..BATCH {
             ring.submit(Op::call(connected.connection).header(&HEADER))?;
             let reply = ring.wait()?;
-            assert!(reply.result.is_ok() && reply.header.len() == HEADER.len());
+            reply.result?;
+            assert_eq!(reply.header.len(), HEADER.len());
         }
     }
     Ok(stopwatch.mean())
