@@ -26,7 +26,9 @@ static void handle(vr_ring *ring, vr_completion *completion)
     must(vr_ring_submit(ring));
 }
 
-static struct event *readable;
+/* Comes back to the ring after the loop has looked at its other events. */
+static struct event *again;
+static const struct timeval at_once;
 
 static void on_readable(evutil_socket_t fd, short what, void *ring)
 {
@@ -38,9 +40,7 @@ static void on_readable(evutil_socket_t fd, short what, void *ring)
         must(vr_ring_advance(ring));
     }
     if (!must(vr_ring_arm(ring)))
-        event_add(readable, &(struct timeval){0});
-    else
-        event_remove_timer(readable);
+        event_add(again, &at_once);
 }
 
 static void on_signal(evutil_socket_t signal, short what, void *base)
@@ -67,11 +67,15 @@ int main(int argc, char **argv)
 
     struct event_base *base = event_base_new();
     struct event *term = evsignal_new(base, SIGTERM, on_signal, base);
-    readable = event_new(base, must(vr_ring_fd(ring)), EV_READ | EV_PERSIST, on_readable, ring);
+    int fd = must(vr_ring_fd(ring));
+    struct event *readable = event_new(base, fd, EV_READ | EV_PERSIST, on_readable, ring);
+    again = evtimer_new(base, on_readable, ring);
     event_add(term, NULL);
-    event_add(readable, &(struct timeval){0});
+    event_add(readable, NULL);
+    event_add(again, &at_once);
     event_base_dispatch(base);
 
+    event_free(again);
     event_free(readable);
     event_free(term);
     event_base_free(base);
