@@ -55,3 +55,7 @@ bench-bindings *ARGUMENTS:
 # Count the instructions, work requests and doorbells of a verbs call; --bless keeps them as the baseline
 instructions *OPTION:
     @scripts/instructions "$@"
+
+# Fuzz frames, handshakes, the tcp stream and ring entries, all at once; or only the named targets
+fuzz DURATION="60s" *TARGETS:
+    @scripts/fuzz "$@"

@@ -37,6 +37,8 @@ mod control;
 mod daemon;
 mod error;
 mod front;
+#[cfg(any(test, fuzzing))]
+pub mod fuzzing;
 mod info;
 mod layout;
 mod link;

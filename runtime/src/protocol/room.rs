@@ -163,6 +163,15 @@ impl Room {
         }
     }
 
+    /// Whether every buffer and promise is back.
+    #[cfg(any(test, fuzzing))]
+    pub(crate) fn is_all_home(&self, geometry: &Geometry) -> bool {
+        let promises = [self.request_promises, self.reply_promises];
+        promises == [geometry.request_buffers, geometry.reply_buffers]
+            && self.small_free.len() == geometry.small_buffers()
+            && self.bytes_in_use + self.arena.pages_in_use() == 0
+    }
+
     pub(crate) fn forget_contention(&mut self) {
         self.contended = false;
     }

@@ -2,6 +2,8 @@
 
 mod admission;
 mod attachment;
+#[cfg(any(test, fuzzing))]
+mod bare;
 mod context;
 mod embedded;
 mod event_loop;
@@ -11,5 +13,7 @@ mod stop;
 mod usage;
 
 pub(crate) use admission::{Admission, Port};
+#[cfg(any(test, fuzzing))]
+pub(crate) use bare::Bare;
 pub use context::{Context, ContextHandle};
 pub use runtime::Runtime;

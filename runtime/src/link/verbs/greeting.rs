@@ -11,7 +11,7 @@ const VERSION: u8 = 1;
 
 /// What one side tells the other about itself.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(super) struct Greeting {
+pub(crate) struct Greeting {
     /// What the other side may send before it hears more.
     pub credits: u16,
     /// Whether credits that the other side gives back are of use to someone else.
@@ -56,7 +56,7 @@ impl Encoded {
 }
 
 impl Greeting {
-    pub(super) fn encode(self) -> Vec<u8> {
+    pub(crate) fn encode(self) -> Vec<u8> {
         let encoded = Encoded {
             reads_answered: self.reads_answered,
             credits: self.credits.into(),
@@ -69,7 +69,7 @@ impl Greeting {
         encoded.as_bytes().to_vec()
     }
 
-    pub(super) fn decode(data: &[u8]) -> Result<Self> {
+    pub(crate) fn decode(data: &[u8]) -> Result<Self> {
         let encoded = Encoded::padded(data);
         if encoded.magic == MAGIC && encoded.version != VERSION {
             return Err(ErrorKind::VersionMismatch.into());
@@ -95,7 +95,7 @@ pub(super) fn encode_refusal(why: Refusal) -> Vec<u8> {
 }
 
 /// What a dialler makes of a rejection.
-pub(super) fn decode_refusal(data: &[u8]) -> Error {
+pub(crate) fn decode_refusal(data: &[u8]) -> Error {
     let encoded = Encoded::padded(data);
     if encoded.magic == MAGIC { Refusal::error(encoded.refusal) } else { ErrorKind::Refused.into() }
 }

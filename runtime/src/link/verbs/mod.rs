@@ -15,7 +15,7 @@ mod connector;
 mod control;
 mod credits;
 pub(crate) mod device;
-mod greeting;
+pub(crate) mod greeting;
 mod mailbox;
 mod memory;
 mod nic;

@@ -1,0 +1,134 @@
+//! A tcp link's two halves, with the input choosing where the stream is cut and altered.
+//!
+//! Until a byte is altered, what comes out is what went in, and only the body that was last
+//! handed over can turn to zeros. After that the reader may only fail.
+
+use super::dice::{Dice, NOISE, as_span, contents};
+use crate::error::Result;
+use crate::link::tcp::TcpLink;
+use crate::memory::Span;
+use crate::wire::{HEAD, Head, MAX_FRAME, MAX_SMALL, PIECE, Sink, Wire};
+use std::collections::VecDeque;
+use std::io::{Read, Write};
+use std::os::unix::net::UnixStream;
+
+struct Sent {
+    /// Where in the noise the rest of it starts.
+    start: usize,
+    len: usize,
+    is_abandoned: bool,
+}
+
+#[derive(Default)]
+struct Checker {
+    expected: VecDeque<Sent>,
+    is_altered: bool,
+    landing: Vec<u64>,
+    /// The longest target to give; 0 discards.
+    most: usize,
+}
+
+impl Checker {
+    fn check(&mut self, bytes: Option<&[u8]>, len: usize) {
+        if self.is_altered {
+            return;
+        }
+        let sent = self.expected.front_mut().expect("more came out than went in");
+        let expected = &NOISE[sent.start..][..len];
+        let is_right = |bytes: &[u8]| {
+            let same = || bytes.iter().zip(expected).take_while(|(a, b)| a == b).count();
+            bytes == expected
+                || (sent.is_abandoned && bytes[same()..].iter().all(|&byte| byte == 0))
+        };
+        assert!(bytes.is_none_or(is_right), "wrong bytes");
+        (sent.start, sent.len) = (sent.start + len, sent.len - len);
+        if sent.len == 0 {
+            self.expected.pop_front();
+        }
+    }
+}
+
+impl Sink for Checker {
+    fn frame(&mut self, frame: Span) -> Result<()> {
+        assert!((HEAD..=MAX_FRAME).contains(&frame.len()) && frame.as_ptr().addr() % 8 == 0);
+        self.check(Some(&contents(frame.skip(HEAD))), frame.len() - HEAD);
+        Ok(())
+    }
+
+    fn body_target(&mut self, _: Head, left: usize) -> Result<Option<Span>> {
+        assert!((1..=PIECE).contains(&left));
+        let len = left.min(self.most);
+        self.landing.resize(self.landing.len().max(len.div_ceil(8)), 0);
+        // SAFETY: the vector is left alone until the bytes have landed.
+        Ok((len != 0)
+            .then(|| unsafe { Span::new(self.landing.as_mut_ptr().cast(), len, Span::PRIVATE) }))
+    }
+
+    fn body_landed(&mut self, _: Head, len: usize) -> Result<()> {
+        let bytes =
+            (self.most != 0).then(|| as_span(&mut self.landing, |all| contents(all.cut(0, len))));
+        self.check(bytes.as_deref(), len);
+        Ok(())
+    }
+}
+
+/// A link, and the far end of its socket.
+fn link() -> (TcpLink, UnixStream) {
+    let (near, far) = UnixStream::pair().expect("sockets can be had");
+    for socket in [&near, &far] {
+        socket.set_nonblocking(true).unwrap();
+    }
+    rustix::net::sockopt::set_socket_send_buffer_size(&near, 20_000).unwrap();
+    (TcpLink::new(near.into()), far)
+}
+
+pub(super) fn run(input: &[u8]) {
+    let dice = &mut Dice(input);
+    let ((mut sender, mut from), (mut receiver, mut into)) = (link(), link());
+    let (mut checker, may_alter) = (Checker { most: PIECE, ..Checker::default() }, dice.one_in(2));
+    // SAFETY: the noise lives for ever, and a link only reads a body.
+    let noise = unsafe { Span::new(NOISE.as_ptr().cast_mut(), NOISE.len(), Span::PRIVATE) };
+    // How many frames have followed the last body.
+    let mut since_body = None;
+    let mut chunk = vec![0; 40_000];
+    while !dice.is_spent() || (!checker.is_altered && !checker.expected.is_empty()) {
+        let (is_draining, start) = (dice.is_spent(), usize::from(dice.byte()));
+        let sent = |len: usize| Sent { start, len, is_abandoned: false };
+        match start % 8 {
+            7 => {
+                let len = dice.pick(&[MAX_FRAME - HEAD, 4001, 9, 1, 0]);
+                let Some(frame) = sender.reserve(HEAD + len) else { continue };
+                frame.skip(HEAD).copy_from(noise.cut(start, len));
+                sender.commit(HEAD + len);
+                checker.expected.push_back(sent(len));
+                since_body = since_body.map(|count| count + 1);
+            }
+            6 => {
+                let len = dice.pick(&[PIECE, 50_003, 2 * MAX_SMALL + 1, 2 * MAX_SMALL, 7]);
+                let len = sender.send_body([0, 0], noise.cut(start, len));
+                checker.expected.extend((len != 0).then(|| sent(len)));
+                since_body = if len == 0 { since_body } else { Some(0) };
+            }
+            5 => {
+                sender.abandon_body();
+                let last = since_body.and_then(|count| checker.expected.iter_mut().nth_back(count));
+                last.into_iter().for_each(|body| body.is_abandoned = true);
+            }
+            4 => checker.most = dice.pick(&[0, 1001, 20_000, PIECE]),
+            _ => {
+                sender.flush();
+                let most = dice.pick(&[1, 7, HEAD, 17, 4099, 9000, chunk.len()]);
+                let len = from.read(&mut chunk[..most]).unwrap_or(0);
+                assert!(len != 0 || !is_draining, "bytes went missing");
+                if may_alter && len != 0 && dice.one_in(16) {
+                    (chunk[dice.below(len)], checker.is_altered) = (dice.byte(), true);
+                }
+                into.write_all(&chunk[..len]).expect("the receiver has drained the socket");
+                let mut polls = std::iter::repeat_with(|| receiver.receive(&mut checker));
+                if polls.find(|poll| *poll != Ok(true)) != Some(Ok(false)) {
+                    return assert!(checker.is_altered, "a sound stream was refused");
+                }
+            }
+        }
+    }
+}
