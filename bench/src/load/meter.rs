@@ -5,7 +5,7 @@
 
 use super::record::{Interval, Latencies, Measured, Watch};
 use super::workload::{Ticket, Verdict, Workload};
-use super::{Clock, Waiter, is_back_pressure};
+use super::{Clock, is_back_pressure};
 use crate::case::{Case, Length, Operation};
 use std::mem;
 use std::time::{Duration, SystemTime};
@@ -126,7 +126,6 @@ impl<'a, W: Workload> Meter<'a, W> {
     #[inline(never)]
     fn run(&mut self, length: Length, counts: bool) -> Phase {
         let (depth, is_open) = (self.case.depth, self.case.rate.is_some());
-        let waiter = if is_open { Waiter::punctual() } else { Waiter::new(self.ring) };
         let mut phase = self.begin(length);
         let mut now = phase.began;
         loop {
@@ -144,7 +143,7 @@ impl<'a, W: Workload> Meter<'a, W> {
             if self.free.len() == depth && phase.issued >= phase.limit {
                 break;
             }
-            let (mut next, mut reaped) = (waiter.next(self.ring, timeout), 0);
+            let (mut next, mut reaped) = (self.ring.wait_for(timeout), 0);
             while let Some(completion) = next {
                 self.settle(&mut phase, completion);
                 reaped += 1;

@@ -5,7 +5,6 @@ mod regions;
 
 use crate::case::Operation;
 use crate::hello::{GREETING, Hello, payload};
-use crate::load::Waiter;
 use crate::pattern;
 use peer::Peers;
 use std::collections::VecDeque;
@@ -61,11 +60,10 @@ impl Server {
 
     /// Serves until `stop` is raised, then closes in good order.
     pub(crate) fn run(mut self, stop: &AtomicBool) -> Result<()> {
-        let waiter = Waiter::new(&self.ring);
         // Relaxed: the flag guards no data.
         while !stop.load(Relaxed) {
             let nap = if self.backlog.is_empty() { NAP } else { RETRY };
-            if let Some(completion) = waiter.next(&mut self.ring, nap) {
+            if let Some(completion) = self.ring.wait_for(nap) {
                 self.handle(completion)?;
             }
             self.retry();

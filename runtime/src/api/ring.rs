@@ -6,7 +6,7 @@ use super::lane::Lane;
 use super::op::{Op, Refused};
 use super::pool::Pool;
 use crate::error::{Error, ErrorKind, Result};
-use crate::sys::{Idler, LOOKS_PER_TURN, NEVER, Poller, monotonic, nanos, wait_readable};
+use crate::sys::{Idler, LOOKS_PER_TURN, Poller, monotonic, nanos, wait_readable};
 use std::mem::ManuallyDrop;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
@@ -46,6 +46,27 @@ struct Embedded {
     driver: Arc<dyn Driver>,
     /// The ring's bell and the reactor's fd, as one fd.
     poller: Poller,
+}
+
+/// How long a wait may last. A timeout starts after the first microsecond or so of spinning, so
+/// that a quick answer costs no reading of the clock.
+enum Patience {
+    Endless,
+    For(Duration),
+    Until(u64),
+}
+
+impl Patience {
+    fn left(&mut self) -> Option<Duration> {
+        match *self {
+            Self::Endless => None,
+            Self::For(timeout) => {
+                *self = Self::Until(monotonic().saturating_add(nanos(timeout)));
+                Some(timeout)
+            }
+            Self::Until(end) => Some(Duration::from_nanos(end.saturating_sub(monotonic()))),
+        }
+    }
 }
 
 impl Ring {
@@ -128,19 +149,14 @@ impl Ring {
     /// The next completion, if there is one now. It never waits.
     #[inline(always)]
     pub fn complete(&mut self) -> Option<Completion> {
-        if self.has_next() { Some(self.take_next()) } else { None }
-    }
-
-    #[inline(always)]
-    fn has_next(&mut self) -> bool {
         if !self.lane.home.lineage.is_parent() {
-            return false;
+            return None;
         }
         if !self.lane.is_ready() {
             self.client.0.0.reap_dropped_rings();
             self.drive(1);
         }
-        self.find_next()
+        if self.find_next() { Some(self.take_next()) } else { None }
     }
 
     /// Whether [`Self::take_next`] may be called. The two are apart so that a completion is
@@ -188,7 +204,7 @@ impl Ring {
     /// operation is under way.
     #[inline(always)]
     pub fn wait(&mut self) -> Result<Completion> {
-        while self.lane.awaited > 0 && self.wait_until_ready(NEVER) {
+        while self.lane.awaited > 0 && self.wait_until_ready(&mut Patience::Endless) {
             if self.find_next() {
                 return Ok(self.take_next());
             }
@@ -198,38 +214,31 @@ impl Ring {
 
     #[cold]
     fn why_nothing_comes(&self) -> Error {
-        let detail = "no operation is under way; submit one first";
-        self.client
-            .0
-            .0
-            .check_attached()
-            .err()
-            .unwrap_or_else(|| Error::new(ErrorKind::InvalidInput, detail))
+        if !self.client.is_attached() {
+            return ErrorKind::Detached.into();
+        }
+        Error::new(ErrorKind::InvalidInput, "no operation is under way; submit one first")
     }
 
     /// Waits for the next completion for at most `timeout`.
     #[inline(always)]
     pub fn wait_for(&mut self, timeout: Duration) -> Option<Completion> {
-        if self.has_next() || self.find_within(timeout) { Some(self.take_next()) } else { None }
-    }
-
-    fn find_within(&mut self, timeout: Duration) -> bool {
-        let deadline = monotonic().saturating_add(nanos(timeout));
-        while self.wait_until_ready(deadline) {
+        let mut patience = Patience::For(timeout);
+        while self.wait_until_ready(&mut patience) {
             if self.find_next() {
-                return true;
+                return Some(self.take_next());
             }
         }
-        false
+        None
     }
 
-    /// Returns `false` at the deadline, or when nothing can come any more.
+    /// Returns `false` when patience runs out, or nothing can come any more.
     #[inline(always)]
-    fn wait_until_ready(&mut self, deadline: u64) -> bool {
-        self.lane.home.lineage.is_parent() && (self.lane.is_ready() || self.idle(deadline))
+    fn wait_until_ready(&mut self, patience: &mut Patience) -> bool {
+        self.lane.home.lineage.is_parent() && (self.lane.is_ready() || self.idle(patience))
     }
 
-    fn idle(&mut self, deadline: u64) -> bool {
+    fn idle(&mut self, patience: &mut Patience) -> bool {
         self.idler.reset();
         loop {
             let turns = self.idler.turns_at_a_time();
@@ -248,8 +257,7 @@ impl Ring {
                 self.idler.reset();
             }
             let sleeps = !found_work && self.idler.should_sleep();
-            let left = (deadline != NEVER)
-                .then(|| Duration::from_nanos(deadline.saturating_sub(monotonic())));
+            let left = patience.left();
             if left == Some(Duration::ZERO) {
                 return false;
             }
