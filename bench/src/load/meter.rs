@@ -143,12 +143,12 @@ impl<'a, W: Workload> Meter<'a, W> {
             if self.free.len() == depth && phase.issued >= phase.limit {
                 break;
             }
-            let (mut next, mut reaped) = (self.ring.wait_for(timeout), 0);
-            while let Some(completion) = next {
+            if let Some(completion) = &mut self.ring.wait_for(timeout) {
                 self.settle(&mut phase, completion);
-                reaped += 1;
-                let wants_more = reaped < BATCH && self.free.len() < depth;
-                next = if wants_more { self.ring.complete() } else { None };
+                for _ in 1..BATCH.min(depth - self.free.len() + 1) {
+                    let Some(completion) = &mut self.ring.complete() else { break };
+                    self.settle(&mut phase, completion);
+                }
             }
             now = self.clock.now();
         }
@@ -193,7 +193,7 @@ impl<'a, W: Workload> Meter<'a, W> {
     }
 
     #[inline(always)]
-    fn settle(&mut self, phase: &mut Phase, completion: Completion) {
+    fn settle(&mut self, phase: &mut Phase, completion: &mut Completion) {
         let slot = self.slots[completion.user_data as usize];
         if let Some(stages) = &mut self.measured.stages
             && completion.result.is_ok()

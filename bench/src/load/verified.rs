@@ -105,18 +105,19 @@ impl Workload for Verified<'_> {
         self.targets.push(ring, ticket, op)
     }
 
-    fn finish(&mut self, ring: &mut Ring, ticket: Ticket, mut end: Completion) -> Result<Verdict> {
+    fn finish(&mut self, ring: &mut Ring, ticket: Ticket, end: &mut Completion) -> Result<Verdict> {
         let event = std::mem::replace(&mut end.result, Ok(Event::Done))?;
         let read = std::mem::take(&mut end.destination).into_buf();
         let is_right = match (self.case.op, event, read) {
-            (Operation::Call, Event::Reply(_), _) => self.is_right_reply(ticket, payload(&end)),
+            (Operation::Call, Event::Reply(_), _) => self.is_right_reply(ticket, payload(end)),
             // The server checks these, and is asked at the end.
             (Operation::Send, Event::Done, _) => true,
             (Operation::Read, Event::Done, Some(read)) => self.is_right_read(ticket, &read),
             (Operation::Write, Event::Done, Some(read)) => {
                 pattern::matches(&read, self.case.size, self.seed(ticket))
             }
-            (Operation::Write, Event::Done, None) => match end.sent.into_buf() {
+            (Operation::Write, Event::Done, None) => match std::mem::take(&mut end.sent).into_buf()
+            {
                 Some(written) => return self.read_back(ring, ticket, written),
                 None => false,
             },

@@ -33,11 +33,19 @@ pub(super) enum Verdict {
     Pending,
 }
 
+impl Verdict {
+    /// For an operation whose bytes nobody checks.
+    #[inline(always)]
+    fn of(end: &Completion) -> Result<Self> {
+        end.result.as_ref().map(|_| Self::Right).map_err(Clone::clone)
+    }
+}
+
 pub(super) trait Workload {
     /// Pushes an operation whose `user_data` is its slot.
     fn start(&mut self, ring: &mut Ring, ticket: Ticket) -> Result<()>;
 
-    fn finish(&mut self, ring: &mut Ring, ticket: Ticket, end: Completion) -> Result<Verdict>;
+    fn finish(&mut self, ring: &mut Ring, ticket: Ticket, end: &mut Completion) -> Result<Verdict>;
 }
 
 /// What every operation of a case gets.
@@ -66,14 +74,9 @@ impl Targets<'_> {
     }
 
     #[inline(always)]
-    pub(super) fn push(&self, ring: &mut Ring, ticket: Ticket, mut op: Op<'_>) -> Result<()> {
-        if let Some(timeout) = self.timeout {
-            op = op.timeout(timeout);
-        }
-        if self.timed {
-            op = op.timed();
-        }
-        Ok(ring.push(op.user_data(ticket.slot.into()))?)
+    pub(super) fn push(&self, ring: &mut Ring, ticket: Ticket, op: Op<'_>) -> Result<()> {
+        let op = op.timeout(self.timeout).user_data(ticket.slot.into());
+        Ok(ring.push(if self.timed { op.timed() } else { op })?)
     }
 }
 
@@ -86,8 +89,8 @@ impl Workload for Nops<'_> {
     }
 
     #[inline(always)]
-    fn finish(&mut self, _: &mut Ring, _: Ticket, end: Completion) -> Result<Verdict> {
-        end.result.map(|_| Verdict::Right)
+    fn finish(&mut self, _: &mut Ring, _: Ticket, end: &mut Completion) -> Result<Verdict> {
+        Verdict::of(end)
     }
 }
 
@@ -101,13 +104,13 @@ pub(super) struct Headers<'a> {
 impl Workload for Headers<'_> {
     #[inline(always)]
     fn start(&mut self, ring: &mut Ring, ticket: Ticket) -> Result<()> {
-        let op = self.targets.message(self.op, ticket).header(&[0; MAX_HEADER][..self.size]);
-        self.targets.push(ring, ticket, op)
+        let header = &[0; MAX_HEADER][..self.size];
+        self.targets.push(ring, ticket, self.targets.message(self.op, ticket).header(header))
     }
 
     #[inline(always)]
-    fn finish(&mut self, _: &mut Ring, _: Ticket, end: Completion) -> Result<Verdict> {
-        end.result.map(|_| Verdict::Right)
+    fn finish(&mut self, _: &mut Ring, _: Ticket, end: &mut Completion) -> Result<Verdict> {
+        Verdict::of(end)
     }
 }
 
@@ -162,11 +165,13 @@ impl Workload for Bodies<'_> {
     }
 
     #[inline(always)]
-    fn finish(&mut self, _: &mut Ring, _: Ticket, end: Completion) -> Result<Verdict> {
-        let handed_back = if self.op == Operation::Read { end.destination } else { end.sent };
+    fn finish(&mut self, _: &mut Ring, _: Ticket, end: &mut Completion) -> Result<Verdict> {
+        let handed_back =
+            if self.op == Operation::Read { &mut end.destination } else { &mut end.sent };
+        let handed_back = std::mem::take(handed_back);
         if !matches!(handed_back, Buffers::None) {
             self.spare.push(handed_back);
         }
-        end.result.map(|_| Verdict::Right)
+        Verdict::of(end)
     }
 }

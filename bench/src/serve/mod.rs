@@ -63,7 +63,7 @@ impl Server {
         // Relaxed: the flag guards no data.
         while !stop.load(Relaxed) {
             let nap = if self.backlog.is_empty() { NAP } else { RETRY };
-            if let Some(completion) = self.ring.wait_for(nap) {
+            if let Some(completion) = &self.ring.wait_for(nap) {
                 self.handle(completion)?;
             }
             self.retry();
@@ -76,7 +76,7 @@ impl Server {
     /// Serves what is there now, for a loop that has other work too.
     #[inline]
     pub fn poll(&mut self) -> Result<()> {
-        while let Some(completion) = self.ring.complete() {
+        while let Some(completion) = &self.ring.complete() {
             self.handle(completion)?;
         }
         self.retry();
@@ -84,13 +84,13 @@ impl Server {
     }
 
     #[inline(always)]
-    fn handle(&mut self, completion: Completion) -> Result<()> {
+    fn handle(&mut self, completion: &Completion) -> Result<()> {
         match completion.result {
             Ok(Event::Done) if completion.user_data != VITAL => {}
-            Ok(Event::Request(request)) => self.reply(request, payload(&completion)),
+            Ok(Event::Request(request)) => self.reply(request, payload(completion)),
             Ok(Event::Message) => {
                 if let Some(peer) = self.peers.get(completion.connection) {
-                    peer.count_message(payload(&completion));
+                    peer.count_message(payload(completion));
                 }
             }
             _ => return self.handle_rare(completion),
@@ -99,11 +99,11 @@ impl Server {
     }
 
     #[cold]
-    fn handle_rare(&mut self, completion: Completion) -> Result<()> {
+    fn handle_rare(&mut self, completion: &Completion) -> Result<()> {
         let connection = completion.connection;
-        match completion.result {
+        match &completion.result {
             ended if completion.user_data == VITAL && !completion.more => {
-                return ended.and(Err(ErrorKind::Closed.into()));
+                return Err(ended.as_ref().err().cloned().unwrap_or(ErrorKind::Closed.into()));
             }
             Ok(Event::Incoming) => {
                 let task = self.admit(connection, &completion.header);

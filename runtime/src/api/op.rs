@@ -242,8 +242,8 @@ impl<'a> Op<'a> {
     /// Fails the operation with `TimedOut` this long after the reactor takes it, whatever the
     /// peer does.
     #[inline(always)]
-    pub fn timeout(mut self, timeout: Duration) -> Self {
-        self.entry.timeout = nanos(timeout).max(1);
+    pub fn timeout(mut self, timeout: impl Into<Option<Duration>>) -> Self {
+        self.entry.timeout = timeout.into().map_or(0, |timeout| nanos(timeout).max(1));
         self
     }
 

@@ -6,11 +6,14 @@
 //! those bounds overwrites nothing but its own entries.
 
 use super::entry::{Fields, Header};
-use crate::memory::{Span, Word, Words};
+use crate::memory::{Span, Word, Words, prefetch_for_write};
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 pub(super) const ENTRY_WORDS: usize = 16;
+
+/// In entries: about as many as are written while a line crosses between distant cores.
+const PREFETCH_AHEAD: usize = 8;
 
 struct Cursor<W> {
     words: Words<W>,
@@ -85,8 +88,14 @@ impl Producer {
     /// As [`Self::push`], with the header copied as a block from wherever it lies.
     #[inline(always)]
     pub(crate) fn push_from(&mut self, fields: &[u64], header: Span) {
-        self.0.header().copy_header(header);
+        let room = self.0.header();
+        room.copy_header(header);
         self.publish(fields, header.len() as u8);
+        let ahead = room.as_ptr().wrapping_add(PREFETCH_AHEAD * ENTRY_WORDS * 8);
+        prefetch_for_write(ahead.wrapping_sub(size_of::<Fields>()));
+        if header.len() != 0 {
+            prefetch_for_write(ahead);
+        }
     }
 }
 

@@ -3,11 +3,13 @@
 
 mod mapping;
 mod pages;
+mod prefetch;
 mod span;
 mod words;
 
 pub(crate) use mapping::{Mapping, Placement};
 pub(crate) use pages::{Arena, STRIDE};
+pub(crate) use prefetch::prefetch_for_write;
 pub(crate) use span::Span;
 pub(crate) use words::{Word, Words};
 

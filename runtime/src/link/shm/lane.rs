@@ -6,12 +6,13 @@
 
 use crate::error::{Error, ErrorKind, Result};
 use crate::layout::SleepFlag;
-use crate::memory::{Span, Words};
+use crate::memory::{Span, Words, prefetch_for_write};
 use crate::wire::{HEAD, MAX_FRAME};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicU32, fence};
 
 const LINE: usize = 64;
+const PREFETCH_AHEAD: usize = 12 * LINE;
 const CAPACITY: usize = 64 << 10;
 /// The reader says how far it has come this often, so that the line seldom changes hands.
 const REPORT_EVERY: u64 = CAPACITY as u64 / 4;
@@ -131,6 +132,10 @@ impl Writer {
         }
         // Release: whoever sees the stamp sees the frame.
         self.lane.first_word(frame).store(word, Release);
+        // As many lines as this frame took, well past those that the reader is spinning on.
+        let ahead = self.lane.frame().as_ptr().wrapping_add(PREFETCH_AHEAD);
+        (0..len.div_ceil(LINE))
+            .for_each(|line| prefetch_for_write(ahead.wrapping_add(line * LINE)));
     }
 
     #[inline(always)]

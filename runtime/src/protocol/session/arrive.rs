@@ -68,6 +68,8 @@ impl Session {
             (K::Call | K::Send | K::SendWithReceipt, _) => {
                 self.spend_credit(ledger, frame, frame.body.len())?;
                 self.park(ledger, frame);
+                // At once, so that the messages behind it can go the short way.
+                return self.deliver(ledger);
             }
             (K::Write | K::CompareSwap | K::FetchAdd, _) => {
                 self.spend_credit(ledger, frame, frame.body.len())?;

@@ -1,15 +1,16 @@
-//! The short way for the commonest case: a small message on a connection with nothing else to do.
+//! The short way for the commonest case: a small message that has nothing to wait behind.
 //!
 //! Each function either does all that the general path would, or declines having changed nothing.
 //! Headers go straight between queue entries and frames, and an operation that is over once it is
 //! sent takes no record.
 
-use super::Session;
+use super::{Session, State};
 use crate::layout::report_flags::BODY;
 use crate::layout::{Consumer, Extent, Kind, Opcode, Report, Submission};
 use crate::memory::Span;
 use crate::protocol::frame::{self, FrameKind};
 use crate::protocol::ledger::Ledger;
+use crate::protocol::ops::Queue;
 use crate::wire::{HEAD, Head, MAX_HEADER, MAX_SMALL, Wire};
 
 const CALL: u8 = Opcode::Call as u8;
@@ -42,7 +43,10 @@ impl Session {
         mut now: impl FnMut() -> u64,
     ) {
         let Draining { ring, ref mut queue, ref mut budget } = *from;
-        while self.is_calm
+        let waiting =
+            [Queue::Replies, Queue::Requests].map(|queue| self.queues[queue as usize].len);
+        let is_clear = self.state == State::Open && self.may_deliver && waiting == [0, 0];
+        while is_clear
             && *budget != 0
             && let Some(first) = queue.first()
         {
@@ -135,7 +139,9 @@ impl Session {
         let [first, id] = frame.load::<Head>(0);
         let (kind, header_len) = ((first >> 32) as u8, usize::from((first >> 40) as u8));
         let body_at = HEAD + whole_words(header_len);
-        if !self.is_calm || header_len > MAX_HEADER || frame.len().wrapping_sub(body_at) > MAX_SMALL
+        if self.state != State::Open
+            || header_len > MAX_HEADER
+            || frame.len().wrapping_sub(body_at) > MAX_SMALL
         {
             return false;
         }
@@ -156,7 +162,9 @@ impl Session {
                 self.calls -= 1;
             }
             CALL | SEND => {
-                let Some(receiver) = self.ready_receiver(ledger) else { return false };
+                let (0, Some(receiver)) = (self.parked.len, self.ready_receiver(ledger)) else {
+                    return false;
+                };
                 let granted = &mut ledger.room.account(self.seat).granted;
                 let Some(left) = granted.checked_sub(1) else { return false };
                 *granted = left;

@@ -41,7 +41,7 @@ const MAX_ADVICE: usize = 16;
 const MAX_PULLS: usize = 16;
 /// The bytes of those pieces: enough to keep a link busy, and the most that a small message
 /// finds in front of it.
-const PULL_WINDOW: usize = 3 * PIECE;
+const PULL_WINDOW: usize = 4 * PIECE;
 /// Below this window, credits go back only with other frames or on request, so that a call at
 /// depth 1 costs no frame of its own.
 const EAGER_CREDIT_WINDOW: u32 = 8;

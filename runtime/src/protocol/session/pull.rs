@@ -74,13 +74,13 @@ impl Session {
         // A copy on shm is done on the spot, so this is what bounds the turn.
         let mut budget = PIECE;
         while self.pulling_bytes < PULL_WINDOW && self.asked.len() < MAX_PULLS {
-            self.place(ledger, true);
-            self.place(ledger, false);
-            let Some(index) = self.next_to_ask(ledger) else { break };
             if budget == 0 {
                 ledger.due.push(self.seat);
                 break;
             }
+            self.place(ledger, true);
+            self.place(ledger, false);
+            let Some(index) = self.next_to_ask(ledger) else { break };
             let calls = self.calls;
             let asked = self.ask(ledger, wire, index)?;
             if self.calls < calls {

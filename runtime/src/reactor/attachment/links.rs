@@ -40,19 +40,28 @@ pub(super) fn close_socket(link: &mut NewLink) {
 }
 
 impl Attachment {
-    /// Serves each connection that is due now, once.
+    /// Serves each connection that is due now, once, but for the first `passed_over`.
     #[inline(always)]
-    pub(super) fn serve_due(&mut self, now: u64) -> bool {
+    pub(super) fn serve_due(&mut self, passed_over: usize, now: u64) -> bool {
         let count = self.ledger.due.len();
-        for _ in 0..count {
-            let Some(seat) = self.ledger.due.pop() else { break };
-            self.serve(seat, now);
+        if count > passed_over {
+            self.serve_due_in_turn(passed_over, count, now);
         }
         count != 0
     }
 
-    /// Lets a connection's session do what it can, and sends what that made.
     #[inline(never)]
+    fn serve_due_in_turn(&mut self, passed_over: usize, count: usize, now: u64) {
+        for nth in 0..count {
+            match self.ledger.due.pop() {
+                Some(seat) if nth < passed_over => self.ledger.due.push(seat),
+                Some(seat) => self.serve(seat, now),
+                None => break,
+            }
+        }
+    }
+
+    /// Lets a connection's session do what it can, and sends what that made.
     pub(super) fn serve(&mut self, seat: Seat, now: u64) {
         let (Some(connection), ledger) = (&mut self.seats[usize::from(seat)], &mut self.ledger)
         else {

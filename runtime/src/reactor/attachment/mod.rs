@@ -132,11 +132,13 @@ impl Attachment {
         }
         is_busy |= self.drain_rings(now);
         // What was just submitted goes out before anything is polled.
-        is_busy |= self.serve_due(now);
+        is_busy |= self.serve_due(0, now);
+        // Those that are due again have had their share of this turn.
+        let served = self.ledger.due.len();
         is_busy |= self.poll_links(now);
         is_busy |= !self.nics.is_empty() && self.poll_nics();
         if is_busy || self.ledger.ops.posted != 0 {
-            self.finish_turn(now, caller);
+            self.finish_turn(served, now, caller);
             return true;
         }
         false
@@ -166,7 +168,7 @@ impl Attachment {
             Some(seat) if has_frame() => _ = self.poll_link(seat as Seat, now),
             _ => self.drain_ring(ring as usize, now),
         }
-        self.finish_turn(now, caller);
+        self.finish_turn(0, now, caller);
         Some(true)
     }
 
@@ -179,8 +181,8 @@ impl Attachment {
     }
 
     #[inline(always)]
-    fn finish_turn(&mut self, now: u64, caller: Option<usize>) {
-        self.serve_due(now);
+    fn finish_turn(&mut self, served: usize, now: u64, caller: Option<usize>) {
+        self.serve_due(served, now);
         while let Some(seat) = self.ledger.next_with_room() {
             self.serve(seat, now);
         }
