@@ -69,6 +69,9 @@ fn cpuset(root: &Path, cpus: &[usize]) -> Finding {
     if let [only] = cpus {
         let text = format!("only CPU {only}, which an application and its reactor would share");
         let online = read(root.join("sys/devices/system/cpu/online"));
+        if online == only.to_string() {
+            return Finding::ok("cpuset", format!("{text}; the host has no other"));
+        }
         return Finding::warn("cpuset", text, format!("taskset --cpu-list --pid {online} $$"));
     }
     let runs = cpus.chunk_by(|one, next| one + 1 == *next).map(|run| match run {

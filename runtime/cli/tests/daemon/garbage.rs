@@ -10,9 +10,11 @@ use std::os::fd::AsRawFd;
 use std::os::unix::fs::FileExt;
 use verbring::Op;
 
-/// `DAEMON_SEEDS` makes the runs longer.
-fn seeds(usual: u64) -> std::ops::Range<u64> {
-    0..std::env::var("DAEMON_SEEDS").map_or(usual, |count| count.parse().unwrap())
+const USUAL_SEEDS: u64 = 40;
+
+/// `DAEMON_SEEDS` makes the runs longer or shorter.
+fn seeds() -> std::ops::Range<u64> {
+    0..std::env::var("DAEMON_SEEDS").map_or(USUAL_SEEDS, |count| count.parse().unwrap())
 }
 
 /// A vandal with work under way, unless it has been detached already.
@@ -31,11 +33,13 @@ fn busy_vandal(daemon: &Daemon, seed: u64, batches: usize) -> Vandal {
 fn plausible_entries_harm_nobody_else() {
     let daemon = Daemon::start("");
     let (bystander, mut kinds) = (Bystander::start(&daemon), BTreeSet::new());
-    for seed in seeds(40) {
+    for seed in seeds() {
         println!("seed {seed}");
         kinds.extend(busy_vandal(&daemon, seed, 150).kinds.into_keys());
     }
-    assert_eq!(kinds, (1..=12).collect(), "the entries reach every kind of completion");
+    // Of the 12 kinds of completion, a short run may miss some rare ones.
+    let least = if seeds().end < USUAL_SEEDS { 8 } else { 12 };
+    assert!(kinds.len() >= least, "the entries reach only {kinds:?}");
     bystander.finish(&daemon);
 }
 
@@ -43,7 +47,7 @@ fn plausible_entries_harm_nobody_else() {
 fn overwriting_the_whole_mapping_costs_the_attachment() {
     let daemon = Daemon::start("");
     let bystander = Bystander::start(&daemon);
-    for seed in seeds(40) {
+    for seed in seeds() {
         let mut vandal = busy_vandal(&daemon, seed, 20);
         let mut noise = vec![0; 65_537];
         vandal.random.fill(&mut noise);

@@ -50,6 +50,12 @@ fn place((start, entries): (u64, u64), nth: u64) -> (u64, u8) {
     (start + nth % entries * ENTRY, 1 + (nth / entries % 2) as u8)
 }
 
+/// `DAEMON_HOST` is a transport and an address of this host, as in `rdma://192.0.2.1`.
+fn own_address(seed: u64) -> String {
+    let with_port = |host| format!("{host}:{}", 20_000 + seed % 10_000);
+    std::env::var("DAEMON_HOST").map_or_else(|_| fresh_address(), with_port)
+}
+
 fn bytes(words: &[u64]) -> Vec<u8> {
     words.iter().flat_map(|word| word.to_le_bytes()).collect()
 }
@@ -66,7 +72,7 @@ impl Vandal {
             bell: bell.into(),
             random: Rng::with_seed(seed),
             kinds: BTreeMap::new(),
-            address: fresh_address(),
+            address: own_address(seed),
             free_slots: (0..LAST_SLOT).collect(),
             counts: [0; 3],
             seen: vec![[0; 8]],
