@@ -69,7 +69,7 @@ impl Echo {
     }
 }
 
-/// Rounds over shm and tcp on another thread, for as long as a test does its worst.
+/// Rounds over shm, and tcp or `DAEMON_HOST`, on another thread, for as long as a test does its worst.
 pub struct Bystander {
     /// `Relaxed`, both: they guard no data.
     rounds: Arc<AtomicU64>,
@@ -80,7 +80,9 @@ pub struct Bystander {
 
 impl Bystander {
     pub fn start(daemon: &Daemon) -> Self {
-        let addresses = [fresh_address(), "tcp://127.0.0.1:0".into()];
+        // The daemon opens what a transport needs on first use, and keeps it.
+        let host = std::env::var("DAEMON_HOST").unwrap_or("tcp://127.0.0.1".into());
+        let addresses = [fresh_address(), format!("{host}:0")];
         let mut echoes = addresses.map(|address| Echo::start(&daemon.socket, &address));
         echoes.iter_mut().for_each(Echo::round);
         let before = daemon.holdings();
