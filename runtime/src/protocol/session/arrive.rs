@@ -9,7 +9,7 @@ use crate::layout::{Header, Kind, Opcode, Report};
 use crate::memory::Span;
 use crate::protocol::frame::{self, Announcement, Frame, FrameKind, violation};
 use crate::protocol::ledger::Ledger;
-use crate::protocol::ops::{OpIndex, Stage};
+use crate::protocol::ops::{OpIndex, Queue, Stage};
 use crate::wire::{Head, Sink};
 
 /// A session, for the length of one poll of its link.
@@ -221,10 +221,13 @@ impl Session {
             return Err(violation("an answer to what was not sent"));
         }
         let (opcode, is_active) = (op.opcode, op.stage == Stage::Active);
+        let owes_cancel = opcode == Opcode::Call && op.queue == Some(Queue::Control);
         if op.lent {
             self.take_back_soon(ledger, index);
         }
         match opcode {
+            // The answer overtook the cancel, which the responder has still to hear.
+            _ if owes_cancel => return self.advise_cancel(frame.id),
             _ if !is_active => {}
             // Its reply is still to come, or on its way in.
             Opcode::Call => {}

@@ -39,13 +39,16 @@ impl Session {
         match (is_lent && !is_being_taken_back, never_left) {
             (true, true) => self.take_back_soon(ledger, index),
             (true, false) => self.enqueue(ledger, index, Queue::Control),
-            (false, false) if may_be_parked && self.notes.len() < MAX_ADVICE => {
-                self.note(FrameKind::Cancel, id, Ok(0))?;
-            }
+            (false, false) if may_be_parked => self.advise_cancel(id)?,
             _ => {}
         }
         ledger.ops.fail(index, why);
         Ok(())
+    }
+
+    /// Tells the peer of a cancel that it need not answer, unless too many wait already.
+    pub(super) fn advise_cancel(&mut self, id: u64) -> Result<()> {
+        if self.notes.len() < MAX_ADVICE { self.note(FrameKind::Cancel, id, Ok(0)) } else { Ok(()) }
     }
 
     /// Withdrawing needs the link, which is not at hand while frames arrive.
