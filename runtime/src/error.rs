@@ -46,7 +46,7 @@ error_kinds! {
     PeerLost = 15, "the peer died or stopped answering; connect again";
     Protocol = 16, "the other side broke the protocol; check that it is a verbring program";
     VersionMismatch = 17, "the two sides share no version; upgrade the older one";
-    LimitReached = 18, "a configured limit was reached; close something, or raise the limit";
+    LimitReached = 18, "a limit was reached; close something, or raise `max_connections` or `max_regions`";
     UnknownRegion = 19, "no such region on this connection; ask the peer to expose it again";
     OutOfRange = 20, "the range is outside the region, or an atomic is not 8-byte aligned";
     AccessDenied = 21, "the region was not exposed with that right; ask the peer for it";

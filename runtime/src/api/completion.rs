@@ -66,7 +66,7 @@ pub enum Event {
     /// The connection is open.
     Connected,
     /// The connection ended other than by this side's close, after all that had arrived whole was
-    /// delivered. The kind is `Closed` if the peer closed it in good order. Unless it reconnects,
+    /// delivered. The kind is `Closed` if the peer ended it on purpose. Unless it reconnects,
     /// its handle is free, and needs no close.
     Disconnected(Error),
     /// A buffer is exposed.

@@ -96,9 +96,10 @@ impl<'a> Op<'a> {
         Self::new(Opcode::Connect, Connection::NONE).with_extra(Extra::Address(addresses))
     }
 
-    /// Refuses new operations on a connection, lets those under way finish, and closes it:
-    /// `Done`. At its timeout, or after `Config::grace` without one, it cuts the connection and
-    /// fails with `TimedOut`. Either way the connection is gone.
+    /// Refuses new operations on a connection but replies, lets this side's finish, and closes it:
+    /// `Done`. It does not wait for replies that have yet to be submitted. At its timeout, or after
+    /// `Config::grace` without one, it cuts the connection and fails with `TimedOut`. Either way
+    /// the connection is gone.
     pub fn close(connection: Connection) -> Self {
         Self::new(Opcode::Close, connection)
     }
@@ -209,7 +210,7 @@ impl<'a> Op<'a> {
     }
 
     /// Cancels this ring's operations with that `user_data`: `Value`, how many. Each of them
-    /// completes first, with `Cancelled`.
+    /// completes first, with `Cancelled`, except that a listen waits until its address is free.
     pub fn cancel(user_data: u64) -> Self {
         Self::new(Opcode::Cancel, Connection::NONE).with_numbers(user_data, 0)
     }
