@@ -2,7 +2,7 @@ set positional-arguments
 
 # List the recipes
 default:
-    @just --list --unsorted
+    @{{quote(just_executable())}} --list --unsorted
 
 # Install what is missing and run every lint, test and check; or only the named steps
 test *STEPS:

@@ -50,6 +50,8 @@ mod reactor;
 pub mod sim;
 mod stats;
 mod sys;
+#[cfg(test)]
+mod testing;
 mod wire;
 
 pub use api::{

@@ -23,3 +23,6 @@ pub(crate) use geometry::{
 pub(crate) use queue::{Consumer, Producer};
 pub(crate) use release::{Release, ReleaseReader, ReleaseWriter};
 pub(crate) use sleep::SleepFlag;
+
+#[cfg(test)]
+mod tests;

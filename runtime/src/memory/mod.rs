@@ -27,3 +27,6 @@ pub(crate) const MAX_MEMORIES: usize = 64;
 
 /// The largest memory that a client can add.
 pub(crate) const MAX_ADDED: usize = 1 << 44;
+
+#[cfg(test)]
+mod tests;

@@ -17,3 +17,6 @@ pub(crate) use admission::{Admission, Port};
 pub(crate) use bare::Bare;
 pub use context::{Context, ContextHandle};
 pub use runtime::Runtime;
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,60 @@
+use super::{Address, MAX_IN_LIST, MAX_NAME};
+use crate::error::ErrorKind;
+use crate::testing::seeded;
+use proptest::collection::vec;
+use proptest::prelude::*;
+use std::net::{IpAddr, SocketAddr};
+
+/// As it is printed, and whether it has a name to look up.
+fn address() -> impl Strategy<Value = (String, bool)> {
+    let socket = (any::<IpAddr>(), any::<u16>()).prop_map(SocketAddr::from);
+    prop_oneof![
+        "shm://[a-zA-Z0-9_/:.-]{1,90}".prop_map(|text| (text, false)),
+        ("rdma|tcp", socket).prop_map(|(link, socket)| (format!("{link}://{socket}"), false)),
+        ("(rdma|tcp)://[a-z][a-z0-9._-]{0,40}", any::<u16>())
+            .prop_map(|(host, port)| (format!("{host}:{port}"), true)),
+    ]
+}
+
+proptest! {
+    #![proptest_config(seeded(300))]
+
+    #[test]
+    fn lists_print_as_they_were_written(list in vec(address(), 1..=MAX_IN_LIST), comma in " ?, ?") {
+        let text = list.iter().map(|(text, _)| text.as_str()).collect::<Vec<_>>().join(&comma);
+        let parsed = Address::parse_list(&text).unwrap();
+        let printed = parsed.iter().map(|address| (address.to_string(), address.needs_lookup()));
+        prop_assert_eq!(printed.collect::<Vec<_>>(), list);
+    }
+
+    #[test]
+    fn any_text_is_an_address_or_one_plain_line(
+        text in r"(shm|tcp|RDMA|.)?(://)?([\[\]:,./%0-9a-f\x00\x1b\n ]{0,24}|.{0,300})(:[0-9]{1,6})?",
+    ) {
+        match Address::parse_list(&text) {
+            Ok(list) => prop_assert!(list.iter().all(|one| !one.to_string().contains(char::is_control))),
+            Err(error) => {
+                let line = error.to_string();
+                prop_assert_eq!(error.kind(), ErrorKind::InvalidInput);
+                prop_assert!(line.contains("; ") && !line.contains(char::is_control));
+            }
+        }
+    }
+}
+
+#[test]
+fn limits_are_exact() {
+    let list = |len| vec!["shm://a"; len].join(",");
+    let name = |len| format!("shm://{}", "n".repeat(len));
+    let port = |port| format!("tcp://host:{port}");
+    for (most, over) in [
+        (list(MAX_IN_LIST), list(MAX_IN_LIST + 1)),
+        (name(MAX_NAME), name(MAX_NAME + 1)),
+        (port(65_535), port(65_536)),
+    ] {
+        assert!(
+            Address::parse_list(&most).is_ok() && Address::parse_list(&over).is_err(),
+            "{over}"
+        );
+    }
+}

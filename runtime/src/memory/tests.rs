@@ -1,0 +1,79 @@
+use super::{Arena, PAGE, STRIDE};
+use crate::testing::seeded;
+use proptest::prelude::*;
+use std::ops::Range;
+
+const FIRST: usize = 64;
+const GENERAL: usize = 6 * STRIDE / PAGE;
+const RESERVE: usize = 2 * STRIDE / PAGE;
+
+fn arena() -> Arena {
+    Arena::new(FIRST * PAGE, GENERAL * PAGE, RESERVE * PAGE)
+}
+
+#[derive(Clone, Debug)]
+enum Step {
+    Take { pages: usize, for_reply: bool },
+    Give(prop::sample::Index),
+}
+
+fn step() -> impl Strategy<Value = Step> {
+    let pages = prop_oneof![4 => 1..4_usize, 2 => 1..=66_usize, 1 => 60..=GENERAL + 1];
+    prop_oneof![
+        3 => (pages, any::<bool>()).prop_map(|(pages, for_reply)| Step::Take { pages, for_reply }),
+        2 => any::<prop::sample::Index>().prop_map(Step::Give),
+    ]
+}
+
+/// A short run lies within one stride, and a long one starts on one.
+fn fits(used: &[bool], part: Range<usize>, pages: usize) -> bool {
+    let stride = STRIDE / PAGE;
+    let is_placed = |start: usize| start % stride == 0 || start % stride + pages <= stride;
+    let is_free =
+        |start: usize| start + pages <= part.end && !used[start..][..pages].contains(&true);
+    part.clone().any(|start| is_placed(start) && is_free(start))
+}
+
+proptest! {
+    #![proptest_config(seeded(200))]
+
+    #[test]
+    fn runs_never_overlap_and_are_found_whenever_they_fit(steps in prop::collection::vec(step(), 0..150)) {
+        let (arena, mut used, mut held) = (arena(), [false; GENERAL + RESERVE], Vec::new());
+        for step in steps {
+            match step {
+                Step::Take { pages, for_reply } => {
+                    let in_general = fits(&used, 0..GENERAL, pages);
+                    let in_reserve = for_reply && fits(&used, GENERAL..GENERAL + RESERVE, pages);
+                    let taken = arena.take(pages, for_reply);
+                    prop_assert_eq!(taken.is_some(), in_general || in_reserve);
+                    let Some(page) = taken else { continue };
+                    prop_assert_eq!(page - FIRST + pages <= GENERAL, in_general);
+                    prop_assert!(!used[page - FIRST..][..pages].contains(&true));
+                    used[page - FIRST..][..pages].fill(true);
+                    held.push((page, pages));
+                }
+                Step::Give(_) if held.is_empty() => {}
+                Step::Give(which) => {
+                    let (page, pages) = held.swap_remove(which.index(held.len()));
+                    arena.give(page, pages);
+                    used[page - FIRST..][..pages].fill(false);
+                }
+            }
+            prop_assert_eq!(arena.pages_in_use(), used.iter().filter(|&&used| used).count());
+        }
+        held.into_iter().for_each(|(page, pages)| arena.give(page, pages));
+        prop_assert_eq!(arena.take(GENERAL, false), Some(FIRST));
+    }
+}
+
+#[test]
+fn small_buffers_leave_the_room_for_a_large_one_in_one_piece() {
+    let arena = arena();
+    let large = arena.take(GENERAL / 2, false).unwrap();
+    for _ in 0..GENERAL / 2 {
+        arena.take(1, false).unwrap();
+    }
+    arena.give(large, GENERAL / 2);
+    assert_eq!(arena.take(GENERAL / 2, false), Some(large));
+}

@@ -1,0 +1,214 @@
+//! Addresses, lists of them, listener groups, and connecting again.
+
+use crate::support::{Bytes, End, Expect, Link, Listener, MOMENT, Net, Setup, Side, unique_name};
+use verbring::{ErrorKind, Op, Outcome, Rights, Transport};
+
+cases! {
+    listener_holds_its_address_until_it_ends,
+    connect_takes_the_first_address_that_works,
+    listener_takes_every_address_or_none,
+    group_deals_peers_out_in_turn if Setup::shares_reactors,
+    ipv6 if |setup| setup.ipv6_host().is_some(),
+    host_name if |setup| setup.host_name().is_some(),
+    source_address_and_type_of_service if |setup| matches!(setup.link, Link::Tcp | Link::Rdma(_)),
+    reconnect_keeps_the_handle_and_replays_nothing,
+    reconnect_fails_over_along_the_list,
+    reconnect_ends_with_close_or_cancel,
+}
+
+/// An address that somebody listened on a moment ago.
+fn dead_address(end: &End<'_>) -> String {
+    let listener = end.listen_with(Op::listen(&end.private_address()));
+    end.cancel(listener.ticket);
+    listener.address
+}
+
+/// Connects to `address`, which leads to `listener`, and makes a call.
+fn reach<'net>(
+    client: End<'net>,
+    server: End<'net>,
+    listener: &Listener,
+    address: &str,
+) -> Side<'net> {
+    let listener = Listener { address: address.into(), ..*listener };
+    let (dialled, accepted) = client.connect(&server, &listener);
+    let client = Side::new(client, dialled);
+    client.exchange(&Side::new(server, accepted), 9000, 9000);
+    client
+}
+
+fn listener_holds_its_address_until_it_ends(net: &Net) {
+    let (client, server) = (net.end(), net.end());
+    let listener = server.listen_with(Op::listen(&server.private_address()));
+    server.refuses(Op::listen(&listener.address), ErrorKind::AddressInUse);
+    let (dialled, accepted) = client.connect(&server, &listener);
+    server.cancel(listener.ticket);
+    let error = client.refuses(Op::connect(&listener.address), ErrorKind::Refused).error;
+    assert!(error.to_string().contains(&listener.address), "{error}");
+    Side::new(client.clone(), dialled).ping(&Side::new(server.clone(), accepted));
+
+    let brief = server.listen_with(Op::listen(&server.any_address()).timeout(4 * MOMENT));
+    assert_eq!(server.finish(brief.ticket).result.unwrap_err().kind(), ErrorKind::TimedOut);
+}
+
+fn connect_takes_the_first_address_that_works(net: &Net) {
+    let server = net.end();
+    let (listener, unused) = (server.listen(), server.listen());
+    let dead = dead_address(&server);
+    let list = format!("{dead},{},{}", listener.address, unused.address);
+    let client = reach(net.end(), server.clone(), &listener, &list);
+    let info = client.info(client.connection);
+    assert_eq!(info.peer, listener.address);
+    assert!(info.passed_over.contains(&dead), "{info:?}");
+    assert!(!server.has(unused.ticket));
+
+    let also_dead = dead_address(&server);
+    let list = format!("{dead},{also_dead}");
+    let error = client.refuses(Op::connect(&list), ErrorKind::Refused).error.to_string();
+    assert!(error.contains(&dead) && error.contains(&also_dead), "{error}");
+}
+
+fn listener_takes_every_address_or_none(net: &Net) {
+    let (client, server) = (net.end(), net.end());
+    let mut wanted = [(); 2].map(|()| (server.any_address(), net.setup.transport())).to_vec();
+    if !net.setup.is_simulated() {
+        wanted.push((format!("shm://{}", unique_name()), Transport::Shm));
+        wanted.push(("tcp://127.0.0.1:0".into(), Transport::Tcp));
+    }
+    let list: Vec<_> = wanted.iter().map(|(address, _)| address.as_str()).collect();
+    let listener = server.listen_with(Op::listen(&list.join(",")));
+    let bound: Vec<_> = listener.address.split(',').collect();
+    assert_eq!(bound.len(), wanted.len());
+    for (address, (_, transport)) in bound.iter().zip(&wanted) {
+        let one = Listener { address: address.to_string(), ..listener };
+        assert_eq!(client.info(client.connect(&server, &one).0).transport, *transport);
+    }
+
+    let free = dead_address(&server);
+    server.refuses(Op::listen(&format!("{free},{}", bound[0])), ErrorKind::AddressInUse);
+    assert_eq!(server.listen_with(Op::listen(&free)).address, free);
+}
+
+fn group_deals_peers_out_in_turn(net: &Net) {
+    let client = net.end();
+    let address = client.any_address();
+    let members = net.neighbours().map(|end| (end.listen_with(Op::listen(&address).group()), end));
+    let bound = &members[0].0.address;
+    assert_eq!(bound, &members[1].0.address);
+    let deal = || {
+        let connect = client.submit(Op::connect(bound));
+        let chosen = || members.iter().position(|(listener, end)| end.has(listener.ticket));
+        net.until_completed(|| chosen().is_some());
+        let nth = chosen().unwrap();
+        members[nth].1.accept(&members[nth].0);
+        client.finish(connect).connected();
+        nth
+    };
+    let first = deal();
+    assert_eq!([deal(), deal(), deal()], [1 - first, first, 1 - first]);
+    members[0].1.cancel(members[0].0.ticket);
+    assert_eq!([deal(), deal()], [1, 1]);
+}
+
+fn ipv6(net: &Net) {
+    let (server, host) = (net.end(), net.setup.ipv6_host().unwrap());
+    let listener = server.listen_with(Op::listen(&net.setup.address(&format!("[{host}]"), 0)));
+    assert!(listener.address.contains(&format!("[{host}]:")), "{}", listener.address);
+    reach(net.end(), server, &listener, &listener.address);
+}
+
+fn host_name(net: &Net) {
+    let (server, name) = (net.end(), net.setup.host_name().unwrap());
+    let listener = server.listen_with(Op::listen(&net.setup.address(&name, 0)));
+    let (_, port) = listener.address.rsplit_once(':').unwrap();
+    reach(net.end(), server, &listener, &net.setup.address(&name, port.parse().unwrap()));
+}
+
+fn source_address_and_type_of_service(net: &Net) {
+    let source = net.setup.second_host();
+    let client = net.end_with(|config| {
+        (config.source_address, config.type_of_service) = (Some(source), Some(0x60));
+    });
+    let (a, b) = Side::join(client, net.end());
+    a.ping(&b);
+    let peer = b.info(b.connection).peer;
+    assert!(peer.contains(&source.to_string()), "{peer} is not {source}");
+}
+
+fn reconnect_keeps_the_handle_and_replays_nothing(net: &Net) {
+    let (client, server) = (net.end(), net.end());
+    let listener = server.listen();
+    let connect = client.watch(Op::connect(&listener.address).header(b"me").reconnect());
+    let b = Side::new(server.clone(), server.accept(&listener));
+    let a = Side::new(client.clone(), client.next(connect).connected().connection);
+    let (unanswered, _) = (a.submit(a.call()), b.submit(b.call()));
+    let (old_request, old_region) =
+        (a.receive().request(), b.expose(&a, Bytes::new(8, 0), Rights::ALL));
+    b.receive().request();
+
+    b.fails(Op::close(b.connection).timeout(MOMENT), ErrorKind::TimedOut);
+    a.finish(unanswered).cut_short();
+    let lost = a.next(connect);
+    assert_eq!((lost.connection, lost.more), (a.connection, true));
+    lost.disconnected();
+    let while_down = a.run(a.send().body(a.alloc(7)));
+    assert_eq!(while_down.result.unwrap_err().outcome(), Outcome::NotSent);
+    assert_eq!(while_down.sent.len(), 7);
+
+    let incoming = b.next(listener.ticket).incoming();
+    assert_eq!(&*incoming.header, b"me");
+    let b = b.on(b.run(Op::accept(incoming.connection)).connected().connection);
+    assert_eq!(a.next(connect).connected().connection, a.connection);
+    while let Some(event) = a.try_next(a.inbox) {
+        event.disconnected();
+    }
+
+    let fresh = b.submit(b.call());
+    let request = a.receive().request();
+    assert!(a.client.is_cancelled(old_request) && !a.client.is_cancelled(request));
+    assert!(a.run(Op::reply(old_request).header(b"stale")).result.is_err());
+    a.run(Op::reply(request).header(b"fresh")).done();
+    assert_eq!(&*b.finish(fresh).header, b"fresh");
+    let _new_region = b.expose(&a, Bytes::new(8, 0), Rights::ALL);
+    a.fails(Op::read(a.connection, old_region.handle(), 0, a.alloc(8)), ErrorKind::UnknownRegion);
+    a.ping(&b);
+}
+
+fn reconnect_fails_over_along_the_list(net: &Net) {
+    let (client, primary, spare) = (net.end(), net.end(), net.end());
+    let first = primary.listen_with(Op::listen(&primary.private_address()));
+    let second = spare.listen();
+    let connect =
+        client.watch(Op::connect(&format!("{},{}", first.address, second.address)).reconnect());
+    primary.accept(&first);
+    let connection = client.next(connect).connected().connection;
+    assert_eq!(client.info(connection).peer, first.address);
+
+    primary.vanish();
+    client.next(connect).disconnected();
+    let spare = Side::new(spare.clone(), spare.accept(&second));
+    assert_eq!(client.next(connect).connected().connection, connection);
+    assert_eq!(client.info(connection).peer, second.address);
+    Side::new(client, connection).exchange(&spare, 100_000, 100_000);
+}
+
+fn reconnect_ends_with_close_or_cancel(net: &Net) {
+    let (client, server) = (net.end(), net.end());
+    client.refuses(Op::connect(&dead_address(&server)).reconnect(), ErrorKind::Refused);
+    let (listener, inbox) = (server.listen(), server.watch(Op::receive()));
+    for cancels in [false, true] {
+        let connect = client.watch(Op::connect(&listener.address).reconnect());
+        server.accept(&listener);
+        let connection = client.next(connect).connected().connection;
+        if cancels {
+            client.cancel(connect);
+        } else {
+            client.run(Op::close(connection)).done();
+            client.finish(connect);
+        }
+        server.next(inbox).disconnected();
+        client.finds_gone(connection);
+    }
+    net.pass(4 * MOMENT);
+    assert!(!server.has(listener.ticket), "the client connected again");
+}

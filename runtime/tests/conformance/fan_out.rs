@@ -1,0 +1,131 @@
+//! One call to many replicas.
+
+use crate::support::{Bytes, End, Expect, KIB, MOMENT, Net, Side};
+use verbring::{Completion, Connection, ErrorKind, Event, MAX_REPLICAS, Op, Outcome, Tally};
+
+cases! {
+    every_replica_gets_the_one_buffer,
+    quorum_does_not_wait_for_the_rest,
+    quorum_is_given_up_once_it_cannot_be_had,
+    deadline_and_cancel_cover_every_replica,
+    replicas_have_a_limit,
+}
+
+fn replicas<'net>(client: &End<'net>) -> ([Connection; 3], [Side<'net>; 3]) {
+    let mut connections = [Connection::NONE; 3];
+    let servers = connections.each_mut().map(|connection| {
+        let server = client.net.end();
+        let (dialled, accepted) = client.connect(&server, &server.listen());
+        *connection = dialled;
+        Side::new(server, accepted)
+    });
+    (connections, servers)
+}
+
+#[track_caller]
+fn tally(completion: &Completion) -> Tally {
+    let Ok(Event::Quorum(tally)) = completion.result else { panic!("no quorum: {completion:?}") };
+    tally
+}
+
+fn every_replica_gets_the_one_buffer(net: &Net) {
+    let client = net.end();
+    let (connections, servers) = replicas(&client);
+    for bytes in [Bytes::new(100, 0), Bytes::new(300 * KIB, 1)] {
+        let body = client.buf(bytes);
+        let in_use = client.client.pool().in_use();
+        let call = client.submit(Op::fan_out(&connections, 3).header(b"put").body(body));
+        assert_eq!(client.client.pool().in_use(), in_use);
+        for (nth, server) in servers.iter().enumerate().rev() {
+            let request = server.receive().carrying(bytes);
+            assert_eq!(&*request.header, b"put");
+            let answer = Bytes::new(nth * 5 * KIB, nth);
+            server.answer(request.request(), answer);
+            let reply = client.next(call).reply(answer.len).carrying(answer);
+            assert_eq!((reply.connection, reply.more), (connections[nth], true));
+        }
+        let quorum = client.finish(call);
+        assert_eq!((tally(&quorum).replied(), tally(&quorum).failed()), (0b111, 0));
+        bytes.check(&quorum.sent_buf());
+    }
+}
+
+fn quorum_does_not_wait_for_the_rest(net: &Net) {
+    let client = net.end();
+    let (connections, servers) = replicas(&client);
+    servers[1].cancel(servers[1].inbox);
+    let bytes = Bytes::new(300 * KIB, 0);
+    let call = client.submit(Op::fan_out(&connections, 2).body(client.buf(bytes)));
+    for server in [&servers[0], &servers[2]] {
+        server.run(Op::reply(server.receive().request())).done();
+        client.next(call).reply(0);
+    }
+    let quorum = client.finish(call);
+    assert_eq!(tally(&quorum).replied(), 0b101);
+    assert!(quorum.sent.is_empty(), "the buffer came back while a replica had not answered");
+
+    let _refilled = client.refill(0xee);
+    let laggard = Side::new(servers[1].end.clone(), servers[1].connection);
+    laggard.answer(laggard.receive().carrying(bytes).request(), Bytes::new(9 * KIB, 1));
+}
+
+fn quorum_is_given_up_once_it_cannot_be_had(net: &Net) {
+    let client = net.end();
+    let (connections, servers) = replicas(&client);
+    client.run(Op::close(connections[1])).done();
+
+    let call = client.submit(Op::fan_out(&connections, 2));
+    let gone = client.next(call).failed(ErrorKind::UnknownConnection, Outcome::NotSent);
+    assert_eq!(gone.connection, connections[1]);
+    for server in [&servers[0], &servers[2]] {
+        server.run(Op::reply(server.receive().request())).done();
+        client.next(call).reply(0);
+    }
+    let quorum = tally(&client.finish(call));
+    assert_eq!((quorum.replied(), quorum.failed()), (0b101, 0b010));
+
+    let call = client.submit(Op::fan_out(&connections[..2], 2));
+    client.next(call).failed(ErrorKind::UnknownConnection, Outcome::NotSent);
+    client.finish(call).failed(ErrorKind::NoQuorum, Outcome::Unknown);
+    servers[0].run(Op::reply(servers[0].receive().request())).done();
+
+    let call = client.submit(Op::fan_out(&connections[1..2], 1).body(client.alloc(7)));
+    client.next(call);
+    let none = client.finish(call).failed(ErrorKind::NoQuorum, Outcome::NotSent);
+    assert_eq!(none.sent.len(), 7);
+}
+
+fn deadline_and_cancel_cover_every_replica(net: &Net) {
+    let client = net.end();
+    let (connections, servers) = replicas(&client);
+    let expect_all = |call, kind| {
+        for _ in connections {
+            assert_eq!(client.next(call).result.unwrap_err().kind(), kind);
+        }
+        assert_eq!(client.finish(call).result.unwrap_err().kind(), ErrorKind::NoQuorum);
+    };
+
+    let call = client.submit(Op::fan_out(&connections, 1).body(client.alloc(20 * KIB)));
+    let requests = servers.each_ref().map(|server| server.receive().request());
+    assert_eq!(client.run(Op::cancel(call)).value(), 3);
+    expect_all(call, ErrorKind::Cancelled);
+    for (server, request) in servers.iter().zip(requests) {
+        net.until("the replica hears of it", || server.client.is_cancelled(request));
+    }
+    expect_all(client.submit(Op::fan_out(&connections, 1).timeout(MOMENT)), ErrorKind::TimedOut);
+}
+
+fn replicas_have_a_limit(net: &Net) {
+    let (a, b) = net.pair();
+    let many = [a.connection; MAX_REPLICAS + 1];
+    for (replicas, needed) in [(&many[..], 1), (&many[..2], 0), (&many[..2], 3), (&[], 0)] {
+        let op = Op::fan_out(replicas, needed).body(a.alloc(7));
+        assert_eq!(a.refuses(op, ErrorKind::InvalidInput).sent.len(), 7);
+    }
+    let call = a.submit(Op::fan_out(&many[1..], MAX_REPLICAS));
+    for _ in 0..MAX_REPLICAS {
+        b.run(Op::reply(b.receive().request())).done();
+        a.next(call).reply(0);
+    }
+    assert_eq!(tally(&a.finish(call)).replied(), u32::MAX);
+}

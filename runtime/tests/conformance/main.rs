@@ -1,0 +1,113 @@
+//! What every link must do in every mode, written once on the public API.
+//!
+//! A test's name is its setup and then its case, so `cargo test --test conformance -- tcp/thread`
+//! and `… -- deadlines::` each pick a slice. `VERBRING_TEST_RDMA` names an IP address of a real
+//! device; docs/contributing.md has the other settings.
+
+/// Lists a file's cases. `if` leaves a case out of the setups in which it means nothing.
+macro_rules! cases {
+    ($($case:ident $(if $applies:expr)?,)*) => {
+        pub const CASES: &[crate::Case] = &[$(crate::Case {
+            path: concat!(module_path!(), "::", stringify!($case)),
+            run: $case,
+            conditions: &[$($applies)?],
+        },)*];
+    };
+}
+
+mod addresses;
+mod buffers;
+mod connections;
+mod deadlines;
+mod fan_out;
+mod messages;
+mod regions;
+mod rings;
+#[path = "../support/mod.rs"]
+mod support;
+
+use libtest_mimic::{Arguments, Completion, Trial};
+use std::process::ExitCode;
+use support::{Link, Net, Place, Setup};
+use verbring::Bulk;
+use verbring::sim::Profile;
+
+struct Case {
+    path: &'static str,
+    run: fn(&Net),
+    conditions: &'static [fn(&Setup) -> bool],
+}
+
+const CASES: [&[Case]; 8] = [
+    messages::CASES,
+    buffers::CASES,
+    regions::CASES,
+    fan_out::CASES,
+    connections::CASES,
+    addresses::CASES,
+    rings::CASES,
+    deadlines::CASES,
+];
+
+fn host_setups() -> Vec<Setup> {
+    let mut setups = Vec::new();
+    for place in [Place::Thread, Place::Embedded] {
+        let shm = Setup::new(Link::Shm, place);
+        setups.extend([shm, Setup { bulk: Bulk::Fragments, ..shm }, Setup::new(Link::Tcp, place)]);
+    }
+    setups.extend([Link::Shm, Link::Tcp].map(|link| Setup::new(link, Place::Daemon)));
+    setups.push(Setup::new(Link::Shm, Place::Context));
+    setups
+}
+
+/// Each bulk path, with and without a shared receive queue; the two places take turns, so that
+/// each meets every path and both kinds of queue.
+fn verbs_setups(link: Link, [one, other]: [Place; 2]) -> Vec<Setup> {
+    let mut places = [one, other, other, one].into_iter().cycle();
+    let mut setups: Vec<Setup> = Vec::new();
+    for bulk in [Bulk::Auto, Bulk::PoolKey, Bulk::Fragments] {
+        for shared_receive_queue in [true, false] {
+            let setup = Setup { link, place: places.next().unwrap(), bulk, shared_receive_queue };
+            // A device that lacks a feature makes some of them the same.
+            let traits = |setup: &Setup| (setup.bulk_path(), setup.has_shared_receive_queue());
+            if setups.iter().all(|earlier| traits(earlier) != traits(&setup)) {
+                setups.push(setup);
+            }
+        }
+    }
+    setups
+}
+
+fn trials(setup: Setup) -> impl Iterator<Item = Trial> {
+    let cases = CASES.into_iter().flatten();
+    cases.filter(move |case| case.conditions.iter().all(|holds| holds(&setup))).map(move |case| {
+        let name = case.path.trim_start_matches("conformance::");
+        Trial::test(format!("{setup}::{name}"), move || {
+            Net::run(setup, case.run);
+            Ok(())
+        })
+    })
+}
+
+fn main() -> ExitCode {
+    support::serve_if_asked();
+    let simulated = [Profile::Mlx5, Profile::Iwarp, Profile::Minimal]
+        .map(|profile| verbs_setups(Link::Sim(profile), [Place::Context, Place::Embedded]));
+    let setups = [host_setups(), simulated.concat()].concat();
+    let mut all: Vec<_> = setups.into_iter().flat_map(trials).collect();
+    match std::env::var("VERBRING_TEST_RDMA") {
+        Ok(host) => {
+            let Ok(host) = host.parse() else {
+                eprintln!("VERBRING_TEST_RDMA is {host:?}; set it to an IP address of the device");
+                return ExitCode::FAILURE;
+            };
+            let setups = verbs_setups(Link::Rdma(host), [Place::Thread, Place::Embedded]);
+            all.extend(setups.into_iter().flat_map(trials));
+            all.extend(trials(Setup::new(Link::Rdma(host), Place::Daemon)));
+        }
+        Err(_) => all.push(Trial::ignorable_test("rdma/", || {
+            Ok(Completion::ignored_with("needs a device: set VERBRING_TEST_RDMA to its IP address"))
+        })),
+    }
+    libtest_mimic::run(&Arguments::from_args(), all).exit_code()
+}

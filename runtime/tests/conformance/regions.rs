@@ -1,0 +1,245 @@
+//! One-sided operations.
+
+use crate::support::{Bytes, End, Expect, KIB, MAX_MESSAGE, Net, PAGE, SMALL, Side};
+use std::sync::atomic::Ordering::SeqCst;
+use verbring::{BulkPath, Connection, ErrorKind, Op, Region, RegionHandle, Rights};
+
+cases! {
+    reads_and_writes_of_every_size,
+    nic_does_the_reads_and_writes,
+    more_reads_than_the_nic_has_slots,
+    atomics_return_the_word_before,
+    wrong_handle_range_or_right_leaves_the_connection_up,
+    own_regions_work_through_local,
+    revoke_hands_the_buffer_back,
+    revoke_with_writes_under_way_lets_no_late_byte_land,
+    dropped_region_is_revoked,
+    region_belongs_to_one_connection,
+    regions_have_a_limit,
+    region_outlives_its_connection,
+}
+
+fn contents(region: &Region) -> Vec<u8> {
+    let mut bytes = vec![0; region.size()];
+    region.read_at(0, &mut bytes).unwrap();
+    bytes
+}
+
+/// Writes each size at the region's end, and reads it back with the byte before.
+fn write_and_read(end: &End<'_>, connection: Connection, region: &Region, sizes: &[usize]) {
+    for &len in sizes {
+        let (bytes, offset) = (Bytes::new(len, len), region.size() - len);
+        let mut expected = contents(region);
+        bytes.fill(&mut expected[offset..]);
+        let write = Op::write(connection, region.handle(), offset as u64, end.buf(bytes));
+        bytes.check(&end.run(write).done().sent_buf());
+        assert!(contents(region) == expected, "a write of {len} bytes went astray");
+
+        let offset = offset.saturating_sub(1);
+        let into = end.alloc(region.size() - offset);
+        let read = end.run(Op::read(connection, region.handle(), offset as u64, into)).done();
+        assert!(read.destination_buf()[..] == expected[offset..], "a read of {len} went astray");
+    }
+}
+
+fn reads_and_writes_of_every_size(net: &Net) {
+    let (a, b) = net.pair();
+    let region = b.expose(&a, Bytes::new(MAX_MESSAGE, 0), Rights::READ | Rights::WRITE);
+    assert_eq!((region.connection(), region.size()), (b.connection, MAX_MESSAGE));
+    let sizes = [0, 1, SMALL - 1, SMALL, SMALL + 1, 256 * KIB, MAX_MESSAGE];
+    write_and_read(&a, a.connection, &region, &sizes);
+    a.run(Op::read(a.connection, region.handle(), 0, a.alloc(0))).done();
+
+    let region = a.expose(&b, Bytes::new(50 * KIB, 0), Rights::ALL);
+    write_and_read(&b, b.connection, &region, &[9, 40 * KIB]);
+}
+
+fn nic_does_the_reads_and_writes(net: &Net) {
+    let (a, b) = net.pair();
+    let region = b.expose(&a, Bytes::new(100 * KIB, 0), Rights::ALL);
+    write_and_read(&a, a.connection, &region, &[region.size()]);
+    let direct = a.connection_stats(a.connection).traffic.direct_bytes;
+    match net.setup.bulk_path() {
+        BulkPath::Window => assert_eq!(direct, 2 * region.size() as u64),
+        BulkPath::Fragments => assert_eq!(direct, 0),
+        // These open a pool for reading, and never for writing.
+        _ => assert!(direct >= region.size() as u64, "{direct}"),
+    }
+}
+
+fn more_reads_than_the_nic_has_slots(net: &Net) {
+    let (a, b) = net.pair_with(|config| config.ring_depth = 256);
+    let (bytes, len) = (Bytes::new(200 * KIB, 0), 9 * KIB);
+    let region = b.expose(&a, bytes, Rights::READ);
+    let read = |at: usize| Op::read(a.connection, region.handle(), at as u64, a.alloc(len));
+    let reads: Vec<_> = (0..150).map(|nth| (nth * KIB, a.push(read(nth * KIB)))).collect();
+    for (at, read) in reads {
+        bytes.cut(at, len).check(&a.finish(read).done().destination_buf());
+    }
+}
+
+fn count(end: &End<'_>, connection: Connection, region: &Region) {
+    let (handle, last) = (region.handle(), region.size() - 8);
+    let word = region.atomic(last).unwrap();
+    let swap = |expected, new| Op::compare_swap(connection, handle, last as u64, expected, new);
+    let add = |add| Op::fetch_add(connection, handle, last as u64, add);
+    word.store(5, SeqCst);
+    assert_eq!(end.run(add(2)).value(), 5);
+    assert_eq!(end.run(swap(6, 100)).value(), 7);
+    assert_eq!(end.run(swap(7, u64::MAX)).value(), 7);
+    assert_eq!(end.run(add(3)).value(), u64::MAX);
+    assert_eq!(word.load(SeqCst), 2);
+}
+
+fn atomics_return_the_word_before(net: &Net) {
+    net.both_ways(|from, to| {
+        count(from, from.connection, &to.expose(from, Bytes::new(PAGE, 0), Rights::ATOMIC));
+    });
+}
+
+/// `expose` opens `bytes` to `end` on `connection`.
+fn refuse_all_that_is_wrong(
+    end: &End<'_>,
+    connection: Connection,
+    expose: impl Fn(Bytes, Rights) -> Region,
+) {
+    let read = |handle, at, len| Op::read(connection, handle, at, end.alloc(len));
+    let write = |handle, at, len| Op::write(connection, handle, at, end.alloc(len));
+    let add = |handle, at| Op::fetch_add(connection, handle, at, 1);
+    let swap = |handle, at| Op::compare_swap(connection, handle, at, 0, 1);
+    let bytes = Bytes::new(20 * KIB + 4, 0);
+    let (region, size) = (expose(bytes, Rights::ALL), bytes.len as u64);
+    let handle = region.handle();
+
+    for bits in [0, handle.to_bits() + 1, handle.to_bits() ^ 1 << 40, u64::MAX] {
+        let wrong = RegionHandle::from_bits(bits);
+        for op in [read(wrong, 0, 8), write(wrong, 0, 9000), add(wrong, 0), swap(wrong, 0)] {
+            end.fails(op, ErrorKind::UnknownRegion);
+        }
+    }
+    for (at, len) in [(size, 1), (1, bytes.len), (0, bytes.len + 1), (u64::MAX, 2)] {
+        end.fails(read(handle, at, len), ErrorKind::OutOfRange);
+        end.fails(write(handle, at, len), ErrorKind::OutOfRange);
+    }
+    for at in [4, size - 4, u64::MAX - 7] {
+        end.fails(add(handle, at), ErrorKind::OutOfRange);
+        end.fails(swap(handle, at), ErrorKind::OutOfRange);
+    }
+    bytes.check(&contents(&region));
+
+    let (reading, writing, atomic) = (Rights::READ, Rights::WRITE, Rights::ATOMIC);
+    let regions = [writing | atomic, reading | atomic, reading | writing].map(|r| expose(bytes, r));
+    let [unread, unwritten, uncounted] = regions.each_ref().map(Region::handle);
+    for op in [read(unread, 0, 8), write(unwritten, 0, 9000), add(uncounted, 0), swap(uncounted, 0)]
+    {
+        end.fails(op, ErrorKind::AccessDenied);
+    }
+    regions.iter().for_each(|region| bytes.check(&contents(region)));
+    bytes.check(&end.run(read(handle, 0, bytes.len)).done().destination_buf());
+}
+
+fn wrong_handle_range_or_right_leaves_the_connection_up(net: &Net) {
+    let (a, b) = net.pair();
+    refuse_all_that_is_wrong(&a, a.connection, |bytes, rights| b.expose(&a, bytes, rights));
+    a.ping(&b);
+}
+
+fn own_regions_work_through_local(net: &Net) {
+    let own = Side::new(net.end(), Connection::LOCAL);
+    let region = own.expose(&own, Bytes::new(300 * KIB, 0), Rights::ALL);
+    write_and_read(&own, Connection::LOCAL, &region, &[0, 1, 300 * KIB]);
+    count(&own, Connection::LOCAL, &region);
+    assert!(own.run(Op::revoke(region)).done().body.is_some());
+    refuse_all_that_is_wrong(&own, Connection::LOCAL, |bytes, rights| {
+        own.expose(&own, bytes, rights)
+    });
+    own.refuses(own.call(), ErrorKind::UnknownConnection);
+}
+
+fn revoke_hands_the_buffer_back(net: &Net) {
+    let (a, b) = net.pair();
+    let mut handles = Vec::new();
+    let mut buf = b.alloc(20 * KIB);
+    for round in 0..20 {
+        let region = b.announce(&a, Op::expose(b.connection, buf, Rights::ALL));
+        for &stale in handles.iter().rev().take(2) {
+            a.fails(Op::read(a.connection, stale, 0, a.alloc(1)), ErrorKind::UnknownRegion);
+        }
+        assert!(!handles.contains(&region.handle()), "a handle was used again");
+        handles.push(region.handle());
+        let bytes = Bytes::new(region.size(), round);
+        a.run(Op::write(a.connection, region.handle(), 0, a.buf(bytes))).done();
+        buf = b.run(Op::revoke(region)).done().carrying(bytes).body.unwrap();
+    }
+}
+
+fn revoke_with_writes_under_way_lets_no_late_byte_land(net: &Net) {
+    let (a, b) = net.pair();
+    let bytes = Bytes::new(300 * KIB, 0);
+    let region = b.expose(&a, bytes, Rights::WRITE);
+    let write = |_| a.submit(Op::write(a.connection, region.handle(), 0, a.buf(bytes)));
+    a.finish(write(0)).done();
+    let writes = [1, 2, 3, 4].map(write);
+    let mut buf = b.run(Op::revoke(region)).done().body.expect("the buffer is handed back");
+    Bytes::new(bytes.len, 1).fill(&mut buf);
+    for write in writes {
+        if let Err(error) = a.finish(write).result {
+            assert_eq!(error.kind(), ErrorKind::UnknownRegion);
+        }
+    }
+    a.ping(&b);
+    Bytes::new(bytes.len, 1).check(&buf);
+}
+
+fn dropped_region_is_revoked(net: &Net) {
+    let (a, b) = net.pair();
+    let in_use = b.client.pool().in_use();
+    let handle = b.expose(&a, Bytes::new(PAGE, 0), Rights::ALL).handle();
+    net.until("the buffer is home", || b.client.pool().in_use() == in_use);
+    a.fails(Op::read(a.connection, handle, 0, a.alloc(1)), ErrorKind::UnknownRegion);
+}
+
+fn region_belongs_to_one_connection(net: &Net) {
+    let (a, b) = net.pair();
+    let (second, accepted) = a.connect(&b, &b.listen());
+    let bytes = Bytes::new(20 * KIB, 0);
+    let region = b.expose(&a, bytes, Rights::ALL);
+    a.fails(Op::read(second, region.handle(), 0, a.alloc(1)), ErrorKind::UnknownRegion);
+    b.fails(Op::read(b.connection, region.handle(), 0, b.alloc(1)), ErrorKind::UnknownRegion);
+
+    let again = b.on(accepted).announce(&a, Op::expose_again(accepted, &region, Rights::READ));
+    a.fails(Op::write(second, again.handle(), 0, a.alloc(1)), ErrorKind::AccessDenied);
+    let bytes = Bytes::new(bytes.len, 1);
+    a.run(Op::write(a.connection, region.handle(), 0, a.buf(bytes))).done();
+    assert!(b.run(Op::revoke(region)).done().body.is_none(), "a peer can still read the buffer");
+    let read = Op::read(second, again.handle(), 0, a.alloc(bytes.len));
+    bytes.check(&a.run(read).done().destination_buf());
+    b.run(Op::revoke(again)).done().carrying(bytes);
+}
+
+fn regions_have_a_limit(net: &Net) {
+    let (a, b) = net.pair_with(|config| config.max_regions = 3);
+    let mut regions: Vec<_> =
+        (0..3).map(|nth| b.expose(&a, Bytes::new(8, nth), Rights::ALL)).collect();
+    let one_more = Op::expose(b.connection, b.alloc(9), Rights::ALL);
+    assert_eq!(b.refuses(one_more, ErrorKind::LimitReached).sent.len(), 9);
+    b.run(Op::revoke(regions.remove(0))).done();
+    regions.push(b.expose(&a, Bytes::new(8, 3), Rights::ALL));
+    for (region, seed) in regions.iter().zip(1..) {
+        let read = a.run(Op::read(a.connection, region.handle(), 0, a.alloc(8))).done();
+        Bytes::new(8, seed).check(&read.destination_buf());
+    }
+}
+
+fn region_outlives_its_connection(net: &Net) {
+    let (a, b) = net.pair();
+    let bytes = Bytes::new(PAGE, 0);
+    let region = b.expose(&a, bytes, Rights::ALL);
+    a.run(Op::close(a.connection)).done();
+    b.receive().disconnected();
+    bytes.check(&contents(&region));
+
+    let (second, _) = a.connect(&b, &b.listen());
+    a.fails(Op::read(second, region.handle(), 0, a.alloc(1)), ErrorKind::UnknownRegion);
+    b.run(Op::revoke(region)).done().carrying(bytes);
+}

@@ -1,0 +1,98 @@
+//! Many peers at once.
+
+use crate::support::{Bytes, Expect, Link, Net, Place, Setup, Side, unique_name};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
+use std::thread;
+use verbring::{Connection, Op, Rights};
+
+tests! {
+    fetch_add_from_everywhere_loses_no_count,
+    connect_storm_leaves_an_old_connection_served,
+}
+
+fn fetch_add_from_everywhere_loses_no_count() {
+    const BATCH: u64 = 20;
+    const ROUNDS: u64 = 100;
+    Net::run(Setup::new(Link::Shm, Place::Thread), |net| {
+        let owner = Side::new(net.end(), Connection::LOCAL);
+        let region = owner.expose(&owner, Bytes::new(8, 0), Rights::ATOMIC);
+        let (mut adders, mut regions) =
+            (vec![(owner.end.clone(), Connection::LOCAL, region.handle())], vec![]);
+        for address in [format!("shm://{}", unique_name()), "tcp://127.0.0.1:0".into()] {
+            let peer = net.end();
+            let (dialled, accepted) =
+                peer.connect(&owner, &owner.listen_with(Op::listen(&address)));
+            let peer = Side::new(peer, dialled);
+            let again = owner
+                .on(accepted)
+                .announce(&peer, Op::expose_again(accepted, &region, Rights::ATOMIC));
+            adders.push((peer.end, dialled, again.handle()));
+            regions.push(again);
+        }
+
+        let (word, is_over) = (region.atomic(0).unwrap(), AtomicBool::new(false));
+        word.store(0, SeqCst);
+        let mut seen = std::collections::HashSet::new();
+        let own_adds = thread::scope(|scope| {
+            let owner_thread = scope.spawn(|| {
+                let is_wanted = |adds: &u64| !is_over.load(SeqCst) && *adds < 1 << 26;
+                (0..).take_while(is_wanted).map(|_| word.fetch_add(1, SeqCst)).count() as u64
+            });
+            for _ in 0..ROUNDS {
+                let batch = adders.iter().cycle().take(3 * BATCH as usize);
+                let adds: Vec<_> = batch
+                    .map(|(end, connection, handle)| {
+                        (end, end.submit(Op::fetch_add(*connection, *handle, 0, 1)))
+                    })
+                    .collect();
+                seen.extend(adds.into_iter().map(|(end, add)| end.finish(add).value()));
+            }
+            is_over.store(true, SeqCst);
+            owner_thread.join().unwrap()
+        });
+        assert_eq!(seen.len() as u64, 3 * BATCH * ROUNDS, "two adds saw the same word");
+        assert_eq!(word.load(SeqCst), own_adds + 3 * BATCH * ROUNDS);
+    });
+}
+
+fn connect_storm_leaves_an_old_connection_served() {
+    const STORM: usize = 500;
+    let limit = getrlimit(Resource::Nofile);
+    setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit }).unwrap();
+    for link in [Link::Shm, Link::Tcp] {
+        Net::run(Setup::new(link, Place::Thread), |net| {
+            let roomy = |config: &mut verbring::Config| {
+                (config.max_connections, config.ring_depth) = (STORM + 1, 2 * STORM)
+            };
+            let (old, server) = Side::join(net.end(), net.end_with(roomy));
+            let (crowd, doorman) = (net.end_with(roomy), server.sibling());
+            let listener = doorman.listen();
+            let own = server.watch(Op::receive_from(server.connection));
+            let for_old = Side { inbox: own, ..server.on(server.connection) };
+
+            let connects: Vec<_> =
+                (0..STORM).map(|_| crowd.push(Op::connect(&listener.address))).collect();
+            let (kept, abandoned): (Vec<_>, Vec<_>) =
+                connects.chunks(2).map(|two| (two[0], two[1])).unzip();
+            let mut to_abandon = abandoned.iter();
+            // The old connection is served all through, and while every newcomer waits.
+            while to_abandon.len() > 0 {
+                to_abandon.by_ref().take(10).for_each(|&connect| drop(crowd.cancel(connect)));
+                old.ping(&for_old);
+            }
+            net.until_completed(|| {
+                while let Some(knock) = doorman.try_next(listener.ticket) {
+                    doorman.submit(Op::accept(knock.incoming().connection));
+                }
+                kept.iter().all(|&connect| crowd.has(connect))
+            });
+            kept.iter().for_each(|&connect| drop(crowd.finish(connect).connected()));
+            old.ping(&for_old);
+            net.until("the abandoned are forgotten", || {
+                server.stats().connections.len() == 1 + kept.len()
+            });
+        });
+    }
+}

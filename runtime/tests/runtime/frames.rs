@@ -1,0 +1,200 @@
+//! Every kind of frame, written out, between the runtime and a peer that is played by hand. Peers
+//! of other releases rely on these bytes.
+
+use crate::strangers::{dial, greeting, hello};
+use crate::support::{Bytes, Expect, Link, MAX_MESSAGE, Net, Place, Setup, Side};
+use std::io::{Read, Write};
+use std::net::TcpStream;
+use verbring::{ErrorKind, Op, Rights};
+
+tests! {
+    small_messages,
+    large_messages,
+    one_sided_operations,
+}
+
+const ACCEPT: u8 = 2;
+const GOODBYE: u8 = 4;
+const PING: u8 = 5;
+const WANT_CREDIT: u8 = 6;
+const RETURN_CREDIT: u8 = 7;
+const CANCEL: u8 = 8;
+const ANSWER: u8 = 9;
+const TAKEN: u8 = 10;
+const PULL: u8 = 11;
+const PULL_REGION: u8 = 12;
+const FRAGMENT: u8 = 13;
+const SKIP: u8 = 14;
+const GRANT: u8 = 15;
+const REVOKE: u8 = 16;
+const REVOKED: u8 = 17;
+const CALL: u8 = 32;
+const REPLY: u8 = 33;
+const SEND: u8 = 34;
+const SEND_WITH_RECEIPT: u8 = 35;
+const WRITE: u8 = 36;
+const COMPARE_SWAP: u8 = 37;
+const FETCH_ADD: u8 = 38;
+const ANNOUNCED: u8 = 0x80;
+
+fn words(words: &[u64]) -> Vec<u8> {
+    words.iter().flat_map(|word| word.to_le_bytes()).collect()
+}
+
+struct Frame {
+    kind: u8,
+    credits: u16,
+    id: u64,
+    header: Vec<u8>,
+    body: Vec<u8>,
+}
+
+struct Player(TcpStream);
+
+impl Player {
+    /// A fragment carries no credit, and any other frame gives one.
+    fn say(&mut self, kind: u8, id: u64, header: &[u8], body: &[u8]) {
+        let mut frame = vec![0, 0, 0, 0, kind, header.len() as u8, u8::from(kind != FRAGMENT), 0];
+        frame.extend([&id.to_le_bytes(), header].concat());
+        frame.resize(frame.len().next_multiple_of(8), 0);
+        frame.extend(body);
+        let len = frame.len() as u32;
+        frame[..4].copy_from_slice(&len.to_le_bytes());
+        frame.resize(frame.len().next_multiple_of(8), 0);
+        self.0.write_all(&frame).unwrap();
+    }
+
+    fn read(&mut self, len: usize) -> Vec<u8> {
+        let mut bytes = vec![0; len.next_multiple_of(8)];
+        self.0.read_exact(&mut bytes).unwrap();
+        bytes.truncate(len);
+        bytes
+    }
+
+    fn next(&mut self) -> Frame {
+        let head = self.read(16);
+        let [len, id] = [0, 8].map(|at| u64::from_le_bytes(head[at..][..8].try_into().unwrap()));
+        let header = self.read(head[5].into());
+        let body = self.read(len as u32 as usize - 16 - header.len().next_multiple_of(8));
+        Frame { kind: head[4], credits: (len >> 48) as u16, id, header, body }
+    }
+
+    /// The next frame but pings, which only carry credits.
+    #[track_caller]
+    fn hear_any(&mut self, kind: u8) -> Frame {
+        let frame =
+            std::iter::repeat_with(|| self.next()).find(|frame| frame.kind != PING).unwrap();
+        assert_eq!(frame.kind, kind);
+        frame
+    }
+
+    /// Returns the frame's id.
+    #[track_caller]
+    fn hear(&mut self, kind: u8, header: &[u8], body: &[u8]) -> u64 {
+        let frame = self.hear_any(kind);
+        assert_eq!((&frame.header[..], &frame.body[..]), (header, body));
+        frame.id
+    }
+}
+
+/// Opens a connection, plays a scene on it, and closes it.
+fn play(scene: impl FnOnce(&Side<'_>, &mut Player)) {
+    Net::run(Setup::new(Link::Tcp, Place::Thread), |net| {
+        let server = net.end();
+        let listener = server.listen();
+        let opening = [greeting(1, 1, 0), hello(b"verbring", 1, 1, &[])].concat();
+        let mut peer = Player(dial(&listener.address, &opening));
+        peer.0.set_nodelay(true).unwrap();
+        let side = Side::new(server.clone(), server.accept(&listener));
+        assert_eq!(peer.read(16), greeting(1, 1, 0));
+        let magic = u64::from_le_bytes(*b"verbring");
+        let accept = peer.hear_any(ACCEPT);
+        assert_eq!(
+            accept.body,
+            words(&[magic, 1 | 1 << 32, MAX_MESSAGE as u64, 600_000_000_000, 64])
+        );
+        assert_eq!(accept.credits, 1);
+
+        peer.say(WANT_CREDIT, 8, b"", b"");
+        let ping = peer.next();
+        assert_eq!((ping.kind, ping.credits), (PING, 8));
+        peer.say(RETURN_CREDIT, 2, b"", b"");
+        scene(&side, &mut peer);
+
+        let close = side.submit(Op::close(side.connection));
+        peer.hear(GOODBYE, b"", b"");
+        drop(peer);
+        side.finish(close).done();
+    });
+}
+
+fn small_messages() {
+    play(|side, peer| {
+        let (there, back) = (Bytes::new(5, 1), Bytes::new(11, 2));
+        peer.say(CALL, 77, b"get", &there.to_vec());
+        let request = side.receive().carrying(there);
+        assert_eq!(&*request.header, b"get");
+        side.run(Op::reply(request.request()).header(b"ok").body(side.buf(back))).done();
+        assert_eq!(peer.hear(REPLY, b"ok", &back.to_vec()), 77);
+        assert_eq!(side.connection_stats(side.connection).credit_window, 7);
+
+        let call = side.submit(side.call().header(b"get").body(side.buf(there)));
+        let id = peer.hear(CALL, b"get", &there.to_vec());
+        peer.say(REPLY, id, b"ok", &back.to_vec());
+        side.finish(call).carrying(back);
+
+        let call = side.submit(side.call());
+        let id = peer.hear(CALL, b"", b"");
+        side.cancel(call);
+        assert_eq!(peer.hear_any(CANCEL).id, id);
+
+        side.run(side.send().header(b"note")).done();
+        peer.hear(SEND, b"note", b"");
+        peer.say(SEND_WITH_RECEIPT, 78, b"", &there.to_vec());
+        side.receive().message().carrying(there);
+        assert_eq!(peer.hear(ANSWER, b"", &words(&[0, 0])), 78);
+    });
+}
+
+fn large_messages() {
+    play(|side, peer| {
+        let (there, back) = (Bytes::new(9001, 1), Bytes::new(9002, 2));
+        let call = side.submit(side.call().header(b"put").body(side.buf(there)));
+        let Frame { id, header, body, .. } = peer.hear_any(CALL | ANNOUNCED);
+        assert_eq!((&header[..], body), (&b"put"[..], words(&[id, 9001])));
+        peer.say(PULL, id, b"", &words(&[1, 8000]));
+        peer.hear(FRAGMENT, b"", &there.cut(1, 8000).to_vec());
+        peer.say(ANSWER, id, b"", &words(&[0, 0]));
+
+        peer.say(REPLY | ANNOUNCED, id, b"", &words(&[55, 9002]));
+        assert_eq!(peer.hear(PULL, b"", &words(&[0, 9002])), 55);
+        back.to_vec().chunks(9000).for_each(|piece| peer.say(FRAGMENT, 0, b"", piece));
+        assert_eq!(peer.hear(TAKEN, b"", &words(&[0, 0])), 55);
+        side.finish(call).carrying(back);
+    });
+}
+
+fn one_sided_operations() {
+    play(|side, peer| {
+        let region = side.run(Op::expose(side.connection, side.alloc(16), Rights::ALL)).exposed();
+        let handle = region.handle().to_bits();
+        assert_eq!(peer.hear(GRANT, b"", &words(&[0, 0, 16 | 7 << 32])), handle);
+        let mut ask = |kind, header: &[u64], body: &[u64], answer: [u64; 2]| {
+            peer.say(kind, 90, &words(header), &words(body));
+            assert_eq!(peer.hear(ANSWER, b"", &words(&answer)), 90);
+        };
+        ask(WRITE, &[handle, 0], &[4, 5], [0, 0]);
+        ask(COMPARE_SWAP, &[handle, 8, 5, 40], &[], [0, 5]);
+        ask(FETCH_ADD, &[handle, 8, 2, 0], &[], [0, 40]);
+        ask(FETCH_ADD, &[handle, 16, 2, 0], &[], [ErrorKind::OutOfRange as u64, 0]);
+        peer.say(PULL_REGION, handle, b"", &words(&[0, 16]));
+        peer.hear(FRAGMENT, b"", &words(&[4, 42]));
+        peer.say(PULL_REGION, handle, b"", &words(&[1, 16]));
+        assert_eq!(peer.hear(SKIP, b"", b""), ErrorKind::OutOfRange as u64);
+
+        let revoke = side.submit(Op::revoke(region));
+        assert_eq!(peer.hear(REVOKE, b"", b""), handle);
+        peer.say(REVOKED, handle, b"", b"");
+        side.finish(revoke).done();
+    });
+}

@@ -1,0 +1,64 @@
+//! What the runtime promises about the process that it runs in: stopping, waking, memory, system
+//! calls, and errors that people can act on.
+//!
+//! The tests run one at a time, since many of them count what the whole process does.
+
+/// Lists a file's tests. One with `unless` is ignored where that gives a reason.
+macro_rules! tests {
+    ($($test:ident $(unless $obstacle:expr)?,)*) => {
+        pub const TESTS: &[crate::Test] = &[$(crate::Test {
+            path: concat!(module_path!(), "::", stringify!($test)),
+            run: $test,
+            obstacles: &[$($obstacle)?],
+        },)*];
+    };
+}
+
+mod crowds;
+mod echo;
+mod errors;
+mod frames;
+mod memory;
+mod process;
+mod steady_state;
+mod stopping;
+mod strangers;
+#[path = "../support/mod.rs"]
+mod support;
+mod waking;
+
+use libtest_mimic::{Arguments, Completion, Trial};
+use std::process::ExitCode;
+
+struct Test {
+    path: &'static str,
+    run: fn(),
+    obstacles: &'static [fn() -> Option<&'static str>],
+}
+
+const TESTS: [&[Test]; 8] = [
+    steady_state::TESTS,
+    stopping::TESTS,
+    waking::TESTS,
+    memory::TESTS,
+    crowds::TESTS,
+    strangers::TESTS,
+    errors::TESTS,
+    frames::TESTS,
+];
+
+fn main() -> ExitCode {
+    support::serve_if_asked();
+    steady_state::be_watched_if_asked();
+    let trial = |test: &'static Test| {
+        Trial::ignorable_test(test.path.trim_start_matches("runtime::"), || {
+            if let Some(reason) = test.obstacles.iter().find_map(|obstacle| obstacle()) {
+                return Ok(Completion::ignored_with(reason));
+            }
+            process::within_patience(test.run);
+            Ok(Completion::Completed)
+        })
+    };
+    let arguments = Arguments { test_threads: Some(1), ..Arguments::from_args() };
+    libtest_mimic::run(&arguments, TESTS.into_iter().flatten().map(trial).collect()).exit_code()
+}

@@ -1,0 +1,122 @@
+//! Sleepers are woken with no timer to rescue them, and spinners share a core.
+
+use crate::echo::{Echo, config};
+use crate::support::{Expect, Link, MOMENT};
+use rustix::time::{ClockId, clock_gettime};
+use std::thread;
+use std::time::{Duration, Instant};
+use verbring::{Client, ErrorKind, Idle, Mode, Op, allowed_cpus, pin_to_cpu};
+
+tests! {
+    calls_pass_with_pauses_around_the_sleep_threshold,
+    dropped_buffer_wakes_a_reactor_that_waits_for_room,
+    waiting_on_nothing_fails,
+    idle_reactor_sleeps,
+    four_spinners_share_one_core,
+}
+
+/// Sleeping would overshoot the moments that matter.
+fn dawdle(time: Duration) {
+    let started = Instant::now();
+    while started.elapsed() < time {}
+}
+
+/// Makes calls to a server on a thread of its own, with a pause before each call and each reply.
+fn call_across_threads(echo: &mut Echo, calls: u32, pause: fn(u32) -> Duration) {
+    let Echo { client, server, connection, .. } = echo;
+    thread::scope(|scope| {
+        scope.spawn(|| {
+            let mut answered = 0;
+            while answered < calls {
+                let completion = server.wait().unwrap();
+                if completion.more {
+                    dawdle(pause(answered * 7));
+                    server.submit(Op::reply(completion.request())).unwrap();
+                } else {
+                    completion.done();
+                    answered += 1;
+                }
+            }
+        });
+        for call in 0..calls {
+            dawdle(pause(call));
+            client.submit(Op::call(*connection)).unwrap();
+            client.wait().unwrap().reply(0);
+        }
+    });
+}
+
+fn calls_pass_with_pauses_around_the_sleep_threshold() {
+    // The default policy sleeps after half a millisecond, and the other at once.
+    let around_threshold: fn(u32) -> Duration =
+        |nth| Duration::from_micros(440 + u64::from(nth % 150));
+    let brief: fn(u32) -> Duration = |nth| Duration::from_nanos(u64::from(nth % 199) * 100);
+    for (idle, calls, pause) in
+        [(Idle::Adaptive, 300, around_threshold), (Idle::Sleep, 3000, brief)]
+    {
+        for (link, mode) in [Link::Shm, Link::Tcp]
+            .into_iter()
+            .flat_map(|link| [(link, Mode::Thread), (link, Mode::Embedded)])
+        {
+            let mut config = config();
+            config.idle = idle;
+            call_across_threads(&mut Echo::attach(link, &mode, &config), calls, pause);
+        }
+    }
+}
+
+fn dropped_buffer_wakes_a_reactor_that_waits_for_room() {
+    let mut config = config();
+    config.receive_bytes = 2 * config.max_message;
+    let mut echo = Echo::attach(Link::Shm, &Mode::Thread, &config);
+    let body = echo.client.pool().alloc(config.max_message).unwrap().share();
+    for _ in 0..2 {
+        echo.client.submit(Op::send(echo.connection).body(body.clone())).unwrap();
+    }
+    let held = echo.at_server().message();
+    assert!(echo.server.wait_for(MOMENT).is_none());
+    thread::spawn(|| drop(held));
+    echo.at_server().message();
+}
+
+fn waiting_on_nothing_fails() {
+    let mut ring = Client::attach(Mode::Thread, config()).unwrap().ring().unwrap();
+    assert_eq!(ring.wait().unwrap_err().kind(), ErrorKind::InvalidInput);
+    let started = Instant::now();
+    assert!(ring.wait_for(MOMENT).is_none());
+    assert!(started.elapsed() >= MOMENT);
+}
+
+/// What the process spends on `work`: unlike the time that passes, other programs do not add to it.
+fn processor_time(work: impl FnOnce()) -> Duration {
+    let spent = || Duration::try_from(clock_gettime(ClockId::ProcessCPUTime)).unwrap();
+    let before = spent();
+    work();
+    spent() - before
+}
+
+fn idle_reactor_sleeps() {
+    for link in [Link::Shm, Link::Tcp] {
+        let mut echo = Echo::attach(link, &Mode::Thread, &config());
+        echo.call(64);
+        let spent = processor_time(|| assert!(echo.server.wait_for(10 * MOMENT).is_none()));
+        assert!(spent < MOMENT, "{spent:?} were spent on nothing");
+        assert!(echo.server.client().stats().unwrap().reactors[0].sleeps > 0);
+    }
+}
+
+fn four_spinners_share_one_core() {
+    const CALLS: u32 = 2000;
+    let pinned = thread::spawn(|| {
+        let mut config = config();
+        let cpu = allowed_cpus()[0];
+        config.cpu = Some(cpu);
+        let mut echo = Echo::attach(Link::Shm, &Mode::Thread, &config);
+        pin_to_cpu(cpu).unwrap();
+        processor_time(|| call_across_threads(&mut echo, CALLS, |_| Duration::ZERO)) / CALLS
+    });
+    // A call changes threads six times: if each spun out its slice, or even its quiet spell, a
+    // call would burn several milliseconds.
+    let each = pinned.join().unwrap();
+    assert!(each < Duration::from_millis(1), "each call burnt {each:?}");
+}

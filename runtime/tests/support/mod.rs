@@ -1,0 +1,21 @@
+//! A test bed on the public API. One thread steps every client, so that the same case runs on real
+//! links in real time and on the simulated NIC in virtual time.
+
+#![allow(dead_code, unused_imports, reason = "each test program uses a part of it")]
+
+mod bytes;
+mod daemon;
+mod end;
+mod ground;
+mod net;
+mod outcomes;
+mod setup;
+mod side;
+
+pub use bytes::{Bytes, KIB, MIB, PAGE, SMALL};
+pub use daemon::{DaemonProcess, serve_if_asked};
+pub use end::{End, Failure, Listener, Ticket};
+pub use net::{MOMENT, Net, PATIENCE};
+pub use outcomes::Expect;
+pub use setup::{Link, MAX_MESSAGE, Place, Setup, unique_name};
+pub use side::Side;
