@@ -13,6 +13,7 @@ use crate::error::{Error, ErrorKind, Outcome, Result};
 use crate::layout::report_flags::{BODY, EXPLAINED, HELD, MORE, OUTCOME_UNKNOWN};
 use crate::layout::{
     Consumer, EVENTS, Header, Kind, Opcode, Producer, Record, Report, SleepFlag, Submission,
+    Unstamped,
 };
 use crate::memory::{PAGE, Span};
 use crate::sys::monotonic;
@@ -69,8 +70,8 @@ pub(super) struct Lane {
     pub slots: Box<[Slot]>,
     pub reactor_sleeps: SleepFlag,
     pub application_sleeps: SleepFlag,
-    /// Whether entries were pushed since the reactor was last told.
-    pub unflushed: bool,
+    /// The first entry that was pushed since the reactor was last told.
+    pub unflushed: Option<Unstamped>,
     /// Operations whose final completion the application has yet to see.
     pub awaited: usize,
     pub timing: Timing,
@@ -91,7 +92,7 @@ impl Lane {
             slots: (0..slots).map(|_| Slot::default()).collect(),
             reactor_sleeps: parts.reactor_sleeps,
             application_sleeps: parts.application_sleeps,
-            unflushed: false,
+            unflushed: None,
             awaited: 0,
             timing: Timing::default(),
             submissions: Producer::new(parts.submissions),
@@ -128,14 +129,23 @@ impl Lane {
     pub(super) fn publish(&mut self, entry: &Submission, header: &[u8]) {
         // SAFETY: the span is only read, and only during this borrow.
         let header = unsafe { Span::new(header.as_ptr().cast_mut(), header.len(), Span::PRIVATE) };
-        self.submissions.push_from(&entry.encode(), header);
-        self.unflushed = true;
+        let entry = self.submissions.write_from(&entry.encode(), header);
+        match self.unflushed {
+            None => self.unflushed = Some(entry),
+            Some(_) => self.submissions.stamp(entry),
+        }
+    }
+
+    /// Shows the reactor what was pushed, and returns whether there was anything. If so, it has
+    /// to be driven or notified.
+    #[inline(always)]
+    pub(super) fn reveal(&mut self) -> bool {
+        self.unflushed.take().map(|first| self.submissions.stamp(first)).is_some()
     }
 
     /// Wakes the reactor if it sleeps on this ring.
     #[inline]
-    pub(super) fn notify(&mut self) {
-        self.unflushed = false;
+    pub(super) fn notify(&self) {
         if self.reactor_sleeps.needs_waking() {
             self.home.bells[self.index].ring();
         }
@@ -426,7 +436,7 @@ impl Lane {
         while self.is_ready() {
             self.reap();
         }
-        if self.unflushed {
+        if self.reveal() {
             self.notify();
         }
     }

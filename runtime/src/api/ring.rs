@@ -108,7 +108,7 @@ impl Ring {
         Ok(())
     }
 
-    /// As [`Self::submit`], for a batch: the reactor is sure to see the operation only after
+    /// As [`Self::submit`], for a batch: the reactor sees the operation only after
     /// [`Self::flush`], or once the ring is next found empty.
     #[inline(always)]
     pub fn push(&mut self, op: Op<'_>) -> Result<(), Refused> {
@@ -124,7 +124,7 @@ impl Ring {
     /// Makes sure that the reactor sees what was pushed.
     #[inline(always)]
     pub fn flush(&mut self) {
-        if self.lane.unflushed && self.lane.home.lineage.is_parent() {
+        if self.lane.unflushed.is_some() && self.lane.home.lineage.is_parent() {
             self.drive(1);
         }
     }
@@ -133,15 +133,14 @@ impl Ring {
     /// or `None` if the reactor is another thread's to drive.
     #[inline(always)]
     fn drive(&mut self, most: u32) -> Option<bool> {
+        let has_submitted = self.lane.reveal();
         let turn = match &self.embedded {
-            Some(embedded) if self.lane.unflushed => embedded.driver.flush(self.lane.index),
+            Some(embedded) if has_submitted => embedded.driver.flush(self.lane.index),
             Some(embedded) => embedded.driver.spin(self.lane.index, most),
             None => None,
         };
-        match turn {
-            Some(_) => self.lane.unflushed = false,
-            None if self.lane.unflushed => self.lane.notify(),
-            None => {}
+        if has_submitted && turn.is_none() {
+            self.lane.notify();
         }
         turn
     }
@@ -156,7 +155,7 @@ impl Ring {
             self.client.0.0.reap_dropped_rings();
             self.drive(1);
         }
-        if self.find_next() { Some(self.take_next()) } else { None }
+        if self.find_next() { self.take_next(Some) } else { None }
     }
 
     /// Whether [`Self::take_next`] may be called. The two are apart so that a completion is
@@ -170,10 +169,10 @@ impl Ring {
     }
 
     #[inline(never)]
-    fn take_next(&mut self) -> Completion {
+    fn take_next<T>(&mut self, wrap: impl FnOnce(Completion) -> T) -> T {
         match self.express {
-            Some(first) => self.lane.reap_express(first),
-            None => self.unusual.take().expect("a completion was found"),
+            Some(first) => wrap(self.lane.reap_express(first)),
+            None => wrap(self.unusual.take().expect("a completion was found")),
         }
     }
 
@@ -206,7 +205,7 @@ impl Ring {
     pub fn wait(&mut self) -> Result<Completion> {
         while self.lane.awaited > 0 && self.wait_until_ready(&mut Patience::Endless) {
             if self.find_next() {
-                return Ok(self.take_next());
+                return self.take_next(Ok);
             }
         }
         Err(self.why_nothing_comes())
@@ -226,7 +225,7 @@ impl Ring {
         let mut patience = Patience::For(timeout);
         while self.wait_until_ready(&mut patience) {
             if self.find_next() {
-                return Some(self.take_next());
+                return self.take_next(Some);
             }
         }
         None

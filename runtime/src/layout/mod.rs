@@ -20,7 +20,7 @@ pub(crate) use geometry::{
     EVENTS, Geometry, MAX_ADDRESS, MAX_LISTENERS, RESERVED_FOR_CONTROL, RESERVED_FOR_REPLIES,
     SMALL_PAGES, Segment,
 };
-pub(crate) use queue::{Consumer, Producer};
+pub(crate) use queue::{Consumer, Producer, Unstamped};
 pub(crate) use release::{Release, ReleaseReader, ReleaseWriter};
 pub(crate) use sleep::SleepFlag;
 

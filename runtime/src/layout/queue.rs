@@ -46,6 +46,14 @@ impl<W: Word> Cursor<W> {
 
 pub(crate) struct Producer<W = AtomicU64>(Cursor<W>);
 
+/// An entry that lacks only its stamp, and so hides those after it too. A consumer that keeps up
+/// takes every line from its producer as it is written; behind this, a batch is written in peace.
+#[derive(Clone, Copy)]
+pub(crate) struct Unstamped {
+    position: usize,
+    first: u64,
+}
+
 impl<W: Word> Producer<W> {
     pub(crate) fn new(words: Words<W>) -> Self {
         Self(Cursor::new(words))
@@ -57,20 +65,28 @@ impl<W: Word> Producer<W> {
             // Relaxed: the stamp publishes them.
             words.iter().zip(header.words).for_each(|(to, word)| to.store(word, Relaxed));
         }
-        self.publish(&fields, header.len);
+        let entry = self.write(&fields, header.len);
+        self.stamp(entry);
     }
 
     /// Words that `fields` leaves out keep their old contents.
     #[inline(always)]
-    fn publish(&mut self, fields: &[u64], header_len: u8) {
+    fn write(&mut self, fields: &[u64], header_len: u8) -> Unstamped {
         let entry = self.0.entry();
         for at in 1..fields.len() {
             // Relaxed: the stamp publishes them.
             entry[at].store(fields[at], Relaxed);
         }
-        // Release: whoever sees the stamp sees the entry and the buffers that it names.
-        entry[0].store(fields[0] | u64::from(header_len) << 8 | u64::from(self.0.stamp), Release);
+        let first = fields[0] | u64::from(header_len) << 8 | u64::from(self.0.stamp);
+        let position = self.0.position;
         self.0.advance();
+        Unstamped { position, first }
+    }
+
+    #[inline(always)]
+    pub(crate) fn stamp(&self, entry: Unstamped) {
+        // Release: whoever sees the stamp sees the entry and the buffers that it names.
+        self.0.words[entry.position].store(entry.first, Release);
     }
 }
 
@@ -88,14 +104,20 @@ impl Producer {
     /// As [`Self::push`], with the header copied as a block from wherever it lies.
     #[inline(always)]
     pub(crate) fn push_from(&mut self, fields: &[u64], header: Span) {
+        let entry = self.write_from(fields, header);
+        self.stamp(entry);
+    }
+
+    #[inline(always)]
+    pub(crate) fn write_from(&mut self, fields: &[u64], header: Span) -> Unstamped {
         let room = self.0.header();
         room.copy_header(header);
-        self.publish(fields, header.len() as u8);
         let ahead = room.as_ptr().wrapping_add(PREFETCH_AHEAD * ENTRY_WORDS * 8);
         prefetch_for_write(ahead.wrapping_sub(size_of::<Fields>()));
         if header.len() != 0 {
             prefetch_for_write(ahead);
         }
+        self.write(fields, header.len() as u8)
     }
 }
 

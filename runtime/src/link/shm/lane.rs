@@ -89,11 +89,20 @@ pub(super) struct Writer {
     lane: Lane,
     read_up_to: u64,
     is_blocked: bool,
+    /// Since the last flush.
+    has_written: bool,
+    unstamped: Option<(Span, u32)>,
 }
 
 impl Writer {
     pub(super) fn new(span: Span) -> Self {
-        Self { lane: Lane::new(span), read_up_to: 0, is_blocked: false }
+        Self {
+            lane: Lane::new(span),
+            read_up_to: 0,
+            is_blocked: false,
+            has_written: false,
+            unstamped: None,
+        }
     }
 
     /// The line after the frame has to be free too: see `commit`.
@@ -130,8 +139,18 @@ impl Writer {
         if next_word.load(Relaxed) >> 16 == self.lane.stamp {
             next_word.store(0, Relaxed);
         }
-        // Release: whoever sees the stamp sees the frame.
-        self.lane.first_word(frame).store(word, Release);
+        // A reader that keeps up takes every line from its writer as it is written. So the second
+        // frame of a batch keeps its stamp back, and small ones are written in peace behind it.
+        let is_small = len <= 2 * LINE;
+        if is_small && self.has_written && self.unstamped.is_none() {
+            self.unstamped = Some((frame, word));
+        } else {
+            self.stamp(frame, word);
+        }
+        if !is_small {
+            self.reveal();
+        }
+        self.has_written = true;
         // As many lines as this frame took, well past those that the reader is spinning on.
         let ahead = self.lane.frame().as_ptr().wrapping_add(PREFETCH_AHEAD);
         (0..len.div_ceil(LINE))
@@ -139,8 +158,23 @@ impl Writer {
     }
 
     #[inline(always)]
-    pub(super) fn reader_needs_waking(&self) -> bool {
-        self.lane.reader_sleeps.needs_waking()
+    fn stamp(&self, frame: Span, word: u32) {
+        // Release: whoever sees the stamp sees the frame.
+        self.lane.first_word(frame).store(word, Release);
+    }
+
+    #[inline(always)]
+    fn reveal(&mut self) {
+        if let Some((frame, word)) = self.unstamped.take() {
+            self.stamp(frame, word);
+        }
+    }
+
+    /// Ends a batch; returns whether the reader has to be woken.
+    #[inline(always)]
+    pub(super) fn flush(&mut self) -> bool {
+        self.reveal();
+        std::mem::take(&mut self.has_written) && self.lane.reader_sleeps.needs_waking()
     }
 
     pub(super) fn is_blocked(&self) -> bool {

@@ -26,7 +26,6 @@ const STOP: usize = 8 << 10;
 pub(crate) struct ShmLink {
     writer: Writer,
     reader: Reader,
-    has_unannounced_frames: bool,
     peer_is_gone: bool,
     /// The address of this side's pool, if the peer was given it.
     pool_start: Option<usize>,
@@ -49,7 +48,6 @@ impl ShmLink {
         Self {
             writer: Writer::new(lane(!has_dialled)),
             reader: Reader::new(lane(has_dialled)),
-            has_unannounced_frames: false,
             peer_is_gone: false,
             pool_start,
             peer_pool,
@@ -90,7 +88,7 @@ impl ShmLink {
 
     #[inline(always)]
     pub(crate) fn flush(&mut self) {
-        if std::mem::take(&mut self.has_unannounced_frames) && self.writer.reader_needs_waking() {
+        if self.writer.flush() {
             self.bell.ring();
         }
     }
@@ -136,7 +134,10 @@ impl Wire for ShmLink {
     #[inline(always)]
     fn commit(&mut self, len: usize) {
         self.writer.commit(len);
-        self.has_unannounced_frames = true;
+    }
+
+    fn offer_above(&self) -> usize {
+        2048
     }
 
     fn offer(&mut self, span: Span, access: Access) -> Option<Remote> {
