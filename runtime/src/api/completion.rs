@@ -26,7 +26,8 @@ pub struct Completion {
     pub result: Result<Event>,
     /// The header that came from the peer, if any.
     pub header: Header,
-    /// The body that came from the peer, unless it was empty or went to a destination.
+    /// The body that came from the peer, unless it was empty or went to a destination. For a
+    /// revoke, the region's buffer.
     pub body: Option<Buf>,
     /// The operation's own body, handed back. It is always here after success (but for a fan-out
     /// that ends before all its calls) and after an error that is *not sent*. Otherwise a NIC or

@@ -49,7 +49,8 @@ impl Home {
 
     #[inline]
     pub(super) fn release(&self, release: Release) {
-        if self.lineage.is_parent() {
+        // A client that has detached drops buffers that peers may still be reading.
+        if self.is_attached() {
             self.releases.push(release);
             if self.reactor_wants_buffers.needs_waking() {
                 self.bells[0].ring();

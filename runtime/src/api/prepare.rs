@@ -28,6 +28,7 @@ impl Lane {
         // one has at most one buffer, and nothing to keep but that.
         let Op { mut entry, header, body, destination, extra } = op;
         let is_plain = matches!((&extra, &destination), (Extra::None, Buffers::None))
+            && entry.opcode != Opcode::Read as u8
             && entry.flags & TIMED == 0
             && header.len() <= MAX_HEADER
             && self.has_room(entry.opcode, 1)
@@ -120,6 +121,12 @@ impl Lane {
                 }
             },
             _ if entry.body.len != 0 => return Err(invalid("this operation takes no body")),
+            // The reactor would refuse these too, but only after this side had let go.
+            Extra::Revoke(_) | Extra::RemoveMemory(_)
+                if header.len != 0 || entry.flags & !TIMED != 0 =>
+            {
+                return Err(invalid("this operation takes no header or option"));
+            }
             Extra::Address(address) if address.len() > MAX_ADDRESS => {
                 return Err(too_large("the address list", MAX_ADDRESS, "name fewer addresses"));
             }
@@ -164,6 +171,10 @@ impl Lane {
     }
 
     fn describe_buffers(&self, pool: &Pool, op: &mut Op<'_>) -> Result<[Option<Buf>; 2]> {
+        // A read's destination travels in the entry's body, where nothing read-only may stand.
+        if op.entry.opcode == Opcode::Read as u8 && !matches!(op.body, Buffers::None) {
+            return Err(invalid("a read takes no body; give it a destination"));
+        }
         let (body, body_table) = self.describe(pool, &op.body)?;
         op.entry.body = body;
         op.entry.flags |= if body_table.is_some() { BODY_LIST } else { 0 };
@@ -179,7 +190,7 @@ impl Lane {
                 (op.entry.operand, op.entry.destination_len) = (destination.place, destination.len);
                 op.entry.flags |= if table.is_some() { DESTINATION_LIST } else { 0 };
             }
-            (Some(Opcode::Read), _) if matches!(op.body, Buffers::None) => {
+            (Some(Opcode::Read), _) => {
                 op.entry.body = destination;
                 op.entry.flags |= if table.is_some() { BODY_LIST } else { 0 };
             }

@@ -212,7 +212,9 @@ impl Ring {
     }
 
     #[cold]
-    fn why_nothing_comes(&self) -> Error {
+    fn why_nothing_comes(&mut self) -> Error {
+        // Nothing is awaited, but slots that were held may have been released.
+        self.complete();
         if !self.client.is_attached() {
             return ErrorKind::Detached.into();
         }
@@ -286,7 +288,8 @@ impl Ring {
         self.flush();
         // First, so that another thread that takes over the reactor knows to wake this one.
         self.lane.application_sleeps.raise();
-        let reactor_rests = self.embedded.as_ref().is_none_or(|embedded| embedded.driver.arm());
+        let reactor_rests = self.embedded.as_ref().is_none_or(|embedded| embedded.driver.arm())
+            || self.lane.home.segment.is_stopped();
         let is_bereft = self.lane.awaited > 0 && self.lane.home.segment.is_stopped();
         let rests = reactor_rests && !self.lane.is_ready() && !is_bereft;
         if !rests {

@@ -6,7 +6,7 @@
 use crate::memory::Words;
 use crossbeam_utils::CachePadded;
 use std::sync::atomic::AtomicUsize;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release as Publish};
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release as Publish};
 
 const REGION: u64 = 1 << 63;
 
@@ -34,8 +34,8 @@ impl ReleaseWriter {
             Release::Buffer(page) => page,
             Release::Region(op) => REGION | op,
         };
-        // Relaxed: the counter only hands out distinct places.
-        let position = self.tail.fetch_add(1, Relaxed) & (self.words.len() - 1);
+        // AcqRel: passes on from writer to writer that the reader has emptied the place.
+        let position = self.tail.fetch_add(1, AcqRel) & (self.words.len() - 1);
         // Release: the application's reads of the buffer come before the reactor refills it.
         self.words[position].store(word, Publish);
     }

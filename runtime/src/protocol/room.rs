@@ -54,7 +54,7 @@ pub(crate) struct Room {
     small_quota: u32,
     byte_quota: usize,
     /// Some connection could not borrow its fair share.
-    contended: bool,
+    pub(super) contended: bool,
     /// Who waits for pages, for requests and for replies. Only the first in line is served, so
     /// that a large message is not starved by smaller ones.
     lines: [Agenda; 2],

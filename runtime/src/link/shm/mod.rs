@@ -20,6 +20,9 @@ pub(crate) const FOOTPRINT: usize = 2 * LANE_LEN;
 /// Frames taken in one poll, so that one peer cannot keep the reactor.
 const BATCH: usize = 64;
 
+/// Beyond this, an announcement and its answer cost less than writing a body across cores.
+const PULL_ABOVE: usize = 2048;
+
 /// The bytes of a write that are checked at a time: they stay in the first-level cache.
 const STOP: usize = 8 << 10;
 
@@ -137,7 +140,7 @@ impl Wire for ShmLink {
     }
 
     fn offer_above(&self) -> usize {
-        2048
+        PULL_ABOVE
     }
 
     fn offer(&mut self, span: Span, access: Access) -> Option<Remote> {

@@ -32,10 +32,17 @@ impl Sink for Arrivals<'_> {
         if frame::fragment_credits(head)? != 0 {
             return Err(violation("credits on a fragment"));
         }
+        // After a goodbye other frames are ignored, so the pulls no longer match.
+        if self.session.state == State::Parting {
+            return Ok(None);
+        }
         self.session.fragment_target(self.ledger, left)
     }
 
     fn body_landed(&mut self, _: Head, len: usize) -> Result<()> {
+        if self.session.state == State::Parting {
+            return Ok(());
+        }
         self.session.hear(0);
         self.session.is_calm = false;
         self.session.fragment_landed(self.ledger, len)

@@ -199,7 +199,7 @@ impl Session {
     /// Whether [`Self::advance`] has nothing to do.
     #[inline(always)]
     pub(crate) fn is_quiet(&self, ledger: &mut Ledger) -> bool {
-        self.is_calm && !self.credits_are_due(ledger)
+        self.is_calm && !ledger.room.contended && !self.credits_are_due(ledger)
     }
 
     fn has_nothing_to_do(&self) -> bool {

@@ -177,6 +177,8 @@ impl Attachment {
     pub(super) fn hurry(&mut self, ring: usize, now: u64) {
         if self.hot_rings.contains(ring) && self.rings[ring].submissions.is_ready() {
             self.drain_ring(ring, now);
+            // These may post nothing yet, and then the turn that follows would find no work.
+            self.finish_waiting();
         }
     }
 
@@ -186,13 +188,19 @@ impl Attachment {
         while let Some(seat) = self.ledger.next_with_room() {
             self.serve(seat, now);
         }
-        if !self.removals.is_empty() || self.shutdown.is_some() {
-            self.finish_removals();
-            self.finish_shutdown();
-        }
+        self.finish_waiting();
         let posted = self.ledger.ops.take_posted(caller);
         if posted != 0 {
             self.wake_rings(posted);
+        }
+    }
+
+    /// Sees to the operations that wait for others to end.
+    #[inline(always)]
+    fn finish_waiting(&mut self) {
+        if !self.removals.is_empty() || self.shutdown.is_some() {
+            self.finish_removals();
+            self.finish_shutdown();
         }
     }
 
