@@ -67,6 +67,8 @@ impl Connection {
     /// Why it takes no transfers.
     pub(super) fn unavailability(&self) -> ErrorKind {
         match &self.phase {
+            // The handshake or the parting timed out, and no deadline of the transfer.
+            Phase::Ending(error) if error.kind() == ErrorKind::TimedOut => ErrorKind::PeerLost,
             Phase::Ending(error) => error.kind(),
             _ if self.has_opened => ErrorKind::PeerLost,
             _ => ErrorKind::UnknownConnection,
