@@ -59,3 +59,15 @@ instructions *OPTION:
 # Fuzz frames, handshakes, the tcp stream and ring entries, all at once; or only the named targets
 fuzz DURATION="60s" *TARGETS:
     @scripts/fuzz "$@"
+
+# Run the seeded simulation for a time (10m) or a count (10000seeds), optionally from a first seed
+simulate DURATION *FIRST:
+    @scripts/simulate "$@"
+
+# Run one seed of the simulation, printing all that happens
+replay SEED:
+    @scripts/simulate --replay "$1"
+
+# Plant known bugs in the verbs link, and see that the simulator catches each
+mutants:
+    @scripts/mutants

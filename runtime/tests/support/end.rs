@@ -17,7 +17,7 @@ pub type Ticket = u64;
 pub(super) struct Station {
     pub ring: RefCell<Ring>,
     driver: Driver,
-    host: IpAddr,
+    pub host: IpAddr,
     /// While it is set nothing is reaped.
     pub is_paused: Cell<bool>,
     /// Operations without a final completion, and whether each goes on until it is cancelled.

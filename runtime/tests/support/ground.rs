@@ -28,7 +28,7 @@ pub(super) struct Ground {
     contexts: Vec<(Context, bool)>,
     runtime: Option<Runtime>,
     daemon: Option<DaemonProcess>,
-    world: Option<(World, Profile)>,
+    pub world: Option<(World, Profile)>,
     started: Instant,
 }
 
@@ -79,7 +79,7 @@ impl Ground {
         runtime.attach(config).unwrap()
     }
 
-    fn world(&mut self) -> &mut World {
+    pub(super) fn world(&mut self) -> &mut World {
         &mut self.world.as_mut().expect("the setup is simulated").0
     }
 

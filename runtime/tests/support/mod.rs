@@ -11,6 +11,7 @@ mod net;
 mod outcomes;
 mod setup;
 mod side;
+mod simulated;
 
 pub use bytes::{Bytes, KIB, MIB, PAGE, SMALL};
 pub use daemon::{DaemonProcess, serve_if_asked};

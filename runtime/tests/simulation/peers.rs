@@ -1,0 +1,142 @@
+//! Peers that die, stall or drop off the network.
+
+use crate::support::{Bytes, Expect, KIB, MAX_MESSAGE, Net, Side};
+use crate::{SECOND, on_every_profile};
+use std::time::Duration;
+use verbring::sim::{Fault, RETRY_BUDGET};
+use verbring::{Config, ErrorKind, Op, Outcome};
+
+fn default_keepalive(config: &mut Config) {
+    config.keepalive = Config::default().keepalive;
+}
+
+/// Each fault, and the time in which the default settings notice it.
+fn deaths() -> [(Fault, Duration); 4] {
+    let silent = 5 * SECOND;
+    [
+        (Fault::Kill, SECOND),
+        (Fault::PowerOff, silent),
+        (Fault::Freeze, silent),
+        (Fault::LinkDown, silent),
+    ]
+}
+
+#[test]
+fn a_dead_peer_is_noticed_in_time_in_every_phase() {
+    for (fault, limit) in deaths() {
+        // Idle, then announcing, pulling, and waiting for the reply.
+        for busy_for in [None, Some(0), Some(15), Some(5000)] {
+            on_every_profile(|net| {
+                let (a, b) = net.pair_with(default_keepalive);
+                let calls = a.start_calls(busy_for.map_or(0, |_| 2), MAX_MESSAGE);
+                net.pass(Duration::from_micros(busy_for.unwrap_or(0)));
+                let died = net.now();
+                b.inject(fault.clone());
+                assert_eq!(a.await_loss().kind(), ErrorKind::PeerLost);
+                for call in calls {
+                    assert_eq!(a.finish(call).result.unwrap_err().kind(), ErrorKind::PeerLost);
+                }
+                assert!(net.now() - died <= limit, "{fault:?} took {:?}", net.now() - died);
+                net.until("its buffers are home", || a.client.pool().in_use() == 0);
+                b.end.vanish();
+            });
+        }
+    }
+}
+
+#[test]
+fn a_peer_that_dies_during_the_handshake_fails_the_connect() {
+    for (fault, _) in deaths() {
+        for moment in (0..200).step_by(40) {
+            on_every_profile(|net| {
+                let client = net.end_with(|config| config.handshake_timeout = SECOND);
+                let server = net.end();
+                let connect = client.submit(Op::connect(&server.listen().address));
+                net.pass(Duration::from_micros(moment));
+                let died = net.now();
+                server.inject(fault.clone());
+                client.finish(connect).result.unwrap_err();
+                assert!(net.now() - died < 3 * SECOND);
+                net.until("nothing is left of it", || client.objects().endpoints == 0);
+                server.vanish();
+            });
+        }
+    }
+}
+
+/// The virtual time that 200 calls take, eight at a time.
+fn time_calls(net: &Net, caller: &Side<'_>, server: &Side<'_>) -> Duration {
+    let started = net.now();
+    for round in 0..25 {
+        let len = [64, 4 * KIB, 30 * KIB][round % 3];
+        let calls = caller.start_calls(8, len);
+        server.echo(8, len);
+        caller.check_echoes(calls, len);
+    }
+    net.now() - started
+}
+
+#[test]
+fn a_frozen_peer_does_not_slow_its_neighbour() {
+    on_every_profile(|net| {
+        let (a, frozen) = net.pair();
+        let healthy = net.end();
+        let (dialled, accepted) = a.connect(&healthy, &healthy.listen());
+        let (caller, healthy) = (a.on(dialled), Side::new(healthy, accepted));
+        let alone = time_calls(net, &caller, &healthy);
+
+        time_calls(net, &a, &frozen);
+        frozen.freeze();
+        let stuck = a.start_calls(40, 20 * KIB);
+        let beside = time_calls(net, &caller, &healthy);
+        assert!(beside < 2 * alone, "{beside:?}, against {alone:?}");
+        frozen.thaw();
+        frozen.echo(40, 20 * KIB);
+        a.check_echoes(stuck, 20 * KIB);
+    });
+}
+
+#[test]
+fn a_link_that_is_down_for_less_than_the_retry_budget_loses_nothing() {
+    on_every_profile(|net| {
+        let (a, b) = net.pair_with(default_keepalive);
+        let calls = a.start_calls(20, 30 * KIB);
+        for _ in 0..5 {
+            net.pass(Duration::from_micros(7));
+            b.inject(Fault::LinkDown);
+            net.pass(RETRY_BUDGET * 9 / 10);
+            b.inject(Fault::LinkUp);
+            net.pass(RETRY_BUDGET / 100);
+        }
+        b.echo(20, 30 * KIB);
+        a.check_echoes(calls, 30 * KIB);
+    });
+}
+
+#[test]
+fn a_link_that_is_down_for_longer_reconnects_to_whichever_address_returns() {
+    on_every_profile(|net| {
+        let (client, servers) = (net.end_with(default_keepalive), [net.end(), net.end()]);
+        let listeners = servers.each_ref().map(|server| server.listen());
+        let list = format!("{},{}", listeners[0].address, listeners[1].address);
+        let connect = client.watch(Op::connect(&list).reconnect());
+        let first = Side::new(servers[0].clone(), servers[0].accept(&listeners[0]));
+        let a = Side::new(client.clone(), client.next(connect).connected().connection);
+        a.ping(&first);
+
+        servers.iter().for_each(|server| server.inject(Fault::LinkDown));
+        let lost = a.submit(a.call().body(a.buf(Bytes::new(100, 0))));
+        a.finish(lost).failed(ErrorKind::PeerLost, Outcome::Unknown);
+        a.next(connect).disconnected();
+        net.pass(2 * SECOND);
+        assert_eq!(a.run(a.call()).result.unwrap_err().outcome(), Outcome::NotSent);
+
+        servers[1].inject(Fault::LinkUp);
+        let second = Side::new(servers[1].clone(), servers[1].accept(&listeners[1]));
+        assert_eq!(a.next(connect).connected().connection, a.connection);
+        servers[0].inject(Fault::LinkUp);
+        // Nothing was replayed: this is the first that the second server hears.
+        a.ping(&second);
+        first.await_loss();
+    });
+}

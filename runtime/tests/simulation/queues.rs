@@ -1,0 +1,129 @@
+//! Send queues, completion order, READ depths and shared receive queues.
+
+use crate::support::{Bytes, Expect, KIB, MAX_MESSAGE, SMALL, Side};
+use crate::{SECOND, on, on_every_profile};
+use std::time::Duration;
+use verbring::sim::{Call, Fault, Profile};
+use verbring::{Bulk, ErrorKind, Event, Op, Outcome, Part};
+
+const LATE: Fault = Fault::LateCompletions(Duration::from_millis(20));
+
+#[test]
+fn a_reply_may_come_before_its_requests_send_completion() {
+    on_every_profile(|net| {
+        let (a, b) = net.pair();
+        a.inject(Fault::LateCompletions(SECOND));
+        let started = net.now();
+        for len in [0, 40, 4 * KIB] {
+            let calls = a.start_calls(1, len);
+            b.echo(1, len);
+            a.check_echoes(calls, len);
+        }
+        assert!(net.now() - started < SECOND, "a reply waited for a send completion");
+    });
+}
+
+#[test]
+fn late_completions_never_overflow_a_send_queue() {
+    on_every_profile(|net| {
+        let (a, b) = net.pair();
+        [&a, &b].iter().for_each(|side| side.inject(LATE));
+        // Far more rounds than a send queue has slots, at depths 2 to 4 both ways.
+        for round in 0..120 {
+            let (depth, len) = (2 + round % 3, [0, 0, 0, 2 * KIB][round / 30]);
+            let calls = [&a, &b].map(|side| side.start_calls(depth, len));
+            [&a, &b].iter().for_each(|side| side.echo(depth, len));
+            [&a, &b].iter().zip(calls).for_each(|(side, calls)| side.check_echoes(calls, len));
+        }
+    });
+}
+
+#[test]
+fn one_message_may_need_more_work_requests_than_the_queue_has_slots() {
+    on_every_profile(|net| {
+        let (a, b) = net.pair();
+        [&a, &b].iter().for_each(|side| side.inject(LATE));
+        let parts: Vec<Part> = (0..200).map(|_| a.alloc(4000).into()).collect();
+        let before = [&a, &b].map(|side| side.activity().send_requests);
+        let call = a.submit(a.call().destination(parts));
+        b.answer(b.receive().request(), Bytes::new(200 * 4000, 1));
+        let mut found = Vec::new();
+        for part in a.finish(call).reply(200 * 4000).destination.parts() {
+            let Part::Buf(buf) = part else { panic!("{part:?} is not what was given") };
+            found.extend_from_slice(buf);
+        }
+        Bytes::new(200 * 4000, 1).check(&found);
+        let posted =
+            (a.activity().send_requests - before[0]).max(b.activity().send_requests - before[1]);
+        assert!(posted > 64, "{posted}");
+    });
+}
+
+#[test]
+fn a_post_that_fails_part_way_sends_nothing_twice() {
+    for after in 0..12 {
+        on_every_profile(|net| {
+            let (a, b) = net.pair();
+            // Earns the credits for a long chain.
+            let calls = a.start_calls(32, SMALL);
+            b.echo(32, SMALL);
+            a.check_echoes(calls, SMALL);
+
+            a.inject(Fault::Fail { call: Call::PostSend, after });
+            let send = |nth| a.push(a.send().receipt().body(a.buf(Bytes::new(SMALL, nth))));
+            let sends: Vec<_> = (0..16).map(send).collect();
+            let mut arrived = 0;
+            while let message = b.receive()
+                && !matches!(message.result, Ok(Event::Disconnected(_)))
+            {
+                message.message().carrying(Bytes::new(SMALL, arrived));
+                arrived += 1;
+            }
+            assert_eq!((a.await_loss().kind(), a.activity().failed_calls), (ErrorKind::System, 1));
+            for (nth, send) in sends.into_iter().enumerate() {
+                match a.finish(send).result.map_err(|error| error.outcome()) {
+                    Ok(_) => assert!(nth < arrived, "{nth} has a receipt, and never came"),
+                    Err(Outcome::NotSent) => assert!(nth >= arrived, "{nth} came, though not sent"),
+                    Err(Outcome::Unknown) => {}
+                }
+            }
+        });
+    }
+}
+
+#[test]
+fn a_transfer_may_need_more_reads_than_either_side_allows() {
+    on(Profile::Minimal, |net| {
+        let end = |profile| net.end_on(profile, |config| config.bulk = Bulk::PoolKey);
+        let (a, b) = Side::join(end(Profile::Mlx5), end(Profile::Minimal));
+        for (caller, server) in [(&a, &b), (&b, &a)] {
+            caller.exchange(server, MAX_MESSAGE, MAX_MESSAGE);
+        }
+        // Both keep to the minimal device's one READ of 64 KiB at a time.
+        let pieces = 2 * MAX_MESSAGE.div_ceil(64 * KIB) as u64;
+        assert_eq!([a.activity().reads, b.activity().reads], [pieces; 2]);
+    });
+}
+
+#[test]
+fn hoarding_what_it_receives_starves_nobody_else() {
+    on_every_profile(|net| {
+        let (flooder, server) = net.pair();
+        let (other, listener) = (net.end(), server.listen());
+        let (dialled, accepted) = other.connect(&server, &listener);
+        let other = Side::new(other, dialled);
+        let own_inbox = server.watch(Op::receive_from(accepted));
+        let served = Side { inbox: own_inbox, ..server.on(accepted) };
+
+        let send = || flooder.try_submit(flooder.send().body(flooder.buf(Bytes::new(SMALL, 0))));
+        for _ in 0..10 {
+            while send().is_ok() {}
+            net.pass(SECOND / 100);
+        }
+        let hoard: Vec<_> = std::iter::from_fn(|| server.try_next(server.inbox)).collect();
+        assert!(hoard.len() > 16 && send().is_err(), "the flood stalls, after {}", hoard.len());
+        (0..100).for_each(|_| other.exchange(&served, SMALL, SMALL));
+
+        flooder.run(Op::cancel_connection(flooder.connection));
+    });
+}

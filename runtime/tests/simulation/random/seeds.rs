@@ -1,0 +1,58 @@
+//! Which seeds are run.
+
+use super::run;
+use std::env;
+use std::panic::catch_unwind;
+use std::time::{Duration, Instant};
+
+/// Runs seeds until one fails, and says how to replay that one. Returns how many there were.
+fn run_all(seeds: impl Iterator<Item = u64>) -> usize {
+    let check = |&seed: &u64| {
+        let passed = catch_unwind(|| run(seed, false)).is_ok();
+        assert!(passed, "seed {seed} failed; replay it with: just replay {seed}");
+    };
+    seeds.inspect(check).count()
+}
+
+#[test]
+fn seeds_0_to_99_keep_the_promises() {
+    run_all(0..100);
+}
+
+#[test]
+fn seeds_100_to_199_keep_the_promises() {
+    run_all(100..200);
+}
+
+#[test]
+fn a_seed_replays_exactly() {
+    let digests =
+        |seeds: std::ops::Range<u64>| seeds.map(|seed| run(seed, false)).collect::<Vec<_>>();
+    let first = digests(1000..1005);
+    assert_eq!(first, digests(1000..1005));
+    assert!(first.windows(2).all(|pair| pair[0] != pair[1]));
+}
+
+fn setting(name: &str) -> Option<u64> {
+    let text = env::var(name).ok()?;
+    Some(text.parse().unwrap_or_else(|_| panic!("{name} is {text:?}; set it to a whole number")))
+}
+
+#[test]
+#[ignore = "needs a time limit or a count; `just simulate` runs it"]
+fn as_many_as_asked() {
+    let first = setting("SIMULATE_FROM").unwrap_or_else(|| fastrand::u32(..).into());
+    let count = setting("SIMULATE_SEEDS").unwrap_or(u64::MAX);
+    let limit = setting("SIMULATE_SECONDS").map_or(Duration::MAX, Duration::from_secs);
+    assert!(count < u64::MAX || limit < Duration::MAX, "set SIMULATE_SEEDS or SIMULATE_SECONDS");
+    let started = Instant::now();
+    let passed =
+        run_all((first..first.saturating_add(count)).take_while(|_| started.elapsed() < limit));
+    println!("{passed} seeds from {first} on passed in {:.0?}", started.elapsed());
+}
+
+#[test]
+#[ignore = "needs a seed; `just replay` runs it"]
+fn replay() {
+    run(setting("SIMULATE_FROM").expect("SIMULATE_FROM is the seed"), true);
+}

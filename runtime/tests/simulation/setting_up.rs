@@ -1,0 +1,136 @@
+//! Handshakes, storms of them, and set-up that fails.
+
+use crate::support::{Expect, KIB, MAX_MESSAGE, MIB, Side};
+use crate::{SECOND, on, on_every_profile};
+use std::time::Duration;
+use verbring::sim::{Call, Fault, Profile};
+use verbring::{BulkPath, ErrorKind, Op};
+
+#[test]
+fn a_storm_of_connects_half_abandoned_does_not_hold_up_an_old_connection() {
+    const CONNECTS: usize = 500;
+    on(Profile::Mlx5, |net| {
+        let roomy = |config: &mut verbring::Config| {
+            (config.max_connections, config.ring_depth) = (600, 1024)
+        };
+        let (old, server) = Side::join(net.end(), net.end_with(roomy));
+        let server = Side { inbox: server.watch(Op::receive_from(server.connection)), ..server };
+        let (crowd, listener) = (net.end_with(roomy), server.listen());
+        let connect = |nth: usize| match Op::connect(&listener.address) {
+            op if nth.is_multiple_of(2) => crowd.submit(op),
+            op => crowd.submit(op.timeout(Duration::from_micros(nth as u64 / 8))),
+        };
+        let connects: Vec<_> = (0..CONNECTS).map(connect).collect();
+        let mut slowest = Duration::ZERO;
+        while !connects.iter().all(|&connect| crowd.has(connect)) {
+            let started = net.now();
+            let call = old.submit(old.call());
+            server.submit(Op::reply(server.receive().request()));
+            old.finish(call).reply(0);
+            slowest = slowest.max(net.now() - started);
+            while let Some(incoming) = server.try_next(listener.ticket) {
+                server.submit(Op::accept(incoming.incoming().connection));
+            }
+            assert!(net.now() < SECOND, "the storm never ends");
+        }
+        assert!(slowest < Duration::from_millis(1), "{slowest:?}");
+        let opened: Vec<_> = connects.iter().map(|&it| crowd.finish(it).result.is_ok()).collect();
+        let open = opened.iter().filter(|&&is_open| is_open).count();
+        assert!(opened.iter().step_by(2).all(|&is_open| is_open) && open < CONNECTS * 3 / 5);
+        net.until("the abandoned ones are gone", || {
+            [crowd.objects().queue_pairs, server.objects().queue_pairs] == [open, open + 1]
+        });
+    });
+}
+
+#[test]
+fn empty_short_foreign_and_newer_handshakes_are_refused() {
+    let handshakes: [&[u8]; 4] =
+        [b"", b"vrbv\x01", b"GET / HTTP/1.1\r\nHost: storage\r\n", b"vrbv\x02\x14"];
+    on_every_profile(|net| {
+        let (client, server) = (net.end(), net.end());
+        let listener = server.listen();
+        for handshake in handshakes {
+            let is_newer = handshake.starts_with(b"vrbv\x02");
+            for (liar, kind) in [(&client, ErrorKind::System), (&server, ErrorKind::Protocol)] {
+                liar.inject(Fault::ReplaceHandshake(handshake.to_vec()));
+                let kind = if is_newer { ErrorKind::VersionMismatch } else { kind };
+                client.fails(Op::connect(&listener.address), kind);
+            }
+            // The same in place of the first packet, which holds the protocol's handshake.
+            client.inject(Fault::ReplaceSend(handshake.to_vec()));
+            client.run(Op::connect(&listener.address)).result.unwrap_err();
+        }
+        assert!(!server.has(listener.ticket), "the application was bothered");
+        net.until("only the listener is left", || server.objects().endpoints == 1);
+        let (a, b) = Side::join(client, server);
+        a.ping(&b);
+    });
+}
+
+#[test]
+fn a_failure_at_any_step_of_set_up_costs_one_connect_at_most() {
+    for &call in Call::ALL.iter().filter(|&&call| call != Call::Listen) {
+        let struck = std::cell::Cell::new(0);
+        for victim in 0..2 {
+            on(Profile::Mlx5, |net| {
+                let ends = [net.end(), net.end()];
+                let ([client, server], listener) = (&ends, ends[1].listen());
+                ends[victim].inject(Fault::Fail { call, after: 0 });
+                let connect = client.submit(Op::connect(&listener.address));
+                net.until("the connect ends", || {
+                    if let Some(incoming) = server.try_next(listener.ticket) {
+                        server.submit(Op::accept(incoming.connection));
+                    }
+                    client.has(connect)
+                });
+                struck.set(struck.get() + ends[victim].activity().failed_calls);
+                ends[victim].inject(Fault::Heal);
+                net.pass(SECOND);
+                let [client, server] = ends.clone();
+                let (dialled, accepted) = client.connect(&server, &server.listen());
+                let inbox = server.watch(Op::receive_from(accepted));
+                let served = Side { end: server, connection: accepted, inbox };
+                Side::new(client, dialled).exchange(&served, MAX_MESSAGE, 64);
+            });
+        }
+        assert!(struck.get() > 0, "{call:?} was never made");
+    }
+}
+
+#[test]
+fn a_failed_listen_can_be_tried_again() {
+    on(Profile::Mlx5, |net| {
+        let server = net.end();
+        server.inject(Fault::Fail { call: Call::Listen, after: 0 });
+        server.fails(Op::listen(&format!("rdma://{}:0", server.host())), ErrorKind::System);
+        let (a, b) = Side::join(net.end(), server);
+        a.ping(&b);
+    });
+}
+
+#[test]
+fn under_a_memlock_limit_of_8_mib_large_messages_are_copied() {
+    on_every_profile(|net| {
+        let ends = [0, 1].map(|_| net.end_with(|config| config.send_bytes = 8 * MIB));
+        ends.iter().for_each(|end| end.inject(Fault::Memlock(8 << 20)));
+        let [client, server] = ends;
+        let (a, b) = Side::join(client, server);
+        assert_eq!(a.info(a.connection).bulk_path, BulkPath::Fragments);
+        a.exchange(&b, MAX_MESSAGE, MAX_MESSAGE);
+    });
+}
+
+#[test]
+fn under_a_memlock_limit_of_64_kib_the_error_gives_the_limit_the_need_and_the_remedy() {
+    on_every_profile(|net| {
+        let (client, server) = (net.end(), net.end());
+        client.inject(Fault::Memlock(64 * KIB as u64));
+        let failure =
+            client.refuses(Op::connect(&server.listen().address), ErrorKind::LimitReached);
+        let text = failure.error.to_string();
+        for part in ["limit is 64 KiB", "KiB must be locked", "ulimit -l"] {
+            assert!(text.contains(part), "{text}");
+        }
+    });
+}
