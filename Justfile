@@ -71,3 +71,11 @@ replay SEED:
 # Plant known bugs in the verbs link, and see that the simulator catches each
 mutants:
     @scripts/mutants
+
+# Kill, freeze and restart real processes under a load that checks every byte
+soak DURATION="60s":
+    @cargo test --quiet -p verbring --test faults -- --soak "$1"
+
+# Run the fault scenarios on Soft-RoCE, in two cabled guests
+faults-guest *FILTER:
+    @scripts/faults-guest "$@"

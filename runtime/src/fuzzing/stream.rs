@@ -50,7 +50,9 @@ impl Checker {
 
 impl Sink for Checker {
     fn frame(&mut self, frame: Span) -> Result<()> {
-        assert!((HEAD..=MAX_FRAME).contains(&frame.len()) && frame.as_ptr().addr().is_multiple_of(8));
+        assert!(
+            (HEAD..=MAX_FRAME).contains(&frame.len()) && frame.as_ptr().addr().is_multiple_of(8)
+        );
         self.check(Some(&contents(frame.skip(HEAD))), frame.len() - HEAD);
         Ok(())
     }

@@ -1,8 +1,10 @@
 //! The budget is fixed at start-up, and nothing grows afterwards.
 
 use crate::echo::{Echo, config};
-use crate::process::{Holdings, heap_bytes, resident_bytes};
-use crate::support::{Bytes, Expect, KIB, Link, MAX_MESSAGE, MIB, Net, PAGE, Place, Setup, Side};
+use crate::process::{heap_bytes, resident_bytes};
+use crate::support::{
+    Bytes, Expect, Holdings, KIB, Link, MAX_MESSAGE, MIB, Net, PAGE, Place, Setup, Side,
+};
 use std::iter::from_fn;
 use std::thread;
 use verbring::{Bulk, Client, Config, Context, ContextConfig, ErrorKind, Mode, Op, Rights};

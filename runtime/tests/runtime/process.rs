@@ -5,7 +5,7 @@ use std::alloc::{GlobalAlloc, Layout, System};
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::mpsc::{self, RecvTimeoutError};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 use std::{fs, thread};
 
 struct Counting;
@@ -53,35 +53,6 @@ pub fn page_faults() -> usize {
 pub fn resident_bytes() -> usize {
     let statm = fs::read_to_string("/proc/self/statm").unwrap();
     statm.split(' ').nth(1).unwrap().parse::<usize>().unwrap() * PAGE
-}
-
-#[derive(Debug, PartialEq)]
-pub struct Holdings {
-    pub fds: usize,
-    threads: usize,
-    shared_mappings: usize,
-}
-
-impl Holdings {
-    pub fn now() -> Self {
-        let count = |folder| fs::read_dir(folder).unwrap().count();
-        let maps = fs::read_to_string("/proc/self/maps").unwrap();
-        let shared_mappings = maps.matches("/memfd:").count();
-        Self { fds: count("/proc/self/fd"), threads: count("/proc/self/task"), shared_mappings }
-    }
-
-    /// Threads take a moment to leave the kernel's list after they are joined.
-    #[track_caller]
-    pub fn await_return(&self) {
-        let started = Instant::now();
-        let is_back = |now: Self| {
-            now.threads <= self.threads && Self { threads: self.threads, ..now } == *self
-        };
-        while !is_back(Self::now()) {
-            assert!(started.elapsed() < PATIENCE, "{self:?} became {:?}", Self::now());
-            thread::sleep(Duration::from_millis(1));
-        }
-    }
 }
 
 /// Runs a test, and ends the process if it hangs.

@@ -111,7 +111,7 @@ impl Setup {
     }
 
     /// Simulated hosts have addresses of their own.
-    pub(super) fn host(&self) -> IpAddr {
+    pub fn host(&self) -> IpAddr {
         match self.link {
             Link::Rdma(host) => host,
             _ => Ipv4Addr::LOCALHOST.into(),
@@ -152,7 +152,7 @@ impl Setup {
     }
 
     /// Tests that run at once share the ports of an IP address, so on loopback each takes its own.
-    pub(super) fn private_address(&self, host: IpAddr) -> String {
+    pub fn private_address(&self, host: IpAddr) -> String {
         if self.link != Link::Tcp {
             return self.any_address(host);
         }

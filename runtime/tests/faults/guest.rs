@@ -1,0 +1,116 @@
+//! Faults of the device and the cable. They are made only inside the guests of `scripts/guest`.
+
+use crate::node::Role;
+use crate::peer::{Peer, default_timers, role};
+use crate::support::{Net, Setup};
+use std::path::Path;
+use std::process::Command;
+use std::time::{Duration, Instant};
+use std::{env, fs, thread};
+
+/// The second of two cabled guests.
+const FAR_END: &str = "rdma://192.0.2.2:7471";
+
+pub fn is_guest() -> bool {
+    Path::new("/run/job/boot").exists()
+}
+
+fn output_of(command: &str) -> String {
+    let mut words = command.split(' ');
+    let output =
+        Command::new(words.next().unwrap()).args(words).output().expect("iproute2 is installed");
+    assert!(output.status.success(), "{command}: {}", String::from_utf8_lossy(&output.stderr));
+    String::from_utf8_lossy(&output.stdout).into_owned()
+}
+
+fn harm(command: &str) {
+    assert!(is_guest(), "this is not a guest");
+    output_of(command);
+}
+
+/// How many objects of these kinds the kernel has for a process. It names the thread that made each.
+pub fn resources(pid: u32, kinds: &[&str]) -> usize {
+    let listed: String =
+        kinds.iter().map(|kind| output_of(&format!("rdma resource show {kind}"))).collect();
+    let threads = fs::read_dir(format!("/proc/{pid}/task")).unwrap().flatten();
+    threads
+        .map(|thread| listed.matches(&format!(" pid {} ", thread.file_name().display())).count())
+        .sum()
+}
+
+/// Holds the time that it took to notice a death to its limit; an emulator gets three times that.
+#[track_caller]
+pub fn noticed_within(seconds: u64, since: Instant) {
+    let limit = Duration::from_secs(if is_guest() { 3 * seconds } else { seconds });
+    assert!(since.elapsed() < limit, "it took {:?} to notice", since.elapsed());
+}
+
+/// In hundredths of a second.
+fn cpu_time(peer: &Peer) -> u64 {
+    let stat = fs::read_to_string(format!("/proc/{}/stat", peer.pid())).unwrap();
+    let fields = stat.rsplit_once(") ").unwrap().1.split(' ');
+    fields.skip(11).take(2).map(|ticks| ticks.parse::<u64>().unwrap()).sum()
+}
+
+pub fn the_device_is_removed_under_load(net: &Net) {
+    let server = Peer::server(net, |_| ());
+    let client = Peer::loader(net, &server.address, |_| ());
+    assert_eq!(resources(client.pid(), &["qp"]), 1);
+    // This returns only once every process has let go of the device.
+    harm("rdma link delete rxe0");
+    for mut peer in [client, server] {
+        peer.until("the connection has ended", |report| report.lost + report.closed == 1);
+        let before = cpu_time(&peer);
+        thread::sleep(Duration::from_secs(1));
+        assert!(cpu_time(&peer) - before < 70, "a process spins");
+        peer.finish();
+    }
+}
+
+/// Serves until its guest loses power.
+pub fn serve_far_end(setup: Setup) {
+    harm("tc qdisc add dev eth0 root netem loss 1%");
+    let mut role = Role { listen: Some(FAR_END.into()), ..role(&setup) };
+    default_timers(&mut role.config);
+    let mut server = Peer::start(&role);
+    loop {
+        thread::sleep(Duration::from_secs(1));
+        server.report();
+    }
+}
+
+pub fn packets_are_lost_then_the_link_then_the_peer(net: &Net) {
+    harm("tc qdisc add dev eth0 root netem loss 1%");
+    let mut client = Peer::loader(net, FAR_END, default_timers);
+    let mut is_unharmed = |fault: &str, link_down: Option<Duration>| {
+        if let Some(time) = link_down {
+            harm("ip link set eth0 down");
+            thread::sleep(time);
+            harm("ip link set eth0 up");
+        }
+        let report = client.progress(60);
+        assert_eq!((report.failures, report.lost), (0, 0), "after {fault}: {}", report.last_loss);
+    };
+    is_unharmed("packet loss", None);
+    assert!(!output_of("tc -s qdisc show dev eth0").contains("dropped 0,"), "no packet was lost");
+    is_unharmed("a short flap", Some(Duration::from_millis(100)));
+
+    let notices = |client: &mut Peer, count: u64| {
+        let since = Instant::now();
+        client.until("the peer is missed", |report| report.lost == count);
+        noticed_within(5, since);
+    };
+    harm("ip link set eth0 down");
+    notices(&mut client, 1);
+    harm("ip link set eth0 up");
+    client.progress(30);
+
+    // The host pulls the other guest's plug, and then takes the note away.
+    let note = Path::new(&env::var("GUEST_OUT").unwrap()).join("power-off");
+    fs::write(&note, "").unwrap();
+    while note.exists() {
+        thread::sleep(Duration::from_millis(50));
+    }
+    notices(&mut client, 2);
+    client.finish();
+}
