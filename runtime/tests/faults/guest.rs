@@ -56,8 +56,8 @@ pub fn the_device_is_removed_under_load(net: &Net) {
     let server = Peer::server(net, |_| ());
     let client = Peer::loader(net, &server.address, |_| ());
     assert_eq!(resources(client.pid(), &["qp"]), 1);
-    // This returns only once every process has let go of the device.
-    harm("rdma link delete rxe0");
+    // The command waits for the processes to exit, since librdmacm keeps the device open.
+    let removal = thread::spawn(|| harm("rdma link delete rxe0"));
     for mut peer in [client, server] {
         peer.until("the connection has ended", |report| report.lost + report.closed == 1);
         let before = cpu_time(&peer);
@@ -65,6 +65,7 @@ pub fn the_device_is_removed_under_load(net: &Net) {
         assert!(cpu_time(&peer) - before < 70, "a process spins");
         peer.finish();
     }
+    removal.join().unwrap();
 }
 
 /// Serves until its guest loses power.
