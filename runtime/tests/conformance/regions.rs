@@ -2,7 +2,7 @@
 
 use crate::support::{Bytes, End, Expect, KIB, MAX_MESSAGE, Net, PAGE, SMALL, Side};
 use std::sync::atomic::Ordering::SeqCst;
-use verbring::{BulkPath, Connection, ErrorKind, Op, Region, RegionHandle, Rights};
+use verbring::{Buffers, BulkPath, Connection, ErrorKind, Op, Region, RegionHandle, Rights};
 
 cases! {
     reads_and_writes_of_every_size,
@@ -16,6 +16,7 @@ cases! {
     dropped_region_is_revoked,
     region_belongs_to_one_connection,
     regions_have_a_limit,
+    nothing_read_only_is_read_into,
     region_outlives_its_connection,
 }
 
@@ -242,4 +243,15 @@ fn region_outlives_its_connection(net: &Net) {
     let (second, _) = a.connect(&b, &b.listen());
     a.fails(Op::read(second, region.handle(), 0, a.alloc(1)), ErrorKind::UnknownRegion);
     b.run(Op::revoke(region)).done().carrying(bytes);
+}
+
+fn nothing_read_only_is_read_into(net: &Net) {
+    let (a, b) = net.pair();
+    let region = b.expose(&a, Bytes::new(PAGE, 1), Rights::READ);
+    let bytes = Bytes::new(PAGE, 2);
+    let shared = a.buf(bytes).share();
+    let read = |into: Buffers| Op::read(a.connection, region.handle(), 0, into);
+    a.refuses(read(shared.clone().into()), ErrorKind::InvalidInput);
+    a.refuses(read(Buffers::None).body(shared.clone()), ErrorKind::InvalidInput);
+    bytes.check(&shared);
 }

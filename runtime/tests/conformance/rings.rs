@@ -90,9 +90,9 @@ fn messages_wait_for_a_receive(net: &Net) {
     let sends: Vec<_> =
         (0..30).map(|nth| a.submit(Op::send(connection).body(a.buf(bytes(nth))))).collect();
     net.until("the sender stalls", || a.connection_stats(connection).traffic.credit_stalls > 0);
-net.pass(MOMENT);
-assert!(!a.has(sends[4]), "more messages left than the peer gave credit for");
-assert!(a.connection_stats(connection).queued >= 26);
+    net.pass(MOMENT);
+    assert!(!a.has(sends[4]), "more messages left than the peer gave credit for");
+    assert!(a.connection_stats(connection).queued >= 26);
 
     let inbox = b.watch(Op::receive());
     for (nth, send) in sends.into_iter().enumerate() {

@@ -1,0 +1,94 @@
+//! The loop: one turn serves every client that is polled.
+
+use super::Reactor;
+use crate::sys::LOOKS_PER_TURN;
+
+/// Turns between readings of the clock: some microseconds of spinning.
+const TURNS_PER_READING: u32 = 256;
+
+impl Reactor {
+    /// Does a bounded amount of work, and returns whether there was any. `caller` is the ring
+    /// that drives an embedded reactor.
+    #[inline(never)]
+    pub(in crate::reactor) fn turn(&mut self, caller: Option<usize>) -> bool {
+        self.spin(caller, 1)
+    }
+
+    /// Takes a turn, and while there is no work spins for about as long as `most` take.
+    #[inline(always)]
+    pub(in crate::reactor) fn spin(&mut self, caller: Option<usize>, most: u32) -> bool {
+        let mut is_busy = self.serve_clients(caller);
+        // After the clients, so that no message waits for them.
+        if self.chores_are_due(is_busy) {
+            is_busy |= self.do_chores(caller);
+        }
+        self.usage.turns += 1;
+        if !is_busy && !self.is_attentive && most > 1 {
+            self.usage.turns += most / 2;
+            is_busy = self
+                .watch(caller, most)
+                .unwrap_or_else(|| (1..most).any(|_| self.serve_clients(caller)));
+        }
+        self.usage.busy_turns += u32::from(is_busy);
+        if is_busy && self.is_armed {
+            self.disarm();
+        }
+        is_busy
+    }
+
+    /// `None` unless there is one client to poll, and it has little to look at.
+    #[inline(always)]
+    pub(super) fn watch(&mut self, caller: Option<usize>, turns: u32) -> Option<bool> {
+        let &[place] = self.hot.members() else { return None };
+        let is_busy = self.clients[place as usize].as_mut()?.watch(
+            self.now,
+            caller,
+            turns * LOOKS_PER_TURN,
+        )?;
+        if is_busy {
+            self.after_work(place as usize);
+        }
+        Some(is_busy)
+    }
+
+    /// Sends what the ring that drives an embedded reactor has just submitted.
+    #[inline(always)]
+    pub(in crate::reactor) fn hurry(&mut self, ring: usize) {
+        if let [Some(client)] = &mut self.clients[..] {
+            client.hurry(ring, self.now);
+            self.due = self.due.min(client.next_due());
+        }
+    }
+
+    /// Chores wait for a turn without work, unless that is long in coming.
+    #[inline(always)]
+    fn chores_are_due(&self, is_busy: bool) -> bool {
+        self.is_attentive
+            || self.usage.turns >= TURNS_PER_READING << u32::from(is_busy)
+            || self.inbox.is_flagged()
+            || self.clock.coarse() != self.coarse
+    }
+
+    #[inline(always)]
+    pub(super) fn serve_clients(&mut self, caller: Option<usize>) -> bool {
+        let (mut is_busy, mut nth) = (false, 0);
+        while let Some(place) = self.hot.get(nth) {
+            nth += 1;
+            if self.clients[place].as_mut().is_some_and(|client| client.turn(self.now, caller)) {
+                is_busy = true;
+                self.after_work(place);
+            }
+        }
+        is_busy
+    }
+
+    #[inline(always)]
+    pub(super) fn after_work(&mut self, place: usize) {
+        let Some(client) = &self.clients[place] else { return };
+        self.due = self.due.min(client.next_due());
+        self.hot.touch(place, self.now);
+        if client.has_request() {
+            self.grant_request(place);
+        }
+    }
+}
