@@ -166,7 +166,7 @@ impl Net {
             ends.iter().all(|end| end.client.pool().in_use() == 0 && end.stats().receive_bytes == 0)
         });
         for end in &ends {
-            end.run(Op::shutdown()).done();
+            end.run(Op::shutdown().timeout(PATIENCE)).done();
         }
         for end in &ends {
             let stats = end.stats();
