@@ -78,15 +78,37 @@ fn verbs_setups(link: Link, [one, other]: [Place; 2]) -> Vec<Setup> {
     setups
 }
 
-fn trials(setup: Setup) -> impl Iterator<Item = Trial> {
-    let cases = CASES.into_iter().flatten();
-    cases.filter(move |case| case.conditions.iter().all(|holds| holds(&setup))).map(move |case| {
-        let name = case.path.trim_start_matches("conformance::");
+fn trial(setup: Setup, case: &'static Case) -> Option<Trial> {
+    let name = case.path.trim_start_matches("conformance::");
+    case.conditions.iter().all(|holds| holds(&setup)).then(|| {
         Trial::test(format!("{setup}::{name}"), move || {
             Net::run(setup, case.run);
             Ok(())
         })
     })
+}
+
+fn trials(setup: Setup) -> impl Iterator<Item = Trial> {
+    CASES.into_iter().flatten().filter_map(move |case| trial(setup, case))
+}
+
+/// An emulator takes most of a second for a case. With `VERBRING_TEST_SAMPLE` set, each case runs
+/// in one setup, which the number varies, and only the case that asserts the path runs in all.
+fn sample(setups: &[Setup]) -> Vec<Trial> {
+    let Ok(shift) = std::env::var("VERBRING_TEST_SAMPLE") else {
+        return setups.iter().copied().flat_map(trials).collect();
+    };
+    let shift: usize = shift.parse().expect("VERBRING_TEST_SAMPLE is a number");
+    let mut chosen = Vec::new();
+    for (nth, case) in CASES.into_iter().flatten().enumerate() {
+        let mut all: Vec<_> = setups.iter().filter_map(|&setup| trial(setup, case)).collect();
+        if case.path.ends_with("reported_bulk_path_is_used") || all.is_empty() {
+            chosen.append(&mut all);
+        } else {
+            chosen.push(all.swap_remove((nth + shift) % all.len()));
+        }
+    }
+    chosen
 }
 
 fn main() -> ExitCode {
@@ -101,9 +123,9 @@ fn main() -> ExitCode {
                 eprintln!("VERBRING_TEST_RDMA is {host:?}; set it to an IP address of the device");
                 return ExitCode::FAILURE;
             };
-            let setups = verbs_setups(Link::Rdma(host), [Place::Thread, Place::Embedded]);
-            all.extend(setups.into_iter().flat_map(trials));
-            all.extend(trials(Setup::new(Link::Rdma(host), Place::Daemon)));
+            let mut setups = verbs_setups(Link::Rdma(host), [Place::Thread, Place::Embedded]);
+            setups.push(Setup::new(Link::Rdma(host), Place::Daemon));
+            all.extend(sample(&setups));
         }
         Err(_) => all.push(Trial::ignorable_test("rdma/", || {
             Ok(Completion::ignored_with("needs a device: set VERBRING_TEST_RDMA to its IP address"))
