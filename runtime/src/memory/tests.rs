@@ -28,7 +28,7 @@ fn step() -> impl Strategy<Value = Step> {
 /// A short run lies within one stride, and a long one starts on one.
 fn fits(used: &[bool], part: Range<usize>, pages: usize) -> bool {
     let stride = STRIDE / PAGE;
-    let is_placed = |start: usize| start % stride == 0 || start % stride + pages <= stride;
+    let is_placed = |start: usize| start.is_multiple_of(stride) || start % stride + pages <= stride;
     let is_free =
         |start: usize| start + pages <= part.end && !used[start..][..pages].contains(&true);
     part.clone().any(|start| is_placed(start) && is_free(start))

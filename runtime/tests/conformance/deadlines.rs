@@ -165,7 +165,7 @@ fn give_up(
     phase: usize,
     submit: impl FnOnce(&dyn Fn(Op<'static>) -> Op<'static>) -> Ticket,
 ) -> (Completion, Vec<verbring::Buf>) {
-    let cancels = phase % 2 == 0;
+    let cancels = phase.is_multiple_of(2);
     peer.freeze();
     let ticket = submit(&|op| if cancels { op } else { op.timeout(MOMENT) });
     for _ in 0..phase {

@@ -184,7 +184,8 @@ fn hoarded_messages_hold_up_only_their_sender(net: &Net) {
 /// Both sides keep `depth` calls and messages under way, and answer as they go.
 fn flood(sides: [&Side<'_>; 2], depth: usize) {
     let bytes = |nth: usize| Bytes::new([0, 100, 8 * KIB, 20 * KIB, 1][nth % 5], nth);
-    let op = |side: &Side<'_>, nth: usize| if nth % 2 == 0 { side.call() } else { side.send() };
+    let op =
+        |side: &Side<'_>, nth: usize| if nth.is_multiple_of(2) { side.call() } else { side.send() };
     let submit = |side: &Side<'_>, nth: usize| {
         side.push(op(side, nth).header(&[nth as u8]).body(side.buf(bytes(nth))))
     };
@@ -196,7 +197,7 @@ fn flood(sides: [&Side<'_>; 2], depth: usize) {
         let arrived = side.receive();
         let nth = usize::from(arrived.header[0]);
         let arrived = arrived.carrying(bytes(nth));
-        if nth % 2 == 0 {
+        if nth.is_multiple_of(2) {
             side.answer(arrived.request(), bytes(nth + 1));
             let caller = usize::from(std::ptr::eq(side, sides[0]));
             sides[caller].finish(tickets[caller][nth]).carrying(bytes(nth + 1));

@@ -37,8 +37,12 @@ fn fetch_add_from_everywhere_loses_no_count() {
         let mut seen = std::collections::HashSet::new();
         let own_adds = thread::scope(|scope| {
             let owner_thread = scope.spawn(|| {
-                let is_wanted = |adds: &u64| !is_over.load(SeqCst) && *adds < 1 << 26;
-                (0..).take_while(is_wanted).map(|_| word.fetch_add(1, SeqCst)).count() as u64
+                let mut adds = 0;
+                while !is_over.load(SeqCst) && adds < 1 << 26 {
+                    word.fetch_add(1, SeqCst);
+                    adds += 1;
+                }
+                adds
             });
             for _ in 0..ROUNDS {
                 let batch = adders.iter().cycle().take(3 * BATCH as usize);

@@ -173,7 +173,7 @@ fn connections_leave_nothing_behind() {
             let (a, b) = (a.on(dialled), b.on(accepted));
             a.exchange(&b, 20 * KIB, 20 * KIB);
             let _region = b.expose(&a, Bytes::new(8, 0), Rights::ALL);
-            if nth % 2 == 0 {
+            if nth.is_multiple_of(2) {
                 a.run(Op::close(dialled)).done();
             } else {
                 let call = a.submit(a.call().body(a.alloc(20 * KIB)));

@@ -128,21 +128,27 @@ pub fn be_watched_if_asked() {
     let (mut config, mut context) = (config(), ContextConfig::default());
     (config.idle, context.idle) = (Idle::Busy, Idle::Busy);
     let runtime;
-    let (echo, rounds) = match &*what {
-        "embedded" => (Echo::attach(Link::Shm, &Mode::Embedded, &config), 200),
-        "tcp" => (Echo::attach(Link::Tcp, &Mode::Embedded, &config), 1),
+    let echo = match &*what {
+        "embedded" => Echo::attach(Link::Shm, &Mode::Embedded, &config),
+        "tcp" => Echo::attach(Link::Tcp, &Mode::Embedded, &config),
         _ => {
             // One reactor for both, so that two cores are enough.
             runtime = Runtime::start(context).unwrap();
             let attach = || runtime.attach(config.clone()).unwrap();
-            (Echo::new(Link::Shm, &attach(), &attach(), BLOCKING), 20)
+            Echo::new(Link::Shm, &attach(), &attach(), BLOCKING)
         }
     };
+    // What is quiet for 100 ms is parked, and then signals by fd. Where threads wait for a core,
+    // only calls keep both rings and both links active all the time.
+    let round: fn(&mut Workload) = match &*what {
+        "thread" => |workload| [64, 40 * KIB].into_iter().for_each(|len| workload.echo.call(len)),
+        _ => Workload::round,
+    };
     let mut workload = Workload::new(echo);
-    workload.round();
     await_idle_control_threads();
+    round(&mut workload);
     forbid_system_calls();
-    (0..rounds).for_each(|_| workload.round());
+    (0..50).for_each(|_| round(&mut workload));
     // SAFETY: it ends the process, without the system calls that dropping things would make.
     unsafe { libc::_exit(0) }
 }

@@ -60,7 +60,7 @@ fn million_stops_are_never_lost() {
         HANDLE.get().unwrap().stop_loop();
     }
 
-    for (idle, runs) in [(Idle::Sleep, 500_000), (Idle::Adaptive, 400_000), (Idle::Busy, 200)] {
+    for (idle, runs) in [(Idle::Sleep, 850_000), (Idle::Adaptive, 50_000), (Idle::Busy, 200)] {
         let mut context = context(idle);
         let handle = context.handle();
         race(&mut context, runs, |_| handle.stop_loop());

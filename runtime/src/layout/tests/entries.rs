@@ -29,8 +29,8 @@ proptest! {
 
     #[test]
     fn extent_keeps_its_parts_apart(memory: u8, offset in 0..1_usize << 56, len: u32) {
-        let extent = Extent::new(memory.into(), offset, len as usize);
-        prop_assert_eq!((extent.memory(), extent.offset(), extent.len), (memory.into(), offset, len));
+        let extent = Extent::new(memory, offset, len as usize);
+        prop_assert_eq!((extent.memory(), extent.offset(), extent.len), (memory, offset, len));
     }
 
     #[test]
