@@ -41,6 +41,8 @@ impl Run {
         assert_eq!(ring, pending.ring, "{id} completed on another ring");
         peer.listener.take_if(|&mut listener| is_final && listener == id);
         peer.was_deaf |= peer.receive.take_if(|&mut receive| is_final && receive == id).is_some();
+        let has_connected = matches!(completion.result, Ok(Event::Connected));
+        peer.was_deaf |= has_connected && peer.receive.is_none();
         if let Some(error) = &error {
             self.check_error(at, &pending, error);
         }
