@@ -47,7 +47,7 @@ pub(crate) trait Driver: Send + Sync {
     /// after. Returns whether there was work, or `None` if another thread is driving.
     fn spin(&self, ring: usize, most: u32) -> Option<bool>;
 
-    /// As one turn of [`Self::spin`] for a ring that has just submitted.
+    /// As [`Self::spin`], for a ring that has just submitted: it sends, and may do no more.
     fn flush(&self, ring: usize) -> Option<bool>;
 
     /// Returns whether it is safe to sleep until the fd is readable.

@@ -75,7 +75,7 @@ impl Driver for Embedded {
     fn flush(&self, ring: usize) -> Option<bool> {
         self.drive(|context| {
             context.reactor().hurry(ring);
-            context.reactor().turn(Some(ring))
+            true
         })
     }
 

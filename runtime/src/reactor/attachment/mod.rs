@@ -172,14 +172,16 @@ impl Attachment {
         Some(true)
     }
 
-    /// For the ring that drives an embedded reactor: its entries go out before anything else.
+    /// For the ring that drives an embedded reactor: a turn that only sends a batch of its
+    /// entries. Returns `false` if the ring is parked, or has more.
     #[inline(always)]
-    pub(super) fn hurry(&mut self, ring: usize, now: u64) {
-        if self.hot_rings.contains(ring) && self.rings[ring].submissions.is_ready() {
-            self.drain_ring(ring, now);
-            // These may post nothing yet, and then the turn that follows would find no work.
-            self.finish_waiting();
+    pub(super) fn hurry(&mut self, ring: usize, now: u64) -> bool {
+        if !self.hot_rings.contains(ring) {
+            return false;
         }
+        self.drain_ring(ring, now);
+        self.finish_turn(0, now, Some(ring));
+        !self.rings[ring].submissions.is_ready()
     }
 
     #[inline(always)]
@@ -188,19 +190,13 @@ impl Attachment {
         while let Some(seat) = self.ledger.next_with_room() {
             self.serve(seat, now);
         }
-        self.finish_waiting();
-        let posted = self.ledger.ops.take_posted(caller);
-        if posted != 0 {
-            self.wake_rings(posted);
-        }
-    }
-
-    /// Sees to the operations that wait for others to end.
-    #[inline(always)]
-    fn finish_waiting(&mut self) {
         if !self.removals.is_empty() || self.shutdown.is_some() {
             self.finish_removals();
             self.finish_shutdown();
+        }
+        let posted = self.ledger.ops.take_posted(caller);
+        if posted != 0 {
+            self.wake_rings(posted);
         }
     }
 

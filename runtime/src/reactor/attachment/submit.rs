@@ -77,7 +77,11 @@ impl Attachment {
         with_wire!(link, self.nics, |wire| session.send_express(ledger, wire, &mut from, clock));
         let left = from.budget;
         if left < budget {
-            ledger.due.push(handle as Seat);
+            let is_quiet = session.is_quiet(ledger);
+            match link {
+                NewLink::Shm(link) if is_quiet => link.flush(),
+                _ => ledger.due.push(handle as Seat),
+            }
             if !matches!(link, NewLink::Verbs(_)) {
                 self.heat_link(handle as Seat, now);
             }

@@ -51,12 +51,23 @@ impl Reactor {
         Some(is_busy)
     }
 
-    /// Sends what the ring that drives an embedded reactor has just submitted.
+    /// Sends what the ring that drives an embedded reactor has just submitted. Links are polled
+    /// too only if chores are due, since the ring is about to look for completions anyway.
     #[inline(always)]
     pub(in crate::reactor) fn hurry(&mut self, ring: usize) {
-        if let [Some(client)] = &mut self.clients[..] {
-            client.hurry(ring, self.now);
-            self.due = self.due.min(client.next_due());
+        let [Some(client)] = &mut self.clients[..] else {
+            self.turn(Some(ring));
+            return;
+        };
+        let is_drained = client.hurry(ring, self.now);
+        self.after_work(0);
+        self.usage.turns += 1;
+        self.usage.busy_turns += 1;
+        if self.is_armed {
+            self.disarm();
+        }
+        if !is_drained || self.chores_are_due(true) {
+            self.turn(Some(ring));
         }
     }
 
