@@ -164,6 +164,11 @@ static void one_sided(void)
     OK(vr_region_handle(region, &handle));
     CHECK(vr_region_size(region) == 16 && !vr_region_atomic(region, 3));
 
+    /* The peer knows a region only from the message that brings its handle. */
+    vr_op_send(vr_ring_entry(listener), far);
+    EXPECT(listener, VR_EVENT_DONE);
+    EXPECT(server, VR_EVENT_MESSAGE);
+
     vr_op_write(vr_ring_entry(caller), near, handle, 8, copy("WO"));
     EXPECT(caller, VR_EVENT_DONE);
     OK(vr_region_read_at(region, 8, text, 4));
