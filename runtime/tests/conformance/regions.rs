@@ -59,13 +59,20 @@ fn nic_does_the_reads_and_writes(net: &Net) {
     let (a, b) = net.pair();
     let region = b.expose(&a, Bytes::new(100 * KIB, 0), Rights::ALL);
     write_and_read(&a, a.connection, &region, &[region.size()]);
-    let direct = a.connection_stats(a.connection).traffic.direct_bytes;
-    match net.setup.bulk_path() {
-        BulkPath::Window => assert_eq!(direct, 2 * region.size() as u64),
-        BulkPath::Fragments => assert_eq!(direct, 0),
-        // These open a pool for reading, and never for writing.
-        _ => assert!(direct >= region.size() as u64, "{direct}"),
-    }
+    let direct = || a.connection_stats(a.connection).traffic.direct_bytes as usize;
+    let transfers = match net.setup.bulk_path() {
+        BulkPath::Fragments => 0,
+        BulkPath::SharedPool => 1,
+        // The pool's key cannot write, so a writable region needs a window.
+        _ if net.setup.has_windows() => 2,
+        _ => 0,
+    };
+    assert_eq!(direct(), transfers * region.size());
+
+    let read_only = b.expose(&a, Bytes::new(region.size(), 1), Rights::READ);
+    a.run(Op::read(a.connection, read_only.handle(), 0, a.alloc(region.size()))).done();
+    let transfers = transfers + usize::from(net.setup.bulk_path() != BulkPath::Fragments);
+    assert_eq!(direct(), transfers * region.size());
 }
 
 fn more_reads_than_the_nic_has_slots(net: &Net) {

@@ -77,9 +77,13 @@ impl Setup {
             (Link::Shm, _) if self.place == Place::Daemon => BulkPath::Fragments,
             (Link::Shm, _) => BulkPath::SharedPool,
             (_, Bulk::PoolKey) => BulkPath::PoolKey,
-            (Link::Sim(Profile::Iwarp | Profile::Minimal), _) => BulkPath::Fragments,
-            _ => BulkPath::Window,
+            _ if self.has_windows() => BulkPath::Window,
+            _ => BulkPath::Fragments,
         }
+    }
+
+    pub fn has_windows(&self) -> bool {
+        matches!(self.link, Link::Rdma(_) | Link::Sim(Profile::Mlx5))
     }
 
     pub fn has_shared_receive_queue(&self) -> bool {
