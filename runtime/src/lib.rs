@@ -56,7 +56,7 @@ mod wire;
 
 pub use api::{
     Buf, Buffers, Client, Completion, Connection, Event, MAX_REPLICAS, Memory, MemorySlice, Op,
-    Part, Pool, Refused, Region, RegionHandle, Request, Rights, Ring, SharedBuf, Tally, Timing,
+    Part, Pool, Region, RegionHandle, Request, Rights, Ring, SharedBuf, SubmitError, Tally, Timing,
 };
 pub use config::{Bulk, Config, ContextConfig, Idle};
 pub use daemon::{Daemon, DaemonConfig};

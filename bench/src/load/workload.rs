@@ -76,7 +76,7 @@ impl Targets<'_> {
     #[inline(always)]
     pub(super) fn push(&self, ring: &mut Ring, ticket: Ticket, op: Op<'_>) -> Result<()> {
         let op = op.timeout(self.timeout).user_data(ticket.slot.into());
-        Ok(ring.push(if self.timed { op.timed() } else { op })?)
+        Ok(ring.push(if self.timed { op.record_timing() } else { op })?)
     }
 }
 

@@ -318,7 +318,7 @@
 /**
  * Records where the operation spends its time; see vr_ring_timing().
  */
-#define VR_OP_TIMED 8
+#define VR_OP_RECORD_TIMING 8
 
 /**
  * The peer may read the region.
@@ -709,7 +709,7 @@ typedef struct vr_op {
 } vr_op;
 
 /**
- * Where an operation with VR_OP_TIMED spent its time.
+ * Where an operation with VR_OP_RECORD_TIMING spent its time.
  */
 typedef struct vr_timing {
     /**
@@ -1165,7 +1165,7 @@ void vr_op_cancel(struct vr_op *op, uint64_t user_data);
  * Cancels the calls, messages and one-sided operations of every ring on a connection, which
  * stays open: VR_EVENT_VALUE, how many.
  */
-void vr_op_cancel_connection(struct vr_op *op, vr_connection connection);
+void vr_op_cancel_all_on(struct vr_op *op, vr_connection connection);
 
 /**
  * Adds a memfd that is sealed with F_SEAL_SHRINK: VR_EVENT_MEMORY_ADDED. The fd stays yours, and

@@ -14,7 +14,7 @@ pub const VR_OP_RECONNECT: u32 = 2;
 /// For a listen: shares the addresses with other clients of the runtime or daemon that do too.
 pub const VR_OP_GROUP: u32 = 4;
 /// Records where the operation spends its time; see vr_ring_timing().
-pub const VR_OP_TIMED: u32 = 8;
+pub const VR_OP_RECORD_TIMING: u32 = 8;
 
 /// The peer may read the region.
 pub const VR_RIGHTS_READ: u32 = 1;
@@ -85,7 +85,7 @@ pub(crate) mod opcode {
     pub(crate) const COMPARE_SWAP: u32 = 18;
     pub(crate) const FETCH_ADD: u32 = 19;
     pub(crate) const CANCEL: u32 = 20;
-    pub(crate) const CANCEL_CONNECTION: u32 = 21;
+    pub(crate) const CANCEL_ALL_ON: u32 = 21;
     pub(crate) const ADD_MEMORY: u32 = 22;
     pub(crate) const REMOVE_MEMORY: u32 = 23;
 }
@@ -304,11 +304,11 @@ pub extern "C" fn vr_op_cancel(op: Option<&mut MaybeUninit<vr_op>>, user_data: u
 /// Cancels the calls, messages and one-sided operations of every ring on a connection, which
 /// stays open: VR_EVENT_VALUE, how many.
 #[unsafe(no_mangle)]
-pub extern "C" fn vr_op_cancel_connection(
+pub extern "C" fn vr_op_cancel_all_on(
     op: Option<&mut MaybeUninit<vr_op>>,
     connection: vr_connection,
 ) {
-    vr_op::on(opcode::CANCEL_CONNECTION, connection).put(op);
+    vr_op::on(opcode::CANCEL_ALL_ON, connection).put(op);
 }
 
 /// Adds a memfd that is sealed with F_SEAL_SHRINK: VR_EVENT_MEMORY_ADDED. The fd stays yours, and

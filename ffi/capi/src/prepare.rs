@@ -9,7 +9,7 @@ use crate::op::*;
 use crate::region::{vr_memory, vr_region};
 use std::os::fd::BorrowedFd;
 use std::time::Duration;
-use verbring::{Buffers, Connection, Op, Part, Refused, RegionHandle, Request, Rights};
+use verbring::{Buffers, Connection, Op, Part, RegionHandle, Request, Rights, SubmitError};
 
 /// An operation that never reached the ring, with the buffers that it was given.
 pub(crate) struct Unsent {
@@ -19,10 +19,10 @@ pub(crate) struct Unsent {
     pub destination: Buffers,
 }
 
-impl From<Refused> for Unsent {
-    fn from(refused: Refused) -> Self {
+impl From<SubmitError> for Unsent {
+    fn from(refused: SubmitError) -> Self {
         let failure = Failure::from(refused.error);
-        let Refused { sent, destination, .. } = refused;
+        let SubmitError { sent, destination, .. } = refused;
         Self { code: failure.0, detail: failure.detail(), sent, destination }
     }
 }
@@ -68,7 +68,7 @@ unsafe fn with_options<'a>(op: Op<'a>, entry: &vr_op) -> Result<Op<'a>, Failure>
 #[inline(never)]
 pub(crate) unsafe fn with_op<T>(
     entry: &vr_op,
-    submit: impl FnOnce(Op<'_>) -> Result<T, Refused>,
+    submit: impl FnOnce(Op<'_>) -> Result<T, SubmitError>,
 ) -> Result<T, Unsent> {
     let mut parts = Parts { entry, body: Buffers::None, destination: Buffers::None };
     let mut replicas = [Connection::NONE; VR_MAX_REPLICAS];
@@ -96,7 +96,8 @@ impl Parts<'_> {
         let body = claim(entry.body).map(|body| self.body = body);
         self.destination = claim(entry.destination)?;
         body?;
-        if entry.flags & !(VR_OP_RECEIPT | VR_OP_RECONNECT | VR_OP_GROUP | VR_OP_TIMED) != 0 {
+        if entry.flags & !(VR_OP_RECEIPT | VR_OP_RECONNECT | VR_OP_GROUP | VR_OP_RECORD_TIMING) != 0
+        {
             return Err(invalid("the entry has a flag that this library lacks; use VR_OP_ flags"));
         }
         // SAFETY: as for `with_op`. The options are tried first, on an operation that owns nothing.
@@ -108,7 +109,7 @@ impl Parts<'_> {
             (VR_OP_RECEIPT, Op::receipt as fn(_) -> _),
             (VR_OP_RECONNECT, Op::reconnect),
             (VR_OP_GROUP, Op::group),
-            (VR_OP_TIMED, Op::timed),
+            (VR_OP_RECORD_TIMING, Op::record_timing),
         ];
         for (_, set) in flags.iter().filter(|(flag, _)| entry.flags & flag != 0) {
             op = set(op);
@@ -168,7 +169,7 @@ impl Parts<'_> {
             COMPARE_SWAP => Op::compare_swap(connection, region, second, third, fourth),
             FETCH_ADD => Op::fetch_add(connection, region, second, third),
             CANCEL => Op::cancel(first),
-            CANCEL_CONNECTION => Op::cancel_connection(connection),
+            CANCEL_ALL_ON => Op::cancel_all_on(connection),
             ADD_MEMORY => {
                 let memfd = i32::try_from(first)
                     .map_err(|_| invalid("the memfd is negative; pass an open one"))?;

@@ -210,7 +210,7 @@ pub extern "C" fn vr_ring_in_flight(ring: Option<&mut vr_ring>) -> c_int {
     number(|| get_mut(ring).map(|queues| (queues.ring.in_flight() + queues.unsent.len()) as c_int))
 }
 
-/// Where an operation with VR_OP_TIMED spent its time.
+/// Where an operation with VR_OP_RECORD_TIMING spent its time.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct vr_timing {

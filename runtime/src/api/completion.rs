@@ -78,7 +78,7 @@ pub enum Event {
     MemoryAdded(Memory),
 }
 
-/// Where a [timed](crate::Op::timed) operation spent its time.
+/// Where a [timed](crate::Op::record_timing) operation spent its time.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Timing {

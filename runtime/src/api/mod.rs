@@ -24,7 +24,7 @@ pub use completion::{Completion, Event, Timing};
 pub use fan_out::{MAX_REPLICAS, Tally};
 pub use handles::{Connection, RegionHandle, Request, Rights};
 pub use memory::{Memory, MemorySlice};
-pub use op::{Op, Refused};
+pub use op::{Op, SubmitError};
 pub use pool::Pool;
 pub use region::Region;
 pub use ring::Ring;

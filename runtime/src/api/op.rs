@@ -217,8 +217,8 @@ impl<'a> Op<'a> {
 
     /// Cancels the calls, messages and one-sided operations of every ring on a connection, which
     /// stays open: `Value`, how many.
-    pub fn cancel_connection(connection: Connection) -> Self {
-        Self::new(Opcode::CancelConnection, connection)
+    pub fn cancel_all_on(connection: Connection) -> Self {
+        Self::new(Opcode::CancelAllOn, connection)
     }
 
     /// Adds a memfd that is sealed with `F_SEAL_SHRINK`, of at most 16 TiB: `MemoryAdded`. A client
@@ -291,13 +291,13 @@ impl<'a> Op<'a> {
 
     /// Records where the operation spends its time; see [`Ring::timing`](crate::Ring::timing).
     #[inline(always)]
-    pub fn timed(self) -> Self {
+    pub fn record_timing(self) -> Self {
         self.with_flag(submit_flags::TIMED)
     }
 
     /// Whether it is a reply, cancel, close or the like, which has slots beyond
     /// `Config::ring_depth` and should never be queued behind other operations.
-    pub fn is_urgent(&self) -> bool {
+    pub(crate) fn is_urgent(&self) -> bool {
         reserved_for(self.entry.opcode) > 0
     }
 
@@ -305,8 +305,8 @@ impl<'a> Op<'a> {
         if let Extra::Replicas(replicas, _) = self.extra { 1 + replicas.len() } else { 1 }
     }
 
-    pub(crate) fn refuse(self, error: Error) -> Refused {
-        Refused { error, sent: self.body, destination: self.destination }
+    pub(crate) fn refuse(self, error: Error) -> SubmitError {
+        SubmitError { error, sent: self.body, destination: self.destination }
     }
 }
 
@@ -315,7 +315,7 @@ impl<'a> Op<'a> {
 #[derive(Debug, thiserror::Error)]
 #[error("{error}")]
 #[non_exhaustive]
-pub struct Refused {
+pub struct SubmitError {
     /// Why.
     pub error: Error,
     /// The body.
@@ -324,8 +324,8 @@ pub struct Refused {
     pub destination: Buffers,
 }
 
-impl From<Refused> for Error {
-    fn from(refused: Refused) -> Self {
+impl From<SubmitError> for Error {
+    fn from(refused: SubmitError) -> Self {
         refused.error
     }
 }

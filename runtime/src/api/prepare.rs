@@ -5,7 +5,7 @@ use super::buffers::{Buffers, Part};
 use super::fan_out::FanOut;
 use super::home::{Block, Home};
 use super::lane::{Lane, Role};
-use super::op::{Extra, Op, Refused};
+use super::op::{Extra, Op, SubmitError};
 use super::pool::Pool;
 use crate::error::{Error, ErrorKind, Result};
 use crate::layout::submit_flags::{BODY_LIST, DESTINATION_LIST, TIMED};
@@ -23,7 +23,7 @@ use zerocopy::IntoBytes;
 
 impl Lane {
     #[inline(always)]
-    pub(super) fn push(&mut self, pool: &Pool, op: Op<'_>) -> Result<(), Refused> {
+    pub(super) fn push(&mut self, pool: &Pool, op: Op<'_>) -> Result<(), SubmitError> {
         // Taken apart, so that the usual operation never has to exist as a whole in memory. That
         // one has at most one buffer, and nothing to keep but that.
         let Op { mut entry, header, body, destination, extra } = op;
@@ -61,7 +61,7 @@ impl Lane {
     }
 
     #[inline(never)]
-    fn push_rare(&mut self, pool: &Pool, mut op: Op<'_>) -> Result<(), Refused> {
+    fn push_rare(&mut self, pool: &Pool, mut op: Op<'_>) -> Result<(), SubmitError> {
         let (header, role, tables) = match self.prepare(pool, &mut op) {
             Ok(prepared) => prepared,
             Err(error) => {
@@ -259,10 +259,10 @@ fn too_large(what: impl std::fmt::Display, limit: usize, remedy: &str) -> Error 
 /// The slots beyond `ring_depth` that an operation may use.
 #[inline(always)]
 pub(super) fn reserved_for(opcode: u8) -> usize {
-    use Opcode::{Accept, Cancel, CancelConnection, Close, Reject, Reply, Revoke, Shutdown};
+    use Opcode::{Accept, Cancel, CancelAllOn, Close, Reject, Reply, Revoke, Shutdown};
     match Opcode::from_number(opcode) {
         Some(Reply | Accept | Reject) => RESERVED_FOR_REPLIES,
-        Some(Cancel | CancelConnection | Close | Revoke | Shutdown) => {
+        Some(Cancel | CancelAllOn | Close | Revoke | Shutdown) => {
             RESERVED_FOR_REPLIES + RESERVED_FOR_CONTROL
         }
         _ => 0,

@@ -3,7 +3,7 @@
 use super::client::{Client, Driver};
 use super::completion::{Completion, Timing};
 use super::lane::Lane;
-use super::op::{Op, Refused};
+use super::op::{Op, SubmitError};
 use super::pool::Pool;
 use crate::error::{Error, ErrorKind, Result};
 use crate::sys::{Idler, LOOKS_PER_TURN, Poller, monotonic, nanos, wait_readable};
@@ -102,7 +102,7 @@ impl Ring {
 
     /// Starts an operation. `RingFull` means that completions have to be reaped first.
     #[inline(always)]
-    pub fn submit(&mut self, op: Op<'_>) -> Result<(), Refused> {
+    pub fn submit(&mut self, op: Op<'_>) -> Result<(), SubmitError> {
         self.push(op)?;
         self.flush();
         Ok(())
@@ -111,7 +111,7 @@ impl Ring {
     /// As [`Self::submit`], for a batch: the reactor sees the operation only after
     /// [`Self::flush`], or once the ring is next found empty.
     #[inline(always)]
-    pub fn push(&mut self, op: Op<'_>) -> Result<(), Refused> {
+    pub fn push(&mut self, op: Op<'_>) -> Result<(), SubmitError> {
         self.lane.push(self.client.pool(), op)
     }
 
@@ -303,7 +303,7 @@ impl Ring {
         self.lane.awaited
     }
 
-    /// Where the [timed](Op::timed) operation that was reaped last spent its time.
+    /// Where the [timed](Op::record_timing) operation that was reaped last spent its time.
     pub fn timing(&self) -> Timing {
         self.lane.timing
     }

@@ -2,7 +2,7 @@
 
 use super::dispatcher::{Dispatcher, Turn};
 use crate::sys::{ParentOnly, spawn};
-use crate::{Buffers, Client, Completion, Connection, Error, Op, Pool, Refused, Result};
+use crate::{Buffers, Client, Completion, Connection, Error, Op, Pool, Result, SubmitError};
 use crossbeam_utils::sync::{Parker, Unparker};
 use rustix::event::{EventfdFlags, PollFd, PollFlags, eventfd, poll};
 use std::os::fd::OwnedFd;
@@ -59,7 +59,7 @@ impl SharedRing {
     }
 
     /// Runs an operation, and gives its final completion.
-    pub fn run(&self, op: Op<'_>) -> Result<Completion, Refused> {
+    pub fn run(&self, op: Op<'_>) -> Result<Completion, SubmitError> {
         self.run_each(op, drop)
     }
 
@@ -70,7 +70,7 @@ impl SharedRing {
         &self,
         op: Op<'_>,
         each: impl FnMut(Completion),
-    ) -> Result<Completion, Refused> {
+    ) -> Result<Completion, SubmitError> {
         block_on(self.0.dispatcher.run_each(op, each))
     }
 

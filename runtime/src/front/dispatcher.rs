@@ -4,8 +4,8 @@
 use super::line::Line;
 use crate::sys::lock;
 use crate::{
-    Buffers, Client, Completion, Connection, Error, ErrorKind, Event, Op, Outcome, Refused, Result,
-    Ring,
+    Buffers, Client, Completion, Connection, Error, ErrorKind, Event, Op, Outcome, Result, Ring,
+    SubmitError,
 };
 use slab::Slab;
 use std::collections::VecDeque;
@@ -78,7 +78,7 @@ impl Dispatcher {
         &self,
         op: Op<'_>,
         mut each: impl FnMut(Completion),
-    ) -> Result<Completion, Refused> {
+    ) -> Result<Completion, SubmitError> {
         let mut claim = Claim { dispatcher: self, ticket: None, user_data: None };
         let mut op = Some(op);
         poll_fn(|task| claim.poll_submit(&mut op, task.waker())).await?;
@@ -180,7 +180,11 @@ struct Claim<'a> {
 }
 
 impl Claim<'_> {
-    fn poll_submit(&mut self, op: &mut Option<Op<'_>>, waker: &Waker) -> Poll<Result<(), Refused>> {
+    fn poll_submit(
+        &mut self,
+        op: &mut Option<Op<'_>>,
+        waker: &Waker,
+    ) -> Poll<Result<(), SubmitError>> {
         let state = &mut *lock(&self.dispatcher.state);
         let line = &mut state.line;
         let is_admitted = |op: &mut Op<'_>| {

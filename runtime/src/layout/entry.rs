@@ -83,7 +83,7 @@ numbered! {
         Connect = 15,
         Close = 16,
         Cancel = 17,
-        CancelConnection = 18,
+        CancelAllOn = 18,
         /// Cancels everything on the ring: its `Ring` was dropped.
         Abandon = 19,
         AddMemory = 20,

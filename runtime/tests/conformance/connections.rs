@@ -131,7 +131,7 @@ fn stale_and_foreign_handles_are_unknown(net: &Net) {
             let refused = a.refuses(op, ErrorKind::UnknownConnection);
             assert_eq!(refused.sent.len() + refused.destination.len(), 7);
         }
-        for op in [Op::close, Op::accept, Op::reject, Op::receive_from, Op::cancel_connection] {
+        for op in [Op::close, Op::accept, Op::reject, Op::receive_from, Op::cancel_all_on] {
             a.refuses(op(wrong), ErrorKind::UnknownConnection);
         }
         a.refuses(Op::fetch_add(wrong, handle, 0, 1), ErrorKind::UnknownConnection);

@@ -124,7 +124,7 @@ fn connection_is_cancelled_on_every_ring(net: &Net) {
     let rings = [a.end.clone(), a.sibling()];
     let calls = rings.each_ref().map(|ring| (ring.submit(a.call()), b.receive()).0);
     let (other, request) = (a.submit(Op::call(spared)), b.receive().request());
-    assert_eq!(a.run(Op::cancel_connection(a.connection)).value(), 2);
+    assert_eq!(a.run(Op::cancel_all_on(a.connection)).value(), 2);
     for (ring, call) in rings.iter().zip(calls) {
         ring.finish(call).failed(ErrorKind::Cancelled, Outcome::Unknown);
     }

@@ -42,7 +42,7 @@ fn nop_completes(net: &Net) {
 
 fn timed_operation_reports_its_time(net: &Net) {
     let (a, b) = net.pair();
-    let call = a.submit(a.call().timed());
+    let call = a.submit(a.call().record_timing());
     let request = b.receive().request();
     net.pass(MOMENT);
     b.run(Op::reply(request)).done();

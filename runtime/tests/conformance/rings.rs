@@ -150,7 +150,7 @@ fn replies_cancels_and_closes_have_slots_of_their_own(net: &Net) {
 
     b.ping(&a);
     a.run(Op::close(spare)).done();
-    assert_eq!(a.run(Op::cancel_connection(a.connection)).value(), 7);
+    assert_eq!(a.run(Op::cancel_all_on(a.connection)).value(), 7);
     for call in calls {
         a.finish(call).failed(ErrorKind::Cancelled, Outcome::Unknown);
     }

@@ -37,7 +37,7 @@ impl Workload {
         let Self { echo, region, list } = self;
         let (pool, connection, handle) =
             (echo.client.pool().clone(), echo.connection, region.handle());
-        echo.on_client(Op::nop().timed()).done();
+        echo.on_client(Op::nop().record_timing()).done();
         echo.on_client(Op::fetch_add(connection, handle, 0, 1)).value();
         for len in [64, 40 * KIB] {
             let buf = || pool.alloc(len).unwrap();

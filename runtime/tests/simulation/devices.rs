@@ -64,7 +64,7 @@ fn a_device_removed_under_load_fails_its_work_is_let_go_and_can_come_back() {
         b.inject(Fault::RemoveDevice);
         for (side, calls) in [&a, &b].iter().zip(calls) {
             // A side with nothing to send finds out at its next keepalive, or its next call.
-            side.submit(Op::cancel_connection(side.connection));
+            side.submit(Op::cancel_all_on(side.connection));
             calls.into_iter().for_each(|call| drop(side.finish(call).result.unwrap_err()));
         }
         // A post may fail before the event comes.

@@ -124,6 +124,6 @@ fn hoarding_what_it_receives_starves_nobody_else() {
         assert!(hoard.len() > 16 && send().is_err(), "the flood stalls, after {}", hoard.len());
         (0..100).for_each(|_| other.exchange(&served, SMALL, SMALL));
 
-        flooder.run(Op::cancel_connection(flooder.connection));
+        flooder.run(Op::cancel_all_on(flooder.connection));
     });
 }

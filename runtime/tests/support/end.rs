@@ -8,7 +8,7 @@ use std::net::IpAddr;
 use std::rc::Rc;
 use verbring::{
     Buf, Buffers, Client, ClientStats, Completion, Connection, ConnectionInfo, ConnectionStats,
-    Error, ErrorKind, Event, Op, Outcome, Refused, Ring,
+    Error, ErrorKind, Event, Op, Outcome, Ring, SubmitError,
 };
 
 /// The `user_data` of a submission.
@@ -91,7 +91,7 @@ impl<'net> End<'net> {
         self.net.setup.private_address(self.station.host)
     }
 
-    pub fn try_submit(&self, op: Op<'_>) -> Result<Ticket, Refused> {
+    pub fn try_submit(&self, op: Op<'_>) -> Result<Ticket, SubmitError> {
         self.enter(op, false, |ring, op| ring.submit(op))
     }
 
@@ -116,8 +116,8 @@ impl<'net> End<'net> {
         &self,
         op: Op<'_>,
         is_multishot: bool,
-        put: fn(&mut Ring, Op<'_>) -> Result<(), Refused>,
-    ) -> Result<Ticket, Refused> {
+        put: fn(&mut Ring, Op<'_>) -> Result<(), SubmitError>,
+    ) -> Result<Ticket, SubmitError> {
         let ticket = self.station.last_ticket.get() + 1;
         put(&mut self.station.ring.borrow_mut(), op.user_data(ticket))?;
         self.station.last_ticket.set(ticket);
@@ -168,7 +168,9 @@ impl<'net> End<'net> {
     #[track_caller]
     pub fn fails(&self, op: Op<'_>, kind: ErrorKind) -> Failure {
         let failure = match self.try_submit(op) {
-            Err(Refused { error, sent, destination, .. }) => Failure { error, sent, destination },
+            Err(SubmitError { error, sent, destination, .. }) => {
+                Failure { error, sent, destination }
+            }
             Ok(ticket) => {
                 let Completion { result, sent, destination, .. } = self.finish(ticket);
                 Failure { error: result.expect_err("the operation fails"), sent, destination }

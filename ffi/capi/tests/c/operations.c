@@ -112,7 +112,7 @@ static void calls_and_messages(void)
     vr_op_send(op, near);
     OK(vr_buf_truncate(kept, 5));
     op->body = kept;
-    op->flags = VR_OP_RECEIPT | VR_OP_TIMED;
+    op->flags = VR_OP_RECEIPT | VR_OP_RECORD_TIMING;
     EXPECT(caller, VR_EVENT_DONE);
     got = EXPECT(server, VR_EVENT_MESSAGE);
     CHECK(is(got->body, got->body_len, "quest"));
@@ -229,7 +229,7 @@ static void cancels_and_timeouts(void)
     CHECK(EXPECT(caller, VR_EVENT_VALUE)->value == 1);
 
     call(NULL, NULL);
-    vr_op_cancel_connection(vr_ring_entry(listener), near);
+    vr_op_cancel_all_on(vr_ring_entry(listener), near);
     CHECK(EXPECT(listener, VR_EVENT_VALUE)->value == 1);
     EXPECT_ERROR(caller, VR_ERROR_CANCELLED);
 

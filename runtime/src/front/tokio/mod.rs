@@ -5,7 +5,7 @@ mod pump;
 mod streams;
 
 use super::dispatcher::Dispatcher;
-use crate::{Buffers, Client, Completion, Connection, Op, Pool, Refused, Result};
+use crate::{Buffers, Client, Completion, Connection, Op, Pool, Result, SubmitError};
 use std::sync::Arc;
 
 pub use streams::{Completions, Requests};
@@ -78,7 +78,7 @@ impl SharedRing {
     }
 
     /// Runs an operation, and gives its final completion.
-    pub async fn run(&self, op: Op<'_>) -> Result<Completion, Refused> {
+    pub async fn run(&self, op: Op<'_>) -> Result<Completion, SubmitError> {
         self.run_each(op, drop).await
     }
 
@@ -88,7 +88,7 @@ impl SharedRing {
         &self,
         op: Op<'_>,
         each: impl FnMut(Completion),
-    ) -> Result<Completion, Refused> {
+    ) -> Result<Completion, SubmitError> {
         self.dispatcher().run_each(op, each).await
     }
 

@@ -133,7 +133,7 @@ fn numbers() {
     assert_numbered_from_one(
         Opcode::from_number,
         "Nop Call Reply Send Read Write CompareSwap FetchAdd Expose Revoke Receive Listen Accept
-         Reject Connect Close Cancel CancelConnection Abandon AddMemory RemoveMemory Shutdown
+         Reject Connect Close Cancel CancelAllOn Abandon AddMemory RemoveMemory Shutdown
          Reaped",
     );
     assert_numbered_from_one(

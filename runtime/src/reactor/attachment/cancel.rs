@@ -8,7 +8,7 @@ use crate::protocol::{Op, OpIndex, Seat, Stage};
 use std::ops::Range;
 
 impl Attachment {
-    /// A `Cancel`, `CancelConnection` or `Abandon`.
+    /// A `Cancel`, `CancelAllOn` or `Abandon`.
     pub(super) fn cancel(&mut self, index: OpIndex) -> Result<(), ErrorKind> {
         let Op { opcode, ring, argument, connection, .. } = self.ledger.ops[index];
         let (own_ring, all) = (self.ledger.ops.of_ring(ring.into()), self.ledger.ops.all());
@@ -16,7 +16,7 @@ impl Attachment {
             Opcode::Cancel => {
                 self.abort_where(own_ring, |op| op.user_data == argument && op.opcode != opcode)
             }
-            Opcode::CancelConnection => {
+            Opcode::CancelAllOn => {
                 find(&mut self.seats, connection).ok_or(ErrorKind::UnknownConnection)?;
                 self.abort_where(all, |op| op.connection == connection && op.is_transfer())
             }

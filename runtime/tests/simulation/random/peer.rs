@@ -233,7 +233,7 @@ impl Run {
         let newest: Vec<_> = cancellable.rev().take(4).map(|(&id, it)| (id, it.clone())).collect();
         let Some((id, victim)) = self.rng.choice(newest) else { return };
         let op = if victim.connection != Connection::NONE && self.one_in(6) {
-            Op::cancel_connection(victim.connection)
+            Op::cancel_all_on(victim.connection)
         } else {
             Op::cancel(id)
         };
