@@ -56,7 +56,7 @@ pub struct Config {
     /// Operations in flight on one ring, 1 to 32,768. Replies, cancels and closes have further
     /// slots of their own. Default 256.
     pub ring_depth: usize,
-    /// Regions exposed at once on one connection, 1 to 4,096. Default 64.
+    /// Regions exposed at once on one connection, 1 to 4,096. Default 32.
     pub max_regions: usize,
     /// The send arena: at least twice `max_message`, of which one is kept for replies.
     /// Default 64 MiB.
@@ -103,7 +103,7 @@ impl Default for Config {
             max_connections: 256,
             max_rings: 8,
             ring_depth: 256,
-            max_regions: 64,
+            max_regions: 32,
             send_bytes: 64 * MIB,
             receive_bytes: 48 * MIB,
             small_buffers: 2048,

@@ -30,30 +30,34 @@ pub(super) fn check_access(
 }
 
 /// Each entry is an `Expose` operation, with its rights in `argument` and its handle in `operand`.
-pub(super) struct Exposures(Box<[Option<OpIndex>]>);
+pub(super) struct Exposures(Box<[OpIndex]>);
+
+const VACANT: OpIndex = OpIndex::MAX;
 
 impl Exposures {
     pub(super) fn new(max_regions: usize) -> Self {
-        Self(vec![None; max_regions].into())
+        Self(vec![VACANT; max_regions].into())
     }
 
     /// Gives the operation its handle, if one of the first `limit` entries is free.
     pub(super) fn insert(&mut self, ops: &mut Ops, op: OpIndex, serial: u64, limit: usize) -> bool {
-        let Some(index) = self.0.iter().take(limit).position(Option::is_none) else { return false };
-        self.0[index] = Some(op);
+        let Some(index) = self.0.iter().take(limit).position(|&op| op == VACANT) else {
+            return false;
+        };
+        self.0[index] = op;
         ops[op].operand = serial << INDEX_BITS | index as u64;
         true
     }
 
     pub(super) fn remove(&mut self, handle: u64) {
-        self.0[table_index(handle)] = None;
+        self.0[table_index(handle)] = VACANT;
     }
 
     pub(super) fn find(&self, ops: &Ops, handle: u64) -> Option<OpIndex> {
         self.0
             .get(table_index(handle))
-            .copied()?
-            .filter(|&op| ops[op].operand == handle && ops[op].lent)
+            .copied()
+            .filter(|&op| op != VACANT && ops[op].operand == handle && ops[op].lent)
     }
 
     pub(super) fn access(

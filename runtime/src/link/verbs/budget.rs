@@ -108,7 +108,11 @@ impl Plan {
 
     /// What to have after `now` once another seat is needed.
     pub(super) fn generous(&self, now: Stock) -> Stock {
-        let seats = self.seats.min(now.seats + SEATS_A_BLOCK.max(now.seats / 8));
+        // The spare seats are seldom needed, so they are never made in passing.
+        let usual = self.seats - SPARE_SEATS;
+        let most =
+            if now.seats < usual { usual.next_multiple_of(SEATS_A_BLOCK) } else { usize::MAX };
+        let seats = (now.seats + SEATS_A_BLOCK.max(now.seats / 8)).min(most).min(self.seats);
         Stock {
             seats,
             send_buffers: SEND_BUFFERS.min(48 + 2 * seats),
@@ -165,6 +169,7 @@ mod tests {
                 max_cq_entries,
                 max_srq_entries,
                 max_windows: 0,
+                repeats_binds: false,
                 reads: ReadDepths::default(),
             };
             let config = Config { max_connections, ..Config::default() };

@@ -1,6 +1,6 @@
 //! Giving operations up, in any phase and from either end.
 
-use super::{MAX_ADVICE, Session};
+use super::Session;
 use crate::error::{ErrorKind, Result};
 use crate::layout::Opcode;
 use crate::protocol::frame::FrameKind;
@@ -44,11 +44,6 @@ impl Session {
         }
         ledger.ops.fail(index, why);
         Ok(())
-    }
-
-    /// Tells the peer of a cancel that it need not answer, unless too many wait already.
-    pub(super) fn advise_cancel(&mut self, id: u64) -> Result<()> {
-        if self.notes.len() < MAX_ADVICE { self.note(FrameKind::Cancel, id, Ok(0)) } else { Ok(()) }
     }
 
     /// Withdrawing needs the link, which is not at hand while frames arrive.

@@ -6,6 +6,7 @@ mod deliver;
 mod express;
 mod inbox;
 mod lifecycle;
+mod notes;
 mod one_sided;
 mod pull;
 mod send;
@@ -26,6 +27,7 @@ use crate::layout::Header;
 use crate::memory::Span;
 use crate::stats::Traffic;
 use crate::wire::{PIECE, Wire};
+use notes::Notes;
 use one_sided::Grant;
 use pull::Asked;
 use serve::Pull;
@@ -35,8 +37,6 @@ use zerocopy::IntoBytes;
 /// Messages that may wait for an `Answer`, and replies for a `Taken`. This bounds the notes that
 /// the other side has to keep, and the memory windows of one connection.
 const MAX_UNANSWERED: usize = 32;
-/// Cancels of small calls are advice, and are dropped beyond this many.
-const MAX_ADVICE: usize = 16;
 /// Pieces that may be asked for and not have landed.
 const MAX_PULLS: usize = 16;
 /// The bytes of those pieces: enough to keep a link busy, and the most that a small message
@@ -59,15 +59,6 @@ pub(crate) enum State {
     /// The last frame is said, and the peer is to hang up.
     Parting,
     Ended,
-}
-
-/// A small frame that waits for room on the link.
-#[derive(Clone, Copy)]
-struct Note {
-    kind: FrameKind,
-    status: u8,
-    id: u64,
-    value: u64,
 }
 
 /// The meanings of the tags on a link's pending work.
@@ -106,7 +97,7 @@ pub(crate) struct Session {
     /// clears this, and [`Self::advance`] works it out afresh.
     is_calm: bool,
     queues: [List; 5],
-    notes: VecDeque<Note>,
+    notes: Notes,
     credits: u32,
     has_asked_for_credit: bool,
     /// How many more credits the peer has asked for.
@@ -157,7 +148,7 @@ impl Session {
             handshake: hello.map(|header| (FrameKind::Hello, 0, header)),
             is_calm: false,
             queues: Default::default(),
-            notes: VecDeque::with_capacity(2 * MAX_UNANSWERED + MAX_ADVICE),
+            notes: Notes::new(),
             credits: 0,
             has_asked_for_credit: false,
             peer_wants: 0,
@@ -181,9 +172,9 @@ impl Session {
     /// The heap that a session takes.
     pub(crate) fn footprint(max_regions: usize) -> usize {
         size_of::<Self>()
-            + (2 * MAX_UNANSWERED + MAX_ADVICE) * size_of::<Note>()
+            + Notes::HEAP
             + MAX_PULLS * (size_of::<Asked>() + size_of::<Pull>())
-            + max_regions * (size_of::<Grant>() + size_of::<Option<OpIndex>>())
+            + max_regions * (size_of::<Grant>() + size_of::<OpIndex>())
     }
 
     pub(crate) fn max_message(&self) -> usize {
@@ -310,26 +301,6 @@ impl Session {
         self.begin_frame(ledger, frame, kind as u8, id, &header).write(0, words.as_bytes());
         wire.commit(len);
         true
-    }
-
-    fn note(&mut self, kind: FrameKind, id: u64, result: Result<u64, ErrorKind>) -> Result<()> {
-        if self.state == State::Ended {
-            return Ok(());
-        }
-        if self.notes.len() == 2 * MAX_UNANSWERED + MAX_ADVICE {
-            return Err(frame::violation("too many messages that wait for an answer"));
-        }
-        let (status, value) = result.map_or_else(|error| (error as u8, 0), |value| (0, value));
-        self.notes.push_back(Note { kind, status, id, value });
-        Ok(())
-    }
-
-    fn send_notes(&mut self, ledger: &mut Ledger, wire: &mut impl Wire) {
-        while let Some(&Note { kind, status, id, value }) = self.notes.front()
-            && self.send_words(ledger, wire, kind, id, &[status.into(), value])
-        {
-            self.notes.pop_front();
-        }
     }
 
     fn send_credits(&mut self, ledger: &mut Ledger, wire: &mut impl Wire) {

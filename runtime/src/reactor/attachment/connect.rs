@@ -32,7 +32,7 @@ impl Attachment {
         match addresses {
             Ok(addresses) => {
                 self.connection(handle as Seat).dial =
-                    Some(Dial { addresses, header, key: 0, failures: 0 });
+                    Some(Box::new(Dial { addresses, header, key: 0, failures: 0 }));
                 self.dial(handle as Seat);
             }
             Err(error) => self.end(handle as Seat, error),

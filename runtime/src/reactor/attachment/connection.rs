@@ -42,7 +42,7 @@ pub(in crate::reactor) struct Connection {
     pub(super) failure: Option<Box<Error>>,
     /// What the poller watches a socket for.
     pub(super) watched: Option<EventFlags>,
-    pub(super) dial: Option<Dial>,
+    pub(super) dial: Option<Box<Dial>>,
     /// The id of the listen that has yet to hear of it.
     pub(super) listener: Option<u64>,
     /// The connect or accept, for as long as that goes on.
