@@ -95,7 +95,8 @@ pub(crate) trait Wire {
     }
 
     /// Opens `span`, which is not empty, to the peer from the next frame on; `None` if it cannot
-    /// be done now, and then the bytes travel in frames.
+    /// be done now. Then the bytes travel in frames, unless there is no room for the next one
+    /// either, in which case it is worth asking again.
     fn offer(&mut self, _span: Span, _access: Access) -> Option<Remote> {
         None
     }

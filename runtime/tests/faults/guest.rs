@@ -85,9 +85,10 @@ pub fn packets_are_lost_then_the_link_then_the_peer(net: &Net) {
     let mut client = Peer::loader(net, FAR_END, default_timers);
     let mut is_unharmed = |fault: &str, link_down: Option<Duration>| {
         if let Some(time) = link_down {
-            harm("ip link set eth0 down");
+            // Soft-RoCE fails a queue pair that sends without a route, so the cable goes, not eth0.
+            harm("tc qdisc change dev eth0 root netem loss 100%");
             thread::sleep(time);
-            harm("ip link set eth0 up");
+            harm("tc qdisc change dev eth0 root netem loss 1%");
         }
         let report = client.progress(60);
         assert_eq!((report.failures, report.lost), (0, 0), "after {fault}: {}", report.last_loss);

@@ -48,14 +48,20 @@ impl WorkId {
     }
 }
 
+/// The protocol's name for some work; packed, since every pair has room for many.
+#[derive(Clone, Copy, Debug)]
+#[repr(C, packed(2))]
+pub(super) struct Tag(pub u64);
+
 /// What a send queue's slot holds until its request is known to be over.
 #[derive(Clone, Copy, Debug)]
 pub(super) enum Entry {
     Nothing,
+    Bind,
     Buffer(u16),
-    Read { tag: u64 },
-    Write { tag: u64 },
-    Invalidate { window: u16, tag: u64 },
+    Read { tag: Tag },
+    Write { tag: Tag },
+    Invalidate { window: u16, tag: Tag },
 }
 
 /// The requests that hold slots of a send queue. Only a polled completion frees one.
@@ -83,6 +89,11 @@ impl Ledger {
 
     pub(super) fn is_empty(&self) -> bool {
         self.head == self.tail
+    }
+
+    pub(super) fn holds_only_binds(&self) -> bool {
+        let entry = |nth: u32| self.entries[self.tail.wrapping_add(nth) as usize % SEND_DEPTH];
+        (0..self.head.wrapping_sub(self.tail)).all(|nth| matches!(entry(nth), Entry::Bind))
     }
 
     #[inline]
@@ -115,8 +126,19 @@ pub(super) struct Terms {
     pub peer_lends: bool,
     /// Whether memory is offered to the peer at all.
     pub offers: bool,
+    pub fences_binds: bool,
     pub read_depth: u8,
     pub max_piece: u32,
+}
+
+/// Keeps a bind from standing behind a packet that may yet be lost, on a device that would repeat
+/// it. `IBV_SEND_FENCE` does not do: it waits only for READs.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Fence {
+    /// Nothing is posted until all that was has completed.
+    pub is_closed: bool,
+    /// How often it has closed since a bind last got through.
+    pub waits: u8,
 }
 
 /// Why a link broke.
@@ -213,6 +235,7 @@ pub(super) struct Pair {
     pub packet: Option<u16>,
     pub room: Span,
     pub ledger: Ledger,
+    pub fence: Fence,
     pub buffers_held: u16,
     pub windows_held: u16,
     pub reads: u8,
@@ -257,6 +280,7 @@ impl Pair {
             packet: None,
             room: Span::EMPTY,
             ledger: Ledger { entries, head: 0, tail: 0, depth: send_depth as u32, unsignalled: 0 },
+            fence: Fence::default(),
             buffers_held: 0,
             windows_held: 0,
             reads: 0,
@@ -288,6 +312,6 @@ impl Pair {
     /// Free slots of the send queue; the packet being filled has one already.
     #[inline]
     pub(super) fn slots(&self) -> u32 {
-        self.ledger.room() - u32::from(self.packet.is_some())
+        if self.fence.is_closed { 0 } else { self.ledger.room() - u32::from(self.packet.is_some()) }
     }
 }

@@ -4,7 +4,7 @@
 use super::budget::{BUFFER, SEND_BUFFERS};
 use super::device::{DataPath, MAX_BATCH, Qp, Queues, Verb, Work};
 use super::memory::Keys;
-use super::pair::{Buffer, Entry, Fault, Pair, WorkId};
+use super::pair::{Buffer, Entry, Fault, Pair, Tag, WorkId};
 use super::windows::Windows;
 use super::{NicEvents, Seat};
 use std::collections::VecDeque;
@@ -136,7 +136,11 @@ impl Sender {
             self.post();
         }
         let ledger = &mut pair.ledger;
-        let signalled = signal == Signal::Now || ledger.unsignalled + 1 >= ledger.quarter();
+        // A fence cannot end with a marker: on Linux 6.12, a WRITE of no bytes makes Soft-RoCE
+        // refuse to repeat the READs before it.
+        let signalled = signal == Signal::Now
+            || ledger.unsignalled + 1 >= ledger.quarter()
+            || pair.terms.fences_binds;
         ledger.unsignalled = if signalled { 0 } else { ledger.unsignalled + 1 };
         self.signal_chain = !signalled && (self.signal_chain || signal == Signal::WithChain);
         let slot = ledger.push(entry);
@@ -188,8 +192,8 @@ impl Sender {
     pub(super) fn completed(&mut self, pair: &mut Pair, slot: u32, events: &mut impl NicEvents) {
         let listener = pair.listener();
         while let Some(entry) = pair.ledger.pop_through(slot) {
-            let tag = match entry {
-                Entry::Nothing => continue,
+            let Tag(tag) = match entry {
+                Entry::Nothing | Entry::Bind => continue,
                 Entry::Buffer(index) => {
                     self.free.push(index);
                     pair.buffers_held -= 1;
@@ -206,6 +210,12 @@ impl Sender {
                 }
             };
             listener.inspect(|&connection| events.finished(connection, tag));
+        }
+        if pair.fence.is_closed {
+            if !pair.ledger.is_empty() {
+                return;
+            }
+            (pair.fence.is_closed, pair.blocked) = (false, true);
         }
         if std::mem::take(&mut pair.blocked) {
             listener.inspect(|&connection| events.writable(connection));

@@ -2,7 +2,7 @@
 
 use super::credits::{Header, Packet};
 use super::device::{Local, Verb};
-use super::pair::{Entry, Pair};
+use super::pair::{Entry, Fence, Pair, Tag};
 use super::send::{Sender, Signal};
 use crate::error::{ErrorKind, Result};
 use crate::memory::{MemoryId, POOL, Span};
@@ -15,6 +15,9 @@ const LONG_TRANSFER: usize = 32 << 10;
 
 /// mlx5 refuses to bind more, which would end the connection.
 const LONGEST_WINDOW: u32 = 1 << 31;
+
+/// When other packets get in first this often, a body does without its window rather than starve.
+const MAX_FENCE_WAITS: u8 = 8;
 
 pub(crate) struct VerbsWire<'a> {
     pub(super) pair: &'a mut Pair,
@@ -97,7 +100,7 @@ impl VerbsWire<'_> {
             let Some((window, key, tag)) = self.sender.windows.next_withdrawal(self.pair) else {
                 return;
             };
-            let entry = Entry::Invalidate { window, tag };
+            let entry = Entry::Invalidate { window, tag: Tag(tag) };
             self.sender.push(self.pair, Verb::Invalidate { key }, entry, Signal::WithChain);
         }
         self.pair.blocked = true;
@@ -105,6 +108,20 @@ impl VerbsWire<'_> {
 
     fn has_slot_for_bulk(&self) -> bool {
         self.pair.slots() > self.pair.ledger.quarter() && self.pair.fault.is_none()
+    }
+
+    /// If not, the link may have no room until it is.
+    fn is_clear_to_bind(&mut self) -> bool {
+        if !self.pair.terms.fences_binds {
+            return true;
+        }
+        let waits = std::mem::take(&mut self.pair.fence.waits);
+        let is_clear = self.pair.ledger.holds_only_binds();
+        if !is_clear && waits < MAX_FENCE_WAITS {
+            self.seal(Packet::Frames);
+            self.pair.fence = Fence { is_closed: true, waits: waits + 1 };
+        }
+        is_clear
     }
 
     /// Queues a READ or WRITE of `memory`, behind the frames before it.
@@ -160,14 +177,14 @@ impl Wire for VerbsWire<'_> {
         {
             return Some(Remote { key, ..range });
         }
-        if !self.has_slot_for_bulk() {
+        if !self.has_slot_for_bulk() || !self.is_clear_to_bind() {
             return None;
         }
         // The packet being filled joins the chain later, so the bind comes before its frames.
         let (window, key) = self.sender.windows.take(self.pair)?;
         range.key = key;
         let bind = Verb::Bind { window, region: memory.region, range, access };
-        self.sender.push(self.pair, bind, Entry::Nothing, Signal::Eventually);
+        self.sender.push(self.pair, bind, Entry::Bind, Signal::Eventually);
         Some(range)
     }
 
@@ -193,11 +210,11 @@ impl Wire for VerbsWire<'_> {
 
     fn read(&mut self, from: Remote, into: Span, tag: u64) -> Result<Progress> {
         let key = self.sender.keys.get(into.memory()).map(|memory| memory.sink_key);
-        self.transfer(into, key, Entry::Read { tag }, |into| Verb::Read { from, into })
+        self.transfer(into, key, Entry::Read { tag: Tag(tag) }, |into| Verb::Read { from, into })
     }
 
     fn write(&mut self, from: Span, into: Remote, tag: u64) -> Result<Progress> {
         let key = self.sender.keys.get(from.memory()).map(|memory| memory.source_key);
-        self.transfer(from, key, Entry::Write { tag }, |from| Verb::Write { from, into })
+        self.transfer(from, key, Entry::Write { tag: Tag(tag) }, |from| Verb::Write { from, into })
     }
 }

@@ -148,15 +148,16 @@ impl Control {
         let ece = self.provider.ece(place.qp);
         let share = self.share(place.share);
         let offers = theirs.takes_offers && reads.incoming > 0;
+        let bulk_path = if offers { share.bulk_path() } else { BulkPath::Fragments };
         let terms = Terms {
             credits: theirs.credits,
             peer_lends: theirs.lends,
             offers,
+            fences_binds: share.capabilities.repeats_binds && share.memories.are_wanted(),
             read_depth: reads.outgoing.min(theirs.reads_answered),
             max_piece: (PIECE as u32).min(theirs.max_transfer).min(share.capabilities.max_message),
         };
         share.notify(Notice::Established(place.seat, terms));
-        let bulk_path = if offers { share.bulk_path() } else { BulkPath::Fragments };
         let info = ConnectionInfo {
             device: share.capabilities.name.clone(),
             shared_receive_queue: share.uses_srq(place.seat),

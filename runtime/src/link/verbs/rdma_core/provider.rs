@@ -14,6 +14,11 @@ use std::ptr::null_mut;
 use std::sync::Arc;
 use verbring_sys::*;
 
+const SOFT_ROCE_VENDOR: u32 = 0xff_ffff;
+/// bnxt_re's library, in rdma-core 44, follows a null pointer when it flushes a queue pair that
+/// has an SRQ.
+const BROADCOM_VENDOR: u32 = 0x14e4;
+
 const BACKLOG: c_int = 1024;
 const RESOLVE_MILLISECONDS: c_int = 5000;
 
@@ -118,6 +123,7 @@ impl Provider for RdmaCore {
         };
         let type_2 = IBV_DEVICE_MEM_WINDOW_TYPE_2A | IBV_DEVICE_MEM_WINDOW_TYPE_2B;
         let has_windows = has_windows && limits.device_cap_flags & type_2 != 0;
+        let has_srq = limits.max_srq > 0 && limits.vendor_id != BROADCOM_VENDOR;
         let count = |limit: c_int| limit.max(0) as u32;
         let depth = |limit: c_int| limit.clamp(0, u8::MAX.into()) as u8;
         let capabilities = Capabilities {
@@ -126,8 +132,9 @@ impl Provider for RdmaCore {
             max_message: port.max_msg_sz,
             max_queue: count(limits.max_qp_wr),
             max_cq_entries: count(limits.max_cqe),
-            max_srq_entries: if limits.max_srq > 0 { count(limits.max_srq_wr) } else { 0 },
+            max_srq_entries: if has_srq { count(limits.max_srq_wr) } else { 0 },
             max_windows: if has_windows { count(limits.max_mw) } else { 0 },
+            repeats_binds: limits.vendor_id == SOFT_ROCE_VENDOR,
             reads: ReadDepths {
                 outgoing: depth(limits.max_qp_init_rd_atom),
                 incoming: depth(limits.max_qp_rd_atom),
