@@ -140,12 +140,8 @@ impl<T> Disk<T> {
     fn finish(&mut self, sequence: u64, mut result: Result<Option<Buf>, Fault>) {
         let task = self.tasks.remove(&sequence).expect("the task is under way");
         self.order.settle(sequence);
-        if task.piece.verb == Verb::Flush {
-            for peer in &mut self.peers {
-                if std::mem::take(&mut peer.forgot_writes) {
-                    result = Err(Fault::Storage);
-                }
-            }
+        if task.piece.verb == Verb::Flush && self.peers.iter().any(|peer| peer.forgot_writes) {
+            result = Err(Fault::Storage);
         }
         self.done.push_back((task.tag, result));
     }

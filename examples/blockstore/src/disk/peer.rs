@@ -24,7 +24,7 @@ pub(super) struct Peer {
     /// How many writes it has acknowledged, and how many of those a flush has covered.
     pub written: u64,
     pub flushed: u64,
-    /// Its host restarted with writes that were not flushed; the next flush must say so.
+    /// Its host restarted with writes that were not flushed; no later flush can vouch for them.
     pub forgot_writes: bool,
 }
 

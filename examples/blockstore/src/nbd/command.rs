@@ -30,6 +30,7 @@ pub(super) enum Errno {
     Io = 5,
     Invalid = 22,
     NoSpace = 28,
+    Shutdown = 108,
 }
 
 impl From<Fault> for Errno {

@@ -33,6 +33,7 @@ const REP_INFO: u32 = 3;
 const REP_ERR_UNSUP: u32 = (1 << 31) + 1;
 const REP_ERR_INVALID: u32 = (1 << 31) + 3;
 const REP_ERR_UNKNOWN: u32 = (1 << 31) + 6;
+const REP_ERR_SHUTDOWN: u32 = (1 << 31) + 7;
 
 const INFO_EXPORT: u16 = 0;
 const INFO_NAME: u16 = 1;
@@ -84,6 +85,7 @@ impl Handshake {
         &mut self,
         bytes: &[u8],
         disk: &Options,
+        is_stopping: bool,
         out: &mut Vec<u8>,
     ) -> io::Result<Next> {
         let word = |at: usize| u32::from_be_bytes(std::array::from_fn(|nth| bytes[at + nth]));
@@ -101,6 +103,10 @@ impl Handshake {
             Stage::OptionHeader => {
                 self.stage = Stage::OptionData { option: word(8), len: word(12) as usize };
             }
+            // This option has no way to be refused.
+            Stage::OptionData { option: OPT_EXPORT_NAME, .. } if is_stopping => {
+                return Ok(Next::Close);
+            }
             Stage::OptionData { option: OPT_EXPORT_NAME, .. } => {
                 if !names(disk, bytes) {
                     return Err(violation("it asked for another disk"));
@@ -109,13 +115,15 @@ impl Handshake {
                 out.extend(if self.no_zeroes { &[][..] } else { &[0; 124] });
                 return Ok(Next::Transmit);
             }
-            Stage::OptionData { option, .. } => return Ok(answer(option, bytes, disk, out)),
+            Stage::OptionData { option, .. } => {
+                return Ok(answer(option, bytes, disk, is_stopping, out));
+            }
         }
         Ok(Next::Negotiate)
     }
 }
 
-fn answer(option: u32, data: &[u8], disk: &Options, out: &mut Vec<u8>) -> Next {
+fn answer(option: u32, data: &[u8], disk: &Options, is_stopping: bool, out: &mut Vec<u8>) -> Next {
     let mut reply = |kind: u32, parts: &[&[u8]]| {
         let data = parts.concat();
         out.extend(REPLY_MAGIC.to_be_bytes());
@@ -128,6 +136,7 @@ fn answer(option: u32, data: &[u8], disk: &Options, out: &mut Vec<u8>) -> Next {
             reply(REP_ACK, &[]);
             return Next::Close;
         }
+        _ if is_stopping => reply(REP_ERR_SHUTDOWN, &[b"the gateway is stopping"]),
         (OPT_LIST, _) if data.is_empty() => {
             reply(REP_SERVER, &[&(name.len() as u32).to_be_bytes(), name]);
             reply(REP_ACK, &[]);

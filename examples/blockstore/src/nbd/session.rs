@@ -1,7 +1,7 @@
 //! One client's connection. It never blocks: whatever is short, be it the client's own allowance,
 //! the disk's window or the pool, the session stops reading, and the socket pushes back.
 
-use super::command::{Command, MAX_PAYLOAD, REQUEST_LEN};
+use super::command::{Command, Errno, MAX_PAYLOAD, REQUEST_LEN};
 use super::handshake::{Handshake, Next};
 use super::outbox::{Chunk, Outbox};
 use crate::disk::{Disk, Options, Piece};
@@ -96,7 +96,7 @@ impl<'a> Session<'a> {
         self.writable |= event.is_writable() || event.is_write_closed();
     }
 
-    /// Takes no further request.
+    /// Refuses further requests and options.
     pub(super) fn wind_down(&mut self) {
         self.winds_down = true;
     }
@@ -173,7 +173,8 @@ impl<'a> Session<'a> {
         let len = match &self.phase {
             Phase::Cutting => return self.cut_piece(disk),
             Phase::Closing => return Ok(false),
-            _ if self.winds_down => {
+            // What the client has sent so far is refused first.
+            Phase::Idle if self.winds_down && !self.input.readable && self.input.filled == 0 => {
                 self.phase = Phase::Closing;
                 return Ok(true);
             }
@@ -187,7 +188,7 @@ impl<'a> Session<'a> {
         }
         if let Phase::Handshake(handshake) = &mut self.phase {
             let mut answer = Vec::new();
-            match handshake.feed(&self.message, self.options, &mut answer)? {
+            match handshake.feed(&self.message, self.options, self.winds_down, &mut answer)? {
                 Next::Negotiate => {}
                 Next::Transmit => self.phase = Phase::Idle,
                 Next::Close => self.phase = Phase::Closing,
@@ -201,7 +202,10 @@ impl<'a> Session<'a> {
         Ok(true)
     }
 
-    fn begin(&mut self, command: Command) {
+    fn begin(&mut self, mut command: Command) {
+        if self.winds_down {
+            command.error = Some(Errno::Shutdown);
+        }
         let reads = command.verb == Verb::Read;
         let read_len = if reads { command.range.end - command.range.start } else { 0 };
         self.reading += read_len;

@@ -180,3 +180,16 @@ fn a_disconnect_finishes_what_came_before_and_a_signal_stops_cleanly() {
     assert!(idle.is_closed() && !cluster.path("nbd").exists());
     cluster.nodes[0].take().unwrap().stop_cleanly();
 }
+
+#[test]
+fn a_stopping_gateway_refuses_options_and_acknowledges_an_abort() {
+    let (mut cluster, mut idle) = single_node("1M");
+    let mut late = Nbd::greet(&cluster.path("nbd"), 3);
+    let gateway = cluster.gateway.take().unwrap();
+    gateway.signal(rustix::process::Signal::TERM);
+    assert!(idle.is_closed());
+    assert_eq!(late.option(3, b"")[0].0, (1 << 31) + 7);
+    assert_eq!(late.option(2, b""), [(1, vec![])]);
+    assert!(late.is_closed());
+    gateway.stop_cleanly();
+}
