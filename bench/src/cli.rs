@@ -108,7 +108,7 @@ pub struct Run {
     /// Checks every byte
     #[arg(long)]
     verify: bool,
-    /// Splits latency into submission ring, wire and peer, and completion ring
+    /// Splits latency into submission ring, in flight, and completion ring
     #[arg(long)]
     breakdown: bool,
     /// Prints one JSON object a case

@@ -2,6 +2,8 @@
 //!
 //! This is no stable API: the command line and its output are.
 
+#![doc(hidden)]
+
 mod case;
 mod child;
 mod cli;

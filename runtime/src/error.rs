@@ -16,7 +16,7 @@ macro_rules! error_kinds {
 
         impl ErrorKind {
             /// The cause and its usual remedy, in one line.
-            pub fn describe(self) -> &'static str {
+            fn describe(self) -> &'static str {
                 match self { $(Self::$name => $text,)* }
             }
 

@@ -9,11 +9,11 @@ use std::fmt;
 #[non_exhaustive]
 pub enum Transport {
     /// Verbs: `rdma://host:port`.
-    Rdma = 1,
+    Rdma,
     /// Shared memory on this host: `shm://name`.
-    Shm = 2,
+    Shm,
     /// A socket: `tcp://host:port`.
-    Tcp = 3,
+    Tcp,
 }
 
 impl fmt::Display for Transport {
@@ -32,13 +32,13 @@ impl fmt::Display for Transport {
 #[non_exhaustive]
 pub enum BulkPath {
     /// Fragments over frames.
-    Fragments = 1,
+    Fragments,
     /// One copy, by the peer, out of this side's pool.
-    SharedPool = 2,
+    SharedPool,
     /// RDMA READ through a memory window over just that buffer.
-    Window = 3,
+    Window,
     /// RDMA READ with a key to the whole pool.
-    PoolKey = 4,
+    PoolKey,
 }
 
 impl fmt::Display for BulkPath {

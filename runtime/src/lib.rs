@@ -38,6 +38,7 @@ mod daemon;
 mod error;
 mod front;
 #[cfg(any(test, fuzzing))]
+#[doc(hidden)]
 pub mod fuzzing;
 mod info;
 mod layout;

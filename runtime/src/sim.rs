@@ -35,7 +35,9 @@
 //! # }
 //! ```
 
-pub use crate::link::verbs::sim::{Activity, Call, Fault, Flushes, Objects, Profile, RETRY_BUDGET};
+pub use crate::link::verbs::sim::{
+    Activity, DeviceCall, Fault, Flushes, Objects, Profile, RETRY_BUDGET,
+};
 
 use crate::control::Plane;
 use crate::link::verbs::connector_over;

@@ -61,8 +61,8 @@ pub struct ClientStats {
     /// once, and what fragmentation added.
     pub send_high_water: u64,
     /// Bytes of received buffers that are in use.
-    pub receive_bytes: u64,
-    /// The most that `receive_bytes` has been.
+    pub receive_in_use: u64,
+    /// The most that `receive_in_use` has been.
     pub receive_high_water: u64,
     /// Its open connections.
     pub connections: Vec<ConnectionStats>,
@@ -72,7 +72,8 @@ pub struct ClientStats {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct ConnectionStats {
-    /// `Connection::to_bits`.
+    /// `Connection::to_bits`. In JSON it is a string, since a double would round it.
+    #[serde(with = "decimal")]
     pub handle: u64,
     /// Its link, peer and bulk path.
     pub info: ConnectionInfo,
@@ -114,5 +115,17 @@ impl Traffic {
     #[inline]
     pub(crate) fn activity(&self) -> u64 {
         self.messages_received.wrapping_add(self.fragment_bytes)
+    }
+}
+
+mod decimal {
+    use serde::{Deserialize, Deserializer, Serializer, de::Error};
+
+    pub(super) fn serialize<S: Serializer>(number: &u64, out: S) -> Result<S::Ok, S::Error> {
+        out.collect_str(number)
+    }
+
+    pub(super) fn deserialize<'a, D: Deserializer<'a>>(input: D) -> Result<u64, D::Error> {
+        String::deserialize(input)?.parse().map_err(Error::custom)
     }
 }

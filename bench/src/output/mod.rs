@@ -15,7 +15,7 @@ use verbring::BulkPath;
 /// Stands for a transport or device where there is none.
 const NONE: &str = "none";
 /// The stages of `--breakdown`.
-const STAGES: [&str; 3] = ["submission ring", "wire and peer", "completion ring"];
+const STAGES: [&str; 3] = ["submission ring", "in flight", "completion ring"];
 
 /// A histogram in brief, in nanoseconds; all 0 if it is empty.
 #[derive(Clone, Copy, Serialize)]

@@ -419,7 +419,7 @@ typedef struct vr_config {
      */
     size_t ring_depth;
     /**
-     * Regions exposed at once on one connection. Default 64.
+     * Regions exposed at once on one connection. Default 32.
      */
     size_t max_regions;
     /**
@@ -703,7 +703,7 @@ typedef struct vr_op {
      */
     uint64_t numbers[4];
     /**
-     * Room for later options.
+     * Room for later options: zero.
      */
     uint64_t reserved[3];
 } vr_op;
@@ -1021,9 +1021,10 @@ const char *vr_version(void);
 
 /**
  * Sends the log, which tells of fallbacks and lost peers and is otherwise dropped, to `write`,
- * a line at a time. Any thread may call it, and it must not call the library. Once a process.
+ * a line at a time with its syslog priority and `argument`. Any thread may call it, and it must
+ * not call the library. Once a process.
  */
-int vr_log_to(void (*write)(const char *line));
+int vr_log_to(void (*write)(int priority, const char *line, void *argument), void *argument);
 
 /**
  * Does nothing, through the reactor: VR_EVENT_DONE.

@@ -38,7 +38,7 @@ pub struct vr_config {
     pub max_rings: usize,
     /// Operations in flight on one ring; replies, cancels and closes have more. Default 256.
     pub ring_depth: usize,
-    /// Regions exposed at once on one connection. Default 64.
+    /// Regions exposed at once on one connection. Default 32.
     pub max_regions: usize,
     /// The send arena: at least twice `max_message`. Default 64 MiB.
     pub send_bytes: usize,
@@ -119,7 +119,7 @@ pub(crate) unsafe fn read_config(theirs: *const vr_config) -> Result<Config, Fai
     let theirs = unsafe { read_growable(theirs, vr_config::default()) }?;
     // SAFETY: the caller's promise covers the strings.
     let text = |text: *const c_char, what| (!text.is_null()).then(|| unsafe { string(text, what) });
-    check_reserved(theirs.reserved.into())?;
+    check_reserved(theirs.reserved)?;
     let mut config = Config::default();
     config.name = text(theirs.name, "`name`").transpose()?.unwrap_or_default().into();
     config.max_message = theirs.max_message;
@@ -169,8 +169,8 @@ fn idle(value: u32) -> Result<Idle, Failure> {
     }
 }
 
-fn check_reserved(value: u32) -> Result<(), Failure> {
-    if value == 0 { Ok(()) } else { Err(invalid("`reserved` is set; leave it zero")) }
+pub(crate) fn check_reserved(value: impl Into<u64>) -> Result<(), Failure> {
+    if value.into() == 0 { Ok(()) } else { Err(invalid("`reserved` is set; leave it zero")) }
 }
 
 /// Fills in the defaults: vr_config_default(&config, sizeof config).

@@ -2,16 +2,45 @@
 
 use crate::error::{invalid, status};
 use crate::foreign::required;
-use std::ffi::{CString, c_char, c_int};
+use std::ffi::{CString, c_char, c_int, c_void};
 use std::io;
+use tracing::{Level, Metadata};
+use tracing_subscriber::fmt::MakeWriter;
 use tracing_subscriber::util::SubscriberInitExt;
 
-struct Sink(extern "C" fn(line: *const c_char));
+#[derive(Clone, Copy)]
+struct Sink {
+    write: extern "C" fn(c_int, *const c_char, *mut c_void),
+    priority: c_int,
+    argument: *mut c_void,
+}
+
+// SAFETY: the argument is only handed back to C, which has agreed to calls from any thread.
+unsafe impl Send for Sink {}
+// SAFETY: as above.
+unsafe impl Sync for Sink {}
+
+impl MakeWriter<'_> for Sink {
+    type Writer = Self;
+
+    fn make_writer(&self) -> Self {
+        *self
+    }
+
+    fn make_writer_for(&self, event: &Metadata<'_>) -> Self {
+        let priority = match *event.level() {
+            Level::ERROR => libc::LOG_ERR,
+            Level::WARN => libc::LOG_WARNING,
+            _ => self.priority,
+        };
+        Self { priority, ..*self }
+    }
+}
 
 impl io::Write for Sink {
     /// The formatter writes each line whole.
     fn write(&mut self, line: &[u8]) -> io::Result<usize> {
-        self.0(CString::new(line.trim_ascii())?.as_ptr());
+        (self.write)(self.priority, CString::new(line.trim_ascii())?.as_ptr(), self.argument);
         Ok(line.len())
     }
 
@@ -21,13 +50,17 @@ impl io::Write for Sink {
 }
 
 /// Sends the log, which tells of fallbacks and lost peers and is otherwise dropped, to `write`,
-/// a line at a time. Any thread may call it, and it must not call the library. Once a process.
+/// a line at a time with its syslog priority and `argument`. Any thread may call it, and it must
+/// not call the library. Once a process.
 #[unsafe(no_mangle)]
-pub extern "C" fn vr_log_to(write: Option<extern "C" fn(line: *const c_char)>) -> c_int {
+pub extern "C" fn vr_log_to(
+    write: Option<extern "C" fn(priority: c_int, line: *const c_char, argument: *mut c_void)>,
+    argument: *mut c_void,
+) -> c_int {
     status(|| {
         let write = required(write, "the function")?;
-        let lines = tracing_subscriber::fmt().without_time().with_target(false);
-        let logger = lines.with_writer(move || Sink(write)).finish();
+        let lines = tracing_subscriber::fmt().without_time().with_target(false).with_level(false);
+        let logger = lines.with_writer(Sink { write, priority: libc::LOG_INFO, argument }).finish();
         logger.try_init().map_err(|_| invalid("the log has a function already; set it once"))
     })
 }

@@ -59,7 +59,7 @@ pub struct vr_op {
     pub subject: *const c_void,
     /// The library's.
     pub numbers: [u64; 4],
-    /// Room for later options.
+    /// Room for later options: zero.
     pub reserved: [u64; 3],
 }
 

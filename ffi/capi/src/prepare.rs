@@ -1,6 +1,7 @@
 //! Turning C's entry into an [`Op`].
 
 use crate::buf::{not_plain, vr_buf};
+use crate::config::check_reserved;
 use crate::error::{Failure, invalid};
 use crate::foreign::{array, string};
 use crate::handle::{find, take};
@@ -34,7 +35,7 @@ impl From<SubmitError> for Unsent {
 /// The entry's pointers are as the header describes them.
 #[inline(always)]
 pub(crate) unsafe fn plain(entry: &vr_op) -> Option<Op<'_>> {
-    if entry.flags != 0 || !entry.destination.is_null() {
+    if entry.flags != 0 || !entry.destination.is_null() || entry.reserved != [0; 3] {
         return None;
     }
     // SAFETY: the caller's promise.
@@ -96,6 +97,7 @@ impl Parts<'_> {
         let body = claim(entry.body).map(|body| self.body = body);
         self.destination = claim(entry.destination)?;
         body?;
+        entry.reserved.into_iter().try_for_each(check_reserved)?;
         if entry.flags & !(VR_OP_RECEIPT | VR_OP_RECONNECT | VR_OP_GROUP | VR_OP_RECORD_TIMING) != 0
         {
             return Err(invalid("the entry has a flag that this library lacks; use VR_OP_ flags"));

@@ -39,8 +39,13 @@ pub unsafe extern "C" fn vr_region_read_at(
     into: *mut c_void,
     len: usize,
 ) -> c_int {
-    // SAFETY: C passes the array's size.
-    status(|| Ok(get(region)?.read_at(offset, unsafe { output(into.cast(), len) }?)?))
+    status(|| {
+        let region = get(region)?;
+        // The range comes first, since the output is cleared before it is filled.
+        region.read_at(offset.saturating_add(len), &mut [])?;
+        // SAFETY: C passes the array's size.
+        Ok(region.read_at(offset, unsafe { output(into.cast(), len) }?)?)
+    })
 }
 
 /// Copies bytes in.

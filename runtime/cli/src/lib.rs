@@ -1,5 +1,7 @@
 //! What verbring's commands share, so that they read and fail alike. It is not a stable API.
 
+#![doc(hidden)]
+
 pub mod units;
 
 use clap::{CommandFactory, Parser, Subcommand, ValueEnum};

@@ -2,8 +2,8 @@
 
 use super::high_water::HighWater;
 use crate::error::Result;
-use crate::layout::{Release, ReleaseWriter, Segment, SleepFlag};
-use crate::memory::{Arena, Mapping, PAGE, POOL, Span};
+use crate::layout::{Release, ReleaseWriter, Segment};
+use crate::memory::{Arena, Mapping, PAGE, POOL, SleepFlag, Span};
 use crate::sys::{Bell, Lineage};
 use std::sync::Arc;
 use std::sync::atomic::AtomicU32;

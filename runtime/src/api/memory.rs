@@ -2,7 +2,7 @@
 
 use super::home::Home;
 use crate::error::{ErrorKind, Result};
-use crate::memory::{Mapping, MemoryId, Span};
+use crate::memory::{Mapping, MemoryId, SharedBytes};
 use std::fmt;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
@@ -45,25 +45,27 @@ impl Memory {
 
     /// Names `len` bytes, at most 2 GiB, as a body or destination.
     pub fn slice(&self, offset: usize, len: usize) -> Result<MemorySlice> {
-        self.span(offset, len)?;
+        self.bytes(offset, len)?;
         let len = i32::try_from(len).map_err(|_| ErrorKind::TooLarge)? as u32;
         Ok(MemorySlice { added: Arc::clone(&self.0), offset, len })
     }
 
     /// Copies bytes out.
     pub fn read_at(&self, offset: usize, into: &mut [u8]) -> Result<()> {
-        self.span(offset, into.len()).map(|span| span.read(0, into))
+        self.bytes(offset, into.len()).map(|ours| ours.read(into))
     }
 
     /// Copies bytes in.
     pub fn write_at(&self, offset: usize, bytes: &[u8]) -> Result<()> {
-        self.span(offset, bytes.len()).map(|span| span.write(0, bytes))
+        self.bytes(offset, bytes.len()).map(|ours| ours.write(bytes))
     }
 
-    fn span(&self, offset: usize, len: usize) -> Result<Span> {
-        // SAFETY: the mapping is writable, and callers drop the span before `self`.
-        let all = unsafe { self.0.mapping.span(self.0.id) };
-        Ok(all.get(offset, len).ok_or(ErrorKind::OutOfRange)?)
+    fn bytes(&self, offset: usize, len: usize) -> Result<SharedBytes<'_>> {
+        // SAFETY: the mapping is writable, lends out no reference, and lasts as long as `self`.
+        unsafe {
+            let span = self.0.mapping.span(self.0.id).get(offset, len);
+            Ok(SharedBytes::over(span.ok_or(ErrorKind::OutOfRange)?))
+        }
     }
 }
 

@@ -4,7 +4,7 @@ use super::handles::{Connection, RegionHandle};
 use super::home::Block;
 use crate::error::{ErrorKind, Result};
 use crate::layout::Release;
-use crate::memory::Span;
+use crate::memory::{SharedBytes, Span};
 use std::fmt;
 use std::sync::atomic::AtomicU64;
 
@@ -38,12 +38,12 @@ impl Region {
 
     /// Copies bytes out. A write that is under way may be seen in part.
     pub fn read_at(&self, offset: usize, into: &mut [u8]) -> Result<()> {
-        self.span(offset, into.len()).map(|span| span.read(0, into))
+        self.bytes(offset, into.len()).map(|ours| ours.read(into))
     }
 
     /// Copies bytes in.
     pub fn write_at(&self, offset: usize, bytes: &[u8]) -> Result<()> {
-        self.span(offset, bytes.len()).map(|span| span.write(0, bytes))
+        self.bytes(offset, bytes.len()).map(|ours| ours.write(bytes))
     }
 
     /// The word at `offset`, a multiple of 8. Operations on it are atomic with peers'
@@ -56,6 +56,11 @@ impl Region {
         // SAFETY: aligned, and inside pages that stay mapped and lend out no plain reference
         // while `self` lives.
         Ok(unsafe { AtomicU64::from_ptr(word) })
+    }
+
+    fn bytes(&self, offset: usize, len: usize) -> Result<SharedBytes<'_>> {
+        // SAFETY: the pages stay mapped and lend out no plain reference while `self` lives.
+        self.span(offset, len).map(|span| unsafe { SharedBytes::over(span) })
     }
 
     fn span(&self, offset: usize, len: usize) -> Result<Span> {

@@ -193,7 +193,7 @@ impl Plane {
     }
 
     pub(super) fn connector(&mut self, transport: Transport) -> Result<&mut Box<dyn Connector>> {
-        let place = &mut self.connectors[transport as usize - 1];
+        let place = &mut self.connectors[transport as usize];
         if let Some(connector) = place {
             return Ok(connector);
         }
@@ -210,7 +210,7 @@ impl Plane {
     }
 
     pub(super) fn forget(&mut self, transport: Transport, ticket: Ticket) {
-        if let Some(connector) = &mut self.connectors[transport as usize - 1] {
+        if let Some(connector) = &mut self.connectors[transport as usize] {
             connector.forget(ticket);
         }
     }

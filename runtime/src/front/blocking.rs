@@ -1,11 +1,11 @@
 //! Blocking calls for worker threads.
 
 use super::dispatcher::{Dispatcher, Turn};
-use crate::sys::{ParentOnly, spawn};
-use crate::{Buffers, Client, Completion, Connection, Error, Op, Pool, Result, SubmitError};
+use crate::sys::{self, ParentOnly, spawn};
+use crate::{Buffers, Client, Completion, Connection, Op, Pool, Result, SubmitError};
 use crossbeam_utils::sync::{Parker, Unparker};
-use rustix::event::{EventfdFlags, PollFd, PollFlags, eventfd, poll};
-use std::os::fd::OwnedFd;
+use rustix::event::{PollFd, PollFlags, poll};
+use std::os::fd::{AsFd, OwnedFd};
 use std::pin::pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, Wake, Waker};
@@ -41,10 +41,9 @@ impl SharedRing {
     /// Takes one of the client's rings.
     pub fn new(client: &Client) -> Result<Self> {
         let (dispatcher, ring) = Dispatcher::new(client, false)?;
-        let nudge = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)
-            .map_err(|cause| Error::system("make an eventfd", cause))?;
+        let nudge = sys::Waker::new()?;
         let pumped = Arc::clone(&dispatcher);
-        let pump = spawn("verbring-pump", move || pump(&pumped, &ring, Arc::new(Nudge(nudge))))?;
+        let pump = spawn("verbring-pump", move || pump(&pumped, &ring, Arc::new(nudge)))?;
         Ok(Self(Arc::new(ParentOnly::new(Pumped { dispatcher, pump: Some(pump) }))))
     }
 
@@ -98,33 +97,30 @@ impl Drop for Pumped {
     }
 }
 
-fn pump(dispatcher: &Dispatcher, ring: &OwnedFd, nudge: Arc<Nudge>) {
+fn pump(dispatcher: &Dispatcher, ring: &OwnedFd, nudge: Arc<sys::Waker>) {
     let waker = Waker::from(Arc::clone(&nudge));
     loop {
         match dispatcher.turn(&waker, false) {
             Turn::Worked | Turn::Empty => {}
-            Turn::Armed => nudge.wait_with(ring),
+            Turn::Armed => wait(&nudge, ring),
             Turn::Ended => return dispatcher.close(),
         }
     }
 }
 
-/// An eventfd that wakes the pump. A failed read, write or poll costs at most an extra turn.
-struct Nudge(OwnedFd);
-
-impl Nudge {
-    fn wait_with(&self, ring: &OwnedFd) {
-        let mut fds = [&self.0, ring].map(|fd| PollFd::new(fd, PollFlags::IN));
-        _ = poll(&mut fds, None);
-        if !fds[0].revents().is_empty() {
-            _ = rustix::io::read(&self.0, &mut [0_u8; 8]);
-        }
+/// A failed poll costs at most an extra turn.
+fn wait(nudge: &sys::Waker, ring: &OwnedFd) {
+    let fds = [nudge.as_fd(), ring.as_fd()];
+    let mut fds = fds.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN));
+    _ = poll(&mut fds, None);
+    if !fds[0].revents().is_empty() {
+        nudge.clear();
     }
 }
 
-impl Wake for Nudge {
+impl Wake for sys::Waker {
     fn wake(self: Arc<Self>) {
-        _ = rustix::io::write(&self.0, &1_u64.to_ne_bytes());
+        Self::wake(&self);
     }
 }
 

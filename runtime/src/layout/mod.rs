@@ -8,7 +8,6 @@ mod entry;
 mod geometry;
 mod queue;
 mod release;
-mod sleep;
 
 pub(crate) use board::{Board, Record};
 pub use entry::Header;
@@ -22,7 +21,6 @@ pub(crate) use geometry::{
 };
 pub(crate) use queue::{Consumer, Producer, Unstamped};
 pub(crate) use release::{Release, ReleaseReader, ReleaseWriter};
-pub(crate) use sleep::SleepFlag;
 
 #[cfg(test)]
 mod tests;

@@ -2,6 +2,7 @@
 
 use super::{MemoryId, PAGE, Span};
 use crate::error::{Error, ErrorKind, Result};
+use crate::sys::ParentOnly;
 use memmap2::{Advice, MmapOptions, MmapRaw};
 use rustix::fs::{self, MemfdFlags, SealFlags};
 use std::io;
@@ -16,11 +17,11 @@ pub(crate) struct Placement {
     pub numa_node: Option<u32>,
 }
 
-/// A mapped memfd whose size cannot change, so that touching it never raises SIGBUS.
-/// A forked child does not inherit the mapping.
+/// A mapped memfd that cannot shrink, so that touching it raises no SIGBUS unless its owner punches
+/// out huge pages. A forked child does not inherit the mapping, and may have another in its place.
 #[derive(Debug)]
 pub(crate) struct Mapping {
-    map: MmapRaw,
+    map: ParentOnly<MmapRaw>,
     huge_pages: bool,
 }
 
@@ -50,7 +51,7 @@ impl Mapping {
         fs::fcntl_add_seals(&fd, SealFlags::SHRINK | SealFlags::GROW)?;
         let map = MmapOptions::new().len(len).map_raw(fd.as_raw_fd())?;
         map.advise(Advice::DontFork)?;
-        let mapping = Self { map, huge_pages: huge };
+        let mapping = Self { map: ParentOnly::new(map), huge_pages: huge };
         if let Some(node) = node {
             mapping.prefer_node(node);
         }
@@ -87,7 +88,7 @@ impl Mapping {
         let map = if writable { options.map_raw(raw) } else { options.map_raw_read_only(raw) };
         let map = map.map_err(failed)?;
         map.advise(Advice::DontFork).map_err(failed)?;
-        Ok(Self { map, huge_pages: Self::is_huge(fd) })
+        Ok(Self { map: ParentOnly::new(map), huge_pages: Self::is_huge(fd) })
     }
 
     /// Whether a memfd is one of hugetlbfs. Its block size would not tell: transparent huge pages

@@ -4,12 +4,16 @@
 mod mapping;
 mod pages;
 mod prefetch;
+mod shared_bytes;
+mod sleep;
 mod span;
 mod words;
 
 pub(crate) use mapping::{Mapping, Placement};
 pub(crate) use pages::{Arena, STRIDE};
 pub(crate) use prefetch::prefetch_for_write;
+pub(crate) use shared_bytes::SharedBytes;
+pub(crate) use sleep::SleepFlag;
 pub(crate) use span::Span;
 pub(crate) use words::{Word, Words};
 

@@ -4,7 +4,7 @@
 //! publishes, fences, and rings only if the flag is up. Of the two fences one comes first, so
 //! either the consumer sees the work or the producer sees the flag.
 
-use crate::memory::{Word, Words};
+use super::{Word, Words};
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 

@@ -1,4 +1,4 @@
-use super::{Arena, PAGE, STRIDE};
+use super::{Arena, Mapping, PAGE, Placement, STRIDE};
 use crate::testing::seeded;
 use proptest::prelude::*;
 use std::ops::Range;
@@ -76,4 +76,22 @@ fn small_buffers_leave_the_room_for_a_large_one_in_one_piece() {
     }
     arena.give(large, GENERAL / 2);
     assert_eq!(arena.take(GENERAL / 2, false), Some(large));
+}
+
+#[test]
+fn a_forked_child_that_drops_a_mapping_keeps_what_it_has_put_there() {
+    let mapping = Mapping::create("test", PAGE, Placement::default()).unwrap().0;
+    let (place, flags) = (mapping.as_ptr(), libc::MAP_PRIVATE | libc::MAP_ANON | libc::MAP_FIXED);
+    let mut status = -1;
+    // SAFETY: the child makes only system calls, on a page that is a hole in its memory.
+    unsafe {
+        let child = libc::fork();
+        if child == 0 {
+            libc::mmap(place.cast(), PAGE, libc::PROT_READ, flags, -1, 0);
+            drop(mapping);
+            libc::_exit(libc::msync(place.cast(), PAGE, libc::MS_ASYNC));
+        }
+        libc::waitpid(child, &mut status, 0);
+    }
+    assert_eq!(status, 0, "the child's own page was unmapped");
 }

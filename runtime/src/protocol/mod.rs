@@ -1,7 +1,8 @@
 //! One protocol over every link: framing, credits, matching, bulk transfer and keepalive.
 //!
-//! It does no I/O and reads no clock. A [`Session`] takes operations and frames, writes frames to
-//! whatever `Wire` it is lent, and posts completions through the client's [`Ledger`].
+//! It does no I/O, and reads a clock only to record timings. A [`Session`] takes operations and
+//! frames, writes frames to whatever `Wire` it is lent, and posts completions through the client's
+//! [`Ledger`].
 
 mod agenda;
 mod buffers;

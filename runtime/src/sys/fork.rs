@@ -28,6 +28,7 @@ impl Lineage {
 }
 
 /// A value that is dropped only by the process that made it.
+#[derive(Debug)]
 pub(crate) struct ParentOnly<T> {
     value: ManuallyDrop<T>,
     process: u32,

@@ -3,7 +3,7 @@
 use crate::support::{Bytes, Expect, KIB, MAX_MESSAGE, SMALL, Side};
 use crate::{SECOND, on, on_every_profile};
 use std::time::Duration;
-use verbring::sim::{Call, Fault, Profile};
+use verbring::sim::{DeviceCall, Fault, Profile};
 use verbring::{Bulk, ErrorKind, Event, Op, Outcome, Part};
 
 const LATE: Fault = Fault::LateCompletions(Duration::from_millis(20));
@@ -69,7 +69,7 @@ fn a_post_that_fails_part_way_sends_nothing_twice() {
             b.echo(32, SMALL);
             a.check_echoes(calls, SMALL);
 
-            a.inject(Fault::Fail { call: Call::PostSend, after });
+            a.inject(Fault::Fail { call: DeviceCall::PostSend, after });
             let send = |nth| a.push(a.send().receipt().body(a.buf(Bytes::new(SMALL, nth))));
             let sends: Vec<_> = (0..16).map(send).collect();
             let mut arrived = 0;
@@ -79,7 +79,10 @@ fn a_post_that_fails_part_way_sends_nothing_twice() {
                 message.message().carrying(Bytes::new(SMALL, arrived));
                 arrived += 1;
             }
-            assert_eq!((a.await_loss().kind(), a.activity().failed_calls), (ErrorKind::System, 1));
+            assert_eq!(
+                (a.await_loss().kind(), a.activity().failed_device_calls),
+                (ErrorKind::System, 1)
+            );
             for (nth, send) in sends.into_iter().enumerate() {
                 match a.finish(send).result.map_err(|error| error.outcome()) {
                     Ok(_) => assert!(nth < arrived, "{nth} has a receipt, and never came"),

@@ -3,7 +3,7 @@
 use crate::support::{Expect, KIB, MAX_MESSAGE, MIB, Side};
 use crate::{SECOND, on, on_every_profile};
 use std::time::Duration;
-use verbring::sim::{Call, Fault, Profile};
+use verbring::sim::{DeviceCall, Fault, Profile};
 use verbring::{BulkPath, ErrorKind, Op};
 
 #[test]
@@ -46,7 +46,7 @@ fn a_storm_of_connects_half_abandoned_does_not_hold_up_an_old_connection() {
 #[test]
 fn empty_short_foreign_and_newer_handshakes_are_refused() {
     let handshakes: [&[u8]; 4] =
-        [b"", b"vrbv\x01", b"GET / HTTP/1.1\r\nHost: storage\r\n", b"vrbv\x02\x14"];
+        [b"", b"vrbv\x01\x01", b"GET / HTTP/1.1\r\nHost: storage\r\n", b"vrbv\x02\x02\x15"];
     on_every_profile(|net| {
         let (client, server) = (net.end(), net.end());
         let listener = server.listen();
@@ -70,7 +70,7 @@ fn empty_short_foreign_and_newer_handshakes_are_refused() {
 
 #[test]
 fn a_failure_at_any_step_of_set_up_costs_one_connect_at_most() {
-    for &call in Call::ALL.iter().filter(|&&call| call != Call::Listen) {
+    for &call in DeviceCall::ALL.iter().filter(|&&call| call != DeviceCall::Listen) {
         let struck = std::cell::Cell::new(0);
         for victim in 0..2 {
             on(Profile::Mlx5, |net| {
@@ -84,7 +84,7 @@ fn a_failure_at_any_step_of_set_up_costs_one_connect_at_most() {
                     }
                     client.has(connect)
                 });
-                struck.set(struck.get() + ends[victim].activity().failed_calls);
+                struck.set(struck.get() + ends[victim].activity().failed_device_calls);
                 ends[victim].inject(Fault::Heal);
                 net.pass(SECOND);
                 let [client, server] = ends.clone();
@@ -102,7 +102,7 @@ fn a_failure_at_any_step_of_set_up_costs_one_connect_at_most() {
 fn a_failed_listen_can_be_tried_again() {
     on(Profile::Mlx5, |net| {
         let server = net.end();
-        server.inject(Fault::Fail { call: Call::Listen, after: 0 });
+        server.inject(Fault::Fail { call: DeviceCall::Listen, after: 0 });
         server.fails(Op::listen(&format!("rdma://{}:0", server.host())), ErrorKind::System);
         let (a, b) = Side::join(net.end(), server);
         a.ping(&b);

@@ -163,7 +163,8 @@ impl Net {
         // Before the connections end, since their end would free what they had leaked.
         self.until("the pools are back where they began", || {
             ends.iter().for_each(End::discard_completions);
-            ends.iter().all(|end| end.client.pool().in_use() == 0 && end.stats().receive_bytes == 0)
+            ends.iter()
+                .all(|end| end.client.pool().in_use() == 0 && end.stats().receive_in_use == 0)
         });
         for end in &ends {
             end.run(Op::shutdown().timeout(PATIENCE)).done();
@@ -171,7 +172,7 @@ impl Net {
         for end in &ends {
             let stats = end.stats();
             assert_eq!((end.with_ring(|ring| ring.in_flight()), stats.in_flight), (0, 0));
-            assert_eq!((stats.receive_bytes, stats.connections), (0, Vec::new()));
+            assert_eq!((stats.receive_in_use, stats.connections), (0, Vec::new()));
         }
     }
 }

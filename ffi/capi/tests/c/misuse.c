@@ -95,6 +95,8 @@ static void entries(void)
     static const char long_header[VR_MAX_HEADER + 1];
     call_with_body()->flags = 1 << 20;
     expect_body_back(VR_ERROR_INVALID_INPUT, "flag");
+    call_with_body()->reserved[2] = 1;
+    expect_body_back(VR_ERROR_INVALID_INPUT, "reserved");
     call_with_body()->header_len = 1;
     expect_body_back(VR_ERROR_INVALID_INPUT, "header is null");
     vr_op *op = call_with_body();

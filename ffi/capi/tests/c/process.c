@@ -10,9 +10,10 @@ enum { MAX_FD = 1024 };
 static vr_context *context;
 static int lines_logged;
 
-static void log_line(const char *line)
+static void log_line(int priority, const char *line, void *argument)
 {
     CHECK(*line && !strchr(line, '\n'));
+    CHECK(priority >= 3 && priority <= 6 && argument == &lines_logged);
     __atomic_add_fetch(&lines_logged, 1, __ATOMIC_RELAXED);
 }
 
@@ -126,7 +127,8 @@ int main(int argc, char **argv)
         inherited[fd] = fcntl(fd, F_GETFD) >= 0;
     for (int signal = 1; signal < 32; signal++)
         sigaction(signal, NULL, &before[signal]);
-    CHECK(!vr_log_to(log_line) && vr_log_to(log_line) == VR_ERROR_INVALID_INPUT);
+    CHECK(!vr_log_to(log_line, &lines_logged));
+    CHECK(vr_log_to(log_line, NULL) == VR_ERROR_INVALID_INPUT);
 
     char shm[64];
     snprintf(shm, sizeof shm, "shm://capi-process-%d", getpid());

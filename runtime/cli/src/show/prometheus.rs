@@ -21,7 +21,7 @@ const CLIENT: &[Metric<ClientStats>] = &[
     ("failed_total", "Operations that failed", |c| c.failed),
     ("timeouts_total", "Operations that timed out", |c| c.timeouts),
     ("send_high_water_bytes", "How much of the send arena was ever used", |c| c.send_high_water),
-    ("receive_bytes", "Received buffers in use", |c| c.receive_bytes),
+    ("receive_in_use_bytes", "Received buffers in use", |c| c.receive_in_use),
     ("receive_high_water_bytes", "The most received buffers in use", |c| c.receive_high_water),
     ("connections", "Open connections", |c| c.connections.len() as u64),
 ];

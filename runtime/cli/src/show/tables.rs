@@ -9,7 +9,7 @@ use verbring_cli::units;
 
 /// A `*` marks a count, which is shown as a rate when there is an earlier snapshot.
 const REACTORS: &str = "REACTOR CPU BUSY SLEEPS* CLIENTS MEMORY IDLE";
-const CLIENTS: &str = "CLIENT PID USER OPS* DEPTH FAILED TIMEOUT SEND-MAX RECV-MAX NAME";
+const CLIENTS: &str = "CLIENT PID USER OPS* IN-FLIGHT FAILED TIMEOUT SEND-MAX RECV-MAX NAME";
 const CONNECTIONS: &str = "CLIENT LINK MSGS* SENT* RECEIVED* QUEUED PARKED STALLS BULK PEER";
 
 pub(crate) fn is_heading(line: &str) -> bool {
@@ -167,9 +167,9 @@ mod tests {
 REACTOR CPU  BUSY SLEEPS/s CLIENTS MEMORY  IDLE
       0   - 25.0%        0       2    0 B  adaptive
 
-CLIENT PID USER  OPS/s DEPTH FAILED TIMEOUT SEND-MAX RECV-MAX  NAME
-     1   -    0 2.50 k     0      0       0      0 B      0 B  c
-     0   -    0     10     0      0       0      0 B      0 B  c
+CLIENT PID USER  OPS/s IN-FLIGHT FAILED TIMEOUT SEND-MAX RECV-MAX  NAME
+     1   -    0 2.50 k         0      0       0      0 B      0 B  c
+     0   -    0     10         0      0       0      0 B      0 B  c
 ";
         assert_eq!(tables(&after, Some((&before, Duration::from_secs(2)))), expected);
     }

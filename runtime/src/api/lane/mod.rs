@@ -10,8 +10,8 @@ use super::completion::Timing;
 use super::fan_out::FanOut;
 use super::home::{Block, Home};
 use super::memory::Added;
-use crate::layout::{Consumer, EVENTS, Opcode, Producer, SleepFlag, Submission, Unstamped};
-use crate::memory::{PAGE, Span};
+use crate::layout::{Consumer, EVENTS, Opcode, Producer, Submission, Unstamped};
+use crate::memory::{PAGE, SleepFlag, Span};
 use std::mem;
 use std::sync::Arc;
 

@@ -1,7 +1,7 @@
 //! loom runs the shipped queue and sleep flag through their interleavings and weak orderings.
 
-use crate::layout::{Consumer, Header, Producer, SleepFlag, queue::ENTRY_WORDS};
-use crate::memory::Words;
+use crate::layout::{Consumer, Header, Producer, queue::ENTRY_WORDS};
+use crate::memory::{SleepFlag, Words};
 use crate::testing::Contended;
 use loom::cell::UnsafeCell;
 use loom::sync::atomic::AtomicU64;

@@ -5,8 +5,7 @@
 //! spare room, and the next starts a new lap. Neither side trusts the other's words.
 
 use crate::error::{Error, ErrorKind, Result};
-use crate::layout::SleepFlag;
-use crate::memory::{Span, Words, prefetch_for_write};
+use crate::memory::{SleepFlag, Span, Words, prefetch_for_write};
 use crate::wire::{HEAD, MAX_FRAME};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicU32, fence};

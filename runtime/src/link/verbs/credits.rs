@@ -244,6 +244,15 @@ mod tests {
     use proptest::prelude::*;
     use std::collections::VecDeque;
 
+    #[test]
+    fn a_header_has_the_bytes_of_version_1() {
+        let mut credits = Credits::new(3, 1, false);
+        credits.start(6);
+        assert_eq!(credits.stamp(Packet::GiveBack).as_bytes(), [2, 0, 5, 0, 0, 0, 0, 0]);
+        assert_eq!(credits.stamp(Packet::Update).as_bytes(), [0, 0, 0, 0, 1, 0, 0, 0]);
+        assert_eq!([ACKNOWLEDGES, STARVED], [2, 4]);
+    }
+
     struct Side {
         credits: Credits,
         lender: Lender,

@@ -24,12 +24,14 @@ pub(crate) struct Greeting {
     pub max_transfer: u32,
 }
 
-/// Later releases may make it longer. The first four fields are the same in every version.
+/// Later releases may make it longer. The first five fields are the same in every version.
 #[derive(Default, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 struct Encoded {
     magic: [u8; 4],
-    version: u8,
+    /// The versions that the sender speaks; both sides use the newest in common.
+    oldest: u8,
+    newest: u8,
     len: u8,
     /// A [`Refusal`]'s number, in a rejection.
     refusal: u8,
@@ -43,7 +45,8 @@ struct Encoded {
 
 impl Encoded {
     fn new() -> Self {
-        Self { magic: MAGIC, version: VERSION, len: size_of::<Self>() as u8, ..Self::default() }
+        let len = size_of::<Self>() as u8;
+        Self { magic: MAGIC, oldest: VERSION, newest: VERSION, len, ..Self::default() }
     }
 
     /// Reads missing bytes as zeros, which is also how they may arrive.
@@ -71,7 +74,7 @@ impl Greeting {
 
     pub(crate) fn decode(data: &[u8]) -> Result<Self> {
         let encoded = Encoded::padded(data);
-        if encoded.magic == MAGIC && encoded.version != VERSION {
+        if encoded.magic == MAGIC && !(encoded.oldest..=encoded.newest).contains(&VERSION) {
             return Err(ErrorKind::VersionMismatch.into());
         }
         let valid = encoded.magic == MAGIC
@@ -117,25 +120,32 @@ mod tests {
     }
 
     #[test]
-    fn a_greeting_survives_padding_and_growth() {
+    fn the_bytes_are_those_of_version_1() {
+        let golden = b"vrbv\x01\x01\x15\0\x10\x2c\x01\x01\0\x80\x20\0\0\0\0\x80\0";
+        assert_eq!(SAMPLE.encode(), golden);
+        assert_eq!(encode_refusal(Refusal::Full)[..8], *b"vrbv\x01\x01\x15\x01");
+    }
+
+    #[test]
+    fn a_greeting_survives_padding_growth_and_later_versions() {
         let mut data = SAMPLE.encode();
         data.resize(56, 0);
         assert_eq!(Greeting::decode(&data), Ok(SAMPLE));
-        data[5] = 56;
+        (data[5], data[6]) = (9, 56);
         assert_eq!(Greeting::decode(&data), Ok(SAMPLE));
     }
 
     #[test]
     fn short_foreign_and_newer_greetings_are_refused() {
         let whole = SAMPLE.encode();
-        for len in 5..whole.len() {
+        for len in 6..whole.len() {
             assert_eq!(refused(&whole[..len]), ErrorKind::Protocol);
         }
         for foreign in [&[][..], &[0; 56], b"GET / HTTP/1.1\r\nHost: storage\r\n"] {
             assert_eq!(refused(foreign), ErrorKind::Protocol);
         }
         assert_eq!(refused(&Greeting { max_transfer: 0, ..SAMPLE }.encode()), ErrorKind::Protocol);
-        assert_eq!(refused(b"vrbv\x02"), ErrorKind::VersionMismatch);
+        assert_eq!(refused(b"vrbv\x02\x02"), ErrorKind::VersionMismatch);
     }
 
     #[test]

@@ -17,9 +17,10 @@ pub(super) use parking::Source;
 use super::admission::{Door, Share};
 use super::hot::HotSet;
 use crate::control::{Control, Member, News};
-use crate::layout::{Consumer, MAX_LISTENERS, Release, Segment, SleepFlag};
+use crate::layout::{Consumer, MAX_LISTENERS, Release, Segment};
 use crate::link::setup::NewLink;
 use crate::link::verbs::Nic;
+use crate::memory::SleepFlag;
 use crate::protocol::{Ledger, OpIndex, Seat, Stage};
 use crate::stats::{ClientStats, ConnectionStats};
 use crate::sys::{Bell, Clock, NEVER, Poller};
@@ -302,7 +303,7 @@ impl Attachment {
             failed: ops.failed,
             timeouts: self.timeouts,
             send_high_water: self.segment.send_high_water(),
-            receive_bytes: room.bytes_in_use as u64,
+            receive_in_use: room.bytes_in_use as u64,
             receive_high_water: room.high_water as u64,
             connections: open.filter_map(|connection| describe(connection)).collect(),
         }

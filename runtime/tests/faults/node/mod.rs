@@ -149,7 +149,7 @@ impl Node {
             connections: stats.connections.len(),
             operations: stats.in_flight,
             send_bytes: client.pool().in_use(),
-            receive_bytes: stats.receive_bytes,
+            receive_bytes: stats.receive_in_use,
             process: format!("{:?}", Holdings::now()),
         };
         let (successes, warnings) = (self.load.successes(), WARNINGS.load(Relaxed));

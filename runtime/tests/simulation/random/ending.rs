@@ -142,7 +142,7 @@ impl Run {
             run.peers.iter().all(|peer| {
                 let stats = run.world.stats(run.hosts[peer.host][0]);
                 let mut clients = stats.reactors.iter().flat_map(|reactor| &reactor.clients);
-                clients.all(|it| it.in_flight + it.receive_bytes == 0 && it.connections.is_empty())
+                clients.all(|it| it.in_flight + it.receive_in_use == 0 && it.connections.is_empty())
                     && peer.open.is_empty()
                     && peer.client.pool().in_use() == 0
             })

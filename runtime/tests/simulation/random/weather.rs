@@ -4,7 +4,7 @@ use super::Run;
 use super::peer::{Habits, Pending, RINGS, Task};
 use std::time::Duration;
 use verbring::Op;
-use verbring::sim::{Call, Fault, Flushes};
+use verbring::sim::{DeviceCall, Fault, Flushes};
 
 impl Run {
     pub fn change_habit(&mut self, at: usize) {
@@ -56,9 +56,9 @@ impl Run {
             7 => Fault::BreakQueuePair,
             8 => Fault::BreakCompletionQueue,
             9 => Fault::BreakSharedReceiveQueue,
-            10 | 11 => Fault::Fail { call: Call::PostSend, after: self.rng.u32(..20) },
+            10 | 11 => Fault::Fail { call: DeviceCall::PostSend, after: self.rng.u32(..20) },
             12..=15 => {
-                let call = *self.rng.choice(Call::ALL).unwrap();
+                let call = *self.rng.choice(DeviceCall::ALL).unwrap();
                 Fault::Fail { call, after: self.rng.u32(..3) }
             }
             16 | 17 => Fault::Flushes(Flushes::Withheld),

@@ -47,9 +47,10 @@ unsafe fn copy_cm_event(raw: &rdma_cm_event) -> Option<Event> {
         let data = if start.is_null() { &[] } else { std::slice::from_raw_parts(start, len) };
         (terms, data.to_vec())
     };
-    // The status is a negative errno, or a transport's own positive number.
+    // The status is a negative errno, or a transport's own positive number, or -1 where one of
+    // librdmacm's own steps failed.
     let failed = |usual| {
-        let errno = if raw.status < 0 { raw.status.saturating_neg() } else { usual };
+        let errno = if raw.status < -1 { raw.status.saturating_neg() } else { usual };
         Event::Failed { endpoint, errno }
     };
     Some(match raw.event {

@@ -1,7 +1,7 @@
 //! The connection manager: listening, resolving, and the messages that connect and disconnect.
 
 use super::fabric::{End, Fabric, Failure, Owner, Verdict};
-use super::fault::Call;
+use super::fault::DeviceCall;
 use super::transport::{RETRY_BUDGET, RETRY_INTERVAL};
 use crate::link::verbs::device::{Device, Endpoint, Event, Proposal, Qp, ReadDepths};
 use crate::sys::nanos;
@@ -123,7 +123,7 @@ impl Fabric {
         process: usize,
         at: SocketAddr,
     ) -> Verdict<(Endpoint, SocketAddr)> {
-        self.host_mut(process).attempt(Call::Listen)?;
+        self.host_mut(process).attempt(DeviceCall::Listen)?;
         let is_bound = !at.ip().is_unspecified();
         let device = is_bound.then(|| self.own_device(process, at.ip())).transpose()?;
         let ports = if at.port() == 0 { FIRST_FREE_PORT..=u16::MAX } else { at.port()..=at.port() };
@@ -150,7 +150,7 @@ impl Fabric {
         let is_alike =
             self.port(device).capabilities.iwarp == self.ports[target].capabilities.iwarp;
         let verdict = if is_alike && self.carries(self.port_index(device), target) {
-            self.attempt(Owner { process, device }, Call::ResolveAddress)
+            self.attempt(Owner { process, device }, DeviceCall::ResolveAddress)
         } else {
             Err(Failure::Errno(libc::EHOSTUNREACH))
         };
@@ -164,7 +164,7 @@ impl Fabric {
     pub(super) fn resolve_route(&mut self, endpoint: Endpoint) -> Verdict {
         let owner = self.owner_of(endpoint)?;
         self.advance(endpoint, Phase::Resolved, Phase::Routed)?;
-        let verdict = self.attempt(owner, Call::ResolveRoute);
+        let verdict = self.attempt(owner, DeviceCall::ResolveRoute);
         let errno = self.defer(verdict)?;
         self.conclude(endpoint, errno, Event::RouteResolved(endpoint))
     }
@@ -202,7 +202,7 @@ impl Fabric {
         &mut self,
         endpoint: Endpoint,
         proposal: &Proposal,
-        call: Call,
+        call: DeviceCall,
     ) -> Verdict<Proposal> {
         let (owner, qp) = (self.owner_of(endpoint)?, self.qp_of(endpoint)?);
         let (reads, limit) = (proposal.reads, self.port(owner.device).capabilities.reads);
@@ -227,7 +227,7 @@ impl Fabric {
     }
 
     pub(super) fn connect(&mut self, endpoint: Endpoint, proposal: &Proposal) -> Verdict {
-        let sent = self.propose(endpoint, proposal, Call::Connect)?;
+        let sent = self.propose(endpoint, proposal, DeviceCall::Connect)?;
         self.advance(endpoint, Phase::Routed, Phase::Dialling)?;
         let state = self.endpoints.get_mut(endpoint.0)?;
         state.reads = proposal.reads;
@@ -236,7 +236,7 @@ impl Fabric {
     }
 
     pub(super) fn accept(&mut self, endpoint: Endpoint, proposal: &Proposal) -> Verdict {
-        let sent = self.propose(endpoint, proposal, Call::Accept)?;
+        let sent = self.propose(endpoint, proposal, DeviceCall::Accept)?;
         self.advance(endpoint, Phase::Requested, Phase::Accepting)?;
         let reads = &mut self.endpoints.get_mut(endpoint.0)?.reads;
         rule!(proposal.reads.outgoing <= reads.outgoing, "more READs than the dialler answers");

@@ -1,7 +1,7 @@
 //! The hosts of a simulation, their devices, and the passing of time.
 
 use super::connect::{EndpointState, Letter};
-use super::fault::{Call, Flushes};
+use super::fault::{DeviceCall, Flushes};
 use super::memory::{RegionState, WindowState};
 use super::profile::Profile;
 use super::queues::{CqState, QpState, SrqState};
@@ -44,7 +44,7 @@ pub(super) struct Host {
     /// The least time that a send completion takes after its request is over.
     pub completion_lag: u64,
     /// Calls that are to fail, each after so many more that succeed.
-    pub doomed: Vec<(Call, u32)>,
+    pub doomed: Vec<(DeviceCall, u32)>,
     pub false_handshake: Option<Vec<u8>>,
     pub false_send: Option<Vec<u8>>,
     pub activity: Activity,
@@ -212,7 +212,7 @@ impl Fabric {
     }
 
     /// Fails as `check_alive` does, or if the call is doomed.
-    pub(super) fn attempt(&mut self, owner: Owner, call: Call) -> Verdict {
+    pub(super) fn attempt(&mut self, owner: Owner, call: DeviceCall) -> Verdict {
         self.check_alive(owner)?;
         self.host_mut(owner.process).attempt(call)
     }

@@ -38,7 +38,7 @@ pub enum Fault {
     /// that a chain fails part-way.
     Fail {
         /// Which kind.
-        call: Call,
+        call: DeviceCall,
         /// How many succeed first.
         after: u32,
     },
@@ -74,11 +74,11 @@ macro_rules! calls {
         /// A call that [`Fault::Fail`] can make fail.
         #[derive(Clone, Copy, Debug, PartialEq, Eq)]
         #[non_exhaustive]
-        pub enum Call {
+        pub enum DeviceCall {
             $(#[doc = concat!("`", $verb, "`, with `", stringify!($errno), "`.")] $name,)*
         }
 
-        impl Call {
+        impl DeviceCall {
             /// Every call.
             pub const ALL: &[Self] = &[$(Self::$name),*];
 
@@ -109,7 +109,7 @@ calls! {
 }
 
 impl Host {
-    pub(super) fn attempt(&mut self, call: Call) -> Verdict {
+    pub(super) fn attempt(&mut self, call: DeviceCall) -> Verdict {
         let Some(at) = self.doomed.iter().position(|&(doomed, _)| doomed == call) else {
             return Ok(());
         };
@@ -118,7 +118,7 @@ impl Host {
             return Ok(());
         }
         self.doomed.remove(at);
-        self.activity.failed_calls += 1;
+        self.activity.failed_device_calls += 1;
         Err(Failure::Errno(call.errno()))
     }
 }

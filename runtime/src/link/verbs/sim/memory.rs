@@ -1,7 +1,7 @@
 //! Protection domains, regions, windows, and the checks on every key.
 
 use super::fabric::{Fabric, Failure, Owner, Verdict};
-use super::fault::Call;
+use super::fault::DeviceCall;
 use crate::link::verbs::device::{Domain, Local, Qp, Region, Registration, Rights, Window};
 use crate::memory::{Mapping, Span};
 use crate::wire::{Access, Remote};
@@ -51,7 +51,7 @@ fn handle_of(key: u32) -> usize {
 
 impl Fabric {
     pub(super) fn create_domain(&mut self, owner: Owner) -> Verdict<Domain> {
-        self.attempt(owner, Call::CreateDomain)?;
+        self.attempt(owner, DeviceCall::CreateDomain)?;
         Ok(Domain(self.domains.insert(owner)))
     }
 
@@ -72,7 +72,7 @@ impl Fabric {
     ) -> Verdict<Registration> {
         let owner = *self.domains.get(domain.0)?;
         rule!(rights.local_write || !rights.remote_write, "remote write needs local write");
-        self.attempt(owner, Call::Register)?;
+        self.attempt(owner, DeviceCall::Register)?;
         if let Some(limit) = self.host_mut(owner.process).memlock {
             let own = self.regions.values().filter(|it| it.owner.process == owner.process);
             let locked: usize = own.map(|region| region.memory.len()).sum();
@@ -99,7 +99,7 @@ impl Fabric {
         if self.port(owner.device).capabilities.max_windows == 0 {
             return Err(Failure::Errno(libc::EOPNOTSUPP));
         }
-        self.attempt(owner, Call::CreateWindow)?;
+        self.attempt(owner, DeviceCall::CreateWindow)?;
         let handle = self.windows.insert(WindowState { owner, domain, binding: None });
         let key = (handle as u32) << HANDLE_SHIFT | WINDOW_KEY | self.dice.below(256) as u32;
         Ok((Window(handle), key))

@@ -26,7 +26,7 @@ mod transport;
 mod usage;
 
 pub(crate) use fabric::Fabric;
-pub use fault::{Call, Fault, Flushes};
+pub use fault::{DeviceCall, Fault, Flushes};
 pub use profile::Profile;
 pub(crate) use provider::Verbs;
 pub use transport::RETRY_BUDGET;

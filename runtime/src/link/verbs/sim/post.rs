@@ -2,7 +2,7 @@
 
 use super::connect::Phase;
 use super::fabric::{Fabric, Failure, Verdict};
-use super::fault::Call;
+use super::fault::DeviceCall;
 use super::queues::{Effect, Request};
 use crate::link::verbs::device::{
     Completion, Cq, MAX_BATCH, Qp, Receive, ReceiveQueue, Rights, Srq, Verb, Work,
@@ -40,7 +40,7 @@ impl Fabric {
         self.host_mut(owner.process).activity.doorbells += 1;
         let mut verdict = Ok(());
         for &work in chain {
-            verdict = verdict.and_then(|()| self.attempt(owner, Call::PostSend));
+            verdict = verdict.and_then(|()| self.attempt(owner, DeviceCall::PostSend));
             // Some providers report an error after they have queued the request all the same.
             if verdict.is_err() && !self.dice.one_in(2) {
                 break;
@@ -113,7 +113,7 @@ impl Fabric {
                     (qp.owner, qp.shape.domain, qp.receives.len() < depth as usize)
                 }
             };
-            self.attempt(owner, Call::PostReceive)?;
+            self.attempt(owner, DeviceCall::PostReceive)?;
             rule!(has_room, "a receive queue overflowed");
             // The buffer is the device's from here on, and whoever still reads it should notice.
             let head = self.local(domain, receive.into, WRITABLE)?.take(64);
@@ -140,7 +140,7 @@ impl Fabric {
         }
         let count = state.entries.len().min(MAX_BATCH);
         if count > 0 {
-            self.attempt(state.owner, Call::Poll)?;
+            self.attempt(state.owner, DeviceCall::Poll)?;
         }
         for slot in &mut into[..count] {
             let Some(entry) = self.cqs.get_mut(cq.0)?.entries.pop_front() else { break };

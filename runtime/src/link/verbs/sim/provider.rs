@@ -1,7 +1,7 @@
 //! The device interface, over a fabric that all hosts share.
 
 use super::fabric::{Fabric, Owner, Process, Verdict};
-use super::fault::Call;
+use super::fault::DeviceCall;
 use crate::link::verbs::device::{
     Capabilities, Channel, Completion, Cq, DataPath, Device, Domain, Endpoint, Event, MAX_BATCH,
     NewQp, Proposal, Provider, Qp, QpRequest, Queues, Receive, ReceiveQueue, Region, Registration,
@@ -83,7 +83,7 @@ impl Provider for Verbs {
     fn device(&mut self, endpoint: Endpoint) -> Result<(Device, Capabilities)> {
         self.on_device(|fabric| {
             let owner = fabric.owner_of(endpoint)?;
-            fabric.attempt(owner, Call::QueryDevice)?;
+            fabric.attempt(owner, DeviceCall::QueryDevice)?;
             Ok((owner.device, fabric.port(owner.device).capabilities.clone()))
         })
     }

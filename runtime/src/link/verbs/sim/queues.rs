@@ -1,7 +1,7 @@
 //! Making and destroying queues. Each is exactly as deep as was asked for.
 
 use super::fabric::{End, Fabric, Failure, Owner, Verdict};
-use super::fault::{Call, Flushes};
+use super::fault::{DeviceCall, Flushes};
 use crate::link::verbs::device::{
     Channel, Completion, Cq, Domain, Endpoint, Event, NewQp, Qp, QpRequest, Receive, Srq, Status,
     Work,
@@ -88,7 +88,7 @@ impl Qp {
 
 impl Fabric {
     pub(super) fn create_channel(&mut self, owner: Owner) -> Verdict<Channel> {
-        self.attempt(owner, Call::CreateChannel)?;
+        self.attempt(owner, DeviceCall::CreateChannel)?;
         Ok(Channel(self.channels.insert(owner)))
     }
 
@@ -101,7 +101,7 @@ impl Fabric {
         let limit = self.port(owner.device).capabilities.max_cq_entries;
         rule!((1..=limit).contains(&size), "a completion queue of {size} is not within {limit}");
         rule!(*self.channels.get(channel.0)? == owner, "a channel is another device's");
-        self.attempt(owner, Call::CreateCq)?;
+        self.attempt(owner, DeviceCall::CreateCq)?;
         let (entries, capacity) = (VecDeque::new(), size as usize);
         Ok(Cq(self.cqs.insert(CqState { owner, entries, capacity, is_broken: false, channel })))
     }
@@ -120,7 +120,7 @@ impl Fabric {
             (1..=limit).contains(&size),
             "a shared receive queue of {size} is not within {limit}"
         );
-        self.attempt(owner, Call::CreateSrq)?;
+        self.attempt(owner, DeviceCall::CreateSrq)?;
         let (receives, capacity) = (VecDeque::new(), size as usize);
         let state = SrqState { owner, domain, receives, capacity, unpolled: 0, is_broken: false };
         Ok(Srq(self.srqs.insert(state)))
@@ -152,7 +152,7 @@ impl Fabric {
         if cq.is_broken || srq.is_some_and(|srq| srq.is_broken) {
             return Err(Failure::Errno(libc::EIO));
         }
-        self.attempt(owner, Call::CreateQp)?;
+        self.attempt(owner, DeviceCall::CreateQp)?;
         let qp = Qp(self.qps.insert(QpState {
             owner,
             end,

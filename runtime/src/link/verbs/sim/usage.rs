@@ -11,9 +11,9 @@ pub struct Objects {
     pub endpoints: usize,
     /// Protection domains.
     pub domains: usize,
-    /// Memory regions.
-    pub regions: usize,
-    /// What those regions are charged to the memlock limit.
+    /// Memory registrations.
+    pub registrations: usize,
+    /// What those are charged to the memlock limit.
     pub registered_bytes: u64,
     /// Memory windows.
     pub windows: usize,
@@ -40,7 +40,7 @@ pub struct Activity {
     /// Receives that were posted.
     pub receive_requests: u64,
     /// Calls that [`Fault::Fail`](super::Fault::Fail) has made fail.
-    pub failed_calls: u64,
+    pub failed_device_calls: u64,
 }
 
 impl Fabric {
@@ -50,7 +50,7 @@ impl Fabric {
         Objects {
             endpoints: self.endpoints.count(|it| self.processes[it.process].host == host),
             domains: self.domains.count(|&owner| is_here(owner)),
-            regions: regions().count(),
+            registrations: regions().count(),
             registered_bytes: regions().map(|region| region.memory.len() as u64).sum(),
             windows: self.windows.count(|window| is_here(window.owner)),
             channels: self.channels.count(|&owner| is_here(owner)),
