@@ -260,7 +260,7 @@ impl Client {
         }
         let left = self.reactor.client().expect("detached without cause");
         assert_eq!(self.slots.taken(), [0; 0], "operations never completed");
-        assert_eq!((left.in_flight, left.receive_bytes, left.connections), (0, 0, Vec::new()));
+        assert_eq!((left.in_flight, left.receive_in_use, left.connections), (0, 0, Vec::new()));
     }
 }
 

@@ -83,6 +83,7 @@ pub fn serve_far_end(setup: Setup) {
 pub fn packets_are_lost_then_the_link_then_the_peer(net: &Net) {
     harm("tc qdisc add dev eth0 root netem loss 1%");
     let mut client = Peer::loader(net, FAR_END, default_timers);
+    let rounds = env::var("VERBRING_TEST_LOSSY_ROUNDS").map_or(1, |text| text.parse().unwrap());
     let mut is_unharmed = |fault: &str, link_down: Option<Duration>| {
         if let Some(time) = link_down {
             // Soft-RoCE fails a queue pair that sends without a route, so the cable goes, not eth0.
@@ -93,7 +94,7 @@ pub fn packets_are_lost_then_the_link_then_the_peer(net: &Net) {
         let report = client.progress(60);
         assert_eq!((report.failures, report.lost), (0, 0), "after {fault}: {}", report.last_loss);
     };
-    is_unharmed("packet loss", None);
+    (0..rounds).for_each(|_| is_unharmed("packet loss", None));
     assert!(!output_of("tc -s qdisc show dev eth0").contains("dropped 0,"), "no packet was lost");
     is_unharmed("a short flap", Some(Duration::from_millis(100)));
 

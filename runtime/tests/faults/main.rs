@@ -90,8 +90,11 @@ fn bound_exit(seconds: u64) {
 }
 
 fn play(link: &str, name: &str) {
-    bound_exit(4 * PATIENCE.as_secs());
-    let (.., scenario) = SCENARIOS.iter().find(|scenario| scenario.0 == name).unwrap();
+    let (_, needs, scenario) = SCENARIOS.iter().find(|scenario| scenario.0 == name).unwrap();
+    // The guest's own limit bounds that one.
+    if *needs != Needs::Cable {
+        bound_exit(4 * PATIENCE.as_secs());
+    }
     let before = Holdings::now();
     Net::run(setup_for(link), scenario);
     before.await_return();

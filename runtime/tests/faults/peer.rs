@@ -132,8 +132,8 @@ impl Peer {
                 } == bare
             });
         let started = Instant::now();
-        // The listener has one id.
-        while self.is_on_rdma && guest::resources(self.pid(), &["qp", "cm_id"]) != 1 {
+        // One id listens, and one keeps the device open.
+        while self.is_on_rdma && guest::resources(self.pid(), &["qp", "cm_id"]) != 2 {
             assert!(started.elapsed() < PATIENCE, "the server keeps queue pairs or ids");
         }
         report

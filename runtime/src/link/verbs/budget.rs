@@ -169,7 +169,7 @@ mod tests {
                 max_cq_entries,
                 max_srq_entries,
                 max_windows: 0,
-                repeats_binds: false,
+                needs_fence: false,
                 reads: ReadDepths::default(),
             };
             let config = Config { max_connections, ..Config::default() };

@@ -58,8 +58,8 @@ pub(crate) struct Capabilities {
     pub max_srq_entries: u32,
     /// 0 without type 2 windows.
     pub max_windows: u32,
-    /// Whether resending a lost packet runs the binds behind it again, which then fail.
-    pub repeats_binds: bool,
+    /// Whether binds and READs go wrong behind a packet that is resent; see `fence`.
+    pub needs_fence: bool,
     pub reads: ReadDepths,
 }
 

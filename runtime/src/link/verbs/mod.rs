@@ -15,6 +15,7 @@ mod connector;
 mod control;
 mod credits;
 pub(crate) mod device;
+mod fence;
 pub(crate) mod greeting;
 mod mailbox;
 mod memory;

@@ -4,6 +4,7 @@ use super::Seat;
 use super::budget::SEND_DEPTH;
 use super::credits::Credits;
 use super::device::{Local, NewQp, Qp, Status};
+use super::fence::Fence;
 use crate::error::{Error, ErrorKind};
 use crate::memory::Span;
 use std::io;
@@ -91,9 +92,9 @@ impl Ledger {
         self.head == self.tail
     }
 
-    pub(super) fn holds_only_binds(&self) -> bool {
+    pub(super) fn iter(&self) -> impl Iterator<Item = Entry> {
         let entry = |nth: u32| self.entries[self.tail.wrapping_add(nth) as usize % SEND_DEPTH];
-        (0..self.head.wrapping_sub(self.tail)).all(|nth| matches!(entry(nth), Entry::Bind))
+        (0..self.head.wrapping_sub(self.tail)).map(entry)
     }
 
     #[inline]
@@ -126,19 +127,9 @@ pub(super) struct Terms {
     pub peer_lends: bool,
     /// Whether memory is offered to the peer at all.
     pub offers: bool,
-    pub fences_binds: bool,
+    pub needs_fence: bool,
     pub read_depth: u8,
     pub max_piece: u32,
-}
-
-/// Keeps a bind from standing behind a packet that may yet be lost, on a device that would repeat
-/// it. `IBV_SEND_FENCE` does not do: it waits only for READs.
-#[derive(Clone, Copy, Debug, Default)]
-pub(super) struct Fence {
-    /// Nothing is posted until all that was has completed.
-    pub is_closed: bool,
-    /// How often it has closed since a bind last got through.
-    pub waits: u8,
 }
 
 /// Why a link broke.
@@ -280,7 +271,7 @@ impl Pair {
             packet: None,
             room: Span::EMPTY,
             ledger: Ledger { entries, head: 0, tail: 0, depth: send_depth as u32, unsignalled: 0 },
-            fence: Fence::default(),
+            fence: Fence::Down,
             buffers_held: 0,
             windows_held: 0,
             reads: 0,
@@ -312,6 +303,10 @@ impl Pair {
     /// Free slots of the send queue; the packet being filled has one already.
     #[inline]
     pub(super) fn slots(&self) -> u32 {
-        if self.fence.is_closed { 0 } else { self.ledger.room() - u32::from(self.packet.is_some()) }
+        if self.fence == Fence::Closed {
+            0
+        } else {
+            self.ledger.room() - u32::from(self.packet.is_some())
+        }
     }
 }

@@ -3,6 +3,7 @@
 
 use super::budget::{BUFFER, SEND_BUFFERS};
 use super::device::{DataPath, MAX_BATCH, Qp, Queues, Verb, Work};
+use super::fence::Fence;
 use super::memory::Keys;
 use super::pair::{Buffer, Entry, Fault, Pair, Tag, WorkId};
 use super::windows::Windows;
@@ -98,10 +99,17 @@ impl Sender {
             return Some((index, limit.min(BUFFER)));
         }
         // A pair with buffers in flight hears of their completion anyway.
-        if pair.buffers_held == 0 && !std::mem::replace(&mut pair.queued_for_buffer, true) {
-            self.queue.push_back(pair.seat);
+        if pair.buffers_held == 0 {
+            self.enqueue(pair);
         }
         None
+    }
+
+    /// Has a later poll invite the pair to send.
+    pub(super) fn enqueue(&mut self, pair: &mut Pair) {
+        if !std::mem::replace(&mut pair.queued_for_buffer, true) {
+            self.queue.push_back(pair.seat);
+        }
     }
 
     pub(super) fn put_back(&mut self, index: u16) {
@@ -136,11 +144,9 @@ impl Sender {
             self.post();
         }
         let ledger = &mut pair.ledger;
-        // A fence cannot end with a marker: on Linux 6.12, a WRITE of no bytes makes Soft-RoCE
-        // refuse to repeat the READs before it.
         let signalled = signal == Signal::Now
             || ledger.unsignalled + 1 >= ledger.quarter()
-            || pair.terms.fences_binds;
+            || pair.terms.needs_fence;
         ledger.unsignalled = if signalled { 0 } else { ledger.unsignalled + 1 };
         self.signal_chain = !signalled && (self.signal_chain || signal == Signal::WithChain);
         let slot = ledger.push(entry);
@@ -211,11 +217,11 @@ impl Sender {
             };
             listener.inspect(|&connection| events.finished(connection, tag));
         }
-        if pair.fence.is_closed {
+        if pair.fence == Fence::Closed {
             if !pair.ledger.is_empty() {
                 return;
             }
-            (pair.fence.is_closed, pair.blocked) = (false, true);
+            (pair.fence, pair.blocked) = (Fence::Ajar, true);
         }
         if std::mem::take(&mut pair.blocked) {
             listener.inspect(|&connection| events.writable(connection));

@@ -2,7 +2,8 @@
 
 use super::credits::{Header, Packet};
 use super::device::{Local, Verb};
-use super::pair::{Entry, Fence, Pair, Tag};
+use super::fence::Fence;
+use super::pair::{Entry, Pair, Tag};
 use super::send::{Sender, Signal};
 use crate::error::{ErrorKind, Result};
 use crate::memory::{MemoryId, POOL, Span};
@@ -16,9 +17,6 @@ const LONG_TRANSFER: usize = 32 << 10;
 /// mlx5 refuses to bind more, which would end the connection.
 const LONGEST_WINDOW: u32 = 1 << 31;
 
-/// When other packets get in first this often, a body does without its window rather than starve.
-const MAX_FENCE_WAITS: u8 = 8;
-
 pub(crate) struct VerbsWire<'a> {
     pub(super) pair: &'a mut Pair,
     pub(super) sender: &'a mut Sender,
@@ -28,6 +26,9 @@ impl VerbsWire<'_> {
     /// Posts all that is queued, and a credit update if one is due and nothing else carries it.
     #[inline]
     pub(super) fn flush(&mut self) {
+        if self.pair.fence == Fence::Ajar {
+            self.pair.fence = Fence::Down;
+        }
         if self.pair.fault.is_none() {
             if self.pair.withdrawals.is_some() {
                 self.invalidate();
@@ -58,7 +59,7 @@ impl VerbsWire<'_> {
     /// Ends the packet being filled, and starts one with `room` bytes for frames. A packet gets
     /// its credit, slot and buffer here, so a peer that grants nothing holds nothing.
     fn next_packet(&mut self, room: usize) -> bool {
-        if self.pair.fault.is_some() {
+        if self.pair.fault.is_some() || (self.pair.packet.is_some() && self.gives_way()) {
             return false;
         }
         let has_credit = self.pair.credits.ask(self.pair.packet.is_some());
@@ -82,7 +83,7 @@ impl VerbsWire<'_> {
     }
 
     #[inline]
-    fn seal(&mut self, packet: Packet) {
+    pub(super) fn seal(&mut self, packet: Packet) {
         let Some(index) = self.pair.packet.take() else { return };
         let buffer = self.sender.buffer(index).span;
         let end = std::mem::replace(&mut self.pair.room, Span::EMPTY);
@@ -110,21 +111,7 @@ impl VerbsWire<'_> {
         self.pair.slots() > self.pair.ledger.quarter() && self.pair.fault.is_none()
     }
 
-    /// If not, the link may have no room until it is.
-    fn is_clear_to_bind(&mut self) -> bool {
-        if !self.pair.terms.fences_binds {
-            return true;
-        }
-        let waits = std::mem::take(&mut self.pair.fence.waits);
-        let is_clear = self.pair.ledger.holds_only_binds();
-        if !is_clear && waits < MAX_FENCE_WAITS {
-            self.seal(Packet::Frames);
-            self.pair.fence = Fence { is_closed: true, waits: waits + 1 };
-        }
-        is_clear
-    }
-
-    /// Queues a READ or WRITE of `memory`, behind the frames before it.
+    /// Queues a READ or WRITE of `memory`, behind the frames before it unless it is fenced.
     fn transfer(
         &mut self,
         memory: Span,
@@ -141,7 +128,13 @@ impl VerbsWire<'_> {
             self.pair.blocked = true;
             return Ok(Progress::Full);
         }
-        self.seal(Packet::Frames);
+        let has_to_wait = if is_read { !self.passes_fence(false) } else { self.gives_way() };
+        if has_to_wait {
+            return Ok(Progress::Full);
+        }
+        if !(is_read && self.pair.terms.needs_fence) {
+            self.seal(Packet::Frames);
+        }
         self.pair.reads += u8::from(is_read);
         let local = Local { address: memory.as_ptr() as u64, len: memory.len() as u32, key };
         let signal = if memory.len() >= LONG_TRANSFER { Signal::Now } else { Signal::WithChain };
@@ -177,7 +170,7 @@ impl Wire for VerbsWire<'_> {
         {
             return Some(Remote { key, ..range });
         }
-        if !self.has_slot_for_bulk() || !self.is_clear_to_bind() {
+        if !self.has_slot_for_bulk() || !self.passes_fence(true) {
             return None;
         }
         // The packet being filled joins the chain later, so the bind comes before its frames.

@@ -153,7 +153,7 @@ impl Control {
             credits: theirs.credits,
             peer_lends: theirs.lends,
             offers,
-            fences_binds: share.capabilities.repeats_binds && share.memories.are_wanted(),
+            needs_fence: share.capabilities.needs_fence && share.memories.are_wanted(),
             read_depth: reads.outgoing.min(theirs.reads_answered),
             max_piece: (PIECE as u32).min(theirs.max_transfer).min(share.capabilities.max_message),
         };

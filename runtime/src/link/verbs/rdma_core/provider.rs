@@ -134,7 +134,7 @@ impl Provider for RdmaCore {
             max_cq_entries: count(limits.max_cqe),
             max_srq_entries: if has_srq { count(limits.max_srq_wr) } else { 0 },
             max_windows: if has_windows { count(limits.max_mw) } else { 0 },
-            repeats_binds: limits.vendor_id == SOFT_ROCE_VENDOR,
+            needs_fence: limits.vendor_id == SOFT_ROCE_VENDOR,
             reads: ReadDepths {
                 outgoing: depth(limits.max_qp_init_rd_atom),
                 incoming: depth(limits.max_qp_rd_atom),

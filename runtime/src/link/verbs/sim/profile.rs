@@ -35,7 +35,7 @@ impl Profile {
             max_cq_entries,
             max_srq_entries,
             max_windows,
-            repeats_binds: false,
+            needs_fence: false,
             reads: ReadDepths { outgoing: reads, incoming: reads },
         }
     }
