@@ -140,3 +140,23 @@ fn a_link_that_is_down_for_longer_reconnects_to_whichever_address_returns() {
         first.await_loss();
     });
 }
+
+/// The quick side's keepalive is shorter than the two ticks that a pause may count for.
+#[test]
+fn a_reactor_that_wakes_first_spares_a_quick_peer() {
+    for moment in (0..250).step_by(50) {
+        on_every_profile(|net| {
+            let quick = net.end_with(|config| config.keepalive = Duration::from_millis(400));
+            let (slow, quick) = Side::join(net.end(), quick);
+            net.pass(SECOND + Duration::from_millis(moment));
+            [&slow, &quick].into_iter().for_each(|side| side.inject(Fault::Freeze));
+            net.pass(2 * SECOND);
+            for side in [&slow, &quick] {
+                side.inject(Fault::Thaw);
+                net.pass(Duration::from_millis(100));
+            }
+            quick.run(quick.send().receipt()).done();
+            slow.receive().message();
+        });
+    }
+}

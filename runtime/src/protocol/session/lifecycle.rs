@@ -88,15 +88,20 @@ impl Session {
 
     /// Whether the next tick would give the peer up for its silence.
     pub(crate) fn is_overdue(&self, elapsed: u64) -> bool {
-        !self.liveness.has_heard && self.liveness.silence + elapsed > self.terms.keepalive
+        !self.liveness.has_heard && self.silence_after(elapsed) > self.terms.keepalive
+    }
+
+    /// One tick alone never condemns a peer: this host may have been paused, and the peer with it.
+    fn silence_after(&self, elapsed: u64) -> u64 {
+        self.liveness.silence + elapsed.min(self.terms.keepalive)
     }
 
     /// `elapsed` is the time since the last tick. Returns whether there is something to send.
     pub(crate) fn tick(&mut self, ledger: &Ledger, elapsed: u64) -> Result<bool> {
-        let live = &mut self.liveness;
+        let (silence, live) = (self.silence_after(elapsed), &mut self.liveness);
         let since = |time: u64, is_reset: bool| if is_reset { 0 } else { time + elapsed };
-        live.silence =
-            since(live.silence, take(&mut live.has_heard) && self.state != State::Parting);
+        let has_heard = take(&mut live.has_heard) && self.state != State::Parting;
+        live.silence = if has_heard { 0 } else { silence };
         if !matches!(self.state, State::Open | State::Closing) {
             let detail = "the handshake timed out; see that the server accepts, or raise `handshake_timeout`";
             let is_late = live.silence > ledger.handshake_timeout;
