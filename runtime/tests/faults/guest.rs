@@ -80,40 +80,45 @@ pub fn serve_far_end(setup: Setup) {
     }
 }
 
+/// The host does what a note says, and then takes it away.
+fn ask_the_host(favour: &str) {
+    let note = Path::new(&env::var("GUEST_OUT").unwrap()).join(favour);
+    fs::write(&note, "").unwrap();
+    while note.exists() {
+        thread::sleep(Duration::from_millis(50));
+    }
+}
+
+/// `ip link set eth0 down` would not do: it stops the kernel's own queue pair on Soft-RoCE for good.
+fn set_carrier(is_on: bool) {
+    ask_the_host(if is_on { "link-on" } else { "link-off" });
+    while output_of("ip link show eth0").contains("NO-CARRIER") == is_on {}
+}
+
 pub fn packets_are_lost_then_the_link_then_the_peer(net: &Net) {
     harm("tc qdisc add dev eth0 root netem loss 1%");
     let mut client = Peer::loader(net, FAR_END, default_timers);
-    let rounds = env::var("VERBRING_TEST_LOSSY_ROUNDS").map_or(1, |text| text.parse().unwrap());
-    let mut is_unharmed = |fault: &str, link_down: Option<Duration>| {
-        if let Some(time) = link_down {
-            // Soft-RoCE fails a queue pair that sends without a route, so the cable goes, not eth0.
-            harm("tc qdisc change dev eth0 root netem loss 100%");
-            thread::sleep(time);
-            harm("tc qdisc change dev eth0 root netem loss 1%");
-        }
+    let mut is_unharmed = |fault: &str| {
         let report = client.progress(60);
         assert_eq!((report.failures, report.lost), (0, 0), "after {fault}: {}", report.last_loss);
     };
-    (0..rounds).for_each(|_| is_unharmed("packet loss", None));
+    let rounds = env::var("VERBRING_TEST_LOSSY_ROUNDS").map_or(1, |text| text.parse().unwrap());
+    (0..rounds).for_each(|_| is_unharmed("packet loss"));
     assert!(!output_of("tc -s qdisc show dev eth0").contains("dropped 0,"), "no packet was lost");
-    is_unharmed("a short flap", Some(Duration::from_millis(100)));
+    [false, true].into_iter().for_each(set_carrier);
+    is_unharmed("a short flap");
 
     let notices = |client: &mut Peer, count: u64| {
         let since = Instant::now();
         client.until("the peer is missed", |report| report.lost == count);
         noticed_within(5, since);
     };
-    harm("ip link set eth0 down");
+    set_carrier(false);
     notices(&mut client, 1);
-    harm("ip link set eth0 up");
+    set_carrier(true);
     client.progress(30);
 
-    // The host pulls the other guest's plug, and then takes the note away.
-    let note = Path::new(&env::var("GUEST_OUT").unwrap()).join("power-off");
-    fs::write(&note, "").unwrap();
-    while note.exists() {
-        thread::sleep(Duration::from_millis(50));
-    }
+    ask_the_host("power-off");
     notices(&mut client, 2);
     client.finish();
 }
