@@ -5,7 +5,7 @@
 
 use std::hint::black_box;
 use verbring::sim::{Profile, World};
-use verbring::{Config, Connection, Event, MAX_HEADER, Op, Result, Ring};
+use verbring::{Completion, Config, Connection, Event, MAX_HEADER, Op, Result, Ring};
 
 const DEPTH: usize = 32;
 const WARM_UP_ROUNDS: usize = 200;
@@ -14,8 +14,8 @@ const COUNTED_ROUNDS: usize = 1000;
 /// Reaps the last round's replies, which it counts, and makes the next round's calls.
 #[inline(always)]
 fn call(ring: &mut Ring, connection: Connection) -> Result<usize> {
-    let mut replies = 0;
-    while let Some(completion) = ring.complete() {
+    let (mut replies, mut completion) = (0, Completion::default());
+    while ring.complete_into(&mut completion) {
         black_box(&completion.header);
         replies += usize::from(matches!(completion.result, Ok(Event::Reply(0))));
     }
@@ -28,7 +28,8 @@ fn call(ring: &mut Ring, connection: Connection) -> Result<usize> {
 
 #[inline(always)]
 fn serve(ring: &mut Ring) -> Result<()> {
-    while let Some(completion) = ring.complete() {
+    let mut completion = Completion::default();
+    while ring.complete_into(&mut completion) {
         if let Ok(Event::Request(request)) = completion.result {
             ring.push(Op::reply(request).header(&completion.header))?;
         }

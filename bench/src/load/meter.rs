@@ -127,7 +127,7 @@ impl<'a, W: Workload> Meter<'a, W> {
     fn run(&mut self, length: Length, counts: bool) -> Phase {
         let (depth, is_open) = (self.case.depth, self.case.rate.is_some());
         let mut phase = self.begin(length);
-        let mut now = phase.began;
+        let (mut now, completion) = (phase.began, &mut Completion::default());
         loop {
             let timeout = self.refill(&mut phase, now);
             // Otherwise operations gather until the ring is found empty.
@@ -143,10 +143,12 @@ impl<'a, W: Workload> Meter<'a, W> {
             if self.free.len() == depth && phase.issued >= phase.limit {
                 break;
             }
-            if let Some(completion) = &mut self.ring.wait_for(timeout) {
+            if self.ring.wait_into(completion, timeout) {
                 self.settle(&mut phase, completion);
                 for _ in 1..BATCH.min(depth - self.free.len() + 1) {
-                    let Some(completion) = &mut self.ring.complete() else { break };
+                    if !self.ring.complete_into(completion) {
+                        break;
+                    }
                     self.settle(&mut phase, completion);
                 }
             }

@@ -60,10 +60,11 @@ impl Server {
 
     /// Serves until `stop` is raised, then closes in good order.
     pub(crate) fn run(mut self, stop: &AtomicBool) -> Result<()> {
+        let completion = &mut Completion::default();
         // Relaxed: the flag guards no data.
         while !stop.load(Relaxed) {
             let nap = if self.backlog.is_empty() { NAP } else { RETRY };
-            if let Some(completion) = &self.ring.wait_for(nap) {
+            if self.ring.wait_into(completion, nap) {
                 self.handle(completion)?;
             }
             self.retry();
@@ -76,7 +77,8 @@ impl Server {
     /// Serves what is there now, for a loop that has other work too.
     #[inline]
     pub fn poll(&mut self) -> Result<()> {
-        while let Some(completion) = &self.ring.complete() {
+        let completion = &mut Completion::default();
+        while self.ring.complete_into(completion) {
             self.handle(completion)?;
         }
         self.retry();

@@ -38,11 +38,44 @@ pub struct Completion {
 }
 
 impl Completion {
+    /// Drops all that it owns. Looking first costs a fraction of dropping it.
+    #[inline(always)]
+    pub(super) fn let_go(&mut self) {
+        use Event::{Done, Message, Reply, Request};
+        let owns_nothing = matches!(
+            self,
+            Self {
+                result: Ok(Done | Reply(_) | Request(_) | Message),
+                body: None,
+                sent: Buffers::None,
+                destination: Buffers::None,
+                ..
+            }
+        );
+        if !owns_nothing {
+            self.reset();
+        }
+    }
+
+    #[inline(never)]
+    fn reset(&mut self) {
+        *self = Self::default();
+    }
+
     /// A final completion that concerns no connection and holds nothing.
+    #[inline(always)]
     pub(crate) fn bare(user_data: u64, result: Result<Event>) -> Self {
         let (sent, destination) = Default::default();
         let (connection, header) = (Connection::NONE, Header::default());
         Self { user_data, connection, more: false, result, header, body: None, sent, destination }
+    }
+}
+
+/// A blank, for [`Ring::complete_into`](crate::Ring::complete_into) to fill.
+impl Default for Completion {
+    #[inline(always)]
+    fn default() -> Self {
+        Self::bare(0, Ok(Event::Done))
     }
 }
 

@@ -39,6 +39,7 @@ impl Lane {
             Buffers::List(_) => None,
         };
         let (true, Some(place)) = (is_plain, place) else {
+            std::hint::cold_path();
             return self.push_rare(pool, Op { entry, header, body, destination, extra });
         };
         entry.body = place;

@@ -36,9 +36,6 @@ pub struct Ring {
     lane: ManuallyDrop<Lane>,
     embedded: Option<Embedded>,
     idler: Idler,
-    /// The completion that was found and is about to be taken: its first word, or all of it.
-    express: Option<u64>,
-    unusual: Option<Completion>,
     client: Client,
 }
 
@@ -72,14 +69,7 @@ impl Patience {
 impl Ring {
     pub(super) fn new(client: Client, lane: Lane) -> Result<Self> {
         let (idler, driver) = (Idler::new(client.config().idle), client.0.0.host.driver());
-        let mut ring = Self {
-            lane: ManuallyDrop::new(lane),
-            embedded: None,
-            idler,
-            express: None,
-            unusual: None,
-            client,
-        };
+        let mut ring = Self { lane: ManuallyDrop::new(lane), embedded: None, idler, client };
         if let Some(driver) = driver {
             let poller = Poller::new()?;
             poller.add(ring.as_fd(), 0)?;
@@ -148,43 +138,57 @@ impl Ring {
     /// The next completion, if there is one now. It never waits.
     #[inline(always)]
     pub fn complete(&mut self) -> Option<Completion> {
-        if !self.lane.home.lineage.is_parent() {
-            return None;
-        }
+        filled(|blank| self.complete_into(blank))
+    }
+
+    /// As [`Self::complete`], for a loop that counts nanoseconds: it drops what `completion` holds,
+    /// and returns whether it has put the next one there.
+    ///
+    /// ```no_run
+    /// # use verbring::{Completion, Event, Op};
+    /// # fn echo(ring: &mut verbring::Ring) -> verbring::Result<()> {
+    /// let mut done = Completion::default();
+    /// while ring.complete_into(&mut done) {
+    ///     if let Ok(Event::Request(request)) = done.result {
+    ///         ring.push(Op::reply(request).header(&done.header).body(done.body.take()))?;
+    ///     }
+    /// }
+    /// # Ok(()) }
+    /// ```
+    #[inline(always)]
+    pub fn complete_into(&mut self, completion: &mut Completion) -> bool {
+        completion.let_go();
+        self.lane.home.lineage.is_parent()
+            && (self.lane.reap_express(completion) || self.poll(completion))
+    }
+
+    #[inline(never)]
+    fn poll(&mut self, out: &mut Completion) -> bool {
         if !self.lane.is_ready() {
             self.client.0.0.reap_dropped_rings();
             self.drive(1);
         }
-        if self.find_next() { self.take_next(Some) } else { None }
+        self.take_next(out)
     }
 
-    /// Whether [`Self::take_next`] may be called. The two are apart so that a completion is
-    /// written once, where its caller wants it.
+    /// `out` owns nothing.
     #[inline(always)]
-    fn find_next(&mut self) -> bool {
-        self.express = self.lane.next_express();
-        self.express.is_some()
+    fn take_next(&mut self, out: &mut Completion) -> bool {
+        self.lane.reap_express(out)
             || ((self.lane.is_ready() || self.lane.home.segment.is_stopped())
-                && self.find_unusual())
+                && self.take_unusual(out))
     }
 
     #[inline(never)]
-    fn take_next<T>(&mut self, wrap: impl FnOnce(Completion) -> T) -> T {
-        match self.express {
-            Some(first) => wrap(self.lane.reap_express(first)),
-            None => wrap(self.unusual.take().expect("a completion was found")),
+    fn take_unusual(&mut self, out: &mut Completion) -> bool {
+        let mut next = None;
+        while next.is_none() && self.lane.is_ready() {
+            next = self.lane.reap();
         }
-    }
-
-    #[inline(never)]
-    fn find_unusual(&mut self) -> bool {
-        while self.unusual.is_none() && self.lane.is_ready() {
-            self.unusual = self.lane.reap();
+        if next.is_none() && self.lane.home.segment.is_stopped() {
+            next = self.complete_alone();
         }
-        if self.unusual.is_none() && self.lane.home.segment.is_stopped() {
-            self.unusual = self.complete_alone();
-        }
-        self.unusual.is_some()
+        next.map(|next| *out = next).is_some()
     }
 
     /// Takes what a stopped reactor left, then fails the rest.
@@ -203,12 +207,7 @@ impl Ring {
     /// operation is under way.
     #[inline(always)]
     pub fn wait(&mut self) -> Result<Completion> {
-        while self.lane.awaited > 0 && self.wait_until_ready(&mut Patience::Endless) {
-            if self.find_next() {
-                return self.take_next(Ok);
-            }
-        }
-        Err(self.why_nothing_comes())
+        filled(|blank| self.wait_into(blank, None)).ok_or_else(|| self.why_nothing_comes())
     }
 
     #[cold]
@@ -224,21 +223,37 @@ impl Ring {
     /// Waits for the next completion for at most `timeout`.
     #[inline(always)]
     pub fn wait_for(&mut self, timeout: Duration) -> Option<Completion> {
-        let mut patience = Patience::For(timeout);
-        while self.wait_until_ready(&mut patience) {
-            if self.find_next() {
-                return self.take_next(Some);
+        filled(|blank| self.wait_into(blank, timeout))
+    }
+
+    /// As [`Self::complete_into`], but it waits: as [`Self::wait_for`] does, or without a timeout
+    /// as [`Self::wait`] does, returning `false` where that would fail.
+    #[inline(always)]
+    pub fn wait_into(
+        &mut self,
+        completion: &mut Completion,
+        timeout: impl Into<Option<Duration>>,
+    ) -> bool {
+        completion.let_go();
+        self.lane.home.lineage.is_parent()
+            && (self.lane.reap_express(completion) || self.await_next(completion, timeout.into()))
+    }
+
+    #[inline(never)]
+    fn await_next(&mut self, out: &mut Completion, timeout: Option<Duration>) -> bool {
+        let mut patience = timeout.map_or(Patience::Endless, Patience::For);
+        while (timeout.is_some() || self.lane.awaited > 0)
+            && (self.lane.is_ready() || self.idle(&mut patience))
+        {
+            if self.take_next(out) {
+                return true;
             }
         }
-        None
+        false
     }
 
     /// Returns `false` when patience runs out, or nothing can come any more.
     #[inline(always)]
-    fn wait_until_ready(&mut self, patience: &mut Patience) -> bool {
-        self.lane.home.lineage.is_parent() && (self.lane.is_ready() || self.idle(patience))
-    }
-
     fn idle(&mut self, patience: &mut Patience) -> bool {
         self.idler.reset();
         loop {
@@ -307,6 +322,13 @@ impl Ring {
     pub fn timing(&self) -> Timing {
         self.lane.timing
     }
+}
+
+/// A blank that was not filled owns nothing, so it need not be dropped.
+#[inline(always)]
+fn filled(fill: impl FnOnce(&mut Completion) -> bool) -> Option<Completion> {
+    let mut blank = ManuallyDrop::new(Completion::default());
+    fill(&mut blank).then(|| ManuallyDrop::into_inner(blank))
 }
 
 impl AsFd for Ring {

@@ -153,10 +153,15 @@ pub(crate) struct Submission {
 }
 
 impl Submission {
-    /// Of the first word.
-    pub(crate) const FLAGS_AND_RESERVED: u64 = 0xffff_0000_ff00_0000;
-    /// The same, with the header's length and the opcode.
-    pub(crate) const ALL_BUT_SLOT: u64 = Self::FLAGS_AND_RESERVED | 0xff_ff00;
+    /// Of the first word, with the reserved bits.
+    pub(crate) const OPCODE_AND_FLAGS: u64 = 0xffff_0000_ffff_0000;
+    /// The same, with the header's length.
+    pub(crate) const ALL_BUT_SLOT: u64 = Self::OPCODE_AND_FLAGS | 0xff00;
+
+    /// Those bits of an entry that has no flags.
+    pub(crate) const fn plain(opcode: Opcode) -> u64 {
+        (opcode as u64) << 16
+    }
 
     #[inline(always)]
     pub(crate) fn encode(&self) -> Fields {
@@ -243,7 +248,8 @@ pub(crate) struct Report {
 }
 
 impl Report {
-    /// The words that an operation which is not timed needs.
+    /// The words that a plain `Done` needs, and that anything needs which is not timed.
+    pub(crate) const DONE_WORDS: usize = 3;
     pub(crate) const UNTIMED_WORDS: usize = 6;
 
     #[inline]

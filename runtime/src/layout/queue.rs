@@ -7,6 +7,9 @@
 
 use super::entry::{Fields, Header};
 use crate::memory::{Span, Word, Words, prefetch_for_write};
+use std::hint::cold_path;
+use std::ops::Range;
+use std::ptr::NonNull;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
@@ -15,31 +18,48 @@ pub(super) const ENTRY_WORDS: usize = 16;
 /// In entries: about as many as are written while a line crosses between distant cores.
 const PREFETCH_AHEAD: usize = 8;
 
+type Entry<W> = [W; ENTRY_WORDS];
+
+/// The entries stay mapped for as long as the words that it was made from.
 struct Cursor<W> {
-    words: Words<W>,
-    /// Of the next entry's first word.
-    position: usize,
+    next: NonNull<Entry<W>>,
+    all: Range<NonNull<Entry<W>>>,
     /// 1 and 2 in turn; fresh memory has 0.
     stamp: u8,
 }
 
+// SAFETY: these are shared references to atomics in all but their lifetime.
+unsafe impl<W: Word> Send for Cursor<W> {}
+// SAFETY: as above.
+unsafe impl<W: Word> Send for Unstamped<W> {}
+// SAFETY: as above.
+unsafe impl<W: Word> Sync for Cursor<W> {}
+// SAFETY: as above.
+unsafe impl<W: Word> Sync for Unstamped<W> {}
+
 impl<W: Word> Cursor<W> {
     fn new(words: Words<W>) -> Self {
-        assert!(!words.is_empty() && words.len().is_multiple_of(ENTRY_WORDS));
-        Self { words, position: 0, stamp: 1 }
+        let (entries @ [_, ..], []) = words.as_chunks::<ENTRY_WORDS>() else {
+            panic!("a queue is whole entries")
+        };
+        let start = NonNull::from(entries).cast();
+        // SAFETY: just past the last entry.
+        Self { next: start, all: start..unsafe { start.add(entries.len()) }, stamp: 1 }
     }
 
     #[inline(always)]
-    fn entry(&self) -> &[W; ENTRY_WORDS] {
-        // SAFETY: `new` checked that the words are whole entries, and `advance` stays on them.
-        unsafe { &*self.words.as_ptr().add(self.position).cast() }
+    fn entry(&self) -> &Entry<W> {
+        // SAFETY: `advance` stays on the entries.
+        unsafe { self.next.as_ref() }
     }
 
     #[inline(always)]
     fn advance(&mut self) {
-        self.position += ENTRY_WORDS;
-        if self.position == self.words.len() {
-            (self.position, self.stamp) = (0, self.stamp ^ 3);
+        // SAFETY: at most just past the last entry.
+        self.next = unsafe { self.next.add(1) };
+        if self.next == self.all.end {
+            cold_path();
+            (self.next, self.stamp) = (self.all.start, self.stamp ^ 3);
         }
     }
 }
@@ -48,10 +68,18 @@ pub(crate) struct Producer<W = AtomicU64>(Cursor<W>);
 
 /// An entry that lacks only its stamp, and so hides those after it too. A consumer that keeps up
 /// takes every line from its producer as it is written; behind this, a batch is written in peace.
-#[derive(Clone, Copy)]
-pub(crate) struct Unstamped {
-    position: usize,
+pub(crate) struct Unstamped<W = AtomicU64> {
+    place: NonNull<W>,
     first: u64,
+}
+
+impl<W: Word> Unstamped<W> {
+    #[inline(always)]
+    pub(crate) fn stamp(self) {
+        // SAFETY: a word of the queue, which is mapped for as long as its producer is used.
+        // Release: whoever sees the stamp sees the entry and the buffers that it names.
+        unsafe { self.place.as_ref() }.store(self.first, Release);
+    }
 }
 
 impl<W: Word> Producer<W> {
@@ -65,28 +93,21 @@ impl<W: Word> Producer<W> {
             // Relaxed: the stamp publishes them.
             words.iter().zip(header.words).for_each(|(to, word)| to.store(word, Relaxed));
         }
-        let entry = self.write(&fields, header.len);
-        self.stamp(entry);
+        self.write(&fields, header.len).stamp();
     }
 
     /// Words that `fields` leaves out keep their old contents.
     #[inline(always)]
-    fn write(&mut self, fields: &[u64], header_len: u8) -> Unstamped {
+    fn write(&mut self, fields: &[u64], header_len: u8) -> Unstamped<W> {
         let entry = self.0.entry();
         for at in 1..fields.len() {
             // Relaxed: the stamp publishes them.
             entry[at].store(fields[at], Relaxed);
         }
         let first = fields[0] | u64::from(header_len) << 8 | u64::from(self.0.stamp);
-        let position = self.0.position;
+        let place = NonNull::from(&entry[0]);
         self.0.advance();
-        Unstamped { position, first }
-    }
-
-    #[inline(always)]
-    pub(crate) fn stamp(&self, entry: Unstamped) {
-        // Release: whoever sees the stamp sees the entry and the buffers that it names.
-        self.0.words[entry.position].store(entry.first, Release);
+        Unstamped { place, first }
     }
 }
 
@@ -104,8 +125,7 @@ impl Producer {
     /// As [`Self::push`], with the header copied as a block from wherever it lies.
     #[inline(always)]
     pub(crate) fn push_from(&mut self, fields: &[u64], header: Span) {
-        let entry = self.write_from(fields, header);
-        self.stamp(entry);
+        self.write_from(fields, header).stamp();
     }
 
     #[inline(always)]

@@ -1,6 +1,7 @@
 //! A range of memory that another agent (a NIC, a peer, a client) may be touching.
 
 use super::MemoryId;
+use std::hint::cold_path;
 use std::ptr;
 use std::sync::atomic::AtomicU64;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
@@ -123,20 +124,36 @@ impl Span {
         unsafe { ptr::copy(source.start, target.start, source.len) }
     }
 
-    /// Copies a message's header, and zeroes the rest of its last word. The two do not overlap.
+    /// Copies a message's header, of at most 64 bytes, and zeroes the rest of its last word. The
+    /// two do not overlap. Two copies of a known length cost far less than a call.
     #[inline(always)]
     pub(crate) fn copy_header(self, header: Self) {
-        match header.len {
-            0 => {}
-            // A copy of known length needs no call.
-            64 => {
-                // SAFETY: both ranges are in bounds and mapped.
-                unsafe { ptr::copy_nonoverlapping(header.start, self.cut(0, 64).start, 64) }
+        let len = header.len;
+        assert!(len <= 64);
+        let target = self.cut(0, (len + 7) & !7).start;
+        let copy_ends = |size: usize| {
+            for at in [0, len - size] {
+                // SAFETY: `size` is at most `len`, and both ranges are in bounds and mapped.
+                unsafe { ptr::copy_nonoverlapping(header.start.add(at), target.add(at), size) }
             }
-            len => {
-                self.store((len - 1) & !7, &0_u64);
-                self.copy_from(header);
-            }
+        };
+        if !len.is_multiple_of(8) {
+            cold_path();
+            // SAFETY: the target's last word.
+            unsafe { target.add(len & !7).write_bytes(0, 8) }
+        }
+        if len >= 32 {
+            copy_ends(32);
+        } else if len >= 16 {
+            copy_ends(16);
+        } else if len >= 8 {
+            copy_ends(8);
+        } else if len >= 4 {
+            copy_ends(4);
+        } else if len >= 2 {
+            copy_ends(2);
+        } else if len == 1 {
+            copy_ends(1);
         }
     }
 

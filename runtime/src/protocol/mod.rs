@@ -18,7 +18,7 @@ mod session;
 
 pub(crate) use ledger::Ledger;
 pub(crate) use ops::{Op, OpIndex, Stage};
-pub(crate) use session::{Arrivals, Draining, Session, State};
+pub(crate) use session::{Arrivals, Session, State};
 
 /// A connection's place in its client's tables: the low 16 bits of its handle.
 pub(crate) type Seat = u16;

@@ -2,70 +2,72 @@
 
 use super::{Lane, State};
 use crate::api::{Buffers, Completion, Connection, Event, Request};
+use crate::layout::Kind;
 use crate::layout::report_flags::{BODY, MORE};
-use crate::layout::{Header, Kind};
+use std::hint::cold_path;
 use std::mem;
 
-impl Lane {
-    /// The first word of the next entry, if that is the plain success of a plain operation.
-    #[inline(always)]
-    pub(in crate::api) fn next_express(&self) -> Option<u64> {
-        let first = self.completions.first()?;
-        let (kind, flags) = ((first >> 16) as u8, (first >> 24) as u8);
-        let slot = self.slots.get(usize::from((first >> 32) as u16))?;
-        let is_plain = kind <= Kind::Message as u8 && flags & !(MORE | BODY) == 0 && !slot.is_rare;
-        if is_plain && slot.state == State::Awaited && self.decided.is_none() {
-            Some(first)
-        } else {
-            None
-        }
-    }
+const DONE: u8 = Kind::Done as u8;
+const REPLY: u8 = Kind::Reply as u8;
+const REQUEST: u8 = Kind::Request as u8;
+const MESSAGE: u8 = Kind::Message as u8;
 
-    /// As [`Self::reap`], reading only the words that are needed. All that can panic comes first:
-    /// then the result is written in place, where otherwise it would be pieced together and copied.
+impl Lane {
+    /// As [`Self::reap`], if the next entry is the plain success of a plain operation. It reads and
+    /// writes only the words that are needed. `out` must own nothing.
     #[inline(always)]
-    pub(in crate::api) fn reap_express(&mut self, first: u64) -> Completion {
-        const DONE: u8 = Kind::Done as u8;
-        const REPLY: u8 = Kind::Reply as u8;
-        const REQUEST: u8 = Kind::Request as u8;
-        let (flags, index) = ((first >> 24) as u8, (first >> 32) as u16);
+    pub(in crate::api) fn reap_express(&mut self, out: &mut Completion) -> bool {
         let queue = &self.completions;
-        let (user_data, connection, buffer) =
-            (queue.word(1), Connection(queue.word(2)), queue.word(4));
-        let request = Request { connection, session: queue.word(5), id: queue.word(3) };
-        let mut header = Header { len: (first >> 8) as u8, ..Header::default() };
-        if header.len != 0 {
-            header.words = queue.header().read_value(0);
+        let Some(first) = queue.first() else { return false };
+        let (flags, index) = ((first >> 24) as u8, (first >> 32) as u16);
+        let Some(slot) = self.slots.get_mut(usize::from(index)) else { return false };
+        if slot.state != State::Awaited || slot.is_rare || self.decided.is_some() {
+            cold_path();
+            return false;
+        }
+        let (connection, buffer) = (Connection(queue.word(2)), || queue.word(4));
+        let (event, more) = match ((first >> 16) as u8, flags & !BODY) {
+            (DONE, 0) => (Event::Done, false),
+            (REPLY, 0) => (Event::Reply((buffer() >> 32) as usize), false),
+            (REQUEST, MORE) => {
+                let request = Request { connection, session: queue.word(5), id: queue.word(3) };
+                (Event::Request(request), true)
+            }
+            (MESSAGE, MORE) => (Event::Message, true),
+            _ => {
+                cold_path();
+                return false;
+            }
+        };
+        overwrite(&mut out.result, Ok(event));
+        (out.user_data, out.connection, out.more) = (queue.word(1), connection, more);
+        out.header.len = (first >> 8) as u8;
+        if out.header.len != 0 {
+            out.header.words = queue.header().read_value(0);
+        }
+        if !more {
+            slot.state = State::Free;
+            if !matches!(slot.sent, Buffers::None) {
+                mem::swap(&mut out.sent, &mut slot.sent);
+            }
+        }
+        if flags & BODY != 0 {
+            let buffer = buffer();
+            overwrite(&mut out.body, Some(self.received(buffer as u32, (buffer >> 32) as u32)));
         }
         self.completions.skip();
-        let more = flags & MORE != 0;
         if more {
             self.count_event();
         } else {
-            self.slots[usize::from(index)].state = State::Free;
             self.free.push(index);
             self.awaited -= 1;
         }
-        // A receive has no body of its own, so this is right for its events too.
-        let sent = &mut self.slots[usize::from(index)].sent;
-        Completion {
-            user_data,
-            connection,
-            more,
-            result: Ok(match (first >> 16) as u8 {
-                DONE => Event::Done,
-                REPLY => Event::Reply((buffer >> 32) as usize),
-                REQUEST => Event::Request(request),
-                _ => Event::Message,
-            }),
-            header,
-            sent: mem::replace(sent, Buffers::None),
-            destination: Buffers::None,
-            body: if flags & BODY == 0 {
-                None
-            } else {
-                Some(self.received(buffer as u32, (buffer >> 32) as u32))
-            },
-        }
+        true
     }
+}
+
+/// Overwrites what owns nothing, without asking what it was.
+#[inline(always)]
+fn overwrite<T>(place: &mut T, value: T) {
+    mem::forget(mem::replace(place, value));
 }

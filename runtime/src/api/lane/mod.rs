@@ -125,7 +125,7 @@ impl Lane {
         let entry = self.submissions.write_from(&entry.encode(), header);
         match self.unflushed {
             None => self.unflushed = Some(entry),
-            Some(_) => self.submissions.stamp(entry),
+            Some(_) => entry.stamp(),
         }
     }
 
@@ -133,7 +133,7 @@ impl Lane {
     /// to be driven or notified.
     #[inline(always)]
     pub(super) fn reveal(&mut self) -> bool {
-        self.unflushed.take().map(|first| self.submissions.stamp(first)).is_some()
+        self.unflushed.take().map(Unstamped::stamp).is_some()
     }
 
     /// Wakes the reactor if it sleeps on this ring.
@@ -167,11 +167,15 @@ impl Lane {
     fn count_event(&mut self) {
         self.events_reaped += 1;
         if self.events_reaped == EVENTS / 2 {
-            let argument = mem::take(&mut self.events_reaped) as u64;
-            let entry =
-                Submission { opcode: Opcode::Reaped as u8, argument, ..Submission::default() };
-            self.publish(&entry, &[]);
+            self.report_events();
         }
+    }
+
+    #[cold]
+    fn report_events(&mut self) {
+        let argument = mem::take(&mut self.events_reaped) as u64;
+        let entry = Submission { opcode: Opcode::Reaped as u8, argument, ..Submission::default() };
+        self.publish(&entry, &[]);
     }
 
     /// Cancels everything, and sees to it that no completion reaches the lane's next `Ring`.

@@ -60,8 +60,9 @@ type Seat = u16;
 
 /// What a [`Nic`] tells the reactor about the connection that it adopted a queue pair for.
 pub(crate) trait NicEvents {
-    /// One whole frame, valid during this call only. After `false`, no more frames are wanted.
-    fn frame(&mut self, connection: u32, frame: Span) -> bool;
+    /// A packet's frames, valid during this call only. Returns whether all were taken; after
+    /// `false`, no more are wanted.
+    fn frames(&mut self, connection: u32, frames: &mut impl Iterator<Item = Span>) -> bool;
     /// A read, write or withdrawal that was `Pending` has succeeded.
     fn finished(&mut self, connection: u32, tag: u64);
     /// The link has room again, or has something of its own to send: flush it.

@@ -101,13 +101,11 @@ impl Receiver {
         let header: Header = transmute!(packet.load::<u64>(0));
         let need = pair.credits.receive(header, &mut self.lender).map_err(|_| Fault::Overspent)?;
         let connection = pair.connection.unwrap_or_default();
-        let mut rest = packet.skip(size_of::<Header>());
-        while rest.len() > 0 {
-            let frame = next_frame(&mut rest).ok_or(Fault::Malformed)?;
-            if !events.frame(connection, frame) {
-                pair.intake = Intake::Drop;
-                break;
-            }
+        let mut rest = Frames(packet.skip(size_of::<Header>()));
+        if rest.0.len() > 0 && !events.frames(connection, &mut rest) {
+            pair.intake = Intake::Drop;
+        } else if rest.0.len() > 0 {
+            return Err(Fault::Malformed);
         }
         Ok(need)
     }
@@ -161,13 +159,23 @@ impl Receiver {
     }
 }
 
-/// Cuts the first frame off `rest`, which is a multiple of 8 bytes long and not empty.
-#[inline]
-fn next_frame(rest: &mut Span) -> Option<Span> {
-    let len = u32::from_le(rest.load(0)) as usize;
-    let frame = rest.get(0, len).filter(|_| (HEAD..=MAX_FRAME).contains(&len))?;
-    *rest = rest.skip((len + 7) & !7);
-    Some(frame)
+/// What is left of a packet, in whole words. It ends early at a frame of impossible length.
+struct Frames(Span);
+
+impl Iterator for Frames {
+    type Item = Span;
+
+    #[inline(always)]
+    fn next(&mut self) -> Option<Span> {
+        let len = u32::from_le(self.0.get(0, HEAD)?.load(0)) as usize;
+        let padded = (len + 7) & !7;
+        if !(HEAD..=MAX_FRAME).contains(&len) || padded > self.0.len() {
+            return None;
+        }
+        let frame = self.0.cut(0, len);
+        self.0 = self.0.cut(padded, self.0.len() - padded);
+        Some(frame)
+    }
 }
 
 #[inline]
@@ -219,12 +227,12 @@ mod tests {
         ) {
             let whole = 8 * words.len();
             // SAFETY: the words outlive the span, and are not borrowed meanwhile.
-            let mut rest = unsafe { Span::new(words.as_mut_ptr().cast(), whole, Span::PRIVATE) };
+            let mut rest = Frames(unsafe { Span::new(words.as_mut_ptr().cast(), whole, Span::PRIVATE) });
             let mut used = 0;
-            while rest.len() > 0 && let Some(frame) = next_frame(&mut rest) {
+            while let Some(frame) = rest.next() {
                 prop_assert!((HEAD..=MAX_FRAME).contains(&frame.len()));
                 used += frame.len().next_multiple_of(8);
-                prop_assert_eq!(used + rest.len(), whole);
+                prop_assert_eq!(used + rest.0.len(), whole);
             }
         }
     }

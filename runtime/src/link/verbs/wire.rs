@@ -8,6 +8,7 @@ use super::send::{Sender, Signal};
 use crate::error::{ErrorKind, Result};
 use crate::memory::{MemoryId, POOL, Span};
 use crate::wire::{Access, Progress, Remote, Wire};
+use std::hint::cold_path;
 
 const HEADER: usize = size_of::<Header>();
 
@@ -144,21 +145,26 @@ impl VerbsWire<'_> {
 }
 
 impl Wire for VerbsWire<'_> {
-    #[inline]
+    #[inline(always)]
     fn reserve(&mut self, len: usize) -> Option<Span> {
         let padded = (len + 7) & !7;
-        if self.pair.room.len() < padded && !self.next_packet(padded) {
-            return None;
+        if self.pair.room.len() < padded {
+            cold_path();
+            self.next_packet(padded).then_some(())?;
         }
-        // The padding would otherwise show the peer what was last sent to another.
-        self.pair.room.store(padded - 8, &0_u64);
-        Some(self.pair.room.take(len))
+        let room = self.pair.room.cut(0, padded);
+        if padded != len {
+            // The padding would otherwise show the peer what was last sent to another.
+            room.store(padded - 8, &0_u64);
+        }
+        Some(room.cut(0, len))
     }
 
-    #[inline]
+    #[inline(always)]
     fn commit(&mut self, len: usize) {
-        self.pair.room.store(0, &(len as u32).to_le_bytes());
-        self.pair.room = self.pair.room.skip((len + 7) & !7);
+        let room = self.pair.room;
+        self.pair.room = room.skip((len + 7) & !7);
+        room.store(0, &(len as u32).to_le_bytes());
     }
 
     fn offer(&mut self, span: Span, access: Access) -> Option<Remote> {

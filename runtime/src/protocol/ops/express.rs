@@ -6,12 +6,26 @@ use crate::layout::{Kind, Opcode, Report};
 use crate::memory::Span;
 use crate::protocol::buffers::Buffers;
 
+/// Where an operation's completions go.
+#[derive(Clone, Copy)]
+pub(in crate::protocol) struct Addressee {
+    ring: u16,
+    slot: u16,
+    user_data: u64,
+}
+
 impl Ops {
     #[inline(always)]
-    fn post_from(&mut self, ring: usize, report: Report, header: Span) {
+    pub(in crate::protocol) fn addressee(&self, index: OpIndex) -> Addressee {
+        let Op { ring, slot, user_data, .. } = self[index];
+        Addressee { ring, slot, user_data }
+    }
+
+    #[inline(always)]
+    fn post_from(&mut self, ring: usize, words: &[u64], header: Span) {
         let outlet = &mut self.outlets[ring];
-        outlet.completions.push_from(&report.encode()[..Report::UNTIMED_WORDS], header);
         self.posted |= outlet.bit;
+        outlet.completions.push_from(words, header);
     }
 
     /// Completes an operation that was over as soon as it was read.
@@ -23,15 +37,24 @@ impl Ops {
         user_data: u64,
         connection: u64,
     ) {
-        self.post_from(
-            ring,
-            Report { slot, user_data, connection, ..Report::of(Kind::Done) },
-            Span::EMPTY,
-        );
+        let words = Report { slot, user_data, connection, ..Report::of(Kind::Done) }.encode();
+        self.post_from(ring, &words[..Report::DONE_WORDS], Span::EMPTY);
         self.started += 1;
     }
 
-    /// Records a call whose bytes are all in its frame, and returns its id.
+    /// `now` is the time, once a batch has needed it.
+    #[inline(never)]
+    pub(in crate::protocol) fn set_timeout(
+        &mut self,
+        index: OpIndex,
+        timeout: u64,
+        now: &mut Option<u64>,
+    ) {
+        let now = *now.get_or_insert_with(|| self.clock.now());
+        self.set_deadline(index, now.saturating_add(timeout));
+    }
+
+    /// Records a call whose bytes are all in its frame, and returns its index and id.
     #[inline(always)]
     pub(in crate::protocol) fn start_sent_call(
         &mut self,
@@ -39,12 +62,12 @@ impl Ops {
         slot: u16,
         user_data: u64,
         connection: u64,
-    ) -> Option<u64> {
+    ) -> Option<(OpIndex, u64)> {
         let index = self.start(ring, slot, 0)?;
         let op = &mut self[index];
         (op.opcode, op.user_data, op.connection) = (Opcode::Call, user_data, connection);
         (op.body, op.sent, op.awaits_reply) = (Buffers::NONE, true, true);
-        Some(op.id)
+        Some((index, op.id))
     }
 
     /// The connection's call with that id, if it waits for its reply and for nothing else.
@@ -66,19 +89,17 @@ impl Ops {
         let op = &mut self[index];
         op.awaits_reply = false;
         let Op { ring, slot, user_data, .. } = *op;
-        self.post_from(ring.into(), Report { slot, user_data, ..report }, header);
         self.free(index);
+        let words = Report { slot, user_data, ..report }.encode();
+        self.post_from(ring.into(), &words[..Report::UNTIMED_WORDS], header);
     }
 
     /// As [`Self::emit`].
     #[inline(always)]
-    pub(in crate::protocol) fn emit_from(&mut self, index: OpIndex, report: Report, header: Span) {
-        let Op { ring, slot, user_data, .. } = self[index];
+    pub(in crate::protocol) fn emit_from(&mut self, to: Addressee, report: Report, header: Span) {
+        let Addressee { ring, slot, user_data } = to;
+        let words = Report { slot, user_data, flags: report.flags | MORE, ..report }.encode();
         self.outlets[usize::from(ring)].event_room -= 1;
-        self.post_from(
-            ring.into(),
-            Report { slot, user_data, flags: report.flags | MORE, ..report },
-            header,
-        );
+        self.post_from(ring.into(), &words[..Report::UNTIMED_WORDS], header);
     }
 }

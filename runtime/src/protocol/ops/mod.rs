@@ -120,7 +120,7 @@ pub(crate) struct Ops {
     outlets: Box<[Outlet]>,
     pub(super) links: Links,
     deadlines: Deadlines,
-    /// Only for timed operations; deadlines are told the time.
+    /// Only for timed operations, and for the deadlines of express calls.
     clock: Clock,
     /// A bit for each ring that has had a completion since its application was last woken.
     pub posted: u128,

@@ -13,7 +13,6 @@ mod send;
 mod serve;
 
 pub(crate) use arrive::Arrivals;
-pub(crate) use express::Draining;
 pub(super) use inbox::Inbox;
 
 use super::Seat;

@@ -6,7 +6,7 @@ use crate::error::Error;
 use crate::link::setup::NewLink;
 use crate::link::verbs::{Nic, NicEvents};
 use crate::memory::Span;
-use crate::protocol::{Arrivals, Ledger, Seat};
+use crate::protocol::{Arrivals, Ledger, Seat, Session};
 use crate::wire::Sink;
 
 /// Evaluates `$body` with `$wire` as the link's own type, so that dispatch is static.
@@ -182,8 +182,8 @@ impl Events<'_> {
 
 impl NicEvents for Events<'_> {
     #[inline(always)]
-    fn frame(&mut self, seat: u32, frame: Span) -> bool {
-        self.with_session(seat, |arrivals| arrivals.frame(frame))
+    fn frames(&mut self, seat: u32, frames: &mut impl Iterator<Item = Span>) -> bool {
+        self.with_session(seat, |arrivals| take_frames(arrivals.session, arrivals.ledger, frames))
     }
 
     fn finished(&mut self, seat: u32, tag: u64) {
@@ -206,6 +206,19 @@ impl NicEvents for Events<'_> {
             self.ledger.due.push(seat as Seat);
         }
     }
+}
+
+/// A function of its own, so that the compiler knows that the three do not overlap.
+#[inline(never)]
+fn take_frames(
+    session: &mut Session,
+    ledger: &mut Ledger,
+    frames: &mut impl Iterator<Item = Span>,
+) -> Result<(), Error> {
+    for frame in frames {
+        Arrivals { session, ledger }.frame(frame)?;
+    }
+    Ok(())
 }
 
 /// Sends what is queued on a link that is about to close.

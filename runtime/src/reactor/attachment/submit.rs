@@ -6,11 +6,11 @@ use super::links::with_wire;
 use crate::error::ErrorKind;
 use crate::layout::{Header, LOCAL_CONNECTION, Opcode, Submission};
 use crate::link::setup::NewLink;
-use crate::protocol::{Draining, OpIndex, Seat, Stage};
+use crate::protocol::{OpIndex, Seat, Stage};
 
 /// Entries taken from one ring in one turn, so that rings are served in turn.
 const BATCH: usize = 64;
-const PLAIN_NOP: u64 = (Opcode::Nop as u64) << 16;
+const PLAIN_NOP: u64 = Submission::plain(Opcode::Nop);
 
 impl Attachment {
     #[inline(always)]
@@ -72,10 +72,9 @@ impl Attachment {
         else {
             return budget;
         };
-        let (mut from, mut exact_now) = (Draining { ring, queue, budget }, None);
-        let clock = || *exact_now.get_or_insert_with(|| self.clock.now());
-        with_wire!(link, self.nics, |wire| session.send_express(ledger, wire, &mut from, clock));
-        let left = from.budget;
+        let left = with_wire!(link, self.nics, |wire| {
+            session.send_express(ledger, wire, ring, queue, budget)
+        });
         if left < budget {
             let is_quiet = session.is_quiet(ledger);
             match link {

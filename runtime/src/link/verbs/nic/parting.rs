@@ -57,7 +57,7 @@ impl Nic {
 struct Nobody;
 
 impl NicEvents for Nobody {
-    fn frame(&mut self, _: u32, _: Span) -> bool {
+    fn frames(&mut self, _: u32, _: &mut impl Iterator<Item = Span>) -> bool {
         false
     }
     fn finished(&mut self, _: u32, _: u64) {}

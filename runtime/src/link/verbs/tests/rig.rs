@@ -35,12 +35,14 @@ pub(super) struct Link {
 pub(super) struct Links(pub Vec<Link>);
 
 impl NicEvents for Links {
-    fn frame(&mut self, connection: u32, frame: Span) -> bool {
-        let number = frame.load::<u32>(4);
-        let mut body = vec![0; frame.len() - 8];
-        frame.read(8, &mut body);
-        assert!(body == vec![number as u8; body.len()], "frame {number} is damaged");
-        self.0[connection as usize].frames.push((number, frame.len()));
+    fn frames(&mut self, connection: u32, frames: &mut impl Iterator<Item = Span>) -> bool {
+        for frame in frames {
+            let number = frame.load::<u32>(4);
+            let mut body = vec![0; frame.len() - 8];
+            frame.read(8, &mut body);
+            assert!(body == vec![number as u8; body.len()], "frame {number} is damaged");
+            self.0[connection as usize].frames.push((number, frame.len()));
+        }
         true
     }
 
