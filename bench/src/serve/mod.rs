@@ -172,12 +172,12 @@ impl Server {
 
     #[inline(always)]
     fn push_blank(&mut self, request: Request, len: usize) -> Result<()> {
-        let reply = Op::reply(request);
         if let Some(header) = [0; MAX_HEADER].get(..len) {
-            return Ok(self.ring.push(reply.header(header))?);
+            return Ok(self.ring.push(Op::reply(request).header(header))?);
         }
         let body = self.blank.as_ref().and_then(|blank| blank.slice(0..len));
-        Ok(self.ring.push(reply.body(body.ok_or(ErrorKind::UnknownConnection)?))?)
+        let body = body.ok_or(ErrorKind::UnknownConnection)?;
+        Ok(self.ring.push(Op::reply(request).body(body))?)
     }
 
     #[inline(never)]

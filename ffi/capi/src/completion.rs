@@ -85,10 +85,13 @@ pub struct vr_completion {
 struct Holder;
 handle!(Holder => Held, tag 7);
 
+#[derive(Default)]
 struct Held {
     view: vr_completion,
-    /// At most one of these two is set.
-    completion: Option<Completion>,
+    is_showing: bool,
+    /// It owns nothing unless it is shown.
+    completion: Completion,
+    /// Shown instead, if it is set.
     unsent: Option<Unsent>,
     /// With a NUL; empty until it is asked for.
     text: Vec<u8>,
@@ -108,10 +111,7 @@ unsafe impl Send for Showcase {}
 
 impl Showcase {
     pub(crate) fn new() -> Self {
-        let view = vr_completion::default();
-        let held =
-            Held { view, completion: None, unsent: None, text: Vec::new(), is_handed_over: false };
-        let holder = insert::<Holder>(held);
+        let holder = insert::<Holder>(Held::default());
         let mut showcase = Self(find(holder).ok().and_then(NonNull::new).expect("just inserted"));
         showcase.held().view.holder = holder.addr() as u64;
         showcase
@@ -126,7 +126,7 @@ impl Showcase {
 
     #[inline(always)]
     pub(crate) fn is_showing(&mut self) -> bool {
-        self.held().is_showing()
+        self.held().is_showing
     }
 
     #[inline(always)]
@@ -135,12 +135,21 @@ impl Showcase {
     }
 
     /// The showcase must be empty.
-    #[inline(always)]
     pub(crate) fn show(&mut self, completion: Completion) {
-        let Held { view, completion: place, .. } = self.held();
-        // Forgotten rather than dropped, since it is `None`: the completion is built in place.
-        mem::forget(place.replace(completion));
-        let Some(completion) = place else { return };
+        self.show_from(|place| {
+            *place = completion;
+            true
+        });
+    }
+
+    /// As [`Self::show`], if `fill` returns that it has put a completion in place.
+    #[inline(always)]
+    pub(crate) fn show_from(&mut self, fill: impl FnOnce(&mut Completion) -> bool) -> bool {
+        let Held { view, completion, is_showing, .. } = self.held();
+        if !fill(completion) {
+            return false;
+        }
+        *is_showing = true;
         *view = vr_completion {
             user_data: completion.user_data,
             connection: completion.connection.to_bits(),
@@ -159,8 +168,10 @@ impl Showcase {
             Ok(Event::Request(request)) => {
                 (view.event, view.request.bits) = (VR_EVENT_REQUEST, request.to_bits())
             }
+            Ok(Event::Message) => view.event = VR_EVENT_MESSAGE,
             rare => describe(rare, view),
         }
+        true
     }
 
     #[cold]
@@ -179,13 +190,21 @@ impl Showcase {
             holder: held.view.holder,
             ..vr_completion::default()
         };
-        held.unsent = Some(unsent);
+        (held.unsent, held.is_showing) = (Some(unsent), true);
     }
 
     #[inline(always)]
     pub(crate) fn clear(&mut self) {
         let held = self.held();
-        (held.completion, held.unsent) = (None, None);
+        let is_plain = (VR_EVENT_DONE..=VR_EVENT_MESSAGE).contains(&held.view.event);
+        let owns_no_buffer = matches!(
+            held.completion,
+            Completion { body: None, sent: Buffers::None, destination: Buffers::None, .. }
+        );
+        if !is_plain || !owns_no_buffer {
+            held.let_go();
+        }
+        held.is_showing = false;
         held.text.clear();
     }
 
@@ -207,7 +226,6 @@ impl Drop for Showcase {
 #[inline(never)]
 fn describe(result: &verbring::Result<Event>, view: &mut vr_completion) {
     match result {
-        Ok(Event::Message) => view.event = VR_EVENT_MESSAGE,
         Ok(Event::Value(value)) => (view.event, view.value) = (VR_EVENT_VALUE, *value),
         Ok(Event::Listening(_)) => view.event = VR_EVENT_LISTENING,
         Ok(Event::Incoming) => view.event = VR_EVENT_INCOMING,
@@ -234,9 +252,9 @@ fn holder(view: &vr_completion) -> *mut Holder {
 }
 
 impl Held {
-    #[inline(always)]
-    fn is_showing(&self) -> bool {
-        self.completion.is_some() || self.unsent.is_some()
+    #[inline(never)]
+    fn let_go(&mut self) {
+        (self.completion, self.unsent) = Default::default();
     }
 
     /// # Safety
@@ -244,18 +262,20 @@ impl Held {
     unsafe fn behind<'a>(view: *const vr_completion) -> Result<&'a mut Self, Failure> {
         // SAFETY: the caller's promise; table cells stay readable even once they are free.
         let held = unsafe { view.as_ref().and_then(|view| find(holder(view)).ok()?.as_mut()) };
-        held.filter(|held| held.is_showing()).ok_or_else(|| bad("vr_completion"))
+        held.filter(|held| held.is_showing).ok_or_else(|| bad("vr_completion"))
     }
 
-    fn own_buffers(&mut self) -> Option<(&mut Buffers, &mut Buffers)> {
-        let unsent = self.unsent.as_mut().map(|unsent| (&mut unsent.sent, &mut unsent.destination));
-        unsent.or(self.completion.as_mut().map(|done| (&mut done.sent, &mut done.destination)))
+    fn own_buffers(&mut self) -> (&mut Buffers, &mut Buffers) {
+        match &mut self.unsent {
+            Some(unsent) => (&mut unsent.sent, &mut unsent.destination),
+            None => (&mut self.completion.sent, &mut self.completion.destination),
+        }
     }
 
     /// Takes the event out, if it is of that kind.
     fn take_event(&mut self, kind: u32) -> Option<Event> {
-        let completion = self.completion.as_mut().filter(|_| self.view.event == kind)?;
-        mem::replace(&mut completion.result, Ok(Event::Done)).ok()
+        let result = Some(&mut self.completion.result).filter(|_| self.view.event == kind)?;
+        mem::replace(result, Ok(Event::Done)).ok()
     }
 }
 
@@ -286,13 +306,12 @@ pub unsafe extern "C" fn vr_completion_text(completion: *mut vr_completion) -> *
     let text = attempt(|| {
         // SAFETY: C passes a completion of the library's.
         let held = unsafe { Held::behind(completion) }?;
-        let line: &dyn Display =
-            match (&held.unsent, held.completion.as_ref().map(|done| &done.result)) {
-                (Some(unsent), _) => &unsent.detail,
-                (_, Some(Err(error) | Ok(Event::Disconnected(error)))) => error,
-                (_, Some(Ok(Event::Listening(addresses)))) => addresses,
-                _ => &"",
-            };
+        let line: &dyn Display = match (&held.unsent, &held.completion.result) {
+            (Some(unsent), _) => &unsent.detail,
+            (_, Err(error) | Ok(Event::Disconnected(error))) => error,
+            (_, Ok(Event::Listening(addresses))) => addresses,
+            _ => &"",
+        };
         if held.text.is_empty() {
             _ = write!(held.text, "{line}\0");
         }
@@ -307,7 +326,7 @@ pub unsafe extern "C" fn vr_completion_take_body(
     completion: *mut vr_completion,
     body: Option<&mut MaybeUninit<*mut vr_buf>>,
 ) -> c_int {
-    let pick = |held: &mut Held| Some(held.completion.as_mut()?.body.take()?.into());
+    let pick = |held: &mut Held| Some(held.completion.body.take()?.into());
     // SAFETY: C passes a completion of the library's.
     unsafe { take_out(completion, body, "body", pick) }
 }
@@ -321,7 +340,7 @@ pub unsafe extern "C" fn vr_completion_take_sent(
     sent: Option<&mut MaybeUninit<*mut vr_buf>>,
 ) -> c_int {
     // SAFETY: C passes a completion of the library's.
-    unsafe { take_out(completion, sent, "sent buffer", |held| take_buffers(held.own_buffers()?.0)) }
+    unsafe { take_out(completion, sent, "sent buffer", |held| take_buffers(held.own_buffers().0)) }
 }
 
 /// Takes the operation's destination back, on the same terms.
@@ -332,7 +351,7 @@ pub unsafe extern "C" fn vr_completion_take_destination(
 ) -> c_int {
     // SAFETY: C passes a completion of the library's.
     unsafe {
-        take_out(completion, destination, "destination", |held| take_buffers(held.own_buffers()?.1))
+        take_out(completion, destination, "destination", |held| take_buffers(held.own_buffers().1))
     }
 }
 

@@ -58,7 +58,6 @@ impl Queues {
     }
 
     /// Shows the completion that has not been advanced past, or else has `reap` show the next.
-    /// A completion is large, so it goes straight there and is not returned.
     #[inline(always)]
     fn front(
         &mut self,
@@ -80,8 +79,11 @@ impl Queues {
 }
 
 #[inline(always)]
-fn show_any(next: Option<Completion>, showcase: &mut Showcase) -> Result<(), Failure> {
-    next.map(|next| showcase.show(next)).ok_or(Failure(VR_ERROR_EMPTY))
+fn show_any(
+    showcase: &mut Showcase,
+    fill: impl FnOnce(&mut Completion) -> bool,
+) -> Result<(), Failure> {
+    showcase.show_from(fill).then_some(()).ok_or(Failure(VR_ERROR_EMPTY))
 }
 
 /// Makes a ring; a client has at most `max_rings`.
@@ -142,7 +144,8 @@ pub extern "C" fn vr_ring_peek(
     completion: Option<&mut MaybeUninit<*mut vr_completion>>,
 ) -> c_int {
     status(|| {
-        get_mut(ring)?.front(completion, |ring, showcase| show_any(ring.complete(), showcase))
+        get_mut(ring)?
+            .front(completion, |ring, showcase| show_any(showcase, |next| ring.complete_into(next)))
     })
 }
 
@@ -154,8 +157,13 @@ pub extern "C" fn vr_ring_wait(
     completion: Option<&mut MaybeUninit<*mut vr_completion>>,
 ) -> c_int {
     status(|| {
-        get_mut(ring)?
-            .front(completion, |ring, showcase| Ok(ring.wait().map(|next| showcase.show(next))?))
+        get_mut(ring)?.front(completion, |ring, showcase| {
+            if !showcase.show_from(|next| ring.wait_into(next, None)) {
+                // This one says why.
+                showcase.show(ring.wait()?);
+            }
+            Ok(())
+        })
     })
 }
 
@@ -168,8 +176,9 @@ pub extern "C" fn vr_ring_wait_for(
 ) -> c_int {
     let timeout = Duration::from_nanos(timeout_ns);
     status(|| {
-        get_mut(ring)?
-            .front(completion, |ring, showcase| show_any(ring.wait_for(timeout), showcase))
+        get_mut(ring)?.front(completion, |ring, showcase| {
+            show_any(showcase, |next| ring.wait_into(next, timeout))
+        })
     })
 }
 

@@ -53,6 +53,7 @@ impl Completion {
             }
         );
         if !owns_nothing {
+            std::hint::cold_path();
             self.reset();
         }
     }

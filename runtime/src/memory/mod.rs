@@ -11,7 +11,7 @@ mod words;
 
 pub(crate) use mapping::{Mapping, Placement};
 pub(crate) use pages::{Arena, STRIDE};
-pub(crate) use prefetch::prefetch_for_write;
+pub(crate) use prefetch::{prefetch_for_read, prefetch_for_write};
 pub(crate) use shared_bytes::SharedBytes;
 pub(crate) use sleep::SleepFlag;
 pub(crate) use span::Span;

@@ -1,4 +1,4 @@
-//! Taking a cache line for writing ahead of time.
+//! Fetching cache lines ahead of time.
 
 /// Stores leave a core in order, so one that waits for a line in another core's cache holds up
 /// all those behind it. Any address will do: this is only a hint.
@@ -13,6 +13,22 @@ pub(crate) fn prefetch_for_write(address: *const u8) {
     // SAFETY: as above.
     unsafe {
         std::arch::asm!("prfm pstl1keep, [{}]", in(reg) address, options(nostack, readonly, preserves_flags));
+    }
+    _ = address;
+}
+
+/// Starts fetching a line that is about to be read. Any address will do.
+#[inline(always)]
+pub(crate) fn prefetch_for_read(address: *const u8) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch changes no memory and never faults.
+    unsafe {
+        std::arch::x86_64::_mm_prefetch(address.cast(), std::arch::x86_64::_MM_HINT_T0);
+    }
+    #[cfg(target_arch = "aarch64")]
+    // SAFETY: as above.
+    unsafe {
+        std::arch::asm!("prfm pldl1keep, [{}]", in(reg) address, options(nostack, readonly, preserves_flags));
     }
     _ = address;
 }

@@ -12,7 +12,8 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 pub(crate) struct Span {
     start: *mut u8,
     len: usize,
-    memory: MemoryId,
+    /// A `MemoryId`. A whole word, since copying a byte and its padding stalls the CPU.
+    memory: usize,
 }
 
 // SAFETY: a span is an address range with no tie to a thread; `new` vouches for the memory.
@@ -25,7 +26,7 @@ impl Span {
     pub(crate) const PRIVATE: MemoryId = MemoryId::MAX;
 
     pub(crate) const EMPTY: Self =
-        Self { start: ptr::dangling_mut::<u64>().cast(), len: 0, memory: Self::PRIVATE };
+        Self { start: ptr::dangling_mut::<u64>().cast(), len: 0, memory: Self::PRIVATE as usize };
 
     /// # Safety
     ///
@@ -33,7 +34,7 @@ impl Span {
     /// cut from it is accessed. It must be writable if any of them is written.
     #[inline(always)]
     pub(crate) unsafe fn new(start: *mut u8, len: usize, memory: MemoryId) -> Self {
-        Self { start, len, memory }
+        Self { start, len, memory: memory.into() }
     }
 
     #[inline(always)]
@@ -48,7 +49,7 @@ impl Span {
 
     #[inline(always)]
     pub(crate) fn memory(self) -> MemoryId {
-        self.memory
+        self.memory as MemoryId
     }
 
     /// The part at `offset`, for numbers that someone else chose.

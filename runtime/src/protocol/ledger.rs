@@ -31,6 +31,8 @@ pub(crate) struct Ledger {
     releases: ReleaseReader,
     /// The receive for connections that have none of their own.
     pub receiver: Option<OpIndex>,
+    /// A one-way message has left since this was cleared. No reply will bring its credit back.
+    pub has_sent_one_way: bool,
     /// Connections that may have something to send or deliver.
     pub due: Agenda,
     /// Connections that wait for a receive, or for room for its events.
@@ -62,6 +64,7 @@ impl Ledger {
             local: Exposures::new(config.max_regions),
             releases: segment.release_reader(),
             receiver: None,
+            has_sent_one_way: false,
             due: Agenda::new(geometry.connections),
             waiting_for_application: Agenda::new(geometry.connections),
             waiting_to_call: Agenda::new(geometry.connections),
@@ -199,9 +202,10 @@ impl Ledger {
         is_first
     }
 
-    pub(crate) fn events_reaped(&mut self, ring: usize, count: u64) {
-        self.ops.events_reaped(ring, count);
+    /// Returns whether the ring had room for events already.
+    pub(crate) fn events_reaped(&mut self, ring: usize, count: u64) -> bool {
         self.application_is_ready();
+        self.ops.events_reaped(ring, count)
     }
 
     pub(crate) fn application_is_ready(&mut self) {

@@ -3,7 +3,7 @@
 //! `examples/c/round-trip.c` is the same loop in C.
 
 use std::time::{Duration, Instant};
-use verbring::{Client, Config, Mode, Op, Result, tokio::SharedRing};
+use verbring::{Client, Completion, Config, Mode, Op, Result, tokio::SharedRing};
 
 const HEADER: [u8; 64] = [7; 64];
 /// Calls between looks at the clock.
@@ -29,12 +29,13 @@ fn through_ring(client: &Client, address: &str, duration: Duration) -> Result<f6
     ring.submit(Op::connect(address))?;
     let connected = ring.wait()?;
     connected.result?;
+    let mut reply = Completion::default();
     let mut stopwatch = Stopwatch::new(duration);
     while stopwatch.wants_batch() {
         for _ in 0..BATCH {
             ring.submit(Op::call(connected.connection).header(&HEADER))?;
-            let reply = ring.wait()?;
-            reply.result?;
+            ring.wait_into(&mut reply, None);
+            reply.result.as_ref().map_err(Clone::clone)?;
             assert_eq!(reply.header.len(), HEADER.len());
         }
     }

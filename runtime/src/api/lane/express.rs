@@ -7,10 +7,11 @@ use crate::layout::report_flags::{BODY, MORE};
 use std::hint::cold_path;
 use std::mem;
 
-const DONE: u8 = Kind::Done as u8;
-const REPLY: u8 = Kind::Reply as u8;
-const REQUEST: u8 = Kind::Request as u8;
-const MESSAGE: u8 = Kind::Message as u8;
+// Each kind with its flags, but for `BODY`.
+const DONE: u16 = Kind::Done as u16;
+const REPLY: u16 = Kind::Reply as u16;
+const REQUEST: u16 = Kind::Request as u16 | (MORE as u16) << 8;
+const MESSAGE: u16 = Kind::Message as u16 | (MORE as u16) << 8;
 
 impl Lane {
     /// As [`Self::reap`], if the next entry is the plain success of a plain operation. It reads and
@@ -26,20 +27,21 @@ impl Lane {
             return false;
         }
         let (connection, buffer) = (Connection(queue.word(2)), || queue.word(4));
-        let (event, more) = match ((first >> 16) as u8, flags & !BODY) {
-            (DONE, 0) => (Event::Done, false),
-            (REPLY, 0) => (Event::Reply((buffer() >> 32) as usize), false),
-            (REQUEST, MORE) => {
-                let request = Request { connection, session: queue.word(5), id: queue.word(3) };
-                (Event::Request(request), true)
-            }
-            (MESSAGE, MORE) => (Event::Message, true),
-            _ => {
-                cold_path();
-                return false;
-            }
-        };
-        overwrite(&mut out.result, Ok(event));
+        let kind = (first >> 16) as u16 & !(u16::from(BODY) << 8);
+        let more = flags & MORE != 0;
+        if kind == DONE {
+            overwrite(&mut out.result, Ok(Event::Done));
+        } else if kind == REQUEST {
+            let request = Request { connection, session: queue.word(5), id: queue.word(3) };
+            overwrite(&mut out.result, Ok(Event::Request(request)));
+        } else if kind == REPLY {
+            overwrite(&mut out.result, Ok(Event::Reply((buffer() >> 32) as usize)));
+        } else if kind == MESSAGE {
+            overwrite(&mut out.result, Ok(Event::Message));
+        } else {
+            cold_path();
+            return false;
+        }
         (out.user_data, out.connection, out.more) = (queue.word(1), connection, more);
         out.header.len = (first >> 8) as u8;
         if out.header.len != 0 {

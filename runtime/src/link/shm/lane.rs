@@ -4,14 +4,14 @@
 //! waits on the very line that brings the frame. A frame that starts near the end runs on into
 //! spare room, and the next starts a new lap. Neither side trusts the other's words.
 
-use crate::error::{Error, ErrorKind, Result};
-use crate::memory::{SleepFlag, Span, Words, prefetch_for_write};
+use crate::memory::{SleepFlag, Span, Words, prefetch_for_read, prefetch_for_write};
 use crate::wire::{HEAD, MAX_FRAME};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicU32, fence};
 
 const LINE: usize = 64;
 const PREFETCH_AHEAD: usize = 12 * LINE;
+const READ_AHEAD: usize = 6 * LINE;
 const CAPACITY: usize = 64 << 10;
 /// The reader says how far it has come this often, so that the line seldom changes hands.
 const REPORT_EVERY: u64 = CAPACITY as u64 / 4;
@@ -29,8 +29,8 @@ struct Lane {
     span: Span,
     /// Bytes since the start, the spare room not counted.
     position: u64,
-    /// Room for the frame at `position`, and that lap's stamp.
-    here: Span,
+    /// Where the frame at `position` starts, and that lap's stamp.
+    here: usize,
     stamp: u32,
     reader_sleeps: SleepFlag,
     writer_sleeps: SleepFlag,
@@ -43,7 +43,7 @@ impl Lane {
         Self {
             span,
             position: 0,
-            here: span.cut(FRAMES, MAX_FRAME),
+            here: FRAMES,
             stamp: stamp(0),
             reader_sleeps: flag(READER_SLEEPS),
             writer_sleeps: flag(WRITER_SLEEPS),
@@ -52,17 +52,15 @@ impl Lane {
 
     #[inline(always)]
     fn move_to(&mut self, position: u64) {
-        let offset = FRAMES + position as usize % CAPACITY;
-        // SAFETY: `new` checked that the lane has `MAX_FRAME` bytes past any such offset.
-        self.here = unsafe { Span::new(self.span.as_ptr().add(offset), MAX_FRAME, Span::PRIVATE) };
+        self.here = FRAMES + position as usize % CAPACITY;
         (self.position, self.stamp) = (position, stamp(position));
     }
 
     /// Room for the longest frame. Its length is spelled out, so that checks against it fold away.
     #[inline(always)]
     fn frame(&self) -> Span {
-        // SAFETY: the same bytes as `here`.
-        unsafe { Span::new(self.here.as_ptr(), MAX_FRAME, Span::PRIVATE) }
+        // SAFETY: `new` checked that the lane has `MAX_FRAME` bytes past any `here`.
+        unsafe { Span::new(self.span.as_ptr().add(self.here), MAX_FRAME, Span::PRIVATE) }
     }
 
     #[inline(always)]
@@ -152,8 +150,8 @@ impl Writer {
         self.has_written = true;
         // As many lines as this frame took, well past those that the reader is spinning on.
         let ahead = self.lane.frame().as_ptr().wrapping_add(PREFETCH_AHEAD);
-        (0..len.div_ceil(LINE))
-            .for_each(|line| prefetch_for_write(ahead.wrapping_add(line * LINE)));
+        let lines = if is_small { 2 } else { len.div_ceil(LINE) };
+        (0..lines).for_each(|line| prefetch_for_write(ahead.wrapping_add(line * LINE)));
     }
 
     #[inline(always)]
@@ -224,24 +222,31 @@ impl Reader {
         self.lane.first_word(frame).load(Relaxed) >> 16 == self.lane.stamp
     }
 
-    /// The frame stays put until [`Self::report_room`].
+    /// The frame stays put until [`Self::report_room`]. One of impossible length is left where it is.
     #[inline(always)]
-    pub(super) fn next(&mut self) -> Result<Option<Span>> {
+    pub(super) fn next(&mut self) -> Option<Span> {
         let frame = self.lane.frame();
         // Acquire: pairs with `commit`.
         let word = self.lane.first_word(frame).load(Acquire);
         if word >> 16 != self.lane.stamp {
-            return Ok(None);
+            return None;
         }
         let len = usize::from(word as u16);
         if !(HEAD..=MAX_FRAME).contains(&len) {
-            return Err(Error::new(
-                ErrorKind::Protocol,
-                "the peer wrote a frame of impossible length",
-            ));
+            return None;
         }
         self.lane.move_to(self.lane.after(len));
-        Ok(Some(frame.take(len)))
+        // Between distant cores, a stream of small frames otherwise waits for each of its lines.
+        let ahead = self.lane.frame().as_ptr().wrapping_add(READ_AHEAD);
+        [0, LINE].into_iter().for_each(|line| prefetch_for_read(ahead.wrapping_add(line)));
+        Some(frame.cut(0, len))
+    }
+
+    #[cold]
+    pub(super) fn is_stuck(&self) -> bool {
+        // Relaxed: nothing is read on the strength of it.
+        let word = self.lane.first_word(self.lane.frame()).load(Relaxed);
+        word >> 16 == self.lane.stamp && !(HEAD..=MAX_FRAME).contains(&usize::from(word as u16))
     }
 
     /// Returns whether the writer has to be woken.

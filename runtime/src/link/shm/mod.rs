@@ -71,11 +71,11 @@ impl ShmLink {
     }
 
     /// Returns whether frames came, or room was made.
-    #[inline(never)]
+    #[inline(always)]
     pub(crate) fn receive(&mut self, sink: &mut impl Sink) -> Result<bool> {
         let mut count = 0;
         while count < BATCH
-            && let Some(frame) = self.reader.next()?
+            && let Some(frame) = self.reader.next()
         {
             sink.frame(frame)?;
             count += 1;
@@ -83,10 +83,21 @@ impl ShmLink {
         if self.reader.report_room() {
             self.bell.ring();
         }
-        if count == 0 && self.peer_is_gone {
-            return Err(ErrorKind::PeerLost.into());
+        if count == 0 {
+            self.check_peer()?;
         }
         Ok(self.writer.notice_room() || count > 0)
+    }
+
+    #[inline(never)]
+    fn check_peer(&self) -> Result<()> {
+        if self.reader.is_stuck() {
+            return Err(Error::new(
+                ErrorKind::Protocol,
+                "the peer wrote a frame of impossible length",
+            ));
+        }
+        if self.peer_is_gone { Err(ErrorKind::PeerLost.into()) } else { Ok(()) }
     }
 
     #[inline(always)]

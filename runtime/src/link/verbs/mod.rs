@@ -35,11 +35,11 @@ mod wire;
 pub(crate) use budget::footprint;
 pub(crate) use connector::connector_over;
 pub(crate) use nic::Nic;
+pub(crate) use receive::Frames;
 pub(crate) use wire::VerbsWire;
 
 use super::setup::Connector;
 use crate::error::{Error, Result};
-use crate::memory::Span;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 /// Opens rdma-core. The error says what to install or load.
@@ -62,7 +62,7 @@ type Seat = u16;
 pub(crate) trait NicEvents {
     /// A packet's frames, valid during this call only. Returns whether all were taken; after
     /// `false`, no more are wanted.
-    fn frames(&mut self, connection: u32, frames: &mut impl Iterator<Item = Span>) -> bool;
+    fn frames(&mut self, connection: u32, frames: &mut Frames) -> bool;
     /// A read, write or withdrawal that was `Pending` has succeeded.
     fn finished(&mut self, connection: u32, tag: u64);
     /// The link has room again, or has something of its own to send: flush it.

@@ -160,7 +160,8 @@ impl Receiver {
 }
 
 /// What is left of a packet, in whole words. It ends early at a frame of impossible length.
-struct Frames(Span);
+#[derive(Clone, Copy)]
+pub(crate) struct Frames(Span);
 
 impl Iterator for Frames {
     type Item = Span;
@@ -172,7 +173,7 @@ impl Iterator for Frames {
         if !(HEAD..=MAX_FRAME).contains(&len) || padded > self.0.len() {
             return None;
         }
-        let frame = self.0.cut(0, len);
+        let frame = self.0.cut(0, padded).cut(0, len);
         self.0 = self.0.cut(padded, self.0.len() - padded);
         Some(frame)
     }

@@ -1,24 +1,42 @@
 //! What the express path needs of the operations. None of it is timed.
 
-use super::{INDEX_BITS, Op, OpIndex, Ops};
+use super::{INDEX_BITS, Op, OpIndex, Ops, Outlet};
 use crate::layout::report_flags::MORE;
 use crate::layout::{Kind, Opcode, Report};
 use crate::memory::Span;
 use crate::protocol::buffers::Buffers;
 
-/// Where an operation's completions go.
-#[derive(Clone, Copy)]
-pub(in crate::protocol) struct Addressee {
-    ring: u16,
+/// Room for one event of a multishot operation.
+pub(in crate::protocol) struct Vacancy<'a> {
+    outlet: &'a mut Outlet,
+    posted: &'a mut u128,
     slot: u16,
     user_data: u64,
 }
 
+impl Vacancy<'_> {
+    /// As [`Ops::emit`].
+    #[inline(always)]
+    pub(in crate::protocol) fn emit(self, report: Report, header: Span) {
+        let Self { outlet, posted, slot, user_data } = self;
+        let words = Report { slot, user_data, flags: report.flags | MORE, ..report }.encode();
+        outlet.event_room -= 1;
+        *posted |= outlet.bit;
+        outlet.completions.push_from(&words[..Report::UNTIMED_WORDS], header);
+    }
+}
+
 impl Ops {
     #[inline(always)]
-    pub(in crate::protocol) fn addressee(&self, index: OpIndex) -> Addressee {
+    pub(in crate::protocol) fn vacancy(&mut self, index: OpIndex) -> Option<Vacancy<'_>> {
         let Op { ring, slot, user_data, .. } = self[index];
-        Addressee { ring, slot, user_data }
+        let outlet = &mut self.outlets[usize::from(ring)];
+        (outlet.event_room != 0).then_some(Vacancy {
+            outlet,
+            posted: &mut self.posted,
+            slot,
+            user_data,
+        })
     }
 
     #[inline(always)]
@@ -91,15 +109,6 @@ impl Ops {
         let Op { ring, slot, user_data, .. } = *op;
         self.free(index);
         let words = Report { slot, user_data, ..report }.encode();
-        self.post_from(ring.into(), &words[..Report::UNTIMED_WORDS], header);
-    }
-
-    /// As [`Self::emit`].
-    #[inline(always)]
-    pub(in crate::protocol) fn emit_from(&mut self, to: Addressee, report: Report, header: Span) {
-        let Addressee { ring, slot, user_data } = to;
-        let words = Report { slot, user_data, flags: report.flags | MORE, ..report }.encode();
-        self.outlets[usize::from(ring)].event_room -= 1;
         self.post_from(ring.into(), &words[..Report::UNTIMED_WORDS], header);
     }
 }

@@ -271,9 +271,9 @@ impl Ops {
         self.post(index, Report { flags: report.flags | MORE, ..report }, header);
     }
 
-    pub(super) fn events_reaped(&mut self, ring: usize, count: u64) {
+    pub(super) fn events_reaped(&mut self, ring: usize, count: u64) -> bool {
         let room = &mut self.outlets[ring].event_room;
-        *room = room.saturating_add(count as usize).min(EVENTS);
+        std::mem::replace(room, room.saturating_add(count as usize).min(EVENTS)) != 0
     }
 
     /// Ends an active operation, as soon as its buffers can go back with it.

@@ -10,6 +10,7 @@ use crate::memory::Span;
 use crate::protocol::frame::{self, Announcement, Frame, FrameKind, violation};
 use crate::protocol::ledger::Ledger;
 use crate::protocol::ops::{OpIndex, Queue, Stage};
+use crate::protocol::room::Room;
 use crate::wire::{Head, Sink};
 
 /// A session, for the length of one poll of its link.
@@ -53,8 +54,10 @@ impl Session {
     #[inline(always)]
     pub(super) fn hear(&mut self, credits: u16) {
         self.liveness.has_heard = true;
-        self.credits = self.credits.saturating_add(credits.into());
-        self.has_asked_for_credit &= credits == 0;
+        if credits != 0 {
+            self.credits = self.credits.saturating_add(credits.into());
+            self.has_asked_for_credit = false;
+        }
     }
 
     #[inline(never)]
@@ -123,12 +126,12 @@ impl Session {
 
     /// Moves a small body out of the link's buffer.
     #[inline(always)]
-    pub(super) fn copy_out(&self, ledger: &mut Ledger, body: Span, is_reply: bool) -> Option<u32> {
+    pub(super) fn copy_out(&self, room: &mut Room, body: Span, is_reply: bool) -> Option<u32> {
         if body.len() == 0 {
             return None;
         }
-        let page = ledger.room.take_small(self.seat, is_reply);
-        ledger.room.span(page, body.len()).copy_from(body);
+        let page = room.take_small(self.seat, is_reply);
+        room.span(page, body.len()).copy_from(body);
         Some(page)
     }
 
@@ -137,7 +140,7 @@ impl Session {
             Announcement { transfer: frame.id, len: frame.body.len(), ..Announcement::default() };
         let mut inbound = Inbound::new(frame.kind, frame.id, frame.header, source);
         inbound.target =
-            self.copy_out(ledger, frame.body, false).map_or(Target::None, Target::Pages);
+            self.copy_out(&mut ledger.room, frame.body, false).map_or(Target::None, Target::Pages);
         (inbound.asked, inbound.landed) = (source.len, source.len);
         inbound.owes_answer = is_always_answered(frame.kind);
         let index = ledger.inbox.insert(inbound);
@@ -158,7 +161,7 @@ impl Session {
         if ledger.ops[call].has_destination {
             return self.reply_to_destination(ledger, call, frame);
         }
-        let page = self.copy_out(ledger, frame.body, true);
+        let page = self.copy_out(&mut ledger.room, frame.body, true);
         ledger.room.hand_over(self.seat, page, true);
         self.complete_call(ledger, call, page, len, &frame.header);
         Ok(())

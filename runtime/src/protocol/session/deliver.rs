@@ -10,8 +10,7 @@ use crate::protocol::ops::OpIndex;
 
 impl Session {
     /// The connection's receive, if it has one with room for an event.
-    #[inline(always)]
-    pub(super) fn ready_receiver(&self, ledger: &Ledger) -> Option<OpIndex> {
+    fn ready_receiver(&self, ledger: &Ledger) -> Option<OpIndex> {
         let receiver = self.receiver.or(ledger.receiver)?;
         if self.may_deliver && ledger.ops.can_emit(receiver) { Some(receiver) } else { None }
     }

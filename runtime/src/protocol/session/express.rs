@@ -11,7 +11,7 @@ use crate::memory::Span;
 use crate::protocol::frame::{self, FrameKind};
 use crate::protocol::ledger::Ledger;
 use crate::protocol::ops::Queue;
-use crate::wire::{HEAD, Head, MAX_HEADER, MAX_SMALL, Wire};
+use crate::wire::{HEAD, MAX_HEADER, MAX_SMALL, Wire};
 use std::hint::cold_path;
 
 const PLAIN_CALL: u64 = Submission::plain(Opcode::Call);
@@ -142,6 +142,7 @@ impl Session {
         let frame = self.fill_frame(ledger, wire, entry)?;
         self.commit_frame(ledger, wire, frame, FrameKind::Send, 0);
         self.credits -= 1;
+        ledger.has_sent_one_way = true;
         ledger.ops.finish_unrecorded(entry.ring, entry.slot(), entry.user_data(), self.handle);
         Some(())
     }
@@ -189,15 +190,14 @@ impl Session {
     /// Returns whether the frame was a message, and is in the application's ring.
     #[inline(always)]
     pub(super) fn arrive_express(&mut self, ledger: &mut Ledger, frame: Span) -> bool {
-        let head = frame.load::<Head>(0);
-        let header_len = usize::from((head[0] >> 40) as u8);
+        let head = frame.load::<u64>(0);
+        let header_len = usize::from((head >> 40) as u8);
         if self.state != State::Open || header_len > MAX_HEADER {
             cold_path();
             return false;
         }
-        let body_at = HEAD + whole_words(header_len);
-        match frame.len().wrapping_sub(body_at) {
-            0 => self.deliver_express(ledger, head, frame.cut(HEAD, header_len), Span::EMPTY),
+        match frame.len().wrapping_sub(HEAD + whole_words(header_len)) {
+            0 => self.deliver_express(ledger, head, frame, header_len, Span::EMPTY),
             1..=MAX_SMALL => self.deliver_with_body(ledger, head, frame),
             _ => false,
         }
@@ -205,22 +205,30 @@ impl Session {
 
     /// Apart, so that a message without a body makes no call and keeps its registers.
     #[inline(never)]
-    fn deliver_with_body(&mut self, ledger: &mut Ledger, head: Head, frame: Span) -> bool {
-        let header = frame.cut(HEAD, usize::from((head[0] >> 40) as u8));
-        self.deliver_express(ledger, head, header, frame.skip(HEAD + whole_words(header.len())))
+    fn deliver_with_body(&mut self, ledger: &mut Ledger, head: u64, frame: Span) -> bool {
+        let header_len = usize::from((head >> 40) as u8);
+        self.deliver_express(
+            ledger,
+            head,
+            frame,
+            header_len,
+            frame.skip(HEAD + whole_words(header_len)),
+        )
     }
 
     #[inline(always)]
     fn deliver_express(
         &mut self,
         ledger: &mut Ledger,
-        [first, id]: Head,
-        header: Span,
+        first: u64,
+        frame: Span,
+        header_len: usize,
         body: Span,
     ) -> bool {
         const CALL: u8 = FrameKind::Call as u8;
         const REPLY: u8 = FrameKind::Reply as u8;
         const SEND: u8 = FrameKind::Send as u8;
+        let (id, header) = (frame.load(8), frame.cut(HEAD, header_len));
         let is_delivered = match (first >> 32) as u8 {
             REPLY => self.deliver_reply(ledger, id, header, body),
             CALL => self.deliver_event(ledger, Kind::Request, id, header, body),
@@ -246,7 +254,7 @@ impl Session {
         body: Span,
     ) -> Option<()> {
         let call = ledger.ops.plain_call(id, self.handle)?;
-        let page = self.copy_out(ledger, body, true);
+        let page = self.copy_out(&mut ledger.room, body, true);
         ledger.ops.finish_plain_call(call, self.report(Kind::Reply, page, body), header);
         ledger.room.hand_over(self.seat, page, true);
         self.calls -= 1;
@@ -262,14 +270,22 @@ impl Session {
         header: Span,
         body: Span,
     ) -> Option<()> {
-        let receiver = self.ready_receiver(ledger).filter(|_| self.parked.len == 0)?;
-        let addressee = ledger.ops.addressee(receiver);
+        if self.parked.len != 0 || !self.may_deliver {
+            return None;
+        }
+        let vacancy = ledger.ops.vacancy(self.receiver.or(ledger.receiver)?)?;
         let account = ledger.room.account(self.seat);
         account.granted = account.granted.checked_sub(1)?;
-        let page = self.copy_out(ledger, body, false);
-        ledger.room.hand_over(self.seat, page, false);
+        let page = if body.len() == 0 {
+            account.to_return += 1;
+            None
+        } else {
+            let page = self.copy_out(&mut ledger.room, body, false);
+            ledger.room.hand_over(self.seat, page, false);
+            page
+        };
         let report = Report { session: self.number, value: id, ..self.report(kind, page, body) };
-        ledger.ops.emit_from(addressee, report, header);
+        vacancy.emit(report, header);
         Some(())
     }
 

@@ -4,8 +4,8 @@ use super::Attachment;
 use super::connection::Connection;
 use crate::error::Error;
 use crate::link::setup::NewLink;
-use crate::link::verbs::{Nic, NicEvents};
-use crate::memory::Span;
+use crate::link::shm::ShmLink;
+use crate::link::verbs::{Frames, Nic, NicEvents};
 use crate::protocol::{Arrivals, Ledger, Seat, Session};
 use crate::wire::Sink;
 
@@ -124,10 +124,9 @@ impl Attachment {
             return false;
         };
         let before = session.traffic.activity();
-        let mut arrivals = Arrivals { session, ledger: &mut self.ledger };
         let outcome = match link {
-            NewLink::Shm(link) => link.receive(&mut arrivals),
-            NewLink::Tcp(link) => link.receive(&mut arrivals),
+            NewLink::Shm(link) => take_shm_frames(session, &mut self.ledger, link),
+            NewLink::Tcp(link) => link.receive(&mut Arrivals { session, ledger: &mut self.ledger }),
             NewLink::Verbs(_) => return false,
         };
         match outcome {
@@ -182,7 +181,7 @@ impl Events<'_> {
 
 impl NicEvents for Events<'_> {
     #[inline(always)]
-    fn frames(&mut self, seat: u32, frames: &mut impl Iterator<Item = Span>) -> bool {
+    fn frames(&mut self, seat: u32, frames: &mut Frames) -> bool {
         self.with_session(seat, |arrivals| take_frames(arrivals.session, arrivals.ledger, frames))
     }
 
@@ -208,16 +207,26 @@ impl NicEvents for Events<'_> {
     }
 }
 
-/// A function of its own, so that the compiler knows that the three do not overlap.
+/// This and the next are functions of their own, so that the compiler knows that their arguments
+/// do not overlap.
+#[inline(never)]
+fn take_shm_frames(
+    session: &mut Session,
+    ledger: &mut Ledger,
+    link: &mut ShmLink,
+) -> Result<bool, Error> {
+    link.receive(&mut Arrivals { session, ledger })
+}
+
 #[inline(never)]
 fn take_frames(
     session: &mut Session,
     ledger: &mut Ledger,
-    frames: &mut impl Iterator<Item = Span>,
+    frames: &mut Frames,
 ) -> Result<(), Error> {
-    for frame in frames {
-        Arrivals { session, ledger }.frame(frame)?;
-    }
+    let mut rest = *frames;
+    rest.try_for_each(|frame| Arrivals { session, ledger }.frame(frame))?;
+    *frames = rest;
     Ok(())
 }
 

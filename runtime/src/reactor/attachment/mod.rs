@@ -174,7 +174,8 @@ impl Attachment {
     }
 
     /// For the ring that drives an embedded reactor: a turn that only sends a batch of its
-    /// entries. Returns `false` if the ring is parked, or has more.
+    /// entries. Returns `false` if a whole turn should follow: the ring is parked or has more, or
+    /// its sends complete so quickly that it would never poll for their credits.
     #[inline(always)]
     pub(super) fn hurry(&mut self, ring: usize, now: u64) -> bool {
         if !self.hot_rings.contains(ring) {
@@ -183,6 +184,7 @@ impl Attachment {
         self.drain_ring(ring, now);
         self.finish_turn(0, now, Some(ring));
         !self.rings[ring].submissions.is_ready()
+            && !std::mem::take(&mut self.ledger.has_sent_one_way)
     }
 
     #[inline(always)]

@@ -11,6 +11,7 @@ use crate::protocol::{OpIndex, Seat, Stage};
 /// Entries taken from one ring in one turn, so that rings are served in turn.
 const BATCH: usize = 64;
 const PLAIN_NOP: u64 = Submission::plain(Opcode::Nop);
+const PLAIN_REAPED: u64 = Submission::plain(Opcode::Reaped);
 
 impl Attachment {
     #[inline(always)]
@@ -35,6 +36,7 @@ impl Attachment {
         {
             let left = match first & Submission::ALL_BUT_SLOT {
                 PLAIN_NOP => self.finish_nops(ring, budget),
+                PLAIN_REAPED => self.note_reaped(ring, budget),
                 _ => self.send_express(ring, budget, now),
             };
             budget = if left < budget { left } else { self.submit(ring, budget, now) };
@@ -42,7 +44,7 @@ impl Attachment {
         self.hot_rings.touch(ring, now);
     }
 
-    /// This and the two below return what is left of the budget.
+    /// This and the three below return what is left of the budget.
     #[inline(always)]
     fn finish_nops(&mut self, ring: usize, mut budget: usize) -> usize {
         let queue = &mut self.rings[ring].submissions;
@@ -61,6 +63,17 @@ impl Attachment {
             budget -= 1;
         }
         budget
+    }
+
+    #[inline(never)]
+    fn note_reaped(&mut self, ring: usize, budget: usize) -> usize {
+        let queue = &mut self.rings[ring].submissions;
+        let had_room = self.ledger.events_reaped(ring, queue.word(7));
+        queue.skip();
+        if !had_room {
+            self.tell_of_listeners();
+        }
+        budget - 1
     }
 
     #[inline(always)]
@@ -95,12 +108,7 @@ impl Attachment {
         let Some(fields) = submissions.peek().filter(|_| !self.is_finished) else { return 0 };
         submissions.advance(&fields, &mut header);
         let entry = Submission::decode(&fields);
-        let opcode = Opcode::from_number(entry.opcode);
-        if opcode == Some(Opcode::Reaped) {
-            self.ledger.events_reaped(ring, entry.argument);
-            self.tell_of_listeners();
-            return budget - 1;
-        }
+        let opcode = Opcode::from_number(entry.opcode).filter(|&opcode| opcode != Opcode::Reaped);
         let Some(index) =
             opcode.and_then(|opcode| self.ledger.admit(ring, opcode, &entry, &header))
         else {

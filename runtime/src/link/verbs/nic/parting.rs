@@ -2,9 +2,8 @@
 
 use super::{Nic, seated};
 use crate::error::Error;
-use crate::link::verbs::NicEvents;
 use crate::link::verbs::pair::Stage;
-use crate::memory::Span;
+use crate::link::verbs::{Frames, NicEvents};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use std::time::{Duration, Instant};
 
@@ -57,7 +56,7 @@ impl Nic {
 struct Nobody;
 
 impl NicEvents for Nobody {
-    fn frames(&mut self, _: u32, _: &mut impl Iterator<Item = Span>) -> bool {
+    fn frames(&mut self, _: u32, _: &mut Frames) -> bool {
         false
     }
     fn finished(&mut self, _: u32, _: u64) {}

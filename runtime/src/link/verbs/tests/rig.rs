@@ -35,7 +35,7 @@ pub(super) struct Link {
 pub(super) struct Links(pub Vec<Link>);
 
 impl NicEvents for Links {
-    fn frames(&mut self, connection: u32, frames: &mut impl Iterator<Item = Span>) -> bool {
+    fn frames(&mut self, connection: u32, frames: &mut super::super::Frames) -> bool {
         for frame in frames {
             let number = frame.load::<u32>(4);
             let mut body = vec![0; frame.len() - 8];
