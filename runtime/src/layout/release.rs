@@ -51,6 +51,12 @@ impl ReleaseReader {
         Self { words, head: 0 }
     }
 
+    #[inline(always)]
+    pub(crate) fn is_empty(&self) -> bool {
+        // Relaxed: nothing is read on the strength of it.
+        self.words[self.head].load(Relaxed) == 0
+    }
+
     #[inline]
     pub(crate) fn pop(&mut self) -> Option<Release> {
         let place = &self.words[self.head];

@@ -214,6 +214,21 @@ impl Ledger {
         }
     }
 
+    /// Whether nothing is to be done until an entry or a frame comes, nor waits for what one frees.
+    #[inline(always)]
+    pub(crate) fn is_at_rest(&self) -> bool {
+        (self.due.len() | self.waiting_to_call.len() | self.waiting_to_lend.len()) == 0
+            && self.ops.posted == 0
+            && self.releases.is_empty()
+    }
+
+    /// Whether all that has come of a rest is completions for a ring that is awake.
+    #[inline(always)]
+    pub(crate) fn has_only_posted_to(&mut self, awake: Option<usize>) -> bool {
+        self.ops.posted = self.ops.take_posted(awake);
+        self.ops.posted == 0 && self.due.is_empty()
+    }
+
     #[inline]
     pub(crate) fn pop_release(&mut self) -> Option<Release> {
         self.releases.pop()

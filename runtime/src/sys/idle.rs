@@ -3,6 +3,7 @@
 use super::clock::monotonic;
 use crate::config::Idle;
 use std::mem::MaybeUninit;
+use std::ops::RangeInclusive;
 
 /// Turns of a reactor between two questions to the policy: about a microsecond of spinning.
 const TURNS_AT_A_TIME: u32 = 32;
@@ -16,8 +17,11 @@ const SPIN: u64 = 30_000;
 const QUIET: u64 = 500_000;
 /// A yield this long went to a thread that uses whole time slices.
 const SLICE: u64 = 700_000;
-/// For how long to sleep rather than yield to such a thread: a sleeper preempts it on waking.
-const SHUN: u64 = 100_000_000;
+/// For how long to sleep rather than yield to such a thread: a sleeper preempts it on waking. It
+/// may be only passing through, so the spell starts short, and grows while the thread stays.
+const SHUN: RangeInclusive<u64> = 500_000..=128_000_000;
+/// A thread that takes another slice this soon after a spell has stayed.
+const STAY: u64 = 10_000_000;
 /// On a shared core, yields between checks that it still is shared.
 const YIELDS_PER_CHECK: u32 = 32;
 
@@ -31,6 +35,7 @@ pub(crate) struct Idler {
     yields: u32,
     switches: i64,
     shun_until: u64,
+    shun_for: u64,
 }
 
 impl Idler {
@@ -44,6 +49,7 @@ impl Idler {
             yields: 0,
             switches: 0,
             shun_until: 0,
+            shun_for: 0,
         }
     }
 
@@ -99,7 +105,10 @@ impl Idler {
         let now = monotonic();
         self.next_yield = now + SPIN;
         if self.shares_core && now - before > SLICE {
-            self.shun_until = now + SHUN;
+            let has_stayed = before < self.shun_until + STAY;
+            self.shun_for =
+                if has_stayed { 4 * self.shun_for } else { 0 }.clamp(*SHUN.start(), *SHUN.end());
+            self.shun_until = now + self.shun_for;
         }
     }
 }

@@ -275,3 +275,40 @@ impl Reader {
         self.lane.span.atomic(WRITER_CLOSED).load(Relaxed) != 0
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::memory::{Mapping, Placement};
+    use crate::testing::seeded;
+    use proptest::prelude::*;
+
+    proptest! {
+        #![proptest_config(seeded(16))]
+
+        /// Every body is full of the next lap's stamp, or now and then of the one after.
+        #[test]
+        fn old_bytes_never_pass_for_a_frame(
+            lens in prop::collection::vec(prop_oneof![HEAD..=2 * LINE, 65..68_usize], 1..20),
+            large_every in prop_oneof![Just(usize::MAX), 500..3000_usize],
+            forged_every in 1..2000_usize,
+        ) {
+            let memory = Mapping::create("test", LANE_LEN, Placement::default()).unwrap().0;
+            // SAFETY: the mapping outlives both ends.
+            let span = unsafe { memory.span(Span::PRIVATE) };
+            let (mut writer, mut reader) = (Writer::new(span), Reader::new(span));
+            for (nth, &len) in (1..5000).zip(lens.iter().cycle()) {
+                let len = if nth % large_every == 0 { MAX_FRAME } else { len };
+                let laps = if nth % forged_every == 0 { 1 } else { 2 };
+                let forged = stamp(writer.lane.position + laps * CAPACITY as u64) << 16 | 16;
+                let body = forged.to_le_bytes().repeat(len / 4);
+                writer.reserve(len).unwrap().write(4, &body[..len - 4]);
+                writer.commit(len);
+                writer.flush();
+                prop_assert_eq!(reader.next().map(Span::len), Some(len));
+                prop_assert!(!reader.is_ready());
+                reader.report_room();
+            }
+        }
+    }
+}

@@ -210,7 +210,7 @@ impl NicEvents for Events<'_> {
 /// This and the next are functions of their own, so that the compiler knows that their arguments
 /// do not overlap.
 #[inline(never)]
-fn take_shm_frames(
+pub(super) fn take_shm_frames(
     session: &mut Session,
     ledger: &mut Ledger,
     link: &mut ShmLink,

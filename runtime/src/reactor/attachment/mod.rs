@@ -10,15 +10,16 @@ mod memory;
 mod parking;
 mod submit;
 mod timers;
+mod watch;
 
 pub(super) use connection::Connection;
 pub(super) use parking::Source;
+pub(super) use watch::Watched;
 
 use super::admission::{Door, Share};
 use super::hot::HotSet;
 use crate::control::{Control, Member, News};
 use crate::layout::{Consumer, MAX_LISTENERS, Release, Segment};
-use crate::link::setup::NewLink;
 use crate::link::verbs::Nic;
 use crate::memory::SleepFlag;
 use crate::protocol::{Ledger, OpIndex, Seat, Stage};
@@ -143,34 +144,6 @@ impl Attachment {
             return true;
         }
         false
-    }
-
-    /// For a client whose last turn found nothing, and that has one ring and at most one shm link
-    /// to poll: looks at just those two words, up to `looks` times, and serves whichever changes.
-    /// Returns whether one did, or `None` for any other client.
-    #[inline(always)]
-    pub(super) fn watch(&mut self, now: u64, caller: Option<usize>, looks: u32) -> Option<bool> {
-        let (&[ring], [] | [_], []) =
-            (self.hot_rings.members(), self.hot_links.members(), &self.nics[..])
-        else {
-            return None;
-        };
-        let (queue, seat) = (&self.rings[ring as usize].submissions, self.hot_links.get(0));
-        let link = match seat.and_then(|seat| self.seats[seat].as_ref()?.link.as_ref()) {
-            Some(NewLink::Shm(link)) if !link.is_blocked() => Some(link),
-            Some(_) => return None,
-            None => None,
-        };
-        let has_frame = || link.is_some_and(|link| link.has_frame());
-        if !(0..looks).any(|_| has_frame() || queue.is_ready()) {
-            return Some(false);
-        }
-        match seat {
-            Some(seat) if has_frame() => _ = self.poll_link(seat as Seat, now),
-            _ => self.drain_ring(ring as usize, now),
-        }
-        self.finish_turn(0, now, caller);
-        Some(true)
     }
 
     /// For the ring that drives an embedded reactor: a turn that only sends a batch of its

@@ -1,6 +1,7 @@
 //! The loop: one turn serves every client that is polled.
 
 use super::Reactor;
+use crate::reactor::attachment::Watched;
 use crate::sys::LOOKS_PER_TURN;
 
 /// Turns between readings of the clock: some microseconds of spinning.
@@ -11,44 +12,63 @@ impl Reactor {
     /// that drives an embedded reactor.
     #[inline(never)]
     pub(in crate::reactor) fn turn(&mut self, caller: Option<usize>) -> bool {
-        self.spin(caller, 1)
-    }
-
-    /// Takes a turn, and while there is no work spins for about as long as `most` take.
-    #[inline(always)]
-    pub(in crate::reactor) fn spin(&mut self, caller: Option<usize>, most: u32) -> bool {
         let mut is_busy = self.serve_clients(caller);
         // After the clients, so that no message waits for them.
         if self.chores_are_due(is_busy) {
             is_busy |= self.do_chores(caller);
         }
-        self.usage.turns += 1;
-        if !is_busy && !self.is_attentive && most > 1 {
-            self.usage.turns += most / 2;
-            is_busy = self
-                .watch(caller, most)
-                .unwrap_or_else(|| (1..most).any(|_| self.serve_clients(caller)));
+        self.count_turn(is_busy)
+    }
+
+    /// As [`Self::turn`], but while there is no work it spins for about as long as `most` take.
+    #[inline(always)]
+    pub(in crate::reactor) fn spin(&mut self, caller: Option<usize>, most: u32) -> bool {
+        if self.is_attentive || most == 1 || self.usage.turns >= TURNS_PER_READING {
+            return self.turn(caller);
         }
+        match self.watch(caller, most) {
+            Watched::Delivered | Watched::Worked => self.count_turn(true),
+            Watched::Nothing => {
+                self.usage.turns += most / 2;
+                self.turn(caller)
+            }
+            Watched::Declined => self.turn(caller) || self.spin_generally(caller, most),
+        }
+    }
+
+    #[inline(never)]
+    fn spin_generally(&mut self, caller: Option<usize>, most: u32) -> bool {
+        if self.is_attentive {
+            return false;
+        }
+        self.usage.turns += most / 2;
+        let is_busy = (1..most).any(|_| self.serve_clients(caller));
+        self.count_turn(is_busy)
+    }
+
+    /// Declines unless there is one client to poll.
+    #[inline(always)]
+    fn watch(&mut self, caller: Option<usize>, turns: u32) -> Watched {
+        let &[place] = self.hot.members() else { return Watched::Declined };
+        let Some(client) = &mut self.clients[place as usize] else { return Watched::Declined };
+        let watched = client.watch(self.now, caller, turns * LOOKS_PER_TURN);
+        match watched {
+            Watched::Delivered => _ = self.hot.touch(place as usize, self.now),
+            Watched::Worked => self.after_work(place as usize),
+            Watched::Declined | Watched::Nothing => {}
+        }
+        watched
+    }
+
+    /// Returns `is_busy`.
+    #[inline(always)]
+    fn count_turn(&mut self, is_busy: bool) -> bool {
+        self.usage.turns += 1;
         self.usage.busy_turns += u32::from(is_busy);
         if is_busy && self.is_armed {
             self.disarm();
         }
         is_busy
-    }
-
-    /// `None` unless there is one client to poll, and it has little to look at.
-    #[inline(always)]
-    pub(super) fn watch(&mut self, caller: Option<usize>, turns: u32) -> Option<bool> {
-        let &[place] = self.hot.members() else { return None };
-        let is_busy = self.clients[place as usize].as_mut()?.watch(
-            self.now,
-            caller,
-            turns * LOOKS_PER_TURN,
-        )?;
-        if is_busy {
-            self.after_work(place as usize);
-        }
-        Some(is_busy)
     }
 
     /// Sends what the ring that drives an embedded reactor has just submitted. Links are polled
@@ -61,11 +81,7 @@ impl Reactor {
         };
         let is_drained = client.hurry(ring, self.now);
         self.after_work(0);
-        self.usage.turns += 1;
-        self.usage.busy_turns += 1;
-        if self.is_armed {
-            self.disarm();
-        }
+        self.count_turn(true);
         if !is_drained || self.chores_are_due(true) {
             self.turn(Some(ring));
         }

@@ -1,0 +1,74 @@
+//! Waiting on just two words, for a client that has one ring and at most one shm link to poll.
+
+use super::Attachment;
+use super::connection::Connection;
+use super::links::take_shm_frames;
+use crate::link::setup::NewLink;
+use crate::protocol::Seat;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(in crate::reactor) enum Watched {
+    /// There is more to look at, or there is work already: take a whole turn.
+    Declined,
+    Nothing,
+    /// Messages went to the ring that drives the reactor, and that is all.
+    Delivered,
+    Worked,
+}
+
+impl Attachment {
+    /// Looks up to `looks` times, and serves whichever word changes. All that can be looked up
+    /// beforehand is, since what follows a change is the latency.
+    #[inline(always)]
+    pub(in crate::reactor) fn watch(
+        &mut self,
+        now: u64,
+        caller: Option<usize>,
+        looks: u32,
+    ) -> Watched {
+        let (&[ring], [] | [_], []) =
+            (self.hot_rings.members(), self.hot_links.members(), &self.nics[..])
+        else {
+            return Watched::Declined;
+        };
+        let is_winding_down = !self.removals.is_empty() || self.shutdown.is_some();
+        if is_winding_down
+            || caller.is_some_and(|caller| caller != ring as usize)
+            || !self.ledger.is_at_rest()
+        {
+            return Watched::Declined;
+        }
+        let queue = &self.rings[ring as usize].submissions;
+        if let Some(seat) = self.hot_links.get(0) {
+            let Some(Connection { session: Some(session), link: Some(NewLink::Shm(link)), .. }) =
+                self.seats[seat].as_deref_mut()
+            else {
+                return Watched::Declined;
+            };
+            if link.is_ready() || link.is_blocked() {
+                return Watched::Declined;
+            }
+            if !(0..looks).any(|_| link.has_frame() || queue.is_ready()) {
+                return Watched::Nothing;
+            }
+            if link.has_frame() {
+                let taken = take_shm_frames(session, &mut self.ledger, link);
+                let is_quiet = session.is_quiet(&mut self.ledger);
+                self.hot_links.touch(seat, now);
+                match taken {
+                    Ok(_) if !is_quiet => self.ledger.due.push(seat as Seat),
+                    Ok(_) if self.ledger.has_only_posted_to(caller) => return Watched::Delivered,
+                    Ok(_) => {}
+                    Err(error) => self.end(seat as Seat, error),
+                }
+                self.finish_turn(0, now, caller);
+                return Watched::Worked;
+            }
+        } else if !(0..looks).any(|_| queue.is_ready()) {
+            return Watched::Nothing;
+        }
+        self.drain_ring(ring as usize, now);
+        self.finish_turn(0, now, caller);
+        Watched::Worked
+    }
+}
