@@ -5,7 +5,7 @@ use crate::figures::{self, Figures, Metric};
 use crate::subject::Setting;
 use clap::Subcommand;
 use io_uring::{IoUring, opcode};
-use std::hint::black_box;
+use std::hint::{black_box, spin_loop};
 use std::io::{self, Read, Write};
 use std::net::{TcpListener, TcpStream};
 use std::sync::atomic::AtomicU64;
@@ -131,7 +131,9 @@ impl Pipeline for Rings {
     }
 
     fn finish(&mut self, most: u64) -> io::Result<u64> {
-        while black_box(self.back.pop()).is_none() {}
+        while black_box(self.back.pop()).is_none() {
+            spin_loop();
+        }
         Ok(1 + (1..most).map_while(|_| black_box(self.back.pop())).count() as u64)
     }
 }
@@ -140,9 +142,7 @@ fn ring(depth: u64, setting: &Setting) -> Result<Figures> {
     let ([out, mut requests], [mut replies, back]) = (Queue::new(), Queue::new());
     on_other_cpu(setting, move || {
         loop {
-            if let Some(words) = requests.pop() {
-                replies.push(words);
-            }
+            requests.pop().map_or_else(spin_loop, |words| replies.push(words));
         }
     });
     measure(Rings { out, back }, depth, setting)

@@ -6,7 +6,7 @@ use super::lane::Lane;
 use super::op::{Op, SubmitError};
 use super::pool::Pool;
 use crate::error::{Error, ErrorKind, Result};
-use crate::sys::{Idler, LOOKS_PER_TURN, Poller, monotonic, nanos, wait_readable};
+use crate::sys::{Idler, Poller, monotonic, nanos, spin_until, wait_readable};
 use std::mem::ManuallyDrop;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
@@ -259,10 +259,10 @@ impl Ring {
         loop {
             let turns = self.idler.turns_at_a_time();
             let turn = self.drive(turns);
-            for _ in 0..if turn.is_some() { 1 } else { turns * LOOKS_PER_TURN } {
-                if self.lane.has_entry() {
-                    return true;
-                }
+            if self.lane.has_entry()
+                || (turn.is_none() && spin_until(turns, || self.lane.has_entry()))
+            {
+                return true;
             }
             self.client.0.0.reap_dropped_rings();
             let found_work = turn == Some(true);

@@ -8,7 +8,7 @@ use std::ops::RangeInclusive;
 /// Turns of a reactor between two questions to the policy: about a microsecond of spinning.
 const TURNS_AT_A_TIME: u32 = 32;
 /// Looks at a queue that take about as long as a turn.
-pub(crate) const LOOKS_PER_TURN: u32 = 16;
+const LOOKS_PER_TURN: u32 = 2;
 /// Questions between looks at the clock.
 const POLLS_PER_LOOK: u32 = 4;
 /// How long to spin before offering the core: longer than a loopback round trip.
@@ -24,6 +24,19 @@ const SHUN: RangeInclusive<u64> = 500_000..=128_000_000;
 const STAY: u64 = 10_000_000;
 /// On a shared core, yields between checks that it still is shared.
 const YIELDS_PER_CHECK: u32 = 32;
+
+/// Looks for about as long as `turns` take, and returns whether it found what it looked for. The
+/// pause matters: the other side may be this core's second thread.
+#[inline(always)]
+pub(crate) fn spin_until(turns: u32, mut is_there: impl FnMut() -> bool) -> bool {
+    for _ in 0..turns * LOOKS_PER_TURN {
+        if is_there() {
+            return true;
+        }
+        std::hint::spin_loop();
+    }
+    false
+}
 
 pub(crate) struct Idler {
     policy: Idle,

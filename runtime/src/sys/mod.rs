@@ -12,7 +12,7 @@ pub(crate) mod unix;
 pub(crate) use bell::Bell;
 pub(crate) use clock::{Clock, NEVER, monotonic, nanos};
 pub(crate) use fork::{Lineage, ParentOnly};
-pub(crate) use idle::{Idler, LOOKS_PER_TURN};
+pub(crate) use idle::{Idler, spin_until};
 pub(crate) use poller::{Poller, Waker, wait_readable};
 pub(crate) use thread::spawn;
 

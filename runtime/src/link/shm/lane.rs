@@ -147,8 +147,10 @@ impl Writer {
         if !is_small {
             self.reveal();
         }
-        self.has_written = true;
-        // As many lines as this frame took, well past those that the reader is spinning on.
+        // In a stream, as many lines as this frame took, well past those that the reader spins on.
+        if !std::mem::replace(&mut self.has_written, true) && is_small {
+            return;
+        }
         let ahead = self.lane.frame().as_ptr().wrapping_add(PREFETCH_AHEAD);
         let lines = if is_small { 2 } else { len.div_ceil(LINE) };
         (0..lines).for_each(|line| prefetch_for_write(ahead.wrapping_add(line * LINE)));

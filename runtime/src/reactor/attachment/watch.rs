@@ -5,6 +5,7 @@ use super::connection::Connection;
 use super::links::take_shm_frames;
 use crate::link::setup::NewLink;
 use crate::protocol::Seat;
+use crate::sys::spin_until;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(in crate::reactor) enum Watched {
@@ -17,14 +18,14 @@ pub(in crate::reactor) enum Watched {
 }
 
 impl Attachment {
-    /// Looks up to `looks` times, and serves whichever word changes. All that can be looked up
-    /// beforehand is, since what follows a change is the latency.
+    /// Spins for about as long as `turns` take, and serves whichever word changes. All that can be
+    /// looked up beforehand is, since what follows a change is the latency.
     #[inline(always)]
     pub(in crate::reactor) fn watch(
         &mut self,
         now: u64,
         caller: Option<usize>,
-        looks: u32,
+        turns: u32,
     ) -> Watched {
         let (&[ring], [] | [_], []) =
             (self.hot_rings.members(), self.hot_links.members(), &self.nics[..])
@@ -48,7 +49,7 @@ impl Attachment {
             if link.is_ready() || link.is_blocked() {
                 return Watched::Declined;
             }
-            if !(0..looks).any(|_| link.has_frame() || queue.is_ready()) {
+            if !spin_until(turns, || link.has_frame() || queue.is_ready()) {
                 return Watched::Nothing;
             }
             if link.has_frame() {
@@ -64,7 +65,7 @@ impl Attachment {
                 self.finish_turn(0, now, caller);
                 return Watched::Worked;
             }
-        } else if !(0..looks).any(|_| queue.is_ready()) {
+        } else if !spin_until(turns, || queue.is_ready()) {
             return Watched::Nothing;
         }
         self.drain_ring(ring as usize, now);

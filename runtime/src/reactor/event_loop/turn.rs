@@ -2,7 +2,7 @@
 
 use super::Reactor;
 use crate::reactor::attachment::Watched;
-use crate::sys::LOOKS_PER_TURN;
+use crate::sys::spin_until;
 
 /// Turns between readings of the clock: some microseconds of spinning.
 const TURNS_PER_READING: u32 = 256;
@@ -42,7 +42,7 @@ impl Reactor {
             return false;
         }
         self.usage.turns += most / 2;
-        let is_busy = (1..most).any(|_| self.serve_clients(caller));
+        let is_busy = spin_until(most / 4, || self.serve_clients(caller));
         self.count_turn(is_busy)
     }
 
@@ -51,7 +51,7 @@ impl Reactor {
     fn watch(&mut self, caller: Option<usize>, turns: u32) -> Watched {
         let &[place] = self.hot.members() else { return Watched::Declined };
         let Some(client) = &mut self.clients[place as usize] else { return Watched::Declined };
-        let watched = client.watch(self.now, caller, turns * LOOKS_PER_TURN);
+        let watched = client.watch(self.now, caller, turns);
         match watched {
             Watched::Delivered => _ = self.hot.touch(place as usize, self.now),
             Watched::Worked => self.after_work(place as usize),
