@@ -130,8 +130,7 @@ impl<'a, W: Workload> Meter<'a, W> {
         let (mut now, completion) = (phase.began, &mut Completion::default());
         loop {
             let timeout = self.refill(&mut phase, now);
-            // Otherwise operations gather until the ring is found empty.
-            if depth == 1 || is_open {
+            if is_open {
                 self.ring.flush();
             }
             for (started, count) in self.finished.drain(..) {
@@ -169,6 +168,8 @@ impl<'a, W: Workload> Meter<'a, W> {
     /// Starts all that can start; returns how long to wait for a completion.
     #[inline(always)]
     fn refill(&mut self, phase: &mut Phase, now: u64) -> Duration {
+        // Otherwise a closed loop's operations gather until the ring is found empty.
+        let is_urgent = self.case.depth == 1;
         while let (true, Some(&slot)) = (phase.issued < phase.limit, self.free.last()) {
             let started = self.due(phase).unwrap_or(now);
             if started > now {
@@ -183,6 +184,9 @@ impl<'a, W: Workload> Meter<'a, W> {
                     self.fail(phase, error);
                 }
                 break;
+            }
+            if is_urgent {
+                self.ring.flush();
             }
             self.free.pop();
             let vouches_for = if confirmed { covered } else { 0 };

@@ -222,7 +222,7 @@ impl Ledger {
             && self.releases.is_empty()
     }
 
-    /// Whether all that has come of a rest is completions for a ring that is awake.
+    /// Whether nothing is due, and no ring has to be woken but the one that is `awake`.
     #[inline(always)]
     pub(crate) fn has_only_posted_to(&mut self, awake: Option<usize>) -> bool {
         self.ops.posted = self.ops.take_posted(awake);

@@ -44,14 +44,22 @@ impl HotSet {
         self.active_at[source] != PARKED
     }
 
-    /// Returns whether it was parked.
+    /// Returns whether it was parked. A lone member need not be touched.
     #[inline(always)]
     pub(super) fn touch(&mut self, source: usize, now: u64) -> bool {
         let was_parked = std::mem::replace(&mut self.active_at[source], now) == PARKED;
         if was_parked {
-            self.members.push(source as u32);
+            self.join(source, now);
         }
         was_parked
+    }
+
+    #[cold]
+    fn join(&mut self, source: usize, now: u64) {
+        if let [lone] = self.members[..] {
+            self.active_at[lone as usize] = now;
+        }
+        self.members.push(source as u32);
     }
 
     pub(super) fn remove(&mut self, source: usize) {

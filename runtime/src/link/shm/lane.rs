@@ -27,10 +27,10 @@ pub(super) const LANE_LEN: usize = (FRAMES + CAPACITY + MAX_FRAME).next_multiple
 
 struct Lane {
     span: Span,
-    /// Bytes since the start, the spare room not counted.
-    position: u64,
-    /// Where the frame at `position` starts, and that lap's stamp.
+    /// The next frame's offset in the ring, which is below `CAPACITY`.
     here: usize,
+    /// The bytes of all earlier laps, the spare room not counted.
+    lap_start: u64,
     stamp: u32,
     reader_sleeps: SleepFlag,
     writer_sleeps: SleepFlag,
@@ -42,8 +42,8 @@ impl Lane {
         let flag = |offset: usize| SleepFlag::new(Words::over(span.cut(offset, 8)));
         Self {
             span,
-            position: 0,
-            here: FRAMES,
+            here: 0,
+            lap_start: 0,
             stamp: stamp(0),
             reader_sleeps: flag(READER_SLEEPS),
             writer_sleeps: flag(WRITER_SLEEPS),
@@ -51,29 +51,32 @@ impl Lane {
     }
 
     #[inline(always)]
-    fn move_to(&mut self, position: u64) {
-        self.here = FRAMES + position as usize % CAPACITY;
-        (self.position, self.stamp) = (position, stamp(position));
+    fn position(&self) -> u64 {
+        self.lap_start + self.here as u64
+    }
+
+    /// Moves past a frame of `len` bytes.
+    #[inline(always)]
+    fn pass(&mut self, len: usize) {
+        self.here += (len + LINE - 1) & !(LINE - 1);
+        if self.here >= CAPACITY {
+            std::hint::cold_path();
+            (self.here, self.lap_start) = (0, self.lap_start + CAPACITY as u64);
+            self.stamp = stamp(self.lap_start);
+        }
     }
 
     /// Room for the longest frame. Its length is spelled out, so that checks against it fold away.
     #[inline(always)]
     fn frame(&self) -> Span {
         // SAFETY: `new` checked that the lane has `MAX_FRAME` bytes past any `here`.
-        unsafe { Span::new(self.span.as_ptr().add(self.here), MAX_FRAME, Span::PRIVATE) }
+        unsafe { Span::new(self.span.as_ptr().add(FRAMES + self.here), MAX_FRAME, Span::PRIVATE) }
     }
 
     #[inline(always)]
     fn first_word(&self, frame: Span) -> &AtomicU32 {
         // SAFETY: a frame starts on a cache line of the lane, which is mapped while `self` lives.
         unsafe { AtomicU32::from_ptr(frame.as_ptr().cast()) }
-    }
-
-    /// Where the frame after one of `len` bytes starts.
-    #[inline(always)]
-    fn after(&self, len: usize) -> u64 {
-        let lap_end = (self.position | (CAPACITY as u64 - 1)) + 1;
-        lap_end.min(self.position + ((len + LINE - 1) & !(LINE - 1)) as u64)
     }
 }
 
@@ -105,7 +108,7 @@ impl Writer {
     /// The line after the frame has to be free too: see `commit`.
     #[inline(always)]
     fn fits(&self, len: usize) -> bool {
-        self.lane.after(len).wrapping_sub(self.read_up_to) < CAPACITY as u64
+        (self.lane.position() + (len + LINE) as u64).wrapping_sub(self.read_up_to) < CAPACITY as u64
     }
 
     #[inline(always)]
@@ -129,7 +132,7 @@ impl Writer {
     #[inline(always)]
     pub(super) fn commit(&mut self, len: usize) {
         let (frame, word) = (self.lane.frame(), self.lane.stamp << 16 | len as u32);
-        self.lane.move_to(self.lane.after(len));
+        self.lane.pass(len);
         // An old body's bytes could pass for the next frame's stamp. Looking first leaves that
         // line in the reader's cache. Relaxed: the store below publishes it.
         let next_word = self.lane.first_word(self.lane.frame());
@@ -237,7 +240,7 @@ impl Reader {
         if !(HEAD..=MAX_FRAME).contains(&len) {
             return None;
         }
-        self.lane.move_to(self.lane.after(len));
+        self.lane.pass(len);
         // Between distant cores, a stream of small frames otherwise waits for each of its lines.
         let ahead = self.lane.frame().as_ptr().wrapping_add(READ_AHEAD);
         [0, LINE].into_iter().for_each(|line| prefetch_for_read(ahead.wrapping_add(line)));
@@ -254,10 +257,10 @@ impl Reader {
     /// Returns whether the writer has to be woken.
     #[inline(always)]
     pub(super) fn report_room(&mut self) -> bool {
-        if self.lane.position - self.reported < REPORT_EVERY {
+        if self.lane.position() - self.reported < REPORT_EVERY {
             return false;
         }
-        self.reported = self.lane.position;
+        self.reported = self.lane.position();
         // Release: pairs with `Writer::reported`.
         self.lane.span.atomic(READ_UP_TO).store(self.reported, Release);
         self.lane.writer_sleeps.needs_waking()
@@ -302,7 +305,7 @@ mod tests {
             for (nth, &len) in (1..5000).zip(lens.iter().cycle()) {
                 let len = if nth % large_every == 0 { MAX_FRAME } else { len };
                 let laps = if nth % forged_every == 0 { 1 } else { 2 };
-                let forged = stamp(writer.lane.position + laps * CAPACITY as u64) << 16 | 16;
+                let forged = stamp(writer.lane.position() + laps * CAPACITY as u64) << 16 | 16;
                 let body = forged.to_le_bytes().repeat(len / 4);
                 writer.reserve(len).unwrap().write(4, &body[..len - 4]);
                 writer.commit(len);

@@ -8,13 +8,13 @@ mod links;
 mod listen;
 mod memory;
 mod parking;
+mod solo;
 mod submit;
 mod timers;
-mod watch;
 
 pub(super) use connection::Connection;
 pub(super) use parking::Source;
-pub(super) use watch::Watched;
+pub(super) use solo::Watched;
 
 use super::admission::{Door, Share};
 use super::hot::HotSet;
@@ -149,7 +149,7 @@ impl Attachment {
     /// For the ring that drives an embedded reactor: a turn that only sends a batch of its
     /// entries. Returns `false` if a whole turn should follow: the ring is parked or has more, or
     /// its sends complete so quickly that it would never poll for their credits.
-    #[inline(always)]
+    #[inline(never)]
     pub(super) fn hurry(&mut self, ring: usize, now: u64) -> bool {
         if !self.hot_rings.contains(ring) {
             return false;

@@ -9,7 +9,7 @@ use crate::link::setup::NewLink;
 use crate::protocol::{OpIndex, Seat, Stage};
 
 /// Entries taken from one ring in one turn, so that rings are served in turn.
-const BATCH: usize = 64;
+pub(super) const BATCH: usize = 64;
 const PLAIN_NOP: u64 = Submission::plain(Opcode::Nop);
 const PLAIN_REAPED: u64 = Submission::plain(Opcode::Reaped);
 

@@ -52,10 +52,8 @@ impl Reactor {
         let &[place] = self.hot.members() else { return Watched::Declined };
         let Some(client) = &mut self.clients[place as usize] else { return Watched::Declined };
         let watched = client.watch(self.now, caller, turns);
-        match watched {
-            Watched::Delivered => _ = self.hot.touch(place as usize, self.now),
-            Watched::Worked => self.after_work(place as usize),
-            Watched::Declined | Watched::Nothing => {}
+        if watched == Watched::Worked {
+            self.after_work(place as usize);
         }
         watched
     }
@@ -79,8 +77,14 @@ impl Reactor {
             self.turn(Some(ring));
             return;
         };
-        let is_drained = client.hurry(ring, self.now);
-        self.after_work(0);
+        let is_drained = if client.send_solo(ring) {
+            self.due = self.due.min(client.next_due());
+            true
+        } else {
+            let is_drained = client.hurry(ring, self.now);
+            self.after_work(0);
+            is_drained
+        };
         self.count_turn(true);
         if !is_drained || self.chores_are_due(true) {
             self.turn(Some(ring));

@@ -1,8 +1,9 @@
-//! Waiting on just two words, for a client that has one ring and at most one shm link to poll.
+//! Short cuts for a client that has one ring and at most one shm link to poll.
 
 use super::Attachment;
 use super::connection::Connection;
 use super::links::take_shm_frames;
+use super::submit::BATCH;
 use crate::link::setup::NewLink;
 use crate::protocol::Seat;
 use crate::sys::spin_until;
@@ -18,6 +19,30 @@ pub(in crate::reactor) enum Watched {
 }
 
 impl Attachment {
+    /// Sends what the ring that drives the reactor has submitted. Returns whether that was all
+    /// small calls and replies, and nothing else came of it.
+    #[inline(always)]
+    pub(in crate::reactor) fn send_solo(&mut self, ring: usize) -> bool {
+        let (&[hot], &[seat]) = (self.hot_rings.members(), self.hot_links.members()) else {
+            return false;
+        };
+        let (true, Some(Connection { session: Some(session), link: Some(NewLink::Shm(link)), .. })) =
+            (hot as usize == ring, self.seats[seat as usize].as_deref_mut())
+        else {
+            return false;
+        };
+        let (queue, ledger) = (&mut self.rings[ring].submissions, &mut self.ledger);
+        if session.send_express(ledger, &mut **link, ring, queue, BATCH) == BATCH {
+            return false;
+        }
+        if queue.is_ready() || !session.is_quiet(ledger) {
+            ledger.due.push(seat as Seat);
+            return false;
+        }
+        link.flush();
+        !ledger.has_sent_one_way && ledger.has_only_posted_to(Some(ring))
+    }
+
     /// Spins for about as long as `turns` take, and serves whichever word changes. All that can be
     /// looked up beforehand is, since what follows a change is the latency.
     #[inline(always)]
@@ -55,7 +80,6 @@ impl Attachment {
             if link.has_frame() {
                 let taken = take_shm_frames(session, &mut self.ledger, link);
                 let is_quiet = session.is_quiet(&mut self.ledger);
-                self.hot_links.touch(seat, now);
                 match taken {
                     Ok(_) if !is_quiet => self.ledger.due.push(seat as Seat),
                     Ok(_) if self.ledger.has_only_posted_to(caller) => return Watched::Delivered,
