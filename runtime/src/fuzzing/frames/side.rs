@@ -8,7 +8,7 @@ use crate::error::{Error, ErrorKind};
 use crate::fuzzing::dice::Dice;
 use crate::layout::{Consumer, Geometry, Header, Opcode, Producer, Segment, Submission};
 use crate::memory::{Mapping, POOL, Placement};
-use crate::protocol::{Arrivals, Draining, Ledger, OpIndex, Session, Stage, State};
+use crate::protocol::{Arrivals, Ledger, OpIndex, Session, Stage, State};
 use crate::sys::Clock;
 use std::sync::Arc;
 
@@ -96,13 +96,12 @@ impl Side {
         wire: &mut End,
     ) -> bool {
         self.submissions.0.push(self.addressed(entry).encode(), header);
-        let mut from = Draining { ring: 0, queue: &mut self.submissions.1, budget: 1 };
-        self.session.send_express(&mut self.ledger, wire, &mut from, || 0);
-        let has_left = from.budget == 0;
+        let left = self.session.send_express(&mut self.ledger, wire, 0, &mut self.submissions.1, 1);
+        let has_left = left == 0;
         if has_left {
             self.ledger.due.push(0)
         } else {
-            from.queue.skip()
+            self.submissions.1.skip()
         }
         has_left
     }
