@@ -11,3 +11,7 @@ struct GettingStarted;
 #[cfg(doctest)]
 #[doc = include_str!("../../../README.md")]
 struct Readme;
+
+#[cfg(doctest)]
+#[doc = include_str!("../../../docs/daemon.md")]
+struct Daemon;

@@ -1,6 +1,6 @@
 //! One protocol over every link: framing, credits, matching, bulk transfer and keepalive.
 //!
-//! It does no I/O, and reads a clock only to record timings. A [`Session`] takes operations and
+//! It does no I/O, and its clock can be a virtual one. A [`Session`] takes operations and
 //! frames, writes frames to whatever `Wire` it is lent, and posts completions through the client's
 //! [`Ledger`].
 
