@@ -6,7 +6,7 @@ use crate::config::{Bulk, Config};
 use crate::error::ErrorKind;
 use crate::info::BulkPath;
 use crate::link::setup::Target;
-use crate::memory::{Mapping, POOL, Placement};
+use crate::memory::{Mapping, POOL, Placement, Span};
 use crate::wire::{Access, HEAD, MAX_FRAME, PIECE, Progress, Remote, Wire};
 use rig::{POOL_BYTES, Rig, address};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
@@ -30,9 +30,18 @@ fn mixed_lengths(count: usize) -> Vec<usize> {
 /// Offers a piece of the server's pool, once the client can rely on the offer.
 fn offer(rig: &mut Rig, connection: usize, access: Access) -> Remote {
     let piece = rig.server.pool().cut(4096, PIECE);
-    let offer = rig.server.wire(connection).offer(piece, access).unwrap();
+    let mut offer = None;
+    rig.until(|rig| {
+        offer = rig.server.wire(connection).offer(piece, access);
+        offer.is_some()
+    });
     rig.flood(1, &[HEAD]);
-    offer
+    offer.unwrap()
+}
+
+/// Starts a READ by the client, once the link has room for it.
+fn read(rig: &mut Rig, from: Remote, into: Span, tag: u64) {
+    rig.until(|rig| rig.client.wire(0).read(from, into, tag).unwrap() == Progress::Pending);
 }
 
 #[test]
@@ -95,13 +104,13 @@ fn a_window_is_open_until_it_is_withdrawn() {
     for round in 0..140 {
         last = Remote { len: 8, ..offer(&mut rig, 0, READ) };
         theirs.store(0, &round);
-        assert_eq!(rig.client.wire(0).read(last, ours.take(8), round), Ok(Progress::Pending));
+        read(&mut rig, last, ours.take(8), round);
         rig.until(|rig| rig.client.link(0).finished.last() == Some(&round));
         assert_eq!(ours.load::<u64>(0), round);
         assert_eq!(rig.server.wire(0).withdraw(last, round), Progress::Pending);
         rig.until(|rig| rig.server.link(0).finished.last() == Some(&round));
     }
-    rig.client.wire(0).read(last, ours.take(8), 999).unwrap();
+    read(&mut rig, last, ours.take(8), 999);
     rig.until(|rig| rig.client.link(0).failure.is_some());
     assert!(!rig.client.link(0).finished.contains(&999));
 }
@@ -147,7 +156,7 @@ fn the_pool_key_only_reads_and_fragments_offer_nothing() {
     let (key, ours) = (offer(&mut rig, 0, READ), rig.client.pool().take(PIECE));
     assert_ne!(offer(&mut rig, 0, WRITE).key, key.key);
     assert_eq!(rig.server.wire(0).withdraw(key, 0), Progress::Done);
-    rig.client.wire(0).read(key, ours, 1).unwrap();
+    read(&mut rig, key, ours, 1);
     rig.until(|rig| rig.client.link(0).finished == [1]);
     rig.client.wire(0).write(ours, key, 2).unwrap();
     rig.until(|rig| rig.client.link(0).failure.is_some());
