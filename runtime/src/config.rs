@@ -9,7 +9,8 @@ use std::time::Duration;
 
 const MIB: usize = 1 << 20;
 
-/// The longest silence that a side may ask its peers to put up with.
+/// The shortest and longest silence that a side may ask its peers to put up with.
+pub(crate) const MIN_KEEPALIVE: Duration = Duration::from_millis(20);
 pub(crate) const MAX_KEEPALIVE: Duration = Duration::from_secs(600);
 
 /// What a reactor, or a thread in `Ring::wait`, does when there is nothing to do.
@@ -135,7 +136,7 @@ impl Config {
         within("`max_regions`", self.max_regions, 1..=4096)?;
         within("`small_buffers`", self.small_buffers, 2..=1 << 20)?;
         within("`credits`", self.credits, 1..=4096)?;
-        within("`keepalive`", self.keepalive, moment..=MAX_KEEPALIVE)?;
+        within("`keepalive`", self.keepalive, MIN_KEEPALIVE..=MAX_KEEPALIVE)?;
         within("`grace`", self.grace, moment..=day)?;
         within("`handshake_timeout`", self.handshake_timeout, moment..=day)?;
         let arena = 2 * self.max_message..=1 << 40;

@@ -1,7 +1,7 @@
 //! Frames: a 16-byte head, a header padded to whole words, and a body. Everything is
 //! little-endian. docs/formats.md lists each kind's id and body.
 
-use crate::config::{Config, MAX_KEEPALIVE};
+use crate::config::{Config, MAX_KEEPALIVE, MIN_KEEPALIVE};
 use crate::error::{Error, ErrorKind, Result};
 use crate::layout::Header;
 use crate::memory::Span;
@@ -208,7 +208,7 @@ impl Terms {
         let [_, _, max_message, keepalive, max_regions] = frame.words()?;
         Ok(Self {
             max_message: (max_message as usize).max(MAX_SMALL),
-            keepalive: keepalive.min(nanos(MAX_KEEPALIVE)),
+            keepalive: keepalive.clamp(nanos(MIN_KEEPALIVE), nanos(MAX_KEEPALIVE)),
             max_regions: max_regions as usize,
         })
     }

@@ -1,7 +1,7 @@
 //! Which sources are polled on every turn. The others are parked, and signal by fd.
 
-/// How many of the most recently active are polled through a lull, and for how long. The very
-/// last is polled for ever.
+/// How many of the most recently active are polled through a lull, and for how long while another
+/// is busy.
 const FAVOURED: usize = 4;
 const FAVOURED_LULL: u64 = 100_000_000;
 /// How long any other is polled in vain.
@@ -68,12 +68,24 @@ impl HotSet {
         }
     }
 
+    /// Time in which all were quiet counts against none: polling them cost nobody anything.
+    fn forgive_silence(&mut self, now: u64) {
+        let latest = self.iter().map(|source| self.active_at[source]).max().unwrap_or(now);
+        let silence = now.saturating_sub(latest);
+        if silence > LULL {
+            self.members.iter().for_each(|&source| self.active_at[source as usize] += silence);
+        }
+    }
+
     /// Takes out the source that has been quiet longest, if that is too long. The caller arms it,
     /// looks once more, and touches it if there is work after all.
     pub(super) fn pop_quiet(&mut self, now: u64) -> Option<usize> {
         let lull = match self.members.len() {
             0 | 1 => return None,
-            2..=FAVOURED => FAVOURED_LULL,
+            2..=FAVOURED => {
+                self.forgive_silence(now);
+                FAVOURED_LULL
+            }
             _ => LULL,
         };
         let active_at = |member: &u32| self.active_at[*member as usize];
@@ -88,5 +100,21 @@ impl HotSet {
         let source = quiet(&self.members[place]).then(|| self.members.swap_remove(place))? as usize;
         self.active_at[source] = PARKED;
         Some(source)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_favourite_is_parked_only_for_being_quiet_beside_a_busy_one() {
+        let (mut hot, resumed) = (HotSet::new(2), 10 * FAVOURED_LULL);
+        (0..2).for_each(|source| _ = hot.touch(source, 0));
+        assert_eq!(hot.pop_quiet(resumed), None);
+        for (later, parked) in [(FAVOURED_LULL, None), (FAVOURED_LULL + 1, Some(1))] {
+            hot.touch(0, resumed + later);
+            assert_eq!(hot.pop_quiet(resumed + later), parked);
+        }
     }
 }

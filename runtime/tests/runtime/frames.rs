@@ -11,6 +11,7 @@ tests! {
     small_messages,
     large_messages,
     one_sided_operations,
+    a_peer_that_names_no_keepalive_is_given_up,
 }
 
 const ACCEPT: u8 = 2;
@@ -111,7 +112,7 @@ fn play(scene: impl FnOnce(&Side<'_>, &mut Player)) {
         let accept = peer.hear_any(ACCEPT);
         assert_eq!(
             accept.body,
-            words(&[magic, 1 | 1 << 32, MAX_MESSAGE as u64, 600_000_000_000, 64])
+            words(&[magic, 1 | 1 << 32, MAX_MESSAGE as u64, 600_000_000_000, 32])
         );
         assert_eq!(accept.credits, 1);
 
@@ -196,5 +197,17 @@ fn one_sided_operations() {
         assert_eq!(peer.hear(REVOKE, b"", b""), handle);
         peer.say(REVOKED, handle, b"", b"");
         side.finish(revoke).done();
+    });
+}
+
+fn a_peer_that_names_no_keepalive_is_given_up() {
+    Net::run(Setup::new(Link::Tcp, Place::Thread), |net| {
+        let server = net.end();
+        let listener = server.listen();
+        let mut hello = hello(b"verbring", 1, 1, &[]);
+        hello[40..48].fill(0);
+        let _silent = dial(&listener.address, &[greeting(1, 1, 0), hello].concat());
+        let side = Side::new(server.clone(), server.accept(&listener));
+        assert_eq!(side.receive().disconnected().kind(), ErrorKind::PeerLost);
     });
 }

@@ -138,8 +138,8 @@ pub fn be_watched_if_asked() {
             Echo::new(Link::Shm, &attach(), &attach(), BLOCKING)
         }
     };
-    // What is quiet for 100 ms is parked, and then signals by fd. Where threads wait for a core,
-    // only calls keep both rings and both links active all the time.
+    // What is quiet beside a busy source is parked, and then signals by fd. Only
+    // calls keep both rings and both links active all the time.
     let round: fn(&mut Workload) = match &*what {
         "thread" => |workload| [64, 40 * KIB].into_iter().for_each(|len| workload.echo.call(len)),
         _ => Workload::round,

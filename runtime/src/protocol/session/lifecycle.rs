@@ -93,7 +93,8 @@ impl Session {
 
     /// One tick alone never condemns a peer: this host may have been paused, and the peer with it.
     fn silence_after(&self, elapsed: u64) -> u64 {
-        self.liveness.silence + elapsed.min(self.terms.keepalive)
+        let is_open = matches!(self.state, State::Open | State::Closing);
+        self.liveness.silence + if is_open { elapsed.min(self.terms.keepalive) } else { elapsed }
     }
 
     /// `elapsed` is the time since the last tick. Returns whether there is something to send.

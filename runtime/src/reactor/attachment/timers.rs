@@ -7,7 +7,7 @@ use crate::layout::Opcode;
 use crate::protocol::{OpIndex, Seat, Stage};
 use crate::sys::{NEVER, nanos};
 
-/// A frozen peer is noticed within its keepalive and two of these.
+/// A frozen peer is noticed within its keepalive, or one of these if that is longer, and two more.
 const LONGEST_TICK: u64 = 250_000_000;
 
 impl Attachment {
