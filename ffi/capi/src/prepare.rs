@@ -10,7 +10,7 @@ use crate::op::*;
 use crate::region::{vr_memory, vr_region};
 use std::os::fd::BorrowedFd;
 use std::time::Duration;
-use verbring::{Buffers, Connection, Op, Part, RegionHandle, Request, Rights, SubmitError};
+use verbring::{Buffers, Connection, Op, Part, RegionHandle, Request, Rights, Ring, SubmitError};
 
 /// An operation that never reached the ring, with the buffers that it was given.
 pub(crate) struct Unsent {
@@ -28,38 +28,69 @@ impl From<SubmitError> for Unsent {
     }
 }
 
-/// The usual operation, whose only option that can be wrong is its body's handle; `None` for any
-/// other. It is apart from [`with_op`] so that the compiler can build it straight into the ring.
+/// Pushes the usual operation, whose only option that can be wrong is its body's handle, and returns
+/// false for any other. Each kind has its own push, which the compiler builds straight into the ring.
 ///
 /// # Safety
 /// The entry's pointers are as the header describes them.
 #[inline(always)]
-pub(crate) unsafe fn plain(entry: &vr_op) -> Option<Op<'_>> {
+pub(crate) unsafe fn push_plain(
+    ring: &mut Ring,
+    entry: &vr_op,
+    on_refusal: impl FnOnce(SubmitError),
+) -> bool {
     if entry.flags != 0 || !entry.destination.is_null() || entry.reserved != [0; 3] {
-        return None;
+        return false;
     }
     // SAFETY: the caller's promise.
-    let op = unsafe { with_options(message(entry)?, entry) }.ok()?;
-    Some(if entry.body.is_null() { op } else { op.body(take(entry.body).ok()?) })
-}
-
-#[inline(always)]
-fn message(entry: &vr_op) -> Option<Op<'static>> {
-    let [first, second, third, _] = entry.numbers;
+    let Ok(header) = (unsafe { header(entry) }) else { return false };
     match entry.opcode {
-        CALL => Some(Op::call(Connection::from_bits(entry.connection))),
-        REPLY => Some(Op::reply(Request::from_bits([first, second, third]))),
-        SEND => Some(Op::send(Connection::from_bits(entry.connection))),
-        _ => None,
+        CALL => push_message(ring, CALL, entry, header, on_refusal),
+        REPLY => push_message(ring, REPLY, entry, header, on_refusal),
+        SEND => push_message(ring, SEND, entry, header, on_refusal),
+        _ => false,
     }
 }
 
 #[inline(always)]
-unsafe fn with_options<'a>(op: Op<'a>, entry: &vr_op) -> Result<Op<'a>, Failure> {
-    // SAFETY: as for `plain`.
-    let header = unsafe { array(entry.header.cast(), entry.header_len, "the header") }?;
-    let op = op.user_data(entry.user_data).header(header);
-    Ok(if entry.timeout_ns == 0 { op } else { op.timeout(Duration::from_nanos(entry.timeout_ns)) })
+fn push_message(
+    ring: &mut Ring,
+    opcode: u32,
+    entry: &vr_op,
+    header: &[u8],
+    on_refusal: impl FnOnce(SubmitError),
+) -> bool {
+    if entry.body.is_null() {
+        ring.push(with_options(message(opcode, entry), entry, header)).unwrap_or_else(on_refusal);
+    } else {
+        let Ok(body) = take(entry.body) else { return false };
+        let op = with_options(message(opcode, entry), entry, header).body(body);
+        ring.push(op).unwrap_or_else(on_refusal);
+    }
+    true
+}
+
+/// `opcode` is `CALL`, `REPLY` or `SEND`.
+#[inline(always)]
+fn message(opcode: u32, entry: &vr_op) -> Op<'static> {
+    let [first, second, third, _] = entry.numbers;
+    match opcode {
+        CALL => Op::call(Connection::from_bits(entry.connection)),
+        REPLY => Op::reply(Request::from_bits([first, second, third])),
+        _ => Op::send(Connection::from_bits(entry.connection)),
+    }
+}
+
+#[inline(always)]
+unsafe fn header<'a>(entry: &vr_op) -> Result<&'a [u8], Failure> {
+    // SAFETY: as for `push_plain`.
+    unsafe { array(entry.header.cast(), entry.header_len, "the header") }
+}
+
+#[inline(always)]
+fn with_options<'a>(op: Op<'a>, entry: &vr_op, header: &'a [u8]) -> Op<'a> {
+    let timeout = (entry.timeout_ns != 0).then(|| Duration::from_nanos(entry.timeout_ns));
+    op.user_data(entry.user_data).header(header).timeout(timeout)
 }
 
 /// Hands any operation to `submit`. Whatever goes wrong, the entry's buffers are given away.
@@ -102,11 +133,9 @@ impl Parts<'_> {
         {
             return Err(invalid("the entry has a flag that this library lacks; use VR_OP_ flags"));
         }
-        // SAFETY: as for `with_op`. The options are tried first, on an operation that owns nothing.
-        let mut op = unsafe {
-            drop(with_options(Op::nop(), entry)?);
-            with_options(self.operation(replicas)?, entry)?
-        };
+        // SAFETY: as for `with_op`. The header is first, since the operation may own a region.
+        let (header, op) = unsafe { (header(entry)?, self.operation(replicas)?) };
+        let mut op = with_options(op, entry, header);
         let flags = [
             (VR_OP_RECEIPT, Op::receipt as fn(_) -> _),
             (VR_OP_RECONNECT, Op::reconnect),
@@ -180,9 +209,8 @@ impl Parts<'_> {
             }
             // SAFETY: the handle is live, and C does not drop it during the submission.
             REMOVE_MEMORY => Op::remove_memory(unsafe { &*find(subject.cast::<vr_memory>())? }),
-            _ => message(self.entry).ok_or_else(|| {
-                invalid("the entry was not prepared; call a vr_op_ function on it")
-            })?,
+            CALL | REPLY | SEND => message(opcode, self.entry),
+            _ => return Err(invalid("the entry was not prepared; call a vr_op_ function on it")),
         })
     }
 }

@@ -7,7 +7,7 @@ use crate::error::{Failure, VR_ERROR_EMPTY, VR_ERROR_RING_FULL, attempt, invalid
 use crate::foreign::{Growable, Out, required, write_growable};
 use crate::handle::{create, get, get_mut, handle, take};
 use crate::op::vr_op;
-use crate::prepare::{Unsent, plain, with_op};
+use crate::prepare::{Unsent, push_plain, with_op};
 use std::collections::VecDeque;
 use std::ffi::c_int;
 use std::mem::{self, MaybeUninit};
@@ -43,17 +43,18 @@ impl Queues {
     unsafe fn submit(&mut self) -> usize {
         let prepared = mem::take(&mut self.prepared);
         for entry in &self.entries[..prepared] {
+            let mut keep =
+                |unsent| self.unsent.push_back((entry.user_data, entry.connection, unsent));
             // SAFETY: the caller's promise.
-            let pushed = match unsafe { plain(entry) } {
-                Some(op) => self.ring.push(op).map_err(Unsent::from),
-                // SAFETY: the caller's promise.
-                None => unsafe { with_op(entry, |op| self.ring.push(op)) },
-            };
-            if let Err(unsent) = pushed {
-                self.unsent.push_back((entry.user_data, entry.connection, unsent));
+            unsafe {
+                if !push_plain(&mut self.ring, entry, |refused| keep(refused.into())) {
+                    with_op(entry, |op| self.ring.push(op)).unwrap_or_else(keep);
+                }
             }
         }
         self.ring.flush();
+        // So that an entry that is left unprepared repeats nothing. Nothing waits for this now.
+        self.entries[..prepared].fill(vr_op::default());
         prepared
     }
 
@@ -120,8 +121,6 @@ pub extern "C" fn vr_ring_entry(ring: Option<&mut vr_ring>) -> *mut vr_op {
         }
         let entry = &mut queues.entries[queues.prepared];
         queues.prepared += 1;
-        // So that an entry that is left unprepared repeats nothing.
-        *entry = vr_op::default();
         Ok(ptr::from_mut(entry))
     });
     entry.unwrap_or(ptr::null_mut())

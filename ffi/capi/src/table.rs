@@ -9,6 +9,8 @@ use std::sync::atomic::{AtomicU32, AtomicU64};
 
 /// Chunk `n` has the `2^n` cells whose indexes have bit `n` as their highest. Index 0 means none.
 const CHUNKS: usize = 32;
+/// The cells below this index lie in the table itself, so that a ring's calls follow no pointer.
+const NEAR: usize = 16;
 /// A key is the table's tag in 4 bits, a generation in 28, and an index in 32.
 const TAG_SHIFT: u32 = 60;
 const GENERATION: u64 = 1 << 32;
@@ -16,6 +18,7 @@ const GENERATIONS: u64 = (1 << TAG_SHIFT) - GENERATION;
 
 pub(crate) struct Table<T> {
     tag: u64,
+    near: [Cell<T>; NEAR],
     chunks: [OnceLock<Box<[Cell<T>]>>; CHUNKS],
     /// The top of the stack of free cells: its index, under a count of changes that defeats ABA.
     free: AtomicU64,
@@ -34,11 +37,23 @@ struct Cell<T> {
 // SAFETY: values move between threads, and `get` leaves the right to share one to its caller.
 unsafe impl<T: Send> Sync for Cell<T> {}
 
+impl<T> Cell<T> {
+    const fn empty() -> Self {
+        let value = UnsafeCell::new(MaybeUninit::uninit());
+        Self { key: AtomicU64::new(0), next_free: AtomicU32::new(0), value }
+    }
+}
+
 impl<T> Table<T> {
     /// Tables with different tags, from 1 to 15, refuse each other's keys.
     pub(crate) const fn new(tag: u64) -> Self {
-        let chunks = [const { OnceLock::new() }; CHUNKS];
-        Self { tag: tag << TAG_SHIFT, chunks, free: AtomicU64::new(0), made: AtomicU32::new(0) }
+        Self {
+            tag: tag << TAG_SHIFT,
+            near: [const { Cell::empty() }; NEAR],
+            chunks: [const { OnceLock::new() }; CHUNKS],
+            free: AtomicU64::new(0),
+            made: AtomicU32::new(0),
+        }
     }
 
     pub(crate) fn insert(&self, value: T) -> u64 {
@@ -78,6 +93,9 @@ impl<T> Table<T> {
 
     #[inline(always)]
     fn cell(&self, index: u32) -> Option<&Cell<T>> {
+        if (1..NEAR).contains(&(index as usize)) {
+            return Some(&self.near[index as usize]);
+        }
         let chunk = index.checked_ilog2()?;
         self.chunks[chunk as usize].get()?.get((index ^ 1 << chunk) as usize)
     }
@@ -93,15 +111,12 @@ impl<T> Table<T> {
     fn grow(&self) -> (u32, &Cell<T>) {
         // Relaxed: only hands out distinct numbers. Memory runs out long before they do.
         let index = self.made.fetch_add(1, Relaxed) + 1;
-        let chunk = index.ilog2();
-        let empty = |_| Cell {
-            key: AtomicU64::new(0),
-            next_free: AtomicU32::new(0),
-            value: UnsafeCell::new(MaybeUninit::uninit()),
-        };
-        let cells =
-            self.chunks[chunk as usize].get_or_init(|| (0..1_u32 << chunk).map(empty).collect());
-        (index, &cells[(index ^ 1 << chunk) as usize])
+        if index as usize >= NEAR {
+            let chunk = index.ilog2();
+            self.chunks[chunk as usize]
+                .get_or_init(|| (0..1_u32 << chunk).map(|_| Cell::empty()).collect());
+        }
+        (index, self.cell(index).expect("its chunk is there"))
     }
 }
 
@@ -124,6 +139,15 @@ mod tests {
             assert!(table.get(key).is_none() && table.remove(key).is_none(), "{key:#x}");
         }
         assert_eq!(table.remove(fresh), Some(9));
+    }
+
+    #[test]
+    fn values_are_found_near_and_far() {
+        let table = Table::new(1);
+        let keys: Vec<u64> = (0..10 * NEAR).map(|value| table.insert(value)).collect();
+        for (value, key) in keys.into_iter().enumerate() {
+            assert_eq!(table.remove(key), Some(value));
+        }
     }
 
     #[test]
