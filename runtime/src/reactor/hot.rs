@@ -12,11 +12,13 @@ const PARKED: u64 = u64::MAX;
 pub(super) struct HotSet {
     members: Vec<u32>,
     active_at: Vec<u64>,
+    is_contested: bool,
 }
 
 impl HotSet {
     pub(super) fn new(sources: usize) -> Self {
-        Self { members: Vec::with_capacity(sources), active_at: vec![PARKED; sources] }
+        let (members, active_at) = (Vec::with_capacity(sources), vec![PARKED; sources]);
+        Self { members, active_at, is_contested: false }
     }
 
     /// Makes room for one more source, parked.
@@ -68,6 +70,11 @@ impl HotSet {
         }
     }
 
+    /// A busy source found no place, so the next look for a quiet one favours none.
+    pub(super) fn contest(&mut self) {
+        self.is_contested = true;
+    }
+
     /// Time in which all were quiet counts against none: polling them cost nobody anything.
     fn forgive_silence(&mut self, now: u64) {
         let latest = self.iter().map(|source| self.active_at[source]).max().unwrap_or(now);
@@ -80,9 +87,10 @@ impl HotSet {
     /// Takes out the source that has been quiet longest, if that is too long. The caller arms it,
     /// looks once more, and touches it if there is work after all.
     pub(super) fn pop_quiet(&mut self, now: u64) -> Option<usize> {
+        let is_contested = std::mem::take(&mut self.is_contested);
         let lull = match self.members.len() {
             0 | 1 => return None,
-            2..=FAVOURED => {
+            2..=FAVOURED if !is_contested => {
                 self.forgive_silence(now);
                 FAVOURED_LULL
             }
@@ -116,5 +124,13 @@ mod tests {
             hot.touch(0, resumed + later);
             assert_eq!(hot.pop_quiet(resumed + later), parked);
         }
+    }
+
+    #[test]
+    fn quiet_favourites_give_way_to_a_busy_source_that_has_no_place() {
+        let mut hot = HotSet::new(3);
+        (0..3).for_each(|source| _ = hot.touch(source, source as u64));
+        hot.contest();
+        assert_eq!([(); 2].map(|()| hot.pop_quiet(2 * LULL)), [Some(0), None]);
     }
 }

@@ -140,6 +140,7 @@ impl Attachment {
                     .filter(|&seat| matches!(link(seat), Some(NewLink::Tcp(_))));
                 if sockets.count() >= MAX_POLLED_SOCKETS {
                     self.wants_events = true;
+                    self.hot_links.contest();
                     return;
                 }
             }
