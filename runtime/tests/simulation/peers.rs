@@ -141,6 +141,23 @@ fn a_link_that_is_down_for_longer_reconnects_to_whichever_address_returns() {
     });
 }
 
+#[test]
+fn a_slow_accept_does_not_count_against_the_dialler() {
+    for moment in (0..250).step_by(50) {
+        on_every_profile(|net| {
+            let client = net.end_with(|config| config.keepalive = Duration::from_millis(400));
+            let server = net.end_with(|config| config.keepalive = Duration::from_millis(100));
+            let listener = server.listen();
+            let connect = client.submit(Op::connect(&listener.address));
+            net.pass(SECOND + Duration::from_millis(moment));
+            let b = Side::new(server.clone(), server.accept(&listener));
+            let a = Side::new(client.clone(), client.finish(connect).connected().connection);
+            net.pass(SECOND);
+            a.ping(&b);
+        });
+    }
+}
+
 /// The quick side's keepalive is shorter than the two ticks that a pause may count for.
 #[test]
 fn a_reactor_that_wakes_first_spares_a_quick_peer() {

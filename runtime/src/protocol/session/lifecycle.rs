@@ -35,7 +35,8 @@ impl Session {
         {
             self.handshake = None;
             match handshake.0 {
-                FrameKind::Accept => self.state = State::Open,
+                // The time that this side took to decide was not the peer's silence.
+                FrameKind::Accept => (self.state, self.liveness.silence) = (State::Open, 0),
                 FrameKind::Reject => self.state = State::Parting,
                 _ => {}
             }

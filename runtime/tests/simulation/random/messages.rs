@@ -58,7 +58,10 @@ impl Run {
     }
 
     fn fan_out(&mut self, at: usize, len: usize) {
-        let replicas: Vec<_> = self.peers[at].up.iter().copied().take(3).collect();
+        // The ledger cannot tell apart two sessions that one reconnecting dialler has made.
+        let (peer, mut routes) = (&self.peers[at], std::collections::BTreeSet::new());
+        let distinct = peer.up.iter().copied().filter(|up| routes.insert(peer.routes.get(up)));
+        let replicas: Vec<_> = distinct.take(3).collect();
         let Some(needed) = self.rng.choice(1..replicas.len() + 1) else { return };
         let pending = self.on_data_ring(Pending::new(Task::FanOut { needed }));
         let op = Op::fan_out(&replicas, needed);
