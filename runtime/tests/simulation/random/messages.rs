@@ -100,7 +100,12 @@ impl Run {
         len: usize,
         connections: &[Connection],
     ) -> Option<Id> {
+        let held = self.peers[at].held.len();
         let (body, bytes) = self.body(at, len, matches!(kind, Kind::Reply { .. }))?;
+        if self.peers[at].held.len() < held {
+            // A forwarded buffer may fill the very room that it waits for.
+            pending.timeout.get_or_insert(std::time::Duration::from_secs(1));
+        }
         let header = header_for(self.next_id(), self.rng.usize(..=MAX_HEADER - size_of::<Id>()));
         pending.body = Some(bytes);
         let id = self.submit(at, op.header(&header).body(body), pending)?;
@@ -166,7 +171,9 @@ impl Run {
                     self.ledger.not_sent(id, route);
                 }
                 // The caller may still be waiting, and takes only the first reply that it gets.
-                let kinds = [ErrorKind::TimedOut, ErrorKind::Cancelled, ErrorKind::TooLarge];
+                // A body is invalid if its memory was removed meanwhile.
+                use ErrorKind::{Cancelled, InvalidInput, TimedOut, TooLarge};
+                let kinds = [TimedOut, Cancelled, TooLarge, InvalidInput];
                 if let (Task::Reply { request, call }, true) = (task, kinds.contains(&error.kind()))
                 {
                     self.peers[at].requests.push((request, call));
