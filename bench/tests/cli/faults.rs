@@ -43,7 +43,9 @@ fn a_killed_or_frozen_server_is_reported() {
 #[test]
 fn missed_deadlines_are_counted() {
     let _turn = take_turn();
-    let options = "run --json -s 4M --timeout 1us -n 5 --warmup 0";
+    // A reply wins if it is whole before the reactor next looks at its timers, as one on shm can be.
+    // This one takes the reactor hundreds of turns.
+    let options = "run --json --transport tcp -s 16M --timeout 1us -n 5 --warmup 0";
     let report = Bench::start(options).end().failed_report();
     assert_eq!((&report["errors"], &report["ops"]), (&5.into(), &0.into()));
 }
