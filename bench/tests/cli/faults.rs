@@ -8,12 +8,14 @@ use tempfile::TempDir;
 
 const NOTICED_WITHIN: Duration = Duration::from_secs(8);
 
-/// A bench that has been measuring for a second, which is when its log appears.
+/// A bench that has been measuring for a second, which is when its log is first written.
 fn under_way(options: &str) -> (Bench, TempDir) {
     let folder = tempfile::tempdir().unwrap();
     let log = folder.path().join("log");
     let mut bench = Bench::start(&format!("run --json -D 100 --hlog {} {options}", log.display()));
-    wait_until("it measures", || log.exists() || bench.0.process.try_wait().unwrap().is_some());
+    // The file also exists for a moment at start-up, empty, as the bench tries whether it can.
+    let is_written = || log.metadata().is_ok_and(|log| log.len() > 0);
+    wait_until("it measures", || is_written() || bench.0.process.try_wait().unwrap().is_some());
     (bench, folder)
 }
 
