@@ -54,6 +54,7 @@ scenarios! {
         stalls::a_thawed_peer_lets_go_of_old_buffers, stalls::a_thawed_peer_never_sees_reused_buffers,
         stalls::a_peer_that_was_given_up_never_sees_reused_buffers,
         stalls::a_frozen_neighbour_holds_nobody_up, stalls::paused_reactors_blame_nobody,
+        stalls::a_paused_reactor_spares_a_quick_peer,
         early_exit::a_region_is_revoked_under_load, early_exit::either_side_is_dropped_under_load,
         early_exit::handles_are_dropped_in_every_order, early_exit::each_flushed_error_names_its_operation,
         early_exit::a_clean_close_logs_no_error, early_exit::a_reactor_that_panics_fails_its_operations,
@@ -61,7 +62,6 @@ scenarios! {
         fork::forking_and_executing_disturb_nothing, fork::a_surviving_child_does_not_hide_a_death,
         limits::one_connection_too_many_is_refused;
     Tcp:
-        stalls::a_paused_reactor_spares_a_quick_peer,
         flap::a_short_stall_costs_nothing, flap::a_long_stall_or_a_cut_fails_over,
         limits::a_peer_that_never_lets_go_is_cut, limits::each_excess_costs_the_connection,
         limits::unfinished_handshakes_are_bounded, soak::a_few_seconds;

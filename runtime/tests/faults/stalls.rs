@@ -134,8 +134,7 @@ pub fn paused_reactors_blame_nobody(net: &Net) {
     [client, server].into_iter().for_each(Peer::finish);
 }
 
-/// The peer's keepalive is shorter than two of this side's ticks, and so than an emulated host may
-/// stall. The verbs link meets such a peer in the simulation, on virtual time.
+/// The peer's keepalive is shorter than two of this side's ticks.
 pub fn a_paused_reactor_spares_a_quick_peer(net: &Net) {
     let quick = net.freezable_end(|config| config.keepalive = Duration::from_millis(400));
     let (slow, quick) = Side::join(net.freezable_end(|_| ()), quick);

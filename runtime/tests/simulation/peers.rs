@@ -177,3 +177,31 @@ fn a_reactor_that_wakes_first_spares_a_quick_peer() {
         });
     }
 }
+
+/// A peer that has just given its link's credits back cannot ping until it is granted one.
+#[test]
+fn a_reactor_that_is_paused_twice_spares_a_peer_without_credit() {
+    // The slow side ticks after the last ping, and the credits go back before the next.
+    for (moment, idle) in [50, 75].into_iter().flat_map(|at| [200, 225, 250].map(|idle| (at, idle)))
+    {
+        on_every_profile(|net| {
+            let quick = net.end_with(|config| config.keepalive = Duration::from_millis(400));
+            let (slow, quick) = Side::join(net.end(), quick);
+            net.pass(Duration::from_millis(moment));
+            let calls = quick.start_calls(8, 4 * KIB);
+            slow.echo(8, 4 * KIB);
+            quick.check_echoes(calls, 4 * KIB);
+            net.pass(Duration::from_millis(idle));
+            [&slow, &quick].into_iter().for_each(|side| side.inject(Fault::Freeze));
+            for _ in 0..2 {
+                net.pass(Duration::from_millis(600));
+                slow.inject(Fault::Thaw);
+                net.pass(Duration::from_micros(1));
+                slow.inject(Fault::Freeze);
+                quick.inject(Fault::Thaw);
+            }
+            slow.inject(Fault::Thaw);
+            quick.ping(&slow);
+        });
+    }
+}

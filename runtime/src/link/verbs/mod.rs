@@ -63,6 +63,9 @@ pub(crate) trait NicEvents {
     /// A packet's frames, valid during this call only. Returns whether all were taken; after
     /// `false`, no more are wanted.
     fn frames(&mut self, connection: u32, frames: &mut Frames) -> bool;
+    /// A packet came that held only the link's credits. It may have taken the peer's last one, and
+    /// so stands in for a keepalive.
+    fn heard(&mut self, _connection: u32) {}
     /// A read, write or withdrawal that was `Pending` has succeeded.
     fn finished(&mut self, connection: u32, tag: u64);
     /// The link has room again, or has something of its own to send: flush it.

@@ -102,7 +102,9 @@ impl Receiver {
         let need = pair.credits.receive(header, &mut self.lender).map_err(|_| Fault::Overspent)?;
         let connection = pair.connection.unwrap_or_default();
         let mut rest = Frames(packet.skip(size_of::<Header>()));
-        if rest.0.len() > 0 && !events.frames(connection, &mut rest) {
+        if rest.0.len() == 0 {
+            events.heard(connection);
+        } else if !events.frames(connection, &mut rest) {
             pair.intake = Intake::Drop;
         } else if rest.0.len() > 0 {
             return Err(Fault::Malformed);

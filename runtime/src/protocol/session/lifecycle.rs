@@ -87,6 +87,11 @@ impl Session {
         Ok(())
     }
 
+    /// The peer's reactor spoke to the link. That must not prolong a handshake.
+    pub(crate) fn hear_from_link(&mut self) {
+        self.liveness.has_heard |= matches!(self.state, State::Open | State::Closing);
+    }
+
     /// Whether the next tick would give the peer up for its silence.
     pub(crate) fn is_overdue(&self, elapsed: u64) -> bool {
         !self.liveness.has_heard && self.silence_after(elapsed) > self.terms.keepalive

@@ -185,6 +185,13 @@ impl NicEvents for Events<'_> {
         self.with_session(seat, |arrivals| take_frames(arrivals.session, arrivals.ledger, frames))
     }
 
+    fn heard(&mut self, seat: u32) {
+        let connection = self.seats.get_mut(seat as usize).and_then(Option::as_mut);
+        if let Some(session) = connection.and_then(|connection| connection.session.as_mut()) {
+            session.hear_from_link();
+        }
+    }
+
     fn finished(&mut self, seat: u32, tag: u64) {
         self.with_session(seat, |arrivals| arrivals.session.finished(arrivals.ledger, tag));
     }

@@ -84,6 +84,7 @@ impl Attachment {
             let session = self.seats[seat].as_ref().and_then(|seated| seated.session.as_ref());
             if session.is_some_and(|session| session.is_overdue(elapsed)) {
                 self.poll_link(seat as Seat, now);
+                self.poll_nics();
             }
             let connection =
                 self.seats[seat].as_mut().filter(|connection| connection.link.is_some());
