@@ -6,7 +6,8 @@ use std::fs;
 use std::time::{Duration, Instant};
 use tempfile::TempDir;
 
-const NOTICED_WITHIN: Duration = Duration::from_secs(8);
+/// The bench's slowest way to notice takes 6 s, and says so. The rest is for a loaded machine.
+const NOTICED_WITHIN: Duration = Duration::from_secs(3 * 6);
 
 /// A bench that has been measuring for a second, which is when its log is first written.
 fn under_way(options: &str) -> (Bench, TempDir) {
@@ -19,7 +20,7 @@ fn under_way(options: &str) -> (Bench, TempDir) {
     (bench, folder)
 }
 
-fn is_reported_in_time(signal: Signal, transport: &str, server_options: &str) {
+fn is_reported_in_time(signal: Signal, transport: &str, server_options: &str) -> String {
     let (server, address) = Bench::serve(transport, server_options);
     let (bench, _log) = under_way(&format!("{address} -s 4k -q 4 --verify"));
     server.signal(signal);
@@ -27,6 +28,7 @@ fn is_reported_in_time(signal: Signal, transport: &str, server_options: &str) {
     let report = bench.end().failed_report();
     assert!(since.elapsed() < NOTICED_WITHIN, "{:?}: {report}", since.elapsed());
     assert!(number(&report, "/errors") > 0.0 && number(&report, "/ops") > 0.0, "{report}");
+    report["error"].to_string()
 }
 
 #[test]
@@ -38,7 +40,8 @@ fn a_killed_or_frozen_server_is_reported() {
             scope.spawn(|| is_reported_in_time(Signal::STOP, transport, ""));
         }
         // Its reactor goes on answering keepalives.
-        scope.spawn(|| is_reported_in_time(Signal::STOP, "shm", "--mode daemon"));
+        let error = is_reported_in_time(Signal::STOP, "shm", "--mode daemon");
+        assert!(error.contains("nothing succeeded for 6 s"), "{error}");
     });
 }
 

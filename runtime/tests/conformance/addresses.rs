@@ -47,8 +47,11 @@ fn listener_holds_its_address_until_it_ends(net: &Net) {
     assert!(error.to_string().contains(&listener.address), "{error}");
     Side::new(client.clone(), dialled).ping(&Side::new(server.clone(), accepted));
 
-    let brief = server.listen_with(Op::listen(&server.any_address()).timeout(4 * MOMENT));
-    assert_eq!(server.finish(brief.ticket).result.unwrap_err().kind(), ErrorKind::TimedOut);
+    // On a loaded machine its time may be up before it is listening.
+    let brief = server.watch(Op::listen(&server.any_address()).timeout(4 * MOMENT));
+    let first = server.next(brief);
+    let last = if first.more { server.finish(brief) } else { first };
+    assert_eq!(last.result.unwrap_err().kind(), ErrorKind::TimedOut);
 }
 
 fn connect_takes_the_first_address_that_works(net: &Net) {

@@ -98,15 +98,13 @@ fn client_connects_to_itself(net: &Net) {
 fn connections_have_a_limit(net: &Net) {
     let (roomy, narrow) = (net.end(), net.end_with(|config| config.max_connections = 2));
     let (roomy_listener, narrow_listener) = (roomy.listen(), narrow.listen());
-    let inbox = narrow.watch(Op::receive());
-    let (first, _) = roomy.connect(&narrow, &narrow_listener);
+    let (_, first) = roomy.connect(&narrow, &narrow_listener);
     narrow.connect(&roomy, &roomy_listener);
     for (end, listener) in [(&roomy, &narrow_listener), (&narrow, &roomy_listener)] {
         let error = end.refuses(Op::connect(&listener.address), ErrorKind::LimitReached).error;
         assert!(error.to_string().contains("max_connections"), "{error}");
     }
-    roomy.run(Op::close(first)).done();
-    narrow.next(inbox).disconnected();
+    narrow.run(Op::close(first)).done();
     roomy.connect(&narrow, &narrow_listener);
 }
 

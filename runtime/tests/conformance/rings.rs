@@ -75,8 +75,7 @@ fn connection_may_have_its_own_receive(net: &Net) {
     other_ring.cancel(own);
     a.on(second).ping(&b.on(accepted));
 
-    let own = b.watch(Op::receive_from(accepted));
-    b.run(Op::nop());
+    let own = b.start_receive(Op::receive_from(accepted));
     a.run(Op::close(second)).done();
     assert_eq!(b.finish(own).disconnected().kind(), ErrorKind::Closed);
     a.ping(&b);
@@ -106,8 +105,7 @@ fn unread_completions_are_never_lost(net: &Net) {
     let (a, b) = Side::join(net.end_with(|config| config.ring_depth = 1024), net.end());
     // A ring of its own goes unread, so that an embedded reactor is still driven.
     let unread = b.sibling();
-    let inbox = unread.watch(Op::receive_from(b.connection));
-    unread.run(Op::nop());
+    let inbox = unread.start_receive(Op::receive_from(b.connection));
     unread.pause();
     let nops = fill(&unread, Op::nop);
     let sends: Vec<_> =
@@ -161,7 +159,7 @@ fn hoarded_messages_hold_up_only_their_sender(net: &Net) {
     let modest = net.end();
     let (dialled, accepted) = modest.connect(&server, &server.listen());
     let (modest, for_modest) = (Side::new(modest, dialled), server.sibling());
-    let inbox = for_modest.watch(Op::receive_from(accepted));
+    let inbox = for_modest.start_receive(Op::receive_from(accepted));
     let for_modest = Side { end: for_modest, connection: accepted, inbox };
 
     for len in [100, MAX_MESSAGE / 4] {

@@ -145,6 +145,8 @@ fn in_each_phase(scene: &Scene) {
         end.submit(Op::write(writing.to, regions[0], 0, end.buf(region_bytes(0, REGION_LEN))));
     let revoke = end.submit(Op::revoke(exposed));
     let connect = end.submit(Op::connect(&scene.peer.address).timeout(Duration::from_secs(4)));
+    // From here on the reactor has them.
+    end.run(Op::nop()).done();
     end.net.pass(MOMENT);
 
     scene.strike(Some(since), &ends);

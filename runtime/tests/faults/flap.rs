@@ -32,11 +32,13 @@ impl Proxy {
                 for near in door.incoming().map_while(Result::ok) {
                     let far = TcpStream::connect(&server).unwrap();
                     let copies = [&near, &far].map(|socket| socket.try_clone().unwrap());
+                    // Locked first, so that no cut after the first byte can miss them.
+                    let mut known = known.lock().unwrap();
                     for (from, to) in [(near, &copies[1]), (far, &copies[0])] {
                         let (to, gate) = (to.try_clone().unwrap(), &*shared_gate);
                         scope.spawn(move || carry(from, to, gate));
                     }
-                    known.lock().unwrap().extend(copies);
+                    known.extend(copies);
                 }
             });
         });

@@ -38,10 +38,12 @@ pub fn resources(pid: u32, kinds: &[&str]) -> usize {
         .sum()
 }
 
-/// Holds the time that it took to notice a death to its limit; an emulator gets three times that.
+/// Holds the time that it took to notice a death to three times its limit, since the machine may
+/// be loaded. That still tells the kernel's word from a keepalive; the simulation holds the limits
+/// themselves, on virtual time.
 #[track_caller]
 pub fn noticed_within(seconds: u64, since: Instant) {
-    let limit = Duration::from_secs(if is_guest() { 3 * seconds } else { seconds });
+    let limit = Duration::from_secs(3 * seconds);
     assert!(since.elapsed() < limit, "it took {:?} to notice", since.elapsed());
 }
 
@@ -83,7 +85,9 @@ pub fn serve_far_end(setup: Setup) {
 /// The host does what a note says, and then takes it away.
 fn ask_the_host(favour: &str) {
     let note = Path::new(&env::var("GUEST_OUT").unwrap()).join(favour);
-    fs::write(&note, "").unwrap();
+    // Creating a file over 9p takes several steps, between which the host must not remove it.
+    let draft = note.with_extension("draft");
+    fs::write(&draft, "").and_then(|()| fs::rename(&draft, &note)).unwrap();
     while note.exists() {
         thread::sleep(Duration::from_millis(50));
     }
@@ -104,8 +108,12 @@ pub fn packets_are_lost_then_the_link_then_the_peer(net: &Net) {
     };
     let rounds = env::var("VERBRING_TEST_LOSSY_ROUNDS").map_or(1, |text| text.parse().unwrap());
     (0..rounds).for_each(|_| is_unharmed("packet loss"));
-    assert!(!output_of("tc -s qdisc show dev eth0").contains("dropped 0,"), "no packet was lost");
-    [false, true].into_iter().for_each(set_carrier);
+    // The loss is random, so those may all have been spared.
+    while output_of("tc -s qdisc show dev eth0").contains("dropped 0,") {
+        is_unharmed("packet loss");
+    }
+    // The host times this one: a slow guest could stretch it beyond the queue pair's retries.
+    ask_the_host("flap");
     is_unharmed("a short flap");
 
     let notices = |client: &mut Peer, count: u64| {

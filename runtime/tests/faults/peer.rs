@@ -213,10 +213,7 @@ impl<'a> Line<'a> {
 
     /// Completes when the connection ends.
     pub fn await_end(&self) -> Ticket {
-        let receive = self.end.watch(Op::receive_from(self.to));
-        // From here on the reactor has it.
-        self.end.run(Op::nop()).done();
-        receive
+        self.end.start_receive(Op::receive_from(self.to))
     }
 
     #[track_caller]

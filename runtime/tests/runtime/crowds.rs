@@ -73,7 +73,7 @@ fn connect_storm_leaves_an_old_connection_served() {
             let (old, server) = Side::join(net.end(), net.end_with(roomy));
             let (crowd, doorman) = (net.end_with(roomy), server.sibling());
             let listener = doorman.listen();
-            let own = server.watch(Op::receive_from(server.connection));
+            let own = server.start_receive(Op::receive_from(server.connection));
             let for_old = Side { inbox: own, ..server.on(server.connection) };
 
             let connects: Vec<_> =

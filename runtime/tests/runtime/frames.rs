@@ -207,7 +207,8 @@ fn a_peer_that_names_no_keepalive_is_given_up() {
         let mut hello = hello(b"verbring", 1, 1, &[]);
         hello[40..48].fill(0);
         let _silent = dial(&listener.address, &[greeting(1, 1, 0), hello].concat());
-        let side = Side::new(server.clone(), server.accept(&listener));
-        assert_eq!(side.receive().disconnected().kind(), ErrorKind::PeerLost);
+        let inbox = server.watch(Op::receive());
+        server.accept(&listener);
+        assert_eq!(server.next(inbox).disconnected().kind(), ErrorKind::PeerLost);
     });
 }

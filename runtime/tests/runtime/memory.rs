@@ -189,8 +189,9 @@ fn connections_leave_nothing_behind() {
             net.until("the fds are closed", || Holdings::now().fds <= fds);
             heap_bytes()
         };
-        let (before, after) = (heap_after(40), heap_after(400));
-        assert!(after < before + 400 * 8, "the heap grew from {before} to {after} bytes");
+        let (before, _) = (heap_after(40), heap_after(400));
+        // The control thread frees a link's buffers a moment after it closes the fd.
+        net.until("the heap is as it was", || heap_bytes() < before + 400 * 8);
     });
 }
 

@@ -112,6 +112,15 @@ impl<'net> End<'net> {
         self.enter(op, true, |ring, op| ring.submit(op)).expect("the ring takes the operation")
     }
 
+    /// Watches a receive, and waits until the reactor has it: of a connection that ends before,
+    /// it would never hear.
+    #[track_caller]
+    pub fn start_receive(&self, receive: Op<'_>) -> Ticket {
+        let ticket = self.watch(receive);
+        self.run(Op::nop()).done();
+        ticket
+    }
+
     fn enter(
         &self,
         op: Op<'_>,

@@ -28,7 +28,7 @@ impl<'net> Side<'net> {
     }
 
     pub fn new(end: End<'net>, connection: Connection) -> Self {
-        Self { inbox: end.watch(Op::receive()), end, connection }
+        Self { inbox: end.start_receive(Op::receive()), end, connection }
     }
 
     /// The same client and receive, on another connection.

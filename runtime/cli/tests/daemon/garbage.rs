@@ -33,13 +33,16 @@ fn busy_vandal(daemon: &Daemon, seed: u64, batches: usize) -> Vandal {
 fn plausible_entries_harm_nobody_else() {
     let daemon = Daemon::start("");
     let (bystander, mut kinds) = (Bystander::start(&daemon), BTreeSet::new());
-    for seed in seeds() {
-        println!("seed {seed}");
-        kinds.extend(busy_vandal(&daemon, seed, 150).kinds.into_keys());
-    }
     // Of the 12 kinds of completion, a short run may miss some rare ones.
     let least = if seeds().end < USUAL_SEEDS { 8 } else { 12 };
-    assert!(kinds.len() >= least, "the entries reach only {kinds:?}");
+    // How far a seed gets depends on how soon its connections come up, so coverage ends the run.
+    let mut seed = 0;
+    while seeds().contains(&seed) || kinds.len() < least {
+        assert!(seed < 10 * seeds().end, "the entries reach only {kinds:?}");
+        println!("seed {seed}");
+        kinds.extend(busy_vandal(&daemon, seed, 150).kinds.into_keys());
+        seed += 1;
+    }
     bystander.finish(&daemon);
 }
 

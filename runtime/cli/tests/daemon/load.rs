@@ -85,6 +85,8 @@ impl Bystander {
         let addresses = [fresh_address(), format!("{host}:0")];
         let mut echoes = addresses.map(|address| Echo::start(&daemon.socket, &address));
         echoes.iter_mut().for_each(Echo::round);
+        // The thread that answers has by then closed the fds that it passed to its client.
+        echoes.iter().for_each(|echo| drop(echo.ring.client().stats().unwrap()));
         let before = daemon.holdings();
         let (rounds, stop) = (Arc::new(AtomicU64::new(0)), Arc::new(AtomicBool::new(false)));
         let (counted, stopped) = (Arc::clone(&rounds), Arc::clone(&stop));
@@ -110,6 +112,8 @@ impl Bystander {
     #[track_caller]
     pub fn finish(self, daemon: &Daemon) {
         self.await_progress();
+        // Callers are taken in order, so after this none that has died is still in the backlog.
+        daemon.clients();
         daemon.await_return_to(self.before);
         assert_eq!(daemon.clients().len(), 2);
         self.stop.store(true, Relaxed);

@@ -176,8 +176,9 @@ impl Daemon {
 
     pub fn start_at(socket: &Path, flags: &str) -> Process {
         let mut command = verbring(&format!("daemon --log error {flags}"), socket);
-        // With one arena, what the allocator keeps does not depend on how threads overlapped.
-        let mut process = Process::start(command.env("MALLOC_ARENA_MAX", "1"));
+        // So that what the allocator keeps does not depend on how threads and clients overlapped.
+        command.env("MALLOC_ARENA_MAX", "1").env("MALLOC_MMAP_THRESHOLD_", "16384");
+        let mut process = Process::start(&mut command);
         process.await_line(&format!("listening on {}", socket.display()));
         process
     }
