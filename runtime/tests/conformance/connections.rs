@@ -10,6 +10,7 @@ cases! {
     connect_is_cancelled,
     accepting_side_may_speak_first,
     client_connects_to_itself,
+    calls_keep_to_their_connections,
     connections_have_a_limit,
     stale_and_foreign_handles_are_unknown,
     request_dies_with_its_connection,
@@ -93,6 +94,18 @@ fn client_connects_to_itself(net: &Net) {
     let (dialled, accepted) = end.connect(&end, &end.listen());
     let side = Side::new(end, dialled);
     side.exchange(&side.on(accepted), 300 * KIB, 300 * KIB);
+}
+
+/// A reactor polls one connection, a few, and many in different ways.
+fn calls_keep_to_their_connections(net: &Net) {
+    let (a, b) = net.pair();
+    let listener = b.listen();
+    let mut pairs = vec![(a.on(a.connection), b.on(b.connection))];
+    for _ in 0..4 {
+        let (dialled, accepted) = a.connect(&b, &listener);
+        pairs.push((a.on(dialled), b.on(accepted)));
+        pairs.iter().chain(&pairs).for_each(|(a, b)| a.ping(b));
+    }
 }
 
 fn connections_have_a_limit(net: &Net) {

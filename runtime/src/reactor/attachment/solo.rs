@@ -1,11 +1,12 @@
-//! Short cuts for a client that has one ring and at most one shm link to poll.
+//! Short cuts for a client that has one ring and a few shm links to poll.
 
 use super::Attachment;
 use super::connection::Connection;
 use super::links::take_shm_frames;
 use super::submit::BATCH;
 use crate::link::setup::NewLink;
-use crate::protocol::Seat;
+use crate::link::shm::ShmLink;
+use crate::protocol::{Seat, Session};
 use crate::sys::spin_until;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -18,21 +19,42 @@ pub(in crate::reactor) enum Watched {
     Worked,
 }
 
+/// How a spin ended: with all done, or with the rest of a turn to take.
+enum Spun {
+    Over(Watched),
+    TookFrames,
+    SawEntries,
+}
+
+#[inline(always)]
+fn on_shm(seat: &mut Option<Box<Connection>>) -> Option<(&mut Session, &mut ShmLink)> {
+    match seat.as_deref_mut()? {
+        Connection { session: Some(session), link: Some(NewLink::Shm(link)), .. } => {
+            Some((session, link))
+        }
+        _ => None,
+    }
+}
+
 impl Attachment {
     /// Sends what the ring that drives the reactor has submitted. Returns whether that was all
-    /// small calls and replies, and nothing else came of it.
+    /// small calls and replies on one polled link, and nothing else came of it.
     #[inline(always)]
-    pub(in crate::reactor) fn send_solo(&mut self, ring: usize) -> bool {
-        let (&[hot], &[seat]) = (self.hot_rings.members(), self.hot_links.members()) else {
-            return false;
-        };
-        let (true, Some(Connection { session: Some(session), link: Some(NewLink::Shm(link)), .. })) =
-            (hot as usize == ring, self.seats[seat as usize].as_deref_mut())
-        else {
-            return false;
-        };
+    pub(in crate::reactor) fn send_solo(&mut self, ring: usize, now: u64) -> bool {
         let (queue, ledger) = (&mut self.rings[ring].submissions, &mut self.ledger);
-        if session.send_express(ledger, &mut **link, ring, queue, BATCH) == BATCH {
+        let seat = match (self.hot_rings.members(), self.hot_links.members()) {
+            (&[hot], &[seat]) if hot as usize == ring => seat as usize,
+            (&[hot], [_, ..]) if hot as usize == ring && queue.first().is_some() => {
+                let seat = usize::from(queue.word(2) as Seat);
+                if !self.hot_links.touch_if_member(seat, now) {
+                    return false;
+                }
+                seat
+            }
+            _ => return false,
+        };
+        let Some((session, link)) = on_shm(&mut self.seats[seat]) else { return false };
+        if session.send_express(ledger, link, ring, queue, BATCH) == BATCH {
             return false;
         }
         if queue.is_ready() || !session.is_quiet(ledger) {
@@ -52,9 +74,7 @@ impl Attachment {
         caller: Option<usize>,
         turns: u32,
     ) -> Watched {
-        let (&[ring], [] | [_], []) =
-            (self.hot_rings.members(), self.hot_links.members(), &self.nics[..])
-        else {
+        let (&[ring], []) = (self.hot_rings.members(), &self.nics[..]) else {
             return Watched::Declined;
         };
         let is_winding_down = !self.removals.is_empty() || self.shutdown.is_some();
@@ -64,36 +84,82 @@ impl Attachment {
         {
             return Watched::Declined;
         }
-        let queue = &self.rings[ring as usize].submissions;
-        if let Some(seat) = self.hot_links.get(0) {
-            let Some(Connection { session: Some(session), link: Some(NewLink::Shm(link)), .. }) =
-                self.seats[seat].as_deref_mut()
-            else {
-                return Watched::Declined;
-            };
-            if link.is_ready() || link.is_blocked() {
-                return Watched::Declined;
-            }
-            if !spin_until(turns, || link.has_frame() || queue.is_ready()) {
-                return Watched::Nothing;
-            }
-            if link.has_frame() {
-                let taken = take_shm_frames(session, &mut self.ledger, link);
-                let is_quiet = session.is_quiet(&mut self.ledger);
-                match taken {
-                    Ok(_) if !is_quiet => self.ledger.due.push(seat as Seat),
-                    Ok(_) if self.ledger.has_only_posted_to(caller) => return Watched::Delivered,
-                    Ok(_) => {}
-                    Err(error) => self.end(seat as Seat, error),
-                }
-                self.finish_turn(0, now, caller);
-                return Watched::Worked;
-            }
-        } else if !spin_until(turns, || queue.is_ready()) {
-            return Watched::Nothing;
+        let ring = ring as usize;
+        let spun = match *self.hot_links.members() {
+            [] => self.spin_on(ring, [], now, caller, turns),
+            [seat] => self.spin_on(ring, [seat], now, caller, turns),
+            _ => self.spin_on_several(ring, now, caller, turns),
+        };
+        match spun {
+            Spun::Over(watched) => return watched,
+            Spun::TookFrames => {}
+            Spun::SawEntries => self.drain_ring(ring, now),
         }
-        self.drain_ring(ring as usize, now);
         self.finish_turn(0, now, caller);
         Watched::Worked
+    }
+
+    /// Apart, so that the cases above stay short.
+    #[inline(never)]
+    fn spin_on_several(
+        &mut self,
+        ring: usize,
+        now: u64,
+        caller: Option<usize>,
+        turns: u32,
+    ) -> Spun {
+        match *self.hot_links.members() {
+            [a, b] => self.spin_on(ring, [a, b], now, caller, turns),
+            [a, b, c] => self.spin_on(ring, [a, b, c], now, caller, turns),
+            [a, b, c, d] => self.spin_on(ring, [a, b, c, d], now, caller, turns),
+            _ => Spun::Over(Watched::Declined),
+        }
+    }
+
+    #[inline(always)]
+    fn spin_on<const N: usize>(
+        &mut self,
+        ring: usize,
+        seats: [u32; N],
+        now: u64,
+        caller: Option<usize>,
+        turns: u32,
+    ) -> Spun {
+        let (queue, seats) = (&self.rings[ring].submissions, seats.map(|seat| seat as usize));
+        let Ok(connections) = self.seats.get_disjoint_mut(seats) else {
+            return Spun::Over(Watched::Declined);
+        };
+        // A loop, since `array::map` is not inlined here.
+        let mut links = [const { None }; N];
+        for (place, connection) in links.iter_mut().zip(connections) {
+            *place = on_shm(connection).filter(|(_, link)| !link.is_ready() && !link.is_blocked());
+            if place.is_none() {
+                return Spun::Over(Watched::Declined);
+            }
+        }
+        let mut heard = None;
+        let has_changed = spin_until(turns, || {
+            heard = links.iter().position(|link| link.as_ref().is_some_and(|it| it.1.has_frame()));
+            heard.is_some() || queue.is_ready()
+        });
+        if !has_changed {
+            return Spun::Over(Watched::Nothing);
+        }
+        let Some(nth) = heard else { return Spun::SawEntries };
+        let Some((session, link)) = &mut links[nth] else { return Spun::Over(Watched::Declined) };
+        let taken = take_shm_frames(session, &mut self.ledger, link);
+        let is_quiet = session.is_quiet(&mut self.ledger);
+        if N > 1 {
+            self.hot_links.touch(seats[nth], now);
+        }
+        match taken {
+            Ok(_) if !is_quiet => self.ledger.due.push(seats[nth] as Seat),
+            Ok(_) if self.ledger.has_only_posted_to(caller) => {
+                return Spun::Over(Watched::Delivered);
+            }
+            Ok(_) => {}
+            Err(error) => self.end(seats[nth] as Seat, error),
+        }
+        Spun::TookFrames
     }
 }

@@ -77,7 +77,7 @@ impl Reactor {
             self.turn(Some(ring));
             return;
         };
-        let is_drained = if client.send_solo(ring) {
+        let is_drained = if client.send_solo(ring, self.now) {
             self.due = self.due.min(client.next_due());
             true
         } else {
