@@ -6,7 +6,6 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::info::Transport;
 use crate::link::address::Address;
 use crate::link::setup::{Target, Ticket};
-use crate::sys::nanos;
 use std::collections::VecDeque;
 use std::sync::Arc;
 
@@ -52,7 +51,7 @@ impl Plane {
         member.take_up_dial();
         let ticket = self.new_ticket();
         let started = self.lookups.start(ticket, &addresses, &self.control.requests);
-        let due = self.clock.now() + nanos(member.tenant.config.handshake_timeout);
+        let due = self.start_handshake(&member);
         let dial = Dial {
             member,
             key,
@@ -84,7 +83,7 @@ impl Plane {
     fn try_next(&mut self, mut dial: Dial) {
         while let Some((place, target)) = dial.untried.pop_front() {
             dial.trying = Some(place);
-            dial.due = self.clock.now() + nanos(dial.member.tenant.config.handshake_timeout);
+            dial.due = self.start_handshake(&dial.member);
             let (ticket, transport) = (self.new_ticket(), dial.addresses[place].transport);
             match target.and_then(|target| {
                 self.connector(transport)?.dial(ticket, &target, &dial.member.tenant)

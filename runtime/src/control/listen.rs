@@ -6,7 +6,6 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::info::Transport;
 use crate::link::address::Address;
 use crate::link::setup::{Refusal, Target, Ticket};
-use crate::sys::nanos;
 use std::collections::VecDeque;
 use std::sync::Arc;
 
@@ -145,12 +144,11 @@ impl Plane {
             members.rotate_left(turn + 1);
             chosen
         });
-        let now = self.clock.now();
         let Ok(connector) = self.connector(transport) else { return };
         let Some((member, key)) = chosen else { return connector.refuse(knock, Refusal::Full) };
         match connector.accept(knock, &member.tenant) {
             Ok(()) => {
-                let due = now + nanos(member.tenant.config.handshake_timeout);
+                let due = self.start_handshake(&member);
                 self.knocks.insert((transport as u8, knock), Knock { transport, member, key, due });
             }
             Err(error) => {

@@ -34,12 +34,16 @@ impl<T> Inbox<T> {
 
     /// Mail for an owner that is gone is dropped, outside the lock.
     pub(crate) fn send(&self, item: T) {
-        let mut item = Some(item);
+        let (mut item, mut is_first) = (Some(item), false);
         if let Some(mail) = &mut *lock(&self.mail) {
+            is_first = mail.is_empty();
             mail.extend(item.take());
         }
         self.raise_flag();
-        self.waker.wake();
+        // The owner takes all its mail after it clears the waker, so one wake-up serves a batch.
+        if is_first {
+            self.waker.wake();
+        }
     }
 
     pub(crate) fn raise_flag(&self) {

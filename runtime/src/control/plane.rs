@@ -13,19 +13,25 @@ use crate::link::socket::SocketConnector;
 use crate::link::tcp::Tcp;
 use crate::link::verbs;
 use crate::memory::{Mapping, MemoryId};
-use crate::sys::{Clock, NEVER, Poller};
-use std::collections::BTreeMap;
+use crate::sys::{Clock, NEVER, Poller, nanos};
+use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
 /// Tokens from here on are reactors' fds; those below need only a look at everything.
 pub(super) const REACTORS: u64 = 1;
 
+/// Requests handled in one step. A dial takes a good part of a millisecond, and answers and busy
+/// reactors' wake-ups wait for the step to end.
+const REQUEST_BATCH: usize = 16;
+
 const TRANSPORTS: [Transport; 3] = [Transport::Rdma, Transport::Shm, Transport::Tcp];
 
 pub(crate) struct Plane {
     pub(super) control: Control,
-    pub(super) clock: Clock,
+    clock: Clock,
+    /// Requests that were taken from the inbox, and wait their turn.
+    backlog: VecDeque<Request>,
     /// In the order of `TRANSPORTS`; each is opened on first use.
     connectors: [Option<Box<dyn Connector>>; 3],
     reactors: Vec<Box<dyn Fn() + Send>>,
@@ -36,6 +42,8 @@ pub(crate) struct Plane {
     pub(super) knocks: BTreeMap<(u8, Ticket), Knock>,
     pub(super) lookups: Lookups,
     last_ticket: Ticket,
+    /// No dial or knock runs out of time before this, so a step need not look at them all.
+    next_expiry: u64,
     /// Fallbacks that have been logged.
     pub(super) logged: Vec<String>,
     is_stopping: bool,
@@ -50,6 +58,7 @@ impl Plane {
         Ok(Self {
             control,
             clock,
+            backlog: VecDeque::new(),
             connectors: [verbs, None, None],
             reactors: Vec::new(),
             members: BTreeMap::new(),
@@ -59,6 +68,7 @@ impl Plane {
             knocks: BTreeMap::new(),
             lookups: Lookups::default(),
             last_ticket: 0,
+            next_expiry: NEVER,
             logged: Vec::new(),
             is_stopping: false,
         })
@@ -82,15 +92,17 @@ impl Plane {
         }
     }
 
-    /// Does all that is ready, and returns when it is next needed.
+    /// Does a bounded part of what is ready, and returns when it is next needed.
     pub(crate) fn step(&mut self) -> u64 {
         if self.control.requests.is_flagged() {
-            self.control.requests.take().into_iter().for_each(|request| self.handle(request));
+            self.backlog.extend(self.control.requests.take());
         }
+        self.handle_backlog(REQUEST_BATCH);
         let now = self.clock.now();
-        self.expire_dials(now);
-        self.expire_knocks(now);
-        let mut due = NEVER;
+        if now >= self.next_expiry {
+            self.expire(now);
+        }
+        let mut due = if self.backlog.is_empty() { NEVER } else { now };
         for (index, transport) in TRANSPORTS.into_iter().enumerate() {
             let mut news = Vec::new();
             let wanted = self.connectors[index]
@@ -100,12 +112,29 @@ impl Plane {
             due = due.min(if news.is_empty() { wanted.unwrap_or(NEVER) } else { now });
             news.into_iter().for_each(|setup| self.hear(transport, setup));
         }
-        let deadlines = self
-            .dials
-            .values()
-            .map(|dial| dial.due)
-            .chain(self.knocks.values().map(|knock| knock.due));
-        deadlines.fold(due, u64::min)
+        due.min(self.next_expiry)
+    }
+
+    fn expire(&mut self, now: u64) {
+        self.expire_dials(now);
+        self.expire_knocks(now);
+        let dials = self.dials.values().map(|dial| dial.due);
+        self.next_expiry =
+            dials.chain(self.knocks.values().map(|knock| knock.due)).fold(NEVER, u64::min);
+    }
+
+    /// The deadline of a handshake of `member`'s that starts now.
+    pub(super) fn start_handshake(&mut self, member: &Member) -> u64 {
+        let due = self.clock.now() + nanos(member.tenant.config.handshake_timeout);
+        self.next_expiry = self.next_expiry.min(due);
+        due
+    }
+
+    fn handle_backlog(&mut self, most: usize) {
+        for _ in 0..most {
+            let Some(request) = self.backlog.pop_front() else { return };
+            self.handle(request);
+        }
     }
 
     fn handle(&mut self, request: Request) {
@@ -219,7 +248,8 @@ impl Plane {
 impl Drop for Plane {
     fn drop(&mut self) {
         // Members' remains go before the connectors that made them.
-        self.control.requests.take().into_iter().for_each(|request| self.handle(request));
+        self.backlog.extend(self.control.requests.take());
+        self.handle_backlog(usize::MAX);
         self.control.requests.close();
     }
 }

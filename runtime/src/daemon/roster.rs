@@ -4,9 +4,8 @@ use super::channel::Channel;
 use crate::config::Config;
 use crate::error::{Error, ErrorKind, Result};
 use crate::stats::Stats;
-use crate::sys::lock;
+use crate::sys::{fd_limit, lock};
 use rustix::net::Shutdown;
-use rustix::process::{Resource, getrlimit};
 use std::collections::BTreeMap;
 use std::sync::{Arc, Condvar, Mutex};
 use std::time::Duration;
@@ -104,7 +103,7 @@ impl Place<'_> {
         let fds = config.max_connections + config.max_rings + FDS_OF_A_CLIENT;
         let others = visitors.values().filter_map(Visitor::fds);
         let needed = SPARE_FDS + others.clone().sum::<usize>() + fds;
-        let limit = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
+        let limit = fd_limit();
         let detail = if others.count() >= max_clients {
             format!("the daemon has its {max_clients} clients; stop one, or raise `--max-clients`")
         } else if needed as u64 > limit {

@@ -24,6 +24,8 @@ const PATIENCE: u64 = 10_000_000_000;
 const CROWDED_PATIENCE: u64 = 1_000_000_000;
 /// How long listeners rest when they are crowded, or out of fds.
 const REST: u64 = 10_000_000;
+/// Sockets accepted in one step. A shm stranger brings up to two more fds with its greeting.
+const ACCEPT_BATCH: usize = 16;
 const BACKLOG: i32 = 4096;
 const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
 
@@ -187,17 +189,24 @@ impl<L: SocketLink> SocketConnector<L> {
     }
 
     fn let_in(&mut self, listener: Ticket, now: u64) {
-        let accepted =
-            (!self.is_crowded()).then(|| net::accept_with(&self.listeners[&listener], FLAGS));
-        match accepted {
-            Some(Ok(socket)) => {
-                self.next_knock += 1;
-                _ = self.track(self.next_knock, socket, Role::Stranger { listener, since: now });
-            }
-            Some(Err(Errno::AGAIN | Errno::INTR | Errno::CONNABORTED)) => {}
-            _ => {
-                self.listeners.values().for_each(|listener| self.poller.remove(listener));
-                self.resting_until = Some(now + REST);
+        for _ in 0..ACCEPT_BATCH {
+            let accepted =
+                (!self.is_crowded()).then(|| net::accept_with(&self.listeners[&listener], FLAGS));
+            match accepted {
+                Some(Ok(socket)) => {
+                    self.next_knock += 1;
+                    _ = self.track(
+                        self.next_knock,
+                        socket,
+                        Role::Stranger { listener, since: now },
+                    );
+                }
+                Some(Err(Errno::AGAIN | Errno::INTR | Errno::CONNABORTED)) => return,
+                _ => {
+                    self.listeners.values().for_each(|listener| self.poller.remove(listener));
+                    self.resting_until = Some(now + REST);
+                    return;
+                }
             }
         }
     }

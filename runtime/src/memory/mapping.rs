@@ -29,11 +29,23 @@ impl Mapping {
     /// Makes `len` zeroed bytes, resident from the start so that the data path takes no page
     /// fault. Call [`Self::seal`] before the fd goes to another process.
     pub(crate) fn create(name: &str, len: usize, place: Placement) -> Result<(Self, OwnedFd)> {
-        let huge = place.huge_pages.then(|| Self::allocate(name, len, true, place.numa_node));
-        match huge {
+        Self::create_in_part(name, len, usize::MAX, place)
+    }
+
+    /// As [`Self::create`], but only the first `resident` bytes are, until [`Self::populate`].
+    pub(crate) fn create_in_part(
+        name: &str,
+        len: usize,
+        resident: usize,
+        place: Placement,
+    ) -> Result<(Self, OwnedFd)> {
+        let make = |huge: bool| {
+            let (mapping, fd) = Self::allocate(name, len, huge, place.numa_node)?;
+            mapping.populate_first(resident).map(|()| (mapping, fd))
+        };
+        match place.huge_pages.then(|| make(true)) {
             Some(Ok(made)) => Ok(made),
-            _ => Self::allocate(name, len, false, place.numa_node)
-                .map_err(|cause| Error::system(format_args!("map {len} bytes"), cause)),
+            _ => make(false).map_err(|cause| Error::system(format_args!("map {len} bytes"), cause)),
         }
     }
 
@@ -55,7 +67,6 @@ impl Mapping {
         if let Some(node) = node {
             mapping.prefer_node(node);
         }
-        mapping.populate()?;
         Ok((mapping, fd))
     }
 
@@ -99,12 +110,17 @@ impl Mapping {
 
     /// Faults every page in now rather than on the data path.
     pub(crate) fn populate(&self) -> io::Result<()> {
-        match self.map.advise(Advice::PopulateRead) {
+        self.populate_first(usize::MAX)
+    }
+
+    fn populate_first(&self, len: usize) -> io::Result<()> {
+        let len = len.min(self.len());
+        match self.map.advise_range(Advice::PopulateRead, 0, len) {
             // Before Linux 5.14 the pages have to be touched.
             Err(cause) if cause.raw_os_error() == Some(libc::EINVAL) => {
                 // SAFETY: the span ends with this call, and is only read.
                 let all = unsafe { self.span(Span::PRIVATE) };
-                (0..self.len()).step_by(PAGE).for_each(|at| _ = all.load::<u8>(at));
+                (0..len).step_by(PAGE).for_each(|at| _ = all.load::<u8>(at));
                 Ok(())
             }
             other => other,

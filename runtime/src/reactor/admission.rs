@@ -12,8 +12,8 @@ use crate::link::{shm, tcp, verbs};
 use crate::memory::{Mapping, MemoryId, Placement};
 use crate::protocol::{Ledger, Session};
 use crate::stats::{ReactorStats, Stats};
-use crate::sys::{Bell, Clock, Poller, cpu};
-use rustix::process::{Resource, geteuid, getrlimit};
+use crate::sys::{Bell, Clock, Poller, cpu, fd_limit, grow_fd_table};
+use rustix::process::geteuid;
 use std::convert::Infallible;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
@@ -116,7 +116,7 @@ impl Door {
     /// of a client in another process, whose pool is then passed to nobody else.
     pub(crate) fn admit(&self, config: Config, stranger: Option<u32>) -> Result<Admission> {
         config.check()?;
-        check_fd_limit(&config)?;
+        let fds = count_fds(&config)?;
         let (leaving, departure) = channel();
         let share = self.draw(config.footprint(), leaving)?;
         let geometry = Geometry::new(&config);
@@ -126,6 +126,7 @@ impl Door {
         let place = Placement { huge_pages: false, ..place };
         let (control, control_fd) =
             Mapping::create("verbring-rings", geometry.control_len(), place)?;
+        grow_fd_table(control_fd.as_fd(), fds);
         Mapping::seal(pool_fd.as_fd(), stranger.is_none())?;
         Mapping::seal(control_fd.as_fd(), false)?;
         if config.huge_pages && !pool.has_huge_pages() {
@@ -187,17 +188,16 @@ impl Door {
     }
 }
 
-fn check_fd_limit(config: &Config) -> Result<()> {
-    let needed = config.max_connections + 3 * config.max_rings + SPARE_FDS;
-    match getrlimit(Resource::Nofile).current {
-        Some(limit) if limit < needed as u64 => {
-            let detail = format!(
-                "{needed} fds may be needed, and the limit is {limit}; raise `ulimit -n`, or lower `max_connections`"
-            );
-            Err(Error::new(ErrorKind::LimitReached, detail))
-        }
-        _ => Ok(()),
+/// How many fds a client may need, if that is within the limit.
+fn count_fds(config: &Config) -> Result<usize> {
+    let (needed, limit) = (config.max_connections + 3 * config.max_rings + SPARE_FDS, fd_limit());
+    if limit < needed as u64 {
+        let detail = format!(
+            "{needed} fds may be needed, and the limit is {limit}; raise `ulimit -n`, or lower `max_connections`"
+        );
+        return Err(Error::new(ErrorKind::LimitReached, detail));
     }
+    Ok(needed)
 }
 
 pub(super) fn ask_for_stats(inbox: &Inbox<Mail>, only: Option<u64>) -> Receiver<ReactorStats> {

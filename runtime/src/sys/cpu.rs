@@ -28,8 +28,12 @@ pub fn pin_to_cpu(cpu: usize) -> Result<()> {
     Err(Error::new(ErrorKind::InvalidInput, detail))
 }
 
-/// `None` where the kernel has no NUMA.
+/// `None` where there is no other node to choose: a policy makes every page dearer to allocate.
 pub(crate) fn numa_node(cpu: usize) -> Option<u32> {
+    let nodes = std::fs::read_to_string("/sys/devices/system/node/online").ok()?;
+    if !nodes.contains(['-', ',']) {
+        return None;
+    }
     let entries = std::fs::read_dir(format!("/sys/devices/system/cpu/cpu{cpu}")).ok()?;
     entries
         .flatten()

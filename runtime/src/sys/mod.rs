@@ -3,6 +3,7 @@
 mod bell;
 mod clock;
 pub(crate) mod cpu;
+mod fds;
 mod fork;
 mod idle;
 mod poller;
@@ -11,6 +12,7 @@ pub(crate) mod unix;
 
 pub(crate) use bell::Bell;
 pub(crate) use clock::{Clock, NEVER, monotonic, nanos};
+pub(crate) use fds::{fd_limit, grow_fd_table};
 pub(crate) use fork::{Lineage, ParentOnly};
 pub(crate) use idle::{Idler, spin_until};
 pub(crate) use poller::{Poller, Waker, wait_readable};

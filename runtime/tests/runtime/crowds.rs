@@ -61,6 +61,11 @@ fn fetch_add_from_everywhere_loses_no_count() {
     });
 }
 
+fn fd_table_size() -> usize {
+    let status = std::fs::read_to_string("/proc/self/status").unwrap();
+    status.lines().find_map(|line| line.strip_prefix("FDSize:")).unwrap().trim().parse().unwrap()
+}
+
 fn connect_storm_leaves_an_old_connection_served() {
     const STORM: usize = 500;
     let limit = getrlimit(Resource::Nofile);
@@ -76,6 +81,8 @@ fn connect_storm_leaves_an_old_connection_served() {
             let own = server.start_receive(Op::receive_from(server.connection));
             let for_old = Side { inbox: own, ..server.on(server.connection) };
 
+            let fd_table = fd_table_size();
+            assert!(fd_table > STORM, "the fd table is sized at start-up, but has {fd_table}");
             let connects: Vec<_> =
                 (0..STORM).map(|_| crowd.push(Op::connect(&listener.address))).collect();
             let (kept, abandoned): (Vec<_>, Vec<_>) =

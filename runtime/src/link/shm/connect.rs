@@ -109,7 +109,8 @@ impl SocketLink for Shm {
 
     fn open(&mut self, socket: BorrowedFd<'_>, tenant: &Tenant) -> Result<Mapping> {
         let place = Placement { huge_pages: false, numa_node: tenant.numa_node };
-        let (lanes, fd) = Mapping::create("verbring-shm", FOOTPRINT, place)?;
+        // New pages are most of what a connection costs to set up, so each side makes half.
+        let (lanes, fd) = Mapping::create_in_part("verbring-shm", FOOTPRINT, FOOTPRINT / 2, place)?;
         Mapping::seal(fd.as_fd(), false)?;
         let fds: Vec<_> =
             [fd.as_fd()].into_iter().chain(pool_for(&Peer::of(socket)?, tenant)).collect();
@@ -123,6 +124,7 @@ impl SocketLink for Shm {
         tenant: &Tenant,
     ) -> Result<(NewLink, ConnectionInfo)> {
         let process = admit(&peer, tenant)?;
+        lanes.populate().map_err(|cause| Error::system("fault in shared memory", cause))?;
         Ok(self.link(peer, process, lanes, true, tenant))
     }
 
