@@ -6,11 +6,15 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::info::Transport;
 use crate::link::address::Address;
 use crate::link::setup::{Target, Ticket};
+use crate::sys::NEVER;
 use std::collections::VecDeque;
 use std::sync::Arc;
 
 /// Distinct fallbacks that are remembered, so that each is logged once.
 const MAX_LOGGED: usize = 64;
+/// Dials started in one step. Each takes a good part of a millisecond, and answers and busy
+/// reactors' wake-ups wait for the step to end.
+const DIAL_BATCH: usize = 16;
 
 pub(super) struct Dial {
     pub member: Arc<Member>,
@@ -68,7 +72,7 @@ impl Plane {
     }
 
     pub(super) fn dial_resolved(&mut self, ticket: Ticket, targets: Vec<Result<Vec<Target>>>) {
-        let Some(mut dial) = self.dials.remove(&ticket) else { return };
+        let Some(dial) = self.dials.get_mut(&ticket) else { return };
         for (place, found) in targets.into_iter().enumerate() {
             match found {
                 Ok(targets) => {
@@ -77,7 +81,17 @@ impl Plane {
                 Err(error) => dial.untried.push_back((place, Err(error))),
             }
         }
-        self.try_next(dial);
+        // Waiting behind other dials is not the server's silence.
+        dial.due = NEVER;
+        self.ready_dials.insert(ticket);
+    }
+
+    pub(super) fn start_ready_dials(&mut self) {
+        for _ in 0..DIAL_BATCH {
+            let ready = self.ready_dials.pop_first();
+            let Some(dial) = ready.and_then(|ticket| self.dials.remove(&ticket)) else { return };
+            self.try_next(dial);
+        }
     }
 
     fn try_next(&mut self, mut dial: Dial) {
@@ -120,6 +134,7 @@ impl Plane {
     pub(super) fn cancel_dials(&mut self, is_cancelled: impl Fn(&Dial) -> bool) {
         for (ticket, transport) in self.dials_where(is_cancelled) {
             self.dials.remove(&ticket);
+            self.ready_dials.remove(&ticket);
             transport.inspect(|&transport| self.forget(transport, ticket));
         }
     }

@@ -14,30 +14,26 @@ use crate::link::tcp::Tcp;
 use crate::link::verbs;
 use crate::memory::{Mapping, MemoryId};
 use crate::sys::{Clock, NEVER, Poller, nanos};
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
 /// Tokens from here on are reactors' fds; those below need only a look at everything.
 pub(super) const REACTORS: u64 = 1;
 
-/// Requests handled in one step. A dial takes a good part of a millisecond, and answers and busy
-/// reactors' wake-ups wait for the step to end.
-const REQUEST_BATCH: usize = 16;
-
 const TRANSPORTS: [Transport; 3] = [Transport::Rdma, Transport::Shm, Transport::Tcp];
 
 pub(crate) struct Plane {
     pub(super) control: Control,
     clock: Clock,
-    /// Requests that were taken from the inbox, and wait their turn.
-    backlog: VecDeque<Request>,
     /// In the order of `TRANSPORTS`; each is opened on first use.
     connectors: [Option<Box<dyn Connector>>; 3],
     reactors: Vec<Box<dyn Fn() + Send>>,
     members: BTreeMap<u64, Arc<Member>>,
     memories: BTreeMap<(u64, MemoryId), Arc<Mapping>>,
     pub(super) dials: BTreeMap<Ticket, Dial>,
+    /// Those whose names are looked up, and that wait their turn to start.
+    pub(super) ready_dials: BTreeSet<Ticket>,
     pub(super) listeners: BTreeMap<Ticket, Listener>,
     pub(super) knocks: BTreeMap<(u8, Ticket), Knock>,
     pub(super) lookups: Lookups,
@@ -58,12 +54,12 @@ impl Plane {
         Ok(Self {
             control,
             clock,
-            backlog: VecDeque::new(),
             connectors: [verbs, None, None],
             reactors: Vec::new(),
             members: BTreeMap::new(),
             memories: BTreeMap::new(),
             dials: BTreeMap::new(),
+            ready_dials: BTreeSet::new(),
             listeners: BTreeMap::new(),
             knocks: BTreeMap::new(),
             lookups: Lookups::default(),
@@ -92,17 +88,17 @@ impl Plane {
         }
     }
 
-    /// Does a bounded part of what is ready, and returns when it is next needed.
+    /// Does what is ready, and returns when it is next needed.
     pub(crate) fn step(&mut self) -> u64 {
         if self.control.requests.is_flagged() {
-            self.backlog.extend(self.control.requests.take());
+            self.control.requests.take().into_iter().for_each(|request| self.handle(request));
         }
-        self.handle_backlog(REQUEST_BATCH);
+        self.start_ready_dials();
         let now = self.clock.now();
         if now >= self.next_expiry {
             self.expire(now);
         }
-        let mut due = if self.backlog.is_empty() { NEVER } else { now };
+        let mut due = if self.ready_dials.is_empty() { NEVER } else { now };
         for (index, transport) in TRANSPORTS.into_iter().enumerate() {
             let mut news = Vec::new();
             let wanted = self.connectors[index]
@@ -128,13 +124,6 @@ impl Plane {
         let due = self.clock.now() + nanos(member.tenant.config.handshake_timeout);
         self.next_expiry = self.next_expiry.min(due);
         due
-    }
-
-    fn handle_backlog(&mut self, most: usize) {
-        for _ in 0..most {
-            let Some(request) = self.backlog.pop_front() else { return };
-            self.handle(request);
-        }
     }
 
     fn handle(&mut self, request: Request) {
@@ -248,8 +237,7 @@ impl Plane {
 impl Drop for Plane {
     fn drop(&mut self) {
         // Members' remains go before the connectors that made them.
-        self.backlog.extend(self.control.requests.take());
-        self.handle_backlog(usize::MAX);
+        self.control.requests.take().into_iter().for_each(|request| self.handle(request));
         self.control.requests.close();
     }
 }

@@ -56,13 +56,6 @@ impl HotSet {
         was_parked
     }
 
-    /// Returns whether it is a member; `source` may be any number.
-    #[inline(always)]
-    pub(super) fn touch_if_member(&mut self, source: usize, now: u64) -> bool {
-        let active_at = self.active_at.get_mut(source).filter(|at| **at != PARKED);
-        active_at.map(|at| *at = now).is_some()
-    }
-
     #[cold]
     fn join(&mut self, source: usize, now: u64) {
         if let [lone] = self.members[..] {

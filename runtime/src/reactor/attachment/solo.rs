@@ -42,20 +42,21 @@ impl Attachment {
     #[inline(always)]
     pub(in crate::reactor) fn send_solo(&mut self, ring: usize, now: u64) -> bool {
         let (queue, ledger) = (&mut self.rings[ring].submissions, &mut self.ledger);
-        let seat = match (self.hot_rings.members(), self.hot_links.members()) {
-            (&[hot], &[seat]) if hot as usize == ring => seat as usize,
+        let (seat, is_alone) = match (self.hot_rings.members(), self.hot_links.members()) {
+            (&[hot], &[seat]) if hot as usize == ring => (seat as usize, true),
             (&[hot], [_, ..]) if hot as usize == ring && queue.first().is_some() => {
-                let seat = usize::from(queue.word(2) as Seat);
-                if !self.hot_links.touch_if_member(seat, now) {
-                    return false;
-                }
-                seat
+                (usize::from(queue.word(2) as Seat), false)
             }
             _ => return false,
         };
-        let Some((session, link)) = on_shm(&mut self.seats[seat]) else { return false };
-        if session.send_express(ledger, link, ring, queue, BATCH) == BATCH {
+        let Some((session, link)) = self.seats.get_mut(seat).and_then(on_shm) else { return false };
+        if !(is_alone || self.hot_links.contains(seat))
+            || session.send_express(ledger, link, ring, queue, BATCH) == BATCH
+        {
             return false;
+        }
+        if !is_alone {
+            self.hot_links.touch(seat, now);
         }
         if queue.is_ready() || !session.is_quiet(ledger) {
             ledger.due.push(seat as Seat);
@@ -147,9 +148,11 @@ impl Attachment {
         }
         let Some(nth) = heard else { return Spun::SawEntries };
         let Some((session, link)) = &mut links[nth] else { return Spun::Over(Watched::Declined) };
+        let before = session.traffic.activity();
         let taken = take_shm_frames(session, &mut self.ledger, link);
         let is_quiet = session.is_quiet(&mut self.ledger);
-        if N > 1 {
+        // Keepalives alone do not make a connection worth polling.
+        if N > 1 && (!is_quiet || session.traffic.activity() != before) {
             self.hot_links.touch(seats[nth], now);
         }
         match taken {
