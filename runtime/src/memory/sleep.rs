@@ -28,7 +28,7 @@ impl<W: Word> SleepFlag<W> {
     }
 
     /// For the producer, after publishing: whether it has to ring. True once for each `raise`.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn needs_waking(&self) -> bool {
         // SeqCst: the work is visible before the flag is read.
         W::fence(SeqCst);

@@ -130,7 +130,7 @@ impl Attachment {
         let Ok(connections) = self.seats.get_disjoint_mut(seats) else {
             return Spun::Over(Watched::Declined);
         };
-        // A loop, since `array::map` is not inlined here.
+        // Plain loops, here and below, since `map` and `position` are not always inlined.
         let mut links = [const { None }; N];
         for (place, connection) in links.iter_mut().zip(connections) {
             *place = on_shm(connection).filter(|(_, link)| !link.is_ready() && !link.is_blocked());
@@ -139,10 +139,19 @@ impl Attachment {
             }
         }
         let mut heard = None;
-        let has_changed = spin_until(turns, || {
-            heard = links.iter().position(|link| link.as_ref().is_some_and(|it| it.1.has_frame()));
-            heard.is_some() || queue.is_ready()
-        });
+        let has_changed = spin_until(
+            turns,
+            #[inline(always)]
+            || {
+                for (nth, link) in links.iter().enumerate() {
+                    if matches!(link, Some((_, link)) if link.has_frame()) {
+                        heard = Some(nth);
+                        return true;
+                    }
+                }
+                queue.is_ready()
+            },
+        );
         if !has_changed {
             return Spun::Over(Watched::Nothing);
         }
