@@ -8,6 +8,7 @@ use crate::prepare::Unsent;
 use crate::region::{vr_memory, vr_region};
 use std::ffi::{c_char, c_int, c_void};
 use std::fmt::Display;
+use std::hint::black_box;
 use std::io::Write;
 use std::mem::{self, MaybeUninit};
 use std::ptr::{self, NonNull};
@@ -146,19 +147,17 @@ impl Showcase {
     #[inline(always)]
     pub(crate) fn show_from(&mut self, fill: impl FnOnce(&mut Completion) -> bool) -> bool {
         let Held { view, completion, is_showing, .. } = self.held();
+        // Before the wait, since what follows it is latency.
+        *view = vr_completion { holder: view.holder, ..vr_completion::default() };
         if !fill(completion) {
             return false;
         }
-        *is_showing = true;
-        *view = vr_completion {
-            user_data: completion.user_data,
-            connection: completion.connection.to_bits(),
-            more: completion.more,
-            header: completion.header.as_ptr().cast(),
-            header_len: completion.header.len(),
-            holder: view.holder,
-            ..vr_completion::default()
-        };
+        (*is_showing, view.more) = (true, completion.more);
+        // Otherwise the two are copied with one load, which stalls behind the two stores.
+        view.user_data = completion.user_data;
+        view.connection = black_box(completion.connection.to_bits());
+        (view.header, view.header_len) =
+            (completion.header.as_ptr().cast(), completion.header.len());
         if let Some(body) = &completion.body {
             (view.body, view.body_len) = (body.as_ptr().cast(), body.len());
         }

@@ -13,7 +13,20 @@ const MAX_STRUCT: usize = 1 << 16;
 
 #[inline(always)]
 pub(crate) fn required<T>(pointer: Option<T>, what: &str) -> Result<T, Failure> {
-    pointer.ok_or_else(|| invalid(format_args!("{what} is null; pass a valid pointer")))
+    pointer.ok_or_else(|| null(what))
+}
+
+/// This and the next are apart, so that their callers need not put arguments in memory.
+#[cold]
+#[inline(never)]
+fn null(what: &str) -> Failure {
+    invalid(format_args!("{what} is null; pass a valid pointer"))
+}
+
+#[cold]
+#[inline(never)]
+fn too_long(what: &str, len: usize) -> Failure {
+    invalid(format_args!("{what} cannot be {len} long; check the length"))
 }
 
 /// # Safety
@@ -60,7 +73,7 @@ pub(crate) unsafe fn output<'a>(start: *mut u8, len: usize) -> Result<&'a mut [u
 #[inline(always)]
 fn check_array<T>(start: *const T, len: usize, what: &str) -> Result<(), Failure> {
     if len > isize::MAX as usize / size_of::<T>() {
-        return Err(invalid(format_args!("{what} cannot be {len} long; check the length")));
+        return Err(too_long(what, len));
     }
     required((!start.is_null()).then_some(()), what)
 }

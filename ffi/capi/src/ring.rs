@@ -41,6 +41,26 @@ impl Queues {
     /// The entries' pointers are as the header describes them.
     #[inline(always)]
     unsafe fn submit(&mut self) -> usize {
+        // A lone message without a body has a short way. If it is refused, the long one says why.
+        if let (1, [entry, ..]) = (self.prepared, &mut *self.entries)
+            && entry.body.is_null()
+        {
+            let mut is_refused = false;
+            // SAFETY: the caller's promise.
+            if unsafe { push_plain(&mut self.ring, entry, |_| is_refused = true) } && !is_refused {
+                self.ring.flush();
+                (self.prepared, *entry) = (0, vr_op::default());
+                return 1;
+            }
+        }
+        // SAFETY: the caller's promise.
+        unsafe { self.submit_each() }
+    }
+
+    /// # Safety
+    /// As for [`Self::submit`].
+    #[inline(never)]
+    unsafe fn submit_each(&mut self) -> usize {
         let prepared = mem::take(&mut self.prepared);
         for entry in &self.entries[..prepared] {
             let mut keep =

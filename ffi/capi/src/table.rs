@@ -42,14 +42,23 @@ impl<T> Cell<T> {
         let value = UnsafeCell::new(MaybeUninit::uninit());
         Self { key: AtomicU64::new(0), next_free: AtomicU32::new(0), value }
     }
+
+    #[inline(always)]
+    fn value_under(&self, key: u64) -> Option<*mut T> {
+        // Acquire: pairs with `insert`.
+        (self.key.load(Acquire) == key).then(|| self.value.get().cast())
+    }
 }
 
 impl<T> Table<T> {
     /// Tables with different tags, from 1 to 15, refuse each other's keys.
     pub(crate) const fn new(tag: u64) -> Self {
+        let mut near = [const { Cell::empty() }; NEAR];
+        // Cell 0 is never used. No key that leads to it is odd, so null finds nothing.
+        near[0].key = AtomicU64::new(1);
         Self {
             tag: tag << TAG_SHIFT,
-            near: [const { Cell::empty() }; NEAR],
+            near,
             chunks: [const { OnceLock::new() }; CHUNKS],
             free: AtomicU64::new(0),
             made: AtomicU32::new(0),
@@ -70,9 +79,14 @@ impl<T> Table<T> {
     /// Points at the value, until it is removed.
     #[inline(always)]
     pub(crate) fn get(&self, key: u64) -> Option<*mut T> {
-        let cell = self.cell(key as u32)?;
-        // Acquire: pairs with `insert`.
-        (cell.key.load(Acquire) == key).then(|| cell.value.get().cast())
+        // A whole key matches no cell but its own, so the index needs no check here.
+        self.near[key as usize % NEAR].value_under(key).or_else(|| self.get_far(key))
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn get_far(&self, key: u64) -> Option<*mut T> {
+        self.cell(key as u32)?.value_under(key)
     }
 
     /// Of several threads that remove one key, one gets the value.
@@ -135,7 +149,7 @@ mod tests {
         assert_eq!(table.remove(stale), Some(7));
         let fresh = table.insert(9);
         assert_eq!(fresh as u32, stale as u32, "the cell is used again");
-        for key in [stale, foreign, 0, 1, u64::MAX, fresh + 1] {
+        for key in [stale, foreign, 0, 1, u64::MAX, fresh + 1, fresh + NEAR as u64, GENERATION] {
             assert!(table.get(key).is_none() && table.remove(key).is_none(), "{key:#x}");
         }
         assert_eq!(table.remove(fresh), Some(9));

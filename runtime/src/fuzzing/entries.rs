@@ -147,7 +147,7 @@ impl Client {
         }
         let mut fields = entry.encode();
         match dice.below(24) {
-            0 => header.len = dice.byte(),
+            0 => header.len = dice.byte().into(),
             1 => fields[0] ^= 1 << dice.pick(&[24, 25, 26, 27, 28, 29, 30, 48]),
             field @ 2..=7 => fields[field] = dice.word(&[fields[field], self.pool.len() as u64]),
             _ => {}

@@ -13,13 +13,14 @@ pub(crate) type Fields = [u64; 8];
 #[derive(Clone, Copy, Default)]
 pub struct Header {
     pub(crate) words: [u64; MAX_HEADER / 8],
-    pub(crate) len: u8,
+    /// A byte on the wire. Here it is wide, since a wide load stalls behind the store of a byte.
+    pub(crate) len: usize,
 }
 
 impl Header {
     #[inline]
     pub(crate) fn new(bytes: &[u8]) -> Option<Self> {
-        let mut header = Self { len: bytes.len() as u8, ..Self::default() };
+        let mut header = Self { len: bytes.len(), ..Self::default() };
         match <&[u8; MAX_HEADER]>::try_from(bytes) {
             // A copy of known length needs no call.
             Ok(full) => header.words = zerocopy::transmute!(*full),
@@ -36,7 +37,7 @@ impl Header {
     /// The length in whole words, as it travels.
     #[inline]
     pub(crate) fn padded_len(&self) -> usize {
-        usize::from(self.len).next_multiple_of(8)
+        self.len.next_multiple_of(8)
     }
 }
 
@@ -45,7 +46,7 @@ impl Deref for Header {
 
     #[inline]
     fn deref(&self) -> &[u8] {
-        &self.words.as_bytes()[..usize::from(self.len).min(MAX_HEADER)]
+        &self.words.as_bytes()[..self.len.min(MAX_HEADER)]
     }
 }
 

@@ -93,7 +93,7 @@ impl<W: Word> Producer<W> {
             // Relaxed: the stamp publishes them.
             words.iter().zip(header.words).for_each(|(to, word)| to.store(word, Relaxed));
         }
-        self.write(&fields, header.len).stamp();
+        self.write(&fields, header.len as u8).stamp();
     }
 
     /// Words that `fields` leaves out keep their old contents.
@@ -181,7 +181,7 @@ impl<W: Word> Consumer<W> {
 
     /// `header.len` is as the producer wrote it: the reactor has to check it.
     pub(crate) fn advance(&mut self, fields: &Fields, header: &mut Header) {
-        header.len = (fields[0] >> 8) as u8;
+        header.len = usize::from((fields[0] >> 8) as u8);
         if header.len != 0 {
             (0..8).for_each(|at| header.words[at] = self.word(8 + at));
         }

@@ -95,7 +95,7 @@ impl Frame {
         let [first, id] = frame.load::<Head>(0);
         let (code, announced) =
             ((first >> 32) as u8 & !ANNOUNCED, (first >> 32) as u8 & ANNOUNCED != 0);
-        let mut header = Header { len: (first >> 40) as u8, ..Header::default() };
+        let mut header = Header { len: usize::from((first >> 40) as u8), ..Header::default() };
         let start = HEAD + header.padded_len();
         let fits = start <= HEAD + MAX_HEADER && frame.len().wrapping_sub(start) <= MAX_SMALL;
         let (true, Some(kind)) = (fits, FrameKind::from_number(code)) else {

@@ -130,10 +130,7 @@ impl Ledger {
             _ => (0, 0, 0),
         };
         let is_known = entry.flags & !(flags | TIMED) == 0 && entry.reserved == 0;
-        if !is_known
-            || usize::from(op.header.len) > max_header
-            || entry.body.len as usize > max_body
-        {
+        if !is_known || op.header.len > max_header || entry.body.len as usize > max_body {
             return Err(INVALID);
         }
         op.body = self.memories.check(entry.body, entry.flags & BODY_LIST != 0).ok_or(INVALID)?;

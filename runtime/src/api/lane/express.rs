@@ -43,7 +43,7 @@ impl Lane {
             return false;
         }
         (out.user_data, out.connection, out.more) = (queue.word(1), connection, more);
-        out.header.len = (first >> 8) as u8;
+        out.header.len = usize::from((first >> 8) as u8);
         if out.header.len != 0 {
             out.header.words = queue.header().read_value(0);
         }

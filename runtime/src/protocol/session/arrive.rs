@@ -121,7 +121,7 @@ impl Session {
 
     fn count_received(&mut self, header: &Header, len: usize) {
         self.traffic.messages_received += 1;
-        self.traffic.bytes_received += (usize::from(header.len) + len) as u64;
+        self.traffic.bytes_received += (header.len + len) as u64;
     }
 
     /// Moves a small body out of the link's buffer.

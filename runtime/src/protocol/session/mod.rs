@@ -263,7 +263,11 @@ impl Session {
         id: u64,
         header: &Header,
     ) -> Span {
-        frame::write(frame, frame::head(kind, header.len, self.take_credits(ledger), id), header)
+        frame::write(
+            frame,
+            frame::head(kind, header.len as u8, self.take_credits(ledger), id),
+            header,
+        )
     }
 
     /// The credits for a frame that is certain to be sent.

@@ -132,7 +132,7 @@ impl Session {
         let op = &mut ledger.ops[index];
         op.sent = true;
         self.traffic.messages_sent += 1;
-        self.traffic.bytes_sent += (usize::from(op.header.len) + op.body.len) as u64;
+        self.traffic.bytes_sent += (op.header.len + op.body.len) as u64;
         self.credits -= u32::from(kind != FrameKind::Reply);
         if kind == FrameKind::Call {
             op.awaits_reply = true;
