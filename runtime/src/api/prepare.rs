@@ -16,7 +16,7 @@ use crate::layout::{
 use crate::memory::POOL;
 use crate::sys::monotonic;
 use crate::wire::MAX_HEADER;
-use std::mem;
+use std::mem::{self, ManuallyDrop};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use zerocopy::IntoBytes;
@@ -27,29 +27,32 @@ impl Lane {
         // Taken apart, so that the usual operation never has to exist as a whole in memory. That
         // one has at most one buffer, and nothing to keep but that.
         let Op { mut entry, header, body, destination, extra } = op;
-        let is_plain = matches!((&extra, &destination), (Extra::None, Buffers::None))
-            && entry.opcode != Opcode::Read as u8
+        // Whatever a panic would have to drop stays in memory, and is looked at again and again.
+        let owned = ManuallyDrop::new((body, destination, extra));
+        let place = match &*owned {
+            (Buffers::None, Buffers::None, Extra::None) => Some(Extent::default()),
+            (Buffers::One(part), Buffers::None, Extra::None) => extent(&self.home, part),
+            _ => None,
+        };
+        let is_plain = entry.opcode != Opcode::Read as u8
             && entry.flags & TIMED == 0
             && header.len() <= MAX_HEADER
             && self.has_room(entry.opcode, 1)
             && self.home.is_attached();
-        let place = match &body {
-            Buffers::None => Some(Extent::default()),
-            Buffers::One(part) => extent(&self.home, part),
-            Buffers::List(_) => None,
-        };
         let (true, Some(place)) = (is_plain, place) else {
             std::hint::cold_path();
+            let (body, destination, extra) = ManuallyDrop::into_inner(owned);
             return self.push_rare(pool, Op { entry, header, body, destination, extra });
         };
         entry.body = place;
         let slot = self.take_slot(&mut entry);
         // Nothing is lost: these are all empty, and forgetting them spares the calls to find out.
-        match body {
-            Buffers::None => mem::forget(body),
-            _ => mem::forget(mem::replace(&mut slot.sent, body)),
+        match ManuallyDrop::into_inner(owned) {
+            empty @ (Buffers::None, ..) => mem::forget(empty),
+            (body, destination, extra) => {
+                mem::forget((mem::replace(&mut slot.sent, body), destination, extra))
+            }
         }
-        mem::forget((destination, extra));
         self.publish(&entry, header);
         Ok(())
     }

@@ -130,8 +130,8 @@ impl Span {
     #[inline(always)]
     pub(crate) fn copy_header(self, header: Self) {
         let len = header.len;
-        assert!(len <= 64);
-        let target = self.cut(0, (len + 7) & !7).start;
+        assert!(len <= 64 && len <= self.len & !7);
+        let target = self.start;
         let copy_ends = |size: usize| {
             for at in [0, len - size] {
                 // SAFETY: `size` is at most `len`, and both ranges are in bounds and mapped.
