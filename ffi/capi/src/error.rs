@@ -139,6 +139,7 @@ pub(crate) struct Failure(pub c_int);
 
 impl Failure {
     #[cold]
+    #[inline(never)]
     pub(crate) fn new(code: c_int, detail: impl Display) -> Self {
         LAST.with_borrow_mut(|last| last.set(detail));
         Self(code)

@@ -7,7 +7,7 @@
 use crate::error::{Failure, VR_ERROR_BAD_HANDLE};
 use crate::foreign::{Out, required};
 use crate::table::Table;
-use std::ptr;
+use std::ptr::{self, NonNull};
 
 const _: () = assert!(usize::BITS == 64, "a handle needs a 64-bit pointer");
 
@@ -50,7 +50,7 @@ pub(crate) fn insert<H: Handle>(value: H::Value) -> *mut H {
 
 #[inline(always)]
 pub(crate) fn find<H: Handle>(handle: *const H) -> Result<*mut H::Value, Failure> {
-    H::table().get(handle.addr() as u64).ok_or_else(|| bad(H::NAME))
+    H::table().get(handle.addr() as u64).map(NonNull::as_ptr).ok_or_else(|| bad(H::NAME))
 }
 
 #[inline(always)]
@@ -71,6 +71,7 @@ pub(crate) fn take<H: Handle>(handle: *mut H) -> Result<H::Value, Failure> {
 }
 
 #[cold]
+#[inline(never)]
 pub(crate) fn bad(name: &str) -> Failure {
     let detail = format_args!("the {name} is null, dropped or given away; pass a live one");
     Failure::new(VR_ERROR_BAD_HANDLE, detail)

@@ -16,4 +16,5 @@ mod prepare;
 mod region;
 mod ring;
 mod shared_ring;
+mod showcase;
 mod table;

@@ -1,6 +1,7 @@
 //! Turning C's entry into an [`Op`].
 
 use crate::buf::{not_plain, vr_buf};
+use crate::client::vr_connection;
 use crate::config::check_reserved;
 use crate::error::{Failure, invalid};
 use crate::foreign::{array, string};
@@ -8,23 +9,32 @@ use crate::handle::{find, take};
 use crate::op::opcode::*;
 use crate::op::*;
 use crate::region::{vr_memory, vr_region};
+use std::collections::VecDeque;
+use std::ops::BitOr;
 use std::os::fd::BorrowedFd;
 use std::time::Duration;
-use verbring::{Buffers, Connection, Op, Part, RegionHandle, Request, Rights, Ring, SubmitError};
+use verbring::{
+    Buffers, Connection, MAX_HEADER, Op, Part, RegionHandle, Request, Rights, Ring, SubmitError,
+};
 
 /// An operation that never reached the ring, with the buffers that it was given.
 pub(crate) struct Unsent {
+    pub user_data: u64,
+    pub connection: vr_connection,
     pub code: i32,
     pub detail: String,
     pub sent: Buffers,
     pub destination: Buffers,
 }
 
-impl From<SubmitError> for Unsent {
-    fn from(refused: SubmitError) -> Self {
-        let failure = Failure::from(refused.error);
-        let SubmitError { sent, destination, .. } = refused;
-        Self { code: failure.0, detail: failure.detail(), sent, destination }
+impl Unsent {
+    fn new(entry: &vr_op, failure: Failure, sent: Buffers, destination: Buffers) -> Self {
+        let vr_op { user_data, connection, .. } = *entry;
+        Self { user_data, connection, code: failure.0, detail: failure.detail(), sent, destination }
+    }
+
+    fn refused(entry: &vr_op, refusal: SubmitError) -> Self {
+        Self::new(entry, refusal.error.into(), refusal.sent, refusal.destination)
     }
 }
 
@@ -37,17 +47,18 @@ impl From<SubmitError> for Unsent {
 pub(crate) unsafe fn push_plain(
     ring: &mut Ring,
     entry: &vr_op,
-    on_refusal: impl FnOnce(SubmitError),
+    unsent: &mut VecDeque<Unsent>,
 ) -> bool {
-    if entry.flags != 0 || !entry.destination.is_null() || entry.reserved != [0; 3] {
+    let options = u64::from(entry.flags) | entry.destination.addr() as u64;
+    if entry.reserved.iter().fold(options, BitOr::bitor) != 0 || entry.header_len > MAX_HEADER {
         return false;
     }
     // SAFETY: the caller's promise.
     let Ok(header) = (unsafe { header(entry) }) else { return false };
     match entry.opcode {
-        CALL => push_message(ring, CALL, entry, header, on_refusal),
-        REPLY => push_message(ring, REPLY, entry, header, on_refusal),
-        SEND => push_message(ring, SEND, entry, header, on_refusal),
+        CALL => push_message(ring, CALL, entry, header, unsent),
+        REPLY => push_message(ring, REPLY, entry, header, unsent),
+        SEND => push_message(ring, SEND, entry, header, unsent),
         _ => false,
     }
 }
@@ -58,8 +69,9 @@ fn push_message(
     opcode: u32,
     entry: &vr_op,
     header: &[u8],
-    on_refusal: impl FnOnce(SubmitError),
+    unsent: &mut VecDeque<Unsent>,
 ) -> bool {
+    let on_refusal = |refusal| keep_refused(entry, refusal, unsent);
     if entry.body.is_null() {
         ring.push(with_options(message(opcode, entry), entry, header)).unwrap_or_else(on_refusal);
     } else {
@@ -68,6 +80,12 @@ fn push_message(
         ring.push(op).unwrap_or_else(on_refusal);
     }
     true
+}
+
+#[cold]
+#[inline(never)]
+fn keep_refused(entry: &vr_op, refusal: SubmitError, unsent: &mut VecDeque<Unsent>) {
+    unsent.push_back(Unsent::refused(entry, refusal));
 }
 
 /// `opcode` is `CALL`, `REPLY` or `SEND`.
@@ -106,11 +124,8 @@ pub(crate) unsafe fn with_op<T>(
     let mut replicas = [Connection::NONE; VR_MAX_REPLICAS];
     // SAFETY: the caller's promise.
     match unsafe { parts.build(&mut replicas) } {
-        Ok(op) => Ok(submit(op)?),
-        Err(failure) => {
-            let Parts { body: sent, destination, .. } = parts;
-            Err(Unsent { code: failure.0, detail: failure.detail(), sent, destination })
-        }
+        Ok(op) => submit(op).map_err(|refusal| Unsent::refused(entry, refusal)),
+        Err(failure) => Err(Unsent::new(entry, failure, parts.body, parts.destination)),
     }
 }
 

@@ -1,15 +1,17 @@
 //! The ring: get an entry, prepare, submit, peek or wait, advance. For a message, none of these
 //! allocates or locks.
 
-use crate::client::{vr_client, vr_connection};
-use crate::completion::{Showcase, vr_completion};
+use crate::client::vr_client;
+use crate::completion::vr_completion;
 use crate::error::{Failure, VR_ERROR_EMPTY, VR_ERROR_RING_FULL, attempt, invalid, number, status};
 use crate::foreign::{Growable, Out, required, write_growable};
 use crate::handle::{create, get, get_mut, handle, take};
 use crate::op::vr_op;
 use crate::prepare::{Unsent, push_plain, with_op};
+use crate::showcase::Showcase;
 use std::collections::VecDeque;
 use std::ffi::c_int;
+use std::hint::cold_path;
 use std::mem::{self, MaybeUninit};
 use std::os::fd::{AsFd, AsRawFd};
 use std::ptr;
@@ -29,7 +31,7 @@ pub(crate) struct Queues {
     /// How many of the entries are handed out.
     prepared: usize,
     /// Failures at submission, which come out as completions. Each stands in for an entry.
-    unsent: VecDeque<(u64, vr_connection, Unsent)>,
+    unsent: VecDeque<Unsent>,
     showcase: Showcase,
 }
 
@@ -41,18 +43,16 @@ impl Queues {
     /// The entries' pointers are as the header describes them.
     #[inline(always)]
     unsafe fn submit(&mut self) -> usize {
-        // A lone message without a body has a short way. If it is refused, the long one says why.
+        // A lone message is spared the loop.
         if let (1, [entry, ..]) = (self.prepared, &mut *self.entries)
-            && entry.body.is_null()
-        {
-            let mut is_refused = false;
             // SAFETY: the caller's promise.
-            if unsafe { push_plain(&mut self.ring, entry, |_| is_refused = true) } && !is_refused {
-                self.ring.flush();
-                (self.prepared, *entry) = (0, vr_op::default());
-                return 1;
-            }
+            && unsafe { push_plain(&mut self.ring, entry, &mut self.unsent) }
+        {
+            self.ring.flush();
+            (self.prepared, *entry) = (0, vr_op::default());
+            return 1;
         }
+        cold_path();
         // SAFETY: the caller's promise.
         unsafe { self.submit_each() }
     }
@@ -63,12 +63,10 @@ impl Queues {
     unsafe fn submit_each(&mut self) -> usize {
         let prepared = mem::take(&mut self.prepared);
         for entry in &self.entries[..prepared] {
-            let mut keep =
-                |unsent| self.unsent.push_back((entry.user_data, entry.connection, unsent));
             // SAFETY: the caller's promise.
             unsafe {
-                if !push_plain(&mut self.ring, entry, |refused| keep(refused.into())) {
-                    with_op(entry, |op| self.ring.push(op)).unwrap_or_else(keep);
+                if !push_plain(&mut self.ring, entry, &mut self.unsent) {
+                    self.unsent.extend(with_op(entry, |op| self.ring.push(op)).err());
                 }
             }
         }
@@ -78,33 +76,52 @@ impl Queues {
         prepared
     }
 
-    /// Shows the completion that has not been advanced past, or else has `reap` show the next.
+    /// Shows the completion that has not been advanced past, or else the next, if `reap` puts one
+    /// in place.
     #[inline(always)]
     fn front(
         &mut self,
-        out: Out<'_, *mut vr_completion>,
-        reap: impl FnOnce(&mut Ring, &mut Showcase) -> Result<(), Failure>,
-    ) -> Result<(), Failure> {
-        let out = required(out, "the output")?;
-        if !self.showcase.is_showing() {
-            match self.unsent.pop_front() {
-                None => reap(&mut self.ring, &mut self.showcase)?,
-                Some((user_data, connection, unsent)) => {
-                    self.showcase.show_unsent(user_data, connection, unsent)
-                }
-            }
+        reap: impl FnOnce(&mut Ring, &mut Completion) -> bool,
+    ) -> Option<*mut vr_completion> {
+        if self.showcase.is_showing() || !self.unsent.is_empty() {
+            return Some(self.front_without_reaping());
         }
-        out.write(self.showcase.view());
-        Ok(())
+        self.showcase.show_from(|next| reap(&mut self.ring, next))
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn front_without_reaping(&mut self) -> *mut vr_completion {
+        if !self.showcase.is_showing()
+            && let Some(unsent) = self.unsent.pop_front()
+        {
+            self.showcase.show_unsent(unsent);
+        }
+        self.showcase.view()
+    }
+
+    /// For a wait that came back with nothing: this one says why.
+    #[cold]
+    #[inline(never)]
+    fn wait_again(&mut self) -> Result<*mut vr_completion, Failure> {
+        self.showcase.show(self.ring.wait()?);
+        Ok(self.showcase.view())
     }
 }
 
+/// The body of the functions that peek or wait.
 #[inline(always)]
-fn show_any(
-    showcase: &mut Showcase,
-    fill: impl FnOnce(&mut Completion) -> bool,
-) -> Result<(), Failure> {
-    showcase.show_from(fill).then_some(()).ok_or(Failure(VR_ERROR_EMPTY))
+fn show_front(
+    ring: Option<&mut vr_ring>,
+    out: Out<'_, *mut vr_completion>,
+    reap: impl FnOnce(&mut Ring, &mut Completion) -> bool,
+    if_none: impl FnOnce(&mut Queues) -> Result<*mut vr_completion, Failure>,
+) -> c_int {
+    status(|| {
+        let (queues, out) = (get_mut(ring)?, required(out, "the output")?);
+        out.write(queues.front(reap).map_or_else(|| if_none(queues), Ok)?);
+        Ok(())
+    })
 }
 
 /// Makes a ring; a client has at most `max_rings`.
@@ -133,17 +150,20 @@ pub extern "C" fn vr_client_ring(
 pub extern "C" fn vr_ring_entry(ring: Option<&mut vr_ring>) -> *mut vr_op {
     let entry = attempt(|| {
         let queues = get_mut(ring)?;
-        if queues.prepared + queues.unsent.len() >= queues.entries.len() {
-            return Err(Failure::new(
-                VR_ERROR_RING_FULL,
-                "no entry is free; submit, and reap completions",
-            ));
-        }
-        let entry = &mut queues.entries[queues.prepared];
+        // Failures that have yet to be shown keep the last entries out of use.
+        let usable = queues.entries.len() - queues.unsent.len();
+        let entry = queues.entries.get_mut(queues.prepared).filter(|_| queues.prepared < usable);
+        let entry = entry.ok_or_else(no_entry)?;
         queues.prepared += 1;
         Ok(ptr::from_mut(entry))
     });
     entry.unwrap_or(ptr::null_mut())
+}
+
+#[cold]
+#[inline(never)]
+fn no_entry() -> Failure {
+    Failure::new(VR_ERROR_RING_FULL, "no entry is free; submit, and reap completions")
 }
 
 /// Starts all prepared entries, and returns how many. Each gets exactly one final completion,
@@ -162,10 +182,7 @@ pub extern "C" fn vr_ring_peek(
     ring: Option<&mut vr_ring>,
     completion: Option<&mut MaybeUninit<*mut vr_completion>>,
 ) -> c_int {
-    status(|| {
-        get_mut(ring)?
-            .front(completion, |ring, showcase| show_any(showcase, |next| ring.complete_into(next)))
-    })
+    show_front(ring, completion, Ring::complete_into, |_| Err(Failure(VR_ERROR_EMPTY)))
 }
 
 /// Waits for the next completion, as the client's `idle` says; a signal does not end the wait. It
@@ -175,15 +192,7 @@ pub extern "C" fn vr_ring_wait(
     ring: Option<&mut vr_ring>,
     completion: Option<&mut MaybeUninit<*mut vr_completion>>,
 ) -> c_int {
-    status(|| {
-        get_mut(ring)?.front(completion, |ring, showcase| {
-            if !showcase.show_from(|next| ring.wait_into(next, None)) {
-                // This one says why.
-                showcase.show(ring.wait()?);
-            }
-            Ok(())
-        })
-    })
+    show_front(ring, completion, |ring, next| ring.wait_into(next, None), Queues::wait_again)
 }
 
 /// Waits for the next completion for at most `timeout_ns`, then returns VR_ERROR_EMPTY.
@@ -194,23 +203,18 @@ pub extern "C" fn vr_ring_wait_for(
     completion: Option<&mut MaybeUninit<*mut vr_completion>>,
 ) -> c_int {
     let timeout = Duration::from_nanos(timeout_ns);
-    status(|| {
-        get_mut(ring)?.front(completion, |ring, showcase| {
-            show_any(showcase, |next| ring.wait_into(next, timeout))
-        })
-    })
+    let wait = |ring: &mut Ring, next: &mut Completion| ring.wait_into(next, timeout);
+    show_front(ring, completion, wait, |_| Err(Failure(VR_ERROR_EMPTY)))
 }
 
 /// Lets go of the completion that is shown, and of what was not taken out of it.
 #[unsafe(no_mangle)]
 pub extern "C" fn vr_ring_advance(ring: Option<&mut vr_ring>) -> c_int {
     status(|| {
-        let showcase = &mut get_mut(ring)?.showcase;
-        if !showcase.is_showing() {
-            return Err(invalid("no completion is shown; peek or wait first"));
-        }
-        showcase.clear();
-        Ok(())
+        let was_showing = get_mut(ring)?.showcase.clear();
+        was_showing
+            .then_some(())
+            .ok_or_else(|| invalid("no completion is shown; peek or wait first"))
     })
 }
 

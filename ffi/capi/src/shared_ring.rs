@@ -1,12 +1,13 @@
 //! Blocking calls for worker threads.
 
 use crate::client::vr_client;
-use crate::completion::{Showcase, vr_completion};
+use crate::completion::vr_completion;
 use crate::error::status;
 use crate::foreign::required;
 use crate::handle::{create, get, handle, take};
 use crate::op::vr_op;
 use crate::prepare::with_op;
+use crate::showcase::Showcase;
 use std::ffi::{c_int, c_void};
 use std::mem::MaybeUninit;
 use std::ptr;
@@ -66,7 +67,7 @@ pub unsafe extern "C" fn vr_shared_ring_run_each(
                 last.user_data = entry.user_data;
                 showcase.show(last);
             }
-            Err(unsent) => showcase.show_unsent(entry.user_data, entry.connection, unsent),
+            Err(unsent) => showcase.show_unsent(unsent),
         }
         out.write(showcase.hand_over());
         Ok(())

@@ -2,7 +2,9 @@
 //! so any number can be checked; the table allocates only to pass its high-water mark.
 
 use std::cell::UnsafeCell;
+use std::hint::cold_path;
 use std::mem::MaybeUninit;
+use std::ptr::NonNull;
 use std::sync::OnceLock;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU32, AtomicU64};
@@ -26,12 +28,12 @@ pub(crate) struct Table<T> {
 }
 
 /// Aligned so that threads with neighbouring cells share no cache line.
-#[repr(align(64))]
+#[repr(C, align(64))]
 struct Cell<T> {
+    value: UnsafeCell<MaybeUninit<T>>,
     /// The key of a cell that is in use. A free cell keeps only its generation.
     key: AtomicU64,
     next_free: AtomicU32,
-    value: UnsafeCell<MaybeUninit<T>>,
 }
 
 // SAFETY: values move between threads, and `get` leaves the right to share one to its caller.
@@ -44,9 +46,9 @@ impl<T> Cell<T> {
     }
 
     #[inline(always)]
-    fn value_under(&self, key: u64) -> Option<*mut T> {
+    fn holds(&self, key: u64) -> bool {
         // Acquire: pairs with `insert`.
-        (self.key.load(Acquire) == key).then(|| self.value.get().cast())
+        self.key.load(Acquire) == key
     }
 }
 
@@ -78,15 +80,20 @@ impl<T> Table<T> {
 
     /// Points at the value, until it is removed.
     #[inline(always)]
-    pub(crate) fn get(&self, key: u64) -> Option<*mut T> {
+    pub(crate) fn get(&self, key: u64) -> Option<NonNull<T>> {
         // A whole key matches no cell but its own, so the index needs no check here.
-        self.near[key as usize % NEAR].value_under(key).or_else(|| self.get_far(key))
+        let mut cell = &self.near[key as usize % NEAR];
+        if !cell.holds(key) {
+            cold_path();
+            cell = self.find_far(key)?;
+        }
+        Some(NonNull::from(&cell.value).cast())
     }
 
     #[cold]
     #[inline(never)]
-    fn get_far(&self, key: u64) -> Option<*mut T> {
-        self.cell(key as u32)?.value_under(key)
+    fn find_far(&self, key: u64) -> Option<&Cell<T>> {
+        self.cell(key as u32).filter(|cell| cell.holds(key))
     }
 
     /// Of several threads that remove one key, one gets the value.

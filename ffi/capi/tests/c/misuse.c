@@ -137,6 +137,30 @@ static void a_full_ring(int depth)
     CHECK(done == depth && done + full == entries);
 }
 
+/* A message that is submitted alone has a way of its own into the ring. */
+static void a_lone_call_on_a_full_ring(int depth)
+{
+    vr_completion *first, *again;
+    vr_buf *sent;
+    for (int nop = 0; nop < depth; nop++)
+        vr_op_nop(vr_ring_entry(ring));
+    CHECK(vr_ring_submit(ring) == depth);
+    call_with_body();
+    CHECK(vr_ring_submit(ring) == 1);
+    vr_op_send(vr_ring_entry(ring), 77);
+    CHECK(vr_ring_submit(ring) == 1 && vr_ring_in_flight(ring) == depth + 2);
+
+    expect_body_back(VR_ERROR_RING_FULL, "ring");
+    first = EXPECT_ERROR(ring, VR_ERROR_RING_FULL);
+    CHECK(first->connection == 77 && first->user_data == 0 && first->header && !first->header_len);
+    INVALID(vr_completion_take_sent(first, &sent), "no sent buffer");
+    CHECK(!vr_ring_peek(ring, &again) && again == first && again->connection == 77);
+    for (int nop = 0; nop < depth; nop++)
+        CHECK(!*vr_completion_text(EXPECT(ring, VR_EVENT_DONE)));
+    CHECK(!vr_ring_advance(ring) && vr_ring_in_flight(ring) == 0);
+    INVALID(vr_ring_advance(ring), "peek or wait");
+}
+
 static void count(vr_completion *event, void *seen)
 {
     CHECK(event->more && event->user_data == 5 && event->result == VR_ERROR_UNKNOWN_CONNECTION);
@@ -170,6 +194,7 @@ int main(void)
     handles();
     entries();
     a_full_ring((int)config.ring_depth);
+    a_lone_call_on_a_full_ring((int)config.ring_depth);
     a_shared_ring();
     CHECK(vr_pool_in_use(client) == 0);
 

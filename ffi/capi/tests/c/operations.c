@@ -142,6 +142,22 @@ static void lists_and_destinations(void)
     CHECK(!vr_buf_drop(shared) && !vr_buf_drop(part) && !vr_buf_drop(destination));
 }
 
+/* Whichever one buffer a completion holds, advancing drops it there and then. */
+static void advancing_drops(void)
+{
+    vr_ring_advance(caller), vr_ring_advance(listener);
+    CHECK(vr_pool_in_use(client) == 0);
+    for (int is_destination = 0; is_destination < 2; is_destination++) {
+        vr_buf *buf = copy("held");
+        vr_request request = (is_destination ? call(NULL, buf) : call(buf, NULL))->request;
+        vr_op_reply(vr_ring_entry(listener), request);
+        EXPECT(listener, VR_EVENT_DONE);
+        vr_completion *got = EXPECT(caller, VR_EVENT_REPLY);
+        CHECK(!got->body && !*vr_completion_text(got) && vr_pool_in_use(client) > 0);
+        CHECK(!vr_ring_advance(caller) && vr_pool_in_use(client) == 0);
+    }
+}
+
 static void fan_out(void)
 {
     vr_connection replicas[] = {VR_CONNECTION_NONE + 12345, near};
@@ -271,6 +287,7 @@ int main(int argc, char **argv)
     listen_reject_accept(argv[2]);
     calls_and_messages();
     lists_and_destinations();
+    advancing_drops();
     fan_out();
     one_sided();
     added_memory();
