@@ -1114,7 +1114,7 @@ void vr_op_expose_again(struct vr_op *op,
 /**
  * Gives a region away and closes it: VR_EVENT_DONE once the peer can no longer touch it. The
  * buffer comes back as the completion's body if this was its last region and this ring exposed
- * it.
+ * it. If the entry is refused, the region is dropped, which revokes it without waiting.
  */
 void vr_op_revoke(struct vr_op *op, struct vr_region *region);
 

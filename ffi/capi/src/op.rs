@@ -234,7 +234,7 @@ pub extern "C" fn vr_op_expose_again(
 
 /// Gives a region away and closes it: VR_EVENT_DONE once the peer can no longer touch it. The
 /// buffer comes back as the completion's body if this was its last region and this ring exposed
-/// it.
+/// it. If the entry is refused, the region is dropped, which revokes it without waiting.
 #[unsafe(no_mangle)]
 pub extern "C" fn vr_op_revoke(op: Option<&mut MaybeUninit<vr_op>>, region: *mut vr_region) {
     vr_op::about(opcode::REVOKE, region).put(op);

@@ -111,7 +111,8 @@ fn with_options<'a>(op: Op<'a>, entry: &vr_op, header: &'a [u8]) -> Op<'a> {
     op.user_data(entry.user_data).header(header).timeout(timeout)
 }
 
-/// Hands any operation to `submit`. Whatever goes wrong, the entry's buffers are given away.
+/// Hands any operation to `submit`. Whatever goes wrong, the entry's buffers are given away, and
+/// so is a region to revoke.
 ///
 /// # Safety
 /// The entry's pointers are as the header describes them.
@@ -140,16 +141,23 @@ impl Parts<'_> {
     unsafe fn build<'a>(&mut self, replicas: &'a mut [Connection]) -> Result<Op<'a>, Failure> {
         let entry = self.entry;
         let claim = |buf: *mut vr_buf| if buf.is_null() { Ok(Buffers::None) } else { take(buf) };
+        let revoked = (entry.opcode == REVOKE).then(|| take(entry.subject as *mut vr_region));
         let body = claim(entry.body).map(|body| self.body = body);
         self.destination = claim(entry.destination)?;
         body?;
+        let revoked = revoked.transpose()?;
         entry.reserved.into_iter().try_for_each(check_reserved)?;
         if entry.flags & !(VR_OP_RECEIPT | VR_OP_RECONNECT | VR_OP_GROUP | VR_OP_RECORD_TIMING) != 0
         {
             return Err(invalid("the entry has a flag that this library lacks; use VR_OP_ flags"));
         }
-        // SAFETY: as for `with_op`. The header is first, since the operation may own a region.
-        let (header, op) = unsafe { (header(entry)?, self.operation(replicas)?) };
+        // SAFETY: as for `with_op`. The header is first, since the operation may own the body.
+        let header = unsafe { header(entry) }?;
+        let op = match revoked {
+            Some(region) => Op::revoke(region),
+            // SAFETY: as for `with_op`.
+            None => unsafe { self.operation(replicas) }?,
+        };
         let mut op = with_options(op, entry, header);
         let flags = [
             (VR_OP_RECEIPT, Op::receipt as fn(_) -> _),
@@ -209,7 +217,6 @@ impl Parts<'_> {
                 let region = unsafe { &*find(subject.cast::<vr_region>())? };
                 Op::expose_again(connection, region, rights(first)?)
             }
-            REVOKE => Op::revoke(take(subject.cast::<vr_region>().cast_mut())?),
             READ => Op::read(connection, region, second, None),
             WRITE => Op::write(connection, region, second, None),
             COMPARE_SWAP => Op::compare_swap(connection, region, second, third, fourth),

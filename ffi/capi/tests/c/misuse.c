@@ -123,6 +123,36 @@ static void entries(void)
     EXPECT_ERROR(ring, VR_ERROR_INVALID_INPUT);
 }
 
+/* Whatever is wrong with a revoke, the region is given away, and closes. */
+static void refused_revokes(void)
+{
+    for (int mistake = 0; mistake < 5; mistake++) {
+        vr_buf *buf;
+        vr_region *region;
+        uint64_t handle;
+        OK(vr_pool_alloc(client, 8, &buf));
+        vr_op_expose(vr_ring_entry(ring), VR_CONNECTION_LOCAL, buf, VR_RIGHTS_ALL);
+        OK(vr_completion_take_region(EXPECT(ring, VR_EVENT_EXPOSED), &region));
+        OK(vr_region_handle(region, &handle));
+
+        vr_op *op = vr_ring_entry(ring);
+        vr_op_revoke(op, region);
+        op->flags = mistake == 0 ? 1 << 20 : 0;
+        op->reserved[0] = mistake == 1;
+        op->body = mistake == 2 ? buf : NULL;
+        op->header_len = mistake >= 3;
+        op->header = mistake == 4 ? "x" : NULL;
+        CHECK(next(ring)->event == VR_EVENT_FAILED);
+        BAD(vr_region_size(region));
+        /* It closes without waiting, as a dropped one does. */
+        uint64_t deadline = now(CLOCK_MONOTONIC) + 60 * SECOND;
+        do {
+            CHECK(now(CLOCK_MONOTONIC) < deadline);
+            vr_op_fetch_add(vr_ring_entry(ring), VR_CONNECTION_LOCAL, handle, 0, 1);
+        } while (next(ring)->result != VR_ERROR_UNKNOWN_REGION);
+    }
+}
+
 static void a_full_ring(int depth)
 {
     int entries = 0, done = 0, full = 0;
@@ -193,6 +223,7 @@ int main(void)
     client = attach("embedded", &config), ring = new_ring(client);
     handles();
     entries();
+    refused_revokes();
     a_full_ring((int)config.ring_depth);
     a_lone_call_on_a_full_ring((int)config.ring_depth);
     a_shared_ring();
