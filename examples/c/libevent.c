@@ -22,8 +22,6 @@ static void handle(vr_ring *ring, vr_completion *completion)
         if (completion->body)
             must(vr_completion_take_body(completion, &op->body));
     }
-    /* Before advancing, since the reply points at the completion's header. */
-    must(vr_ring_submit(ring));
 }
 
 /* Comes back to the ring after the loop has looked at its other events. */
@@ -39,6 +37,7 @@ static void on_readable(evutil_socket_t fd, short what, void *ring)
         handle(ring, completion);
         must(vr_ring_advance(ring));
     }
+    must(vr_ring_submit(ring));
     if (!must(vr_ring_arm(ring)))
         event_add(again, &at_once);
 }

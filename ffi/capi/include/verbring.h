@@ -19,6 +19,7 @@
  *           other by one at a time.
  * Strings.  UTF-8, ending in NUL. The library keeps no pointer of yours, except that those in an
  *           entry must last until it is submitted.
+ * Versions. A program works with the library of its header's version, and with any later one.
  * Process.  The library installs no signal handler, raises no SIGPIPE, and opens every fd
  *           close-on-exec. A forked child can use nothing that its parent made.
  */
@@ -114,7 +115,8 @@
 #define VR_EVENT_CONNECTED 8
 
 /**
- * The connection ended for `reason`, after all that had arrived was delivered. It needs no close.
+ * The connection ended for `reason`, after all that had arrived was delivered. Unless it
+ * reconnects, it needs no close.
  */
 #define VR_EVENT_DISCONNECTED 9
 
@@ -591,7 +593,8 @@ typedef struct vr_completion {
      */
     size_t header_len;
     /**
-     * The body that came from the peer; null if it was empty or went to a destination.
+     * The body that came from the peer; null if it was empty or went to a destination. Once it
+     * is taken, this lasts only as long as its buffer is yours.
      */
     const void *body;
     /**
@@ -667,7 +670,8 @@ typedef struct vr_op {
     uint64_t timeout_ns;
     /**
      * Up to VR_MAX_HEADER bytes that need no buffer, for a message, connect, accept or reject.
-     * They are copied on submission.
+     * They are copied on submission. They may lie in the header of the ring's shown completion,
+     * if the entry was prepared while it was shown: vr_ring_advance() then copies them.
      */
     const void *header;
     /**
@@ -1010,7 +1014,7 @@ int vr_runtime_drop(struct vr_runtime *runtime);
 
 /**
  * The cause and remedy of this thread's last failed call, in one printable line. Never null; the
- * text changes at the thread's next failure.
+ * text changes at the thread's next failure, or when it submits an entry that is refused.
  */
 const char *vr_last_error(void);
 
@@ -1071,7 +1075,8 @@ void vr_op_shutdown(struct vr_op *op);
 void vr_op_receive(struct vr_op *op);
 
 /**
- * As vr_op_receive(), for one connection; its final completion is VR_EVENT_DISCONNECTED.
+ * As vr_op_receive(), for one connection; its final completion is VR_EVENT_DISCONNECTED. With
+ * VR_CONNECTION_NONE it is vr_op_receive().
  */
 void vr_op_receive_from(struct vr_op *op, vr_connection connection);
 
@@ -1239,8 +1244,8 @@ int vr_memory_drop(struct vr_memory *memory);
 int vr_client_ring(const struct vr_client *client, struct vr_ring **ring);
 
 /**
- * The next entry, to be prepared with a vr_op_ function. Null for a bad handle, or once more
- * than `ring_depth` are waiting: submit them, and reap any that failed.
+ * The next entry, to be prepared with a vr_op_ function. Null for a bad handle, or when none is
+ * left of at least `ring_depth`: submit them, and reap any that failed.
  */
 struct vr_op *vr_ring_entry(struct vr_ring *ring);
 
@@ -1308,7 +1313,8 @@ int vr_shared_ring_new(const struct vr_client *client, struct vr_shared_ring **r
 
 /**
  * Runs an operation, prepared in the caller's own vr_op, and gives its final completion. On 0,
- * look at the completion's `result`, and let go of it with vr_completion_drop().
+ * look at the completion's `result`, and let go of it with vr_completion_drop(). On an error, the
+ * entry's buffers are still yours.
  */
 int vr_shared_ring_run(const struct vr_shared_ring *ring,
                        const struct vr_op *op,

@@ -28,7 +28,8 @@ pub const VR_EVENT_LISTENING: u32 = 6;
 pub const VR_EVENT_INCOMING: u32 = 7;
 /// The connection is open.
 pub const VR_EVENT_CONNECTED: u32 = 8;
-/// The connection ended for `reason`, after all that had arrived was delivered. It needs no close.
+/// The connection ended for `reason`, after all that had arrived was delivered. Unless it
+/// reconnects, it needs no close.
 pub const VR_EVENT_DISCONNECTED: u32 = 9;
 /// A buffer is exposed; keep it so with vr_completion_take_region().
 pub const VR_EVENT_EXPOSED: u32 = 10;
@@ -62,7 +63,8 @@ pub struct vr_completion {
     pub header: *const c_void,
     /// The length of `header`.
     pub header_len: usize,
-    /// The body that came from the peer; null if it was empty or went to a destination.
+    /// The body that came from the peer; null if it was empty or went to a destination. Once it
+    /// is taken, this lasts only as long as its buffer is yours.
     pub body: *const c_void,
     /// The length of `body`.
     pub body_len: usize,

@@ -187,7 +187,7 @@ fn panicked(panic: &(dyn Any + Send)) -> Failure {
 }
 
 /// The cause and remedy of this thread's last failed call, in one printable line. Never null; the
-/// text changes at the thread's next failure.
+/// text changes at the thread's next failure, or when it submits an entry that is refused.
 #[unsafe(no_mangle)]
 pub extern "C" fn vr_last_error() -> *const c_char {
     LAST.with_borrow(Text::as_ptr)

@@ -10,6 +10,7 @@ mod context;
 mod error;
 mod foreign;
 mod handle;
+mod kept_headers;
 mod log;
 mod op;
 mod prepare;

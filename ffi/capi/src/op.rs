@@ -41,7 +41,8 @@ pub struct vr_op {
     /// Fails the operation with VR_ERROR_TIMED_OUT after this long; 0 for never.
     pub timeout_ns: u64,
     /// Up to VR_MAX_HEADER bytes that need no buffer, for a message, connect, accept or reject.
-    /// They are copied on submission.
+    /// They are copied on submission. They may lie in the header of the ring's shown completion,
+    /// if the entry was prepared while it was shown: vr_ring_advance() then copies them.
     pub header: *const c_void,
     /// The length of `header`.
     pub header_len: usize,
@@ -91,6 +92,10 @@ pub(crate) mod opcode {
 }
 
 impl vr_op {
+    pub(crate) fn is_prepared(&self) -> bool {
+        self.opcode != 0
+    }
+
     #[inline(always)]
     fn on(opcode: u32, connection: vr_connection) -> Self {
         Self { opcode, connection, ..Self::default() }
@@ -167,7 +172,8 @@ pub extern "C" fn vr_op_receive(op: Option<&mut MaybeUninit<vr_op>>) {
     vr_op::on(opcode::RECEIVE, VR_CONNECTION_NONE).put(op);
 }
 
-/// As vr_op_receive(), for one connection; its final completion is VR_EVENT_DISCONNECTED.
+/// As vr_op_receive(), for one connection; its final completion is VR_EVENT_DISCONNECTED. With
+/// VR_CONNECTION_NONE it is vr_op_receive().
 #[unsafe(no_mangle)]
 pub extern "C" fn vr_op_receive_from(
     op: Option<&mut MaybeUninit<vr_op>>,

@@ -6,6 +6,7 @@ use crate::completion::vr_completion;
 use crate::error::{Failure, VR_ERROR_EMPTY, VR_ERROR_RING_FULL, attempt, invalid, number, status};
 use crate::foreign::{Growable, Out, required, write_growable};
 use crate::handle::{create, get, get_mut, handle, take};
+use crate::kept_headers::KeptHeaders;
 use crate::op::vr_op;
 use crate::prepare::{Unsent, push_plain, with_op};
 use crate::showcase::Showcase;
@@ -30,6 +31,7 @@ pub(crate) struct Queues {
     entries: Box<[vr_op]>,
     /// How many of the entries are handed out.
     prepared: usize,
+    kept_headers: KeptHeaders,
     /// Failures at submission, which come out as completions. Each stands in for an entry.
     unsent: VecDeque<Unsent>,
     showcase: Showcase,
@@ -48,8 +50,10 @@ impl Queues {
             // SAFETY: the caller's promise.
             && unsafe { push_plain(&mut self.ring, entry, &mut self.unsent) }
         {
+            self.prepared = 0;
             self.ring.flush();
-            (self.prepared, *entry) = (0, vr_op::default());
+            *entry = vr_op::default();
+            self.kept_headers.reset();
             return 1;
         }
         cold_path();
@@ -73,7 +77,21 @@ impl Queues {
         self.ring.flush();
         // So that an entry that is left unprepared repeats nothing. Nothing waits for this now.
         self.entries[..prepared].fill(vr_op::default());
+        self.kept_headers.reset();
         prepared
+    }
+
+    /// Returns whether a completion was shown.
+    #[inline(always)]
+    fn advance(&mut self) -> bool {
+        if self.prepared == 0 { self.showcase.clear() } else { self.advance_with_entries() }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn advance_with_entries(&mut self) -> bool {
+        self.kept_headers.keep(self.showcase.header(), &mut self.entries[..self.prepared]);
+        self.showcase.clear()
     }
 
     /// Shows the completion that has not been advanced past, or else the next, if `reap` puts one
@@ -133,10 +151,12 @@ pub extern "C" fn vr_client_ring(
     status(|| {
         create(ring, || {
             let client = get(client)?;
+            let entries = client.config().ring_depth + SPARE_ENTRIES;
             Ok(Queues {
                 ring: client.ring()?,
-                entries: vec![vr_op::default(); client.config().ring_depth + SPARE_ENTRIES].into(),
+                entries: vec![vr_op::default(); entries].into(),
                 prepared: 0,
+                kept_headers: KeptHeaders::new(entries),
                 unsent: VecDeque::new(),
                 showcase: Showcase::new(),
             })
@@ -144,8 +164,8 @@ pub extern "C" fn vr_client_ring(
     })
 }
 
-/// The next entry, to be prepared with a vr_op_ function. Null for a bad handle, or once more
-/// than `ring_depth` are waiting: submit them, and reap any that failed.
+/// The next entry, to be prepared with a vr_op_ function. Null for a bad handle, or when none is
+/// left of at least `ring_depth`: submit them, and reap any that failed.
 #[unsafe(no_mangle)]
 pub extern "C" fn vr_ring_entry(ring: Option<&mut vr_ring>) -> *mut vr_op {
     let entry = attempt(|| {
@@ -211,7 +231,7 @@ pub extern "C" fn vr_ring_wait_for(
 #[unsafe(no_mangle)]
 pub extern "C" fn vr_ring_advance(ring: Option<&mut vr_ring>) -> c_int {
     status(|| {
-        let was_showing = get_mut(ring)?.showcase.clear();
+        let was_showing = get_mut(ring)?.advance();
         was_showing
             .then_some(())
             .ok_or_else(|| invalid("no completion is shown; peek or wait first"))

@@ -29,7 +29,8 @@ pub extern "C" fn vr_shared_ring_new(
 }
 
 /// Runs an operation, prepared in the caller's own vr_op, and gives its final completion. On 0,
-/// look at the completion's `result`, and let go of it with vr_completion_drop().
+/// look at the completion's `result`, and let go of it with vr_completion_drop(). On an error, the
+/// entry's buffers are still yours.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn vr_shared_ring_run(
     ring: Option<&vr_shared_ring>,

@@ -4,20 +4,12 @@ use crate::completion::*;
 use crate::error::{Failure, code, invalid};
 use crate::handle::{bad, find, handle, insert, take};
 use crate::prepare::Unsent;
-use std::ffi::c_char;
+use std::ffi::{c_char, c_void};
 use std::fmt::Display;
 use std::io::Write;
-use std::mem;
+use std::mem::{self, offset_of};
 use std::ptr::{self, NonNull};
-use verbring::{Buf, Buffers, Completion, Event, Outcome};
-
-impl vr_completion {
-    /// A view with only what stays the same, whichever completion is put in `place`.
-    #[inline(always)]
-    fn blank(&self, place: &Completion) -> Self {
-        Self { header: place.header.as_ptr().cast(), holder: self.holder, ..Self::default() }
-    }
-}
+use verbring::{Buf, Buffers, Completion, Event, Header, Outcome};
 
 /// The handle that `vr_completion::holder` keeps.
 struct Holder;
@@ -79,7 +71,27 @@ impl Showcase {
 
     #[inline(always)]
     pub(crate) fn view(&mut self) -> *mut vr_completion {
-        &raw mut self.held().view
+        self.lasting(offset_of!(Held, view)).cast()
+    }
+
+    /// A pointer for C to keep. One that came from a reference would end at the next `held`.
+    #[inline(always)]
+    fn lasting(&self, offset: usize) -> *mut c_void {
+        self.0.as_ptr().wrapping_byte_add(offset).cast()
+    }
+
+    pub(crate) fn header(&mut self) -> &Header {
+        &self.held().completion.header
+    }
+
+    /// Leaves in the view only what is the same for every completion.
+    #[inline(always)]
+    fn blank_view(&mut self) {
+        let offset = self.header().as_ptr().addr() - self.0.addr().get();
+        assert!(offset < size_of::<Held>(), "a header's bytes lie in it");
+        let header = self.lasting(offset).cast_const();
+        let view = &mut self.held().view;
+        *view = vr_completion { header, holder: view.holder, ..vr_completion::default() };
     }
 
     /// The showcase must be empty.
@@ -96,9 +108,9 @@ impl Showcase {
         &mut self,
         fill: impl FnOnce(&mut Completion) -> bool,
     ) -> Option<*mut vr_completion> {
-        let Held { view, completion, shown, .. } = self.held();
         // Before the wait, since what follows it is latency.
-        *view = view.blank(completion);
+        self.blank_view();
+        let Held { view, completion, shown, .. } = self.held();
         if !fill(completion) {
             return None;
         }
@@ -127,15 +139,15 @@ impl Showcase {
                 describe(rare, view);
             }
         }
-        Some(view)
+        Some(self.view())
     }
 
     #[cold]
     pub(crate) fn show_unsent(&mut self, unsent: Unsent) {
+        self.blank_view();
         let held = self.held();
         let Unsent { user_data, connection, code: result, .. } = unsent;
-        held.view =
-            vr_completion { user_data, connection, result, ..held.view.blank(&held.completion) };
+        held.view = vr_completion { user_data, connection, result, ..held.view };
         (held.unsent, held.shown) = (Some(unsent), Shown::Owner);
     }
 

@@ -117,7 +117,8 @@ impl<'a> Op<'a> {
         Self::new(Opcode::Receive, Connection::NONE)
     }
 
-    /// As [`Self::receive`], for one connection; its final completion is `Disconnected`.
+    /// As [`Self::receive`], for one connection; its final completion is `Disconnected`. With
+    /// [`Connection::NONE`] it is [`Self::receive`].
     pub fn receive_from(connection: Connection) -> Self {
         Self::new(Opcode::Receive, connection)
     }

@@ -28,6 +28,7 @@ impl Lane {
         // one has at most one buffer, and nothing to keep but that.
         let Op { mut entry, header, body, destination, extra } = op;
         // Whatever a panic would have to drop stays in memory, and is looked at again and again.
+        // So a bug that panics here leaks the buffer.
         let owned = ManuallyDrop::new((body, destination, extra));
         let place = match &*owned {
             (Buffers::None, Buffers::None, Extra::None) => Some(Extent::default()),

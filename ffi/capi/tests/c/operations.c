@@ -158,6 +158,41 @@ static void advancing_drops(void)
     }
 }
 
+/* A server that answers a batch advances past each request before it submits any reply. */
+static void headers_are_passed_on_in_batches(void)
+{
+    static const char *const headers[] = {"one", "a second", "and a third"};
+    vr_completion *got;
+    vr_op *op;
+    vr_ring_advance(server);
+    for (int batch = 1; batch <= 3; batch++) {
+        for (int n = 0; n < batch; n++) {
+            vr_op_call(op = vr_ring_entry(caller), near);
+            with_header(op, headers[n])->user_data = (uint64_t)n;
+            op->body = n == 1 ? NULL : copy("body");
+        }
+        OK(vr_ring_submit(caller));
+        /* The last entry is got early, and stays unprepared through the advances. */
+        vr_op *last = vr_ring_entry(server);
+        for (int answered = 0; answered < batch; vr_ring_advance(server)) {
+            OK(vr_ring_wait_for(server, 60 * SECOND, &got));
+            if (got->event != VR_EVENT_REQUEST)
+                continue;
+            vr_op_reply(op = ++answered == batch ? last : vr_ring_entry(server), got->request);
+            op->header = (const char *)got->header + 1, op->header_len = got->header_len - 1;
+            if (got->body)
+                OK(vr_completion_take_body(got, &op->body));
+        }
+        CHECK(vr_ring_submit(server) == batch);
+        for (int n = 0; n < batch; n++) {
+            got = EXPECT(caller, VR_EVENT_REPLY);
+            CHECK(is(got->header, got->header_len, headers[got->user_data] + 1));
+        }
+    }
+    while (vr_ring_in_flight(server) > 1)
+        EXPECT(server, VR_EVENT_DONE);
+}
+
 static void fan_out(void)
 {
     vr_connection replicas[] = {VR_CONNECTION_NONE + 12345, near};
@@ -288,6 +323,7 @@ int main(int argc, char **argv)
     calls_and_messages();
     lists_and_destinations();
     advancing_drops();
+    headers_are_passed_on_in_batches();
     fan_out();
     one_sided();
     added_memory();
