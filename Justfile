@@ -48,7 +48,7 @@ dist:
 header:
     VERBRING_WRITE_HEADER=1 cargo test -p verbring-capi --test header
 
-# Compare a call's round trip from Rust, from C and through Tokio
+# Compare the cost of calls from Rust, from C and through Tokio
 bench-bindings *ARGUMENTS:
     @scripts/bench-bindings "$@"
 
