@@ -22,7 +22,7 @@ pub(super) struct Account {
     deficit: u32,
     small_held: u32,
     bytes_held: usize,
-    /// Tells this session's buffers from those of earlier ones in the same seat.
+    /// Tells the buffers of the seat's current occupant from those of earlier ones.
     epoch: u32,
 }
 
