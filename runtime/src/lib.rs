@@ -40,6 +40,7 @@ mod front;
 #[cfg(any(test, fuzzing))]
 #[doc(hidden)]
 pub mod fuzzing;
+mod host;
 mod info;
 mod layout;
 mod link;
@@ -65,10 +66,10 @@ pub use error::{Error, ErrorKind, Outcome, Result};
 pub use front::blocking;
 #[cfg(feature = "tokio")]
 pub use front::tokio;
+pub use host::{Context, ContextHandle, Runtime};
 pub use info::{BulkPath, ConnectionInfo, Transport};
 pub use layout::{Header, MAX_PARTS};
 pub use mode::Mode;
-pub use reactor::{Context, ContextHandle, Runtime};
 pub use stats::{ClientStats, ConnectionStats, ReactorStats, Stats, Traffic};
 pub use sys::cpu::{allowed_cpus, pin_to_cpu};
 pub use wire::MAX_HEADER;

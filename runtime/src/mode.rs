@@ -3,7 +3,7 @@
 use crate::api::Client;
 use crate::config::{Config, ContextConfig};
 use crate::error::Result;
-use crate::reactor::{Context, Runtime};
+use crate::host::{Context, Runtime};
 use std::path::PathBuf;
 
 /// Who drives a client's reactor. The application's code is the same in every mode.

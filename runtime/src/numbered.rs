@@ -10,7 +10,7 @@ macro_rules! numbered {
 
         impl $name {
             #[inline]
-            pub(crate) fn from_number(number: u8) -> Option<Self> {
+            pub(crate) const fn from_number(number: u8) -> Option<Self> {
                 match number { $($number => Some(Self::$variant),)* _ => None }
             }
         }

@@ -110,14 +110,6 @@ pub struct Traffic {
     pub fragment_bytes: u64,
 }
 
-impl Traffic {
-    /// Changes whenever something other than a keepalive arrives.
-    #[inline]
-    pub(crate) fn activity(&self) -> u64 {
-        self.messages_received.wrapping_add(self.fragment_bytes)
-    }
-}
-
 mod decimal {
     use serde::{Deserialize, Deserializer, Serializer, de::Error};
 

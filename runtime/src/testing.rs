@@ -39,6 +39,14 @@ impl Word for Contended {
         self.0.swap(value, order)
     }
 
+    fn fetch_or(&self, bits: u64, order: Ordering) -> u64 {
+        self.0.fetch_or(bits, order)
+    }
+
+    fn fetch_and(&self, bits: u64, order: Ordering) -> u64 {
+        self.0.fetch_and(bits, order)
+    }
+
     fn fence(order: Ordering) {
         loom::sync::atomic::fence(order);
     }

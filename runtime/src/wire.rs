@@ -1,12 +1,32 @@
 //! The seam between the protocol and the links: both know this file, and not each other.
 //!
-//! A link moves frames, in order and without loss. A frame starts on an 8-byte boundary with a
-//! [`HEAD`]-byte head. Its first four bytes belong to the link, which keeps the frame's exact
-//! length there (little-endian, head included, padding not); the rest is opaque to it.
+//! A link moves frames, in order and without loss, a run of them at a time. So the protocol calls
+//! it once for a batch, and needs to know neither its type nor its buffers.
+//!
+//! A frame is padded to whole words, and starts with a [`HEAD`]-byte head. The first two bytes are
+//! its length, head included and padding not. The next two are written as zeros and are the link's
+//! to use. The rest is opaque to it.
 
-use crate::error::Result;
+use crate::error::{Error, ErrorKind, Result};
 use crate::memory::{MemoryId, Span};
+use std::sync::atomic::Ordering::{Acquire, Relaxed};
+use std::sync::atomic::fence;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+/// Of the frames, the links' handshakes and the daemon's, and the shared layout.
+pub(crate) const VERSION: u8 = 2;
+
+/// Checks that `who`, which speaks the versions from `oldest` to `newest`, speaks ours.
+pub(crate) fn check_version(who: &str, oldest: u32, newest: u32) -> Result<()> {
+    if (oldest..=newest).contains(&VERSION.into()) {
+        return Ok(());
+    }
+    let theirs = if newest < VERSION.into() { newest } else { oldest };
+    let detail = format!(
+        "the {who} speaks version {theirs}, and the other side version {VERSION}; upgrade the older one"
+    );
+    Err(Error::new(ErrorKind::VersionMismatch, detail))
+}
 
 pub(crate) const HEAD: usize = 16;
 
@@ -16,14 +36,20 @@ pub const MAX_HEADER: usize = 64;
 /// The largest body that travels inside a frame.
 pub(crate) const MAX_SMALL: usize = 8192;
 
-/// The longest frame that [`Wire::reserve`] is asked for.
+/// The longest frame, and so the most that [`Wire::reserve`] is asked for.
 pub(crate) const MAX_FRAME: usize = HEAD + MAX_HEADER + MAX_SMALL;
 
 /// The unit in which large messages move, and so the most that a small one waits behind.
 pub(crate) const PIECE: usize = 256 << 10;
 
-/// A frame's head as two little-endian words; the low half of the first is the link's.
+/// A frame's head, as two little-endian words.
 pub(crate) type Head = [u64; 2];
+
+/// As `next_multiple_of(8)`, in a third of the instructions.
+#[inline]
+pub(crate) fn whole_words(len: usize) -> usize {
+    (len + 7) & !7
+}
 
 /// Memory of one side, as its peer names it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
@@ -72,11 +98,11 @@ pub(crate) enum Progress {
 /// fail: errors surface when the reactor flushes or polls the link. The defaults suit a link
 /// that cannot reach the peer's memory.
 pub(crate) trait Wire {
-    /// Room for one frame of `len` bytes, or `None` until the link has room again.
-    /// The reservation lapses if anything but [`Self::commit`] is called next.
+    /// Room for frames: at least `len` bytes, and whole words as `len` is. `None` until the link
+    /// has room again. The reservation lapses if anything but [`Self::commit`] is called next.
     fn reserve(&mut self, len: usize) -> Option<Span>;
 
-    /// Queues the frame that was just reserved with the same `len`.
+    /// Queues the first `len` bytes of the reservation, which are one or more frames.
     fn commit(&mut self, len: usize);
 
     /// Queues one frame of `head` and a non-empty prefix of `body`, which is at most a [`PIECE`].
@@ -89,9 +115,12 @@ pub(crate) trait Wire {
     /// Stops reading the last body, sending zeros for what is left of it.
     fn abandon_body(&mut self) {}
 
-    /// Bodies longer than this are offered, where they can be, rather than put in the frame.
-    fn offer_above(&self) -> usize {
-        MAX_SMALL
+    /// The last frame was a goodbye. A peer that can no longer read those before it is to know that.
+    fn note_goodbye(&mut self) {}
+
+    /// Whether frames arrive with a [`PeerPool`].
+    fn has_peer_pool(&self) -> bool {
+        false
     }
 
     /// Opens `span`, which is not empty, to the peer from the next frame on; `None` if it cannot
@@ -107,17 +136,17 @@ pub(crate) trait Wire {
     }
 
     /// Whether [`Self::read`] can fill this memory of ours.
-    fn can_read_into(&self, _memory: MemoryId) -> bool {
+    fn can_read_into(&mut self, _memory: MemoryId) -> bool {
         false
     }
 
     /// Whether [`Self::write`] can send from this memory of ours.
-    fn can_write_from(&self, _memory: MemoryId) -> bool {
+    fn can_write_from(&mut self, _memory: MemoryId) -> bool {
         false
     }
 
     /// The most that one `read` or `write` may move; at most a [`PIECE`].
-    fn max_piece(&self) -> usize {
+    fn max_piece(&mut self) -> usize {
         PIECE
     }
 
@@ -140,17 +169,55 @@ pub(crate) trait Wire {
 /// [`Wire::send_body`] by copying into an ordinary frame.
 pub(crate) fn copy_body(wire: &mut (impl Wire + ?Sized), head: Head, body: Span) -> usize {
     let body = body.take(MAX_SMALL);
-    let Some(frame) = wire.reserve(HEAD + body.len()) else { return 0 };
-    frame.write(4, &head.as_bytes()[4..]);
+    let (len, padded) = (HEAD + body.len(), whole_words(HEAD + body.len()));
+    let Some(frame) = wire.reserve(padded) else { return 0 };
+    // The padding would otherwise show the peer what was last sent to another.
+    frame.store(padded - 8, &0_u64);
     frame.skip(HEAD).copy_from(body);
-    wire.commit(frame.len());
+    write_head(frame, [head[0] | len as u64, head[1]]);
+    wire.commit(padded);
     body.len()
+}
+
+#[inline(always)]
+pub(crate) fn write_head(frame: Span, head: Head) {
+    // Relaxed: the link publishes it. Atomic, since a reader may be polling this very word.
+    frame.atomic(0).store(head[0], Relaxed);
+    frame.store(8, &head[1]);
+}
+
+/// The pool of a peer on this host, from which bodies can be copied on the spot.
+pub(crate) struct PeerPool {
+    pub bytes: Span,
+    /// A word that the peer sets when it closes, after which it may use its buffers again: to 1, or
+    /// to 2 if it has said goodbye.
+    pub closed: Span,
+}
+
+impl PeerPool {
+    #[inline]
+    pub(crate) fn get(&self, address: u64, len: usize) -> Result<Span> {
+        let outside = || Error::new(ErrorKind::Protocol, "the peer named bytes outside its pool");
+        self.bytes.get(address as usize, len).ok_or_else(outside)
+    }
+
+    /// For after a copy: the peer may have closed and reused the buffer while this side was frozen.
+    #[inline]
+    pub(crate) fn confirm(&self) -> Result<()> {
+        // Acquire: the copy is not read after the word. Pairs with the fence in the peer's close.
+        fence(Acquire);
+        match self.closed.atomic(0).load(Relaxed) {
+            0 => Ok(()),
+            1 => Err(ErrorKind::PeerLost.into()),
+            _ => Err(ErrorKind::Closed.into()),
+        }
+    }
 }
 
 /// Where a link puts what arrives. An error ends the connection.
 pub(crate) trait Sink {
-    /// One whole frame of at least [`HEAD`] bytes, valid during this call only.
-    fn frame(&mut self, frame: Span) -> Result<()>;
+    /// What should be whole frames: aligned whole words, valid during this call only.
+    fn frames(&mut self, frames: Span, peer: Option<&PeerPool>) -> Result<()>;
 
     /// For a frame over [`MAX_FRAME`], which only [`Wire::send_body`] makes: where its next
     /// bytes go, at most `left` of them, or `None` to discard them. Asked again before each copy.

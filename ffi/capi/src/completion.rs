@@ -2,10 +2,10 @@
 
 use crate::buf::vr_buf;
 use crate::client::{vr_connection, vr_request};
+use crate::cqe_slot::{Held, drop_handed_over};
 use crate::error::{attempt, invalid, status};
 use crate::handle::{Handle, create};
 use crate::region::{vr_memory, vr_region};
-use crate::showcase::{Held, drop_handed_over};
 use std::ffi::{c_char, c_int, c_void};
 use std::mem::{self, MaybeUninit};
 use verbring::{Buffers, Event};

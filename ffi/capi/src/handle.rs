@@ -36,6 +36,7 @@ macro_rules! handle {
 pub(crate) use handle;
 
 /// Makes a value, unless there is nowhere to put its handle.
+#[inline(always)]
 pub(crate) fn create<H: Handle>(
     out: Out<'_, *mut H>,
     make: impl FnOnce() -> Result<H::Value, Failure>,
@@ -44,6 +45,7 @@ pub(crate) fn create<H: Handle>(
     Ok(())
 }
 
+#[inline(always)]
 pub(crate) fn insert<H: Handle>(value: H::Value) -> *mut H {
     ptr::without_provenance_mut(H::table().insert(value) as usize)
 }

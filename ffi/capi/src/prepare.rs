@@ -49,7 +49,7 @@ pub(crate) unsafe fn push_plain(
     entry: &vr_op,
     unsent: &mut VecDeque<Unsent>,
 ) -> bool {
-    let options = u64::from(entry.flags) | entry.destination.addr() as u64;
+    let options = u64::from(entry.flags & !VR_OP_RECORD_TIMING) | entry.destination.addr() as u64;
     if entry.reserved.iter().fold(options, BitOr::bitor) != 0 || entry.header_len > MAX_HEADER {
         return false;
     }
@@ -108,7 +108,8 @@ unsafe fn header<'a>(entry: &vr_op) -> Result<&'a [u8], Failure> {
 #[inline(always)]
 fn with_options<'a>(op: Op<'a>, entry: &vr_op, header: &'a [u8]) -> Op<'a> {
     let timeout = (entry.timeout_ns != 0).then(|| Duration::from_nanos(entry.timeout_ns));
-    op.user_data(entry.user_data).header(header).timeout(timeout)
+    let op = op.user_data(entry.user_data).header(header).timeout(timeout);
+    if entry.flags & VR_OP_RECORD_TIMING == 0 { op } else { op.record_timing() }
 }
 
 /// Hands any operation to `submit`. Whatever goes wrong, the entry's buffers are given away, and
@@ -163,7 +164,6 @@ impl Parts<'_> {
             (VR_OP_RECEIPT, Op::receipt as fn(_) -> _),
             (VR_OP_RECONNECT, Op::reconnect),
             (VR_OP_GROUP, Op::group),
-            (VR_OP_RECORD_TIMING, Op::record_timing),
         ];
         for (_, set) in flags.iter().filter(|(flag, _)| entry.flags & flag != 0) {
             op = set(op);

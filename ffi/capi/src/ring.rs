@@ -3,16 +3,15 @@
 
 use crate::client::vr_client;
 use crate::completion::vr_completion;
+use crate::cqe_slot::CqeSlot;
 use crate::error::{Failure, VR_ERROR_EMPTY, VR_ERROR_RING_FULL, attempt, invalid, number, status};
 use crate::foreign::{Growable, Out, required, write_growable};
 use crate::handle::{create, get, get_mut, handle, take};
 use crate::kept_headers::KeptHeaders;
 use crate::op::vr_op;
 use crate::prepare::{Unsent, push_plain, with_op};
-use crate::showcase::Showcase;
 use std::collections::VecDeque;
 use std::ffi::c_int;
-use std::hint::cold_path;
 use std::mem::{self, MaybeUninit};
 use std::os::fd::{AsFd, AsRawFd};
 use std::ptr;
@@ -34,7 +33,7 @@ pub(crate) struct Queues {
     kept_headers: KeptHeaders,
     /// Failures at submission, which come out as completions. Each stands in for an entry.
     unsent: VecDeque<Unsent>,
-    showcase: Showcase,
+    cqe_slot: CqeSlot,
 }
 
 // SAFETY: the entries' pointers are C's, which answers for them on whichever thread submits.
@@ -45,26 +44,6 @@ impl Queues {
     /// The entries' pointers are as the header describes them.
     #[inline(always)]
     unsafe fn submit(&mut self) -> usize {
-        // A lone message is spared the loop.
-        if let (1, [entry, ..]) = (self.prepared, &mut *self.entries)
-            // SAFETY: the caller's promise.
-            && unsafe { push_plain(&mut self.ring, entry, &mut self.unsent) }
-        {
-            self.prepared = 0;
-            self.ring.flush();
-            *entry = vr_op::default();
-            self.kept_headers.reset();
-            return 1;
-        }
-        cold_path();
-        // SAFETY: the caller's promise.
-        unsafe { self.submit_each() }
-    }
-
-    /// # Safety
-    /// As for [`Self::submit`].
-    #[inline(never)]
-    unsafe fn submit_each(&mut self) -> usize {
         let prepared = mem::take(&mut self.prepared);
         for entry in &self.entries[..prepared] {
             // SAFETY: the caller's promise.
@@ -84,14 +63,14 @@ impl Queues {
     /// Returns whether a completion was shown.
     #[inline(always)]
     fn advance(&mut self) -> bool {
-        if self.prepared == 0 { self.showcase.clear() } else { self.advance_with_entries() }
+        if self.prepared == 0 { self.cqe_slot.clear() } else { self.advance_with_entries() }
     }
 
     #[cold]
     #[inline(never)]
     fn advance_with_entries(&mut self) -> bool {
-        self.kept_headers.keep(self.showcase.header(), &mut self.entries[..self.prepared]);
-        self.showcase.clear()
+        self.kept_headers.keep(self.cqe_slot.header(), &mut self.entries[..self.prepared]);
+        self.cqe_slot.clear()
     }
 
     /// Shows the completion that has not been advanced past, or else the next, if `reap` puts one
@@ -101,29 +80,29 @@ impl Queues {
         &mut self,
         reap: impl FnOnce(&mut Ring, &mut Completion) -> bool,
     ) -> Option<*mut vr_completion> {
-        if self.showcase.is_showing() || !self.unsent.is_empty() {
+        if self.cqe_slot.is_showing() || !self.unsent.is_empty() {
             return Some(self.front_without_reaping());
         }
-        self.showcase.show_from(|next| reap(&mut self.ring, next))
+        self.cqe_slot.show_from(|next| reap(&mut self.ring, next))
     }
 
     #[cold]
     #[inline(never)]
     fn front_without_reaping(&mut self) -> *mut vr_completion {
-        if !self.showcase.is_showing()
+        if !self.cqe_slot.is_showing()
             && let Some(unsent) = self.unsent.pop_front()
         {
-            self.showcase.show_unsent(unsent);
+            self.cqe_slot.show_unsent(unsent);
         }
-        self.showcase.view()
+        self.cqe_slot.view()
     }
 
     /// For a wait that came back with nothing: this one says why.
     #[cold]
     #[inline(never)]
     fn wait_again(&mut self) -> Result<*mut vr_completion, Failure> {
-        self.showcase.show(self.ring.wait()?);
-        Ok(self.showcase.view())
+        self.cqe_slot.show(self.ring.wait()?);
+        Ok(self.cqe_slot.view())
     }
 }
 
@@ -158,7 +137,7 @@ pub extern "C" fn vr_client_ring(
                 prepared: 0,
                 kept_headers: KeptHeaders::new(entries),
                 unsent: VecDeque::new(),
-                showcase: Showcase::new(),
+                cqe_slot: CqeSlot::new(),
             })
         })
     })
@@ -251,8 +230,8 @@ pub extern "C" fn vr_ring_fd(ring: Option<&mut vr_ring>) -> c_int {
 #[unsafe(no_mangle)]
 pub extern "C" fn vr_ring_arm(ring: Option<&mut vr_ring>) -> c_int {
     number(|| {
-        let Queues { ring, unsent, showcase, .. } = get_mut(ring)?;
-        Ok((unsent.is_empty() && !showcase.is_showing() && ring.arm()).into())
+        let Queues { ring, unsent, cqe_slot, .. } = get_mut(ring)?;
+        Ok((unsent.is_empty() && !cqe_slot.is_showing() && ring.arm()).into())
     })
 }
 

@@ -2,12 +2,12 @@
 
 use crate::client::vr_client;
 use crate::completion::vr_completion;
+use crate::cqe_slot::CqeSlot;
 use crate::error::status;
 use crate::foreign::required;
 use crate::handle::{create, get, handle, take};
 use crate::op::vr_op;
 use crate::prepare::with_op;
-use crate::showcase::Showcase;
 use std::ffi::{c_int, c_void};
 use std::mem::MaybeUninit;
 use std::ptr;
@@ -55,22 +55,22 @@ pub unsafe extern "C" fn vr_shared_ring_run_each(
     status(|| {
         let (ring, entry, out) =
             (get(ring)?, required(op, "the entry")?, required(completion, "the output")?);
-        let mut showcase = Showcase::new();
+        let mut cqe_slot = CqeSlot::new();
         let show_event = |mut event: verbring::Completion| {
             event.user_data = entry.user_data;
-            showcase.show(event);
-            each.inspect(|each| each(showcase.view(), argument));
-            showcase.clear();
+            cqe_slot.show(event);
+            each.inspect(|each| each(cqe_slot.view(), argument));
+            cqe_slot.clear();
         };
         // SAFETY: C keeps what the entry points at during the call.
         match unsafe { with_op(entry, |op| ring.run_each(op, show_event)) } {
             Ok(mut last) => {
                 last.user_data = entry.user_data;
-                showcase.show(last);
+                cqe_slot.show(last);
             }
-            Err(unsent) => showcase.show_unsent(unsent),
+            Err(unsent) => cqe_slot.show_unsent(unsent),
         }
-        out.write(showcase.hand_over());
+        out.write(cqe_slot.hand_over());
         Ok(())
     })
 }

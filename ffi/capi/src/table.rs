@@ -67,6 +67,7 @@ impl<T> Table<T> {
         }
     }
 
+    #[inline]
     pub(crate) fn insert(&self, value: T) -> u64 {
         let (index, cell) = self.pop_free().unwrap_or_else(|| self.grow());
         // SAFETY: the cell is free, and this thread alone has taken it.

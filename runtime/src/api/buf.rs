@@ -1,6 +1,6 @@
 //! Owned and shared buffers of the pool.
 
-use super::home::Block;
+use super::pool_inner::Block;
 use std::fmt;
 use std::ops::{Deref, DerefMut, Range};
 use std::slice;

@@ -43,6 +43,11 @@ pub enum Buffers {
 }
 
 impl Buffers {
+    #[inline(always)]
+    pub(super) fn is_none(&self) -> bool {
+        matches!(self, Self::None)
+    }
+
     /// The parts, in order.
     #[inline]
     pub fn parts(&self) -> &[Part] {

@@ -1,18 +1,18 @@
 //! An application's attachment to a context.
 
 use super::handles::{Connection, Request};
-use super::home::Home;
-use super::lane::Lane;
 use super::memory::{Added, MemoryIds};
 use super::pool::Pool;
+use super::pool_inner::PoolInner;
 use super::ring::Ring;
+use super::ring_state::RingState;
 use crate::config::Config;
 use crate::error::{Error, ErrorKind, Result};
 use crate::info::ConnectionInfo;
-use crate::layout::{Board, Record, Segment};
-use crate::memory::{MAX_ADDED, MAX_MEMORIES, Mapping, MemoryId, POOL};
+use crate::layout::{InfoTable, Record, Segment};
+use crate::memory::{Hints, MAX_ADDED, MAX_MEMORIES, Mapping, MemoryId, POOL};
 use crate::stats::Stats;
-use crate::sys::{Bell, ParentOnly, lock};
+use crate::sys::{Doorbell, ParentOnly, lock};
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::sync::Mutex;
@@ -24,8 +24,9 @@ pub(crate) struct Attached {
     pub config: Config,
     pub segment: Segment,
     pub pool: Arc<Mapping>,
+    pub hints: Hints,
     /// One for each ring. Hanging up the first detaches.
-    pub bells: Vec<Bell>,
+    pub doorbells: Vec<Doorbell>,
 }
 
 /// The way to a client's reactor for the few things that do not fit a ring.
@@ -43,12 +44,9 @@ pub(crate) trait Host: Send + Sync {
 
 /// A reactor with no thread of its own.
 pub(crate) trait Driver: Send + Sync {
-    /// Gives the reactor up to `most` turns on behalf of a ring, which needs no waking before or
+    /// Polls the reactor, up to `tries` times, on behalf of a ring, which needs no waking before or
     /// after. Returns whether there was work, or `None` if another thread is driving.
-    fn spin(&self, ring: usize, most: u32) -> Option<bool>;
-
-    /// As [`Self::spin`], for a ring that has just submitted: it sends, and may do no more.
-    fn flush(&self, ring: usize) -> Option<bool>;
+    fn poll(&self, ring: u8, tries: u32) -> Option<bool>;
 
     /// Returns whether it is safe to sleep until the fd is readable.
     fn arm(&self) -> bool;
@@ -59,20 +57,20 @@ pub(crate) trait Driver: Send + Sync {
 /// What a client's handles, pools and rings share. Dropping it detaches.
 pub(super) struct Shared {
     pub config: Config,
-    pub home: Arc<Home>,
-    /// Lanes that have been used and have no `Ring` now, and how many were ever made.
-    idle: Mutex<(Vec<Lane>, usize)>,
-    /// Whether an idle lane still holds buffers. `Relaxed`: a hint; the lock guards the lanes.
+    pub pool: Arc<PoolInner>,
+    /// Ring states that have been used and have no `Ring` now, and how many were ever made.
+    idle: Mutex<(Vec<RingState>, usize)>,
+    /// Whether an idle one still holds buffers. `Relaxed`: a hint; the lock guards the states.
     has_orphans: AtomicBool,
     memory_ids: Arc<MemoryIds>,
-    board: Board,
+    info: InfoTable,
     pub host: ParentOnly<Box<dyn Host>>,
 }
 
 impl Shared {
     #[inline]
     pub(super) fn is_attached(&self) -> bool {
-        self.home.is_attached()
+        self.pool.is_attached()
     }
 
     #[inline]
@@ -80,10 +78,10 @@ impl Shared {
         if self.is_attached() { Ok(()) } else { Err(ErrorKind::Detached.into()) }
     }
 
-    pub(super) fn retire(&self, lane: Lane) {
+    pub(super) fn retire(&self, state: RingState) {
         let mut idle = lock(&self.idle);
-        self.has_orphans.fetch_or(lane.slots_taken() > 0, Relaxed);
-        idle.0.push(lane);
+        self.has_orphans.fetch_or(state.slots.taken() > 0, Relaxed);
+        idle.0.push(state);
     }
 
     #[inline]
@@ -97,8 +95,8 @@ impl Shared {
     #[cold]
     fn reap_orphans(&self) {
         let Ok(mut idle) = self.idle.try_lock() else { return };
-        idle.0.iter_mut().for_each(Lane::discard_completions);
-        self.has_orphans.store(idle.0.iter().any(|lane| lane.slots_taken() > 0), Relaxed);
+        idle.0.iter_mut().for_each(RingState::discard_completions);
+        self.has_orphans.store(idle.0.iter().any(|state| state.slots.taken() > 0), Relaxed);
     }
 
     pub(super) fn offer_memory(&self, fd: BorrowedFd<'_>) -> Result<Arc<Added>> {
@@ -112,7 +110,7 @@ impl Shared {
         let mut added = Added {
             id: taken.trailing_ones() as MemoryId,
             mapping,
-            home: Arc::downgrade(&self.home),
+            pool: Arc::downgrade(&self.pool),
             ids: Arc::clone(&self.memory_ids),
             removed: AtomicBool::new(false),
             forgotten: AtomicBool::new(true),
@@ -125,10 +123,10 @@ impl Shared {
 
 impl Drop for Shared {
     fn drop(&mut self) {
-        if self.home.lineage.is_parent() {
+        if self.pool.fork_guard.is_parent() {
             // Buffers that were in flight are about to lose their slots: see `is_exclusive`.
-            self.home.segment.set_stopped();
-            self.home.bells[0].hang_up();
+            self.pool.segment.set_stopped();
+            self.pool.doorbells[0].hang_up();
         }
     }
 }
@@ -143,11 +141,11 @@ pub struct Client(pub(super) Pool);
 
 impl Client {
     pub(crate) fn new(attached: Attached, host: Box<dyn Host>) -> Result<Self> {
-        let Attached { config, segment, pool, bells } = attached;
+        let Attached { config, segment, pool, hints, doorbells } = attached;
         Ok(Self(Pool(Arc::new(Shared {
             config,
-            board: segment.board(),
-            home: Arc::new(Home::new(segment, pool, bells)?),
+            info: segment.info_table(),
+            pool: Arc::new(PoolInner::new(segment, pool, hints, doorbells)?),
             idle: Mutex::default(),
             has_orphans: AtomicBool::new(false),
             memory_ids: Arc::new(MemoryIds(AtomicU64::new(1 << POOL))),
@@ -161,14 +159,14 @@ impl Client {
         shared.check_attached()?;
         shared.reap_dropped_rings();
         let mut idle = lock(&shared.idle);
-        let (lanes, made) = &mut *idle;
-        let emptiest = (0..lanes.len()).min_by_key(|&at| lanes[at].slots_taken());
+        let (states, made) = &mut *idle;
+        let emptiest = (0..states.len()).min_by_key(|&at| states[at].slots.taken());
         let can_make = *made < shared.config.max_rings;
-        let lane = match emptiest {
-            Some(at) if lanes[at].slots_taken() == 0 || !can_make => lanes.swap_remove(at),
+        let state = match emptiest {
+            Some(at) if states[at].slots.taken() == 0 || !can_make => states.swap_remove(at),
             _ if can_make => {
                 *made += 1;
-                Lane::new(&shared.home, *made - 1)
+                RingState::new(&shared.pool, *made - 1)
             }
             _ => {
                 let detail = format!("all {made} rings are in use; drop one, or raise `max_rings`");
@@ -176,7 +174,7 @@ impl Client {
             }
         };
         drop(idle);
-        Ring::new(self.clone(), lane)
+        Ring::new(self.clone(), state)
     }
 
     /// The client's buffers.
@@ -199,7 +197,7 @@ impl Client {
     /// The facts of a connection that is open or `Incoming`.
     pub fn connection_info(&self, connection: Connection) -> Result<ConnectionInfo> {
         self.0.0.check_attached()?;
-        match self.0.0.board.look_up(connection.0) {
+        match self.0.0.info.look_up(connection.0) {
             Some(Record::Connection(info)) => Ok(info),
             _ => Err(ErrorKind::UnknownConnection.into()),
         }
@@ -210,7 +208,7 @@ impl Client {
     /// crowded out by other cancels.
     pub fn is_cancelled(&self, request: Request) -> bool {
         let Request { connection, session, id } = request;
-        !self.0.0.is_attached() || self.0.0.board.is_cancelled(connection.0, session, id)
+        !self.0.0.is_attached() || self.0.0.info.is_cancelled(connection.0, session, id)
     }
 
     /// The counters of this client and of its reactor. It waits for the reactor's next turn.

@@ -1,7 +1,7 @@
 //! What comes out of a ring.
 
 use super::buf::Buf;
-use super::buffers::Buffers;
+use super::buffers::{Buffers, Part};
 use super::fan_out::Tally;
 use super::handles::{Connection, Request};
 use super::memory::Memory;
@@ -38,29 +38,34 @@ pub struct Completion {
 }
 
 impl Completion {
-    /// Drops all that it owns. Looking first costs a fraction of dropping it.
+    /// Drops all that it owns, such as its buffers. That costs a fraction of dropping it whole.
     #[inline(always)]
-    pub(super) fn let_go(&mut self) {
-        use Event::{Done, Message, Reply, Request};
-        let owns_nothing = matches!(
-            self,
-            Self {
-                result: Ok(Done | Reply(_) | Request(_) | Message),
-                body: None,
-                sent: Buffers::None,
-                destination: Buffers::None,
-                ..
-            }
-        );
-        if !owns_nothing {
+    pub fn clear(&mut self) {
+        if self.body.is_some() || !self.sent.is_none() || self.owns_more() {
             std::hint::cold_path();
-            self.reset();
+            self.drop_parts();
         }
     }
 
+    #[inline(always)]
+    fn owns_more(&self) -> bool {
+        use Event::{Done, Message, Reply, Request};
+        !matches!(self.result, Ok(Done | Reply(_) | Request(_) | Message))
+            || !self.destination.is_none()
+    }
+
     #[inline(never)]
-    fn reset(&mut self) {
-        *self = Self::default();
+    fn drop_parts(&mut self) {
+        self.body = None;
+        if let Buffers::One(Part::Buf(_)) = self.sent
+            && let Buffers::One(Part::Buf(buf)) = std::mem::take(&mut self.sent)
+        {
+            drop(buf);
+        }
+        if !self.sent.is_none() || self.owns_more() {
+            (self.result, self.sent, self.destination) =
+                (Ok(Event::Done), Buffers::None, Buffers::None);
+        }
     }
 
     /// A final completion that concerns no connection and holds nothing.

@@ -1,6 +1,6 @@
 //! The application's own memory, added to a client.
 
-use super::home::Home;
+use super::pool_inner::PoolInner;
 use crate::error::{ErrorKind, Result};
 use crate::memory::{Mapping, MemoryId, SharedBytes};
 use std::fmt;
@@ -14,7 +14,7 @@ pub(super) struct MemoryIds(pub AtomicU64);
 pub(super) struct Added {
     pub id: MemoryId,
     pub mapping: Arc<Mapping>,
-    pub home: Weak<Home>,
+    pub pool: Weak<PoolInner>,
     pub ids: Arc<MemoryIds>,
     /// From the submission of its removal on. `Relaxed`: the reactor checks again.
     pub removed: AtomicBool,

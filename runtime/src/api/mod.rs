@@ -7,14 +7,16 @@ mod completion;
 mod fan_out;
 mod handles;
 mod high_water;
-mod home;
-mod lane;
 mod memory;
 mod op;
 mod pool;
+mod pool_inner;
 mod prepare;
+mod reap;
 mod region;
 mod ring;
+mod ring_state;
+mod slots;
 
 pub use buf::{Buf, SharedBuf};
 pub use buffers::{Buffers, Part};

@@ -4,10 +4,10 @@ use super::buf::Buf;
 use super::buffers::Buffers;
 use super::handles::{Connection, RegionHandle, Request, Rights};
 use super::memory::Memory;
-use super::prepare::reserved_for;
 use super::region::Region;
+use super::slots::reserved_for;
 use crate::error::Error;
-use crate::layout::{Opcode, Submission, submit_flags};
+use crate::layout::{Opcode, Sqe, sqe_flags};
 use crate::sys::nanos;
 use std::os::fd::BorrowedFd;
 use std::time::Duration;
@@ -18,7 +18,7 @@ use std::time::Duration;
 /// nothing to an operation is refused.
 #[must_use = "an operation does nothing until it is submitted"]
 pub struct Op<'a> {
-    pub(super) entry: Submission,
+    pub(super) entry: Sqe,
     pub(super) header: &'a [u8],
     pub(super) body: Buffers,
     pub(super) destination: Buffers,
@@ -41,8 +41,7 @@ pub(super) enum Extra<'a> {
 impl<'a> Op<'a> {
     #[inline(always)]
     fn new(opcode: Opcode, connection: Connection) -> Self {
-        let entry =
-            Submission { opcode: opcode as u8, connection: connection.0, ..Default::default() };
+        let entry = Sqe { opcode: opcode as u8, connection: connection.0, ..Default::default() };
         Self {
             entry,
             header: &[],
@@ -272,7 +271,7 @@ impl<'a> Op<'a> {
     /// For a send: completes only once the message is in the peer application's ring.
     #[inline(always)]
     pub fn receipt(self) -> Self {
-        self.with_flag(submit_flags::RECEIPT)
+        self.with_flag(sqe_flags::RECEIPT)
     }
 
     /// For a connect: once it has succeeded, connects again whenever the connection is lost, with
@@ -281,19 +280,19 @@ impl<'a> Op<'a> {
     /// timeout covers the first connection only. Nothing is replayed, and operations fail as not
     /// sent while it is down.
     pub fn reconnect(self) -> Self {
-        self.with_flag(submit_flags::RECONNECT)
+        self.with_flag(sqe_flags::RECONNECT)
     }
 
     /// For a listen: shares the addresses with the other clients of this `Runtime` or daemon, and
     /// of this user, that listen on the same text with this option. Peers are dealt out in turn.
     pub fn group(self) -> Self {
-        self.with_flag(submit_flags::GROUP)
+        self.with_flag(sqe_flags::GROUP)
     }
 
     /// Records where the operation spends its time; see [`Ring::timing`](crate::Ring::timing).
     #[inline(always)]
     pub fn record_timing(self) -> Self {
-        self.with_flag(submit_flags::TIMED)
+        self.with_flag(sqe_flags::TIMED)
     }
 
     /// Whether it is a reply, cancel, close or the like, which has slots beyond

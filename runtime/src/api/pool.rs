@@ -2,7 +2,7 @@
 
 use super::buf::Buf;
 use super::client::Shared;
-use super::home::Block;
+use super::pool_inner::Block;
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::PAGE;
 use std::sync::Arc;
@@ -40,33 +40,38 @@ impl Pool {
 
     /// The bytes of the send arena that are allocated now.
     pub fn in_use(&self) -> usize {
-        self.0.home.arena.pages_in_use() * PAGE
+        self.0.pool.arena.pages_in_use() * PAGE
     }
 
     /// Whether the pool lies in huge pages.
     pub fn has_huge_pages(&self) -> bool {
-        self.0.home.pool.has_huge_pages()
+        self.0.pool.mapping.has_huge_pages()
     }
 
+    #[inline]
     fn take(&self, len: usize, for_reply: bool) -> Result<Buf> {
-        let home = &self.0.home;
-        let limit = home.segment.geometry.send_general.min(MAX_LEN);
+        let pool = &self.0.pool;
+        let limit = pool.segment.geometry.send_general.min(MAX_LEN);
         if len > limit {
-            let detail = format!(
-                "a buffer of {len} bytes is over the limit of {limit}; ask for less, or raise \
-                 `send_bytes` (no buffer exceeds 2 GiB)"
-            );
-            return Err(Error::new(ErrorKind::TooLarge, detail));
+            return Err(too_large(len, limit));
         }
         self.0.check_attached()?;
         let pages = len.div_ceil(PAGE).max(1);
-        let page = home.arena.take(pages, for_reply).or_else(|| {
+        let page = pool.arena.take(pages, for_reply).or_else(|| {
             self.0.reap_dropped_rings();
-            home.arena.take(pages, for_reply)
+            pool.arena.take(pages, for_reply)
         });
         let page = page.ok_or(ErrorKind::Exhausted)? as u32;
-        home.high_water.note(page as usize, pages, &home.segment);
-        let block = Block { home: Arc::clone(home), page, pages: pages as u32 };
+        pool.high_water.note(page as usize, pages, &pool.segment);
+        let block = Block { pool: Arc::clone(pool), page, pages: pages as u32 };
+        pool.note_length(len);
         Ok(Buf { block, len: len as u32 })
     }
+}
+
+#[cold]
+fn too_large(len: usize, limit: usize) -> Error {
+    let remedy = "ask for less, or raise `send_bytes` (no buffer exceeds 2 GiB)";
+    let detail = format!("a buffer of {len} bytes is over the limit of {limit}; {remedy}");
+    Error::new(ErrorKind::TooLarge, detail)
 }

@@ -3,25 +3,22 @@
 use super::buf::Buf;
 use super::buffers::{Buffers, Part};
 use super::fan_out::FanOut;
-use super::home::{Block, Home};
-use super::lane::{Lane, Role};
 use super::op::{Extra, Op, SubmitError};
 use super::pool::Pool;
+use super::pool_inner::{Block, PoolInner};
+use super::ring_state::RingState;
+use super::slots::{Extras, Role, Slot};
 use crate::error::{Error, ErrorKind, Result};
-use crate::layout::submit_flags::{BODY_LIST, DESTINATION_LIST, TIMED};
-use crate::layout::{
-    Extent, Header, MAX_ADDRESS, MAX_PARTS, Opcode, RESERVED_FOR_CONTROL, RESERVED_FOR_REPLIES,
-    Submission,
-};
+use crate::layout::sqe_flags::{BODY_LIST, DESTINATION_LIST, TIMED};
+use crate::layout::{Extent, Header, MAX_ADDRESS, MAX_PARTS, Opcode, Sqe};
 use crate::memory::POOL;
-use crate::sys::monotonic;
 use crate::wire::MAX_HEADER;
 use std::mem::{self, ManuallyDrop};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use zerocopy::IntoBytes;
 
-impl Lane {
+impl RingState {
     #[inline(always)]
     pub(super) fn push(&mut self, pool: &Pool, op: Op<'_>) -> Result<(), SubmitError> {
         // Taken apart, so that the usual operation never has to exist as a whole in memory. That
@@ -32,61 +29,59 @@ impl Lane {
         let owned = ManuallyDrop::new((body, destination, extra));
         let place = match &*owned {
             (Buffers::None, Buffers::None, Extra::None) => Some(Extent::default()),
-            (Buffers::One(part), Buffers::None, Extra::None) => extent(&self.home, part),
+            (Buffers::One(part), Buffers::None, Extra::None) => extent(&self.pool, part),
             _ => None,
         };
-        let is_plain = entry.opcode != Opcode::Read as u8
-            && entry.flags & TIMED == 0
+        let is_ready = entry.opcode != Opcode::Read as u8
             && header.len() <= MAX_HEADER
-            && self.has_room(entry.opcode, 1)
-            && self.home.is_attached();
-        let (true, Some(place)) = (is_plain, place) else {
+            && self.slots.has_room(entry.opcode, 1)
+            && self.pool.is_attached();
+        let (true, Some(place)) = (is_ready, place) else {
             std::hint::cold_path();
             let (body, destination, extra) = ManuallyDrop::into_inner(owned);
-            return self.push_rare(pool, Op { entry, header, body, destination, extra });
+            return self.prepare_and_push(pool, Op { entry, header, body, destination, extra });
         };
         entry.body = place;
-        let slot = self.take_slot(&mut entry);
         // Nothing is lost: these are all empty, and forgetting them spares the calls to find out.
-        match ManuallyDrop::into_inner(owned) {
-            empty @ (Buffers::None, ..) => mem::forget(empty),
-            (body, destination, extra) => {
-                mem::forget((mem::replace(&mut slot.sent, body), destination, extra))
-            }
-        }
-        self.publish(&entry, header);
+        self.start(
+            entry,
+            header,
+            #[inline(always)]
+            |slot| match ManuallyDrop::into_inner(owned) {
+                empty @ (Buffers::None, ..) => mem::forget(empty),
+                (body, destination, extra) => {
+                    mem::forget((mem::replace(&mut slot.sent, body), destination, extra))
+                }
+            },
+        );
         Ok(())
     }
 
-    #[inline(always)]
-    pub(super) fn has_room(&self, opcode: u8, slots: usize) -> bool {
-        // One more is kept for `Abandon`.
-        self.slots_free() + reserved_for(opcode)
-            > slots + RESERVED_FOR_REPLIES + RESERVED_FOR_CONTROL
-    }
-
+    /// For an operation that has more to keep than a body, or that is refused.
     #[inline(never)]
-    fn push_rare(&mut self, pool: &Pool, mut op: Op<'_>) -> Result<(), SubmitError> {
+    fn prepare_and_push(&mut self, pool: &Pool, mut op: Op<'_>) -> Result<(), SubmitError> {
         let (header, role, tables) = match self.prepare(pool, &mut op) {
             Ok(prepared) => prepared,
-            Err(error) => {
-                return Err(op.refuse(error));
-            }
+            Err(error) => return Err(op.refuse(error)),
         };
-        let submitted_at = if op.entry.flags & TIMED == 0 { 0 } else { monotonic() };
-        let slot = self.take_slot(&mut op.entry);
-        (slot.sent, slot.destination, slot.is_rare) = (op.body, op.destination, true);
-        (slot.role, slot.tables, slot.submitted_at) = (role, tables, submitted_at);
+        let fill = |slot: &mut Slot| {
+            slot.sent = op.body;
+            slot.set_extras(Extras { destination: op.destination, role, tables, submitted_at: 0 });
+        };
         let Extra::Replicas(replicas, _) = op.extra else {
-            self.publish(&op.entry, &header);
+            self.start(op.entry, &header, fill);
             return Ok(());
         };
+        // To the reactor a fan-out is only its calls.
+        fill(self.slots.take(&mut op.entry));
         for (place, replica) in (0..).zip(replicas) {
-            let mut call = Submission { connection: replica.0, ..op.entry };
-            let slot = self.take_slot(&mut call);
-            (slot.role, slot.is_rare) = (Role::Replica { fan_out: op.entry.slot, place }, true);
-            slot.submitted_at = submitted_at;
-            self.publish(&call, &header);
+            let extras = Extras {
+                role: Role::Replica { fan_out: op.entry.slot, place },
+                ..Extras::default()
+            };
+            self.start(Sqe { connection: replica.0, ..op.entry }, &header, |slot| {
+                slot.set_extras(extras)
+            });
         }
         Ok(())
     }
@@ -111,7 +106,7 @@ impl Lane {
                 "the fan-out needs more slots than a ring has; raise `ring_depth`",
             ));
         }
-        if !self.has_room(op.entry.opcode, slots) {
+        if !self.slots.has_room(op.entry.opcode, slots) {
             return Err(ErrorKind::RingFull.into());
         }
         let mut tables = self.describe_buffers(pool, op)?;
@@ -147,11 +142,11 @@ impl Lane {
             Extra::Operands(operands) => header = Header::from_words(operands),
             Extra::ExposeAgain(region) => {
                 entry.body =
-                    own_extent(&self.home, &region.block, 0, region.len).ok_or_else(foreign)?;
+                    own_extent(&self.pool, &region.block, 0, region.len).ok_or_else(foreign)?;
                 role = Role::Expose(region.block.clone(), region.len);
             }
             Extra::Revoke(region) => {
-                own_extent(&self.home, &region.block, 0, 0).ok_or_else(foreign)?;
+                own_extent(&self.pool, &region.block, 0, 0).ok_or_else(foreign)?;
                 // Abandoning the ring or timing out does not stop the revoke.
                 region.exposure = 0;
                 role = Role::Revoke(region.block.clone(), region.len);
@@ -163,7 +158,7 @@ impl Lane {
             }
             Extra::RemoveMemory(memory) => {
                 // Relaxed: only decides who submits the removal.
-                if memory.0.home.as_ptr() != Arc::as_ptr(&self.home)
+                if memory.0.pool.as_ptr() != Arc::as_ptr(&self.pool)
                     || memory.0.removed.swap(true, Relaxed)
                 {
                     return Err(foreign());
@@ -210,7 +205,7 @@ impl Lane {
     fn describe(&self, pool: &Pool, buffers: &Buffers) -> Result<(Extent, Option<Buf>)> {
         match buffers.parts() {
             [] => Ok((Extent::default(), None)),
-            [part] => Ok((extent(&self.home, part).ok_or_else(foreign)?, None)),
+            [part] => Ok((extent(&self.pool, part).ok_or_else(foreign)?, None)),
             parts if parts.len() > MAX_PARTS => Err(too_large(
                 format_args!("a list of {} parts", parts.len()),
                 MAX_PARTS,
@@ -219,7 +214,7 @@ impl Lane {
             parts => {
                 let mut table = pool.alloc_reply(parts.len() * Extent::SIZE)?;
                 for (row, part) in table.chunks_exact_mut(Extent::SIZE).zip(parts) {
-                    let extent = extent(&self.home, part).ok_or_else(foreign)?;
+                    let extent = extent(&self.pool, part).ok_or_else(foreign)?;
                     row.copy_from_slice([extent.place, extent.len.into()].as_bytes());
                 }
                 Ok((Extent::new(POOL, table.block.offset(), table.len()), Some(table)))
@@ -230,22 +225,22 @@ impl Lane {
 
 /// `None` if the part is another client's, or its memory was removed.
 #[inline(always)]
-fn extent(home: &Arc<Home>, part: &Part) -> Option<Extent> {
+fn extent(pool: &Arc<PoolInner>, part: &Part) -> Option<Extent> {
     match part {
-        Part::Buf(buf) => own_extent(home, &buf.block, 0, buf.len),
-        Part::Shared(shared) => own_extent(home, &shared.block, shared.start, shared.len),
+        Part::Buf(buf) => own_extent(pool, &buf.block, 0, buf.len),
+        Part::Shared(shared) => own_extent(pool, &shared.block, shared.start, shared.len),
         Part::Memory(slice) => {
             let added = &slice.added;
             // Relaxed: the reactor checks again.
-            let usable = added.home.as_ptr() == Arc::as_ptr(home) && !added.removed.load(Relaxed);
+            let usable = added.pool.as_ptr() == Arc::as_ptr(pool) && !added.removed.load(Relaxed);
             usable.then(|| Extent::new(added.id, slice.offset, slice.len as usize))
         }
     }
 }
 
 #[inline(always)]
-fn own_extent(home: &Arc<Home>, block: &Block, start: u32, len: u32) -> Option<Extent> {
-    Arc::ptr_eq(home, &block.home)
+fn own_extent(pool: &Arc<PoolInner>, block: &Block, start: u32, len: u32) -> Option<Extent> {
+    Arc::ptr_eq(pool, &block.pool)
         .then(|| Extent::new(POOL, block.offset() + start as usize, len as usize))
 }
 
@@ -259,17 +254,4 @@ fn foreign() -> Error {
 
 fn too_large(what: impl std::fmt::Display, limit: usize, remedy: &str) -> Error {
     Error::new(ErrorKind::TooLarge, format_args!("{what} is over the limit of {limit}; {remedy}"))
-}
-
-/// The slots beyond `ring_depth` that an operation may use.
-#[inline(always)]
-pub(super) fn reserved_for(opcode: u8) -> usize {
-    use Opcode::{Accept, Cancel, CancelAllOn, Close, Reject, Reply, Revoke, Shutdown};
-    match Opcode::from_number(opcode) {
-        Some(Reply | Accept | Reject) => RESERVED_FOR_REPLIES,
-        Some(Cancel | CancelAllOn | Close | Revoke | Shutdown) => {
-            RESERVED_FOR_REPLIES + RESERVED_FOR_CONTROL
-        }
-        _ => 0,
-    }
 }

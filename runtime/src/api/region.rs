@@ -1,7 +1,7 @@
 //! A buffer that a peer may read or write.
 
 use super::handles::{Connection, RegionHandle};
-use super::home::Block;
+use super::pool_inner::Block;
 use crate::error::{ErrorKind, Result};
 use crate::layout::Release;
 use crate::memory::{SharedBytes, Span};
@@ -71,7 +71,7 @@ impl Region {
 impl Drop for Region {
     fn drop(&mut self) {
         if self.exposure != 0 {
-            self.block.home.release(Release::Region(self.exposure));
+            self.block.pool.release(Release::Region(self.exposure));
         }
     }
 }

@@ -2,9 +2,9 @@
 
 use super::client::{Client, Driver};
 use super::completion::{Completion, Timing};
-use super::lane::Lane;
 use super::op::{Op, SubmitError};
 use super::pool::Pool;
+use super::ring_state::RingState;
 use crate::error::{Error, ErrorKind, Result};
 use crate::sys::{Idler, Poller, monotonic, nanos, spin_until, wait_readable};
 use std::mem::ManuallyDrop;
@@ -33,7 +33,7 @@ use std::time::Duration;
 /// # }
 /// ```
 pub struct Ring {
-    lane: ManuallyDrop<Lane>,
+    state: ManuallyDrop<RingState>,
     embedded: Option<Embedded>,
     idler: Idler,
     client: Client,
@@ -41,7 +41,7 @@ pub struct Ring {
 
 struct Embedded {
     driver: Arc<dyn Driver>,
-    /// The ring's bell and the reactor's fd, as one fd.
+    /// The ring's doorbell and the reactor's fd, as one fd.
     poller: Poller,
 }
 
@@ -67,9 +67,9 @@ impl Patience {
 }
 
 impl Ring {
-    pub(super) fn new(client: Client, lane: Lane) -> Result<Self> {
+    pub(super) fn new(client: Client, state: RingState) -> Result<Self> {
         let (idler, driver) = (Idler::new(client.config().idle), client.0.0.host.driver());
-        let mut ring = Self { lane: ManuallyDrop::new(lane), embedded: None, idler, client };
+        let mut ring = Self { state: ManuallyDrop::new(state), embedded: None, idler, client };
         if let Some(driver) = driver {
             let poller = Poller::new()?;
             poller.add(ring.as_fd(), 0)?;
@@ -102,37 +102,38 @@ impl Ring {
     /// [`Self::flush`], or once the ring is next found empty.
     #[inline(always)]
     pub fn push(&mut self, op: Op<'_>) -> Result<(), SubmitError> {
-        self.lane.push(self.client.pool(), op)
+        self.state.push(self.client.pool(), op)
     }
 
     /// `false` if submitting this now would be refused with `RingFull`, which uses the `Op` up.
     pub fn has_room(&self, op: &Op<'_>) -> bool {
         let never_fits = op.slots() > self.client.config().ring_depth;
-        self.lane.has_room(op.entry.opcode, op.slots()) || never_fits || !self.client.is_attached()
+        self.state.slots.has_room(op.entry.opcode, op.slots())
+            || never_fits
+            || !self.client.is_attached()
     }
 
     /// Makes sure that the reactor sees what was pushed.
     #[inline(always)]
     pub fn flush(&mut self) {
-        if self.lane.unflushed.is_some() && self.lane.home.lineage.is_parent() {
-            self.drive(1);
+        if self.state.unflushed.is_some() && self.state.pool.fork_guard.is_parent() {
+            self.drive(0);
         }
     }
 
-    /// Flushes, and gives an embedded reactor up to `most` turns. Returns whether one found work,
+    /// Flushes, and polls an embedded reactor up to `tries` times. Returns whether that found work,
     /// or `None` if the reactor is another thread's to drive.
-    #[inline(always)]
-    fn drive(&mut self, most: u32) -> Option<bool> {
-        let has_submitted = self.lane.reveal();
-        let turn = match &self.embedded {
-            Some(embedded) if has_submitted => embedded.driver.flush(self.lane.index),
-            Some(embedded) => embedded.driver.spin(self.lane.index, most),
-            None => None,
-        };
-        if has_submitted && turn.is_none() {
-            self.lane.notify();
+    #[inline]
+    fn drive(&mut self, tries: u32) -> Option<bool> {
+        let has_submitted = self.state.reveal();
+        let polled = self
+            .embedded
+            .as_ref()
+            .and_then(|embedded| embedded.driver.poll(self.state.index, tries));
+        if has_submitted && polled.is_none() {
+            self.state.notify();
         }
-        turn
+        polled
     }
 
     /// The next completion, if there is one now. It never waits.
@@ -157,50 +158,39 @@ impl Ring {
     /// ```
     #[inline(always)]
     pub fn complete_into(&mut self, completion: &mut Completion) -> bool {
-        completion.let_go();
-        self.lane.home.lineage.is_parent()
-            && (self.lane.reap_express(completion) || self.poll(completion))
+        completion.clear();
+        self.state.pool.fork_guard.is_parent()
+            && (self.state.reap(completion) || self.poll(completion))
     }
 
     #[inline(never)]
     fn poll(&mut self, out: &mut Completion) -> bool {
-        if !self.lane.is_ready() {
-            self.client.0.0.reap_dropped_rings();
-            self.drive(1);
+        // What is there may all be hidden, and then the ring counts as empty.
+        if self.state.is_ready() && self.take_next(out) {
+            return true;
         }
+        self.client.0.0.reap_dropped_rings();
+        self.drive(1);
         self.take_next(out)
     }
 
     /// `out` owns nothing.
-    #[inline(always)]
-    fn take_next(&mut self, out: &mut Completion) -> bool {
-        self.lane.reap_express(out)
-            || ((self.lane.is_ready() || self.lane.home.segment.is_stopped())
-                && self.take_unusual(out))
-    }
-
     #[inline(never)]
-    fn take_unusual(&mut self, out: &mut Completion) -> bool {
-        let mut next = None;
-        while next.is_none() && self.lane.is_ready() {
-            next = self.lane.reap();
-        }
-        if next.is_none() && self.lane.home.segment.is_stopped() {
-            next = self.complete_alone();
-        }
-        next.map(|next| *out = next).is_some()
-    }
-
-    /// Takes what a stopped reactor left, then fails the rest.
-    #[cold]
-    fn complete_alone(&mut self) -> Option<Completion> {
-        while self.lane.awaited > 0 {
-            let next = if self.lane.is_ready() { self.lane.reap() } else { self.lane.fail_next() };
-            if next.is_some() {
-                return next;
+    fn take_next(&mut self, out: &mut Completion) -> bool {
+        // Read first: a reactor posts nothing after it has stopped.
+        let is_alone = self.state.pool.segment.is_stopped();
+        loop {
+            let is_wanted = if self.state.is_ready() {
+                self.state.reap(out)
+            } else if is_alone && self.state.slots.awaited > 0 {
+                self.state.fail_next(out)
+            } else {
+                return false;
+            };
+            if is_wanted {
+                return true;
             }
         }
-        None
     }
 
     /// Waits for the next completion, as `Config::idle` says. It fails, rather than hang, if no
@@ -234,18 +224,18 @@ impl Ring {
         completion: &mut Completion,
         timeout: impl Into<Option<Duration>>,
     ) -> bool {
-        completion.let_go();
-        self.lane.home.lineage.is_parent()
-            && (self.lane.reap_express(completion) || self.await_next(completion, timeout.into()))
+        completion.clear();
+        self.state.pool.fork_guard.is_parent()
+            && (self.state.reap(completion) || self.await_next(completion, timeout.into()))
     }
 
     #[inline(never)]
     fn await_next(&mut self, out: &mut Completion, timeout: Option<Duration>) -> bool {
         let mut patience = timeout.map_or(Patience::Endless, Patience::For);
-        while (timeout.is_some() || self.lane.awaited > 0)
-            && (self.lane.is_ready() || self.idle(&mut patience))
+        while (timeout.is_some() || self.state.slots.awaited > 0)
+            && (self.state.is_ready() || self.idle(&mut patience))
         {
-            if self.take_next(out) {
+            if self.state.reap(out) || self.take_next(out) {
                 return true;
             }
         }
@@ -256,18 +246,21 @@ impl Ring {
     #[inline(always)]
     fn idle(&mut self, patience: &mut Patience) -> bool {
         self.idler.reset();
+        if self.state.unflushed.is_none() {
+            self.state.pool.warm_next_buffer();
+        }
         loop {
-            let turns = self.idler.turns_at_a_time();
-            let turn = self.drive(turns);
-            if self.lane.has_entry()
-                || (turn.is_none() && spin_until(turns, || self.lane.has_entry()))
+            let tries = self.idler.polls_at_a_time();
+            let polled = self.drive(tries);
+            if self.state.completions.is_ready()
+                || (polled.is_none() && spin_until(2 * tries, || self.state.completions.is_ready()))
             {
                 return true;
             }
             self.client.0.0.reap_dropped_rings();
-            let found_work = turn == Some(true);
-            if self.lane.home.segment.is_stopped() {
-                return self.lane.awaited > 0;
+            let found_work = polled == Some(true);
+            if self.state.pool.segment.is_stopped() {
+                return self.state.slots.awaited > 0;
             }
             if found_work {
                 self.idler.reset();
@@ -279,7 +272,7 @@ impl Ring {
             }
             if sleeps && self.arm() {
                 wait_readable(self.as_fd(), left);
-                self.lane.application_sleeps.lower();
+                self.state.application_sleeps.lower();
             }
         }
     }
@@ -290,37 +283,37 @@ impl Ring {
     /// Once the reactor has stopped the fd stays readable, and submissions are refused with
     /// `Detached`.
     pub fn arm(&mut self) -> bool {
-        let lane = &mut *self.lane;
-        if !lane.home.lineage.is_parent() {
+        let state = &mut *self.state;
+        if !state.pool.fork_guard.is_parent() {
             return true;
         }
-        // It may still be up from the last wait, and the flush would then ring our own bell.
-        lane.application_sleeps.lower();
+        // It may still be up from the last wait, and the flush would then ring our own doorbell.
+        state.application_sleeps.lower();
         self.client.0.0.reap_dropped_rings();
-        if !lane.home.bells[lane.index].drain() {
-            lane.home.segment.set_stopped();
+        if !state.pool.doorbells[usize::from(state.index)].drain() {
+            state.pool.segment.set_stopped();
         }
         self.flush();
         // First, so that another thread that takes over the reactor knows to wake this one.
-        self.lane.application_sleeps.raise();
+        self.state.application_sleeps.raise();
         let reactor_rests = self.embedded.as_ref().is_none_or(|embedded| embedded.driver.arm())
-            || self.lane.home.segment.is_stopped();
-        let is_bereft = self.lane.awaited > 0 && self.lane.home.segment.is_stopped();
-        let rests = reactor_rests && !self.lane.is_ready() && !is_bereft;
+            || self.state.pool.segment.is_stopped();
+        let is_bereft = self.state.slots.awaited > 0 && self.state.pool.segment.is_stopped();
+        let rests = reactor_rests && !self.state.is_ready() && !is_bereft;
         if !rests {
-            self.lane.application_sleeps.lower();
+            self.state.application_sleeps.lower();
         }
         rests
     }
 
     /// Operations whose final completion has yet to be reaped; a fan-out's calls count too.
     pub fn in_flight(&self) -> usize {
-        self.lane.awaited
+        self.state.slots.awaited
     }
 
     /// Where the [timed](Op::record_timing) operation that was reaped last spent its time.
     pub fn timing(&self) -> Timing {
-        self.lane.timing
+        self.state.timing
     }
 }
 
@@ -335,20 +328,20 @@ impl AsFd for Ring {
     fn as_fd(&self) -> BorrowedFd<'_> {
         match &self.embedded {
             Some(embedded) => embedded.poller.as_fd(),
-            None => self.lane.home.bells[self.lane.index].as_fd(),
+            None => self.state.pool.doorbells[usize::from(self.state.index)].as_fd(),
         }
     }
 }
 
 impl Drop for Ring {
     fn drop(&mut self) {
-        if self.lane.home.lineage.is_parent() {
-            self.lane.abandon();
+        if self.state.pool.fork_guard.is_parent() {
+            self.state.abandon();
             self.flush();
             // SAFETY: this is the last use of the field.
-            let mut lane = unsafe { ManuallyDrop::take(&mut self.lane) };
-            lane.discard_completions();
-            self.client.0.0.retire(lane);
+            let mut state = unsafe { ManuallyDrop::take(&mut self.state) };
+            state.discard_completions();
+            self.client.0.0.retire(state);
         }
     }
 }

@@ -1,6 +1,6 @@
 //! Working down an address list until one answers.
 
-use super::mail::{Linked, Member, News};
+use super::mail::{ControlEvent, Linked, Member};
 use super::plane::Plane;
 use crate::error::{Error, ErrorKind, Result};
 use crate::info::Transport;
@@ -45,8 +45,10 @@ impl Dial {
 
     fn give_up(self) {
         let kind = self.failures.last().map_or(ErrorKind::Unreachable, Error::kind);
-        self.member
-            .tell(News::Dialled { key: self.key, result: Err(Error::new(kind, self.reasons())) });
+        self.member.tell(ControlEvent::Dialled {
+            key: self.key,
+            result: Err(Error::new(kind, self.reasons())),
+        });
     }
 }
 
@@ -100,7 +102,7 @@ impl Plane {
             dial.due = self.start_handshake(&dial.member);
             let (ticket, transport) = (self.new_ticket(), dial.addresses[place].transport);
             match target.and_then(|target| {
-                self.connector(transport)?.dial(ticket, &target, &dial.member.tenant)
+                self.connector(transport)?.dial(ticket, &target, &dial.member.params)
             }) {
                 Ok(()) => return drop(self.dials.insert(ticket, dial)),
                 Err(error) => dial.failed(error),
@@ -121,7 +123,7 @@ impl Plane {
             }
             linked.info.passed_over = reasons;
         }
-        dial.member.tell(News::Dialled { key: dial.key, result: Ok((linked, place)) });
+        dial.member.tell(ControlEvent::Dialled { key: dial.key, result: Ok((linked, place)) });
     }
 
     pub(super) fn dial_failed(&mut self, ticket: Ticket, error: Error) {

@@ -1,6 +1,6 @@
 //! Listeners, and dealing their peers out to the clients that share them.
 
-use super::mail::{Linked, Member, News};
+use super::mail::{ControlEvent, Linked, Member};
 use super::plane::Plane;
 use crate::error::{Error, ErrorKind, Result};
 use crate::info::Transport;
@@ -21,7 +21,7 @@ pub(super) struct Listener {
 }
 
 /// A peer that was given to a member, and whose link is not up yet.
-pub(super) struct Knock {
+pub(super) struct ConnRequest {
     transport: Transport,
     member: Arc<Member>,
     key: u64,
@@ -36,7 +36,7 @@ impl Plane {
         addresses: Vec<Address>,
         group: Option<String>,
     ) {
-        let group = group.map(|text| (member.tenant.user, text));
+        let group = group.map(|text| (member.params.user, text));
         // A group is joined by the text that started it, or by what that was bound to.
         let is_shared = |listener: &&mut Listener| match (&listener.group, &group) {
             (Some((owner, first)), Some((user, text))) => {
@@ -46,7 +46,7 @@ impl Plane {
         };
         if let Some(listener) = self.listeners.values_mut().find(is_shared) {
             if let Some(addresses) = listener.bound.clone() {
-                member.tell(News::Listening { key, addresses });
+                member.tell(ControlEvent::Listening { key, addresses });
             }
             return listener.members.push_back((member, key));
         }
@@ -74,7 +74,7 @@ impl Plane {
         if let Ok(bound) = &bound {
             let addresses = listener.bound.insert(bound.join(","));
             for (member, key) in &listener.members {
-                member.tell(News::Listening { key: *key, addresses: addresses.clone() });
+                member.tell(ControlEvent::Listening { key: *key, addresses: addresses.clone() });
             }
         }
         self.listeners.insert(ticket, listener);
@@ -101,7 +101,7 @@ impl Plane {
         let Some(listener) = self.listeners.remove(&ticket) else { return };
         listener.sockets.into_iter().for_each(|(transport, socket)| self.forget(transport, socket));
         for (member, key) in listener.members {
-            member.tell(News::Unlistened { key, error: error.cloned() });
+            member.tell(ControlEvent::Unlistened { key, error: error.cloned() });
         }
     }
 
@@ -120,7 +120,7 @@ impl Plane {
     /// Takes a member out of one listener, or of all; returns whether it was in any.
     pub(super) fn unlisten(&mut self, id: u64, only: Option<u64>) -> bool {
         let leaves = |member: &Member, key: u64| {
-            member.tenant.id == id && only.is_none_or(|only| only == key)
+            member.params.id == id && only.is_none_or(|only| only == key)
         };
         let (mut has_left, mut deserted) = (false, Vec::new());
         for (&ticket, listener) in &mut self.listeners {
@@ -130,59 +130,65 @@ impl Plane {
             deserted.extend(listener.members.is_empty().then_some(ticket));
         }
         deserted.into_iter().for_each(|ticket| self.end_listener(ticket, None));
-        self.forget_knocks(|knock| leaves(&knock.member, knock.key));
+        self.forget_conn_requests(|conn_request| leaves(&conn_request.member, conn_request.key));
         has_left
     }
 
-    pub(super) fn knocked(&mut self, transport: Transport, socket: Ticket, knock: Ticket) {
+    pub(super) fn requested(&mut self, transport: Transport, socket: Ticket, conn_request: Ticket) {
         let members = self.listener_of(socket).and_then(|ticket| self.listeners.get_mut(&ticket));
         let Some(members) = members.map(|listener| &mut listener.members) else {
-            return self.forget(transport, knock);
+            return self.forget(transport, conn_request);
         };
-        let chosen = members.iter().position(|(member, _)| member.take_seat()).map(|turn| {
+        let chosen = members.iter().position(|(member, _)| member.add_connection()).map(|turn| {
             let chosen = members[turn].clone();
             members.rotate_left(turn + 1);
             chosen
         });
         let Ok(connector) = self.connector(transport) else { return };
-        let Some((member, key)) = chosen else { return connector.refuse(knock, Refusal::Full) };
-        match connector.accept(knock, &member.tenant) {
+        let Some((member, key)) = chosen else {
+            return connector.refuse(conn_request, Refusal::Full);
+        };
+        match connector.accept(conn_request, &member.params) {
             Ok(()) => {
                 let due = self.start_handshake(&member);
-                self.knocks.insert((transport as u8, knock), Knock { transport, member, key, due });
+                self.conn_requests.insert(
+                    (transport as u8, conn_request),
+                    ConnRequest { transport, member, key, due },
+                );
             }
             Err(error) => {
                 tracing::info!(%error, "turned a peer away");
-                member.return_seat();
+                member.remove_connection();
             }
         }
     }
 
-    pub(super) fn knock_ended(
+    pub(super) fn conn_request_ended(
         &mut self,
         transport: Transport,
         ticket: Ticket,
         linked: Option<Linked>,
     ) {
-        match (self.knocks.remove(&(transport as u8, ticket)), linked) {
-            (Some(knock), Some(linked)) => {
-                knock.member.tell(News::Accepted { key: knock.key, linked })
+        match (self.conn_requests.remove(&(transport as u8, ticket)), linked) {
+            (Some(conn_request), Some(linked)) => {
+                conn_request.member.tell(ControlEvent::Accepted { key: conn_request.key, linked })
             }
-            (Some(knock), None) => knock.member.return_seat(),
+            (Some(conn_request), None) => conn_request.member.remove_connection(),
             (None, _) => {}
         }
     }
 
-    pub(super) fn expire_knocks(&mut self, now: u64) {
-        self.forget_knocks(|knock| knock.due <= now);
+    pub(super) fn expire_conn_requests(&mut self, now: u64) {
+        self.forget_conn_requests(|conn_request| conn_request.due <= now);
     }
 
-    fn forget_knocks(&mut self, test: impl Fn(&Knock) -> bool) {
-        let found = self.knocks.iter().filter(|(_, knock)| test(knock));
-        let found: Vec<_> = found.map(|(&(_, ticket), knock)| (knock.transport, ticket)).collect();
+    fn forget_conn_requests(&mut self, test: impl Fn(&ConnRequest) -> bool) {
+        let found = self.conn_requests.iter().filter(|(_, conn_request)| test(conn_request));
+        let found: Vec<_> =
+            found.map(|(&(_, ticket), conn_request)| (conn_request.transport, ticket)).collect();
         for (transport, ticket) in found {
             self.forget(transport, ticket);
-            self.knock_ended(transport, ticket, None);
+            self.conn_request_ended(transport, ticket, None);
         }
     }
 }

@@ -3,8 +3,8 @@
 use crate::error::{Error, Result};
 use crate::info::ConnectionInfo;
 use crate::link::address::Address;
-use crate::link::setup::{NewLink, Target, Tenant, Ticket};
-use crate::link::verbs::Nic;
+use crate::link::data::{Device, LinkHandle};
+use crate::link::setup::{ClientParams, Target, Ticket};
 use crate::memory::{MAX_MEMORIES, Mapping, MemoryId};
 use crate::sys::{Waker, lock};
 use std::sync::atomic::Ordering::Relaxed;
@@ -68,35 +68,38 @@ impl<T> Inbox<T> {
 
 /// A client, as its reactor and the control plane both know it.
 pub(crate) struct Member {
-    pub tenant: Arc<Tenant>,
+    pub params: Arc<ClientParams>,
     /// Connections that may still be made. `Relaxed`: it guards no data.
-    seats: AtomicUsize,
+    connections_left: AtomicUsize,
     /// Dials that the control plane has yet to take up. `Relaxed`, likewise.
     queued_dials: AtomicUsize,
     /// Memory that the client has offered and not yet added, by id.
     offered: Mutex<[Option<Arc<Mapping>>; MAX_MEMORIES]>,
-    tell: Box<dyn Fn(News) + Send + Sync>,
+    tell: Box<dyn Fn(ControlEvent) + Send + Sync>,
 }
 
 impl Member {
-    pub(crate) fn new(tenant: Tenant, tell: impl Fn(News) + Send + Sync + 'static) -> Self {
+    pub(crate) fn new(
+        params: ClientParams,
+        tell: impl Fn(ControlEvent) + Send + Sync + 'static,
+    ) -> Self {
         Self {
-            seats: AtomicUsize::new(tenant.config.max_connections),
+            connections_left: AtomicUsize::new(params.config.max_connections),
             queued_dials: AtomicUsize::new(0),
-            tenant: Arc::new(tenant),
+            params: Arc::new(params),
             offered: Mutex::new([const { None }; MAX_MEMORIES]),
             tell: Box::new(tell),
         }
     }
 
-    pub(super) fn tell(&self, news: News) {
-        (self.tell)(news);
+    pub(super) fn tell(&self, event: ControlEvent) {
+        (self.tell)(event);
     }
 
-    /// A connect that is cancelled gives its seat back at once, so seats alone would let a client
+    /// A connect that is cancelled is uncounted at once, so `connections_left` alone would let a client
     /// queue work for the control plane without bound.
     pub(crate) fn may_dial(&self) -> bool {
-        self.queued_dials.load(Relaxed) < self.tenant.config.max_connections + MAX_STALE_DIALS
+        self.queued_dials.load(Relaxed) < self.params.config.max_connections + MAX_STALE_DIALS
     }
 
     pub(crate) fn count_dial(&self) {
@@ -107,12 +110,12 @@ impl Member {
         self.queued_dials.fetch_sub(1, Relaxed);
     }
 
-    pub(crate) fn take_seat(&self) -> bool {
-        self.seats.fetch_update(Relaxed, Relaxed, |seats| seats.checked_sub(1)).is_ok()
+    pub(crate) fn add_connection(&self) -> bool {
+        self.connections_left.fetch_update(Relaxed, Relaxed, |left| left.checked_sub(1)).is_ok()
     }
 
-    pub(crate) fn return_seat(&self) {
-        self.seats.fetch_add(1, Relaxed);
+    pub(crate) fn remove_connection(&self) {
+        self.connections_left.fetch_add(1, Relaxed);
     }
 
     /// An id out of range is ignored, and then adding it fails.
@@ -172,12 +175,12 @@ pub(crate) enum Request {
 
 /// A link that is up.
 pub(crate) struct Linked {
-    pub link: NewLink,
+    pub link: LinkHandle,
     pub info: ConnectionInfo,
 }
 
 /// For a client's reactor.
-pub(crate) enum News {
+pub(crate) enum ControlEvent {
     /// With the place, in the list that was given, of the address that worked.
     Dialled {
         key: u64,
@@ -187,7 +190,7 @@ pub(crate) enum News {
         key: u64,
         addresses: String,
     },
-    /// A seat was taken for it.
+    /// The member has counted it.
     Accepted {
         key: u64,
         linked: Linked,
@@ -197,7 +200,7 @@ pub(crate) enum News {
         key: u64,
         error: Option<Error>,
     },
-    Nic(Box<Nic>),
+    Device(Box<dyn Device>),
     /// The client's NICs need polling.
     Attention,
     MemoryAdded {

@@ -7,7 +7,7 @@ mod lookup;
 mod mail;
 mod plane;
 
-pub(crate) use mail::{Inbox, Linked, Member, News, Request};
+pub(crate) use mail::{ControlEvent, Inbox, Linked, Member, Request};
 pub(crate) use plane::Plane;
 
 use crate::error::Result;

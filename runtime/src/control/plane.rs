@@ -2,9 +2,9 @@
 
 use super::Control;
 use super::dial::Dial;
-use super::listen::{Knock, Listener};
+use super::listen::{ConnRequest, Listener};
 use super::lookup::Lookups;
-use super::mail::{Inbox, Linked, Member, News, Request};
+use super::mail::{ControlEvent, Inbox, Linked, Member, Request};
 use crate::error::Result;
 use crate::info::Transport;
 use crate::link::setup::{Connector, Setup, Ticket};
@@ -35,10 +35,10 @@ pub(crate) struct Plane {
     /// Those whose names are looked up, and that wait their turn to start.
     pub(super) ready_dials: BTreeSet<Ticket>,
     pub(super) listeners: BTreeMap<Ticket, Listener>,
-    pub(super) knocks: BTreeMap<(u8, Ticket), Knock>,
+    pub(super) conn_requests: BTreeMap<(u8, Ticket), ConnRequest>,
     pub(super) lookups: Lookups,
     last_ticket: Ticket,
-    /// No dial or knock runs out of time before this, so a step need not look at them all.
+    /// No dial or connection request runs out of time before this, so a step need not look at them all.
     next_expiry: u64,
     /// Fallbacks that have been logged.
     pub(super) logged: Vec<String>,
@@ -61,7 +61,7 @@ impl Plane {
             dials: BTreeMap::new(),
             ready_dials: BTreeSet::new(),
             listeners: BTreeMap::new(),
-            knocks: BTreeMap::new(),
+            conn_requests: BTreeMap::new(),
             lookups: Lookups::default(),
             last_ticket: 0,
             next_expiry: NEVER,
@@ -100,28 +100,29 @@ impl Plane {
         }
         let mut due = if self.ready_dials.is_empty() { NEVER } else { now };
         for (index, transport) in TRANSPORTS.into_iter().enumerate() {
-            let mut news = Vec::new();
+            let mut events = Vec::new();
             let wanted = self.connectors[index]
                 .as_mut()
-                .and_then(|connector| connector.poll(now, &mut news));
+                .and_then(|connector| connector.poll(now, &mut events));
             // What is done about the news may make more.
-            due = due.min(if news.is_empty() { wanted.unwrap_or(NEVER) } else { now });
-            news.into_iter().for_each(|setup| self.hear(transport, setup));
+            due = due.min(if events.is_empty() { wanted.unwrap_or(NEVER) } else { now });
+            events.into_iter().for_each(|setup| self.hear(transport, setup));
         }
         due.min(self.next_expiry)
     }
 
     fn expire(&mut self, now: u64) {
         self.expire_dials(now);
-        self.expire_knocks(now);
+        self.expire_conn_requests(now);
         let dials = self.dials.values().map(|dial| dial.due);
-        self.next_expiry =
-            dials.chain(self.knocks.values().map(|knock| knock.due)).fold(NEVER, u64::min);
+        self.next_expiry = dials
+            .chain(self.conn_requests.values().map(|conn_request| conn_request.due))
+            .fold(NEVER, u64::min);
     }
 
     /// The deadline of a handshake of `member`'s that starts now.
     pub(super) fn start_handshake(&mut self, member: &Member) -> u64 {
-        let due = self.clock.now() + nanos(member.tenant.config.handshake_timeout);
+        let due = self.clock.now() + nanos(member.params.config.handshake_timeout);
         self.next_expiry = self.next_expiry.min(due);
         due
     }
@@ -129,9 +130,9 @@ impl Plane {
     fn handle(&mut self, request: Request) {
         match request {
             Request::AddReactor(flag) => self.reactors.push(flag),
-            Request::AddMember(member) => _ = self.members.insert(member.tenant.id, member),
+            Request::AddMember(member) => _ = self.members.insert(member.params.id, member),
             Request::RemoveMember(id, remains) => {
-                self.cancel_dials(|dial| dial.member.tenant.id == id);
+                self.cancel_dials(|dial| dial.member.params.id == id);
                 self.unlisten(id, None);
                 drop(remains);
                 self.members.remove(&id);
@@ -139,37 +140,37 @@ impl Plane {
                 self.connectors
                     .iter_mut()
                     .flatten()
-                    .for_each(|connector| connector.remove_tenant(id));
+                    .for_each(|connector| connector.remove_client(id));
             }
             Request::Dial { member, key, addresses } => self.dial(member, key, addresses),
             Request::CancelDial { member, key } => {
-                self.cancel_dials(|dial| dial.member.tenant.id == member && dial.key == key);
+                self.cancel_dials(|dial| dial.member.params.id == member && dial.key == key);
             }
             Request::Listen { member, key, addresses, group } => {
                 self.listen(member, key, addresses, group)
             }
             Request::Unlisten { member, key } => {
-                if self.unlisten(member.tenant.id, Some(key)) {
-                    member.tell(News::Unlistened { key, error: None });
+                if self.unlisten(member.params.id, Some(key)) {
+                    member.tell(ControlEvent::Unlistened { key, error: None });
                 }
             }
             Request::AddMemory { member, key, id } => {
-                let place = (member.tenant.id, id);
+                let place = (member.params.id, id);
                 let memory =
                     member.take_offered(id).filter(|_| !self.memories.contains_key(&place));
                 if let Some(memory) = &memory {
                     let connectors = self.connectors.iter_mut().flatten();
                     connectors
-                        .for_each(|connector| connector.add_memory(&member.tenant, id, memory));
+                        .for_each(|connector| connector.add_memory(&member.params, id, memory));
                     self.memories.insert(place, Arc::clone(memory));
                 }
-                member.tell(News::MemoryAdded { key, memory });
+                member.tell(ControlEvent::MemoryAdded { key, memory });
             }
             Request::RemoveMemory { member, key, id, memory } => {
                 let connectors = self.connectors.iter_mut().flatten();
-                connectors.for_each(|connector| connector.remove_memory(member.tenant.id, id));
-                drop((memory, self.memories.remove(&(member.tenant.id, id))));
-                member.tell(News::MemoryRemoved { key });
+                connectors.for_each(|connector| connector.remove_memory(member.params.id, id));
+                drop((memory, self.memories.remove(&(member.params.id, id))));
+                member.tell(ControlEvent::MemoryRemoved { key });
             }
             Request::Dispose(remains) => drop(remains),
             Request::Resolved(ticket, targets) if self.dials.contains_key(&ticket) => {
@@ -182,25 +183,30 @@ impl Plane {
 
     fn hear(&mut self, transport: Transport, setup: Setup) {
         match setup {
-            Setup::Knock { listener, knock } => self.knocked(transport, listener, knock),
+            Setup::ConnRequest { listener, conn_request } => {
+                self.requested(transport, listener, conn_request)
+            }
             Setup::Up { ticket, link, info } if self.dials.contains_key(&ticket) => {
                 self.dial_succeeded(ticket, Linked { link, info });
             }
             Setup::Up { ticket, link, info } => {
-                self.knock_ended(transport, ticket, Some(Linked { link, info }))
+                self.conn_request_ended(transport, ticket, Some(Linked { link, info }))
             }
             Setup::Failed { ticket, error } if self.dials.contains_key(&ticket) => {
                 self.dial_failed(ticket, error)
             }
             Setup::Failed { ticket, error } => {
-                self.knock_ended(transport, ticket, None);
+                self.conn_request_ended(transport, ticket, None);
                 self.socket_failed(ticket, error);
             }
-            Setup::Nic { tenant, nic } => {
-                _ = self.members.get(&tenant).map(|member| member.tell(News::Nic(nic)))
+            Setup::Device { client, device } => {
+                _ = self
+                    .members
+                    .get(&client)
+                    .map(|member| member.tell(ControlEvent::Device(device)))
             }
-            Setup::Attention { tenant } => {
-                _ = self.members.get(&tenant).map(|member| member.tell(News::Attention))
+            Setup::Attention { client } => {
+                _ = self.members.get(&client).map(|member| member.tell(ControlEvent::Attention))
             }
         }
     }
@@ -222,7 +228,7 @@ impl Plane {
         };
         connector.fd().map_or(Ok(()), |fd| self.control.poller.add(fd, 0))?;
         for ((member, id), memory) in &self.memories {
-            connector.add_memory(&self.members[member].tenant, *id, memory);
+            connector.add_memory(&self.members[member].params, *id, memory);
         }
         Ok(place.insert(connector))
     }

@@ -26,13 +26,18 @@ pub(super) struct Channel {
     other_side: &'static str,
     /// The other process, whose forked child may keep the socket open after its death.
     pidfd: Option<OwnedFd>,
-    /// The client's end of its first bell, which is hung up when either side detaches.
-    pub bell: OnceLock<OwnedFd>,
+    /// The client's end of its first doorbell, which is hung up when either side detaches.
+    pub doorbell: OnceLock<OwnedFd>,
 }
 
 impl Channel {
     pub(super) fn new(socket: OwnedFd, other_side: &'static str) -> Self {
-        Self { pidfd: unix::peer_pidfd(socket.as_fd()), socket, other_side, bell: OnceLock::new() }
+        Self {
+            pidfd: unix::peer_pidfd(socket.as_fd()),
+            socket,
+            other_side,
+            doorbell: OnceLock::new(),
+        }
     }
 
     pub(super) fn send(
@@ -105,7 +110,7 @@ impl Channel {
     pub(super) fn wait(&self, want: PollFlags, deadline: Option<Instant>) -> Result<()> {
         let mut fds = vec![PollFd::new(&self.socket, want | PollFlags::RDHUP)];
         fds.extend(self.pidfd.iter().map(|pidfd| PollFd::new(pidfd, PollFlags::IN)));
-        fds.extend(self.bell.get().map(|bell| PollFd::new(bell, PollFlags::RDHUP)));
+        fds.extend(self.doorbell.get().map(|doorbell| PollFd::new(doorbell, PollFlags::RDHUP)));
         loop {
             let left = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
             match poll(&mut fds, left.and_then(|left| left.try_into().ok()).as_ref()) {

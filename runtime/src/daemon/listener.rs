@@ -70,7 +70,7 @@ impl Listener {
                 let mut fds = [self.socket.as_fd(), house.stop.as_fd()]
                     .map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN));
                 if poll(&mut fds, None).is_ok() && !fds[1].revents().is_empty() {
-                    break house.roster.cut_all();
+                    break house.client_table.cut_all();
                 }
                 match net::accept_with(&self.socket, FLAGS) {
                     Ok(socket) => welcome(socket, house, scope),
@@ -100,7 +100,7 @@ fn welcome<'scope>(socket: OwnedFd, house: &'scope House, scope: &'scope Scope<'
         }
     };
     let channel = Arc::new(Channel::new(socket, "client"));
-    let place = house.roster.enter(Arc::clone(&channel));
+    let place = house.client_table.enter(Arc::clone(&channel));
     let thread = thread::Builder::new().name("verbring-visit".into());
     let serve = move || visit::serve(house, &channel, peer, &place);
     if let Err(cause) = thread.spawn_scoped(scope, serve) {

@@ -4,12 +4,12 @@ use crate::config::Config;
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::MemoryId;
 use crate::stats::Stats;
+use crate::wire::{VERSION, check_version};
 use serde::{Deserialize, Serialize};
 use zerocopy::little_endian::{U16, U32};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 const MAGIC: [u8; 8] = *b"verbrngd";
-const VERSION: u16 = 1;
 
 /// The longest bodies, in bytes.
 pub(super) const MAX_REQUEST: usize = 64 << 10;
@@ -32,12 +32,8 @@ impl Prefix {
         let (oldest, newest, len) = (self.oldest.get(), self.newest.get(), self.len.get() as usize);
         let (kind, detail) = if self.magic != MAGIC {
             (ErrorKind::Protocol, format!("this is not a verbring {sender}; check the path"))
-        } else if !(oldest..=newest).contains(&VERSION) {
-            let detail = format!(
-                "the {sender} speaks handshake versions {oldest} to {newest}, and the other side \
-                 {VERSION}; upgrade the older one"
-            );
-            (ErrorKind::VersionMismatch, detail)
+        } else if let Err(error) = check_version(sender, oldest.into(), newest.into()) {
+            return Err(error);
         } else if len > max_len {
             (ErrorKind::TooLarge, format!("the {sender} sent {len} bytes; send at most {max_len}"))
         } else {
@@ -50,7 +46,8 @@ impl Prefix {
 pub(super) fn encode(message: &impl Serialize) -> Vec<u8> {
     let body = serde_json::to_vec(message).expect("a message is plain data");
     let len = u32::try_from(body.len()).unwrap_or(u32::MAX).into();
-    let prefix = Prefix { magic: MAGIC, oldest: VERSION.into(), newest: VERSION.into(), len };
+    let version = u16::from(VERSION).into();
+    let prefix = Prefix { magic: MAGIC, oldest: version, newest: version, len };
     [prefix.as_bytes(), &body].concat()
 }
 
@@ -71,7 +68,7 @@ pub(super) enum Request {
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub(super) enum Answer {
-    /// With the control segment's memfd, the pool's, and a bell for each ring.
+    /// With the control segment's memfd, the pool's, the hints', and a doorbell for each ring.
     Attached {
         config: Config,
     },

@@ -2,22 +2,22 @@
 //! of the other's death; everything else passes through the same shared memory as in a thread.
 
 mod channel;
+mod client_table;
 mod config;
 mod listener;
 mod message;
 mod remote;
-mod roster;
 mod visit;
 
 pub use config::DaemonConfig;
 pub(crate) use remote::attach;
 
 use crate::error::{Error, ErrorKind, Result};
-use crate::reactor::Runtime;
+use crate::host::Runtime;
 use crate::stats::Stats;
 use crate::sys::{self, ParentOnly, Waker, cpu};
+use client_table::ClientTable;
 use listener::Listener;
-use roster::Roster;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use std::path::Path;
 use std::sync::{Arc, PoisonError, RwLock};
@@ -55,7 +55,7 @@ impl Daemon {
         let listener = Listener::bind(&config).map_err(|error| about(&config.socket, error))?;
         let house = Arc::new(House {
             runtime: RwLock::new(Some(Runtime::start(config.reactors.clone())?)),
-            roster: Roster::default(),
+            client_table: ClientTable::default(),
             stop: Waker::new()?,
             config,
         });
@@ -102,7 +102,7 @@ struct House {
     config: DaemonConfig,
     /// `None` once the daemon is stopping.
     runtime: RwLock<Option<Runtime>>,
-    roster: Roster,
+    client_table: ClientTable,
     stop: Waker,
 }
 
@@ -119,7 +119,7 @@ impl House {
     }
 
     fn stats(&self) -> Result<Stats> {
-        self.with_runtime(Runtime::stats).map(|stats| self.roster.name_processes(stats))
+        self.with_runtime(Runtime::stats).map(|stats| self.client_table.name_processes(stats))
     }
 }
 

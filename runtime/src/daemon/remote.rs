@@ -8,9 +8,9 @@ use crate::api::{Attached, Client, Host};
 use crate::config::Config;
 use crate::error::{Error, ErrorKind, Result};
 use crate::layout::{Geometry, Segment};
-use crate::memory::{MAX_ADDED, Mapping, MemoryId};
+use crate::memory::{Hints, MAX_ADDED, Mapping, MemoryId};
 use crate::stats::Stats;
-use crate::sys::{Bell, lock};
+use crate::sys::{Doorbell, lock};
 use rustix::event::PollFlags;
 use rustix::io::Errno;
 use rustix::net::{self, Shutdown};
@@ -93,7 +93,7 @@ fn ask_to_attach(channel: &Channel, config: Config) -> Result<Attached> {
         return Err(ErrorKind::Protocol.into());
     };
     config.check()?;
-    if fds.len() != 2 + config.max_rings {
+    if fds.len() != 3 + config.max_rings {
         // The kernel drops the fds that it has no room for.
         return Err(Error::system("receive the daemon's fds", Errno::MFILE));
     }
@@ -110,20 +110,22 @@ fn ask_to_attach(channel: &Channel, config: Config) -> Result<Attached> {
     if wants_huge_pages && !pool.has_huge_pages() {
         tracing::warn!("the pool is in ordinary pages; see the daemon's `--trust-huge-pages`");
     }
-    Ok(Attached { config, segment, pool, bells: fds.into_iter().skip(2).map(Bell::from).collect() })
+    let hints = Hints::over(Arc::new(Hints::map(&fds[2])?))?;
+    let doorbells = fds.into_iter().skip(3).map(Doorbell::from).collect();
+    Ok(Attached { config, segment, pool, hints, doorbells })
 }
 
 /// A dead daemon cannot say that it has stopped, and a ring that only polls makes no system call
 /// that would find out. So a thread sleeps until then, and says it in the daemon's place.
 fn watch(channel: Arc<Channel>, attached: &Attached) -> Result<JoinHandle<()>> {
-    let copy = |bell: &Bell| bell.as_fd().try_clone_to_owned().map(Bell::from);
-    let bells: io::Result<Vec<_>> = attached.bells.iter().map(copy).collect();
-    let bells = bells.map_err(|cause| Error::system("copy an fd", cause))?;
+    let copy = |doorbell: &Doorbell| doorbell.as_fd().try_clone_to_owned().map(Doorbell::from);
+    let doorbells: io::Result<Vec<_>> = attached.doorbells.iter().map(copy).collect();
+    let doorbells = doorbells.map_err(|cause| Error::system("copy an fd", cause))?;
     let segment = attached.segment.clone();
     spawn("verbring-watch", move || {
         _ = channel.wait(PollFlags::empty(), None);
         segment.set_stopped();
-        bells.iter().for_each(Bell::hang_up);
+        doorbells.iter().for_each(Doorbell::hang_up);
     })
 }
 

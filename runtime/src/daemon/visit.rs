@@ -2,13 +2,13 @@
 
 use super::House;
 use super::channel::Channel;
+use super::client_table::Place;
 use super::message::{Answer, MAX_REQUEST, Request};
-use super::roster::Place;
 use crate::api::Host;
 use crate::config::Config;
 use crate::error::{Error, ErrorKind, Result};
+use crate::host::{Admission, Port};
 use crate::memory::{MAX_ADDED, MAX_MEMORIES, Mapping, MemoryId, POOL};
-use crate::reactor::{Admission, Port};
 use crate::sys::unix::Peer;
 use rustix::net::{Shutdown, shutdown};
 use std::os::fd::{AsFd, OwnedFd};
@@ -54,7 +54,7 @@ fn admit(house: &House, asked: Config, peer: Peer, place: &Place<'_>) -> Result<
     };
     let admission = attempt().or_else(|_| {
         // A program that is restarted must not be refused for the room that it had itself.
-        house.roster.await_leavers();
+        house.client_table.await_leavers();
         attempt()
     })?;
     let client = admission.port.id();
@@ -66,11 +66,12 @@ fn admit(house: &House, asked: Config, peer: Peer, place: &Place<'_>) -> Result<
 /// Returns once the client has gone, and the reactor has let go of all that it held.
 fn host(house: &House, channel: &Channel, admission: Admission) {
     let Admission { attached, memfds, port, departure } = admission;
-    let mut bells = attached.bells.into_iter().map(OwnedFd::from);
-    let first_bell = channel.bell.get_or_init(|| bells.next().expect("a client has a ring"));
+    let mut doorbells = attached.doorbells.into_iter().map(OwnedFd::from);
+    let first_doorbell =
+        channel.doorbell.get_or_init(|| doorbells.next().expect("a client has a ring"));
     let greeted = {
-        let (memfds, bells): (_, Vec<_>) = (memfds, bells.collect());
-        let fds = memfds.iter().flatten().chain([first_bell]).chain(&bells);
+        let (memfds, doorbells): (_, Vec<_>) = (memfds, doorbells.collect());
+        let fds = memfds.iter().flatten().chain([first_doorbell]).chain(&doorbells);
         let fds: Vec<_> = fds.map(AsFd::as_fd).collect();
         channel.send(&Answer::Attached { config: attached.config }, &fds, None)
     };
@@ -79,7 +80,7 @@ fn host(house: &House, channel: &Channel, admission: Admission) {
         tracing::debug!(client = guest.port.id(), %error, "a client left");
     }
     // The reactor takes this for the client's own goodbye.
-    _ = shutdown(first_bell, Shutdown::Both);
+    _ = shutdown(first_doorbell, Shutdown::Both);
     drop((guest, attached.segment, attached.pool));
     _ = departure.recv();
 }
@@ -106,7 +107,7 @@ impl Guest<'_> {
     }
 
     fn stats(&self) -> Result<Answer> {
-        Ok(Answer::Stats(self.house.roster.name_processes(self.port.stats()?)))
+        Ok(Answer::Stats(self.house.client_table.name_processes(self.port.stats()?)))
     }
 
     fn take_offer(&mut self, id: MemoryId, fd: &OwnedFd) -> Result<Answer> {

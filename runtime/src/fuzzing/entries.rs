@@ -7,12 +7,12 @@ use super::dice::Dice;
 use super::slots::Slots;
 use crate::api::Host;
 use crate::config::{Bulk, Config};
-use crate::layout::submit_flags::{BODY_LIST, GROUP, RECEIPT, RECONNECT};
+use crate::host::{Admission, Bare};
+use crate::layout::sqe_flags::{BODY_LIST, GROUP, RECEIPT, RECONNECT};
 use crate::layout::{
-    Extent, Header, Kind, LOCAL_CONNECTION, Opcode, Producer, Release, ReleaseWriter, Submission,
+    Extent, Header, Kind, LOCAL_CONNECTION, Opcode, Producer, Release, ReleaseWriter, Sqe,
 };
-use crate::memory::{Mapping, PAGE, POOL, Placement, Span};
-use crate::reactor::{Admission, Bare};
+use crate::memory::{Mapping, Notifier, PAGE, POOL, Placement, Span};
 use crate::sys::Clock;
 use std::os::fd::AsFd;
 use std::sync::Arc;
@@ -28,6 +28,8 @@ const TABLE: usize = PAGE;
 struct Client {
     submissions: Producer,
     releases: ReleaseWriter,
+    /// Of those two queues.
+    notifiers: [Notifier; 2],
     slots: Slots,
     pool: Span,
     /// What completions have named.
@@ -89,6 +91,8 @@ impl Client {
         Self {
             submissions: Producer::new(segment.ring(0).submissions),
             releases: segment.release_writer(),
+            notifiers: [segment.ring(0).hint, segment.release_hint()]
+                .map(|slot| Notifier::new(admission.attached.hints.clone(), slot)),
             slots: Slots::new(segment, 0),
             pool,
             connections: vec![LOCAL_CONNECTION],
@@ -103,11 +107,11 @@ impl Client {
     fn connect_to_itself(&mut self, flags: u8) {
         for (opcode, flags) in [(Opcode::Receive, 0), (Opcode::Listen, 0), (Opcode::Connect, flags)]
         {
-            self.submit(Submission { flags, ..entry(opcode) }, &Header::default(), SLOTS);
+            self.submit(Sqe { flags, ..entry(opcode) }, &Header::default(), SLOTS);
         }
         self.settle();
         let connection = self.connections[1];
-        self.submit(Submission { connection, ..entry(Opcode::Accept) }, &Header::default(), SLOTS);
+        self.submit(Sqe { connection, ..entry(Opcode::Accept) }, &Header::default(), SLOTS);
         self.settle();
         assert_eq!(self.reactor.client().map(|client| client.connections.len()), Some(2));
     }
@@ -119,7 +123,7 @@ impl Client {
             0 => Opcode::from_number(dice.below(Reaped as usize) as u8).unwrap_or(Nop),
             _ => dice.pick(&[Accept, Revoke, FetchAdd, Expose, Write, Read, Send, Reply, Call]),
         };
-        let mut entry = Submission { connection: dice.pick(&self.connections), ..entry(opcode) };
+        let mut entry = Sqe { connection: dice.pick(&self.connections), ..entry(opcode) };
         let mut header = Header::default();
         entry.timeout = dice.pick(&[u64::MAX, 100 * MILLISECOND, 1, 0, 0, 0]);
         let region = |dice: &mut Dice| dice.pick(&self.regions);
@@ -152,10 +156,10 @@ impl Client {
             field @ 2..=7 => fields[field] = dice.word(&[fields[field], self.pool.len() as u64]),
             _ => {}
         }
-        self.submit(Submission::decode(&fields), &header, SLOTS);
+        self.submit(Sqe::decode(&fields), &header, SLOTS);
     }
 
-    fn submit(&mut self, mut entry: Submission, header: &Header, slots: usize) {
+    fn submit(&mut self, mut entry: Sqe, header: &Header, slots: usize) {
         let names_address = [Opcode::Listen as u8, Opcode::Connect as u8].contains(&entry.opcode);
         if names_address {
             // The input must never choose an address, so nothing may run between this write and
@@ -168,8 +172,7 @@ impl Client {
             (entry.body, entry.flags) = (Extent::new(POOL, 0, len), entry.flags & !BODY_LIST);
         }
         let Some(slot) = self.slots.take(0..slots) else { return };
-        self.submissions
-            .push(Submission { slot, user_data: slot.into(), ..entry }.encode(), header);
+        self.submissions.push(Sqe { slot, user_data: slot.into(), ..entry }.encode(), header);
         if names_address {
             self.turn();
         }
@@ -185,6 +188,8 @@ impl Client {
     fn turn(&mut self) -> bool {
         // Sockets are looked at only as time passes.
         self.time.fetch_add(MILLISECOND / 10, Relaxed);
+        // The reactor never sleeps, and looks at each queue once as it takes the client on.
+        self.notifiers.iter().for_each(|notifier| _ = notifier.notify());
         let moved = self.reactor.turn();
         while let Some((report, _)) = self.slots.reap() {
             let named = [report.connection, report.session, report.value];
@@ -197,7 +202,7 @@ impl Client {
         }
         if self.slots.events >= 64 {
             let argument = std::mem::take(&mut self.slots.events) as u64;
-            let reaped = Submission { argument, ..entry(Opcode::Reaped) };
+            let reaped = Sqe { argument, ..entry(Opcode::Reaped) };
             self.submissions.push(reaped.encode(), &Header::default());
         }
         moved
@@ -222,20 +227,17 @@ impl Client {
         self.settle();
         assert!(self.reactor.client().is_some(), "detached without cause");
         let garbage = match dice.below(3) {
-            0 => Submission {
-                opcode: dice.byte().max(Opcode::Reaped as u8 + 1),
-                ..entry(Opcode::Nop)
-            },
+            0 => Sqe { opcode: dice.byte().max(Opcode::Reaped as u8 + 1), ..entry(Opcode::Nop) },
             1 => {
                 let beyond = self.slots.states.len() + usize::from(dice.byte());
-                Submission { slot: beyond as u16, ..entry(Opcode::Cancel) }
+                Sqe { slot: beyond as u16, ..entry(Opcode::Cancel) }
             }
             _ => {
                 let held: Vec<u64> = self.slots.buffers.iter().map(|&page| page.into()).collect();
                 // Twice, in case it is one that the client has.
                 let page = (dice.word(&held) >> 1).max(1);
                 (0..2).for_each(|_| self.releases.push(Release::Buffer(page)));
-                Submission { argument: 0, ..entry(Opcode::Reaped) }
+                Sqe { argument: 0, ..entry(Opcode::Reaped) }
             }
         };
         self.submissions.push(garbage.encode(), &Header::default());
@@ -264,6 +266,6 @@ impl Client {
     }
 }
 
-fn entry(opcode: Opcode) -> Submission {
-    Submission { opcode: opcode as u8, ..Submission::default() }
+fn entry(opcode: Opcode) -> Sqe {
+    Sqe { opcode: opcode as u8, ..Sqe::default() }
 }

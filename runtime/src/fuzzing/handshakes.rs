@@ -7,7 +7,7 @@ use super::frames::side::Side;
 use crate::config::MAX_KEEPALIVE;
 use crate::layout::Header;
 use crate::link::{socket, verbs};
-use crate::protocol::State;
+use crate::protocol::{FrameWriter, State};
 use crate::sys::nanos;
 use crate::wire::{HEAD, MAX_FRAME, MAX_SMALL, Sink};
 
@@ -27,10 +27,10 @@ fn alter(bytes: &mut [u8], dice: &mut Dice) {
 }
 
 fn socket_greeting(dice: &mut Dice) {
-    let mut bytes = *b"verbring\x01\x01\0\0user";
+    let mut bytes = *b"verbring\x02\x02\0\0user";
     alter(&mut bytes, dice);
     let is_good =
-        bytes.starts_with(b"verbring") && bytes[8] <= 1 && bytes[9] >= 1 && bytes[10] == 0;
+        bytes.starts_with(b"verbring") && bytes[8] <= 2 && bytes[9] >= 2 && bytes[10] == 0;
     let user = u32::from_le_bytes(*bytes.last_chunk().unwrap());
     assert_eq!(socket::Greeting::parse(bytes).ok(), is_good.then_some(user));
 }
@@ -54,41 +54,46 @@ fn first_frames(dice: &mut Dice) {
     let mut side = Side::new(me, dice);
     let (mut own, peer) = (Pipe::new(Style::Stream, 100), Pipe::default());
     let (own_limit, mut is_welcome, mut has_heard_magic) =
-        (side.session.max_message(), me == 0, false);
+        (side.endpoint.max_message(), me == 0, false);
     for _ in 0..8 {
         let outcome = match dice.below(4) {
-            0 => side.session.advance(&mut side.ledger, &mut End(&mut own, &peer)),
-            1 if side.session.state == State::Incoming => {
+            0 => side
+                .endpoint
+                .advance(&mut side.state, &mut FrameWriter::new(&mut End(&mut own, &peer), 0)),
+            1 if side.endpoint.state() == State::Incoming => {
                 is_welcome = !dice.one_in(4);
-                side.session.decide(is_welcome, Header::default());
+                side.endpoint.decide(is_welcome, Header::default());
                 Ok(())
             }
             _ => {
-                let (mut words, len) = first_frame(dice, if me == 0 { 2 } else { 1 });
+                let mut words = first_frame(dice, if me == 0 { 2 } else { 1 });
                 has_heard_magic |= words.contains(&MAGIC);
-                as_span(&mut words, |all| side.sink().frame(all.take(len)))
+                as_span(&mut words, |all| side.sink().frames(all, None))
             }
         };
-        assert!(side.session.state != State::Open || (is_welcome && has_heard_magic));
-        assert!((MAX_SMALL..=own_limit).contains(&side.session.max_message()));
+        assert!(side.endpoint.state() != State::Open || (is_welcome && has_heard_magic));
+        assert!((MAX_SMALL..=own_limit).contains(&side.endpoint.max_message()));
         if outcome.is_err() {
             return;
         }
     }
-    let mut ticks = (0..6).map(|_| side.session.tick(&side.ledger, nanos(MAX_KEEPALIVE) / 2));
+    let mut ticks = (0..6).map(|_| side.endpoint.tick(&mut side.state, nanos(MAX_KEEPALIVE) / 2));
     assert!(ticks.any(|tick| tick.is_err()), "a silent peer is kept for ever");
 }
 
-fn first_frame(dice: &mut Dice, expected: u64) -> (Vec<u64>, usize) {
+fn first_frame(dice: &mut Dice, expected: u64) -> Vec<u64> {
     let kind = if dice.one_in(4) { dice.below(40) as u64 } else { expected };
     let header_len: u64 = dice.pick(&[65, 64, 7, 0]);
     let mut words = vec![0; 2 + header_len.div_ceil(8) as usize];
-    words[0] = kind << 32 | header_len << 40 | 1 << 48;
-    words.extend([MAGIC, 1 | 1 << 32, 1 << 24, 4_000_000_000, 64, 0]);
+    words[0] = kind << 32 | header_len << 40 | 1 << 51;
+    words.extend([MAGIC, 2 | 2 << 32, 1 << 24, 4_000_000_000, 64, 0, 0]);
     for _ in 0..dice.below(3) {
         let place = dice.below(words.len());
-        words[place] = dice.word(&[2 | 2 << 32, u64::MAX << 32, u64::MAX, 0]);
+        words[place] = dice.word(&[1 | 1 << 32, u64::MAX << 32, u64::MAX, 0]);
     }
     let len = 8 * words.len() - if dice.one_in(4) { dice.below(64) } else { 8 };
-    (words, len.max(HEAD))
+    let len = len.max(HEAD);
+    words[0] = words[0] & !0xffff_ffff | len as u64;
+    words.truncate(len.div_ceil(8));
+    words
 }

@@ -1,8 +1,8 @@
 //! The application's end of a completion queue, which holds the reactor to one final completion
 //! for each submission.
 
-use crate::layout::report_flags::{BODY, HELD, MORE};
-use crate::layout::{Consumer, EVENTS, Header, Kind, Report, Segment};
+use crate::layout::cqe_flags::{BODY, HELD, MORE};
+use crate::layout::{Consumer, Cqe, EVENTS, Header, Kind, Segment};
 use std::ops::Range;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -47,10 +47,10 @@ impl Slots {
     }
 
     /// Every submission's `user_data` is its slot.
-    pub(super) fn reap(&mut self) -> Option<(Report, Header)> {
+    pub(super) fn reap(&mut self) -> Option<(Cqe, Header)> {
         let (fields, mut header) = (self.completions.peek()?, Header::default());
         self.completions.advance(&fields, &mut header);
-        let report = Report::decode(&fields);
+        let report = Cqe::decode(&fields);
         let state = &mut self.states[usize::from(report.slot)];
         let due = if report.kind == Kind::Released { Slot::Held } else { Slot::Awaited };
         assert_eq!((*state, report.user_data), (due, report.slot.into()), "{report:?}");

@@ -5,9 +5,10 @@
 
 use super::dice::{Dice, NOISE, as_span, contents};
 use crate::error::Result;
+use crate::link::data::Link;
 use crate::link::tcp::TcpLink;
 use crate::memory::Span;
-use crate::wire::{HEAD, Head, MAX_FRAME, MAX_SMALL, PIECE, Sink, Wire};
+use crate::wire::{HEAD, Head, MAX_FRAME, MAX_SMALL, PIECE, PeerPool, Sink, Wire, whole_words};
 use std::collections::VecDeque;
 use std::io::{Read, Write};
 use std::os::unix::net::UnixStream;
@@ -49,11 +50,13 @@ impl Checker {
 }
 
 impl Sink for Checker {
-    fn frame(&mut self, frame: Span) -> Result<()> {
-        assert!(
-            (HEAD..=MAX_FRAME).contains(&frame.len()) && frame.as_ptr().addr().is_multiple_of(8)
-        );
-        self.check(Some(&contents(frame.skip(HEAD))), frame.len() - HEAD);
+    fn frames(&mut self, mut frames: Span, _: Option<&PeerPool>) -> Result<()> {
+        while frames.len() != 0 {
+            let len = frames.load::<u32>(0) as usize;
+            assert!((HEAD..=MAX_FRAME).contains(&len) && frames.as_ptr().addr().is_multiple_of(8));
+            self.check(Some(&contents(frames.cut(HEAD, len - HEAD))), len - HEAD);
+            frames = frames.skip(whole_words(len));
+        }
         Ok(())
     }
 
@@ -99,9 +102,10 @@ pub(super) fn run(input: &[u8]) {
         match start % 8 {
             7 => {
                 let len = dice.pick(&[MAX_FRAME - HEAD, 4001, 9, 1, 0]);
-                let Some(frame) = sender.reserve(HEAD + len) else { continue };
+                let Some(frame) = sender.reserve(whole_words(HEAD + len)) else { continue };
+                frame.store(0, &((HEAD + len) as u64));
                 frame.skip(HEAD).copy_from(noise.cut(start, len));
-                sender.commit(HEAD + len);
+                sender.commit(whole_words(HEAD + len));
                 checker.expected.push_back(sent(len));
                 since_body = since_body.map(|count| count + 1);
             }

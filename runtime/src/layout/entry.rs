@@ -1,66 +1,9 @@
 //! The entries of the submission and completion queues: eight words, then a header.
 
 use crate::memory::MemoryId;
-use crate::wire::MAX_HEADER;
-use std::fmt;
-use std::ops::Deref;
-use zerocopy::IntoBytes;
 
 /// The fixed part of an entry. The low byte of the first word is the queue's stamp.
 pub(crate) type Fields = [u64; 8];
-
-/// The few bytes that travel with a message without a buffer. It reads as a `[u8]`.
-#[derive(Clone, Copy, Default)]
-pub struct Header {
-    pub(crate) words: [u64; MAX_HEADER / 8],
-    /// A byte on the wire. Here it is wide, since a wide load stalls behind the store of a byte.
-    pub(crate) len: usize,
-}
-
-impl Header {
-    #[inline]
-    pub(crate) fn new(bytes: &[u8]) -> Option<Self> {
-        let mut header = Self { len: bytes.len(), ..Self::default() };
-        match <&[u8; MAX_HEADER]>::try_from(bytes) {
-            // A copy of known length needs no call.
-            Ok(full) => header.words = zerocopy::transmute!(*full),
-            Err(_) if bytes.is_empty() => {}
-            Err(_) => header.words.as_mut_bytes().get_mut(..bytes.len())?.copy_from_slice(bytes),
-        }
-        Some(header)
-    }
-
-    pub(crate) fn from_words(words: &[u64]) -> Self {
-        Self::new(words.as_bytes()).expect("the words fit a header")
-    }
-
-    /// The length in whole words, as it travels.
-    #[inline]
-    pub(crate) fn padded_len(&self) -> usize {
-        self.len.next_multiple_of(8)
-    }
-}
-
-impl Deref for Header {
-    type Target = [u8];
-
-    #[inline]
-    fn deref(&self) -> &[u8] {
-        &self.words.as_bytes()[..self.len.min(MAX_HEADER)]
-    }
-}
-
-impl AsRef<[u8]> for Header {
-    fn as_ref(&self) -> &[u8] {
-        self
-    }
-}
-
-impl fmt::Debug for Header {
-    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(out, "Header(\"{}\")", self.escape_ascii())
-    }
-}
 
 numbered! {
     /// What a submission asks for.
@@ -95,7 +38,15 @@ numbered! {
     }
 }
 
-pub(crate) mod submit_flags {
+impl Opcode {
+    /// Whether it goes to a connection's peer.
+    #[inline]
+    pub(crate) fn is_transfer(self) -> bool {
+        (Self::Call as u8..=Self::Expose as u8).contains(&(self as u8))
+    }
+}
+
+pub(crate) mod sqe_flags {
     /// `body` is a table of extents.
     pub(crate) const BODY_LIST: u8 = 1;
     /// The destination is a table of extents.
@@ -136,11 +87,11 @@ impl Extent {
 
 /// One operation. docs/formats.md says what each opcode keeps in `argument` and `operand`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) struct Submission {
+pub(crate) struct Sqe {
     pub opcode: u8,
     pub flags: u8,
     pub slot: u16,
-    /// Must be zero.
+    /// Must be zero: room for a level, more flags and a longer header.
     pub reserved: u16,
     pub user_data: u64,
     pub connection: u64,
@@ -153,17 +104,7 @@ pub(crate) struct Submission {
     pub argument: u64,
 }
 
-impl Submission {
-    /// Of the first word, with the reserved bits.
-    pub(crate) const OPCODE_AND_FLAGS: u64 = 0xffff_0000_ffff_0000;
-    /// The same, with the header's length.
-    pub(crate) const ALL_BUT_SLOT: u64 = Self::OPCODE_AND_FLAGS | 0xff00;
-
-    /// Those bits of an entry that has no flags.
-    pub(crate) const fn plain(opcode: Opcode) -> u64 {
-        (opcode as u64) << 16
-    }
-
+impl Sqe {
     #[inline(always)]
     pub(crate) fn encode(&self) -> Fields {
         [
@@ -178,12 +119,12 @@ impl Submission {
         ]
     }
 
-    #[inline]
+    #[cfg(any(test, fuzzing))]
     pub(crate) fn decode(fields: &Fields) -> Self {
         Self {
             opcode: (fields[0] >> 16) as u8,
-            flags: (fields[0] >> 24) as u8,
-            slot: (fields[0] >> 32) as u16,
+            flags: SqeHead(fields[0]).flags(),
+            slot: SqeHead(fields[0]).slot(),
             reserved: (fields[0] >> 48) as u16,
             user_data: fields[1],
             connection: fields[2],
@@ -193,6 +134,40 @@ impl Submission {
             operand: fields[6],
             argument: fields[7],
         }
+    }
+}
+
+/// A submission's first word, which says which of the others the reactor has to read.
+#[derive(Clone, Copy)]
+pub(crate) struct SqeHead(pub u64);
+
+impl SqeHead {
+    #[inline]
+    pub(crate) fn header_len(self) -> usize {
+        usize::from((self.0 >> 8) as u8)
+    }
+
+    pub(crate) fn code(self) -> u8 {
+        (self.0 >> 16) as u8
+    }
+
+    #[inline]
+    pub(crate) fn opcode(self) -> Option<Opcode> {
+        Opcode::from_number(self.code())
+    }
+
+    pub(crate) fn flags(self) -> u8 {
+        (self.0 >> 24) as u8
+    }
+
+    pub(crate) fn slot(self) -> u16 {
+        (self.0 >> 32) as u16
+    }
+
+    /// The reserved bits count as flags.
+    #[inline]
+    pub(crate) fn has_flags_beyond(self, allowed: u8) -> bool {
+        self.0 & (0xffff << 48 | u64::from(!allowed) << 24) != 0
     }
 }
 
@@ -217,7 +192,7 @@ numbered! {
     }
 }
 
-pub(crate) mod report_flags {
+pub(crate) mod cqe_flags {
     /// An event of a multishot operation, not its final completion.
     pub(crate) const MORE: u8 = 1;
     /// A NIC or peer may still touch the buffers; `Released` follows.
@@ -226,13 +201,13 @@ pub(crate) mod report_flags {
     pub(crate) const OUTCOME_UNKNOWN: u8 = 4;
     /// A received buffer at `page` now belongs to the application.
     pub(crate) const BODY: u8 = 8;
-    /// The board's record for the handle in `value` has the error's text.
+    /// The info table's record for the handle in `value` has the error's text.
     pub(crate) const EXPLAINED: u8 = 16;
 }
 
 /// One completion, as it lies in the queue.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) struct Report {
+pub(crate) struct Cqe {
     pub kind: Kind,
     pub flags: u8,
     pub slot: u16,
@@ -248,14 +223,23 @@ pub(crate) struct Report {
     pub times: [u64; 2],
 }
 
-impl Report {
-    /// The words that a plain `Done` needs, and that anything needs which is not timed.
-    pub(crate) const DONE_WORDS: usize = 3;
-    pub(crate) const UNTIMED_WORDS: usize = 6;
+impl Cqe {
+    /// How many of its words mean something, the times aside.
+    #[inline]
+    pub(crate) fn words_used(&self) -> usize {
+        if self.kind == Kind::Done { 3 } else { 6 }
+    }
 
     #[inline]
     pub(crate) fn of(kind: Kind) -> Self {
         Self { kind, ..Self::default() }
+    }
+
+    /// For a message of `len` bytes, which lie at `page` unless they went to a destination.
+    #[inline]
+    pub(crate) fn with_body(kind: Kind, page: Option<u32>, len: usize) -> Self {
+        let flags = if page.is_some() { cqe_flags::BODY } else { 0 };
+        Self { kind, flags, page: page.unwrap_or(0), len: len as u32, ..Self::default() }
     }
 
     #[inline(always)]

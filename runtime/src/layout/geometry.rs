@@ -1,18 +1,17 @@
 //! Where everything lies in a client's two memfds, worked out from its settings by each side.
 
-use super::board::{Board, CANCELLED_WORDS, RECORD_WORDS};
 use super::entry::Extent;
+use super::info_table::{CANCELLED_WORDS, InfoTable, RECORD_WORDS};
 use super::queue::ENTRY_WORDS;
 use super::release::{ReleaseReader, ReleaseWriter};
 use crate::config::Config;
 use crate::error::{Error, ErrorKind, Result};
-use crate::memory::{Arena, Mapping, PAGE, STRIDE, SleepFlag, Span, Words};
-use crate::wire::MAX_SMALL;
+use crate::memory::{Arena, HintSlot, Mapping, PAGE, STRIDE, SleepFlag, Span, Words};
+use crate::wire::{MAX_SMALL, VERSION};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 const MAGIC: u64 = u64::from_le_bytes(*b"verbring");
-const VERSION: u64 = 1;
 
 /// The most buffers in one list: their table fills a page.
 pub const MAX_PARTS: usize = PAGE / Extent::SIZE;
@@ -35,7 +34,7 @@ const LINE: usize = 128;
 const ENTRY: usize = ENTRY_WORDS * 8;
 
 /// The pool is the send arena, the small receive buffers, then the receive arena. The control
-/// segment is a page of flags, the rings, the release queue, then the board.
+/// segment is a page of flags, the rings, the release queue, then the info table.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Geometry {
     pub rings: usize,
@@ -122,7 +121,7 @@ impl Geometry {
 
 /// One ring's share of the control segment.
 pub(crate) struct RingParts {
-    pub reactor_sleeps: SleepFlag,
+    pub hint: HintSlot,
     pub application_sleeps: SleepFlag,
     pub submissions: Words,
     pub completions: Words,
@@ -163,7 +162,7 @@ impl Segment {
     }
 
     fn signature(&self) -> [u64; 4] {
-        [MAGIC, VERSION, self.geometry.control_len() as u64, self.geometry.pool_len() as u64]
+        [MAGIC, VERSION.into(), self.geometry.control_len() as u64, self.geometry.pool_len() as u64]
     }
 
     fn span(&self) -> Span {
@@ -187,9 +186,8 @@ impl Segment {
         self.stopped[0].load(Acquire) != 0
     }
 
-    /// Up while the reactor sleeps and a release would let it go on.
-    pub(crate) fn reactor_wants_buffers(&self) -> SleepFlag {
-        SleepFlag::new(self.words(2 * LINE, 8))
+    pub(crate) fn release_hint(&self) -> HintSlot {
+        HintSlot(self.words(2 * LINE, 8))
     }
 
     pub(crate) fn raise_send_high_water(&self, bytes: usize) {
@@ -207,7 +205,7 @@ impl Segment {
         let (start, geometry) = (self.geometry.ring_start(ring), &self.geometry);
         let completions = start + 2 * LINE + geometry.submissions_len();
         RingParts {
-            reactor_sleeps: SleepFlag::new(self.words(start, 8)),
+            hint: HintSlot(self.words(start, 8)),
             application_sleeps: SleepFlag::new(self.words(start + LINE, 8)),
             submissions: self.words(start + 2 * LINE, geometry.submissions_len()),
             completions: self.words(completions, geometry.completions_len()),
@@ -226,10 +224,10 @@ impl Segment {
         ReleaseReader::new(self.releases())
     }
 
-    pub(crate) fn board(&self) -> Board {
+    pub(crate) fn info_table(&self) -> InfoTable {
         let geometry = &self.geometry;
         let records = geometry.ring_start(geometry.rings) + geometry.releases_len();
         let cancelled = self.words(records + geometry.records_len(), CANCELLED_WORDS * 8);
-        Board::new(self.words(records, geometry.records_len()), cancelled)
+        InfoTable::new(self.words(records, geometry.records_len()), cancelled)
     }
 }

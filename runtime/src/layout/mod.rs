@@ -3,22 +3,24 @@
 //! No pointer, lock or allocator state lives here. The reactor copies each word out once, checks
 //! the copy, and keeps its own cursors in private memory.
 
-mod board;
 mod entry;
 mod geometry;
+mod header;
+mod info_table;
 mod queue;
 mod release;
 
-pub(crate) use board::{Board, Record};
-pub use entry::Header;
 pub(crate) use entry::{
-    Extent, Kind, LOCAL_CONNECTION, Opcode, Report, Submission, report_flags, rights, submit_flags,
+    Cqe, Extent, Kind, LOCAL_CONNECTION, Opcode, Sqe, SqeHead, cqe_flags, rights, sqe_flags,
 };
 pub use geometry::MAX_PARTS;
 pub(crate) use geometry::{
     EVENTS, Geometry, MAX_ADDRESS, MAX_LISTENERS, RESERVED_FOR_CONTROL, RESERVED_FOR_REPLIES,
     SMALL_PAGES, Segment,
 };
+pub use header::Header;
+pub(crate) use header::HeaderView;
+pub(crate) use info_table::{InfoTable, Record};
 pub(crate) use queue::{Consumer, Producer, Unstamped};
 pub(crate) use release::{Release, ReleaseReader, ReleaseWriter};
 

@@ -5,7 +5,10 @@
 //! the sides bound what is in flight by other means (see `Geometry`), and a side that breaks
 //! those bounds overwrites nothing but its own entries.
 
-use super::entry::{Fields, Header};
+use super::entry::Fields;
+#[cfg(any(test, fuzzing))]
+use super::header::Header;
+use super::header::HeaderView;
 use crate::memory::{Span, Word, Words, prefetch_for_write};
 use std::hint::cold_path;
 use std::ops::Range;
@@ -87,6 +90,8 @@ impl<W: Word> Producer<W> {
         Self(Cursor::new(words))
     }
 
+    /// A whole entry, word by word, as loom needs it.
+    #[cfg(any(test, fuzzing))]
     pub(crate) fn push(&mut self, fields: Fields, header: &Header) {
         if header.len != 0 {
             let words = &self.0.entry()[8..];
@@ -94,6 +99,12 @@ impl<W: Word> Producer<W> {
             words.iter().zip(header.words).for_each(|(to, word)| to.store(word, Relaxed));
         }
         self.write(&fields, header.len as u8).stamp();
+    }
+
+    /// Sets a word of the next entry that its `fields` will leave out.
+    pub(crate) fn set_word(&mut self, at: usize, word: u64) {
+        // Relaxed: the stamp publishes it.
+        self.0.entry()[at].store(word, Relaxed);
     }
 
     /// Words that `fields` leaves out keep their old contents.
@@ -122,22 +133,35 @@ impl Cursor<AtomicU64> {
 }
 
 impl Producer {
-    /// As [`Self::push`], with the header copied as a block from wherever it lies.
     #[inline(always)]
-    pub(crate) fn push_from(&mut self, fields: &[u64], header: Span) {
-        self.write_from(fields, header).stamp();
+    pub(crate) fn push_view(&mut self, fields: &[u64], header: HeaderView<'_>) {
+        header.copy_to(self.0.header());
+        self.prefetch(header.len());
+        self.write(fields, header.len() as u8).stamp();
+    }
+
+    /// Starts fetching the next entry's line. A consumer that spins on it will take it back, so this
+    /// helps only just before the entry is written.
+    #[inline]
+    pub(crate) fn prefetch_next(&self) {
+        prefetch_for_write(self.0.next.as_ptr().cast());
+    }
+
+    /// `header` is at most `MAX_HEADER` bytes.
+    #[inline(always)]
+    pub(crate) fn write_bytes(&mut self, fields: &[u64], header: &[u8]) -> Unstamped {
+        self.0.header().write_header(header);
+        self.prefetch(header.len());
+        self.write(fields, header.len() as u8)
     }
 
     #[inline(always)]
-    pub(crate) fn write_from(&mut self, fields: &[u64], header: Span) -> Unstamped {
-        let room = self.0.header();
-        room.copy_header(header);
-        let ahead = room.as_ptr().wrapping_add(PREFETCH_AHEAD * ENTRY_WORDS * 8);
-        prefetch_for_write(ahead.wrapping_sub(size_of::<Fields>()));
-        if header.len() != 0 {
-            prefetch_for_write(ahead);
+    fn prefetch(&self, header_len: usize) {
+        let ahead: *const u8 = self.0.next.as_ptr().wrapping_add(PREFETCH_AHEAD).cast();
+        prefetch_for_write(ahead);
+        if header_len != 0 {
+            prefetch_for_write(ahead.wrapping_add(size_of::<Fields>()));
         }
-        self.write(fields, header.len() as u8)
     }
 }
 
@@ -172,14 +196,16 @@ impl<W: Word> Consumer<W> {
         self.0.advance();
     }
 
-    /// Copies the next entry's fields out; [`Self::advance`] gives its header and moves on.
+    /// Copies the next entry's fields out.
+    #[inline(always)]
     pub(crate) fn peek(&self) -> Option<Fields> {
         let mut fields = [self.first()?; 8];
         (1..8).for_each(|at| fields[at] = self.word(at));
         Some(fields)
     }
 
-    /// `header.len` is as the producer wrote it: the reactor has to check it.
+    /// Copies the header of the entry that was peeked at, word by word, and moves on.
+    #[cfg(any(test, fuzzing))]
     pub(crate) fn advance(&mut self, fields: &Fields, header: &mut Header) {
         header.len = usize::from((fields[0] >> 8) as u8);
         if header.len != 0 {
@@ -190,6 +216,16 @@ impl<W: Word> Consumer<W> {
 }
 
 impl Consumer {
+    pub(crate) fn next_word(&self) -> &AtomicU64 {
+        &self.0.entry()[0]
+    }
+
+    /// The next entry's header; `None` if it cannot be that long.
+    #[inline(always)]
+    pub(crate) fn header_view<'a>(&self, len: usize) -> Option<HeaderView<'a>> {
+        HeaderView::of(self.header(), len)
+    }
+
     /// All the room for the next entry's header.
     #[inline(always)]
     pub(crate) fn header(&self) -> Span {

@@ -1,12 +1,12 @@
-//! The queue by which received buffers and dropped regions go home, from any thread.
+//! The queue by which received buffers and dropped regions go back to the reactor, from any thread.
 //!
 //! It cannot fill: it has a word for every page of the pool, and each entry stands for a buffer
 //! that is not used again until the reactor has read the entry.
 
 use crate::memory::Words;
 use crossbeam_utils::CachePadded;
-use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release as Publish};
+use std::sync::atomic::{AtomicU64, AtomicUsize};
 
 const REGION: u64 = 1 << 63;
 
@@ -55,6 +55,10 @@ impl ReleaseReader {
     pub(crate) fn is_empty(&self) -> bool {
         // Relaxed: nothing is read on the strength of it.
         self.words[self.head].load(Relaxed) == 0
+    }
+
+    pub(crate) fn next_word(&self) -> &AtomicU64 {
+        &self.words[self.head]
     }
 
     #[inline]

@@ -2,6 +2,7 @@
 //! thread, and a fast half, which the reactor drives.
 
 pub(crate) mod address;
+pub(crate) mod data;
 pub(crate) mod setup;
 pub(crate) mod shm;
 pub(crate) mod socket;

@@ -2,25 +2,25 @@
 //!
 //! The protocol's handshake comes afterwards, as the first frames, and the dialler sends first.
 
-use super::shm::ShmLink;
-use super::tcp::TcpLink;
-use super::verbs::{Nic, QueuePairId};
+use super::data::{Device, LinkHandle};
 use crate::config::Config;
 use crate::error::{Error, ErrorKind, Result};
 use crate::info::ConnectionInfo;
 use crate::memory::{Mapping, MemoryId};
 use std::net::SocketAddr;
-use std::os::fd::{BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
-/// Names a listener, a dial or a knock. The control thread picks numbers below [`KNOCKS`].
+/// Names a listener, a dial or a connection request. The control thread picks numbers below [`MAX_CONN_REQUESTS`].
 pub(crate) type Ticket = u64;
 
-/// A connector numbers its knocks upwards from here.
-pub(crate) const KNOCKS: Ticket = 1 << 63;
+/// A connector numbers its connection requests upwards from here.
+pub(crate) const MAX_CONN_REQUESTS: Ticket = 1 << 63;
 
 /// The client that a connection is being set up for.
-pub(crate) struct Tenant {
+pub(crate) struct ClientParams {
     /// Unique within one control thread.
     pub id: u64,
     pub config: Config,
@@ -29,8 +29,32 @@ pub(crate) struct Tenant {
     pub pool: Arc<Mapping>,
     /// The pool, sealed against writing, if shm peers of the same user may read it.
     pub readable_pool: Option<OwnedFd>,
+    /// The hints of the client's reactor, which every shm peer is given.
+    pub hints: Arc<SharedHints>,
     /// The node of the client's reactor, where its link buffers belong.
     pub numa_node: Option<u32>,
+}
+
+/// The memfd of a reactor's hints, and whether anyone else was ever given it.
+pub(crate) struct SharedHints {
+    fd: OwnedFd,
+    /// `Relaxed`: the mail that brings the reactor its new client or link comes after this.
+    is_shared: AtomicBool,
+}
+
+impl SharedHints {
+    pub(crate) fn new(fd: OwnedFd) -> Self {
+        Self { fd, is_shared: AtomicBool::new(false) }
+    }
+
+    pub(crate) fn share(&self) -> BorrowedFd<'_> {
+        self.is_shared.store(true, Relaxed);
+        self.fd.as_fd()
+    }
+
+    pub(crate) fn is_shared(&self) -> bool {
+        self.is_shared.load(Relaxed)
+    }
 }
 
 /// One place to dial or listen on, with any host name already looked up.
@@ -40,7 +64,7 @@ pub(crate) enum Target {
     Socket(SocketAddr),
 }
 
-/// Why a listener turned a knock away. The numbers travel in the links' handshakes.
+/// Why a listener turned a connection request away. The numbers travel in the links' handshakes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(u8)]
 pub(crate) enum Refusal {
@@ -66,30 +90,22 @@ impl Refusal {
     }
 }
 
-/// A link that is ready for frames. Dropping it closes it, except that a queue pair belongs to
-/// its [`Nic`], and has to be adopted and closed there.
-pub(crate) enum NewLink {
-    Shm(Box<ShmLink>),
-    Tcp(Box<TcpLink>),
-    Verbs(QueuePairId),
-}
-
 /// News from a [`Connector`].
 pub(crate) enum Setup {
     /// Someone with a valid link handshake waits for `accept` or `refuse`.
-    Knock { listener: Ticket, knock: Ticket },
-    /// A dial or an accepted knock has succeeded.
-    Up { ticket: Ticket, link: NewLink, info: ConnectionInfo },
-    /// A dial, a knock or a listener has failed, and is forgotten.
+    ConnRequest { listener: Ticket, conn_request: Ticket },
+    /// A dial or an accepted connection request has succeeded.
+    Up { ticket: Ticket, link: LinkHandle, info: ConnectionInfo },
+    /// A dial, a connection request or a listener has failed, and is forgotten.
     Failed { ticket: Ticket, error: Error },
-    /// A tenant's first use of a device; it comes before any `Up` on that device.
-    Nic { tenant: u64, nic: Box<Nic> },
-    /// A tenant's NICs have news that only polling them again will find.
-    Attention { tenant: u64 },
+    /// A client's first use of a device; it comes before any `Up` on that device.
+    Device { client: u64, device: Box<dyn Device> },
+    /// A client's NICs have news that only polling them again will find.
+    Attention { client: u64 },
 }
 
 /// Sets up one kind of link. Only the control thread calls it. It reads no clock: the caller
-/// bounds every dial and knock with [`Self::forget`].
+/// bounds every dial and connection request with [`Self::forget`].
 pub(crate) trait Connector: Send {
     /// Readable when [`Self::poll`] has work. A simulated connector has none.
     fn fd(&self) -> Option<BorrowedFd<'_>>;
@@ -98,26 +114,26 @@ pub(crate) trait Connector: Send {
     fn listen(&mut self, ticket: Ticket, target: &Target) -> Result<Target>;
 
     /// Starts connecting; `Up` or `Failed` follows.
-    fn dial(&mut self, ticket: Ticket, target: &Target, tenant: &Arc<Tenant>) -> Result<()>;
+    fn dial(&mut self, ticket: Ticket, target: &Target, client: &Arc<ClientParams>) -> Result<()>;
 
-    /// Gives a knock to `tenant`; `Up` or `Failed` follows. On an error the knock is refused.
-    fn accept(&mut self, knock: Ticket, tenant: &Arc<Tenant>) -> Result<()>;
+    /// Gives a connection request to `client`; `Up` or `Failed` follows. On an error the connection request is refused.
+    fn accept(&mut self, conn_request: Ticket, client: &Arc<ClientParams>) -> Result<()>;
 
-    fn refuse(&mut self, knock: Ticket, why: Refusal);
+    fn refuse(&mut self, conn_request: Ticket, why: Refusal);
 
-    /// Drops a listener, a dial or a knock without further news. An unknown ticket is ignored.
+    /// Drops a listener, a dial or a connection request without further news. An unknown ticket is ignored.
     fn forget(&mut self, ticket: Ticket);
 
     /// Does the work that is ready, without waiting. `now` is in nanoseconds and never goes back.
     /// Returns when it must be called again even if the fd stays quiet.
-    fn poll(&mut self, now: u64, news: &mut Vec<Setup>) -> Option<u64>;
+    fn poll(&mut self, now: u64, events: &mut Vec<Setup>) -> Option<u64>;
 
-    /// Makes added memory usable by the tenant's present and future links, where it can.
-    fn add_memory(&mut self, _tenant: &Arc<Tenant>, _id: MemoryId, _memory: &Arc<Mapping>) {}
+    /// Makes added memory usable by the client's present and future links, where it can.
+    fn add_memory(&mut self, _client: &Arc<ClientParams>, _id: MemoryId, _memory: &Arc<Mapping>) {}
 
     /// Undoes `add_memory`. No operation uses the memory any more, and the id may be used again.
-    fn remove_memory(&mut self, _tenant: u64, _id: MemoryId) {}
+    fn remove_memory(&mut self, _client: u64, _id: MemoryId) {}
 
-    /// The tenant's reactor has dropped all its links and NICs.
-    fn remove_tenant(&mut self, _tenant: u64) {}
+    /// The client's reactor has dropped all its links and NICs.
+    fn remove_client(&mut self, _client: u64) {}
 }

@@ -3,11 +3,13 @@
 //! The dialler sends a 16-byte greeting, and the listener answers with one that carries its
 //! verdict. Any fds go with them.
 
-use super::setup::{Connector, KNOCKS, NewLink, Refusal, Setup, Target, Tenant, Ticket};
+use super::data::LinkHandle;
+use super::setup::{ClientParams, Connector, MAX_CONN_REQUESTS, Refusal, Setup, Target, Ticket};
 use crate::config::Config;
 use crate::error::{Error, ErrorKind, Result};
 use crate::info::ConnectionInfo;
 use crate::sys::{Poller, unix};
+use crate::wire::{VERSION, check_version};
 use rustix::event::epoll::EventFlags;
 use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, Shutdown, SocketFlags, SocketType, sockopt};
@@ -24,7 +26,7 @@ const PATIENCE: u64 = 10_000_000_000;
 const CROWDED_PATIENCE: u64 = 1_000_000_000;
 /// How long listeners rest when they are crowded, or out of fds.
 const REST: u64 = 10_000_000;
-/// Sockets accepted in one step. A shm stranger brings up to two more fds with its greeting.
+/// Sockets accepted in one step. A shm stranger brings up to three more fds with its greeting.
 const ACCEPT_BATCH: usize = 16;
 const BACKLOG: i32 = 4096;
 const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
@@ -35,12 +37,11 @@ pub(crate) struct Greeting([u8; 16]);
 
 impl Greeting {
     const MAGIC: &[u8; 8] = b"verbring";
-    const VERSION: u8 = 1;
 
     pub(crate) fn new(refusal: u8, user: u32) -> Self {
         let mut bytes = [0; 16];
         bytes[..8].copy_from_slice(Self::MAGIC);
-        bytes[8..11].copy_from_slice(&[Self::VERSION, Self::VERSION, refusal]);
+        bytes[8..11].copy_from_slice(&[VERSION, VERSION, refusal]);
         bytes[12..].copy_from_slice(&user.to_le_bytes());
         Self(bytes)
     }
@@ -52,9 +53,7 @@ impl Greeting {
             let detail = "something other than verbring answers there; check the port";
             return Err(Error::new(ErrorKind::Protocol, detail));
         }
-        if !(oldest..=newest).contains(&Self::VERSION) {
-            return Err(ErrorKind::VersionMismatch.into());
-        }
+        check_version("peer", oldest.into(), newest.into())?;
         if refusal == 0 {
             Ok(u32::from_le_bytes([a, b, c, d]))
         } else {
@@ -82,17 +81,21 @@ pub(crate) trait SocketLink: Send {
     fn connect(&self, target: &Target, config: &Config) -> Result<OwnedFd>;
 
     /// Sends the dialler's greeting, with [`greet`].
-    fn open(&mut self, socket: BorrowedFd<'_>, tenant: &Tenant) -> Result<Self::Dialled>;
+    fn open(&mut self, socket: BorrowedFd<'_>, client: &ClientParams) -> Result<Self::Dialled>;
 
     fn finish(
         &mut self,
         peer: Greeted,
         dialled: Self::Dialled,
-        tenant: &Tenant,
-    ) -> Result<(NewLink, ConnectionInfo)>;
+        client: &ClientParams,
+    ) -> Result<(LinkHandle, ConnectionInfo)>;
 
     /// Sends the listener's greeting, whether it accepts or not.
-    fn accept(&mut self, peer: Greeted, tenant: &Tenant) -> Result<(NewLink, ConnectionInfo)>;
+    fn accept(
+        &mut self,
+        peer: Greeted,
+        client: &ClientParams,
+    ) -> Result<(LinkHandle, ConnectionInfo)>;
 }
 
 pub(super) fn new_socket(family: AddressFamily) -> Result<OwnedFd> {
@@ -114,8 +117,8 @@ pub(super) fn greet(
 }
 
 enum Role<D> {
-    Connecting(Arc<Tenant>),
-    Dialled(Arc<Tenant>, D),
+    Connecting(Arc<ClientParams>),
+    Dialled(Arc<ClientParams>, D),
     Stranger { listener: Ticket, since: u64 },
 }
 
@@ -140,7 +143,7 @@ impl<D> Handshake<D> {
             Ok((len, fds)) => {
                 self.heard.extend(&bytes[self.heard.len()..][..len]);
                 self.fds.extend(fds);
-                self.fds.truncate(2);
+                self.fds.truncate(3);
             }
             Err(cause) if cause.kind() == io::ErrorKind::WouldBlock => {}
             Err(cause) => return Err(Error::system("hear from the peer", cause)),
@@ -155,9 +158,9 @@ pub(crate) struct SocketConnector<L: SocketLink> {
     listeners: BTreeMap<Ticket, OwnedFd>,
     /// Strangers' tickets come last, oldest first.
     handshakes: BTreeMap<Ticket, Handshake<L::Dialled>>,
-    knocks: BTreeMap<Ticket, Greeted>,
+    conn_requests: BTreeMap<Ticket, Greeted>,
     accepted: Vec<Setup>,
-    next_knock: Ticket,
+    next_conn_request: Ticket,
     resting_until: Option<u64>,
 }
 
@@ -168,9 +171,9 @@ impl<L: SocketLink> SocketConnector<L> {
             poller: Poller::new()?,
             listeners: BTreeMap::new(),
             handshakes: BTreeMap::new(),
-            knocks: BTreeMap::new(),
+            conn_requests: BTreeMap::new(),
             accepted: Vec::new(),
-            next_knock: KNOCKS,
+            next_conn_request: MAX_CONN_REQUESTS,
             resting_until: None,
         })
     }
@@ -185,7 +188,7 @@ impl<L: SocketLink> SocketConnector<L> {
     }
 
     fn is_crowded(&self) -> bool {
-        self.handshakes.range(KNOCKS..).count() >= MAX_STRANGERS
+        self.handshakes.range(MAX_CONN_REQUESTS..).count() >= MAX_STRANGERS
     }
 
     fn let_in(&mut self, listener: Ticket, now: u64) {
@@ -194,9 +197,9 @@ impl<L: SocketLink> SocketConnector<L> {
                 (!self.is_crowded()).then(|| net::accept_with(&self.listeners[&listener], FLAGS));
             match accepted {
                 Some(Ok(socket)) => {
-                    self.next_knock += 1;
+                    self.next_conn_request += 1;
                     _ = self.track(
-                        self.next_knock,
+                        self.next_conn_request,
                         socket,
                         Role::Stranger { listener, since: now },
                     );
@@ -216,13 +219,13 @@ impl<L: SocketLink> SocketConnector<L> {
         ticket: Ticket,
         mut handshake: Handshake<L::Dialled>,
     ) -> Result<Option<Setup>> {
-        if let Role::Connecting(tenant) = handshake.role {
+        if let Role::Connecting(client) = handshake.role {
             let connected = sockopt::socket_error(&handshake.socket).flatten();
             let opened = connected.map_err(|cause| Error::system("connect", cause));
-            let opened = opened.and_then(|()| self.link.open(handshake.socket.as_fd(), &tenant));
+            let opened = opened.and_then(|()| self.link.open(handshake.socket.as_fd(), &client));
             let dialled = opened.inspect_err(|_| self.poller.remove(&handshake.socket))?;
             return self
-                .track(ticket, handshake.socket, Role::Dialled(tenant, dialled))
+                .track(ticket, handshake.socket, Role::Dialled(client, dialled))
                 .map(|()| None);
         }
         let Some(heard) = handshake.hear().transpose() else {
@@ -232,17 +235,20 @@ impl<L: SocketLink> SocketConnector<L> {
         let Handshake { socket, role, fds, .. } = handshake;
         self.poller.remove(&socket);
         Ok(match (role, heard) {
-            (Role::Dialled(tenant, dialled), heard) => {
+            (Role::Dialled(client, dialled), heard) => {
                 let (link, info) =
-                    self.link.finish(Greeted { socket, user: heard?, fds }, dialled, &tenant)?;
+                    self.link.finish(Greeted { socket, user: heard?, fds }, dialled, &client)?;
                 Some(Setup::Up { ticket, link, info })
             }
             (Role::Stranger { listener, .. }, Ok(user)) => {
-                self.knocks.insert(ticket, Greeted { socket, user, fds });
-                Some(Setup::Knock { listener, knock: ticket })
+                self.conn_requests.insert(ticket, Greeted { socket, user, fds });
+                Some(Setup::ConnRequest { listener, conn_request: ticket })
             }
             (_, heard) => {
-                if heard.is_err_and(|error| error.kind() == ErrorKind::VersionMismatch) {
+                if let Some(error) =
+                    heard.err().filter(|error| error.kind() == ErrorKind::VersionMismatch)
+                {
+                    tracing::info!(%error, "turned a peer away");
                     _ = greet(&socket, Some(Refusal::Version), 0, &[]);
                 }
                 None
@@ -253,7 +259,7 @@ impl<L: SocketLink> SocketConnector<L> {
     /// Returns when the next stranger's time is up.
     fn turn_away_silent(&mut self, now: u64) -> Option<u64> {
         loop {
-            let (&ticket, oldest) = self.handshakes.range(KNOCKS..).next()?;
+            let (&ticket, oldest) = self.handshakes.range(MAX_CONN_REQUESTS..).next()?;
             let Role::Stranger { since, .. } = oldest.role else { return None };
             let due = since + if self.is_crowded() { CROWDED_PATIENCE } else { PATIENCE };
             if due > now {
@@ -277,31 +283,31 @@ impl<L: SocketLink> Connector for SocketConnector<L> {
         Ok(bound)
     }
 
-    fn dial(&mut self, ticket: Ticket, target: &Target, tenant: &Arc<Tenant>) -> Result<()> {
-        let socket = self.link.connect(target, &tenant.config)?;
+    fn dial(&mut self, ticket: Ticket, target: &Target, client: &Arc<ClientParams>) -> Result<()> {
+        let socket = self.link.connect(target, &client.config)?;
         // Greet at once if possible: a crowded listener does not wait for a long batch of dials.
         let role = match net::getpeername(&socket) {
-            Ok(_) => Role::Dialled(Arc::clone(tenant), self.link.open(socket.as_fd(), tenant)?),
-            Err(_) => Role::Connecting(Arc::clone(tenant)),
+            Ok(_) => Role::Dialled(Arc::clone(client), self.link.open(socket.as_fd(), client)?),
+            Err(_) => Role::Connecting(Arc::clone(client)),
         };
         self.track(ticket, socket, role)
     }
 
-    fn accept(&mut self, knock: Ticket, tenant: &Arc<Tenant>) -> Result<()> {
-        let peer = self.knocks.remove(&knock).ok_or(ErrorKind::UnknownConnection)?;
-        let (link, info) = self.link.accept(peer, tenant)?;
-        self.accepted.push(Setup::Up { ticket: knock, link, info });
+    fn accept(&mut self, conn_request: Ticket, client: &Arc<ClientParams>) -> Result<()> {
+        let peer = self.conn_requests.remove(&conn_request).ok_or(ErrorKind::UnknownConnection)?;
+        let (link, info) = self.link.accept(peer, client)?;
+        self.accepted.push(Setup::Up { ticket: conn_request, link, info });
         Ok(())
     }
 
-    fn refuse(&mut self, knock: Ticket, why: Refusal) {
-        if let Some(peer) = self.knocks.remove(&knock) {
+    fn refuse(&mut self, conn_request: Ticket, why: Refusal) {
+        if let Some(peer) = self.conn_requests.remove(&conn_request) {
             _ = greet(&peer.socket, Some(why), 0, &[]);
         }
     }
 
     fn forget(&mut self, ticket: Ticket) {
-        self.knocks.remove(&ticket);
+        self.conn_requests.remove(&ticket);
         let handshake = self.handshakes.remove(&ticket).map(|handshake| handshake.socket);
         if let Some(socket) = handshake.or_else(|| self.listeners.remove(&ticket)) {
             self.poller.remove(&socket);
@@ -310,8 +316,8 @@ impl<L: SocketLink> Connector for SocketConnector<L> {
         }
     }
 
-    fn poll(&mut self, now: u64, news: &mut Vec<Setup>) -> Option<u64> {
-        news.append(&mut self.accepted);
+    fn poll(&mut self, now: u64, events: &mut Vec<Setup>) -> Option<u64> {
+        events.append(&mut self.accepted);
         if self.resting_until.take_if(|until| *until <= now).is_some() {
             self.listeners
                 .iter()
@@ -320,7 +326,8 @@ impl<L: SocketLink> Connector for SocketConnector<L> {
         for ticket in self.poller.wait(Some(Duration::ZERO)) {
             if let Some(handshake) = self.handshakes.remove(&ticket) {
                 let outcome = self.advance(ticket, handshake);
-                news.extend(outcome.unwrap_or_else(|error| Some(Setup::Failed { ticket, error })));
+                events
+                    .extend(outcome.unwrap_or_else(|error| Some(Setup::Failed { ticket, error })));
             } else if self.listeners.contains_key(&ticket) {
                 self.let_in(ticket, now);
             }

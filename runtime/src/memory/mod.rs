@@ -1,20 +1,24 @@
 //! Shared memory with safe surfaces: sealed mappings, spans and words of them, and a page
 //! allocator.
 
+mod hints;
 mod mapping;
 mod pages;
 mod prefetch;
 mod shared_bytes;
 mod sleep;
 mod span;
+mod watch;
 mod words;
 
+pub(crate) use hints::{HintSlot, Hints, MAX_HINTS, Notifier};
 pub(crate) use mapping::{Mapping, Placement};
 pub(crate) use pages::{Arena, STRIDE};
 pub(crate) use prefetch::{prefetch_for_read, prefetch_for_write};
 pub(crate) use shared_bytes::SharedBytes;
 pub(crate) use sleep::SleepFlag;
 pub(crate) use span::Span;
+pub(crate) use watch::Watch;
 pub(crate) use words::{Word, Words};
 
 /// The unit of allocation, and the alignment that `O_DIRECT` asks for.

@@ -5,6 +5,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU64, AtomicUsize};
 
 const WORD_PAGES: usize = 64;
+const NONE: usize = usize::MAX;
 
 /// The bytes that one bitmap word covers; arenas are multiples of it.
 pub(crate) const STRIDE: usize = WORD_PAGES * PAGE;
@@ -28,6 +29,13 @@ impl Arena {
         self.general.take(count).or_else(|| for_reply.then(|| self.reserve.take(count))?)
     }
 
+    /// Picks the free run, of at most a word's pages, that the next [`Self::take`] will try first.
+    pub(crate) fn pick_next(&self, count: usize) -> Option<usize> {
+        let page = self.general.find_short(count)?;
+        self.general.next.store(page, Relaxed);
+        Some(self.general.first + page)
+    }
+
     #[inline]
     pub(crate) fn give(&self, page: usize, count: usize) {
         let part = if page < self.reserve.first { &self.general } else { &self.reserve };
@@ -48,12 +56,19 @@ struct Pages {
     used: Box<[AtomicU64]>,
     /// Where to start looking for a short run. Only a hint, so always `Relaxed`.
     lowest: AtomicUsize,
+    /// The page to try first, or `NONE`. A hint as well.
+    next: AtomicUsize,
 }
 
 impl Pages {
     fn new(start: usize, len: usize) -> Self {
         let used = (0..len / STRIDE).map(|_| AtomicU64::new(0)).collect();
-        Self { first: start / PAGE, used, lowest: AtomicUsize::new(0) }
+        Self {
+            first: start / PAGE,
+            used,
+            lowest: AtomicUsize::new(0),
+            next: AtomicUsize::new(NONE),
+        }
     }
 
     #[inline]
@@ -62,20 +77,36 @@ impl Pages {
         page.map(|page| self.first + page)
     }
 
+    #[inline]
     fn take_short(&self, count: usize) -> Option<usize> {
-        let start = self.lowest.load(Relaxed);
-        for index in (start..self.used.len()).chain(0..start) {
-            // Relaxed: only a guess, which `claim` confirms.
-            while let Some(bit) = free_run(self.used[index].load(Relaxed), count) {
-                if self.claim(index, low_bits(count) << bit) {
-                    self.lowest.store(index, Relaxed);
-                    return Some(index * WORD_PAGES + bit);
+        let mut page = self.next.load(Relaxed);
+        loop {
+            // The hint is to be tried once, and may have been for a shorter run.
+            if page % WORD_PAGES + count <= WORD_PAGES && page != NONE {
+                self.next.store(NONE, Relaxed);
+                if self.claim(page / WORD_PAGES, low_bits(count) << (page % WORD_PAGES)) {
+                    return Some(page);
                 }
             }
+            page = self.find_short(count)?;
+        }
+    }
+
+    #[inline]
+    fn find_short(&self, count: usize) -> Option<usize> {
+        let mut index = self.lowest.load(Relaxed);
+        for _ in 0..self.used.len() {
+            // Relaxed: only a guess, which `claim` confirms.
+            if let Some(bit) = free_run(self.used[index].load(Relaxed), count) {
+                self.lowest.store(index, Relaxed);
+                return Some(index * WORD_PAGES + bit);
+            }
+            index = if index + 1 < self.used.len() { index + 1 } else { 0 };
         }
         None
     }
 
+    #[inline(never)]
     fn take_long(&self, count: usize) -> Option<usize> {
         let words = count.div_ceil(WORD_PAGES);
         let mask = |nth: usize| low_bits(count - nth * WORD_PAGES);
@@ -111,10 +142,12 @@ impl Pages {
     }
 
     fn clear(&self, page: usize, count: usize) {
-        for done in (0..count).step_by(WORD_PAGES) {
+        let mut done = 0;
+        while done < count {
             let mask = low_bits(count - done) << (page % WORD_PAGES);
             // Release: pairs with `claim`.
             self.used[(page + done) / WORD_PAGES].fetch_and(!mask, Release);
+            done += WORD_PAGES;
         }
     }
 }

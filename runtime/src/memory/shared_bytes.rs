@@ -3,7 +3,7 @@
 //! Everything goes through whole, aligned atomic words, so that it races neither with itself nor
 //! with an application's own atomics. `Relaxed` throughout: a copy orders nothing.
 
-use super::Span;
+use super::{Span, Words};
 use std::ops::Range;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
@@ -69,10 +69,66 @@ impl SharedBytes<'_> {
     }
 }
 
+/// [`Span::copy_from`] for spans of one length, of which at least one is contended.
+#[inline(never)]
+pub(super) fn copy(from: Span, into: Span) {
+    let head = (into.as_ptr().addr().wrapping_neg() % 8).min(into.len());
+    copy_by_way_of_stack(from.take(head), into.take(head));
+    let (from, into) = (from.skip(head), into.skip(head));
+    let whole = if from.as_ptr().addr().is_multiple_of(8) { into.len() & !7 } else { 0 };
+    if whole != 0 {
+        let [from, into] = [from, into].map(|span| Words::over(span.take(whole)));
+        into.iter().zip(&*from).for_each(|(to, word)| to.store(word.load(Relaxed), Relaxed));
+    }
+    copy_by_way_of_stack(from.skip(whole), into.skip(whole));
+}
+
+/// For bytes that are not whole words on both sides.
+fn copy_by_way_of_stack(from: Span, into: Span) {
+    const STEP: usize = 512;
+    for offset in (0..into.len()).step_by(STEP) {
+        let [from, into] = [from, into].map(|span| span.skip(offset).take(STEP));
+        let bytes = &mut [0; STEP][..into.len()];
+        // SAFETY: a contended span lies in a mapping, of which no reference is lent out while the
+        // span is in use. The source is only read.
+        let shared = |span: Span| span.is_contended().then(|| unsafe { SharedBytes::over(span) });
+        match shared(from) {
+            Some(from) => from.read(bytes),
+            None => from.read(0, bytes),
+        }
+        match shared(into) {
+            Some(into) => into.write(bytes),
+            None => into.write(0, bytes),
+        }
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
     use zerocopy::IntoBytes;
+
+    #[test]
+    fn contended_spans_are_copied_at_every_alignment() {
+        let memory = crate::memory::Mapping::create("test", 8192, Default::default()).unwrap().0;
+        // SAFETY: the mapping outlives the span.
+        let all = unsafe { memory.span(Span::PRIVATE) };
+        let source: Vec<u8> = (0..2048_u32).map(|at| (at * 7 + at / 256) as u8).collect();
+        all.write(0, &source);
+        let places = (0..8).flat_map(|from| (0..8).map(move |into| (from, into)));
+        for (from, into) in places {
+            for (len, sides) in [(0, 1), (3, 2), (8, 3), (21, 1), (1500, 2), (1027, 3)] {
+                let mark =
+                    |span: Span, side| if sides & side != 0 { span.contended() } else { span };
+                let (mut expected, mut found) = ([9; 2048], [0; 2048]);
+                all.write(4096, &expected);
+                mark(all.skip(4096 + into), 1).copy_from(mark(all.cut(from, len), 2));
+                all.read(4096, &mut found);
+                expected[into..][..len].copy_from_slice(&source[from..][..len]);
+                assert!(found == expected, "{len} bytes from {from} to {into}");
+            }
+        }
+    }
 
     #[test]
     fn every_range_is_copied_and_its_neighbours_are_kept() {

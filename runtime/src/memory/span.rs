@@ -1,6 +1,6 @@
 //! A range of memory that another agent (a NIC, a peer, a client) may be touching.
 
-use super::MemoryId;
+use super::{MemoryId, shared_bytes};
 use std::hint::cold_path;
 use std::ptr;
 use std::sync::atomic::AtomicU64;
@@ -12,9 +12,12 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 pub(crate) struct Span {
     start: *mut u8,
     len: usize,
-    /// A `MemoryId`. A whole word, since copying a byte and its padding stalls the CPU.
+    /// A `MemoryId`, and `CONTENDED`. A whole word, since copying a byte and its padding stalls
+    /// the CPU.
     memory: usize,
 }
+
+const CONTENDED: usize = 1 << MemoryId::BITS;
 
 // SAFETY: a span is an address range with no tie to a thread; `new` vouches for the memory.
 unsafe impl Send for Span {}
@@ -52,6 +55,17 @@ impl Span {
         self.memory as MemoryId
     }
 
+    /// The same bytes, as ones that a thread of this process may be using at the same moment.
+    /// They must lie in a mapping, so that the words around them can be accessed too.
+    pub(crate) fn contended(self) -> Self {
+        Self { memory: self.memory | CONTENDED, ..self }
+    }
+
+    #[inline]
+    pub(super) fn is_contended(self) -> bool {
+        self.memory & CONTENDED != 0
+    }
+
     /// The part at `offset`, for numbers that someone else chose.
     #[inline(always)]
     pub(crate) fn get(self, offset: usize, len: usize) -> Option<Self> {
@@ -66,6 +80,17 @@ impl Span {
     #[inline(always)]
     pub(crate) fn cut(self, offset: usize, len: usize) -> Self {
         self.get(offset, len).expect("the range lies inside the span")
+    }
+
+    /// The bytes before `offset` and the rest, for a number that someone else chose.
+    #[inline(always)]
+    pub(crate) fn split(self, offset: usize) -> Option<(Self, Self)> {
+        let rest = Self {
+            start: self.start.wrapping_add(offset),
+            len: self.len.checked_sub(offset)?,
+            ..self
+        };
+        Some((Self { len: offset, ..self }, rest))
     }
 
     /// Everything from `offset` on.
@@ -121,21 +146,24 @@ impl Span {
     #[inline(always)]
     pub(crate) fn copy_from(self, source: Self) {
         let target = self.cut(0, source.len);
+        if target.is_contended() || source.is_contended() {
+            return shared_bytes::copy(source, target);
+        }
         // SAFETY: both ranges are in bounds and mapped, and `copy` allows an overlap.
         unsafe { ptr::copy(source.start, target.start, source.len) }
     }
 
-    /// Copies a message's header, of at most 64 bytes, and zeroes the rest of its last word. The
-    /// two do not overlap. Two copies of a known length cost far less than a call.
+    /// Writes a message's header, of at most 64 bytes, and zeroes the rest of its last word. Two
+    /// copies of a known length cost far less than a call.
     #[inline(always)]
-    pub(crate) fn copy_header(self, header: Self) {
-        let len = header.len;
+    pub(crate) fn write_header(self, header: &[u8]) {
+        let (len, source) = (header.len(), header.as_ptr());
         assert!(len <= 64 && len <= self.len & !7);
         let target = self.start;
         let copy_ends = |size: usize| {
             for at in [0, len - size] {
                 // SAFETY: `size` is at most `len`, and both ranges are in bounds and mapped.
-                unsafe { ptr::copy_nonoverlapping(header.start.add(at), target.add(at), size) }
+                unsafe { ptr::copy_nonoverlapping(source.add(at), target.add(at), size) }
             }
         };
         if !len.is_multiple_of(8) {

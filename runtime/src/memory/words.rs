@@ -11,6 +11,8 @@ pub(crate) trait Word: Sync + 'static {
     fn load(&self, order: Ordering) -> u64;
     fn store(&self, value: u64, order: Ordering);
     fn swap(&self, value: u64, order: Ordering) -> u64;
+    fn fetch_or(&self, bits: u64, order: Ordering) -> u64;
+    fn fetch_and(&self, bits: u64, order: Ordering) -> u64;
     fn fence(order: Ordering);
 }
 
@@ -28,6 +30,14 @@ macro_rules! impl_word {
             #[inline(always)]
             fn swap(&self, value: u64, order: Ordering) -> u64 {
                 self.swap(value, order)
+            }
+            #[inline(always)]
+            fn fetch_or(&self, bits: u64, order: Ordering) -> u64 {
+                self.fetch_or(bits, order)
+            }
+            #[inline(always)]
+            fn fetch_and(&self, bits: u64, order: Ordering) -> u64 {
+                self.fetch_and(bits, order)
             }
             #[inline(always)]
             fn fence(order: Ordering) {

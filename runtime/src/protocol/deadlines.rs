@@ -1,68 +1,105 @@
-//! A binary heap of deadlines from which any one can be removed, so that it never outgrows the
-//! operations.
+//! The operations' deadlines. Most never pass, so setting one is three stores and forgetting one
+//! costs nothing: which of them still count is asked only when their time comes.
 
 use crate::sys::NEVER;
+use std::cmp::Reverse;
 
-const ABSENT: u32 = u32::MAX;
+const BLOCK: usize = 64;
 
 pub(super) struct Deadlines {
-    heap: Vec<(u64, u32)>,
-    /// Each item's place in the heap.
-    places: Box<[u32]>,
+    due: Box<[u64]>,
+    /// No deadline of a block, or of any, is before these.
+    earliest_in: Box<[u64]>,
+    earliest: u64,
+    /// Those that were found to have passed, the earliest last.
+    passed: Vec<u32>,
 }
 
 impl Deadlines {
     pub(super) fn new(items: usize) -> Self {
-        Self { heap: Vec::with_capacity(items), places: vec![ABSENT; items].into() }
-    }
-
-    #[inline]
-    pub(super) fn earliest(&self) -> u64 {
-        self.heap.first().map_or(NEVER, |&(due, _)| due)
-    }
-
-    pub(super) fn set(&mut self, item: u32, due: u64) {
-        self.clear(item);
-        self.heap.push((due, item));
-        self.settle(self.heap.len() - 1);
-    }
-
-    #[inline]
-    pub(super) fn clear(&mut self, item: u32) {
-        if !self.heap.is_empty() && self.places[item as usize] != ABSENT {
-            self.remove(item);
+        Self {
+            due: vec![NEVER; items].into(),
+            earliest_in: vec![NEVER; items.div_ceil(BLOCK)].into(),
+            earliest: NEVER,
+            passed: Vec::with_capacity(items),
         }
     }
 
-    pub(super) fn pop_due(&mut self, now: u64) -> Option<u32> {
-        let &(_, item) = self.heap.first().filter(|&&(due, _)| due <= now)?;
-        self.remove(item);
+    /// It may be that of an item that no longer counts.
+    #[inline]
+    pub(super) fn earliest(&self) -> u64 {
+        self.earliest
+    }
+
+    #[inline]
+    pub(super) fn set(&mut self, item: u32, due: u64) {
+        self.due[item as usize] = due;
+        let block = &mut self.earliest_in[item as usize / BLOCK];
+        *block = due.min(*block);
+        self.earliest = due.min(self.earliest);
+    }
+
+    /// The caller goes on until there is none.
+    pub(super) fn pop_due(&mut self, now: u64, counts: impl Fn(u32) -> bool) -> Option<u32> {
+        if self.passed.is_empty() && self.earliest <= now {
+            self.collect(now, &counts);
+        }
+        // Ending one item may end others, or put their deadlines off.
+        let is_due = |&item: &u32| counts(item) && self.due[item as usize] <= now;
+        let item = std::iter::from_fn(|| self.passed.pop()).find(is_due)?;
+        self.due[item as usize] = NEVER;
         Some(item)
     }
 
-    fn remove(&mut self, item: u32) {
-        let place = std::mem::replace(&mut self.places[item as usize], ABSENT) as usize;
-        self.heap.swap_remove(place);
-        if place < self.heap.len() {
-            self.settle(place);
+    fn collect(&mut self, now: u64, counts: impl Fn(u32) -> bool) {
+        let blocks = self.earliest_in.iter_mut().zip(self.due.chunks(BLOCK)).enumerate();
+        for (block, (earliest, dues)) in blocks.filter(|(_, (earliest, _))| **earliest <= now) {
+            *earliest = NEVER;
+            for (item, &due) in
+                ((block * BLOCK) as u32..).zip(dues).filter(|&(item, _)| counts(item))
+            {
+                if due <= now { self.passed.push(item) } else { *earliest = due.min(*earliest) }
+            }
         }
+        self.earliest = self.earliest_in.iter().copied().fold(NEVER, u64::min);
+        self.passed.sort_unstable_by_key(|&item| Reverse((self.due[item as usize], item)));
     }
+}
 
-    /// Moves the entry at `place` up or down to where it belongs.
-    fn settle(&mut self, mut place: usize) {
-        let entry = self.heap[place];
-        loop {
-            let parent = place.checked_sub(1).map(|place| place / 2);
-            let children = 2 * place + 1..(2 * place + 3).min(self.heap.len());
-            let next = parent.filter(|&parent| self.heap[parent].0 > entry.0).or_else(|| {
-                let earlier = children.min_by_key(|&child| self.heap[child].0);
-                earlier.filter(|&child| self.heap[child].0 < entry.0)
-            });
-            let Some(next) = next else { break };
-            self.heap.swap(place, next);
-            self.places[self.heap[place].1 as usize] = place as u32;
-            place = next;
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::testing::seeded;
+    use proptest::prelude::*;
+    use std::collections::BTreeMap;
+
+    proptest! {
+        #![proptest_config(seeded(64))]
+
+        #[test]
+        fn those_that_count_pass_once_on_time_and_in_order(
+            steps in prop::collection::vec((0..4_u8, 0..200_u32, 0..50_u64), 0..400),
+        ) {
+            let (mut deadlines, mut model, mut now) = (Deadlines::new(200), BTreeMap::new(), 0);
+            for (action, item, time) in steps {
+                match action {
+                    0 => _ = model.remove(&item),
+                    1 => {
+                        now += time / 4;
+                        let next = || deadlines.pop_due(now, |item| model.contains_key(&item));
+                        let found: Vec<u32> = std::iter::from_fn(next).collect();
+                        let mut passed: Vec<_> = model.extract_if(.., |_, due| *due <= now).collect();
+                        passed.sort_by_key(|&(item, due)| (due, item));
+                        prop_assert_eq!(found, Vec::from_iter(passed.iter().map(|pair| pair.0)));
+                        prop_assert!(deadlines.earliest() > now);
+                    }
+                    _ => {
+                        deadlines.set(item, now + time);
+                        model.insert(item, now + time);
+                    }
+                }
+                prop_assert!(model.values().all(|&due| deadlines.earliest() <= due));
+            }
         }
-        self.places[entry.1 as usize] = place as u32;
     }
 }

@@ -1,21 +1,27 @@
 //! Frames: a 16-byte head, a header padded to whole words, and a body. Everything is
 //! little-endian. docs/formats.md lists each kind's id and body.
 
-use crate::config::{Config, MAX_KEEPALIVE, MIN_KEEPALIVE};
 use crate::error::{Error, ErrorKind, Result};
-use crate::layout::Header;
+use crate::layout::HeaderView;
 use crate::memory::Span;
-use crate::sys::nanos;
-use crate::wire::{HEAD, Head, MAX_HEADER, MAX_SMALL, Remote};
+use crate::wire::{HEAD, Head, MAX_SMALL, PeerPool, Remote, whole_words};
 use zerocopy::IntoBytes;
 
 const _: () = assert!(cfg!(target_endian = "little"), "words go on the wire as they are in memory");
 
-/// Set in a message's kind when its body is an [`Announcement`] of the real one.
-pub(super) const ANNOUNCED: u8 = 0x80;
+/// Set in a message's kind when its body is an [`Rts`] for the real one.
+pub(super) const RENDEZVOUS: u8 = 0x80;
+/// Set when its body is the place and length of the real one in the sender's pool.
+pub(super) const BY_REFERENCE: u8 = 0x40;
 
-/// The most parts that an announcement offers; a longer list travels as fragments.
+/// The most parts that an RTS offers; a longer list travels as fragments.
 pub(super) const MAX_OFFERS: usize = 8;
+
+// The head's first word, above the length and the link's bytes. The header's length has 9 bits and
+// the level 2, which must be 0; they are read as one number, so one comparison checks both.
+const KIND_SHIFT: u32 = 32;
+const HEADER_SHIFT: u32 = 40;
+const CREDITS_SHIFT: u32 = 51;
 
 numbered! {
     enum FrameKind {
@@ -28,9 +34,9 @@ numbered! {
         WantCredit = 6,
         ReturnCredit = 7,
         Cancel = 8,
-        /// Ends a request that was announced, or that wants a status.
+        /// Ends a request that went by rendezvous, or that wants a status.
         Answer = 9,
-        /// Ends an announced reply.
+        /// Ends a reply that went by rendezvous.
         Taken = 10,
         Pull = 11,
         PullRegion = 12,
@@ -40,6 +46,10 @@ numbered! {
         Grant = 15,
         Revoke = 16,
         Revoked = 17,
+        /// Counts the sends and replies by reference, and the recalls, that have been read.
+        Copied = 18,
+        /// Cancels a call or receipt by reference, whose answer would have freed its body.
+        Recall = 19,
         Call = 32,
         Reply = 33,
         Send = 34,
@@ -50,6 +60,18 @@ numbered! {
     }
 }
 
+impl FrameKind {
+    /// Whether the peer sends an `Answer` even if the message is small.
+    pub(super) fn is_always_answered(self) -> bool {
+        self as u8 >= Self::SendWithReceipt as u8
+    }
+
+    /// Whether nothing but `Copied` would say that a body by reference has been read.
+    pub(super) fn needs_copied(self) -> bool {
+        matches!(self, Self::Reply | Self::Send)
+    }
+}
+
 #[cold]
 pub(super) fn violation(what: &str) -> Error {
     let detail =
@@ -57,80 +79,110 @@ pub(super) fn violation(what: &str) -> Error {
     Error::new(ErrorKind::Protocol, detail)
 }
 
+/// Without its length.
 #[inline]
-pub(super) fn head(kind: u8, header_len: u8, credits: u16, id: u64) -> Head {
-    [u64::from(kind) << 32 | u64::from(header_len) << 40 | u64::from(credits) << 48, id]
+pub(super) fn head(code: u8, header_len: usize, credits: u32, id: u64) -> Head {
+    let shape = u64::from(code) << KIND_SHIFT | (header_len as u64) << HEADER_SHIFT;
+    [shape | u64::from(credits) << CREDITS_SHIFT, id]
 }
 
-#[inline]
-pub(super) fn frame_len(header: &Header, body_len: usize) -> usize {
-    HEAD + header.padded_len() + body_len
+/// Only a bare fragment may be read as a stream: its head is seen many times.
+pub(super) fn check_streamed(streamed: Head) -> Result<()> {
+    let is_bare = streamed[0] >> KIND_SHIFT == FrameKind::Fragment as u64;
+    if is_bare { Ok(()) } else { Err(violation("an oversized frame")) }
 }
 
-/// Writes all but the link's four bytes and the body; returns where that goes.
-pub(super) fn write(frame: Span, head: Head, header: &Header) -> Span {
-    write_head(frame, head);
-    frame.write(HEAD, &header.words.as_bytes()[..header.padded_len()]);
-    frame.skip(HEAD + header.padded_len())
-}
-
-#[inline(always)]
-pub(super) fn write_head(frame: Span, head: Head) {
-    frame.store(4, &((head[0] >> 32) as u32));
-    frame.store(8, &head[1]);
-}
-
-/// A frame whose head and header have been copied out and checked.
-pub(super) struct Frame {
-    pub kind: FrameKind,
-    pub announced: bool,
-    pub credits: u16,
+/// A frame whose head has been copied out and checked.
+#[derive(Clone, Copy)]
+pub(super) struct Frame<'a> {
+    /// The kind, with `RENDEZVOUS` or `BY_REFERENCE`.
+    pub code: u8,
+    pub credits: u64,
     pub id: u64,
-    pub header: Header,
+    pub header: HeaderView<'a>,
     pub body: Span,
 }
 
-impl Frame {
-    pub(super) fn parse(frame: Span) -> Result<Self> {
-        let [first, id] = frame.load::<Head>(0);
-        let (code, announced) =
-            ((first >> 32) as u8 & !ANNOUNCED, (first >> 32) as u8 & ANNOUNCED != 0);
-        let mut header = Header { len: usize::from((first >> 40) as u8), ..Header::default() };
-        let start = HEAD + header.padded_len();
-        let fits = start <= HEAD + MAX_HEADER && frame.len().wrapping_sub(start) <= MAX_SMALL;
-        let (true, Some(kind)) = (fits, FrameKind::from_number(code)) else {
-            return Err(violation("a frame of unknown kind or impossible length"));
-        };
-        frame.read(HEAD, &mut header.words.as_mut_bytes()[..start - HEAD]);
-        Ok(Self {
-            kind,
-            announced,
-            credits: (first >> 48) as u16,
-            id,
-            header,
-            body: frame.skip(start),
-        })
+impl Frame<'_> {
+    /// The first frame's code without `BY_REFERENCE`, and whether it has a body. A peer that
+    /// rewrites the frame before it is taken garbles only its own message.
+    #[inline(always)]
+    pub(super) fn peek(frames: Span) -> Option<(u8, bool)> {
+        let first = frames.get(0, HEAD)?.load::<u64>(0);
+        let bare_len = HEAD + whole_words(usize::from((first >> HEADER_SHIFT) as u8));
+        let code = (first >> KIND_SHIFT) as u8;
+        Some((
+            code & !BY_REFERENCE,
+            usize::from(first as u16) != bare_len || code & BY_REFERENCE != 0,
+        ))
+    }
+
+    /// The first frame's kind and lengths.
+    #[inline(always)]
+    pub(super) fn shape(frames: Span) -> Option<u64> {
+        Some(frames.get(0, HEAD)?.load::<u64>(0) & (((1 << CREDITS_SHIFT) - 1) ^ 0xffff_0000))
+    }
+
+    /// Takes the first frame off a run of them.
+    #[inline(always)]
+    pub(super) fn take(frames: &mut Span) -> Result<Self> {
+        Self::parse(frames).ok_or_else(|| violation("a frame of impossible length"))
+    }
+
+    #[inline(always)]
+    fn parse(frames: &mut Span) -> Option<Self> {
+        let head = frames.get(0, HEAD)?;
+        let (first, id) = (head.load::<u64>(0), head.load::<u64>(8));
+        let len = usize::from(first as u16);
+        let header_len = (first >> HEADER_SHIFT) as usize % (1 << (CREDITS_SHIFT - HEADER_SHIFT));
+        let (frame, rest) = frames.split(whole_words(len))?;
+        let (header, body) = frame.get(0, len)?.split(HEAD + whole_words(header_len))?;
+        let header = HeaderView::of(header.skip(HEAD), header_len)?;
+        *frames = rest;
+        let (code, credits) = ((first >> KIND_SHIFT) as u8, first >> CREDITS_SHIFT);
+        (body.len() <= MAX_SMALL).then_some(Self { code, credits, id, header, body })
     }
 
     /// The start of the body. Anything after it is for later versions.
+    #[inline(always)]
     pub(super) fn words<const N: usize>(&self) -> Result<[u64; N]> {
         let words = self.body.get(0, 8 * N).ok_or_else(|| violation("a short frame"))?;
         Ok(words.load(0))
     }
-}
 
-/// The credits of a frame that is read as a stream; only a bare fragment may be.
-pub(super) fn fragment_credits(head: Head) -> Result<u16> {
-    if (head[0] >> 32) as u16 == FrameKind::Fragment as u16 {
-        Ok((head[0] >> 48) as u16)
-    } else {
-        Err(violation("an oversized frame"))
+    /// A small message's body, in the frame or where it refers to.
+    #[inline(always)]
+    pub(super) fn small_body<'p>(&self, peer: Option<&'p PeerPool>) -> Result<SmallBody<'p>> {
+        if self.code & BY_REFERENCE == 0 {
+            return Ok(SmallBody { bytes: self.body, pool: None });
+        }
+        match (self.words()?, peer) {
+            ([place, len], Some(pool)) if len <= MAX_SMALL as u64 => {
+                Ok(SmallBody { bytes: pool.get(place, len as usize)?, pool: peer })
+            }
+            _ => Err(violation("an impossible reference")),
+        }
     }
 }
 
-/// A large body, described. With no offers it has to be pulled as fragments.
+#[derive(Clone, Copy)]
+pub(super) struct SmallBody<'a> {
+    pub bytes: Span,
+    /// Where they lie, if not in the frame.
+    pub pool: Option<&'a PeerPool>,
+}
+
+impl SmallBody<'_> {
+    /// Whether a copy that has just been made is good.
+    #[inline]
+    pub(super) fn confirm(self) -> Result<()> {
+        self.pool.map_or(Ok(()), PeerPool::confirm)
+    }
+}
+
+/// A request to send: a large body, described. With no offers it has to be pulled as fragments.
 #[derive(Clone, Copy, Default)]
-pub(super) struct Announcement {
+pub(super) struct Rts {
     /// The sender's name for the transfer.
     pub transfer: u64,
     pub len: usize,
@@ -138,19 +190,21 @@ pub(super) struct Announcement {
     pub offer_count: usize,
 }
 
-impl Announcement {
-    pub(super) const MAX_LEN: usize = 16 + 16 * MAX_OFFERS;
+impl Rts {
+    pub(super) fn len_with(offers: usize) -> usize {
+        16 + 16 * offers
+    }
 
     pub(super) fn write(transfer: u64, len: usize, offers: &[Remote], body: Span) {
         body.store(0, &[transfer, len as u64]);
         body.write(16, offers.as_bytes());
     }
 
-    pub(super) fn parse(frame: &Frame, max_message: usize) -> Result<Self> {
+    pub(super) fn parse(frame: &Frame<'_>, max_message: usize) -> Result<Self> {
         let [transfer, len] = frame.words()?;
         let offer_count = frame.body.len() / 16 - 1;
         if offer_count > MAX_OFFERS || !(1..=max_message as u64).contains(&len) {
-            return Err(violation("an announcement over the agreed limits"));
+            return Err(violation("a request to send that is over the agreed limits"));
         }
         let mut parsed = Self { transfer, len: len as usize, offer_count, ..Self::default() };
         let offers = &mut parsed.offers[..offer_count];
@@ -173,43 +227,30 @@ impl Announcement {
     }
 }
 
-/// What each side says of itself in `Hello` and `Accept`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct Terms {
-    pub max_message: usize,
-    /// In nanoseconds.
-    pub keepalive: u64,
-    pub max_regions: usize,
-}
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::testing::seeded;
+    use crate::wire::MAX_HEADER;
+    use proptest::prelude::*;
 
-impl Terms {
-    const MAGIC: u64 = u64::from_le_bytes(*b"verbring");
-    /// A side names the oldest and newest versions that it speaks; both use the newest in common.
-    const VERSION: u64 = 1;
+    proptest! {
+        #![proptest_config(seeded(256))]
 
-    pub(super) fn of(config: &Config) -> Self {
-        let Config { max_message, max_regions, .. } = *config;
-        Self { max_message, keepalive: nanos(config.keepalive), max_regions }
-    }
-
-    pub(super) fn encode(&self) -> [u64; 5] {
-        let versions = Self::VERSION | Self::VERSION << 32;
-        [Self::MAGIC, versions, self.max_message as u64, self.keepalive, self.max_regions as u64]
-    }
-
-    pub(super) fn parse(frame: &Frame) -> Result<Self> {
-        let [magic, versions] = frame.words()?;
-        if magic != Self::MAGIC {
-            return Err(violation("a foreign handshake"));
+        #[test]
+        fn frames_stay_inside_their_run(
+            heads in prop::collection::vec((prop_oneof![0..100_u64, 8000..9000_u64], 0..70_u64), 1..1100),
+        ) {
+            let mut words: Vec<u64> = heads.iter().map(|(len, header)| len | header << 40).collect();
+            let whole = 8 * words.len();
+            // SAFETY: the words outlive the span, and are not borrowed meanwhile.
+            let mut rest = unsafe { Span::new(words.as_mut_ptr().cast(), whole, Span::PRIVATE) };
+            let mut used = 0;
+            while let Ok(Frame { header, body, .. }) = Frame::take(&mut rest) {
+                prop_assert!(header.len() <= MAX_HEADER && body.len() <= MAX_SMALL);
+                used += HEAD + whole_words(header.len()) + whole_words(body.len());
+                prop_assert_eq!(used + rest.len(), whole);
+            }
         }
-        if !(versions & 0xffff_ffff..=versions >> 32).contains(&Self::VERSION) {
-            return Err(ErrorKind::VersionMismatch.into());
-        }
-        let [_, _, max_message, keepalive, max_regions] = frame.words()?;
-        Ok(Self {
-            max_message: (max_message as usize).max(MAX_SMALL),
-            keepalive: keepalive.clamp(nanos(MIN_KEEPALIVE), nanos(MAX_KEEPALIVE)),
-            max_regions: max_regions as usize,
-        })
     }
 }

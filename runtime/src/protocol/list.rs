@@ -42,6 +42,16 @@ impl List {
         self.len += 1;
     }
 
+    pub(super) fn push_front(&mut self, links: &mut Links, item: u32) {
+        links.0[item as usize] = [NONE, self.front().unwrap_or(NONE)];
+        match self.len {
+            0 => self.tail = item,
+            _ => links.0[self.head as usize][0] = item,
+        }
+        self.head = item;
+        self.len += 1;
+    }
+
     pub(super) fn remove(&mut self, links: &mut Links, item: u32) {
         let [previous, next] = links.0[item as usize];
         match previous {

@@ -1,24 +1,61 @@
-//! One protocol over every link: framing, credits, matching, bulk transfer and keepalive.
+//! One protocol over every link: framing, credits, matching, rendezvous and keepalive.
 //!
-//! It does no I/O, and its clock can be a virtual one. A [`Session`] takes operations and
-//! frames, writes frames to whatever `Wire` it is lent, and posts completions through the client's
-//! [`Ledger`].
+//! It does no I/O, reads no submission entry and is told the time. An [`Endpoint`] is one end of a
+//! connection: it takes operations and frames, writes frames to the [`FrameWriter`] that it is
+//! lent, and posts completions through its client's [`ClientState`]. It is made of:
+//!
+//! | Part | Job |
+//! | --- | --- |
+//! | `Handshake`, `Keepalive` | The connection's state, and noticing a dead peer |
+//! | `Outbox` | The operations that wait for the link or the peer |
+//! | `Sender`, `FragmentServer` | Messages out, and the bodies that the peer asks for |
+//! | `Receiver` | Messages in, through a `Fetcher` if they are large, to a `Delivery` |
+//! | `Exposures`, `Initiator` | This side's regions, and operations on the peer's |
 
-mod agenda;
-mod buffers;
+mod acks;
+mod completions;
 mod deadlines;
+mod delivery;
+mod endpoint;
+mod fetcher;
+mod fragments;
 pub(crate) mod frame;
-mod ledger;
+mod handshake;
+mod inbound;
+mod keepalive;
 mod list;
-mod local;
+mod memories;
+mod one_sided;
 mod ops;
+mod outbox;
+mod ready;
+mod receiver;
 mod regions;
-mod room;
-mod session;
+mod rx_pool;
+mod sender;
+mod state;
+mod writer;
 
-pub(crate) use ledger::Ledger;
-pub(crate) use ops::{Op, OpIndex, Stage};
-pub(crate) use session::{Arrivals, Session, State};
+pub(crate) use endpoint::{Arrivals, Endpoint};
+pub(crate) use handshake::State;
+pub(crate) use ops::{BATCH, NewOp, Op, OpIndex, Stage};
+pub(crate) use regions::Exposures;
+pub(crate) use state::ClientState;
+pub(crate) use writer::FrameWriter;
 
 /// A connection's place in its client's tables: the low 16 bits of its handle.
-pub(crate) type Seat = u16;
+pub(crate) type ConnIndex = u16;
+
+/// Names one session of a connection. A reconnecting connection has many in turn.
+#[derive(Clone, Copy)]
+struct SessionId {
+    handle: u64,
+    /// Goes into request tokens, so that they die with the session.
+    number: u64,
+}
+
+impl SessionId {
+    fn index(self) -> ConnIndex {
+        self.handle as ConnIndex
+    }
+}

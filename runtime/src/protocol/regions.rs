@@ -1,9 +1,13 @@
-//! The regions that one side has exposed on one connection.
+//! The regions that this side has exposed, on one connection or to the client itself.
 
-use super::ops::{OpIndex, Ops};
+use super::frame::{Frame, FrameKind};
+use super::ops::{OpIndex, OpTable, Stage};
+use super::state::ClientState;
+use super::writer::FrameWriter;
 use crate::error::ErrorKind;
 use crate::layout::{Opcode, rights};
 use crate::memory::Span;
+use crate::wire::{Access, Remote};
 use std::sync::atomic::Ordering::SeqCst;
 
 /// A handle is a serial number above this many bits of table index.
@@ -30,64 +34,151 @@ pub(super) fn check_access(
 }
 
 /// Each entry is an `Expose` operation, with its rights in `argument` and its handle in `operand`.
-pub(super) struct Exposures(Box<[OpIndex]>);
+pub(crate) struct Exposures(Box<[OpIndex]>);
 
 const VACANT: OpIndex = OpIndex::MAX;
 
 impl Exposures {
-    pub(super) fn new(max_regions: usize) -> Self {
+    pub(crate) fn new(max_regions: usize) -> Self {
         Self(vec![VACANT; max_regions].into())
     }
 
     /// Gives the operation its handle, if one of the first `limit` entries is free.
-    pub(super) fn insert(&mut self, ops: &mut Ops, op: OpIndex, serial: u64, limit: usize) -> bool {
-        let Some(index) = self.0.iter().take(limit).position(|&op| op == VACANT) else {
-            return false;
-        };
+    pub(super) fn insert(
+        &mut self,
+        state: &mut ClientState,
+        op: OpIndex,
+        limit: usize,
+    ) -> Result<(), ErrorKind> {
+        let vacancy = self.0.iter().take(limit).position(|&op| op == VACANT);
+        let (index, serial) = (vacancy.ok_or(ErrorKind::LimitReached)?, state.next_serial());
         self.0[index] = op;
-        ops[op].operand = serial << INDEX_BITS | index as u64;
-        true
+        state.ops.both(op).1.operand = serial << INDEX_BITS | index as u64;
+        Ok(())
     }
 
-    pub(super) fn remove(&mut self, handle: u64) {
-        self.0[table_index(handle)] = VACANT;
+    pub(super) fn remove(&mut self, ops: &OpTable, exposure: OpIndex) {
+        self.0[table_index(ops.detail(exposure).operand)] = VACANT;
     }
 
-    pub(super) fn find(&self, ops: &Ops, handle: u64) -> Option<OpIndex> {
-        self.0
-            .get(table_index(handle))
-            .copied()
-            .filter(|&op| op != VACANT && ops[op].operand == handle && ops[op].lent)
+    pub(super) fn find(&self, ops: &OpTable, handle: u64) -> Option<OpIndex> {
+        let is_live =
+            |&op: &OpIndex| op != VACANT && ops.detail(op).operand == handle && ops[op].lent;
+        self.0.get(table_index(handle)).copied().filter(is_live)
     }
 
+    /// The application may be using the bytes too.
     pub(super) fn access(
         &self,
-        ops: &Ops,
+        ops: &OpTable,
         [handle, offset]: [u64; 2],
         len: usize,
         right: u8,
     ) -> Result<(OpIndex, Span), ErrorKind> {
         let op = self.find(ops, handle).ok_or(ErrorKind::UnknownRegion)?;
-        let region = ops[op].body.contiguous().ok_or(ErrorKind::UnknownRegion)?;
-        check_access(ops[op].argument as u8, region.len(), right, offset, len)?;
-        Ok((op, region.cut(offset as usize, len)))
+        let region = ops.detail(op).body.contiguous().ok_or(ErrorKind::UnknownRegion)?;
+        check_access(ops.detail(op).argument as u8, region.len(), right, offset, len)?;
+        Ok((op, region.cut(offset as usize, len).contended()))
     }
 
     /// `words` are the handle, the offset and the two operands. Returns the word as it was.
-    pub(super) fn atomic(
-        &self,
-        ops: &Ops,
-        opcode: Opcode,
-        words: &[u64],
-    ) -> Result<u64, ErrorKind> {
+    fn atomic(&self, ops: &OpTable, is_add: bool, words: &[u64]) -> Result<u64, ErrorKind> {
         let (_, span) = self.access(ops, [words[0], words[1]], 8, rights::ATOMIC)?;
         let word = span.try_atomic(0).ok_or(ErrorKind::OutOfRange)?;
         // SeqCst: applications build locks from these, and cannot choose an ordering.
-        Ok(match opcode {
-            Opcode::FetchAdd => word.fetch_add(words[2], SeqCst),
-            _ => word
+        Ok(match is_add {
+            true => word.fetch_add(words[2], SeqCst),
+            false => word
                 .compare_exchange(words[2], words[3], SeqCst, SeqCst)
                 .unwrap_or_else(|seen| seen),
         })
+    }
+
+    /// Does a peer's small write or atomic. It is checked again here, since no peer is trusted.
+    pub(super) fn on_frame(
+        &self,
+        ops: &OpTable,
+        kind: FrameKind,
+        frame: &Frame<'_>,
+    ) -> Result<u64, ErrorKind> {
+        let words = frame.header.to_header().words;
+        if kind != FrameKind::Write {
+            return self.atomic(ops, kind == FrameKind::FetchAdd, &words);
+        }
+        let (_, span) = self.access(ops, [words[0], words[1]], frame.body.len(), rights::WRITE)?;
+        span.copy_from(frame.body);
+        Ok(0)
+    }
+
+    /// Tells the peer of a region, or asks it to let go of one; returns whether there was room.
+    pub(super) fn announce(
+        state: &mut ClientState,
+        out: &mut FrameWriter<'_>,
+        index: OpIndex,
+    ) -> bool {
+        let (op, detail) = state.ops.both(index);
+        if op.stage != Stage::Active {
+            return out.send(&mut state.rx, FrameKind::Revoke, detail.operand, &[]);
+        }
+        // As for an RTS, look for room before offering.
+        if out.draft(crate::layout::HeaderView::EMPTY, 24).is_none() {
+            return false;
+        }
+        let granted = detail.argument as u8;
+        let access =
+            Access { read: granted & rights::READ != 0, write: granted & rights::WRITE != 0 };
+        let region = detail
+            .body
+            .contiguous()
+            .filter(|span| span.len() != 0 && (access.read || access.write));
+        if !op.lent
+            && let Some(offer) = region.and_then(|span| out.wire().offer(span, access))
+        {
+            (detail.offers[0], detail.offer_count) = (offer, 1);
+            op.lend();
+        }
+        let offer = if detail.offer_count == 0 { Remote::default() } else { detail.offers[0] };
+        let [address, key_and_len]: [u64; 2] = zerocopy::transmute!(offer);
+        let words = [address, key_and_len, detail.body.len as u64 | detail.argument << 32];
+        out.send(&mut state.rx, FrameKind::Grant, detail.operand, &words)
+    }
+
+    /// Carries out a client's one-sided operation on its own regions.
+    pub(crate) fn run_locally(
+        &mut self,
+        state: &mut ClientState,
+        index: OpIndex,
+    ) -> Result<(), ErrorKind> {
+        let (opcode, detail) = (state.ops[index].opcode, state.ops.detail(index));
+        let (place, buffers) = ([detail.argument, detail.operand], detail.body);
+        let region =
+            |right: u8| self.access(&state.ops, place, buffers.len, right).map(|found| found.1);
+        let copied = match opcode {
+            // The copy is done on the spot, while the reactor's other clients wait.
+            Opcode::Read | Opcode::Write if buffers.len > state.limits.params.max_message => {
+                return Err(ErrorKind::TooLarge);
+            }
+            Opcode::Read => state.memories.scatter(region(rights::READ)?, &buffers),
+            Opcode::Write => state.memories.gather(&buffers, region(rights::WRITE)?),
+            Opcode::CompareSwap | Opcode::FetchAdd => {
+                let before =
+                    self.atomic(&state.ops, opcode == Opcode::FetchAdd, &detail.header.words)?;
+                state.ops.complete_with_value(index, before);
+                return Ok(());
+            }
+            Opcode::Expose => {
+                return self
+                    .insert(state, index, usize::MAX)
+                    .map(|()| state.ops.report_exposed(index));
+            }
+            _ => return Err(ErrorKind::UnknownConnection),
+        };
+        copied.map(|()| state.ops.succeed(index)).map_err(|error| error.kind())
+    }
+
+    pub(crate) fn revoke_locally(&mut self, ops: &mut OpTable, exposure: OpIndex) {
+        self.remove(ops, exposure);
+        ops[exposure].lent = false;
+        ops.unhold(exposure);
     }
 }

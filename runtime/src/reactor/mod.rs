@@ -1,22 +1,24 @@
 //! The reactor: it drains the rings, drives the protocol and owns the links.
+//!
+//! A `Reactor` asks its `PollSet` which queues have work, and hands each to its `ClientCtx`. That
+//! takes entries from a `SubmissionQueue` to a `Connection`, and frames from its link back.
 
-mod admission;
-mod attachment;
-#[cfg(any(test, fuzzing))]
-mod bare;
-mod context;
-mod embedded;
+mod added_memory;
+mod client;
+mod commands;
+mod connection;
+mod connections;
+mod device_set;
+mod dial;
 mod event_loop;
-mod hot;
-mod runtime;
-mod stop;
+mod listeners;
+mod poll_set;
+mod resources;
+mod submissions;
 mod usage;
+mod watched_link;
 
-pub(crate) use admission::{Admission, Port};
+pub(crate) use client::ClientCtx;
+pub(crate) use event_loop::{Mail, Reactor};
 #[cfg(any(test, fuzzing))]
-pub(crate) use bare::Bare;
-pub use context::{Context, ContextHandle};
-pub use runtime::Runtime;
-
-#[cfg(test)]
-mod tests;
+pub(crate) use submissions::{Fault, SubmissionQueue};

@@ -8,9 +8,9 @@ use std::mem::ManuallyDrop;
 use std::ops::{Deref, DerefMut};
 
 /// A page that the kernel wipes in a child: cheaper to read than asking for the process id.
-pub(crate) struct Lineage(MmapMut);
+pub(crate) struct ForkGuard(MmapMut);
 
-impl Lineage {
+impl ForkGuard {
     pub(crate) fn new() -> Result<Self> {
         let mut page = MmapMut::map_anon(1).map_err(|cause| Error::system("map a page", cause))?;
         page[0] = 1;

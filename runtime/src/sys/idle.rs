@@ -5,16 +5,16 @@ use crate::config::Idle;
 use std::mem::MaybeUninit;
 use std::ops::RangeInclusive;
 
-/// Turns of a reactor between two questions to the policy: about a microsecond of spinning.
-const TURNS_AT_A_TIME: u32 = 32;
-/// Looks at a queue that take about as long as a turn.
-const LOOKS_PER_TURN: u32 = 2;
+/// Polls between two questions to the policy: about a microsecond of spinning.
+const POLLS_AT_A_TIME: u32 = 32;
 /// Questions between looks at the clock.
-const POLLS_PER_LOOK: u32 = 4;
+const QUESTIONS_PER_LOOK: u32 = 4;
 /// How long to spin before offering the core: longer than a loopback round trip.
 const SPIN: u64 = 30_000;
-/// The quiet spell after which a sleep and its wake-up are cheap by comparison.
-const QUIET: u64 = 500_000;
+/// The quiet spell after which to sleep. Waking takes some tens of microseconds, which is cheap only
+/// beside a long wait. So the spell grows while work comes back soon, as a disk's answers do, and
+/// shrinks while it does not.
+const PATIENCE: RangeInclusive<u64> = 250_000..=4_000_000;
 /// A yield this long went to a thread that uses whole time slices.
 const SLICE: u64 = 700_000;
 /// For how long to sleep rather than yield to such a thread: a sleeper preempts it on waking. It
@@ -25,11 +25,11 @@ const STAY: u64 = 10_000_000;
 /// On a shared core, yields between checks that it still is shared.
 const YIELDS_PER_CHECK: u32 = 32;
 
-/// Looks for about as long as `turns` take, and returns whether it found what it looked for. The
-/// pause matters: the other side may be this core's second thread.
-#[inline(always)]
-pub(crate) fn spin_until(turns: u32, mut is_there: impl FnMut() -> bool) -> bool {
-    for _ in 0..turns * LOOKS_PER_TURN {
+/// Returns whether it found what it looked for. The pause matters: the other side may be this
+/// core's second thread.
+#[inline]
+pub(crate) fn spin_until(looks: u32, is_there: impl Fn() -> bool) -> bool {
+    for _ in 0..looks {
         if is_there() {
             return true;
         }
@@ -40,7 +40,9 @@ pub(crate) fn spin_until(turns: u32, mut is_there: impl FnMut() -> bool) -> bool
 
 pub(crate) struct Idler {
     policy: Idle,
-    polls: u32,
+    questions: u32,
+    patience: u64,
+    has_slept: bool,
     /// 0 until the clock is first read in this spell.
     quiet_since: u64,
     next_yield: u64,
@@ -55,7 +57,9 @@ impl Idler {
     pub(crate) fn new(policy: Idle) -> Self {
         Self {
             policy,
-            polls: 0,
+            questions: 0,
+            patience: *PATIENCE.start(),
+            has_slept: false,
             quiet_since: 0,
             next_yield: 0,
             shares_core: false,
@@ -66,16 +70,27 @@ impl Idler {
         }
     }
 
-    /// There was work, or a sleep: a new spell starts.
+    /// There was work: a new spell starts.
     #[inline]
     pub(crate) fn reset(&mut self) {
-        (self.polls, self.quiet_since) = (0, 0);
+        if self.has_slept {
+            self.learn(monotonic() - self.quiet_since);
+        }
+        (self.questions, self.quiet_since) = (0, 0);
     }
 
-    /// How many turns to take before the next [`Self::should_sleep`].
+    /// From a spell that ended in a sleep.
+    #[cold]
+    fn learn(&mut self, spell: u64) {
+        let patience = if spell < *PATIENCE.end() { 4 * self.patience } else { self.patience / 4 };
+        (self.patience, self.has_slept) =
+            (patience.clamp(*PATIENCE.start(), *PATIENCE.end()), false);
+    }
+
+    /// How often to poll before the next [`Self::should_sleep`].
     #[inline]
-    pub(crate) fn turns_at_a_time(&self) -> u32 {
-        if self.shares_core || self.policy == Idle::Sleep { 1 } else { TURNS_AT_A_TIME }
+    pub(crate) fn polls_at_a_time(&self) -> u32 {
+        if self.shares_core || self.policy == Idle::Sleep { 1 } else { POLLS_AT_A_TIME }
     }
 
     /// Passes a moment after a poll that found nothing; returns whether it is time to sleep.
@@ -85,8 +100,9 @@ impl Idler {
             Idle::Busy => false,
             Idle::Sleep => true,
             Idle::Adaptive => {
-                self.polls = self.polls.wrapping_add(1);
-                (self.shares_core || self.polls.is_multiple_of(POLLS_PER_LOOK)) && self.look()
+                self.questions = self.questions.wrapping_add(1);
+                (self.shares_core || self.questions.is_multiple_of(QUESTIONS_PER_LOOK))
+                    && self.look()
             }
         }
     }
@@ -96,7 +112,8 @@ impl Idler {
         if self.quiet_since == 0 {
             (self.quiet_since, self.next_yield) = (now, now + SPIN);
         }
-        if now - self.quiet_since > QUIET || now < self.shun_until {
+        if now - self.quiet_since > self.patience || now < self.shun_until {
+            self.has_slept = true;
             return true;
         }
         if self.shares_core || now >= self.next_yield {

@@ -1,22 +1,24 @@
 //! Small wrappers over the operating system, shared by both sides of the rings.
 
-mod bell;
 mod clock;
 pub(crate) mod cpu;
+mod doorbell;
 mod fds;
 mod fork;
 mod idle;
 mod poller;
 mod thread;
+mod timer;
 pub(crate) mod unix;
 
-pub(crate) use bell::Bell;
 pub(crate) use clock::{Clock, NEVER, monotonic, nanos};
+pub(crate) use doorbell::Doorbell;
 pub(crate) use fds::{fd_limit, grow_fd_table};
-pub(crate) use fork::{Lineage, ParentOnly};
+pub(crate) use fork::{ForkGuard, ParentOnly};
 pub(crate) use idle::{Idler, spin_until};
 pub(crate) use poller::{Poller, Waker, wait_readable};
 pub(crate) use thread::spawn;
+pub(crate) use timer::Timer;
 
 /// Locks on the control path. What these locks guard stays whole if their holder panics.
 pub(crate) fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {

@@ -17,6 +17,7 @@ cases! {
     reply_is_given_up_by_its_sender_in_every_phase if Setup::can_freeze,
     read_and_write_are_given_up_in_every_phase if Setup::can_freeze,
     silent_peer_is_given_up if Setup::can_freeze,
+    cut_with_an_unread_message_is_told_as_a_close if is_shm,
 }
 
 /// Enough steps of the peer to take a large message from unseen to whole, on most links.
@@ -283,4 +284,26 @@ fn silent_peer_is_given_up(net: &Net) {
     b.thaw();
     while b.receive().result.is_ok_and(|event| !matches!(event, verbring::Event::Disconnected(_))) {
     }
+}
+
+/// On verbs the goodbye needs a credit, which a frozen peer may not have given.
+fn is_shm(setup: &Setup) -> bool {
+    setup.transport() == verbring::Transport::Shm
+}
+
+fn cut_with_an_unread_message_is_told_as_a_close(net: &Net) {
+    let (a, b) = with_freezable_peer(net);
+    a.ping(&b);
+    b.freeze();
+    let bytes = Bytes::new(4 * KIB, 0);
+    let send = a.submit(a.send().body(a.buf(bytes)));
+    drop(a.run(Op::close(a.connection).timeout(MOMENT)));
+    drop(a.finish(send));
+    b.thaw();
+    let mut last = b.receive();
+    if matches!(last.result, Ok(verbring::Event::Message)) {
+        last.message().carrying(bytes);
+        last = b.receive();
+    }
+    assert_eq!(last.disconnected().kind(), ErrorKind::Closed);
 }

@@ -8,24 +8,27 @@ use std::net::TcpStream;
 use std::time::{Duration, Instant};
 use verbring::{ErrorKind, Op, Outcome};
 
-const GREETING: &[u8; 16] = b"verbring\x01\x01\0\0\0\0\0\0";
+const GREETING: &[u8; 16] = b"verbring\x02\x02\0\0\0\0\0\0";
 const HELLO: u8 = 1;
 const PING: u8 = 5;
 const ANSWER: u8 = 9;
 const PULL: u8 = 11;
 const FRAGMENT: u8 = 13;
 const GRANT: u8 = 15;
+const COPIED: u8 = 18;
 const SEND: u8 = 34;
-const ANNOUNCED: u8 = 0x80;
+const BY_REFERENCE: u8 = 0x40;
+const RENDEZVOUS: u8 = 0x80;
 
 /// Each gives one credit.
 fn frame(kind: u8, header_len: u8, id: u64, words: &[u64]) -> Vec<u8> {
-    let head = [(16 + size_of_val(words) as u32).to_le_bytes(), [kind, header_len, 1, 0]].concat();
+    let head =
+        [(16 + size_of_val(words) as u32).to_le_bytes(), [kind, header_len, 1 << 3, 0]].concat();
     head.into_iter().chain([id].iter().chain(words).flat_map(|word| word.to_le_bytes())).collect()
 }
 
 fn hello(versions: u64) -> Vec<u8> {
-    let terms = [u64::from_le_bytes(*b"verbring"), versions, 1 << 30, 600_000_000_000, 64];
+    let terms = [u64::from_le_bytes(*b"verbring"), versions, 1 << 30, 600_000_000_000, 64, 0];
     [GREETING, &frame(HELLO, 0, 0, &terms)[..]].concat()
 }
 
@@ -63,7 +66,7 @@ pub fn a_peer_that_never_lets_go_is_cut(net: &Net) {
     let end = net.end_with(|config| config.grace = grace);
     let listener = end.listen();
     for is_region in [false, true] {
-        let mut impostor = Impostor::saying(&listener.address, &hello(1 | 1 << 32));
+        let mut impostor = Impostor::saying(&listener.address, &hello(2 | 2 << 32));
         let line = Line { end: &end, to: end.accept(&listener) };
         let (ended, buf, started) = (line.await_end(), end.alloc(MAX_MESSAGE), Instant::now());
         if is_region {
@@ -87,8 +90,11 @@ pub fn a_peer_that_never_lets_go_is_cut(net: &Net) {
 pub fn each_excess_costs_the_connection(net: &Net) {
     let nine_offers = [[1, 9].as_slice(), &[0, 1 << 32].repeat(9)].concat();
     let excesses = [
-        ("announcement over", frame(SEND | ANNOUNCED, 0, 1, &[1, MAX_MESSAGE as u64 + 1])),
-        ("announcement over", frame(SEND | ANNOUNCED, 0, 1, &nine_offers)),
+        (
+            "request to send that is over",
+            frame(SEND | RENDEZVOUS, 0, 1, &[1, MAX_MESSAGE as u64 + 1]),
+        ),
+        ("request to send that is over", frame(SEND | RENDEZVOUS, 0, 1, &nine_offers)),
         ("impossible length", frame(SEND, 65, 1, &[0; 9])),
         ("impossible length", frame(SEND, 0, 1, &[0; 1025])),
         ("impossible length", vec![0xff; 16]),
@@ -99,12 +105,14 @@ pub fn each_excess_costs_the_connection(net: &Net) {
         ("not asked for", frame(FRAGMENT, 0, 0, &[0])),
         ("answer to nothing", frame(ANSWER, 0, 1, &[0, 0])),
         ("impossible grant", frame(GRANT, 0, 1 << 12 | 64, &[0, 0, 8])),
+        ("copy of nothing", frame(COPIED, 0, 1, &[])),
+        ("impossible reference", frame(SEND | BY_REFERENCE, 0, 1, &[0, 8])),
         ("second handshake", frame(HELLO, 0, 0, &[])),
     ];
     let (end, bystander) = (net.end(), Peer::server(net, |_| ()));
     let (listener, line) = (end.listen(), Line::open(&end, &bystander.address));
     for (cause, bytes) in excesses {
-        let mut impostor = Impostor::saying(&listener.address, &hello(1 | 1 << 32));
+        let mut impostor = Impostor::saying(&listener.address, &hello(2 | 2 << 32));
         let receive = Line { end: &end, to: end.accept(&listener) }.await_end();
         impostor.0.write_all(&bytes).unwrap();
         let mut events = std::iter::repeat_with(|| end.next(receive));
@@ -122,11 +130,13 @@ pub fn unfinished_handshakes_are_bounded(net: &Net) {
     let mut peer = Peer::server(net, |config| config.handshake_timeout = Duration::from_secs(2));
     let (end, address) = (net.end(), peer.address.clone());
     let line = Line::open(&end, &address);
-    let openings: [&[u8]; 5] = [
+    let openings: [&[u8]; 7] = [
         b"GET / HTTP/1.1\r\n\r\n",
-        b"verbring\x02\x09\0\0\0\0\0\0",
-        &hello(2 | 9 << 32),
-        &hello(1 | 1 << 32)[..40],
+        b"verbring\x01\x01\0\0\0\0\0\0",
+        b"verbring\x03\x09\0\0\0\0\0\0",
+        &hello(1 | 1 << 32),
+        &hello(3 | 9 << 32),
+        &hello(2 | 2 << 32)[..40],
         GREETING,
     ];
     openings

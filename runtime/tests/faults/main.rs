@@ -9,6 +9,7 @@ mod early_exit;
 mod flap;
 mod fork;
 mod guest;
+mod hints;
 mod limits;
 mod node;
 mod order;
@@ -26,6 +27,7 @@ use support::{Holdings, Link, Net, PATIENCE, Place, Setup};
 #[derive(Clone, Copy, PartialEq)]
 enum Needs {
     AnyLink,
+    Shm,
     Tcp,
     /// A guest whose device may be destroyed.
     Guest,
@@ -61,6 +63,7 @@ scenarios! {
         flap::servers_return_in_another_order,
         fork::forking_and_executing_disturb_nothing, fork::a_surviving_child_does_not_hide_a_death,
         limits::one_connection_too_many_is_refused;
+    Shm: hints::a_peer_that_scribbles_on_them_loses_nobody_a_message;
     Tcp:
         flap::a_short_stall_costs_nothing, flap::a_long_stall_or_a_cut_fails_over,
         limits::a_peer_that_never_lets_go_is_cut, limits::each_excess_costs_the_connection,
@@ -128,6 +131,7 @@ fn main() -> ExitCode {
             let trials = SCENARIOS.iter().flat_map(|&(name, needs, _)| {
                 let links: &[&str] = match needs {
                     Needs::AnyLink => &["shm", "tcp", "rdma"],
+                    Needs::Shm => &["shm"],
                     Needs::Tcp => &["tcp"],
                     Needs::Guest | Needs::Cable => &["rdma"],
                 };

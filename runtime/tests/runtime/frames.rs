@@ -36,7 +36,7 @@ const SEND_WITH_RECEIPT: u8 = 35;
 const WRITE: u8 = 36;
 const COMPARE_SWAP: u8 = 37;
 const FETCH_ADD: u8 = 38;
-const ANNOUNCED: u8 = 0x80;
+const RENDEZVOUS: u8 = 0x80;
 
 fn words(words: &[u64]) -> Vec<u8> {
     words.iter().flat_map(|word| word.to_le_bytes()).collect()
@@ -55,7 +55,8 @@ struct Player(TcpStream);
 impl Player {
     /// A fragment carries no credit, and any other frame gives one.
     fn say(&mut self, kind: u8, id: u64, header: &[u8], body: &[u8]) {
-        let mut frame = vec![0, 0, 0, 0, kind, header.len() as u8, u8::from(kind != FRAGMENT), 0];
+        let mut frame =
+            vec![0, 0, 0, 0, kind, header.len() as u8, u8::from(kind != FRAGMENT) << 3, 0];
         frame.extend([&id.to_le_bytes(), header].concat());
         frame.resize(frame.len().next_multiple_of(8), 0);
         frame.extend(body);
@@ -77,7 +78,7 @@ impl Player {
         let [len, id] = [0, 8].map(|at| u64::from_le_bytes(head[at..][..8].try_into().unwrap()));
         let header = self.read(head[5].into());
         let body = self.read(len as u32 as usize - 16 - header.len().next_multiple_of(8));
-        Frame { kind: head[4], credits: (len >> 48) as u16, id, header, body }
+        Frame { kind: head[4], credits: (len >> 51) as u16, id, header, body }
     }
 
     /// The next frame but pings, which only carry credits.
@@ -103,16 +104,16 @@ fn play(scene: impl FnOnce(&Side<'_>, &mut Player)) {
     Net::run(Setup::new(Link::Tcp, Place::Thread), |net| {
         let server = net.end();
         let listener = server.listen();
-        let opening = [greeting(1, 1, 0), hello(b"verbring", 1, 1, &[])].concat();
+        let opening = [greeting(2, 2, 0), hello(b"verbring", 2, 2, &[])].concat();
         let mut peer = Player(dial(&listener.address, &opening));
         peer.0.set_nodelay(true).unwrap();
         let side = Side::new(server.clone(), server.accept(&listener));
-        assert_eq!(peer.read(16), greeting(1, 1, 0));
+        assert_eq!(peer.read(16), greeting(2, 2, 0));
         let magic = u64::from_le_bytes(*b"verbring");
         let accept = peer.hear_any(ACCEPT);
         assert_eq!(
             accept.body,
-            words(&[magic, 1 | 1 << 32, MAX_MESSAGE as u64, 600_000_000_000, 32])
+            words(&[magic, 2 | 2 << 32, MAX_MESSAGE as u64, 600_000_000_000, 32, 0])
         );
         assert_eq!(accept.credits, 1);
 
@@ -161,13 +162,13 @@ fn large_messages() {
     play(|side, peer| {
         let (there, back) = (Bytes::new(9001, 1), Bytes::new(9002, 2));
         let call = side.submit(side.call().header(b"put").body(side.buf(there)));
-        let Frame { id, header, body, .. } = peer.hear_any(CALL | ANNOUNCED);
+        let Frame { id, header, body, .. } = peer.hear_any(CALL | RENDEZVOUS);
         assert_eq!((&header[..], body), (&b"put"[..], words(&[id, 9001])));
         peer.say(PULL, id, b"", &words(&[1, 8000]));
         peer.hear(FRAGMENT, b"", &there.cut(1, 8000).to_vec());
         peer.say(ANSWER, id, b"", &words(&[0, 0]));
 
-        peer.say(REPLY | ANNOUNCED, id, b"", &words(&[55, 9002]));
+        peer.say(REPLY | RENDEZVOUS, id, b"", &words(&[55, 9002]));
         assert_eq!(peer.hear(PULL, b"", &words(&[0, 9002])), 55);
         back.to_vec().chunks(9000).for_each(|piece| peer.say(FRAGMENT, 0, b"", piece));
         assert_eq!(peer.hear(TAKEN, b"", &words(&[0, 0])), 55);
@@ -204,9 +205,9 @@ fn a_peer_that_names_no_keepalive_is_given_up() {
     Net::run(Setup::new(Link::Tcp, Place::Thread), |net| {
         let server = net.end();
         let listener = server.listen();
-        let mut hello = hello(b"verbring", 1, 1, &[]);
+        let mut hello = hello(b"verbring", 2, 2, &[]);
         hello[40..48].fill(0);
-        let _silent = dial(&listener.address, &[greeting(1, 1, 0), hello].concat());
+        let _silent = dial(&listener.address, &[greeting(2, 2, 0), hello].concat());
         let inbox = server.watch(Op::receive());
         server.accept(&listener);
         assert_eq!(server.next(inbox).disconnected().kind(), ErrorKind::PeerLost);

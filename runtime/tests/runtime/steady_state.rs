@@ -138,17 +138,11 @@ pub fn be_watched_if_asked() {
             Echo::new(Link::Shm, &attach(), &attach(), BLOCKING)
         }
     };
-    // What is quiet beside a busy source is parked, and then signals by fd. Only
-    // calls keep both rings and both links active all the time.
-    let round: fn(&mut Workload) = match &*what {
-        "thread" => |workload| [64, 40 * KIB].into_iter().for_each(|len| workload.echo.call(len)),
-        _ => Workload::round,
-    };
     let mut workload = Workload::new(echo);
     await_idle_control_threads();
-    round(&mut workload);
+    workload.round();
     forbid_system_calls();
-    (0..50).for_each(|_| round(&mut workload));
+    (0..50).for_each(|_| workload.round());
     // SAFETY: it ends the process, without the system calls that dropping things would make.
     unsafe { libc::_exit(0) }
 }

@@ -1,7 +1,8 @@
 //! Sleepers are woken with no timer to rescue them, and spinners share a core.
 
 use crate::echo::{Echo, config};
-use crate::support::{Expect, Link, MOMENT};
+use crate::support::{Expect, Link, MOMENT, PATIENCE};
+use rustix::event::{PollFd, PollFlags, poll};
 use rustix::time::{ClockId, clock_gettime};
 use std::thread;
 use std::time::{Duration, Instant};
@@ -11,6 +12,7 @@ tests! {
     calls_pass_with_pauses_around_the_sleep_threshold,
     dropped_buffer_wakes_a_reactor_that_waits_for_room,
     waiting_on_nothing_fails,
+    sleeper_keeps_its_timer_when_another_ring_polls,
     idle_reactor_sleeps,
     four_spinners_share_one_core,
 }
@@ -47,12 +49,12 @@ fn call_across_threads(echo: &mut Echo, calls: u32, pause: fn(u32) -> Duration) 
 }
 
 fn calls_pass_with_pauses_around_the_sleep_threshold() {
-    // The default policy sleeps after half a millisecond, and the other at once.
+    // The default policy sleeps after at most 4 ms, and the other at once.
     let around_threshold: fn(u32) -> Duration =
-        |nth| Duration::from_micros(440 + u64::from(nth % 150));
+        |nth| Duration::from_micros(3940 + u64::from(nth % 150));
     let brief: fn(u32) -> Duration = |nth| Duration::from_nanos(u64::from(nth % 199) * 100);
     for (idle, calls, pause) in
-        [(Idle::Adaptive, 300, around_threshold), (Idle::Sleep, 3000, brief)]
+        [(Idle::Adaptive, 150, around_threshold), (Idle::Sleep, 3000, brief)]
     {
         for (link, mode) in [Link::Shm, Link::Tcp]
             .into_iter()
@@ -85,6 +87,22 @@ fn waiting_on_nothing_fails() {
     let started = Instant::now();
     assert!(ring.wait_for(MOMENT).is_none());
     assert!(started.elapsed() >= MOMENT);
+}
+
+fn sleeper_keeps_its_timer_when_another_ring_polls() {
+    let client = Client::attach(Mode::Embedded, config()).unwrap();
+    let [mut sleeper, mut poller] = [(); 2].map(|()| client.ring().unwrap());
+    // A deadline that is cancelled still makes the timer fire, with nothing to do.
+    sleeper.submit(Op::receive().user_data(1).timeout(10 * MOMENT)).unwrap();
+    sleeper.submit(Op::cancel(1)).unwrap();
+    (0..2).for_each(|_| drop(sleeper.wait().unwrap()));
+    sleeper.submit(Op::receive().timeout(30 * MOMENT)).unwrap();
+    while !sleeper.arm() {}
+    thread::sleep(15 * MOMENT);
+    assert!(poller.complete().is_none());
+    let mut fd = [PollFd::new(&sleeper, PollFlags::IN)];
+    assert_eq!(poll(&mut fd, Some(&PATIENCE.try_into().unwrap())), Ok(1));
+    assert_eq!(sleeper.wait().unwrap().result.unwrap_err().kind(), ErrorKind::TimedOut);
 }
 
 /// What the process spends on `work`: unlike the time that passes, other programs do not add to it.

@@ -44,17 +44,22 @@ fn a_storm_of_connects_half_abandoned_does_not_hold_up_an_old_connection() {
 }
 
 #[test]
-fn empty_short_foreign_and_newer_handshakes_are_refused() {
-    let handshakes: [&[u8]; 4] =
-        [b"", b"vrbv\x01\x01", b"GET / HTTP/1.1\r\nHost: storage\r\n", b"vrbv\x02\x02\x15"];
+fn empty_short_foreign_older_and_newer_handshakes_are_refused() {
+    let handshakes: [&[u8]; 5] = [
+        b"",
+        b"vrbv\x02\x02",
+        b"GET / HTTP/1.1\r\nHost: storage\r\n",
+        b"vrbv\x01\x01\x15",
+        b"vrbv\x03\x03\x15",
+    ];
     on_every_profile(|net| {
         let (client, server) = (net.end(), net.end());
         let listener = server.listen();
         for handshake in handshakes {
-            let is_newer = handshake.starts_with(b"vrbv\x02");
+            let is_other_version = handshake.ends_with(b"\x15");
             for (liar, kind) in [(&client, ErrorKind::System), (&server, ErrorKind::Protocol)] {
                 liar.inject(Fault::ReplaceHandshake(handshake.to_vec()));
-                let kind = if is_newer { ErrorKind::VersionMismatch } else { kind };
+                let kind = if is_other_version { ErrorKind::VersionMismatch } else { kind };
                 client.fails(Op::connect(&listener.address), kind);
             }
             // The same in place of the first packet, which holds the protocol's handshake.

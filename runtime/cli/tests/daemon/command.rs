@@ -2,11 +2,11 @@
 
 use crate::support::*;
 use rustix::process::Signal;
+use std::fs;
 use std::os::unix::fs::{PermissionsExt, symlink};
 use std::os::unix::net::UnixDatagram;
 use std::path::Path;
 use std::process::Command;
-use std::{fs, thread, time::Duration};
 
 #[track_caller]
 fn assert_fails(arguments: &str, socket: &Path, code: i32, words: &str) {
@@ -85,21 +85,7 @@ fn an_idle_daemon_stops_running_altogether() {
     let daemon = Daemon::start("");
     let clients: Vec<_> = (0..10).map(|_| daemon.attach(small()).unwrap()).collect();
     clients.iter().for_each(assert_works);
-    let tasks = fs::read_dir(format!("/proc/{}/task", daemon.process.child.id())).unwrap();
-    let tasks: Vec<_> =
-        tasks.map(|task| task.unwrap().file_name().into_string().unwrap()).collect();
-    let activity = || {
-        let all: String =
-            tasks.iter().map(|task| daemon.read_proc(&format!("task/{task}/status"))).collect();
-        let tells = |line: &&str| line.starts_with("State:") || line.contains("ctxt_switches");
-        all.lines().filter(tells).collect::<String>()
-    };
-    let is_asleep = || {
-        let before = activity();
-        thread::sleep(Duration::from_millis(500));
-        !before.contains("running") && activity() == before
-    };
-    wait_for(is_asleep, |&is_asleep| is_asleep);
+    daemon.await_standstill();
 }
 
 #[test]

@@ -1,6 +1,6 @@
 //! Whatever a client writes or does to its memory costs nobody but itself.
 
-use crate::load::Bystander;
+use crate::load::{Bystander, Echo};
 use crate::support::*;
 use crate::vandal::{NOP, Vandal};
 use rustix::fs::{FallocateFlags, SealFlags, fallocate, fcntl_add_seals};
@@ -8,6 +8,7 @@ use std::collections::BTreeSet;
 use std::fs::File;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::FileExt;
+use std::time::Duration;
 use verbring::Op;
 
 const USUAL_SEEDS: u64 = 40;
@@ -64,13 +65,49 @@ fn overwriting_the_whole_mapping_costs_the_attachment() {
     bystander.finish(&daemon);
 }
 
+/// Zeros hide every queue and the reactor's sleep; ones and noise name queues that do not exist.
+#[test]
+fn scribbling_on_the_hints_loses_nobody_a_message() {
+    let daemon = Daemon::start("--idle sleep");
+    let mut vandal = Vandal::attach(&daemon.socket, 0);
+    let mut echo = Echo::start(&daemon.socket, &fresh_address());
+    let mut noise = vec![0; vandal.hints.metadata().unwrap().len() as usize];
+    vandal.random.fill(&mut noise);
+    for page in [vec![0; 4096], vec![0xff; noise.len()], noise] {
+        std::thread::scope(|scope| {
+            let honest = scope.spawn(|| {
+                // Long enough for the reactor to stop polling its queues.
+                std::thread::sleep(Duration::from_millis(20));
+                (0..2).for_each(|_| echo.round());
+            });
+            while !honest.is_finished() {
+                vandal.hints.write_all_at(&page, 0).unwrap();
+            }
+        });
+    }
+    assert!(vandal.catch_up());
+}
+
+#[test]
+fn a_daemon_that_sleeps_with_no_timer_is_woken_whatever_the_hints_say() {
+    let daemon = Daemon::start("");
+    let vandal = Vandal::attach(&daemon.socket, 0);
+    let mut ring = daemon.attach(small()).unwrap().ring().unwrap();
+    for _ in 0..2 {
+        daemon.await_standstill();
+        vandal.hints.write_all_at(&[0; 4096], 0).unwrap();
+        ring.submit(Op::nop()).unwrap();
+        next(&mut ring).result.unwrap();
+    }
+}
+
 #[test]
 fn memfds_cannot_shrink_and_holes_in_them_do_no_harm() {
     let daemon = Daemon::start("");
     let bystander = Bystander::start(&daemon);
     for seed in 0..5 {
         let mut vandal = busy_vandal(&daemon, seed, 20);
-        for file in [&vandal.pool, &vandal.control] {
+        for file in [&vandal.pool, &vandal.control, &vandal.hints] {
             let path = format!("/proc/self/fd/{}", file.as_raw_fd());
             assert!(file.set_len(0).is_err() && file.set_len(1 << 40).is_err());
             assert!(File::create(path).is_err(), "opening it afresh truncates it");

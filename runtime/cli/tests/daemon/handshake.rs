@@ -8,7 +8,7 @@ use std::os::unix::net::UnixListener;
 use std::thread;
 use verbring::{Config, ErrorKind, Result};
 
-/// Every setting of version 1. Later versions may add to it.
+/// Every setting of version 2. Later versions may add to it.
 const SETTINGS: &str = r#"{"name":"golden","max_message":8192,"max_connections":2,"max_rings":3,
 "ring_depth":4,"max_regions":5,"send_bytes":16384,"receive_bytes":32768,"small_buffers":6,
 "credits":7,"huge_pages":false,"idle":"sleep","cpu":null,"keepalive":{"secs":8,"nanos":0},
@@ -33,13 +33,13 @@ fn attach_to_mock(config: Config, answer: &[u8]) -> (crate::raw::Message, Result
 }
 
 #[test]
-fn the_daemon_answers_version_1_as_it_always_has() {
+fn the_daemon_answers_version_2_as_it_always_has() {
     let daemon = Daemon::start("");
     let raw = Raw::connect(&daemon.socket);
     let attached = raw.ask(&golden("attach"), &[]);
-    assert_eq!(attached.prefix[..12], *b"verbrngd\x01\0\x01\0");
+    assert_eq!(attached.prefix[..12], *b"verbrngd\x02\0\x02\0");
     assert_eq!(attached.text, golden("attached"));
-    assert_eq!(attached.fds.len(), 2 + 3);
+    assert_eq!(attached.fds.len(), 3 + 3);
     let sizes = [0, 1].map(|nth| rustix::fs::fstat(&attached.fds[nth]).unwrap().st_size);
     assert_eq!(sizes, [311_296, 1_114_112]);
     let offer = raw.ask(r#"{"offer_memory":{"id":1}}"#, &[sealed_memfd(4096).as_fd()]);
@@ -50,17 +50,17 @@ fn the_daemon_answers_version_1_as_it_always_has() {
 
 #[test]
 fn the_client_asks_as_it_always_has() {
-    let refusal = frame([1, 1], r#"{"error":{"code":18,"message":"full\u001b"}}"#);
+    let refusal = frame([2, 2], r#"{"error":{"code":18,"message":"full\u001b"}}"#);
     let (request, result) = attach_to_mock(serde_json::from_str(SETTINGS).unwrap(), &refusal);
     assert_eq!(
         [&request.prefix, request.text.as_bytes()].concat(),
-        frame([1, 1], &golden("attach"))
+        frame([2, 2], &golden("attach"))
     );
     assert_refused(result, ErrorKind::LimitReached, "full\\u{1b}");
 }
 
 #[test]
-fn a_later_client_is_served_if_it_shares_a_version() {
+fn a_client_is_served_only_if_it_shares_a_version() {
     let daemon = Daemon::start("");
     let ask = |versions| {
         let raw = Raw::connect(&daemon.socket);
@@ -68,15 +68,16 @@ fn a_later_client_is_served_if_it_shares_a_version() {
         raw.receive()
     };
     assert!(ask([1, 7]).json()["stats"].is_object());
-    ask([2, 7]).assert_error(ErrorKind::VersionMismatch, "versions 2 to 7, and the other side 1");
+    ask([3, 7]).assert_error(ErrorKind::VersionMismatch, "version 3, and the other side version 2");
+    ask([1, 1]).assert_error(ErrorKind::VersionMismatch, "version 1, and the other side version 2");
 }
 
 #[test]
 fn a_client_says_what_is_wrong_with_the_other_side() {
     let cases = [
-        (frame([2, 3], "anything"), ErrorKind::VersionMismatch, "upgrade the older"),
+        (frame([3, 4], "anything"), ErrorKind::VersionMismatch, "upgrade the older"),
         (b"HTTP/1.1 400 Bad Request".to_vec(), ErrorKind::Protocol, "not a verbring daemon"),
-        (frame([1, 1], "[]"), ErrorKind::Protocol, "unknown"),
+        (frame([2, 2], "[]"), ErrorKind::Protocol, "unknown"),
         (Vec::new(), ErrorKind::Detached, "has gone"),
     ];
     for (answer, kind, words) in cases {
@@ -89,7 +90,7 @@ fn a_client_says_what_is_wrong_with_the_other_side() {
 fn nonsense_is_answered_and_leaves_nothing_behind() {
     let daemon = Daemon::start("");
     let (before, fd) = (daemon.holdings(), sealed_memfd(4096));
-    let request = |body: &str| frame([1, 1], body);
+    let request = |body: &str| frame([2, 2], body);
     let cases = [
         (b"GET / HTTP/1.1\r\n\r\n".to_vec(), ErrorKind::Protocol, "not a verbring client"),
         ([&request("")[..12], &[0xff; 4]].concat(), ErrorKind::TooLarge, "at most 65536"),
@@ -112,7 +113,7 @@ fn silent_visitors_hold_nobody_up_and_are_sent_away() {
     let before = daemon.holdings();
     let visit = |nth: usize| {
         let raw = Raw::connect(&daemon.socket);
-        _ = (&raw.0).write_all(&frame([1, 1], "{}")[..nth % 18]);
+        _ = (&raw.0).write_all(&frame([2, 2], "{}")[..nth % 18]);
         raw
     };
     let visitors: Vec<_> = (0..300).map(visit).collect();

@@ -69,7 +69,7 @@ impl Raw {
     }
 
     pub fn ask(&self, body: &str, fds: &[BorrowedFd<'_>]) -> Message {
-        self.send(&frame([1, 1], body), fds);
+        self.send(&frame([2, 2], body), fds);
         self.receive()
     }
 

@@ -195,6 +195,25 @@ impl Daemon {
         fs::read_to_string(format!("/proc/{}/{file}", self.process.child.id())).unwrap()
     }
 
+    /// Waits until none of its threads has run for half a second.
+    pub fn await_standstill(&self) {
+        let tasks = fs::read_dir(format!("/proc/{}/task", self.process.child.id())).unwrap();
+        let tasks: Vec<_> =
+            tasks.map(|task| task.unwrap().file_name().into_string().unwrap()).collect();
+        let activity = || {
+            let all: String =
+                tasks.iter().map(|task| self.read_proc(&format!("task/{task}/status"))).collect();
+            let tells = |line: &&str| line.starts_with("State:") || line.contains("ctxt_switches");
+            all.lines().filter(tells).collect::<String>()
+        };
+        let is_asleep = || {
+            let before = activity();
+            thread::sleep(Duration::from_millis(500));
+            !before.contains("running") && activity() == before
+        };
+        wait_for(is_asleep, |&is_asleep| is_asleep);
+    }
+
     pub fn holdings(&self) -> Holdings {
         let status = self.read_proc("status");
         let field = |name: &str| {

@@ -33,6 +33,7 @@ pub struct Vandal {
     pub raw: Raw,
     pub control: File,
     pub pool: File,
+    pub hints: File,
     pub bell: UnixStream,
     pub random: Rng,
     /// How many completions of each kind have come.
@@ -64,11 +65,12 @@ impl Vandal {
     pub fn attach(socket: &Path, seed: u64) -> Self {
         let raw = Raw::connect(socket);
         let config = small_with(|config| config.grace = Duration::from_millis(20));
-        let [control, pool, bell] = raw.attach(&config).fds.try_into().unwrap();
+        let [control, pool, hints, bell] = raw.attach(&config).fds.try_into().unwrap();
         Self {
             raw,
             control: control.into(),
             pool: pool.into(),
+            hints: hints.into(),
             bell: bell.into(),
             random: Rng::with_seed(seed),
             kinds: BTreeMap::new(),

@@ -3,9 +3,9 @@
 
 use crate::fuzzing::dice::{Dice, NOISE, contents};
 use crate::fuzzing::slots::Slots;
-use crate::layout::report_flags::{BODY, MORE, OUTCOME_UNKNOWN};
-use crate::layout::submit_flags::{BODY_LIST, DESTINATION_LIST, RECEIPT};
-use crate::layout::{Extent, Header, Kind, Opcode, Report, Segment, Submission};
+use crate::layout::cqe_flags::{BODY, MORE, OUTCOME_UNKNOWN};
+use crate::layout::sqe_flags::{BODY_LIST, DESTINATION_LIST, RECEIPT};
+use crate::layout::{Cqe, Extent, Header, Kind, Opcode, Segment, Sqe};
 use crate::memory::{PAGE, POOL, Span};
 use std::collections::BTreeSet;
 
@@ -55,7 +55,7 @@ pub(super) struct Application {
     pub slots: Slots,
     pub requests: Vec<u64>,
     side: usize,
-    pool: Span,
+    pub pool: Span,
     plans: [Plan; SLOTS],
     last_one_way: u64,
 }
@@ -86,11 +86,7 @@ impl Application {
     }
 
     /// Leaves the connection, and a reply's session, to the caller.
-    pub(super) fn plan(
-        &mut self,
-        dice: &mut Dice,
-        truth: &mut Truth,
-    ) -> Option<(Submission, Header)> {
+    pub(super) fn plan(&mut self, dice: &mut Dice, truth: &mut Truth) -> Option<(Sqe, Header)> {
         use Opcode::{Call, CompareSwap, Expose, FetchAdd, Read, Reply, Send, Write};
         let opcode = dice.pick(&[
             CompareSwap,
@@ -110,7 +106,7 @@ impl Application {
         }
         let slot = self.slots.take(0..SLOTS)?;
         self.check_poison(slot);
-        let mut entry = Submission { opcode: opcode as u8, slot, ..Submission::default() };
+        let mut entry = Sqe { opcode: opcode as u8, slot, ..Sqe::default() };
         let (mut len, shape) = (dice.pick(&SIZES), usize::from(dice.byte()));
         let (mut start, mut header, mut destination) = (shape, Header::default(), 0);
         let parts = [1, 1, 3, 9][shape % 4];
@@ -180,7 +176,7 @@ impl Application {
         found
     }
 
-    fn check(&mut self, report: &Report, header: &Header, plan: Plan, truth: &mut Truth) {
+    fn check(&mut self, report: &Cqe, header: &Header, plan: Plan, truth: &mut Truth) {
         let holds = |span: Span, start: usize| contents(span) == NOISE[start..][..span.len()];
         match (report.kind, plan.opcode) {
             (Kind::Request | Kind::Message | Kind::Reply, _) => {

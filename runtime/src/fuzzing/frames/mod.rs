@@ -12,7 +12,7 @@ use super::dice::{Dice, NOISE, as_span};
 use crate::error::{ErrorKind, Result};
 use crate::layout::{Header, Opcode};
 use crate::protocol::{OpIndex, State};
-use crate::wire::{HEAD, MAX_FRAME, Sink};
+use crate::wire::{HEAD, MAX_FRAME, PeerPool, Sink};
 use application::{SLOTS, Truth};
 use pipe::{End, Item, Pipe, Style};
 use side::Side;
@@ -48,8 +48,8 @@ pub(super) fn run(input: &[u8]) {
             112..=113 => pair.sides[me].toggle_receive(),
             114..=116 => pair.tick(me, dice.pick(&[1_100_000_000, 250_000_000, 1])),
             117 if dice.one_in(8) => pair.on(me, |side, _| {
-                side.session.close();
-                side.ledger.due.push(0);
+                side.endpoint.close();
+                side.state.schedule.due.push(0);
                 Ok(())
             }),
             118 if dice.one_in(8) => pair.on(me, |_, _| Err(ErrorKind::PeerLost.into())),
@@ -73,12 +73,12 @@ impl Pair {
         let sides = [0, 1].map(|side| Side::new(side, dice));
         let mut pair = Self { sides, pipes, truth: Truth::default(), seen: Vec::new() };
         while pair.round() {}
-        pair.sides[1].session.decide(true, Header::default());
-        pair.sides[1].ledger.due.push(0);
+        pair.sides[1].endpoint.decide(true, Header::default());
+        pair.sides[1].state.schedule.due.push(0);
         while pair.round() {}
         for side in &mut pair.sides {
-            assert_eq!(side.session.state, State::Open);
-            side.session.may_deliver = true;
+            assert_eq!(side.endpoint.state(), State::Open);
+            side.endpoint.start_delivering();
             side.toggle_receive();
         }
         pair
@@ -93,20 +93,18 @@ impl Pair {
         {
             let is_natural = matches!(error.kind(), ErrorKind::Closed | ErrorKind::PeerLost);
             assert!(is_natural || self.truth.has_lied, "between honest peers: {error}");
-            side.session.end(&mut side.ledger, error.kind(), false);
+            side.endpoint.end(&mut side.state, error.kind(), false);
         }
     }
 
     fn submit(&mut self, me: usize, dice: &mut Dice) {
-        let [own, peer] = self.pipes.get_disjoint_mut([me, 1 - me]).expect("there are two");
         let side = &mut self.sides[me];
         if !side.has_ended()
             && let Some((entry, header)) = side.application.plan(dice, &mut self.truth)
-            && !side.send_express(entry, &header, &mut End(own, peer))
-            && let Some(index) = side.admit(entry, &header)
         {
-            self.seen.push(side.ledger.ops.id(index));
-            self.on(me, |side, wire| side.session.submit(&mut side.ledger, wire, index));
+            let mut id = None;
+            self.on(me, |side, wire| side.submit(entry, &header, wire).map(|its| id = Some(its)));
+            self.seen.extend(id);
         }
     }
 
@@ -118,25 +116,30 @@ impl Pair {
         })
     }
 
+    fn peer_pool(&self, me: usize) -> Option<PeerPool> {
+        self.pipes[1 - me].lend_pool(self.sides[1 - me].pool())
+    }
+
     /// Brings a side the next of what its peer has sent; returns whether there was any.
     fn carry(&mut self, me: usize, most: usize) -> bool {
+        let peer = self.peer_pool(me);
         let mut pipe = std::mem::take(&mut self.pipes[1 - me]);
         let has_news = !self.sides[me].has_ended() && (pipe.is_closed || !pipe.items.is_empty());
-        if let Some(Item::Frame(words, _)) = pipe.items.front().filter(|_| has_news) {
+        if let Some(Item::Frame(words)) = pipe.items.front().filter(|_| has_news) {
             self.seen.extend(words.iter().skip(1).take(6).filter(|&&word| word > 255));
         }
         self.on(me, |side, _| {
             if pipe.is_closed && pipe.items.is_empty() {
                 return Err(ErrorKind::PeerLost.into());
             }
-            pipe.deliver(&mut side.sink(), most)?;
-            if has_news && !side.session.is_quiet(&mut side.ledger) {
-                side.ledger.due.push(0);
+            pipe.deliver(&mut side.sink(), peer.as_ref(), most)?;
+            if has_news && side.endpoint.needs_advance(&mut side.state) {
+                side.state.schedule.due.push(0);
             }
             Ok(())
         });
         if has_news && std::mem::take(&mut pipe.was_refused) {
-            self.sides[1 - me].ledger.due.push(0);
+            self.sides[1 - me].state.schedule.due.push(0);
         }
         self.pipes[1 - me] = pipe;
         has_news
@@ -148,22 +151,22 @@ impl Pair {
         let mut has_worked = side.has_ended() && !pipe.is_closed;
         if has_worked {
             pipe.close();
-            side.session.end(&mut side.ledger, ErrorKind::PeerLost, true);
+            side.endpoint.end(&mut side.state, ErrorKind::PeerLost, true);
         }
         self.on(me, |side, wire| {
             let Some(tag) = wire.work() else { return Ok(()) };
             has_worked = true;
-            side.ledger.due.push(0);
-            side.session.finished(&mut side.ledger, tag?)
+            side.state.schedule.due.push(0);
+            side.endpoint.on_finished(&mut side.state, tag?)
         });
         has_worked
     }
 
     fn tick(&mut self, me: usize, elapsed: u64) {
         self.on(me, |side, _| {
-            side.ledger.room.forget_contention();
-            if side.session.tick(&side.ledger, elapsed)? {
-                side.ledger.due.push(0);
+            side.state.rx.forget_contention();
+            if side.endpoint.tick(&mut side.state, elapsed)? {
+                side.state.schedule.due.push(0);
             }
             Ok(())
         });
@@ -182,19 +185,21 @@ impl Pair {
         let items = &mut self.pipes[1 - me].items;
         match (dice.below(8), items.front_mut()) {
             (0, _) => _ = items.pop_front(),
-            (1, Some(Item::Frame(words, len))) => {
-                let copy = Item::Frame(words.clone(), *len);
+            (1, Some(Item::Frame(words))) => {
+                let copy = Item::Frame(words.clone());
                 items.push_front(copy);
             }
-            (2, Some(Item::Frame(words, _))) => words[0] ^= 1 << (32 + dice.below(32)),
-            (3, Some(Item::Frame(words, _))) => {
+            (2, Some(Item::Frame(words))) => words[0] ^= 1 << (32 + dice.below(32)),
+            (3, Some(Item::Frame(words))) => {
                 let place = dice.below(words.len().min(10));
                 words[place] = dice.word(&self.seen);
             }
             _ => {
-                let (mut words, len) = forge(dice, &self.seen);
-                self.on(me, |side, _| as_span(&mut words, |all| side.sink().frame(all.take(len))));
-                self.sides[me].ledger.due.push(0);
+                let (mut words, peer) = (forge(dice, &self.seen), self.peer_pool(me));
+                self.on(me, |side, _| {
+                    as_span(&mut words, |all| side.sink().frames(all, peer.as_ref()))
+                });
+                self.sides[me].state.schedule.due.push(0);
             }
         }
     }
@@ -205,15 +210,15 @@ impl Pair {
             let helped = [0, 1].map(|me| self.help(me));
             if !self.round() && helped == [false; 2] {
                 for side in self.sides.iter().filter(|_| !self.truth.has_lied) {
-                    let receive = side.ledger.receiver.map(|receive| receive as usize);
+                    let receive = side.state.receive.map(|receive| receive as usize);
                     let taken = side.application.slots.taken();
                     let stuck = taken.iter().filter(|&&slot| Some(slot) != receive);
-                    let stuck = stuck.map(|&slot| &side.ledger.ops[slot as OpIndex]);
+                    let stuck = stuck.map(|&slot| &side.state.ops[slot as OpIndex]);
                     let stuck: Vec<_> = stuck.map(|op| (op.opcode, op.stage, op.sent)).collect();
                     let states = self
                         .sides
                         .each_ref()
-                        .map(|side| (side.session.state, side.session.depths(&side.ledger)));
+                        .map(|side| (side.endpoint.state(), side.endpoint.depths(&side.state)));
                     assert!(stuck.is_empty(), "{stuck:?} hang between {states:?}");
                 }
                 return;
@@ -226,35 +231,35 @@ impl Pair {
         let side = &mut self.sides[me];
         let buffers = std::mem::take(&mut side.application.slots.buffers);
         buffers.iter().for_each(|&page| side.release(page));
-        if side.ledger.receiver.is_none() {
+        if side.state.receive.is_none() {
             side.toggle_receive();
         }
-        let queued = side.session.depths(&side.ledger);
+        let queued = side.endpoint.depths(&side.state);
         (0..SLOTS as OpIndex).for_each(|index| _ = side.revoke(index));
-        if side.session.depths(&side.ledger) != queued {
-            side.ledger.due.push(0);
+        if side.endpoint.depths(&side.state) != queued {
+            side.state.schedule.due.push(0);
         }
         let request = side.application.requests.last().copied().filter(|_| !side.has_ended());
         let header = Header::from_words(&[self.truth.next_serial(), 0, 0]);
-        let reply = request.and_then(|id| side.admit_bare(Opcode::Reply, id, &header));
-        if let Some(index) = reply {
+        let reply = request.and_then(|id| side.bare_entry(Opcode::Reply, id));
+        if let Some(entry) = reply {
             side.application.requests.pop();
-            self.on(me, |side, wire| side.session.submit(&mut side.ledger, wire, index));
+            self.on(me, |side, wire| side.submit(entry, &header, wire).map(drop));
         }
         reply.is_some() || !buffers.is_empty()
     }
 }
 
-/// A frame's words, and its length.
-fn forge(dice: &mut Dice, seen: &[u64]) -> (Vec<u64>, usize) {
-    let kind = dice.below(26) as u64;
-    let kind = if kind < 19 { kind } else { kind + 13 };
-    let announced = if dice.one_in(4) && kind > 30 { 0x80 } else { 0 };
+fn forge(dice: &mut Dice, seen: &[u64]) -> Vec<u64> {
+    let kind = dice.below(28) as u64;
+    let kind = if kind < 21 { kind } else { kind + 11 };
+    let form = if kind > 30 { dice.pick(&[0x80, 0x40, 0, 0, 0]) } else { 0 };
     let header_len: u64 = dice.pick(&[65, 64, 32, 16, 3, 0, 0, 0, 0, 0]);
-    let credits: u64 = dice.pick(&[65_535, 1, 0, 0]);
-    let mut words = vec![(kind | announced) << 32 | header_len << 40 | credits << 48];
+    let credits: u64 = dice.pick(&[8191, 1, 0, 0]);
+    let mut words = vec![(kind | form) << 32 | header_len << 40 | credits << 51];
     words.extend((0..=dice.below(8) as u64 + header_len / 16).map(|_| dice.word(seen)));
     let len = (8 * words.len() + dice.pick(&[MAX_FRAME, 8100, 1, 0, 0, 0])).clamp(HEAD, MAX_FRAME);
     words.resize(len.div_ceil(8), NOISE[len].into());
-    (words, len)
+    words[0] |= len as u64;
+    words
 }

@@ -5,9 +5,10 @@ use crate::fuzzing::dice::as_span;
 use crate::memory::{MemoryId, Span};
 use crate::protocol::frame::FrameKind;
 use crate::wire::{
-    Access, HEAD, Head, MAX_FRAME, MAX_SMALL, PIECE, Progress, Remote, Sink, Wire, copy_body,
+    Access, HEAD, Head, MAX_FRAME, PIECE, PeerPool, Progress, Remote, Sink, Wire, copy_body,
 };
 use std::collections::VecDeque;
+use std::sync::atomic::AtomicU64;
 
 #[derive(Clone, Copy, Default, PartialEq)]
 pub(in crate::fuzzing) enum Style {
@@ -21,8 +22,7 @@ pub(in crate::fuzzing) enum Style {
 }
 
 pub(super) enum Item {
-    /// The words, and the length in bytes.
-    Frame(Vec<u64>, usize),
+    Frame(Vec<u64>),
     Body(Head, Span),
 }
 
@@ -53,11 +53,14 @@ impl Pipe {
     }
 
     /// Delivers a frame, or at most `most` bytes of a body.
-    pub(super) fn deliver(&mut self, sink: &mut impl Sink, most: usize) -> Result<()> {
+    pub(super) fn deliver(
+        &mut self,
+        sink: &mut impl Sink,
+        peer: Option<&PeerPool>,
+        most: usize,
+    ) -> Result<()> {
         match self.items.pop_front() {
-            Some(Item::Frame(mut words, len)) => {
-                as_span(&mut words, |all| sink.frame(all.take(len)))
-            }
+            Some(Item::Frame(mut words)) => as_span(&mut words, |all| sink.frames(all, peer)),
             Some(Item::Body(head, body)) => {
                 let target = sink.body_target(head, body.len())?;
                 let bytes = body.take(most.min(target.map_or(most, Span::len)));
@@ -69,6 +72,16 @@ impl Pipe {
             }
             None => Ok(()),
         }
+    }
+
+    /// This side's pool, as its peer sees it while the next frame arrives.
+    pub(super) fn lend_pool(&self, bytes: Span) -> Option<PeerPool> {
+        static WORDS: [AtomicU64; 2] = [AtomicU64::new(0), AtomicU64::new(1)];
+        // SAFETY: a static atomic.
+        let closed = unsafe {
+            Span::new(WORDS[usize::from(self.is_closed)].as_ptr().cast(), 8, Span::PRIVATE)
+        };
+        (self.style == Style::Shared).then_some(PeerPool { bytes, closed })
     }
 
     /// The link touches none of this side's memory any more.
@@ -129,17 +142,18 @@ impl End<'_> {
 
 impl Wire for End<'_> {
     fn reserve(&mut self, len: usize) -> Option<Span> {
-        assert!((HEAD..=MAX_FRAME).contains(&len));
+        assert!((HEAD..=MAX_FRAME).contains(&len) && len.is_multiple_of(8));
         self.0.has_room(self.0.items.len()).then(|| {
-            self.0.reserved = vec![0; len.div_ceil(8)];
+            self.0.reserved = vec![0; len / 8];
             // SAFETY: the vector is left alone until the reservation is committed or lapses.
             unsafe { Span::new(self.0.reserved.as_mut_ptr().cast(), len, Span::PRIVATE) }
         })
     }
 
     fn commit(&mut self, len: usize) {
-        assert_eq!(self.0.reserved.len(), len.div_ceil(8), "not what was reserved");
-        self.0.items.push_back(Item::Frame(std::mem::take(&mut self.0.reserved), len));
+        assert!(len / 8 <= self.0.reserved.len(), "more than was reserved");
+        self.0.reserved.truncate(len / 8);
+        self.0.items.push_back(Item::Frame(std::mem::take(&mut self.0.reserved)));
     }
 
     fn send_body(&mut self, head: Head, body: Span) -> usize {
@@ -164,8 +178,8 @@ impl Wire for End<'_> {
         }
     }
 
-    fn offer_above(&self) -> usize {
-        if self.0.style == Style::Nic { 2048 } else { MAX_SMALL }
+    fn has_peer_pool(&self) -> bool {
+        self.0.style == Style::Shared
     }
 
     fn offer(&mut self, span: Span, access: Access) -> Option<Remote> {
@@ -175,8 +189,8 @@ impl Wire for End<'_> {
         }
         // A bind takes the place of a frame, which may then find no room.
         if self.0.style == Style::Nic && self.0.last_key % 4 == 3 {
-            let ping = vec![(FrameKind::Ping as u64) << 32, 0];
-            self.0.items.push_back(Item::Frame(ping, HEAD));
+            let ping = vec![(FrameKind::Ping as u64) << 32 | HEAD as u64, 0];
+            self.0.items.push_back(Item::Frame(ping));
         }
         self.0.last_key += 1;
         self.0.offers.push((self.0.last_key, span, access));
@@ -187,15 +201,15 @@ impl Wire for End<'_> {
         self.start(Work::Withdrawal(offer), tag).expect("a withdrawal cannot fail")
     }
 
-    fn can_read_into(&self, _: MemoryId) -> bool {
+    fn can_read_into(&mut self, _: MemoryId) -> bool {
         self.0.style != Style::Stream
     }
 
-    fn can_write_from(&self, _: MemoryId) -> bool {
+    fn can_write_from(&mut self, _: MemoryId) -> bool {
         self.0.style == Style::Nic
     }
 
-    fn max_piece(&self) -> usize {
+    fn max_piece(&mut self) -> usize {
         16 << 10
     }
 

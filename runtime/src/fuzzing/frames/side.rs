@@ -1,4 +1,4 @@
-//! A ledger and one session, driven as the reactor drives them. In particular the session is
+//! A client's state and one endpoint, driven as the reactor drives them. In particular the endpoint is
 //! advanced only when it is due, so that a lost wake-up shows as a hang.
 
 use super::application::{Application, MAX_MESSAGE, SEND_BYTES, SLOTS, Truth};
@@ -6,9 +6,10 @@ use super::pipe::End;
 use crate::config::Config;
 use crate::error::{Error, ErrorKind};
 use crate::fuzzing::dice::Dice;
-use crate::layout::{Consumer, Geometry, Header, Opcode, Producer, Segment, Submission};
-use crate::memory::{Mapping, POOL, Placement};
-use crate::protocol::{Arrivals, Ledger, OpIndex, Session, Stage, State};
+use crate::layout::{Consumer, Geometry, Header, Opcode, Producer, Segment, Sqe};
+use crate::memory::{Mapping, POOL, Placement, Span};
+use crate::protocol::{Arrivals, ClientState, Endpoint, FrameWriter, OpIndex, Stage, State};
+use crate::reactor::{Fault, SubmissionQueue};
 use crate::sys::Clock;
 use std::sync::Arc;
 
@@ -24,10 +25,10 @@ fn map(len: usize) -> Mapping {
 }
 
 pub(in crate::fuzzing) struct Side {
-    pub session: Session,
-    pub ledger: Ledger,
+    pub endpoint: Endpoint,
+    pub state: ClientState,
     pub(super) application: Application,
-    submissions: (Producer, Consumer),
+    submissions: (Producer, SubmissionQueue),
     segment: Segment,
 }
 
@@ -49,94 +50,89 @@ impl Side {
         let (geometry, pool) =
             (Geometry::new(&config), POOLS.with(|pools| Arc::clone(&pools[side])));
         let segment = Segment::format(map(geometry.control_len()), geometry);
-        let mut ledger = Ledger::new(&config, &segment, &pool, Clock::default());
-        ledger.ops.open_ring(0);
-        ledger.due.push(0);
-        let session = Session::new(&mut ledger, HANDLE, (side == 0).then(Header::default));
+        let mut state = ClientState::new(&config, &segment, &pool);
+        let ops = state.ops.of_ring(0);
+        state.ops.open(&ops);
+        state.schedule.due.push(0);
+        let endpoint = Endpoint::new(&mut state, HANDLE, (side == 0).then(Header::default));
         // SAFETY: the pool lives as long as the thread.
         let application = Application::new(side, &segment, unsafe { pool.span(POOL) });
         let queue = || segment.ring(0).submissions;
-        let submissions = (Producer::new(queue()), Consumer::new(queue()));
+        let (producer, queue) = (Producer::new(queue()), Consumer::new(queue()));
+        let submissions =
+            (producer, SubmissionQueue { queue, ops, left: 0, clock: Clock::default() });
         Self {
-            session: session.expect("the pool is unused"),
-            ledger,
+            endpoint: endpoint.expect("the pool is unused"),
+            state,
             application,
             submissions,
             segment,
         }
     }
 
+    pub(super) fn pool(&self) -> Span {
+        self.application.pool
+    }
+
     pub(super) fn has_ended(&self) -> bool {
-        self.session.state == State::Ended
+        self.endpoint.state() == State::Ended
     }
 
     pub(in crate::fuzzing) fn sink(&mut self) -> Arrivals<'_> {
-        Arrivals { session: &mut self.session, ledger: &mut self.ledger }
+        Arrivals { endpoint: &mut self.endpoint, state: &mut self.state }
     }
 
-    fn addressed(&self, entry: Submission) -> Submission {
+    fn addressed(&self, entry: Sqe) -> Sqe {
         let is_reply = entry.opcode == Opcode::Reply as u8;
-        let operand = if is_reply { self.session.number } else { entry.operand };
-        Submission { user_data: entry.slot.into(), connection: HANDLE, operand, ..entry }
+        let operand = if is_reply { self.endpoint.session_number() } else { entry.operand };
+        Sqe { user_data: entry.slot.into(), connection: HANDLE, operand, ..entry }
     }
 
-    pub(super) fn admit(&mut self, entry: Submission, header: &Header) -> Option<OpIndex> {
-        let (opcode, entry) = (Opcode::from_number(entry.opcode)?, self.addressed(entry));
-        let index = self.ledger.admit(0, opcode, &entry, header).expect("the slot is free");
-        assert_eq!(self.ledger.ops[index].stage, Stage::Active, "{entry:?} was refused");
-        self.ledger.due.push(0);
-        Some(index)
-    }
-
-    /// Returns whether the entry went the short way.
-    pub(super) fn send_express(
+    /// Has the endpoint take an entry from a real queue. Returns the operation's id.
+    pub(super) fn submit(
         &mut self,
-        entry: Submission,
+        entry: Sqe,
         header: &Header,
         wire: &mut End,
-    ) -> bool {
+    ) -> Result<u64, Error> {
         self.submissions.0.push(self.addressed(entry).encode(), header);
-        let left = self.session.send_express(&mut self.ledger, wire, 0, &mut self.submissions.1, 1);
-        let has_left = left == 0;
-        if has_left {
-            self.ledger.due.push(0)
-        } else {
-            self.submissions.1.skip()
+        self.state.schedule.due.push(0);
+        self.submissions.1.left = 1;
+        match self.submissions.1.submit_to(&mut self.state, &mut self.endpoint, wire, HANDLE) {
+            Ok(()) => Ok(self.state.ops[entry.slot.into()].id),
+            Err(Fault::Connection(error)) => Err(error),
+            Err(Fault::Garbage) => panic!("{entry:?} was taken for garbage"),
         }
-        has_left
     }
 
     /// For an operation that needs no buffers.
-    pub(super) fn admit_bare(
-        &mut self,
-        opcode: Opcode,
-        argument: u64,
-        header: &Header,
-    ) -> Option<OpIndex> {
+    pub(super) fn bare_entry(&mut self, opcode: Opcode, argument: u64) -> Option<Sqe> {
         let slot = self.application.slots.take(SLOTS..2 * SLOTS)?;
-        self.admit(
-            Submission { opcode: opcode as u8, slot, argument, ..Default::default() },
-            header,
-        )
+        Some(Sqe { opcode: opcode as u8, slot, argument, ..Sqe::default() })
+    }
+
+    fn start_receive(&mut self) -> Option<OpIndex> {
+        let (opcode, slot) = (Opcode::Receive, self.bare_entry(Opcode::Receive, 0)?.slot);
+        self.state.ops.start(slot.into(), opcode, 0, slot.into(), 0).then_some(slot.into())
     }
 
     pub(super) fn toggle_receive(&mut self) {
-        match self.ledger.receiver.take() {
-            Some(receive) => self.ledger.ops.fail(receive, ErrorKind::Cancelled),
-            None => self.ledger.receiver = self.admit_bare(Opcode::Receive, 0, &Header::default()),
+        match self.state.receive.take() {
+            Some(receive) => self.state.ops.fail(receive, ErrorKind::Cancelled),
+            None => self.state.receive = self.start_receive(),
         }
-        self.ledger.application_is_ready();
+        self.state.schedule.application_is_ready();
     }
 
     /// What a deadline, or a dropped region, does to an operation in any stage.
     pub(super) fn give_up(&mut self, index: OpIndex) -> Result<(), Error> {
-        let op = &self.ledger.ops[index];
-        self.ledger.due.push(0);
+        let op = &self.state.ops[index];
+        self.state.schedule.due.push(0);
         match op.stage {
             Stage::Active if op.is_transfer() => {
-                return self.session.abort(&mut self.ledger, index, ErrorKind::TimedOut);
+                return self.endpoint.abort(&mut self.state, index, ErrorKind::TimedOut);
             }
-            Stage::Settled => self.ledger.ops.report_settled(index),
+            Stage::Settled => self.state.ops.report_settled(index),
             _ => _ = self.revoke(index),
         }
         Ok(())
@@ -145,21 +141,22 @@ impl Side {
     /// Returns whether it is an exposure.
     pub(super) fn revoke(&mut self, index: OpIndex) -> bool {
         let exposure =
-            self.ledger.exposure(self.ledger.ops.id(index)).filter(|_| !self.has_ended());
-        exposure.inspect(|&exposure| self.session.revoke(&mut self.ledger, exposure)).is_some()
+            self.state.ops.exposure(self.state.ops[index].id).filter(|_| !self.has_ended());
+        exposure.inspect(|&exposure| self.endpoint.revoke(&mut self.state, exposure)).is_some()
     }
 
     pub(super) fn release(&mut self, page: u32) {
-        assert!(self.ledger.release_buffer(page.into()), "a received buffer is not taken back");
+        assert!(self.state.release_buffer(page.into()), "a received buffer is not taken back");
     }
 
     /// Returns whether the session was due.
     pub(super) fn serve(&mut self, wire: &mut End) -> Result<bool, Error> {
-        let is_due = self.ledger.due.pop().or_else(|| self.ledger.next_with_room()).is_some();
+        let is_due =
+            self.state.schedule.due.pop().or_else(|| self.state.next_with_room()).is_some();
         match (is_due, self.has_ended()) {
-            (true, true) => _ = self.session.deliver(&mut self.ledger),
-            (true, false) if !self.session.is_quiet(&mut self.ledger) => {
-                self.session.advance(&mut self.ledger, wire)?;
+            (true, true) => _ = self.endpoint.deliver_rest(&mut self.state),
+            (true, false) if self.endpoint.needs_advance(&mut self.state) => {
+                self.endpoint.advance(&mut self.state, &mut FrameWriter::new(wire, 0))?;
             }
             _ => {}
         }
@@ -168,22 +165,26 @@ impl Side {
 
     pub(super) fn reap(&mut self, truth: &mut Truth) -> bool {
         let found = self.application.reap(truth);
-        self.ledger.events_reaped(0, std::mem::take(&mut self.application.slots.events) as u64);
+        self.state
+            .ops
+            .completions
+            .events_reaped(0, std::mem::take(&mut self.application.slots.events) as u64);
+        self.state.schedule.application_is_ready();
         found
     }
 
     /// The session has ended, and its link is gone.
     pub(super) fn audit(mut self, truth: &mut Truth) {
-        if self.ledger.receiver.is_some() {
+        if self.state.receive.is_some() {
             self.toggle_receive();
         }
-        self.session.dissolve(&mut self.ledger);
+        self.endpoint.dissolve(&mut self.state);
         self.application.reap(truth);
         assert_eq!(self.application.slots.taken(), [0; 0], "operations outlived their session");
         for page in std::mem::take(&mut self.application.slots.buffers) {
-            assert!(self.ledger.release_buffer(page.into()));
+            assert!(self.state.release_buffer(page.into()));
         }
-        assert!(self.ledger.room.is_all_home(&self.segment.geometry), "buffers or promises leaked");
+        assert!(self.state.rx.is_all_home(&self.segment.geometry), "buffers or promises leaked");
         (0..SLOTS as u16).for_each(|slot| self.application.check_poison(slot));
     }
 }

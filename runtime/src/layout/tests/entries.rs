@@ -1,7 +1,7 @@
 //! Entries survive the queue, whatever is in them.
 
 use crate::layout::queue::ENTRY_WORDS;
-use crate::layout::{Consumer, Extent, Header, Kind, Producer, Report, Submission};
+use crate::layout::{Consumer, Cqe, Extent, Header, Kind, Producer, Sqe};
 use crate::memory::Words;
 use crate::testing::seeded;
 use crate::wire::MAX_HEADER;
@@ -15,13 +15,13 @@ proptest! {
     #[test]
     fn every_bit_of_a_submission_has_a_field(mut fields: [u64; 8]) {
         fields[0] &= !0xffff;
-        prop_assert_eq!(Submission::decode(&fields).encode(), fields);
+        prop_assert_eq!(Sqe::decode(&fields).encode(), fields);
     }
 
     #[test]
     fn any_words_decode_to_a_report_that_encodes_to_itself(fields: [u64; 8]) {
-        let report = Report::decode(&fields);
-        prop_assert_eq!(Report::decode(&report.encode()), report);
+        let report = Cqe::decode(&fields);
+        prop_assert_eq!(Cqe::decode(&report.encode()), report);
         prop_assert_eq!(&report.encode()[1..], &fields[1..]);
         let is_known = Kind::from_number((fields[0] >> 16) as u8).is_some();
         prop_assert!(is_known || report.kind == Kind::Failed);
@@ -48,12 +48,12 @@ proptest! {
         let (mut producer, mut consumer) = (Producer::new(words.clone()), Consumer::new(words));
         for batch in entries.chunks(capacity) {
             for (fields, header) in batch {
-                producer.push(Submission::decode(fields).encode(), &Header::new(header).unwrap());
+                producer.push(Sqe::decode(fields).encode(), &Header::new(header).unwrap());
             }
             for (fields, header) in batch {
                 let (found, mut found_header) = (consumer.peek().unwrap(), Header::default());
                 consumer.advance(&found, &mut found_header);
-                prop_assert_eq!(Submission::decode(&found), Submission::decode(fields));
+                prop_assert_eq!(Sqe::decode(&found), Sqe::decode(fields));
                 prop_assert_eq!(&*found_header, &header[..]);
             }
             prop_assert!(!consumer.is_ready() && consumer.peek().is_none());

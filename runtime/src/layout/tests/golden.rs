@@ -4,8 +4,8 @@
 use crate::config::Config;
 use crate::error::ErrorKind;
 use crate::layout::{
-    Extent, Geometry, Header, Kind, LOCAL_CONNECTION, Opcode, Producer, Record, Release, Report,
-    Segment, Submission, report_flags, rights, submit_flags,
+    Cqe, Extent, Geometry, Header, Kind, LOCAL_CONNECTION, Opcode, Producer, Record, Release,
+    Segment, Sqe, cqe_flags, rights, sqe_flags,
 };
 use crate::memory::{Mapping, Placement, Span};
 
@@ -42,13 +42,13 @@ fn pool_and_segment() {
     let (segment, geometry) = (&watched.segment, watched.segment.geometry);
     assert_eq!((geometry.small_start(), geometry.receive_start()), (64 << 20, 82 << 20));
     let signature =
-        [(0, u64::from_le_bytes(*b"verbring")), (8, 1), (16, 2_187_264), (24, 130 << 20)];
+        [(0, u64::from_le_bytes(*b"verbring")), (8, 2), (16, 2_187_264), (24, 130 << 20)];
     assert_eq!(watched.take(), signature);
 
     segment.set_stopped();
-    segment.reactor_wants_buffers().raise();
+    segment.release_hint().assign(0);
     for ring in [0, 1].map(|ring| segment.ring(ring)) {
-        ring.reactor_sleeps.raise();
+        ring.hint.assign(0);
         ring.application_sleeps.raise();
         Producer::new(ring.submissions).push([0; 8], &Header::default());
         Producer::new(ring.completions).push([0; 8], &Header::default());
@@ -63,12 +63,12 @@ fn pool_and_segment() {
 }
 
 #[test]
-fn board() {
+fn info_table() {
     let watched = Watched::new();
-    let (board, _) = (watched.segment.board(), watched.take());
-    board.post(0x7_0001, 3, Record::Listener("shm://a".into()));
-    board.set_session(0x7_0001, 9);
-    board.mark_cancelled(9, 5);
+    let (info_table, _) = (watched.segment.info_table(), watched.take());
+    info_table.post(0x7_0001, 3, Record::Listener("shm://a".into()));
+    info_table.set_session(0x7_0001, 9);
+    info_table.mark_cancelled(9, 5);
     let text = br#"{"listener":"shm://a"}"#.chunks(8);
     let text =
         text.map(|bytes| bytes.iter().rev().fold(0, |word, &byte| word << 8 | u64::from(byte)));
@@ -80,7 +80,7 @@ fn board() {
 #[test]
 fn submission() {
     let (watched, body) = (Watched::new(), Extent::new(0x50, 0x51, 0x60));
-    let entry = Submission {
+    let entry = Sqe {
         opcode: 0x11,
         flags: 0x12,
         slot: 0x1413,
@@ -103,7 +103,7 @@ fn submission() {
 
 #[test]
 fn report() {
-    let report = Report {
+    let report = Cqe {
         kind: Kind::Reply,
         flags: 0x12,
         slot: 0x1413,
@@ -148,8 +148,8 @@ fn numbers() {
          VersionMismatch LimitReached UnknownRegion OutOfRange AccessDenied NoQuorum Detached
          System",
     );
-    use report_flags::{BODY, EXPLAINED, HELD, MORE, OUTCOME_UNKNOWN};
-    use submit_flags::{BODY_LIST, DESTINATION_LIST, GROUP, RECEIPT, RECONNECT, TIMED};
+    use cqe_flags::{BODY, EXPLAINED, HELD, MORE, OUTCOME_UNKNOWN};
+    use sqe_flags::{BODY_LIST, DESTINATION_LIST, GROUP, RECEIPT, RECONNECT, TIMED};
     assert_eq!(
         [BODY_LIST, DESTINATION_LIST, RECEIPT, RECONNECT, GROUP, TIMED],
         [1, 2, 4, 8, 16, 32]

@@ -83,13 +83,13 @@ fn sleeper_is_woken_for_every_entry() {
     model.check(|| {
         let ((mut producer, mut consumer), flag) = (queue(2), Words::<Contended>::leaked(1));
         let (ours, theirs) = (SleepFlag::new(flag.clone()), SleepFlag::new(flag));
-        let bell = Arc::new(Notify::new());
-        let their_bell = Arc::clone(&bell);
+        let doorbell = Arc::new(Notify::new());
+        let their_doorbell = Arc::clone(&doorbell);
         thread::spawn(move || {
             for value in 1..=2 {
                 push(&mut producer, value);
                 if theirs.needs_waking() {
-                    their_bell.notify();
+                    their_doorbell.notify();
                 }
             }
         });
@@ -97,7 +97,7 @@ fn sleeper_is_woken_for_every_entry() {
         while !expected.is_empty() {
             ours.raise();
             if !consumer.is_ready() {
-                bell.wait();
+                doorbell.wait();
             }
             ours.lower();
             while let Some(value) = pop(&mut consumer) {

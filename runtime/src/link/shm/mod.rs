@@ -1,157 +1,164 @@
-//! The shm link: a lane of frames each way in one memfd, and a socket to wake or mourn by.
+//! The shm link: a ring of frames each way, in one memfd. Its socket is written to wake the peer,
+//! and hangs up when the peer dies.
 
 mod connect;
-mod lane;
+mod frame_ring;
 
 pub(crate) use connect::Shm;
 
-use crate::error::{Error, ErrorKind, Result};
-use crate::memory::{Mapping, MemoryId, POOL, Span};
-use crate::sys::Bell;
-use crate::wire::{Access, Progress, Remote, Sink, Wire};
-use lane::{LANE_LEN, Reader, Writer};
+use super::data::{Link, Signal};
+use crate::error::{ErrorKind, Result};
+use crate::memory::{Hints, Mapping, MemoryId, Notifier, POOL, Span};
+use crate::sys::Doorbell;
+use crate::wire::{Access, PeerPool, Progress, Remote, Sink, Wire};
+use frame_ring::{RING_LEN, Reader, Writer};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
 
-/// The dialler's lane, then the listener's.
-pub(crate) const FOOTPRINT: usize = 2 * LANE_LEN;
+/// The dialler's ring, then the listener's.
+pub(crate) const FOOTPRINT: usize = 2 * RING_LEN;
 
-/// Frames taken in one poll, so that one peer cannot keep the reactor.
-const BATCH: usize = 64;
-
-/// Beyond this, an announcement and its answer cost less than writing a body across cores.
-const PULL_ABOVE: usize = 2048;
+/// Packets taken in one poll, so that one peer cannot keep the reactor.
+const BATCH: usize = 8;
 
 /// The bytes of a write that are checked at a time: they stay in the first-level cache.
 const STOP: usize = 8 << 10;
 
-pub(crate) struct ShmLink {
+/// What the handshake brought of the other side.
+struct PeerParts {
+    doorbell: Doorbell,
+    hints: Hints,
+    pool: Option<Arc<Mapping>>,
+}
+
+struct ShmLink {
     writer: Writer,
     reader: Reader,
+    /// Whether the peer has yet to be told of a packet.
+    has_written: bool,
+    /// Whether a look has found nothing since the last packet.
+    was_dry: bool,
+    has_said_goodbye: bool,
     peer_is_gone: bool,
+    notifier: Notifier,
+    peer_pool: Option<PeerPool>,
     /// The address of this side's pool, if the peer was given it.
     pool_start: Option<usize>,
-    peer_pool: Option<Arc<Mapping>>,
-    bell: Bell,
-    _lanes: Mapping,
+    doorbell: Doorbell,
+    _mappings: (Mapping, Option<Arc<Mapping>>),
 }
 
 impl ShmLink {
-    fn new(
-        lanes: Mapping,
-        has_dialled: bool,
-        bell: Bell,
-        pool_start: Option<usize>,
-        peer_pool: Option<Arc<Mapping>>,
-    ) -> Self {
-        // SAFETY: the link keeps the mapping beside the lanes.
-        let all = unsafe { lanes.span(Span::PRIVATE) };
-        let lane = |second: bool| all.cut(usize::from(second) * LANE_LEN, LANE_LEN);
+    fn new(rings: Mapping, has_dialled: bool, pool_start: Option<usize>, peer: PeerParts) -> Self {
+        // SAFETY: the link keeps both mappings beside the spans, and only reads the peer's pool.
+        let (all, pool) = unsafe {
+            (rings.span(Span::PRIVATE), peer.pool.as_ref().map(|pool| pool.span(Span::PRIVATE)))
+        };
+        let ring = |second: bool| all.cut(usize::from(second) * RING_LEN, RING_LEN);
+        let (writer, reader) = (Writer::new(ring(!has_dialled)), Reader::new(ring(has_dialled)));
         Self {
-            writer: Writer::new(lane(!has_dialled)),
-            reader: Reader::new(lane(has_dialled)),
+            notifier: Notifier::new(peer.hints, writer.reader_hint()),
+            peer_pool: pool.map(|bytes| PeerPool { bytes, closed: reader.writer_closed() }),
+            writer,
+            reader,
+            has_written: false,
+            was_dry: true,
+            has_said_goodbye: false,
             peer_is_gone: false,
             pool_start,
-            peer_pool,
-            bell,
-            _lanes: lanes,
+            doorbell: peer.doorbell,
+            _mappings: (rings, peer.pool),
         }
     }
 
-    /// Whether [`Self::receive`] has anything to do.
-    #[inline(always)]
-    pub(crate) fn is_ready(&self) -> bool {
-        self.has_frame() || self.writer.has_room_again() || self.peer_is_gone
+    #[inline]
+    fn notify(&self) {
+        if self.notifier.notify() {
+            self.doorbell.ring();
+        }
+    }
+}
+
+impl Link for ShmLink {
+    fn signal(&self) -> Signal {
+        Signal::Hint
     }
 
-    #[inline(always)]
-    pub(crate) fn has_frame(&self) -> bool {
-        self.reader.is_ready()
+    fn adopt(&mut self, _: u32, hint: Option<u32>) {
+        hint.inspect(|&bit| self.reader.hint().assign(bit));
     }
 
-    /// Returns whether frames came, or room was made.
-    #[inline(always)]
-    pub(crate) fn receive(&mut self, sink: &mut impl Sink) -> Result<bool> {
-        let mut count = 0;
-        while count < BATCH
-            && let Some(frame) = self.reader.next()
+    fn flush(&mut self) -> bool {
+        if std::mem::take(&mut self.has_written) {
+            self.notify();
+        }
+        false
+    }
+
+    fn is_ready(&mut self) -> bool {
+        let has_packet = self.reader.is_ready();
+        self.was_dry |= !has_packet;
+        has_packet || self.writer.has_room_again() || self.peer_is_gone
+    }
+
+    fn next_word(&self) -> Option<&AtomicU64> {
+        Some(self.reader.next_word())
+    }
+
+    fn receive(&mut self, sink: &mut dyn Sink) -> Result<bool> {
+        // A reader that keeps up would find no second packet, and would wait for the line that says so.
+        let (mut count, most) = (0, if std::mem::take(&mut self.was_dry) { 1 } else { BATCH });
+        while count < most
+            && let Some(packet) = self.reader.next()
         {
-            sink.frame(frame)?;
+            sink.frames(packet, self.peer_pool.as_ref())?;
             count += 1;
         }
         if self.reader.report_room() {
-            self.bell.ring();
+            self.notify();
         }
-        if count == 0 {
-            self.check_peer()?;
+        if count == 0 && self.peer_is_gone {
+            return Err(ErrorKind::PeerLost.into());
         }
         Ok(self.writer.notice_room() || count > 0)
     }
 
-    #[inline(never)]
-    fn check_peer(&self) -> Result<()> {
-        if self.reader.is_stuck() {
-            return Err(Error::new(
-                ErrorKind::Protocol,
-                "the peer wrote a frame of impossible length",
-            ));
-        }
-        if self.peer_is_gone { Err(ErrorKind::PeerLost.into()) } else { Ok(()) }
+    fn fd(&self) -> Option<BorrowedFd<'_>> {
+        Some(self.doorbell.as_fd())
     }
 
-    #[inline(always)]
-    pub(crate) fn flush(&mut self) {
-        if self.writer.flush() {
-            self.bell.ring();
-        }
-    }
-
-    /// Whether a frame is waiting for the peer to make room.
-    pub(crate) fn is_blocked(&self) -> bool {
-        self.writer.is_blocked()
-    }
-
-    /// Asks the peer to ring for frames, or for room. The caller polls once more.
-    pub(crate) fn arm(&self) {
-        self.reader.arm();
-        self.writer.arm();
-    }
-
-    pub(crate) fn disarm(&self) {
-        self.reader.disarm();
-    }
-
-    pub(crate) fn clear_fd(&mut self) {
-        self.peer_is_gone |= !self.bell.drain();
+    fn clear_fd(&mut self) {
+        self.peer_is_gone |= !self.doorbell.drain();
     }
 
     /// After this, the peer delivers nothing that it reads from this side's pool.
-    pub(crate) fn close(&self) {
-        self.writer.close();
-        self.bell.hang_up();
-    }
-}
-
-impl AsFd for ShmLink {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.bell.as_fd()
+    fn close(&mut self) -> Progress {
+        self.writer.close(self.has_said_goodbye);
+        self.doorbell.hang_up();
+        Progress::Done
     }
 }
 
 impl Wire for ShmLink {
-    #[inline(always)]
     fn reserve(&mut self, len: usize) -> Option<Span> {
+        self.writer.prefetch();
         self.writer.reserve(len)
     }
 
-    #[inline(always)]
     fn commit(&mut self, len: usize) {
         self.writer.commit(len);
+        self.notifier.prepare();
+        self.has_written = true;
     }
 
-    fn offer_above(&self) -> usize {
-        PULL_ABOVE
+    fn note_goodbye(&mut self) {
+        self.has_said_goodbye = true;
+    }
+
+    fn has_peer_pool(&self) -> bool {
+        self.peer_pool.is_some()
     }
 
     fn offer(&mut self, span: Span, access: Access) -> Option<Remote> {
@@ -163,22 +170,14 @@ impl Wire for ShmLink {
         })
     }
 
-    fn can_read_into(&self, _: MemoryId) -> bool {
-        self.peer_pool.is_some()
+    fn can_read_into(&mut self, _: MemoryId) -> bool {
+        self.has_peer_pool()
     }
 
     fn read(&mut self, from: Remote, into: Span, _: u64) -> Result<Progress> {
-        // SAFETY: the link keeps the mapping, and the span is only read, within this call.
-        let pool = self.peer_pool.as_ref().map(|pool| unsafe { pool.span(Span::PRIVATE) });
-        let source = pool.and_then(|pool| pool.get(from.address as usize, into.len()));
-        let outside = || Error::new(ErrorKind::Protocol, "the peer offered bytes outside its pool");
-        into.copy_from(source.ok_or_else(outside)?);
-        // A sender that has closed may have reused the buffer while this side was frozen.
-        if self.reader.writer_has_closed() {
-            Err(ErrorKind::PeerLost.into())
-        } else {
-            Ok(Progress::Done)
-        }
+        let pool = self.peer_pool.as_ref().ok_or(ErrorKind::Protocol)?;
+        into.copy_from(pool.get(from.address, into.len())?);
+        pool.confirm().map(|()| Progress::Done)
     }
 
     /// Bytes are known to be good only after they are copied, so they make a stop on the way.

@@ -4,7 +4,8 @@ use super::TcpLink;
 use crate::config::Config;
 use crate::error::{Error, ErrorKind, Result};
 use crate::info::{BulkPath, ConnectionInfo, Transport};
-use crate::link::setup::{NewLink, Target, Tenant};
+use crate::link::data::LinkHandle;
+use crate::link::setup::{ClientParams, Target};
 use crate::link::socket::{Greeted, SocketLink, greet, new_socket};
 use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, sockopt};
@@ -19,7 +20,7 @@ fn socket_for(target: &Target) -> Result<(OwnedFd, SocketAddr)> {
     Ok((new_socket(family)?, address))
 }
 
-fn link(socket: OwnedFd, config: &Config) -> Result<(NewLink, ConnectionInfo)> {
+fn link(socket: OwnedFd, config: &Config) -> Result<(LinkHandle, ConnectionInfo)> {
     let tune = || -> Result<SocketAddr, Errno> {
         let peer = SocketAddr::try_from(net::getpeername(&socket)?.ok_or(Errno::NOTCONN)?)?;
         sockopt::set_tcp_nodelay(&socket, true)?;
@@ -32,7 +33,7 @@ fn link(socket: OwnedFd, config: &Config) -> Result<(NewLink, ConnectionInfo)> {
     };
     let peer = tune().map_err(|cause| Error::system("set the socket up", cause))?;
     let info = ConnectionInfo::new(Transport::Tcp, format!("tcp://{peer}"), BulkPath::Fragments);
-    Ok((NewLink::Tcp(Box::new(TcpLink::new(socket))), info))
+    Ok((LinkHandle::Own(Box::new(TcpLink::new(socket))), info))
 }
 
 impl SocketLink for Tcp {
@@ -66,7 +67,7 @@ impl SocketLink for Tcp {
         }
     }
 
-    fn open(&mut self, socket: BorrowedFd<'_>, _: &Tenant) -> Result<()> {
+    fn open(&mut self, socket: BorrowedFd<'_>, _: &ClientParams) -> Result<()> {
         greet(socket, None, 0, &[])
     }
 
@@ -74,13 +75,17 @@ impl SocketLink for Tcp {
         &mut self,
         peer: Greeted,
         (): (),
-        tenant: &Tenant,
-    ) -> Result<(NewLink, ConnectionInfo)> {
-        link(peer.socket, &tenant.config)
+        client: &ClientParams,
+    ) -> Result<(LinkHandle, ConnectionInfo)> {
+        link(peer.socket, &client.config)
     }
 
-    fn accept(&mut self, peer: Greeted, tenant: &Tenant) -> Result<(NewLink, ConnectionInfo)> {
+    fn accept(
+        &mut self,
+        peer: Greeted,
+        client: &ClientParams,
+    ) -> Result<(LinkHandle, ConnectionInfo)> {
         greet(&peer.socket, None, 0, &[])?;
-        link(peer.socket, &tenant.config)
+        link(peer.socket, &client.config)
     }
 }

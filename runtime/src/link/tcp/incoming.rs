@@ -3,7 +3,7 @@
 use super::{Staging, io_vector};
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::Span;
-use crate::wire::{HEAD, Head, MAX_FRAME, PIECE, Sink};
+use crate::wire::{HEAD, Head, MAX_FRAME, PIECE, Sink, whole_words};
 use rustix::io::Errno;
 use std::os::fd::{AsRawFd, BorrowedFd};
 
@@ -23,7 +23,7 @@ impl Incoming {
 
     /// Makes one system call; returns whether bytes came.
     #[inline]
-    pub(super) fn receive(&mut self, socket: BorrowedFd<'_>, sink: &mut impl Sink) -> Result<bool> {
+    pub(super) fn receive(&mut self, socket: BorrowedFd<'_>, sink: &mut dyn Sink) -> Result<bool> {
         let staging = self.staging.span();
         let Some((head, left)) = self.body else {
             let count = read(socket, staging.skip(self.len), Span::EMPTY)?;
@@ -45,13 +45,13 @@ impl Incoming {
         self.cut_frames(sink).map(|()| true)
     }
 
-    fn land(&mut self, sink: &mut impl Sink, head: Head, left: usize, len: usize) -> Result<()> {
+    fn land(&mut self, sink: &mut dyn Sink, head: Head, left: usize, len: usize) -> Result<()> {
         self.body = (len < left).then_some((head, left - len));
         sink.body_landed(head, len)
     }
 
     #[inline]
-    fn cut_frames(&mut self, sink: &mut impl Sink) -> Result<()> {
+    fn cut_frames(&mut self, sink: &mut dyn Sink) -> Result<()> {
         let staging = self.staging.span();
         let mut rest = staging.take(self.len);
         loop {
@@ -66,11 +66,12 @@ impl Incoming {
             if rest.len() < HEAD {
                 break;
             }
-            let len = rest.load::<u32>(0) as usize;
-            if (HEAD..=MAX_FRAME).contains(&len) {
-                let Some(padded) = rest.get(0, len.next_multiple_of(8)) else { break };
-                sink.frame(padded.take(len))?;
-                rest = rest.skip(padded.len());
+            let (len, whole) = (rest.load::<u32>(0) as usize, whole_frames(rest));
+            if whole != 0 {
+                sink.frames(rest.take(whole), None)?;
+                rest = rest.skip(whole);
+            } else if (HEAD..=MAX_FRAME).contains(&len) {
+                break;
             } else if (HEAD..=HEAD + PIECE).contains(&len) && len.is_multiple_of(8) {
                 self.body = Some((rest.load(0), len - HEAD));
                 rest = rest.skip(HEAD);
@@ -85,6 +86,18 @@ impl Incoming {
         self.len = rest.len();
         Ok(())
     }
+}
+
+/// How many of the first bytes are whole frames of ordinary size.
+fn whole_frames(bytes: Span) -> usize {
+    let mut end = 0;
+    while let Some(head) = bytes.get(end, HEAD)
+        && let len @ HEAD..=MAX_FRAME = head.load::<u32>(0) as usize
+        && bytes.get(end, whole_words(len)).is_some()
+    {
+        end += whole_words(len);
+    }
+    end
 }
 
 /// Returns 0 if there is nothing yet.

@@ -7,9 +7,10 @@ mod outgoing;
 
 pub(crate) use connect::Tcp;
 
+use super::data::{Link, Signal};
 use crate::error::Result;
 use crate::memory::Span;
-use crate::wire::{Head, MAX_SMALL, Sink, Wire, copy_body};
+use crate::wire::{Head, MAX_SMALL, Progress, Sink, Wire, copy_body};
 use incoming::Incoming;
 use outgoing::Outgoing;
 use rustix::io::Errno;
@@ -51,36 +52,34 @@ impl TcpLink {
     pub(crate) fn new(socket: OwnedFd) -> Self {
         Self { socket, incoming: Incoming::new(), outgoing: Outgoing::new() }
     }
+}
 
-    /// Returns whether bytes came, or room was made.
-    #[inline(never)]
-    pub(crate) fn receive(&mut self, sink: &mut impl Sink) -> Result<bool> {
-        let has_read = self.incoming.receive(self.socket.as_fd(), sink)?;
-        Ok((self.is_blocked() && self.flush()) || has_read)
+impl Link for TcpLink {
+    fn signal(&self) -> Signal {
+        Signal::Fd
     }
 
-    /// Returns whether there is room for something that was refused. A broken socket shows on
-    /// receiving, after the frames that came before the break.
-    #[inline]
-    pub(crate) fn flush(&mut self) -> bool {
+    fn flush(&mut self) -> bool {
         self.outgoing.flush(self.socket.as_fd())
     }
 
-    /// Whether bytes are waiting for the socket to take them.
-    #[inline]
-    pub(crate) fn is_blocked(&self) -> bool {
+    fn receive(&mut self, sink: &mut dyn Sink) -> Result<bool> {
+        let has_read = self.incoming.receive(self.socket.as_fd(), sink)?;
+        Ok(self.flush() || has_read)
+    }
+
+    fn fd(&self) -> Option<BorrowedFd<'_>> {
+        Some(self.socket.as_fd())
+    }
+
+    fn awaits_writable(&self) -> bool {
         self.outgoing.is_blocked()
     }
 
-    pub(crate) fn close(&mut self) {
+    fn close(&mut self) -> Progress {
         self.outgoing.abandon_body();
         _ = net::shutdown(&self.socket, Shutdown::Both);
-    }
-}
-
-impl AsFd for TcpLink {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.socket.as_fd()
+        Progress::Done
     }
 }
 

@@ -33,19 +33,14 @@ impl Outgoing {
 
     #[inline]
     pub(super) fn reserve(&mut self, len: usize) -> Option<Span> {
-        let Some(frame) = self.staging.span().get(self.end, len.next_multiple_of(8)) else {
-            self.was_refused = true;
-            return None;
-        };
-        // The padding.
-        frame.store(frame.len() - 8, &0_u64);
-        Some(frame.take(len))
+        let room = Some(self.staging.span().skip(self.end)).filter(|room| room.len() >= len);
+        self.was_refused |= room.is_none();
+        room
     }
 
     #[inline]
     pub(super) fn commit(&mut self, len: usize) {
-        self.staging.span().store(self.end, &(len as u32));
-        self.end += len.next_multiple_of(8);
+        self.end += len;
     }
 
     pub(super) fn has_body(&self) -> bool {

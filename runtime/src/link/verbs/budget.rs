@@ -1,9 +1,9 @@
 //! How large everything is: the link's constants, what a device cuts them to, and their sum.
 
-use super::Seat;
+use super::QpIndex;
 use super::credits::Header;
 use super::device::Capabilities;
-use super::{nic, receive, send, share, windows};
+use super::{nic, receive, resources, send, windows};
 use crate::config::Config;
 use crate::memory::PAGE;
 use crate::wire::MAX_FRAME;
@@ -24,21 +24,21 @@ pub(super) const SEND_BUFFERS: usize = 128;
 
 pub(super) const WINDOWS: usize = 1024;
 
-/// The deepest send queue. A power of two, since the ledger is a ring.
+/// The deepest send queue. A power of two, since the send queue is a ring.
 pub(super) const SEND_DEPTH: usize = 64;
 
-/// Seats beyond `max_connections`, for handshakes that were given up and are being torn down.
-const SPARE_SEATS: usize = 32;
+/// QP indexes beyond `max_connections`, for handshakes that were given up and are being torn down.
+const SPARE_QPS: usize = 32;
 
-/// Seats whose buffers are registered in one step, if the memlock limit allows.
-const SEATS_A_BLOCK: usize = 8;
+/// QP indexes whose buffers are registered in one step, if the memlock limit allows.
+const QPS_A_BLOCK: usize = 8;
 
 /// The link's sizes for one client on one device.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Plan {
-    pub seats: usize,
-    /// The seats below this use the SRQ; the rest have queues of their own.
-    pub shared_seats: usize,
+    pub qp_indexes: usize,
+    /// The QP indexes below this use the SRQ; the rest have queues of their own.
+    pub shared_qps: usize,
     pub srq_entries: usize,
     pub send_depth: usize,
     lendable: usize,
@@ -50,7 +50,7 @@ pub(super) struct Plan {
 /// The buffers and windows that exist, or should.
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Stock {
-    pub seats: usize,
+    pub qp_indexes: usize,
     pub send_buffers: usize,
     pub lendable: usize,
     pub windows: usize,
@@ -59,19 +59,19 @@ pub(super) struct Stock {
 impl Plan {
     /// `None` if the device's queues are too small for one connection.
     pub(super) fn new(config: &Config, device: &Capabilities) -> Option<Self> {
-        let seats = config.max_connections + SPARE_SEATS;
+        let qp_indexes = config.max_connections + SPARE_QPS;
         let max_cq_entries = device.max_cq_entries as usize;
         // One CQ must hold a queue pair's two queues, or its send queue and all of the SRQ.
         let max_queue = (device.max_queue as usize).min(max_cq_entries / 2);
         let max_srq = (device.max_srq_entries as usize).min(max_cq_entries / 2);
         let shares = config.shared_receive_queue && max_srq >= 2 * REFILL;
         let lendable = if shares { LENDABLE.min(max_srq / 4) } else { 0 };
-        let shared_seats =
-            if shares { seats.min((max_srq - REFILL - lendable) / FLOOR) } else { 0 };
+        let shared_qps =
+            if shares { qp_indexes.min((max_srq - REFILL - lendable) / FLOOR) } else { 0 };
         (max_queue >= FLOOR && device.max_message as usize >= BUFFER).then_some(Self {
-            seats,
-            shared_seats,
-            srq_entries: if shares { REFILL + lendable + FLOOR * shared_seats } else { 0 },
+            qp_indexes,
+            shared_qps,
+            srq_entries: if shares { REFILL + lendable + FLOOR * shared_qps } else { 0 },
             send_depth: SEND_DEPTH.min(max_queue),
             lendable,
             max_own_depth: if shares { FLOOR } else { max_queue },
@@ -80,10 +80,10 @@ impl Plan {
         })
     }
 
-    /// The receive buffers of a seat without the SRQ. Posted buffers cannot be taken back and
-    /// lent, so the lowest seats, which are given out first, have the lendable ones for good.
-    pub(super) fn own_depth(&self, seat: usize) -> usize {
-        let extra = match seat {
+    /// The receive buffers of a QP index without the SRQ. Posted buffers cannot be taken back and
+    /// lent, so the lowest QP indexes, which are given out first, have the lendable ones for good.
+    pub(super) fn own_depth(&self, qp_index: usize) -> usize {
+        let extra = match qp_index {
             0..8 => 15,
             8..52 => 3,
             _ => 0,
@@ -91,13 +91,13 @@ impl Plan {
         (FLOOR + extra).min(self.max_own_depth)
     }
 
-    /// The seats and the entries of the CQ that starts at `first`. Each CQ costs every poll a
+    /// The QP indexes and the entries of the CQ that starts at `first`. Each CQ costs every poll a
     /// little, and its memory counts against memlock, so they start small and grow quickly.
-    pub(super) fn cq_from(&self, first: Seat) -> (usize, usize) {
+    pub(super) fn cq_from(&self, first: QpIndex) -> (usize, usize) {
         let first = usize::from(first);
-        let mut entries = if first < self.shared_seats { self.srq_entries } else { 0 };
-        let fitting = (first..self.seats).take((8 * first).max(32)).take_while(|&seat| {
-            let receives = if seat < self.shared_seats { 0 } else { self.own_depth(seat) };
+        let mut entries = if first < self.shared_qps { self.srq_entries } else { 0 };
+        let fitting = (first..self.qp_indexes).take((8 * first).max(32)).take_while(|&qp_index| {
+            let receives = if qp_index < self.shared_qps { 0 } else { self.own_depth(qp_index) };
             let more = entries + self.send_depth + receives;
             let fits = more <= self.max_cq_entries;
             entries = if fits { more } else { entries };
@@ -106,38 +106,39 @@ impl Plan {
         (fitting.count(), entries)
     }
 
-    /// What to have after `now` once another seat is needed.
+    /// What to have after `now` once another QP index is needed.
     pub(super) fn generous(&self, now: Stock) -> Stock {
-        // The spare seats are seldom needed, so they are never made in passing.
-        let usual = self.seats - SPARE_SEATS;
+        // The spare QP indexes are seldom needed, so they are never made in passing.
+        let usual = self.qp_indexes - SPARE_QPS;
         let most =
-            if now.seats < usual { usual.next_multiple_of(SEATS_A_BLOCK) } else { usize::MAX };
-        let seats = (now.seats + SEATS_A_BLOCK.max(now.seats / 8)).min(most).min(self.seats);
+            if now.qp_indexes < usual { usual.next_multiple_of(QPS_A_BLOCK) } else { usize::MAX };
+        let qp_indexes =
+            (now.qp_indexes + QPS_A_BLOCK.max(now.qp_indexes / 8)).min(most).min(self.qp_indexes);
         Stock {
-            seats,
-            send_buffers: SEND_BUFFERS.min(48 + 2 * seats),
-            lendable: self.lendable.min(64 + 4 * seats),
-            windows: self.max_windows.min(96 + 4 * seats),
+            qp_indexes,
+            send_buffers: SEND_BUFFERS.min(48 + 2 * qp_indexes),
+            lendable: self.lendable.min(64 + 4 * qp_indexes),
+            windows: self.max_windows.min(96 + 4 * qp_indexes),
         }
     }
 
-    /// The least that makes room for another seat.
+    /// The least that makes room for another QP index.
     pub(super) fn frugal(&self, now: Stock) -> Stock {
-        Stock { seats: now.seats + 1, send_buffers: now.send_buffers.max(8), ..now }
+        Stock { qp_indexes: now.qp_indexes + 1, send_buffers: now.send_buffers.max(8), ..now }
     }
 }
 
 /// The most memory that the verbs link takes for a client on one device. The queues inside the
 /// device's own driver are not counted.
 pub(crate) fn footprint(config: &Config) -> usize {
-    let seats = config.max_connections + SPARE_SEATS;
-    let receive_buffers = FLOOR * seats + LENDABLE + REFILL;
-    let rounding = PAGE * seats.div_ceil(SEATS_A_BLOCK);
-    receive_buffers * (BUFFER + receive::BYTES_A_BUFFER + share::BYTES_A_BUFFER)
+    let qp_indexes = config.max_connections + SPARE_QPS;
+    let receive_buffers = FLOOR * qp_indexes + LENDABLE + REFILL;
+    let rounding = PAGE * qp_indexes.div_ceil(QPS_A_BLOCK);
+    receive_buffers * (BUFFER + receive::BYTES_A_BUFFER + resources::BYTES_A_BUFFER)
         + SEND_BUFFERS * (BUFFER + send::BYTES_A_BUFFER)
         + rounding
         + WINDOWS * windows::BYTES_A_WINDOW
-        + seats * (nic::BYTES_A_SEAT + share::BYTES_A_SEAT)
+        + qp_indexes * (nic::BYTES_A_QP + resources::BYTES_A_QP)
 }
 
 #[cfg(test)]
@@ -155,7 +156,7 @@ mod tests {
 
     proptest! {
         #[test]
-        fn every_seat_fits_a_cq_and_the_footprint(
+        fn every_qp_fits_a_cq_and_the_footprint(
             max_connections in 1..3000_usize,
             max_queue in 2..200_u32,
             max_cq_entries in prop_oneof![4..600_u32, 600..100_000_u32],
@@ -175,13 +176,13 @@ mod tests {
             let config = Config { max_connections, ..Config::default() };
             let plan = Plan::new(&config, &device).unwrap();
             prop_assert!(plan.srq_entries <= max_srq_entries as usize);
-            let own: usize = (plan.shared_seats..plan.seats).map(|seat| plan.own_depth(seat)).sum();
-            prop_assert!(plan.srq_entries + own <= FLOOR * plan.seats + LENDABLE + REFILL);
+            let own: usize = (plan.shared_qps..plan.qp_indexes).map(|qp_index| plan.own_depth(qp_index)).sum();
+            prop_assert!(plan.srq_entries + own <= FLOOR * plan.qp_indexes + LENDABLE + REFILL);
             let mut first = 0;
-            while first < plan.seats {
-                let (seats, entries) = plan.cq_from(first as Seat);
-                prop_assert!(seats > 0 && entries <= max_cq_entries as usize);
-                first += seats;
+            while first < plan.qp_indexes {
+                let (qp_indexes, entries) = plan.cq_from(first as QpIndex);
+                prop_assert!(qp_indexes > 0 && entries <= max_cq_entries as usize);
+                first += qp_indexes;
             }
         }
     }

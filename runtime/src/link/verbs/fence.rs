@@ -10,7 +10,7 @@
 
 use super::VerbsWire;
 use super::credits::Packet;
-use super::pair::Entry;
+use super::queue_pair::Entry;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Fence {
@@ -29,7 +29,8 @@ impl VerbsWire<'_> {
             Entry::Read { .. } => is_bind,
             Entry::Nothing | Entry::Buffer(_) | Entry::Write { .. } => true,
         };
-        let passes = !self.pair.terms.needs_fence || !self.pair.ledger.iter().any(is_in_the_way);
+        let passes =
+            !self.pair.terms.needs_fence || !self.pair.send_queue.iter().any(is_in_the_way);
         if !passes {
             self.seal(Packet::Frames);
             self.pair.fence = Fence::Closed;

@@ -3,11 +3,11 @@
 use super::budget::BUFFER;
 use crate::error::{Error, ErrorKind, Result};
 use crate::link::setup::Refusal;
+use crate::wire::{VERSION, check_version};
 use zerocopy::little_endian::{U16, U32};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 const MAGIC: [u8; 4] = *b"vrbv";
-const VERSION: u8 = 1;
 
 /// What one side tells the other about itself.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -74,8 +74,8 @@ impl Greeting {
 
     pub(crate) fn decode(data: &[u8]) -> Result<Self> {
         let encoded = Encoded::padded(data);
-        if encoded.magic == MAGIC && !(encoded.oldest..=encoded.newest).contains(&VERSION) {
-            return Err(ErrorKind::VersionMismatch.into());
+        if encoded.magic == MAGIC {
+            check_version("peer", encoded.oldest.into(), encoded.newest.into())?;
         }
         let valid = encoded.magic == MAGIC
             && (size_of::<Encoded>()..=data.len()).contains(&encoded.len.into())
@@ -100,7 +100,11 @@ pub(super) fn encode_refusal(why: Refusal) -> Vec<u8> {
 /// What a dialler makes of a rejection.
 pub(crate) fn decode_refusal(data: &[u8]) -> Error {
     let encoded = Encoded::padded(data);
-    if encoded.magic == MAGIC { Refusal::error(encoded.refusal) } else { ErrorKind::Refused.into() }
+    if encoded.magic != MAGIC {
+        return ErrorKind::Refused.into();
+    }
+    let versions = check_version("peer", encoded.oldest.into(), encoded.newest.into());
+    versions.err().unwrap_or_else(|| Refusal::error(encoded.refusal))
 }
 
 #[cfg(test)]
@@ -120,10 +124,10 @@ mod tests {
     }
 
     #[test]
-    fn the_bytes_are_those_of_version_1() {
-        let golden = b"vrbv\x01\x01\x15\0\x10\x2c\x01\x01\0\x80\x20\0\0\0\0\x80\0";
+    fn the_bytes_are_those_of_version_2() {
+        let golden = b"vrbv\x02\x02\x15\0\x10\x2c\x01\x01\0\x80\x20\0\0\0\0\x80\0";
         assert_eq!(SAMPLE.encode(), golden);
-        assert_eq!(encode_refusal(Refusal::Full)[..8], *b"vrbv\x01\x01\x15\x01");
+        assert_eq!(encode_refusal(Refusal::Full)[..8], *b"vrbv\x02\x02\x15\x01");
     }
 
     #[test]
@@ -145,12 +149,14 @@ mod tests {
             assert_eq!(refused(foreign), ErrorKind::Protocol);
         }
         assert_eq!(refused(&Greeting { max_transfer: 0, ..SAMPLE }.encode()), ErrorKind::Protocol);
-        assert_eq!(refused(b"vrbv\x02\x02"), ErrorKind::VersionMismatch);
+        assert_eq!(refused(b"vrbv\x03\x03"), ErrorKind::VersionMismatch);
     }
 
     #[test]
     fn a_rejection_says_why() {
         assert_eq!(decode_refusal(&encode_refusal(Refusal::Full)).kind(), ErrorKind::LimitReached);
+        let older = decode_refusal(b"vrbv\x01\x01\x15\x02").to_string();
+        assert!(older.contains("version 1") && older.contains("version 2"), "{older}");
         assert_eq!(decode_refusal(&[0; 148]).kind(), ErrorKind::Refused);
     }
 }

@@ -2,11 +2,11 @@
 //! one flag here.
 //!
 //! A queue pair is torn down in turns, since only the `Nic` may poll and only the control thread
-//! may wait: `Stop`, `Stopped`, `Destroy`, `Destroyed`, and the seat is vacated.
+//! may wait: `Stop`, `Stopped`, `Destroy`, `Destroyed`, and the QP index is vacated.
 
 use super::device::{Cq, Window};
-use super::pair::{Buffer, Fault, Pair, Terms};
-use super::{Seat, lock};
+use super::queue_pair::{Buffer, Fault, QueuePair, Terms};
+use super::{QpIndex, lock};
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering};
 
@@ -28,27 +28,27 @@ pub(super) enum Notice {
     Buffers(Block),
     Windows(Vec<(Window, u32)>),
     /// Comes before the pair can receive, and after every block so far was posted.
-    Seated(Box<Pair>),
-    Established(Seat, Terms),
-    Failed(Seat, Fault),
+    Placed(Box<QueuePair>),
+    Established(QpIndex, Terms),
+    Failed(QpIndex, Fault),
     /// The pair is in the error state. Unless it `drained`, it may have taken an SRQ buffer that
     /// will never complete. For a handshake that failed, this comes unasked.
     Stopped {
-        seat: Seat,
+        qp_index: QpIndex,
         drained: bool,
     },
-    Destroyed(Seat),
-    /// The share has failed, and its last pair is destroyed.
+    Destroyed(QpIndex),
+    /// The resources have failed, and their last queue pair is destroyed.
     Retired,
 }
 
 pub(super) enum Request {
-    Stop(Seat),
+    Stop(QpIndex),
     /// With the windows that may still be bound to it.
-    Destroy(Seat, Vec<Window>),
+    Destroy(QpIndex, Vec<Window>),
     /// A CQ or the SRQ has failed, so no connection can work any more.
     GiveUp,
-    /// Answers `Retired`: the `Nic` uses none of the share's objects any more.
+    /// Answers `Retired`: the `Nic` uses none of the resources any more.
     Release,
 }
 
@@ -56,7 +56,7 @@ pub(super) struct Mailbox {
     has_notices: AtomicBool,
     notices: Mutex<Vec<Notice>>,
     requests: Mutex<Vec<Request>>,
-    vacated: Mutex<Vec<Seat>>,
+    vacated: Mutex<Vec<QpIndex>>,
     wake_control: Box<dyn Fn() + Send + Sync>,
 }
 
@@ -97,12 +97,12 @@ impl Mailbox {
         (self.wake_control)();
     }
 
-    /// Wakes nobody: it matters only when the next seat is looked for.
-    pub(super) fn vacate(&self, seat: Seat) {
-        lock(&self.vacated).push(seat);
+    /// Wakes nobody: it matters only when the next QP index is looked for.
+    pub(super) fn vacate(&self, qp_index: QpIndex) {
+        lock(&self.vacated).push(qp_index);
     }
 
-    pub(super) fn take_vacated(&self) -> Vec<Seat> {
+    pub(super) fn take_vacated(&self) -> Vec<QpIndex> {
         std::mem::take(&mut lock(&self.vacated))
     }
 

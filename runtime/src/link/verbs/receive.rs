@@ -1,13 +1,11 @@
 //! Receive buffers: taking packets apart, and putting their buffers back.
 
-use super::NicEvents;
+use super::DeviceEvents;
 use super::budget::REFILL;
 use super::credits::{Header, Lender, Need};
 use super::device::{DataPath, MAX_BATCH, Qp, Queues, Receive, ReceiveQueue, Srq};
 use super::mailbox::Block;
-use super::pair::{Buffer, Fault, Intake, Pair, WorkId};
-use crate::memory::Span;
-use crate::wire::{HEAD, MAX_FRAME};
+use super::queue_pair::{Buffer, Fault, Intake, QueuePair, WorkId};
 use std::io;
 use zerocopy::transmute;
 
@@ -68,7 +66,7 @@ impl Receiver {
     }
 
     /// For a new pair, by whose time every block has been posted.
-    pub(super) fn seat(&mut self, pair: &mut Pair) {
+    pub(super) fn qp_index(&mut self, pair: &mut QueuePair) {
         pair.srq_position = self.reached;
         let new = &mut self.slots[self.placed..];
         for slot in new.iter_mut().filter(|slot| slot.position == ENTERING) {
@@ -79,7 +77,7 @@ impl Receiver {
 
     /// Notes that a buffer has left the SRQ, for `pair` if that still exists.
     #[inline]
-    pub(super) fn taken(&mut self, id: WorkId, pair: Option<&mut Pair>) {
+    pub(super) fn taken(&mut self, id: WorkId, pair: Option<&mut QueuePair>) {
         let position = std::mem::replace(&mut self.slots[id.slot as usize].position, OUTSIDE);
         if let (WorkId::SHARED_RECEIVE, Some(pair)) = (id.kind, pair) {
             pair.srq_position = position;
@@ -91,23 +89,21 @@ impl Receiver {
     #[inline]
     pub(super) fn deliver(
         &mut self,
-        pair: &mut Pair,
+        pair: &mut QueuePair,
         slot: u32,
         len: u32,
-        events: &mut impl NicEvents,
+        events: &mut dyn DeviceEvents,
     ) -> Result<Need, Fault> {
         let packet = self.slots[slot as usize].buffer.span.get(0, len as usize);
         let packet = packet.filter(|_| len > 0 && len.is_multiple_of(8)).ok_or(Fault::Malformed)?;
         let header: Header = transmute!(packet.load::<u64>(0));
         let need = pair.credits.receive(header, &mut self.lender).map_err(|_| Fault::Overspent)?;
         let connection = pair.connection.unwrap_or_default();
-        let mut rest = Frames(packet.skip(size_of::<Header>()));
-        if rest.0.len() == 0 {
+        let frames = packet.skip(size_of::<Header>());
+        if frames.len() == 0 {
             events.heard(connection);
-        } else if !events.frames(connection, &mut rest) {
+        } else if !events.frames(connection, frames) {
             pair.intake = Intake::Drop;
-        } else if rest.0.len() > 0 {
-            return Err(Fault::Malformed);
         }
         Ok(need)
     }
@@ -131,7 +127,7 @@ impl Receiver {
 
     /// Queues a buffer for [`Self::refill_own`], which must come before the pair sends again.
     #[inline]
-    pub(super) fn recycle_own(&mut self, pair: &Pair, index: u32) {
+    pub(super) fn recycle_own(&mut self, pair: &QueuePair, index: u32) {
         let into = self.slots[index as usize].buffer.local();
         self.own.push(Receive { id: pair.work_id(WorkId::OWN_RECEIVE, index), into });
     }
@@ -145,7 +141,7 @@ impl Receiver {
     /// in order and a pair fills them in order, so one that every pair has passed is nobody's.
     pub(super) fn recover_lost<'a>(
         &mut self,
-        pairs: impl Iterator<Item = &'a Pair>,
+        pairs: impl Iterator<Item = &'a QueuePair>,
     ) -> io::Result<()> {
         if !self.may_have_lost_buffers {
             return Ok(());
@@ -161,26 +157,6 @@ impl Receiver {
     }
 }
 
-/// What is left of a packet, in whole words. It ends early at a frame of impossible length.
-#[derive(Clone, Copy)]
-pub(crate) struct Frames(Span);
-
-impl Iterator for Frames {
-    type Item = Span;
-
-    #[inline(always)]
-    fn next(&mut self) -> Option<Span> {
-        let len = u32::from_le(self.0.get(0, HEAD)?.load(0)) as usize;
-        let padded = (len + 7) & !7;
-        if !(HEAD..=MAX_FRAME).contains(&len) || padded > self.0.len() {
-            return None;
-        }
-        let frame = self.0.cut(0, padded).cut(0, len);
-        self.0 = self.0.cut(padded, self.0.len() - padded);
-        Some(frame)
-    }
-}
-
 #[inline]
 fn post(path: &DataPath, queue: ReceiveQueue, chain: &mut Vec<Receive>) -> io::Result<()> {
     // SAFETY: the SRQ and the link buffers outlive the `Nic`, and a pair gets no buffers back
@@ -190,13 +166,12 @@ fn post(path: &DataPath, queue: ReceiveQueue, chain: &mut Vec<Receive>) -> io::R
     posted
 }
 
-#[cfg(test)]
+#[cfg(all(test, feature = "sim"))]
 mod tests {
     use super::*;
-    use proptest::prelude::*;
+    use crate::memory::Span;
 
     #[test]
-    #[cfg(feature = "sim")]
     fn a_buffer_is_recovered_only_once_every_pair_has_passed_it() {
         use crate::link::verbs::credits::Credits;
         use crate::link::verbs::device::{NewQp, Provider};
@@ -210,7 +185,8 @@ mod tests {
         (0..4).for_each(|slot| receiver.recycle_shared(slot).unwrap());
         receiver.may_have_lost_buffers = true;
         let qp = NewQp { qp: Qp(1), number: 1, inline: 0 };
-        let mut pairs = [0, 1].map(|seat| Pair::new(qp, seat, 0, 2, true, Credits::default()));
+        let mut pairs =
+            [0, 1].map(|qp_index| QueuePair::new(qp, qp_index, 0, 2, true, Credits::default()));
 
         // Buffer 0 never completes: at first it could be the second pair's, and then nobody's.
         for (pair, slot, recovered) in [(0, 1, &[][..]), (1, 2, &[0])] {
@@ -220,23 +196,6 @@ mod tests {
             receiver.recover_lost(pairs.iter()).unwrap();
             let slots = receiver.shared.iter().map(|receive| receive.id as u32);
             assert_eq!(slots.collect::<Vec<_>>(), recovered);
-        }
-    }
-
-    proptest! {
-        #[test]
-        fn frames_stay_inside_their_packet(
-            mut words in prop::collection::vec(prop_oneof![0..100_u64, 8000..9000_u64, any::<u64>()], 1..1100),
-        ) {
-            let whole = 8 * words.len();
-            // SAFETY: the words outlive the span, and are not borrowed meanwhile.
-            let mut rest = Frames(unsafe { Span::new(words.as_mut_ptr().cast(), whole, Span::PRIVATE) });
-            let mut used = 0;
-            while let Some(frame) = rest.next() {
-                prop_assert!((HEAD..=MAX_FRAME).contains(&frame.len()));
-                used += frame.len().next_multiple_of(8);
-                prop_assert_eq!(used + rest.0.len(), whole);
-            }
         }
     }
 }

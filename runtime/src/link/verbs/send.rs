@@ -5,9 +5,9 @@ use super::budget::{BUFFER, SEND_BUFFERS};
 use super::device::{DataPath, MAX_BATCH, Qp, Queues, Verb, Work};
 use super::fence::Fence;
 use super::memory::Keys;
-use super::pair::{Buffer, Entry, Fault, Pair, Tag, WorkId};
+use super::queue_pair::{Buffer, Entry, Fault, QueuePair, Tag, WorkId};
 use super::windows::Windows;
-use super::{NicEvents, Seat};
+use super::{DeviceEvents, QpIndex};
 use std::collections::VecDeque;
 use std::sync::Arc;
 
@@ -36,29 +36,29 @@ pub(super) struct Sender {
     /// The last one freed is used first, while it is still in the cache.
     free: Vec<u16>,
     /// Pairs that wait their turn for a buffer.
-    queue: VecDeque<Seat>,
+    queue: VecDeque<QpIndex>,
     /// Whether any were invited by the last poll, and may not have come yet.
     invitations: bool,
 
     chain: Vec<Work>,
-    chain_of: (Seat, Qp),
+    chain_of: (QpIndex, Qp),
     signal_chain: bool,
     /// The buffers of the chain's inline packets.
     copied: Vec<u16>,
     /// Pairs on which a post has failed, until they are told.
-    pub broken: Vec<(Seat, Fault)>,
+    pub broken: Vec<(QpIndex, Fault)>,
 
     pub windows: Windows,
     pub keys: Arc<Keys>,
 }
 
 impl Sender {
-    pub(super) fn new(path: DataPath, keys: Arc<Keys>, seats: usize) -> Self {
+    pub(super) fn new(path: DataPath, keys: Arc<Keys>, qp_indexes: usize) -> Self {
         Self {
             path,
             buffers: Vec::with_capacity(SEND_BUFFERS),
             free: Vec::with_capacity(SEND_BUFFERS),
-            queue: VecDeque::with_capacity(seats),
+            queue: VecDeque::with_capacity(qp_indexes),
             invitations: false,
             chain: Vec::with_capacity(MAX_BATCH),
             chain_of: (0, Qp(0)),
@@ -85,7 +85,7 @@ impl Sender {
     /// A buffer for a packet of at least `len` bytes, and how much of it may be filled.
     /// No pair holds more than it leaves free, and none overtakes those that wait.
     #[inline]
-    pub(super) fn take(&mut self, pair: &mut Pair, len: usize) -> Option<(u16, usize)> {
+    pub(super) fn take(&mut self, pair: &mut QueuePair, len: usize) -> Option<(u16, usize)> {
         let plenty = self.free.len().saturating_sub(FOR_INLINE).min(QUOTA);
         let its_turn = std::mem::take(&mut pair.invited) || !self.is_contended();
         let limit = if its_turn && usize::from(pair.buffers_held) < plenty {
@@ -106,9 +106,9 @@ impl Sender {
     }
 
     /// Has a later poll invite the pair to send.
-    pub(super) fn enqueue(&mut self, pair: &mut Pair) {
+    pub(super) fn enqueue(&mut self, pair: &mut QueuePair) {
         if !std::mem::replace(&mut pair.queued_for_buffer, true) {
-            self.queue.push_back(pair.seat);
+            self.queue.push_back(pair.qp_index);
         }
     }
 
@@ -124,12 +124,12 @@ impl Sender {
     /// Offers the free buffers to the pairs that have waited longest; returns whether it did.
     pub(super) fn invite(
         &mut self,
-        pairs: &mut [Option<Box<Pair>>],
-        events: &mut impl NicEvents,
+        pairs: &mut [Option<Box<QueuePair>>],
+        events: &mut dyn DeviceEvents,
     ) -> bool {
         let count = self.free.len().saturating_sub(FOR_INLINE).min(self.queue.len());
-        for seat in self.queue.drain(..count) {
-            let Some(pair) = &mut pairs[usize::from(seat)] else { continue };
+        for qp_index in self.queue.drain(..count) {
+            let Some(pair) = &mut pairs[usize::from(qp_index)] else { continue };
             (pair.queued_for_buffer, pair.invited) = (false, true);
             pair.listener().inspect(|&connection| events.writable(connection));
         }
@@ -139,24 +139,24 @@ impl Sender {
 
     /// Adds a request to the chain. The pair must have a slot for it.
     #[inline]
-    pub(super) fn push(&mut self, pair: &mut Pair, verb: Verb, entry: Entry, signal: Signal) {
-        if self.chain_of.0 != pair.seat || self.chain.len() == MAX_BATCH {
+    pub(super) fn push(&mut self, pair: &mut QueuePair, verb: Verb, entry: Entry, signal: Signal) {
+        if self.chain_of.0 != pair.qp_index || self.chain.len() == MAX_BATCH {
             self.post();
         }
-        let ledger = &mut pair.ledger;
+        let send_queue = &mut pair.send_queue;
         let signalled = signal == Signal::Now
-            || ledger.unsignalled + 1 >= ledger.quarter()
+            || send_queue.unsignalled + 1 >= send_queue.quarter()
             || pair.terms.needs_fence;
-        ledger.unsignalled = if signalled { 0 } else { ledger.unsignalled + 1 };
+        send_queue.unsignalled = if signalled { 0 } else { send_queue.unsignalled + 1 };
         self.signal_chain = !signalled && (self.signal_chain || signal == Signal::WithChain);
-        let slot = ledger.push(entry);
-        self.chain_of = (pair.seat, pair.qp);
+        let slot = send_queue.push(entry);
+        self.chain_of = (pair.qp_index, pair.qp);
         self.chain.push(Work { id: pair.work_id(WorkId::SEND, slot), signalled, verb });
     }
 
     /// Adds the first `len` bytes of a buffer to the chain, as a SEND.
     #[inline]
-    pub(super) fn push_packet(&mut self, pair: &mut Pair, index: u16, len: u32) {
+    pub(super) fn push_packet(&mut self, pair: &mut QueuePair, index: u16, len: u32) {
         let mut from = self.buffer(index).local();
         from.len = len;
         let inline = len <= pair.inline;
@@ -178,13 +178,13 @@ impl Sender {
     pub(super) fn post(&mut self) {
         let Some(last) = self.chain.last_mut() else { return };
         last.signalled |= std::mem::take(&mut self.signal_chain);
-        let (seat, qp) = self.chain_of;
+        let (qp_index, qp) = self.chain_of;
         // After a failed post nobody knows what was sent, so nothing may follow it.
-        if self.broken.iter().all(|broken| broken.0 != seat) {
+        if self.broken.iter().all(|broken| broken.0 != qp_index) {
             // SAFETY: a pair's chain is posted before the pair is handed over to be destroyed,
-            // and its ledger holds all memory that the requests name.
+            // and its send queue holds all memory that the requests name.
             if let Err(cause) = unsafe { self.path.post_send(qp, &self.chain) } {
-                self.broken.push((seat, Fault::post(&cause)));
+                self.broken.push((qp_index, Fault::post(&cause)));
             }
         }
         self.chain.clear();
@@ -195,9 +195,14 @@ impl Sender {
 
     /// Frees what the requests up to `slot` held, now that it has succeeded.
     #[inline]
-    pub(super) fn completed(&mut self, pair: &mut Pair, slot: u32, events: &mut impl NicEvents) {
+    pub(super) fn completed(
+        &mut self,
+        pair: &mut QueuePair,
+        slot: u32,
+        events: &mut dyn DeviceEvents,
+    ) {
         let listener = pair.listener();
-        while let Some(entry) = pair.ledger.pop_through(slot) {
+        while let Some(entry) = pair.send_queue.pop_through(slot) {
             let Tag(tag) = match entry {
                 Entry::Nothing | Entry::Bind => continue,
                 Entry::Buffer(index) => {
@@ -218,7 +223,7 @@ impl Sender {
             listener.inspect(|&connection| events.finished(connection, tag));
         }
         if pair.fence == Fence::Closed {
-            if !pair.ledger.is_empty() {
+            if !pair.send_queue.is_empty() {
                 return;
             }
             (pair.fence, pair.blocked) = (Fence::Ajar, true);
@@ -229,13 +234,13 @@ impl Sender {
     }
 
     /// Takes back the buffers of a pair that has been destroyed.
-    pub(super) fn reclaim(&mut self, pair: &mut Pair) {
+    pub(super) fn reclaim(&mut self, pair: &mut QueuePair) {
         self.free.extend(pair.packet.take());
-        while let Some(entry) = pair.ledger.pop() {
+        while let Some(entry) = pair.send_queue.pop() {
             if let Entry::Buffer(index) = entry {
                 self.free.push(index);
             }
         }
-        self.queue.retain(|&seat| seat != pair.seat);
+        self.queue.retain(|&qp_index| qp_index != pair.qp_index);
     }
 }

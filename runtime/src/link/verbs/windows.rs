@@ -1,8 +1,8 @@
 //! The memory windows of one [`Nic`](super::Nic), shared by its queue pairs.
 
-use super::Seat;
+use super::QpIndex;
 use super::device::Window;
-use super::pair::Pair;
+use super::queue_pair::QueuePair;
 use std::collections::VecDeque;
 
 /// With the control thread's record of it.
@@ -15,7 +15,7 @@ struct Slot {
     window: Window,
     key: u32,
     /// The pair that it is, or may still be, bound to.
-    owner: Option<Seat>,
+    owner: Option<QpIndex>,
     /// Set from its withdrawal until its invalidation is posted.
     withdrawal: Option<Withdrawal>,
 }
@@ -55,26 +55,26 @@ impl Windows {
     }
 
     /// A window and a fresh key for it. No pair gets more than it leaves to the others.
-    pub(super) fn take(&mut self, pair: &mut Pair) -> Option<(Window, u32)> {
+    pub(super) fn take(&mut self, pair: &mut QueuePair) -> Option<(Window, u32)> {
         if usize::from(pair.windows_held) >= self.free.len() {
             return None;
         }
         let index = self.free.pop_front()?;
         let slot = self.slot(index);
         slot.key = slot.key & !0xff | slot.key.wrapping_add(1) & 0xff;
-        slot.owner = Some(pair.seat);
+        slot.owner = Some(pair.qp_index);
         pair.windows_held += 1;
         Some((slot.window, slot.key))
     }
 
     /// Queues the invalidation of the pair's window with this key, if it has one.
-    pub(super) fn withdraw(&mut self, pair: &mut Pair, key: u32, tag: u64) -> bool {
+    pub(super) fn withdraw(&mut self, pair: &mut QueuePair, key: u32, tag: u64) -> bool {
         let Ok(found) = self.by_key.binary_search_by_key(&(key >> 8), |entry| entry.0) else {
             return false;
         };
         let index = self.by_key[found].1;
         let slot = self.slot(index);
-        let bound = slot.owner == Some(pair.seat) && slot.key == key;
+        let bound = slot.owner == Some(pair.qp_index) && slot.key == key;
         if bound {
             slot.withdrawal = Some(Withdrawal { tag, next: pair.withdrawals.replace(index) });
         }
@@ -82,7 +82,7 @@ impl Windows {
     }
 
     /// A queued invalidation: its window, key and tag.
-    pub(super) fn next_withdrawal(&mut self, pair: &mut Pair) -> Option<(u16, u32, u64)> {
+    pub(super) fn next_withdrawal(&mut self, pair: &mut QueuePair) -> Option<(u16, u32, u64)> {
         let index = pair.withdrawals?;
         let slot = self.slot(index);
         let withdrawal = slot.withdrawal.take()?;
@@ -90,7 +90,7 @@ impl Windows {
         Some((index, slot.key, withdrawal.tag))
     }
 
-    pub(super) fn invalidated(&mut self, pair: &mut Pair, index: u16) {
+    pub(super) fn invalidated(&mut self, pair: &mut QueuePair, index: u16) {
         self.slot(index).owner = None;
         self.free.push_back(index);
         pair.windows_held -= 1;
@@ -98,7 +98,7 @@ impl Windows {
 
     /// Gives up the windows of the `stopped` pairs. Such a pair cannot invalidate them, and some
     /// devices will not destroy it while they are bound, so they are destroyed and made anew.
-    pub(super) fn surrender(&mut self, stopped: impl Fn(Seat) -> bool) -> Vec<Window> {
+    pub(super) fn surrender(&mut self, stopped: impl Fn(QpIndex) -> bool) -> Vec<Window> {
         let owned = |slot: &mut Slot| slot.owner.is_some_and(&stopped);
         let taken = self.slots.iter_mut().filter_map(|slot| slot.take_if(owned));
         let windows = taken.map(|slot| slot.window).collect();

@@ -3,12 +3,11 @@
 use super::credits::{Header, Packet};
 use super::device::{Local, Verb};
 use super::fence::Fence;
-use super::pair::{Entry, Pair, Tag};
+use super::queue_pair::{Entry, QueuePair, Tag};
 use super::send::{Sender, Signal};
 use crate::error::{ErrorKind, Result};
 use crate::memory::{MemoryId, POOL, Span};
 use crate::wire::{Access, Progress, Remote, Wire};
-use std::hint::cold_path;
 
 const HEADER: usize = size_of::<Header>();
 
@@ -19,7 +18,7 @@ const LONG_TRANSFER: usize = 32 << 10;
 const LONGEST_WINDOW: u32 = 1 << 31;
 
 pub(crate) struct VerbsWire<'a> {
-    pub(super) pair: &'a mut Pair,
+    pub(super) pair: &'a mut QueuePair,
     pub(super) sender: &'a mut Sender,
 }
 
@@ -51,7 +50,7 @@ impl VerbsWire<'_> {
 
     /// Makes sure that a completion will say when everything posted so far has arrived.
     pub(super) fn mark_end(&mut self) {
-        if self.pair.ledger.unsignalled > 0 && self.pair.slots() > 0 {
+        if self.pair.send_queue.unsignalled > 0 && self.pair.slots() > 0 {
             self.sender.push(self.pair, Verb::Marker, Entry::Nothing, Signal::Now);
             self.sender.post();
         }
@@ -79,7 +78,7 @@ impl VerbsWire<'_> {
             return false;
         };
         self.pair.packet = Some(index);
-        self.pair.room = self.sender.buffer(index).span.take(limit).skip(HEADER);
+        self.pair.room = self.sender.buffer(index).span.take(limit & !7).skip(HEADER);
         true
     }
 
@@ -109,7 +108,7 @@ impl VerbsWire<'_> {
     }
 
     fn has_slot_for_bulk(&self) -> bool {
-        self.pair.slots() > self.pair.ledger.quarter() && self.pair.fault.is_none()
+        self.pair.slots() > self.pair.send_queue.quarter() && self.pair.fault.is_none()
     }
 
     /// Queues a READ or WRITE of `memory`, behind the frames before it unless it is fenced.
@@ -145,26 +144,14 @@ impl VerbsWire<'_> {
 }
 
 impl Wire for VerbsWire<'_> {
-    #[inline(always)]
+    #[inline]
     fn reserve(&mut self, len: usize) -> Option<Span> {
-        let padded = (len + 7) & !7;
-        if self.pair.room.len() < padded {
-            cold_path();
-            self.next_packet(padded).then_some(())?;
-        }
-        let room = self.pair.room.cut(0, padded);
-        if padded != len {
-            // The padding would otherwise show the peer what was last sent to another.
-            room.store(padded - 8, &0_u64);
-        }
-        Some(room.cut(0, len))
+        (self.pair.room.len() >= len || self.next_packet(len)).then_some(self.pair.room)
     }
 
-    #[inline(always)]
+    #[inline]
     fn commit(&mut self, len: usize) {
-        let room = self.pair.room;
-        self.pair.room = room.skip((len + 7) & !7);
-        room.store(0, &(len as u32).to_le_bytes());
+        self.pair.room = self.pair.room.skip(len);
     }
 
     fn offer(&mut self, span: Span, access: Access) -> Option<Remote> {
@@ -195,15 +182,15 @@ impl Wire for VerbsWire<'_> {
         }
     }
 
-    fn can_read_into(&self, memory: MemoryId) -> bool {
+    fn can_read_into(&mut self, memory: MemoryId) -> bool {
         self.pair.terms.read_depth > 0 && self.can_write_from(memory)
     }
 
-    fn can_write_from(&self, memory: MemoryId) -> bool {
+    fn can_write_from(&mut self, memory: MemoryId) -> bool {
         self.sender.keys.get(memory).is_some()
     }
 
-    fn max_piece(&self) -> usize {
+    fn max_piece(&mut self) -> usize {
         self.pair.terms.max_piece as usize
     }
 

@@ -3,12 +3,12 @@
 use super::{Connection, Control, Phase, Place, cm_error};
 use crate::error::{Error, ErrorKind, Result};
 use crate::info::{BulkPath, ConnectionInfo, Transport};
-use crate::link::setup::{NewLink, Refusal, Setup, Target, Tenant, Ticket};
-use crate::link::verbs::QueuePairId;
+use crate::link::data::LinkHandle;
+use crate::link::setup::{ClientParams, Refusal, Setup, Target, Ticket};
 use crate::link::verbs::device::{Endpoint, Proposal, ReadDepths};
 use crate::link::verbs::greeting::{Greeting, encode_refusal};
 use crate::link::verbs::mailbox::Notice;
-use crate::link::verbs::pair::{Fault, Terms};
+use crate::link::verbs::queue_pair::{Fault, Terms};
 use crate::wire::PIECE;
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -26,12 +26,12 @@ impl Control {
         &mut self,
         ticket: Ticket,
         target: &Target,
-        tenant: &Arc<Tenant>,
+        client: &Arc<ClientParams>,
     ) -> Result<()> {
         let peer = socket_address(target)?;
-        let endpoint = self.provider.resolve_address(tenant.config.source_address, peer);
+        let endpoint = self.provider.resolve_address(client.config.source_address, peer);
         let endpoint = endpoint.map_err(|cause| cm_error("connect", cause))?;
-        self.begin(ticket, endpoint, peer, Phase::Resolving(Arc::clone(tenant)));
+        self.begin(ticket, endpoint, peer, Phase::Resolving(Arc::clone(client)));
         Ok(())
     }
 
@@ -56,21 +56,21 @@ impl Control {
     }
 
     pub(super) fn resolve_route(&mut self, endpoint: Endpoint) -> Result<()> {
-        let Phase::Resolving(tenant) = &self.connection(endpoint).phase else { return Ok(()) };
-        let class = tenant.config.type_of_service;
+        let Phase::Resolving(client) = &self.connection(endpoint).phase else { return Ok(()) };
+        let class = client.config.type_of_service;
         self.provider
             .resolve_route(endpoint, class)
             .map_err(|cause| cm_error("find a route", cause))
     }
 
     pub(super) fn connect(&mut self, endpoint: Endpoint) -> Result<()> {
-        let Phase::Resolving(tenant) = &self.connection(endpoint).phase else { return Ok(()) };
-        let tenant = Arc::clone(tenant);
-        let proposal = self.seat(endpoint, &tenant, None)?;
+        let Phase::Resolving(client) = &self.connection(endpoint).phase else { return Ok(()) };
+        let client = Arc::clone(client);
+        let proposal = self.qp_index(endpoint, &client, None)?;
         self.provider.connect(endpoint, &proposal).map_err(|cause| cm_error("connect", cause))
     }
 
-    pub(super) fn knock(
+    pub(super) fn conn_request(
         &mut self,
         listener: Endpoint,
         endpoint: Endpoint,
@@ -79,10 +79,15 @@ impl Control {
     ) {
         let why = match (self.listeners.get(&listener), Greeting::decode(&proposal.private_data)) {
             (Some(&listener), Ok(greeting)) => {
-                let knock = self.next_knock;
-                self.next_knock += 1;
-                self.begin(knock, endpoint, peer, Phase::Knocking(greeting, proposal.reads));
-                return self.news.push(Setup::Knock { listener, knock });
+                let conn_request = self.next_conn_request;
+                self.next_conn_request += 1;
+                self.begin(
+                    conn_request,
+                    endpoint,
+                    peer,
+                    Phase::Requested(greeting, proposal.reads),
+                );
+                return self.events.push(Setup::ConnRequest { listener, conn_request });
             }
             (_, Err(error)) if error.kind() == ErrorKind::VersionMismatch => Refusal::Version,
             _ => Refusal::Failed,
@@ -92,35 +97,40 @@ impl Control {
         self.provider.destroy_endpoint(endpoint);
     }
 
-    pub(crate) fn accept(&mut self, knock: Ticket, tenant: &Arc<Tenant>) -> Result<()> {
+    pub(crate) fn accept(
+        &mut self,
+        conn_request: Ticket,
+        client: &Arc<ClientParams>,
+    ) -> Result<()> {
         let gone = || Error::new(ErrorKind::PeerLost, "the peer gave up connecting");
-        let endpoint = *self.tickets.get(&knock).ok_or_else(gone)?;
+        let endpoint = *self.tickets.get(&conn_request).ok_or_else(gone)?;
         let phase = self.connections.get(&endpoint).map(|connection| &connection.phase);
-        let Some(&Phase::Knocking(greeting, reads)) = phase else { return Err(gone()) };
-        let accepted = self.seat(endpoint, tenant, Some((greeting, reads))).and_then(|proposal| {
-            self.provider.accept(endpoint, &proposal).map_err(|cause| {
-                self.provider.reject(endpoint, &encode_refusal(Refusal::Failed));
-                cm_error("accept", cause)
-            })
-        });
+        let Some(&Phase::Requested(greeting, reads)) = phase else { return Err(gone()) };
+        let accepted =
+            self.qp_index(endpoint, client, Some((greeting, reads))).and_then(|proposal| {
+                self.provider.accept(endpoint, &proposal).map_err(|cause| {
+                    self.provider.reject(endpoint, &encode_refusal(Refusal::Failed));
+                    cm_error("accept", cause)
+                })
+            });
         accepted.inspect_err(|error| {
-            let full = error.kind() == ErrorKind::LimitReached && self.is_full(tenant.id);
-            self.forget(knock, if full { Refusal::Full } else { Refusal::Failed });
+            let full = error.kind() == ErrorKind::LimitReached && self.is_full(client.id);
+            self.forget(conn_request, if full { Refusal::Full } else { Refusal::Failed });
         })
     }
 
     /// Makes the endpoint's queue pair, and returns what to tell the peer.
-    fn seat(
+    fn qp_index(
         &mut self,
         endpoint: Endpoint,
-        tenant: &Tenant,
+        client: &ClientParams,
         dialler: Option<(Greeting, ReadDepths)>,
     ) -> Result<Proposal> {
-        let id = self.share_for(endpoint, tenant)?;
-        let share = self.shares.get_mut(&id).expect("it was just found");
-        let (seat, qp, mut greeting) =
-            share.seat(&mut *self.provider, endpoint, dialler.is_none())?;
-        let mut reads = share.reads();
+        let id = self.share_for(endpoint, client)?;
+        let resources = self.shares.get_mut(&id).expect("it was just found");
+        let (qp_index, qp, mut greeting) =
+            resources.qp_index(&mut *self.provider, endpoint, dialler.is_none())?;
+        let mut reads = resources.reads();
         if let Some((_, limits)) = dialler {
             reads.outgoing = reads.outgoing.min(limits.outgoing);
             reads.incoming = reads.incoming.min(limits.incoming);
@@ -128,7 +138,7 @@ impl Control {
         }
         self.by_qp.insert(qp, endpoint);
         let connection = self.connection(endpoint);
-        connection.place = Some(Place { share: id, seat, qp });
+        connection.place = Some(Place { resources: id, qp_index, qp });
         connection.phase = Phase::Connecting(reads, dialler.map(|dialler| dialler.0));
         Ok(Proposal { private_data: greeting.encode(), reads })
     }
@@ -146,26 +156,28 @@ impl Control {
         self.tickets.remove(&ticket);
 
         let ece = self.provider.ece(place.qp);
-        let share = self.share(place.share);
+        let resources = self.resources(place.resources);
         let offers = theirs.takes_offers && reads.incoming > 0;
-        let bulk_path = if offers { share.bulk_path() } else { BulkPath::Fragments };
+        let bulk_path = if offers { resources.bulk_path() } else { BulkPath::Fragments };
         let terms = Terms {
             credits: theirs.credits,
             peer_lends: theirs.lends,
             offers,
-            needs_fence: share.capabilities.needs_fence && share.memories.are_wanted(),
+            needs_fence: resources.capabilities.needs_fence && resources.memories.are_wanted(),
             read_depth: reads.outgoing.min(theirs.reads_answered),
-            max_piece: (PIECE as u32).min(theirs.max_transfer).min(share.capabilities.max_message),
+            max_piece: (PIECE as u32)
+                .min(theirs.max_transfer)
+                .min(resources.capabilities.max_message),
         };
-        share.notify(Notice::Established(place.seat, terms));
+        resources.notify(Notice::Established(place.qp_index, terms));
         let info = ConnectionInfo {
-            device: share.capabilities.name.clone(),
-            shared_receive_queue: share.uses_srq(place.seat),
+            device: resources.capabilities.name.clone(),
+            shared_receive_queue: resources.uses_srq(place.qp_index),
             ece,
             ..ConnectionInfo::new(Transport::Rdma, peer, bulk_path)
         };
-        let link = NewLink::Verbs(QueuePairId { nic: place.share.nic, seat: place.seat });
-        self.news.push(Setup::Up { ticket, link, info });
+        let link = LinkHandle::OnDevice { device: place.resources.nic, number: place.qp_index };
+        self.events.push(Setup::Up { ticket, link, info });
         Ok(())
     }
 }

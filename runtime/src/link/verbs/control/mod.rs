@@ -1,22 +1,23 @@
 //! The slow half of the link: every endpoint and verbs object of one control thread.
 
+mod clients;
+pub(super) mod connector;
 mod handshake;
 mod teardown;
-mod tenants;
 
-use super::Seat;
+use super::QpIndex;
 use super::device::{Endpoint, Event, Provider, Qp, ReadDepths};
 use super::greeting::{self, Greeting};
 use super::mailbox::Request;
-use super::pair::Fault;
-use super::share::{Share, ShareId};
+use super::queue_pair::Fault;
+use super::resources::{DeviceResources, ResourcesId};
 use crate::error::{Error, ErrorKind};
-use crate::link::setup::{KNOCKS, Setup, Tenant, Ticket};
+use crate::link::setup::{ClientParams, MAX_CONN_REQUESTS, Setup, Ticket};
+use clients::ClientDevices;
 use std::collections::BTreeMap;
 use std::io;
 use std::net::SocketAddr;
 use std::sync::{Arc, Mutex, Weak};
-use tenants::TenantState;
 
 pub(super) const BYTES_A_CONNECTION: usize =
     size_of::<(Endpoint, Connection)>() + size_of::<(Qp, Endpoint)>();
@@ -25,9 +26,9 @@ pub(super) const BYTES_A_CONNECTION: usize =
 const EVENTS_A_POLL: usize = 64;
 
 enum Phase {
-    Resolving(Arc<Tenant>),
+    Resolving(Arc<ClientParams>),
     /// With what the dialler said.
-    Knocking(Greeting, ReadDepths),
+    Requested(Greeting, ReadDepths),
     /// With what this side proposed, and the dialler's greeting if this side accepted it.
     Connecting(ReadDepths, Option<Greeting>),
     Up,
@@ -39,8 +40,8 @@ enum Phase {
 
 #[derive(Clone, Copy)]
 struct Place {
-    share: ShareId,
-    seat: Seat,
+    resources: ResourcesId,
+    qp_index: QpIndex,
     qp: Qp,
 }
 
@@ -56,18 +57,18 @@ struct Connection {
 pub(super) struct Control {
     this: Weak<Mutex<Self>>,
     provider: Box<dyn Provider>,
-    news: Vec<Setup>,
-    next_knock: Ticket,
+    events: Vec<Setup>,
+    next_conn_request: Ticket,
     tickets: BTreeMap<Ticket, Endpoint>,
     listeners: BTreeMap<Endpoint, Ticket>,
     connections: BTreeMap<Endpoint, Connection>,
     by_qp: BTreeMap<Qp, Endpoint>,
     /// Each with its deadline, which the next poll sets.
     draining: BTreeMap<Endpoint, Option<u64>>,
-    tenants: BTreeMap<u64, TenantState>,
-    shares: BTreeMap<ShareId, Share>,
-    /// Shares whose `Nic` and queue pairs are gone.
-    released: Vec<Share>,
+    clients: BTreeMap<u64, ClientDevices>,
+    shares: BTreeMap<ResourcesId, DeviceResources>,
+    /// Resources whose `Nic` and queue pairs are gone.
+    released: Vec<DeviceResources>,
 }
 
 impl Control {
@@ -75,24 +76,24 @@ impl Control {
         Self {
             this,
             provider,
-            news: Vec::new(),
-            next_knock: KNOCKS,
+            events: Vec::new(),
+            next_conn_request: MAX_CONN_REQUESTS,
             tickets: BTreeMap::new(),
             listeners: BTreeMap::new(),
             connections: BTreeMap::new(),
             by_qp: BTreeMap::new(),
             draining: BTreeMap::new(),
-            tenants: BTreeMap::new(),
+            clients: BTreeMap::new(),
             shares: BTreeMap::new(),
             released: Vec::new(),
         }
     }
 
-    pub(super) fn take_news(&mut self, into: &mut Vec<Setup>) {
-        into.append(&mut self.news);
-        for (id, share) in &mut self.shares {
-            if std::mem::take(&mut share.needs_attention) {
-                into.push(Setup::Attention { tenant: id.tenant });
+    pub(super) fn take_events(&mut self, into: &mut Vec<Setup>) {
+        into.append(&mut self.events);
+        for (id, resources) in &mut self.shares {
+            if std::mem::take(&mut resources.needs_attention) {
+                into.push(Setup::Attention { client: id.client });
             }
         }
     }
@@ -118,7 +119,7 @@ impl Control {
             Event::AddressResolved(endpoint) => self.advance(endpoint, Self::resolve_route),
             Event::RouteResolved(endpoint) => self.advance(endpoint, Self::connect),
             Event::Request { listener, endpoint, peer, proposal } => {
-                self.knock(listener, endpoint, peer, &proposal)
+                self.conn_request(listener, endpoint, peer, &proposal)
             }
             Event::Established { endpoint, private_data } => {
                 self.advance(endpoint, |this, endpoint| this.establish(endpoint, &private_data));
@@ -129,7 +130,7 @@ impl Control {
             Event::Failed { endpoint, errno: libc::ENODEV } => {
                 let place = self.connections.get(&endpoint).and_then(|connection| connection.place);
                 self.fail(endpoint, Fault::Device, Fault::Device.into());
-                self.fail_shares(|id, _| place.is_some_and(|place| place.share == id));
+                self.fail_shares(|id, _| place.is_some_and(|place| place.resources == id));
             }
             Event::Failed { endpoint, errno } => {
                 self.fail(
@@ -152,27 +153,30 @@ impl Control {
                     matches!(event, Event::LastReceive(_));
                 self.fail(endpoint, Fault::QueuePair, Fault::QueuePair.into());
             }
-            Event::CqFailed(cq) => self.fail_shares(|_, share| share.has_cq(cq)),
-            Event::SrqFailed(srq) => self.fail_shares(|_, share| share.srq == Some(srq)),
-            Event::DeviceFailed(device) => self.fail_shares(|_, share| share.device == device),
+            Event::CqFailed(cq) => self.fail_shares(|_, resources| resources.has_cq(cq)),
+            Event::SrqFailed(srq) => self.fail_shares(|_, resources| resources.srq == Some(srq)),
+            Event::DeviceFailed(device) => {
+                self.fail_shares(|_, resources| resources.device == device)
+            }
         }
     }
 
     fn serve_requests(&mut self) {
-        let take = |(&id, share): (_, &Share)| {
-            share.mailbox.take_requests().into_iter().map(move |request| (id, request))
+        let take = |(&id, resources): (_, &DeviceResources)| {
+            resources.mailbox.take_requests().into_iter().map(move |request| (id, request))
         };
-        let requests: Vec<(ShareId, Request)> = self.shares.iter().flat_map(take).collect();
+        let requests: Vec<(ResourcesId, Request)> = self.shares.iter().flat_map(take).collect();
         for (id, request) in requests {
-            let occupant =
-                |this: &mut Self, seat| this.share(id).occupant(seat).expect("the seat is taken");
+            let occupant = |this: &mut Self, qp_index| {
+                this.resources(id).occupant(qp_index).expect("the qp_index is taken")
+            };
             match request {
-                Request::Stop(seat) => {
-                    let endpoint = occupant(self, seat);
+                Request::Stop(qp_index) => {
+                    let endpoint = occupant(self, qp_index);
                     self.stop(endpoint);
                 }
-                Request::Destroy(seat, windows) => {
-                    let endpoint = occupant(self, seat);
+                Request::Destroy(qp_index, windows) => {
+                    let endpoint = occupant(self, qp_index);
                     self.destroy_stopped(endpoint, windows);
                 }
                 Request::GiveUp => self.fail_shares(|other, _| other == id),
@@ -185,8 +189,8 @@ impl Control {
         self.connections.get_mut(&endpoint).expect("the connection exists")
     }
 
-    fn share(&mut self, id: ShareId) -> &mut Share {
-        self.shares.get_mut(&id).expect("a share outlives its connections")
+    fn resources(&mut self, id: ResourcesId) -> &mut DeviceResources {
+        self.shares.get_mut(&id).expect("a resources outlives its connections")
     }
 }
 

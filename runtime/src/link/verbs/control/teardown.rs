@@ -1,5 +1,5 @@
 //! Ending things, in the order that verbs demand: stop admitting, disconnect, error state, drain,
-//! windows, queue pair, endpoint; and last the share's regions and queues.
+//! windows, queue pair, endpoint; and last the device's regions and queues.
 
 use super::{Control, Phase};
 use crate::error::Error;
@@ -7,14 +7,14 @@ use crate::link::setup::{Refusal, Setup, Ticket};
 use crate::link::verbs::device::{Endpoint, Window};
 use crate::link::verbs::greeting::encode_refusal;
 use crate::link::verbs::mailbox::{Notice, Request};
-use crate::link::verbs::pair::Fault;
-use crate::link::verbs::share::{Share, ShareId};
+use crate::link::verbs::queue_pair::Fault;
+use crate::link::verbs::resources::{DeviceResources, ResourcesId};
 
 /// How long a stopped queue pair gets to say that it has left the SRQ. Some never do.
 const DRAIN_NANOSECONDS: u64 = 50_000_000;
 
 impl Control {
-    /// Drops a listener or a handshake; a knock that was not answered is told `why`.
+    /// Drops a listener or a handshake; a connection request that was not answered is told `why`.
     pub(crate) fn forget(&mut self, ticket: Ticket, why: Refusal) {
         let Some(endpoint) = self.tickets.remove(&ticket) else { return };
         if self.listeners.remove(&endpoint).is_some() {
@@ -25,7 +25,7 @@ impl Control {
         if connection.place.is_some() {
             return self.stop(endpoint);
         }
-        if matches!(connection.phase, Phase::Knocking(..)) {
+        if matches!(connection.phase, Phase::Requested(..)) {
             self.provider.reject(endpoint, &encode_refusal(why));
         }
         self.destroy(endpoint);
@@ -44,41 +44,42 @@ impl Control {
             .map_or(self.listeners.get(&endpoint).copied(), |connection| connection.ticket);
         if let Some(ticket) = ticket {
             self.forget(ticket, Refusal::Failed);
-            self.news.push(Setup::Failed { ticket, error });
+            self.events.push(Setup::Failed { ticket, error });
         } else if let Some(connection) = connection
             && let (Phase::Up, Some(place)) = (&connection.phase, connection.place)
         {
-            self.share(place.share).notify(Notice::Failed(place.seat, fault));
+            self.resources(place.resources).notify(Notice::Failed(place.qp_index, fault));
         }
     }
 
-    pub(super) fn fail_shares(&mut self, affected: impl Fn(ShareId, &Share) -> bool) {
-        let failing = self.shares.iter().filter(|(id, share)| affected(**id, share));
+    pub(super) fn fail_shares(&mut self, affected: impl Fn(ResourcesId, &DeviceResources) -> bool) {
+        let failing = self.shares.iter().filter(|(id, resources)| affected(**id, resources));
         for id in failing.map(|(&id, _)| id).collect::<Vec<_>>() {
-            self.share(id).failed = true;
+            self.resources(id).failed = true;
             for endpoint in self.endpoints_of(id) {
                 self.fail(endpoint, Fault::Device, Fault::Device.into());
             }
         }
     }
 
-    /// A failed share would otherwise keep its memory locked until its client detaches.
+    /// Failed resources would otherwise keep their memory locked until their client detaches.
     pub(super) fn retire_failed(&mut self) {
-        let failed = self.shares.iter().filter(|(_, share)| share.failed && !share.retired);
+        let failed =
+            self.shares.iter().filter(|(_, resources)| resources.failed && !resources.retired);
         for id in failed.map(|(&id, _)| id).collect::<Vec<_>>() {
             if self.endpoints_of(id).is_empty() {
-                self.share(id).retired = true;
-                self.share(id).notify(Notice::Retired);
+                self.resources(id).retired = true;
+                self.resources(id).notify(Notice::Retired);
             }
         }
     }
 
-    fn endpoints_of(&self, id: ShareId) -> Vec<Endpoint> {
-        let seated = self
+    fn endpoints_of(&self, id: ResourcesId) -> Vec<Endpoint> {
+        let placed = self
             .connections
             .iter()
-            .filter(|(_, connection)| connection.place.is_some_and(|place| place.share == id));
-        seated.map(|(&endpoint, _)| endpoint).collect()
+            .filter(|(_, connection)| connection.place.is_some_and(|place| place.resources == id));
+        placed.map(|(&endpoint, _)| endpoint).collect()
     }
 
     pub(super) fn stop(&mut self, endpoint: Endpoint) {
@@ -99,12 +100,12 @@ impl Control {
         self.draining.retain(|endpoint, deadline| {
             let Some(connection) = self.connections.get_mut(endpoint) else { return false };
             let Some(place) = connection.place else { return false };
-            let Some(share) = self.shares.get_mut(&place.share) else { return false };
-            let drained = connection.took_last_receive || !share.uses_srq(place.seat);
+            let Some(resources) = self.shares.get_mut(&place.resources) else { return false };
+            let drained = connection.took_last_receive || !resources.uses_srq(place.qp_index);
             let over = drained || now >= *deadline.get_or_insert(now + DRAIN_NANOSECONDS);
             if over {
                 connection.phase = Phase::Stopped;
-                share.notify(Notice::Stopped { seat: place.seat, drained });
+                resources.notify(Notice::Stopped { qp_index: place.qp_index, drained });
             }
             !over
         });
@@ -112,12 +113,12 @@ impl Control {
     }
 
     pub(super) fn destroy_stopped(&mut self, endpoint: Endpoint, windows: Vec<Window>) {
-        let place = self.connection(endpoint).place.expect("a stopped connection has a seat");
-        let share = self.shares.get_mut(&place.share).expect("it sent the request");
-        share.destroy_windows(&mut *self.provider, windows);
-        share.add_windows(&mut *self.provider);
+        let place = self.connection(endpoint).place.expect("a stopped connection has a qp_index");
+        let resources = self.shares.get_mut(&place.resources).expect("it sent the request");
+        resources.destroy_windows(&mut *self.provider, windows);
+        resources.add_windows(&mut *self.provider);
         self.destroy(endpoint);
-        self.share(place.share).notify(Notice::Destroyed(place.seat));
+        self.resources(place.resources).notify(Notice::Destroyed(place.qp_index));
     }
 
     fn destroy(&mut self, endpoint: Endpoint) {
@@ -133,26 +134,26 @@ impl Control {
 
     /// For a `Nic` that is being dropped, on any thread: ends its DMA now, and leaves the rest,
     /// which is slower, to the control thread.
-    pub(crate) fn release(&mut self, id: ShareId, mut bound: Vec<Window>) {
+    pub(crate) fn release(&mut self, id: ResourcesId, mut bound: Vec<Window>) {
         let endpoints = self.endpoints_of(id);
         for &endpoint in &endpoints {
             self.fail(endpoint, Fault::Disconnected, crate::ErrorKind::Detached.into());
             self.stop(endpoint);
         }
-        let Some(mut share) = self.shares.remove(&id) else { return };
-        for request in share.mailbox.take_requests() {
+        let Some(mut resources) = self.shares.remove(&id) else { return };
+        for request in resources.mailbox.take_requests() {
             if let Request::Destroy(_, windows) = request {
                 bound.extend(windows);
             }
         }
-        share.destroy_windows(&mut *self.provider, bound);
+        resources.destroy_windows(&mut *self.provider, bound);
         endpoints.into_iter().for_each(|endpoint| self.destroy(endpoint));
-        self.released.push(share);
+        self.released.push(resources);
         self.provider.waker()();
     }
 
     pub(super) fn destroy_released(&mut self) {
-        self.released.drain(..).for_each(|share| share.destroy(&mut *self.provider));
+        self.released.drain(..).for_each(|resources| resources.destroy(&mut *self.provider));
     }
 }
 

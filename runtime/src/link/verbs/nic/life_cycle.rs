@@ -1,99 +1,96 @@
 //! How queue pairs join a [`Nic`], fail and leave it. None of this is on the data path.
 
-use super::{Nic, seated};
+use super::{Nic, placed};
+use crate::link::data::Device;
 use crate::link::verbs::device::MAX_BATCH;
 use crate::link::verbs::mailbox::{Notice, Request};
-use crate::link::verbs::pair::{Fault, Intake, Stage, WorkId};
-use crate::link::verbs::{NicEvents, QueuePairId, Seat};
+use crate::link::verbs::queue_pair::{Fault, Intake, Stage, WorkId};
+use crate::link::verbs::{DeviceEvents, QpIndex};
 
 /// How long, from the next tick, a closed pair's last packets have to be acknowledged.
 const LINGER_NANOSECONDS: u64 = 250_000_000;
 
 /// Work that must wait until the CQs have been emptied of what came before it.
 #[derive(Clone, Copy)]
-pub(super) enum Chore {
-    DeliverEarly(Seat),
-    Report(Seat),
-    HandOver(Seat),
-    Remove(Seat),
+pub(super) enum Deferred {
+    DeliverEarly(QpIndex),
+    Report(QpIndex),
+    HandOver(QpIndex),
+    Remove(QpIndex),
     Retire,
 }
 
 impl Nic {
     /// Starts events for a queue pair; frames that came early are delivered by the next poll.
-    pub(crate) fn adopt(&mut self, pair: QueuePairId, connection: u32) {
+    pub(super) fn adopt_qp(&mut self, qp_index: QpIndex, connection: u32) {
         self.read_notices();
-        self.chores.push(Chore::DeliverEarly(pair.seat));
-        let pair = seated(&mut self.pairs, pair.seat);
+        self.deferred.push(Deferred::DeliverEarly(qp_index));
+        let pair = placed(&mut self.pairs, qp_index);
         (pair.connection, pair.stage) = (Some(connection), Stage::Open);
     }
 
     /// Tears an adopted queue pair down; `closed` is its only further event, and always comes.
-    pub(crate) fn close(&mut self, pair: QueuePairId) {
-        self.close_seat(pair.seat);
-    }
-
-    pub(super) fn close_seat(&mut self, seat: Seat) {
-        let mut wire = self.wire_at(seat);
+    pub(super) fn close_qp(&mut self, qp_index: QpIndex) {
+        let mut wire = self.wire_at(qp_index);
         wire.flush();
         (wire.pair.stage, wire.pair.intake) = (Stage::Lingering { until: None }, Intake::Drop);
-        self.linger(seat);
+        self.linger(qp_index);
     }
 
     /// Stops a lingering pair once all that it sent has arrived, or never will.
-    pub(super) fn linger(&mut self, seat: Seat) {
-        let mut wire = self.wire_at(seat);
+    pub(super) fn linger(&mut self, qp_index: QpIndex) {
+        let mut wire = self.wire_at(qp_index);
         if !matches!(wire.pair.stage, Stage::Lingering { .. }) {
             return;
         }
-        if wire.pair.fault.is_some() || wire.pair.ledger.is_empty() {
-            self.stop(seat);
+        if wire.pair.fault.is_some() || wire.pair.send_queue.is_empty() {
+            self.stop(qp_index);
         } else {
             wire.mark_end();
         }
     }
 
-    pub(super) fn check_lingering(&mut self, seat: Seat, now: u64) {
-        if let Stage::Lingering { until } = &mut seated(&mut self.pairs, seat).stage
+    pub(super) fn check_lingering(&mut self, qp_index: QpIndex, now: u64) {
+        if let Stage::Lingering { until } = &mut placed(&mut self.pairs, qp_index).stage
             && now >= *until.get_or_insert(now + LINGER_NANOSECONDS)
         {
-            self.stop(seat);
+            self.stop(qp_index);
         }
     }
 
-    fn stop(&mut self, seat: Seat) {
-        seated(&mut self.pairs, seat).stage = Stage::Stopping;
-        self.mailbox.request(Request::Stop(seat));
+    fn stop(&mut self, qp_index: QpIndex) {
+        placed(&mut self.pairs, qp_index).stage = Stage::Stopping;
+        self.mailbox.request(Request::Stop(qp_index));
     }
 
     /// Keeps a packet until its pair is adopted, unless the peer had no credit for it.
     #[cold]
-    pub(super) fn hold(&mut self, seat: Seat, id: WorkId, len: u32) -> bool {
-        let held = self.early.iter().filter(|early| early.0 == seat).count();
-        let honest = held < seated(&mut self.pairs, seat).credits.capacity();
+    pub(super) fn hold(&mut self, qp_index: QpIndex, id: WorkId, len: u32) -> bool {
+        let held = self.early.iter().filter(|early| early.0 == qp_index).count();
+        let honest = held < placed(&mut self.pairs, qp_index).credits.capacity();
         if honest {
-            self.early.push((seat, id, len));
+            self.early.push((qp_index, id, len));
         } else {
-            self.expel(seat, Fault::Overspent);
+            self.expel(qp_index, Fault::Overspent);
         }
         honest
     }
 
     /// Ends a pair's sending. What has arrived is still delivered, and then the fault is reported.
     #[cold]
-    pub(super) fn fail(&mut self, seat: Seat, fault: Fault) {
-        let pair = seated(&mut self.pairs, seat);
+    pub(super) fn fail(&mut self, qp_index: QpIndex, fault: Fault) {
+        let pair = placed(&mut self.pairs, qp_index);
         if pair.fault.is_none() {
             pair.fault = Some(fault);
-            self.chores.push(Chore::Report(seat));
+            self.deferred.push(Deferred::Report(qp_index));
         }
     }
 
     /// As [`Self::fail`], for a peer whose packets are worth nothing from here on.
     #[cold]
-    pub(super) fn expel(&mut self, seat: Seat, fault: Fault) {
-        self.fail(seat, fault);
-        seated(&mut self.pairs, seat).intake = Intake::Drop;
+    pub(super) fn expel(&mut self, qp_index: QpIndex, fault: Fault) {
+        self.fail(qp_index, fault);
+        placed(&mut self.pairs, qp_index).intake = Intake::Drop;
     }
 
     /// A CQ, the SRQ or the whole device has failed.
@@ -118,101 +115,102 @@ impl Nic {
                     self.sender.add(block.send);
                 }
                 Notice::Windows(windows) => self.sender.windows.add(windows),
-                Notice::Seated(mut pair) => {
-                    self.receiver.seat(&mut pair);
+                Notice::Placed(mut pair) => {
+                    self.receiver.qp_index(&mut pair);
                     let at = self.by_number.partition_point(|entry| entry.0 <= pair.number);
-                    self.by_number.insert(at, (pair.number, pair.seat));
-                    let seat = usize::from(pair.seat);
-                    self.pairs[seat] = Some(pair);
+                    self.by_number.insert(at, (pair.number, pair.qp_index));
+                    let qp_index = usize::from(pair.qp_index);
+                    self.pairs[qp_index] = Some(pair);
                 }
-                Notice::Established(seat, terms) => {
-                    let pair = seated(&mut self.pairs, seat);
+                Notice::Established(qp_index, terms) => {
+                    let pair = placed(&mut self.pairs, qp_index);
                     pair.credits.start(terms.credits);
                     pair.terms = terms;
                 }
-                Notice::Failed(seat, fault) => self.fail(seat, fault),
-                Notice::Retired => self.chores.push(Chore::Retire),
-                Notice::Stopped { seat, drained } => {
+                Notice::Failed(qp_index, fault) => self.fail(qp_index, fault),
+                Notice::Retired => self.deferred.push(Deferred::Retire),
+                Notice::Stopped { qp_index, drained } => {
                     self.receiver.may_have_lost_buffers |= !drained;
-                    let pair = seated(&mut self.pairs, seat);
+                    let pair = placed(&mut self.pairs, qp_index);
                     (pair.stage, pair.intake) = (Stage::Stopping, Intake::Drop);
-                    self.chores.extend([Chore::DeliverEarly(seat), Chore::HandOver(seat)]);
+                    self.deferred
+                        .extend([Deferred::DeliverEarly(qp_index), Deferred::HandOver(qp_index)]);
                 }
-                Notice::Destroyed(seat) => {
+                Notice::Destroyed(qp_index) => {
                     // The device may give its number to the next pair.
-                    self.by_number.retain(|entry| entry.1 != seat);
-                    self.chores.push(Chore::Remove(seat));
+                    self.by_number.retain(|entry| entry.1 != qp_index);
+                    self.deferred.push(Deferred::Remove(qp_index));
                 }
             }
         }
     }
 
     #[cold]
-    pub(super) fn do_chores(&mut self, events: &mut impl NicEvents) {
+    pub(super) fn run_deferred(&mut self, events: &mut dyn DeviceEvents) {
         self.read_notices();
         self.sender.post();
-        while let Some((seat, fault)) = self.sender.broken.pop() {
-            self.fail(seat, fault);
+        while let Some((qp_index, fault)) = self.sender.broken.pop() {
+            self.fail(qp_index, fault);
         }
-        let chores = std::mem::take(&mut self.chores);
-        if !chores.is_empty() {
+        let deferred = std::mem::take(&mut self.deferred);
+        if !deferred.is_empty() {
             self.empty_cqs(events);
         }
-        for chore in chores {
-            match chore {
-                Chore::DeliverEarly(seat) => self.deliver_early(seat, events),
-                Chore::Report(seat) => self.report(seat, events),
-                Chore::HandOver(seat) => {
-                    let windows = self.sender.windows.surrender(|owner| owner == seat);
-                    self.mailbox.request(Request::Destroy(seat, windows));
+        for step in deferred {
+            match step {
+                Deferred::DeliverEarly(qp_index) => self.deliver_early(qp_index, events),
+                Deferred::Report(qp_index) => self.report(qp_index, events),
+                Deferred::HandOver(qp_index) => {
+                    let windows = self.sender.windows.surrender(|owner| owner == qp_index);
+                    self.mailbox.request(Request::Destroy(qp_index, windows));
                 }
-                Chore::Remove(seat) => self.remove(seat, events),
-                Chore::Retire => self.retire(),
+                Deferred::Remove(qp_index) => self.remove(qp_index, events),
+                Deferred::Retire => self.retire(),
             }
         }
     }
 
     /// Handles every completion that the CQs hold now.
-    fn empty_cqs(&mut self, events: &mut impl NicEvents) {
+    fn empty_cqs(&mut self, events: &mut dyn DeviceEvents) {
         for at in 0..self.cqs.len() {
             let batches = self.cqs.get(at).map_or(0, |&(_, entries)| entries.div_ceil(MAX_BATCH));
             _ = (0..batches).any(|_| self.poll_cq(at, events) < MAX_BATCH);
         }
     }
 
-    fn deliver_early(&mut self, seat: Seat, events: &mut impl NicEvents) {
-        let pair = seated(&mut self.pairs, seat);
+    fn deliver_early(&mut self, qp_index: QpIndex, events: &mut dyn DeviceEvents) {
+        let pair = placed(&mut self.pairs, qp_index);
         if pair.intake == Intake::Hold {
             pair.intake = Intake::Deliver;
         }
-        let early: Vec<_> = self.early.extract_if(.., |early| early.0 == seat).collect();
+        let early: Vec<_> = self.early.extract_if(.., |early| early.0 == qp_index).collect();
         for (_, id, len) in early {
-            self.received(seat, id, len, events);
+            self.received(qp_index, id, len, events);
         }
         self.refill_own();
-        if seated(&mut self.pairs, seat).fault.is_some() {
-            self.chores.push(Chore::Report(seat));
+        if placed(&mut self.pairs, qp_index).fault.is_some() {
+            self.deferred.push(Deferred::Report(qp_index));
         }
     }
 
-    fn report(&mut self, seat: Seat, events: &mut impl NicEvents) {
-        let Some(pair) = self.pairs[usize::from(seat)].as_deref_mut() else { return };
+    fn report(&mut self, qp_index: QpIndex, events: &mut dyn DeviceEvents) {
+        let Some(pair) = self.pairs[usize::from(qp_index)].as_deref_mut() else { return };
         let Some(fault) = pair.fault else { return };
         if let Some(connection) = pair.listener().filter(|_| pair.intake != Intake::Hold) {
             (pair.fault_reported, pair.intake) = (true, Intake::Drop);
             events.failed(connection, fault.into());
         }
-        self.linger(seat);
+        self.linger(qp_index);
     }
 
-    fn remove(&mut self, seat: Seat, events: &mut impl NicEvents) {
-        let Some(mut pair) = self.pairs[usize::from(seat)].take() else { return };
-        self.hopeful.retain(|&other| other != seat);
+    fn remove(&mut self, qp_index: QpIndex, events: &mut dyn DeviceEvents) {
+        let Some(mut pair) = self.pairs[usize::from(qp_index)].take() else { return };
+        self.hopeful.retain(|&other| other != qp_index);
         self.sender.reclaim(&mut pair);
         pair.credits.repay(&mut self.receiver.lender);
         self.recover_lost_buffers();
-        // The seat is free before the reactor hears that it may connect again.
-        self.mailbox.vacate(seat);
+        // The QP index is free before the reactor hears that it may connect again.
+        self.mailbox.vacate(qp_index);
         pair.connection.inspect(|&connection| events.closed(connection));
     }
 

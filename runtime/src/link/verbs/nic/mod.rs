@@ -1,26 +1,31 @@
 //! The fast half of the link: one client's queue pairs on one device, driven by its reactor.
 
 mod life_cycle;
+mod link;
 mod parting;
 
-use super::connector::Controller;
+pub(super) use parting::Owner;
+
 use super::credits::{Need, Packet};
 use super::device::{Channel, Completion, Cq, DataPath, MAX_BATCH, Queues, Srq, Status};
 use super::mailbox::Mailbox;
 use super::memory::Keys;
-use super::pair::{Fault, Intake, Pair, Stage, WorkId};
+use super::queue_pair::{Fault, Intake, QueuePair, Stage, WorkId};
 use super::receive::Receiver;
+use super::resources::ResourcesId;
 use super::send::Sender;
-use super::share::ShareId;
-use super::{NicEvents, QueuePairId, Seat, VerbsWire};
-use life_cycle::Chore;
+use super::{DeviceEvents, QpIndex, VerbsWire};
+use crate::link::data::{Device, Link};
+use life_cycle::Deferred;
 use std::os::fd::{BorrowedFd, RawFd};
 use std::sync::Arc;
 use zerocopy::transmute;
 
 /// The pair, and its places in the tables and lists.
-pub(super) const BYTES_A_SEAT: usize =
-    size_of::<Pair>() + size_of::<Box<Pair>>() + size_of::<(u32, Seat)>() + 2 * size_of::<Seat>();
+pub(super) const BYTES_A_QP: usize = size_of::<QueuePair>()
+    + size_of::<Box<QueuePair>>()
+    + size_of::<(u32, QpIndex)>()
+    + 2 * size_of::<QpIndex>();
 
 /// How many polls an answer has to come along and carry the peer's only credit back, before an
 /// update does: one to two times this, some microseconds.
@@ -28,100 +33,85 @@ const PATIENCE: u32 = 128;
 
 /// What the control thread makes a [`Nic`] from.
 pub(super) struct Parts {
-    pub id: ShareId,
-    pub controller: Controller,
+    pub id: ResourcesId,
+    pub owner: Box<dyn Owner>,
     pub mailbox: Arc<Mailbox>,
     pub path: DataPath,
     pub channel: (Channel, Option<RawFd>),
     pub srq: Option<Srq>,
     pub keys: Arc<Keys>,
-    pub seats: usize,
+    pub qp_indexes: usize,
 }
 
-/// One client's share of one device. Dropping it stops all DMA before the drop returns.
+/// One client's data path on one device. Dropping it stops all DMA before the drop returns.
 pub(crate) struct Nic {
-    id: ShareId,
-    controller: Controller,
+    id: ResourcesId,
+    owner: Box<dyn Owner>,
     mailbox: Arc<Mailbox>,
     path: DataPath,
-    /// Until the share is retired.
+    /// Until its resources are retired.
     channel: Option<(Channel, Option<RawFd>)>,
     /// With their sizes. Emptied when the device fails.
     cqs: Vec<(Cq, usize)>,
     batch: [Completion; MAX_BATCH],
-    pairs: Vec<Option<Box<Pair>>>,
+    pairs: Vec<Option<Box<QueuePair>>>,
     /// Sorted queue pair numbers: a completion from the SRQ has nothing else to go by.
-    by_number: Vec<(u32, Seat)>,
+    by_number: Vec<(u32, QpIndex)>,
     sender: Sender,
     receiver: Receiver,
     /// The pair whose own receive queue has buffers coming back.
-    refilling: Option<Seat>,
+    refilling: Option<QpIndex>,
     /// Packets that came before their pair was adopted.
-    early: Vec<(Seat, WorkId, u32)>,
+    early: Vec<(QpIndex, WorkId, u32)>,
     /// Pairs that hope for an answer to carry their peer's credit.
-    hopeful: Vec<Seat>,
+    hopeful: Vec<QpIndex>,
     polls: u32,
     about_to_sleep: bool,
-    chores: Vec<Chore>,
+    deferred: Vec<Deferred>,
     given_up: bool,
+    /// The pair that the NIC stands for as a [`Link`].
+    selected: QpIndex,
 }
 
 impl Nic {
     pub(super) fn new(parts: Parts) -> Self {
-        let Parts { id, controller, mailbox, path, channel, srq, keys, seats } = parts;
+        let Parts { id, owner, mailbox, path, channel, srq, keys, qp_indexes } = parts;
         Self {
             id,
-            controller,
+            owner,
             mailbox,
             channel: Some(channel),
             cqs: Vec::new(),
             batch: [Completion::default(); MAX_BATCH],
-            pairs: std::iter::repeat_with(|| None).take(seats).collect(),
-            by_number: Vec::with_capacity(seats),
-            sender: Sender::new(path.clone(), keys, seats),
+            pairs: std::iter::repeat_with(|| None).take(qp_indexes).collect(),
+            by_number: Vec::with_capacity(qp_indexes),
+            sender: Sender::new(path.clone(), keys, qp_indexes),
             receiver: Receiver::new(path.clone(), srq),
             path,
             refilling: None,
             early: Vec::new(),
-            hopeful: Vec::with_capacity(seats),
+            hopeful: Vec::with_capacity(qp_indexes),
             polls: 0,
             about_to_sleep: false,
-            chores: Vec::new(),
+            deferred: Vec::new(),
             given_up: false,
+            selected: 0,
         }
     }
+}
 
-    /// 0, 1, 2, … in the order in which a client's NICs are announced; never reused.
-    pub(crate) fn index(&self) -> u16 {
-        self.id.nic
+impl Device for Nic {
+    fn link(&mut self, number: u16) -> &mut dyn Link {
+        self.selected = number;
+        self
     }
 
-    /// Readable after [`Self::arm`] when there is work. A simulated NIC has none.
-    pub(crate) fn fd(&self) -> Option<BorrowedFd<'_>> {
+    fn fd(&self) -> Option<BorrowedFd<'_>> {
         // SAFETY: the channel is destroyed only after this `Nic` has been dropped or retired.
         self.channel?.1.map(|fd| unsafe { BorrowedFd::borrow_raw(fd) })
     }
 
-    /// Valid from `adopt` until `close`.
-    #[inline]
-    pub(crate) fn wire(&mut self, pair: QueuePairId) -> VerbsWire<'_> {
-        self.wire_at(pair.seat)
-    }
-
-    #[inline]
-    fn wire_at(&mut self, seat: Seat) -> VerbsWire<'_> {
-        VerbsWire { pair: seated(&mut self.pairs, seat), sender: &mut self.sender }
-    }
-
-    /// Posts what was queued, as one chain. A failure comes as an event.
-    #[inline]
-    pub(crate) fn flush(&mut self, pair: QueuePairId) {
-        self.wire(pair).flush();
-    }
-
-    /// Handles a bounded batch of completions and notices; returns whether there were any.
-    #[inline]
-    pub(crate) fn poll(&mut self, events: &mut impl NicEvents) -> bool {
+    fn poll(&mut self, events: &mut dyn DeviceEvents) -> bool {
         let mut busy = false;
         for at in 0..self.cqs.len() {
             busy |= self.poll_cq(at, events) > 0;
@@ -131,8 +121,9 @@ impl Nic {
         if !self.hopeful.is_empty() && (impatient || self.polls.is_multiple_of(PATIENCE)) {
             self.send_overdue_updates(if impatient { 0 } else { PATIENCE });
         }
-        if self.mailbox.has_notices() || !self.chores.is_empty() || !self.sender.broken.is_empty() {
-            self.do_chores(events);
+        if self.mailbox.has_notices() || !self.deferred.is_empty() || !self.sender.broken.is_empty()
+        {
+            self.run_deferred(events);
             busy = true;
         }
         if self.sender.is_contended() {
@@ -141,8 +132,7 @@ impl Nic {
         busy
     }
 
-    /// Asks for the fd to become readable on the next completion. The caller polls once more.
-    pub(crate) fn arm(&mut self) {
+    fn arm(&mut self) {
         self.about_to_sleep = true;
         // SAFETY: the CQs outlive this `Nic`.
         if self.cqs.iter().any(|&(cq, _)| unsafe { self.path.arm(cq) }.is_err()) {
@@ -150,8 +140,7 @@ impl Nic {
         }
     }
 
-    /// Takes the events that made the fd readable.
-    pub(crate) fn clear_fd(&mut self) {
+    fn clear_fd(&mut self) {
         let Some((channel, _)) = self.channel else { return };
         // SAFETY: the channel lives for as long as this `Nic` names it.
         if unsafe { self.path.clear(channel) }.is_err() {
@@ -159,25 +148,31 @@ impl Nic {
         }
     }
 
-    /// Called a few times a second while the client has connections or is closing any.
-    pub(crate) fn tick(&mut self, now: u64) {
+    fn tick(&mut self, now: u64) {
         self.receiver.lender.tick();
         self.send_overdue_updates(0);
         for at in 0..self.by_number.len() {
-            let seat = self.by_number[at].1;
-            let pair = seated(&mut self.pairs, seat);
+            let qp_index = self.by_number[at].1;
+            let pair = placed(&mut self.pairs, qp_index);
             if pair.stage != Stage::Open {
-                self.check_lingering(seat, now);
+                self.check_lingering(qp_index, now);
             } else if pair.credits.tick(&mut self.receiver.lender) && pair.terms.peer_lends {
-                self.wire_at(seat).send_empty(Packet::GiveBack);
+                self.wire_at(qp_index).send_empty(Packet::GiveBack);
                 self.sender.post();
             }
         }
         self.recover_lost_buffers();
     }
+}
+
+impl Nic {
+    #[inline]
+    fn wire_at(&mut self, qp_index: QpIndex) -> VerbsWire<'_> {
+        VerbsWire { pair: placed(&mut self.pairs, qp_index), sender: &mut self.sender }
+    }
 
     #[inline]
-    fn poll_cq(&mut self, at: usize, events: &mut impl NicEvents) -> usize {
+    fn poll_cq(&mut self, at: usize, events: &mut dyn DeviceEvents) -> usize {
         let Some(&(cq, _)) = self.cqs.get(at) else { return 0 };
         // SAFETY: the CQ outlives this `Nic`.
         match unsafe { self.path.poll(cq, &mut self.batch) } {
@@ -193,7 +188,7 @@ impl Nic {
         }
     }
 
-    fn complete(&mut self, count: usize, events: &mut impl NicEvents) {
+    fn complete(&mut self, count: usize, events: &mut dyn DeviceEvents) {
         // A completion may be for a pair or a buffer that was announced only just now.
         if self.mailbox.has_notices() {
             self.read_notices();
@@ -204,26 +199,26 @@ impl Nic {
             let shared = id.kind >= WorkId::SHARED_RECEIVE;
             let pair = if shared {
                 // A flush may be an earlier pair's with the same number, so it proves nothing.
-                let seat = self.seat_of(completion.qp_number);
-                let seat = seat.filter(|_| completion.status != Status::FLUSHED);
-                let mut pair = seat.map(|seat| seated(&mut self.pairs, seat));
+                let qp_index = self.index_of(completion.qp_number);
+                let qp_index = qp_index.filter(|_| completion.status != Status::FLUSHED);
+                let mut pair = qp_index.map(|qp_index| placed(&mut self.pairs, qp_index));
                 self.receiver.taken(id, pair.as_deref_mut());
                 pair
             } else {
-                self.pairs[usize::from(id.seat)].as_deref_mut().filter(|pair| pair.posted(id))
+                self.pairs[usize::from(id.qp_index)].as_deref_mut().filter(|pair| pair.posted(id))
             };
             if let Some(pair) = pair.filter(|pair| pair.stage != Stage::Stopping) {
                 let Completion { status, vendor_error, len, .. } = completion;
-                let seat = pair.seat;
+                let qp_index = pair.qp_index;
                 if status != Status::SUCCESS {
-                    self.fail(seat, Fault::Completion { status, vendor_error });
+                    self.fail(qp_index, Fault::Completion { status, vendor_error });
                 } else if id.kind != WorkId::SEND {
-                    self.received(seat, id, len, events);
+                    self.received(qp_index, id, len, events);
                     continue;
                 } else {
                     self.sender.completed(pair, id.slot, events);
                     if pair.stage != Stage::Open {
-                        self.linger(seat);
+                        self.linger(qp_index);
                     }
                 }
             }
@@ -235,20 +230,20 @@ impl Nic {
     }
 
     #[inline]
-    fn seat_of(&self, number: u32) -> Option<Seat> {
+    fn index_of(&self, number: u32) -> Option<QpIndex> {
         let found = self.by_number.binary_search_by_key(&number, |entry| entry.0).ok()?;
         Some(self.by_number[found].1)
     }
 
     #[inline]
-    fn received(&mut self, seat: Seat, id: WorkId, len: u32, events: &mut impl NicEvents) {
-        let pair = seated(&mut self.pairs, seat);
+    fn received(&mut self, qp_index: QpIndex, id: WorkId, len: u32, events: &mut dyn DeviceEvents) {
+        let pair = placed(&mut self.pairs, qp_index);
         let intake = pair.intake;
         match intake {
             Intake::Deliver => match self.receiver.deliver(pair, id.slot, len, events) {
                 Ok(need) => {
                     if need == Need::Soon && pair.waiting_since.replace(self.polls).is_none() {
-                        self.hopeful.push(seat);
+                        self.hopeful.push(qp_index);
                     }
                     let unblocked = pair.blocked && pair.credits.can_send();
                     if let Some(connection) =
@@ -258,13 +253,13 @@ impl Nic {
                         events.writable(connection);
                     }
                 }
-                Err(fault) => self.expel(seat, fault),
+                Err(fault) => self.expel(qp_index, fault),
             },
-            Intake::Hold if self.hold(seat, id, len) => return,
+            Intake::Hold if self.hold(qp_index, id, len) => return,
             Intake::Hold | Intake::Drop => {}
         }
         if id.kind == WorkId::OWN_RECEIVE {
-            self.recycle_own(seat, id.slot);
+            self.recycle_own(qp_index, id.slot);
         } else {
             self.recycle_shared(id.slot);
         }
@@ -277,30 +272,30 @@ impl Nic {
         }
     }
 
-    fn recycle_own(&mut self, seat: Seat, slot: u32) {
-        if self.refilling != Some(seat) {
+    fn recycle_own(&mut self, qp_index: QpIndex, slot: u32) {
+        if self.refilling != Some(qp_index) {
             self.refill_own();
         }
-        let pair = seated(&mut self.pairs, seat);
+        let pair = placed(&mut self.pairs, qp_index);
         if pair.fault.is_none() && pair.stage != Stage::Stopping {
-            self.refilling = Some(seat);
+            self.refilling = Some(qp_index);
             self.receiver.recycle_own(pair, slot);
         }
     }
 
     #[inline]
     fn refill_own(&mut self) {
-        if let Some(seat) = self.refilling.take()
-            && let Err(cause) = self.receiver.refill_own(seated(&mut self.pairs, seat).qp)
+        if let Some(qp_index) = self.refilling.take()
+            && let Err(cause) = self.receiver.refill_own(placed(&mut self.pairs, qp_index).qp)
         {
-            self.fail(seat, Fault::post(&cause));
+            self.fail(qp_index, Fault::post(&cause));
         }
     }
 
     /// Sends the updates that have waited `patience` polls in vain for a packet to carry them.
     fn send_overdue_updates(&mut self, patience: u32) {
-        self.hopeful.retain(|&seat| {
-            let pair = seated(&mut self.pairs, seat);
+        self.hopeful.retain(|&qp_index| {
+            let pair = placed(&mut self.pairs, qp_index);
             let since =
                 pair.waiting_since.take_if(|since| self.polls.wrapping_sub(*since) >= patience);
             if since.is_some()
@@ -315,6 +310,6 @@ impl Nic {
 }
 
 #[inline]
-fn seated(pairs: &mut [Option<Box<Pair>>], seat: Seat) -> &mut Pair {
-    pairs[usize::from(seat)].as_mut().expect("the seat has a queue pair")
+fn placed(pairs: &mut [Option<Box<QueuePair>>], qp_index: QpIndex) -> &mut QueuePair {
+    pairs[usize::from(qp_index)].as_mut().expect("the qp_index has a queue pair")
 }

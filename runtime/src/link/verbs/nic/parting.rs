@@ -1,23 +1,35 @@
 //! Dropping a [`Nic`] that still has connections.
 
-use super::{Nic, seated};
+use super::{Nic, placed};
 use crate::error::Error;
-use crate::link::verbs::pair::Stage;
-use crate::link::verbs::{Frames, NicEvents};
+use crate::link::data::{Device, DeviceEvents};
+use crate::link::verbs::device::Window;
+use crate::link::verbs::queue_pair::Stage;
+use crate::link::verbs::resources::ResourcesId;
+use crate::memory::Span;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use std::time::{Duration, Instant};
 
 /// The longest that a drop waits for the last packets, such as a goodbye, to be acknowledged.
 const PARTING: Duration = Duration::from_millis(100);
 
+/// Keeps a [`Nic`]'s verbs objects and mappings alive.
+pub(in crate::link::verbs) trait Owner: Send {
+    /// False in a forked child, which shares the parent's verbs objects and must leave them be.
+    fn is_ours(&self) -> bool;
+
+    /// Stops all DMA for the `Nic`, which had these windows bound.
+    fn release(&self, id: ResourcesId, bound: Vec<Window>);
+}
+
 impl Drop for Nic {
     fn drop(&mut self) {
-        if !self.controller.is_ours() {
+        if !self.owner.is_ours() {
             return;
         }
         self.let_last_packets_arrive();
         let bound = self.sender.windows.surrender(|_| true);
-        self.controller.lock().release(self.id, bound);
+        self.owner.release(self.id, bound);
     }
 }
 
@@ -28,9 +40,9 @@ impl Nic {
             return;
         }
         for at in 0..self.by_number.len() {
-            let seat = self.by_number[at].1;
-            if seated(&mut self.pairs, seat).stage == Stage::Open {
-                self.close_seat(seat);
+            let qp_index = self.by_number[at].1;
+            if placed(&mut self.pairs, qp_index).stage == Stage::Open {
+                self.close_qp(qp_index);
             }
         }
         let deadline = Instant::now() + PARTING;
@@ -55,8 +67,8 @@ impl Nic {
 
 struct Nobody;
 
-impl NicEvents for Nobody {
-    fn frames(&mut self, _: u32, _: &mut Frames) -> bool {
+impl DeviceEvents for Nobody {
+    fn frames(&mut self, _: u32, _: Span) -> bool {
         false
     }
     fn finished(&mut self, _: u32, _: u64) {}

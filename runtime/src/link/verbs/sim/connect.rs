@@ -338,7 +338,7 @@ impl Fabric {
     fn mail_to(&mut self, end: End, ports: (usize, usize), message: Message) {
         let due = self.now + self.dice.delay(MAIL_TIME);
         self.mail.entry(end).or_default().push_back(Letter { message, ports, due });
-        self.agenda.insert((due, end));
+        self.timers.insert((due, end));
     }
 
     pub(super) fn deliver_mail(&mut self, end: End) -> Verdict {
@@ -348,7 +348,7 @@ impl Fabric {
                 return Ok(());
             }
             if !arrives && self.now - letter.due < nanos(RETRY_BUDGET) {
-                self.agenda.insert(((self.now + 1).next_multiple_of(RETRY_INTERVAL), end));
+                self.timers.insert(((self.now + 1).next_multiple_of(RETRY_INTERVAL), end));
                 return Ok(());
             }
             let letter = self.mail.get_mut(&end).and_then(|letters| letters.pop_front());

@@ -122,7 +122,7 @@ pub(crate) struct Fabric {
     /// The connection manager's messages, by whom they are for.
     pub(super) mail: BTreeMap<End, VecDeque<Letter>>,
     /// When an end's mail or queue pair may have something to do.
-    pub(super) agenda: BTreeSet<(u64, End)>,
+    pub(super) timers: BTreeSet<(u64, End)>,
     broken: Option<String>,
 }
 
@@ -146,7 +146,7 @@ impl Fabric {
             ends: BTreeMap::new(),
             dials: 0,
             mail: BTreeMap::new(),
-            agenda: BTreeSet::new(),
+            timers: BTreeSet::new(),
             broken: None,
         }
     }
@@ -244,13 +244,13 @@ impl Fabric {
 
     /// When the devices may next have something to do.
     pub(crate) fn next_due(&self) -> Option<u64> {
-        self.agenda.first().map(|&(due, _)| due)
+        self.timers.first().map(|&(due, _)| due)
     }
 
     /// Lets the devices do all that is due by `time`.
     pub(crate) fn run_until(&mut self, time: u64) {
-        while let Some(&(due, end)) = self.agenda.first().filter(|&&(due, _)| due <= time) {
-            self.agenda.pop_first();
+        while let Some(&(due, end)) = self.timers.first().filter(|&&(due, _)| due <= time) {
+            self.timers.pop_first();
             self.now = self.now.max(due);
             let verdict = self.deliver_mail(end).and_then(|()| self.run_qp(end));
             _ = self.judge(verdict);

@@ -52,7 +52,7 @@ impl Fabric {
             activity.reads += u64::from(matches!(work.verb, Verb::Read { .. }));
             let (state, due) = (self.qps.get_mut(qp.0)?, self.now + self.dice.delay(WIRE_TIME));
             state.sends.push_back(Request { work, bytes, has_started: false, due });
-            self.agenda.insert((due, state.end));
+            self.timers.insert((due, state.end));
         }
         verdict
     }
@@ -125,7 +125,7 @@ impl Fabric {
                     let state = self.qps.get_mut(qp.0)?;
                     state.receives.push_back(receive);
                     if state.failure.is_some() {
-                        self.agenda.insert((self.now, state.end));
+                        self.timers.insert((self.now, state.end));
                     }
                 }
             }

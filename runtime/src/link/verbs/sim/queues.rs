@@ -189,7 +189,7 @@ impl Fabric {
         if state.failure.is_none() {
             (state.failure, state.withholds) = (Some(status), withholds);
             state.owes_last_receive = state.shape.srq.is_some();
-            self.agenda.insert((self.now + self.dice.delay(10_000), state.end));
+            self.timers.insert((self.now + self.dice.delay(10_000), state.end));
         }
         Ok(())
     }

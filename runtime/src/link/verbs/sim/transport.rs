@@ -43,7 +43,7 @@ impl Fabric {
         if is_answered {
             state.stalled_since = None;
         } else if self.now - *state.stalled_since.get_or_insert(self.now) < nanos(RETRY_BUDGET) {
-            self.agenda.insert(((self.now + 1).next_multiple_of(RETRY_INTERVAL), end));
+            self.timers.insert(((self.now + 1).next_multiple_of(RETRY_INTERVAL), end));
         } else {
             self.fail_qp(qp, Status::RETRIES_EXCEEDED)?;
         }
@@ -96,7 +96,7 @@ impl Fabric {
             let state = self.qps.get_mut(qp.0)?;
             (state.sends[at].has_started, state.sends[at].due) = (true, over + lag);
             state.started += 1;
-            self.agenda.insert((over + lag, state.end));
+            self.timers.insert((over + lag, state.end));
         }
     }
 
@@ -121,7 +121,7 @@ impl Fabric {
         let completion = Completion { id: receive.id, qp_number, len, ..Completion::default() };
         let effect = Effect::Lands(domain, receive, bytes);
         state.arrivals.push_back((due, Entry { completion, end, effect }));
-        self.agenda.insert((due, end));
+        self.timers.insert((due, end));
         if !std::mem::replace(&mut state.has_received, true) {
             self.note_first_data(end, qp)?;
         }

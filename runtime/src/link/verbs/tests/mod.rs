@@ -7,7 +7,7 @@ use crate::error::ErrorKind;
 use crate::info::BulkPath;
 use crate::link::setup::Target;
 use crate::memory::{Mapping, POOL, Placement, Span};
-use crate::wire::{Access, HEAD, MAX_FRAME, PIECE, Progress, Remote, Wire};
+use crate::wire::{Access, HEAD, MAX_FRAME, PIECE, Progress, Remote};
 use rig::{POOL_BYTES, Rig, address};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use std::sync::Arc;
@@ -138,7 +138,7 @@ fn reads_wait_for_the_depth_and_writes_come_from_added_memory() {
     // SAFETY: the mapping outlives the span.
     let source = unsafe { added.span(5) };
     source.store(PIECE - 8, &42_u64);
-    rig.client.connector.add_memory(&rig.client.tenant, 5, &added);
+    rig.client.connector.add_memory(&rig.client.params, 5, &added);
     let into = offer(&mut rig, 0, WRITE);
     assert_eq!(rig.client.wire(0).write(source, into, 64), Ok(Progress::Pending));
     rig.flood(1, &[HEAD]);
@@ -176,7 +176,7 @@ fn closing_under_load_leaves_nothing_behind() {
     let before = open_fds();
     for config in both_kinds_of_queue() {
         let mut rig = Rig::new(&Config { max_connections: 1, ..config });
-        // More rounds than there are seats.
+        // More rounds than there are QP indexes.
         for round in 0..40 {
             rig.connect(1).unwrap();
             offer(&mut rig, round, READ);
@@ -219,7 +219,7 @@ fn a_completion_wakes_a_sleeper() {
     assert!(!readable(&mut rig, 0));
     assert!(rig.client.send(0, 1, 80));
     let pair = rig.client.link(0).pair;
-    rig.client.nic().flush(pair);
+    rig.client.nic().link(pair).flush();
     assert!(readable(&mut rig, 60));
     rig.server.nic().clear_fd();
     assert!(!readable(&mut rig, 0));

@@ -3,10 +3,11 @@
 use crate::config::Config;
 use crate::error::{Error, Result};
 use crate::info::ConnectionInfo;
-use crate::link::setup::{Connector, NewLink, Setup, Target, Tenant};
-use crate::link::verbs::{Nic, NicEvents, QueuePairId, VerbsWire, connector};
-use crate::memory::{Mapping, POOL, Placement, Span};
-use crate::wire::Wire;
+use crate::link::data::{self, Device, DeviceEvents, LinkHandle};
+use crate::link::setup::{ClientParams, Connector, Setup, SharedHints, Target};
+use crate::link::verbs::connector;
+use crate::memory::{Hints, Mapping, POOL, Placement, Span};
+use crate::wire::whole_words;
 use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -19,7 +20,7 @@ pub(super) fn address(variable: &str) -> IpAddr {
 
 /// What happened on one connection. Its number is its place in [`Host::links`].
 pub(super) struct Link {
-    pub pair: QueuePairId,
+    pub pair: u16,
     pub info: ConnectionInfo,
     /// The number and the length of each frame.
     pub frames: Vec<(u32, usize)>,
@@ -34,9 +35,11 @@ pub(super) struct Link {
 #[derive(Default)]
 pub(super) struct Links(pub Vec<Link>);
 
-impl NicEvents for Links {
-    fn frames(&mut self, connection: u32, frames: &mut super::super::Frames) -> bool {
-        for frame in frames {
+impl DeviceEvents for Links {
+    fn frames(&mut self, connection: u32, mut frames: Span) -> bool {
+        while frames.len() != 0 {
+            let frame = frames.cut(0, frames.load::<u32>(0) as usize);
+            frames = frames.skip(whole_words(frame.len()));
             let number = frame.load::<u32>(4);
             let mut body = vec![0; frame.len() - 8];
             frame.read(8, &mut body);
@@ -64,9 +67,9 @@ impl NicEvents for Links {
 }
 
 pub(super) struct Host {
-    pub nic: Option<Box<Nic>>,
+    pub nic: Option<Box<dyn Device>>,
     pub connector: Box<dyn Connector>,
-    pub tenant: Arc<Tenant>,
+    pub params: Arc<ClientParams>,
     pub links: Links,
     /// Of dials and accepts.
     pub errors: Vec<Error>,
@@ -79,13 +82,21 @@ pub(super) struct Host {
 impl Host {
     fn new(config: &Config) -> Self {
         let pool = Arc::new(Mapping::create("test", POOL_BYTES, Placement::default()).unwrap().0);
-        let config = config.clone();
-        let tenant =
-            Tenant { id: 1, config, user: 0, pool, readable_pool: None, numa_node: Some(0) };
+        let (config, hints) =
+            (config.clone(), Arc::new(SharedHints::new(Hints::create(None).unwrap().1)));
+        let params = ClientParams {
+            id: 1,
+            config,
+            user: 0,
+            pool,
+            readable_pool: None,
+            hints,
+            numa_node: Some(0),
+        };
         Self {
             nic: None,
             connector: connector().unwrap(),
-            tenant: Arc::new(tenant),
+            params: Arc::new(params),
             links: Links::default(),
             errors: Vec::new(),
             adopts: true,
@@ -95,25 +106,27 @@ impl Host {
     }
 
     fn turn(&mut self, now: u64) {
-        let mut news = Vec::new();
-        self.connector.poll(now, &mut news);
-        for item in news {
+        let mut events = Vec::new();
+        self.connector.poll(now, &mut events);
+        for item in events {
             match item {
-                Setup::Knock { knock, .. } => {
-                    self.errors.extend(self.connector.accept(knock, &self.tenant).err())
+                Setup::ConnRequest { conn_request, .. } => {
+                    self.errors.extend(self.connector.accept(conn_request, &self.params).err())
                 }
-                Setup::Up { link: NewLink::Verbs(pair), info, .. } => self.links.0.push(Link {
-                    pair,
-                    info,
-                    frames: Vec::new(),
-                    finished: Vec::new(),
-                    writable: true,
-                    failure: None,
-                    closing: false,
-                    closed: false,
-                }),
+                Setup::Up { link: LinkHandle::OnDevice { number: pair, .. }, info, .. } => {
+                    self.links.0.push(Link {
+                        pair,
+                        info,
+                        frames: Vec::new(),
+                        finished: Vec::new(),
+                        writable: true,
+                        failure: None,
+                        closing: false,
+                        closed: false,
+                    })
+                }
                 Setup::Failed { error, .. } => self.errors.push(error),
-                Setup::Nic { nic, .. } => assert!(self.nic.replace(nic).is_none()),
+                Setup::Device { device: nic, .. } => assert!(self.nic.replace(nic).is_none()),
                 _ => {}
             }
         }
@@ -121,29 +134,29 @@ impl Host {
         while self.adopts
             && let Some(link) = self.links.0.get(self.adopted)
         {
-            nic.adopt(link.pair, self.adopted as u32);
+            nic.link(link.pair).adopt(self.adopted as u32, None);
             self.adopted += 1;
         }
         nic.poll(&mut self.links);
         let open = self.links.0[..self.adopted].iter().filter(|link| !link.closing);
-        open.for_each(|link| nic.flush(link.pair));
+        open.for_each(|link| _ = nic.link(link.pair).flush());
         if now >= self.next_tick {
             self.next_tick = now + 100_000_000;
             nic.tick(now);
         }
     }
 
-    pub(super) fn nic(&mut self) -> &mut Nic {
-        self.nic.as_mut().unwrap()
+    pub(super) fn nic(&mut self) -> &mut dyn Device {
+        self.nic.as_deref_mut().unwrap()
     }
 
     pub(super) fn link(&self, connection: usize) -> &Link {
         &self.links.0[connection]
     }
 
-    pub(super) fn wire(&mut self, connection: usize) -> VerbsWire<'_> {
+    pub(super) fn wire(&mut self, connection: usize) -> &mut dyn data::Link {
         let pair = self.link(connection).pair;
-        self.nic().wire(pair)
+        self.nic().link(pair)
     }
 
     /// As a reactor does, it tries again after a refusal only when the link says so.
@@ -151,26 +164,26 @@ impl Host {
         if !self.link(connection).writable {
             return false;
         }
-        let mut wire = self.wire(connection);
-        let Some(frame) = wire.reserve(len) else {
+        let wire = self.wire(connection);
+        let Some(frame) = wire.reserve(whole_words(len)) else {
             self.links.0[connection].writable = false;
             return false;
         };
-        frame.store(4, &number);
+        frame.store(0, &[len as u32, number]);
         frame.write(8, &vec![number as u8; len - 8]);
-        wire.commit(len);
+        wire.commit(whole_words(len));
         true
     }
 
     pub(super) fn close(&mut self, connection: usize) {
         let link = &mut self.links.0[connection];
         link.closing = true;
-        self.nic.as_mut().unwrap().close(link.pair);
+        self.nic.as_mut().unwrap().link(link.pair).close();
     }
 
     pub(super) fn pool(&self) -> Span {
         // SAFETY: the tests use the span only while the host exists.
-        unsafe { self.tenant.pool.span(POOL) }
+        unsafe { self.params.pool.span(POOL) }
     }
 }
 
@@ -201,7 +214,7 @@ impl Rig {
 
     pub(super) fn dial(&mut self) -> u64 {
         self.dials += 1;
-        self.client.connector.dial(self.dials, &self.target, &self.client.tenant).unwrap();
+        self.client.connector.dial(self.dials, &self.target, &self.client.params).unwrap();
         self.dials
     }
 

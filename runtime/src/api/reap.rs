@@ -1,0 +1,165 @@
+//! Turning a queue entry into a completion.
+
+use super::buf::Buf;
+use super::completion::{Completion, Event, Timing};
+use super::handles::{Connection, RegionHandle, Request};
+use super::pool_inner::Block;
+use super::region::Region;
+use super::ring_state::RingState;
+use super::slots::{Role, Slot, State};
+use crate::error::{Error, ErrorKind, Outcome, Result};
+use crate::layout::cqe_flags::{BODY, EXPLAINED, HELD, MORE, OUTCOME_UNKNOWN};
+use crate::layout::{Cqe, Kind, Record};
+use crate::memory::PAGE;
+use crate::sys::monotonic;
+use std::hint::cold_path;
+use std::mem;
+use std::sync::Arc;
+use std::time::Duration;
+
+impl RingState {
+    /// Takes one entry, reading only the words that its kind uses, into `out`, which owns nothing.
+    /// It still owns nothing if there is no entry, or that was not for the application's eyes.
+    #[inline(always)]
+    pub(super) fn reap(&mut self, out: &mut Completion) -> bool {
+        if self.slots.decided.is_some() {
+            return self.slots.conclude().map(|verdict| *out = verdict).is_some();
+        }
+        let queue = &self.completions;
+        let Some(first) = queue.first() else { return false };
+        let Cqe { flags, slot: index, .. } = Cqe::decode(&[first, 0, 0, 0, 0, 0, 0, 0]);
+        let connection = Connection(queue.word(2));
+        let body = || (queue.word(4) as u32, (queue.word(4) >> 32) as u32);
+        match Kind::from_number((first >> 16) as u8) {
+            Some(Kind::Done) => overwrite(&mut out.result, Ok(Event::Done)),
+            Some(Kind::Reply) => overwrite(&mut out.result, Ok(Event::Reply(body().1 as usize))),
+            Some(Kind::Message) => overwrite(&mut out.result, Ok(Event::Message)),
+            Some(Kind::Request) => {
+                let request = Request { connection, session: queue.word(5), id: queue.word(3) };
+                overwrite(&mut out.result, Ok(Event::Request(request)));
+            }
+            _ => overwrite(&mut out.result, self.rare_result(self.peek())),
+        }
+        (out.user_data, out.connection, out.more) = (queue.word(1), connection, flags & MORE != 0);
+        out.header.len = usize::from((first >> 8) as u8);
+        if out.header.len != 0 {
+            out.header.words = queue.header().read_value(0);
+        }
+        if flags & BODY != 0 {
+            let (page, len) = body();
+            let block =
+                Block { pool: Arc::clone(&self.pool), page, pages: len.div_ceil(PAGE as u32) };
+            overwrite(&mut out.body, Some(Buf { block, len }));
+        }
+        let slot = &self.slots.all[usize::from(index)];
+        if slot.state != State::Awaited || slot.has_extras || flags & HELD != 0 {
+            cold_path();
+            let entry = self.peek();
+            self.completions.skip();
+            return self.account_for(entry, out);
+        }
+        self.completions.skip();
+        if flags & MORE != 0 {
+            self.count_event();
+        } else {
+            self.slots.awaited -= 1;
+            self.slots.hand_back(index, out);
+        }
+        true
+    }
+
+    fn peek(&self) -> Cqe {
+        Cqe::decode(&self.completions.peek().unwrap_or_default())
+    }
+
+    /// The end of [`Self::reap`], for an operation that keeps more than its body, is held, or is no
+    /// longer wanted.
+    #[inline(never)]
+    fn account_for(&mut self, entry: Cqe, out: &mut Completion) -> bool {
+        let slot = &mut self.slots.all[usize::from(entry.slot)];
+        let mut is_wanted = slot.state == State::Awaited;
+        if out.more {
+            // The address of a listen or connect has been read, and would split the arena for good.
+            slot.extras.tables = Default::default();
+            self.count_event();
+        } else {
+            slot.state = State::Unwanted;
+            self.slots.awaited -= usize::from(is_wanted);
+            if slot.extras.submitted_at != 0 && is_wanted {
+                let between = |from: u64, to: u64| Duration::from_nanos(to.saturating_sub(from));
+                self.timing = Timing {
+                    submission_ring: between(slot.extras.submitted_at, entry.times[0]),
+                    in_flight: between(entry.times[0], entry.times[1]),
+                    completion_ring: between(entry.times[1], monotonic()),
+                };
+            }
+            if let Role::Replica { fan_out, place } = slot.extras.role {
+                out.more = true;
+                is_wanted = is_wanted && self.slots.count_replica(fan_out, place, out);
+            }
+            if entry.flags & HELD == 0 {
+                self.slots.hand_back(entry.slot, out);
+            }
+        }
+        if !is_wanted {
+            *out = Completion::default();
+        }
+        is_wanted
+    }
+
+    #[cold]
+    fn rare_result(&self, entry: Cqe) -> Result<Event> {
+        let record = || self.pool.segment.info_table().look_up(entry.value);
+        let error = || {
+            let kind = ErrorKind::from_code(entry.error);
+            let error = match (entry.flags & EXPLAINED != 0).then(record).flatten() {
+                Some(Record::Failure(detail)) => Error::new(kind, detail),
+                _ => kind.into(),
+            };
+            let unknown = entry.flags & OUTCOME_UNKNOWN != 0;
+            error.with_outcome(if unknown { Outcome::Unknown } else { Outcome::NotSent })
+        };
+        Ok(match (entry.kind, &self.slots.all[usize::from(entry.slot)].extras.role) {
+            (Kind::Value, _) => Event::Value(entry.value),
+            (Kind::Incoming, _) => Event::Incoming,
+            (Kind::Connected, _) => Event::Connected,
+            (Kind::Disconnected, _) => Event::Disconnected(error()),
+            (Kind::Listening, _) => match record() {
+                Some(Record::Listener(addresses)) => Event::Listening(addresses),
+                // It has ended already, and its final completion follows.
+                _ => Event::Listening(String::new()),
+            },
+            (Kind::Exposed, Role::Expose(block, len)) => Event::Exposed(Region {
+                block: block.clone(),
+                len: *len,
+                connection: Connection(entry.connection),
+                handle: RegionHandle(entry.value),
+                exposure: entry.session,
+            }),
+            _ => return Err(error()),
+        })
+    }
+
+    /// Stands in for a reactor that has stopped: fails the next awaited operation. Its buffers
+    /// stay here, since nobody can say whether they are still being touched.
+    #[cold]
+    pub(super) fn fail_next(&mut self, out: &mut Completion) -> bool {
+        let is_next = |slot: &Slot| {
+            slot.state == State::Awaited && !matches!(slot.extras.role, Role::FanOut(_))
+        };
+        let Some(index) = self.slots.all.iter().position(is_next) else { return false };
+        let Slot { user_data, connection, .. } = self.slots.all[index];
+        let error = Error::from(ErrorKind::Detached).with_outcome(Outcome::Unknown);
+        *out = Completion {
+            connection: Connection(connection),
+            ..Completion::bare(user_data, Err(error))
+        };
+        self.account_for(Cqe { flags: HELD, slot: index as u16, ..Cqe::default() }, out)
+    }
+}
+
+/// Overwrites what owns nothing, without asking what it was.
+#[inline(always)]
+fn overwrite<T>(place: &mut T, value: T) {
+    mem::forget(mem::replace(place, value));
+}

@@ -1,0 +1,113 @@
+//! One ring's private state: its ends of the queues, and the slots that own each operation's
+//! buffers until the reactor lets go. It outlives its `Ring`, since operations may too.
+
+use super::completion::{Completion, Timing};
+use super::pool_inner::PoolInner;
+use super::slots::{Slot, Slots};
+use crate::layout::{Consumer, EVENTS, Opcode, Producer, Sqe, Unstamped};
+use crate::memory::{Notifier, SleepFlag};
+use std::mem;
+use std::sync::Arc;
+
+pub(super) struct RingState {
+    pub index: u8,
+    pub slots: Slots,
+    pub application_sleeps: SleepFlag,
+    /// The first entry that was pushed since the reactor was last told.
+    pub unflushed: Option<Unstamped>,
+    pub timing: Timing,
+    notifier: Notifier,
+    submissions: Producer,
+    pub completions: Consumer,
+    events_reaped: usize,
+    pub pool: Arc<PoolInner>,
+}
+
+impl RingState {
+    pub(super) fn new(pool: &Arc<PoolInner>, index: usize) -> Self {
+        let parts = pool.segment.ring(index);
+        Self {
+            index: index as u8,
+            slots: Slots::new(pool.segment.geometry.slots),
+            application_sleeps: parts.application_sleeps,
+            unflushed: None,
+            timing: Timing::default(),
+            notifier: Notifier::new(pool.hints.clone(), parts.hint),
+            submissions: Producer::new(parts.submissions),
+            completions: Consumer::new(parts.completions),
+            events_reaped: 0,
+            pool: Arc::clone(pool),
+        }
+    }
+
+    /// Takes a slot, of which the caller has checked that there is one, and writes the entry for
+    /// it. `header` is at most `MAX_HEADER` bytes.
+    #[inline(always)]
+    pub(super) fn start(&mut self, mut entry: Sqe, header: &[u8], fill: impl FnOnce(&mut Slot)) {
+        fill(self.slots.take(&mut entry));
+        self.publish(&entry, header);
+    }
+
+    #[inline(always)]
+    fn publish(&mut self, entry: &Sqe, header: &[u8]) {
+        let entry = self.submissions.write_bytes(&entry.encode(), header);
+        match self.unflushed {
+            None => self.unflushed = Some(entry),
+            Some(_) => entry.stamp(),
+        }
+    }
+
+    /// Shows the reactor what was pushed, and returns whether there was anything. If so, it has
+    /// to be driven or notified.
+    #[inline]
+    pub(super) fn reveal(&mut self) -> bool {
+        self.unflushed.take().map(Unstamped::stamp).is_some()
+    }
+
+    #[inline]
+    pub(super) fn notify(&self) {
+        if self.notifier.notify() {
+            self.pool.doorbells[usize::from(self.index)].ring();
+        }
+    }
+
+    #[inline]
+    pub(super) fn is_ready(&self) -> bool {
+        self.completions.is_ready() || self.slots.decided.is_some()
+    }
+
+    /// Gives the reactor back its room for events, half at a time.
+    #[inline]
+    pub(super) fn count_event(&mut self) {
+        self.events_reaped += 1;
+        if self.events_reaped == EVENTS / 2 {
+            self.report_events();
+        }
+    }
+
+    #[cold]
+    fn report_events(&mut self) {
+        let argument = mem::take(&mut self.events_reaped) as u64;
+        self.publish(&Sqe { opcode: Opcode::Reaped as u8, argument, ..Sqe::default() }, &[]);
+    }
+
+    /// Cancels everything, and sees to it that no completion reaches the next `Ring`.
+    pub(super) fn abandon(&mut self) {
+        self.slots.conclude();
+        if self.slots.awaited > 0 {
+            // A slot is free: one is kept back from every submission, and one has come since.
+            self.start(Sqe { opcode: Opcode::Abandon as u8, ..Sqe::default() }, &[], |_| {});
+            self.slots.disown();
+        }
+    }
+
+    /// For when there is no `Ring`: gives the buffers of what has completed back to the pool.
+    pub(super) fn discard_completions(&mut self) {
+        while self.is_ready() {
+            self.reap(&mut Completion::default());
+        }
+        if self.reveal() {
+            self.notify();
+        }
+    }
+}

@@ -1,0 +1,208 @@
+//! The slots that own a ring's buffers, from an operation's submission until the reactor lets go.
+
+use super::buf::Buf;
+use super::buffers::Buffers;
+use super::completion::{Completion, Event};
+use super::fan_out::FanOut;
+use super::memory::{Added, Memory};
+use super::pool_inner::Block;
+use crate::layout::sqe_flags::TIMED;
+use crate::layout::{Opcode, RESERVED_FOR_CONTROL, RESERVED_FOR_REPLIES, Sqe};
+use crate::sys::monotonic;
+use std::mem;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub(super) enum State {
+    #[default]
+    Free,
+    /// The application waits for its final completion.
+    Awaited,
+    /// Nobody waits, but the reactor has not let go.
+    Unwanted,
+}
+
+/// What the rarer operations keep.
+#[derive(Default)]
+pub(super) enum Role {
+    #[default]
+    Plain,
+    FanOut(FanOut),
+    Replica {
+        fan_out: u16,
+        place: u8,
+    },
+    /// The pages of a region, kept for as long as the peer may touch them.
+    Expose(Block, u32),
+    Revoke(Block, u32),
+    AddMemory(Arc<Added>),
+    RemoveMemory(Arc<Added>),
+}
+
+/// What only some operations have.
+#[derive(Default)]
+pub(super) struct Extras {
+    pub destination: Buffers,
+    pub role: Role,
+    /// An address, or the tables of lists.
+    pub tables: [Option<Buf>; 2],
+    /// 0 unless the operation is timed.
+    pub submitted_at: u64,
+}
+
+#[derive(Default)]
+#[repr(C)]
+pub(super) struct Slot {
+    pub state: State,
+    /// Whether anything in `extras` may be set.
+    pub has_extras: bool,
+    pub user_data: u64,
+    pub connection: u64,
+    pub sent: Buffers,
+    pub extras: Extras,
+}
+
+impl Slot {
+    pub(super) fn set_extras(&mut self, extras: Extras) {
+        self.extras = Extras { submitted_at: self.extras.submitted_at, ..extras };
+        self.has_extras = true;
+    }
+}
+
+pub(super) struct Slots {
+    pub all: Box<[Slot]>,
+    free: Vec<u16>,
+    /// Operations whose final completion the application has yet to see.
+    pub awaited: usize,
+    /// A fan-out whose final completion is next.
+    pub decided: Option<u16>,
+}
+
+/// The slots beyond `ring_depth` that an operation may use.
+#[inline(always)]
+pub(super) fn reserved_for(opcode: u8) -> usize {
+    use Opcode::{Accept, Cancel, CancelAllOn, Close, Reject, Reply, Revoke, Shutdown};
+    match Opcode::from_number(opcode) {
+        Some(Reply | Accept | Reject) => RESERVED_FOR_REPLIES,
+        Some(Cancel | CancelAllOn | Close | Revoke | Shutdown) => {
+            RESERVED_FOR_REPLIES + RESERVED_FOR_CONTROL
+        }
+        _ => 0,
+    }
+}
+
+impl Slots {
+    pub(super) fn new(len: usize) -> Self {
+        let (all, free) =
+            ((0..len).map(|_| Slot::default()).collect(), (0..len as u16).rev().collect());
+        Self { all, free, awaited: 0, decided: None }
+    }
+
+    pub(super) fn taken(&self) -> usize {
+        self.all.len() - self.free.len()
+    }
+
+    #[inline(always)]
+    pub(super) fn has_room(&self, opcode: u8, slots: usize) -> bool {
+        // One more is kept for `Abandon`.
+        self.free.len() + reserved_for(opcode) > slots + RESERVED_FOR_REPLIES + RESERVED_FOR_CONTROL
+    }
+
+    #[inline(always)]
+    pub(super) fn take(&mut self, entry: &mut Sqe) -> &mut Slot {
+        entry.slot = self.free.pop().expect("a slot is free");
+        self.awaited += 1;
+        let slot = &mut self.all[usize::from(entry.slot)];
+        (slot.state, slot.user_data, slot.connection) =
+            (State::Awaited, entry.user_data, entry.connection);
+        if entry.flags & TIMED != 0 {
+            (slot.has_extras, slot.extras.submitted_at) = (true, monotonic());
+        }
+        slot
+    }
+
+    /// Nobody waits for any of the operations any more.
+    pub(super) fn disown(&mut self) {
+        let awaited = self.all.iter_mut().filter(|slot| slot.state == State::Awaited);
+        awaited.for_each(|slot| slot.state = State::Unwanted);
+        self.awaited = 0;
+    }
+
+    /// Frees a slot that the reactor has let go of. `out` has no buffers of the operation's yet.
+    #[inline(always)]
+    pub(super) fn hand_back(&mut self, index: u16, out: &mut Completion) {
+        let slot = &mut self.all[usize::from(index)];
+        slot.state = State::Free;
+        if !matches!(slot.sent, Buffers::None) {
+            mem::swap(&mut out.sent, &mut slot.sent);
+        }
+        if slot.has_extras {
+            self.hand_back_extras(index, out);
+        }
+        self.free.push(index);
+    }
+
+    #[inline(never)]
+    fn hand_back_extras(&mut self, index: u16, out: &mut Completion) {
+        let slot = &mut self.all[usize::from(index)];
+        let Extras { destination, role, .. } = mem::take(&mut slot.extras);
+        (slot.has_extras, out.destination) = (false, destination);
+        let succeeded = out.result.is_ok();
+        match role {
+            Role::Replica { fan_out, .. } => self.release_replica(fan_out),
+            Role::Expose(block, len) if !succeeded && block.is_exclusive() => {
+                out.sent = Buf { block, len }.into();
+            }
+            Role::Revoke(block, len) if block.is_exclusive() => out.body = Some(Buf { block, len }),
+            Role::AddMemory(added) => {
+                // Relaxed: read only once this is the last owner.
+                added.forgotten.store(!succeeded, Relaxed);
+                if succeeded {
+                    out.result = Ok(Event::MemoryAdded(Memory(added)));
+                }
+            }
+            // Relaxed: as above. A removal that timed out has ended by the time it is released.
+            Role::RemoveMemory(added) => added.forgotten.store(true, Relaxed),
+            _ => {}
+        }
+    }
+
+    /// Returns whether the fan-out still reports its replicas.
+    pub(super) fn count_replica(&mut self, index: u16, place: u8, out: &Completion) -> bool {
+        let slot = &mut self.all[usize::from(index)];
+        let (State::Awaited, Role::FanOut(fan_out)) = (slot.state, &mut slot.extras.role) else {
+            return false;
+        };
+        fan_out.count(place, &out.result);
+        self.decided = fan_out.verdict().map(|_| index);
+        true
+    }
+
+    /// The final completion of the fan-out that is decided, if one is.
+    #[cold]
+    pub(super) fn conclude(&mut self) -> Option<Completion> {
+        let index = self.decided.take()?;
+        let slot = &mut self.all[usize::from(index)];
+        let Role::FanOut(fan_out) = &slot.extras.role else { return None };
+        let (result, is_released) = (fan_out.verdict()?, fan_out.unreleased == 0);
+        let mut completion = Completion::bare(slot.user_data, result);
+        slot.state = State::Unwanted;
+        self.awaited -= 1;
+        if is_released {
+            self.hand_back(index, &mut completion);
+        }
+        Some(completion)
+    }
+
+    fn release_replica(&mut self, index: u16) {
+        let slot = &mut self.all[usize::from(index)];
+        if let Role::FanOut(fan_out) = &mut slot.extras.role {
+            fan_out.unreleased -= 1;
+            if fan_out.unreleased == 0 && slot.state == State::Unwanted {
+                *slot = Slot::default();
+                self.free.push(index);
+            }
+        }
+    }
+}

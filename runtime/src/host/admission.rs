@@ -1,0 +1,241 @@
+//! Attaching a client: the budget, its memory, and the way in to a reactor from other threads.
+
+use crate::api::{Attached, Host};
+use crate::config::{Bulk, Config};
+use crate::control::{Control, Inbox, Member, Request};
+use crate::error::{Error, ErrorKind, Result};
+use crate::layout::{Geometry, Segment};
+use crate::link::setup::{ClientParams, SharedHints};
+use crate::link::{shm, tcp, verbs};
+use crate::memory::{Hints, Mapping, MemoryId, Placement};
+use crate::reactor::{ClientCtx, Mail, Reactor};
+use crate::stats::{ReactorStats, Stats};
+use crate::sys::{Doorbell, cpu, fd_limit, grow_fd_table};
+use rustix::process::geteuid;
+use std::convert::Infallible;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU64, AtomicUsize};
+use std::sync::mpsc::{Receiver, Sender, channel};
+use std::time::Duration;
+
+/// Fds for the runtime's own use, and a few for the application's.
+const SPARE_FDS: usize = 64;
+pub(super) const STATS_PATIENCE: Duration = Duration::from_secs(10);
+
+impl Config {
+    /// The bytes that a client with these settings draws from its reactor's budget: the pool, the
+    /// rings, the reactor's tables, and every connection on its costliest link. It is 0 for
+    /// settings that fail [`Self::check`].
+    pub fn footprint(&self) -> usize {
+        if self.check().is_err() {
+            return 0;
+        }
+        let geometry = Geometry::new(self);
+        let sockets = self.max_connections * shm::FOOTPRINT.max(tcp::FOOTPRINT);
+        let shared = geometry.pool_len() + geometry.control_len();
+        shared + ClientCtx::footprint(self, &geometry) + sockets.max(verbs::footprint(self))
+    }
+}
+
+/// The memory that the clients of a runtime may still draw. `Relaxed`: these guard no data.
+pub(super) struct Budget {
+    left: AtomicUsize,
+    last_id: AtomicU64,
+}
+
+impl Budget {
+    pub(super) fn new(memory: Option<usize>) -> Arc<Self> {
+        Arc::new(Self {
+            left: AtomicUsize::new(memory.unwrap_or(usize::MAX)),
+            last_id: AtomicU64::new(0),
+        })
+    }
+}
+
+/// One client's draw on the budget, and its count on its reactor.
+struct Draw {
+    bytes: usize,
+    budget: Arc<Budget>,
+    _count: Arc<()>,
+    _departure: Sender<Infallible>,
+}
+
+impl Drop for Draw {
+    fn drop(&mut self) {
+        self.budget.left.fetch_add(self.bytes, Relaxed);
+    }
+}
+
+/// A client that its reactor has been sent.
+pub(crate) struct Admission {
+    pub attached: Attached,
+    /// The control segment's, the pool's and the hints', sealed, for a client in another process.
+    pub memfds: Option<[OwnedFd; 3]>,
+    pub port: Port,
+    /// Hung up once the client is detached and its share of the budget is back.
+    pub departure: Receiver<Infallible>,
+}
+
+/// The way in to one reactor.
+#[derive(Clone)]
+pub(crate) struct Attacher {
+    pub(super) inbox: Arc<Inbox<Mail>>,
+    control: Control,
+    hints: (Hints, Arc<SharedHints>),
+    cpu: Option<usize>,
+    budget: Arc<Budget>,
+    clients: Arc<()>,
+}
+
+impl Attacher {
+    pub(super) fn new(reactor: &Reactor, budget: Arc<Budget>) -> Self {
+        Self {
+            inbox: Arc::clone(&reactor.inbox),
+            control: reactor.control().clone(),
+            hints: reactor.hints.clone(),
+            cpu: reactor.cpu,
+            budget,
+            clients: Arc::new(()),
+        }
+    }
+
+    /// Only for comparing reactors.
+    pub(super) fn load(&self) -> usize {
+        Arc::strong_count(&self.clients)
+    }
+
+    /// Makes a client, on the calling thread, and sends it to the reactor. `stranger` is the user
+    /// of a client in another process, whose pool is then passed to nobody else.
+    pub(crate) fn admit(&self, config: Config, stranger: Option<u32>) -> Result<Admission> {
+        config.check()?;
+        let fds = count_fds(&config)?;
+        let (leaving, departure) = channel();
+        let draw = self.draw(config.footprint(), leaving)?;
+        let geometry = Geometry::new(&config);
+        let numa_node = cpu::numa_node(self.cpu.unwrap_or_else(cpu::current));
+        let place = Placement { huge_pages: config.huge_pages, numa_node };
+        let (pool, pool_fd) = Mapping::create("verbring-pool", geometry.pool_len(), place)?;
+        let place = Placement { huge_pages: false, ..place };
+        let (control, control_fd) =
+            Mapping::create("verbring-rings", geometry.control_len(), place)?;
+        grow_fd_table(control_fd.as_fd(), fds);
+        Mapping::seal(pool_fd.as_fd(), stranger.is_none())?;
+        Mapping::seal(control_fd.as_fd(), false)?;
+        if config.huge_pages && !pool.has_huge_pages() {
+            let pages = pool.len().div_ceil(2 << 20);
+            tracing::warn!(
+                "the pool is in ordinary pages; add {pages} to `sysctl vm.nr_hugepages`"
+            );
+        }
+        let (pool, segment) = (Arc::new(pool), Segment::format(control, geometry));
+        let (readable_pool, memfds) = match stranger {
+            None => ((config.bulk != Bulk::Fragments).then_some(pool_fd), None),
+            Some(_) => {
+                let hints_fd = self.hints.1.share().try_clone_to_owned();
+                let hints_fd = hints_fd.map_err(|cause| Error::system("copy an fd", cause))?;
+                (None, Some([control_fd, pool_fd, hints_fd]))
+            }
+        };
+        let id = self.budget.last_id.fetch_add(1, Relaxed) + 1;
+        let user = stranger.unwrap_or_else(|| geteuid().as_raw());
+        let params = ClientParams {
+            id,
+            config: config.clone(),
+            user,
+            pool: Arc::clone(&pool),
+            readable_pool,
+            hints: Arc::clone(&self.hints.1),
+            numa_node,
+        };
+        let inbox = Arc::clone(&self.inbox);
+        let member =
+            Arc::new(Member::new(params, move |event| inbox.send(Mail::Control(id, event))));
+        let pairs: Result<Vec<_>> = (0..config.max_rings).map(|_| Doorbell::pair()).collect();
+        let (doorbells, reactor_doorbells) = pairs?.into_iter().unzip();
+        let footprint: (usize, Box<dyn Send>) = (draw.bytes, Box::new(draw));
+        let client =
+            ClientCtx::new(Arc::clone(&member), segment.clone(), reactor_doorbells, footprint);
+        self.control.send(Request::AddMember(Arc::clone(&member)));
+        self.inbox.send(Mail::Attach(Box::new(client)));
+        let port = Port { inbox: Arc::clone(&self.inbox), member };
+        Ok(Admission {
+            attached: Attached { config, segment, pool, hints: self.hints.0.clone(), doorbells },
+            memfds,
+            port,
+            departure,
+        })
+    }
+
+    fn draw(&self, bytes: usize, leaving: Sender<Infallible>) -> Result<Draw> {
+        let physical = crate::sys::physical_memory();
+        let draw = |left: usize| left.checked_sub(bytes).filter(|_| bytes <= physical);
+        self.budget.left.fetch_update(Relaxed, Relaxed, draw).map_err(|left| {
+            let detail = format!(
+                "the client needs {} MiB, and {} MiB are to be had; lower `send_bytes`, \
+                 `receive_bytes` or `max_connections`, or raise the reactor's `memory`",
+                bytes.div_ceil(1 << 20),
+                left.min(physical) >> 20,
+            );
+            Error::new(ErrorKind::LimitReached, detail)
+        })?;
+        Ok(Draw {
+            bytes,
+            budget: Arc::clone(&self.budget),
+            _count: Arc::clone(&self.clients),
+            _departure: leaving,
+        })
+    }
+}
+
+/// How many fds a client may need, if that is within the limit.
+fn count_fds(config: &Config) -> Result<usize> {
+    let (needed, limit) = (config.max_connections + 3 * config.max_rings + SPARE_FDS, fd_limit());
+    if limit < needed as u64 {
+        let detail = format!(
+            "{needed} fds may be needed, and the limit is {limit}; raise `ulimit -n`, or lower `max_connections`"
+        );
+        return Err(Error::new(ErrorKind::LimitReached, detail));
+    }
+    Ok(needed)
+}
+
+pub(super) fn ask_for_stats(inbox: &Inbox<Mail>, only: Option<u64>) -> Receiver<ReactorStats> {
+    let (answer, answered) = channel();
+    inbox.send(Mail::Stats(only, answer));
+    answered
+}
+
+pub(super) fn await_stats(answer: &Receiver<ReactorStats>) -> Result<ReactorStats> {
+    let silent =
+        |_| Error::new(ErrorKind::Detached, "the reactor does not answer; see that it is running");
+    answer.recv_timeout(STATS_PATIENCE).map_err(silent)
+}
+
+/// One client's way to a reactor in the same process.
+pub(crate) struct Port {
+    inbox: Arc<Inbox<Mail>>,
+    member: Arc<Member>,
+}
+
+impl Port {
+    pub(crate) fn id(&self) -> u64 {
+        self.member.params.id
+    }
+
+    pub(super) fn ask_for_stats(&self) -> Receiver<ReactorStats> {
+        ask_for_stats(&self.inbox, Some(self.id()))
+    }
+}
+
+impl Host for Port {
+    fn offer_memory(&self, id: MemoryId, _: BorrowedFd<'_>, memory: &Arc<Mapping>) -> Result<()> {
+        self.member.offer_memory(id, Arc::clone(memory));
+        Ok(())
+    }
+
+    fn stats(&self) -> Result<Stats> {
+        Ok(Stats { reactors: vec![await_stats(&self.ask_for_stats())?] })
+    }
+}

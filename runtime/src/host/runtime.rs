@@ -1,0 +1,165 @@
+//! Reactors on pinned threads.
+
+use super::admission::{Attacher, Budget, Port, ask_for_stats, await_stats};
+use super::context::{Context, ContextHandle};
+use crate::api::{Client, Host};
+use crate::config::{Config, ContextConfig};
+use crate::control::ControlThread;
+use crate::error::{Error, ErrorKind, Result};
+use crate::memory::{Mapping, MemoryId};
+use crate::stats::Stats;
+use crate::sys::{ParentOnly, cpu, spawn};
+use std::os::fd::BorrowedFd;
+use std::sync::{Arc, OnceLock};
+use std::thread::JoinHandle;
+use std::time::Duration;
+
+struct Worker {
+    attacher: Attacher,
+    handle: ContextHandle,
+    /// Set before a stop that is to close connections in good order.
+    shutdown: Arc<OnceLock<Duration>>,
+    thread: Option<JoinHandle<Result<()>>>,
+}
+
+impl Worker {
+    fn start(mut context: Context, cpu: usize) -> Result<Self> {
+        let (attacher, handle) = (context.attacher().clone(), context.handle());
+        let shutdown = Arc::new(OnceLock::new());
+        // Not a channel: waiting on one leaves an allocation on a C program's main thread.
+        let pinned = Arc::new(OnceLock::new());
+        let (asked, report) = (Arc::clone(&shutdown), Arc::clone(&pinned));
+        let thread = spawn(format!("verbring-{cpu}"), move || {
+            cpu::unpin();
+            _ = report.set(cpu::pin_to_cpu(cpu));
+            context.run_loop();
+            asked.get().map_or(Ok(()), |&timeout| context.shutdown(timeout))
+        })?;
+        let worker = Self { attacher, handle, shutdown, thread: Some(thread) };
+        pinned.wait().clone().map(|()| worker)
+    }
+
+    fn join(&mut self) -> Result<()> {
+        self.handle.stop_loop();
+        let panicked =
+            |_| Err(Error::new(ErrorKind::Detached, "a reactor panicked; please report it"));
+        self.thread.take().map_or(Ok(()), |thread| thread.join().unwrap_or_else(panicked))
+    }
+}
+
+impl Drop for Worker {
+    fn drop(&mut self) {
+        _ = self.join();
+    }
+}
+
+/// Reactors on pinned threads, one for each CPU, which share a memory budget and listener groups.
+///
+/// Dropping it cuts the connections and fails its clients' operations with `Detached`, as does a
+/// panic on a reactor's thread.
+///
+/// ```
+/// use verbring::{Config, ContextConfig, Op, Runtime};
+///
+/// let runtime = Runtime::start(ContextConfig::default())?;
+/// let mut ring = runtime.attach(Config::default())?.ring()?;
+/// ring.submit(Op::nop().user_data(7))?;
+/// assert_eq!(ring.wait()?.user_data, 7);
+/// # Ok::<(), verbring::Error>(())
+/// ```
+pub struct Runtime(ParentOnly<Vec<Worker>>);
+
+impl Runtime {
+    /// Starts a reactor on each of `config.cpus`.
+    pub fn start(config: ContextConfig) -> Result<Self> {
+        let last_allowed = || vec![cpu::allowed_cpus().pop().unwrap_or(0)];
+        let cpus = if config.cpus.is_empty() { last_allowed() } else { config.cpus.clone() };
+        let (control, budget) = (Arc::new(ControlThread::start()?), Budget::new(config.memory));
+        let start = |(number, cpu): (usize, usize)| {
+            Worker::start(
+                Context::sharing(&config, &control, number, Some(cpu), Arc::clone(&budget))?,
+                cpu,
+            )
+        };
+        cpus.into_iter()
+            .enumerate()
+            .map(start)
+            .collect::<Result<_>>()
+            .map(ParentOnly::new)
+            .map(Self)
+    }
+
+    /// How many reactors there are.
+    pub fn reactors(&self) -> usize {
+        self.0.len()
+    }
+
+    /// The reactor with the fewest clients.
+    pub(crate) fn quietest(&self) -> &Attacher {
+        self.0
+            .iter()
+            .map(|worker| &worker.attacher)
+            .min_by_key(|attacher| attacher.load())
+            .expect("there is a reactor")
+    }
+
+    /// Attaches a client to the reactor with the fewest, sizing and faulting in its pool.
+    pub fn attach(&self, config: Config) -> Result<Client> {
+        attach(self.quietest(), config)
+    }
+
+    /// Attaches a client to one reactor, counted from 0 in the order of `ContextConfig::cpus`.
+    pub fn attach_to(&self, reactor: usize, config: Config) -> Result<Client> {
+        let worker = self.0.get(reactor).ok_or_else(|| {
+            let detail =
+                format!("there is no reactor {reactor}; choose one below {}", self.reactors());
+            Error::new(ErrorKind::InvalidInput, detail)
+        })?;
+        attach(&worker.attacher, config)
+    }
+
+    pub(crate) fn into_client(self, config: Config) -> Result<Client> {
+        let admission = self.quietest().admit(config, None)?;
+        Client::new(
+            admission.attached,
+            Box::new(OwnRuntime { port: admission.port, _runtime: self }),
+        )
+    }
+
+    /// The counters of every reactor and client.
+    pub fn stats(&self) -> Result<Stats> {
+        let asked: Vec<_> =
+            self.0.iter().map(|worker| ask_for_stats(&worker.attacher.inbox, None)).collect();
+        Ok(Stats { reactors: asked.iter().map(await_stats).collect::<Result<_>>()? })
+    }
+
+    /// As [`Context::shutdown`], on all reactors at once.
+    pub fn shutdown(mut self, timeout: Duration) -> Result<()> {
+        for worker in self.0.iter() {
+            worker.shutdown.get_or_init(|| timeout);
+            worker.handle.stop_loop();
+        }
+        self.0.iter_mut().try_for_each(Worker::join)
+    }
+}
+
+fn attach(attacher: &Attacher, config: Config) -> Result<Client> {
+    let admission = attacher.admit(config, None)?;
+    Client::new(admission.attached, Box::new(admission.port))
+}
+
+/// The host of a client that has a runtime to itself.
+struct OwnRuntime {
+    port: Port,
+    _runtime: Runtime,
+}
+
+impl Host for OwnRuntime {
+    fn offer_memory(&self, id: MemoryId, fd: BorrowedFd<'_>, memory: &Arc<Mapping>) -> Result<()> {
+        self.port.offer_memory(id, fd, memory)
+    }
+
+    fn stats(&self) -> Result<Stats> {
+        self.port.stats()
+    }
+}

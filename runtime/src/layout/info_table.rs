@@ -1,0 +1,120 @@
+//! What the reactor posts for its client to look up: facts about each connection and listener,
+//! and which requests were cancelled. The reactor never reads any of it back.
+
+use crate::info::ConnectionInfo;
+use crate::memory::Words;
+use serde::{Deserialize, Serialize};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicU64, fence};
+use zerocopy::IntoBytes;
+
+pub(super) const RECORD_WORDS: usize = 128;
+pub(super) const CANCELLED_WORDS: usize = 4096;
+
+// A record's words: the session that is open on it, the handle, the text's length, the text.
+const SESSION: usize = 0;
+const HANDLE: usize = 1;
+const LEN: usize = 2;
+const TEXT: usize = 3;
+
+/// Kept as JSON, so that it can grow.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Record {
+    Connection(ConnectionInfo),
+    /// The addresses that were bound.
+    Listener(String),
+    /// Why the connection or listener ended.
+    Failure(String),
+}
+
+impl Record {
+    /// Shortens the free text until the record fits.
+    fn into_json(mut self) -> Vec<u8> {
+        loop {
+            let json = serde_json::to_vec(&self).expect("a record is plain data");
+            let text = match &mut self {
+                Self::Connection(info) => &mut info.passed_over,
+                Self::Listener(text) | Self::Failure(text) => text,
+            };
+            let excess = json.len().saturating_sub((RECORD_WORDS - TEXT) * 8);
+            if excess == 0 || text.is_empty() {
+                return json;
+            }
+            (0..excess).for_each(|_| _ = text.pop());
+        }
+    }
+}
+
+pub(crate) struct InfoTable {
+    records: Words,
+    cancelled: Words,
+}
+
+impl InfoTable {
+    pub(super) fn new(records: Words, cancelled: Words) -> Self {
+        Self { records, cancelled }
+    }
+
+    /// A handle's low 16 bits are its record's index.
+    fn record(&self, handle: u64) -> Option<&[AtomicU64]> {
+        self.records.chunks_exact(RECORD_WORDS).nth(usize::from(handle as u16))
+    }
+
+    /// A sequence lock whose sequence is the handle with a version above the text's length.
+    pub(crate) fn post(&self, handle: u64, version: u32, record: Record) {
+        let words = self.record(handle).expect("the reactor made the handle");
+        let json = record.into_json();
+        words[LEN].store(0, Relaxed);
+        // Release: a reader that sees any new word also sees the length change.
+        fence(Release);
+        words[HANDLE].store(handle, Relaxed);
+        for (word, bytes) in words[TEXT..].iter().zip(json.chunks(8)) {
+            let mut padded = [0; 8];
+            padded[..bytes.len()].copy_from_slice(bytes);
+            word.store(u64::from_ne_bytes(padded), Relaxed);
+        }
+        // Release: publishes the words above.
+        words[LEN].store(u64::from(version) << 32 | json.len() as u64, Release);
+    }
+
+    /// `None` once the record is another handle's, or while it is being replaced.
+    pub(crate) fn look_up(&self, handle: u64) -> Option<Record> {
+        let words = self.record(handle)?;
+        // Acquire: pairs with the last store of `post`.
+        let before = words[LEN].load(Acquire);
+        let owner = words[HANDLE].load(Relaxed);
+        let text: Vec<u64> = words[TEXT..].iter().map(|word| word.load(Relaxed)).collect();
+        // Acquire: pairs with the fence in `post`.
+        fence(Acquire);
+        if owner != handle || words[LEN].load(Relaxed) != before {
+            return None;
+        }
+        serde_json::from_slice(text.as_bytes().get(..before as u32 as usize)?).ok()
+    }
+
+    /// Says which session is open on a connection; 0 for none.
+    pub(crate) fn set_session(&self, handle: u64, session: u64) {
+        // Relaxed: advice only, as are the marks below.
+        self.record(handle).expect("the reactor made the handle")[SESSION].store(session, Relaxed);
+    }
+
+    /// A later mark may displace this one, and then the request reads as not cancelled.
+    pub(crate) fn mark_cancelled(&self, session: u64, request: u64) {
+        let (word, mark) = self.mark(session, request);
+        word.store(mark, Relaxed);
+    }
+
+    pub(crate) fn is_cancelled(&self, handle: u64, session: u64, request: u64) -> bool {
+        let (word, mark) = self.mark(session, request);
+        let open = self.record(handle).is_some_and(|words| words[SESSION].load(Relaxed) == session);
+        !open || word.load(Relaxed) == mark
+    }
+
+    /// Session numbers are scattered and never leave the host, so a peer cannot aim at another's
+    /// marks.
+    fn mark(&self, session: u64, request: u64) -> (&AtomicU64, u64) {
+        let mark = (session ^ request).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+        (&self.cancelled[(mark >> 52) as usize % CANCELLED_WORDS], mark)
+    }
+}

@@ -1,0 +1,143 @@
+//! A client's resources on the devices, and the memory that is registered with them.
+
+use super::connector::Controller;
+use super::{Control, Phase, cm_error};
+use crate::config::Bulk;
+use crate::error::{Error, ErrorKind, Result};
+use crate::info::BulkPath;
+use crate::link::setup::{ClientParams, Refusal, Setup};
+use crate::link::verbs::device::{Endpoint, Provider};
+use crate::link::verbs::memory::explain;
+use crate::link::verbs::nic::{Nic, Parts};
+use crate::link::verbs::resources::{DeviceResources, ResourcesId};
+use crate::memory::{Mapping, MemoryId, POOL};
+use std::collections::BTreeMap;
+use std::fmt::Display;
+use std::sync::Arc;
+
+#[derive(Default)]
+pub(super) struct ClientDevices {
+    nics: u16,
+    added: BTreeMap<MemoryId, Arc<Mapping>>,
+    warned: bool,
+}
+
+impl ClientDevices {
+    fn warn_of_copies(&mut self, device: &str, why: impl Display) {
+        if !std::mem::replace(&mut self.warned, true) {
+            tracing::warn!("large messages over {device} will be copied, which is slower: {why}");
+        }
+    }
+
+    /// Memory that cannot be registered still works, through the link buffers.
+    fn register(
+        &mut self,
+        provider: &mut dyn Provider,
+        resources: &mut DeviceResources,
+        id: MemoryId,
+        memory: &Arc<Mapping>,
+    ) {
+        if let Err(cause) = resources.memories.add(provider, id, memory) {
+            self.warn_of_copies(
+                &resources.capabilities.name,
+                explain(provider, memory.len(), &cause),
+            );
+        }
+    }
+}
+
+impl Control {
+    /// The client's resources on the endpoint's device, made and announced on first use.
+    pub(super) fn share_for(
+        &mut self,
+        endpoint: Endpoint,
+        client: &ClientParams,
+    ) -> Result<ResourcesId> {
+        let provider = &mut *self.provider;
+        let (device, capabilities) =
+            provider.device(endpoint).map_err(|cause| cm_error("query the RDMA device", cause))?;
+        let usable = |(id, resources): &(&ResourcesId, &DeviceResources)| {
+            id.client == client.id && resources.device == device && !resources.failed
+        };
+        if let Some((&id, _)) = self.shares.iter().find(usable) {
+            return Ok(id);
+        }
+        let state = self.clients.entry(client.id).or_default();
+        let id = ResourcesId { client: client.id, nic: state.nics };
+        let worn_out =
+            || Error::new(ErrorKind::LimitReached, "RDMA devices failed too often; attach again");
+        let nics = state.nics.checked_add(1).ok_or_else(worn_out)?;
+        let mut resources = DeviceResources::new(provider, device, capabilities, client)?;
+        state.nics = nics;
+
+        state.register(provider, &mut resources, POOL, &client.pool);
+        for (id, memory) in state.added.clone() {
+            state.register(provider, &mut resources, id, &memory);
+        }
+        resources.add_windows(provider);
+        let name = &resources.capabilities.name;
+        if resources.bulk_path() == BulkPath::Fragments && client.config.bulk == Bulk::Auto {
+            let lack = if resources.capabilities.iwarp {
+                "an iWARP READ opens the pool to the peer"
+            } else {
+                "it has no memory windows"
+            };
+            state.warn_of_copies(
+                name,
+                format_args!("{lack}; on a trusted fabric, set `bulk` to `PoolKey`"),
+            );
+        }
+        if resources.srq.is_none() && client.config.shared_receive_queue {
+            tracing::info!("{name} has no shared receive queue, so each connection gets its own");
+        }
+
+        let nic = Box::new(Nic::new(Parts {
+            id,
+            owner: Box::new(Controller::new(&self.this)),
+            mailbox: Arc::clone(&resources.mailbox),
+            path: provider.data_path(),
+            channel: resources.channel,
+            srq: resources.srq,
+            keys: Arc::clone(&resources.memories.keys),
+            qp_indexes: resources.plan.qp_indexes,
+        }));
+        self.shares.insert(id, resources);
+        self.events.push(Setup::Device { client: client.id, device: nic });
+        Ok(id)
+    }
+
+    pub(super) fn is_full(&self, client: u64) -> bool {
+        self.shares.iter().any(|(id, resources)| id.client == client && resources.is_full())
+    }
+
+    pub(crate) fn add_memory(&mut self, client: u64, id: MemoryId, memory: &Arc<Mapping>) {
+        let state = self.clients.entry(client).or_default();
+        state.added.insert(id, Arc::clone(memory));
+        for (_, resources) in self
+            .shares
+            .iter_mut()
+            .filter(|(id, resources)| id.client == client && !resources.failed)
+        {
+            state.register(&mut *self.provider, resources, id, memory);
+        }
+    }
+
+    pub(crate) fn remove_memory(&mut self, client: u64, id: MemoryId) {
+        for (_, resources) in self.shares.iter_mut().filter(|(id, _)| id.client == client) {
+            resources.memories.remove(&mut *self.provider, id);
+        }
+        self.clients.entry(client).and_modify(|state| _ = state.added.remove(&id));
+    }
+
+    pub(crate) fn remove_client(&mut self, client: u64) {
+        let dials = self.connections.values().filter_map(|connection| match &connection.phase {
+            Phase::Resolving(dialler) if dialler.id == client => connection.ticket,
+            _ => None,
+        });
+        for ticket in dials.collect::<Vec<_>>() {
+            self.forget(ticket, Refusal::Failed);
+        }
+        self.clients.remove(&client);
+        self.destroy_released();
+    }
+}

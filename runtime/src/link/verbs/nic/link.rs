@@ -1,0 +1,74 @@
+//! A [`Nic`] as the link of its selected queue pair, which shares its buffers with the others.
+
+use super::Nic;
+use crate::error::Result;
+use crate::link::data::{Link, Signal};
+use crate::link::verbs::VerbsWire;
+use crate::memory::{MemoryId, Span};
+use crate::wire::{Access, Progress, Remote, Wire};
+
+impl Nic {
+    #[inline]
+    fn wire(&mut self) -> VerbsWire<'_> {
+        self.wire_at(self.selected)
+    }
+}
+
+impl Link for Nic {
+    fn signal(&self) -> Signal {
+        Signal::Device
+    }
+
+    fn adopt(&mut self, connection: u32, _: Option<u32>) {
+        self.adopt_qp(self.selected, connection);
+    }
+
+    /// Posts what was queued, as one chain. Room and failure come as events.
+    fn flush(&mut self) -> bool {
+        self.wire().flush();
+        false
+    }
+
+    fn close(&mut self) -> Progress {
+        self.close_qp(self.selected);
+        Progress::Pending
+    }
+}
+
+impl Wire for Nic {
+    fn reserve(&mut self, len: usize) -> Option<Span> {
+        self.wire().reserve(len)
+    }
+
+    fn commit(&mut self, len: usize) {
+        self.wire().commit(len);
+    }
+
+    fn offer(&mut self, span: Span, access: Access) -> Option<Remote> {
+        self.wire().offer(span, access)
+    }
+
+    fn withdraw(&mut self, offer: Remote, tag: u64) -> Progress {
+        self.wire().withdraw(offer, tag)
+    }
+
+    fn can_read_into(&mut self, memory: MemoryId) -> bool {
+        self.wire().can_read_into(memory)
+    }
+
+    fn can_write_from(&mut self, memory: MemoryId) -> bool {
+        self.wire().can_write_from(memory)
+    }
+
+    fn max_piece(&mut self) -> usize {
+        self.wire().max_piece()
+    }
+
+    fn read(&mut self, from: Remote, into: Span, tag: u64) -> Result<Progress> {
+        self.wire().read(from, into, tag)
+    }
+
+    fn write(&mut self, from: Span, into: Remote, tag: u64) -> Result<Progress> {
+        self.wire().write(from, into, tag)
+    }
+}

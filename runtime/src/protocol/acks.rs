@@ -1,0 +1,96 @@
+//! Small frames that wait for room on the link: answers, counts of copies, and advice of cancels.
+
+use super::frame::{FrameKind, violation};
+use super::rx_pool::RxPool;
+use super::writer::FrameWriter;
+use crate::error::{ErrorKind, Result};
+use std::collections::VecDeque;
+
+/// Messages that may wait for an `Answer`, and replies for a `Taken`. This bounds the acks that
+/// the other side has to keep, and the memory windows of one connection.
+pub(super) const MAX_UNANSWERED: usize = 32;
+/// Cancels of small calls are advice, and are dropped beyond this many.
+const MAX_ADVICE: usize = 16;
+const MAX_ACKS: usize = 2 * MAX_UNANSWERED + MAX_ADVICE;
+
+/// Packed, since every connection has room for many.
+#[derive(Clone, Copy)]
+#[repr(C, packed)]
+struct Ack {
+    id: u64,
+    kind: FrameKind,
+    status: u8,
+}
+
+/// In place of a status: success, with the first of `values`.
+const HAS_VALUE: u8 = u8::MAX;
+
+pub(super) struct PendingAcks {
+    /// What the next `Copied` will count.
+    pub copied: u64,
+    waiting: VecDeque<Ack>,
+    /// What atomics found, where that is not 0.
+    values: VecDeque<u64>,
+}
+
+impl PendingAcks {
+    pub(super) const HEAP: usize = MAX_ACKS * size_of::<Ack>() + MAX_UNANSWERED * 8;
+
+    pub(super) fn new() -> Self {
+        Self {
+            copied: 0,
+            waiting: VecDeque::with_capacity(MAX_ACKS),
+            values: VecDeque::with_capacity(MAX_UNANSWERED),
+        }
+    }
+
+    pub(super) fn is_empty(&self) -> bool {
+        self.waiting.is_empty() && self.copied == 0
+    }
+
+    pub(super) fn push(
+        &mut self,
+        kind: FrameKind,
+        id: u64,
+        result: Result<u64, ErrorKind>,
+    ) -> Result<()> {
+        let value = result.unwrap_or(0);
+        if self.waiting.len() == MAX_ACKS || (value != 0 && self.values.len() == MAX_UNANSWERED) {
+            return Err(violation("too many messages that wait for an answer"));
+        }
+        let status = match result {
+            Ok(0) => 0,
+            Ok(value) => {
+                self.values.push_back(value);
+                HAS_VALUE
+            }
+            Err(error) => error as u8,
+        };
+        self.waiting.push_back(Ack { id, kind, status });
+        Ok(())
+    }
+
+    /// Tells the peer of a cancel that it need not answer, unless too many wait already.
+    pub(super) fn advise_cancel(&mut self, id: u64) {
+        if self.waiting.len() < MAX_ADVICE {
+            self.waiting.push_back(Ack { id, kind: FrameKind::Cancel, status: 0 });
+        }
+    }
+
+    pub(super) fn send(&mut self, rx: &mut RxPool, out: &mut FrameWriter<'_>) {
+        if self.copied != 0 && out.send(rx, FrameKind::Copied, self.copied, &[]) {
+            self.copied = 0;
+        }
+        while let Some(&Ack { id, kind, status }) = self.waiting.front() {
+            let has_value = status == HAS_VALUE;
+            let words = if has_value { [0, self.values[0]] } else { [status.into(), 0] };
+            if !out.send(rx, kind, id, &words) {
+                return;
+            }
+            self.waiting.pop_front();
+            if has_value {
+                self.values.pop_front();
+            }
+        }
+    }
+}

@@ -1,0 +1,69 @@
+//! The reactor's ends of a client's completion queues.
+
+use crate::layout::{Cqe, EVENTS, HeaderView, Producer, Segment};
+
+struct CqProducer {
+    queue: Producer,
+    /// For the events of multishot operations. Final completions always have room.
+    event_room: usize,
+    is_posted: bool,
+}
+
+pub(crate) struct Completions {
+    queues: Box<[CqProducer]>,
+    /// The rings that have had a completion since they were last taken from here.
+    posted: Vec<u8>,
+}
+
+impl Completions {
+    pub(super) fn new(segment: &Segment) -> Self {
+        let rings = segment.geometry.rings;
+        let queue = |ring: usize| CqProducer {
+            queue: Producer::new(segment.ring(ring).completions),
+            event_room: EVENTS,
+            is_posted: false,
+        };
+        Self { queues: (0..rings).map(queue).collect(), posted: Vec::with_capacity(rings) }
+    }
+
+    #[inline(always)]
+    pub(super) fn post(&mut self, ring: u8, cqe: Cqe, header: HeaderView<'_>) {
+        let producer = &mut self.queues[usize::from(ring)];
+        producer.queue.push_view(&cqe.encode()[..cqe.words_used()], header);
+        if !producer.is_posted {
+            producer.is_posted = true;
+            self.posted.push(ring);
+        }
+    }
+
+    #[inline]
+    pub(crate) fn prefetch(&self, ring: u8) {
+        self.queues[usize::from(ring)].queue.prefetch_next();
+    }
+
+    /// For the ring's next completion.
+    pub(super) fn set_times(&mut self, ring: u8, times: [u64; 2]) {
+        let queue = &mut self.queues[usize::from(ring)].queue;
+        (6..).zip(times).for_each(|(word, time)| queue.set_word(word, time));
+    }
+
+    #[inline]
+    pub(super) fn event_room(&mut self, ring: u8) -> &mut usize {
+        &mut self.queues[usize::from(ring)].event_room
+    }
+
+    /// Returns whether the ring had room for events already.
+    pub(crate) fn events_reaped(&mut self, ring: u8, count: u64) -> bool {
+        let room = self.event_room(ring);
+        std::mem::replace(room, room.saturating_add(count as usize).min(EVENTS)) != 0
+    }
+
+    pub(crate) fn has_posted(&self) -> bool {
+        !self.posted.is_empty()
+    }
+
+    #[inline]
+    pub(crate) fn pop_posted(&mut self) -> Option<u8> {
+        self.posted.pop().inspect(|&ring| self.queues[usize::from(ring)].is_posted = false)
+    }
+}

@@ -1,0 +1,253 @@
+//! Bringing large bodies in, a piece at a time, once there is room for them.
+//!
+//! A transfer that nothing more will be written for is returned to the caller to retire.
+
+use super::ConnIndex;
+use super::frame::{FrameKind, violation};
+use super::inbound::{Inbound, InboundTable, Target};
+use super::list::List;
+use super::memories::Buffers;
+use super::state::ClientState;
+use super::writer::{FrameWriter, Work};
+use crate::error::Result;
+use crate::memory::Span;
+use crate::wire::{PIECE, Progress};
+use std::collections::VecDeque;
+
+/// Pieces that may be asked for and not have landed.
+pub(super) const MAX_PULLS: usize = 16;
+/// The bytes of those pieces: enough to keep a link busy, and the most that a small message
+/// finds in front of it.
+pub(super) const WINDOW: usize = 4 * PIECE;
+
+/// A `Pull` that was sent. Fragments come in the order of the pulls, and so need no names.
+#[derive(Clone, Copy)]
+struct Asked {
+    /// `None` once the transfer is given up: its bytes are discarded.
+    inbound: Option<u32>,
+    left: u32,
+}
+
+pub(super) struct Fetcher {
+    conn: ConnIndex,
+    /// Requests, then replies, that wait for room.
+    unplaced: [List; 2],
+    fetching: List,
+    asked: VecDeque<Asked>,
+    /// Bytes asked for or being read.
+    in_flight: usize,
+    pub direct_bytes: u64,
+    pub fragment_bytes: u64,
+}
+
+impl Fetcher {
+    pub(super) const HEAP: usize = MAX_PULLS * size_of::<Asked>();
+
+    pub(super) fn new(conn: ConnIndex) -> Self {
+        Self {
+            conn,
+            unplaced: Default::default(),
+            fetching: List::default(),
+            asked: VecDeque::with_capacity(MAX_PULLS),
+            in_flight: 0,
+            direct_bytes: 0,
+            fragment_bytes: 0,
+        }
+    }
+
+    pub(super) fn is_empty(&self) -> bool {
+        self.fetching.len | self.unplaced[0].len | self.unplaced[1].len == 0
+    }
+
+    pub(super) fn awaits_fragments(&self) -> bool {
+        !self.asked.is_empty()
+    }
+
+    pub(super) fn transfers<'a>(
+        &self,
+        table: &'a InboundTable,
+    ) -> impl Iterator<Item = u32> + use<'a> {
+        let lists = [self.fetching, self.unplaced[0], self.unplaced[1]];
+        lists.into_iter().flat_map(|list| list.iter(&table.stage))
+    }
+
+    pub(super) fn add(&mut self, table: &mut InboundTable, index: u32) {
+        let inbound = &mut table[index];
+        inbound.is_fetching = !matches!(inbound.target, Target::None);
+        let waiting = &mut self.unplaced[usize::from(inbound.is_reply())];
+        let list = if inbound.is_fetching { &mut self.fetching } else { waiting };
+        list.push(&mut table.stage, index);
+    }
+
+    pub(super) fn remove(&mut self, state: &mut ClientState, index: u32) {
+        let inbound = &mut state.inbound[index];
+        let is_reply = inbound.is_reply();
+        if std::mem::take(&mut inbound.is_fetching) {
+            self.fetching.remove(&mut state.inbound.stage, index);
+        } else if !inbound.is_whole() {
+            self.unplaced[usize::from(is_reply)].remove(&mut state.inbound.stage, index);
+            state.rx.leave_line(self.conn, is_reply, &mut state.schedule.due);
+        }
+    }
+
+    /// Discards the fragments that are still to come for a transfer.
+    pub(super) fn abandon(&mut self, index: u32) {
+        self.asked.iter_mut().for_each(|asked| _ = asked.inbound.take_if(|its| *its == index));
+    }
+
+    /// Starts pieces until a transfer ends or no more can start. A copy on shm is done on the
+    /// spot, so `budget` is what bounds the poll.
+    pub(super) fn fetch(
+        &mut self,
+        state: &mut ClientState,
+        out: &mut FrameWriter<'_>,
+        budget: &mut usize,
+    ) -> Result<Option<u32>> {
+        while !self.is_empty() && self.in_flight < WINDOW && self.asked.len() < MAX_PULLS {
+            if *budget == 0 {
+                state.schedule.due.push(self.conn);
+                break;
+            }
+            self.place(state, true);
+            self.place(state, false);
+            let Some(index) = self.next_to_ask(&state.inbound) else { break };
+            match self.ask(state, out, index)? {
+                (Progress::Full, _) => break,
+                (Progress::Pending, _) => {}
+                (Progress::Done, len) => {
+                    *budget = budget.saturating_sub(len);
+                    if self.read_finished(&mut state.inbound, index, len) {
+                        return Ok(Some(index));
+                    }
+                }
+            }
+        }
+        Ok(None)
+    }
+
+    /// The oldest transfer, except that one of a single piece goes first.
+    fn next_to_ask(&self, table: &InboundTable) -> Option<u32> {
+        let is_open =
+            |inbound: &Inbound| inbound.dropped.is_none() && inbound.asked < inbound.source.len;
+        let open = self.fetching.iter(&table.stage).filter(|&index| is_open(&table[index]));
+        open.min_by_key(|&index| table[index].source.len > PIECE)
+    }
+
+    /// Finds room for the next transfer, no earlier than it is needed: a buffer that was just
+    /// released is still in the cache.
+    fn place(&mut self, state: &mut ClientState, is_reply: bool) {
+        let (unplaced, table) = (self.unplaced[usize::from(is_reply)], &mut state.inbound);
+        let Some(first) = unplaced.front() else { return };
+        let may_pass = |inbound: &Inbound| inbound.source.len <= PIECE && !inbound.is_one_way();
+        let next = match self.next_to_ask(table) {
+            None => Some(first),
+            Some(_) => unplaced.iter(&table.stage).find(|&index| may_pass(&table[index])),
+        };
+        let Some(index) = next else { return };
+        let len = table[index].source.len;
+        if let Some(page) = state.rx.take_large(self.conn, len, is_reply, &mut state.schedule.due) {
+            table[index].target = Target::Pages(page);
+            self.unplaced[usize::from(is_reply)].remove(&mut table.stage, index);
+            self.add(table, index);
+        }
+    }
+
+    /// Starts the transfer's next piece, and returns its length.
+    fn ask(
+        &mut self,
+        state: &mut ClientState,
+        out: &mut FrameWriter<'_>,
+        index: u32,
+    ) -> Result<(Progress, usize)> {
+        let buffers = target_of(state, index);
+        let inbound = &mut state.inbound[index];
+        let (offset, source) = (inbound.asked, &inbound.source);
+        let can_read =
+            source.offer_count != 0 && buffers.all_memories(|id| out.wire().can_read_into(id));
+        let (progress, len) = if can_read {
+            let (from, wire) = (source.offer_at(offset), out.wire());
+            let into = state
+                .memories
+                .part_at(&buffers, offset)?
+                .take(wire.max_piece().min(from.len as usize));
+            let (from, tag) = (from.take(into.len()), Work::Read.tag(index, into.len()));
+            let progress = match inbound.kind {
+                FrameKind::Write => wire.read_into_region(from, into, tag)?,
+                // The peer's region may be in use by a thread of this very process.
+                FrameKind::PullRegion => wire.read(from, into.contended(), tag)?,
+                _ => wire.read(from, into, tag)?,
+            };
+            inbound.reading += u32::from(progress != Progress::Full);
+            (progress, into.len())
+        } else {
+            let (kind, start) = match inbound.kind {
+                FrameKind::PullRegion => (FrameKind::PullRegion, inbound.id),
+                _ => (FrameKind::Pull, 0),
+            };
+            let len = (source.len - offset).min(PIECE);
+            if !out.send(&mut state.rx, kind, source.transfer, &[start + offset as u64, len as u64])
+            {
+                return Ok((Progress::Full, 0));
+            }
+            self.asked.push_back(Asked { inbound: Some(index), left: len as u32 });
+            (Progress::Pending, len)
+        };
+        if progress != Progress::Full {
+            inbound.asked += len;
+            self.in_flight += len;
+        }
+        Ok((progress, len))
+    }
+
+    /// Returns whether that ends the transfer.
+    pub(super) fn read_finished(
+        &mut self,
+        table: &mut InboundTable,
+        index: u32,
+        len: usize,
+    ) -> bool {
+        self.direct_bytes += len as u64;
+        self.in_flight -= len;
+        table[index].reading -= 1;
+        table[index].land(len)
+    }
+
+    /// Where the next of a fragment's `left` bytes go.
+    pub(super) fn fragment_target(&self, state: &ClientState, left: usize) -> Result<Option<Span>> {
+        let asked = self.asked.front().filter(|asked| left <= asked.left as usize);
+        let asked = asked.ok_or_else(|| violation("a fragment that was not asked for"))?;
+        let Some(index) = asked.inbound else { return Ok(None) };
+        let target =
+            state.memories.part_at(&target_of(state, index), state.inbound[index].landed)?;
+        Ok(Some(target.take(left)))
+    }
+
+    pub(super) fn fragment_landed(&mut self, table: &mut InboundTable, len: usize) -> Option<u32> {
+        let asked = self.asked.front_mut()?;
+        asked.left -= len as u32;
+        let Asked { inbound, left } = *asked;
+        if left == 0 {
+            self.asked.pop_front();
+        }
+        self.fragment_bytes += len as u64;
+        self.in_flight -= len;
+        inbound.filter(|&index| table[index].land(len))
+    }
+
+    /// The rest of the oldest pull will not come. Returns the transfer that is to be given up.
+    pub(super) fn skip(&mut self) -> Result<Option<u32>> {
+        let asked = self.asked.pop_front().ok_or_else(|| violation("a skip of nothing"))?;
+        self.in_flight -= asked.left as usize;
+        Ok(asked.inbound)
+    }
+}
+
+/// The bytes that a placed transfer fills.
+fn target_of(state: &ClientState, index: u32) -> Buffers {
+    let inbound = &state.inbound[index];
+    match inbound.target {
+        Target::Pages(page) => Buffers::of(state.rx.span(page, inbound.source.len)),
+        Target::Owner(buffers) => buffers,
+        Target::None => Buffers::default(),
+    }
+}

@@ -1,0 +1,141 @@
+//! What is on its way in, or has arrived and waits for the application.
+
+use super::frame::{FrameKind, Rts};
+use super::list::Links;
+use super::memories::Buffers;
+use super::ops::OpIndex;
+use crate::error::ErrorKind;
+use crate::layout::Header;
+use std::ops::{Index, IndexMut};
+
+/// Where an inbound body goes.
+#[derive(Clone, Copy)]
+pub(super) enum Target {
+    /// It has none, or no room yet.
+    None,
+    /// A buffer of the receive side, by its first page.
+    Pages(u32),
+    /// The owner's destination or region, which this holds.
+    Owner(Buffers),
+}
+
+/// A message from the peer, or a read of its region (as `PullRegion`).
+#[derive(Clone, Copy)]
+pub(super) struct Inbound {
+    pub(super) kind: FrameKind,
+    /// A call's id; for a read, the offset in the region.
+    pub(super) id: u64,
+    pub(super) header: Header,
+    /// For a read, `transfer` is the region's handle.
+    pub(super) source: Rts,
+    pub(super) target: Target,
+    /// The call or read that it is for, or the exposure that it writes to.
+    pub(super) owner: Option<OpIndex>,
+    pub(super) asked: usize,
+    pub(super) landed: usize,
+    /// Reads that the NIC has not finished.
+    pub(super) reading: u32,
+    pub(super) owes_answer: bool,
+    pub(super) is_fetching: bool,
+    /// Why it was given up; it stays until the NIC has finished with it.
+    pub(super) dropped: Option<ErrorKind>,
+}
+
+impl Inbound {
+    pub(super) fn new(kind: FrameKind, id: u64, header: Header, source: Rts) -> Self {
+        Self {
+            kind,
+            id,
+            header,
+            source,
+            target: Target::None,
+            owner: None,
+            asked: 0,
+            landed: 0,
+            reading: 0,
+            owes_answer: kind != FrameKind::PullRegion,
+            is_fetching: false,
+            dropped: None,
+        }
+    }
+
+    pub(super) fn is_whole(&self) -> bool {
+        self.landed == self.source.len
+    }
+
+    /// Counts bytes that have come; returns whether nothing more will be written for it.
+    pub(super) fn land(&mut self, len: usize) -> bool {
+        self.landed += len;
+        if self.dropped.is_some() { self.reading == 0 } else { self.is_whole() }
+    }
+
+    /// Whether this side asked for it, and so has set a buffer aside rather than given a credit.
+    pub(super) fn is_reply(&self) -> bool {
+        matches!(self.kind, FrameKind::Reply | FrameKind::PullRegion)
+    }
+
+    pub(super) fn is_one_way(&self) -> bool {
+        matches!(self.kind, FrameKind::Send | FrameKind::SendWithReceipt)
+    }
+
+    /// Whether it goes to a receive.
+    pub(super) fn is_parked(&self) -> bool {
+        self.kind == FrameKind::Call || self.is_one_way()
+    }
+
+    pub(super) fn page(&self) -> Option<u32> {
+        match self.target {
+            Target::Pages(page) => Some(page),
+            _ => None,
+        }
+    }
+}
+
+/// One record for each small buffer, since each record stands on a promise of one.
+pub(super) struct InboundTable {
+    records: Box<[Inbound]>,
+    free: Vec<u32>,
+    /// For the list of a `Delivery`.
+    pub(super) order: Links,
+    /// For the lists of a `Fetcher`.
+    pub(super) stage: Links,
+}
+
+impl InboundTable {
+    pub(super) const BYTES_EACH: usize = size_of::<Inbound>() + 24;
+
+    pub(super) fn new(len: usize) -> Self {
+        let blank = Inbound::new(FrameKind::Send, 0, Header::default(), Rts::default());
+        Self {
+            records: vec![blank; len].into(),
+            free: (0..len as u32).rev().collect(),
+            order: Links::new(len),
+            stage: Links::new(len),
+        }
+    }
+
+    pub(super) fn insert(&mut self, inbound: Inbound) -> u32 {
+        let index = self.free.pop().expect("every promise has a record");
+        self[index] = inbound;
+        index
+    }
+
+    /// The record can be read until the next `insert`.
+    pub(super) fn remove(&mut self, index: u32) {
+        self.free.push(index);
+    }
+}
+
+impl Index<u32> for InboundTable {
+    type Output = Inbound;
+
+    fn index(&self, index: u32) -> &Inbound {
+        &self.records[index as usize]
+    }
+}
+
+impl IndexMut<u32> for InboundTable {
+    fn index_mut(&mut self, index: u32) -> &mut Inbound {
+        &mut self.records[index as usize]
+    }
+}

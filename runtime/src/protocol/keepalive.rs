@@ -1,0 +1,79 @@
+//! Noticing that a peer is dead or stuck, and showing that this side is not.
+
+use super::handshake::{Handshake, State};
+use super::state::Limits;
+use crate::error::{Error, ErrorKind, Result};
+use std::mem::replace;
+
+/// What the rest of the endpoint has been doing, as of a tick.
+pub(super) struct Activity {
+    pub has_heard: bool,
+    pub has_spoken: bool,
+    pub messages_sent: u64,
+    pub has_spare_credit: bool,
+    pub awaits_fragments: bool,
+    pub fragment_bytes: u64,
+}
+
+/// Times here add up the ticks that the reactor was awake for, so that one that was itself
+/// paused does not blame its peers.
+#[derive(Default)]
+pub(super) struct Keepalive {
+    /// A ping, or the return of spare credits, is due.
+    pub is_due: bool,
+    pub silence: u64,
+    own_silence: u64,
+    /// For how long fragments were asked for and none landed, and the bytes landed before that.
+    stall: u64,
+    fragment_bytes: u64,
+    /// For how long no message was sent, and how many were before that.
+    lull: u64,
+    pub messages_sent: u64,
+}
+
+impl Keepalive {
+    /// Whether the next tick would give the peer up for its silence.
+    pub(super) fn is_overdue(&self, handshake: &Handshake, elapsed: u64) -> bool {
+        self.silence_after(handshake, elapsed) > handshake.agreed.keepalive
+    }
+
+    /// One tick alone never condemns a peer: this host may have been paused, and the peer with it.
+    fn silence_after(&self, handshake: &Handshake, elapsed: u64) -> u64 {
+        let is_open = handshake.state.carries_messages();
+        self.silence + if is_open { elapsed.min(handshake.agreed.keepalive) } else { elapsed }
+    }
+
+    /// `elapsed` is the time since the last tick.
+    pub(super) fn tick(
+        &mut self,
+        handshake: &Handshake,
+        limits: &Limits,
+        activity: Activity,
+        elapsed: u64,
+    ) -> Result<()> {
+        let has_heard = activity.has_heard && handshake.state != State::Parting;
+        self.silence = if has_heard { 0 } else { self.silence_after(handshake, elapsed) };
+        if !handshake.state.carries_messages() {
+            let detail = "the handshake timed out; see that the server accepts, or raise `handshake_timeout`";
+            let is_late = self.silence > limits.handshake_timeout;
+            return if is_late { Err(Error::new(ErrorKind::TimedOut, detail)) } else { Ok(()) };
+        }
+        if self.silence > handshake.agreed.keepalive {
+            return Err(ErrorKind::PeerLost.into());
+        }
+        let since = |time: u64, is_reset: bool| if is_reset { 0 } else { time + elapsed };
+        let has_changed = |count: &mut u64, now: u64| replace(count, now) != now;
+        let has_landed = has_changed(&mut self.fragment_bytes, activity.fragment_bytes);
+        self.stall = since(self.stall, has_landed || !activity.awaits_fragments);
+        if self.stall > limits.grace {
+            let detail = "the peer stopped sending a message; connect again";
+            return Err(Error::new(ErrorKind::PeerLost, detail));
+        }
+        self.lull = since(self.lull, has_changed(&mut self.messages_sent, activity.messages_sent));
+        self.own_silence = since(self.own_silence, activity.has_spoken);
+        let patience = limits.params.keepalive / 4;
+        self.is_due |=
+            self.own_silence >= patience || (self.lull >= patience && activity.has_spare_credit);
+        Ok(())
+    }
+}

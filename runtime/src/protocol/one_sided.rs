@@ -1,0 +1,214 @@
+//! Operating on the peer's regions.
+//!
+//! A NIC answers a bad key by killing the queue pair, so the initiator keeps a copy of each grant
+//! and checks against it first; and so revoking is a handshake.
+
+use super::ConnIndex;
+use super::fetcher::WINDOW;
+use super::frame::{Frame, FrameKind, Rts, violation};
+use super::inbound::{Inbound, Target};
+use super::ops::{OpIndex, OpTable, Queue};
+use super::outbox::Outbox;
+use super::receiver::Receiver;
+use super::regions::{check_access, table_index};
+use super::state::ClientState;
+use super::writer::{FrameWriter, Work};
+use crate::error::{ErrorKind, Result};
+use crate::layout::{Header, Opcode, rights};
+use crate::wire::{Progress, Remote};
+
+/// A region of the peer's.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Grant {
+    /// 0 for a free entry.
+    handle: u64,
+    /// Of length 0 where the link cannot reach the region.
+    offer: Remote,
+    size: u32,
+    /// Pieces of writes that the NIC has not finished. The send queue bounds them.
+    writes: u16,
+    rights: u8,
+    is_revoked: bool,
+}
+
+pub(super) struct Initiator {
+    grants: Box<[Grant]>,
+    /// Grants that are revoked, and that the peer has yet to hear are out of use.
+    pub revoked: usize,
+    /// Bytes being written.
+    pub in_flight: usize,
+    /// Reads, and writes that the NIC did.
+    pub messages: u64,
+    pub bytes_sent: u64,
+    pub direct_bytes: u64,
+}
+
+impl Initiator {
+    pub(super) fn new(max_regions: usize) -> Self {
+        let grants = vec![Grant::default(); max_regions].into();
+        Self { grants, revoked: 0, in_flight: 0, messages: 0, bytes_sent: 0, direct_bytes: 0 }
+    }
+
+    /// Checks an operation, and returns the queue that it belongs in.
+    pub(super) fn route(
+        &self,
+        ops: &OpTable,
+        out: &mut FrameWriter<'_>,
+        index: OpIndex,
+    ) -> Result<Queue, ErrorKind> {
+        let reaches = self.grant_for(ops, index)?.offer.len != 0;
+        let mut can_write =
+            || ops.detail(index).body.all_memories(|id| out.wire().can_write_from(id));
+        Ok(match ops[index].opcode {
+            Opcode::Read => Queue::OneSided,
+            Opcode::Write if reaches && can_write() => Queue::OneSided,
+            _ => Queue::Requests,
+        })
+    }
+
+    fn grant_for(&self, ops: &OpTable, index: OpIndex) -> Result<Grant, ErrorKind> {
+        let (detail, handle) = (ops.detail(index), ops.detail(index).argument);
+        let is_live =
+            |grant: &&Grant| grant.handle != 0 && grant.handle == handle && !grant.is_revoked;
+        let grant = *self
+            .grants
+            .get(table_index(handle))
+            .filter(is_live)
+            .ok_or(ErrorKind::UnknownRegion)?;
+        let (right, len) = match ops[index].opcode {
+            Opcode::Read => (rights::READ, detail.body.len),
+            Opcode::Write => (rights::WRITE, detail.body.len),
+            _ => (rights::ATOMIC, 8),
+        };
+        check_access(grant.rights, grant.size as usize, right, detail.operand, len).map(|()| grant)
+    }
+
+    /// Starts the reads, and the pieces of writes, that there is room for.
+    pub(super) fn start(
+        &mut self,
+        state: &mut ClientState,
+        outbox: &mut Outbox,
+        receiver: &mut Receiver,
+        out: &mut FrameWriter<'_>,
+        conn: ConnIndex,
+    ) -> Result<()> {
+        while let Some(index) = outbox.front(Queue::OneSided) {
+            match self.grant_for(&state.ops, index) {
+                Err(kind) => {
+                    outbox.remove(&mut state.ops, index);
+                    state.ops.fail_once_released(index, kind);
+                }
+                Ok(grant) if state.ops[index].opcode == Opcode::Write => {
+                    if !self.write_piece(state, outbox, out, index, grant)? {
+                        break;
+                    }
+                }
+                Ok(grant) if outbox.can_call(state, conn) => {
+                    outbox.remove(&mut state.ops, index);
+                    outbox.count_call(state);
+                    self.messages += 1;
+                    let read = read_of(&mut state.ops, index, grant);
+                    receiver.begin(state, read);
+                }
+                Ok(_) => break,
+            }
+        }
+        Ok(())
+    }
+
+    /// Returns whether there was room.
+    fn write_piece(
+        &mut self,
+        state: &mut ClientState,
+        outbox: &mut Outbox,
+        out: &mut FrameWriter<'_>,
+        index: OpIndex,
+        grant: Grant,
+    ) -> Result<bool> {
+        if self.in_flight >= WINDOW {
+            return Ok(false);
+        }
+        let ((op, detail), wire) = (state.ops.both(index), out.wire());
+        let from = state.memories.part_at(&detail.body, detail.written)?.take(wire.max_piece());
+        let (len, into) = (from.len(), grant.offer.skip(detail.operand as usize + detail.written));
+        let progress = wire.write(from, into.take(len), Work::Write.tag(index, len))?;
+        if progress == Progress::Full {
+            return Ok(false);
+        }
+        (op.sent, op.holds, detail.written) = (true, op.holds + 1, detail.written + len);
+        self.grants[table_index(grant.handle)].writes += 1;
+        self.in_flight += len;
+        if detail.written == detail.body.len {
+            self.messages += 1;
+            self.bytes_sent += detail.written as u64;
+            outbox.remove(&mut state.ops, index);
+        }
+        if progress == Progress::Done {
+            self.write_finished(&mut state.ops, index, len);
+        }
+        Ok(true)
+    }
+
+    pub(super) fn write_finished(&mut self, ops: &mut OpTable, index: OpIndex, len: usize) {
+        self.in_flight -= len;
+        self.direct_bytes += len as u64;
+        let detail = ops.detail(index);
+        self.grants[table_index(detail.argument)].writes -= 1;
+        if ops[index].holds == 1 && detail.written == detail.body.len {
+            ops.unhold_and_succeed(index);
+        } else {
+            ops.unhold(index);
+        }
+    }
+
+    pub(super) fn on_grant(&mut self, frame: &Frame<'_>) -> Result<()> {
+        let [address, key_and_len, size_and_rights] = frame.words()?;
+        let offer: Remote = zerocopy::transmute!([address, key_and_len]);
+        let (size, rights) = (size_and_rights as u32, (size_and_rights >> 32) as u8);
+        let is_possible = frame.id != 0 && (offer.len == 0 || offer.len == size);
+        let grant = self
+            .grants
+            .get_mut(table_index(frame.id))
+            .filter(|grant| grant.handle == 0 && is_possible);
+        *grant.ok_or_else(|| violation("an impossible grant"))? =
+            Grant { handle: frame.id, offer, size, writes: 0, rights, is_revoked: false };
+        Ok(())
+    }
+
+    pub(super) fn on_revoke(&mut self, handle: u64) {
+        let grant = self.grants.get_mut(table_index(handle));
+        if let Some(grant) = grant.filter(|grant| grant.handle == handle && !grant.is_revoked) {
+            grant.is_revoked = true;
+            self.revoked += 1;
+        }
+    }
+
+    /// Tells the peer of the revoked grants that nothing uses any more.
+    pub(super) fn confirm_revokes(
+        &mut self,
+        state: &mut ClientState,
+        receiver: &Receiver,
+        out: &mut FrameWriter<'_>,
+    ) {
+        for grant in self.grants.iter_mut().filter(|grant| grant.is_revoked).take(self.revoked) {
+            let is_unused = grant.writes == 0 && !receiver.is_reading(state, grant.handle);
+            if is_unused && out.send(&mut state.rx, FrameKind::Revoked, grant.handle, &[]) {
+                *grant = Grant::default();
+                self.revoked -= 1;
+            }
+        }
+    }
+}
+
+/// A read is fetched as a large reply is.
+fn read_of(ops: &mut OpTable, index: OpIndex, grant: Grant) -> Inbound {
+    let (op, detail) = ops.both(index);
+    op.sent = true;
+    let mut source = Rts { transfer: grant.handle, len: detail.body.len, ..Rts::default() };
+    if grant.offer.len != 0 {
+        let offer = grant.offer.skip(detail.operand as usize).take(source.len);
+        (source.offers[0], source.offer_count) = (offer, 1);
+    }
+    let read = Inbound::new(FrameKind::PullRegion, detail.operand, Header::default(), source);
+    Inbound { owner: Some(index), target: Target::Owner(detail.body), ..read }
+}

@@ -1,0 +1,448 @@
+//! A client's operations, and the one place that ends them.
+//!
+//! Every operation passes `Active → (Settled) → (Held) → Free`, and posts its final completion on
+//! the way into `Held` or, failing that, `Free`. That is why each gets exactly one.
+
+use super::completions::Completions;
+use super::deadlines::Deadlines;
+use super::frame::MAX_OFFERS;
+use super::list::Links;
+use super::memories::Buffers;
+use crate::error::ErrorKind;
+use crate::layout::cqe_flags::{HELD, MORE, OUTCOME_UNKNOWN};
+use crate::layout::sqe_flags::TIMED;
+use crate::layout::{Cqe, Header, HeaderView, Kind, Opcode, Segment};
+use crate::wire::Remote;
+use std::ops::{Index, IndexMut, Range};
+
+/// Its ring's number times the slots of a ring, plus its slot.
+pub(crate) type OpIndex = u32;
+
+const INDEX_BITS: u32 = 24;
+
+/// The operations that start between two readings of the clock. It is also the entries taken from
+/// one ring in one poll, so that rings are served in turn.
+pub(crate) const BATCH: usize = 64;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) enum Stage {
+    #[default]
+    Free,
+    Active,
+    /// The result is known, and waits a moment for the NIC so that the buffers can go with it.
+    Settled,
+    /// The final completion is posted, but the buffers may still be touched.
+    Held,
+}
+
+/// Which queue of its connection's `Outbox` an operation stands in.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Queue {
+    Replies,
+    /// Whatever needs a credit.
+    Requests,
+    /// Reads, and writes that the NIC does.
+    OneSided,
+    /// Grants, revokes, and cancels of messages whose bodies the peer may be reading.
+    Control,
+    /// The peer has let go, and the offers are to be withdrawn.
+    Withdrawals,
+    /// What a `Copied` frame will count.
+    Copying,
+}
+
+impl Queue {
+    pub(super) fn is_for_unsent(self) -> bool {
+        matches!(self, Self::Replies | Self::Requests | Self::OneSided)
+    }
+}
+
+/// An operation that has just started, with what its record lacks. That is kept only if it has to wait.
+#[derive(Clone, Copy)]
+pub(crate) struct NewOp<'a> {
+    pub index: OpIndex,
+    pub opcode: Opcode,
+    pub flags: u8,
+    pub header: HeaderView<'a>,
+    /// Of the body that was attached.
+    pub body_len: usize,
+    pub argument: u64,
+    pub operand: u64,
+}
+
+/// All that a message without a body touches: one cache line.
+#[derive(Clone, Default)]
+#[repr(C, align(64))]
+pub(crate) struct Op {
+    /// Its index, a bit that keeps it from being 0, and a generation.
+    pub id: u64,
+    pub user_data: u64,
+    pub connection: u64,
+    /// A bit for each memory that it uses.
+    pub memories: u64,
+    // These start afresh with each operation.
+    /// Whether any of it may have reached the peer.
+    pub sent: bool,
+    pub(super) has_body: bool,
+    pub(super) has_destination: bool,
+    /// The peer reads its body from the pool, on the spot, when the frame arrives.
+    pub(super) by_reference: bool,
+    has_deadline: bool,
+    pub stage: Stage,
+    pub opcode: Opcode,
+    pub flags: u8,
+    // These are back at their first values whenever the stage is `Free`.
+    /// How many things may still touch the buffers.
+    pub holds: u32,
+    pub(super) queue: Option<Queue>,
+    /// A call that has a receive buffer set aside.
+    pub(super) awaits_reply: bool,
+    /// The peer may fetch the body or use the region. This is one of the holds.
+    pub(super) lent: bool,
+    pub ring: u8,
+    slot: u16,
+}
+
+const _: () = assert!(size_of::<Op>() == 64);
+
+impl Op {
+    /// Whether an endpoint, rather than the reactor, carries it out.
+    pub(crate) fn is_transfer(&self) -> bool {
+        self.opcode.is_transfer()
+    }
+
+    /// From here on the buffers cannot simply be handed back, so the operation counts as sent.
+    pub(super) fn lend(&mut self) {
+        self.holds += u32::from(!self.lent);
+        (self.lent, self.sent) = (true, true);
+    }
+}
+
+/// The rest of an operation, which is written only if it has buffers, waits, or is no message.
+#[derive(Clone, Default)]
+#[repr(C)]
+pub(crate) struct Detail {
+    pub(super) body: Buffers,
+    pub(super) destination: Buffers,
+    pub argument: u64,
+    pub operand: u64,
+    pub header: Header,
+    // These four are back at their first values whenever the stage is `Free`.
+    pub(super) offer_count: usize,
+    /// The transfer that is bringing its reply or its read.
+    pub(super) inbound: Option<u32>,
+    /// For an exposure.
+    pub(super) revoking: bool,
+    revoker: Option<OpIndex>,
+    pub(super) offers: [Remote; MAX_OFFERS],
+    pub(super) written: usize,
+    started_at: u64,
+    pub(super) settled: Cqe,
+}
+
+pub(crate) struct OpTable {
+    ops: Box<[Op]>,
+    details: Box<[Detail]>,
+    slots: usize,
+    /// One past the last operation of the highest ring that was ever used.
+    used: OpIndex,
+    pub completions: Completions,
+    pub(super) links: Links,
+    deadlines: Deadlines,
+    /// The ids of the present batch's operations that have a timeout, and how long that is.
+    deferred: Vec<[u64; 2]>,
+    /// Timed operations that have yet to complete. While there are any, `now` has to be fresh.
+    pub timed: usize,
+    pub now: u64,
+    pub failed: u64,
+}
+
+impl OpTable {
+    pub(super) const BYTES_EACH: usize = size_of::<Op>() + size_of::<Detail>() + 24;
+
+    pub(super) fn new(segment: &Segment) -> Self {
+        let (slots, len) =
+            (segment.geometry.slots, segment.geometry.rings * segment.geometry.slots);
+        let blank = |index: usize| {
+            let (ring, slot) = ((index / slots) as u8, (index % slots) as u16);
+            Op { id: 1 << INDEX_BITS | index as u64, ring, slot, ..Op::default() }
+        };
+        Self {
+            ops: (0..len).map(blank).collect(),
+            details: vec![Detail::default(); len].into(),
+            slots,
+            used: 0,
+            completions: Completions::new(segment),
+            links: Links::new(len),
+            deadlines: Deadlines::new(len),
+            deferred: Vec::with_capacity(BATCH),
+            timed: 0,
+            now: 0,
+            failed: 0,
+        }
+    }
+
+    pub(crate) fn open(&mut self, ring: &Range<OpIndex>) {
+        self.used = self.used.max(ring.end);
+    }
+
+    pub(crate) fn of_ring(&self, ring: u8) -> Range<OpIndex> {
+        let start = usize::from(ring) * self.slots;
+        start as OpIndex..(start + self.slots) as OpIndex
+    }
+
+    pub(crate) fn all(&self) -> Range<OpIndex> {
+        0..self.used
+    }
+
+    #[inline]
+    pub(crate) fn detail(&self, index: OpIndex) -> &Detail {
+        &self.details[index as usize]
+    }
+
+    #[inline]
+    pub(super) fn both(&mut self, index: OpIndex) -> (&mut Op, &mut Detail) {
+        (&mut self.ops[index as usize], &mut self.details[index as usize])
+    }
+
+    /// Makes an operation `Active`; `false` if it was not free.
+    #[inline(always)]
+    pub(crate) fn start(
+        &mut self,
+        at: OpIndex,
+        opcode: Opcode,
+        flags: u8,
+        user_data: u64,
+        connection: u64,
+    ) -> bool {
+        let op = &mut self[at];
+        if op.stage != Stage::Free {
+            return false;
+        }
+        op.id = op.id.wrapping_add(2 << INDEX_BITS);
+        (op.user_data, op.connection, op.memories) = (user_data, connection, 0);
+        (op.sent, op.has_body, op.has_destination) = (false, false, false);
+        (op.by_reference, op.has_deadline) = (false, false);
+        (op.stage, op.opcode, op.flags) = (Stage::Active, opcode, flags);
+        true
+    }
+
+    /// For an operation that has just started, and may be `TIMED`.
+    pub(crate) fn start_timing(&mut self, index: OpIndex, now: u64) {
+        (self.details[index as usize].started_at, self.now) = (now, now);
+        self.timed += usize::from(self[index].flags & TIMED != 0);
+    }
+
+    #[inline]
+    pub(crate) fn defer_deadline(&mut self, index: OpIndex, timeout: u64) {
+        self.deferred.push([self[index].id, timeout]);
+    }
+
+    /// Ends a batch.
+    #[inline]
+    pub(crate) fn start_deadlines(&mut self, now: impl FnOnce() -> u64) {
+        let now = if self.deferred.is_empty() { return } else { now() };
+        while let Some([id, timeout]) = self.deferred.pop() {
+            if let Some(index) = self.find(id).filter(|&index| self[index].stage == Stage::Active) {
+                self.set_deadline(index, now.saturating_add(timeout));
+            }
+        }
+    }
+
+    /// The operation with an id that someone else chose, unless it has ended.
+    #[inline]
+    pub(crate) fn find(&self, id: u64) -> Option<OpIndex> {
+        let index = id as OpIndex % (1 << INDEX_BITS);
+        self.ops
+            .get(index as usize)
+            .filter(|op| op.id == id && op.stage != Stage::Free)
+            .map(|_| index)
+    }
+
+    #[inline]
+    pub(super) fn find_on(&self, connection: u64, id: u64) -> Option<OpIndex> {
+        self.find(id).filter(|&index| self[index].connection == connection)
+    }
+
+    #[inline]
+    pub(crate) fn set_deadline(&mut self, index: OpIndex, due: u64) {
+        self[index].has_deadline = true;
+        self.deadlines.set(index, due);
+    }
+
+    pub(crate) fn clear_deadline(&mut self, index: OpIndex) {
+        self[index].has_deadline = false;
+    }
+
+    #[inline]
+    pub(crate) fn earliest_deadline(&self) -> u64 {
+        self.deadlines.earliest()
+    }
+
+    pub(crate) fn pop_due(&mut self, now: u64) -> Option<OpIndex> {
+        let counts = |op: &Op| op.has_deadline && op.stage != Stage::Free;
+        self.deadlines.pop_due(now, |index| counts(&self.ops[index as usize]))
+    }
+
+    pub(crate) fn can_emit(&mut self, index: OpIndex) -> bool {
+        *self.completions.event_room(self[index].ring) != 0
+    }
+
+    /// Posts an event of a multishot operation, unless its ring has no room for one.
+    #[inline(always)]
+    pub(crate) fn emit(&mut self, index: OpIndex, cqe: Cqe, header: HeaderView<'_>) -> bool {
+        let Op { ring, slot, user_data, .. } = self[index];
+        let room = self.completions.event_room(ring);
+        let Some(left) = room.checked_sub(1) else { return false };
+        *room = left;
+        let cqe = Cqe { flags: cqe.flags | MORE, slot, user_data, ..cqe };
+        self.completions.post(ring, cqe, header);
+        true
+    }
+
+    /// Posts a completion that is no event, and moves on to `stage`.
+    #[inline(always)]
+    fn post(&mut self, index: OpIndex, stage: Stage, cqe: Cqe, header: HeaderView<'_>) {
+        let op = &mut self.ops[index as usize];
+        debug_assert!(stage == Stage::Held || (op.queue.is_none() && !op.awaits_reply && !op.lent));
+        let Op { ring, slot, user_data, connection, flags, .. } = *op;
+        op.stage = stage;
+        if flags & TIMED != 0 {
+            self.finish_timing(index);
+        }
+        self.completions.post(ring, Cqe { slot, user_data, connection, ..cqe }, header);
+    }
+
+    #[cold]
+    fn finish_timing(&mut self, index: OpIndex) {
+        self[index].flags &= !TIMED;
+        self.timed -= 1;
+        self.completions.set_times(self[index].ring, [self.detail(index).started_at, self.now]);
+    }
+
+    /// Ends an active operation, as soon as its buffers can go back with it.
+    #[inline(always)]
+    pub(crate) fn complete(&mut self, index: OpIndex, cqe: Cqe, header: HeaderView<'_>) {
+        debug_assert_eq!(self[index].stage, Stage::Active);
+        if self[index].holds == 0 {
+            self.post(index, Stage::Free, cqe, header);
+        } else {
+            std::hint::cold_path();
+            let (op, detail) = self.both(index);
+            (op.stage, detail.settled, detail.header) = (Stage::Settled, cqe, header.to_header());
+        }
+    }
+
+    /// [`Self::complete`], for operations that are too rare to have a copy of it each.
+    #[inline(never)]
+    pub(crate) fn conclude(&mut self, index: OpIndex, cqe: Cqe, header: HeaderView<'_>) {
+        self.complete(index, cqe, header);
+    }
+
+    #[inline(always)]
+    pub(crate) fn succeed(&mut self, index: OpIndex) {
+        self.complete(index, Cqe::of(Kind::Done), HeaderView::EMPTY);
+    }
+
+    pub(crate) fn complete_with_value(&mut self, index: OpIndex, value: u64) {
+        self.conclude(index, Cqe { value, ..Cqe::of(Kind::Value) }, HeaderView::EMPTY);
+    }
+
+    /// The entry for an operation's failure, which this counts.
+    pub(super) fn failure(&mut self, index: OpIndex, kind: ErrorKind) -> Cqe {
+        self.failed += 1;
+        let flags = if self[index].sent { OUTCOME_UNKNOWN } else { 0 };
+        Cqe { flags, error: kind as u8, ..Cqe::of(Kind::Failed) }
+    }
+
+    /// Fails an active operation, as soon as its buffers can go back with it.
+    pub(crate) fn fail_once_released(&mut self, index: OpIndex, kind: ErrorKind) {
+        let cqe = self.failure(index, kind);
+        self.conclude(index, cqe, HeaderView::EMPTY);
+    }
+
+    /// Fails an active operation now, whoever still has its buffers.
+    #[cold]
+    pub(crate) fn fail(&mut self, index: OpIndex, kind: ErrorKind) {
+        debug_assert_eq!(self[index].stage, Stage::Active);
+        let cqe = self.failure(index, kind);
+        self.report_now(index, cqe, HeaderView::EMPTY);
+    }
+
+    fn report_now(&mut self, index: OpIndex, mut cqe: Cqe, header: HeaderView<'_>) {
+        let is_held = self[index].holds != 0;
+        cqe.flags |= if is_held { HELD } else { 0 };
+        self.clear_deadline(index);
+        self.post(index, if is_held { Stage::Held } else { Stage::Free }, cqe, header);
+    }
+
+    /// Posts a settled result without waiting any longer for the buffers.
+    pub(crate) fn report_settled(&mut self, index: OpIndex) {
+        let Detail { settled, header, .. } = *self.detail(index);
+        self.report_now(index, settled, header.view());
+    }
+
+    /// From here on the region is held, until it is revoked or its connection is gone.
+    pub(super) fn report_exposed(&mut self, index: OpIndex) {
+        self[index].lend();
+        let (value, session) = (self.detail(index).operand, self[index].id);
+        self.report_now(index, Cqe { value, session, ..Cqe::of(Kind::Exposed) }, HeaderView::EMPTY);
+    }
+
+    /// The exposure with this id, unless it has ended.
+    pub(crate) fn exposure(&self, id: u64) -> Option<OpIndex> {
+        let is_exposure = |op: &Op| op.opcode == Opcode::Expose && op.stage == Stage::Held;
+        self.find(id).filter(|&index| is_exposure(&self[index]))
+    }
+
+    /// Makes `revoker` wait for the exposure's end; `false` if another does already.
+    pub(crate) fn await_exposure(&mut self, exposure: OpIndex, revoker: OpIndex) -> bool {
+        let is_first = *self.both(exposure).1.revoker.get_or_insert(revoker) == revoker;
+        if is_first {
+            (self[revoker].holds, self[revoker].sent) = (1, true);
+        }
+        is_first
+    }
+
+    /// One of the things that could touch the buffers has let go.
+    pub(crate) fn unhold(&mut self, index: OpIndex) {
+        let (op, detail) = self.both(index);
+        op.holds -= 1;
+        match (op.holds, op.stage) {
+            (0, Stage::Settled) => self.report_settled(index),
+            (0, Stage::Held) => {
+                let revoker = detail.revoker.take();
+                detail.revoking = false;
+                self.report_now(index, Cqe::of(Kind::Released), HeaderView::EMPTY);
+                revoker.inspect(|&revoker| self.unhold_and_succeed(revoker));
+            }
+            _ => {}
+        }
+    }
+
+    /// For an operation that only waits for its last hold to end, and may have timed out.
+    pub(crate) fn unhold_and_succeed(&mut self, index: OpIndex) {
+        if self[index].stage == Stage::Active {
+            self[index].holds -= 1;
+            self.succeed(index);
+        } else {
+            self.unhold(index);
+        }
+    }
+}
+
+impl Index<OpIndex> for OpTable {
+    type Output = Op;
+
+    #[inline]
+    fn index(&self, index: OpIndex) -> &Op {
+        &self.ops[index as usize]
+    }
+}
+
+impl IndexMut<OpIndex> for OpTable {
+    #[inline]
+    fn index_mut(&mut self, index: OpIndex) -> &mut Op {
+        &mut self.ops[index as usize]
+    }
+}

@@ -1,0 +1,86 @@
+//! Which connections have something to do, and what the others wait for.
+
+use super::ConnIndex;
+use std::collections::VecDeque;
+use std::mem;
+
+/// A queue of connections in which none stands twice, so that it never grows.
+pub(crate) struct ReadyQueue {
+    queue: VecDeque<ConnIndex>,
+    is_queued: Box<[bool]>,
+}
+
+impl ReadyQueue {
+    pub(crate) fn new(connections: usize) -> Self {
+        Self {
+            queue: VecDeque::with_capacity(connections),
+            is_queued: vec![false; connections].into(),
+        }
+    }
+
+    #[inline]
+    pub(crate) fn push(&mut self, conn: ConnIndex) {
+        if !mem::replace(&mut self.is_queued[usize::from(conn)], true) {
+            self.queue.push_back(conn);
+        }
+    }
+
+    #[inline]
+    pub(crate) fn pop(&mut self) -> Option<ConnIndex> {
+        let conn = self.queue.pop_front()?;
+        self.is_queued[usize::from(conn)] = false;
+        Some(conn)
+    }
+
+    /// Returns whether it was there.
+    pub(crate) fn remove(&mut self, conn: ConnIndex) -> bool {
+        let was_queued = mem::take(&mut self.is_queued[usize::from(conn)]);
+        if was_queued {
+            self.queue.retain(|&queued| queued != conn);
+        }
+        was_queued
+    }
+
+    pub(crate) fn front(&self) -> Option<ConnIndex> {
+        self.queue.front().copied()
+    }
+
+    #[inline]
+    pub(crate) fn len(&self) -> usize {
+        self.queue.len()
+    }
+
+    #[inline]
+    pub(crate) fn is_empty(&self) -> bool {
+        self.queue.is_empty()
+    }
+}
+
+pub(crate) struct Schedule {
+    /// Connections that may have something to send or deliver.
+    pub due: ReadyQueue,
+    /// Those that wait for a receive, or for room for its events.
+    pub for_application: ReadyQueue,
+    /// Those that wait for a small buffer: to set aside for a reply, or to lend to their peer.
+    pub(super) to_call: ReadyQueue,
+    pub(super) to_lend: ReadyQueue,
+}
+
+impl Schedule {
+    pub(super) fn new(connections: usize) -> Self {
+        let [due, for_application, to_call, to_lend] = [connections; 4].map(ReadyQueue::new);
+        Self { due, for_application, to_call, to_lend }
+    }
+
+    /// Whether any is due, or would be if there were small buffers.
+    #[inline]
+    pub(crate) fn has_any(&self) -> bool {
+        self.due.len() | self.to_call.len() | self.to_lend.len() != 0
+    }
+
+    pub(crate) fn application_is_ready(&mut self) {
+        while let Some(conn) = self.for_application.pop() {
+            self.due.push(conn);
+        }
+    }
+}

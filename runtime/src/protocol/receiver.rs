@@ -1,0 +1,394 @@
+//! Messages as they arrive. Taking one never needs room on the link or in a ring.
+
+use super::acks::PendingAcks;
+use super::delivery::{Arrival, Delivery};
+use super::fetcher::Fetcher;
+use super::frame::{Frame, FrameKind, Rts, SmallBody, violation};
+use super::inbound::{Inbound, Target};
+use super::memories::Buffers;
+use super::ops::OpIndex;
+use super::outbox::Outbox;
+use super::regions::Exposures;
+use super::state::ClientState;
+use super::writer::FrameWriter;
+use super::{ConnIndex, SessionId};
+use crate::error::{ErrorKind, Result};
+use crate::layout::{Cqe, Kind, rights};
+use crate::memory::Span;
+use crate::wire::{MAX_SMALL, PIECE};
+use std::hint::cold_path;
+
+#[repr(C)]
+pub(super) struct Receiver {
+    pub messages: u64,
+    pub delivery: Delivery,
+    pub bytes: u64,
+    pub acks: PendingAcks,
+    pub fetcher: Fetcher,
+}
+
+impl Receiver {
+    pub(super) fn new(session: SessionId) -> Self {
+        Self {
+            messages: 0,
+            bytes: 0,
+            delivery: Delivery::new(session),
+            acks: PendingAcks::new(),
+            fetcher: Fetcher::new(session.index()),
+        }
+    }
+
+    pub(super) fn has_work(&self) -> bool {
+        self.delivery.parked.len != 0 || !self.fetcher.is_empty() || !self.acks.is_empty()
+    }
+
+    #[inline]
+    fn conn(&self) -> ConnIndex {
+        self.delivery.session.index()
+    }
+
+    #[inline]
+    fn count(&mut self, frame: &Frame<'_>, len: usize) {
+        self.messages += 1;
+        self.bytes += (frame.header.len() + len) as u64;
+    }
+
+    /// Counts a message that is no reply.
+    #[inline]
+    pub(super) fn spend_credit(
+        &mut self,
+        state: &mut ClientState,
+        frame: &Frame<'_>,
+        len: usize,
+    ) -> Result<()> {
+        let granted = &mut state.rx.credits(self.conn()).granted;
+        *granted = granted.checked_sub(1).ok_or_else(|| violation("a message without credit"))?;
+        self.count(frame, len);
+        Ok(())
+    }
+
+    /// Copies a small body that is not empty to a buffer of the pool.
+    #[inline(always)]
+    fn copy_out(
+        &self,
+        state: &mut ClientState,
+        body: SmallBody<'_>,
+        is_reply: bool,
+    ) -> Result<u32> {
+        state.rx.fill_small(self.conn(), is_reply, body.bytes.len(), |buffer| {
+            buffer.copy_from(body.bytes);
+            body.confirm()
+        })
+    }
+
+    /// A call or one-way message with a small body. Returns whether that is the end of it.
+    #[inline(always)]
+    pub(super) fn on_request(
+        &mut self,
+        state: &mut ClientState,
+        kind: FrameKind,
+        frame: Frame<'_>,
+        body: SmallBody<'_>,
+    ) -> Result<bool> {
+        let len = body.bytes.len();
+        self.spend_credit(state, &frame, len)?;
+        let page = if len == 0 { None } else { Some(self.copy_out(state, body, false)?) };
+        let arrival = Arrival { kind, id: frame.id, header: frame.header, page, len };
+        let is_next = self.delivery.parked.len == 0 && !kind.is_always_answered();
+        if is_next && self.delivery.hand_over(state, arrival) {
+            return Ok(true);
+        }
+        cold_path();
+        let source = Rts { transfer: frame.id, len, ..Rts::default() };
+        let index = state.inbound.insert(Inbound {
+            target: page.map_or(Target::None, Target::Pages),
+            asked: len,
+            landed: len,
+            owes_answer: kind.is_always_answered(),
+            ..Inbound::new(kind, frame.id, frame.header.to_header(), source)
+        });
+        self.delivery.parked.push(&mut state.inbound.order, index);
+        // At once, so that the messages behind it need not be parked too.
+        self.deliver(state).map(|()| false)
+    }
+
+    pub(super) fn deliver(&mut self, state: &mut ClientState) -> Result<()> {
+        self.delivery.deliver_parked(state, &mut self.acks)
+    }
+
+    /// The call that a reply is for; a late reply has none.
+    #[inline]
+    fn awaiting_call(&self, state: &ClientState, id: u64) -> Option<OpIndex> {
+        let call = state.ops.find_on(self.delivery.session.handle, id);
+        call.filter(|&call| state.ops[call].awaits_reply)
+    }
+
+    /// A reply with a small body.
+    #[inline(always)]
+    pub(super) fn on_reply(
+        &mut self,
+        state: &mut ClientState,
+        outbox: &mut Outbox,
+        frame: Frame<'_>,
+        body: SmallBody<'_>,
+    ) -> Result<()> {
+        let len = body.bytes.len();
+        self.count(&frame, len);
+        let Some(call) = self.awaiting_call(state, frame.id) else { return Ok(()) };
+        let (page, fits) = match (len, state.ops[call].has_destination) {
+            (0, _) => (None, true),
+            (_, false) => (Some(self.copy_out(state, body, true)?), true),
+            (_, true) => (None, fill_destination(state, call, body)?),
+        };
+        state.ops[call].awaits_reply = false;
+        outbox.calls -= 1;
+        if fits {
+            outbox.complete_call(
+                &mut state.ops,
+                call,
+                Cqe::with_body(Kind::Reply, page, len),
+                frame.header,
+            );
+        } else {
+            outbox.fail_answered(&mut state.ops, call, ErrorKind::TooLarge);
+        }
+        state.rx.hand_over(self.conn(), page, true);
+        Ok(())
+    }
+
+    pub(super) fn on_rts(
+        &mut self,
+        state: &mut ClientState,
+        outbox: &mut Outbox,
+        exposures: &Exposures,
+        (kind, source): (FrameKind, Rts),
+        frame: &Frame<'_>,
+    ) -> Result<()> {
+        let mut inbound = Inbound::new(kind, frame.id, frame.header.to_header(), source);
+        let mut refusal = None;
+        if kind == FrameKind::Reply {
+            self.count(frame, source.len);
+            let Some(call) = self.awaiting_call(state, frame.id) else {
+                return self.acks.push(FrameKind::Taken, source.transfer, Ok(0));
+            };
+            let (op, detail) = state.ops.both(call);
+            // The reply says that the request's body has been read.
+            (op.awaits_reply, op.by_reference, inbound.owner) = (false, false, Some(call));
+            if op.has_destination {
+                inbound.target = Target::Owner(detail.destination);
+                refusal = (source.len > detail.destination.len).then_some(ErrorKind::TooLarge);
+            }
+        } else {
+            self.spend_credit(state, frame, source.len)?;
+        }
+        if kind == FrameKind::Write {
+            let place = [inbound.header.words[0], inbound.header.words[1]];
+            match exposures.access(&state.ops, place, source.len, rights::WRITE) {
+                Ok((exposure, span)) => {
+                    (inbound.owner, inbound.target) =
+                        (Some(exposure), Target::Owner(Buffers::of(span)))
+                }
+                Err(kind) => refusal = Some(kind),
+            }
+        } else if source.len <= MAX_SMALL && matches!(inbound.target, Target::None) {
+            inbound.target = Target::Pages(state.rx.take_small(self.conn(), inbound.is_reply()));
+        }
+        let index = self.begin(state, inbound);
+        refusal.map_or(Ok(()), |kind| self.give_up(state, outbox, index, kind))
+    }
+
+    /// Takes on a transfer whose credit or promise has been accounted for.
+    pub(super) fn begin(&mut self, state: &mut ClientState, inbound: Inbound) -> u32 {
+        let index = state.inbound.insert(inbound);
+        if let Some(owner) = inbound.owner {
+            let (op, detail) = state.ops.both(owner);
+            op.holds += u32::from(matches!(inbound.target, Target::Owner(_)));
+            detail.inbound = inbound.is_reply().then_some(index);
+        }
+        if inbound.is_parked() {
+            self.delivery.parked.push(&mut state.inbound.order, index);
+        }
+        self.fetcher.add(&mut state.inbound, index);
+        index
+    }
+
+    pub(super) fn fetch(
+        &mut self,
+        state: &mut ClientState,
+        outbox: &mut Outbox,
+        out: &mut FrameWriter<'_>,
+    ) -> Result<()> {
+        let (mut budget, calls) = (PIECE, outbox.calls);
+        while let Some(index) = self.fetcher.fetch(state, out, &mut budget)? {
+            self.retire(state, outbox, index)?;
+        }
+        if outbox.calls < calls && outbox.queued() != 0 {
+            // A call that waited for one of those to end can go now.
+            state.schedule.due.push(self.conn());
+        }
+        Ok(())
+    }
+
+    pub(super) fn on_fragment(
+        &mut self,
+        state: &mut ClientState,
+        outbox: &mut Outbox,
+        mut body: Span,
+    ) -> Result<()> {
+        while body.len() != 0 {
+            let target = self.fetcher.fragment_target(state, body.len())?;
+            let len = target.map_or(body.len(), Span::len);
+            target.inspect(|target| target.copy_from(body.take(len)));
+            self.fragment_landed(state, outbox, len)?;
+            body = body.skip(len);
+        }
+        Ok(())
+    }
+
+    pub(super) fn fragment_landed(
+        &mut self,
+        state: &mut ClientState,
+        outbox: &mut Outbox,
+        len: usize,
+    ) -> Result<()> {
+        let ended = self.fetcher.fragment_landed(&mut state.inbound, len);
+        ended.map_or(Ok(()), |index| self.retire(state, outbox, index))
+    }
+
+    pub(super) fn on_cancel(
+        &mut self,
+        state: &mut ClientState,
+        outbox: &mut Outbox,
+        transfer: u64,
+    ) -> Result<()> {
+        state.info.mark_cancelled(self.delivery.session.number, transfer);
+        let table = &state.inbound;
+        let is_meant = |inbound: &Inbound| {
+            inbound.source.transfer == transfer && inbound.kind != FrameKind::PullRegion
+        };
+        let all = self.fetcher.transfers(table).chain(self.delivery.parked.iter(&table.order));
+        let found = { all }.find(|&index| is_meant(&table[index]));
+        found.map_or(Ok(()), |index| self.give_up(state, outbox, index, ErrorKind::Cancelled))
+    }
+
+    /// Whether a read of the peer's region is under way.
+    pub(super) fn is_reading(&self, state: &ClientState, region: u64) -> bool {
+        let is_read = |inbound: &Inbound| {
+            inbound.kind == FrameKind::PullRegion && inbound.source.transfer == region
+        };
+        self.fetcher.transfers(&state.inbound).any(|index| is_read(&state.inbound[index]))
+    }
+
+    /// Gives a transfer up, in any phase, and fails the call or read that it was for.
+    pub(super) fn give_up(
+        &mut self,
+        state: &mut ClientState,
+        outbox: &mut Outbox,
+        index: u32,
+        why: ErrorKind,
+    ) -> Result<()> {
+        let inbound = &mut state.inbound[index];
+        if inbound.dropped.is_some() {
+            return Ok(());
+        }
+        inbound.dropped = Some(why);
+        let (owner, is_reading) =
+            (inbound.owner.filter(|_| inbound.is_reply()), inbound.reading != 0);
+        if inbound.is_parked() {
+            self.delivery.parked.remove(&mut state.inbound.order, index);
+        }
+        self.fetcher.abandon(index);
+        if let Some(owner) = owner {
+            state.ops.both(owner).1.inbound = None;
+            outbox.withdraw_soon(&mut state.ops, owner);
+        }
+        let acked = if is_reading { Ok(()) } else { self.retire(state, outbox, index) };
+        owner.inspect(|&owner| state.ops.fail(owner, why));
+        acked
+    }
+
+    /// Nothing more will be written for a transfer: it is whole, or given up.
+    pub(super) fn retire(
+        &mut self,
+        state: &mut ClientState,
+        outbox: &mut Outbox,
+        index: u32,
+    ) -> Result<()> {
+        self.fetcher.remove(state, index);
+        let inbound = &mut state.inbound[index];
+        let stays = inbound.is_parked() && inbound.dropped.is_none();
+        let answers_later = stays && inbound.kind == FrameKind::SendWithReceipt;
+        let answers_now =
+            std::mem::replace(&mut inbound.owes_answer, answers_later) && !answers_later;
+        // To the sender of a reply, giving up on it is the caller's business.
+        let (kind, refusal) = match inbound.is_reply() {
+            true => (FrameKind::Taken, None),
+            false => (FrameKind::Answer, inbound.dropped),
+        };
+        let transfer = inbound.source.transfer;
+        if !stays {
+            self.settle(state, outbox, index);
+        }
+        if answers_now {
+            self.acks.push(kind, transfer, refusal.map_or(Ok(0), Err))
+        } else {
+            Ok(())
+        }
+    }
+
+    /// Passes on or gives back all that a transfer had.
+    fn settle(&mut self, state: &mut ClientState, outbox: &mut Outbox, index: u32) {
+        state.inbound.remove(index);
+        let inbound = &state.inbound[index];
+        let (page, is_reply) = (inbound.page(), inbound.is_reply());
+        state.rx.hand_over(self.conn(), page, is_reply);
+        if let (Some(page), Some(_)) = (page, inbound.dropped) {
+            state.rx.release(page.into(), &mut state.schedule.due);
+        }
+        outbox.calls -= usize::from(is_reply);
+        let Some(owner) = inbound.owner else { return };
+        if is_reply && inbound.dropped.is_none() {
+            state.ops.both(owner).1.inbound = None;
+            let cqe = match inbound.kind {
+                FrameKind::Reply => Cqe::with_body(Kind::Reply, page, inbound.source.len),
+                _ => Cqe::of(Kind::Done),
+            };
+            outbox.complete_call(&mut state.ops, owner, cqe, inbound.header.view());
+        }
+        if matches!(inbound.target, Target::Owner(_)) {
+            state.ops.unhold(owner);
+        }
+    }
+
+    /// Gives up all that is still arriving. Nothing is sent any more, so no ack matters.
+    pub(super) fn end(
+        &mut self,
+        state: &mut ClientState,
+        outbox: &mut Outbox,
+        why: ErrorKind,
+        link_is_gone: bool,
+    ) {
+        let mut lost: Vec<u32> = self.fetcher.transfers(&state.inbound).collect();
+        lost.extend(self.delivery.stranded(&state.inbound));
+        for index in lost {
+            let inbound = &mut state.inbound[index];
+            inbound.reading = if link_is_gone { 0 } else { inbound.reading };
+            _ = match inbound.dropped {
+                Some(_) if link_is_gone => self.retire(state, outbox, index),
+                _ => self.give_up(state, outbox, index, why),
+            };
+        }
+        self.delivery.forgo_answers(&mut state.inbound);
+    }
+}
+
+/// Returns whether the reply fits.
+#[inline(always)]
+fn fill_destination(state: &ClientState, call: OpIndex, body: SmallBody<'_>) -> Result<bool> {
+    let destination = &state.ops.detail(call).destination;
+    if body.bytes.len() > destination.len {
+        return Ok(false);
+    }
+    state.memories.scatter(body.bytes.take(destination.len), destination)?;
+    body.confirm().map(|()| true)
+}

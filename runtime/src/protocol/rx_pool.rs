@@ -1,0 +1,331 @@
+//! The receive side of the pool, and the credits that it backs.
+//!
+//! Every credit that a peer has, and every call in flight, is a promise of one small buffer. So
+//! whatever arrives has somewhere to go, a link is always drained, and replies and cancels never
+//! wait behind requests. A connection is promised one buffer of its own, and borrows more.
+
+use super::ConnIndex;
+use super::ready::ReadyQueue;
+use crate::error::Result;
+use crate::layout::{Geometry, SMALL_PAGES};
+use crate::memory::{Arena, PAGE, Span};
+
+/// Below this window, credits go back only with other frames or on request, so that a call at
+/// depth 1 costs no frame of its own.
+const EAGER_WINDOW: u32 = 8;
+
+/// One connection's promises. `window` = `granted` + `to_return` + `deficit` + those parked.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Credits {
+    pub window: u32,
+    /// Credits that the peer has.
+    pub granted: u32,
+    /// Credits that the next frame will give it.
+    pub to_return: u32,
+    /// Whether a frame has left since the last tick.
+    pub has_spoken: bool,
+    /// Credits that wait for the application to drop a buffer.
+    deficit: u32,
+    small_held: u32,
+    bytes_held: usize,
+    /// Tells the buffers of the index's current connection from those of earlier ones.
+    epoch: u32,
+}
+
+/// Who a run of pages is charged to; kept for its first page.
+#[derive(Clone, Copy, Default)]
+struct Charge {
+    pages: u32,
+    epoch: u32,
+    conn: ConnIndex,
+    is_reply: bool,
+    with_application: bool,
+}
+
+pub(crate) struct RxPool {
+    pool: Span,
+    first_page: usize,
+    first_large_page: usize,
+    small_free: Vec<u32>,
+    arena: Arena,
+    charges: Box<[Charge]>,
+    credits: Box<[Credits]>,
+    /// Small buffers that are not promised, for requests and for replies.
+    request_promises: usize,
+    pub(super) reply_promises: usize,
+    /// Indexes without a session, each of which has a request buffer kept for it.
+    vacant: usize,
+    request_buffers: usize,
+    max_window: u32,
+    small_quota: u32,
+    byte_quota: usize,
+    /// Some connection could not borrow its fair share.
+    pub(super) contended: bool,
+    /// Who waits for pages, for requests and for replies. Only the first in line is served, so
+    /// that a large message is not starved by smaller ones.
+    lines: [ReadyQueue; 2],
+    pub bytes_in_use: usize,
+    pub high_water: usize,
+}
+
+impl RxPool {
+    pub(super) fn new(geometry: &Geometry, pool: Span, max_window: usize) -> Self {
+        let (first_page, connections) = (geometry.small_start() / PAGE, geometry.connections);
+        let small = (0..geometry.small_buffers()).rev();
+        Self {
+            pool,
+            first_page,
+            first_large_page: geometry.receive_start() / PAGE,
+            small_free: small.map(|nth| (first_page + nth * SMALL_PAGES) as u32).collect(),
+            arena: geometry.receive_arena(),
+            charges: vec![Charge::default(); geometry.pool_len() / PAGE - first_page].into(),
+            credits: vec![Credits::default(); connections].into(),
+            request_promises: geometry.request_buffers,
+            reply_promises: geometry.reply_buffers,
+            vacant: connections,
+            request_buffers: geometry.request_buffers,
+            max_window: max_window as u32,
+            small_quota: (geometry.request_buffers - connections).div_ceil(2) as u32,
+            byte_quota: geometry.receive_general / 2,
+            contended: false,
+            lines: [ReadyQueue::new(connections), ReadyQueue::new(connections)],
+            bytes_in_use: 0,
+            high_water: 0,
+        }
+    }
+
+    #[inline]
+    pub(super) fn credits(&mut self, conn: ConnIndex) -> &mut Credits {
+        &mut self.credits[usize::from(conn)]
+    }
+
+    /// The credits for a frame that is certain to be sent.
+    #[inline]
+    pub(super) fn take_credits(&mut self, conn: ConnIndex) -> u32 {
+        let credits = self.credits(conn);
+        let given = std::mem::take(&mut credits.to_return);
+        (credits.granted, credits.has_spoken) = (credits.granted + given, true);
+        given
+    }
+
+    /// Whether enough credits wait to be worth a frame of their own.
+    #[inline]
+    pub(super) fn credits_are_due(&self, conn: ConnIndex) -> bool {
+        let Credits { window, to_return, .. } = self.credits[usize::from(conn)];
+        window >= EAGER_WINDOW && 2 * to_return >= window
+    }
+
+    pub(super) fn window(&self, conn: ConnIndex) -> u32 {
+        self.credits[usize::from(conn)].window
+    }
+
+    /// Fails only while the application holds every small buffer from connections long gone.
+    pub(super) fn open(&mut self, conn: ConnIndex) -> bool {
+        let can_open = self.request_promises > 0;
+        if can_open {
+            (self.request_promises, self.vacant) = (self.request_promises - 1, self.vacant - 1);
+            let credits = self.credits(conn);
+            (credits.window, credits.to_return) = (1, 1);
+        }
+        can_open
+    }
+
+    /// Nothing of the session is parked any more.
+    pub(super) fn close(&mut self, conn: ConnIndex, due: &mut ReadyQueue) {
+        let credits = *self.credits(conn);
+        self.request_promises += (credits.window - credits.deficit) as usize;
+        self.vacant += 1;
+        *self.credits(conn) =
+            Credits { epoch: credits.epoch.wrapping_add(1), ..Credits::default() };
+        [false, true].into_iter().for_each(|is_reply| self.leave_line(conn, is_reply, due));
+    }
+
+    #[inline]
+    pub(super) fn lendable(&self) -> usize {
+        self.request_promises.saturating_sub(self.vacant)
+    }
+
+    fn fair_window(&self) -> u32 {
+        (self.request_buffers / (self.credits.len() - self.vacant).max(1)) as u32
+    }
+
+    /// The peer has run out of credit: makes up what the application holds, and widens the window
+    /// by up to `wanted`. Returns whether more could be done if there were buffers to lend.
+    pub(super) fn lend(&mut self, conn: ConnIndex, wanted: u32) -> bool {
+        let (lendable, fair) = (self.lendable() as u32, self.fair_window());
+        let credits = &mut self.credits[usize::from(conn)];
+        if credits.small_held > self.small_quota {
+            return false;
+        }
+        let most = if self.contended { fair.min(self.max_window) } else { self.max_window };
+        let wanted = wanted.min(most.saturating_sub(credits.window));
+        let repaid = credits.deficit.min(lendable);
+        let widened = wanted.min(lendable - repaid);
+        credits.deficit -= repaid;
+        credits.window += widened;
+        credits.to_return += repaid + widened;
+        self.request_promises -= (repaid + widened) as usize;
+        self.contended |= widened < wanted && credits.window < fair;
+        credits.deficit > 0
+    }
+
+    /// The peer has no use for `count` of its credits.
+    pub(super) fn take_back(&mut self, conn: ConnIndex, count: u64) {
+        let credits = self.credits(conn);
+        let count = count.min(credits.granted.into()) as u32;
+        (credits.granted, credits.to_return) = (credits.granted - count, credits.to_return + count);
+        self.reclaim(conn, count);
+    }
+
+    /// Narrows a window by up to `count` of the credits that are waiting to go back.
+    fn reclaim(&mut self, conn: ConnIndex, count: u32) {
+        let credits = self.credits(conn);
+        let count = count.min(credits.to_return).min(credits.window - credits.deficit.max(1));
+        credits.to_return -= count;
+        credits.window -= count;
+        self.request_promises += count as usize;
+    }
+
+    /// While others go short, takes back what a connection has beyond its share.
+    pub(super) fn share_out(&mut self, conn: ConnIndex) {
+        if self.contended {
+            self.reclaim(conn, self.window(conn).saturating_sub(self.fair_window()));
+        }
+    }
+
+    /// Whether every buffer and promise is back.
+    #[cfg(any(test, fuzzing))]
+    pub(crate) fn is_all_home(&self, geometry: &Geometry) -> bool {
+        let promises = [self.request_promises, self.reply_promises];
+        promises == [geometry.request_buffers, geometry.reply_buffers]
+            && self.small_free.len() == geometry.small_buffers()
+            && self.bytes_in_use + self.arena.pages_in_use() == 0
+    }
+
+    pub(crate) fn forget_contention(&mut self) {
+        self.contended = false;
+    }
+
+    #[inline]
+    pub(super) fn span(&self, page: u32, len: usize) -> Span {
+        self.pool.cut(page as usize * PAGE, len)
+    }
+
+    /// Keeps a promise.
+    #[inline]
+    pub(super) fn take_small(&mut self, conn: ConnIndex, is_reply: bool) -> u32 {
+        let page = self.small_free.pop().expect("every promise has a buffer");
+        self.charge(page, SMALL_PAGES, conn, is_reply);
+        page
+    }
+
+    /// As [`Self::take_small`], if `fill` succeeds in writing the buffer's first `len` bytes.
+    #[inline(always)]
+    pub(super) fn fill_small(
+        &mut self,
+        conn: ConnIndex,
+        is_reply: bool,
+        len: usize,
+        fill: impl FnOnce(Span) -> Result<()>,
+    ) -> Result<u32> {
+        let &page = self.small_free.last().expect("every promise has a buffer");
+        fill(self.span(page, len)).map(|()| self.take_small(conn, is_reply))
+    }
+
+    /// On `None`, the connection becomes due again when it is worth another try.
+    pub(super) fn take_large(
+        &mut self,
+        conn: ConnIndex,
+        len: usize,
+        is_reply: bool,
+        due: &mut ReadyQueue,
+    ) -> Option<u32> {
+        let (held, pages) = (self.credits(conn).bytes_held, len.div_ceil(PAGE));
+        if !is_reply && held > 0 && held + pages * PAGE > self.byte_quota {
+            self.leave_line(conn, is_reply, due);
+            return None;
+        }
+        let line = &mut self.lines[usize::from(is_reply)];
+        line.push(conn);
+        let page = (line.front() == Some(conn)).then(|| self.arena.take(pages, is_reply))?? as u32;
+        self.leave_line(conn, is_reply, due);
+        self.charge(page, pages, conn, is_reply);
+        self.credits(conn).bytes_held += if is_reply { 0 } else { pages * PAGE };
+        Some(page)
+    }
+
+    pub(super) fn leave_line(&mut self, conn: ConnIndex, is_reply: bool, due: &mut ReadyQueue) {
+        let line = &mut self.lines[usize::from(is_reply)];
+        if line.remove(conn) {
+            line.front().into_iter().for_each(|next| due.push(next));
+        }
+    }
+
+    #[inline]
+    fn charge(&mut self, page: u32, pages: usize, conn: ConnIndex, is_reply: bool) {
+        let epoch = self.credits(conn).epoch;
+        self.charges[page as usize - self.first_page] =
+            Charge { pages: pages as u32, epoch, conn, is_reply, with_application: false };
+        self.bytes_in_use += pages * PAGE;
+        self.high_water = self.high_water.max(self.bytes_in_use);
+    }
+
+    /// A message has left the reactor's hands, with the buffer at `page` if it had a body. Its
+    /// promise is free again, unless that is a small buffer.
+    #[inline(always)]
+    pub(super) fn hand_over(&mut self, conn: ConnIndex, page: Option<u32>, is_reply: bool) {
+        if let Some(page) = page {
+            self.charges[page as usize - self.first_page].with_application = true;
+        }
+        let takes_promise = page.is_some_and(|page| (page as usize) < self.first_large_page);
+        match (is_reply, takes_promise) {
+            (true, true) => {}
+            (true, false) => self.reply_promises += 1,
+            (false, false) => self.credits(conn).to_return += 1,
+            (false, true) => {
+                let can_borrow = self.lendable() > 0;
+                let credits = &mut self.credits[usize::from(conn)];
+                credits.small_held += 1;
+                if can_borrow && credits.small_held <= self.small_quota {
+                    credits.to_return += 1;
+                    self.request_promises -= 1;
+                } else {
+                    credits.deficit += 1;
+                }
+            }
+        }
+    }
+
+    /// Takes back a buffer that the application dropped; `false` if it had no such buffer.
+    pub(crate) fn release(&mut self, page: u64, due: &mut ReadyQueue) -> bool {
+        let charge = self.charges.get_mut((page as usize).wrapping_sub(self.first_page));
+        let Some(charge) = charge.filter(|charge| charge.with_application) else { return false };
+        charge.with_application = false;
+        let Charge { pages, epoch, conn, is_reply, .. } = *charge;
+        self.bytes_in_use -= pages as usize * PAGE;
+        let credits = Some(&mut self.credits[usize::from(conn)]);
+        let credits = credits.filter(|credits| !is_reply && credits.epoch == epoch);
+        if page as usize >= self.first_large_page {
+            self.arena.give(page as usize, pages as usize);
+            if let Some(credits) = credits {
+                credits.bytes_held -= pages as usize * PAGE;
+                due.push(conn);
+            }
+            self.lines.iter().filter_map(ReadyQueue::front).for_each(|first| due.push(first));
+            return true;
+        }
+        self.small_free.push(page as u32);
+        let Some(credits) = credits else {
+            *(if is_reply { &mut self.reply_promises } else { &mut self.request_promises }) += 1;
+            return true;
+        };
+        credits.small_held -= 1;
+        if credits.deficit > 0 {
+            (credits.deficit, credits.to_return) = (credits.deficit - 1, credits.to_return + 1);
+            due.push(conn);
+        } else {
+            self.request_promises += 1;
+        }
+        true
+    }
+}

@@ -1,0 +1,300 @@
+//! Sending messages. A body goes in the frame, by reference, or by rendezvous if it is large.
+
+use super::ConnIndex;
+use super::acks::MAX_UNANSWERED;
+use super::frame::{BY_REFERENCE, Frame, FrameKind, MAX_OFFERS, RENDEZVOUS, Rts, violation};
+use super::handshake::Params;
+use super::ops::{Detail, NewOp, Op, OpIndex, OpTable, Queue, Stage};
+use super::outbox::Outbox;
+use super::state::ClientState;
+use super::writer::{Draft, FrameWriter, Work};
+use crate::error::{ErrorKind, Result};
+use crate::layout::sqe_flags::RECEIPT;
+use crate::layout::{HeaderView, Opcode};
+use crate::wire::{Access, MAX_SMALL, Progress};
+
+/// Up to this, a second copy costs less than following a reference.
+const REFERENCE_ABOVE: usize = 512;
+
+#[inline]
+fn kind_of(op: &NewOp<'_>) -> FrameKind {
+    match op.opcode {
+        Opcode::Call => FrameKind::Call,
+        Opcode::Reply => FrameKind::Reply,
+        Opcode::Send if op.flags & RECEIPT == 0 => FrameKind::Send,
+        Opcode::Send => FrameKind::SendWithReceipt,
+        Opcode::Write => FrameKind::Write,
+        Opcode::CompareSwap => FrameKind::CompareSwap,
+        _ => FrameKind::FetchAdd,
+    }
+}
+
+#[derive(Default)]
+#[repr(C)]
+pub(super) struct Sender {
+    pub messages: u64,
+    /// Messages that the peer has room for. Replies need none.
+    pub credits: u64,
+    conn: ConnIndex,
+    pub has_asked_for_credit: bool,
+    pub bytes: u64,
+    pub outbox: Outbox,
+    /// Messages that wait for an `Answer`, then replies that wait for a `Taken`.
+    unanswered: [usize; 2],
+    pub credit_stalls: u64,
+}
+
+impl Sender {
+    pub(super) fn new(conn: ConnIndex) -> Self {
+        Self { conn, ..Self::default() }
+    }
+
+    pub(super) fn is_idle(&self) -> bool {
+        self.outbox.is_idle() && self.unanswered == [0; 2]
+    }
+
+    /// Sends a message that is in no queue, or returns `false` if it has to wait.
+    #[inline(always)]
+    pub(super) fn transmit(
+        &mut self,
+        state: &mut ClientState,
+        out: &mut FrameWriter<'_>,
+        peer: &Params,
+        op: NewOp<'_>,
+    ) -> Result<bool> {
+        let (NewOp { index, header, body_len, .. }, kind) = (op, kind_of(&op));
+        if (kind != FrameKind::Reply && self.credits == 0)
+            || (kind == FrameKind::Call && !self.outbox.can_call(state, self.conn))
+            || (kind.is_always_answered() && self.unanswered[0] == MAX_UNANSWERED)
+        {
+            return Ok(false);
+        }
+        // A reply bears the id of its call.
+        let id = if kind == FrameKind::Reply { op.argument } else { state.ops[index].id };
+        // A region keeps what lands in it, so it takes no bytes that may turn out to be stale.
+        let may_refer = || peer.takes_references() && kind != FrameKind::Write;
+        if body_len > MAX_SMALL {
+            let Some(draft) = self.draft_rts(state, out, index, header)? else { return Ok(false) };
+            out.push(&mut state.rx, draft, kind as u8 | RENDEZVOUS, id);
+        } else if body_len > REFERENCE_ABOVE
+            && may_refer()
+            && let Some(place) = state.memories.offset_in_pool(&state.ops.detail(index).body)
+        {
+            let Some(draft) = out.draft(header, 16) else { return Ok(false) };
+            draft.body.store(0, &[place, body_len as u64]);
+            out.push(&mut state.rx, draft, kind as u8 | BY_REFERENCE, id);
+            self.await_copy(&mut state.ops, index, kind);
+        } else {
+            let Some(draft) = out.draft(header, body_len) else { return Ok(false) };
+            if body_len != 0 {
+                state.memories.gather(&state.ops.detail(index).body, draft.body.take(body_len))?;
+            }
+            out.push(&mut state.rx, draft, kind as u8, id);
+            match kind {
+                FrameKind::Call => {}
+                FrameKind::Reply | FrameKind::Send => state.ops.succeed(index),
+                _ => (self.unanswered[0], state.ops[index].sent) = (self.unanswered[0] + 1, true),
+            }
+        }
+        self.messages += 1;
+        self.bytes += (header.len() + body_len) as u64;
+        self.credits -= u64::from(kind != FrameKind::Reply);
+        if kind == FrameKind::Call {
+            let op = &mut state.ops[index];
+            (op.sent, op.awaits_reply) = (true, true);
+            self.outbox.count_call(state);
+        }
+        Ok(true)
+    }
+
+    /// A body by reference stays here until the peer says that it has read it.
+    #[inline]
+    fn await_copy(&mut self, ops: &mut OpTable, index: OpIndex, kind: FrameKind) {
+        let op = &mut ops[index];
+        op.sent = true;
+        if kind.needs_copied() {
+            op.holds += 1;
+            self.outbox.push(ops, index, Queue::Copying);
+        } else {
+            op.by_reference = true;
+            self.unanswered[0] += usize::from(kind.is_always_answered());
+        }
+    }
+
+    /// Offers a large body, and describes it in a frame that the caller has to push.
+    #[inline(never)]
+    fn draft_rts<'h>(
+        &mut self,
+        state: &mut ClientState,
+        out: &mut FrameWriter<'_>,
+        index: OpIndex,
+        header: HeaderView<'h>,
+    ) -> Result<Option<Draft<'h>>> {
+        let is_reply = state.ops[index].opcode == Opcode::Reply;
+        let unanswered = &mut self.unanswered[usize::from(is_reply)];
+        // Look for room first, so that what is never sent is, as a rule, never offered either.
+        if *unanswered == MAX_UNANSWERED || out.draft(header, Rts::len_with(MAX_OFFERS)).is_none() {
+            return Ok(None);
+        }
+        let count = offer_body(state, out, index)?;
+        let (op, detail) = state.ops.both(index);
+        Ok(out.draft(header, Rts::len_with(count)).inspect(|draft| {
+            Rts::write(op.id, detail.body.len, &detail.offers[..count], draft.body);
+            *unanswered += 1;
+            op.lend();
+        }))
+    }
+
+    /// Sends the replies or requests that had to wait, in order, for as long as they can go.
+    pub(super) fn send_backlog(
+        &mut self,
+        state: &mut ClientState,
+        out: &mut FrameWriter<'_>,
+        peer: &Params,
+        queue: Queue,
+    ) -> Result<()> {
+        while let Some(index) = self.outbox.front(queue) {
+            let Op { opcode, flags, .. } = state.ops[index];
+            let Detail { header, body, argument, operand, .. } = *state.ops.detail(index);
+            let (header, body_len) = (header.view(), body.len);
+            self.outbox.remove(&mut state.ops, index);
+            let op = NewOp { index, opcode, flags, header, body_len, argument, operand };
+            let has_left = self.transmit(state, out, peer, op);
+            if has_left != Ok(true) {
+                self.outbox.put_back(&mut state.ops, index, queue);
+                return has_left.map(drop);
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) fn ask_for_credit(&mut self, state: &mut ClientState, out: &mut FrameWriter<'_>) {
+        let backlog = self.outbox.len(Queue::Requests);
+        if backlog != 0 && self.credits == 0 && !self.has_asked_for_credit {
+            self.has_asked_for_credit =
+                out.send(&mut state.rx, FrameKind::WantCredit, backlog.into(), &[]);
+            self.credit_stalls += u64::from(self.has_asked_for_credit);
+        }
+    }
+
+    /// Cancels a message whose body the peer may be reading; returns whether there was room.
+    pub(super) fn send_cancel(
+        &mut self,
+        state: &mut ClientState,
+        out: &mut FrameWriter<'_>,
+        index: OpIndex,
+    ) -> bool {
+        let op = &state.ops[index];
+        let kind = if op.lent { FrameKind::Cancel } else { FrameKind::Recall };
+        let has_left = out.send(&mut state.rx, kind, op.id, &[]);
+        match (has_left, kind) {
+            (false, _) => {}
+            (true, FrameKind::Recall) => self.outbox.move_to(&mut state.ops, index, Queue::Copying),
+            (true, _) => self.outbox.remove(&mut state.ops, index),
+        }
+        has_left
+    }
+
+    /// Closes the offers that the peer has let go of.
+    pub(super) fn withdraw(
+        &mut self,
+        ops: &mut OpTable,
+        out: &mut FrameWriter<'_>,
+        index: OpIndex,
+    ) {
+        let (op, detail) = ops.both(index);
+        op.lent = false;
+        for &offer in &detail.offers[..std::mem::take(&mut detail.offer_count)] {
+            let progress = out.wire().withdraw(offer, Work::Withdrawal.tag(index, 0));
+            op.holds += u32::from(progress != Progress::Done);
+        }
+        self.outbox.remove(ops, index);
+        ops.unhold(index);
+    }
+
+    /// Fails an active transfer now. If the peer or NIC has its buffers, it stays `Held`. Returns
+    /// whether the peer may have it parked, and has no other way to hear of this.
+    pub(super) fn abort(
+        &mut self,
+        state: &mut ClientState,
+        index: OpIndex,
+        why: ErrorKind,
+    ) -> bool {
+        let ops = &mut state.ops;
+        let op = &mut ops[index];
+        let never_left = op.queue.is_some_and(Queue::is_for_unsent) || op.opcode == Opcode::Expose;
+        let may_be_parked = matches!(op.opcode, Opcode::Call | Opcode::Send) && !never_left;
+        if std::mem::take(&mut op.awaits_reply) {
+            self.outbox.calls -= 1;
+            state.rx.hand_over(self.conn, None, true);
+        }
+        let is_by_reference = std::mem::take(&mut op.by_reference);
+        op.holds += u32::from(is_by_reference);
+        match op.queue {
+            Some(Queue::Withdrawals | Queue::Copying) => {}
+            _ if op.lent && never_left => self.outbox.move_to(ops, index, Queue::Withdrawals),
+            _ if op.lent || is_by_reference => self.outbox.move_to(ops, index, Queue::Control),
+            _ => self.outbox.remove(ops, index),
+        }
+        let is_untold = may_be_parked && ops[index].queue != Some(Queue::Control);
+        ops.fail(index, why);
+        is_untold
+    }
+
+    /// An `Answer` or `Taken` for the operation `index`, if that has not ended. Returns whether it
+    /// overtook a cancel, which the peer has still to hear.
+    pub(super) fn on_answer(
+        &mut self,
+        ops: &mut OpTable,
+        frame: &Frame<'_>,
+        index: Option<OpIndex>,
+    ) -> Result<bool> {
+        let [status, value] = frame.words()?;
+        let unanswered = &mut self.unanswered[usize::from(frame.code == FrameKind::Taken as u8)];
+        *unanswered = unanswered.checked_sub(1).ok_or_else(|| violation("an answer to nothing"))?;
+        // A small operation that timed out is long gone.
+        let Some(index) = index else { return Ok(false) };
+        let op = &ops[index];
+        let (opcode, is_active) = (op.opcode, op.stage == Stage::Active);
+        let is_message = op.is_transfer() && !matches!(opcode, Opcode::Read | Opcode::Expose);
+        let is_unsent = !op.sent || (is_active && op.queue.is_some_and(Queue::is_for_unsent));
+        if !is_message || is_unsent || (opcode == Opcode::Write && !op.lent && op.holds != 0) {
+            return Err(violation("an answer to what was not sent"));
+        }
+        let owes_cancel = opcode == Opcode::Call && op.lent && op.queue == Some(Queue::Control);
+        self.outbox.withdraw_soon(ops, index);
+        match opcode {
+            _ if !is_active => {}
+            // Its reply is still to come, or on its way in.
+            Opcode::Call => {}
+            _ if status != 0 => {
+                // The peer refused it whole, so trying again is safe.
+                ops[index].sent = false;
+                ops.fail_once_released(index, ErrorKind::from_code(status as u8));
+            }
+            Opcode::CompareSwap | Opcode::FetchAdd => ops.complete_with_value(index, value),
+            _ => ops.succeed(index),
+        }
+        Ok(owes_cancel)
+    }
+}
+
+/// Returns how many offers there are if they cover the whole body, or else 0.
+fn offer_body(state: &mut ClientState, out: &mut FrameWriter<'_>, index: OpIndex) -> Result<usize> {
+    let (op, detail) = state.ops.both(index);
+    let made = &detail.offers[..detail.offer_count];
+    let mut covered: usize = made.iter().map(|offer| offer.len as usize).sum();
+    if !op.lent && detail.body.parts() <= MAX_OFFERS {
+        while covered < detail.body.len && detail.offer_count < MAX_OFFERS {
+            let part = state.memories.part_at(&detail.body, covered)?;
+            let Some(offer) = out.wire().offer(part, Access { read: true, write: false }) else {
+                break;
+            };
+            detail.offers[detail.offer_count] = offer;
+            detail.offer_count += 1;
+            covered += part.len();
+            op.lend();
+        }
+    }
+    Ok(if covered == detail.body.len { detail.offer_count } else { 0 })
+}

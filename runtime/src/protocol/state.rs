@@ -1,0 +1,179 @@
+//! What all the endpoints of one client share.
+
+use super::ConnIndex;
+use super::handshake::Params;
+use super::inbound::InboundTable;
+use super::memories::{Buffers, Memories};
+use super::ops::{NewOp, OpIndex, OpTable};
+use super::ready::Schedule;
+use super::rx_pool::RxPool;
+use crate::config::Config;
+use crate::error::ErrorKind;
+use crate::layout::cqe_flags::{BODY, EXPLAINED};
+use crate::layout::sqe_flags::{BODY_LIST, DESTINATION_LIST};
+use crate::layout::{
+    Cqe, Extent, Geometry, Header, HeaderView, InfoTable, Kind, Opcode, Record, Segment,
+};
+use crate::memory::{Mapping, PAGE};
+use crate::sys::nanos;
+use std::hash::{BuildHasher, RandomState};
+use std::sync::Arc;
+
+/// The client's settings, as the protocol uses them. Times are in nanoseconds.
+pub(crate) struct Limits {
+    pub(super) params: Params,
+    /// Calls and reads of one connection: half of what all may have.
+    pub(super) max_calls: usize,
+    pub(super) handshake_timeout: u64,
+    pub grace: u64,
+}
+
+pub(crate) struct ClientState {
+    pub ops: OpTable,
+    pub rx: RxPool,
+    pub schedule: Schedule,
+    /// The receive for connections that have none of their own.
+    pub receive: Option<OpIndex>,
+    pub limits: Limits,
+    pub memories: Memories,
+    pub info: InfoTable,
+    pub(super) inbound: InboundTable,
+    serial: u64,
+}
+
+impl ClientState {
+    /// The caller keeps `segment` for as long as this.
+    pub(crate) fn new(config: &Config, segment: &Segment, pool: &Arc<Mapping>) -> Self {
+        let (geometry, memories) = (&segment.geometry, Memories::new(pool));
+        Self {
+            ops: OpTable::new(segment),
+            rx: RxPool::new(geometry, memories.pool(), config.credits),
+            schedule: Schedule::new(geometry.connections),
+            receive: None,
+            limits: Limits {
+                params: Params::of(config),
+                max_calls: geometry.reply_buffers.div_ceil(2),
+                handshake_timeout: nanos(config.handshake_timeout),
+                grace: nanos(config.grace),
+            },
+            memories,
+            info: segment.info_table(),
+            inbound: InboundTable::new(geometry.small_buffers()),
+            // A random start keeps one client's handles from meaning anything to another.
+            serial: RandomState::new().hash_one(()) >> 18,
+        }
+    }
+
+    /// An itemised bound on the heap that it takes.
+    pub(crate) fn footprint(geometry: &Geometry) -> usize {
+        let (per_page, per_connection) = (16, 64);
+        geometry.rings * geometry.slots * OpTable::BYTES_EACH
+            + geometry.small_buffers() * InboundTable::BYTES_EACH
+            + geometry.pool_len() / PAGE * per_page
+            + geometry.connections * per_connection
+    }
+
+    /// A number below 2^48, and never 0, that this client has not had before.
+    pub(crate) fn next_serial(&mut self) -> u64 {
+        self.serial += 1;
+        self.serial
+    }
+
+    /// Checks the buffers of an operation that has just started, either of which may be empty, and
+    /// returns the body's length.
+    #[inline(always)]
+    pub(crate) fn attach(
+        &mut self,
+        index: OpIndex,
+        body: Extent,
+        destination: Extent,
+    ) -> Option<usize> {
+        let (op, detail) = self.ops.both(index);
+        detail.body = self.memories.check(body, op.flags & BODY_LIST != 0)?;
+        (op.has_body, op.memories) = (true, detail.body.memories());
+        if destination.len != 0 {
+            let is_list = op.flags & DESTINATION_LIST != 0;
+            detail.destination =
+                self.memories.check(destination, is_list).filter(|_| op.opcode == Opcode::Call)?;
+            (op.has_destination, op.memories) = (true, op.memories | detail.destination.memories());
+        }
+        Some(detail.body.len)
+    }
+
+    /// Fills in the details of an operation that is not over at once.
+    #[inline(always)]
+    pub(crate) fn keep(&mut self, op: NewOp<'_>) {
+        // In pieces, so that an operation which is over at once never has to be whole in memory.
+        self.keep_parts(op.index, op.header, op.argument, op.operand);
+    }
+
+    #[cold]
+    fn keep_parts(&mut self, index: OpIndex, header: HeaderView<'_>, argument: u64, operand: u64) {
+        let ((op, detail), header) = (self.ops.both(index), header.to_header());
+        // Its id may have to fit a release, which needs the top bit.
+        op.id &= if op.opcode == Opcode::Expose { u64::MAX >> 1 } else { u64::MAX };
+        (detail.argument, detail.operand, detail.written) = (argument, operand, 0);
+        if !op.has_body {
+            detail.body = Buffers::default();
+        }
+        // What the peer needs to know of a one-sided operation travels as its header.
+        let [first, second, ..] = header.words;
+        detail.header = match op.opcode {
+            Opcode::Write => Header::from_words(&[argument, operand]),
+            Opcode::CompareSwap | Opcode::FetchAdd => {
+                Header::from_words(&[argument, operand, first, second])
+            }
+            _ => header,
+        };
+    }
+
+    /// Copies out the address of a listen or connect.
+    pub(crate) fn address(&self, index: OpIndex) -> String {
+        let body = self.ops.detail(index).body;
+        let mut text = vec![0; body.len];
+        body.contiguous().inspect(|span| span.read(0, &mut text));
+        String::from_utf8_lossy(&text).into_owned()
+    }
+
+    /// A success, like an error that is not sent, hands the buffers back. So a result that is
+    /// still waiting for them at its deadline has to become a timeout.
+    pub(crate) fn time_out_settled(&mut self, index: OpIndex) {
+        let Cqe { flags, page, .. } = self.ops.detail(index).settled;
+        if flags & BODY != 0 {
+            self.release_buffer(page.into());
+        }
+        self.ops[index].sent = true;
+        let (failure, detail) =
+            (self.ops.failure(index, ErrorKind::TimedOut), self.ops.both(index).1);
+        (detail.settled, detail.header) = (failure, Header::default());
+    }
+
+    /// `false` if the application had no such buffer.
+    #[inline]
+    pub(crate) fn release_buffer(&mut self, page: u64) -> bool {
+        self.rx.release(page, &mut self.schedule.due)
+    }
+
+    /// The next connection that was waiting for small buffers, if there are some now.
+    #[inline]
+    pub(crate) fn next_with_room(&mut self) -> Option<ConnIndex> {
+        let Schedule { to_call, to_lend, .. } = &mut self.schedule;
+        if !to_call.is_empty() && self.rx.reply_promises > 0 {
+            return to_call.pop();
+        }
+        if !to_lend.is_empty() && self.rx.lendable() > 0 { to_lend.pop() } else { None }
+    }
+
+    pub(crate) fn post_record(&mut self, handle: u64, record: Record) {
+        let version = self.next_serial() as u32;
+        self.info.post(handle, version, record);
+    }
+
+    /// An entry that reports `error`, whose text goes in the info table under `handle`.
+    pub(crate) fn explain(&mut self, handle: u64, kind: Kind, error: &crate::error::Error) -> Cqe {
+        self.post_record(handle, Record::Failure(error.to_string()));
+        self.ops.failed += u64::from(kind == Kind::Failed);
+        let error = error.kind() as u8;
+        Cqe { flags: EXPLAINED, error, connection: handle, value: handle, ..Cqe::of(kind) }
+    }
+}

@@ -1,0 +1,140 @@
+//! Writing frames into the room that a link lends.
+
+use super::ConnIndex;
+use super::frame::{self, FrameKind};
+use super::rx_pool::RxPool;
+use crate::layout::HeaderView;
+use crate::memory::Span;
+use crate::wire::{HEAD, Wire, whole_words, write_head};
+use zerocopy::IntoBytes;
+
+/// Gathers one connection's frames, and commits them as a run when it is dropped.
+pub(crate) struct FrameWriter<'a> {
+    wire: &'a mut dyn Wire,
+    conn: ConnIndex,
+    /// What is left of the reservation, and how long that was at first.
+    room: Span,
+    reserved: usize,
+}
+
+/// Room for a frame, which is sent only if it is given to [`FrameWriter::push`].
+#[derive(Clone, Copy)]
+pub(super) struct Draft<'h> {
+    frame: Span,
+    header: HeaderView<'h>,
+    pub body: Span,
+}
+
+impl<'a> FrameWriter<'a> {
+    #[inline]
+    pub(crate) fn new(wire: &'a mut dyn Wire, conn: ConnIndex) -> Self {
+        Self { wire, conn, room: Span::EMPTY, reserved: 0 }
+    }
+
+    /// The link, for anything but frames. What was written so far comes first.
+    #[inline]
+    pub(super) fn wire(&mut self) -> &mut dyn Wire {
+        self.commit();
+        self.wire
+    }
+
+    #[inline]
+    fn commit(&mut self) {
+        let len = self.reserved - self.room.len();
+        (self.room, self.reserved) = (Span::EMPTY, 0);
+        if len != 0 {
+            self.wire.commit(len);
+        }
+    }
+
+    #[inline(always)]
+    fn reserve(&mut self, len: usize) {
+        self.room = self.wire().reserve(len).unwrap_or(Span::EMPTY);
+        self.reserved = self.room.len();
+    }
+
+    /// `body_len` is at most `MAX_SMALL`. `None` until the link has room again.
+    #[inline(always)]
+    pub(super) fn draft<'h>(
+        &mut self,
+        header: HeaderView<'h>,
+        body_len: usize,
+    ) -> Option<Draft<'h>> {
+        let body_at = HEAD + whole_words(header.len());
+        let len = body_at + whole_words(body_len);
+        if self.room.len() < len {
+            self.reserve(len);
+        }
+        let frame = self.room.split(len)?.0;
+        if !body_len.is_multiple_of(8) {
+            // The padding would otherwise show the peer what was last sent to another.
+            frame.store(len - 8, &0_u64);
+        }
+        Some(Draft { frame, header, body: frame.cut(body_at, body_len) })
+    }
+
+    /// Finishes the last draft, which carries the credits that are owed.
+    #[inline(always)]
+    pub(super) fn push(&mut self, rx: &mut RxPool, draft: Draft<'_>, code: u8, id: u64) {
+        let Draft { frame, header, body } = draft;
+        self.room = self.room.skip(frame.len());
+        let len = HEAD + whole_words(header.len()) + body.len();
+        let [first, id] = frame::head(code, header.len(), rx.take_credits(self.conn), id);
+        header.copy_to(frame.skip(HEAD));
+        write_head(frame, [first | len as u64, id]);
+    }
+
+    /// Returns whether there was room.
+    pub(super) fn send(
+        &mut self,
+        rx: &mut RxPool,
+        kind: FrameKind,
+        id: u64,
+        words: &[u64],
+    ) -> bool {
+        self.send_with_header(rx, kind, id, HeaderView::EMPTY, words)
+    }
+
+    #[inline]
+    pub(super) fn send_with_header(
+        &mut self,
+        rx: &mut RxPool,
+        kind: FrameKind,
+        id: u64,
+        header: HeaderView<'_>,
+        words: &[u64],
+    ) -> bool {
+        let Some(draft) = self.draft(header, size_of_val(words)) else { return false };
+        draft.body.write(0, words.as_bytes());
+        self.push(rx, draft, kind as u8, id);
+        true
+    }
+}
+
+impl Drop for FrameWriter<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        self.commit();
+    }
+}
+
+/// What the tag on a link's pending work stands for.
+#[derive(Clone, Copy)]
+pub(super) enum Work {
+    /// Of an inbound transfer.
+    Read,
+    /// These two, of an operation.
+    Write,
+    Withdrawal,
+}
+
+impl Work {
+    pub(super) fn tag(self, index: u32, len: usize) -> u64 {
+        (self as u64) << 62 | (len as u64) << 32 | u64::from(index)
+    }
+
+    pub(super) fn from_tag(tag: u64) -> (Self, u32, usize) {
+        let work = [Self::Read, Self::Write, Self::Withdrawal][(tag >> 62) as usize];
+        (work, tag as u32, (tag << 2 >> 34) as usize)
+    }
+}

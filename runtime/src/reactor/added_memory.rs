@@ -1,0 +1,82 @@
+//! Adding and removing the application's own memory. Each operation has one hold until the
+//! control plane has finished with it.
+
+use super::resources::{Env, Resources};
+use crate::control::Request;
+use crate::error::ErrorKind;
+use crate::memory::{MAX_MEMORIES, Mapping, MemoryId, POOL};
+use crate::protocol::{OpIndex, Stage};
+use std::sync::Arc;
+
+fn id_of(res: &Resources, index: OpIndex) -> Result<MemoryId, ErrorKind> {
+    let id = res.state.ops.detail(index).argument;
+    let is_valid = id != u64::from(POOL) && id < MAX_MEMORIES as u64;
+    is_valid.then_some(id as MemoryId).ok_or(ErrorKind::InvalidInput)
+}
+
+pub(super) fn add(res: &mut Resources, env: &Env, index: OpIndex) -> Result<(), ErrorKind> {
+    let (member, id) = (Arc::clone(&res.member), id_of(res, index)?);
+    res.state.ops[index].holds = 1;
+    env.control.send(Request::AddMemory { member, key: index.into(), id });
+    Ok(())
+}
+
+pub(super) fn added(res: &mut Resources, env: &Env, key: u64, memory: Option<Arc<Mapping>>) {
+    let (index, ops) = (key as OpIndex, &mut res.state.ops);
+    let (id, is_wanted) =
+        (ops.detail(index).argument as MemoryId, ops[index].stage == Stage::Active);
+    match memory {
+        Some(memory) if is_wanted => {
+            res.state.memories.add(id, memory);
+            ops.unhold_and_succeed(index);
+        }
+        Some(_) => env.control.send(Request::RemoveMemory {
+            member: Arc::clone(&res.member),
+            key,
+            id,
+            memory,
+        }),
+        None => {
+            ops.unhold(index);
+            if is_wanted {
+                ops.fail(index, ErrorKind::InvalidInput);
+            }
+        }
+    }
+}
+
+/// The `RemoveMemory` operations that wait for the last use to end.
+#[derive(Default)]
+pub(super) struct Removals(Vec<OpIndex>);
+
+impl Removals {
+    pub(super) fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    pub(super) fn start(&mut self, res: &mut Resources, index: OpIndex) -> Result<(), ErrorKind> {
+        if !res.state.memories.close(id_of(res, index)?) {
+            return Err(ErrorKind::InvalidInput);
+        }
+        (res.state.ops[index].holds, res.state.ops[index].sent) = (1, true);
+        self.0.push(index);
+        Ok(())
+    }
+
+    #[cold]
+    pub(super) fn finish(&mut self, res: &mut Resources, env: &Env) {
+        let (ops, memories) = (&res.state.ops, &mut res.state.memories);
+        let live = ops.all().filter(|&index| ops[index].stage != Stage::Free);
+        let in_use = live.fold(0, |in_use, index| in_use | ops[index].memories);
+        let id = |index: OpIndex| ops.detail(index).argument as MemoryId;
+        for index in self.0.extract_if(.., |index| in_use >> id(*index) & 1 == 0) {
+            let (member, memory) = (Arc::clone(&res.member), memories.remove(id(index)));
+            env.control.send(Request::RemoveMemory {
+                member,
+                key: index.into(),
+                id: id(index),
+                memory,
+            });
+        }
+    }
+}

@@ -1,0 +1,501 @@
+//! One client, as its reactor has it. Whatever happens to it is followed by [`ClientCtx::finish`].
+
+use super::added_memory;
+use super::commands::{CommandState, Commands};
+use super::connection::Connection;
+use super::connections::Connections;
+use super::listeners::Listeners;
+use super::resources::{Env, Queue, Resources};
+use super::submissions::{Fault, SubmissionQueue};
+use super::watched_link::WatchedLink;
+use crate::config::Config;
+use crate::control::{ControlEvent, Member};
+use crate::layout::{Consumer, Geometry, Opcode, Release, ReleaseReader, Segment, SqeHead};
+use crate::link::data::Device;
+use crate::memory::{HintSlot, SleepFlag, Watch};
+use crate::protocol::{BATCH, ClientState, ConnIndex, Endpoint, OpIndex, Stage};
+use crate::stats::ClientStats;
+use crate::sys::{Clock, Doorbell, NEVER, nanos};
+use std::sync::Arc;
+
+/// Releases taken in one poll.
+const RELEASE_BATCH: usize = 256;
+/// A frozen peer is noticed within its keepalive, or one of these if that is longer, and two more.
+const LONGEST_TICK: u64 = 250_000_000;
+
+struct RingPort {
+    submissions: SubmissionQueue,
+    application_sleeps: SleepFlag,
+    doorbell: Doorbell,
+    /// In the poll set.
+    key: u32,
+}
+
+pub(crate) struct ClientCtx {
+    res: Resources,
+    rings: Box<[RingPort]>,
+    releases: ReleaseReader,
+    /// The key of [`Queue::Client`] in the poll set.
+    key: u32,
+    connections: Connections,
+    listeners: Listeners,
+    commands: CommandState,
+    next_tick: u64,
+    last_tick: u64,
+    submitted: u64,
+    has_withdrawn: bool,
+    /// The client has detached, died or written garbage.
+    pub is_finished: bool,
+    segment: Segment,
+    /// Its draw on the budget, which goes back last.
+    footprint: (usize, Box<dyn Send>),
+}
+
+impl ClientCtx {
+    pub(crate) fn new(
+        member: Arc<Member>,
+        segment: Segment,
+        doorbells: Vec<Doorbell>,
+        footprint: (usize, Box<dyn Send>),
+    ) -> Self {
+        let (config, geometry) = (&member.params.config, segment.geometry);
+        let state = ClientState::new(config, &segment, &member.params.pool);
+        let port = |(ring, doorbell): (usize, Doorbell)| {
+            let (parts, ops) = (segment.ring(ring), state.ops.of_ring(ring as u8));
+            let (queue, clock) = (Consumer::new(parts.submissions), Clock::default());
+            let submissions = SubmissionQueue { queue, ops, left: 0, clock };
+            RingPort { submissions, application_sleeps: parts.application_sleeps, doorbell, key: 0 }
+        };
+        Self {
+            rings: doorbells.into_iter().enumerate().map(port).collect(),
+            releases: segment.release_reader(),
+            key: 0,
+            connections: Connections::new(geometry.connections),
+            listeners: Listeners::new(geometry.connections),
+            commands: CommandState::new(config.max_regions),
+            next_tick: NEVER,
+            last_tick: 0,
+            submitted: 0,
+            has_withdrawn: false,
+            is_finished: false,
+            res: Resources { state, devices: Vec::new(), member, client: 0 },
+            segment,
+            footprint,
+        }
+    }
+
+    /// A bound on the heap that it takes, its links aside.
+    pub(crate) fn footprint(config: &Config, geometry: &Geometry) -> usize {
+        let connection = Endpoint::footprint(config.max_regions) + size_of::<Connection>();
+        ClientState::footprint(geometry) + config.max_connections * connection
+    }
+
+    pub(super) fn id(&self) -> u64 {
+        self.res.member.params.id
+    }
+
+    /// Has the reactor watch its queues, as those of its client number `place`.
+    pub(super) fn register(&mut self, env: &mut Env, place: u32) {
+        self.res.client = place;
+        self.key = env.poll_set.insert(self.res.source(Queue::Client));
+        for (ring, port) in self.rings.iter_mut().enumerate() {
+            let source = self.res.source(Queue::Ring(ring as u8));
+            (port.key, port.submissions.clock) = (env.poll_set.insert(source), env.clock.clone());
+            self.is_finished |= env.poller.add(&port.doorbell, source.token()).is_err();
+        }
+        self.hint_slots().for_each(|(slot, key)| slot.assign(key));
+    }
+
+    fn hint_slots(&self) -> impl Iterator<Item = (HintSlot, u32)> {
+        let rings = self.rings.iter().enumerate();
+        let rings = rings.map(|(ring, port)| (self.segment.ring(ring).hint, port.key));
+        rings.chain([(self.segment.release_hint(), self.key)])
+    }
+
+    /// Has the application ring for all that it does, until it has done so once.
+    pub(super) fn withdraw_hints(&mut self) {
+        self.hint_slots().for_each(|(slot, _)| slot.withdraw());
+        self.has_withdrawn = true;
+    }
+
+    /// Says goodbye where there is room to, and undoes [`Self::register`].
+    pub(super) fn unregister(&mut self, env: &mut Env) {
+        for connection in self.connections.iter_mut() {
+            connection.say_goodbye(&mut self.res);
+            connection.link.iter_mut().for_each(|link| link.unwatch(&mut self.res, env));
+        }
+        self.res
+            .devices
+            .iter()
+            .filter_map(|device| device.fd())
+            .for_each(|fd| env.poller.remove(fd));
+        for port in &self.rings {
+            env.poller.remove(&port.doorbell);
+            env.poll_set.remove(port.key);
+        }
+        env.poll_set.remove(self.key);
+    }
+
+    fn commands<'a>(&'a mut self, env: &'a mut Env) -> Commands<'a> {
+        let Self { commands: own, res, connections, listeners, .. } = self;
+        Commands { own, res, env, connections, listeners }
+    }
+
+    /// It makes no system call.
+    #[inline(always)]
+    pub(super) fn is_ready(&mut self, queue: Queue) -> bool {
+        match queue {
+            Queue::Ring(ring) => {
+                self.rings.get(usize::from(ring)).is_some_and(|it| it.submissions.queue.is_ready())
+            }
+            Queue::Link(conn) => {
+                let link =
+                    self.connections.at(conn).and_then(|connection| connection.link.as_mut());
+                link.is_some_and(|link| link.handle.get(&mut self.res.devices).is_ready())
+            }
+            _ => !self.releases.is_empty() || !self.res.state.schedule.due.is_empty(),
+        }
+    }
+
+    /// For a queue that is not ready: the word that changes when it next is, as a rule.
+    #[inline]
+    pub(super) fn watch(&mut self, queue: Queue) -> Option<Watch> {
+        let watch = Watch::new(match queue {
+            Queue::Ring(ring) => self.rings.get(usize::from(ring))?.submissions.queue.next_word(),
+            Queue::Link(conn) => self
+                .connections
+                .at(conn)?
+                .link
+                .as_mut()?
+                .handle
+                .get(&mut self.res.devices)
+                .next_word()?,
+            _ => self.releases.next_word(),
+        });
+        (!self.is_ready(queue)).then_some(watch)
+    }
+
+    /// Takes a bounded batch from a queue that is ready.
+    #[inline]
+    pub(super) fn serve(&mut self, env: &mut Env, queue: Queue) {
+        self.refresh_time(env);
+        match queue {
+            Queue::Ring(ring) => {
+                // Many operations complete at once, and the line can be on its way meanwhile.
+                self.res.state.ops.completions.prefetch(ring);
+                self.drain(env, ring);
+            }
+            Queue::Link(conn) => {
+                _ = self
+                    .connections
+                    .at(conn)
+                    .map(|connection| connection.receive(&mut self.res, env))
+            }
+            _ => self.take_releases(env),
+        }
+    }
+
+    #[inline]
+    fn refresh_time(&mut self, env: &Env) {
+        if self.res.state.ops.timed != 0 {
+            self.res.state.ops.now = env.clock.now();
+        }
+    }
+
+    /// Always takes what is there: it is the application's `submit` that refuses.
+    #[inline(never)]
+    fn drain(&mut self, env: &mut Env, ring: u8) {
+        let queue = &mut self.rings[usize::from(ring)].submissions;
+        self.res.state.ops.open(&queue.ops);
+        queue.left = BATCH;
+        // A client that rewrites an entry between two looks must not keep the reactor.
+        for _ in 0..BATCH {
+            let Self { res, rings, connections, .. } = self;
+            let queue = &mut rings[usize::from(ring)].submissions;
+            let Some(entry @ (head, handle)) = queue.peek() else { break };
+            let is_transfer = head.opcode().is_some_and(Opcode::is_transfer);
+            let outcome = match connections.find(handle).and_then(Connection::open_parts) {
+                Some((endpoint, link)) if is_transfer => {
+                    let wire = link.get(&mut res.devices);
+                    let outcome = queue.submit_to(&mut res.state, endpoint, wire, handle);
+                    res.state.schedule.due.push(handle as ConnIndex);
+                    outcome
+                }
+                _ if head.opcode() == Some(Opcode::Nop) => {
+                    let shape = (Opcode::Nop, queue.queue.word(5));
+                    queue.start(&mut res.state, shape, entry, |state, op| {
+                        state.ops.succeed(op.index);
+                        Ok(())
+                    })
+                }
+                _ => self.run_command(env, ring, entry),
+            };
+            if let Err(fault) = outcome {
+                self.handle_fault(env, handle, fault);
+                break;
+            }
+        }
+        self.submitted = self.submitted.wrapping_add(self.last_batch(ring) as u64);
+        // The clock is read once, and after the messages have left.
+        self.res.state.ops.start_deadlines(|| env.clock.now());
+    }
+
+    #[inline]
+    pub(super) fn last_batch(&self, ring: u8) -> usize {
+        BATCH - self.rings[usize::from(ring)].submissions.left
+    }
+
+    /// Takes an entry that no open connection does.
+    #[inline(never)]
+    fn run_command(&mut self, env: &mut Env, ring: u8, entry: (SqeHead, u64)) -> Result<(), Fault> {
+        let (queue, state) = (&mut self.rings[usize::from(ring)].submissions, &mut self.res.state);
+        let opcode = entry.0.opcode().ok_or(Fault::Garbage)?;
+        if opcode == Opcode::Reaped {
+            state.schedule.application_is_ready();
+            if !state.ops.completions.events_reaped(ring, queue.queue.word(7)) {
+                self.listeners.tell(state);
+            }
+            queue.advance();
+            self.submitted = self.submitted.wrapping_sub(1);
+            return Ok(());
+        }
+        let mut command = None;
+        queue.start(state, (opcode, queue.queue.word(5)), entry, |state, op| {
+            state.keep(op);
+            command = Some(op.index);
+            Ok(())
+        })?;
+        command.inspect(|&index| self.commands(env).run(index));
+        self.start_ticking(env);
+        Ok(())
+    }
+
+    #[cold]
+    fn handle_fault(&mut self, env: &mut Env, handle: u64, fault: Fault) {
+        match (fault, self.connections.find(handle)) {
+            (Fault::Connection(error), Some(it)) => it.end(&mut self.res, env, error),
+            _ => self.expel("an unknown opcode, or an entry for a slot that is not free"),
+        }
+    }
+
+    #[inline(never)]
+    fn take_releases(&mut self, env: &mut Env) {
+        for _ in 0..RELEASE_BATCH {
+            match self.releases.pop() {
+                Some(Release::Buffer(page)) if self.res.state.release_buffer(page) => {}
+                Some(Release::Buffer(_)) => return self.expel("a buffer that it did not have"),
+                Some(Release::Region(id)) => {
+                    _ = self.res.state.ops.exposure(id).map(|op| self.commands(env).revoke(op))
+                }
+                None => return,
+            }
+        }
+    }
+
+    #[cold]
+    fn expel(&mut self, what: &str) {
+        if !std::mem::replace(&mut self.is_finished, true) {
+            tracing::warn!(client = self.id(), "detached a client that wrote {what}");
+        }
+    }
+
+    /// Sends what has been queued, and wakes the rings that have completions, but for one that is
+    /// known to be `awake`. Returns whether there was any of either.
+    #[inline]
+    pub(super) fn finish(&mut self, env: &mut Env, awake: Option<u8>) -> bool {
+        let ClientState { schedule, ops, .. } = &self.res.state;
+        let is_busy = !schedule.due.is_empty() || ops.completions.has_posted();
+        if schedule.has_any() {
+            self.connections.serve_due(&mut self.res, env, &mut self.listeners);
+        }
+        if self.commands.is_waiting() {
+            self.commands(env).finish();
+        }
+        while let Some(ring) = self.res.state.ops.completions.pop_posted() {
+            if Some(ring) != awake {
+                wake(&self.rings[usize::from(ring)]);
+            }
+        }
+        if !self.res.state.schedule.due.is_empty() {
+            env.poll_set.add(self.key);
+        }
+        is_busy
+    }
+
+    pub(crate) fn wake_all_rings(&self) {
+        self.rings.iter().for_each(wake);
+    }
+
+    /// An fd is readable. The event may be one left over from whoever had this place before.
+    pub(super) fn notice(&mut self, env: &mut Env, queue: Queue) {
+        match queue {
+            Queue::Ring(ring) => {
+                let Some(port) = self.rings.get(usize::from(ring)) else { return };
+                self.is_finished |= !port.doorbell.drain();
+                // The first ring's doorbell serves for releases too.
+                [port.key, self.key].into_iter().for_each(|key| env.poll_set.add(key));
+                if std::mem::take(&mut self.has_withdrawn) {
+                    self.hint_slots().for_each(|(slot, key)| slot.assign(key));
+                }
+            }
+            Queue::Link(conn) => {
+                let Some(Connection { link: Some(link), .. }) = self.connections.at(conn) else {
+                    return;
+                };
+                link.handle.get(&mut self.res.devices).clear_fd();
+                match link.key {
+                    Some(key) => env.poll_set.add(key),
+                    None => self.serve(env, queue),
+                }
+            }
+            Queue::Device(device) => {
+                _ = self.res.devices.get_mut(usize::from(device)).map(|it| it.clear_fd())
+            }
+            Queue::Client => {}
+        }
+    }
+
+    pub(super) fn hear(&mut self, env: &mut Env, event: ControlEvent) {
+        self.refresh_time(env);
+        let Self { res, connections, listeners, .. } = self;
+        match event {
+            ControlEvent::Dialled { key, result } => connections.dialled(res, env, key, result),
+            ControlEvent::Listening { key, addresses } => {
+                listeners.bound(&mut res.state, key, addresses)
+            }
+            ControlEvent::Accepted { key, linked }
+                if listeners.active(&mut res.state, key).is_some() =>
+            {
+                connections.accepted(res, env, key, linked)
+            }
+            ControlEvent::Accepted { linked, .. } => {
+                res.member.remove_connection();
+                WatchedLink::discard(res, linked.link);
+            }
+            ControlEvent::Unlistened { key, error } => listeners.ended(&mut res.state, key, error),
+            ControlEvent::Device(device) => self.add_device(env, device),
+            ControlEvent::Attention => {}
+            ControlEvent::MemoryAdded { key, memory } => added_memory::added(res, env, key, memory),
+            ControlEvent::MemoryRemoved { key } => res.state.ops.unhold_and_succeed(key as OpIndex),
+        }
+        self.start_ticking(env);
+    }
+
+    fn add_device(&mut self, env: &Env, device: Box<dyn Device>) {
+        let token = self.res.source(Queue::Device(self.res.devices.len() as u16)).token();
+        self.is_finished |= device.fd().is_some_and(|fd| env.poller.add(fd, token).is_err());
+        self.res.devices.push(device);
+    }
+
+    #[inline]
+    pub(super) fn has_devices(&self) -> bool {
+        !self.res.devices.is_empty()
+    }
+
+    /// Returns whether any had work.
+    #[inline]
+    pub(super) fn poll_devices(&mut self, env: &Env) -> bool {
+        self.refresh_time(env);
+        self.connections.poll_devices(&mut self.res)
+    }
+
+    /// Has them signal by fd. The caller polls them once more.
+    pub(super) fn arm_devices(&mut self) {
+        self.res.devices.iter_mut().for_each(|device| device.arm());
+    }
+
+    #[inline]
+    pub(super) fn next_due(&self) -> u64 {
+        self.res.state.ops.earliest_deadline().min(self.next_tick)
+    }
+
+    fn tick_period(&self) -> u64 {
+        let config = &self.res.member.params.config;
+        LONGEST_TICK
+            .min(nanos(config.keepalive.min(config.grace).min(config.handshake_timeout)) / 8)
+    }
+
+    fn needs_ticks(&self) -> bool {
+        !self.connections.is_empty() || self.has_devices()
+    }
+
+    fn start_ticking(&mut self, env: &Env) {
+        if self.next_tick == NEVER && self.needs_ticks() {
+            self.last_tick = env.clock.now();
+            self.next_tick = self.last_tick + self.tick_period();
+        }
+    }
+
+    pub(super) fn fire_timers(&mut self, env: &mut Env, now: u64) {
+        self.refresh_time(env);
+        let period = self.tick_period();
+        // A tick that comes very late means that this reactor was paused, not its peers.
+        let reprieve = (now.saturating_sub(self.next_tick) > period).then_some(now + period);
+        while let Some(index) = self.res.state.ops.pop_due(now) {
+            self.commands(env).expire(index, reprieve);
+        }
+        if now >= self.next_tick {
+            let elapsed = now.saturating_sub(self.last_tick).min(2 * period);
+            (self.last_tick, self.next_tick) =
+                (now, if self.needs_ticks() { now + period } else { NEVER });
+            self.res.state.rx.forget_contention();
+            self.res.devices.iter_mut().for_each(|device| device.tick(now));
+            self.connections.tick(&mut self.res, env, elapsed);
+        }
+    }
+
+    /// For a context's shutdown: what the rings hold already counts as under way.
+    pub(super) fn drain_and_close(&mut self, env: &mut Env) {
+        let batches = (self.segment.geometry.slots + 2).div_ceil(BATCH);
+        for ring in (0..self.rings.len()).map(|ring| Queue::Ring(ring as u8)) {
+            for _ in 0..batches {
+                if self.is_ready(ring) {
+                    self.serve(env, ring);
+                }
+            }
+        }
+        self.commands(env).close_all(None);
+    }
+
+    pub(crate) fn has_no_connections(&self) -> bool {
+        self.connections.is_empty()
+    }
+
+    pub(super) fn stats(&self) -> ClientStats {
+        let (state, params) = (&self.res.state, &self.res.member.params);
+        let ops = &state.ops;
+        ClientStats {
+            id: params.id,
+            name: params.config.name.clone(),
+            user: params.user,
+            process: None,
+            footprint: self.footprint.0 as u64,
+            submitted: self.submitted,
+            in_flight: ops.all().filter(|&index| ops[index].stage != Stage::Free).count() as u64,
+            failed: ops.failed,
+            timeouts: self.commands.timeouts,
+            send_high_water: self.segment.send_high_water(),
+            receive_in_use: state.rx.bytes_in_use as u64,
+            receive_high_water: state.rx.high_water as u64,
+            connections: self.connections.iter().filter_map(|it| it.stats(state)).collect(),
+        }
+    }
+}
+
+#[inline]
+fn wake(port: &RingPort) {
+    if port.application_sleeps.needs_waking() {
+        port.doorbell.ring();
+    }
+}
+
+impl Drop for ClientCtx {
+    /// Nothing touches the client's buffers by the time that it hears of this.
+    fn drop(&mut self) {
+        let links = self.connections.iter_mut().filter_map(|connection| connection.link.as_mut());
+        links.for_each(|link| link.handle.close_own());
+        self.res.devices.clear();
+        self.segment.set_stopped();
+        self.rings.iter().for_each(|port| port.doorbell.hang_up());
+    }
+}

@@ -1,0 +1,433 @@
+//! A connection: a handle that may outlive several links and sessions, and what its application
+//! hears of them.
+
+use super::dial::Dial;
+use super::listeners::Listeners;
+use super::resources::{Env, Resources};
+use super::watched_link::WatchedLink;
+use crate::control::Linked;
+use crate::error::{Error, ErrorKind, Result};
+use crate::info::ConnectionInfo;
+use crate::layout::sqe_flags::RECONNECT;
+use crate::layout::{Cqe, Header, HeaderView, Kind, Opcode, Record};
+use crate::link::data::{LinkHandle, Signal};
+use crate::protocol::{Arrivals, ClientState, ConnIndex, Endpoint, FrameWriter, OpIndex, State};
+use crate::stats::ConnectionStats;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Phase {
+    Open,
+    Dialling,
+    /// The link is up, and the application has yet to hear `Connected`.
+    Greeting,
+    /// The link is closed or closing, and what is left is being delivered.
+    Ending,
+    /// Until the connect operation's timer fires.
+    BackingOff,
+}
+
+/// What a message touches comes first.
+#[repr(C)]
+pub(super) struct Connection {
+    pub handle: u64,
+    pub phase: Phase,
+    /// Why it is ending, or what its device reported, until it is served.
+    pub failure: Option<Box<Error>>,
+    pub link: Option<WatchedLink>,
+    pub endpoint: Option<Endpoint>,
+    info: Option<ConnectionInfo>,
+    dial: Option<Box<Dial>>,
+    /// The key of the listener that has yet to hear of it.
+    pub listener: Option<u64>,
+    /// The connect or accept, for as long as that goes on.
+    opener: Option<OpIndex>,
+    closer: Option<OpIndex>,
+    receive: Option<OpIndex>,
+    /// Whether it was ever open, and whether the application thinks that it is.
+    has_opened: bool,
+    seems_open: bool,
+    /// This side has asked for its end.
+    is_closing: bool,
+    /// Its device has yet to say that the link is closed.
+    is_draining: bool,
+}
+
+impl Connection {
+    pub(super) fn new(handle: u64) -> Self {
+        Self {
+            handle,
+            phase: Phase::Dialling,
+            failure: None,
+            link: None,
+            endpoint: None,
+            info: None,
+            dial: None,
+            listener: None,
+            opener: None,
+            closer: None,
+            receive: None,
+            has_opened: false,
+            seems_open: false,
+            is_closing: false,
+            is_draining: false,
+        }
+    }
+
+    pub(super) fn index(&self) -> ConnIndex {
+        self.handle as ConnIndex
+    }
+
+    #[inline]
+    pub(super) fn open_parts(&mut self) -> Option<(&mut Endpoint, &mut LinkHandle)> {
+        let parts = (self.endpoint.as_mut()?, &mut self.link.as_mut()?.handle);
+        (self.phase == Phase::Open).then_some(parts)
+    }
+
+    /// Why it takes no transfers.
+    pub(super) fn unavailability(&self) -> ErrorKind {
+        match self
+            .failure
+            .as_ref()
+            .filter(|_| self.phase == Phase::Ending)
+            .map(|error| error.kind())
+        {
+            // The handshake or the parting timed out, and no deadline of the transfer.
+            Some(ErrorKind::TimedOut) => ErrorKind::PeerLost,
+            Some(kind) => kind,
+            None if self.has_opened => ErrorKind::PeerLost,
+            None => ErrorKind::UnknownConnection,
+        }
+    }
+
+    /// Takes what a link of its own has; returns whether there was anything.
+    #[inline]
+    pub(super) fn receive(&mut self, res: &mut Resources, env: &mut Env) -> bool {
+        let conn = self.index();
+        let (Some(endpoint), Some(link)) = (&mut self.endpoint, &mut self.link) else {
+            return false;
+        };
+        let state = &mut res.state;
+        match link.handle.get(&mut res.devices).receive(&mut Arrivals { endpoint, state }) {
+            Ok(false) => return false,
+            Ok(true) if endpoint.needs_advance(state) || link.signal == Signal::Fd => {
+                state.schedule.due.push(conn)
+            }
+            Ok(true) => {}
+            Err(error) => self.end(res, env, error),
+        }
+        true
+    }
+
+    /// Lets the endpoint do what it can, and sends what that made.
+    #[inline]
+    pub(super) fn advance(&mut self, res: &mut Resources, env: &mut Env) -> Result<()> {
+        let conn = self.index();
+        let (Some(endpoint), Some(watched)) = (&mut self.endpoint, &mut self.link) else {
+            return Ok(());
+        };
+        if let Some(error) = self.failure.take() {
+            return Err(*error);
+        }
+        let (state, link) = (&mut res.state, watched.handle.get(&mut res.devices));
+        if endpoint.needs_advance(state) {
+            endpoint.advance(state, &mut FrameWriter::new(link, conn))?;
+        }
+        if link.flush() {
+            state.schedule.due.push(conn);
+        }
+        if endpoint.awaits_reply() {
+            env.poll_set.expected = watched.key;
+        }
+        if watched.signal == Signal::Fd {
+            watched.note_traffic(env, endpoint.activity());
+            watched.watch(res, env, conn)?;
+        }
+        Ok(())
+    }
+
+    pub(super) fn connect(
+        &mut self,
+        res: &mut Resources,
+        env: &mut Env,
+        opener: OpIndex,
+        dial: Result<Dial>,
+    ) {
+        (self.opener, res.state.ops[opener].connection) = (Some(opener), self.handle);
+        match dial {
+            Ok(dial) => self.dial = Some(Box::new(dial)),
+            Err(error) => return self.end(res, env, error),
+        }
+        self.dial(res, env);
+    }
+
+    pub(super) fn dial(&mut self, res: &mut Resources, env: &Env) {
+        let conn = self.index();
+        self.phase = Phase::Dialling;
+        self.dial.iter_mut().for_each(|dial| dial.start(res, env, conn));
+    }
+
+    /// The attempt that the control plane knows by `key`, if it is still wanted.
+    pub(super) fn attempt(&mut self, key: u64) -> Option<&mut Dial> {
+        self.dial.as_deref_mut().filter(|dial| self.phase == Phase::Dialling && dial.key == key)
+    }
+
+    pub(super) fn start_session(&mut self, res: &mut Resources, env: &mut Env, linked: Linked) {
+        let (conn, hello) = (self.index(), self.dial.as_ref().map(|dial| dial.header));
+        let link = self.link.insert(WatchedLink::adopt(res, env, linked.link, conn));
+        (self.phase, self.info) = (Phase::Greeting, Some(linked.info));
+        match link
+            .watch(res, env, conn)
+            .and_then(|()| Endpoint::new(&mut res.state, self.handle, hello))
+        {
+            Ok(endpoint) => self.endpoint.insert(endpoint).set_receive(self.receive),
+            Err(error) => self.end(res, env, error),
+        }
+        res.state.schedule.due.push(conn);
+    }
+
+    /// Tells the application how far the handshake has come.
+    pub(super) fn continue_greeting(
+        &mut self,
+        res: &mut Resources,
+        env: &mut Env,
+        listeners: &mut Listeners,
+    ) {
+        let Some(endpoint) = &self.endpoint else { return };
+        let (header, state) = (endpoint.greeting(), &mut res.state);
+        match (endpoint.state(), self.listener, self.opener) {
+            (State::Incoming, Some(listener), _) => match listeners.active(state, listener) {
+                None => self.end(res, env, ErrorKind::Closed.into()),
+                Some(listen) if state.ops.can_emit(listen) => {
+                    self.listener = None;
+                    self.publish_info(state);
+                    state.ops.emit(listen, self.event(Kind::Incoming), header.view());
+                }
+                Some(_) => state.schedule.for_application.push(self.index()),
+            },
+            (State::Open, _, Some(opener)) => self.open(state, opener, header.view()),
+            _ => {}
+        }
+    }
+
+    fn event(&self, kind: Kind) -> Cqe {
+        Cqe { connection: self.handle, ..Cqe::of(kind) }
+    }
+
+    fn open(&mut self, state: &mut ClientState, opener: OpIndex, header: HeaderView<'_>) {
+        let is_multishot = state.ops[opener].flags & RECONNECT != 0;
+        if is_multishot && !state.ops.can_emit(opener) {
+            return state.schedule.for_application.push(self.index());
+        }
+        self.publish_info(state);
+        (self.phase, self.has_opened, self.seems_open) = (Phase::Open, true, true);
+        if is_multishot {
+            self.dial.iter_mut().for_each(|dial| dial.failures = 0);
+            state.ops.clear_deadline(opener);
+            state.ops.emit(opener, self.event(Kind::Connected), header);
+        } else {
+            (self.opener, self.dial) = (None, None);
+            state.ops.conclude(opener, self.event(Kind::Connected), header);
+        }
+        // What came with the handshake was kept back until now.
+        self.endpoint.iter_mut().for_each(Endpoint::start_delivering);
+        state.schedule.due.push(self.index());
+    }
+
+    fn publish_info(&mut self, state: &mut ClientState) {
+        let (Some(endpoint), Some(info)) = (&self.endpoint, &mut self.info) else { return };
+        info.max_message = endpoint.max_message();
+        state.info.set_session(self.handle, endpoint.session_number());
+        state.post_record(self.handle, Record::Connection(info.clone()));
+    }
+
+    /// An accept or a reject.
+    pub(super) fn decide(
+        &mut self,
+        state: &mut ClientState,
+        index: OpIndex,
+    ) -> Result<(), ErrorKind> {
+        if let Some(error) = self.failure.as_ref().filter(|_| self.phase == Phase::Ending) {
+            return Err(error.kind());
+        }
+        let is_undecided = self.listener.is_none() && self.opener.is_none() && !self.is_closing;
+        let endpoint = self
+            .endpoint
+            .as_mut()
+            .filter(|endpoint| is_undecided && endpoint.state() == State::Incoming);
+        let accepts = state.ops[index].opcode == Opcode::Accept;
+        endpoint.ok_or(ErrorKind::InvalidInput)?.decide(accepts, state.ops.detail(index).header);
+        if accepts {
+            self.opener = Some(index);
+        } else {
+            self.is_closing = true;
+            state.ops.succeed(index);
+        }
+        state.schedule.due.push(self.index());
+        Ok(())
+    }
+
+    /// Returns the receive that it had.
+    pub(super) fn set_receive(&mut self, receive: Option<OpIndex>) -> Option<OpIndex> {
+        self.endpoint.iter_mut().for_each(|endpoint| endpoint.set_receive(receive));
+        std::mem::replace(&mut self.receive, receive)
+    }
+
+    pub(super) fn has_receive(&self) -> bool {
+        self.receive.is_some()
+    }
+
+    /// Closes it in good order. Only one operation can wait for that.
+    pub(super) fn close(
+        &mut self,
+        res: &mut Resources,
+        env: &mut Env,
+        closer: Option<OpIndex>,
+    ) -> Result<(), ErrorKind> {
+        if closer.is_some() && self.closer.is_some() {
+            return Err(ErrorKind::Closed);
+        }
+        self.closer = self.closer.or(closer);
+        res.state.schedule.due.push(self.index());
+        let was_closing = std::mem::replace(&mut self.is_closing, true);
+        match (self.phase, &mut self.endpoint) {
+            (Phase::Open, Some(endpoint)) => endpoint.close(),
+            // There is nothing left to fail at.
+            (Phase::Ending, _) if !was_closing => {
+                self.failure = Some(Box::new(ErrorKind::Closed.into()))
+            }
+            _ => self.end(res, env, ErrorKind::Closed.into()),
+        }
+        Ok(())
+    }
+
+    /// Best effort, for a connection that is about to be cut.
+    pub(super) fn say_goodbye(&mut self, res: &mut Resources) {
+        let conn = self.index();
+        if let (Some(endpoint), Some(link)) = (&mut self.endpoint, &mut self.link) {
+            let link = link.handle.get(&mut res.devices);
+            endpoint.say_goodbye(&mut res.state, &mut FrameWriter::new(link, conn));
+            link.flush();
+        }
+    }
+
+    /// Ends it for good, without waiting for anything. `aborted` is an operation of its own that
+    /// the caller is ending.
+    pub(super) fn cut(&mut self, res: &mut Resources, env: &mut Env, aborted: Option<OpIndex>) {
+        self.opener.take_if(|opener| Some(*opener) == aborted);
+        self.closer.take_if(|closer| Some(*closer) == aborted);
+        self.is_closing = true;
+        self.say_goodbye(res);
+        self.end(res, env, ErrorKind::Closed.into());
+    }
+
+    /// Closes the link and fails the transfers. [`Self::finish_ending`] does the rest.
+    #[cold]
+    pub(super) fn end(&mut self, res: &mut Resources, env: &mut Env, mut error: Error) {
+        res.state.schedule.due.push(self.index());
+        let is_parting =
+            self.endpoint.as_ref().is_some_and(|endpoint| endpoint.state() == State::Parting);
+        match (self.phase, &self.dial) {
+            (Phase::Ending, _) => return,
+            (Phase::Dialling, Some(dial)) => dial.cancel(res, env),
+            // After a goodbye, hanging up is the answer.
+            _ if is_parting && error.kind() == ErrorKind::PeerLost => {
+                error = ErrorKind::Closed.into()
+            }
+            _ => {}
+        }
+        self.is_draining = self.link.take().is_some_and(|link| link.close(res, env));
+        if let Some(endpoint) = &mut self.endpoint {
+            endpoint.end(&mut res.state, error.kind(), !self.is_draining);
+        }
+        if !matches!(error.kind(), ErrorKind::Closed | ErrorKind::Cancelled) {
+            tracing::debug!(connection = self.handle, %error, "a connection ended");
+        }
+        (self.phase, self.failure) = (Phase::Ending, Some(Box::new(error)));
+    }
+
+    /// Its device touches none of the client's memory for it any more.
+    pub(super) fn drained(&mut self, state: &mut ClientState) {
+        let why = self.unavailability();
+        self.is_draining = false;
+        self.endpoint.iter_mut().for_each(|endpoint| endpoint.end(state, why, true));
+        state.schedule.due.push(self.index());
+    }
+
+    /// Delivers what is left, tells the application, and waits for the device; each may take
+    /// several polls. Returns whether the connection is over.
+    #[cold]
+    pub(super) fn finish_ending(&mut self, res: &mut Resources, env: &Env) -> bool {
+        let (Some(error), state) = (self.failure.clone(), &mut res.state) else { return false };
+        let reconnects = self.has_opened && self.opener.is_some() && !self.is_closing;
+        let has_receive = self.receive.or(state.receive).is_some();
+        let endpoint = self.endpoint.as_mut().filter(|_| self.seems_open && !self.is_closing);
+        if endpoint.is_some_and(|endpoint| endpoint.deliver_rest(state))
+            && (has_receive || !reconnects)
+        {
+            return false;
+        }
+        if !self.tell_of_end(state, &error, reconnects) {
+            state.schedule.for_application.push(self.index());
+            return false;
+        }
+        if self.is_draining {
+            return false;
+        }
+        self.endpoint.take().into_iter().for_each(|endpoint| endpoint.dissolve(state));
+        if let (true, Some(dial), Some(opener)) = (reconnects, &mut self.dial, self.opener) {
+            let due = dial.back_off(res, env);
+            (self.phase, self.failure) = (Phase::BackingOff, None);
+            res.state.ops.set_deadline(opener, due);
+            return false;
+        }
+        true
+    }
+
+    /// Returns `false` if that has to wait for room in a ring. Telling again does nothing.
+    fn tell_of_end(&mut self, state: &mut ClientState, error: &Error, reconnects: bool) -> bool {
+        let has_own_operation = self.receive.or(self.opener).is_some();
+        let any_receive = state.receive.filter(|_| !has_own_operation && !self.is_closing);
+        let hearer = if reconnects { self.opener } else { any_receive };
+        if let Some(hearer) = hearer.filter(|_| self.seems_open) {
+            if !state.ops.can_emit(hearer) {
+                return false;
+            }
+            let cqe = state.explain(self.handle, Kind::Disconnected, error);
+            state.ops.emit(hearer, cqe, HeaderView::EMPTY);
+        }
+        self.seems_open = false;
+        if reconnects {
+            return true;
+        }
+        let rejecter = self.endpoint.as_ref().filter(|_| error.kind() == ErrorKind::Rejected);
+        let header = rejecter.map_or(Header::default(), Endpoint::greeting);
+        let opener_hears = if self.has_opened { Kind::Disconnected } else { Kind::Failed };
+        for (index, kind) in
+            [(self.opener.take(), opener_hears), (self.set_receive(None), Kind::Disconnected)]
+        {
+            if let Some(index) = index {
+                let cqe = state.explain(self.handle, kind, error);
+                state.ops.conclude(index, cqe, header.view());
+            }
+        }
+        true
+    }
+
+    /// Ends the close that waited for a connection which is over.
+    pub(super) fn bury(self, state: &mut ClientState) {
+        let error = self.failure.map_or(ErrorKind::Closed.into(), |error| *error);
+        let failure = state.explain(self.handle, Kind::Disconnected, &error);
+        let cqe = match error.kind() {
+            ErrorKind::Closed => Cqe::of(Kind::Done),
+            _ => Cqe { kind: Kind::Failed, ..failure },
+        };
+        self.closer.inspect(|&closer| state.ops.conclude(closer, cqe, HeaderView::EMPTY));
+    }
+
+    pub(super) fn stats(&self, state: &ClientState) -> Option<ConnectionStats> {
+        let endpoint = self.endpoint.as_ref().filter(|_| self.phase == Phase::Open)?;
+        let [queued, parked, credit_window] = endpoint.depths(state);
+        let (handle, info, traffic) = (self.handle, self.info.clone()?, endpoint.traffic());
+        Some(ConnectionStats { handle, info, queued, parked, credit_window, traffic })
+    }
+}

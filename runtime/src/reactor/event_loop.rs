@@ -1,0 +1,515 @@
+//! One reactor's loop: polling its clients' queues, housekeeping, and sleep.
+
+use super::client::ClientCtx;
+use super::device_set::DeviceSet;
+use super::poll_set::PollSet;
+use super::resources::{Env, Queue, Source};
+use super::usage::Usage;
+use crate::config::Idle;
+use crate::control::{Control, ControlEvent, Inbox, Request};
+use crate::error::Result;
+use crate::link::setup::SharedHints;
+use crate::memory::Hints;
+use crate::stats::ReactorStats;
+use crate::sys::{Clock, NEVER, Poller, Timer, cpu};
+use slab::Slab;
+use std::sync::Arc;
+use std::sync::mpsc::Sender;
+use std::time::Duration;
+
+const INBOX: u64 = u64::MAX;
+const TIMER: u64 = u64::MAX - 1;
+
+/// A ring that only submits has its credits and replies looked for this often.
+const ENTRIES_PER_POLL: usize = 8;
+/// How often a thread that is only a reactor goes straight back to spinning, between two full polls.
+const SPINS_PER_POLL: u32 = 16;
+/// Polls between readings of the clock: some microseconds of spinning.
+const POLLS_PER_READING: u32 = 256;
+/// How often a reactor that may make system calls asks about its fds.
+const PEEK_EVERY: u64 = 50_000;
+/// For how long it asks on every poll once a socket has carried a message.
+const SOCKET_LULL: u64 = 100_000_000;
+/// How often queues that have had no work make way for others.
+const REVIEW_EVERY: u64 = 1_000_000;
+/// The longest that whoever scribbles on the hints can hold up a message of another's.
+const SWEEP_EVERY: u64 = 250_000_000;
+
+pub(crate) enum Mail {
+    Attach(Box<ClientCtx>),
+    Control(u64, ControlEvent),
+    /// For one client, or all.
+    Stats(Option<u64>, Sender<ReactorStats>),
+}
+
+/// When the loop next has to do each kind of housekeeping.
+struct Due {
+    /// No client has a timer before this.
+    timers: u64,
+    peek: u64,
+    review: u64,
+    sweep: u64,
+    end_of_socket_polling: u64,
+}
+
+pub(crate) struct Reactor {
+    clients: Slab<Box<ClientCtx>>,
+    env: Env,
+    devices: DeviceSet,
+    /// The ring that drives an embedded reactor, during its poll. It needs no waking.
+    caller: Option<u8>,
+    /// The entries that such rings have submitted since the other queues were polled.
+    unpolled: usize,
+    pub inbox: Arc<Inbox<Mail>>,
+    pub hints: (Hints, Arc<SharedHints>),
+    pub idle: Idle,
+    /// Among the reactors of its control thread.
+    number: usize,
+    pub cpu: Option<usize>,
+    /// The last reading of the clock, and of its coarse twin.
+    now: u64,
+    coarse: u64,
+    due: Due,
+    timer: Timer,
+    /// Every source has been asked to signal by fd, and there has been no work since.
+    pub is_armed: bool,
+    polls_sockets: bool,
+    /// Whether the control thread will flag the inbox when the poller has something.
+    is_watched: bool,
+    usage: Usage,
+}
+
+impl Reactor {
+    pub(crate) fn new(
+        idle: Idle,
+        control: Control,
+        number: usize,
+        cpu: Option<usize>,
+        clock: Clock,
+    ) -> Result<Self> {
+        let (inbox, poller, timer) =
+            (Arc::new(Inbox::new()?), Arc::new(Poller::new()?), Timer::new()?);
+        poller.add(&inbox.waker, INBOX)?;
+        poller.add(&timer, TIMER)?;
+        let (hints, fd) = Hints::create(cpu.and_then(cpu::numa_node))?;
+        let (flagged, now) = (Arc::clone(&inbox), clock.now());
+        control.send(Request::AddReactor(Box::new(move || flagged.raise_flag())));
+        Ok(Self {
+            clients: Slab::new(),
+            env: Env {
+                poll_set: PollSet::new(hints.clone()),
+                poller,
+                control,
+                clock,
+                has_fd_traffic: false,
+            },
+            devices: DeviceSet::default(),
+            caller: None,
+            unpolled: 0,
+            inbox,
+            hints: (hints, Arc::new(SharedHints::new(fd))),
+            idle,
+            number,
+            cpu,
+            now,
+            coarse: NEVER,
+            due: Due { timers: NEVER, peek: 0, review: 0, sweep: NEVER, end_of_socket_polling: 0 },
+            timer,
+            is_armed: false,
+            polls_sockets: false,
+            is_watched: false,
+            usage: Usage::default(),
+        })
+    }
+
+    pub(crate) fn control(&self) -> &Control {
+        &self.env.control
+    }
+
+    /// Readable after [`Self::arm`] when there is work.
+    pub(crate) fn poller(&self) -> &Arc<Poller> {
+        &self.env.poller
+    }
+
+    /// Does a bounded amount of work, and returns whether there was any. While there is none, it
+    /// tries up to `tries` times, which may be 0. `caller` is the ring that drives an embedded reactor.
+    #[inline(never)]
+    pub(crate) fn poll(&mut self, caller: Option<u8>, tries: u32) -> bool {
+        self.caller = caller;
+        let mut is_busy = false;
+        // An embedded reactor has one client. What that has just submitted goes out first.
+        while let Some(ring) = caller
+            && self.serve(Source { client: 0, queue: Queue::Ring(ring) })
+        {
+            is_busy = true;
+            self.unpolled += self.clients[0].last_batch(ring);
+            self.finish(0);
+        }
+        if tries != 0 || self.unpolled >= ENTRIES_PER_POLL || self.housekeeping_is_due() {
+            self.unpolled = 0;
+            is_busy |= self.poll_sources();
+            // After the sources, so that no message waits for it.
+            is_busy |= self.housekeeping_is_due() && self.do_housekeeping();
+            let mut spins = if caller.is_some() { (!is_busy).into() } else { SPINS_PER_POLL };
+            while spins != 0 && tries > 1 && self.may_spin() && self.spin(tries) {
+                (is_busy, spins) = (true, spins - 1);
+                self.usage.count(true);
+            }
+        }
+        self.usage.count(is_busy);
+        match (self.is_armed, is_busy) {
+            (true, true) => self.disarm(),
+            // Another thread may be asleep on the timer that this poll has taken.
+            (true, false) => self.set_timer(),
+            _ => {}
+        }
+        self.caller = None;
+        is_busy
+    }
+
+    #[inline]
+    fn may_spin(&self) -> bool {
+        !(self.is_armed || self.polls_sockets) && self.env.poll_set.is_settled()
+    }
+
+    /// Waits for work for a moment, and returns whether it has done some.
+    #[inline(always)]
+    fn spin(&mut self, most: u32) -> bool {
+        if self.devices.get(0).is_some() {
+            let mut idle = (0..most).map(|_| std::hint::spin_loop());
+            return idle.any(|()| {
+                self.poll_sources() || {
+                    self.usage.count(false);
+                    false
+                }
+            });
+        }
+        let (clients, mut left) = (&mut self.clients, most);
+        let watch = |Source { client, queue }| clients[client as usize].watch(queue);
+        // SAFETY: the words are the clients', which are borrowed throughout.
+        let found = unsafe { self.env.poll_set.spin(&mut left, watch) };
+        self.usage.polls += most - left;
+        let Some((cursor, source)) = found else { return false };
+        self.clients[source.client as usize].serve(&mut self.env, source.queue);
+        self.env.poll_set.found_work(&cursor);
+        self.finish(source.client);
+        true
+    }
+
+    #[inline(never)]
+    fn poll_sources(&mut self) -> bool {
+        let (mut cursor, mut served) = (self.env.poll_set.begin(), None);
+        while let Some(source) = self.env.poll_set.next(&mut cursor) {
+            if self.serve(source) {
+                self.env.poll_set.found_work(&cursor);
+                // A client's queues that are ready together share their doorbells and system calls.
+                if let Some(last) =
+                    served.replace(source.client).filter(|&last| last != source.client)
+                {
+                    self.finish(last);
+                }
+            }
+        }
+        let mut is_busy = served.inspect(|&client| _ = self.finish(client)).is_some();
+        let mut nth = 0;
+        while let Some(client) = self.devices.get(nth) {
+            is_busy |= self.poll_devices(client);
+            nth += 1;
+        }
+        is_busy | (self.polls_sockets && self.take_events(Some(Duration::ZERO)))
+    }
+
+    /// Returns whether the source had work. If so, its client has to be finished.
+    #[inline(always)]
+    fn serve(&mut self, Source { client, queue }: Source) -> bool {
+        let Some(client) = self.clients.get_mut(client as usize) else { return false };
+        let is_ready = client.is_ready(queue);
+        if is_ready {
+            client.serve(&mut self.env, queue);
+        }
+        is_ready
+    }
+
+    #[inline]
+    fn poll_devices(&mut self, place: u32) -> bool {
+        let is_busy = self
+            .clients
+            .get_mut(place as usize)
+            .is_some_and(|client| client.poll_devices(&self.env));
+        if is_busy {
+            self.finish(place);
+        }
+        is_busy
+    }
+
+    /// Follows any work of a client's. Returns whether that had left anything to do.
+    #[inline]
+    fn finish(&mut self, place: u32) -> bool {
+        self.finish_with(place, true)
+    }
+
+    #[inline(never)]
+    fn finish_with(&mut self, place: u32, was_active: bool) -> bool {
+        let Some(client) = self.clients.get_mut(place as usize) else { return false };
+        let is_busy = client.finish(&mut self.env, self.caller);
+        self.due.timers = self.due.timers.min(client.next_due());
+        self.polls_sockets |= self.env.has_fd_traffic;
+        if client.is_finished {
+            self.detach(place);
+        } else if client.has_devices() && (was_active || is_busy) {
+            self.devices.touch(place);
+        }
+        is_busy
+    }
+
+    fn visit(&mut self, place: u32, work: impl FnOnce(&mut ClientCtx, &mut Env)) -> bool {
+        if let Some(client) = self.clients.get_mut(place as usize) {
+            work(client, &mut self.env);
+        }
+        self.finish(place)
+    }
+
+    /// Freeing a pool takes milliseconds, so the control thread does it.
+    #[cold]
+    fn detach(&mut self, place: u32) {
+        let mut client = self.clients.remove(place as usize);
+        client.unregister(&mut self.env);
+        self.devices.remove(place);
+        self.env.control.send(Request::RemoveMember(client.id(), client));
+    }
+
+    #[inline]
+    fn housekeeping_is_due(&self) -> bool {
+        self.is_armed
+            || self.usage.polls >= POLLS_PER_READING
+            || self.inbox.is_flagged()
+            || self.env.clock.coarse() != self.coarse
+    }
+
+    fn read_clock(&mut self, was_asleep: bool) {
+        let now = self.env.clock.now();
+        self.usage.end_interval(now.saturating_sub(self.now), was_asleep);
+        self.now = now;
+    }
+
+    /// Sees to mail, fds, timers and what is polled. Returns whether there was work.
+    #[inline(never)]
+    fn do_housekeeping(&mut self) -> bool {
+        self.read_clock(self.is_armed);
+        self.coarse = self.env.clock.coarse();
+        let (now, is_flagged) = (self.now, self.inbox.is_flagged());
+        let mut is_busy = is_flagged && self.read_mail();
+        self.is_watched &= !is_flagged;
+        if std::mem::take(&mut self.env.has_fd_traffic) {
+            self.due.end_of_socket_polling = now + SOCKET_LULL;
+        }
+        self.polls_sockets = now < self.due.end_of_socket_polling;
+        let wants_peek =
+            if self.idle == Idle::Busy { !self.is_watched } else { now >= self.due.peek };
+        if (wants_peek && !self.polls_sockets) || is_flagged || self.is_armed {
+            is_busy |= self.take_events(Some(Duration::ZERO));
+        }
+        if self.idle == Idle::Busy && !self.is_watched && !self.polls_sockets {
+            self.env.control.watch(&*self.env.poller, self.number);
+            self.is_watched = true;
+        }
+        if now >= self.due.sweep {
+            is_busy |= self.sweep();
+        }
+        if now >= self.due.timers {
+            is_busy |= self.fire_timers();
+            // A dial that has had no answer has shared the hints too.
+            if self.due.timers != NEVER {
+                self.start_sweeping();
+            }
+        }
+        if now >= self.due.review {
+            self.due.review = now + REVIEW_EVERY;
+            self.env.poll_set.review();
+            while let Some(quiet) = self.devices.pop_quiet(now) {
+                is_busy |= self.park_devices(quiet);
+            }
+        }
+        if is_busy {
+            self.poll_sources();
+        }
+        is_busy
+    }
+
+    /// Finds whatever a scribbler on the hints has hidden. Returns whether there was any.
+    fn sweep(&mut self) -> bool {
+        self.due.sweep = self.now + SWEEP_EVERY;
+        // With no timer there is no link either, and nothing else would keep this thread awake.
+        if self.due.timers == NEVER && self.idle != Idle::Busy && self.env.poll_set.is_quiet() {
+            self.clients.iter_mut().for_each(|(_, client)| client.withdraw_hints());
+            self.due.sweep = NEVER;
+        }
+        let is_ready = |Source { client, queue }| self.clients[client as usize].is_ready(queue);
+        self.env.poll_set.sweep(is_ready)
+    }
+
+    fn start_sweeping(&mut self) {
+        if self.due.sweep == NEVER && self.hints.1.is_shared() {
+            self.due.sweep = self.now + SWEEP_EVERY;
+        }
+    }
+
+    /// Has a client's devices signal by fd. Returns whether they had work, and are polled again.
+    fn park_devices(&mut self, place: u32) -> bool {
+        self.clients[place as usize].arm_devices();
+        self.poll_devices(place)
+    }
+
+    pub(crate) fn read_mail(&mut self) -> bool {
+        let mail = self.inbox.take();
+        let is_busy = !mail.is_empty();
+        for item in mail {
+            match item {
+                Mail::Attach(client) => {
+                    let place = self.clients.insert(client) as u32;
+                    self.visit(place, |client, env| client.register(env, place));
+                }
+                Mail::Control(id, event) => {
+                    let addressee = self.clients.iter().find(|(_, client)| client.id() == id);
+                    if let Some((place, _)) = addressee {
+                        self.visit(place as u32, |client, env| client.hear(env, event));
+                    }
+                }
+                Mail::Stats(only, answer) => _ = answer.send(self.stats(only)),
+            }
+        }
+        self.start_sweeping();
+        is_busy
+    }
+
+    /// Returns whether any fd but the timer was ready.
+    fn take_events(&mut self, timeout: Option<Duration>) -> bool {
+        let events = self.env.poller.wait(timeout);
+        if timeout.is_none() {
+            self.read_clock(true);
+            self.disarm();
+        }
+        self.due.peek = self.now + PEEK_EVERY;
+        let mut is_busy = false;
+        for token in events {
+            is_busy |= token != TIMER;
+            match token {
+                INBOX => {
+                    self.inbox.waker.clear();
+                    self.read_mail();
+                }
+                TIMER => {
+                    self.timer.clear();
+                    // The next poll looks at the clock.
+                    self.coarse = NEVER;
+                }
+                _ => {
+                    let Source { client, queue } = Source::from_token(token);
+                    self.visit(client, |client, env| client.notice(env, queue));
+                    self.start_sweeping();
+                }
+            }
+        }
+        is_busy
+    }
+
+    fn fire_timers(&mut self) -> bool {
+        let (now, mut is_busy) = (self.now, false);
+        self.due.timers = NEVER;
+        for place in 0..self.clients.capacity() {
+            match self.clients.get(place).map(|client| client.next_due()) {
+                Some(due) if due <= now => {
+                    self.clients[place].fire_timers(&mut self.env, now);
+                    // A tick with nothing to do is no reason to poll a quiet device again.
+                    is_busy |= self.finish_with(place as u32, false);
+                }
+                due => self.due.timers = self.due.timers.min(due.unwrap_or(NEVER)),
+            }
+        }
+        is_busy
+    }
+
+    /// Makes all work signal by fd. Returns whether it is safe to sleep until the poller is
+    /// readable; if not, there was work, and some of it has been done.
+    pub(crate) fn arm(&mut self) -> bool {
+        if self.inbox.is_flagged() && self.poll(None, 1) {
+            return false;
+        }
+        if !self.is_armed {
+            self.read_clock(false);
+            self.usage.sleeps += 1;
+        }
+        self.is_armed = true;
+        self.env.poll_set.arm();
+        let mut is_busy = false;
+        while !is_busy && let Some(surplus) = self.devices.pop_surplus() {
+            is_busy = self.park_devices(surplus);
+        }
+        self.arm_devices();
+        // The sleep itself will ask about the sockets.
+        let polls_sockets = std::mem::take(&mut self.polls_sockets);
+        is_busy |= self.poll_sources();
+        self.polls_sockets |= polls_sockets;
+        if is_busy {
+            self.disarm();
+        } else {
+            self.set_timer();
+        }
+        !is_busy
+    }
+
+    /// Only those that are polled: the others are armed already.
+    pub(crate) fn arm_devices(&mut self) {
+        (0..)
+            .map_while(|nth| self.devices.get(nth))
+            .for_each(|place| self.clients[place as usize].arm_devices());
+    }
+
+    fn set_timer(&mut self) {
+        self.timer.set_no_later_than(self.due.timers.min(self.due.sweep));
+    }
+
+    fn disarm(&mut self) {
+        self.is_armed = false;
+        self.env.poll_set.disarm();
+    }
+
+    /// Returns whether there was work, before the sleep or as it ended.
+    pub(crate) fn sleep(&mut self) -> bool {
+        !self.arm() || self.take_events(None)
+    }
+
+    pub(crate) fn clients(&self) -> impl Iterator<Item = &ClientCtx> {
+        self.clients.iter().map(|(_, client)| &**client)
+    }
+
+    /// Starts closing every client's connections in good order.
+    pub(crate) fn begin_shutdown(&mut self) {
+        self.read_mail();
+        for place in 0..self.clients.capacity() {
+            self.visit(place as u32, ClientCtx::drain_and_close);
+        }
+    }
+
+    pub(crate) fn stats(&self, only: Option<u64>) -> ReactorStats {
+        let Usage { busy_ns, idle_ns, sleeps, .. } = self.usage;
+        let clients = self.clients().filter(|client| only.is_none_or(|id| id == client.id()));
+        let clients = clients.map(ClientCtx::stats).collect();
+        ReactorStats { cpu: self.cpu, idle: self.idle, busy_ns, idle_ns, sleeps, clients }
+    }
+}
+
+impl Drop for Reactor {
+    fn drop(&mut self) {
+        self.inbox.close();
+        for mut client in self.clients.drain() {
+            if !std::thread::panicking() {
+                client.unregister(&mut self.env);
+            }
+            // Here and now, so that its rings hear of it even if the control thread is shared.
+            let id = client.id();
+            drop(client);
+            self.env.control.send(Request::RemoveMember(id, Box::new(())));
+        }
+    }
+}

@@ -1,0 +1,174 @@
+//! The reactor's end of a submission queue, where each entry is read once and checked.
+
+use crate::error::{Error, ErrorKind};
+use crate::layout::sqe_flags::{BODY_LIST, DESTINATION_LIST, GROUP, RECEIPT, RECONNECT, TIMED};
+use crate::layout::{Consumer, Extent, MAX_ADDRESS, Opcode, SqeHead, rights};
+use crate::protocol::{ClientState, ConnIndex, Endpoint, FrameWriter, NewOp, OpIndex};
+use crate::sys::Clock;
+use crate::wire::{MAX_HEADER, Wire};
+use std::hint::cold_path;
+use std::ops::Range;
+
+const CALL: u8 = Opcode::Call as u8;
+const REPLY: u8 = Opcode::Reply as u8;
+const SEND: u8 = Opcode::Send as u8;
+const ANY: u8 = 0;
+
+/// Why a batch cannot go on.
+pub(crate) enum Fault {
+    /// The entry is one that no program can make through the API. That costs it its attachment.
+    Garbage,
+    /// It ends the connection.
+    Connection(Error),
+}
+
+/// The flags that an operation may have, and its longest header and body.
+#[inline(always)]
+fn limits(opcode: Opcode) -> (u8, usize, usize) {
+    match opcode {
+        Opcode::Call => (BODY_LIST | DESTINATION_LIST, MAX_HEADER, usize::MAX),
+        Opcode::Reply => (BODY_LIST, MAX_HEADER, usize::MAX),
+        Opcode::Send => (BODY_LIST | RECEIPT, MAX_HEADER, usize::MAX),
+        Opcode::Read | Opcode::Write => (BODY_LIST, 0, usize::MAX),
+        Opcode::CompareSwap | Opcode::FetchAdd => (0, 16, 0),
+        Opcode::Expose => (0, 0, usize::MAX),
+        Opcode::Listen => (GROUP, 0, MAX_ADDRESS),
+        Opcode::Connect => (RECONNECT, MAX_HEADER, MAX_ADDRESS),
+        Opcode::Accept | Opcode::Reject => (0, MAX_HEADER, 0),
+        _ => (0, 0, 0),
+    }
+}
+
+pub(crate) struct SubmissionQueue {
+    pub queue: Consumer,
+    /// The operations that its slots stand for.
+    pub ops: Range<OpIndex>,
+    /// The entries that the present batch may still take.
+    pub left: usize,
+    pub clock: Clock,
+}
+
+impl SubmissionQueue {
+    /// The next entry's first word, and its connection.
+    #[inline]
+    pub(super) fn peek(&self) -> Option<(SqeHead, u64)> {
+        let first = self.queue.first()?;
+        if self.left == 0 { None } else { Some((SqeHead(first), self.queue.word(2))) }
+    }
+
+    /// An entry stays as it is until its operation completes.
+    #[inline]
+    pub(super) fn advance(&mut self) {
+        self.queue.skip();
+        self.left -= 1;
+    }
+
+    /// Starts the entry that was peeked at, whose buffers have these `lengths`, and has `run` carry it
+    /// out. A mistake that the API lets a program make fails only the operation.
+    #[inline(always)]
+    pub(super) fn start(
+        &mut self,
+        state: &mut ClientState,
+        (opcode, lengths): (Opcode, u64),
+        (head, connection): (SqeHead, u64),
+        run: impl FnOnce(&mut ClientState, NewOp<'_>) -> Result<(), Error>,
+    ) -> Result<(), Fault> {
+        let (index, flags) = (self.ops.start + OpIndex::from(head.slot()), head.flags());
+        let (user_data, timeout) = (self.queue.word(1), self.queue.word(3));
+        if index >= self.ops.end || !state.ops.start(index, opcode, flags, user_data, connection) {
+            return Err(Fault::Garbage);
+        }
+        if timeout != 0 {
+            state.ops.defer_deadline(index, timeout);
+        }
+        let (allowed, max_header, max_body) = limits(opcode);
+        'check: {
+            if head.has_flags_beyond(allowed) {
+                cold_path();
+                state.ops.start_timing(index, self.clock.now());
+                if head.has_flags_beyond(allowed | TIMED) {
+                    break 'check;
+                }
+            }
+            let header = self.queue.header_view(head.header_len());
+            let Some(header) = header.filter(|it| it.len() <= max_header) else { break 'check };
+            let (argument, operand, mut body_len) = (self.queue.word(7), self.queue.word(6), 0);
+            if lengths != 0 {
+                let body = Extent { place: self.queue.word(4), len: lengths as u32 };
+                let destination = Extent { place: operand, len: (lengths >> 32) as u32 };
+                match state.attach(index, body, destination) {
+                    Some(len) if body.len as usize <= max_body => body_len = len,
+                    _ => break 'check,
+                }
+            }
+            if opcode != Opcode::Expose || argument <= rights::ALL.into() {
+                self.advance();
+                let op = NewOp { index, opcode, flags, header, body_len, argument, operand };
+                return run(state, op).map_err(Fault::Connection);
+            }
+        }
+        self.advance();
+        state.ops.fail(index, ErrorKind::InvalidInput);
+        Ok(())
+    }
+
+    /// Hands an endpoint the next entries for as long as they are its transfers.
+    #[inline(always)]
+    pub(crate) fn submit_to(
+        &mut self,
+        state: &mut ClientState,
+        endpoint: &mut Endpoint,
+        wire: &mut dyn Wire,
+        handle: u64,
+    ) -> Result<(), Fault> {
+        let out = &mut FrameWriter::new(wire, handle as ConnIndex);
+        while let Some((head, _)) = self.peek().filter(|entry| entry.1 == handle) {
+            // The one path is compiled for each kind of message, without the others' branches.
+            let submit_run = match (head.code(), self.queue.word(5) != 0) {
+                (CALL, false) => Self::submit_run::<CALL, false>,
+                (CALL, true) => Self::submit_run::<CALL, true>,
+                (REPLY, false) => Self::submit_run::<REPLY, false>,
+                (REPLY, true) => Self::submit_run::<REPLY, true>,
+                (SEND, false) => Self::submit_run::<SEND, false>,
+                _ if head.opcode().is_some_and(Opcode::is_transfer) => {
+                    Self::submit_run::<ANY, true>
+                }
+                _ => break,
+            };
+            submit_run(self, state, endpoint, out, (head, handle))?;
+        }
+        Ok(())
+    }
+
+    /// Takes the entry that was peeked at, and those like it that follow.
+    #[inline(never)]
+    fn submit_run<const CODE: u8, const HAS_BUFFERS: bool>(
+        &mut self,
+        state: &mut ClientState,
+        endpoint: &mut Endpoint,
+        out: &mut FrameWriter<'_>,
+        (mut head, handle): (SqeHead, u64),
+    ) -> Result<(), Fault> {
+        loop {
+            let opcode = Opcode::from_number(CODE).or(head.opcode()).ok_or(Fault::Garbage)?;
+            let shape = (opcode, if HAS_BUFFERS { self.queue.word(5) } else { 0 });
+            self.start(
+                state,
+                shape,
+                (head, handle),
+                #[inline(always)]
+                |state, op| endpoint.submit(state, out, op),
+            )?;
+            match self.peek() {
+                Some((next, to))
+                    if next.code() == opcode as u8
+                        && to == handle
+                        && (HAS_BUFFERS || self.queue.word(5) == 0) =>
+                {
+                    head = next
+                }
+                _ => return Ok(()),
+            }
+        }
+    }
+}

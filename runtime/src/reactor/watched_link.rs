@@ -1,0 +1,79 @@
+//! A connection's link, from when the reactor starts to watch it until it is closed.
+
+use super::resources::{Env, Queue, Resources};
+use crate::control::Request;
+use crate::error::Result;
+use crate::link::data::{LinkHandle, Signal};
+use crate::protocol::ConnIndex;
+use crate::wire::Progress;
+use rustix::event::epoll::EventFlags;
+
+/// Stands for the connection of a link that is adopted only to be closed.
+const NOBODY: u32 = u32::MAX;
+
+pub(super) struct WatchedLink {
+    pub handle: LinkHandle,
+    pub signal: Signal,
+    /// What the poller watches its fd for.
+    watched: EventFlags,
+    /// In the poll set, if it signals by hint.
+    pub key: Option<u32>,
+    /// The endpoint's count of traffic, as last seen.
+    activity: u64,
+}
+
+impl WatchedLink {
+    /// [`Self::watch`] has to follow.
+    pub(super) fn adopt(
+        res: &mut Resources,
+        env: &mut Env,
+        mut handle: LinkHandle,
+        conn: ConnIndex,
+    ) -> Self {
+        let source = res.source(Queue::Link(conn));
+        let link = handle.get(&mut res.devices);
+        let signal = link.signal();
+        let key = (signal == Signal::Hint).then(|| env.poll_set.insert(source));
+        link.adopt(conn.into(), key);
+        Self { handle, signal, watched: EventFlags::empty(), key, activity: 0 }
+    }
+
+    /// For a link that nobody wants any more.
+    pub(super) fn discard(res: &mut Resources, mut handle: LinkHandle) {
+        let link = handle.get(&mut res.devices);
+        link.adopt(NOBODY, None);
+        link.close();
+    }
+
+    /// Has the poller watch the fd for whatever the link waits for now.
+    pub(super) fn watch(&mut self, res: &mut Resources, env: &Env, conn: ConnIndex) -> Result<()> {
+        let token = res.source(Queue::Link(conn)).token();
+        let link = self.handle.get(&mut res.devices);
+        let flags =
+            if link.awaits_writable() { EventFlags::IN | EventFlags::OUT } else { EventFlags::IN };
+        match link.fd().filter(|_| std::mem::replace(&mut self.watched, flags) != flags) {
+            Some(fd) => env.poller.watch(fd, token, flags),
+            None => Ok(()),
+        }
+    }
+
+    /// Keepalives alone, which do not count as `activity`, are not worth polling the fds for.
+    pub(super) fn note_traffic(&mut self, env: &mut Env, activity: u64) {
+        env.has_fd_traffic |= std::mem::replace(&mut self.activity, activity) != activity;
+    }
+
+    pub(super) fn unwatch(&mut self, res: &mut Resources, env: &mut Env) {
+        self.key.take().inspect(|&key| env.poll_set.remove(key));
+        self.handle.get(&mut res.devices).fd().inspect(|fd| env.poller.remove(fd));
+    }
+
+    /// Returns whether its device has yet to let go of the client's memory.
+    pub(super) fn close(mut self, res: &mut Resources, env: &mut Env) -> bool {
+        self.unwatch(res, env);
+        let is_draining = self.handle.get(&mut res.devices).close() == Progress::Pending;
+        if !is_draining {
+            env.control.send(Request::Dispose(Box::new(self.handle)));
+        }
+        is_draining
+    }
+}
