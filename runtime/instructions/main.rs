@@ -1,103 +1,112 @@
-//! The calls whose instructions `scripts/instructions` counts: 64 bytes each way in the header,
-//! between two embedded clients, 32 at a time.
+//! The calls whose instructions `scripts/instructions` counts, between two embedded clients on one
+//! thread. The arguments are names of cases, or their beginnings.
 //!
-//! The device follows one pattern: once a side has run dry, all that it posted completes, in order.
+//! Callgrind collects inside the `counted_` functions, and writes a profile at each [`report`].
 
-use std::hint::black_box;
-use verbring::sim::{Profile, World};
-use verbring::{Completion, Config, Connection, Event, MAX_HEADER, Op, Result, Ring};
+mod clock;
+mod link;
+mod sides;
 
-const DEPTH: usize = 32;
-const WARM_UP_ROUNDS: usize = 200;
-const COUNTED_ROUNDS: usize = 1000;
+use link::Link;
+use sides::{Caller, counted_client, counted_server, serve};
+use std::process::ExitCode;
+use verbring::{Result, Ring};
 
-/// Reaps the last round's replies, which it counts, and makes the next round's calls.
-#[inline(always)]
-fn call(ring: &mut Ring, connection: Connection) -> Result<usize> {
-    let (mut replies, mut completion) = (0, Completion::default());
-    while ring.complete_into(&mut completion) {
-        black_box(&completion.header);
-        replies += usize::from(matches!(completion.result, Ok(Event::Reply(0))));
-    }
-    for _ in 0..DEPTH {
-        ring.push(Op::call(connection).header(black_box(&[7; MAX_HEADER])))?;
-    }
-    ring.flush();
-    Ok(replies)
+/// In rounds of a case's depth. At depth 1 that is twice and four times through 64 connections.
+const WARM_UP_ROUNDS: usize = 128;
+const REVIEWS: usize = 4;
+const COUNTED_ROUNDS: usize = 256;
+/// More turns for each call than any link needs.
+const MOST_TURNS: usize = 1000;
+
+struct Case {
+    name: String,
+    is_verbs: bool,
+    /// The bytes of each request's body. Both directions have a 64-byte header.
+    body: usize,
+    depth: usize,
+    connections: usize,
 }
 
-#[inline(always)]
-fn serve(ring: &mut Ring) -> Result<()> {
-    let mut completion = Completion::default();
-    while ring.complete_into(&mut completion) {
-        if let Ok(Event::Request(request)) = completion.result {
-            ring.push(Op::reply(request).header(&completion.header))?;
+#[derive(Clone, Copy, PartialEq)]
+enum Side {
+    Client,
+    Server,
+}
+
+fn cases() -> Vec<Case> {
+    let mut cases = Vec::new();
+    for (link, is_verbs) in [("verbs", true), ("shm", false)] {
+        for (size, body) in [("64b", 0), ("4k", 4096)] {
+            for (depth, connections) in [(1, 1), (1, 64), (32, 1), (32, 64)] {
+                let name = format!("{link}-{size}-q{depth}-c{connections:02}");
+                cases.push(Case { name, is_verbs, body, depth, connections });
+            }
         }
     }
-    Ok(())
+    cases
 }
 
-#[inline(never)]
-fn counted_client(ring: &mut Ring, connection: Connection) -> Result<usize> {
-    call(ring, connection)
-}
-
-#[inline(never)]
-fn counted_server(ring: &mut Ring) -> Result<()> {
-    serve(ring)
-}
-
-fn connect(
-    world: &mut World,
-    address: &str,
-    client: &mut Ring,
+/// Takes turns until at least `calls` are answered, and returns how many were.
+fn exchange(
+    link: &mut Link,
+    caller: &mut Caller,
     server: &mut Ring,
-) -> Result<Connection> {
-    server.submit(Op::receive())?;
-    server.submit(Op::listen(address))?;
-    world.wait(server).result?;
-    client.submit(Op::connect(address))?;
-    loop {
-        world.step();
-        if let Some(completion) = server.complete()
-            && let Event::Incoming = completion.result?
-        {
-            server.submit(Op::accept(completion.connection))?;
+    calls: usize,
+    counted: Option<Side>,
+) -> Result<usize> {
+    let mut answered = 0;
+    for _ in 0..calls * MOST_TURNS {
+        answered += match counted {
+            Some(Side::Client) => counted_client(caller)?,
+            _ => caller.call()?,
+        };
+        link.step();
+        match counted {
+            Some(Side::Server) => counted_server(server)?,
+            _ => serve(server)?,
         }
-        if let Some(completion) = client.complete() {
-            return completion.result.map(|_| completion.connection);
+        link.step();
+        if answered >= calls {
+            return Ok(answered);
         }
     }
+    panic!("only {answered} of {calls} calls were answered");
 }
 
-fn main() -> Result<()> {
-    let mut world = World::steady();
-    let hosts = [world.add_host(Profile::Mlx5)?, world.add_host(Profile::Mlx5)?];
-    let mut client = world.attach_embedded(hosts[0], Config::default())?.ring()?;
-    let mut server = world.attach_embedded(hosts[1], Config::default())?.ring()?;
-    let address = format!("rdma://{}:7000", hosts[1]);
-    let connection = connect(&mut world, &address, &mut client, &mut server)?;
+#[inline(never)]
+fn report(case: &Case, side: &str, calls: usize, requests: u64, doorbells: u64) {
+    println!("{} {side} {calls} {requests} {doorbells}", case.name);
+}
 
-    for _ in 0..WARM_UP_ROUNDS {
-        call(&mut client, connection)?;
-        world.step();
-        serve(&mut server)?;
-        world.step();
+fn run(case: &Case) -> Result<()> {
+    let (mut link, mut client, mut server) = Link::open(case.is_verbs)?;
+    let connections = link.connect(&mut client, &mut server, case.connections)?;
+    let mut caller = Caller::new(client, connections, case.depth, case.body);
+    let _held = clock::hold();
+    let [warm_up, counted] = [WARM_UP_ROUNDS, COUNTED_ROUNDS].map(|rounds| rounds * case.depth);
+    // Which queues a reactor keeps polling depends on the set-up until it has reviewed them.
+    for _ in 0..REVIEWS {
+        clock::tick();
+        exchange(&mut link, &mut caller, &mut server, warm_up, None)?;
     }
-    let before = hosts.map(|host| world.activity(host));
-    let mut calls = 0;
-    for _ in 0..COUNTED_ROUNDS {
-        calls += counted_client(&mut client, connection)?;
-        world.step();
-        counted_server(&mut server)?;
-        world.step();
-    }
-    assert_eq!(calls, COUNTED_ROUNDS * DEPTH, "every round is answered in full");
-
-    for ((side, host), before) in ["client", "server"].iter().zip(hosts).zip(before) {
-        let after = world.activity(host);
-        let requests = after.send_requests - before.send_requests;
-        println!("{side} {calls} {requests} {}", after.doorbells - before.doorbells);
+    for (side, name) in [(Side::Client, "client"), (Side::Server, "server")] {
+        let before = link.posts(side);
+        let calls = exchange(&mut link, &mut caller, &mut server, counted, Some(side))?;
+        let after = link.posts(side);
+        report(case, name, calls, after.0 - before.0, after.1 - before.1);
     }
     Ok(())
+}
+
+fn main() -> Result<ExitCode> {
+    let (names, mut cases) = (Vec::from_iter(std::env::args().skip(1)), cases());
+    let is_named = |case: &Case, name: &String| case.name.starts_with(name);
+    if let Some(name) = names.iter().find(|name| !cases.iter().any(|case| is_named(case, name))) {
+        let known = Vec::from_iter(cases.into_iter().map(|case| case.name)).join(" ");
+        eprintln!("instructions: no case's name begins with {name:?}; choose from {known}");
+        return Ok(ExitCode::from(2));
+    }
+    cases.retain(|case| names.is_empty() || names.iter().any(|name| is_named(case, name)));
+    cases.iter().try_for_each(run).map(|()| ExitCode::SUCCESS)
 }
