@@ -52,8 +52,8 @@ header:
 bench-bindings *ARGUMENTS:
     @scripts/bench-bindings "$@"
 
-# Count the instructions, work requests and doorbells of a verbs call; --bless keeps them as the baseline
-instructions *OPTION:
+# Count what a call costs on verbs and shm, in the named cases or all; --bless keeps that as the baseline
+instructions *CASES:
     @scripts/instructions "$@"
 
 # Fuzz frames, handshakes, the tcp stream and ring entries, all at once; or only the named targets

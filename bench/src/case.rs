@@ -44,6 +44,16 @@ impl Operation {
     }
 }
 
+/// How operations choose among the connections.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Order {
+    /// One after another
+    Turn,
+    /// Any, with equal chances
+    Random,
+}
+
 /// A choice as it is spelled on the command line.
 pub(crate) fn name(choice: impl ValueEnum) -> String {
     choice.to_possible_value().expect("no choice is hidden").get_name().to_owned()
@@ -67,10 +77,20 @@ pub struct Case {
     pub size: usize,
     /// The payload of each reply; 0 but for calls.
     pub reply_size: usize,
+    /// The bytes of header that a call and its reply have besides their payloads.
+    pub header: usize,
     /// Operations in flight, over all connections.
     pub depth: usize,
-    /// Operations take the connections in turn; 0 for a nop.
+    /// 0 for a nop.
     pub connections: usize,
+    /// How operations choose among them.
+    pub order: Order,
+    /// The clients that nops take in turn.
+    pub clients: usize,
+    /// The rings of each client, which nops take in turn.
+    pub rings: usize,
+    /// For how long the server holds each reply back.
+    pub delay: Duration,
     /// When it ends.
     pub length: Length,
     /// For how long it runs unmeasured first.
@@ -81,6 +101,8 @@ pub struct Case {
     pub timeout: Option<Duration>,
     /// Whether every byte is checked.
     pub verify: bool,
+    /// Whether payloads are neither written nor read.
+    pub untouched: bool,
     /// Whether the time is split by stage too.
     pub breakdown: bool,
 }
@@ -97,7 +119,7 @@ impl Case {
     /// Whether each operation sends a buffer, rather than just a header.
     pub(crate) fn sends_body(&self) -> bool {
         match self.op {
-            Operation::Call | Operation::Send => self.size > MAX_HEADER,
+            Operation::Call | Operation::Send => needs_body(self.size, self.header),
             op => op == Operation::Write,
         }
     }
@@ -128,6 +150,11 @@ impl Case {
     }
 }
 
+/// A payload travels in the header if it fits there, and has it to itself.
+pub(crate) fn needs_body(payload: usize, header: usize) -> bool {
+    payload > if header == 0 { MAX_HEADER } else { 0 }
+}
+
 impl fmt::Display for Case {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         out.write_str(&name(self.op))?;
@@ -139,4 +166,9 @@ impl fmt::Display for Case {
         }
         write!(out, ", depth {}", self.depth)
     }
+}
+
+/// The most operations or replies that go out together: few enough that both sides always have work.
+pub(crate) fn batch(depth: usize) -> usize {
+    depth.div_ceil(4)
 }

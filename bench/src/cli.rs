@@ -1,6 +1,6 @@
 //! The command line.
 
-use crate::case::{Case, Length, Operation, name};
+use crate::case::{Case, Length, Operation, Order, name};
 use crate::output::Files;
 use crate::placement::{Sides, Wishes};
 use crate::rig::{Capacity, Rig};
@@ -11,8 +11,11 @@ use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::path::Path;
 use std::process::ExitCode;
 use std::time::Duration;
-use verbring::{Config, Result};
+use verbring::{Config, MAX_HEADER, Result};
 use verbring_cli::{Generate, Idle, one_line};
+
+/// Well within the time after which a silent server is given up.
+const MAX_DELAY: Duration = Duration::from_secs(1);
 
 /// Measures verbring's latency and throughput. With no command, it takes a short tour against a
 /// server of its own.
@@ -79,13 +82,30 @@ pub struct Run {
     /// The payload of a call's reply [default: --size]
     #[arg(long, value_name = "N", value_parser = units::parse_size)]
     reply_size: Option<usize>,
+    /// Gives each call a header of up to 64 bytes, which its reply echoes; payloads go in bodies
+    #[arg(long, value_name = "N", value_parser = value_parser!(u8).range(1..=MAX_HEADER as i64))]
+    header: Option<u8>,
     /// Operations in flight, over all connections [default: 1; with --rate, at most 128]
     #[arg(short = 'q', long, value_name = "N", value_parser = value_parser!(u16).range(1..=32_768))]
     depth: Option<u16>,
-    /// Operations take them in turn
+    /// Operations take them as --order says
     #[arg(long, value_name = "N", default_value = "1")]
     #[arg(value_parser = value_parser!(u16).range(1..=30_000))]
     connections: u16,
+    /// How operations choose among the connections
+    #[arg(long, default_value = "turn")]
+    order: Order,
+    /// Nops take this many rings of each client in turn
+    #[arg(long, value_name = "N", default_value = "1")]
+    #[arg(value_parser = value_parser!(u8).range(1..=128))]
+    rings: u8,
+    /// Nops take this many clients of the daemon in turn
+    #[arg(long, value_name = "N", default_value = "1")]
+    #[arg(value_parser = value_parser!(u16).range(1..=1000))]
+    clients: u16,
+    /// The server holds each reply back for this long, up to 1s, and spins meanwhile
+    #[arg(long, value_name = "T", value_parser = units::parse_time)]
+    delay: Option<Duration>,
     /// A case for each power of two, from 1 to --size or 16M
     #[arg(short, long)]
     all_sizes: bool,
@@ -108,6 +128,9 @@ pub struct Run {
     /// Checks every byte
     #[arg(long)]
     verify: bool,
+    /// Neither writes nor reads payloads, like ucx_perftest
+    #[arg(long, conflicts_with = "verify")]
+    untouched: bool,
     /// Splits latency into submission ring, in flight, and completion ring
     #[arg(long)]
     breakdown: bool,
@@ -133,9 +156,7 @@ impl Run {
             let remedy = format!("choose a size of at most {}", units::bytes(limit as f64));
             return Err(invalid(format!("{size} bytes is over the limit of a message; {remedy}")));
         }
-        if self.reply_size.is_some() && self.op != Operation::Call {
-            return Err(invalid("only a call has a reply; drop --reply-size, or use --op call"));
-        }
+        self.check_fit()?;
         let sizes = match (self.op.fixed_size(), self.all_sizes) {
             (Some(size), false) => vec![size],
             (Some(_), true) => {
@@ -147,6 +168,30 @@ impl Run {
             }
         };
         Ok(sizes.into_iter().map(|size| self.case(size)).collect())
+    }
+
+    /// Refuses options that the operation has no use for.
+    fn check_fit(&self) -> Result<()> {
+        let options = [
+            (self.reply_size.is_some(), "--reply-size", Operation::Call, "has a reply"),
+            (self.header.is_some(), "--header", Operation::Call, "has a header to echo"),
+            (self.delay.is_some(), "--delay", Operation::Call, "has a reply"),
+            (self.rings > 1, "--rings", Operation::Nop, "takes several rings"),
+            (self.clients > 1, "--clients", Operation::Nop, "takes several clients"),
+        ];
+        for (is_given, option, op, why) in options {
+            if is_given && self.op != op {
+                let op = name(op);
+                return Err(invalid(format!("only a {op} {why}; drop {option}, or use --op {op}")));
+            }
+        }
+        if self.op == Operation::Nop && self.order != Order::Turn {
+            return Err(invalid("a nop has no connections to choose among; drop --order"));
+        }
+        if self.delay > Some(MAX_DELAY) {
+            return Err(invalid("a server that slow seems hung; choose a --delay of at most 1s"));
+        }
+        Ok(())
     }
 
     fn case(&self, size: usize) -> Case {
@@ -162,6 +207,12 @@ impl Run {
             },
             depth: self.depth.unwrap_or(if self.rate.is_some() { 128 } else { 1 }).into(),
             connections: if self.op == Operation::Nop { 0 } else { self.connections.into() },
+            header: self.header.map_or(0, usize::from),
+            order: self.order,
+            clients: self.clients.into(),
+            rings: self.rings.into(),
+            delay: self.delay.unwrap_or_default(),
+            untouched: self.untouched,
             length: self.iters.map_or(time, Length::Count),
             warmup: self.warmup,
             rate: self.rate,

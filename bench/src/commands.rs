@@ -3,7 +3,7 @@
 use crate::cannot;
 use crate::child::READY;
 use crate::cli::{Run, Serve, has_rdma_device};
-use crate::load::{Session, Watch};
+use crate::load::Watch;
 use crate::output::{Report, text};
 use crate::placement::Sides;
 use crate::rig::{Capacity, Rig};
@@ -53,7 +53,7 @@ fn measure(
 ) -> Result<()> {
     let rig = run.rig(&program()?)?;
     for case in run.cases()? {
-        let mut session = Session::open(&rig.client, &rig.address, &case)?;
+        let mut session = rig.open(&case)?;
         let measured = session.measure(watch)?;
         let failure = measured.failure();
         reports.push(Report::new(&rig.placement, &session, measured));

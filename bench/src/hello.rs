@@ -6,12 +6,12 @@
 
 use crate::case::{Case, Operation, WORD};
 use clap::ValueEnum;
-use verbring::{Buf, Completion};
+use verbring::Completion;
 use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 /// Opens a hello and is the whole of an accept. The digit is the version.
-pub(crate) const GREETING: [u8; 8] = *b"vrbench1";
+pub(crate) const GREETING: [u8; 8] = *b"vrbench2";
 
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
@@ -24,8 +24,11 @@ pub(crate) struct Hello {
     pub reply_size: U32,
     pub region_size: U32,
     pub depth: U32,
+    pub delay_ns: U32,
     op: u8,
     pub verify: u8,
+    pub untouched: u8,
+    pub header: u8,
 }
 
 impl Hello {
@@ -39,8 +42,11 @@ impl Hello {
             reply_size: short(reply_len(case)),
             region_size: short(case.region_size()),
             depth: short(case.depth),
+            delay_ns: short(case.delay.as_nanos() as usize),
             op: case.op as u8,
             verify: case.verify.into(),
+            untouched: case.untouched.into(),
+            header: case.header as u8,
         }
     }
 
@@ -65,8 +71,12 @@ pub(crate) struct Tally {
     pub wrong: U64,
 }
 
-/// A payload is the header alone if it fits there, and else the body alone.
+/// A payload is the body, or else the header, unless the case has a header besides.
 #[inline]
-pub(crate) fn payload(completion: &Completion) -> &[u8] {
-    completion.body.as_ref().map_or(&completion.header, |body: &Buf| body)
+pub(crate) fn payload(completion: &Completion, has_header: bool) -> &[u8] {
+    match &completion.body {
+        Some(body) => body,
+        None if has_header => &[],
+        None => &completion.header,
+    }
 }

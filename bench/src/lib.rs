@@ -15,8 +15,9 @@ mod pattern;
 mod placement;
 mod rig;
 mod serve;
+mod touch;
 
-pub use case::{Case, Length, Operation};
+pub use case::{Case, Length, Operation, Order};
 pub use child::Child;
 pub use cli::{Run, main};
 pub use load::{Clock, Latencies, Session, Watch};

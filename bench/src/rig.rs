@@ -3,6 +3,7 @@
 
 use crate::case::{Case, name};
 use crate::child::Child;
+use crate::load::Session;
 use crate::placement::{Mode, Placement};
 use crate::{cannot, invalid, units};
 use clap::Args;
@@ -71,6 +72,7 @@ fn config_for(name: &str, connections: usize) -> Config {
 
 fn client_config(case: &Case, has_own_server: bool) -> Config {
     let mut config = config_for("verbring-bench", case.connections);
+    config.max_rings = config.max_rings.max(case.rings);
     // All connections come up at once.
     config.ring_depth = config.ring_depth.max(case.depth).max(case.connections);
     // Another server may be frozen, and has to be given up soon.
@@ -107,7 +109,7 @@ pub struct Rig {
     /// The daemon, if it is the rig's own.
     pub daemon: Option<Child>,
     /// How the client is attached.
-    pub mode: verbring::Mode,
+    mode: verbring::Mode,
     pub(crate) placement: Placement,
     _pin: Pin,
 }
@@ -122,7 +124,31 @@ impl Rig {
         largest: &Case,
     ) -> Result<Self> {
         let capacity = placement.cpus.server.map(|_| Capacity::for_case(largest)).transpose()?;
+        if largest.clients > 1 && placement.mode != Mode::Daemon {
+            return Err(invalid("only a daemon has several clients; add --mode daemon"));
+        }
         Self::new(program, placement, address, client_config(largest, capacity.is_some()), capacity)
+    }
+
+    /// A session for the case, with all its rings and clients.
+    pub fn open(&self, case: &Case) -> Result<Session> {
+        let mut session = Session::open(&self.client, &self.address, case)?;
+        for _ in 1..case.clients {
+            let client = self.nop_client(case.rings)?;
+            for _ in 0..case.rings {
+                session.other_rings.push(client.ring()?);
+            }
+        }
+        Ok(session)
+    }
+
+    /// One more client like the rig's, but with next to no pool, so that a thousand fit.
+    pub fn nop_client(&self, rings: usize) -> Result<Client> {
+        let mut config = self.client.config().clone();
+        (config.max_message, config.send_bytes, config.receive_bytes) =
+            (8 << 10, 16 << 10, 16 << 10);
+        (config.max_connections, config.max_rings, config.small_buffers) = (1, rings, 2);
+        Client::attach(self.mode.clone(), config)
     }
 
     pub(crate) fn new(

@@ -11,7 +11,6 @@ use verbring_bench::{Latencies, Percentiles, units};
 pub enum Metric {
     P50,
     P99,
-    P999,
     /// Operations a second.
     Rate,
     /// Bytes a second.
@@ -41,8 +40,8 @@ impl Metric {
 pub type Figures = BTreeMap<Metric, f64>;
 
 pub fn of_latencies(latencies: &Latencies) -> Figures {
-    let Percentiles { p50, p99, p999, .. } = latencies.into();
-    [(Metric::P50, p50 as f64), (Metric::P99, p99 as f64), (Metric::P999, p999 as f64)].into()
+    let Percentiles { p50, p99, .. } = latencies.into();
+    [(Metric::P50, p50 as f64), (Metric::P99, p99 as f64)].into()
 }
 
 /// One round of a row.
@@ -104,7 +103,7 @@ mod tests {
     #[test]
     fn the_score_is_the_median_of_the_paired_ratios() {
         let pairs = [(100.0, 200.0), (300.0, 400.0), (500.0, 250.0)];
-        let latency = summary("shm-call-64-ucx", &pairs);
+        let latency = summary("load-shm-small-c1-q1-ucx", &pairs);
         assert_eq!((latency.ours, latency.peer), (300.0, Some(250.0)));
         assert_eq!((latency.score, latency.spread, latency.is_met), (0.75, (0.5, 2.0), Some(true)));
         assert_eq!(summary("shm-send-64-ucx", &pairs).is_met, Some(false));

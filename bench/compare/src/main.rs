@@ -7,6 +7,7 @@ mod peers;
 mod plot;
 mod probes;
 mod rows;
+mod storage;
 mod subject;
 mod table;
 

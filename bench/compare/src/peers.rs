@@ -29,8 +29,7 @@ impl Ucx {
     pub fn run(&self, setting: &Setting) -> Result<Figures> {
         let command = |cpu: usize, port: u16| {
             let mut command = Command::new("ucx_perftest");
-            command.env("UCX_TLS", self.transports).env("UCX_NET_DEVICES", self.device);
-            command.env("UCX_WARN_UNUSED_ENV_VARS", "n");
+            confine_ucx(&mut command, self.transports, self.device);
             command.args(["-c", &cpu.to_string(), "-p", &port.to_string()]);
             command
         };
@@ -47,6 +46,11 @@ impl Ucx {
             _ => Err(format!("cannot read its output, {printed:?}").into()),
         }
     }
+}
+
+pub fn confine_ucx(command: &mut Command, transports: &str, device: &str) {
+    command.env("UCX_TLS", transports).env("UCX_NET_DEVICES", device);
+    command.env("UCX_WARN_UNUSED_ENV_VARS", "n");
 }
 
 pub fn send_lat(setting: &Setting) -> Result<Figures> {

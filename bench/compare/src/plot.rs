@@ -6,7 +6,7 @@ use crate::rows::{Row, Target};
 use plotters::prelude::*;
 use plotters::style::text_anchor::{HPos, Pos, VPos};
 
-const WIDTH: u32 = 900;
+const WIDTH: u32 = 1000;
 const ROW_HEIGHT: u32 = 22;
 const FONT: &str = "sans-serif";
 const MET: RGBColor = RGBColor(0x1b, 0x7f, 0x3b);
@@ -33,7 +33,7 @@ pub fn draw(results: &[(&Row, &Summary)]) -> Result<String> {
     let mut chart = ChartBuilder::on(&page)
         .caption(CAPTION, (FONT, 18))
         .margin(15)
-        .margin_left(250)
+        .margin_left(350)
         .x_label_area_size(30)
         .build_cartesian_2d(left..right, 0.0..rows + 1.0)?;
     let mut mesh = chart.configure_mesh();

@@ -6,7 +6,7 @@ use crate::subject::Setting;
 use clap::Subcommand;
 use std::sync::mpsc;
 use std::time::Duration;
-use verbring::{Client, Config, Context, ContextConfig, Idle, Op, SharedBuf};
+use verbring::{Config, Context, ContextConfig, Idle, Op, SharedBuf};
 use verbring_bench::{Case, Child, Clock, Latencies, Length, Rig, Run, Server, Session, Watch};
 
 const SMALL: usize = 4096;
@@ -52,17 +52,18 @@ impl Probe {
     }
 }
 
+/// Probes leave payloads untouched, as do the runs that they are held against.
+fn run(options: &str, setting: &Setting) -> Result<Run> {
+    Ok(Run::from_options(&setting.options(&format!("--untouched {options}")))?)
+}
+
 fn rig(options: &str, setting: &Setting) -> Result<(Rig, Case)> {
-    let run = Run::from_options(&setting.options(options))?;
+    let run = run(options, setting)?;
     Ok((run.rig(&setting.bench)?, run.cases()?.remove(0)))
 }
 
 fn embedded_rig(transport: &str, options: &str, setting: &Setting) -> Result<(Rig, Case)> {
     rig(&format!("--transport {transport} --mode embedded --idle busy {options}"), setting)
-}
-
-fn open(rig: &Rig, case: &Case) -> Result<Session> {
-    Ok(Session::open(&rig.client, &rig.address, case)?)
 }
 
 fn latency(session: &mut Session) -> Result<Figures> {
@@ -76,7 +77,7 @@ fn used_connections(rig: &Rig, case: &Case, count: usize) -> Result<Session> {
     let length = Length::Count(count as u64);
     let (depth, warmup) = (count.min(64), Duration::ZERO);
     let case = Case { connections: count, depth, length, warmup, ..case.clone() };
-    let mut session = open(rig, &case)?;
+    let mut session = rig.open(&case)?;
     latency(&mut session).map(|_| session)
 }
 
@@ -106,7 +107,7 @@ fn colocated(setting: &Setting) -> Result<Figures> {
         return reactor.join().expect("the reactor does not panic").map(|()| Figures::new());
     };
     verbring::pin_to_cpu(setting.cpus[0])?;
-    let case = Run::from_options(&setting.options("-s 64"))?.cases()?.remove(0);
+    let case = run("-s 64", setting)?.cases()?.remove(0);
     latency(&mut Session::open(&client, &address, &case)?)
 }
 
@@ -118,7 +119,7 @@ fn call(session: &mut Session, body: &SharedBuf) -> Result<()> {
 
 fn beside_stream(transport: &str, setting: &Setting) -> Result<Figures> {
     let (rig, case) = embedded_rig(transport, "-s 4M", setting)?;
-    let mut session = open(&rig, &case)?;
+    let mut session = rig.open(&case)?;
     let pool = rig.client.pool();
     let (large, small) = (pool.alloc(case.size)?.share(), pool.alloc(SMALL)?.share());
     let (clock, mut latencies) = (Clock::default(), Latencies::default());
@@ -145,7 +146,7 @@ fn idle_connections(transport: &str, idle: usize, setting: &Setting) -> Result<F
     let (rig, case) =
         embedded_rig(transport, &format!("--connections {}", idle.max(1000) + 1), setting)?;
     let _idle = (idle > 0).then(|| used_connections(&rig, &case, idle)).transpose()?;
-    latency(&mut open(&rig, &Case { connections: 1, ..case })?)
+    latency(&mut rig.open(&Case { connections: 1, ..case })?)
 }
 
 fn resident_bytes(process: u32) -> Result<f64> {
@@ -181,7 +182,7 @@ fn connect(transport: &str, count: usize, setting: &Setting) -> Result<Figures> 
 fn first_call(transport: &str, setting: &Setting) -> Result<Figures> {
     let (rig, case) = embedded_rig(transport, "-s 4k", setting)?;
     let (clock, body) = (Clock::default(), rig.client.pool().alloc(case.size)?.share());
-    let mut session = open(&rig, &case)?;
+    let mut session = rig.open(&case)?;
     let time_one = |_| {
         let started = clock.now();
         call(&mut session, &body)?;
@@ -194,16 +195,13 @@ fn first_call(transport: &str, setting: &Setting) -> Result<Figures> {
 
 fn idle_clients(idle: usize, setting: &Setting) -> Result<Figures> {
     let (rig, case) = rig("--op nop --mode daemon --idle busy", setting)?;
-    let mut small = Config::default();
-    (small.max_message, small.send_bytes, small.receive_bytes) = (8 << 10, 16 << 10, 16 << 10);
-    (small.max_connections, small.max_rings, small.small_buffers) = (1, 1, 2);
     let attach = |_| {
-        let mut ring = Client::attach(rig.mode.clone(), small.clone())?.ring()?;
+        let mut ring = rig.nop_client(1)?.ring()?;
         ring.submit(Op::nop()).map_err(|refused| refused.error)?;
         ring.wait()?.result.map(|_| ring)
     };
     let _idle = (0..idle).map(attach).collect::<Result<Vec<_>, _>>()?;
-    latency(&mut open(&rig, &case)?)
+    latency(&mut rig.open(&case)?)
 }
 
 /// Of all its threads, in seconds.

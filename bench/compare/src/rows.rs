@@ -3,8 +3,12 @@
 
 use crate::figures::Metric::{self, *};
 use crate::peers::Ucx;
+use crate::storage::Kind::{Read, Small, Write};
+use crate::storage::Load;
 use crate::subject::Subject;
 use Target::{AtLeast, AtMost};
+
+const BLOCK: usize = 4096;
 
 /// A bound on ours over the peer's, or on ours alone where there is no peer.
 #[derive(Clone, Copy)]
@@ -78,8 +82,13 @@ fn busy(mode: &str, options: &str) -> Subject {
     Subject::Bench(format!("--mode {mode} --idle busy {options}"))
 }
 
-fn embedded(transport: &str, options: &str) -> Subject {
-    busy("embedded", &format!("--transport {transport} {options}"))
+/// For peers that do not touch their payloads either.
+fn untouched(transport: &str, options: &str) -> Subject {
+    busy("embedded", &format!("--untouched --transport {transport} {options}"))
+}
+
+fn storage(load: Load, options: &str) -> Subject {
+    Subject::Bench(format!("{} {options}", load.bench_options()))
 }
 
 fn probe(arguments: &str) -> Subject {
@@ -103,6 +112,65 @@ fn ucx(transports: &'static str, options: &'static str, per_second: f64) -> Peer
     ("ucx", "UCX", Subject::Ucx(Ucx { transports, device, options, per_second }))
 }
 
+/// A round trip at depth 1 may be `bound` times UCX's; a rate at a greater depth must be.
+fn against_ucx(group: &str, load: Load, bound: f64) -> Row {
+    let (figure, metric, target) = match load.depth {
+        1 => ("round trip", P50, AtMost(bound)),
+        _ => ("rate", Rate, AtLeast(bound)),
+    };
+    let (name, case) = (format!("{group}-{}", load.name()), format!("{load}: {figure}"));
+    let peer = ("ucx", "UCX", Subject::UcxLoad(load));
+    ours(&name, &case, storage(load, "--idle busy"), metric).against(peer, target)
+}
+
+fn storage_loads() -> Vec<Row> {
+    let loads = [
+        (Load::shm(Small, 1, 1), 1.0),
+        (Load::shm(Small, 1, 32), 0.9),
+        (Load::shm(Write(BLOCK), 1, 1), 1.4),
+        (Load::shm(Read(BLOCK), 1, 1), 1.4),
+        (Load::shm(Write(BLOCK), 1, 32), 0.85),
+        (Load::shm(Write(BLOCK), 16, 1), 1.5),
+        (Load::shm(Write(BLOCK), 64, 1), 1.5),
+        (Load::shm(Write(BLOCK), 256, 32), 0.75),
+        (Load::shm(Small, 1000, 1), 2.0),
+        (Load { link: "tcp", ..Load::shm(Write(BLOCK), 64, 1) }, 1.1),
+    ];
+    loads.map(|(load, bound)| against_ucx("load", load, bound)).into()
+}
+
+/// Other sizes, counts and orders, to show a cliff. Each has the target of the nearest load.
+fn nearby_loads() -> Vec<Row> {
+    let sizes = [512, 2 << 10, 8 << 10, 12 << 10, 16 << 10];
+    let alone = sizes.map(|size| (Load::shm(Write(size), 1, 1), 1.4));
+    let many = sizes.map(|size| (Load::shm(Write(size), 64, 1), 1.5));
+    let others = [
+        (Load::shm(Read(BLOCK), 64, 1), 1.5),
+        (Load::shm(Write(BLOCK), 4, 1), 1.5),
+        (Load::shm(Write(BLOCK), 256, 1), 1.5),
+        (Load::shm(Write(BLOCK), 16, 8), 0.75),
+        (Load { is_random: true, ..Load::shm(Write(BLOCK), 64, 1) }, 1.5),
+    ];
+    let loads = [alone, many, others].into_iter().flatten();
+    loads.map(|(load, bound)| against_ucx("near", load, bound)).collect()
+}
+
+/// What it costs not to spin for ever.
+fn idle_policies() -> Vec<Row> {
+    let [one, many] = [1, 64].map(|connections| Load::shm(Write(BLOCK), connections, 1));
+    let delayed =
+        [("50us", "50 µs"), ("500us", "500 µs"), ("2ms", "2 ms")].map(|(delay, shown)| {
+            let under = |idle| storage(one, &format!("--delay {delay} --idle {idle}"));
+            let case = format!("{one}, answered after {shown}, default idle policy: round trip");
+            ours(&format!("delay-{delay}"), &case, under("adaptive"), P50)
+                .against(("busy", "`--idle busy`", under("busy")), AtMost(1.1))
+        });
+    let case = format!("{many}, `--idle sleep`: round trip");
+    let sleeping = ours("sleep-c64", &case, storage(many, "--idle sleep"), P50)
+        .against(("one", "one connection", storage(one, "--idle sleep")), AtMost(2.0));
+    delayed.into_iter().chain([sleeping]).collect()
+}
+
 fn nops() -> Vec<Row> {
     let [thread, daemon] = ["thread", "daemon"].map(|mode| {
         ours(
@@ -119,6 +187,12 @@ fn nops() -> Vec<Row> {
     let through_thread = || ("nop", "nop, thread", thread.subject.clone());
     let case = "shm call, 64 B, through a pinned reactor that also runs the server: round trip";
     let colocated = ours("colocated", case, probe("colocated"), P50);
+    let in_turn = |mode, what: &str| {
+        let through = |count| busy(mode, &format!("--op nop --{what} {count}"));
+        let case = format!("nop, {mode}, through 64 {what} in turn: round trip");
+        ours(&format!("nop-{what}-64"), &case, through(64), P50)
+            .against(("one", "through one", through(1)), AtMost(2.0))
+    };
     vec![
         colocated.against(through_thread(), AtMost(2.0)),
         thread.against(sqpoll(1), AtMost(0.8)),
@@ -129,27 +203,25 @@ fn nops() -> Vec<Row> {
         deep_thread.against(bare_ring(64), Target::None),
         deep_thread.against(sqpoll(64), AtLeast(1.5)),
         deep_daemon.against(sqpoll(64), AtLeast(1.5)),
+        in_turn("thread", "rings"),
+        in_turn("daemon", "clients"),
     ]
 }
 
 fn shm() -> Vec<Row> {
-    let call = ours("shm-call-64", "shm call, 64 B: round trip", embedded("shm", "-s 64"), P50);
-    let tail = ours("shm-tail", "shm call, 64 B: p99.9", call.subject.clone(), P999);
-    let page = ours("shm-call-4k", "shm call, 4 KiB: round trip", embedded("shm", "-s 4k"), P50);
+    let call = ours("shm-call-64", "shm call, 64 B: round trip", untouched("shm", "-s 64"), P50);
     let case = "shm one-way, 64 B, depth 64: rate";
-    let rate = ours("shm-send-64", case, embedded("shm", "--op send -s 64 -q 64"), Rate);
+    let rate = ours("shm-send-64", case, untouched("shm", "--op send -s 64 -q 64"), Rate);
     let case = "shm one-way, 4 MiB, into a buffer that the receiver owns: bandwidth";
-    let bulk = ours("shm-send-4m", case, embedded("shm", "--op send -s 4M -q 2"), Bandwidth);
+    let bulk = ours("shm-send-4m", case, untouched("shm", "--op send -s 4M -q 2"), Bandwidth);
     let case = "shm call, 64 B, thread mode on both sides (four threads on two cores): round trip";
-    let crowded = ours("shm-threads", case, Subject::Bench("--mode thread -s 64".into()), P50);
+    let crowded =
+        ours("shm-threads", case, Subject::Bench("--untouched --mode thread -s 64".into()), P50);
     let again = ("itself", "itself", Subject::Again(call.subject.clone().into()));
     let control = ours("control", "control: shm call, 64 B: round trip", call.subject.clone(), P50);
     vec![
-        call.against(ucx("sm", "-t ucp_am_lat -s 64", 2e6), AtMost(1.0)),
         call.against(bare_ring(1), Target::None),
-        tail.against(bare_ring(1), AtMost(2.0)),
         control.against(again, Target::None),
-        page.against(ucx("sm", "-t ucp_am_lat -s 4096", 8e5), AtMost(1.0)),
         rate.against(ucx("sm", "-t ucp_am_bw -s 64 -O 64", 8e6), AtLeast(1.5)),
         bulk.against(ucx("sm", "-t ucp_am_bw -s 4194304", 2000.0), AtLeast(1.5)),
         bulk.against(limit("memcpy", "memcpy", "memcpy"), Target::None),
@@ -158,11 +230,11 @@ fn shm() -> Vec<Row> {
 }
 
 fn tcp() -> Vec<Row> {
-    let call = ours("tcp-call-64", "tcp call, 64 B: round trip", embedded("tcp", "-s 64"), P50);
+    let call = ours("tcp-call-64", "tcp call, 64 B: round trip", untouched("tcp", "-s 64"), P50);
     let case = "tcp one-way, 64 B, depth 64: rate";
-    let rate = ours("tcp-send-64", case, embedded("tcp", "--op send -s 64 -q 64"), Rate);
+    let rate = ours("tcp-send-64", case, untouched("tcp", "--op send -s 64 -q 64"), Rate);
     let case = "tcp one-way, 4 MiB: bandwidth";
-    let bulk = ours("tcp-send-4m", case, embedded("tcp", "--op send -s 4M -q 2"), Bandwidth);
+    let bulk = ours("tcp-send-4m", case, untouched("tcp", "--op send -s 4M -q 2"), Bandwidth);
     vec![
         call.against(ucx("tcp", "-t ucp_am_lat -s 64", 7e4), AtMost(1.05)),
         call.against(limit("socket", "a raw socket", "raw-socket"), Target::None),
@@ -196,7 +268,7 @@ fn neighbours(link: &str) -> Vec<Row> {
     let first = row("first-call", " call, 4 KiB: the first", "first-call LINK", FirstCall);
     let thousandth = ("1000th", "the thousandth", first.subject.clone());
     vec![
-        beside.against_its(P50, ("4m", "one 4 MiB call", embedded(link, "-s 4M")), AtMost(1.0)),
+        beside.against_its(P50, ("4m", "one 4 MiB call", untouched(link, "-s 4M")), AtMost(1.0)),
         crowded.against(lonely, AtMost(1.1)),
         set_up.against(hundred(), AtMost(10.0)),
         memory.against(hundred(), AtMost(10.0)),
@@ -218,14 +290,31 @@ fn idleness() -> Vec<Row> {
 
 fn verbs() -> Vec<Row> {
     let case = "verbs call, 64 B, on Soft-RoCE in a guest (emulated): best round trip";
-    let call = ours("verbs-call", case, embedded("rdma", "--bind 192.0.2.1 -s 64 -n 1000"), P50);
+    let options = "--bind 192.0.2.1 -s 64 -n 1000";
+    let call = ours("verbs-call", case, untouched("rdma", options), P50);
+    let case = "verbs call, 64 B, in the guest, default idle policy: best round trip";
+    let adaptive =
+        Subject::Bench(format!("--mode embedded --untouched --transport rdma {options}"));
+    let idling = ours("verbs-idle", case, adaptive, P50);
     vec![
         call.against(ucx("rc_verbs,ud_verbs", "-t ucp_am_lat -s 64", 6667.0), AtMost(1.0)),
         call.against(("raw", "ib_send_lat", Subject::SendLat), AtMost(1.25)),
+        idling.against(("busy", "`--idle busy`", call.subject.clone()), AtMost(1.25)),
     ]
 }
 
 pub fn all() -> Vec<Row> {
-    let parts = [nops(), shm(), tcp(), neighbours("shm"), neighbours("tcp"), idleness(), verbs()];
+    let parts = [
+        storage_loads(),
+        nearby_loads(),
+        idle_policies(),
+        nops(),
+        shm(),
+        tcp(),
+        neighbours("shm"),
+        neighbours("tcp"),
+        idleness(),
+        verbs(),
+    ];
     parts.into_iter().flatten().collect()
 }

@@ -3,6 +3,7 @@
 use crate::Result;
 use crate::figures::{Figures, Metric};
 use crate::peers::{self, Ucx};
+use crate::storage::Load;
 use rustix::process::Signal;
 use std::fmt;
 use std::path::PathBuf;
@@ -52,6 +53,8 @@ pub enum Subject {
     /// This program with these arguments: a limit or a probe.
     Own(String),
     Ucx(Ucx),
+    /// The storage load on UCX.
+    UcxLoad(Load),
     SendLat,
     /// A run of its own for a control.
     Again(Box<Subject>),
@@ -68,6 +71,7 @@ impl Subject {
                 Ok(serde_json::from_str(&printed)?)
             }
             Self::Ucx(ucx) => ucx.run(setting),
+            Self::UcxLoad(load) => load.run_on_ucx(setting),
             Self::SendLat => peers::send_lat(setting),
             Self::Again(subject) => subject.run(setting),
         }
@@ -81,6 +85,9 @@ impl fmt::Display for Subject {
             Self::Own(arguments) => write!(out, "compare {arguments}"),
             Self::Ucx(ucx) => {
                 write!(out, "UCX_TLS={} ucx_perftest {}", ucx.transports, ucx.options)
+            }
+            Self::UcxLoad(load) => {
+                write!(out, "UCX_TLS={} ucx-load {}", load.ucx_transports(), load.ucx_arguments())
             }
             Self::SendLat => write!(out, "ib_send_lat {}", peers::SEND_LAT),
             Self::Again(subject) => subject.fmt(out),
@@ -96,7 +103,6 @@ fn bench(options: &str, setting: &Setting) -> Result<Figures> {
     let keys = [
         (Metric::P50, "/latency_ns/p50"),
         (Metric::P99, "/latency_ns/p99"),
-        (Metric::P999, "/latency_ns/p999"),
         (Metric::Rate, "/ops_per_s"),
         (Metric::Bandwidth, "/bytes_per_s"),
     ];

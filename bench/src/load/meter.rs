@@ -4,6 +4,7 @@
 //! That one reading ends the batch and starts its successors, so no time goes uncounted.
 
 use super::record::{Interval, Latencies, Measured, Watch};
+use super::rings::Rings;
 use super::workload::{Ticket, Verdict, Workload};
 use super::{Clock, is_back_pressure};
 use crate::case::{Case, Length, Operation};
@@ -46,8 +47,8 @@ struct Phase {
     earlier_intervals: Latencies,
 }
 
-pub(super) struct Meter<'a, W> {
-    ring: &'a mut Ring,
+pub(super) struct Meter<'a, R, W> {
+    rings: R,
     case: &'a Case,
     watch: &'a Watch,
     workload: W,
@@ -63,10 +64,10 @@ pub(super) struct Meter<'a, W> {
     measured: Measured,
 }
 
-impl<'a, W: Workload> Meter<'a, W> {
-    pub(super) fn new(ring: &'a mut Ring, case: &'a Case, watch: &'a Watch, workload: W) -> Self {
+impl<'a, R: Rings, W: Workload> Meter<'a, R, W> {
+    pub(super) fn new(rings: R, case: &'a Case, watch: &'a Watch, workload: W) -> Self {
         Self {
-            ring,
+            rings,
             case,
             watch,
             workload,
@@ -131,7 +132,7 @@ impl<'a, W: Workload> Meter<'a, W> {
         loop {
             let timeout = self.refill(&mut phase, now);
             if is_open {
-                self.ring.flush();
+                self.rings.next().flush();
             }
             for (started, count) in self.finished.drain(..) {
                 self.measured.latencies.record(now.saturating_sub(started), count);
@@ -142,10 +143,10 @@ impl<'a, W: Workload> Meter<'a, W> {
             if self.free.len() == depth && phase.issued >= phase.limit {
                 break;
             }
-            if self.ring.wait_into(completion, timeout) {
+            if self.rings.oldest().wait_into(completion, timeout) {
                 self.settle(&mut phase, completion);
                 for _ in 1..BATCH.min(depth - self.free.len() + 1) {
-                    if !self.ring.complete_into(completion) {
+                    if !self.rings.oldest().complete_into(completion) {
                         break;
                     }
                     self.settle(&mut phase, completion);
@@ -168,8 +169,7 @@ impl<'a, W: Workload> Meter<'a, W> {
     /// Starts all that can start; returns how long to wait for a completion.
     #[inline(always)]
     fn refill(&mut self, phase: &mut Phase, now: u64) -> Duration {
-        // Otherwise a closed loop's operations gather until the ring is found empty.
-        let is_urgent = self.case.depth == 1;
+        let (batch, mut pushed) = (crate::case::batch(self.case.depth), 0);
         while let (true, Some(&slot)) = (phase.issued < phase.limit, self.free.last()) {
             let started = self.due(phase).unwrap_or(now);
             if started > now {
@@ -179,20 +179,23 @@ impl<'a, W: Workload> Meter<'a, W> {
             let covered = self.unconfirmed + 1;
             let confirmed = covered == self.confirm_every || phase.issued + 1 == phase.limit;
             let ticket = Ticket { slot, confirmed, ..self.next };
-            if let Err(error) = self.workload.start(self.ring, ticket) {
+            if let Err(error) = self.workload.start(self.rings.next(), ticket) {
                 if !is_back_pressure(&error) {
                     self.fail(phase, error);
                 }
                 break;
             }
-            if is_urgent {
-                self.ring.flush();
+            pushed += 1;
+            if pushed == batch {
+                pushed = 0;
+                self.rings.next().flush();
             }
+            self.rings.started();
             self.free.pop();
             let vouches_for = if confirmed { covered } else { 0 };
             self.slots[usize::from(slot)] = Slot { ticket, started, vouches_for };
             self.unconfirmed = covered - vouches_for;
-            self.next = self.next.successor(self.case.connections);
+            self.next = self.next.successor(self.case);
             phase.issued += 1;
         }
         Duration::from_nanos(LOOK)
@@ -205,9 +208,11 @@ impl<'a, W: Workload> Meter<'a, W> {
             && completion.result.is_ok()
             && slot.vouches_for > 0
         {
-            record_stages(stages, self.ring);
+            record_stages(stages, self.rings.oldest());
         }
-        match self.workload.finish(self.ring, slot.ticket, completion) {
+        let verdict = self.workload.finish(self.rings.oldest(), slot.ticket, completion);
+        self.rings.ended();
+        match verdict {
             Ok(Verdict::Right) if slot.vouches_for == 0 => {}
             Ok(Verdict::Right) => {
                 self.measured.ops += u64::from(slot.vouches_for);

@@ -2,6 +2,7 @@
 
 mod meter;
 mod record;
+mod rings;
 mod session;
 mod verified;
 mod workload;

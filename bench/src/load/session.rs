@@ -2,6 +2,7 @@
 
 use super::meter::Meter;
 use super::record::{Measured, Watch};
+use super::rings::InTurn;
 use super::verified::Verified;
 use super::workload::{Bodies, Headers, Nops, Targets};
 use super::{is_back_pressure, nonce};
@@ -24,6 +25,8 @@ pub struct Session {
     pub connections: Vec<Connection>,
     /// How long they took to come up, all at once.
     pub connect_time: Duration,
+    /// Those that nops take in turn with `ring`.
+    pub(crate) other_rings: Vec<Ring>,
     pub(crate) case: Case,
     pub(crate) info: Option<ConnectionInfo>,
     regions: Vec<RegionHandle>,
@@ -44,9 +47,18 @@ impl Session {
         let connections = for_each(&mut ring, hellos.len(), patience, connect, accepted)?;
         let connect_time = since.elapsed();
         let info = connections.first().map(|&first| client.connection_info(first)).transpose()?;
+        let other_rings = (1..case.rings).map(|_| client.ring()).collect::<Result<_>>()?;
         let case = case.clone();
-        let mut session =
-            Self { ring, connections, connect_time, case, info, regions: Vec::new(), first };
+        let mut session = Self {
+            ring,
+            connections,
+            connect_time,
+            other_rings,
+            case,
+            info,
+            regions: Vec::new(),
+            first,
+        };
         if session.case.region_size() > 0 {
             let handles = session.ask::<[u8; 8]>()?.into_iter().map(u64::from_le_bytes);
             session.regions = handles.map(RegionHandle::from_bits).collect();
@@ -56,17 +68,20 @@ impl Session {
 
     /// Runs the case, once. Failures of operations are part of the result.
     pub fn measure(&mut self, watch: &Watch) -> Result<Measured> {
-        let Self { ring, connections, regions, case, .. } = self;
+        let Self { ring, other_rings, connections, regions, case, .. } = self;
         let targets =
             Targets { connections, regions, timeout: case.timeout, timed: case.breakdown };
         watch.begin(case);
         let (mut measured, started) = match case.op {
+            Operation::Nop if !other_rings.is_empty() => {
+                Meter::new(InTurn::new(ring, other_rings), case, watch, Nops(targets)).measure()
+            }
             Operation::Nop => Meter::new(ring, case, watch, Nops(targets)).measure(),
             _ if case.verify => {
                 Meter::new(ring, case, watch, Verified::new(targets, case, self.first)).measure()
             }
-            op @ (Operation::Call | Operation::Send) if !case.sends_body() => {
-                Meter::new(ring, case, watch, Headers { targets, op, size: case.size }).measure()
+            Operation::Call | Operation::Send if !case.sends_body() => {
+                Meter::new(ring, case, watch, Headers { targets, case }).measure()
             }
             _ => {
                 let bodies =

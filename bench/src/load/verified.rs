@@ -13,6 +13,8 @@ pub(super) struct Verified<'a> {
     first: u64,
     /// For atomics: what each slot's word on each connection holds.
     words: Vec<u64>,
+    /// For one-way messages: how many each connection has carried.
+    sent: Vec<u64>,
     /// For reads: what the region of `region_turn`'s connection holds.
     region: Vec<u8>,
     region_turn: Option<u16>,
@@ -23,7 +25,8 @@ impl<'a> Verified<'a> {
         let is_atomic = matches!(case.op, Operation::Cas | Operation::Fadd);
         let words = vec![0; if is_atomic { case.connections * case.depth } else { 0 }];
         let region = vec![0; if case.op == Operation::Read { case.region_size() } else { 0 }];
-        Self { targets, case, first, words, region, region_turn: None }
+        let sent = vec![0; case.connections];
+        Self { targets, case, first, words, sent, region, region_turn: None }
     }
 
     fn seed(&self, ticket: Ticket) -> u64 {
@@ -62,7 +65,24 @@ impl<'a> Verified<'a> {
         self.targets.push(ring, ticket, op)
     }
 
-    fn is_right_reply(&self, ticket: Ticket, reply: &[u8]) -> bool {
+    fn start_message(&self, ring: &mut Ring, ticket: Ticket) -> Result<()> {
+        let message = self.targets.message(self.case.op, ticket);
+        let mut header = [0; MAX_HEADER];
+        let (len, seed) = match self.case.sends_body() || self.case.header > 0 {
+            true => (self.case.header, !self.seed(ticket)),
+            false => (self.case.size, self.seed(ticket)),
+        };
+        pattern::fill(&mut header[..len], seed);
+        let body = self.case.sends_body().then(|| self.body(ring, ticket)).transpose()?;
+        self.targets.push(ring, ticket, message.header(&header[..len]).body(body))
+    }
+
+    fn is_right_reply(&self, ticket: Ticket, end: &Completion) -> bool {
+        let header = self.case.header;
+        if header > 0 && !pattern::matches(&end.header, header, !self.seed(ticket)) {
+            return false;
+        }
+        let reply = payload(end, header > 0);
         let request_start = &self.seed(ticket).to_le_bytes()[..self.case.size.min(WORD)];
         pattern::matches(reply, reply_len(self.case), pattern::reply_seed(request_start))
     }
@@ -90,26 +110,25 @@ impl<'a> Verified<'a> {
 
 impl Workload for Verified<'_> {
     fn start(&mut self, ring: &mut Ring, ticket: Ticket) -> Result<()> {
-        if !matches!(self.case.op, Operation::Call | Operation::Send) {
-            return self.start_one_sided(ring, ticket);
-        }
-        let message = self.targets.message(self.case.op, ticket);
-        let mut header = [0; MAX_HEADER];
-        let op = match header.get_mut(..self.case.size) {
-            Some(header) => {
-                pattern::fill(header, self.seed(ticket));
-                message.header(header)
+        match self.case.op {
+            Operation::Call => self.start_message(ring, ticket),
+            Operation::Send => {
+                // The server expects the numbers that they would have if sent in turn.
+                let turn = usize::from(ticket.turn);
+                let number = self.sent[turn] * self.case.connections as u64 + turn as u64;
+                self.start_message(ring, Ticket { number, ..ticket })?;
+                self.sent[turn] += 1;
+                Ok(())
             }
-            None => message.body(self.body(ring, ticket)?),
-        };
-        self.targets.push(ring, ticket, op)
+            _ => self.start_one_sided(ring, ticket),
+        }
     }
 
     fn finish(&mut self, ring: &mut Ring, ticket: Ticket, end: &mut Completion) -> Result<Verdict> {
         let event = std::mem::replace(&mut end.result, Ok(Event::Done))?;
         let read = std::mem::take(&mut end.destination).into_buf();
         let is_right = match (self.case.op, event, read) {
-            (Operation::Call, Event::Reply(_), _) => self.is_right_reply(ticket, payload(end)),
+            (Operation::Call, Event::Reply(_), _) => self.is_right_reply(ticket, end),
             // The server checks these, and is asked at the end.
             (Operation::Send, Event::Done, _) => true,
             (Operation::Read, Event::Done, Some(read)) => self.is_right_read(ticket, &read),

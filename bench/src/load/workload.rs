@@ -1,6 +1,7 @@
-//! The operations of a case, with payloads that nobody touches.
+//! The operations of a case, with payloads that nobody checks.
 
-use crate::case::{Case, Operation};
+use crate::case::{Case, Operation, Order};
+use crate::{pattern, touch};
 use std::time::Duration;
 use verbring::{
     Buffers, Completion, Connection, MAX_HEADER, Op, Pool, RegionHandle, Result, Ring, SharedBuf,
@@ -20,8 +21,14 @@ pub(super) struct Ticket {
 
 impl Ticket {
     #[inline(always)]
-    pub(super) fn successor(self, connections: usize) -> Self {
-        let turn = if usize::from(self.turn) + 1 < connections { self.turn + 1 } else { 0 };
+    pub(super) fn successor(self, case: &Case) -> Self {
+        let turn = match case.order {
+            Order::Turn if usize::from(self.turn) + 1 < case.connections => self.turn + 1,
+            Order::Turn => 0,
+            Order::Random => {
+                (((pattern::scramble(self.number) >> 32) * case.connections as u64) >> 32) as u16
+            }
+        };
         Self { number: self.number + 1, turn, ..self }
     }
 }
@@ -94,59 +101,88 @@ impl Workload for Nops<'_> {
     }
 }
 
-/// Calls or one-way messages that fit a header.
+#[inline(always)]
+fn header_for(case: &Case, ticket: Ticket) -> [u8; MAX_HEADER] {
+    let mut header = [0; MAX_HEADER];
+    if !case.untouched {
+        touch::write(&mut header, ticket.number);
+    }
+    header
+}
+
+/// Reads whatever came from the server.
+#[inline(always)]
+fn read_reply(case: &Case, end: &Completion) {
+    if case.op == Operation::Call && !case.untouched {
+        touch::read(&end.header);
+        if let Some(body) = &end.body {
+            touch::read(body);
+        }
+    }
+}
+
+/// Calls or one-way messages that send only a header.
 pub(super) struct Headers<'a> {
     pub targets: Targets<'a>,
-    pub op: Operation,
-    pub size: usize,
+    pub case: &'a Case,
 }
 
 impl Workload for Headers<'_> {
     #[inline(always)]
     fn start(&mut self, ring: &mut Ring, ticket: Ticket) -> Result<()> {
-        let header = &[0; MAX_HEADER][..self.size];
-        self.targets.push(ring, ticket, self.targets.message(self.op, ticket).header(header))
+        // At most one of the two is not 0.
+        let header = &header_for(self.case, ticket)[..self.case.size + self.case.header];
+        self.targets.push(ring, ticket, self.targets.message(self.case.op, ticket).header(header))
     }
 
     #[inline(always)]
     fn finish(&mut self, _: &mut Ring, _: Ticket, end: &mut Completion) -> Result<Verdict> {
+        read_reply(self.case, end);
         Verdict::of(end)
     }
 }
 
-/// Larger messages, and one-sided operations.
+/// Messages with a body, and one-sided operations.
 pub(super) struct Bodies<'a> {
     targets: Targets<'a>,
-    op: Operation,
-    size: usize,
-    /// What every operation sends, if it sends anything.
+    case: &'a Case,
+    /// What every operation sends, if payloads are untouched.
     source: Option<SharedBuf>,
-    /// Buffers that completions handed back.
+    /// Untouched buffers that completions handed back.
     spare: Vec<Buffers>,
 }
 
 impl<'a> Bodies<'a> {
-    pub(super) fn new(targets: Targets<'a>, case: &Case, pool: &Pool) -> Result<Self> {
-        let source = case.sends_body().then(|| pool.alloc(case.size)).transpose()?;
+    pub(super) fn new(targets: Targets<'a>, case: &'a Case, pool: &Pool) -> Result<Self> {
+        let resends = case.untouched && case.sends_body();
+        let source = resends.then(|| pool.alloc(case.size)).transpose()?;
         let (source, spare) = (source.map(|buf| buf.share()), Vec::with_capacity(case.depth));
-        Ok(Self { targets, op: case.op, size: case.size, source, spare })
+        Ok(Self { targets, case, source, spare })
     }
 
     #[inline(always)]
-    fn buffers(&mut self, pool: &Pool) -> Result<Buffers> {
+    fn buffers(&mut self, pool: &Pool, ticket: Ticket) -> Result<Buffers> {
         Ok(match (self.spare.pop(), &self.source) {
             (Some(spare), _) => spare,
             (None, Some(source)) => source.clone().into(),
-            (None, None) => pool.alloc(self.size)?.into(),
+            (None, None) => {
+                let mut buf = pool.alloc(self.case.size)?;
+                if self.case.op != Operation::Read {
+                    touch::write(&mut buf, ticket.number);
+                }
+                buf.into()
+            }
         })
     }
 
     #[inline(never)]
     fn start_one_sided(&mut self, ring: &mut Ring, ticket: Ticket) -> Result<()> {
         let (connection, region) = self.targets.region(ticket);
-        let op = match self.op {
-            Operation::Read => Op::read(connection, region, 0, self.buffers(ring.pool())?),
-            Operation::Write => Op::write(connection, region, 0, self.buffers(ring.pool())?),
+        let op = match self.case.op {
+            Operation::Read => Op::read(connection, region, 0, self.buffers(ring.pool(), ticket)?),
+            Operation::Write => {
+                Op::write(connection, region, 0, self.buffers(ring.pool(), ticket)?)
+            }
             Operation::Cas => Op::compare_swap(connection, region, 0, 0, 0),
             _ => Op::fetch_add(connection, region, 0, 1),
         };
@@ -157,20 +193,25 @@ impl<'a> Bodies<'a> {
 impl Workload for Bodies<'_> {
     #[inline(always)]
     fn start(&mut self, ring: &mut Ring, ticket: Ticket) -> Result<()> {
-        if !matches!(self.op, Operation::Call | Operation::Send) {
+        if !matches!(self.case.op, Operation::Call | Operation::Send) {
             return self.start_one_sided(ring, ticket);
         }
-        let body = self.buffers(ring.pool())?;
-        self.targets.push(ring, ticket, self.targets.message(self.op, ticket).body(body))
+        let body = self.buffers(ring.pool(), ticket)?;
+        let header = &header_for(self.case, ticket)[..self.case.header];
+        let message = self.targets.message(self.case.op, ticket);
+        self.targets.push(ring, ticket, message.header(header).body(body))
     }
 
     #[inline(always)]
     fn finish(&mut self, _: &mut Ring, _: Ticket, end: &mut Completion) -> Result<Verdict> {
-        let handed_back =
-            if self.op == Operation::Read { &mut end.destination } else { &mut end.sent };
-        let handed_back = std::mem::take(handed_back);
-        if !matches!(handed_back, Buffers::None) {
-            self.spare.push(handed_back);
+        read_reply(self.case, end);
+        let is_read = self.case.op == Operation::Read;
+        match std::mem::take(if is_read { &mut end.destination } else { &mut end.sent }) {
+            Buffers::None => {}
+            buffers if self.case.untouched => self.spare.push(buffers),
+            buffers if is_read => _ = buffers.into_buf().map(|read| touch::read(&read)),
+            // It goes back to the pool before the next one is asked for.
+            _ => {}
         }
         Verdict::of(end)
     }

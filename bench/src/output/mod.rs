@@ -6,7 +6,7 @@ pub(crate) mod text;
 
 pub(crate) use files::Files;
 
-use crate::case::{Case, Operation};
+use crate::case::{Case, Operation, Order};
 use crate::load::{Latencies, Measured, Session};
 use crate::placement::Placement;
 use serde::Serialize;
@@ -59,12 +59,18 @@ pub(crate) struct Report {
     op: Operation,
     size: usize,
     reply_size: usize,
+    header: usize,
     depth: usize,
     connections: usize,
+    order: Order,
+    clients: usize,
+    rings: usize,
+    delay_ns: u64,
     connect_ns: u64,
     load: &'static str,
     rate: Option<f64>,
     verify: bool,
+    untouched: bool,
     elapsed_ns: u64,
     ops: u64,
     errors: u64,
@@ -99,12 +105,18 @@ impl Report {
             op: case.op,
             size: case.size,
             reply_size: case.reply_size,
+            header: case.header,
             depth: case.depth,
             connections: case.connections,
+            order: case.order,
+            clients: case.clients,
+            rings: case.rings,
+            delay_ns: case.delay.as_nanos() as u64,
             connect_ns: info.map_or(0, |_| session.connect_time.as_nanos() as u64),
             load: if case.rate.is_some() { "open" } else { "closed" },
             rate: case.rate,
             verify: case.verify,
+            untouched: case.untouched,
             elapsed_ns: measured.elapsed.as_nanos() as u64,
             ops: measured.ops,
             errors: measured.errors,

@@ -1,6 +1,7 @@
 //! Reports for people.
 
 use super::{Percentiles, Report};
+use crate::case::Order;
 use crate::units::{bytes, count, nanos};
 
 /// Everything that the figures depend on, as labels and values.
@@ -11,11 +12,22 @@ pub(super) fn facts(report: &Report) -> Vec<(&'static str, String)> {
         Some(rate) => format!("open loop at {}/s, timed from each scheduled start", count(rate)),
         None => "closed loop".to_owned(),
     };
+    let details = [
+        (report.verify, ", every byte verified".to_owned()),
+        (report.untouched, ", payloads untouched".to_owned()),
+        (report.header > 0, format!(", {} B headers", report.header)),
+        (report.delay_ns > 0, format!(", replies delayed by {}", nanos(report.delay_ns as f64))),
+        (report.order == Order::Random, ", connections taken at random".to_owned()),
+        (report.clients > 1, format!(", {} clients in turn", report.clients)),
+        (report.rings > 1, format!(", {} rings in turn", report.rings)),
+    ];
+    let details: String =
+        details.into_iter().filter_map(|(is_so, text)| is_so.then_some(text)).collect();
     let mut facts = vec![
         ("transport", link),
         ("mode", report.placement.describe_mode()),
         ("pinning", report.placement.describe_pinning()),
-        ("load", load + if report.verify { ", every byte verified" } else { "" }),
+        ("load", load + &details),
     ];
     if report.connections > 1 {
         let time = nanos(report.connect_ns as f64);

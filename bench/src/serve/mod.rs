@@ -2,19 +2,18 @@
 
 mod peer;
 mod regions;
+mod reply;
 
-use crate::case::Operation;
+use crate::case::needs_body;
 use crate::hello::{GREETING, Hello, payload};
-use crate::pattern;
 use peer::Peers;
+use reply::Reply;
 use std::collections::VecDeque;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 use verbring::{
-    Client, Completion, Connection, ErrorKind, Event, MAX_HEADER, Op, Request, Result, Ring,
-    SharedBuf,
+    Client, Completion, Connection, ErrorKind, Event, Header, Op, Request, Result, Ring, SharedBuf,
 };
-use zerocopy::IntoBytes;
 
 /// The `user_data` of the listen and the receive, whose end is the server's.
 const VITAL: u64 = 1;
@@ -29,10 +28,8 @@ const SHUTDOWN_TIME: Duration = Duration::from_secs(1);
 enum Task {
     Accept(Connection),
     Reject(Connection, &'static str),
-    /// A reply of this many bytes that nobody looks at.
-    Blank(Request, usize),
-    /// A reply of this many bytes from this seed.
-    Patterned(Request, usize, u64),
+    /// With the request's header.
+    Reply(Reply, Header),
     Answer(Request, Vec<u8>),
 }
 
@@ -43,6 +40,10 @@ pub struct Server {
     /// What every large blank reply is sent from.
     blank: Option<SharedBuf>,
     backlog: VecDeque<Task>,
+    /// Replies since the last flush of ours.
+    unflushed: usize,
+    /// Replies that are held back, and until when; the earliest first.
+    delayed: VecDeque<(Instant, Task)>,
 }
 
 impl Server {
@@ -54,7 +55,9 @@ impl Server {
         let Event::Listening(addresses) = ring.wait()?.result? else {
             return Err(ErrorKind::Protocol.into());
         };
-        let server = Self { ring, peers: Peers::default(), blank: None, backlog: VecDeque::new() };
+        let (backlog, delayed) = Default::default();
+        let server =
+            Self { ring, peers: Peers::default(), blank: None, backlog, delayed, unflushed: 0 };
         Ok((server, addresses))
     }
 
@@ -64,10 +67,15 @@ impl Server {
         // Relaxed: the flag guards no data.
         while !stop.load(Relaxed) {
             let nap = if self.backlog.is_empty() { NAP } else { RETRY };
-            if self.ring.wait_into(completion, nap) {
+            // A timed wait would run over by more than a short delay lasts.
+            let has_one = match self.delayed.is_empty() {
+                true => self.ring.wait_into(completion, nap),
+                false => self.ring.complete_into(completion),
+            };
+            if has_one {
                 self.handle(completion)?;
             }
-            self.retry();
+            self.catch_up();
         }
         self.ring.submit(Op::shutdown().timeout(SHUTDOWN_TIME).user_data(SHUTDOWN))?;
         while self.ring.wait_for(2 * SHUTDOWN_TIME).is_some_and(|end| end.user_data != SHUTDOWN) {}
@@ -81,7 +89,7 @@ impl Server {
         while self.ring.complete_into(completion) {
             self.handle(completion)?;
         }
-        self.retry();
+        self.catch_up();
         Ok(())
     }
 
@@ -89,10 +97,10 @@ impl Server {
     fn handle(&mut self, completion: &Completion) -> Result<()> {
         match completion.result {
             Ok(Event::Done) if completion.user_data != VITAL => {}
-            Ok(Event::Request(request)) => self.reply(request, payload(completion)),
+            Ok(Event::Request(request)) => self.reply(request, completion),
             Ok(Event::Message) => {
                 if let Some(peer) = self.peers.get(completion.connection) {
-                    peer.count_message(payload(completion));
+                    peer.count_message(payload(completion, false));
                 }
             }
             _ => return self.handle_rare(completion),
@@ -129,8 +137,9 @@ impl Server {
         if reply_size > self.ring.client().config().max_message {
             return Task::Reject(connection, "the reply is over its limit; lower --reply-size");
         }
-        let blank_len = self.blank.as_ref().map_or(MAX_HEADER, |blank| blank.len());
-        if hello.verify == 0 && reply_size > blank_len {
+        let blank_len = self.blank.as_ref().map_or(0, |blank| blank.len());
+        let is_blank = hello.untouched != 0 && needs_body(reply_size, hello.header.into());
+        if is_blank && reply_size > blank_len {
             let Ok(mut blank) = self.ring.pool().alloc(reply_size) else {
                 return Task::Reject(connection, "it has no room; try when other clients are done");
             };
@@ -149,35 +158,44 @@ impl Server {
     }
 
     #[inline(always)]
-    fn reply(&mut self, request: Request, payload: &[u8]) {
-        let Some(peer) = self.peers.get(request.connection()) else { return };
-        let is_alone = peer.hello.depth == 1;
-        match peer.op {
-            Operation::Call if peer.hello.verify == 0 => {
-                let len = peer.blank_reply_len(payload.len());
-                if is_no_room(self.push_blank(request, len)) {
-                    self.backlog.push_back(Task::Blank(request, len));
-                }
-            }
-            _ => {
-                let task = peer.answer(self.ring.client(), request, payload);
-                self.perform(task);
-            }
+    fn reply(&mut self, request: Request, arrival: &Completion) {
+        let Some(plan) = self.peers.plan(request.connection()) else { return self.answer(request) };
+        let reply = plan.reply(request, arrival);
+        if let Some(delay) = plan.delay {
+            return self.hold(Task::Reply(reply, arrival.header), delay);
+        }
+        if is_no_room(reply.push(&mut self.ring, &arrival.header, self.blank.as_ref())) {
+            self.backlog.push_back(Task::Reply(reply, arrival.header));
         }
         // Otherwise replies gather until the ring is found empty.
-        if is_alone {
+        self.unflushed += 1;
+        if self.unflushed >= plan.batch {
+            self.unflushed = 0;
             self.ring.flush();
         }
     }
 
-    #[inline(always)]
-    fn push_blank(&mut self, request: Request, len: usize) -> Result<()> {
-        if let Some(header) = [0; MAX_HEADER].get(..len) {
-            return Ok(self.ring.push(Op::reply(request).header(header))?);
+    #[cold]
+    fn answer(&mut self, request: Request) {
+        let Some(peer) = self.peers.get(request.connection()) else { return };
+        let answer = peer.answer(self.ring.client(), request.connection());
+        self.perform(Task::Answer(request, answer));
+    }
+
+    #[inline(never)]
+    fn hold(&mut self, task: Task, delay: Duration) {
+        let due = Instant::now() + delay;
+        let place = self.delayed.partition_point(|other| other.0 <= due);
+        self.delayed.insert(place, (due, task));
+    }
+
+    #[inline(never)]
+    fn release_due(&mut self) {
+        let now = Instant::now();
+        while let Some((_, task)) = self.delayed.pop_front_if(|first| first.0 <= now) {
+            self.perform(task);
         }
-        let body = self.blank.as_ref().and_then(|blank| blank.slice(0..len));
-        let body = body.ok_or(ErrorKind::UnknownConnection)?;
-        Ok(self.ring.push(Op::reply(request).body(body))?)
+        self.ring.flush();
     }
 
     #[inline(never)]
@@ -188,7 +206,10 @@ impl Server {
     }
 
     #[inline(always)]
-    fn retry(&mut self) {
+    fn catch_up(&mut self) {
+        if !self.delayed.is_empty() {
+            self.release_due();
+        }
         while let Some(task) = self.backlog.pop_front() {
             if is_no_room(self.push(&task)) {
                 return self.backlog.push_front(task);
@@ -198,21 +219,13 @@ impl Server {
 
     #[inline(never)]
     fn push(&mut self, task: &Task) -> Result<()> {
-        let mut header = [0; MAX_HEADER];
         let op = match *task {
-            Task::Blank(request, len) => return self.push_blank(request, len),
+            Task::Reply(reply, header) => {
+                return reply.push(&mut self.ring, &header, self.blank.as_ref());
+            }
             Task::Accept(connection) => Op::accept(connection).header(&GREETING),
             Task::Reject(connection, why) => Op::reject(connection).header(why.as_bytes()),
-            Task::Answer(request, ref answer) => Op::reply(request).header(answer.as_bytes()),
-            Task::Patterned(request, len @ ..=MAX_HEADER, seed) => {
-                pattern::fill(&mut header[..len], seed);
-                Op::reply(request).header(&header[..len])
-            }
-            Task::Patterned(request, len, seed) => {
-                let mut body = self.ring.pool().alloc_reply(len)?;
-                pattern::fill(&mut body, seed);
-                Op::reply(request).body(body)
-            }
+            Task::Answer(request, ref answer) => Op::reply(request).header(answer),
         };
         Ok(self.ring.push(op)?)
     }

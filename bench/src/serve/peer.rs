@@ -1,28 +1,68 @@
 //! What the server knows of each connection.
 
-use super::{Task, regions};
+use super::regions;
+use super::reply::{Content, Reply};
 use crate::case::Operation;
-use crate::hello::{Hello, Tally};
-use crate::pattern;
-use std::collections::HashMap;
-use verbring::{Client, Connection, Region, Request};
+use crate::hello::{Hello, Tally, payload};
+use crate::{pattern, touch};
+use std::time::Duration;
+use verbring::{Client, Completion, Connection, Region, Request};
 use zerocopy::IntoBytes;
 
+/// How a connection's calls are answered, where they are what is measured.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) struct Plan {
+    size: usize,
+    reply_size: usize,
+    echoes: bool,
+    verify: bool,
+    untouched: bool,
+    /// The most replies that go out together.
+    pub batch: usize,
+    pub delay: Option<Duration>,
+}
+
+impl Plan {
+    fn of(hello: &Hello) -> Self {
+        Self {
+            size: hello.size.get() as usize,
+            reply_size: hello.reply_size.get() as usize,
+            echoes: hello.header != 0,
+            verify: hello.verify != 0,
+            untouched: hello.untouched != 0,
+            batch: crate::case::batch(hello.depth.get() as usize),
+            delay: (hello.delay_ns != 0).then(|| Duration::from_nanos(hello.delay_ns.get().into())),
+        }
+    }
+
+    /// Reads the request.
+    #[inline(always)]
+    pub(super) fn reply(&self, request: Request, arrival: &Completion) -> Reply {
+        let payload = payload(arrival, self.echoes);
+        // Where a reply is as long as its request, shorter requests get shorter replies.
+        let is_even = self.reply_size == self.size;
+        let len = if is_even { self.size.min(payload.len()) } else { self.reply_size };
+        let (len, content) = if self.untouched {
+            (len, Content::Blank)
+        } else if self.verify {
+            let is_right = pattern::matches(payload, self.size, pattern::seed_of(payload));
+            (if is_right { len } else { 0 }, Content::Patterned(pattern::reply_seed(payload)))
+        } else {
+            (len, Content::Fresh(touch::read(payload).wrapping_add(request.to_bits()[2])))
+        };
+        Reply { request, echoes: self.echoes, len, content }
+    }
+}
+
 pub(super) struct Peer {
-    pub hello: Hello,
-    pub op: Operation,
+    hello: Hello,
+    op: Operation,
+    plan: Option<Plan>,
     tally: Tally,
     region: Option<Region>,
 }
 
 impl Peer {
-    /// Where a reply is as long as its request, shorter requests get shorter replies.
-    #[inline(always)]
-    pub(super) fn blank_reply_len(&self, request_len: usize) -> usize {
-        let len = self.hello.reply_size.get() as usize;
-        if self.hello.reply_size == self.hello.size { len.min(request_len) } else { len }
-    }
-
     #[inline(always)]
     pub(super) fn count_message(&mut self, payload: &[u8]) {
         if self.hello.verify != 0 {
@@ -30,65 +70,75 @@ impl Peer {
             let seed = pattern::scramble(self.hello.first.get().wrapping_add(later_by));
             let is_right = pattern::matches(payload, self.hello.size.get() as usize, seed);
             self.tally.wrong += u64::from(!is_right);
+        } else if self.hello.untouched == 0 {
+            touch::read(payload);
         }
         self.tally.received += 1;
     }
 
-    /// For a verified call, or a question.
-    #[inline(never)]
-    pub(super) fn answer(&mut self, client: &Client, request: Request, payload: &[u8]) -> Task {
-        match self.op {
-            Operation::Call => {
-                let size = self.hello.size.get() as usize;
-                let is_right = pattern::matches(payload, size, pattern::seed_of(payload));
-                let len = if is_right { self.hello.reply_size.get() as usize } else { 0 };
-                Task::Patterned(request, len, pattern::reply_seed(payload))
-            }
-            Operation::Send | Operation::Nop => Task::Answer(request, self.tally.as_bytes().into()),
-            _ => match regions::expose(client, request.connection(), &self.hello, self.op) {
-                Ok(region) => {
-                    let handle = self.region.insert(region).handle();
-                    Task::Answer(request, handle.to_bits().to_le_bytes().into())
-                }
-                Err(error) => Task::Answer(request, regions::refusal(&error).into()),
-            },
+    /// The answer to the case's question.
+    pub(super) fn answer(&mut self, client: &Client, connection: Connection) -> Vec<u8> {
+        if matches!(self.op, Operation::Send | Operation::Nop) {
+            return self.tally.as_bytes().into();
+        }
+        match regions::expose(client, connection, &self.hello, self.op) {
+            Ok(region) => self.region.insert(region).handle().to_bits().to_le_bytes().into(),
+            Err(error) => regions::refusal(&error).into(),
         }
     }
 }
 
-/// The peer that spoke last is kept out of the map, so that a lone one costs no look-up.
+/// Neither a lone peer nor the many callers of one case cost a search.
 #[derive(Default)]
 pub(super) struct Peers {
-    latest: Option<(Connection, Box<Peer>)>,
-    others: HashMap<Connection, Box<Peer>>,
+    /// In the order of their connections.
+    all: Vec<(Connection, Box<Peer>)>,
+    /// Where the last search ended.
+    latest: usize,
+    /// The plan, if all have the same.
+    common: Option<Plan>,
 }
 
 impl Peers {
     pub(super) fn add(&mut self, connection: Connection, hello: Hello, op: Operation) {
-        let peer = Peer { hello, op, tally: Tally::default(), region: None };
-        self.others.insert(connection, Box::new(peer));
+        let plan = (op == Operation::Call).then(|| Plan::of(&hello));
+        self.common = plan.filter(|_| self.is_empty() || self.common == plan);
+        let peer = Peer { hello, op, plan, tally: Tally::default(), region: None };
+        let place = self.all.partition_point(|other| other.0 < connection);
+        self.all.insert(place, (connection, Box::new(peer)));
     }
 
     pub(super) fn remove(&mut self, connection: Connection) {
-        self.latest.take_if(|latest| latest.0 == connection);
-        self.others.remove(&connection);
+        let Some(place) = self.search(connection) else { return };
+        self.all.remove(place);
+        if self.common.is_none() {
+            let mut plans = self.all.iter().map(|(_, peer)| peer.plan);
+            self.common = plans.next().filter(|&first| plans.all(|plan| plan == first)).flatten();
+        }
     }
 
     pub(super) fn is_empty(&self) -> bool {
-        self.latest.is_none() && self.others.is_empty()
+        self.all.is_empty()
+    }
+
+    #[inline(always)]
+    pub(super) fn plan(&mut self, connection: Connection) -> Option<&Plan> {
+        match self.common {
+            Some(_) => self.common.as_ref(),
+            None => self.get(connection)?.plan.as_ref(),
+        }
     }
 
     #[inline(always)]
     pub(super) fn get(&mut self, connection: Connection) -> Option<&mut Peer> {
-        if self.latest.as_ref().is_none_or(|latest| latest.0 != connection) {
-            self.turn_to(connection);
+        if self.all.get(self.latest).is_none_or(|latest| latest.0 != connection) {
+            self.latest = self.search(connection)?;
         }
-        self.latest.as_mut().map(|latest| &mut *latest.1)
+        Some(&mut self.all[self.latest].1)
     }
 
     #[inline(never)]
-    fn turn_to(&mut self, connection: Connection) {
-        self.others.extend(self.latest.take());
-        self.latest = self.others.remove_entry(&connection);
+    fn search(&self, connection: Connection) -> Option<usize> {
+        self.all.binary_search_by_key(&connection, |peer| peer.0).ok()
     }
 }

@@ -22,7 +22,9 @@ fn one_server_answers_every_operation() {
     for transport in TRANSPORTS {
         let (server, address) = Bench::serve(transport, "");
         for op in OPERATIONS {
-            for options in ["-s 4k -q 8", "-s 20000 -q 5 --connections 3 --verify"] {
+            for options in
+                ["-s 4k -q 8", "-s 4k -q 8 --untouched", "-s 20000 -q 5 --connections 3 --verify"]
+            {
                 let report = run(&format!("{address} --op {op} {options} -n 203 --warmup 5ms"));
                 assert_eq!(report["ops"], 203, "{op} {options}");
                 assert_eq!((&report["op"], &report["transport"]), (&op.into(), &transport.into()));

@@ -12,6 +12,7 @@ enum Harm {
     None,
     FlipInRequest,
     FlipInReply,
+    FlipInHeader,
     /// Passes on the request before it once more.
     Stale,
     /// Exposes memory of its own, which holds the wrong bytes.
@@ -51,7 +52,8 @@ impl Relay {
         let previous = std::mem::replace(&mut self.previous, payload.clone());
         let is_stale = self.harm == Harm::Stale && self.passed == VICTIM;
         let payload = if is_stale { previous } else { self.spoil(payload, Harm::FlipInRequest) };
-        self.ask(self.with(op, &payload))
+        let header = self.spoil(request.header.to_vec(), Harm::FlipInHeader);
+        self.ask(self.with(op, &payload).header(&header))
     }
 
     fn handle(&mut self, event: &Completion, server_address: &str) {
@@ -112,13 +114,14 @@ fn run_through_relay(server_address: &str, op: &str, harm: Harm) -> Ended {
 fn one_spoiled_payload_fails_the_run() {
     let _turn = take_turn();
     let (_server, address) = Bench::serve("shm", "");
-    for op in ["call", "send"] {
+    for op in ["call", "call --header 48", "send"] {
         run_through_relay(&address, op, Harm::None).success();
     }
     let harms = [
         ("call", Harm::FlipInRequest),
         ("call", Harm::FlipInReply),
         ("call", Harm::Stale),
+        ("call --header 48", Harm::FlipInHeader),
         ("send", Harm::FlipInRequest),
         ("send", Harm::Stale),
         ("read", Harm::WrongRegion),

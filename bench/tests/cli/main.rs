@@ -5,4 +5,5 @@ mod cases;
 mod corruption;
 mod faults;
 mod outputs;
+mod storage;
 mod support;
