@@ -65,6 +65,9 @@ pub struct Config {
     /// The receive arena for bodies over 8 KiB: at least twice `max_message`, of which one is
     /// kept for replies. Default 48 MiB.
     pub receive_bytes: usize,
+    /// Keep four more `max_message` of receive room, beside `receive_bytes`, for work that is
+    /// passed on. Without it, peers that forward to each other can wait for ever. Default on.
+    pub forwarding: bool,
     /// 8 KiB receive buffers beyond each connection's own one, 2 to 1,048,576. Half are lent to
     /// busy connections, and half bound the calls in flight. Default 2,048.
     pub small_buffers: usize,
@@ -76,6 +79,8 @@ pub struct Config {
     pub idle: Idle,
     /// The CPU of a reactor thread started for this client alone. Default: the last one allowed.
     pub cpu: Option<usize>,
+    /// Leave that thread to the scheduler, and pin it to no CPU. Default off.
+    pub unpinned: bool,
     /// The longest that this side's reactor may stay silent before peers give it up, 20 ms to
     /// 10 minutes. An embedded context must be polled well within it. Default 4 s.
     pub keepalive: Duration,
@@ -107,11 +112,13 @@ impl Default for Config {
             max_regions: 32,
             send_bytes: 64 * MIB,
             receive_bytes: 48 * MIB,
+            forwarding: true,
             small_buffers: 2048,
             credits: 128,
             huge_pages: false,
             idle: Idle::Adaptive,
             cpu: None,
+            unpinned: false,
             keepalive: Duration::from_secs(4),
             grace: Duration::from_secs(10),
             handshake_timeout: Duration::from_secs(10),
@@ -167,6 +174,8 @@ pub struct ContextConfig {
     /// One reactor thread for each of these CPUs; a `Context` has no thread and ignores it.
     /// Default: one, on the last CPU allowed.
     pub cpus: Vec<usize>,
+    /// Leave those threads to the scheduler, and pin them to no CPU. Default off.
+    pub unpinned: bool,
     /// The most that all clients' `Config::footprint`s may add up to. Default: no bound but
     /// each client's own.
     pub memory: Option<usize>,

@@ -26,7 +26,8 @@ impl Client {
     /// Attaches to a reactor, sizing and faulting in the pool.
     pub fn attach(mode: Mode, config: Config) -> Result<Self> {
         let cpus = config.cpu.into_iter().collect();
-        let context = ContextConfig { idle: config.idle, cpus, memory: None };
+        let Config { idle, unpinned, .. } = config;
+        let context = ContextConfig { idle, cpus, unpinned, memory: None };
         match mode {
             Mode::Thread => Runtime::start(context)?.into_client(config),
             Mode::Embedded => Context::new(context)?.into_client(config),

@@ -74,6 +74,11 @@ pub struct vr_config {
     pub shared_receive_queue: u16,
     /// Zero.
     pub reserved: u16,
+    /// Non-zero: keep four more `max_message` of receive room for work that is passed on. Without
+    /// it, peers that forward to each other can wait for ever. Default 1.
+    pub forwarding: u32,
+    /// Non-zero: pin the reactor of VR_MODE_THREAD to no CPU. Default 0.
+    pub unpinned: u32,
 }
 
 // SAFETY: numbers and raw pointers, laid out without gaps.
@@ -108,6 +113,8 @@ impl Default for vr_config {
             shm_any_user: config.shm_any_user.into(),
             shared_receive_queue: config.shared_receive_queue.into(),
             reserved: 0,
+            forwarding: config.forwarding.into(),
+            unpinned: config.unpinned.into(),
         }
     }
 }
@@ -150,6 +157,8 @@ pub(crate) unsafe fn read_config(theirs: *const vr_config) -> Result<Config, Fai
     config.huge_pages = theirs.huge_pages != 0;
     config.shm_any_user = theirs.shm_any_user != 0;
     config.shared_receive_queue = theirs.shared_receive_queue != 0;
+    config.forwarding = theirs.forwarding != 0;
+    config.unpinned = theirs.unpinned != 0;
     config.check()?;
     Ok(config)
 }
@@ -204,6 +213,8 @@ pub struct vr_context_config {
     pub idle: u32,
     /// Zero.
     pub reserved: u32,
+    /// Non-zero: pin a runtime's threads to no CPU. Default 0.
+    pub unpinned: u64,
 }
 
 // SAFETY: numbers and a raw pointer, laid out without gaps.
@@ -224,6 +235,7 @@ pub(crate) unsafe fn read_context_config(
     config.cpus = unsafe { array(theirs.cpus, theirs.cpus_len, "`cpus`") }?.into();
     config.memory = (theirs.memory != 0).then_some(theirs.memory);
     config.idle = idle(theirs.idle)?;
+    config.unpinned = theirs.unpinned != 0;
     Ok(config)
 }
 
