@@ -54,8 +54,8 @@ pub struct Config {
     pub max_connections: usize,
     /// Rings at once, 1 to 128. Default 8.
     pub max_rings: usize,
-    /// Operations in flight on one ring, 1 to 32,768. Replies, cancels and closes have further
-    /// slots of their own. Default 256.
+    /// Operations in flight on one ring, 1 to 32,768. Work that is passed on, replies, cancels and
+    /// closes have further slots of their own. Default 4,096.
     pub ring_depth: usize,
     /// Regions exposed at once on one connection, 1 to 4,096. Default 32.
     pub max_regions: usize,
@@ -69,7 +69,7 @@ pub struct Config {
     /// passed on. Without it, peers that forward to each other can wait for ever. Default on.
     pub forwarding: bool,
     /// 8 KiB receive buffers beyond each connection's own one, 2 to 1,048,576. Half are lent to
-    /// busy connections, and half bound the calls in flight. Default 2,048.
+    /// busy connections, and half are set aside for the replies to calls. Default 1,792.
     pub small_buffers: usize,
     /// The most messages that one peer may have on their way here, 1 to 4,096. Default 128.
     pub credits: usize,
@@ -84,8 +84,8 @@ pub struct Config {
     /// The longest that this side's reactor may stay silent before peers give it up, 20 ms to
     /// 10 minutes. An embedded context must be polled well within it. Default 4 s.
     pub keepalive: Duration,
-    /// How long a peer may hold a buffer that it was told to let go, and how long a close without
-    /// a timeout may take. Default 10 s.
+    /// How long a peer may hold a buffer that it was told to let go, how long a close without
+    /// a timeout may take, and how long a reply waits for room. Default 10 s.
     pub grace: Duration,
     /// How long each address gets to answer, and a connection to be accepted. Default 10 s.
     pub handshake_timeout: Duration,
@@ -108,12 +108,12 @@ impl Default for Config {
             max_message: 16 * MIB,
             max_connections: 256,
             max_rings: 8,
-            ring_depth: 256,
+            ring_depth: 4096,
             max_regions: 32,
             send_bytes: 64 * MIB,
             receive_bytes: 48 * MIB,
             forwarding: true,
-            small_buffers: 2048,
+            small_buffers: 1792,
             credits: 128,
             huge_pages: false,
             idle: Idle::Adaptive,

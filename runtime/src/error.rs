@@ -1,6 +1,6 @@
 //! What went wrong, whether it reached the peer, and what to do about it.
 
-use std::fmt::Display;
+use std::fmt::{self, Display};
 use std::io;
 
 /// The result of anything in this crate that can fail.
@@ -36,7 +36,7 @@ error_kinds! {
     TimedOut = 5, "the deadline passed; check the peer, or allow more time";
     Cancelled = 6, "the operation was cancelled";
     Refused = 7, "nobody is listening there; start the server, or check the address";
-    Rejected = 8, "the peer's application rejected the connection";
+    Rejected = 8, "the peer's application rejected the connection or the call";
     Unreachable = 9, "the address cannot be reached; check the name, the route and the link";
     AddressInUse = 10, "the address is taken; stop its listener, or choose another";
     Unavailable = 11, "this host lacks the device or library; run `verbring doctor`";
@@ -55,6 +55,46 @@ error_kinds! {
     System = 24, "the operating system or device reported an error; see the log";
 }
 
+numbered! {
+    /// What an error of the data path can say beyond its kind. The numbers are part of the formats.
+    #[derive(Default)]
+    enum Reason {
+        #[default]
+        None = 0,
+        ReplyFailed = 1,
+        Declined = 2,
+        NoRoomForReply = 3,
+        Draining = 4,
+        ReceiveDropped = 5,
+    }
+}
+
+impl Reason {
+    /// Whether the peer's application never saw the call.
+    pub(crate) fn is_unseen(self) -> bool {
+        matches!(self, Self::Draining | Self::ReceiveDropped)
+    }
+
+    fn describe(self, kind: ErrorKind) -> [&'static str; 2] {
+        let text = match self {
+            Self::None => kind.describe(),
+            Self::ReplyFailed => return ["the server's reply failed: ", kind.describe()],
+            Self::Declined => "the server failed the call; its header may say why",
+            Self::NoRoomForReply => {
+                "the reply found no room within `grace`; drop received buffers, give the call a \
+                 destination, or raise `receive_bytes`"
+            }
+            Self::Draining => {
+                "the peer is closing and took no more; send it elsewhere, or connect again"
+            }
+            Self::ReceiveDropped => {
+                "the server stopped receiving before it saw the call; send it again"
+            }
+        };
+        ["", text]
+    }
+}
+
 /// Whether a failed operation may have reached the peer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Outcome {
@@ -68,11 +108,19 @@ pub enum Outcome {
 ///
 /// Errors of the data path allocate nothing.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-#[error("{}", self.detail.as_deref().unwrap_or(self.kind.describe()))]
 pub struct Error {
     kind: ErrorKind,
     outcome: Outcome,
+    reason: Reason,
     detail: Option<Box<str>>,
+}
+
+impl Display for Error {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let [first, second] =
+            self.detail.as_deref().map_or(self.reason.describe(self.kind), |detail| ["", detail]);
+        write!(out, "{first}{second}")
+    }
 }
 
 impl Error {
@@ -80,7 +128,7 @@ impl Error {
     /// text may come from users or peers.
     pub fn new(kind: ErrorKind, detail: impl Display) -> Self {
         let detail = Some(printable(&detail.to_string()).into());
-        Self { kind, outcome: Outcome::NotSent, detail }
+        Self { detail, ..kind.into() }
     }
 
     /// The cause.
@@ -95,6 +143,10 @@ impl Error {
 
     pub(crate) fn with_outcome(self, outcome: Outcome) -> Self {
         Self { outcome, ..self }
+    }
+
+    pub(crate) fn with_reason(self, reason: Reason) -> Self {
+        Self { reason, ..self }
     }
 
     /// Puts what was being worked on in front of the message.
@@ -126,7 +178,7 @@ impl Error {
 
 impl From<ErrorKind> for Error {
     fn from(kind: ErrorKind) -> Self {
-        Self { kind, outcome: Outcome::NotSent, detail: None }
+        Self { kind, outcome: Outcome::NotSent, reason: Reason::None, detail: None }
     }
 }
 

@@ -188,7 +188,7 @@ impl World {
         Duration::from_nanos(self.time.load(Relaxed))
     }
 
-    /// The counters of a host's context. [`Client::stats`] would wait for a step.
+    /// The counters of a host's context, with all its clients.
     pub fn stats(&self, host: IpAddr) -> Stats {
         self.hosts[self.index_of(host)].context.stats()
     }

@@ -3,6 +3,7 @@
 use crate::config::Idle;
 use crate::info::ConnectionInfo;
 use serde::{Deserialize, Serialize};
+use std::fmt;
 
 /// A snapshot of reactors, their clients and their connections. Counts run from the start of
 /// whatever they describe.
@@ -64,8 +65,96 @@ pub struct ClientStats {
     pub receive_in_use: u64,
     /// The most that `receive_in_use` has been.
     pub receive_high_water: u64,
+    /// How often something has waited for room for a second with no progress.
+    pub stalls: u64,
+    /// Those waits that have yet to end.
+    pub stalled: Vec<Stall>,
     /// Its open connections.
     pub connections: Vec<ConnectionStats>,
+}
+
+/// What waits in a [`Stall`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Waiter {
+    /// A peer's calls and messages, for room in the receive arena.
+    Requests,
+    /// Replies to this client's calls, for the same.
+    Replies,
+    /// A peer, for credit.
+    Credits,
+    /// Calls and messages that have arrived, for the application.
+    Deliveries,
+    /// This client's messages, for the peer.
+    Sends,
+    /// A close or shutdown, for the application's replies.
+    Close,
+    /// [`Op::alloc`](crate::Op::alloc), for the send arena.
+    Allocations,
+    /// Replies, or the operations of a shared ring, for a slot.
+    Slots,
+}
+
+impl Waiter {
+    /// Who waits for what, and the remedy.
+    fn describe(self) -> (&'static str, &'static str) {
+        match self {
+            Self::Requests => {
+                ("requests wait for receive room", "drop some, or raise `receive_bytes`")
+            }
+            Self::Replies => {
+                ("replies wait for receive room", "drop some, or raise `receive_bytes`")
+            }
+            Self::Credits => ("the peer waits for credit", "drop some, or raise `small_buffers`"),
+            Self::Deliveries => ("messages wait for the application", "receive, and reap them"),
+            Self::Sends => (
+                "messages wait for the peer",
+                "see its stalls, or raise its `receive_bytes` or `small_buffers`",
+            ),
+            Self::Close => ("a close waits for replies", "answer or fail them"),
+            Self::Allocations => ("allocations wait for room", "drop some, or raise `send_bytes`"),
+            Self::Slots => ("operations wait for a slot", "reap some, or raise `ring_depth`"),
+        }
+    }
+}
+
+/// A wait for room that has gone on for a second or more with no progress. It prints as one line.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Stall {
+    /// What waits.
+    pub waiter: Waiter,
+    /// `Connection::to_bits`, or 0 if it concerns no connection. In JSON it is a string.
+    #[serde(with = "decimal")]
+    pub connection: u64,
+    /// How many wait.
+    pub count: u64,
+    /// For how long.
+    pub waited_ns: u64,
+    /// What holds the room.
+    pub holder: String,
+    /// What to do, with the setting to raise if there is one.
+    pub remedy: String,
+}
+
+impl Stall {
+    pub(crate) fn new(
+        waiter: Waiter,
+        connection: u64,
+        count: u64,
+        waited_ns: u64,
+        holder: String,
+    ) -> Self {
+        Self { waiter, connection, count, waited_ns, holder, remedy: waiter.describe().1.into() }
+    }
+}
+
+impl fmt::Display for Stall {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { waiter, count, holder, remedy, .. } = self;
+        write!(out, "{} ({count}): {holder}; {remedy}", waiter.describe().0)
+    }
 }
 
 /// One connection's counters, for its present session.

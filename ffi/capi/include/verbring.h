@@ -202,7 +202,7 @@
 #define VR_ERROR_REFUSED -ECONNREFUSED
 
 /**
- * The peer's application rejected the connection.
+ * The peer's application rejected the connection, or failed the call.
  */
 #define VR_ERROR_REJECTED -ECONNABORTED
 
@@ -307,8 +307,9 @@
 #define VR_OP_RECEIPT 1
 
 /**
- * For a connect: once it has succeeded, connects again whenever the connection is lost. It
- * becomes multishot, and reports each VR_EVENT_CONNECTED and VR_EVENT_DISCONNECTED.
+ * For a connect: dials until it succeeds, and again whenever the connection is lost. It becomes
+ * multishot, and reports each VR_EVENT_CONNECTED and VR_EVENT_DISCONNECTED. A timeout covers the
+ * first connection only.
  */
 #define VR_OP_RECONNECT 2
 
@@ -321,6 +322,12 @@
  * Records where the operation spends its time; see vr_ring_timing().
  */
 #define VR_OP_RECORD_TIMING 8
+
+/**
+ * For a fan-out: goes on until every replica's call has ended, and reports each. The verdict comes
+ * with `more` set once it is certain, if calls are left, and again as the final completion.
+ */
+#define VR_OP_EVERY_REPLICA 16
 
 /**
  * The peer may read the region.
@@ -417,7 +424,8 @@ typedef struct vr_config {
      */
     size_t max_rings;
     /**
-     * Operations in flight on one ring; replies, cancels and closes have more. Default 256.
+     * Operations in flight on one ring; work that is passed on, replies, cancels and closes have
+     * more. Default 4,096.
      */
     size_t ring_depth;
     /**
@@ -433,7 +441,7 @@ typedef struct vr_config {
      */
     size_t receive_bytes;
     /**
-     * 8 KiB receive buffers beyond each connection's own one. Default 2,048.
+     * 8 KiB receive buffers beyond each connection's own one. Default 1,792.
      */
     size_t small_buffers;
     /**
@@ -446,8 +454,8 @@ typedef struct vr_config {
      */
     uint64_t keepalive_ns;
     /**
-     * How long a peer may hold a buffer that it was told to let go, and how long a close without
-     * a timeout may take. Default 10 s.
+     * How long a peer may hold a buffer that it was told to let go, how long a close without a
+     * timeout may take, and how long a reply waits for room. Default 10 s.
      */
     uint64_t grace_ns;
     /**
@@ -490,6 +498,15 @@ typedef struct vr_config {
      * Zero.
      */
     uint16_t reserved;
+    /**
+     * Non-zero: keep four more `max_message` of receive room for work that is passed on. Without
+     * it, peers that forward to each other can wait for ever. Default 1.
+     */
+    uint32_t forwarding;
+    /**
+     * Non-zero: pin the reactor of VR_MODE_THREAD to no CPU. Default 0.
+     */
+    uint32_t unpinned;
 } vr_config;
 
 /**
@@ -652,6 +669,10 @@ typedef struct vr_context_config {
      * Zero.
      */
     uint32_t reserved;
+    /**
+     * Non-zero: pin a runtime's threads to no CPU. Default 0.
+     */
+    uint64_t unpinned;
 } vr_context_config;
 
 /**
@@ -864,6 +885,11 @@ int64_t vr_client_stats(const struct vr_client *client, char *json, size_t size)
 const char *vr_completion_text(struct vr_completion *completion);
 
 /**
+ * For VR_EVENT_REQUEST and VR_EVENT_MESSAGE, how many hops lie behind it; otherwise 0.
+ */
+int vr_completion_level(struct vr_completion *completion);
+
+/**
  * Takes the body that came from the peer, to keep it or to send it on without a copy.
  */
 int vr_completion_take_body(struct vr_completion *completion, struct vr_buf **body);
@@ -1058,8 +1084,9 @@ void vr_op_reject(struct vr_op *op, vr_connection connection);
 void vr_op_connect(struct vr_op *op, const char *addresses);
 
 /**
- * Lets the operations on a connection finish, and closes it: VR_EVENT_DONE. At its timeout, or
- * after `grace_ns` without one, it cuts the connection.
+ * Lets this side's operations on a connection finish, and the calls that the application has
+ * received, and closes it: VR_EVENT_DONE. All else fails as not sent. At its timeout, or after
+ * `grace_ns` without one, it cuts the connection.
  */
 void vr_op_close(struct vr_op *op, vr_connection connection);
 
@@ -1092,9 +1119,40 @@ void vr_op_call(struct vr_op *op, vr_connection connection);
 void vr_op_fan_out(struct vr_op *op, const vr_connection *replicas, size_t len, size_t needed);
 
 /**
- * Answers a request: VR_EVENT_DONE once the reply has left its buffers.
+ * Answers a request: VR_EVENT_DONE once the reply has left its buffers. It never fails for want
+ * of a slot. If it fails, so does the call, with the cause.
  */
 void vr_op_reply(struct vr_op *op, struct vr_request request);
+
+/**
+ * Fails a request in place of a reply: VR_EVENT_DONE. The call ends with VR_ERROR_REJECTED, and has
+ * this entry's header in its completion.
+ */
+void vr_op_fail(struct vr_op *op, struct vr_request request);
+
+/**
+ * As vr_pool_alloc(), but it waits its turn for room: VR_EVENT_DONE, with the buffer for
+ * vr_completion_take_body().
+ */
+void vr_op_alloc(struct vr_op *op, size_t len);
+
+/**
+ * As vr_op_alloc(), but may use the room that is kept for replies.
+ */
+void vr_op_alloc_reply(struct vr_op *op, size_t len);
+
+/**
+ * Says that an entry which has been prepared is part of serving `request`. It then has slots and
+ * room that the likes of `request` cannot take, so that nodes which forward to each other never wait
+ * for ever. An entry whose body is a received buffer needs no telling.
+ */
+void vr_op_within(struct vr_op *op,
+                  struct vr_request request);
+
+/**
+ * As vr_op_within(), for a one-way message too: give it the vr_completion_level().
+ */
+void vr_op_within_level(struct vr_op *op, uint8_t level);
 
 /**
  * Sends a one-way message: VR_EVENT_DONE once it has left its buffers. One-way messages from one
@@ -1251,8 +1309,8 @@ struct vr_op *vr_ring_entry(struct vr_ring *ring);
 
 /**
  * Starts all prepared entries, and returns how many. Each gets exactly one final completion,
- * whatever dies. One that is not valid, or finds `ring_depth` operations in flight, fails there
- * and offers its buffers back.
+ * whatever dies. One that is not valid, or is no reply and finds `ring_depth` operations in flight,
+ * fails there and offers its buffers back.
  */
 int vr_ring_submit(struct vr_ring *ring);
 

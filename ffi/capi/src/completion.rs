@@ -3,7 +3,7 @@
 use crate::buf::vr_buf;
 use crate::client::{vr_connection, vr_request};
 use crate::cqe_slot::{Held, drop_handed_over};
-use crate::error::{attempt, invalid, status};
+use crate::error::{attempt, invalid, number, status};
 use crate::handle::{Handle, create};
 use crate::region::{vr_memory, vr_region};
 use std::ffi::{c_char, c_int, c_void};
@@ -107,6 +107,13 @@ pub unsafe extern "C" fn vr_completion_text(completion: *mut vr_completion) -> *
     // SAFETY: C passes a completion of the library's.
     let text = attempt(|| Ok(unsafe { Held::behind(completion) }?.text()));
     text.unwrap_or(c"".as_ptr())
+}
+
+/// For VR_EVENT_REQUEST and VR_EVENT_MESSAGE, how many hops lie behind it; otherwise 0.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn vr_completion_level(completion: *mut vr_completion) -> c_int {
+    // SAFETY: C passes a completion of the library's.
+    number(|| Ok(unsafe { Held::behind(completion) }?.level().into()))
 }
 
 /// Takes the body that came from the peer, to keep it or to send it on without a copy.

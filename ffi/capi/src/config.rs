@@ -36,7 +36,8 @@ pub struct vr_config {
     pub max_connections: usize,
     /// Rings at once. Default 8.
     pub max_rings: usize,
-    /// Operations in flight on one ring; replies, cancels and closes have more. Default 256.
+    /// Operations in flight on one ring; work that is passed on, replies, cancels and closes have
+    /// more. Default 4,096.
     pub ring_depth: usize,
     /// Regions exposed at once on one connection. Default 32.
     pub max_regions: usize,
@@ -44,15 +45,15 @@ pub struct vr_config {
     pub send_bytes: usize,
     /// The receive arena for bodies over 8 KiB: at least twice `max_message`. Default 48 MiB.
     pub receive_bytes: usize,
-    /// 8 KiB receive buffers beyond each connection's own one. Default 2,048.
+    /// 8 KiB receive buffers beyond each connection's own one. Default 1,792.
     pub small_buffers: usize,
     /// The most messages that one peer may have on their way here. Default 128.
     pub credits: usize,
     /// The longest that this side may stay silent before peers give it up. An embedded reactor
     /// must be driven well within it. Default 4 s.
     pub keepalive_ns: u64,
-    /// How long a peer may hold a buffer that it was told to let go, and how long a close without
-    /// a timeout may take. Default 10 s.
+    /// How long a peer may hold a buffer that it was told to let go, how long a close without a
+    /// timeout may take, and how long a reply waits for room. Default 10 s.
     pub grace_ns: u64,
     /// How long each address gets to answer, and a connection to be accepted. Default 10 s.
     pub handshake_timeout_ns: u64,

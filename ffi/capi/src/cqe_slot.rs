@@ -243,6 +243,10 @@ impl Held {
         }
     }
 
+    pub(crate) fn level(&self) -> u8 {
+        self.completion.level()
+    }
+
     pub(crate) fn take_body(&mut self) -> Option<Buf> {
         self.completion.body.take()
     }

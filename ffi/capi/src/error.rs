@@ -27,7 +27,7 @@ pub const VR_ERROR_TIMED_OUT: c_int = -ETIMEDOUT;
 pub const VR_ERROR_CANCELLED: c_int = -ECANCELED;
 /// Nobody is listening there.
 pub const VR_ERROR_REFUSED: c_int = -ECONNREFUSED;
-/// The peer's application rejected the connection.
+/// The peer's application rejected the connection, or failed the call.
 pub const VR_ERROR_REJECTED: c_int = -ECONNABORTED;
 /// The address cannot be reached.
 pub const VR_ERROR_UNREACHABLE: c_int = -EHOSTUNREACH;

@@ -8,13 +8,17 @@ use std::mem::MaybeUninit;
 
 /// For a send: completes only once the message is in the peer application's ring.
 pub const VR_OP_RECEIPT: u32 = 1;
-/// For a connect: once it has succeeded, connects again whenever the connection is lost. It
-/// becomes multishot, and reports each VR_EVENT_CONNECTED and VR_EVENT_DISCONNECTED.
+/// For a connect: dials until it succeeds, and again whenever the connection is lost. It becomes
+/// multishot, and reports each VR_EVENT_CONNECTED and VR_EVENT_DISCONNECTED. A timeout covers the
+/// first connection only.
 pub const VR_OP_RECONNECT: u32 = 2;
 /// For a listen: shares the addresses with other clients of the runtime or daemon that do too.
 pub const VR_OP_GROUP: u32 = 4;
 /// Records where the operation spends its time; see vr_ring_timing().
 pub const VR_OP_RECORD_TIMING: u32 = 8;
+/// For a fan-out: goes on until every replica's call has ended, and reports each. The verdict comes
+/// with `more` set once it is certain, if calls are left, and again as the final completion.
+pub const VR_OP_EVERY_REPLICA: u32 = 16;
 
 /// The peer may read the region.
 pub const VR_RIGHTS_READ: u32 = 1;
@@ -89,11 +93,24 @@ pub(crate) mod opcode {
     pub(crate) const CANCEL_ALL_ON: u32 = 21;
     pub(crate) const ADD_MEMORY: u32 = 22;
     pub(crate) const REMOVE_MEMORY: u32 = 23;
+    pub(crate) const FAIL: u32 = 24;
+    pub(crate) const ALLOC: u32 = 25;
+    pub(crate) const ALLOC_REPLY: u32 = 26;
+    /// From this bit on: one more than the level of what it serves, or 0.
+    pub(crate) const WITHIN_SHIFT: u32 = 16;
 }
 
 impl vr_op {
     pub(crate) fn is_prepared(&self) -> bool {
         self.opcode != 0
+    }
+
+    pub(crate) fn code(&self) -> u32 {
+        self.opcode % (1 << opcode::WITHIN_SHIFT)
+    }
+
+    pub(crate) fn served_level(&self) -> Option<u8> {
+        (self.opcode >> opcode::WITHIN_SHIFT).checked_sub(1).map(|level| level as u8)
     }
 
     #[inline(always)]
@@ -152,8 +169,9 @@ pub extern "C" fn vr_op_connect(op: Option<&mut MaybeUninit<vr_op>>, addresses: 
     vr_op::about(opcode::CONNECT, addresses).put(op);
 }
 
-/// Lets the operations on a connection finish, and closes it: VR_EVENT_DONE. At its timeout, or
-/// after `grace_ns` without one, it cuts the connection.
+/// Lets this side's operations on a connection finish, and the calls that the application has
+/// received, and closes it: VR_EVENT_DONE. All else fails as not sent. At its timeout, or after
+/// `grace_ns` without one, it cuts the connection.
 #[unsafe(no_mangle)]
 pub extern "C" fn vr_op_close(op: Option<&mut MaybeUninit<vr_op>>, connection: vr_connection) {
     vr_op::on(opcode::CLOSE, connection).put(op);
@@ -200,10 +218,47 @@ pub extern "C" fn vr_op_fan_out(
     vr_op::about(opcode::FAN_OUT, replicas).with([len as u64, needed as u64]).put(op);
 }
 
-/// Answers a request: VR_EVENT_DONE once the reply has left its buffers.
+/// Answers a request: VR_EVENT_DONE once the reply has left its buffers. It never fails for want
+/// of a slot. If it fails, so does the call, with the cause.
 #[unsafe(no_mangle)]
 pub extern "C" fn vr_op_reply(op: Option<&mut MaybeUninit<vr_op>>, request: vr_request) {
     vr_op::on(opcode::REPLY, request.bits[0]).with(request.bits).put(op);
+}
+
+/// Fails a request in place of a reply: VR_EVENT_DONE. The call ends with VR_ERROR_REJECTED, and has
+/// this entry's header in its completion.
+#[unsafe(no_mangle)]
+pub extern "C" fn vr_op_fail(op: Option<&mut MaybeUninit<vr_op>>, request: vr_request) {
+    vr_op::on(opcode::FAIL, request.bits[0]).with(request.bits).put(op);
+}
+
+/// As vr_pool_alloc(), but it waits its turn for room: VR_EVENT_DONE, with the buffer for
+/// vr_completion_take_body().
+#[unsafe(no_mangle)]
+pub extern "C" fn vr_op_alloc(op: Option<&mut MaybeUninit<vr_op>>, len: usize) {
+    vr_op::on(opcode::ALLOC, VR_CONNECTION_NONE).with([len as u64]).put(op);
+}
+
+/// As vr_op_alloc(), but may use the room that is kept for replies.
+#[unsafe(no_mangle)]
+pub extern "C" fn vr_op_alloc_reply(op: Option<&mut MaybeUninit<vr_op>>, len: usize) {
+    vr_op::on(opcode::ALLOC_REPLY, VR_CONNECTION_NONE).with([len as u64]).put(op);
+}
+
+/// Says that an entry which has been prepared is part of serving `request`. It then has slots and
+/// room that the likes of `request` cannot take, so that nodes which forward to each other never wait
+/// for ever. An entry whose body is a received buffer needs no telling.
+#[unsafe(no_mangle)]
+pub extern "C" fn vr_op_within(op: Option<&mut vr_op>, request: vr_request) {
+    vr_op_within_level(op, verbring::Request::from_bits(request.bits).level());
+}
+
+/// As vr_op_within(), for a one-way message too: give it the vr_completion_level().
+#[unsafe(no_mangle)]
+pub extern "C" fn vr_op_within_level(op: Option<&mut vr_op>, level: u8) {
+    if let Some(op) = op {
+        op.opcode = op.opcode.max(op.code() | (u32::from(level) + 1) << opcode::WITHIN_SHIFT);
+    }
 }
 
 /// Sends a one-way message: VR_EVENT_DONE once it has left its buffers. One-way messages from one

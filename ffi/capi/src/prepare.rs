@@ -14,7 +14,8 @@ use std::ops::BitOr;
 use std::os::fd::BorrowedFd;
 use std::time::Duration;
 use verbring::{
-    Buffers, Connection, MAX_HEADER, Op, Part, RegionHandle, Request, Rights, Ring, SubmitError,
+    Buffers, Connection, ErrorKind, MAX_HEADER, Op, Part, RegionHandle, Request, Rights, Ring,
+    SubmitError,
 };
 
 /// An operation that never reached the ring, with the buffers that it was given.
@@ -91,12 +92,17 @@ fn keep_refused(entry: &vr_op, refusal: SubmitError, unsent: &mut VecDeque<Unsen
 /// `opcode` is `CALL`, `REPLY` or `SEND`.
 #[inline(always)]
 fn message(opcode: u32, entry: &vr_op) -> Op<'static> {
-    let [first, second, third, _] = entry.numbers;
     match opcode {
         CALL => Op::call(Connection::from_bits(entry.connection)),
-        REPLY => Op::reply(Request::from_bits([first, second, third])),
+        REPLY => Op::reply(request(entry)),
         _ => Op::send(Connection::from_bits(entry.connection)),
     }
+}
+
+#[inline(always)]
+fn request(entry: &vr_op) -> Request {
+    let [first, second, third, _] = entry.numbers;
+    Request::from_bits([first, second, third])
 }
 
 #[inline(always)]
@@ -127,7 +133,13 @@ pub(crate) unsafe fn with_op<T>(
     // SAFETY: the caller's promise.
     match unsafe { parts.build(&mut replicas) } {
         Ok(op) => submit(op).map_err(|refusal| Unsent::refused(entry, refusal)),
-        Err(failure) => Err(Unsent::new(entry, failure, parts.body, parts.destination)),
+        Err(failure) => {
+            let unsent = Unsent::new(entry, failure, parts.body, parts.destination);
+            if matches!(entry.code(), REPLY | FAIL) {
+                _ = submit(Op::failed_reply(request(entry), ErrorKind::InvalidInput));
+            }
+            Err(unsent)
+        }
     }
 }
 
@@ -142,13 +154,19 @@ impl Parts<'_> {
     unsafe fn build<'a>(&mut self, replicas: &'a mut [Connection]) -> Result<Op<'a>, Failure> {
         let entry = self.entry;
         let claim = |buf: *mut vr_buf| if buf.is_null() { Ok(Buffers::None) } else { take(buf) };
-        let revoked = (entry.opcode == REVOKE).then(|| take(entry.subject as *mut vr_region));
+        let revoked = (entry.code() == REVOKE).then(|| take(entry.subject as *mut vr_region));
         let body = claim(entry.body).map(|body| self.body = body);
         self.destination = claim(entry.destination)?;
         body?;
         let revoked = revoked.transpose()?;
         entry.reserved.into_iter().try_for_each(check_reserved)?;
-        if entry.flags & !(VR_OP_RECEIPT | VR_OP_RECONNECT | VR_OP_GROUP | VR_OP_RECORD_TIMING) != 0
+        if entry.flags
+            & !(VR_OP_RECEIPT
+                | VR_OP_RECONNECT
+                | VR_OP_GROUP
+                | VR_OP_RECORD_TIMING
+                | VR_OP_EVERY_REPLICA)
+            != 0
         {
             return Err(invalid("the entry has a flag that this library lacks; use VR_OP_ flags"));
         }
@@ -164,18 +182,23 @@ impl Parts<'_> {
             (VR_OP_RECEIPT, Op::receipt as fn(_) -> _),
             (VR_OP_RECONNECT, Op::reconnect),
             (VR_OP_GROUP, Op::group),
+            (VR_OP_EVERY_REPLICA, Op::every_replica),
         ];
         for (_, set) in flags.iter().filter(|(flag, _)| entry.flags & flag != 0) {
             op = set(op);
         }
-        if entry.opcode != EXPOSE {
+        if let Some(level) = entry.served_level() {
+            op = op.within_level(level);
+        }
+        if entry.code() != EXPOSE {
             op = op.body(std::mem::take(&mut self.body));
         }
         Ok(op.destination(std::mem::take(&mut self.destination)))
     }
 
     unsafe fn operation<'a>(&mut self, replicas: &'a mut [Connection]) -> Result<Op<'a>, Failure> {
-        let vr_op { opcode, subject, numbers: [first, second, third, fourth], .. } = *self.entry;
+        let vr_op { subject, numbers: [first, second, third, fourth], .. } = *self.entry;
+        let opcode = self.entry.code();
         let connection = Connection::from_bits(self.entry.connection);
         let region = RegionHandle::from_bits(first);
         // SAFETY: as for `with_op`; the string lasts until submission.
@@ -231,6 +254,9 @@ impl Parts<'_> {
             }
             // SAFETY: the handle is live, and C does not drop it during the submission.
             REMOVE_MEMORY => Op::remove_memory(unsafe { &*find(subject.cast::<vr_memory>())? }),
+            FAIL => Op::fail(request(self.entry)),
+            ALLOC => Op::alloc(first as usize),
+            ALLOC_REPLY => Op::alloc_reply(first as usize),
             CALL | REPLY | SEND => message(opcode, self.entry),
             _ => return Err(invalid("the entry was not prepared; call a vr_op_ function on it")),
         })

@@ -166,8 +166,8 @@ fn no_entry() -> Failure {
 }
 
 /// Starts all prepared entries, and returns how many. Each gets exactly one final completion,
-/// whatever dies. One that is not valid, or finds `ring_depth` operations in flight, fails there
-/// and offers its buffers back.
+/// whatever dies. One that is not valid, or is no reply and finds `ring_depth` operations in flight,
+/// fails there and offers its buffers back.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn vr_ring_submit(ring: Option<&mut vr_ring>) -> c_int {
     // SAFETY: C keeps what the entries point at until now.

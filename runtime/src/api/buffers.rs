@@ -25,6 +25,17 @@ impl Part {
             Self::Memory(slice) => slice.len,
         }) as usize
     }
+
+    /// The level at which it is sent, which is 0 unless it was received.
+    #[inline(always)]
+    pub(super) fn level_as(&self, is_reply: bool) -> u16 {
+        match self {
+            Self::Buf(Buf { block, .. }) | Self::Shared(SharedBuf { block, .. }) => {
+                block.origin().level_as(is_reply).into()
+            }
+            Self::Memory(_) => 0,
+        }
+    }
 }
 
 /// A body or destination. Anything that is a [`Part`], an `Option<Buf>` or a `Vec<Part>` converts

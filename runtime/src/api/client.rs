@@ -12,11 +12,11 @@ use crate::info::ConnectionInfo;
 use crate::layout::{InfoTable, Record, Segment};
 use crate::memory::{Hints, MAX_ADDED, MAX_MEMORIES, Mapping, MemoryId, POOL};
 use crate::stats::Stats;
-use crate::sys::{Doorbell, ParentOnly, lock};
+use crate::sys::{Clock, Doorbell, ParentOnly, lock};
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::sync::Mutex;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU64};
 
 /// What a reactor gives a client that attaches.
@@ -27,6 +27,9 @@ pub(crate) struct Attached {
     pub hints: Hints,
     /// One for each ring. Hanging up the first detaches.
     pub doorbells: Vec<Doorbell>,
+    pub clock: Clock,
+    /// See `PoolInner::pulse`.
+    pub pulse: Arc<AtomicBool>,
 }
 
 /// The way to a client's reactor for the few things that do not fit a ring.
@@ -60,7 +63,7 @@ pub(super) struct Shared {
     pub pool: Arc<PoolInner>,
     /// Ring states that have been used and have no `Ring` now, and how many were ever made.
     idle: Mutex<(Vec<RingState>, usize)>,
-    /// Whether an idle one still holds buffers. `Relaxed`: a hint; the lock guards the states.
+    /// Whether an idle one still holds buffers. Only a hint: the lock guards the states.
     has_orphans: AtomicBool,
     memory_ids: Arc<MemoryIds>,
     info: InfoTable,
@@ -80,23 +83,33 @@ impl Shared {
 
     pub(super) fn retire(&self, state: RingState) {
         let mut idle = lock(&self.idle);
-        self.has_orphans.fetch_or(state.slots.taken() > 0, Relaxed);
         idle.0.push(state);
-    }
-
-    #[inline]
-    pub(super) fn reap_dropped_rings(&self) {
-        if self.has_orphans.load(Relaxed) {
-            self.reap_orphans();
-        }
+        // Before the look at its queue, so that whoever is woken for a later completion looks too.
+        self.has_orphans.store(true, SeqCst);
+        self.reap_orphans(&mut idle.0);
     }
 
     /// Never waits, since polling comes here: whoever has the lock leaves the flag for next time.
+    #[inline]
+    pub(super) fn reap_dropped_rings(&self) {
+        if self.has_orphans.load(Relaxed)
+            && let Ok(mut idle) = self.idle.try_lock()
+        {
+            self.reap_orphans(&mut idle.0);
+        }
+    }
+
+    /// As [`Self::reap_dropped_rings`], for a thread that has no next time.
+    pub(super) fn reap_dropped_rings_before_sleep(&self) {
+        if self.has_orphans.load(SeqCst) {
+            self.reap_orphans(&mut lock(&self.idle).0);
+        }
+    }
+
     #[cold]
-    fn reap_orphans(&self) {
-        let Ok(mut idle) = self.idle.try_lock() else { return };
-        idle.0.iter_mut().for_each(RingState::discard_completions);
-        self.has_orphans.store(idle.0.iter().any(|state| state.slots.taken() > 0), Relaxed);
+    fn reap_orphans(&self, states: &mut [RingState]) {
+        states.iter_mut().for_each(RingState::discard_completions);
+        self.has_orphans.store(states.iter().any(|state| state.slots.taken() > 0), Relaxed);
     }
 
     pub(super) fn offer_memory(&self, fd: BorrowedFd<'_>) -> Result<Arc<Added>> {
@@ -141,11 +154,10 @@ pub struct Client(pub(super) Pool);
 
 impl Client {
     pub(crate) fn new(attached: Attached, host: Box<dyn Host>) -> Result<Self> {
-        let Attached { config, segment, pool, hints, doorbells } = attached;
         Ok(Self(Pool(Arc::new(Shared {
-            config,
-            info: segment.info_table(),
-            pool: Arc::new(PoolInner::new(segment, pool, hints, doorbells)?),
+            config: attached.config.clone(),
+            info: attached.segment.info_table(),
+            pool: Arc::new(PoolInner::new(attached)?),
             idle: Mutex::default(),
             has_orphans: AtomicBool::new(false),
             memory_ids: Arc::new(MemoryIds(AtomicU64::new(1 << POOL))),
@@ -183,6 +195,12 @@ impl Client {
         &self.0
     }
 
+    /// In nanoseconds, by its reactor's clock.
+    #[cfg(feature = "tokio")]
+    pub(crate) fn now(&self) -> u64 {
+        self.0.0.pool.clock.now()
+    }
+
     /// The settings that it attached with.
     pub fn config(&self) -> &Config {
         &self.0.0.config
@@ -211,7 +229,8 @@ impl Client {
         !self.0.0.is_attached() || self.0.0.info.is_cancelled(connection.0, session, id)
     }
 
-    /// The counters of this client and of its reactor. It waits for the reactor's next turn.
+    /// The counters of this client and of its reactor. It waits for the reactor's next turn, unless
+    /// this is the thread that drives it.
     pub fn stats(&self) -> Result<Stats> {
         self.0.0.check_attached()?;
         self.0.0.host.stats()

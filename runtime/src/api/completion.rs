@@ -27,7 +27,7 @@ pub struct Completion {
     /// The header that came from the peer, if any.
     pub header: Header,
     /// The body that came from the peer, unless it was empty or went to a destination. For a
-    /// revoke, the region's buffer.
+    /// revoke, the region's buffer; for an allocation, the new one.
     pub body: Option<Buf>,
     /// The operation's own body, handed back. It is always here after success (but for a fan-out
     /// that ends before all its calls) and after an error that is *not sent*. Otherwise a NIC or
@@ -35,9 +35,21 @@ pub struct Completion {
     pub sent: Buffers,
     /// The operation's destination, handed back on the same terms.
     pub destination: Buffers,
+    /// For a message, its sender's id, which holds its level.
+    pub(super) id: u64,
 }
 
 impl Completion {
+    /// For a `Request` or `Message`, how many hops lie behind it; see
+    /// [`Op::within_level`](crate::Op::within_level). For anything else, 0.
+    pub fn level(&self) -> u8 {
+        match self.result {
+            Ok(Event::Request(request)) => request.level(),
+            Ok(Event::Message) => crate::level::of_request(self.id),
+            _ => 0,
+        }
+    }
+
     /// Drops all that it owns, such as its buffers. That costs a fraction of dropping it whole.
     #[inline(always)]
     pub fn clear(&mut self) {
@@ -73,7 +85,17 @@ impl Completion {
     pub(crate) fn bare(user_data: u64, result: Result<Event>) -> Self {
         let (sent, destination) = Default::default();
         let (connection, header) = (Connection::NONE, Header::default());
-        Self { user_data, connection, more: false, result, header, body: None, sent, destination }
+        Self {
+            user_data,
+            connection,
+            more: false,
+            result,
+            header,
+            body: None,
+            sent,
+            destination,
+            id: 0,
+        }
     }
 }
 

@@ -30,12 +30,15 @@ pub(super) struct FanOut {
     replicas: u32,
     needed: u32,
     not_sent: u32,
+    /// Whether it goes on until every replica's call has ended, and has said how it was decided.
+    awaits_all: bool,
+    has_told: bool,
     /// Calls whose slots are still taken, and which so may still use the buffers.
     pub unreleased: u32,
 }
 
 impl FanOut {
-    pub(super) fn new(replicas: usize, needed: usize) -> Result<Self> {
+    pub(super) fn new(replicas: usize, needed: usize, awaits_all: bool) -> Result<Self> {
         if replicas > MAX_REPLICAS || !(1..=replicas).contains(&needed) {
             let detail = format!(
                 "a fan-out cannot need {needed} of {replicas}; give it at most {MAX_REPLICAS} \
@@ -44,7 +47,8 @@ impl FanOut {
             return Err(Error::new(ErrorKind::InvalidInput, detail));
         }
         let (replicas, needed) = (replicas as u32, needed as u32);
-        Ok(Self { tally: Tally::default(), replicas, needed, not_sent: 0, unreleased: replicas })
+        let (tally, unreleased) = (Tally::default(), replicas);
+        Ok(Self { tally, replicas, needed, not_sent: 0, awaits_all, has_told: false, unreleased })
     }
 
     pub(super) fn count(&mut self, replica: u8, result: &Result<Event>) {
@@ -55,6 +59,15 @@ impl FanOut {
                 self.not_sent += u32::from(error.outcome() == Outcome::NotSent);
             }
         }
+    }
+
+    pub(super) fn goes_on(&self) -> bool {
+        self.awaits_all && (self.tally.replied | self.tally.failed).count_ones() < self.replicas
+    }
+
+    /// Whether it has a completion of its own to give now, which the caller has to take.
+    pub(super) fn take_turn(&mut self) -> bool {
+        self.verdict().is_some() && !(std::mem::replace(&mut self.has_told, true) && self.goes_on())
     }
 
     /// `None` while it could still go either way.

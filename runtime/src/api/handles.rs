@@ -40,6 +40,11 @@ impl Request {
         self.connection
     }
 
+    /// How many hops lie behind the call: 0 unless it was made [within](crate::Op::within) another.
+    pub fn level(self) -> u8 {
+        crate::level::of_request(self.id)
+    }
+
     /// The token as numbers.
     pub fn to_bits(self) -> [u64; 3] {
         [self.connection.0, self.session, self.id]

@@ -1,5 +1,7 @@
 //! The application's side of the rings. It knows the shared layout, and not the reactor.
 
+mod alloc_line;
+mod backlog;
 mod buf;
 mod buffers;
 mod client;
@@ -9,6 +11,7 @@ mod handles;
 mod high_water;
 mod memory;
 mod op;
+mod overflow;
 mod pool;
 mod pool_inner;
 mod prepare;

@@ -5,9 +5,9 @@ use super::buffers::Buffers;
 use super::handles::{Connection, RegionHandle, Request, Rights};
 use super::memory::Memory;
 use super::region::Region;
-use super::slots::reserved_for;
-use crate::error::Error;
+use crate::error::{Error, ErrorKind, Reason};
 use crate::layout::{Opcode, Sqe, sqe_flags};
+use crate::level::{self, DEEPEST_REPLY};
 use crate::sys::nanos;
 use std::os::fd::BorrowedFd;
 use std::time::Duration;
@@ -29,7 +29,13 @@ pub struct Op<'a> {
 pub(super) enum Extra<'a> {
     None,
     Address(&'a str),
-    Replicas(&'a [Connection], usize),
+    /// With how many are needed, and whether all are awaited.
+    Replicas(&'a [Connection], usize, bool),
+    Alloc(usize),
+    /// For a `Refuse`.
+    Cause(ErrorKind, Reason),
+    /// An option was given that this operation does not have.
+    Misused,
     Operands([u64; 2]),
     Expose,
     ExposeAgain(&'a Region),
@@ -95,16 +101,18 @@ impl<'a> Op<'a> {
         Self::new(Opcode::Connect, Connection::NONE).with_extra(Extra::Address(addresses))
     }
 
-    /// Refuses new operations on a connection but replies, lets this side's finish, and closes it:
-    /// `Done`. It does not wait for replies that have yet to be submitted. At its timeout, or after
-    /// `Config::grace` without one, it cuts the connection and fails with `TimedOut`. Either way
-    /// the connection is gone.
+    /// Drains a connection and closes it: `Done`. This side's operations finish, and so do the calls
+    /// that the application has received: it goes on taking their replies, and what is sent
+    /// [within](Self::within) them. All else, on both sides, fails as not sent. At its timeout, or
+    /// after `Config::grace` without one, it cuts the connection and fails with `TimedOut`. Either
+    /// way the connection is gone.
     pub fn close(connection: Connection) -> Self {
         Self::new(Opcode::Close, connection)
     }
 
     /// Stops the client's listeners, closes all its connections as [`Self::close`] does, and
-    /// ends its receives: `Done`.
+    /// ends its receives: `Done`. While calls that it has received are unanswered, every connection
+    /// still takes its operations, so that those calls can be passed on.
     pub fn shutdown() -> Self {
         Self::new(Opcode::Shutdown, Connection::NONE)
     }
@@ -131,20 +139,55 @@ impl<'a> Op<'a> {
     /// Makes the same call, from the same buffers, on up to
     /// [`MAX_REPLICAS`](crate::MAX_REPLICAS) connections. Each replica's reply or error comes with
     /// `more` set. The final completion is `Quorum` once `needed` have replied, or `NoQuorum`
-    /// once that cannot happen; the other calls go on, unreported. Takes a slot for each replica,
+    /// once that cannot happen; the other calls go on, unreported unless it has
+    /// [`Self::every_replica`]. Takes a slot for each replica,
     /// and one more.
     pub fn fan_out(replicas: &'a [Connection], needed: usize) -> Self {
-        Self::new(Opcode::Call, Connection::NONE).with_extra(Extra::Replicas(replicas, needed))
+        Self::new(Opcode::Call, Connection::NONE)
+            .with_extra(Extra::Replicas(replicas, needed, false))
     }
 
-    /// Answers a `Request`: `Done` once the reply has left its buffers.
+    /// Answers a `Request`: `Done` once the reply has left its buffers. It is never refused with
+    /// `RingFull`, but waits until a slot is reaped. If it fails, so does the call, with the cause.
     #[inline(always)]
     pub fn reply(request: Request) -> Self {
         Self::new(Opcode::Reply, request.connection).with_numbers(request.id, request.session)
     }
 
+    /// Fails a `Request` in place of a reply: `Done`. The call ends with `Rejected`, and has this
+    /// operation's header in its completion.
+    pub fn fail(request: Request) -> Self {
+        Self::new(Opcode::Fail, request.connection).with_numbers(request.id, request.session)
+    }
+
+    /// Tells the caller that its reply has failed before it became an operation. It has no completion.
+    #[doc(hidden)]
+    pub fn failed_reply(request: Request, cause: ErrorKind) -> Self {
+        Self::refusal(request, cause, Reason::ReplyFailed)
+    }
+
+    pub(crate) fn refusal(request: Request, cause: ErrorKind, reason: Reason) -> Self {
+        let op =
+            Self::new(Opcode::Refuse, request.connection).with_numbers(request.id, request.session);
+        op.with_extra(Extra::Cause(cause, reason))
+    }
+
+    /// As [`Pool::alloc`](crate::Pool::alloc), but it waits its turn for room: `Done`, with the buffer
+    /// as the completion's `body`. No later allocation passes it, but those for replies and those
+    /// [within](Self::within) a deeper request.
+    pub fn alloc(len: usize) -> Self {
+        Self::new(Opcode::Alloc, Connection::NONE).with_extra(Extra::Alloc(len))
+    }
+
+    /// As [`Self::alloc`], but it may use the room that is kept for replies.
+    pub fn alloc_reply(len: usize) -> Self {
+        let mut op = Self::alloc(len);
+        op.entry.level = DEEPEST_REPLY.into();
+        op
+    }
+
     /// Sends a one-way message: `Done` once it has left its buffers. One-way messages from one
-    /// ring on one connection arrive in order.
+    /// ring on one connection arrive in order, but for those that are passed on round a jammed cycle.
     #[inline(always)]
     pub fn send(connection: Connection) -> Self {
         Self::new(Opcode::Send, connection)
@@ -240,8 +283,8 @@ impl<'a> Op<'a> {
         self
     }
 
-    /// Fails the operation with `TimedOut` this long after the reactor takes it, whatever the
-    /// peer does.
+    /// Fails the operation with `TimedOut` this long after it is submitted, whatever the peer does.
+    /// Any wait for a slot counts.
     #[inline(always)]
     pub fn timeout(mut self, timeout: impl Into<Option<Duration>>) -> Self {
         self.entry.timeout = timeout.into().map_or(0, |timeout| nanos(timeout).max(1));
@@ -268,17 +311,43 @@ impl<'a> Op<'a> {
         Self { destination: destination.into(), ..self }
     }
 
+    /// Says that the operation is part of serving `request`. It then has slots and room that the
+    /// likes of `request` cannot take, so that nodes which forward to each other never wait for ever.
+    /// An operation whose body is a received buffer needs no telling.
+    #[inline(always)]
+    pub fn within(self, request: Request) -> Self {
+        self.within_level(request.level())
+    }
+
+    /// As [`Self::within`], for a one-way message too: give it the
+    /// [`Completion::level`](crate::Completion::level).
+    #[inline(always)]
+    pub fn within_level(mut self, level: u8) -> Self {
+        self.entry.level = self.entry.level.max(level::below(level).into());
+        self
+    }
+
+    /// For a fan-out: goes on until every replica's call has ended, and reports each. `Quorum` or
+    /// `NoQuorum` comes with `more` set once it is certain, if calls are left, and again as the
+    /// final completion, with the whole tally.
+    pub fn every_replica(self) -> Self {
+        let Extra::Replicas(replicas, needed, _) = self.extra else {
+            return self.with_extra(Extra::Misused);
+        };
+        self.with_extra(Extra::Replicas(replicas, needed, true))
+    }
+
     /// For a send: completes only once the message is in the peer application's ring.
     #[inline(always)]
     pub fn receipt(self) -> Self {
         self.with_flag(sqe_flags::RECEIPT)
     }
 
-    /// For a connect: once it has succeeded, connects again whenever the connection is lost, with
+    /// For a connect: dials until it succeeds, and again whenever the connection is lost, with
     /// back-off, going on along the address list. The connect becomes multishot, reporting each
-    /// `Connected` and `Disconnected` under the same handle until it is closed or cancelled; a
-    /// timeout covers the first connection only. Nothing is replayed, and operations fail as not
-    /// sent while it is down.
+    /// `Connected` and `Disconnected` under the same handle until it is closed or cancelled. A timeout
+    /// covers the first connection only, which also fails for what waiting will not mend, such as a
+    /// reject. Nothing is replayed, and operations fail as not sent while it is down.
     pub fn reconnect(self) -> Self {
         self.with_flag(sqe_flags::RECONNECT)
     }
@@ -295,14 +364,19 @@ impl<'a> Op<'a> {
         self.with_flag(sqe_flags::TIMED)
     }
 
-    /// Whether it is a reply, cancel, close or the like, which has slots beyond
-    /// `Config::ring_depth` and should never be queued behind other operations.
-    pub(crate) fn is_urgent(&self) -> bool {
-        reserved_for(self.entry.opcode) > 0
+    pub(crate) fn has_completion(&self) -> bool {
+        !matches!(self.extra, Extra::Cause(..))
     }
 
-    pub(super) fn slots(&self) -> usize {
-        if let Extra::Replicas(replicas, _) = self.extra { 1 + replicas.len() } else { 1 }
+    pub(super) fn replicas(&self) -> &'a [Connection] {
+        if let Extra::Replicas(replicas, ..) = self.extra { replicas } else { &[] }
+    }
+
+    /// Its entry, at the level that its body asks for.
+    pub(super) fn levelled(&self) -> Sqe {
+        let is_reply = self.entry.opcode == Opcode::Reply as u8;
+        let levels = self.body.parts().iter().map(|part| part.level_as(is_reply));
+        Sqe { level: levels.fold(self.entry.level, u16::max), ..self.entry }
     }
 
     pub(crate) fn refuse(self, error: Error) -> SubmitError {

@@ -2,7 +2,6 @@
 
 use super::buf::Buf;
 use super::client::Shared;
-use super::pool_inner::Block;
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::PAGE;
 use std::sync::Arc;
@@ -18,7 +17,8 @@ impl Pool {
     /// A buffer of `len` bytes, holding whatever this client last left in them.
     ///
     /// [`ErrorKind::Exhausted`] means "not now": buffers come home as they are dropped and as
-    /// completions are reaped. [`ErrorKind::TooLarge`] means "never".
+    /// completions are reaped, and go first to any [`Op::alloc`](crate::Op::alloc) that waits.
+    /// [`ErrorKind::TooLarge`] means "never".
     #[inline]
     pub fn alloc(&self, len: usize) -> Result<Buf> {
         self.take(len, false)
@@ -49,23 +49,33 @@ impl Pool {
     }
 
     #[inline]
+    pub(super) fn check_length(&self, len: usize) -> Result<()> {
+        let limit = self.0.pool.segment.geometry.send_general.min(MAX_LEN);
+        if len > limit { Err(too_large(len, limit)) } else { Ok(()) }
+    }
+
+    #[inline]
     fn take(&self, len: usize, for_reply: bool) -> Result<Buf> {
-        let pool = &self.0.pool;
-        let limit = pool.segment.geometry.send_general.min(MAX_LEN);
-        if len > limit {
-            return Err(too_large(len, limit));
-        }
+        self.check_length(len)?;
         self.0.check_attached()?;
-        let pages = len.div_ceil(PAGE).max(1);
-        let page = pool.arena.take(pages, for_reply).or_else(|| {
-            self.0.reap_dropped_rings();
-            pool.arena.take(pages, for_reply)
-        });
-        let page = page.ok_or(ErrorKind::Exhausted)? as u32;
-        pool.high_water.note(page as usize, pages, &pool.segment);
-        let block = Block { pool: Arc::clone(pool), page, pages: pages as u32 };
+        let (pool, pages) = (&self.0.pool, len.div_ceil(PAGE).max(1));
+        let page = if pool.line.is_waiting() { None } else { pool.arena.general.take(pages) };
+        let page = page.or_else(|| self.take_when_short(pages, for_reply));
+        let buf = pool.new_buf(page.ok_or(ErrorKind::Exhausted)?, len);
         pool.note_length(len);
-        Ok(Buf { block, len: len as u32 })
+        Ok(buf)
+    }
+
+    /// Only a reply may pass the allocations that wait, and only once its own room is gone.
+    #[cold]
+    fn take_when_short(&self, pages: usize, for_reply: bool) -> Option<usize> {
+        self.0.reap_dropped_rings();
+        let (arena, is_waiting) = (&self.0.pool.arena, self.0.pool.line.is_waiting());
+        match (is_waiting, for_reply) {
+            (false, _) => arena.take(pages, for_reply),
+            (true, true) => arena.reserve.take(pages).or_else(|| arena.general.take(pages)),
+            (true, false) => None,
+        }
     }
 }
 

@@ -1,13 +1,17 @@
 //! Who owns which pages of the pool, and where they go when the last owner drops them.
 
+use super::alloc_line::AllocLine;
+use super::buf::Buf;
+use super::client::Attached;
 use super::high_water::HighWater;
 use crate::error::Result;
 use crate::layout::{Release, ReleaseWriter, Segment};
+use crate::level::{self, DEEPEST_REPLY};
 use crate::memory::{Arena, Hints, Mapping, Notifier, PAGE, POOL, Span, prefetch_for_write};
-use crate::sys::{Doorbell, ForkGuard};
+use crate::sys::{Clock, Doorbell, ForkGuard};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
-use std::sync::atomic::{AtomicU32, AtomicUsize};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize};
 
 /// Half of a first-level cache.
 const MAX_WARMED: usize = 16 << 10;
@@ -16,7 +20,12 @@ const MAX_WARMED: usize = 16 << 10;
 pub(super) struct PoolInner {
     pub segment: Segment,
     pub arena: Arena,
-    pub high_water: HighWater,
+    pub line: AllocLine,
+    high_water: HighWater,
+    pub clock: Clock,
+    /// Raised now and then for an embedded reactor, which is then to be polled. `Relaxed`: it guards
+    /// no data.
+    pub pulse: Arc<AtomicBool>,
     /// One for each ring. The first also serves for releases and for detaching.
     pub doorbells: Vec<Doorbell>,
     pub fork_guard: ForkGuard,
@@ -32,15 +41,14 @@ pub(super) struct PoolInner {
 }
 
 impl PoolInner {
-    pub(super) fn new(
-        segment: Segment,
-        mapping: Arc<Mapping>,
-        hints: Hints,
-        doorbells: Vec<Doorbell>,
-    ) -> Result<Self> {
+    pub(super) fn new(attached: Attached) -> Result<Self> {
+        let Attached { config, segment, pool: mapping, hints, doorbells, clock, pulse } = attached;
         let geometry = segment.geometry;
         Ok(Self {
             arena: geometry.send_arena(),
+            line: AllocLine::new(geometry.send_general, config.forwarding),
+            clock,
+            pulse,
             high_water: HighWater::new(geometry.small_start() / PAGE),
             doorbells,
             fork_guard: ForkGuard::new()?,
@@ -58,6 +66,14 @@ impl PoolInner {
     #[inline(always)]
     pub(super) fn is_attached(&self) -> bool {
         self.fork_guard.is_parent() && !self.segment.is_stopped()
+    }
+
+    /// For pages that have just been taken from the send arena.
+    #[inline]
+    pub(super) fn new_buf(self: &Arc<Self>, page: usize, len: usize) -> Buf {
+        let pages = len.div_ceil(PAGE).max(1);
+        self.high_water.note(page, pages, &self.segment);
+        Buf { block: Block::new(self, page as u32, pages as u32, Origin::OWN), len: len as u32 }
     }
 
     #[inline]
@@ -91,14 +107,59 @@ impl PoolInner {
     }
 }
 
+/// The message that a buffer came with, from which the level of passing it on follows: the level
+/// of the call or one-way message, and above it 1 for that itself, or else its reply's level.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) struct Origin(u8);
+
+impl Origin {
+    const OWN: Self = Self(0);
+    const REQUEST: u8 = 1;
+
+    /// `reply_level` is 0 for a small buffer, whose room nothing deeper needs.
+    #[inline(always)]
+    pub(super) fn new(id: u64, reply_level: Option<u8>) -> Self {
+        Self(level::bits_of(id) | reply_level.unwrap_or(Self::REQUEST) << 3)
+    }
+
+    /// A reply's body goes on as a request beside the call that fetched it.
+    #[inline(always)]
+    pub(super) fn level_as(self, is_reply: bool) -> u8 {
+        let level = (self.0 & 7).min(level::DEEPEST_REQUEST);
+        match (self.0 >> 3, is_reply) {
+            _ if self == Self::OWN => 0,
+            (Self::REQUEST, false) => level::below(level),
+            (Self::REQUEST, true) => level::answering(level),
+            (_, false) => level,
+            (reply_level, true) => (reply_level + 1).min(DEEPEST_REPLY),
+        }
+    }
+}
+
 /// A counted claim on a run of pages.
 pub(super) struct Block {
     pub pool: Arc<PoolInner>,
     pub page: u32,
-    pub pages: u32,
+    /// How many pages, and in the top byte the `Origin`.
+    shape: u32,
 }
 
 impl Block {
+    #[inline(always)]
+    pub(super) fn new(pool: &Arc<PoolInner>, page: u32, pages: u32, origin: Origin) -> Self {
+        Self { pool: Arc::clone(pool), page, shape: pages | u32::from(origin.0) << 24 }
+    }
+
+    #[inline(always)]
+    fn pages(&self) -> usize {
+        self.shape as usize % (1 << 24)
+    }
+
+    #[inline(always)]
+    pub(super) fn origin(&self) -> Origin {
+        Origin((self.shape >> 24) as u8)
+    }
+
     #[inline]
     pub(super) fn offset(&self) -> usize {
         self.page as usize * PAGE
@@ -108,7 +169,7 @@ impl Block {
     #[inline]
     pub(super) fn span(&self) -> Span {
         // SAFETY: `pool` keeps the pool mapped for as long as the block lives.
-        unsafe { self.pool.mapping.span(POOL) }.cut(self.offset(), self.pages as usize * PAGE)
+        unsafe { self.pool.mapping.span(POOL) }.cut(self.offset(), self.pages() * PAGE)
     }
 
     #[inline]
@@ -146,7 +207,10 @@ impl Drop for Block {
             self.sharers().store(0, Relaxed);
         }
         if self.page < self.pool.send_pages {
-            self.pool.arena.give(self.page as usize, self.pages as usize);
+            self.pool.arena.give(self.page as usize, self.pages());
+            if self.pool.line.is_waiting() {
+                self.pool.line.serve(&self.pool);
+            }
         } else {
             self.pool.release(Release::Buffer(self.page.into()));
         }

@@ -1,14 +1,16 @@
 //! Turning an [`Op`] into a queue entry and a slot that owns its buffers.
 
+use super::alloc_line::Allocation;
 use super::buf::Buf;
 use super::buffers::{Buffers, Part};
 use super::fan_out::FanOut;
+use super::handles::{Connection, Request};
 use super::op::{Extra, Op, SubmitError};
 use super::pool::Pool;
 use super::pool_inner::{Block, PoolInner};
 use super::ring_state::RingState;
-use super::slots::{Extras, Role, Slot};
-use crate::error::{Error, ErrorKind, Result};
+use super::slots::{self, Extras, Role, Slot, State};
+use crate::error::{Error, ErrorKind, Reason, Result};
 use crate::layout::sqe_flags::{BODY_LIST, DESTINATION_LIST, TIMED};
 use crate::layout::{Extent, Header, MAX_ADDRESS, MAX_PARTS, Opcode, Sqe};
 use crate::memory::POOL;
@@ -17,6 +19,37 @@ use std::mem::{self, ManuallyDrop};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use zerocopy::IntoBytes;
+
+/// An operation that can no longer be refused, with all that its slot will own.
+pub(super) struct Prepared {
+    pub entry: Sqe,
+    pub header: Header,
+    pub sent: Buffers,
+    pub extras: Extras,
+    /// Whether the application is to see its completion.
+    pub is_awaited: bool,
+}
+
+impl Prepared {
+    pub(super) fn hidden(entry: Sqe) -> Self {
+        let (header, sent, extras) = Default::default();
+        Self { entry, header, sent, extras, is_awaited: false }
+    }
+
+    pub(super) fn refusal(request: Request, cause: ErrorKind, reason: Reason) -> Self {
+        let header = Header::from_words(&[cause as u64, reason as u64]);
+        Self { header, ..Self::hidden(Op::refusal(request, cause, reason).entry) }
+    }
+
+    pub(super) fn tier(&self) -> usize {
+        slots::tier(&self.entry, !self.sent.is_none())
+    }
+}
+
+/// Whether the operation waits for a slot on any ring, since a caller depends on it.
+pub(super) fn always_waits(entry: &Sqe) -> bool {
+    matches!(Opcode::from_number(entry.opcode), Some(Opcode::Reply | Opcode::Fail | Opcode::Refuse))
+}
 
 impl RingState {
     #[inline(always)]
@@ -29,17 +62,28 @@ impl RingState {
         let owned = ManuallyDrop::new((body, destination, extra));
         let place = match &*owned {
             (Buffers::None, Buffers::None, Extra::None) => Some(Extent::default()),
-            (Buffers::One(part), Buffers::None, Extra::None) => extent(&self.pool, part),
+            (Buffers::One(part), Buffers::None, Extra::None) => {
+                entry.level = entry.level.max(part.level_as(entry.opcode == Opcode::Reply as u8));
+                extent(&self.pool, part)
+            }
             _ => None,
         };
-        let is_ready = entry.opcode != Opcode::Read as u8
+        let is_plain = !matches!(
+            Opcode::from_number(entry.opcode),
+            Some(Opcode::Read | Opcode::Cancel | Opcode::CancelAllOn)
+        );
+        let is_ready = is_plain
             && header.len() <= MAX_HEADER
-            && self.slots.has_room(entry.opcode, 1)
+            && self.slots.has_room(slots::least_tier(entry.opcode), 1)
             && self.pool.is_attached();
         let (true, Some(place)) = (is_ready, place) else {
             std::hint::cold_path();
             let (body, destination, extra) = ManuallyDrop::into_inner(owned);
-            return self.prepare_and_push(pool, Op { entry, header, body, destination, extra });
+            return self.prepare_and_push(
+                pool,
+                Op { entry, header, body, destination, extra },
+                false,
+            );
         };
         entry.body = place;
         // Nothing is lost: these are all empty, and forgetting them spares the calls to find out.
@@ -57,37 +101,73 @@ impl RingState {
         Ok(())
     }
 
-    /// For an operation that has more to keep than a body, or that is refused.
+    /// For an operation that has more to keep than a body, that `may_wait` for a slot, or that is
+    /// refused.
     #[inline(never)]
-    fn prepare_and_push(&mut self, pool: &Pool, mut op: Op<'_>) -> Result<(), SubmitError> {
-        let (header, role, tables) = match self.prepare(pool, &mut op) {
+    pub(super) fn prepare_and_push(
+        &mut self,
+        pool: &Pool,
+        mut op: Op<'_>,
+        may_wait: bool,
+    ) -> Result<(), SubmitError> {
+        op.entry = op.levelled();
+        let may_wait = may_wait || always_waits(&op.entry);
+        let (header, role, tables) = match self.prepare(pool, &mut op, may_wait) {
             Ok(prepared) => prepared,
-            Err(error) => return Err(op.refuse(error)),
+            Err(error) => {
+                // It is worth trying again only after the first of these.
+                if !matches!(error.kind(), ErrorKind::Exhausted | ErrorKind::Detached) {
+                    self.refuse_call_of(&op.entry, error.kind());
+                    self.flush_alone();
+                }
+                return Err(op.refuse(error));
+            }
         };
-        let fill = |slot: &mut Slot| {
-            slot.sent = op.body;
-            slot.set_extras(Extras { destination: op.destination, role, tables, submitted_at: 0 });
-        };
-        let Extra::Replicas(replicas, _) = op.extra else {
-            self.start(op.entry, &header, fill);
-            return Ok(());
-        };
-        // To the reactor a fan-out is only its calls.
-        fill(self.slots.take(&mut op.entry));
-        for (place, replica) in (0..).zip(replicas) {
-            let extras = Extras {
-                role: Role::Replica { fan_out: op.entry.slot, place },
-                ..Extras::default()
-            };
-            self.start(Sqe { connection: replica.0, ..op.entry }, &header, |slot| {
-                slot.set_extras(extras)
-            });
+        self.cancel_waiting(&mut op.entry);
+        let (replicas, is_awaited) = (op.replicas(), op.has_completion());
+        let extras = Extras { destination: op.destination, role, tables, submitted_at: 0 };
+        let prepared = Prepared { entry: op.entry, header, sent: op.body, extras, is_awaited };
+        if may_wait {
+            self.enqueue(prepared, replicas)
+        } else {
+            self.launch(prepared, replicas)
         }
         Ok(())
     }
 
+    /// The caller has checked that there are slots.
+    pub(super) fn launch(&mut self, op: Prepared, replicas: &[Connection]) {
+        let Prepared { mut entry, header, sent, mut extras, is_awaited } = op;
+        let slot: &mut Slot = self.slots.take(&mut entry);
+        if let Role::Alloc(allocation) = &mut extras.role {
+            entry.argument = allocation.start(self.index, entry.slot).into();
+        }
+        slot.sent = sent;
+        slot.set_extras(extras);
+        if !is_awaited {
+            slot.state = State::Unwanted;
+            self.slots.awaited -= 1;
+        }
+        if replicas.is_empty() {
+            return self.publish(&entry, &header);
+        }
+        // To the reactor a fan-out is only its calls.
+        for (place, replica) in (0..).zip(replicas) {
+            let extras =
+                Extras { role: Role::Replica { fan_out: entry.slot, place }, ..Extras::default() };
+            self.start(Sqe { connection: replica.0, ..entry }, &header, |slot| {
+                slot.set_extras(extras)
+            });
+        }
+    }
+
     /// Does all that can fail. The operation keeps its buffers unless this succeeds.
-    fn prepare(&self, pool: &Pool, op: &mut Op<'_>) -> Result<(Header, Role, [Option<Buf>; 2])> {
+    fn prepare(
+        &self,
+        pool: &Pool,
+        op: &mut Op<'_>,
+        may_wait: bool,
+    ) -> Result<(Header, Role, [Option<Buf>; 2])> {
         pool.0.check_attached()?;
         let mut header = Header::new(op.header).ok_or_else(|| {
             too_large(
@@ -97,22 +177,23 @@ impl RingState {
             )
         })?;
         let mut role = Role::Plain;
-        let slots = op.slots();
-        if let Extra::Replicas(replicas, needed) = op.extra {
-            role = Role::FanOut(FanOut::new(replicas.len(), needed)?);
+        let slots = 1 + op.replicas().len();
+        if let Extra::Replicas(replicas, needed, awaits_all) = op.extra {
+            role = Role::FanOut(FanOut::new(replicas.len(), needed, awaits_all)?);
         }
         if slots > pool.0.config.ring_depth {
             return Err(invalid(
                 "the fan-out needs more slots than a ring has; raise `ring_depth`",
             ));
         }
-        if !self.slots.has_room(op.entry.opcode, slots) {
+        if !may_wait && !self.slots.has_room(slots::tier(&op.entry, true), slots) {
             return Err(ErrorKind::RingFull.into());
         }
         let mut tables = self.describe_buffers(pool, op)?;
         let entry = &mut op.entry;
         match &mut op.extra {
             Extra::None | Extra::Replicas(..) => {}
+            Extra::Misused => return Err(invalid("only a fan-out can wait for every replica")),
             Extra::Expose => match mem::take(&mut op.body) {
                 Buffers::One(Part::Buf(buf)) => role = Role::Expose(buf.block, buf.len),
                 other => {
@@ -135,6 +216,13 @@ impl RingState {
                 text.copy_from_slice(address.as_bytes());
                 entry.body = Extent::new(POOL, text.block.offset(), text.len());
                 tables[0] = Some(text);
+            }
+            Extra::Alloc(len) => {
+                pool.check_length(*len)?;
+                role = Role::Alloc(Allocation::new(&self.pool, *len, entry.level as u8));
+            }
+            Extra::Cause(cause, reason) => {
+                header = Header::from_words(&[*cause as u64, *reason as u64])
             }
             Extra::Operands(_) if header.len != 0 => {
                 return Err(invalid("an atomic takes no header"));

@@ -3,18 +3,17 @@
 use super::buf::Buf;
 use super::completion::{Completion, Event, Timing};
 use super::handles::{Connection, RegionHandle, Request};
-use super::pool_inner::Block;
+use super::pool_inner::{Block, Origin};
 use super::region::Region;
 use super::ring_state::RingState;
 use super::slots::{Role, Slot, State};
-use crate::error::{Error, ErrorKind, Outcome, Result};
+use crate::error::{Error, ErrorKind, Outcome, Reason, Result};
 use crate::layout::cqe_flags::{BODY, EXPLAINED, HELD, MORE, OUTCOME_UNKNOWN};
 use crate::layout::{Cqe, Kind, Record};
 use crate::memory::PAGE;
 use crate::sys::monotonic;
 use std::hint::cold_path;
 use std::mem;
-use std::sync::Arc;
 use std::time::Duration;
 
 impl RingState {
@@ -22,18 +21,23 @@ impl RingState {
     /// It still owns nothing if there is no entry, or that was not for the application's eyes.
     #[inline(always)]
     pub(super) fn reap(&mut self, out: &mut Completion) -> bool {
-        if self.slots.decided.is_some() {
-            return self.slots.conclude().map(|verdict| *out = verdict).is_some();
-        }
+        if self.slots.has_news { self.reap_with_news(out) } else { self.reap_entry(out) }
+    }
+
+    #[inline(always)]
+    pub(super) fn reap_entry(&mut self, out: &mut Completion) -> bool {
         let queue = &self.completions;
         let Some(first) = queue.first() else { return false };
-        let Cqe { flags, slot: index, .. } = Cqe::decode(&[first, 0, 0, 0, 0, 0, 0, 0]);
+        let Cqe { flags, slot: index, detail, .. } = Cqe::decode(&[first, 0, 0, 0, 0, 0, 0, 0]);
         let connection = Connection(queue.word(2));
         let body = || (queue.word(4) as u32, (queue.word(4) >> 32) as u32);
         match Kind::from_number((first >> 16) as u8) {
             Some(Kind::Done) => overwrite(&mut out.result, Ok(Event::Done)),
             Some(Kind::Reply) => overwrite(&mut out.result, Ok(Event::Reply(body().1 as usize))),
-            Some(Kind::Message) => overwrite(&mut out.result, Ok(Event::Message)),
+            Some(Kind::Message) => {
+                overwrite(&mut out.result, Ok(Event::Message));
+                out.id = queue.word(3);
+            }
             Some(Kind::Request) => {
                 let request = Request { connection, session: queue.word(5), id: queue.word(3) };
                 overwrite(&mut out.result, Ok(Event::Request(request)));
@@ -47,8 +51,8 @@ impl RingState {
         }
         if flags & BODY != 0 {
             let (page, len) = body();
-            let block =
-                Block { pool: Arc::clone(&self.pool), page, pages: len.div_ceil(PAGE as u32) };
+            let origin = Origin::new(queue.word(3), (flags & MORE == 0).then_some(detail));
+            let block = Block::new(&self.pool, page, len.div_ceil(PAGE as u32), origin);
             overwrite(&mut out.body, Some(Buf { block, len }));
         }
         let slot = &self.slots.all[usize::from(index)];
@@ -77,7 +81,7 @@ impl RingState {
     #[inline(never)]
     fn account_for(&mut self, entry: Cqe, out: &mut Completion) -> bool {
         let slot = &mut self.slots.all[usize::from(entry.slot)];
-        let mut is_wanted = slot.state == State::Awaited;
+        let mut is_wanted = slot.state == State::Awaited && entry.kind != Kind::Released;
         if out.more {
             // The address of a listen or connect has been read, and would split the arena for good.
             slot.extras.tables = Default::default();
@@ -92,6 +96,9 @@ impl RingState {
                     in_flight: between(entry.times[0], entry.times[1]),
                     completion_ring: between(entry.times[1], monotonic()),
                 };
+            }
+            if let Role::Timer = slot.extras.role {
+                (self.backlog.has_timer, self.backlog.is_jammed) = (false, entry.value != 0);
             }
             if let Role::Replica { fan_out, place } = slot.extras.role {
                 out.more = true;
@@ -114,7 +121,8 @@ impl RingState {
             let kind = ErrorKind::from_code(entry.error);
             let error = match (entry.flags & EXPLAINED != 0).then(record).flatten() {
                 Some(Record::Failure(detail)) => Error::new(kind, detail),
-                _ => kind.into(),
+                _ => Error::from(kind)
+                    .with_reason(Reason::from_number(entry.detail).unwrap_or_default()),
             };
             let unknown = entry.flags & OUTCOME_UNKNOWN != 0;
             error.with_outcome(if unknown { Outcome::Unknown } else { Outcome::NotSent })
@@ -147,7 +155,14 @@ impl RingState {
         let is_next = |slot: &Slot| {
             slot.state == State::Awaited && !matches!(slot.extras.role, Role::FanOut(_))
         };
-        let Some(index) = self.slots.all.iter().position(is_next) else { return false };
+        if self.backlog.len() != 0 {
+            self.backlog.fail_all();
+            return self.reap_with_news(out);
+        }
+        // No operation starts any more, so the search can go on from where it left off.
+        let rest = self.slots.all[self.failed_up_to..].iter().position(is_next);
+        self.failed_up_to = rest.map_or(0, |further| self.failed_up_to + further);
+        let Some(index) = rest.map(|_| self.failed_up_to) else { return false };
         let Slot { user_data, connection, .. } = self.slots.all[index];
         let error = Error::from(ErrorKind::Detached).with_outcome(Outcome::Unknown);
         *out = Completion {

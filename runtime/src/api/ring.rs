@@ -4,12 +4,15 @@ use super::client::{Client, Driver};
 use super::completion::{Completion, Timing};
 use super::op::{Op, SubmitError};
 use super::pool::Pool;
+use super::prepare::always_waits;
 use super::ring_state::RingState;
+use super::slots::tier;
 use crate::error::{Error, ErrorKind, Result};
 use crate::sys::{Idler, Poller, monotonic, nanos, spin_until, wait_readable};
 use std::mem::ManuallyDrop;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 /// A submission queue and a completion queue, lock-free, for one thread at a time.
@@ -107,10 +110,22 @@ impl Ring {
 
     /// `false` if submitting this now would be refused with `RingFull`, which uses the `Op` up.
     pub fn has_room(&self, op: &Op<'_>) -> bool {
-        let never_fits = op.slots() > self.client.config().ring_depth;
-        self.state.slots.has_room(op.entry.opcode, op.slots())
-            || never_fits
+        let slots = 1 + op.replicas().len();
+        always_waits(&op.entry)
+            || self.state.slots.has_room(tier(&op.levelled(), true), slots)
+            || slots > self.client.config().ring_depth
             || !self.client.is_attached()
+    }
+
+    /// As [`Self::submit`], but the operation waits its turn if the ring is full.
+    pub(crate) fn submit_in_turn(&mut self, op: Op<'_>) -> Result<(), SubmitError> {
+        if self.state.backlog.len() == 0 && self.has_room(&op) {
+            self.push(op)?;
+        } else {
+            self.state.prepare_and_push(self.client.pool(), op, true)?;
+        }
+        self.flush();
+        Ok(())
     }
 
     /// Makes sure that the reactor sees what was pushed.
@@ -159,8 +174,24 @@ impl Ring {
     #[inline(always)]
     pub fn complete_into(&mut self, completion: &mut Completion) -> bool {
         completion.clear();
-        self.state.pool.fork_guard.is_parent()
-            && (self.state.reap(completion) || self.poll(completion))
+        self.may_reap() && (self.state.reap(completion) || self.poll(completion))
+    }
+
+    /// An embedded reactor is polled when the ring is found empty, which for a slow consumer may be
+    /// never. So it is also polled on a pulse.
+    #[inline(always)]
+    fn may_reap(&mut self) -> bool {
+        let is_parent = self.state.pool.fork_guard.is_parent();
+        if is_parent && self.state.pool.pulse.load(Relaxed) {
+            self.answer_pulse();
+        }
+        is_parent
+    }
+
+    #[cold]
+    fn answer_pulse(&mut self) {
+        self.state.pool.pulse.store(false, Relaxed);
+        self.drive(1);
     }
 
     #[inline(never)]
@@ -225,7 +256,7 @@ impl Ring {
         timeout: impl Into<Option<Duration>>,
     ) -> bool {
         completion.clear();
-        self.state.pool.fork_guard.is_parent()
+        self.may_reap()
             && (self.state.reap(completion) || self.await_next(completion, timeout.into()))
     }
 
@@ -289,13 +320,13 @@ impl Ring {
         }
         // It may still be up from the last wait, and the flush would then ring our own doorbell.
         state.application_sleeps.lower();
-        self.client.0.0.reap_dropped_rings();
         if !state.pool.doorbells[usize::from(state.index)].drain() {
             state.pool.segment.set_stopped();
         }
         self.flush();
         // First, so that another thread that takes over the reactor knows to wake this one.
         self.state.application_sleeps.raise();
+        self.client.0.0.reap_dropped_rings_before_sleep();
         let reactor_rests = self.embedded.as_ref().is_none_or(|embedded| embedded.driver.arm())
             || self.state.pool.segment.is_stopped();
         let is_bereft = self.state.slots.awaited > 0 && self.state.pool.segment.is_stopped();
@@ -339,8 +370,7 @@ impl Drop for Ring {
             self.state.abandon();
             self.flush();
             // SAFETY: this is the last use of the field.
-            let mut state = unsafe { ManuallyDrop::take(&mut self.state) };
-            state.discard_completions();
+            let state = unsafe { ManuallyDrop::take(&mut self.state) };
             self.client.0.0.retire(state);
         }
     }

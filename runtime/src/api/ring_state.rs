@@ -1,8 +1,10 @@
 //! One ring's private state: its ends of the queues, and the slots that own each operation's
 //! buffers until the reactor lets go. It outlives its `Ring`, since operations may too.
 
+use super::backlog::Backlog;
 use super::completion::{Completion, Timing};
 use super::pool_inner::PoolInner;
+use super::prepare::Prepared;
 use super::slots::{Slot, Slots};
 use crate::layout::{Consumer, EVENTS, Opcode, Producer, Sqe, Unstamped};
 use crate::memory::{Notifier, SleepFlag};
@@ -20,7 +22,10 @@ pub(super) struct RingState {
     submissions: Producer,
     pub completions: Consumer,
     events_reaped: usize,
+    /// Once the reactor has stopped: no slot before this is awaited.
+    pub failed_up_to: usize,
     pub pool: Arc<PoolInner>,
+    pub backlog: Backlog,
 }
 
 impl RingState {
@@ -36,7 +41,9 @@ impl RingState {
             submissions: Producer::new(parts.submissions),
             completions: Consumer::new(parts.completions),
             events_reaped: 0,
+            failed_up_to: 0,
             pool: Arc::clone(pool),
+            backlog: Backlog::default(),
         }
     }
 
@@ -49,7 +56,7 @@ impl RingState {
     }
 
     #[inline(always)]
-    fn publish(&mut self, entry: &Sqe, header: &[u8]) {
+    pub(super) fn publish(&mut self, entry: &Sqe, header: &[u8]) {
         let entry = self.submissions.write_bytes(&entry.encode(), header);
         match self.unflushed {
             None => self.unflushed = Some(entry),
@@ -71,9 +78,18 @@ impl RingState {
         }
     }
 
+    /// For what the application did not submit, and so will not flush.
+    pub(super) fn flush_alone(&mut self) {
+        if self.reveal() {
+            self.notify();
+        }
+    }
+
     #[inline]
     pub(super) fn is_ready(&self) -> bool {
-        self.completions.is_ready() || self.slots.decided.is_some()
+        self.completions.is_ready()
+            || (self.slots.has_news
+                && (self.slots.decided.is_some() || !self.backlog.failed.is_empty()))
     }
 
     /// Gives the reactor back its room for events, half at a time.
@@ -94,11 +110,12 @@ impl RingState {
     /// Cancels everything, and sees to it that no completion reaches the next `Ring`.
     pub(super) fn abandon(&mut self) {
         self.slots.conclude();
-        if self.slots.awaited > 0 {
+        if self.slots.disown() {
             // A slot is free: one is kept back from every submission, and one has come since.
-            self.start(Sqe { opcode: Opcode::Abandon as u8, ..Sqe::default() }, &[], |_| {});
-            self.slots.disown();
+            let (opcode, argument) = (Opcode::Abandon as u8, self.completions.place() as u64);
+            self.launch(Prepared::hidden(Sqe { opcode, argument, ..Sqe::default() }), &[]);
         }
+        self.abandon_backlog();
     }
 
     /// For when there is no `Ring`: gives the buffers of what has completed back to the pool.
@@ -106,8 +123,6 @@ impl RingState {
         while self.is_ready() {
             self.reap(&mut Completion::default());
         }
-        if self.reveal() {
-            self.notify();
-        }
+        self.flush_alone();
     }
 }

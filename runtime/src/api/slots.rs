@@ -1,5 +1,6 @@
 //! The slots that own a ring's buffers, from an operation's submission until the reactor lets go.
 
+use super::alloc_line::Allocation;
 use super::buf::Buf;
 use super::buffers::Buffers;
 use super::completion::{Completion, Event};
@@ -7,7 +8,8 @@ use super::fan_out::FanOut;
 use super::memory::{Added, Memory};
 use super::pool_inner::Block;
 use crate::layout::sqe_flags::TIMED;
-use crate::layout::{Opcode, RESERVED_FOR_CONTROL, RESERVED_FOR_REPLIES, Sqe};
+use crate::layout::{Opcode, RESERVED, RESERVED_FOR_LEVEL, RESERVED_FOR_REPLIES, Sqe};
+use crate::level::{self, DEEPEST_REQUEST, FIRST_REPLY, LEVELS};
 use crate::sys::monotonic;
 use std::mem;
 use std::sync::Arc;
@@ -38,6 +40,8 @@ pub(super) enum Role {
     Revoke(Block, u32),
     AddMemory(Arc<Added>),
     RemoveMemory(Arc<Added>),
+    Alloc(Allocation),
+    Timer,
 }
 
 /// What only some operations have.
@@ -49,6 +53,33 @@ pub(super) struct Extras {
     pub tables: [Option<Buf>; 2],
     /// 0 unless the operation is timed.
     pub submitted_at: u64,
+}
+
+impl Extras {
+    /// For an operation that has ended as `out` says. Returns the fan-out, if it was a replica's call.
+    pub(super) fn hand_back(self, out: &mut Completion) -> Option<u16> {
+        out.destination = self.destination;
+        let succeeded = out.result.is_ok();
+        match self.role {
+            Role::Replica { fan_out, .. } => return Some(fan_out),
+            Role::Expose(block, len) if !succeeded && block.is_exclusive() => {
+                out.sent = Buf { block, len }.into();
+            }
+            Role::Revoke(block, len) if block.is_exclusive() => out.body = Some(Buf { block, len }),
+            Role::Alloc(mut allocation) if succeeded => out.body = allocation.finish(),
+            Role::AddMemory(added) => {
+                // Relaxed: read only once this is the last owner.
+                added.forgotten.store(!succeeded, Relaxed);
+                if succeeded {
+                    out.result = Ok(Event::MemoryAdded(Memory(added)));
+                }
+            }
+            // Relaxed: as above. A removal that timed out has ended by the time it is released.
+            Role::RemoveMemory(added) => added.forgotten.store(true, Relaxed),
+            _ => {}
+        }
+        None
+    }
 }
 
 #[derive(Default)]
@@ -75,20 +106,52 @@ pub(super) struct Slots {
     free: Vec<u16>,
     /// Operations whose final completion the application has yet to see.
     pub awaited: usize,
-    /// A fan-out whose final completion is next.
+    /// Whether a fan-out is decided, or the ring has a backlog.
+    pub has_news: bool,
+    /// A fan-out whose own completion is next.
     pub decided: Option<u16>,
 }
 
-/// The slots beyond `ring_depth` that an operation may use.
+/// Each tier may take slots that those below it may not: the levels of requests, those of replies
+/// with bodies, all other answers, and last whatever ends other operations.
+pub(super) const TIERS: usize = ANSWERS + 2;
+const REPLIES: usize = DEEPEST_REQUEST as usize + 1;
+const ANSWERS: usize = REPLIES + LEVELS - FIRST_REPLY as usize;
+
+/// The lowest tier that an operation can have, which is all that most need to know.
 #[inline(always)]
-pub(super) fn reserved_for(opcode: u8) -> usize {
-    use Opcode::{Accept, Cancel, CancelAllOn, Close, Reject, Reply, Revoke, Shutdown};
+pub(super) fn least_tier(opcode: u8) -> usize {
+    use Opcode::{
+        Accept, Cancel, CancelAllOn, Close, Fail, Refuse, Reject, Reply, Revoke, Shutdown,
+    };
     match Opcode::from_number(opcode) {
-        Some(Reply | Accept | Reject) => RESERVED_FOR_REPLIES,
-        Some(Cancel | CancelAllOn | Close | Revoke | Shutdown) => {
-            RESERVED_FOR_REPLIES + RESERVED_FOR_CONTROL
-        }
+        Some(Reply) => REPLIES,
+        Some(Accept | Reject | Fail | Refuse) => ANSWERS,
+        Some(Cancel | CancelAllOn | Close | Revoke | Shutdown) => ANSWERS + 1,
         _ => 0,
+    }
+}
+
+pub(super) fn tier(entry: &Sqe, has_body: bool) -> usize {
+    match least_tier(entry.opcode) {
+        0 => usize::from(entry.level).min(REPLIES),
+        REPLIES if has_body => {
+            let level = level::answering(level::of_request(entry.argument)).max(entry.level as u8);
+            REPLIES + usize::from(level - FIRST_REPLY)
+        }
+        REPLIES => ANSWERS,
+        other => other,
+    }
+}
+
+/// The slots beyond `ring_depth` that a tier may use.
+#[inline(always)]
+fn reserved_for(tier: usize) -> usize {
+    let for_replies = |tiers: usize| tiers * RESERVED_FOR_REPLIES / (ANSWERS + 1 - REPLIES);
+    match tier {
+        ..REPLIES => tier * RESERVED_FOR_LEVEL,
+        REPLIES..=ANSWERS => (REPLIES - 1) * RESERVED_FOR_LEVEL + for_replies(tier + 1 - REPLIES),
+        _ => RESERVED,
     }
 }
 
@@ -96,7 +159,7 @@ impl Slots {
     pub(super) fn new(len: usize) -> Self {
         let (all, free) =
             ((0..len).map(|_| Slot::default()).collect(), (0..len as u16).rev().collect());
-        Self { all, free, awaited: 0, decided: None }
+        Self { all, free, awaited: 0, has_news: false, decided: None }
     }
 
     pub(super) fn taken(&self) -> usize {
@@ -104,9 +167,9 @@ impl Slots {
     }
 
     #[inline(always)]
-    pub(super) fn has_room(&self, opcode: u8, slots: usize) -> bool {
-        // One more is kept for `Abandon`.
-        self.free.len() + reserved_for(opcode) > slots + RESERVED_FOR_REPLIES + RESERVED_FOR_CONTROL
+    pub(super) fn has_room(&self, tier: usize, slots: usize) -> bool {
+        // One more is kept for `Abandon`, and one for `Timer`.
+        self.free.len() + reserved_for(tier) >= slots + RESERVED + 2
     }
 
     #[inline(always)]
@@ -122,11 +185,14 @@ impl Slots {
         slot
     }
 
-    /// Nobody waits for any of the operations any more.
-    pub(super) fn disown(&mut self) {
+    /// Nobody waits for any operation any more. Returns whether one of those has a slot.
+    pub(super) fn disown(&mut self) -> bool {
         let awaited = self.all.iter_mut().filter(|slot| slot.state == State::Awaited);
-        awaited.for_each(|slot| slot.state = State::Unwanted);
-        self.awaited = 0;
+        let mut has_any = false;
+        for slot in awaited.take(mem::take(&mut self.awaited)) {
+            (slot.state, has_any) = (State::Unwanted, true);
+        }
+        has_any
     }
 
     /// Frees a slot that the reactor has let go of. `out` has no buffers of the operation's yet.
@@ -146,26 +212,10 @@ impl Slots {
     #[inline(never)]
     fn hand_back_extras(&mut self, index: u16, out: &mut Completion) {
         let slot = &mut self.all[usize::from(index)];
-        let Extras { destination, role, .. } = mem::take(&mut slot.extras);
-        (slot.has_extras, out.destination) = (false, destination);
-        let succeeded = out.result.is_ok();
-        match role {
-            Role::Replica { fan_out, .. } => self.release_replica(fan_out),
-            Role::Expose(block, len) if !succeeded && block.is_exclusive() => {
-                out.sent = Buf { block, len }.into();
-            }
-            Role::Revoke(block, len) if block.is_exclusive() => out.body = Some(Buf { block, len }),
-            Role::AddMemory(added) => {
-                // Relaxed: read only once this is the last owner.
-                added.forgotten.store(!succeeded, Relaxed);
-                if succeeded {
-                    out.result = Ok(Event::MemoryAdded(Memory(added)));
-                }
-            }
-            // Relaxed: as above. A removal that timed out has ended by the time it is released.
-            Role::RemoveMemory(added) => added.forgotten.store(true, Relaxed),
-            _ => {}
-        }
+        slot.has_extras = false;
+        mem::take(&mut slot.extras)
+            .hand_back(out)
+            .inspect(|&fan_out| self.release_replica(fan_out));
     }
 
     /// Returns whether the fan-out still reports its replicas.
@@ -175,11 +225,13 @@ impl Slots {
             return false;
         };
         fan_out.count(place, &out.result);
-        self.decided = fan_out.verdict().map(|_| index);
+        if fan_out.take_turn() {
+            (self.decided, self.has_news) = (Some(index), true);
+        }
         true
     }
 
-    /// The final completion of the fan-out that is decided, if one is.
+    /// The completion of the fan-out that is decided, if one is.
     #[cold]
     pub(super) fn conclude(&mut self) -> Option<Completion> {
         let index = self.decided.take()?;
@@ -187,6 +239,9 @@ impl Slots {
         let Role::FanOut(fan_out) = &slot.extras.role else { return None };
         let (result, is_released) = (fan_out.verdict()?, fan_out.unreleased == 0);
         let mut completion = Completion::bare(slot.user_data, result);
+        if fan_out.goes_on() {
+            return Some(Completion { more: true, ..completion });
+        }
         slot.state = State::Unwanted;
         self.awaited -= 1;
         if is_released {

@@ -75,6 +75,8 @@ pub(crate) struct Member {
     queued_dials: AtomicUsize,
     /// Memory that the client has offered and not yet added, by id.
     offered: Mutex<[Option<Arc<Mapping>>; MAX_MEMORIES]>,
+    /// See [`Request::Pulse`].
+    pub pulse: Arc<AtomicBool>,
     tell: Box<dyn Fn(ControlEvent) + Send + Sync>,
 }
 
@@ -88,6 +90,7 @@ impl Member {
             queued_dials: AtomicUsize::new(0),
             params: Arc::new(params),
             offered: Mutex::new([const { None }; MAX_MEMORIES]),
+            pulse: Arc::default(),
             tell: Box::new(tell),
         }
     }
@@ -114,6 +117,10 @@ impl Member {
         self.connections_left.fetch_update(Relaxed, Relaxed, |left| left.checked_sub(1)).is_ok()
     }
 
+    pub(super) fn has_connections(&self) -> bool {
+        self.connections_left.load(Relaxed) < self.params.config.max_connections
+    }
+
     pub(crate) fn remove_connection(&self) {
         self.connections_left.fetch_add(1, Relaxed);
     }
@@ -135,6 +142,9 @@ pub(crate) enum Request {
     /// How to flag the next reactor, in the order of their numbers.
     AddReactor(Box<dyn Fn() + Send>),
     AddMember(Arc<Member>),
+    /// Raises the member's flag several times in each `keepalive`, while it has connections. That
+    /// spares the rings of an embedded reactor a look at the clock for every completion.
+    Pulse(Arc<Member>),
     /// With all that the reactor had of it, to be dropped first.
     RemoveMember(u64, Box<dyn Send>),
     Dial {

@@ -16,6 +16,7 @@ use crate::memory::{Mapping, MemoryId};
 use crate::sys::{Clock, NEVER, Poller, nanos};
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 /// Tokens from here on are reactors' fds; those below need only a look at everything.
@@ -40,6 +41,8 @@ pub(crate) struct Plane {
     last_ticket: Ticket,
     /// No dial or connection request runs out of time before this, so a step need not look at them all.
     next_expiry: u64,
+    /// The member of an embedded reactor, and when its next pulse is due.
+    pulse: Option<(Arc<Member>, u64)>,
     /// Fallbacks that have been logged.
     pub(super) logged: Vec<String>,
     is_stopping: bool,
@@ -65,6 +68,7 @@ impl Plane {
             lookups: Lookups::default(),
             last_ticket: 0,
             next_expiry: NEVER,
+            pulse: None,
             logged: Vec::new(),
             is_stopping: false,
         })
@@ -108,7 +112,20 @@ impl Plane {
             due = due.min(if events.is_empty() { wanted.unwrap_or(NEVER) } else { now });
             events.into_iter().for_each(|setup| self.hear(transport, setup));
         }
-        due.min(self.next_expiry)
+        due.min(self.next_expiry).min(self.beat(now))
+    }
+
+    /// Returns when the next pulse is due.
+    fn beat(&mut self, now: u64) -> u64 {
+        let Some((member, due)) = self.pulse.as_mut().filter(|(it, _)| it.has_connections()) else {
+            return NEVER;
+        };
+        if now >= *due {
+            // Relaxed: it guards no data.
+            member.pulse.store(true, Relaxed);
+            *due = now + nanos(member.params.config.keepalive) / 8;
+        }
+        *due
     }
 
     fn expire(&mut self, now: u64) {
@@ -131,7 +148,9 @@ impl Plane {
         match request {
             Request::AddReactor(flag) => self.reactors.push(flag),
             Request::AddMember(member) => _ = self.members.insert(member.params.id, member),
+            Request::Pulse(member) => self.pulse = Some((member, 0)),
             Request::RemoveMember(id, remains) => {
+                self.pulse.take_if(|(member, _)| member.params.id == id);
                 self.cancel_dials(|dial| dial.member.params.id == id);
                 self.unlisten(id, None);
                 drop(remains);

@@ -10,7 +10,7 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::layout::{Geometry, Segment};
 use crate::memory::{Hints, MAX_ADDED, Mapping, MemoryId};
 use crate::stats::Stats;
-use crate::sys::{Doorbell, lock};
+use crate::sys::{Clock, Doorbell, lock};
 use rustix::event::PollFlags;
 use rustix::io::Errno;
 use rustix::net::{self, Shutdown};
@@ -112,7 +112,15 @@ fn ask_to_attach(channel: &Channel, config: Config) -> Result<Attached> {
     }
     let hints = Hints::over(Arc::new(Hints::map(&fds[2])?))?;
     let doorbells = fds.into_iter().skip(3).map(Doorbell::from).collect();
-    Ok(Attached { config, segment, pool, hints, doorbells })
+    Ok(Attached {
+        config,
+        segment,
+        pool,
+        hints,
+        doorbells,
+        clock: Clock::default(),
+        pulse: Arc::default(),
+    })
 }
 
 /// A dead daemon cannot say that it has stopped, and a ring that only polls makes no system call

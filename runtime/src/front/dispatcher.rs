@@ -1,7 +1,7 @@
 //! One ring behind a lock, and a future for each operation on it. A *pump*, which is a thread or
 //! a task, sleeps on the ring's fd and deals the completions out.
 
-use super::line::Line;
+use crate::error::Reason;
 use crate::sys::lock;
 use crate::{
     Buffers, Client, Completion, Connection, Error, ErrorKind, Event, Op, Outcome, Result, Ring,
@@ -10,14 +10,15 @@ use crate::{
 use slab::Slab;
 use std::collections::VecDeque;
 use std::future::poll_fn;
+use std::ops::Deref;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::{Arc, Mutex};
-use std::task::{Poll, Waker, ready};
+use std::task::{Poll, Waker};
 
 /// Completions dealt out under one hold of the lock.
 const BATCH: usize = 64;
 /// The `user_data` of operations that nobody waits for.
-const CHORE: u64 = u64::MAX;
+const NOBODY: u64 = u64::MAX;
 
 pub(super) struct Dispatcher {
     pub client: Client,
@@ -33,9 +34,6 @@ struct State {
     operations: Slab<Operation>,
     /// Goes into `user_data`, so that a late cancel cannot hit the next holder of a key.
     serial: u32,
-    line: Line,
-    /// The tidying up after dropped futures, waiting for room.
-    chores: VecDeque<Op<'static>>,
 }
 
 #[derive(Default)]
@@ -44,6 +42,8 @@ struct Operation {
     waker: Option<Waker>,
     events: VecDeque<Completion>,
     last: Option<Completion>,
+    /// For a listen whose peers are accepted whether or not anybody polls it.
+    accepts: bool,
 }
 
 /// What the pump is to do after a turn.
@@ -66,10 +66,8 @@ impl Dispatcher {
         let state = State {
             ring: Some(ring),
             pump: Waker::noop().clone(),
-            operations: Slab::with_capacity(client.config().ring_depth),
+            operations: Slab::new(),
             serial: 0,
-            line: Line::default(),
-            chores: VecDeque::new(),
         };
         Ok((Arc::new(Self { client: client.clone(), pump_is_task, state: Mutex::new(state) }), fd))
     }
@@ -79,15 +77,41 @@ impl Dispatcher {
         op: Op<'_>,
         mut each: impl FnMut(Completion),
     ) -> Result<Completion, SubmitError> {
-        let mut claim = Claim { dispatcher: self, ticket: None, user_data: None };
-        let mut op = Some(op);
-        poll_fn(|task| claim.poll_submit(&mut op, task.waker())).await?;
+        if !op.has_completion() {
+            lock(&self.state).submit_unwatched(Some(op));
+            return Ok(Completion::default());
+        }
+        let mut claim = Self::submit(self, op, false)?;
         loop {
             match poll_fn(|task| claim.poll_completion(task.waker())).await {
                 event if event.more => each(event),
                 last => return Ok(last),
             }
         }
+    }
+
+    pub(super) fn submit<D: Deref<Target = Self>>(
+        this: D,
+        op: Op<'_>,
+        accepts: bool,
+    ) -> Result<Claim<D>, SubmitError> {
+        let mut guard = lock(&this.state);
+        let state = &mut *guard;
+        let Some(ring) = &mut state.ring else { return Err(op.refuse(ended())) };
+        state.serial = state.serial.wrapping_add(1);
+        let user_data = u64::from(state.serial) << 32 | state.operations.vacant_key() as u64;
+        let submitted = ring.submit_in_turn(op.user_data(user_data));
+        if this.pump_is_task || !ring.arm() {
+            state.pump.wake_by_ref();
+        }
+        submitted?;
+        state.operations.insert(Operation {
+            waker: Some(Waker::noop().clone()),
+            accepts,
+            ..Operation::default()
+        });
+        drop(guard);
+        Ok(Claim { dispatcher: this, user_data: Some(user_data) })
     }
 
     pub(super) async fn connect(&self, addresses: &str) -> Result<Connection> {
@@ -122,11 +146,6 @@ impl Dispatcher {
             reaped += 1;
         }
         let Some(ring) = &mut state.ring else { return Turn::Ended };
-        while state.chores.front().is_some_and(|chore| ring.has_room(chore)) {
-            // Only a stopped reactor refuses it now, and that leaves nothing to tidy.
-            _ = state.chores.pop_front().map(|chore| ring.submit(chore.user_data(CHORE)));
-        }
-        state.line.advance(ring);
         if reaped > 0 {
             Turn::Worked
         } else if ring.in_flight() == 0 && !self.client.is_attached() {
@@ -143,7 +162,6 @@ impl Dispatcher {
         let state = &mut *lock(&self.state);
         state.ring = None;
         state.pump.wake_by_ref();
-        state.line.wake_all();
         state
             .operations
             .iter()
@@ -153,16 +171,26 @@ impl Dispatcher {
 }
 
 impl State {
+    /// Submits an operation that nobody waits for.
+    fn submit_unwatched(&mut self, op: Option<Op<'_>>) {
+        // Only a stopped reactor refuses it, and then there is nothing left to do.
+        _ = self.ring.as_mut().zip(op).map(|(ring, op)| ring.submit_in_turn(op.user_data(NOBODY)));
+        self.pump.wake_by_ref();
+    }
+
     fn deal_out(&mut self, completion: Completion) {
         let key = key(completion.user_data);
         let Some(operation) = self.operations.get_mut(key) else { return };
         let Some(waker) = &operation.waker else {
-            self.chores.extend(undo(&completion));
+            self.submit_unwatched(undo(&completion));
             if !completion.more {
                 self.operations.remove(key);
             }
             return;
         };
+        if operation.accepts && matches!(completion.result, Ok(Event::Incoming)) {
+            return self.submit_unwatched(Some(Op::accept(completion.connection)));
+        }
         waker.wake_by_ref();
         if completion.more {
             operation.events.push_back(completion);
@@ -172,41 +200,15 @@ impl State {
     }
 }
 
-/// What a future holds of the dispatcher: a place in the line, then an operation.
-struct Claim<'a> {
-    dispatcher: &'a Dispatcher,
-    ticket: Option<u64>,
+/// The operation that a future waits for, until its final completion has been taken.
+pub(super) struct Claim<D: Deref<Target = Dispatcher>> {
+    dispatcher: D,
     user_data: Option<u64>,
 }
 
-impl Claim<'_> {
-    fn poll_submit(
-        &mut self,
-        op: &mut Option<Op<'_>>,
-        waker: &Waker,
-    ) -> Poll<Result<(), SubmitError>> {
-        let state = &mut *lock(&self.dispatcher.state);
-        let line = &mut state.line;
-        let is_admitted = |op: &mut Op<'_>| {
-            state.ring.as_ref().is_none_or(|ring| line.admit(ring, op, &mut self.ticket, waker))
-        };
-        let op = ready!(op.take_if(is_admitted).map_or(Poll::Pending, Poll::Ready));
-        if let Some(ticket) = self.ticket.take() {
-            line.leave(ticket);
-        }
-        let Some(ring) = &mut state.ring else { return Poll::Ready(Err(op.refuse(ended()))) };
-        state.serial = state.serial.wrapping_add(1);
-        let user_data = u64::from(state.serial) << 32 | state.operations.vacant_key() as u64;
-        ring.submit(op.user_data(user_data))?;
-        state.operations.insert(Operation { waker: Some(waker.clone()), ..Operation::default() });
-        self.user_data = Some(user_data);
-        if self.dispatcher.pump_is_task || !ring.arm() {
-            state.pump.wake_by_ref();
-        }
-        Poll::Ready(Ok(()))
-    }
-
-    fn poll_completion(&mut self, waker: &Waker) -> Poll<Completion> {
+impl<D: Deref<Target = Dispatcher>> Claim<D> {
+    /// Not to be called after the final one.
+    pub(super) fn poll_completion(&mut self, waker: &Waker) -> Poll<Completion> {
         let key = key(self.user_data.expect("the operation was submitted"));
         let state = &mut *lock(&self.dispatcher.state);
         let operation = &mut state.operations[key];
@@ -223,21 +225,17 @@ impl Claim<'_> {
     }
 }
 
-impl Drop for Claim<'_> {
+impl<D: Deref<Target = Dispatcher>> Drop for Claim<D> {
     fn drop(&mut self) {
-        if let Some(ticket) = self.ticket {
-            lock(&self.dispatcher.state).line.leave(ticket);
-        }
         let Some(user_data) = self.user_data else { return };
         let state = &mut *lock(&self.dispatcher.state);
         let Operation { events, last, .. } = std::mem::take(&mut state.operations[key(user_data)]);
         if last.is_some() {
             state.operations.remove(key(user_data));
         } else {
-            state.chores.push_back(Op::cancel(user_data));
+            state.submit_unwatched(Some(Op::cancel(user_data)));
         }
-        state.chores.extend(events.iter().chain(&last).filter_map(undo));
-        state.pump.wake_by_ref();
+        events.iter().chain(&last).for_each(|unwanted| state.submit_unwatched(undo(unwanted)));
     }
 }
 
@@ -245,11 +243,14 @@ fn key(user_data: u64) -> usize {
     user_data as u32 as usize
 }
 
-/// What gives up the connection that an unwanted completion brought.
+/// What gives up the connection or call that an unwanted completion brought.
 fn undo(completion: &Completion) -> Option<Op<'static>> {
     match completion.result {
         Ok(Event::Connected) => Some(Op::close(completion.connection)),
         Ok(Event::Incoming) => Some(Op::reject(completion.connection)),
+        Ok(Event::Request(request)) => {
+            Some(Op::refusal(request, ErrorKind::Cancelled, Reason::ReceiveDropped))
+        }
         _ => None,
     }
 }

@@ -2,6 +2,5 @@
 
 pub mod blocking;
 mod dispatcher;
-mod line;
 #[cfg(feature = "tokio")]
 pub mod tokio;

@@ -58,6 +58,10 @@ pub(super) fn run(input: &[u8]) {
                 page.inspect(|&page| client.releases.push(Release::Buffer(page.into())));
             }
             28 => client.releases.push(Release::Region(dice.pick(&client.regions)[2])),
+            29 if dice.one_in(4) => {
+                let (slot, ticket) = (dice.below(16) as u16, dice.below(3) as u32);
+                client.releases.push(Release::Granted { ring: 0, slot, ticket });
+            }
             29 => client.pass(dice.pick(&[11_000, 300, 300, 20, 2])),
             30 => client.pool.store(TABLE + 8 * dice.below(6), &dice.word(&[4096, 1 << 56])),
             _ if dice.one_in(16) => return client.write_garbage(dice),
@@ -120,7 +124,9 @@ impl Client {
     fn improvise(&mut self, dice: &mut Dice) {
         use Opcode::*;
         let opcode = match dice.below(4) {
-            0 => Opcode::from_number(dice.below(Reaped as usize) as u8).unwrap_or(Nop),
+            0 => Opcode::from_number(dice.below(Timer as usize + 1) as u8)
+                .filter(|&it| it != Reaped)
+                .unwrap_or(Nop),
             _ => dice.pick(&[Accept, Revoke, FetchAdd, Expose, Write, Read, Send, Reply, Call]),
         };
         let mut entry = Sqe { connection: dice.pick(&self.connections), ..entry(opcode) };
@@ -128,12 +134,14 @@ impl Client {
         entry.timeout = dice.pick(&[u64::MAX, 100 * MILLISECOND, 1, 0, 0, 0]);
         let region = |dice: &mut Dice| dice.pick(&self.regions);
         match opcode {
-            Reply => [entry.connection, entry.operand, entry.argument] = dice.pick(&self.requests),
+            Reply | Fail | Refuse => {
+                [entry.connection, entry.operand, entry.argument] = dice.pick(&self.requests)
+            }
             Read | Write | CompareSwap | FetchAdd => entry.argument = region(dice)[1],
             Revoke => [entry.connection, _, entry.argument] = region(dice),
             Expose => entry.argument = 7,
             Cancel => entry.argument = dice.below(16) as u64,
-            AddMemory | RemoveMemory => entry.argument = dice.below(3) as u64,
+            AddMemory | RemoveMemory | Alloc => entry.argument = dice.below(3) as u64,
             Send => entry.flags = dice.pick(&[RECEIPT, 0]),
             Listen => entry.flags = dice.pick(&[GROUP, 0]),
             Connect => entry.flags = dice.pick(&[RECONNECT, 0]),
@@ -152,7 +160,7 @@ impl Client {
         let mut fields = entry.encode();
         match dice.below(24) {
             0 => header.len = dice.byte().into(),
-            1 => fields[0] ^= 1 << dice.pick(&[24, 25, 26, 27, 28, 29, 30, 48]),
+            1 => fields[0] ^= 1 << dice.pick(&[24, 25, 26, 27, 28, 29, 30, 48, 49, 50, 51]),
             field @ 2..=7 => fields[field] = dice.word(&[fields[field], self.pool.len() as u64]),
             _ => {}
         }
@@ -227,7 +235,7 @@ impl Client {
         self.settle();
         assert!(self.reactor.client().is_some(), "detached without cause");
         let garbage = match dice.below(3) {
-            0 => Sqe { opcode: dice.byte().max(Opcode::Reaped as u8 + 1), ..entry(Opcode::Nop) },
+            0 => Sqe { opcode: dice.byte().max(Opcode::Timer as u8 + 1), ..entry(Opcode::Nop) },
             1 => {
                 let beyond = self.slots.states.len() + usize::from(dice.byte());
                 Sqe { slot: beyond as u16, ..entry(Opcode::Cancel) }
@@ -235,7 +243,7 @@ impl Client {
             _ => {
                 let held: Vec<u64> = self.slots.buffers.iter().map(|&page| page.into()).collect();
                 // Twice, in case it is one that the client has.
-                let page = (dice.word(&held) >> 1).max(1);
+                let page = (dice.word(&held) >> 2).max(1);
                 (0..2).for_each(|_| self.releases.push(Release::Buffer(page)));
                 Sqe { argument: 0, ..entry(Opcode::Reaped) }
             }

@@ -77,7 +77,8 @@ fn first_frames(dice: &mut Dice) {
             return;
         }
     }
-    let mut ticks = (0..6).map(|_| side.endpoint.tick(&mut side.state, nanos(MAX_KEEPALIVE) / 2));
+    let mut ticks =
+        (0..6).map(|_| side.endpoint.tick(&mut side.state, nanos(MAX_KEEPALIVE) / 2, false));
     assert!(ticks.any(|tick| tick.is_err()), "a silent peer is kept for ever");
 }
 

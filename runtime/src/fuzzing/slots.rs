@@ -52,7 +52,11 @@ impl Slots {
         self.completions.advance(&fields, &mut header);
         let report = Cqe::decode(&fields);
         let state = &mut self.states[usize::from(report.slot)];
-        let due = if report.kind == Kind::Released { Slot::Held } else { Slot::Awaited };
+        let due = if report.kind == Kind::Released && report.flags & MORE == 0 {
+            Slot::Held
+        } else {
+            Slot::Awaited
+        };
         assert_eq!((*state, report.user_data), (due, report.slot.into()), "{report:?}");
         if report.flags & MORE != 0 {
             self.events += 1;

@@ -10,7 +10,7 @@ use crate::link::{shm, tcp, verbs};
 use crate::memory::{Hints, Mapping, MemoryId, Placement};
 use crate::reactor::{ClientCtx, Mail, Reactor};
 use crate::stats::{ReactorStats, Stats};
-use crate::sys::{Doorbell, cpu, fd_limit, grow_fd_table};
+use crate::sys::{Clock, Doorbell, cpu, fd_limit, grow_fd_table};
 use rustix::process::geteuid;
 use std::convert::Infallible;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -82,7 +82,8 @@ pub(crate) struct Admission {
 #[derive(Clone)]
 pub(crate) struct Attacher {
     pub(super) inbox: Arc<Inbox<Mail>>,
-    control: Control,
+    pub(super) control: Control,
+    clock: Clock,
     hints: (Hints, Arc<SharedHints>),
     cpu: Option<usize>,
     budget: Arc<Budget>,
@@ -94,6 +95,7 @@ impl Attacher {
         Self {
             inbox: Arc::clone(&reactor.inbox),
             control: reactor.control().clone(),
+            clock: reactor.clock().clone(),
             hints: reactor.hints.clone(),
             cpu: reactor.cpu,
             budget,
@@ -159,9 +161,11 @@ impl Attacher {
             ClientCtx::new(Arc::clone(&member), segment.clone(), reactor_doorbells, footprint);
         self.control.send(Request::AddMember(Arc::clone(&member)));
         self.inbox.send(Mail::Attach(Box::new(client)));
+        let (hints, clock, pulse) =
+            (self.hints.0.clone(), self.clock.clone(), Arc::clone(&member.pulse));
         let port = Port { inbox: Arc::clone(&self.inbox), member };
         Ok(Admission {
-            attached: Attached { config, segment, pool, hints: self.hints.0.clone(), doorbells },
+            attached: Attached { config, segment, pool, hints, doorbells, clock, pulse },
             memfds,
             port,
             departure,
@@ -216,7 +220,7 @@ pub(super) fn await_stats(answer: &Receiver<ReactorStats>) -> Result<ReactorStat
 /// One client's way to a reactor in the same process.
 pub(crate) struct Port {
     inbox: Arc<Inbox<Mail>>,
-    member: Arc<Member>,
+    pub(super) member: Arc<Member>,
 }
 
 impl Port {

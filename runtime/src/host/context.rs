@@ -1,23 +1,58 @@
 //! One reactor that its owner drives.
 
-use super::admission::{Attacher, Budget};
+use super::admission::{Attacher, Budget, Port};
 use super::stop::Stop;
-use crate::api::Client;
+use crate::api::{Client, Host};
 use crate::config::{Config, ContextConfig};
 use crate::control::{ControlThread, Inbox};
 use crate::error::{Error, ErrorKind, Result};
+use crate::memory::{Mapping, MemoryId};
 use crate::reactor::{Mail, Reactor};
 use crate::stats::Stats;
-use crate::sys::{Clock, Idler, ParentOnly, monotonic, nanos, wait_readable};
+use crate::sys::{Clock, Idler, ParentOnly, Poller, lock, monotonic, nanos, wait_readable};
 use std::os::fd::{AsFd, BorrowedFd};
-use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex, MutexGuard, Weak};
 use std::time::Duration;
 
-struct Parts {
-    reactor: Reactor,
-    attacher: Attacher,
+pub(super) struct Core {
+    pub reactor: Reactor,
     /// Dropped after the reactor. A simulation does the slow work itself.
     _control_thread: Option<Arc<ControlThread>>,
+}
+
+/// A context's reactor, as its clients can reach it. They take the lock only on the thread that
+/// drove it last, where waiting for its next turn would be for ever. So a poll never waits for it.
+struct Driven {
+    core: Mutex<Core>,
+    /// `Relaxed`: the lock guards the core.
+    last_driver: AtomicUsize,
+}
+
+/// Differs between the threads that are alive.
+fn this_thread() -> usize {
+    thread_local!(static MARK: u8 = const { 0 });
+    MARK.with(|mark| std::ptr::from_ref(mark).addr())
+}
+
+struct ContextHost {
+    port: Port,
+    driven: Weak<Driven>,
+}
+
+impl Host for ContextHost {
+    fn offer_memory(&self, id: MemoryId, fd: BorrowedFd<'_>, memory: &Arc<Mapping>) -> Result<()> {
+        self.port.offer_memory(id, fd, memory)
+    }
+
+    fn stats(&self) -> Result<Stats> {
+        let own = self.driven.upgrade().filter(|it| it.last_driver.load(Relaxed) == this_thread());
+        let read = |driven: Arc<Driven>| {
+            Some(driven.core.try_lock().ok()?.reactor.stats(Some(self.port.id())))
+        };
+        own.and_then(read).map_or_else(|| self.port.stats(), |it| Ok(Stats { reactors: vec![it] }))
+    }
 }
 
 /// One reactor with no thread of its own: call [`Self::run_loop`] on a thread of yours, or
@@ -25,7 +60,9 @@ struct Parts {
 ///
 /// Dropping it cuts its connections and fails its clients' operations with `Detached`.
 pub struct Context {
-    parts: ParentOnly<Parts>,
+    driven: ParentOnly<Arc<Driven>>,
+    attacher: ParentOnly<Attacher>,
+    poller: Arc<Poller>,
     handle: ContextHandle,
 }
 
@@ -82,49 +119,63 @@ impl Context {
     /// Tells the links that a real reactor would go to sleep now.
     #[cfg(feature = "sim")]
     pub(crate) fn doze(&mut self) {
-        self.reactor().arm_devices();
+        self.drive().reactor.arm_devices();
     }
 
     fn around(reactor: Reactor, budget: Arc<Budget>, thread: Option<Arc<ControlThread>>) -> Self {
         let handle = ContextHandle { stop: Arc::default(), inbox: Arc::clone(&reactor.inbox) };
-        let attacher = Attacher::new(&reactor, budget);
+        let (attacher, poller) = (Attacher::new(&reactor, budget), Arc::clone(reactor.poller()));
+        let core = Mutex::new(Core { reactor, _control_thread: thread });
+        let driven = Arc::new(Driven { core, last_driver: AtomicUsize::new(0) });
         Self {
-            parts: ParentOnly::new(Parts { reactor, attacher, _control_thread: thread }),
+            driven: ParentOnly::new(driven),
+            attacher: ParentOnly::new(attacher),
+            poller,
             handle,
         }
     }
 
     pub(super) fn attacher(&self) -> &Attacher {
-        &self.parts.attacher
+        &self.attacher
     }
 
     #[inline]
-    pub(super) fn reactor(&mut self) -> &mut Reactor {
-        &mut self.parts.reactor
+    fn drive(&self) -> MutexGuard<'_, Core> {
+        self.driven.last_driver.store(this_thread(), Relaxed);
+        lock(&self.driven.core)
+    }
+
+    /// For a context that has no client yet.
+    pub(super) fn into_core(self) -> Core {
+        let driven = Arc::clone(&self.driven);
+        drop(self);
+        let core = Arc::into_inner(driven).and_then(|driven| driven.core.into_inner().ok());
+        core.expect("nothing else has reached it")
     }
 
     /// Attaches a client, sizing and faulting in its pool.
     pub fn attach(&mut self, config: Config) -> Result<Client> {
         let admission = self.attacher().admit(config, None)?;
-        self.reactor().read_mail();
-        Client::new(admission.attached, Box::new(admission.port))
+        self.drive().reactor.read_mail();
+        let host = ContextHost { port: admission.port, driven: Arc::downgrade(&self.driven) };
+        Client::new(admission.attached, Box::new(host))
     }
 
     /// Does a bounded amount of work without waiting, and returns whether there was any.
     pub fn poll(&mut self) -> bool {
-        self.reactor().poll(None, 1)
+        self.drive().reactor.poll(None, 1)
     }
 
     /// Asks for the context's [fd](AsFd) to become readable when there is work or a timer is due.
     /// Returns `false` if there is work already: [`Self::poll`], and arm again. Call it last
     /// before every wait, level- or edge-triggered, and `poll` after it.
     pub fn arm(&mut self) -> bool {
-        self.reactor().arm()
+        self.drive().reactor.arm()
     }
 
     /// Polls, idling as `ContextConfig::idle` says, until [`ContextHandle::stop_loop`].
     pub fn run_loop(&mut self) {
-        let reactor = &mut self.parts.reactor;
+        let reactor = &mut self.drive().reactor;
         let mut idler = Idler::new(reactor.idle);
         self.handle.stop.run(|| {
             if reactor.poll(None, idler.polls_at_a_time()) {
@@ -148,17 +199,17 @@ impl Context {
 
     /// The counters of the reactor and all its clients.
     pub fn stats(&self) -> Stats {
-        Stats { reactors: vec![self.parts.reactor.stats(None)] }
+        Stats { reactors: vec![lock(&self.driven.core).reactor.stats(None)] }
     }
 
-    /// Stops the listeners, lets what is under way finish, and closes every connection in good
-    /// order. What is left after `timeout` is cut, and then the result is `TimedOut`.
+    /// Does for every client what [`Op::shutdown`](crate::Op::shutdown) does, so their other threads
+    /// may still answer the calls that they have. What is left after `timeout` is cut, and then the result is `TimedOut`.
     pub fn shutdown(mut self, timeout: Duration) -> Result<()> {
         let deadline = monotonic().saturating_add(nanos(timeout));
-        self.reactor().begin_shutdown();
+        self.drive().reactor.begin_shutdown();
         loop {
             let is_busy = self.poll();
-            if self.reactor().clients().all(|client| client.has_no_connections()) {
+            if self.drive().reactor.clients().all(|client| client.has_no_connections()) {
                 return Ok(());
             }
             let left = Duration::from_nanos(deadline.saturating_sub(monotonic()));
@@ -175,6 +226,6 @@ impl Context {
 
 impl AsFd for Context {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.parts.reactor.poller().as_fd()
+        self.poller.as_fd()
     }
 }

@@ -1,13 +1,15 @@
 //! A reactor that its one client's rings drive.
 
 use super::admission::{Port, STATS_PATIENCE};
-use super::context::Context;
+use super::context::{Context, Core};
 use crate::api::{Client, Driver, Host};
 use crate::config::Config;
+use crate::control::Request;
 use crate::error::{ErrorKind, Result};
 use crate::memory::{Mapping, MemoryId};
+use crate::reactor::Reactor;
 use crate::stats::Stats;
-use crate::sys::Poller;
+use crate::sys::{ParentOnly, Poller};
 use std::cell::UnsafeCell;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
@@ -20,12 +22,12 @@ use std::time::Instant;
 struct Embedded {
     is_claimed: AtomicBool,
     /// `None` after a poll panicked.
-    context: UnsafeCell<Option<Context>>,
+    core: UnsafeCell<Option<ParentOnly<Core>>>,
     poller: Arc<Poller>,
 }
 
-// SAFETY: the context is `Send`, and is reached only under the claim.
-unsafe impl Sync for Embedded where Context: Send {}
+// SAFETY: the core is `Send`, and is reached only under the claim.
+unsafe impl Sync for Embedded where Core: Send {}
 
 struct Claim<'a> {
     embedded: &'a Embedded,
@@ -36,8 +38,8 @@ impl Drop for Claim<'_> {
     #[inline]
     fn drop(&mut self) {
         if !self.has_finished {
-            // SAFETY: this is the claim. Dropping the context fails its operations.
-            unsafe { *self.embedded.context.get() = None }
+            // SAFETY: this is the claim. Dropping the reactor fails its operations.
+            unsafe { *self.embedded.core.get() = None }
         }
         // Release: pairs with the next claim.
         self.embedded.is_claimed.store(false, Release);
@@ -46,19 +48,20 @@ impl Drop for Claim<'_> {
 
 impl Embedded {
     #[inline]
-    fn drive(&self, work: impl FnOnce(&mut Context) -> bool) -> Option<bool> {
+    fn drive(&self, work: impl FnOnce(&mut Reactor) -> bool) -> Option<bool> {
         // Acquire: sees all that the last driver did.
         if self.is_claimed.swap(true, Acquire) {
             return None;
         }
         let mut claim = Claim { embedded: self, has_finished: false };
         // SAFETY: the claim makes this the only reference.
-        let outcome = unsafe { &mut *self.context.get() }.as_mut().map(|context| {
-            let was_armed = context.reactor().is_armed;
-            let outcome = work(context);
-            if was_armed && !context.reactor().is_armed {
+        let outcome = unsafe { &mut *self.core.get() }.as_mut().map(|core| {
+            let reactor = &mut core.reactor;
+            let was_armed = reactor.is_armed;
+            let outcome = work(reactor);
+            if was_armed && !reactor.is_armed {
                 // They sleep on an fd that no longer tells of work, and this thread may leave.
-                context.reactor().clients().for_each(|client| client.wake_all_rings());
+                reactor.clients().for_each(|client| client.wake_all_rings());
             }
             outcome
         });
@@ -69,11 +72,11 @@ impl Embedded {
 
 impl Driver for Embedded {
     fn poll(&self, ring: u8, tries: u32) -> Option<bool> {
-        self.drive(|context| context.reactor().poll(Some(ring), tries))
+        self.drive(|reactor| reactor.poll(Some(ring), tries))
     }
 
     fn arm(&self) -> bool {
-        self.drive(Context::arm) == Some(true)
+        self.drive(Reactor::arm) == Some(true)
     }
 
     fn fd(&self) -> BorrowedFd<'_> {
@@ -94,7 +97,7 @@ impl Host for EmbeddedHost {
     fn stats(&self) -> Result<Stats> {
         let (answer, asked) = (self.port.ask_for_stats(), Instant::now());
         while asked.elapsed() < STATS_PATIENCE {
-            self.embedded.drive(Context::poll);
+            self.embedded.drive(|reactor| reactor.poll(None, 1));
             match answer.try_recv() {
                 Ok(reactor) => return Ok(Stats { reactors: vec![reactor] }),
                 Err(_) => std::thread::yield_now(),
@@ -109,12 +112,14 @@ impl Host for EmbeddedHost {
 }
 
 impl Context {
-    pub(crate) fn into_client(mut self, config: Config) -> Result<Client> {
+    pub(crate) fn into_client(self, config: Config) -> Result<Client> {
         let admission = self.attacher().admit(config, None)?;
-        self.reactor().read_mail();
-        let poller = Arc::clone(self.reactor().poller());
+        self.attacher().control.send(Request::Pulse(Arc::clone(&admission.port.member)));
+        let mut core = ParentOnly::new(self.into_core());
+        core.reactor.read_mail();
+        let poller = Arc::clone(core.reactor.poller());
         let embedded =
-            Embedded { is_claimed: AtomicBool::new(false), context: Some(self).into(), poller };
+            Embedded { is_claimed: AtomicBool::new(false), core: Some(core).into(), poller };
         Client::new(
             admission.attached,
             Box::new(EmbeddedHost { port: admission.port, embedded: Arc::new(embedded) }),

@@ -28,13 +28,22 @@ numbered! {
         Close = 16,
         Cancel = 17,
         CancelAllOn = 18,
-        /// Cancels everything on the ring: its `Ring` was dropped.
+        /// Cancels everything on the ring: its `Ring` was dropped, and saw no completion from the
+        /// place `argument` on.
         Abandon = 19,
         AddMemory = 20,
         RemoveMemory = 21,
         Shutdown = 22,
         /// Takes no slot and has no completion: `argument` events have been reaped.
         Reaped = 23,
+        Fail = 24,
+        /// Tells a caller that it gets no reply. The header is the error's kind and reason.
+        Refuse = 25,
+        /// Waits until the ticket in `argument` is granted.
+        Alloc = 26,
+        /// Completes at its deadline, for a ring with `argument` operations that wait for a slot.
+        /// `operand` have had their turn.
+        Timer = 27,
     }
 }
 
@@ -42,7 +51,12 @@ impl Opcode {
     /// Whether it goes to a connection's peer.
     #[inline]
     pub(crate) fn is_transfer(self) -> bool {
-        (Self::Call as u8..=Self::Expose as u8).contains(&(self as u8))
+        (Self::Call as u8..=Self::Expose as u8).contains(&(self as u8)) || self == Self::Fail
+    }
+
+    #[inline]
+    pub(crate) fn ends_call(self) -> bool {
+        matches!(self, Self::Reply | Self::Fail)
     }
 }
 
@@ -91,8 +105,8 @@ pub(crate) struct Sqe {
     pub opcode: u8,
     pub flags: u8,
     pub slot: u16,
-    /// Must be zero: room for a level, more flags and a longer header.
-    pub reserved: u16,
+    /// In the low three bits. The rest must be zero: room for more flags and a longer header.
+    pub level: u16,
     pub user_data: u64,
     pub connection: u64,
     /// In nanoseconds; 0 for none.
@@ -108,7 +122,7 @@ impl Sqe {
     #[inline(always)]
     pub(crate) fn encode(&self) -> Fields {
         [
-            first_word(self.opcode, self.flags, self.slot) | u64::from(self.reserved) << 48,
+            first_word(self.opcode, self.flags, self.slot) | u64::from(self.level) << 48,
             self.user_data,
             self.connection,
             self.timeout,
@@ -125,7 +139,7 @@ impl Sqe {
             opcode: (fields[0] >> 16) as u8,
             flags: SqeHead(fields[0]).flags(),
             slot: SqeHead(fields[0]).slot(),
-            reserved: (fields[0] >> 48) as u16,
+            level: (fields[0] >> 48) as u16,
             user_data: fields[1],
             connection: fields[2],
             timeout: fields[3],
@@ -164,10 +178,15 @@ impl SqeHead {
         (self.0 >> 32) as u16
     }
 
+    #[inline]
+    pub(crate) fn level(self) -> u8 {
+        (self.0 >> 48) as u8 & 7
+    }
+
     /// The reserved bits count as flags.
     #[inline]
     pub(crate) fn has_flags_beyond(self, allowed: u8) -> bool {
-        self.0 & (0xffff << 48 | u64::from(!allowed) << 24) != 0
+        self.0 & (0xfff8 << 48 | u64::from(!allowed) << 24) != 0
     }
 }
 
@@ -187,7 +206,8 @@ numbered! {
         Disconnected = 9,
         Exposed = 10,
         Failed = 11,
-        /// Follows a completion that was `HELD`: the slot's buffers are free now.
+        /// Follows a completion that was `HELD`: the slot's buffers are free now. As an event, it
+        /// frees a connect's address.
         Released = 12,
     }
 }
@@ -213,6 +233,8 @@ pub(crate) struct Cqe {
     pub slot: u16,
     /// An `ErrorKind`, or 0.
     pub error: u8,
+    /// An error's `Reason`, or the level of a reply that came by rendezvous.
+    pub detail: u8,
     pub user_data: u64,
     pub connection: u64,
     pub value: u64,
@@ -245,7 +267,9 @@ impl Cqe {
     #[inline(always)]
     pub(crate) fn encode(&self) -> Fields {
         [
-            first_word(self.kind as u8, self.flags, self.slot) | u64::from(self.error) << 48,
+            first_word(self.kind as u8, self.flags, self.slot)
+                | u64::from(self.error) << 48
+                | u64::from(self.detail) << 56,
             self.user_data,
             self.connection,
             self.value,
@@ -263,6 +287,7 @@ impl Cqe {
             flags: (fields[0] >> 24) as u8,
             slot: (fields[0] >> 32) as u16,
             error: (fields[0] >> 48) as u8,
+            detail: (fields[0] >> 56) as u8,
             user_data: fields[1],
             connection: fields[2],
             value: fields[3],

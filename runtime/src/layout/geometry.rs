@@ -6,6 +6,7 @@ use super::queue::ENTRY_WORDS;
 use super::release::{ReleaseReader, ReleaseWriter};
 use crate::config::Config;
 use crate::error::{Error, ErrorKind, Result};
+use crate::level::{DEEPEST_REQUEST, LEVELS};
 use crate::memory::{Arena, HintSlot, Mapping, PAGE, STRIDE, SleepFlag, Span, Words};
 use crate::wire::{MAX_SMALL, VERSION};
 use std::sync::Arc;
@@ -19,10 +20,15 @@ pub const MAX_PARTS: usize = PAGE / Extent::SIZE;
 pub(crate) const MAX_ADDRESS: usize = 2048;
 pub(crate) const MAX_LISTENERS: usize = 64;
 
-/// Slots past `ring_depth` that only replies, cancels and closes may take.
+/// Slots past `ring_depth` that each level of requests has beyond the one before: a whole fan-out.
+pub(crate) const RESERVED_FOR_LEVEL: usize = 33;
+/// Slots past those that only replies, cancels and closes may take.
 pub(crate) const RESERVED_FOR_REPLIES: usize = 64;
-/// Slots past those that only cancels and closes may take. One more is kept for `Abandon`.
-pub(crate) const RESERVED_FOR_CONTROL: usize = 15;
+/// Slots past those that only cancels and closes may take.
+const RESERVED_FOR_CONTROL: usize = 15;
+/// All of those. Two more are kept, for `Abandon` and `Timer`.
+pub(crate) const RESERVED: usize =
+    DEEPEST_REQUEST as usize * RESERVED_FOR_LEVEL + RESERVED_FOR_REPLIES + RESERVED_FOR_CONTROL;
 /// Events of multishot operations that may wait unreaped in one completion queue.
 pub(crate) const EVENTS: usize = 256;
 
@@ -40,13 +46,14 @@ pub(crate) struct Geometry {
     pub rings: usize,
     pub slots: usize,
     pub connections: usize,
-    /// The part of each arena that only replies use.
+    /// Room for one message of any size. The send arena ends in one, and the receive arena in several.
     pub reserve: usize,
+    pub receive_reserves: usize,
     pub send_general: usize,
     pub receive_general: usize,
     /// Small buffers for requests: one for each connection, and the rest to lend.
     pub request_buffers: usize,
-    /// Small buffers for replies: one for each call in flight.
+    /// Small buffers that are set aside for the replies to calls.
     pub reply_buffers: usize,
 }
 
@@ -57,9 +64,10 @@ impl Geometry {
         let general = |bytes: usize| (bytes - config.max_message).next_multiple_of(STRIDE);
         Self {
             rings: config.max_rings,
-            slots: config.ring_depth + RESERVED_FOR_REPLIES + RESERVED_FOR_CONTROL + 1,
+            slots: config.ring_depth + RESERVED + 2,
             connections: config.max_connections,
             reserve,
+            receive_reserves: if config.forwarding { LEVELS - 1 } else { 1 },
             send_general: general(config.send_bytes),
             receive_general: general(config.receive_bytes),
             request_buffers: config.max_connections + config.small_buffers / 2,
@@ -80,15 +88,11 @@ impl Geometry {
     }
 
     pub(crate) fn pool_len(&self) -> usize {
-        self.receive_start() + self.receive_general + self.reserve
+        self.receive_start() + self.receive_general + self.receive_reserves * self.reserve
     }
 
     pub(crate) fn send_arena(&self) -> Arena {
         Arena::new(0, self.send_general, self.reserve)
-    }
-
-    pub(crate) fn receive_arena(&self) -> Arena {
-        Arena::new(self.receive_start(), self.receive_general, self.reserve)
     }
 
     /// One entry for each slot, and the two `Reaped` entries that can be under way.
@@ -105,7 +109,7 @@ impl Geometry {
         PAGE + ring * (2 * LINE + self.submissions_len() + self.completions_len())
     }
 
-    /// A word for each page, and one for each region that may be dropped besides.
+    /// A word for each page, and for the regions that may be dropped and allocations granted.
     fn releases_len(&self) -> usize {
         (self.pool_len() / PAGE + 2 * self.rings * self.slots).next_power_of_two() * 8
     }

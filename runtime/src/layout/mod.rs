@@ -15,8 +15,8 @@ pub(crate) use entry::{
 };
 pub use geometry::MAX_PARTS;
 pub(crate) use geometry::{
-    EVENTS, Geometry, MAX_ADDRESS, MAX_LISTENERS, RESERVED_FOR_CONTROL, RESERVED_FOR_REPLIES,
-    SMALL_PAGES, Segment,
+    EVENTS, Geometry, MAX_ADDRESS, MAX_LISTENERS, RESERVED, RESERVED_FOR_LEVEL,
+    RESERVED_FOR_REPLIES, SMALL_PAGES, Segment,
 };
 pub use header::Header;
 pub(crate) use header::HeaderView;

@@ -56,6 +56,10 @@ impl<W: Word> Cursor<W> {
         unsafe { self.next.as_ref() }
     }
 
+    fn place(&self) -> usize {
+        (self.next.addr().get() - self.all.start.addr().get()) / size_of::<Entry<W>>()
+    }
+
     #[inline(always)]
     fn advance(&mut self) {
         // SAFETY: at most just past the last entry.
@@ -99,6 +103,19 @@ impl<W: Word> Producer<W> {
             words.iter().zip(header.words).for_each(|(to, word)| to.store(word, Relaxed));
         }
         self.write(&fields, header.len as u8).stamp();
+    }
+
+    /// Copies out the entries from the consumer's `place` on, as they are now. It may have changed them.
+    pub(crate) fn read_back(&self, place: usize) -> impl Iterator<Item = Fields> + use<W> {
+        let Range { start, end } = self.0.all;
+        let len = (end.addr().get() - start.addr().get()) / size_of::<Entry<W>>();
+        let place = place % len;
+        (0..(self.0.place() + len - place) % len).map(move |nth| {
+            // SAFETY: one of the entries, which are mapped for as long as the producer is used.
+            let entry = unsafe { start.add((place + nth) % len).as_ref() };
+            // Relaxed: this side wrote them.
+            std::array::from_fn(|word| entry[word].load(Relaxed))
+        })
     }
 
     /// Sets a word of the next entry that its `fields` will leave out.
@@ -170,6 +187,11 @@ pub(crate) struct Consumer<W = AtomicU64>(Cursor<W>);
 impl<W: Word> Consumer<W> {
     pub(crate) fn new(words: Words<W>) -> Self {
         Self(Cursor::new(words))
+    }
+
+    /// Of the next entry.
+    pub(crate) fn place(&self) -> usize {
+        self.0.place()
     }
 
     #[inline(always)]

@@ -9,6 +9,7 @@ use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release as Publish};
 use std::sync::atomic::{AtomicU64, AtomicUsize};
 
 const REGION: u64 = 1 << 63;
+const GRANTED: u64 = 1 << 62;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Release {
@@ -16,6 +17,8 @@ pub(crate) enum Release {
     Buffer(u64),
     /// A region, by the id of the operation that exposed it.
     Region(u64),
+    /// An allocation that waited has its pages.
+    Granted { ring: u8, slot: u16, ticket: u32 },
 }
 
 pub(crate) struct ReleaseWriter {
@@ -33,6 +36,9 @@ impl ReleaseWriter {
         let word = match release {
             Release::Buffer(page) => page,
             Release::Region(op) => REGION | op,
+            Release::Granted { ring, slot, ticket } => {
+                GRANTED | u64::from(ring) << 48 | u64::from(slot) << 32 | u64::from(ticket)
+            }
         };
         // AcqRel: passes on from writer to writer that the reader has emptied the place.
         let position = self.tail.fetch_add(1, AcqRel) & (self.words.len() - 1);
@@ -72,10 +78,13 @@ impl ReleaseReader {
         // Relaxed: a writer comes back here only after a completion that follows this.
         place.store(0, Relaxed);
         self.head = (self.head + 1) & (self.words.len() - 1);
-        Some(if word & REGION == 0 {
-            Release::Buffer(word)
-        } else {
-            Release::Region(word ^ REGION)
+        Some(match word {
+            ..GRANTED => Release::Buffer(word),
+            REGION.. => Release::Region(word ^ REGION),
+            _ => {
+                let (ring, slot) = ((word >> 48) as u8, (word >> 32) as u16);
+                Release::Granted { ring, slot, ticket: word as u32 }
+            }
         })
     }
 }

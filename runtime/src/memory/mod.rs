@@ -13,7 +13,7 @@ mod words;
 
 pub(crate) use hints::{HintSlot, Hints, MAX_HINTS, Notifier};
 pub(crate) use mapping::{Mapping, Placement};
-pub(crate) use pages::{Arena, STRIDE};
+pub(crate) use pages::{Arena, Pages, STRIDE};
 pub(crate) use prefetch::{prefetch_for_read, prefetch_for_write};
 pub(crate) use shared_bytes::SharedBytes;
 pub(crate) use sleep::SleepFlag;

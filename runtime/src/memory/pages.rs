@@ -1,7 +1,7 @@
 //! A lock-free allocator of page runs. Its bitmap is private to the side that allocates.
 
 use super::PAGE;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
 use std::sync::atomic::{AtomicU64, AtomicUsize};
 
 const WORD_PAGES: usize = 64;
@@ -10,11 +10,11 @@ const NONE: usize = usize::MAX;
 /// The bytes that one bitmap word covers; arenas are multiples of it.
 pub(crate) const STRIDE: usize = WORD_PAGES * PAGE;
 
-/// A part that anything may use, then a reserve that only replies use: without it, two peers
-/// that flood each other with requests would have no room left to answer them.
+/// The send arena: a part that anything may use, then a reserve that only replies use. Without it,
+/// two peers that flood each other with requests would have no room left to answer them.
 pub(crate) struct Arena {
-    general: Pages,
-    reserve: Pages,
+    pub general: Pages,
+    pub reserve: Pages,
 }
 
 impl Arena {
@@ -31,7 +31,7 @@ impl Arena {
 
     /// Picks the free run, of at most a word's pages, that the next [`Self::take`] will try first.
     pub(crate) fn pick_next(&self, count: usize) -> Option<usize> {
-        let page = self.general.find_short(count)?;
+        let page = self.general.find_short(count, self.general.used.len())?;
         self.general.next.store(page, Relaxed);
         Some(self.general.first + page)
     }
@@ -43,15 +43,13 @@ impl Arena {
     }
 
     pub(crate) fn pages_in_use(&self) -> usize {
-        let words = self.general.used.iter().chain(&self.reserve.used);
-        // Relaxed: a statistic.
-        words.map(|word| word.load(Relaxed).count_ones() as usize).sum()
+        self.general.in_use() + self.reserve.in_use()
     }
 }
 
 /// Runs of up to a word are packed from the bottom and longer ones from the top, so that small
 /// buffers do not break up the room that large ones need.
-struct Pages {
+pub(crate) struct Pages {
     first: usize,
     used: Box<[AtomicU64]>,
     /// Where to start looking for a short run. Only a hint, so always `Relaxed`.
@@ -61,7 +59,8 @@ struct Pages {
 }
 
 impl Pages {
-    fn new(start: usize, len: usize) -> Self {
+    /// Both are in bytes, and `len` is a multiple of [`STRIDE`].
+    pub(crate) fn new(start: usize, len: usize) -> Self {
         let used = (0..len / STRIDE).map(|_| AtomicU64::new(0)).collect();
         Self {
             first: start / PAGE,
@@ -71,46 +70,73 @@ impl Pages {
         }
     }
 
+    pub(crate) fn len(&self) -> usize {
+        self.used.len() * WORD_PAGES
+    }
+
+    pub(crate) fn contains(&self, page: usize) -> bool {
+        page.wrapping_sub(self.first) < self.len()
+    }
+
+    pub(crate) fn in_use(&self) -> usize {
+        // Relaxed: a statistic.
+        self.used.iter().map(|word| word.load(Relaxed).count_ones() as usize).sum()
+    }
+
+    /// Returns the first page of a free run of `count`, which is at least 1.
     #[inline]
-    fn take(&self, count: usize) -> Option<usize> {
-        let page = if count <= WORD_PAGES { self.take_short(count) } else { self.take_long(count) };
+    pub(crate) fn take(&self, count: usize) -> Option<usize> {
+        self.take_in(count, self.used.len())
+    }
+
+    /// As [`Self::take`], among the whole words of the first `limit` pages.
+    pub(crate) fn take_under(&self, count: usize, limit: usize) -> Option<usize> {
+        self.take_in(count, self.used.len().min(limit / WORD_PAGES))
+    }
+
+    #[inline]
+    fn take_in(&self, count: usize, words: usize) -> Option<usize> {
+        let is_short = count <= WORD_PAGES;
+        let page =
+            if is_short { self.take_short(count, words) } else { self.take_long(count, words) };
         page.map(|page| self.first + page)
     }
 
     #[inline]
-    fn take_short(&self, count: usize) -> Option<usize> {
+    fn take_short(&self, count: usize, words: usize) -> Option<usize> {
         let mut page = self.next.load(Relaxed);
         loop {
             // The hint is to be tried once, and may have been for a shorter run.
-            if page % WORD_PAGES + count <= WORD_PAGES && page != NONE {
+            if page % WORD_PAGES + count <= WORD_PAGES && page / WORD_PAGES < words {
                 self.next.store(NONE, Relaxed);
                 if self.claim(page / WORD_PAGES, low_bits(count) << (page % WORD_PAGES)) {
                     return Some(page);
                 }
             }
-            page = self.find_short(count)?;
+            page = self.find_short(count, words)?;
         }
     }
 
     #[inline]
-    fn find_short(&self, count: usize) -> Option<usize> {
+    fn find_short(&self, count: usize, words: usize) -> Option<usize> {
         let mut index = self.lowest.load(Relaxed);
-        for _ in 0..self.used.len() {
+        for _ in 0..words {
+            index = if index < words { index } else { 0 };
             // Relaxed: only a guess, which `claim` confirms.
             if let Some(bit) = free_run(self.used[index].load(Relaxed), count) {
                 self.lowest.store(index, Relaxed);
                 return Some(index * WORD_PAGES + bit);
             }
-            index = if index + 1 < self.used.len() { index + 1 } else { 0 };
+            index += 1;
         }
         None
     }
 
     #[inline(never)]
-    fn take_long(&self, count: usize) -> Option<usize> {
+    fn take_long(&self, count: usize, among: usize) -> Option<usize> {
         let words = count.div_ceil(WORD_PAGES);
         let mask = |nth: usize| low_bits(count - nth * WORD_PAGES);
-        let mut start = self.used.len().checked_sub(words)?;
+        let mut start = among.checked_sub(words)?;
         loop {
             // Relaxed: only a guess, which `claim` confirms.
             let taken = |nth: &usize| self.used[start + nth].load(Relaxed) & mask(*nth) != 0;
@@ -133,7 +159,7 @@ impl Pages {
         self.used[index].fetch_update(Acquire, Relaxed, claim).is_ok()
     }
 
-    fn give(&self, page: usize, count: usize) {
+    pub(crate) fn give(&self, page: usize, count: usize) {
         let page = page - self.first;
         self.clear(page, count);
         if page / WORD_PAGES < self.lowest.load(Relaxed) {
@@ -145,8 +171,8 @@ impl Pages {
         let mut done = 0;
         while done < count {
             let mask = low_bits(count - done) << (page % WORD_PAGES);
-            // Release: pairs with `claim`.
-            self.used[(page + done) / WORD_PAGES].fetch_and(!mask, Release);
+            // SeqCst: pairs with `claim`, and comes before the giver's look at whoever waits.
+            self.used[(page + done) / WORD_PAGES].fetch_and(!mask, SeqCst);
             done += WORD_PAGES;
         }
     }

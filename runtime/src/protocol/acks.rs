@@ -1,17 +1,24 @@
-//! Small frames that wait for room on the link: answers, counts of copies, and advice of cancels.
+//! Small frames that wait for room on the link: answers, refusals, counts of copies, and advice of
+//! cancels.
 
 use super::frame::{FrameKind, violation};
-use super::rx_pool::RxPool;
+use super::list::List;
+use super::state::ClientState;
 use super::writer::FrameWriter;
 use crate::error::{ErrorKind, Result};
+use crate::level::{DEEPEST_REQUEST, FIRST_REPLY, LEVELS};
 use std::collections::VecDeque;
 
 /// Messages that may wait for an `Answer`, and replies for a `Taken`. This bounds the acks that
 /// the other side has to keep, and the memory windows of one connection.
 pub(super) const MAX_UNANSWERED: usize = 32;
+/// Each carries one more of them: a lane for each level of requests, and then of replies.
+pub(super) const REQUEST_LANES: usize = DEEPEST_REQUEST as usize + 1;
+pub(super) const LANES: usize = REQUEST_LANES + LEVELS - FIRST_REPLY as usize;
 /// Cancels of small calls are advice, and are dropped beyond this many.
 const MAX_ADVICE: usize = 16;
-const MAX_ACKS: usize = 2 * MAX_UNANSWERED + MAX_ADVICE;
+const MAX_ACKS: usize = 2 * MAX_UNANSWERED + LANES + MAX_ADVICE;
+const MAX_VALUES: usize = MAX_UNANSWERED + REQUEST_LANES;
 
 /// Packed, since every connection has room for many.
 #[derive(Clone, Copy)]
@@ -28,24 +35,27 @@ const HAS_VALUE: u8 = u8::MAX;
 pub(super) struct PendingAcks {
     /// What the next `Copied` will count.
     pub copied: u64,
+    /// In the client's `Refusals`.
+    pub refusals: List,
     waiting: VecDeque<Ack>,
     /// What atomics found, where that is not 0.
     values: VecDeque<u64>,
 }
 
 impl PendingAcks {
-    pub(super) const HEAP: usize = MAX_ACKS * size_of::<Ack>() + MAX_UNANSWERED * 8;
+    pub(super) const HEAP: usize = MAX_ACKS * size_of::<Ack>() + MAX_VALUES * 8;
 
     pub(super) fn new() -> Self {
         Self {
             copied: 0,
+            refusals: List::default(),
             waiting: VecDeque::with_capacity(MAX_ACKS),
-            values: VecDeque::with_capacity(MAX_UNANSWERED),
+            values: VecDeque::with_capacity(MAX_VALUES),
         }
     }
 
     pub(super) fn is_empty(&self) -> bool {
-        self.waiting.is_empty() && self.copied == 0
+        self.waiting.is_empty() && self.copied == 0 && self.refusals.len == 0
     }
 
     pub(super) fn push(
@@ -55,7 +65,7 @@ impl PendingAcks {
         result: Result<u64, ErrorKind>,
     ) -> Result<()> {
         let value = result.unwrap_or(0);
-        if self.waiting.len() == MAX_ACKS || (value != 0 && self.values.len() == MAX_UNANSWERED) {
+        if self.waiting.len() == MAX_ACKS || (value != 0 && self.values.len() == MAX_VALUES) {
             return Err(violation("too many messages that wait for an answer"));
         }
         let status = match result {
@@ -77,7 +87,8 @@ impl PendingAcks {
         }
     }
 
-    pub(super) fn send(&mut self, rx: &mut RxPool, out: &mut FrameWriter<'_>) {
+    pub(super) fn send(&mut self, state: &mut ClientState, out: &mut FrameWriter<'_>) {
+        let rx = &mut state.rx;
         if self.copied != 0 && out.send(rx, FrameKind::Copied, self.copied, &[]) {
             self.copied = 0;
         }
@@ -92,5 +103,6 @@ impl PendingAcks {
                 self.values.pop_front();
             }
         }
+        state.refusals.send(&mut self.refusals, rx, out);
     }
 }

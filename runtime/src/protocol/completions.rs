@@ -58,6 +58,11 @@ impl Completions {
         std::mem::replace(room, room.saturating_add(count as usize).min(EVENTS)) != 0
     }
 
+    /// The completions from the application's `place` on.
+    pub(crate) fn unread(&self, ring: u8, place: usize) -> impl Iterator<Item = Cqe> + use<> {
+        self.queues[usize::from(ring)].queue.read_back(place).map(|fields| Cqe::decode(&fields))
+    }
+
     pub(crate) fn has_posted(&self) -> bool {
         !self.posted.is_empty()
     }

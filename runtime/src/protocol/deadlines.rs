@@ -31,6 +31,10 @@ impl Deadlines {
         self.earliest
     }
 
+    pub(super) fn of(&self, item: u32) -> u64 {
+        self.due[item as usize]
+    }
+
     #[inline]
     pub(super) fn set(&mut self, item: u32, due: u64) {
         self.due[item as usize] = due;

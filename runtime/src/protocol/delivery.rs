@@ -3,9 +3,10 @@
 use super::SessionId;
 use super::acks::PendingAcks;
 use super::frame::FrameKind;
-use super::inbound::InboundTable;
+use super::inbound::{Inbound, InboundTable};
 use super::list::List;
 use super::ops::OpIndex;
+use super::rx_pool::Backing;
 use super::state::ClientState;
 use crate::error::Result;
 use crate::layout::{Cqe, HeaderView, Kind};
@@ -18,6 +19,7 @@ pub(super) struct Arrival<'a> {
     pub header: HeaderView<'a>,
     pub page: Option<u32>,
     pub len: usize,
+    pub backing: Backing,
 }
 
 #[repr(C)]
@@ -26,27 +28,70 @@ pub(super) struct Delivery {
     /// The receive of this connection alone.
     pub receive: Option<OpIndex>,
     /// Whether the application has heard that the connection is open.
-    pub is_enabled: bool,
+    is_enabled: bool,
+    /// Whether calls are turned away, for a drain.
+    refuses_calls: bool,
+    /// Whether neither of those is in the way.
+    pub takes_all: bool,
+    /// While deeper one-way messages pass those that wait for room: the level of the first of those.
+    pub jam: Option<u8>,
+    /// About how many calls the application has had and not answered.
+    pub serving: u32,
     /// Calls and messages, whole or not, that the application has not had, in order.
     pub parked: List,
+    /// One-way messages that were delivered after being parked.
+    pub unparked: u32,
 }
 
 impl Delivery {
     pub(super) fn new(session: SessionId) -> Self {
-        Self { session, receive: None, is_enabled: false, parked: List::default() }
+        Self {
+            session,
+            receive: None,
+            is_enabled: false,
+            refuses_calls: false,
+            takes_all: false,
+            jam: None,
+            serving: 0,
+            parked: List::default(),
+            unparked: 0,
+        }
+    }
+
+    pub(super) fn enable(&mut self) {
+        (self.is_enabled, self.takes_all) = (true, !self.refuses_calls);
+    }
+
+    pub(super) fn refuse_calls(&mut self) {
+        (self.refuses_calls, self.takes_all) = (true, false);
+    }
+
+    pub(super) fn is_refusing(&self) -> bool {
+        self.refuses_calls
+    }
+
+    pub(super) fn has_receive(&self, state: &ClientState) -> bool {
+        self.receive.or(state.receive).is_some()
+    }
+
+    /// Whether a one-way message at `level` may go before earlier ones, the deepest of which is at
+    /// `barrier`.
+    pub(super) fn may_pass(&self, level: u8, barrier: Option<u8>) -> bool {
+        barrier.is_none_or(|barrier| self.jam.is_some() && level > barrier)
     }
 
     /// Returns whether there is a receive with room for it.
     #[inline(always)]
-    pub(super) fn hand_over(&self, state: &mut ClientState, arrival: Arrival<'_>) -> bool {
-        let Arrival { kind, id, header, page, len } = arrival;
+    pub(super) fn hand_over(&mut self, state: &mut ClientState, arrival: Arrival<'_>) -> bool {
+        let Arrival { kind, id, header, page, len, backing } = arrival;
         let Some(receive) = self.receive.or(state.receive) else { return false };
         let kind = if kind == FrameKind::Call { Kind::Request } else { Kind::Message };
         let SessionId { handle: connection, number: session } = self.session;
         let cqe = Cqe { connection, session, value: id, ..Cqe::with_body(kind, page, len) };
-        let is_taken = self.is_enabled && state.ops.emit(receive, cqe, header);
+        let is_taken = state.ops.emit(receive, cqe, header);
         if is_taken {
-            state.rx.hand_over(self.session.index(), page, false);
+            state.rx.hand_over(self.session.index(), page, backing);
+            self.serving = self.serving.wrapping_add((kind == Kind::Request).into());
         }
         is_taken
     }
@@ -57,22 +102,28 @@ impl Delivery {
         state: &mut ClientState,
         acks: &mut PendingAcks,
     ) -> Result<()> {
-        let mut one_way_is_missing = false;
-        let mut next = self.parked.front();
+        let (mut barrier, mut next) = (None, self.parked.front());
         while let Some(index) = next {
             next = state.inbound.order.next(index);
             let inbound = &state.inbound[index];
-            if !inbound.is_whole() || (inbound.is_one_way() && one_way_is_missing) {
-                one_way_is_missing |= inbound.is_one_way();
+            let (is_one_way, level) = (inbound.is_one_way(), inbound.level());
+            if is_one_way && !(inbound.is_whole() && self.may_pass(level, barrier)) {
+                // Nothing passes a message that is on its way in.
+                barrier = barrier.max(Some(if inbound.is_fetching { u8::MAX } else { level }));
                 continue;
             }
-            let (kind, id, header) = (inbound.kind, inbound.id, inbound.header);
+            if !is_one_way && (!inbound.is_whole() || self.refuses_calls) {
+                continue;
+            }
+            let Inbound { kind, id, header, backing, .. } = *inbound;
             let owed = inbound.owes_answer.then_some(inbound.source.transfer);
-            let (page, len) = (inbound.page(), inbound.source.len);
-            if !self.hand_over(state, Arrival { kind, id, header: header.view(), page, len }) {
+            let (header, page, len) = (header.view(), inbound.page(), inbound.source.len);
+            let arrival = Arrival { kind, id, header, page, len, backing };
+            if !(self.is_enabled && self.hand_over(state, arrival)) {
                 state.schedule.for_application.push(self.session.index());
                 break;
             }
+            self.unparked = self.unparked.wrapping_add(is_one_way.into());
             self.parked.remove(&mut state.inbound.order, index);
             state.inbound.remove(index);
             owed.map_or(Ok(()), |transfer| acks.push(FrameKind::Answer, transfer, Ok(0)))?;

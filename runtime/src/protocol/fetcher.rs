@@ -3,13 +3,16 @@
 //! A transfer that nothing more will be written for is returned to the caller to retire.
 
 use super::ConnIndex;
+use super::delivery::Delivery;
 use super::frame::{FrameKind, violation};
 use super::inbound::{Inbound, InboundTable, Target};
 use super::list::List;
 use super::memories::Buffers;
+use super::rx_arena::Want;
 use super::state::ClientState;
 use super::writer::{FrameWriter, Work};
 use crate::error::Result;
+use crate::level::LEVELS;
 use crate::memory::Span;
 use crate::wire::{PIECE, Progress};
 use std::collections::VecDeque;
@@ -28,10 +31,20 @@ struct Asked {
     left: u32,
 }
 
+/// What has become of a transfer.
+pub(super) enum Outcome {
+    /// Nothing more will be written for it.
+    Ended(u32),
+    /// It is a reply that has waited for room for too long.
+    Hopeless(u32),
+}
+
 pub(super) struct Fetcher {
     conn: ConnIndex,
-    /// Requests, then replies, that wait for room.
-    unplaced: [List; 2],
+    /// Those that wait for room, in order.
+    pub unplaced: List,
+    /// Whether one has been refused room since the last tick.
+    pub was_refused: bool,
     fetching: List,
     asked: VecDeque<Asked>,
     /// Bytes asked for or being read.
@@ -46,7 +59,8 @@ impl Fetcher {
     pub(super) fn new(conn: ConnIndex) -> Self {
         Self {
             conn,
-            unplaced: Default::default(),
+            unplaced: List::default(),
+            was_refused: false,
             fetching: List::default(),
             asked: VecDeque::with_capacity(MAX_PULLS),
             in_flight: 0,
@@ -56,7 +70,7 @@ impl Fetcher {
     }
 
     pub(super) fn is_empty(&self) -> bool {
-        self.fetching.len | self.unplaced[0].len | self.unplaced[1].len == 0
+        self.fetching.len | self.unplaced.len == 0
     }
 
     pub(super) fn awaits_fragments(&self) -> bool {
@@ -67,26 +81,25 @@ impl Fetcher {
         &self,
         table: &'a InboundTable,
     ) -> impl Iterator<Item = u32> + use<'a> {
-        let lists = [self.fetching, self.unplaced[0], self.unplaced[1]];
+        let lists = [self.fetching, self.unplaced];
         lists.into_iter().flat_map(|list| list.iter(&table.stage))
     }
 
     pub(super) fn add(&mut self, table: &mut InboundTable, index: u32) {
         let inbound = &mut table[index];
         inbound.is_fetching = !matches!(inbound.target, Target::None);
-        let waiting = &mut self.unplaced[usize::from(inbound.is_reply())];
-        let list = if inbound.is_fetching { &mut self.fetching } else { waiting };
+        let list = if inbound.is_fetching { &mut self.fetching } else { &mut self.unplaced };
         list.push(&mut table.stage, index);
     }
 
     pub(super) fn remove(&mut self, state: &mut ClientState, index: u32) {
         let inbound = &mut state.inbound[index];
-        let is_reply = inbound.is_reply();
+        let line = state.rx.arena.line_of(inbound.level(), inbound.is_reply());
         if std::mem::take(&mut inbound.is_fetching) {
             self.fetching.remove(&mut state.inbound.stage, index);
         } else if !inbound.is_whole() {
-            self.unplaced[usize::from(is_reply)].remove(&mut state.inbound.stage, index);
-            state.rx.leave_line(self.conn, is_reply, &mut state.schedule.due);
+            self.unplaced.remove(&mut state.inbound.stage, index);
+            state.rx.arena.leave_line(self.conn, line, &mut state.schedule.due);
         }
     }
 
@@ -101,23 +114,26 @@ impl Fetcher {
         &mut self,
         state: &mut ClientState,
         out: &mut FrameWriter<'_>,
+        delivery: &Delivery,
         budget: &mut usize,
-    ) -> Result<Option<u32>> {
-        while !self.is_empty() && self.in_flight < WINDOW && self.asked.len() < MAX_PULLS {
-            if *budget == 0 {
+    ) -> Result<Option<Outcome>> {
+        while !self.is_empty() {
+            let has_room = self.in_flight < WINDOW && self.asked.len() < MAX_PULLS;
+            if has_room && *budget == 0 {
                 state.schedule.due.push(self.conn);
                 break;
             }
-            self.place(state, true);
-            self.place(state, false);
-            let Some(index) = self.next_to_ask(&state.inbound) else { break };
+            if let Some(index) = self.place(state, delivery, has_room) {
+                return Ok(Some(Outcome::Hopeless(index)));
+            }
+            let Some(index) = self.next_to_ask(&state.inbound).filter(|_| has_room) else { break };
             match self.ask(state, out, index)? {
                 (Progress::Full, _) => break,
                 (Progress::Pending, _) => {}
                 (Progress::Done, len) => {
                     *budget = budget.saturating_sub(len);
                     if self.read_finished(&mut state.inbound, index, len) {
-                        return Ok(Some(index));
+                        return Ok(Some(Outcome::Ended(index)));
                     }
                 }
             }
@@ -133,23 +149,50 @@ impl Fetcher {
         open.min_by_key(|&index| table[index].source.len > PIECE)
     }
 
-    /// Finds room for the next transfer, no earlier than it is needed: a buffer that was just
-    /// released is still in the cache.
-    fn place(&mut self, state: &mut ClientState, is_reply: bool) {
-        let (unplaced, table) = (self.unplaced[usize::from(is_reply)], &mut state.inbound);
-        let Some(first) = unplaced.front() else { return };
-        let may_pass = |inbound: &Inbound| inbound.source.len <= PIECE && !inbound.is_one_way();
-        let next = match self.next_to_ask(table) {
-            None => Some(first),
-            Some(_) => unplaced.iter(&table.stage).find(|&index| may_pass(&table[index])),
-        };
-        let Some(index) = next else { return };
-        let len = table[index].source.len;
-        if let Some(page) = state.rx.take_large(self.conn, len, is_reply, &mut state.schedule.due) {
-            table[index].target = Target::Pages(page);
-            self.unplaced[usize::from(is_reply)].remove(&mut table.stage, index);
-            self.add(table, index);
+    /// Finds room for a transfer, no earlier than it is needed: a buffer that was just released is
+    /// still in the cache. But those that stand in a line hold others up, and so take their turn
+    /// whenever it comes. Returns a reply that is to wait no longer.
+    fn place(
+        &mut self,
+        state: &mut ClientState,
+        delivery: &Delivery,
+        has_room: bool,
+    ) -> Option<u32> {
+        let mut next = Some(self.unplaced.front()?);
+        let mut is_idle = has_room && self.next_to_ask(&state.inbound).is_none();
+        let mut wants_short = has_room;
+        let (mut lines_seen, mut barrier) = (0_u8, None);
+        while let Some(index) = next {
+            next = state.inbound.stage.next(index);
+            let (inbound, arena) = (&state.inbound[index], &state.rx.arena);
+            let (level, len, is_reply) = (inbound.level(), inbound.source.len, inbound.is_reply());
+            let (line, is_one_way) = (arena.line_of(level, is_reply), inbound.is_one_way());
+            // A later one-way message must not take the room that an earlier one needs.
+            let is_free = !is_one_way || delivery.may_pass(level, barrier);
+            let is_first = lines_seen >> line & 1 == 0;
+            let is_due = (is_first && (is_idle || arena.is_in_line(self.conn, line)))
+                || (wants_short && len <= PIECE && !is_one_way);
+            if is_free && is_due {
+                let want = Want { conn: self.conn, len, line, is_reply, is_first };
+                if let Some(page) = state.rx.take_large(want, &mut state.schedule.due) {
+                    state.inbound[index].target = Target::Pages(page);
+                    self.unplaced.remove(&mut state.inbound.stage, index);
+                    self.add(&mut state.inbound, index);
+                    (is_idle, wants_short) = (false, false);
+                    if (0..LEVELS).any(|line| state.rx.arena.is_in_line(self.conn, line)) {
+                        continue;
+                    }
+                    break;
+                }
+                if is_reply && state.rx.arena.is_hopeless(line, state.limits.grace) {
+                    return Some(index);
+                }
+                (self.was_refused, state.inbound[index].was_refused) = (true, true);
+            }
+            lines_seen |= u8::from(is_free) << line;
+            barrier = barrier.max(is_one_way.then_some(level));
         }
+        None
     }
 
     /// Starts the transfer's next piece, and returns its length.

@@ -14,11 +14,17 @@ pub(super) const RENDEZVOUS: u8 = 0x80;
 /// Set when its body is the place and length of the real one in the sender's pool.
 pub(super) const BY_REFERENCE: u8 = 0x40;
 
+/// Both: a request by rendezvous that is in a lane, and so spends no credit.
+pub(super) const IN_LANE: u8 = RENDEZVOUS | BY_REFERENCE;
+
+/// Set in a call's id if it has no buffer for its reply, whose body then has to go by rendezvous.
+pub(super) const UNPROMISED: u64 = 1 << 28;
+
 /// The most parts that an RTS offers; a longer list travels as fragments.
 pub(super) const MAX_OFFERS: usize = 8;
 
-// The head's first word, above the length and the link's bytes. The header's length has 9 bits and
-// the level 2, which must be 0; they are read as one number, so one comparison checks both.
+// The head's first word, above the length and the link's bytes. The header's length has 9 bits, and
+// 2 more must be 0; they are read as one number, so one comparison checks both.
 const KIND_SHIFT: u32 = 32;
 const HEADER_SHIFT: u32 = 40;
 const CREDITS_SHIFT: u32 = 51;
@@ -50,6 +56,16 @@ numbered! {
         Copied = 18,
         /// Cancels a call or receipt by reference, whose answer would have freed its body.
         Recall = 19,
+        /// Answers `WantCredit` where there is none to give.
+        NoCredit = 20,
+        /// Lets one-way messages below a level pass those that wait, or no longer.
+        Jam = 21,
+        Drain = 22,
+        Drained = 23,
+        /// Ends a call that gets no reply.
+        Refuse = 24,
+        /// Ends a call as the server's application wished.
+        Fail = 25,
         Call = 32,
         Reply = 33,
         Send = 34,
@@ -64,6 +80,18 @@ impl FrameKind {
     /// Whether the peer sends an `Answer` even if the message is small.
     pub(super) fn is_always_answered(self) -> bool {
         self as u8 >= Self::SendWithReceipt as u8
+    }
+
+    #[inline]
+    pub(super) fn ends_call(self) -> bool {
+        matches!(self, Self::Reply | Self::Fail)
+    }
+
+    /// Whether the peer may have to keep it for a while.
+    #[inline]
+    pub(super) fn takes_credit(self, is_large: bool) -> bool {
+        matches!(self, Self::Call | Self::Send | Self::SendWithReceipt)
+            || (self == Self::Write && is_large)
     }
 
     /// Whether nothing but `Copied` would say that a body by reference has been read.
@@ -203,7 +231,8 @@ impl Rts {
     pub(super) fn parse(frame: &Frame<'_>, max_message: usize) -> Result<Self> {
         let [transfer, len] = frame.words()?;
         let offer_count = frame.body.len() / 16 - 1;
-        if offer_count > MAX_OFFERS || !(1..=max_message as u64).contains(&len) {
+        let least = u64::from(frame.code & IN_LANE != IN_LANE);
+        if offer_count > MAX_OFFERS || !(least..=max_message as u64).contains(&len) {
             return Err(violation("a request to send that is over the agreed limits"));
         }
         let mut parsed = Self { transfer, len: len as usize, offer_count, ..Self::default() };

@@ -17,6 +17,8 @@ const TAKES_REFERENCES: u64 = 1;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum State {
     Open,
+    /// The peer is closing, and takes less and less.
+    Draining,
     /// Finishing what is under way.
     Closing,
     /// This side dialled: `Hello` goes out, and an `Accept` or `Reject` is awaited.
@@ -31,8 +33,8 @@ pub(crate) enum State {
 
 impl State {
     #[inline]
-    pub(super) fn carries_messages(self) -> bool {
-        matches!(self, Self::Open | Self::Closing)
+    pub(crate) fn carries_messages(self) -> bool {
+        matches!(self, Self::Open | Self::Draining | Self::Closing)
     }
 }
 

@@ -4,8 +4,10 @@ use super::frame::{FrameKind, Rts};
 use super::list::Links;
 use super::memories::Buffers;
 use super::ops::OpIndex;
+use super::rx_pool::Backing;
 use crate::error::ErrorKind;
 use crate::layout::Header;
+use crate::level;
 use std::ops::{Index, IndexMut};
 
 /// Where an inbound body goes.
@@ -23,6 +25,7 @@ pub(super) enum Target {
 #[derive(Clone, Copy)]
 pub(super) struct Inbound {
     pub(super) kind: FrameKind,
+    pub(super) backing: Backing,
     /// A call's id; for a read, the offset in the region.
     pub(super) id: u64,
     pub(super) header: Header,
@@ -37,14 +40,22 @@ pub(super) struct Inbound {
     pub(super) reading: u32,
     pub(super) owes_answer: bool,
     pub(super) is_fetching: bool,
+    /// Whether it has asked for room in vain.
+    pub(super) was_refused: bool,
     /// Why it was given up; it stays until the NIC has finished with it.
     pub(super) dropped: Option<ErrorKind>,
 }
 
 impl Inbound {
-    pub(super) fn new(kind: FrameKind, id: u64, header: Header, source: Rts) -> Self {
+    pub(super) fn new(
+        (kind, backing): (FrameKind, Backing),
+        id: u64,
+        header: Header,
+        source: Rts,
+    ) -> Self {
         Self {
             kind,
+            backing,
             id,
             header,
             source,
@@ -55,6 +66,7 @@ impl Inbound {
             reading: 0,
             owes_answer: kind != FrameKind::PullRegion,
             is_fetching: false,
+            was_refused: false,
             dropped: None,
         }
     }
@@ -69,7 +81,14 @@ impl Inbound {
         if self.dropped.is_some() { self.reading == 0 } else { self.is_whole() }
     }
 
-    /// Whether this side asked for it, and so has set a buffer aside rather than given a credit.
+    pub(super) fn level(&self) -> u8 {
+        match self.kind {
+            FrameKind::Reply => level::of_reply(self.id, self.source.transfer),
+            _ => level::of_request(self.id),
+        }
+    }
+
+    /// Whether this side asked for it.
     pub(super) fn is_reply(&self) -> bool {
         matches!(self.kind, FrameKind::Reply | FrameKind::PullRegion)
     }
@@ -91,9 +110,10 @@ impl Inbound {
     }
 }
 
-/// One record for each small buffer, since each record stands on a promise of one.
+/// A record for each [`Backing`] that there can be.
 pub(super) struct InboundTable {
-    records: Box<[Inbound]>,
+    /// It is filled only as far as it is needed, within the room that it was made with.
+    records: Vec<Inbound>,
     free: Vec<u32>,
     /// For the list of a `Delivery`.
     pub(super) order: Links,
@@ -105,18 +125,20 @@ impl InboundTable {
     pub(super) const BYTES_EACH: usize = size_of::<Inbound>() + 24;
 
     pub(super) fn new(len: usize) -> Self {
-        let blank = Inbound::new(FrameKind::Send, 0, Header::default(), Rts::default());
         Self {
-            records: vec![blank; len].into(),
-            free: (0..len as u32).rev().collect(),
+            records: Vec::with_capacity(len),
+            free: Vec::with_capacity(len),
             order: Links::new(len),
             stage: Links::new(len),
         }
     }
 
     pub(super) fn insert(&mut self, inbound: Inbound) -> u32 {
-        let index = self.free.pop().expect("every promise has a record");
-        self[index] = inbound;
+        let index = self.free.pop().unwrap_or(self.records.len() as u32);
+        match self.records.get_mut(index as usize) {
+            Some(record) => *record = inbound,
+            None => self.records.push(inbound),
+        }
         index
     }
 

@@ -7,15 +7,18 @@
 //! | Part | Job |
 //! | --- | --- |
 //! | `Handshake`, `Keepalive` | The connection's state, and noticing a dead peer |
-//! | `Outbox` | The operations that wait for the link or the peer |
+//! | `Drain`, `Watchdog` | Stopping in good order, and noticing what waits in vain |
+//! | `Outbox`, `backlog` | The operations that wait for the link or the peer, and their turns |
 //! | `Sender`, `FragmentServer` | Messages out, and the bodies that the peer asks for |
 //! | `Receiver` | Messages in, through a `Fetcher` if they are large, to a `Delivery` |
 //! | `Exposures`, `Initiator` | This side's regions, and operations on the peer's |
 
 mod acks;
+mod backlog;
 mod completions;
 mod deadlines;
 mod delivery;
+mod drain;
 mod endpoint;
 mod fetcher;
 mod fragments;
@@ -23,23 +26,30 @@ pub(crate) mod frame;
 mod handshake;
 mod inbound;
 mod keepalive;
+mod lender;
 mod list;
+mod lookup;
 mod memories;
 mod one_sided;
 mod ops;
 mod outbox;
 mod ready;
 mod receiver;
+mod refusals;
 mod regions;
+mod rx_arena;
 mod rx_pool;
 mod sender;
+mod stalls;
 mod state;
 mod writer;
 
 pub(crate) use endpoint::{Arrivals, Endpoint};
 pub(crate) use handshake::State;
-pub(crate) use ops::{BATCH, NewOp, Op, OpIndex, Stage};
+pub(crate) use ops::{BATCH, NewOp, Op, OpIndex, OpTable, Stage};
+pub(crate) use refusals::Refusal;
 pub(crate) use regions::Exposures;
+pub(crate) use stalls::Stopwatch;
 pub(crate) use state::ClientState;
 pub(crate) use writer::FrameWriter;
 

@@ -3,19 +3,22 @@
 //! A NIC answers a bad key by killing the queue pair, so the initiator keeps a copy of each grant
 //! and checks against it first; and so revoking is a handshake.
 
-use super::ConnIndex;
 use super::fetcher::WINDOW;
 use super::frame::{Frame, FrameKind, Rts, violation};
 use super::inbound::{Inbound, Target};
-use super::ops::{OpIndex, OpTable, Queue};
-use super::outbox::Outbox;
+use super::ops::{OpIndex, OpTable};
+use super::outbox::{Outbox, Queue};
 use super::receiver::Receiver;
 use super::regions::{check_access, table_index};
+use super::rx_pool::Backing;
 use super::state::ClientState;
 use super::writer::{FrameWriter, Work};
 use crate::error::{ErrorKind, Result};
 use crate::layout::{Header, Opcode, rights};
 use crate::wire::{Progress, Remote};
+
+/// Reads that are under way at once: enough of a page each to fill the window.
+const MAX_READS: u32 = 256;
 
 /// A region of the peer's.
 #[derive(Clone, Copy, Default)]
@@ -31,6 +34,7 @@ pub(super) struct Grant {
     is_revoked: bool,
 }
 
+#[derive(Default)]
 pub(super) struct Initiator {
     grants: Box<[Grant]>,
     /// Grants that are revoked, and that the peer has yet to hear are out of use.
@@ -45,8 +49,7 @@ pub(super) struct Initiator {
 
 impl Initiator {
     pub(super) fn new(max_regions: usize) -> Self {
-        let grants = vec![Grant::default(); max_regions].into();
-        Self { grants, revoked: 0, in_flight: 0, messages: 0, bytes_sent: 0, direct_bytes: 0 }
+        Self { grants: vec![Grant::default(); max_regions].into(), ..Self::default() }
     }
 
     /// Checks an operation, and returns the queue that it belongs in.
@@ -60,9 +63,9 @@ impl Initiator {
         let mut can_write =
             || ops.detail(index).body.all_memories(|id| out.wire().can_write_from(id));
         Ok(match ops[index].opcode {
-            Opcode::Read => Queue::OneSided,
-            Opcode::Write if reaches && can_write() => Queue::OneSided,
-            _ => Queue::Requests,
+            Opcode::Read => Queue::ONE_SIDED,
+            Opcode::Write if reaches && can_write() => Queue::ONE_SIDED,
+            _ => Queue::REMOTE,
         })
     }
 
@@ -90,9 +93,8 @@ impl Initiator {
         outbox: &mut Outbox,
         receiver: &mut Receiver,
         out: &mut FrameWriter<'_>,
-        conn: ConnIndex,
     ) -> Result<()> {
-        while let Some(index) = outbox.front(Queue::OneSided) {
+        while let Some(index) = outbox.front(Queue::ONE_SIDED) {
             match self.grant_for(&state.ops, index) {
                 Err(kind) => {
                     outbox.remove(&mut state.ops, index);
@@ -103,14 +105,18 @@ impl Initiator {
                         break;
                     }
                 }
-                Ok(grant) if outbox.can_call(state, conn) => {
+                Ok(_) if outbox.reads == MAX_READS => break,
+                Ok(grant) => {
                     outbox.remove(&mut state.ops, index);
-                    outbox.count_call(state);
+                    if !state.rx.take_spare() {
+                        state.ops.fail(index, ErrorKind::Exhausted);
+                        continue;
+                    }
+                    outbox.reads += 1;
                     self.messages += 1;
                     let read = read_of(&mut state.ops, index, grant);
                     receiver.begin(state, read);
                 }
-                Ok(_) => break,
             }
         }
         Ok(())
@@ -209,6 +215,7 @@ fn read_of(ops: &mut OpTable, index: OpIndex, grant: Grant) -> Inbound {
         let offer = grant.offer.skip(detail.operand as usize).take(source.len);
         (source.offers[0], source.offer_count) = (offer, 1);
     }
-    let read = Inbound::new(FrameKind::PullRegion, detail.operand, Header::default(), source);
+    let kind = (FrameKind::PullRegion, Backing::Spare);
+    let read = Inbound::new(kind, detail.operand, Header::default(), source);
     Inbound { owner: Some(index), target: Target::Owner(detail.body), ..read }
 }

@@ -5,13 +5,16 @@
 
 use super::completions::Completions;
 use super::deadlines::Deadlines;
-use super::frame::MAX_OFFERS;
+use super::frame::{MAX_OFFERS, UNPROMISED};
 use super::list::Links;
+use super::lookup::Lookup;
 use super::memories::Buffers;
-use crate::error::ErrorKind;
+use super::outbox::Queue;
+use crate::error::{ErrorKind, Reason};
 use crate::layout::cqe_flags::{HELD, MORE, OUTCOME_UNKNOWN};
 use crate::layout::sqe_flags::TIMED;
 use crate::layout::{Cqe, Header, HeaderView, Kind, Opcode, Segment};
+use crate::level;
 use crate::wire::Remote;
 use std::ops::{Index, IndexMut, Range};
 
@@ -19,6 +22,8 @@ use std::ops::{Index, IndexMut, Range};
 pub(crate) type OpIndex = u32;
 
 const INDEX_BITS: u32 = 24;
+/// What an id says of its operation. The generation lies above.
+const ID_TRAITS: u64 = level::ID_MASK | UNPROMISED;
 
 /// The operations that start between two readings of the clock. It is also the entries taken from
 /// one ring in one poll, so that rings are served in turn.
@@ -33,28 +38,6 @@ pub(crate) enum Stage {
     Settled,
     /// The final completion is posted, but the buffers may still be touched.
     Held,
-}
-
-/// Which queue of its connection's `Outbox` an operation stands in.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Queue {
-    Replies,
-    /// Whatever needs a credit.
-    Requests,
-    /// Reads, and writes that the NIC does.
-    OneSided,
-    /// Grants, revokes, and cancels of messages whose bodies the peer may be reading.
-    Control,
-    /// The peer has let go, and the offers are to be withdrawn.
-    Withdrawals,
-    /// What a `Copied` frame will count.
-    Copying,
-}
-
-impl Queue {
-    pub(super) fn is_for_unsent(self) -> bool {
-        matches!(self, Self::Replies | Self::Requests | Self::OneSided)
-    }
 }
 
 /// An operation that has just started, with what its record lacks. That is kept only if it has to wait.
@@ -74,7 +57,7 @@ pub(crate) struct NewOp<'a> {
 #[derive(Clone, Default)]
 #[repr(C, align(64))]
 pub(crate) struct Op {
-    /// Its index, a bit that keeps it from being 0, and a generation.
+    /// Its index, a bit that keeps it from being 0, its level, `UNPROMISED` and a generation.
     pub id: u64,
     pub user_data: u64,
     pub connection: u64,
@@ -95,12 +78,19 @@ pub(crate) struct Op {
     /// How many things may still touch the buffers.
     pub holds: u32,
     pub(super) queue: Option<Queue>,
-    /// A call that has a receive buffer set aside.
     pub(super) awaits_reply: bool,
+    /// It awaits its reply with no receive buffer set aside.
+    pub(super) is_unpromised: bool,
+    /// For the error that it is about to fail with.
+    pub(super) reason: Reason,
     /// The peer may fetch the body or use the region. This is one of the holds.
     pub(super) lent: bool,
     pub ring: u8,
+    /// Whether the `Lookup` has yet to file it.
+    pub(super) has_changed: bool,
     slot: u16,
+    /// When it joined its queue.
+    pub(super) turn: u32,
 }
 
 const _: () = assert!(size_of::<Op>() == 64);
@@ -136,6 +126,8 @@ pub(crate) struct Detail {
     revoker: Option<OpIndex>,
     pub(super) offers: [Remote; MAX_OFFERS],
     pub(super) written: usize,
+    /// Why a message is being cancelled.
+    pub(super) cause: u8,
     started_at: u64,
     pub(super) settled: Cqe,
 }
@@ -144,8 +136,9 @@ pub(crate) struct OpTable {
     ops: Box<[Op]>,
     details: Box<[Detail]>,
     slots: usize,
-    /// One past the last operation of the highest ring that was ever used.
-    used: OpIndex,
+    /// For each ring, one past the last operation that was ever used.
+    used: Box<[OpIndex]>,
+    lookup: Lookup,
     pub completions: Completions,
     pub(super) links: Links,
     deadlines: Deadlines,
@@ -158,7 +151,8 @@ pub(crate) struct OpTable {
 }
 
 impl OpTable {
-    pub(super) const BYTES_EACH: usize = size_of::<Op>() + size_of::<Detail>() + 24;
+    pub(super) const BYTES_EACH: usize =
+        size_of::<Op>() + size_of::<Detail>() + Lookup::BYTES_EACH + 24;
 
     pub(super) fn new(segment: &Segment) -> Self {
         let (slots, len) =
@@ -171,7 +165,8 @@ impl OpTable {
             ops: (0..len).map(blank).collect(),
             details: vec![Detail::default(); len].into(),
             slots,
-            used: 0,
+            used: vec![0; segment.geometry.rings].into(),
+            lookup: Lookup::new(len, segment.geometry.connections),
             completions: Completions::new(segment),
             links: Links::new(len),
             deadlines: Deadlines::new(len),
@@ -182,17 +177,30 @@ impl OpTable {
         }
     }
 
-    pub(crate) fn open(&mut self, ring: &Range<OpIndex>) {
-        self.used = self.used.max(ring.end);
-    }
-
     pub(crate) fn of_ring(&self, ring: u8) -> Range<OpIndex> {
         let start = usize::from(ring) * self.slots;
         start as OpIndex..(start + self.slots) as OpIndex
     }
 
-    pub(crate) fn all(&self) -> Range<OpIndex> {
-        0..self.used
+    /// All that may be under way on a ring.
+    pub(crate) fn used_of(&self, ring: u8) -> Range<OpIndex> {
+        self.of_ring(ring).start..self.used[usize::from(ring)]
+    }
+
+    /// All that are not `Free`.
+    pub(crate) fn live(&self) -> impl Iterator<Item = OpIndex> {
+        let used = (0..self.used.len()).flat_map(|ring| self.used_of(ring as u8));
+        used.filter(|&index| self[index].stage != Stage::Free)
+    }
+
+    /// Adds a ring's active operations with this `user_data` to `found`.
+    pub(crate) fn find_by_user_data(&mut self, key: (u8, u64), found: &mut Vec<OpIndex>) {
+        self.lookup.with_user_data(&mut self.ops, key, found);
+    }
+
+    /// Adds a connection's transfers to `found`.
+    pub(crate) fn find_transfers(&mut self, handle: u64, found: &mut Vec<OpIndex>) {
+        self.lookup.transfers_on(&mut self.ops, handle, found);
     }
 
     #[inline]
@@ -211,7 +219,7 @@ impl OpTable {
         &mut self,
         at: OpIndex,
         opcode: Opcode,
-        flags: u8,
+        (flags, level): (u8, u8),
         user_data: u64,
         connection: u64,
     ) -> bool {
@@ -219,12 +227,24 @@ impl OpTable {
         if op.stage != Stage::Free {
             return false;
         }
-        op.id = op.id.wrapping_add(2 << INDEX_BITS);
+        // The carry clears the traits, and starts the next generation.
+        op.id = (op.id | ID_TRAITS).wrapping_add((1 + u64::from(level)) << level::ID_SHIFT);
         (op.user_data, op.connection, op.memories) = (user_data, connection, 0);
         (op.sent, op.has_body, op.has_destination) = (false, false, false);
         (op.by_reference, op.has_deadline) = (false, false);
         (op.stage, op.opcode, op.flags) = (Stage::Active, opcode, flags);
+        if !op.has_changed {
+            self.note_change(at);
+        }
         true
+    }
+
+    #[cold]
+    fn note_change(&mut self, index: OpIndex) {
+        self[index].has_changed = true;
+        self.lookup.note_change(index);
+        let used = &mut self.used[usize::from(self.ops[index as usize].ring)];
+        *used = (index + 1).max(*used);
     }
 
     /// For an operation that has just started, and may be `TIMED`.
@@ -268,6 +288,10 @@ impl OpTable {
     pub(crate) fn set_deadline(&mut self, index: OpIndex, due: u64) {
         self[index].has_deadline = true;
         self.deadlines.set(index, due);
+    }
+
+    pub(crate) fn deadline(&self, index: OpIndex) -> Option<u64> {
+        self[index].has_deadline.then(|| self.deadlines.of(index))
     }
 
     pub(crate) fn clear_deadline(&mut self, index: OpIndex) {
@@ -352,7 +376,8 @@ impl OpTable {
     pub(super) fn failure(&mut self, index: OpIndex, kind: ErrorKind) -> Cqe {
         self.failed += 1;
         let flags = if self[index].sent { OUTCOME_UNKNOWN } else { 0 };
-        Cqe { flags, error: kind as u8, ..Cqe::of(Kind::Failed) }
+        let detail = std::mem::take(&mut self[index].reason) as u8;
+        Cqe { flags, error: kind as u8, detail, ..Cqe::of(Kind::Failed) }
     }
 
     /// Fails an active operation, as soon as its buffers can go back with it.

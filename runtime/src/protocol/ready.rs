@@ -36,9 +36,17 @@ impl ReadyQueue {
     pub(crate) fn remove(&mut self, conn: ConnIndex) -> bool {
         let was_queued = mem::take(&mut self.is_queued[usize::from(conn)]);
         if was_queued {
-            self.queue.retain(|&queued| queued != conn);
+            self.queue.iter().position(|&queued| queued == conn).map(|at| self.queue.remove(at));
         }
         was_queued
+    }
+
+    pub(crate) fn contains(&self, conn: ConnIndex) -> bool {
+        self.is_queued[usize::from(conn)]
+    }
+
+    pub(crate) fn get(&self, nth: usize) -> Option<ConnIndex> {
+        self.queue.get(nth).copied()
     }
 
     pub(crate) fn front(&self) -> Option<ConnIndex> {
@@ -61,21 +69,20 @@ pub(crate) struct Schedule {
     pub due: ReadyQueue,
     /// Those that wait for a receive, or for room for its events.
     pub for_application: ReadyQueue,
-    /// Those that wait for a small buffer: to set aside for a reply, or to lend to their peer.
-    pub(super) to_call: ReadyQueue,
+    /// Those that wait for a small buffer to lend to their peer.
     pub(super) to_lend: ReadyQueue,
 }
 
 impl Schedule {
     pub(super) fn new(connections: usize) -> Self {
-        let [due, for_application, to_call, to_lend] = [connections; 4].map(ReadyQueue::new);
-        Self { due, for_application, to_call, to_lend }
+        let [due, for_application, to_lend] = [connections; 3].map(ReadyQueue::new);
+        Self { due, for_application, to_lend }
     }
 
     /// Whether any is due, or would be if there were small buffers.
     #[inline]
     pub(crate) fn has_any(&self) -> bool {
-        self.due.len() | self.to_call.len() | self.to_lend.len() != 0
+        self.due.len() | self.to_lend.len() != 0
     }
 
     pub(crate) fn application_is_ready(&mut self) {

@@ -2,18 +2,20 @@
 
 use super::acks::PendingAcks;
 use super::delivery::{Arrival, Delivery};
-use super::fetcher::Fetcher;
-use super::frame::{Frame, FrameKind, Rts, SmallBody, violation};
+use super::fetcher::{Fetcher, Outcome};
+use super::frame::{Frame, FrameKind, IN_LANE, Rts, SmallBody, violation};
 use super::inbound::{Inbound, Target};
 use super::memories::Buffers;
 use super::ops::OpIndex;
 use super::outbox::Outbox;
+use super::refusals::Refusal;
 use super::regions::Exposures;
+use super::rx_pool::Backing;
 use super::state::ClientState;
 use super::writer::FrameWriter;
 use super::{ConnIndex, SessionId};
-use crate::error::{ErrorKind, Result};
-use crate::layout::{Cqe, Kind, rights};
+use crate::error::{ErrorKind, Reason, Result};
+use crate::layout::{Cqe, HeaderView, Kind, rights};
 use crate::memory::Span;
 use crate::wire::{MAX_SMALL, PIECE};
 use std::hint::cold_path;
@@ -48,14 +50,13 @@ impl Receiver {
     }
 
     #[inline]
-    fn count(&mut self, frame: &Frame<'_>, len: usize) {
+    pub(super) fn count(&mut self, frame: &Frame<'_>, len: usize) {
         self.messages += 1;
         self.bytes += (frame.header.len() + len) as u64;
     }
 
-    /// Counts a message that is no reply.
     #[inline]
-    pub(super) fn spend_credit(
+    fn spend_credit(
         &mut self,
         state: &mut ClientState,
         frame: &Frame<'_>,
@@ -93,8 +94,10 @@ impl Receiver {
         let len = body.bytes.len();
         self.spend_credit(state, &frame, len)?;
         let page = if len == 0 { None } else { Some(self.copy_out(state, body, false)?) };
-        let arrival = Arrival { kind, id: frame.id, header: frame.header, page, len };
-        let is_next = self.delivery.parked.len == 0 && !kind.is_always_answered();
+        let (id, header, backing) = (frame.id, frame.header, Backing::Credit);
+        let arrival = Arrival { kind, id, header, page, len, backing };
+        let is_next =
+            self.delivery.parked.len == 0 && self.delivery.takes_all && !kind.is_always_answered();
         if is_next && self.delivery.hand_over(state, arrival) {
             return Ok(true);
         }
@@ -105,7 +108,7 @@ impl Receiver {
             asked: len,
             landed: len,
             owes_answer: kind.is_always_answered(),
-            ..Inbound::new(kind, frame.id, frame.header.to_header(), source)
+            ..Inbound::new((kind, backing), id, header.to_header(), source)
         });
         self.delivery.parked.push(&mut state.inbound.order, index);
         // At once, so that the messages behind it need not be parked too.
@@ -137,22 +140,63 @@ impl Receiver {
         let Some(call) = self.awaiting_call(state, frame.id) else { return Ok(()) };
         let (page, fits) = match (len, state.ops[call].has_destination) {
             (0, _) => (None, true),
+            (_, false) if state.ops[call].is_unpromised => {
+                return Err(violation("a reply that has no buffer to go to"));
+            }
             (_, false) => (Some(self.copy_out(state, body, true)?), true),
             (_, true) => (None, fill_destination(state, call, body)?),
         };
-        state.ops[call].awaits_reply = false;
+        let was_promised = outbox.stop_awaiting(&mut state.ops, call);
         outbox.calls -= 1;
         if fits {
-            outbox.complete_call(
-                &mut state.ops,
-                call,
-                Cqe::with_body(Kind::Reply, page, len),
-                frame.header,
-            );
+            let cqe = Cqe { value: frame.id, ..Cqe::with_body(Kind::Reply, page, len) };
+            outbox.complete_call(&mut state.ops, call, cqe, frame.header);
         } else {
             outbox.fail_answered(&mut state.ops, call, ErrorKind::TooLarge);
         }
-        state.rx.hand_over(self.conn(), page, true);
+        if was_promised {
+            state.rx.hand_over(self.conn(), page, Backing::Promise);
+        }
+        Ok(())
+    }
+
+    /// The server will not reply, or has failed the call with this `header`.
+    pub(super) fn on_refusal(
+        &self,
+        state: &mut ClientState,
+        outbox: &mut Outbox,
+        refusal: Refusal,
+        header: HeaderView<'_>,
+    ) {
+        let Some(call) = self.awaiting_call(state, refusal.call) else { return };
+        outbox.forgo_reply(state, call);
+        let op = &mut state.ops[call];
+        (op.sent, op.reason, op.by_reference) =
+            (!refusal.reason.is_unseen(), refusal.reason, false);
+        let cqe = state.ops.failure(call, refusal.cause);
+        outbox.withdraw_soon(&mut state.ops, call);
+        state.ops.conclude(call, cqe, header);
+    }
+
+    pub(super) fn refuse(&mut self, state: &mut ClientState, refusal: Refusal) -> Result<()> {
+        state.refusals.push(&mut self.acks.refusals, refusal)
+    }
+
+    /// For a drain: turns away the calls that the application has not had, and with `one_way_too`
+    /// the other messages.
+    pub(super) fn turn_away(
+        &mut self,
+        state: &mut ClientState,
+        outbox: &mut Outbox,
+        one_way_too: bool,
+    ) -> Result<()> {
+        let mut next = self.delivery.parked.front();
+        while let Some(index) = next {
+            next = state.inbound.order.next(index);
+            if one_way_too || !state.inbound[index].is_one_way() {
+                self.give_up(state, outbox, index, ErrorKind::Closed)?;
+            }
+        }
         Ok(())
     }
 
@@ -164,23 +208,38 @@ impl Receiver {
         (kind, source): (FrameKind, Rts),
         frame: &Frame<'_>,
     ) -> Result<()> {
-        let mut inbound = Inbound::new(kind, frame.id, frame.header.to_header(), source);
+        let mut inbound =
+            Inbound::new((kind, Backing::Credit), frame.id, frame.header.to_header(), source);
         let mut refusal = None;
         if kind == FrameKind::Reply {
             self.count(frame, source.len);
             let Some(call) = self.awaiting_call(state, frame.id) else {
                 return self.acks.push(FrameKind::Taken, source.transfer, Ok(0));
             };
+            if state.ops[call].is_unpromised && !state.rx.take_spare() {
+                outbox.forgo_reply(state, call);
+                outbox.fail_answered(&mut state.ops, call, ErrorKind::Exhausted);
+                return self.acks.push(FrameKind::Taken, source.transfer, Ok(0));
+            }
+            let was_promised = outbox.stop_awaiting(&mut state.ops, call);
+            inbound.backing = if was_promised { Backing::Promise } else { Backing::Spare };
             let (op, detail) = state.ops.both(call);
             // The reply says that the request's body has been read.
-            (op.awaits_reply, op.by_reference, inbound.owner) = (false, false, Some(call));
+            (op.by_reference, inbound.owner) = (false, Some(call));
             if op.has_destination {
                 inbound.target = Target::Owner(detail.destination);
                 refusal = (source.len > detail.destination.len).then_some(ErrorKind::TooLarge);
             }
+        } else if frame.code & IN_LANE == IN_LANE {
+            if (kind == FrameKind::Write && source.len == 0) || !state.rx.take_lane(self.conn()) {
+                return Err(violation("a message without credit or a lane"));
+            }
+            inbound.backing = Backing::Lane;
+            self.count(frame, source.len);
         } else {
             self.spend_credit(state, frame, source.len)?;
         }
+        let has_buffer = matches!(inbound.backing, Backing::Credit | Backing::Promise);
         if kind == FrameKind::Write {
             let place = [inbound.header.words[0], inbound.header.words[1]];
             match exposures.access(&state.ops, place, source.len, rights::WRITE) {
@@ -190,14 +249,14 @@ impl Receiver {
                 }
                 Err(kind) => refusal = Some(kind),
             }
-        } else if source.len <= MAX_SMALL && matches!(inbound.target, Target::None) {
+        } else if has_buffer && source.len <= MAX_SMALL && matches!(inbound.target, Target::None) {
             inbound.target = Target::Pages(state.rx.take_small(self.conn(), inbound.is_reply()));
         }
         let index = self.begin(state, inbound);
         refusal.map_or(Ok(()), |kind| self.give_up(state, outbox, index, kind))
     }
 
-    /// Takes on a transfer whose credit or promise has been accounted for.
+    /// Takes on a transfer whose backing has been accounted for.
     pub(super) fn begin(&mut self, state: &mut ClientState, inbound: Inbound) -> u32 {
         let index = state.inbound.insert(inbound);
         if let Some(owner) = inbound.owner {
@@ -208,7 +267,9 @@ impl Receiver {
         if inbound.is_parked() {
             self.delivery.parked.push(&mut state.inbound.order, index);
         }
-        self.fetcher.add(&mut state.inbound, index);
+        if !inbound.is_whole() {
+            self.fetcher.add(&mut state.inbound, index);
+        }
         index
     }
 
@@ -218,12 +279,18 @@ impl Receiver {
         outbox: &mut Outbox,
         out: &mut FrameWriter<'_>,
     ) -> Result<()> {
-        let (mut budget, calls) = (PIECE, outbox.calls);
-        while let Some(index) = self.fetcher.fetch(state, out, &mut budget)? {
-            self.retire(state, outbox, index)?;
+        let (mut budget, reads) = (PIECE, outbox.reads);
+        while let Some(outcome) = self.fetcher.fetch(state, out, &self.delivery, &mut budget)? {
+            match outcome {
+                Outcome::Ended(index) => self.retire(state, outbox, index)?,
+                Outcome::Hopeless(index) => {
+                    let cause = (ErrorKind::Exhausted, Reason::NoRoomForReply);
+                    self.give_up_for(state, outbox, index, cause)?;
+                }
+            }
         }
-        if outbox.calls < calls && outbox.queued() != 0 {
-            // A call that waited for one of those to end can go now.
+        if outbox.reads < reads && outbox.has_queued() {
+            // A read that waited for one of those to end can go now.
             state.schedule.due.push(self.conn());
         }
         Ok(())
@@ -259,8 +326,9 @@ impl Receiver {
         &mut self,
         state: &mut ClientState,
         outbox: &mut Outbox,
-        transfer: u64,
+        frame: &Frame<'_>,
     ) -> Result<()> {
+        let (transfer, [cause]) = (frame.id, frame.words()?);
         state.info.mark_cancelled(self.delivery.session.number, transfer);
         let table = &state.inbound;
         let is_meant = |inbound: &Inbound| {
@@ -268,7 +336,26 @@ impl Receiver {
         };
         let all = self.fetcher.transfers(table).chain(self.delivery.parked.iter(&table.order));
         let found = { all }.find(|&index| is_meant(&table[index]));
-        found.map_or(Ok(()), |index| self.give_up(state, outbox, index, ErrorKind::Cancelled))
+        let Some(index) = found else { return Ok(()) };
+        let Refusal { cause, reason, .. } = Refusal::parse(transfer, [cause, 0]);
+        let cause = if state.inbound[index].is_reply() { cause } else { ErrorKind::Cancelled };
+        self.give_up_for(state, outbox, index, (cause, reason))
+    }
+
+    fn give_up_for(
+        &mut self,
+        state: &mut ClientState,
+        outbox: &mut Outbox,
+        index: u32,
+        (why, reason): (ErrorKind, Reason),
+    ) -> Result<()> {
+        let inbound = &state.inbound[index];
+        if let Some(call) =
+            inbound.owner.filter(|_| inbound.is_reply() && inbound.dropped.is_none())
+        {
+            state.ops[call].reason = reason;
+        }
+        self.give_up(state, outbox, index, why)
     }
 
     /// Whether a read of the peer's region is under way.
@@ -317,7 +404,9 @@ impl Receiver {
         self.fetcher.remove(state, index);
         let inbound = &mut state.inbound[index];
         let stays = inbound.is_parked() && inbound.dropped.is_none();
-        let answers_later = stays && inbound.kind == FrameKind::SendWithReceipt;
+        // A lane is in use for as long as its message has a record.
+        let answers_later = stays
+            && (inbound.kind == FrameKind::SendWithReceipt || inbound.backing == Backing::Lane);
         let answers_now =
             std::mem::replace(&mut inbound.owes_answer, answers_later) && !answers_later;
         // To the sender of a reply, giving up on it is the caller's business.
@@ -325,9 +414,19 @@ impl Receiver {
             true => (FrameKind::Taken, None),
             false => (FrameKind::Answer, inbound.dropped),
         };
-        let transfer = inbound.source.transfer;
+        let (transfer, call) = (inbound.source.transfer, inbound.id);
+        let is_turned_away = inbound.kind == FrameKind::Call
+            && refusal == Some(ErrorKind::Closed)
+            && self.delivery.is_refusing();
         if !stays {
             self.settle(state, outbox, index);
+        }
+        // Only now, since the caller takes it to mean that nothing reads its body.
+        if is_turned_away {
+            self.refuse(
+                state,
+                Refusal { call, cause: ErrorKind::Closed, reason: Reason::Draining },
+            )?;
         }
         if answers_now {
             self.acks.push(kind, transfer, refusal.map_or(Ok(0), Err))
@@ -341,16 +440,21 @@ impl Receiver {
         state.inbound.remove(index);
         let inbound = &state.inbound[index];
         let (page, is_reply) = (inbound.page(), inbound.is_reply());
-        state.rx.hand_over(self.conn(), page, is_reply);
+        state.rx.hand_over(self.conn(), page, inbound.backing);
         if let (Some(page), Some(_)) = (page, inbound.dropped) {
             state.rx.release(page.into(), &mut state.schedule.due);
         }
-        outbox.calls -= usize::from(is_reply);
+        outbox.calls -= u32::from(inbound.kind == FrameKind::Reply);
+        outbox.reads -= u32::from(inbound.kind == FrameKind::PullRegion);
         let Some(owner) = inbound.owner else { return };
         if is_reply && inbound.dropped.is_none() {
             state.ops.both(owner).1.inbound = None;
             let cqe = match inbound.kind {
-                FrameKind::Reply => Cqe::with_body(Kind::Reply, page, inbound.source.len),
+                FrameKind::Reply => Cqe {
+                    value: inbound.id,
+                    detail: inbound.level(),
+                    ..Cqe::with_body(Kind::Reply, page, inbound.source.len)
+                },
                 _ => Cqe::of(Kind::Done),
             };
             outbox.complete_call(&mut state.ops, owner, cqe, inbound.header.view());

@@ -1,14 +1,28 @@
 //! The receive side of the pool, and the credits that it backs.
 //!
-//! Every credit that a peer has, and every call in flight, is a promise of one small buffer. So
-//! whatever arrives has somewhere to go, a link is always drained, and replies and cancels never
-//! wait behind requests. A connection is promised one buffer of its own, and borrows more.
+//! Every credit that a peer has is a promise of one small buffer, and so is a call while there are
+//! any to set aside. All other bodies wait with their senders until there is room. So whatever
+//! arrives has somewhere to go, a link is always drained, and replies and cancels never wait behind
+//! requests. A connection is promised one buffer of its own, and borrows more.
 
 use super::ConnIndex;
+use super::acks::REQUEST_LANES;
 use super::ready::ReadyQueue;
+use super::rx_arena::{RxArena, Want};
 use crate::error::Result;
 use crate::layout::{Geometry, SMALL_PAGES};
-use crate::memory::{Arena, PAGE, Span};
+use crate::memory::{PAGE, Span};
+
+/// What a message's place in the reactor stands on.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Backing {
+    /// These two come with a small buffer.
+    Credit,
+    Promise,
+    Lane,
+    /// For a read, or a reply that had no promise. There is one for each operation.
+    Spare,
+}
 
 /// Below this window, credits go back only with other frames or on request, so that a call at
 /// depth 1 costs no frame of its own.
@@ -27,15 +41,15 @@ pub(super) struct Credits {
     /// Credits that wait for the application to drop a buffer.
     deficit: u32,
     small_held: u32,
-    bytes_held: usize,
+    lanes_in_use: u8,
     /// Tells the buffers of the index's current connection from those of earlier ones.
     epoch: u32,
 }
 
-/// Who a run of pages is charged to; kept for its first page.
+/// Who a buffer is charged to; kept for its first page.
 #[derive(Clone, Copy, Default)]
 struct Charge {
-    pages: u32,
+    len: u32,
     epoch: u32,
     conn: ConnIndex,
     is_reply: bool,
@@ -47,28 +61,30 @@ pub(crate) struct RxPool {
     first_page: usize,
     first_large_page: usize,
     small_free: Vec<u32>,
-    arena: Arena,
+    pub(super) arena: RxArena,
     charges: Box<[Charge]>,
     credits: Box<[Credits]>,
     /// Small buffers that are not promised, for requests and for replies.
     request_promises: usize,
     pub(super) reply_promises: usize,
+    spares: usize,
     /// Indexes without a session, each of which has a request buffer kept for it.
     vacant: usize,
     request_buffers: usize,
     max_window: u32,
-    small_quota: u32,
-    byte_quota: usize,
     /// Some connection could not borrow its fair share.
     pub(super) contended: bool,
-    /// Who waits for pages, for requests and for replies. Only the first in line is served, so
-    /// that a large message is not starved by smaller ones.
-    lines: [ReadyQueue; 2],
     pub bytes_in_use: usize,
     pub high_water: usize,
 }
 
 impl RxPool {
+    /// How many messages can have a [`Backing`] at once.
+    pub(super) fn backings(geometry: &Geometry) -> usize {
+        let lanes = geometry.connections * REQUEST_LANES;
+        geometry.small_buffers() + lanes + geometry.rings * geometry.slots
+    }
+
     pub(super) fn new(geometry: &Geometry, pool: Span, max_window: usize) -> Self {
         let (first_page, connections) = (geometry.small_start() / PAGE, geometry.connections);
         let small = (0..geometry.small_buffers()).rev();
@@ -77,18 +93,16 @@ impl RxPool {
             first_page,
             first_large_page: geometry.receive_start() / PAGE,
             small_free: small.map(|nth| (first_page + nth * SMALL_PAGES) as u32).collect(),
-            arena: geometry.receive_arena(),
+            arena: RxArena::new(geometry),
             charges: vec![Charge::default(); geometry.pool_len() / PAGE - first_page].into(),
             credits: vec![Credits::default(); connections].into(),
             request_promises: geometry.request_buffers,
             reply_promises: geometry.reply_buffers,
+            spares: geometry.rings * geometry.slots,
             vacant: connections,
             request_buffers: geometry.request_buffers,
             max_window: max_window as u32,
-            small_quota: (geometry.request_buffers - connections).div_ceil(2) as u32,
-            byte_quota: geometry.receive_general / 2,
             contended: false,
-            lines: [ReadyQueue::new(connections), ReadyQueue::new(connections)],
             bytes_in_use: 0,
             high_water: 0,
         }
@@ -119,6 +133,10 @@ impl RxPool {
         self.credits[usize::from(conn)].window
     }
 
+    pub(super) fn small_held(&self, conn: ConnIndex) -> u32 {
+        self.credits[usize::from(conn)].small_held
+    }
+
     /// Fails only while the application holds every small buffer from connections long gone.
     pub(super) fn open(&mut self, conn: ConnIndex) -> bool {
         let can_open = self.request_promises > 0;
@@ -131,13 +149,26 @@ impl RxPool {
     }
 
     /// Nothing of the session is parked any more.
-    pub(super) fn close(&mut self, conn: ConnIndex, due: &mut ReadyQueue) {
+    pub(super) fn close(&mut self, conn: ConnIndex) {
         let credits = *self.credits(conn);
         self.request_promises += (credits.window - credits.deficit) as usize;
         self.vacant += 1;
         *self.credits(conn) =
             Credits { epoch: credits.epoch.wrapping_add(1), ..Credits::default() };
-        [false, true].into_iter().for_each(|is_reply| self.leave_line(conn, is_reply, due));
+        self.arena.forget(conn);
+    }
+
+    /// Returns whether the peer had a lane to use.
+    pub(super) fn take_lane(&mut self, conn: ConnIndex) -> bool {
+        let in_use = &mut self.credits(conn).lanes_in_use;
+        let is_free = usize::from(*in_use) < REQUEST_LANES;
+        *in_use += u8::from(is_free);
+        is_free
+    }
+
+    /// Fails only while the NIC still fills the buffers of very many operations that have ended.
+    pub(super) fn take_spare(&mut self) -> bool {
+        self.spares.checked_sub(1).map(|left| self.spares = left).is_some()
     }
 
     #[inline]
@@ -154,19 +185,19 @@ impl RxPool {
     pub(super) fn lend(&mut self, conn: ConnIndex, wanted: u32) -> bool {
         let (lendable, fair) = (self.lendable() as u32, self.fair_window());
         let credits = &mut self.credits[usize::from(conn)];
-        if credits.small_held > self.small_quota {
-            return false;
-        }
+        // It takes no more than it leaves free.
+        let borrowed = (credits.window + credits.small_held - credits.deficit).saturating_sub(1);
+        let share = lendable.saturating_sub(borrowed).div_ceil(2);
         let most = if self.contended { fair.min(self.max_window) } else { self.max_window };
         let wanted = wanted.min(most.saturating_sub(credits.window));
-        let repaid = credits.deficit.min(lendable);
-        let widened = wanted.min(lendable - repaid);
+        let repaid = credits.deficit.min(share);
+        let widened = wanted.min(share - repaid);
         credits.deficit -= repaid;
         credits.window += widened;
         credits.to_return += repaid + widened;
         self.request_promises -= (repaid + widened) as usize;
         self.contended |= widened < wanted && credits.window < fair;
-        credits.deficit > 0
+        credits.deficit > 0 && lendable == 0
     }
 
     /// The peer has no use for `count` of its credits.
@@ -199,11 +230,9 @@ impl RxPool {
         let promises = [self.request_promises, self.reply_promises];
         promises == [geometry.request_buffers, geometry.reply_buffers]
             && self.small_free.len() == geometry.small_buffers()
-            && self.bytes_in_use + self.arena.pages_in_use() == 0
-    }
-
-    pub(crate) fn forget_contention(&mut self) {
-        self.contended = false;
+            && self.spares == geometry.rings * geometry.slots
+            && self.bytes_in_use == 0
+            && self.arena.is_all_home()
     }
 
     #[inline]
@@ -215,7 +244,7 @@ impl RxPool {
     #[inline]
     pub(super) fn take_small(&mut self, conn: ConnIndex, is_reply: bool) -> u32 {
         let page = self.small_free.pop().expect("every promise has a buffer");
-        self.charge(page, SMALL_PAGES, conn, is_reply);
+        self.charge(page, SMALL_PAGES * PAGE, conn, is_reply);
         page
     }
 
@@ -232,61 +261,41 @@ impl RxPool {
         fill(self.span(page, len)).map(|()| self.take_small(conn, is_reply))
     }
 
-    /// On `None`, the connection becomes due again when it is worth another try.
-    pub(super) fn take_large(
-        &mut self,
-        conn: ConnIndex,
-        len: usize,
-        is_reply: bool,
-        due: &mut ReadyQueue,
-    ) -> Option<u32> {
-        let (held, pages) = (self.credits(conn).bytes_held, len.div_ceil(PAGE));
-        if !is_reply && held > 0 && held + pages * PAGE > self.byte_quota {
-            self.leave_line(conn, is_reply, due);
-            return None;
-        }
-        let line = &mut self.lines[usize::from(is_reply)];
-        line.push(conn);
-        let page = (line.front() == Some(conn)).then(|| self.arena.take(pages, is_reply))?? as u32;
-        self.leave_line(conn, is_reply, due);
-        self.charge(page, pages, conn, is_reply);
-        self.credits(conn).bytes_held += if is_reply { 0 } else { pages * PAGE };
+    /// On `None`, the connection is served again when it is worth another try.
+    pub(super) fn take_large(&mut self, want: Want, due: &mut ReadyQueue) -> Option<u32> {
+        let page = self.arena.take(want, due)?;
+        self.charge(page, want.len.next_multiple_of(PAGE), want.conn, want.is_reply);
         Some(page)
     }
 
-    pub(super) fn leave_line(&mut self, conn: ConnIndex, is_reply: bool, due: &mut ReadyQueue) {
-        let line = &mut self.lines[usize::from(is_reply)];
-        if line.remove(conn) {
-            line.front().into_iter().for_each(|next| due.push(next));
-        }
-    }
-
     #[inline]
-    fn charge(&mut self, page: u32, pages: usize, conn: ConnIndex, is_reply: bool) {
+    fn charge(&mut self, page: u32, len: usize, conn: ConnIndex, is_reply: bool) {
         let epoch = self.credits(conn).epoch;
         self.charges[page as usize - self.first_page] =
-            Charge { pages: pages as u32, epoch, conn, is_reply, with_application: false };
-        self.bytes_in_use += pages * PAGE;
+            Charge { len: len as u32, epoch, conn, is_reply, with_application: false };
+        self.bytes_in_use += len;
         self.high_water = self.high_water.max(self.bytes_in_use);
     }
 
     /// A message has left the reactor's hands, with the buffer at `page` if it had a body. Its
-    /// promise is free again, unless that is a small buffer.
+    /// backing is free again, unless that is a small buffer.
     #[inline(always)]
-    pub(super) fn hand_over(&mut self, conn: ConnIndex, page: Option<u32>, is_reply: bool) {
+    pub(super) fn hand_over(&mut self, conn: ConnIndex, page: Option<u32>, backing: Backing) {
         if let Some(page) = page {
             self.charges[page as usize - self.first_page].with_application = true;
         }
-        let takes_promise = page.is_some_and(|page| (page as usize) < self.first_large_page);
-        match (is_reply, takes_promise) {
-            (true, true) => {}
-            (true, false) => self.reply_promises += 1,
-            (false, false) => self.credits(conn).to_return += 1,
-            (false, true) => {
-                let can_borrow = self.lendable() > 0;
+        let is_small = page.is_some_and(|page| (page as usize) < self.first_large_page);
+        match (backing, is_small) {
+            (Backing::Lane, _) => self.credits(conn).lanes_in_use -= 1,
+            (Backing::Spare, _) => self.spares += 1,
+            (Backing::Promise, true) => {}
+            (Backing::Promise, false) => self.reply_promises += 1,
+            (Backing::Credit, false) => self.credits(conn).to_return += 1,
+            (Backing::Credit, true) => {
+                let lendable = self.lendable();
                 let credits = &mut self.credits[usize::from(conn)];
                 credits.small_held += 1;
-                if can_borrow && credits.small_held <= self.small_quota {
+                if credits.small_held as usize <= lendable {
                     credits.to_return += 1;
                     self.request_promises -= 1;
                 } else {
@@ -301,17 +310,15 @@ impl RxPool {
         let charge = self.charges.get_mut((page as usize).wrapping_sub(self.first_page));
         let Some(charge) = charge.filter(|charge| charge.with_application) else { return false };
         charge.with_application = false;
-        let Charge { pages, epoch, conn, is_reply, .. } = *charge;
-        self.bytes_in_use -= pages as usize * PAGE;
+        let Charge { len, epoch, conn, is_reply, .. } = *charge;
+        self.bytes_in_use -= len as usize;
         let credits = Some(&mut self.credits[usize::from(conn)]);
         let credits = credits.filter(|credits| !is_reply && credits.epoch == epoch);
         if page as usize >= self.first_large_page {
-            self.arena.give(page as usize, pages as usize);
-            if let Some(credits) = credits {
-                credits.bytes_held -= pages as usize * PAGE;
-                due.push(conn);
+            if is_reply {
+                self.arena.renew_hope();
             }
-            self.lines.iter().filter_map(ReadyQueue::front).for_each(|first| due.push(first));
+            self.arena.give(page as usize, len as usize, credits.map(|_| conn), due);
             return true;
         }
         self.small_free.push(page as u32);

@@ -1,14 +1,16 @@
 //! Sending messages. A body goes in the frame, by reference, or by rendezvous if it is large.
 
-use super::ConnIndex;
 use super::acks::MAX_UNANSWERED;
-use super::frame::{BY_REFERENCE, Frame, FrameKind, MAX_OFFERS, RENDEZVOUS, Rts, violation};
+use super::backlog::Lanes;
+use super::frame::{
+    BY_REFERENCE, Frame, FrameKind, MAX_OFFERS, RENDEZVOUS, Rts, UNPROMISED, violation,
+};
 use super::handshake::Params;
-use super::ops::{Detail, NewOp, Op, OpIndex, OpTable, Queue, Stage};
-use super::outbox::Outbox;
+use super::ops::{NewOp, OpIndex, OpTable, Stage};
+use super::outbox::{Outbox, Queue};
 use super::state::ClientState;
 use super::writer::{Draft, FrameWriter, Work};
-use crate::error::{ErrorKind, Result};
+use crate::error::{ErrorKind, Reason, Result};
 use crate::layout::sqe_flags::RECEIPT;
 use crate::layout::{HeaderView, Opcode};
 use crate::wire::{Access, MAX_SMALL, Progress};
@@ -17,43 +19,64 @@ use crate::wire::{Access, MAX_SMALL, Progress};
 const REFERENCE_ABOVE: usize = 512;
 
 #[inline]
-fn kind_of(op: &NewOp<'_>) -> FrameKind {
-    match op.opcode {
+pub(super) fn kind_of(opcode: Opcode, flags: u8) -> FrameKind {
+    match opcode {
         Opcode::Call => FrameKind::Call,
         Opcode::Reply => FrameKind::Reply,
-        Opcode::Send if op.flags & RECEIPT == 0 => FrameKind::Send,
+        Opcode::Send if flags & RECEIPT == 0 => FrameKind::Send,
         Opcode::Send => FrameKind::SendWithReceipt,
         Opcode::Write => FrameKind::Write,
         Opcode::CompareSwap => FrameKind::CompareSwap,
+        Opcode::Fail => FrameKind::Fail,
         _ => FrameKind::FetchAdd,
     }
+}
+
+/// For a reply, `call` is the id of its call.
+#[inline(always)]
+pub(super) fn goes_by_rendezvous(kind: FrameKind, body_len: usize, call: u64) -> bool {
+    body_len > MAX_SMALL || (kind == FrameKind::Reply && body_len != 0 && call & UNPROMISED != 0)
 }
 
 #[derive(Default)]
 #[repr(C)]
 pub(super) struct Sender {
     pub messages: u64,
-    /// Messages that the peer has room for. Replies need none.
+    /// Requests that the peer has room for.
     pub credits: u64,
-    conn: ConnIndex,
     pub has_asked_for_credit: bool,
+    /// Whether the peer has answered the last such question with `NoCredit`.
+    pub has_heard_no: bool,
+    /// What the peer last said of its `Delivery::jam`.
+    pub peer_jam: Option<u8>,
     pub bytes: u64,
     pub outbox: Outbox,
-    /// Messages that wait for an `Answer`, then replies that wait for a `Taken`.
-    unanswered: [usize; 2],
+    /// Outside the lanes: messages that wait for an `Answer`, then replies that wait for a `Taken`.
+    pub unanswered: [usize; 2],
+    pub lanes: Lanes,
     pub credit_stalls: u64,
 }
 
 impl Sender {
-    pub(super) fn new(conn: ConnIndex) -> Self {
-        Self { conn, ..Self::default() }
+    /// Whether anything but a reply has yet to end.
+    pub(super) fn has_requests(&self) -> bool {
+        self.outbox.has_any(Queue::ALL_REQUESTS | Queue::ONE_SIDED.bit())
+            || self.outbox.calls | self.outbox.reads != 0
+            || self.unanswered[0] != 0
+            || self.lanes.has_requests()
     }
 
     pub(super) fn is_idle(&self) -> bool {
-        self.outbox.is_idle() && self.unanswered == [0; 2]
+        !(self.has_requests() || self.outbox.has_any(u32::MAX))
+            && self.unanswered[1] == 0
+            && self.lanes.is_empty()
     }
 
-    /// Sends a message that is in no queue, or returns `false` if it has to wait.
+    pub(super) fn is_refused_credit(&self) -> bool {
+        self.has_asked_for_credit && self.has_heard_no
+    }
+
+    /// Sends a message that has just started, or returns `false` if it has to wait.
     #[inline(always)]
     pub(super) fn transmit(
         &mut self,
@@ -62,18 +85,36 @@ impl Sender {
         peer: &Params,
         op: NewOp<'_>,
     ) -> Result<bool> {
-        let (NewOp { index, header, body_len, .. }, kind) = (op, kind_of(&op));
-        if (kind != FrameKind::Reply && self.credits == 0)
-            || (kind == FrameKind::Call && !self.outbox.can_call(state, self.conn))
-            || (kind.is_always_answered() && self.unanswered[0] == MAX_UNANSWERED)
+        let kind = kind_of(op.opcode, op.flags);
+        let is_large = goes_by_rendezvous(kind, op.body_len, op.argument);
+        if self.outbox.has_any(Queue::ALL_MESSAGES)
+            || (kind.takes_credit(is_large) && self.credits == 0)
+            || (kind == FrameKind::Call && !Outbox::can_promise(state, self.outbox.calls))
+            || ((is_large || kind.is_always_answered())
+                && self.unanswered[usize::from(kind.ends_call())] >= MAX_UNANSWERED)
         {
             return Ok(false);
         }
+        self.write(state, out, peer, op, false)
+    }
+
+    /// Sends a message that is in no queue and may go. Returns whether the link had room.
+    #[inline(always)]
+    pub(super) fn write(
+        &mut self,
+        state: &mut ClientState,
+        out: &mut FrameWriter<'_>,
+        peer: &Params,
+        op: NewOp<'_>,
+        is_unpromised: bool,
+    ) -> Result<bool> {
+        let (NewOp { index, header, body_len, .. }, kind) = (op, kind_of(op.opcode, op.flags));
+        let is_large = goes_by_rendezvous(kind, body_len, op.argument);
         // A reply bears the id of its call.
-        let id = if kind == FrameKind::Reply { op.argument } else { state.ops[index].id };
+        let id = if kind.ends_call() { op.argument } else { state.ops[index].id };
         // A region keeps what lands in it, so it takes no bytes that may turn out to be stale.
         let may_refer = || peer.takes_references() && kind != FrameKind::Write;
-        if body_len > MAX_SMALL {
+        if is_large {
             let Some(draft) = self.draft_rts(state, out, index, header)? else { return Ok(false) };
             out.push(&mut state.rx, draft, kind as u8 | RENDEZVOUS, id);
         } else if body_len > REFERENCE_ABOVE
@@ -92,19 +133,34 @@ impl Sender {
             out.push(&mut state.rx, draft, kind as u8, id);
             match kind {
                 FrameKind::Call => {}
-                FrameKind::Reply | FrameKind::Send => state.ops.succeed(index),
+                FrameKind::Reply | FrameKind::Send | FrameKind::Fail => state.ops.succeed(index),
                 _ => (self.unanswered[0], state.ops[index].sent) = (self.unanswered[0] + 1, true),
             }
         }
-        self.messages += 1;
-        self.bytes += (header.len() + body_len) as u64;
-        self.credits -= u64::from(kind != FrameKind::Reply);
-        if kind == FrameKind::Call {
-            let op = &mut state.ops[index];
-            (op.sent, op.awaits_reply) = (true, true);
-            self.outbox.count_call(state);
-        }
+        self.credits -= u64::from(kind.takes_credit(is_large));
+        self.count_sent(state, op, is_unpromised);
         Ok(true)
+    }
+
+    #[inline(always)]
+    pub(super) fn count_sent(
+        &mut self,
+        state: &mut ClientState,
+        op: NewOp<'_>,
+        is_unpromised: bool,
+    ) {
+        self.messages += 1;
+        self.bytes += (op.header.len() + op.body_len) as u64;
+        if op.opcode == Opcode::Call {
+            let call = &mut state.ops[op.index];
+            (call.sent, call.awaits_reply) = (true, true);
+            self.outbox.calls += 1;
+            if is_unpromised {
+                (call.is_unpromised, self.outbox.unpromised) = (true, self.outbox.unpromised + 1);
+            } else {
+                state.rx.reply_promises -= 1;
+            }
+        }
     }
 
     /// A body by reference stays here until the peer says that it has read it.
@@ -114,7 +170,7 @@ impl Sender {
         op.sent = true;
         if kind.needs_copied() {
             op.holds += 1;
-            self.outbox.push(ops, index, Queue::Copying);
+            self.outbox.push(ops, index, Queue::COPYING);
         } else {
             op.by_reference = true;
             self.unanswered[0] += usize::from(kind.is_always_answered());
@@ -123,7 +179,7 @@ impl Sender {
 
     /// Offers a large body, and describes it in a frame that the caller has to push.
     #[inline(never)]
-    fn draft_rts<'h>(
+    pub(super) fn draft_rts<'h>(
         &mut self,
         state: &mut ClientState,
         out: &mut FrameWriter<'_>,
@@ -133,7 +189,7 @@ impl Sender {
         let is_reply = state.ops[index].opcode == Opcode::Reply;
         let unanswered = &mut self.unanswered[usize::from(is_reply)];
         // Look for room first, so that what is never sent is, as a rule, never offered either.
-        if *unanswered == MAX_UNANSWERED || out.draft(header, Rts::len_with(MAX_OFFERS)).is_none() {
+        if out.draft(header, Rts::len_with(MAX_OFFERS)).is_none() {
             return Ok(None);
         }
         let count = offer_body(state, out, index)?;
@@ -145,34 +201,15 @@ impl Sender {
         }))
     }
 
-    /// Sends the replies or requests that had to wait, in order, for as long as they can go.
-    pub(super) fn send_backlog(
-        &mut self,
-        state: &mut ClientState,
-        out: &mut FrameWriter<'_>,
-        peer: &Params,
-        queue: Queue,
-    ) -> Result<()> {
-        while let Some(index) = self.outbox.front(queue) {
-            let Op { opcode, flags, .. } = state.ops[index];
-            let Detail { header, body, argument, operand, .. } = *state.ops.detail(index);
-            let (header, body_len) = (header.view(), body.len);
-            self.outbox.remove(&mut state.ops, index);
-            let op = NewOp { index, opcode, flags, header, body_len, argument, operand };
-            let has_left = self.transmit(state, out, peer, op);
-            if has_left != Ok(true) {
-                self.outbox.put_back(&mut state.ops, index, queue);
-                return has_left.map(drop);
-            }
-        }
-        Ok(())
-    }
-
     pub(super) fn ask_for_credit(&mut self, state: &mut ClientState, out: &mut FrameWriter<'_>) {
-        let backlog = self.outbox.len(Queue::Requests);
-        if backlog != 0 && self.credits == 0 && !self.has_asked_for_credit {
+        if self.outbox.has_any(Queue::ALL_REQUESTS)
+            && self.credits == 0
+            && !self.has_asked_for_credit
+        {
+            let backlog = self.outbox.count(Queue::ALL_REQUESTS).into();
             self.has_asked_for_credit =
-                out.send(&mut state.rx, FrameKind::WantCredit, backlog.into(), &[]);
+                out.send(&mut state.rx, FrameKind::WantCredit, backlog, &[]);
+            self.has_heard_no = false;
             self.credit_stalls += u64::from(self.has_asked_for_credit);
         }
     }
@@ -186,10 +223,11 @@ impl Sender {
     ) -> bool {
         let op = &state.ops[index];
         let kind = if op.lent { FrameKind::Cancel } else { FrameKind::Recall };
-        let has_left = out.send(&mut state.rx, kind, op.id, &[]);
+        let has_left =
+            out.send(&mut state.rx, kind, op.id, &[state.ops.detail(index).cause.into()]);
         match (has_left, kind) {
             (false, _) => {}
-            (true, FrameKind::Recall) => self.outbox.move_to(&mut state.ops, index, Queue::Copying),
+            (true, FrameKind::Recall) => self.outbox.move_to(&mut state.ops, index, Queue::COPYING),
             (true, _) => self.outbox.remove(&mut state.ops, index),
         }
         has_left
@@ -220,23 +258,24 @@ impl Sender {
         index: OpIndex,
         why: ErrorKind,
     ) -> bool {
-        let ops = &mut state.ops;
-        let op = &mut ops[index];
-        let never_left = op.queue.is_some_and(Queue::is_for_unsent) || op.opcode == Opcode::Expose;
-        let may_be_parked = matches!(op.opcode, Opcode::Call | Opcode::Send) && !never_left;
-        if std::mem::take(&mut op.awaits_reply) {
-            self.outbox.calls -= 1;
-            state.rx.hand_over(self.conn, None, true);
+        if state.ops[index].awaits_reply {
+            self.outbox.forgo_reply(state, index);
         }
+        let ops = &mut state.ops;
+        let (op, detail) = ops.both(index);
+        let never_left = op.queue.is_some_and(Queue::is_for_unsent) || op.opcode == Opcode::Expose;
+        let may_be_parked =
+            matches!(op.opcode, Opcode::Call | Opcode::Send) && op.sent && !never_left;
+        detail.cause = why as u8;
         let is_by_reference = std::mem::take(&mut op.by_reference);
         op.holds += u32::from(is_by_reference);
         match op.queue {
-            Some(Queue::Withdrawals | Queue::Copying) => {}
-            _ if op.lent && never_left => self.outbox.move_to(ops, index, Queue::Withdrawals),
-            _ if op.lent || is_by_reference => self.outbox.move_to(ops, index, Queue::Control),
+            Some(Queue::WITHDRAWALS | Queue::COPYING) => {}
+            _ if op.lent && never_left => self.outbox.move_to(ops, index, Queue::WITHDRAWALS),
+            _ if op.lent || is_by_reference => self.outbox.move_to(ops, index, Queue::CONTROL),
             _ => self.outbox.remove(ops, index),
         }
-        let is_untold = may_be_parked && ops[index].queue != Some(Queue::Control);
+        let is_untold = may_be_parked && ops[index].queue != Some(Queue::CONTROL);
         ops.fail(index, why);
         is_untold
     }
@@ -250,8 +289,10 @@ impl Sender {
         index: Option<OpIndex>,
     ) -> Result<bool> {
         let [status, value] = frame.words()?;
-        let unanswered = &mut self.unanswered[usize::from(frame.code == FrameKind::Taken as u8)];
-        *unanswered = unanswered.checked_sub(1).ok_or_else(|| violation("an answer to nothing"))?;
+        if !self.lanes.release(frame.id) {
+            let count = &mut self.unanswered[usize::from(frame.code == FrameKind::Taken as u8)];
+            *count = count.checked_sub(1).ok_or_else(|| violation("an answer to nothing"))?;
+        }
         // A small operation that timed out is long gone.
         let Some(index) = index else { return Ok(false) };
         let op = &ops[index];
@@ -261,7 +302,7 @@ impl Sender {
         if !is_message || is_unsent || (opcode == Opcode::Write && !op.lent && op.holds != 0) {
             return Err(violation("an answer to what was not sent"));
         }
-        let owes_cancel = opcode == Opcode::Call && op.lent && op.queue == Some(Queue::Control);
+        let owes_cancel = opcode == Opcode::Call && op.lent && op.queue == Some(Queue::CONTROL);
         self.outbox.withdraw_soon(ops, index);
         match opcode {
             _ if !is_active => {}
@@ -269,8 +310,11 @@ impl Sender {
             Opcode::Call => {}
             _ if status != 0 => {
                 // The peer refused it whole, so trying again is safe.
-                ops[index].sent = false;
-                ops.fail_once_released(index, ErrorKind::from_code(status as u8));
+                let cause = ErrorKind::from_code(status as u8);
+                let reason =
+                    if cause == ErrorKind::Closed { Reason::Draining } else { Reason::None };
+                (ops[index].sent, ops[index].reason) = (false, reason);
+                ops.fail_once_released(index, cause);
             }
             Opcode::CompareSwap | Opcode::FetchAdd => ops.complete_with_value(index, value),
             _ => ops.succeed(index),

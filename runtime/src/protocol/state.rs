@@ -4,16 +4,19 @@ use super::ConnIndex;
 use super::handshake::Params;
 use super::inbound::InboundTable;
 use super::memories::{Buffers, Memories};
-use super::ops::{NewOp, OpIndex, OpTable};
+use super::ops::{NewOp, Op, OpIndex, OpTable};
 use super::ready::Schedule;
+use super::refusals::Refusals;
+use super::rx_arena::RxArena;
 use super::rx_pool::RxPool;
 use crate::config::Config;
 use crate::error::ErrorKind;
 use crate::layout::cqe_flags::{BODY, EXPLAINED};
 use crate::layout::sqe_flags::{BODY_LIST, DESTINATION_LIST};
 use crate::layout::{
-    Cqe, Extent, Geometry, Header, HeaderView, InfoTable, Kind, Opcode, Record, Segment,
+    Cqe, EVENTS, Extent, Geometry, Header, HeaderView, InfoTable, Kind, Opcode, Record, Segment,
 };
+use crate::level;
 use crate::memory::{Mapping, PAGE};
 use crate::sys::nanos;
 use std::hash::{BuildHasher, RandomState};
@@ -22,10 +25,15 @@ use std::sync::Arc;
 /// The client's settings, as the protocol uses them. Times are in nanoseconds.
 pub(crate) struct Limits {
     pub(super) params: Params,
-    /// Calls and reads of one connection: half of what all may have.
-    pub(super) max_calls: usize,
+    /// Buffers that are set aside for the replies on one connection: half of all.
+    pub(super) max_promises: u32,
     pub(super) handshake_timeout: u64,
     pub grace: u64,
+}
+
+/// Twice what all its slots and events can cause at once, since one connection may have half.
+fn refusals_for(geometry: &Geometry) -> usize {
+    2 * geometry.rings * (geometry.slots + EVENTS)
 }
 
 pub(crate) struct ClientState {
@@ -38,6 +46,11 @@ pub(crate) struct ClientState {
     pub memories: Memories,
     pub info: InfoTable,
     pub(super) inbound: InboundTable,
+    pub(super) refusals: Refusals,
+    /// Connections whose peers are jammed.
+    pub jams: usize,
+    /// Whether any work that was passed on is under way, if that was asked since the last tick.
+    is_forwarding: Option<bool>,
     serial: u64,
 }
 
@@ -52,13 +65,16 @@ impl ClientState {
             receive: None,
             limits: Limits {
                 params: Params::of(config),
-                max_calls: geometry.reply_buffers.div_ceil(2),
+                max_promises: geometry.reply_buffers.div_ceil(2) as u32,
                 handshake_timeout: nanos(config.handshake_timeout),
                 grace: nanos(config.grace),
             },
             memories,
             info: segment.info_table(),
-            inbound: InboundTable::new(geometry.small_buffers()),
+            inbound: InboundTable::new(RxPool::backings(geometry)),
+            refusals: Refusals::new(refusals_for(geometry)),
+            jams: 0,
+            is_forwarding: None,
             // A random start keeps one client's handles from meaning anything to another.
             serial: RandomState::new().hash_one(()) >> 18,
         }
@@ -66,9 +82,10 @@ impl ClientState {
 
     /// An itemised bound on the heap that it takes.
     pub(crate) fn footprint(geometry: &Geometry) -> usize {
-        let (per_page, per_connection) = (16, 64);
+        let (per_page, per_connection) = (16, 64 + RxArena::BYTES_A_CONNECTION);
         geometry.rings * geometry.slots * OpTable::BYTES_EACH
-            + geometry.small_buffers() * InboundTable::BYTES_EACH
+            + RxPool::backings(geometry) * InboundTable::BYTES_EACH
+            + refusals_for(geometry) * Refusals::BYTES_EACH
             + geometry.pool_len() / PAGE * per_page
             + geometry.connections * per_connection
     }
@@ -154,14 +171,26 @@ impl ClientState {
         self.rx.release(page, &mut self.schedule.due)
     }
 
-    /// The next connection that was waiting for small buffers, if there are some now.
+    /// The next connection that was waiting for room, if there is some now.
     #[inline]
     pub(crate) fn next_with_room(&mut self) -> Option<ConnIndex> {
-        let Schedule { to_call, to_lend, .. } = &mut self.schedule;
-        if !to_call.is_empty() && self.rx.reply_promises > 0 {
-            return to_call.pop();
+        let to_lend = &mut self.schedule.to_lend;
+        if !to_lend.is_empty() && self.rx.lendable() > 0 {
+            return to_lend.pop();
         }
-        if !to_lend.is_empty() && self.rx.lendable() > 0 { to_lend.pop() } else { None }
+        self.rx.arena.next_to_try()
+    }
+
+    /// Comes before its endpoints' ticks. `elapsed` is the time since the last.
+    pub(crate) fn tick(&mut self, elapsed: u64) {
+        (self.rx.contended, self.is_forwarding) = (false, None);
+        self.rx.arena.tick(elapsed, self.limits.grace, &mut self.schedule.due);
+    }
+
+    pub(super) fn is_forwarding(&mut self) -> bool {
+        let is_forwarded = |op: &Op| !op.opcode.ends_call() && level::of_request(op.id) != 0;
+        let ops = &self.ops;
+        *self.is_forwarding.get_or_insert_with(|| ops.live().any(|index| is_forwarded(&ops[index])))
     }
 
     pub(crate) fn post_record(&mut self, handle: u64, record: Record) {

@@ -66,8 +66,7 @@ impl Removals {
     #[cold]
     pub(super) fn finish(&mut self, res: &mut Resources, env: &Env) {
         let (ops, memories) = (&res.state.ops, &mut res.state.memories);
-        let live = ops.all().filter(|&index| ops[index].stage != Stage::Free);
-        let in_use = live.fold(0, |in_use, index| in_use | ops[index].memories);
+        let in_use = ops.live().fold(0, |in_use, index| in_use | ops[index].memories);
         let id = |index: OpIndex| ops.detail(index).argument as MemoryId;
         for index in self.0.extract_if(.., |index| in_use >> id(*index) & 1 == 0) {
             let (member, memory) = (Arc::clone(&res.member), memories.remove(id(index)));

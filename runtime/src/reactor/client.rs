@@ -10,10 +10,11 @@ use super::submissions::{Fault, SubmissionQueue};
 use super::watched_link::WatchedLink;
 use crate::config::Config;
 use crate::control::{ControlEvent, Member};
+use crate::error::ErrorKind;
 use crate::layout::{Consumer, Geometry, Opcode, Release, ReleaseReader, Segment, SqeHead};
 use crate::link::data::Device;
 use crate::memory::{HintSlot, SleepFlag, Watch};
-use crate::protocol::{BATCH, ClientState, ConnIndex, Endpoint, OpIndex, Stage};
+use crate::protocol::{BATCH, ClientState, ConnIndex, Endpoint, OpIndex, Refusal};
 use crate::stats::ClientStats;
 use crate::sys::{Clock, Doorbell, NEVER, nanos};
 use std::sync::Arc;
@@ -43,6 +44,7 @@ pub(crate) struct ClientCtx {
     next_tick: u64,
     last_tick: u64,
     submitted: u64,
+    stalls: u64,
     has_withdrawn: bool,
     /// The client has detached, died or written garbage.
     pub is_finished: bool,
@@ -72,10 +74,11 @@ impl ClientCtx {
             key: 0,
             connections: Connections::new(geometry.connections),
             listeners: Listeners::new(geometry.connections),
-            commands: CommandState::new(config.max_regions),
+            commands: CommandState::new(config.max_regions, &geometry),
             next_tick: NEVER,
             last_tick: 0,
             submitted: 0,
+            stalls: 0,
             has_withdrawn: false,
             is_finished: false,
             res: Resources { state, devices: Vec::new(), member, client: 0 },
@@ -87,7 +90,8 @@ impl ClientCtx {
     /// A bound on the heap that it takes, its links aside.
     pub(crate) fn footprint(config: &Config, geometry: &Geometry) -> usize {
         let connection = Endpoint::footprint(config.max_regions) + size_of::<Connection>();
-        ClientState::footprint(geometry) + config.max_connections * connection
+        let commands = geometry.rings * geometry.slots * CommandState::BYTES_A_SLOT;
+        ClientState::footprint(geometry) + commands + config.max_connections * connection
     }
 
     pub(super) fn id(&self) -> u64 {
@@ -206,7 +210,6 @@ impl ClientCtx {
     #[inline(never)]
     fn drain(&mut self, env: &mut Env, ring: u8) {
         let queue = &mut self.rings[usize::from(ring)].submissions;
-        self.res.state.ops.open(&queue.ops);
         queue.left = BATCH;
         // A client that rewrites an entry between two looks must not keep the reactor.
         for _ in 0..BATCH {
@@ -259,6 +262,9 @@ impl ClientCtx {
             self.submitted = self.submitted.wrapping_sub(1);
             return Ok(());
         }
+        // The ring submits these of its own accord.
+        let is_hidden = matches!(opcode, Opcode::Timer | Opcode::Refuse);
+        self.submitted = self.submitted.wrapping_sub(is_hidden.into());
         let mut command = None;
         queue.start(state, (opcode, queue.queue.word(5)), entry, |state, op| {
             state.keep(op);
@@ -274,6 +280,12 @@ impl ClientCtx {
     fn handle_fault(&mut self, env: &mut Env, handle: u64, fault: Fault) {
         match (fault, self.connections.find(handle)) {
             (Fault::Connection(error), Some(it)) => it.end(&mut self.res, env, error),
+            (Fault::Reply(call, session), connection) => {
+                let refusal = Refusal::of_failed_reply(call, ErrorKind::InvalidInput);
+                connection
+                    .into_iter()
+                    .for_each(|it| it.refuse(&mut self.res, env, session, refusal));
+            }
             _ => self.expel("an unknown opcode, or an entry for a slot that is not free"),
         }
     }
@@ -286,6 +298,11 @@ impl ClientCtx {
                 Some(Release::Buffer(_)) => return self.expel("a buffer that it did not have"),
                 Some(Release::Region(id)) => {
                     _ = self.res.state.ops.exposure(id).map(|op| self.commands(env).revoke(op))
+                }
+                Some(Release::Granted { ring, slot, ticket }) => {
+                    if !self.commands.waits.grant(&mut self.res.state, (ring, slot), ticket) {
+                        return self.expel("a grant for no slot");
+                    }
                 }
                 None => return,
             }
@@ -309,7 +326,7 @@ impl ClientCtx {
             self.connections.serve_due(&mut self.res, env, &mut self.listeners);
         }
         if self.commands.is_waiting() {
-            self.commands(env).finish();
+            self.finish_commands(env);
         }
         while let Some(ring) = self.res.state.ops.completions.pop_posted() {
             if Some(ring) != awake {
@@ -320,6 +337,16 @@ impl ClientCtx {
             env.poll_set.add(self.key);
         }
         is_busy
+    }
+
+    #[cold]
+    fn finish_commands(&mut self, env: &mut Env) {
+        self.commands(env).finish();
+        // Only another ring can reap a dropped one, whose buffers an allocation may be waiting for.
+        let is_needed = self.commands.has_orphans && self.commands.waits.has_allocations();
+        if is_needed && self.res.state.ops.completions.has_posted() {
+            self.wake_all_rings();
+        }
     }
 
     pub(crate) fn wake_all_rings(&self) {
@@ -416,7 +443,7 @@ impl ClientCtx {
     }
 
     fn needs_ticks(&self) -> bool {
-        !self.connections.is_empty() || self.has_devices()
+        !self.connections.is_empty() || self.has_devices() || !self.commands.waits.is_empty()
     }
 
     fn start_ticking(&mut self, env: &Env) {
@@ -438,9 +465,14 @@ impl ClientCtx {
             let elapsed = now.saturating_sub(self.last_tick).min(2 * period);
             (self.last_tick, self.next_tick) =
                 (now, if self.needs_ticks() { now + period } else { NEVER });
-            self.res.state.rx.forget_contention();
+            self.res.state.tick(elapsed);
             self.res.devices.iter_mut().for_each(|device| device.tick(now));
-            self.connections.tick(&mut self.res, env, elapsed);
+            self.stalls += self.connections.tick(&mut self.res, env, elapsed, reprieve.is_some());
+            let client = self.id();
+            self.commands.waits.tick(&self.res.state, elapsed, |stall| {
+                self.stalls += 1;
+                tracing::warn!(client, "stalled: {stall}");
+            });
         }
     }
 
@@ -471,12 +503,20 @@ impl ClientCtx {
             process: None,
             footprint: self.footprint.0 as u64,
             submitted: self.submitted,
-            in_flight: ops.all().filter(|&index| ops[index].stage != Stage::Free).count() as u64,
+            in_flight: ops.live().filter(|&index| ops[index].opcode != Opcode::Timer).count()
+                as u64,
             failed: ops.failed,
             timeouts: self.commands.timeouts,
             send_high_water: self.segment.send_high_water(),
             receive_in_use: state.rx.bytes_in_use as u64,
             receive_high_water: state.rx.high_water as u64,
+            stalls: self.stalls,
+            stalled: self
+                .connections
+                .iter()
+                .filter_map(|it| it.stall(state))
+                .chain(self.commands.waits.stalls())
+                .collect(),
             connections: self.connections.iter().filter_map(|it| it.stats(state)).collect(),
         }
     }

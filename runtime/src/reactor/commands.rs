@@ -1,35 +1,56 @@
 //! The operations that the reactor carries out itself, and ending any operation early.
 
 use super::added_memory::{self, Removals};
-use super::connection::Phase;
+use super::connection::{Connection, Phase};
 use super::connections::Connections;
 use super::listeners::Listeners;
 use super::resources::{Env, Resources};
-use crate::error::{Error, ErrorKind};
-use crate::layout::{LOCAL_CONNECTION, Opcode};
-use crate::protocol::{Exposures, Op, OpIndex, Stage};
-use std::ops::Range;
+use super::waits::Waits;
+use crate::error::{Error, ErrorKind, Reason};
+use crate::layout::{Geometry, HeaderView, Kind, LOCAL_CONNECTION, Opcode};
+use crate::protocol::{Exposures, Op, OpIndex, OpTable, Refusal, Stage};
+
+#[derive(Clone, Copy)]
+struct Shutdown {
+    /// The operation, if one waits for it.
+    waiter: Option<OpIndex>,
+    /// Whether the application still has calls to answer, for which it may need any connection.
+    is_serving: bool,
+}
 
 /// What those operations leave behind for later polls.
 pub(super) struct CommandState {
     /// Regions that the client has exposed to itself.
     local: Exposures,
     removals: Removals,
-    /// While connections are closing: the `Shutdown` operation, if one waits for that.
-    shutdown: Option<Option<OpIndex>>,
+    shutdown: Option<Shutdown>,
+    pub waits: Waits,
+    /// Whether a ring was ever dropped with operations under way.
+    pub has_orphans: bool,
+    /// Room for the operations that a cancel finds.
+    found: Vec<OpIndex>,
     pub timeouts: u64,
 }
 
 impl CommandState {
-    pub(super) fn new(max_regions: usize) -> Self {
-        let (local, removals) = (Exposures::new(max_regions), Removals::default());
-        Self { local, removals, shutdown: None, timeouts: 0 }
+    pub(super) const BYTES_A_SLOT: usize = size_of::<OpIndex>() + Waits::BYTES_A_SLOT;
+
+    pub(super) fn new(max_regions: usize, geometry: &Geometry) -> Self {
+        Self {
+            local: Exposures::new(max_regions),
+            removals: Removals::default(),
+            shutdown: None,
+            waits: Waits::new(geometry),
+            has_orphans: false,
+            found: Vec::with_capacity(geometry.rings * geometry.slots),
+            timeouts: 0,
+        }
     }
 
-    /// Whether [`Commands::finish`] has anything to look at.
+    /// Whether anything here waits for other operations to end.
     #[inline]
     pub(super) fn is_waiting(&self) -> bool {
-        !self.removals.is_empty() || self.shutdown.is_some()
+        !self.removals.is_empty() || self.shutdown.is_some() || self.waits.has_allocations()
     }
 }
 
@@ -53,8 +74,9 @@ impl Commands<'_> {
     fn dispatch(&mut self, index: OpIndex) -> Result<(), ErrorKind> {
         let Self { own, res, env, connections, listeners } = self;
         let Op { opcode, connection: handle, ring, .. } = res.state.ops[index];
-        let (argument, own_ring) =
-            (res.state.ops.detail(index).argument, res.state.ops.of_ring(ring));
+        let detail = res.state.ops.detail(index);
+        let (argument, operand, [cause, reason, ..]) =
+            (detail.argument, detail.operand, detail.header.words);
         let connection = connections.find(handle).ok_or(ErrorKind::UnknownConnection);
         let cancelled = match opcode {
             Opcode::Listen | Opcode::Connect | Opcode::Shutdown if own.shutdown.is_some() => {
@@ -74,22 +96,60 @@ impl Commands<'_> {
                 self.close_all(Some(index));
                 return Ok(());
             }
-            Opcode::Cancel => {
-                self.cancel(own_ring, |op| op.user_data == argument && op.opcode != opcode)
+            Opcode::Alloc => {
+                own.waits.start_allocation(&mut res.state, index);
+                return Ok(());
             }
+            Opcode::Timer => {
+                own.waits.start_timer(&res.state, index);
+                return Ok(());
+            }
+            Opcode::Refuse => {
+                let refusal = Refusal::parse(argument, [cause, reason]);
+                connection.into_iter().for_each(|it| it.refuse(res, env, operand, refusal));
+                0
+            }
+            // The ring has itself ended `operand` that had no slot yet.
+            Opcode::Cancel => operand.wrapping_add(self.cancel(
+                |ops, found| ops.find_by_user_data((ring, argument), found),
+                |op| !matches!(op.opcode, Opcode::Cancel | Opcode::Timer),
+            )),
             Opcode::CancelAllOn => {
-                let all = connection.map(|_| res.state.ops.all())?;
-                self.cancel(all, |op| op.connection == handle && op.is_transfer())
+                connection?;
+                operand.wrapping_add(
+                    self.cancel(|ops, found| ops.find_transfers(handle, found), |_| true),
+                )
             }
-            // Closing in good order needs no ring.
-            Opcode::Abandon => self.cancel(own_ring, |op| {
-                !matches!(op.opcode, Opcode::Abandon | Opcode::Close | Opcode::Shutdown)
-            }),
+            Opcode::Abandon => {
+                own.has_orphans = true;
+                self.refuse_unread(ring, argument as usize);
+                // Closing in good order needs no ring.
+                self.cancel(
+                    |ops, found| found.extend(ops.used_of(ring)),
+                    |op| !matches!(op.opcode, Opcode::Abandon | Opcode::Close | Opcode::Shutdown),
+                )
+            }
             _ if handle == LOCAL_CONNECTION => return own.local.run_locally(&mut res.state, index),
             _ => return Err(connection?.unavailability()),
         };
         self.res.state.ops.complete_with_value(index, cancelled);
         Ok(())
+    }
+
+    /// The calls that a dropped ring left unread were never seen, and so count as not sent.
+    fn refuse_unread(&mut self, ring: u8, place: usize) {
+        for cqe in self.res.state.ops.completions.unread(ring, place) {
+            let connection = self.connections.find(cqe.connection);
+            if let Some(connection) = connection.filter(|_| cqe.kind == Kind::Request) {
+                let (cause, reason) = (ErrorKind::Cancelled, Reason::ReceiveDropped);
+                connection.refuse(
+                    self.res,
+                    self.env,
+                    cqe.session,
+                    Refusal { call: cqe.value, cause, reason },
+                );
+            }
+        }
     }
 
     fn receive(&mut self, index: OpIndex, handle: u64) -> Result<(), ErrorKind> {
@@ -133,11 +193,13 @@ impl Commands<'_> {
 
     pub(super) fn close_all(&mut self, waiter: Option<OpIndex>) {
         let waiter = waiter.inspect(|&waiter| self.start_grace(waiter));
-        self.own.shutdown = Some(waiter.or(self.own.shutdown.flatten()));
-        self.cancel(self.res.state.ops.all(), |op| op.opcode == Opcode::Listen);
+        let waiter = waiter.or(self.own.shutdown.and_then(|earlier| earlier.waiter));
+        self.own.shutdown = Some(Shutdown { waiter, is_serving: true });
+        self.cancel(|ops, found| found.extend(ops.live()), |op| op.opcode == Opcode::Listen);
         self.connections
             .iter_mut()
-            .for_each(|connection| _ = connection.close(self.res, self.env, None));
+            .for_each(|connection| connection.stop_calls(self.res, self.env));
+        self.continue_shutdown();
     }
 
     /// Ends the removals and the shutdown that have nothing more to wait for.
@@ -146,24 +208,39 @@ impl Commands<'_> {
         if !self.own.removals.is_empty() {
             self.own.removals.finish(self.res, self.env);
         }
+        self.continue_shutdown();
+    }
+
+    fn continue_shutdown(&mut self) {
+        let Some(shutdown) = &mut self.own.shutdown else { return };
+        if shutdown.is_serving && !self.connections.iter().any(Connection::is_serving) {
+            shutdown.is_serving = false;
+            self.connections.iter_mut().for_each(|it| _ = it.close(self.res, self.env, None));
+        }
         let is_over = self.connections.is_empty() && self.listeners.is_empty();
-        if let Some(Some(waiter)) = self.own.shutdown.take_if(|waiter| is_over && waiter.is_some())
-        {
-            self.cancel(self.res.state.ops.all(), |op| op.opcode == Opcode::Receive);
+        if let Some(waiter) = shutdown.waiter.filter(|_| is_over) {
+            self.own.shutdown = None;
+            self.cancel(|ops, found| found.extend(ops.live()), |op| op.opcode == Opcode::Receive);
             self.res.state.ops.succeed(waiter);
         }
     }
 
-    /// Returns how many it ended.
-    fn cancel(&mut self, among: Range<OpIndex>, test: impl Fn(&Op) -> bool) -> u64 {
-        let mut count = 0;
-        for index in among {
+    /// Ends the active operations that `find` finds and that pass the `test`, and returns how many.
+    fn cancel(
+        &mut self,
+        find: impl FnOnce(&mut OpTable, &mut Vec<OpIndex>),
+        test: impl Fn(&Op) -> bool,
+    ) -> u64 {
+        let (mut found, mut count) = (std::mem::take(&mut self.own.found), 0);
+        find(&mut self.res.state.ops, &mut found);
+        for index in found.drain(..) {
             let op = &self.res.state.ops[index];
             if op.stage == Stage::Active && test(op) {
                 self.abort(index, ErrorKind::Cancelled);
                 count += 1;
             }
         }
+        self.own.found = found;
         count
     }
 
@@ -195,6 +272,7 @@ impl Commands<'_> {
             (Opcode::Connect | Opcode::Accept | Opcode::Close, Some(connection)) => {
                 connection.cut(res, env, Some(index))
             }
+            (Opcode::Alloc, _) => own.waits.abort_allocation(),
             (Opcode::Shutdown, _) => {
                 own.shutdown = None;
                 connections.iter_mut().for_each(|connection| connection.cut(res, env, None));
@@ -221,10 +299,17 @@ impl Commands<'_> {
         let Self { own, res, env, connections, .. } = self;
         let Op { stage, opcode, connection: handle, .. } = res.state.ops[index];
         match (stage, connections.find(handle), reprieve) {
-            (Stage::Active, Some(connection), _)
-                if opcode == Opcode::Connect && connection.phase == Phase::BackingOff =>
-            {
-                connection.dial(res, env);
+            (Stage::Active, Some(connection), _) if opcode == Opcode::Connect => {
+                if let Some(error) = connection.on_connect_timer(res, env, index) {
+                    own.timeouts += 1;
+                    connection.cut(res, env, Some(index));
+                    connection.failure = Some(Box::new(error.clone()));
+                    let cqe = res.state.explain(handle, Kind::Failed, &error);
+                    res.state.ops.conclude(index, cqe, HeaderView::EMPTY);
+                }
+            }
+            (Stage::Active, ..) if opcode == Opcode::Timer => {
+                res.state.ops.complete_with_value(index, res.state.jams as u64);
             }
             (Stage::Active, ..) => {
                 own.timeouts += 1;

@@ -6,13 +6,15 @@ use super::listeners::Listeners;
 use super::resources::{Env, Resources};
 use super::watched_link::WatchedLink;
 use crate::control::Linked;
-use crate::error::{Error, ErrorKind, Result};
+use crate::error::{Error, ErrorKind, Result, printable};
 use crate::info::ConnectionInfo;
 use crate::layout::sqe_flags::RECONNECT;
 use crate::layout::{Cqe, Header, HeaderView, Kind, Opcode, Record};
 use crate::link::data::{LinkHandle, Signal};
-use crate::protocol::{Arrivals, ClientState, ConnIndex, Endpoint, FrameWriter, OpIndex, State};
-use crate::stats::ConnectionStats;
+use crate::protocol::{
+    Arrivals, ClientState, ConnIndex, Endpoint, FrameWriter, OpIndex, Refusal, State,
+};
+use crate::stats::{ConnectionStats, Stall};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Phase {
@@ -204,7 +206,9 @@ impl Connection {
                 }
                 Some(_) => state.schedule.for_application.push(self.index()),
             },
-            (State::Open, _, Some(opener)) => self.open(state, opener, header.view()),
+            (State::Open | State::Draining, _, Some(opener)) => {
+                self.open(state, opener, header.view())
+            }
             _ => {}
         }
     }
@@ -221,7 +225,7 @@ impl Connection {
         self.publish_info(state);
         (self.phase, self.has_opened, self.seems_open) = (Phase::Open, true, true);
         if is_multishot {
-            self.dial.iter_mut().for_each(|dial| dial.failures = 0);
+            self.dial.iter_mut().for_each(|dial| dial.note_success());
             state.ops.clear_deadline(opener);
             state.ops.emit(opener, self.event(Kind::Connected), header);
         } else {
@@ -274,6 +278,34 @@ impl Connection {
 
     pub(super) fn has_receive(&self) -> bool {
         self.receive.is_some()
+    }
+
+    /// Tells the caller of a call that was delivered in `session` that it gets no reply.
+    pub(super) fn refuse(
+        &mut self,
+        res: &mut Resources,
+        env: &mut Env,
+        session: u64,
+        refusal: Refusal,
+    ) {
+        let Some((endpoint, _)) = self.open_parts() else { return };
+        if let Err(error) = endpoint.refuse(&mut res.state, session, refusal) {
+            self.end(res, env, error);
+        }
+        res.state.schedule.due.push(self.index());
+    }
+
+    /// The first half of a shutdown, during which it can still serve calls that came by another.
+    pub(super) fn stop_calls(&mut self, res: &mut Resources, env: &mut Env) {
+        res.state.schedule.due.push(self.index());
+        match self.open_parts() {
+            Some((endpoint, _)) => endpoint.stop_calls(),
+            None => _ = self.close(res, env, None),
+        }
+    }
+
+    pub(super) fn is_serving(&self) -> bool {
+        self.phase == Phase::Open && self.endpoint.as_ref().is_some_and(Endpoint::is_serving)
     }
 
     /// Closes it in good order. Only one operation can wait for that.
@@ -358,7 +390,8 @@ impl Connection {
     #[cold]
     pub(super) fn finish_ending(&mut self, res: &mut Resources, env: &Env) -> bool {
         let (Some(error), state) = (self.failure.clone(), &mut res.state) else { return false };
-        let reconnects = self.has_opened && self.opener.is_some() && !self.is_closing;
+        let reconnects = !self.is_closing
+            && self.opener.is_some_and(|opener| self.dials_again(state, opener, &error));
         let has_receive = self.receive.or(state.receive).is_some();
         let endpoint = self.endpoint.as_mut().filter(|_| self.seems_open && !self.is_closing);
         if endpoint.is_some_and(|endpoint| endpoint.deliver_rest(state))
@@ -375,12 +408,52 @@ impl Connection {
         }
         self.endpoint.take().into_iter().for_each(|endpoint| endpoint.dissolve(state));
         if let (true, Some(dial), Some(opener)) = (reconnects, &mut self.dial, self.opener) {
+            if !self.has_opened {
+                // The address has been read, and its buffer would split the arena meanwhile.
+                dial.has_released = dial.has_released
+                    || state.ops.emit(opener, Cqe::of(Kind::Released), HeaderView::EMPTY);
+                dial.note_failure(*error, state.ops.deadline(opener));
+            }
             let due = dial.back_off(res, env);
             (self.phase, self.failure) = (Phase::BackingOff, None);
             res.state.ops.set_deadline(opener, due);
             return false;
         }
         true
+    }
+
+    /// A first connection is given up for whatever waiting will not mend.
+    fn dials_again(&self, state: &ClientState, opener: OpIndex, error: &Error) -> bool {
+        use ErrorKind::{
+            Closed, Exhausted, LimitReached, PeerLost, Refused, TimedOut, Unreachable,
+        };
+        let may_pass = matches!(
+            error.kind(),
+            Refused | Unreachable | PeerLost | Closed | TimedOut | LimitReached | Exhausted
+        );
+        self.has_opened
+            || (self.dial.is_some() && state.ops[opener].flags & RECONNECT != 0 && may_pass)
+    }
+
+    /// The timer of its connect has fired. Returns the error to end that with, if it is out of time.
+    pub(super) fn on_connect_timer(
+        &mut self,
+        res: &mut Resources,
+        env: &Env,
+        opener: OpIndex,
+    ) -> Option<Error> {
+        let Some(dial) = self.dial.as_deref() else { return Some(ErrorKind::TimedOut.into()) };
+        if self.phase != Phase::BackingOff
+            || dial.deadline.is_some_and(|due| due <= env.clock.now())
+        {
+            return Some(dial.timeout());
+        }
+        match dial.deadline {
+            Some(due) => res.state.ops.set_deadline(opener, due),
+            None => res.state.ops.clear_deadline(opener),
+        }
+        self.dial(res, env);
+        None
     }
 
     /// Returns `false` if that has to wait for room in a ring. Telling again does nothing.
@@ -422,6 +495,17 @@ impl Connection {
             _ => Cqe { kind: Kind::Failed, ..failure },
         };
         self.closer.inspect(|&closer| state.ops.conclude(closer, cqe, HeaderView::EMPTY));
+    }
+
+    pub(super) fn stall(&self, state: &ClientState) -> Option<Stall> {
+        self.endpoint.as_ref().filter(|_| self.phase == Phase::Open)?.stall(state)
+    }
+
+    pub(super) fn log_stall(&self, res: &Resources) {
+        if let (Some(stall), Some(info)) = (self.stall(&res.state), &self.info) {
+            let (client, peer) = (res.member.params.id, printable(&info.peer));
+            tracing::warn!(client, %peer, "stalled: {stall}");
+        }
     }
 
     pub(super) fn stats(&self, state: &ClientState) -> Option<ConnectionStats> {

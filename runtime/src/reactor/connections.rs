@@ -14,6 +14,9 @@ use crate::memory::Span;
 use crate::protocol::{ClientState, ConnIndex, Endpoint, OpIndex};
 use std::collections::VecDeque;
 
+/// In one tick. Many at once have one cause, and all are in the statistics.
+const STALLS_LOGGED: u64 = 4;
+
 pub(super) struct Connections {
     table: Box<[Option<Box<Connection>>]>,
     /// The longest vacant is used first, so that a record in the info table outlasts its connection.
@@ -158,8 +161,16 @@ impl Connections {
         res.devices.iter_mut().fold(false, |is_busy, device| device.poll(&mut events) | is_busy)
     }
 
-    /// `elapsed` is the time since the last tick.
-    pub(super) fn tick(&mut self, res: &mut Resources, env: &mut Env, elapsed: u64) {
+    /// `elapsed` is the time since the last tick, or less if this reactor `was_paused`. Returns how
+    /// many stalls have just begun.
+    pub(super) fn tick(
+        &mut self,
+        res: &mut Resources,
+        env: &mut Env,
+        elapsed: u64,
+        was_paused: bool,
+    ) -> u64 {
+        let mut stalls = 0;
         for conn in 0..self.table.len() as ConnIndex {
             let is_overdue = |it: &&mut Connection| {
                 it.endpoint.as_ref().is_some_and(|end| end.is_overdue(elapsed))
@@ -173,16 +184,23 @@ impl Connections {
             else {
                 continue;
             };
+            if connection.open_parts().is_some_and(|(it, _)| it.watch(&mut res.state, elapsed)) {
+                stalls += 1;
+                if stalls <= STALLS_LOGGED {
+                    connection.log_stall(res);
+                }
+            }
             match connection
                 .endpoint
                 .as_mut()
-                .map(|endpoint| endpoint.tick(&mut res.state, elapsed))
+                .map(|endpoint| endpoint.tick(&mut res.state, elapsed, was_paused))
             {
                 Some(Ok(true)) => res.state.schedule.due.push(conn),
                 Some(Err(error)) => connection.end(res, env, error),
                 _ => {}
             }
         }
+        stalls
     }
 }
 

@@ -2,9 +2,11 @@
 
 use super::resources::{Env, Resources};
 use crate::control::Request;
+use crate::error::{Error, ErrorKind};
 use crate::layout::Header;
 use crate::link::address::Address;
 use crate::protocol::ConnIndex;
+use crate::sys::NEVER;
 use std::sync::Arc;
 
 /// The waits before connecting again double from the first to the last, each cut by up to half
@@ -19,12 +21,25 @@ pub(super) struct Dial {
     /// The control plane's name for the present attempt. Its low bits are the connection's index.
     pub key: u64,
     /// Attempts since it was last open.
-    pub failures: u32,
+    failures: u32,
+    /// Until it first opens: the connect's own deadline, and why the last attempt failed.
+    pub deadline: Option<u64>,
+    last_failure: Option<Error>,
+    /// Whether the application has been told that it can drop the address.
+    pub has_released: bool,
 }
 
 impl Dial {
     pub(super) fn new(addresses: Vec<Address>, header: Header) -> Self {
-        Self { addresses, header, key: 0, failures: 0 }
+        Self {
+            addresses,
+            header,
+            key: 0,
+            failures: 0,
+            deadline: None,
+            last_failure: None,
+            has_released: false,
+        }
     }
 
     pub(super) fn start(&mut self, res: &mut Resources, env: &Env, conn: ConnIndex) {
@@ -43,13 +58,27 @@ impl Dial {
         self.addresses.rotate_left(place + 1);
     }
 
-    /// Returns when to try again.
+    pub(super) fn note_failure(&mut self, error: Error, deadline: Option<u64>) {
+        (self.last_failure, self.deadline) = (Some(error), deadline);
+    }
+
+    pub(super) fn note_success(&mut self) {
+        (self.failures, self.deadline, self.last_failure) = (0, None, None);
+    }
+
+    pub(super) fn timeout(&self) -> Error {
+        self.last_failure.as_ref().map_or(ErrorKind::TimedOut.into(), |last| {
+            Error::new(ErrorKind::TimedOut, format_args!("no connection by the deadline: {last}"))
+        })
+    }
+
+    /// Returns when to try again, or else to give up.
     pub(super) fn back_off(&mut self, res: &mut Resources, env: &Env) -> u64 {
         let scatter = res.state.next_serial().wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 32;
         // A simulation has to replay, and serial numbers start at random.
         let scatter = if env.clock.virtual_time.is_some() { 0 } else { scatter };
         let wait = (FIRST_BACK_OFF << self.failures.min(16)).min(LAST_BACK_OFF);
         self.failures += 1;
-        env.clock.now() + wait - scatter % (wait / 2)
+        (env.clock.now() + wait - scatter % (wait / 2)).min(self.deadline.unwrap_or(NEVER))
     }
 }

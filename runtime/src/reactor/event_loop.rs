@@ -126,6 +126,10 @@ impl Reactor {
         &self.env.control
     }
 
+    pub(crate) fn clock(&self) -> &Clock {
+        &self.env.clock
+    }
+
     /// Readable after [`Self::arm`] when there is work.
     pub(crate) fn poller(&self) -> &Arc<Poller> {
         &self.env.poller

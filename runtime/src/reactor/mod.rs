@@ -16,6 +16,7 @@ mod poll_set;
 mod resources;
 mod submissions;
 mod usage;
+mod waits;
 mod watched_link;
 
 pub(crate) use client::ClientCtx;

@@ -18,6 +18,8 @@ const ANY: u8 = 0;
 pub(crate) enum Fault {
     /// The entry is one that no program can make through the API. That costs it its attachment.
     Garbage,
+    /// A reply was not valid, and the caller of this call, in this session, has yet to hear.
+    Reply(u64, u64),
     /// It ends the connection.
     Connection(Error),
 }
@@ -34,7 +36,7 @@ fn limits(opcode: Opcode) -> (u8, usize, usize) {
         Opcode::Expose => (0, 0, usize::MAX),
         Opcode::Listen => (GROUP, 0, MAX_ADDRESS),
         Opcode::Connect => (RECONNECT, MAX_HEADER, MAX_ADDRESS),
-        Opcode::Accept | Opcode::Reject => (0, MAX_HEADER, 0),
+        Opcode::Accept | Opcode::Reject | Opcode::Fail | Opcode::Refuse => (0, MAX_HEADER, 0),
         _ => (0, 0, 0),
     }
 }
@@ -75,7 +77,9 @@ impl SubmissionQueue {
     ) -> Result<(), Fault> {
         let (index, flags) = (self.ops.start + OpIndex::from(head.slot()), head.flags());
         let (user_data, timeout) = (self.queue.word(1), self.queue.word(3));
-        if index >= self.ops.end || !state.ops.start(index, opcode, flags, user_data, connection) {
+        if index >= self.ops.end
+            || !state.ops.start(index, opcode, (flags, head.level()), user_data, connection)
+        {
             return Err(Fault::Garbage);
         }
         if timeout != 0 {
@@ -107,9 +111,10 @@ impl SubmissionQueue {
                 return run(state, op).map_err(Fault::Connection);
             }
         }
+        let unanswered = Fault::Reply(self.queue.word(7), self.queue.word(6));
         self.advance();
         state.ops.fail(index, ErrorKind::InvalidInput);
-        Ok(())
+        if opcode.ends_call() { Err(unanswered) } else { Ok(()) }
     }
 
     /// Hands an endpoint the next entries for as long as they are its transfers.

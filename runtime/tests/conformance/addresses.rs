@@ -14,6 +14,7 @@ cases! {
     reconnect_keeps_the_handle_and_replays_nothing,
     reconnect_fails_over_along_the_list,
     reconnect_ends_with_close_or_cancel,
+    reconnect_retries_its_first_dial,
 }
 
 /// An address that somebody listened on a moment ago.
@@ -195,9 +196,29 @@ fn reconnect_fails_over_along_the_list(net: &Net) {
     Side::new(client, connection).exchange(&spare, 100_000, 100_000);
 }
 
+fn reconnect_retries_its_first_dial(net: &Net) {
+    let (client, server) = (net.end(), net.end());
+    let address = dead_address(&server);
+    let connect = || Op::connect(&address).reconnect();
+    let started = net.now();
+    client.refuses(connect().timeout(3 * MOMENT), ErrorKind::TimedOut);
+    assert!(net.now() - started >= 3 * MOMENT);
+    client.refuses(Op::connect("nonsense").reconnect(), ErrorKind::InvalidInput);
+
+    let [cancelled, waiting] = [(); 2].map(|()| client.watch(connect()));
+    net.pass(2 * MOMENT);
+    client.cancel(cancelled);
+    let listener = server.listen_with(Op::listen(&address));
+    server.accept(&listener);
+    client.next(waiting).connected();
+
+    let rejected = client.submit(connect());
+    server.run(Op::reject(server.next(listener.ticket).incoming().connection)).done();
+    client.finish(rejected).failed(ErrorKind::Rejected, Outcome::NotSent);
+}
+
 fn reconnect_ends_with_close_or_cancel(net: &Net) {
     let (client, server) = (net.end(), net.end());
-    client.refuses(Op::connect(&dead_address(&server)).reconnect(), ErrorKind::Refused);
     let (listener, inbox) = (server.listen(), server.watch(Op::receive()));
     for cancels in [false, true] {
         let connect = client.watch(Op::connect(&listener.address).reconnect());

@@ -9,6 +9,7 @@ cases! {
     quorum_is_given_up_once_it_cannot_be_had,
     deadline_and_cancel_cover_every_replica,
     replicas_have_a_limit,
+    every_replica_is_reported_if_asked,
 }
 
 fn replicas<'net>(client: &End<'net>) -> ([Connection; 3], [Side<'net>; 3]) {
@@ -113,6 +114,34 @@ fn deadline_and_cancel_cover_every_replica(net: &Net) {
         net.until("the replica hears of it", || server.client.is_cancelled(request));
     }
     expect_all(client.submit(Op::fan_out(&connections, 1).timeout(MOMENT)), ErrorKind::TimedOut);
+}
+
+fn every_replica_is_reported_if_asked(net: &Net) {
+    let client = net.end();
+    let (connections, servers) = replicas(&client);
+    client.refuses(Op::call(connections[0]).every_replica(), ErrorKind::InvalidInput);
+    let bytes = Bytes::new(30 * KIB, 0);
+    for (needed, is_quorum) in [(1, true), (3, false)] {
+        let call = client
+            .submit(Op::fan_out(&connections, needed).every_replica().body(client.buf(bytes)));
+        for (nth, server) in servers.iter().enumerate() {
+            let request = server.receive().request();
+            server.run(if nth == 1 { Op::fail(request) } else { Op::reply(request) }).done();
+            let outcome = client.next(call);
+            assert_eq!((outcome.connection, outcome.result.is_ok()), (connections[nth], nth != 1));
+            if nth == usize::from(!is_quorum) {
+                let verdict = client.next(call);
+                assert_eq!((verdict.connection, verdict.more), (Connection::NONE, true));
+                assert_eq!(verdict.result.is_ok(), is_quorum);
+            }
+        }
+        let last = client.finish(call);
+        match &last.result {
+            Ok(_) => assert_eq!((tally(&last).replied(), tally(&last).failed()), (0b101, 0b010)),
+            Err(error) => assert_eq!((error.kind(), is_quorum), (ErrorKind::NoQuorum, false)),
+        }
+        bytes.check(&last.sent_buf());
+    }
 }
 
 fn replicas_have_a_limit(net: &Net) {

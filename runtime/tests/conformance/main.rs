@@ -16,13 +16,17 @@ macro_rules! cases {
 }
 
 mod addresses;
+mod answers;
 mod buffers;
 mod connections;
 mod deadlines;
+mod drain;
 mod fan_out;
+mod forwarding;
 mod messages;
 mod regions;
 mod rings;
+mod room;
 #[path = "../support/mod.rs"]
 mod support;
 
@@ -38,7 +42,7 @@ struct Case {
     conditions: &'static [fn(&Setup) -> bool],
 }
 
-const CASES: [&[Case]; 8] = [
+const CASES: [&[Case]; 12] = [
     messages::CASES,
     buffers::CASES,
     regions::CASES,
@@ -47,6 +51,10 @@ const CASES: [&[Case]; 8] = [
     addresses::CASES,
     rings::CASES,
     deadlines::CASES,
+    forwarding::CASES,
+    room::CASES,
+    answers::CASES,
+    drain::CASES,
 ];
 
 fn host_setups() -> Vec<Setup> {

@@ -2,7 +2,9 @@
 
 use crate::support::{Bytes, Expect, KIB, Link, MAX_MESSAGE, MIB, MOMENT, Net, PAGE, SMALL, Side};
 use std::time::Duration;
-use verbring::{BulkPath, Config, Connection, ErrorKind, MAX_HEADER, Op, Request, Transport};
+use verbring::{
+    BulkPath, Config, Connection, ErrorKind, MAX_HEADER, Op, Outcome, Request, Transport,
+};
 
 cases! {
     nop_completes,
@@ -143,8 +145,7 @@ fn sizes_over_the_limit_are_refused(net: &Net) {
     let call = a.submit(a.call());
     let request = b.receive().request();
     b.refuses(Op::reply(request).body(b.alloc(over)), ErrorKind::TooLarge);
-    b.answer(request, Bytes::new(1, 0));
-    a.finish(call).reply(1);
+    a.finish(call).failed(ErrorKind::TooLarge, Outcome::Unknown);
 }
 
 fn ends_agree_on_the_lower_limit(net: &Net) {

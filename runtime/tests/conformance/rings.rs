@@ -155,7 +155,7 @@ fn replies_cancels_and_closes_have_slots_of_their_own(net: &Net) {
 }
 
 fn hoarded_messages_hold_up_only_their_sender(net: &Net) {
-    let (greedy, server) = Side::join(net.end_with(|config| config.ring_depth = 256), net.end());
+    let (greedy, server) = Side::join(net.end_with(|config| config.ring_depth = 512), net.end());
     let modest = net.end();
     let (dialled, accepted) = modest.connect(&server, &server.listen());
     let (modest, for_modest) = (Side::new(modest, dialled), server.sibling());
@@ -165,7 +165,7 @@ fn hoarded_messages_hold_up_only_their_sender(net: &Net) {
     for len in [100, MAX_MESSAGE / 4] {
         // The server leaves them unread, and so holds their buffers.
         let body = greedy.alloc(len).share();
-        let count = if len == 100 { 200 } else { 14 };
+        let count = if len == 100 { 400 } else { 14 };
         let sends: Vec<_> =
             (0..count).map(|_| greedy.push(greedy.send().body(body.clone()))).collect();
         net.until("the first has arrived", || server.has(server.inbox));

@@ -200,3 +200,72 @@ fn a_stopped_runtime_fails_what_waits_elsewhere() {
     let send = Op::send(Connection::NONE).body(client.pool().alloc(9).unwrap());
     assert_eq!(runtime(1).block_on(ring.run(send)).unwrap_err().sent.len(), 9);
 }
+
+#[test]
+fn a_timeout_runs_while_its_operation_waits_for_a_slot() {
+    run(1, || async {
+        for mode in &MODES {
+            let (server, client) = (attach(mode, config()), attach(mode, shallow_config()));
+            let requests = server.serve(&address()).await.unwrap();
+            let connection = client.connect(requests.addresses()).await.unwrap();
+            let mut blockers = JoinSet::new();
+            for client in std::iter::repeat_n(client.clone(), 4) {
+                blockers.spawn(async move { client.call(connection, b"", None).await });
+            }
+            yield_now().await;
+            let op = Op::call(connection).body(client.pool().alloc(7).unwrap());
+            let late = client.run(op.timeout(Duration::from_millis(30))).await.unwrap();
+            let error = late.result.unwrap_err();
+            assert_eq!((error.kind(), error.outcome()), (ErrorKind::TimedOut, Outcome::NotSent));
+            assert_eq!((late.sent.len(), blockers.try_join_next().is_none()), (7, true));
+        }
+    });
+}
+
+#[test]
+fn a_chain_of_bare_calls_passes_a_ring_that_its_first_hop_fills() {
+    run(2, || async {
+        for mode in &MODES {
+            let ring = attach(mode, shallow_config());
+            let mut requests = ring.serve(&address()).await.unwrap();
+            let (connection, server) =
+                (ring.connect(requests.addresses()).await.unwrap(), ring.clone());
+            tokio::spawn(async move {
+                while let Some(Ok(Event::Request(request))) =
+                    requests.next().await.map(|it| it.result)
+                {
+                    let server = server.clone();
+                    tokio::spawn(async move {
+                        if request.level() < 4 {
+                            server
+                                .run(Op::call(connection).within(request))
+                                .await
+                                .unwrap()
+                                .result
+                                .unwrap();
+                        }
+                        server.run(Op::reply(request)).await.unwrap();
+                    });
+                }
+            });
+            let mut calls = JoinSet::new();
+            for ring in std::iter::repeat_n(ring, 300) {
+                calls.spawn(async move { ring.call(connection, b"", None).await.is_ok() });
+            }
+            assert_eq!(calls.join_all().await, [true; 300]);
+        }
+    });
+}
+
+#[test]
+fn a_server_that_reads_nothing_still_accepts() {
+    run(1, || async {
+        let (server, client) = (attach(&Mode::Thread, config()), attach(&Mode::Thread, config()));
+        let requests = server.serve(&address()).await.unwrap();
+        let first = client.connect(requests.addresses()).await.unwrap();
+        for _ in 0..256 {
+            client.run(Op::send(first).receipt()).await.unwrap().result.unwrap();
+        }
+        assert_ne!(client.connect(requests.addresses()).await.unwrap(), first);
+    });
+}

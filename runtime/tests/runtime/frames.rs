@@ -5,12 +5,14 @@ use crate::strangers::{dial, greeting, hello};
 use crate::support::{Bytes, Expect, Link, MAX_MESSAGE, Net, Place, Setup, Side};
 use std::io::{Read, Write};
 use std::net::TcpStream;
-use verbring::{ErrorKind, Op, Rights};
+use verbring::{ErrorKind, Op, Outcome, Rights};
 
 tests! {
     small_messages,
     large_messages,
     one_sided_operations,
+    calls_that_get_no_reply,
+    levels_and_lanes,
     a_peer_that_names_no_keepalive_is_given_up,
 }
 
@@ -29,6 +31,11 @@ const SKIP: u8 = 14;
 const GRANT: u8 = 15;
 const REVOKE: u8 = 16;
 const REVOKED: u8 = 17;
+const NO_CREDIT: u8 = 20;
+const DRAIN: u8 = 22;
+const DRAINED: u8 = 23;
+const REFUSE: u8 = 24;
+const FAIL: u8 = 25;
 const CALL: u8 = 32;
 const REPLY: u8 = 33;
 const SEND: u8 = 34;
@@ -37,6 +44,9 @@ const WRITE: u8 = 36;
 const COMPARE_SWAP: u8 = 37;
 const FETCH_ADD: u8 = 38;
 const RENDEZVOUS: u8 = 0x80;
+const IN_LANE: u8 = 0xc0;
+const LEVEL_SHIFT: u32 = 25;
+const UNPROMISED: u64 = 1 << 28;
 
 fn words(words: &[u64]) -> Vec<u8> {
     words.iter().flat_map(|word| word.to_le_bytes()).collect()
@@ -53,10 +63,10 @@ struct Frame {
 struct Player(TcpStream);
 
 impl Player {
-    /// A fragment carries no credit, and any other frame gives one.
+    /// Most frames give one credit.
     fn say(&mut self, kind: u8, id: u64, header: &[u8], body: &[u8]) {
-        let mut frame =
-            vec![0, 0, 0, 0, kind, header.len() as u8, u8::from(kind != FRAGMENT) << 3, 0];
+        let credits = u8::from(!matches!(kind, FRAGMENT | NO_CREDIT | ANSWER));
+        let mut frame = vec![0, 0, 0, 0, kind, header.len() as u8, credits << 3, 0];
         frame.extend([&id.to_le_bytes(), header].concat());
         frame.resize(frame.len().next_multiple_of(8), 0);
         frame.extend(body);
@@ -124,6 +134,8 @@ fn play(scene: impl FnOnce(&Side<'_>, &mut Player)) {
         scene(&side, &mut peer);
 
         let close = side.submit(Op::close(side.connection));
+        while peer.hear(DRAIN, b"", b"") != 2 {}
+        peer.say(DRAINED, 2, b"", b"");
         peer.hear(GOODBYE, b"", b"");
         drop(peer);
         side.finish(close).done();
@@ -198,6 +210,51 @@ fn one_sided_operations() {
         assert_eq!(peer.hear(REVOKE, b"", b""), handle);
         peer.say(REVOKED, handle, b"", b"");
         side.finish(revoke).done();
+    });
+}
+
+fn calls_that_get_no_reply() {
+    play(|side, peer| {
+        peer.say(CALL, 77, b"", b"");
+        side.run(Op::fail(side.receive().request()).header(b"no")).done();
+        assert_eq!(peer.hear(FAIL, b"no", b""), 77);
+        peer.say(CALL, 78, b"", b"");
+        side.run(Op::reply(side.receive().request()).body(side.alloc(MAX_MESSAGE + 1)));
+        assert_eq!(peer.hear(REFUSE, b"", &words(&[ErrorKind::TooLarge as u64, 1])), 78);
+
+        let call = side.submit(side.call());
+        let id = peer.hear(CALL, b"", b"");
+        peer.say(REFUSE, id, b"", &words(&[ErrorKind::Closed as u64, 4]));
+        side.finish(call).failed(ErrorKind::Closed, Outcome::NotSent);
+    });
+}
+
+fn levels_and_lanes() {
+    play(|side, peer| {
+        let id = 77 | 2 << LEVEL_SHIFT | UNPROMISED;
+        peer.say(CALL | IN_LANE, id, b"", &words(&[id, 0]));
+        let request = side.receive().request();
+        assert_eq!((request.level(), peer.hear(ANSWER, b"", &words(&[0, 0]))), (2, id));
+        let reply = side.submit(Op::reply(request).body(side.alloc(1)));
+        let transfer =
+            u64::from_le_bytes(*peer.hear_any(REPLY | RENDEZVOUS).body.first_chunk().unwrap());
+        peer.say(TAKEN, transfer, b"", &words(&[0, 0]));
+        side.finish(reply).done();
+
+        // More than it has credits for.
+        let sends = [(); 8].map(|()| side.submit(side.send().within(request)));
+        let mut frames = std::iter::repeat_with(|| peer.next());
+        frames.find(|frame| frame.kind == WANT_CREDIT);
+        peer.say(NO_CREDIT, 0, b"", b"");
+        while let Some(send) =
+            sends.iter().find(|&&send| side.run(Op::nop()).result.is_ok() && !side.has(send))
+        {
+            let Frame { id, body, .. } = peer.hear_any(SEND | IN_LANE);
+            assert_eq!((id >> LEVEL_SHIFT & 7, body), (3, words(&[id, 0])));
+            peer.say(ANSWER, id, b"", &words(&[0, 0]));
+            side.net.until_completed(|| side.has(*send));
+        }
+        assert_eq!(side.connection_stats(side.connection).traffic.credit_stalls, 1);
     });
 }
 

@@ -17,6 +17,7 @@ macro_rules! tests {
 mod crowds;
 mod echo;
 mod errors;
+mod flow;
 mod frames;
 mod memory;
 mod process;
@@ -36,9 +37,10 @@ struct Test {
     obstacles: &'static [fn() -> Option<&'static str>],
 }
 
-const TESTS: [&[Test]; 8] = [
+const TESTS: [&[Test]; 9] = [
     steady_state::TESTS,
     stopping::TESTS,
+    flow::TESTS,
     waking::TESTS,
     memory::TESTS,
     crowds::TESTS,

@@ -4,6 +4,7 @@
 mod support;
 
 mod devices;
+mod forwarding;
 mod peers;
 mod queues;
 mod random;

@@ -310,6 +310,57 @@ static void close_and_shut_down(void)
     CHECK(!next(listener)->more && vr_ring_in_flight(listener) == 0 && !vr_ring_drop(closer));
 }
 
+static void flow_control(void)
+{
+    vr_completion *got = call(NULL, NULL);
+    vr_request outer = got->request;
+    CHECK(vr_completion_level(got) == 0);
+
+    vr_op *op = vr_ring_entry(listener);
+    vr_op_alloc(op, 5);
+    vr_op_within(op, outer);
+    vr_buf *body;
+    OK(vr_completion_take_body(EXPECT(listener, VR_EVENT_DONE), &body));
+    CHECK(vr_buf_len(body) == 5);
+    vr_op_send(op = vr_ring_entry(listener), near);
+    vr_op_within(op, outer);
+    op->body = body;
+    EXPECT(listener, VR_EVENT_DONE);
+    int level = vr_completion_level(EXPECT(server, VR_EVENT_MESSAGE));
+    CHECK(level == 1);
+    vr_op_send(op = vr_ring_entry(listener), near);
+    vr_op_within_level(op, (uint8_t)level);
+    EXPECT(listener, VR_EVENT_DONE);
+    CHECK(vr_completion_level(EXPECT(server, VR_EVENT_MESSAGE)) == 2);
+
+    vr_op_fail(op = vr_ring_entry(listener), outer);
+    with_header(op, "no");
+    EXPECT(listener, VR_EVENT_DONE);
+    got = EXPECT_ERROR(caller, VR_ERROR_REJECTED);
+    CHECK(is(got->header, got->header_len, "no") && got->outcome_unknown);
+
+    /* A reply that never becomes an operation fails its call too. */
+    vr_request request = call(NULL, NULL)->request;
+    vr_op_reply(op = vr_ring_entry(listener), request);
+    op->body = body;
+    EXPECT_ERROR(listener, VR_ERROR_BAD_HANDLE);
+    EXPECT_ERROR(caller, VR_ERROR_INVALID_INPUT);
+
+    vr_op_alloc_reply(vr_ring_entry(listener), 1 << 30);
+    EXPECT_ERROR(listener, VR_ERROR_TOO_LARGE);
+
+    vr_connection both[] = {near, near};
+    vr_op_fan_out(op = vr_ring_entry(caller), both, 2, 1);
+    op->flags = VR_OP_EVERY_REPLICA;
+    OK(vr_ring_submit(caller));
+    for (int nth = 0; nth < 2; nth++) {
+        reply(EXPECT(server, VR_EVENT_REQUEST)->request, "done");
+        CHECK(EXPECT(caller, VR_EVENT_REPLY)->more);
+        got = EXPECT(caller, VR_EVENT_QUORUM);
+        CHECK(got->more == (nth == 0) && got->replied == (nth == 0 ? 1u : 3u));
+    }
+}
+
 int main(int argc, char **argv)
 {
     CHECK(argc == 3);
@@ -325,6 +376,7 @@ int main(int argc, char **argv)
     advancing_drops();
     headers_are_passed_on_in_batches();
     fan_out();
+    flow_control();
     one_sided();
     added_memory();
     cancels_and_timeouts();

@@ -23,6 +23,8 @@ const CLIENT: &[Metric<ClientStats>] = &[
     ("send_high_water_bytes", "How much of the send arena was ever used", |c| c.send_high_water),
     ("receive_in_use_bytes", "Received buffers in use", |c| c.receive_in_use),
     ("receive_high_water_bytes", "The most received buffers in use", |c| c.receive_high_water),
+    ("stalls_total", "Waits for room that lasted a second with no progress", |c| c.stalls),
+    ("stalled", "Those waits that have yet to end", |c| c.stalled.len() as u64),
     ("connections", "Open connections", |c| c.connections.len() as u64),
 ];
 

@@ -1,14 +1,15 @@
-//! A table each of reactors, clients and connections. Free text comes last in its row.
+//! A table each of reactors, stalls, clients and connections. Free text comes last in its row.
 
 use super::plain;
 use std::cmp::Reverse;
 use std::collections::HashMap;
 use std::time::Duration;
-use verbring::{ClientStats, ConnectionStats, ReactorStats, Stats};
+use verbring::{ClientStats, ConnectionStats, ReactorStats, Stall, Stats};
 use verbring_cli::units;
 
 /// A `*` marks a count, which is shown as a rate when there is an earlier snapshot.
 const REACTORS: &str = "REACTOR CPU BUSY SLEEPS* CLIENTS MEMORY IDLE";
+const STALLS: &str = "CLIENT STALLED WHY";
 const CLIENTS: &str = "CLIENT PID USER OPS* IN-FLIGHT FAILED TIMEOUT SEND-MAX RECV-MAX NAME";
 const CONNECTIONS: &str = "CLIENT LINK MSGS* SENT* RECEIVED* QUEUED PARKED STALLS BULK PEER";
 
@@ -26,14 +27,17 @@ pub(crate) fn tables(stats: &Stats, earlier: Option<(&Stats, Duration)>) -> Stri
     let reactors = stats.reactors.iter().enumerate().map(|(number, now)| {
         reactor_row(number, Change { now, before: before.reactors.get(number), seconds })
     });
+    let stalls =
+        clients(stats).flat_map(|client| client.stalled.iter().map(|it| stall_row(client, it)));
     let clients = clients(stats)
         .map(|now| client_row(Change { now, before: old_clients.get(&now.id).copied(), seconds }));
     let connections = connections(stats).map(|(id, now)| {
         let before = old_connections.get(&(id, now.handle)).copied();
         connection_row(id, Change { now, before, seconds })
     });
-    let parts: [(_, Vec<Row>); 3] = [
+    let parts: [(_, Vec<Row>); 4] = [
         (REACTORS, reactors.collect()),
+        (STALLS, stalls.collect()),
         (CLIENTS, clients.collect()),
         (CONNECTIONS, connections.collect()),
     ];
@@ -98,6 +102,16 @@ fn reactor_row(number: usize, change: Change<'_, ReactorStats>) -> Row {
         format!("{:?}", reactor.idle).to_lowercase(),
     ];
     Row { activity: 0.0, cells }
+}
+
+fn stall_row(client: &ClientStats, stall: &Stall) -> Row {
+    let connection = client.connections.iter().find(|one| one.handle == stall.connection);
+    let peer = connection.map_or(String::new(), |one| format!("{}: ", one.info.peer));
+    let waited = format!("{} s", stall.waited_ns / 1_000_000_000);
+    Row {
+        activity: stall.waited_ns as f64,
+        cells: vec![client.id.to_string(), waited, plain(&format!("{peer}{stall}"))],
+    }
 }
 
 fn client_row(change: Change<'_, ClientStats>) -> Row {

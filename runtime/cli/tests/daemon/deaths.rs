@@ -184,7 +184,7 @@ fn a_forked_child_does_not_hide_the_daemons_death() {
 }
 
 #[test]
-fn sigterm_lets_a_call_finish() {
+fn sigterm_lets_calls_finish_both_ways() {
     let mut daemon = Daemon::start("--drain 2min");
     let mut server = Client::attach(Mode::Thread, small()).unwrap().ring().unwrap();
     let (mut ring, address) = (daemon.attach(small()).unwrap().ring().unwrap(), fresh_address());
@@ -192,7 +192,9 @@ fn sigterm_lets_a_call_finish() {
     server.submit(Op::connect(&address)).unwrap();
     let connection = next(&mut ring).connection;
     run(&mut ring, Op::accept(connection)).unwrap();
-    next(&mut server).result.unwrap();
+    let dialled = next(&mut server).connection;
+    server.submit(Op::call(dialled)).unwrap();
+    let Ok(Event::Request(delivered)) = run(&mut ring, Op::receive()) else { panic!("no request") };
     ring.submit(Op::call(connection)).unwrap();
     let Ok(Event::Request(request)) = run(&mut server, Op::receive()) else { panic!("no request") };
     daemon.process.signal(Signal::TERM);
@@ -202,5 +204,10 @@ fn sigterm_lets_a_call_finish() {
     server.submit(Op::reply(request).header(b"late")).unwrap();
     let reply = next(&mut ring);
     assert!(reply.result.is_ok() && *reply.header == *b"late", "{reply:?}");
+    run(&mut ring, Op::reply(delivered)).unwrap();
+    assert!(
+        std::iter::repeat_with(|| next(&mut server).result.unwrap())
+            .any(|it| matches!(it, Event::Reply(0)))
+    );
     assert!(daemon.process.end().success() && !daemon.socket.exists());
 }

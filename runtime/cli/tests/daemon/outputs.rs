@@ -49,3 +49,19 @@ fn names_stay_plain_text_and_counts_are_right_in_every_form() {
     let sent = metrics.lines().filter(|line| line.starts_with("verbring_connection_sent_bytes"));
     assert_eq!(sent.filter(|line| line.ends_with("} 15000")).count(), 1, "{metrics}");
 }
+
+#[test]
+fn a_stall_is_shown_with_its_remedy() {
+    let daemon = Daemon::start("");
+    let mut ring = daemon.attach(small()).unwrap().ring().unwrap();
+    let _held: Vec<_> = std::iter::from_fn(|| ring.pool().alloc(4096).ok()).collect();
+    ring.submit(Op::alloc(1)).unwrap();
+    wait_for(|| output(&daemon, "stats"), |text| text.contains("allocations wait"));
+    let top = output(&daemon, "top --count 1 --interval 10ms");
+    assert!(top.contains("STALLED") && top.contains("raise `send_bytes`"), "{top}");
+    let json: Value = serde_json::from_str(&output(&daemon, "stats --json")).unwrap();
+    assert_eq!(json["reactors"][0]["clients"][0]["stalled"][0]["waiter"], "allocations");
+    let metrics = output(&daemon, "stats --prometheus");
+    let stalls = metrics.lines().find(|line| line.starts_with("verbring_client_stalls_total"));
+    assert!(stalls.unwrap().ends_with("} 1"), "{metrics}");
+}

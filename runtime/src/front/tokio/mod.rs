@@ -117,6 +117,6 @@ impl SharedRing {
     /// Listens, accepts every peer, and receives from all the client's connections. It takes a
     /// ring of its own. To choose among peers, [stream](Self::stream) a listen and a receive.
     pub async fn serve(&self, addresses: &str) -> Result<Requests> {
-        Requests::new(self.stream(Op::listen(addresses))?).await
+        Requests::new(self, addresses).await
     }
 }

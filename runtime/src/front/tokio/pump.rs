@@ -7,12 +7,11 @@ use std::future::poll_fn;
 use std::mem;
 use std::os::fd::OwnedFd;
 use std::task::{Context, Poll};
-use std::time::{Duration, Instant};
 use tokio::io::{Interest, unix::AsyncFd};
 
-/// How long `Idle::Adaptive` polls between other tasks before it sleeps: about what a sleep and
-/// its wake-up cost.
-const SPIN: Duration = Duration::from_micros(30);
+/// How long `Idle::Adaptive` polls between other tasks before it sleeps, in nanoseconds: about
+/// what a sleep and its wake-up cost.
+const SPIN: u64 = 30_000;
 
 pub(super) fn watch(fd: OwnedFd) -> Result<AsyncFd<OwnedFd>> {
     if tokio::runtime::Handle::try_current().is_err() {
@@ -34,20 +33,20 @@ pub(super) async fn pump(closer: Closer, fd: AsyncFd<OwnedFd>) {
     let dispatcher = &closer.0;
     let waker = poll_fn(|task| Poll::Ready(task.waker().clone())).await;
     let spin = match dispatcher.client.config().idle {
-        Idle::Busy => Duration::MAX,
+        Idle::Busy => u64::MAX,
         Idle::Adaptive => SPIN,
-        Idle::Sleep => Duration::ZERO,
+        Idle::Sleep => 0,
     };
-    let mut quiet_since = Instant::now();
+    let mut quiet_since = dispatcher.client.now();
     loop {
-        let turn = dispatcher.turn(&waker, quiet_since.elapsed() < spin);
+        let turn = dispatcher.turn(&waker, dispatcher.client.now() - quiet_since < spin);
         match turn {
             Turn::Worked | Turn::Empty => tokio::task::yield_now().await,
             Turn::Armed if sleep(&fd).await => {}
             Turn::Armed | Turn::Ended => return,
         }
         if turn != Turn::Empty {
-            quiet_since = Instant::now();
+            quiet_since = dispatcher.client.now();
         }
     }
 }

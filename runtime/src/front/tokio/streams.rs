@@ -3,19 +3,16 @@
 
 use super::SharedRing;
 use super::pump::{poll_edge, watch};
-use crate::front::dispatcher::duplicate_fd;
-use crate::{Completion, Connection, ErrorKind, Event, Op, Result, Ring};
+use crate::front::dispatcher::{Claim, Dispatcher, duplicate_fd};
+use crate::{Completion, ErrorKind, Event, Op, Result, Ring};
 use futures_core::Stream;
-use std::collections::VecDeque;
 use std::future::poll_fn;
 use std::os::fd::OwnedFd;
 use std::pin::Pin;
+use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 use tokio::io::unix::AsyncFd;
 use tokio::task::coop;
-
-/// The `user_data` of a server's accepts.
-const ACCEPT: u64 = 1;
 
 /// The completions of one operation, up to and including its final one. Dropping the stream
 /// cancels the operation.
@@ -62,23 +59,23 @@ impl Stream for Completions {
 }
 
 /// What a server's peers send: a `Request`, a `Message` or `Disconnected` in each completion. If
-/// the listen or the receive ends, its final completion comes too. Peers are accepted while the
-/// stream is being read. Dropping it stops listening and receiving, and closes no connection.
+/// the listen or the receive ends, its final completion comes too. Peers are accepted however
+/// slowly the stream is read. Dropping it stops listening and receiving, and closes no connection.
 pub struct Requests {
-    completions: Completions,
+    /// On the shared ring, so that no request stands before a peer that wants in.
+    listen: Option<Claim<Arc<Dispatcher>>>,
+    receive: Completions,
     addresses: String,
-    /// Incoming connections, waiting for room in the ring.
-    incoming: VecDeque<Connection>,
 }
 
 impl Requests {
-    pub(super) async fn new(mut listen: Completions) -> Result<Self> {
-        let first = listen.next().await.ok_or(ErrorKind::Detached)?;
+    pub(super) async fn new(shared: &SharedRing, addresses: &str) -> Result<Self> {
+        let mut listen = Dispatcher::submit(Arc::clone(&shared.0.0), Op::listen(addresses), true)?;
+        let first = poll_fn(|task| listen.poll_completion(task.waker())).await;
         let Event::Listening(addresses) = first.result? else {
             return Err(ErrorKind::Protocol.into());
         };
-        listen.ring.submit(Op::receive())?;
-        Ok(Self { completions: listen, addresses, incoming: VecDeque::new() })
+        Ok(Self { listen: Some(listen), receive: shared.stream(Op::receive())?, addresses })
     }
 
     /// What it listens on, with any port 0 filled in.
@@ -90,32 +87,19 @@ impl Requests {
     pub async fn next(&mut self) -> Option<Completion> {
         poll_fn(|task| Pin::new(&mut *self).poll_next(task)).await
     }
-
-    fn accept(&mut self) {
-        let ring = &mut self.completions.ring;
-        while let Some(accept) = self.incoming.front().copied().map(Op::accept)
-            && ring.has_room(&accept)
-        {
-            // Only a stopped reactor refuses it now, and the stream reports that.
-            _ = ring.push(accept.user_data(ACCEPT));
-            self.incoming.pop_front();
-        }
-    }
 }
 
 impl Stream for Requests {
     type Item = Completion;
 
     fn poll_next(mut self: Pin<&mut Self>, task: &mut Context<'_>) -> Poll<Option<Completion>> {
-        loop {
-            self.accept();
-            match ready!(self.completions.poll_completion(task)) {
-                Some(Completion { result: Ok(Event::Incoming), connection, .. }) => {
-                    self.incoming.push_back(connection);
-                }
-                Some(Completion { user_data: ACCEPT, .. }) => {}
-                received => return Poll::Ready(received),
-            }
-        }
+        let received = self.receive.poll_completion(task);
+        let (Poll::Pending | Poll::Ready(None), Some(listen)) = (&received, &mut self.listen)
+        else {
+            return received;
+        };
+        let last = ready!(listen.poll_completion(task.waker()));
+        self.listen = None;
+        Poll::Ready(Some(last))
     }
 }

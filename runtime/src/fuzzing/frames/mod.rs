@@ -164,8 +164,9 @@ impl Pair {
 
     fn tick(&mut self, me: usize, elapsed: u64) {
         self.on(me, |side, _| {
-            side.state.rx.forget_contention();
-            if side.endpoint.tick(&mut side.state, elapsed)? {
+            side.state.tick(elapsed);
+            side.endpoint.watch(&mut side.state, elapsed);
+            if side.endpoint.tick(&mut side.state, elapsed, false)? {
                 side.state.schedule.due.push(0);
             }
             Ok(())
@@ -251,9 +252,9 @@ impl Pair {
 }
 
 fn forge(dice: &mut Dice, seen: &[u64]) -> Vec<u64> {
-    let kind = dice.below(28) as u64;
-    let kind = if kind < 21 { kind } else { kind + 11 };
-    let form = if kind > 30 { dice.pick(&[0x80, 0x40, 0, 0, 0]) } else { 0 };
+    let kind = dice.below(34) as u64;
+    let kind = if kind < 27 { kind } else { kind + 5 };
+    let form = if kind > 31 { dice.pick(&[0xc0, 0x80, 0x40, 0, 0, 0]) } else { 0 };
     let header_len: u64 = dice.pick(&[65, 64, 32, 16, 3, 0, 0, 0, 0, 0]);
     let credits: u64 = dice.pick(&[8191, 1, 0, 0]);
     let mut words = vec![(kind | form) << 32 | header_len << 40 | credits << 51];

@@ -52,7 +52,6 @@ impl Side {
         let segment = Segment::format(map(geometry.control_len()), geometry);
         let mut state = ClientState::new(&config, &segment, &pool);
         let ops = state.ops.of_ring(0);
-        state.ops.open(&ops);
         state.schedule.due.push(0);
         let endpoint = Endpoint::new(&mut state, HANDLE, (side == 0).then(Header::default));
         // SAFETY: the pool lives as long as the thread.
@@ -101,7 +100,7 @@ impl Side {
         match self.submissions.1.submit_to(&mut self.state, &mut self.endpoint, wire, HANDLE) {
             Ok(()) => Ok(self.state.ops[entry.slot.into()].id),
             Err(Fault::Connection(error)) => Err(error),
-            Err(Fault::Garbage) => panic!("{entry:?} was taken for garbage"),
+            Err(Fault::Garbage | Fault::Reply(..)) => panic!("{entry:?} was taken for garbage"),
         }
     }
 
@@ -113,7 +112,7 @@ impl Side {
 
     fn start_receive(&mut self) -> Option<OpIndex> {
         let (opcode, slot) = (Opcode::Receive, self.bare_entry(Opcode::Receive, 0)?.slot);
-        self.state.ops.start(slot.into(), opcode, 0, slot.into(), 0).then_some(slot.into())
+        self.state.ops.start(slot.into(), opcode, (0, 0), slot.into(), 0).then_some(slot.into())
     }
 
     pub(super) fn toggle_receive(&mut self) {

@@ -2,7 +2,7 @@
 //! a change here needs a new layout version.
 
 use crate::config::Config;
-use crate::error::ErrorKind;
+use crate::error::{ErrorKind, Reason};
 use crate::layout::{
     Cqe, Extent, Geometry, Header, Kind, LOCAL_CONNECTION, Opcode, Producer, Record, Release,
     Segment, Sqe, cqe_flags, rights, sqe_flags,
@@ -40,9 +40,9 @@ impl Watched {
 fn pool_and_segment() {
     let watched = Watched::new();
     let (segment, geometry) = (&watched.segment, watched.segment.geometry);
-    assert_eq!((geometry.small_start(), geometry.receive_start()), (64 << 20, 82 << 20));
+    assert_eq!((geometry.small_start(), geometry.receive_start()), (64 << 20, 80 << 20));
     let signature =
-        [(0, u64::from_le_bytes(*b"verbring")), (8, 2), (16, 2_187_264), (24, 130 << 20)];
+        [(0, u64::from_le_bytes(*b"verbring")), (8, 2), (16, 14_916_608), (24, 192 << 20)];
     assert_eq!(watched.take(), signature);
 
     segment.set_stopped();
@@ -54,12 +54,19 @@ fn pool_and_segment() {
         Producer::new(ring.completions).push([0; 8], &Header::default());
     }
     let offsets: Vec<_> = watched.take().into_iter().map(|(offset, _)| offset).collect();
-    assert_eq!(offsets, [128, 256, 4096, 4224, 4352, 47_616, 166_400, 166_528, 166_656, 209_920]);
+    assert_eq!(
+        offsets,
+        [128, 256, 4096, 4224, 4352, 556_160, 1_692_032, 1_692_160, 1_692_288, 2_244_096]
+    );
 
     let releases = segment.release_writer();
     releases.push(Release::Buffer(0x4001));
     releases.push(Release::Region(7));
-    assert_eq!(watched.take(), [(1_302_528, 0x4001), (1_302_536, 1 << 63 | 7)]);
+    releases.push(Release::Granted { ring: 1, slot: 2, ticket: 3 });
+    assert_eq!(
+        watched.take(),
+        [(13_507_584, 0x4001), (13_507_592, 1 << 63 | 7), (13_507_600, 0x4001_0002_0000_0003)]
+    );
 }
 
 #[test]
@@ -72,8 +79,8 @@ fn info_table() {
     let text = br#"{"listener":"shm://a"}"#.chunks(8);
     let text =
         text.map(|bytes| bytes.iter().rev().fold(0, |word, &byte| word << 8 | u64::from(byte)));
-    let record = (1_827_840..).step_by(8).zip([9, 0x7_0001, 3 << 32 | 22].into_iter().chain(text));
-    let mark = (2_168_136, 0x6a99_b4b1_f77d_d0fc);
+    let record = (14_557_184..).step_by(8).zip([9, 0x7_0001, 3 << 32 | 22].into_iter().chain(text));
+    let mark = (14_897_480, 0x6a99_b4b1_f77d_d0fc);
     assert_eq!(watched.take(), record.chain([mark]).collect::<Vec<_>>());
 }
 
@@ -84,7 +91,7 @@ fn submission() {
         opcode: 0x11,
         flags: 0x12,
         slot: 0x1413,
-        reserved: 0,
+        level: 5,
         user_data: 0x20,
         connection: 0x30,
         timeout: 0x40,
@@ -96,7 +103,7 @@ fn submission() {
     watched.take();
     let header = Header::new(b"\x01\x02\x03\x04\x05\x06\x07\x08\x09").unwrap();
     Producer::new(watched.segment.ring(0).submissions).push(entry.encode(), &header);
-    let (first, place, lengths) = (0x1413_1211_0901, 0x50 << 56 | 0x51, 0x61_0000_0060);
+    let (first, place, lengths) = (0x5_1413_1211_0901, 0x50 << 56 | 0x51, 0x61_0000_0060);
     let words = [first, 0x20, 0x30, 0x40, place, lengths, 0x70, 0x80, 0x0807_0605_0403_0201, 9];
     assert_eq!(watched.take(), (4352..).step_by(8).zip(words).collect::<Vec<_>>());
 }
@@ -108,6 +115,7 @@ fn report() {
         flags: 0x12,
         slot: 0x1413,
         error: 0x15,
+        detail: 0x16,
         user_data: 0x20,
         connection: 0x30,
         value: 0x40,
@@ -116,7 +124,7 @@ fn report() {
         session: 0x60,
         times: [0x70, 0x80],
     };
-    let words = [0x15_1413_1202_0000, 0x20, 0x30, 0x40, 0x51_0000_0050, 0x60, 0x70, 0x80];
+    let words = [0x1615_1413_1202_0000, 0x20, 0x30, 0x40, 0x51_0000_0050, 0x60, 0x70, 0x80];
     assert_eq!(report.encode(), words);
 }
 
@@ -134,7 +142,7 @@ fn numbers() {
         Opcode::from_number,
         "Nop Call Reply Send Read Write CompareSwap FetchAdd Expose Revoke Receive Listen Accept
          Reject Connect Close Cancel CancelAllOn Abandon AddMemory RemoveMemory Shutdown
-         Reaped",
+         Reaped Fail Refuse Alloc Timer",
     );
     assert_numbered_from_one(
         Kind::from_number,
@@ -147,6 +155,10 @@ fn numbers() {
          AddressInUse Unavailable PermissionDenied UnknownConnection Closed PeerLost Protocol
          VersionMismatch LimitReached UnknownRegion OutOfRange AccessDenied NoQuorum Detached
          System",
+    );
+    assert_numbered_from_one(
+        Reason::from_number,
+        "ReplyFailed Declined NoRoomForReply Draining ReceiveDropped",
     );
     use cqe_flags::{BODY, EXPLAINED, HELD, MORE, OUTCOME_UNKNOWN};
     use sqe_flags::{BODY_LIST, DESTINATION_LIST, GROUP, RECEIPT, RECONNECT, TIMED};

@@ -5,7 +5,7 @@ use super::{Mood, Run};
 use std::hash::Hash;
 use std::mem::take;
 use std::time::Duration;
-use verbring::{Completion, Connection, Error, ErrorKind, Event, Outcome};
+use verbring::{Completion, Error, ErrorKind, Event, Outcome};
 
 /// How late a deadline may be kept: an idle world moves a millisecond at a time.
 const LATENESS: Duration = Duration::from_millis(4);
@@ -51,7 +51,7 @@ impl Run {
             (Task::Receive, Ok(Event::Request(_) | Event::Message)) => {
                 self.on_arrival(at, &mut completion)
             }
-            (Task::Send { .. } | Task::Call | Task::FanOut { .. } | Task::Reply { .. }, _) => {
+            (Task::Send { .. } | Task::Call | Task::FanOut { .. } | Task::Reply, _) => {
                 self.on_outcome(at, &pending, &mut completion);
             }
             (
@@ -92,6 +92,11 @@ impl Run {
     fn check_error(&self, at: usize, pending: &Pending, error: &Error) {
         let sets_up = matches!(pending.task, Task::Connect { .. } | Task::Accept | Task::Reject);
         let is_fair = match error.kind() {
+            ErrorKind::TimedOut | ErrorKind::InvalidInput
+                if error.to_string().starts_with("the server's reply failed") =>
+            {
+                self.mood != Mood::Demanding
+            }
             ErrorKind::InvalidInput => {
                 let is_transfer = pending.body.is_some() || pending.sink.is_some();
                 is_transfer && self.peers[at].last_removal >= Some(pending.submitted)
@@ -118,7 +123,7 @@ impl Pending {
     /// Whether it goes on until it is cancelled.
     pub fn is_multishot(&self) -> bool {
         match self.task {
-            Task::Connect { reconnects } => reconnects && self.connection != Connection::NONE,
+            Task::Connect { reconnects } => reconnects,
             task => matches!(task, Task::Listen | Task::Receive),
         }
     }

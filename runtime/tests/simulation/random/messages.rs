@@ -4,7 +4,7 @@ use super::ledger::{Kind, header_for, id_in};
 use super::peer::{Pending, Task};
 use super::{Id, Mood, Run};
 use crate::support::Bytes;
-use verbring::{Buf, Completion, Connection, ErrorKind, Event, MAX_HEADER, Op, Outcome, Request};
+use verbring::{Buf, Completion, Connection, Event, MAX_HEADER, Op, Outcome, Request};
 
 impl Run {
     /// Mostly one that is up.
@@ -87,7 +87,7 @@ impl Run {
             _ => self.limit(at, to),
         };
         let len = if self.mood == Mood::Demanding { limit } else { self.size_up_to(limit) };
-        let pending = self.on_data_ring(Pending::on(Task::Reply { request, call }, to));
+        let pending = self.on_data_ring(Pending::on(Task::Reply, to));
         self.post(at, Op::reply(request), pending, Kind::Reply { call }, len, &[to])
     }
 
@@ -103,11 +103,12 @@ impl Run {
         let held = self.peers[at].held.len();
         let (body, bytes) = self.body(at, len, matches!(kind, Kind::Reply { .. }))?;
         if self.peers[at].held.len() < held {
-            // A forwarded buffer may fill the very room that it waits for.
+            // These buffers go round and round, beyond the deepest level.
             pending.timeout.get_or_insert(std::time::Duration::from_secs(1));
         }
         let header = header_for(self.next_id(), self.rng.usize(..=MAX_HEADER - size_of::<Id>()));
         pending.body = Some(bytes);
+        let op = if self.whim(4) { op.within_level(self.rng.u8(..5)) } else { op };
         let id = self.submit(at, op.header(&header).body(body), pending)?;
         let routes: Vec<_> = connections.iter().map(|it| self.peers[at].routes[it]).collect();
         self.ledger.record(kind, header, bytes, &routes);
@@ -122,8 +123,13 @@ impl Run {
         match (kind, &completion.result) {
             (Kind::Call { .. }, Ok(Event::Request(request))) => peer.requests.push((*request, id)),
             (Kind::OneWay { ring, announces }, Ok(Event::Message)) => {
-                let before = peer.last_seen.insert((connection, ring), id);
-                assert!(before < Some(id), "{id} was overtaken by {before:?}");
+                // Only a deeper one may overtake, in a jam.
+                let (seen, level) = (
+                    peer.last_seen.entry((connection, ring)).or_default(),
+                    completion.level().into(),
+                );
+                assert!(seen[..=level].iter().all(|&it| it < id), "{id} was overtaken: {seen:?}");
+                seen[level] = id;
                 peer.known.extend(announces.map(|exposure| (connection, exposure)));
             }
             _ => panic!("{kind:?} arrived as {completion:?}"),
@@ -156,7 +162,7 @@ impl Run {
                 let must_arrive = receipt || self.is_calm || self.mood == Mood::Demanding;
                 self.ledger.succeeded(id, route, must_arrive);
             }
-            (Ok(Event::Done), Task::Reply { .. }) => {}
+            (Ok(Event::Done), Task::Reply) => {}
             (&Ok(Event::Reply(len)), Task::Call | Task::FanOut { .. }) => {
                 let (kind, bytes) = self.ledger.deliver(&completion.header, route);
                 assert_eq!((kind, len), (Kind::Reply { call: id }, bytes.len), "a wrong reply");
@@ -166,19 +172,10 @@ impl Run {
                 }
             }
             (Ok(_), _) => panic!("{pending:?} ended with {completion:?}"),
-            (Err(error), task) => {
-                if error.outcome() == Outcome::NotSent {
-                    self.ledger.not_sent(id, route);
-                }
-                // The caller may still be waiting, and takes only the first reply that it gets.
-                // A body is invalid if its memory was removed meanwhile.
-                use ErrorKind::{Cancelled, InvalidInput, TimedOut, TooLarge};
-                let kinds = [TimedOut, Cancelled, TooLarge, InvalidInput];
-                if let (Task::Reply { request, call }, true) = (task, kinds.contains(&error.kind()))
-                {
-                    self.peers[at].requests.push((request, call));
-                }
+            (Err(error), _) if error.outcome() == Outcome::NotSent => {
+                self.ledger.not_sent(id, route)
             }
+            (Err(_), _) => {}
         }
     }
 }

@@ -37,8 +37,8 @@ pub struct Peer {
     pub incoming: Vec<Connection>,
     /// Calls to answer, with their ids.
     pub requests: Vec<(Request, Id)>,
-    /// The last one-way message that came on a connection from a ring.
-    pub last_seen: BTreeMap<(Connection, Id), Id>,
+    /// The last one-way message that came on a connection from a ring, at each level.
+    pub last_seen: BTreeMap<(Connection, Id), [Id; 5]>,
     /// Exposures of others that it was told of.
     pub known: Vec<(Connection, Id)>,
     /// Buffers in its hands, and what they must go on holding.
@@ -81,10 +81,7 @@ pub enum Task {
     FanOut {
         needed: usize,
     },
-    Reply {
-        request: Request,
-        call: Id,
-    },
+    Reply,
     Expose,
     Revoke {
         exposure: Id,

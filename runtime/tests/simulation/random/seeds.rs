@@ -46,13 +46,15 @@ fn as_many_as_asked() {
     let limit = setting("SIMULATE_SECONDS").map_or(Duration::MAX, Duration::from_secs);
     assert!(count < u64::MAX || limit < Duration::MAX, "set SIMULATE_SEEDS or SIMULATE_SECONDS");
     let started = Instant::now();
-    let passed =
-        run_all((first..first.saturating_add(count)).take_while(|_| started.elapsed() < limit));
+    let seeds = (first..first.saturating_add(count)).take_while(|_| started.elapsed() < limit);
+    let passed = run_all(seeds.inspect(|&seed| crate::forwarding::check(seed)));
     println!("{passed} seeds from {first} on passed in {:.0?}", started.elapsed());
 }
 
 #[test]
 #[ignore = "needs a seed; `just replay` runs it"]
 fn replay() {
-    run(setting("SIMULATE_FROM").expect("SIMULATE_FROM is the seed"), true);
+    let seed = setting("SIMULATE_FROM").expect("SIMULATE_FROM is the seed");
+    crate::forwarding::check(seed);
+    run(seed, true);
 }

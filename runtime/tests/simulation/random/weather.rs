@@ -36,11 +36,6 @@ impl Run {
         self.trace(at, format_args!("drops its last ring"));
         let peer = &mut self.peers[at];
         peer.rings.pop();
-        for pending in peer.open.values().filter(|pending| pending.ring == RINGS - 1) {
-            if let Task::Reply { request, call } = pending.task {
-                peer.requests.push((request, call));
-            }
-        }
         peer.open.retain(|_, pending| pending.ring != RINGS - 1);
         let ring = self.new_ring(&self.peers[at].client.clone());
         self.peers[at].rings.push(ring);

@@ -1,0 +1,151 @@
+//! Allocations that wait for the send arena: deeper levels first, and within one in the order that
+//! they came. Whoever frees pages grants them, and the reactor completes the operation.
+
+use super::buf::Buf;
+use super::pool_inner::PoolInner;
+use crate::layout::Release;
+use crate::level::{DEEPEST_REPLY, LEVELS};
+use crate::memory::{PAGE, STRIDE};
+use crate::sys::lock;
+use std::collections::BTreeMap;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicBool, fence};
+use std::sync::{Arc, Mutex, MutexGuard};
+
+/// Each of this many levels below the first has a zone of the arena that shallower ones leave it.
+const ZONES: usize = 3;
+/// A zone is this small a share of the arena.
+const ZONE_SHARE: usize = 12;
+
+struct Claim {
+    pages: usize,
+    ring: u8,
+    slot: u16,
+}
+
+#[derive(Default)]
+struct Queues {
+    last_ticket: u64,
+    /// By level and ticket.
+    waiting: [BTreeMap<u64, Claim>; LEVELS],
+    /// The first pages of those that have not been collected.
+    granted: BTreeMap<u64, usize>,
+}
+
+/// `SeqCst` throughout: a waiter raises a flag and then looks at the pages, and a giver frees pages
+/// and then looks at the flag, so one of them sees the other.
+pub(super) struct AllocLine {
+    is_waiting: AtomicBool,
+    /// Pages were freed, and whoever has the lock is to look again. So freeing never waits.
+    is_stale: AtomicBool,
+    /// In pages.
+    zone: usize,
+    queues: Mutex<Queues>,
+}
+
+impl AllocLine {
+    pub(super) fn new(arena_bytes: usize, forwards: bool) -> Self {
+        let zone = if forwards { arena_bytes / ZONE_SHARE / STRIDE * STRIDE / PAGE } else { 0 };
+        let (is_waiting, is_stale, queues) = Default::default();
+        Self { is_waiting, is_stale, zone, queues }
+    }
+
+    #[inline]
+    pub(super) fn is_waiting(&self) -> bool {
+        self.is_waiting.load(SeqCst)
+    }
+
+    /// Grants what fits now.
+    #[cold]
+    pub(super) fn serve(&self, pool: &PoolInner) {
+        self.is_stale.store(true, SeqCst);
+        // The fence orders a look at the flag after an unlock, and a try at the lock after the flag.
+        while {
+            fence(SeqCst);
+            self.is_stale.load(SeqCst)
+        } && let Ok(queues) = self.queues.try_lock()
+        {
+            self.is_stale.store(false, SeqCst);
+            fence(SeqCst);
+            self.grant(pool, queues);
+        }
+    }
+
+    fn grant(&self, pool: &PoolInner, mut queues: MutexGuard<'_, Queues>) {
+        let Queues { waiting, granted, .. } = &mut *queues;
+        for (level, waiting) in waiting.iter_mut().enumerate().rev() {
+            while let Some(first) = waiting.first_entry() {
+                let Some(page) = self.take(pool, first.get().pages, level as u8) else { return };
+                let (ticket, Claim { ring, slot, .. }) = first.remove_entry();
+                granted.insert(ticket, page);
+                pool.release(Release::Granted { ring, slot, ticket: ticket as u32 });
+            }
+        }
+        self.is_waiting.store(false, SeqCst);
+    }
+
+    fn take(&self, pool: &PoolInner, pages: usize, level: u8) -> Option<usize> {
+        if level == DEEPEST_REPLY {
+            return pool.arena.take(pages, true);
+        }
+        let limit = pool.arena.general.len() - ZONES.saturating_sub(level.into()) * self.zone;
+        pool.arena.general.take_under(pages, limit.max(pages.next_multiple_of(STRIDE / PAGE)))
+    }
+}
+
+/// An `Op::alloc`. Dropping it leaves the line, or gives the pages back.
+pub(super) struct Allocation {
+    pool: Arc<PoolInner>,
+    len: usize,
+    level: u8,
+    /// 0 unless it has joined the line.
+    ticket: u64,
+    page: Option<usize>,
+}
+
+impl Allocation {
+    pub(super) fn new(pool: &Arc<PoolInner>, len: usize, level: u8) -> Self {
+        Self { pool: Arc::clone(pool), len, level, ticket: 0, page: None }
+    }
+
+    fn pages(&self) -> usize {
+        self.len.div_ceil(PAGE).max(1)
+    }
+
+    /// Returns the ticket that the reactor is to wait for, or 0 if it need not.
+    pub(super) fn start(&mut self, ring: u8, slot: u16) -> u32 {
+        let (line, pages) = (&self.pool.line, self.pages());
+        self.page =
+            (!line.is_waiting()).then(|| line.take(&self.pool, pages, self.level)).flatten();
+        if self.page.is_none() {
+            let mut queues = lock(&line.queues);
+            queues.last_ticket += if queues.last_ticket as u32 == u32::MAX { 2 } else { 1 };
+            self.ticket = queues.last_ticket;
+            queues.waiting[usize::from(self.level)]
+                .insert(self.ticket, Claim { pages, ring, slot });
+            line.is_waiting.store(true, SeqCst);
+            drop(queues);
+            line.serve(&self.pool);
+        }
+        self.ticket as u32
+    }
+
+    /// Leaves the line. Returns the buffer, if it has been granted.
+    pub(super) fn finish(&mut self) -> Option<Buf> {
+        let ticket = std::mem::take(&mut self.ticket);
+        if ticket != 0 {
+            let mut queues = lock(&self.pool.line.queues);
+            queues.waiting[usize::from(self.level)].remove(&ticket);
+            self.page = queues.granted.remove(&ticket);
+            drop(queues);
+            self.pool.line.serve(&self.pool);
+        }
+        self.page.take().map(|page| self.pool.new_buf(page, self.len))
+    }
+}
+
+impl Drop for Allocation {
+    fn drop(&mut self) {
+        self.finish();
+    }
+}

@@ -1,0 +1,119 @@
+//! Moving operations through a ring's backlog: in, on to their slots, and out when they fail.
+
+use super::backlog::Waiting;
+use super::completion::Completion;
+use super::handles::{Connection, Request};
+use super::prepare::Prepared;
+use super::ring_state::RingState;
+use super::slots::{Extras, Role};
+use crate::error::{ErrorKind, Reason};
+use crate::layout::{Opcode, Sqe};
+use crate::sys::NEVER;
+
+/// How often the backlog is looked at while no slot comes free, and so the most by which one of its
+/// deadlines can be late.
+const TIMER_PERIOD: u64 = 10_000_000;
+
+impl RingState {
+    /// Starts an operation in its turn.
+    pub(super) fn enqueue(&mut self, op: Prepared, replicas: &[Connection]) {
+        if self.backlog.len() == 0 && self.slots.has_room(op.tier(), 1 + replicas.len()) {
+            return self.launch(op, replicas);
+        }
+        let timeout = Some(op.entry.timeout).filter(|&timeout| timeout != 0);
+        let deadline =
+            timeout.map_or(NEVER, |timeout| self.pool.clock.now().saturating_add(timeout));
+        self.slots.awaited += usize::from(op.is_awaited);
+        self.backlog.push(Waiting { op, replicas: replicas.into(), deadline });
+        self.advance_backlog();
+    }
+
+    /// Tells the caller of a reply that has failed on this side.
+    pub(super) fn refuse_call_of(&mut self, entry: &Sqe, cause: ErrorKind) {
+        if Opcode::from_number(entry.opcode).is_some_and(Opcode::ends_call) {
+            let connection = Connection(entry.connection);
+            let request = Request { connection, session: entry.operand, id: entry.argument };
+            self.refuse_call(request, cause, Reason::ReplyFailed);
+        }
+    }
+
+    pub(super) fn refuse_call(&mut self, request: Request, cause: ErrorKind, reason: Reason) {
+        self.enqueue(Prepared::refusal(request, cause, reason), &[]);
+    }
+
+    fn fail_waiting(&mut self, waiting: Waiting, kind: ErrorKind) {
+        let entry = waiting.op.entry;
+        self.backlog.fail(waiting, kind);
+        self.slots.has_news = true;
+        self.refuse_call_of(&entry, kind);
+    }
+
+    /// For an entry that may be a cancel: ends what it names here, and has it count those too.
+    pub(super) fn cancel_waiting(&mut self, entry: &mut Sqe) {
+        let is_on_connection = |it: &Waiting| {
+            let is_transfer =
+                Opcode::from_number(it.op.entry.opcode).is_some_and(Opcode::is_transfer);
+            is_transfer && it.op.entry.connection == entry.connection
+        };
+        let found = match Opcode::from_number(entry.opcode) {
+            Some(Opcode::Cancel) => {
+                std::iter::from_fn(|| self.backlog.pop_with_user_data(entry.argument)).collect()
+            }
+            Some(Opcode::CancelAllOn) => self.backlog.extract(is_on_connection),
+            _ => return,
+        };
+        entry.operand = found.len() as u64;
+        found.into_iter().for_each(|it| self.fail_waiting(it, ErrorKind::Cancelled));
+    }
+
+    /// For a ring that is being dropped.
+    pub(super) fn abandon_backlog(&mut self) {
+        self.backlog.disown();
+        for waiting in self.backlog.extract(|_| true) {
+            self.fail_waiting(waiting, ErrorKind::Cancelled);
+        }
+    }
+
+    fn advance_backlog(&mut self) {
+        let now = self.pool.clock.now();
+        while let Some(waiting) = self.backlog.pop_overdue(now) {
+            self.fail_waiting(waiting, ErrorKind::TimedOut);
+        }
+        while let Some(Waiting { mut op, replicas, deadline }) = self.backlog.pop_ready(&self.slots)
+        {
+            op.entry.timeout =
+                if deadline == NEVER { 0 } else { deadline.saturating_sub(now).max(1) };
+            self.slots.awaited -= usize::from(op.is_awaited);
+            self.launch(op, &replicas);
+        }
+        let count = self.backlog.len() as u64;
+        if count != 0 && !std::mem::replace(&mut self.backlog.has_timer, true) {
+            let timeout =
+                self.backlog.earliest_deadline().saturating_sub(now).clamp(1, TIMER_PERIOD);
+            let (opcode, operand) = (Opcode::Timer as u8, self.backlog.turns);
+            let entry = Sqe { opcode, timeout, argument: count, operand, ..Sqe::default() };
+            let extras = Extras { role: Role::Timer, ..Extras::default() };
+            self.launch(Prepared { extras, ..Prepared::hidden(entry) }, &[]);
+        }
+        self.slots.has_news |= count != 0;
+    }
+
+    /// [`Self::reap`], while something besides the queue needs seeing to.
+    #[cold]
+    pub(super) fn reap_with_news(&mut self, out: &mut Completion) -> bool {
+        let is_wanted = if self.slots.decided.is_some() {
+            self.slots.conclude().map(|verdict| *out = verdict).is_some()
+        } else if let Some(failed) = self.backlog.failed.pop_front() {
+            (*out, self.slots.awaited) = (failed, self.slots.awaited - 1);
+            true
+        } else {
+            self.reap_entry(out)
+        };
+        self.slots.has_news = self.slots.decided.is_some() || !self.backlog.failed.is_empty();
+        if self.backlog.len() != 0 {
+            self.advance_backlog();
+            self.flush_alone();
+        }
+        is_wanted
+    }
+}

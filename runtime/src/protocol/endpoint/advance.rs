@@ -1,0 +1,141 @@
+//! An endpoint's turn to send and deliver what has had to wait.
+
+use super::Endpoint;
+use crate::error::Result;
+use crate::layout::Opcode;
+use crate::protocol::backlog;
+use crate::protocol::drain::Scope;
+use crate::protocol::frame::FrameKind;
+use crate::protocol::handshake::State;
+use crate::protocol::ops::Stage;
+use crate::protocol::outbox::Queue;
+use crate::protocol::regions::Exposures;
+use crate::protocol::state::ClientState;
+use crate::protocol::writer::FrameWriter;
+
+impl Endpoint {
+    #[inline]
+    pub(crate) fn needs_advance(&self, state: &mut ClientState) -> bool {
+        self.is_pending || state.rx.credits_are_due(self.session().index()) || state.rx.contended
+    }
+
+    /// Delivers, fetches and sends what can be, most urgent first. The work is bounded; if some is
+    /// left that waits for nothing, the connection is made due again.
+    #[inline(never)]
+    pub(crate) fn advance(
+        &mut self,
+        state: &mut ClientState,
+        out: &mut FrameWriter<'_>,
+    ) -> Result<()> {
+        let session = self.session();
+        while let Some(index) = self.sender.outbox.front(Queue::WITHDRAWALS) {
+            self.fragments.forget(out, index);
+            self.sender.withdraw(&mut state.ops, out, index);
+        }
+        if !self.state().carries_messages() {
+            if self.handshake.send(state.limits.params, &mut state.rx, out) {
+                // The time that this side took to decide was not the peer's silence.
+                self.keepalive.silence = 0;
+            }
+            return Ok(());
+        }
+        state.rx.share_out(session.index());
+        if self.drain.wanted != Scope::Nothing {
+            let is_deaf = self.drain.wanted == Scope::Everything
+                && !self.receiver.delivery.has_receive(state);
+            self.receiver.turn_away(state, &mut self.sender.outbox, is_deaf)?;
+        }
+        let jam = self.receiver.delivery.jam;
+        if jam != self.told_jam
+            && out.send(
+                &mut state.rx,
+                FrameKind::Jam,
+                jam.map_or(0, |level| u64::from(level) + 1),
+                &[],
+            )
+        {
+            self.told_jam = jam;
+        }
+        if self.sender.outbox.has_queued() {
+            self.send_queued(state, out)?;
+        }
+        self.receiver.fetch(state, &mut self.sender.outbox, out)?;
+        self.receiver.deliver(state)?;
+        self.receiver.acks.send(state, out);
+        self.initiator.confirm_revokes(state, &self.receiver, out);
+        self.send_credits(state, out);
+        self.fragments.serve(state, out, session, &self.exposures)?;
+        if self.state() != State::Open || self.drain.wanted != Scope::Nothing {
+            self.continue_drain(state, out);
+        }
+        if self.sender.outbox.has_any(Queue::WITHDRAWALS.bit()) {
+            state.schedule.due.push(session.index());
+        }
+        self.is_pending = self.state() != State::Open
+            || self.sender.outbox.has_queued()
+            || self.lender.is_asked()
+            || self.receiver.has_work()
+            || self.initiator.revoked != 0
+            || self.keepalive.is_due
+            || self.drain.has_work()
+            || jam != self.told_jam
+            || !self.fragments.is_empty();
+        Ok(())
+    }
+
+    /// This side's requests may need the peer's help, so the peer is asked to stop all else only
+    /// once they have ended.
+    #[cold]
+    fn continue_drain(&mut self, state: &mut ClientState, out: &mut FrameWriter<'_>) {
+        let is_quiet = !self.sender.has_requests() && self.initiator.in_flight == 0;
+        let is_closing = self.state() == State::Closing;
+        if is_closing && is_quiet && !self.is_serving() && self.drain.wanted != Scope::Everything {
+            self.drain.wanted = Scope::Everything;
+            state.schedule.due.push(self.session().index());
+        }
+        let ended = match self.sender.outbox.calls {
+            _ if is_quiet => Scope::Everything,
+            0 => Scope::Calls,
+            _ => Scope::Nothing,
+        };
+        self.drain.send(ended, &mut state.rx, out);
+        let has_finished = is_quiet && self.sender.is_idle() && !self.receiver.has_work();
+        if is_closing && has_finished && self.drain.confirmed == Scope::Everything {
+            self.say_goodbye(state, out);
+        }
+    }
+
+    fn send_queued(&mut self, state: &mut ClientState, out: &mut FrameWriter<'_>) -> Result<()> {
+        let (sender, receiver) = (&mut self.sender, &mut self.receiver);
+        while let Some(index) = sender.outbox.front(Queue::CONTROL) {
+            if state.ops[index].opcode != Opcode::Expose {
+                if sender.send_cancel(state, out, index) { continue } else { break }
+            }
+            if !Exposures::announce(state, out, index) {
+                break;
+            }
+            sender.outbox.remove(&mut state.ops, index);
+            if state.ops[index].stage == Stage::Active {
+                state.ops.report_exposed(index);
+            }
+        }
+        backlog::send(sender, state, out, &self.handshake.agreed)?;
+        self.initiator.start(state, &mut sender.outbox, receiver, out)
+    }
+
+    fn send_credits(&mut self, state: &mut ClientState, out: &mut FrameWriter<'_>) {
+        let is_backed_up = self.receiver.delivery.is_backed_up(&state.inbound);
+        self.lender.send(state, out, self.session().index(), is_backed_up);
+        self.watchdog.has_refused_credit |= self.lender.is_refusing();
+        self.sender.ask_for_credit(state, out);
+        if self.keepalive.is_due {
+            // Credits that go unused go back, so that idle connections hold no more than their own.
+            let is_idle = self.keepalive.messages_sent == self.traffic().messages_sent;
+            let spare = if is_idle { self.sender.credits.saturating_sub(1) } else { 0 };
+            let kind = if spare == 0 { FrameKind::Ping } else { FrameKind::ReturnCredit };
+            if out.send(&mut state.rx, kind, spare, &[]) {
+                (self.sender.credits, self.keepalive.is_due) = (self.sender.credits - spare, false);
+            }
+        }
+    }
+}

@@ -1,0 +1,254 @@
+//! What an endpoint does with all that its link brings.
+
+use super::Endpoint;
+use crate::error::{ErrorKind, Reason, Result};
+use crate::layout::HeaderView;
+use crate::memory::Span;
+use crate::protocol::backlog;
+use crate::protocol::drain::Scope;
+use crate::protocol::frame::{
+    self, BY_REFERENCE, Frame, FrameKind, IN_LANE, RENDEZVOUS, Rts, violation,
+};
+use crate::protocol::handshake::State;
+use crate::protocol::outbox::Queue;
+use crate::protocol::refusals::Refusal;
+use crate::protocol::state::ClientState;
+use crate::protocol::writer::Work;
+use crate::wire::{Head, PeerPool, Sink};
+use std::hint::cold_path;
+
+const CALL: u8 = FrameKind::Call as u8;
+const REPLY: u8 = FrameKind::Reply as u8;
+const SEND: u8 = FrameKind::Send as u8;
+
+impl Endpoint {
+    /// Takes a run of frames. An error ends the connection.
+    #[inline]
+    pub(crate) fn on_frames(
+        &mut self,
+        state: &mut ClientState,
+        frames: Span,
+        peer: Option<&PeerPool>,
+    ) -> Result<()> {
+        let mut rest = frames;
+        self.has_heard = true;
+        while rest.len() != 0 {
+            // The one path is compiled for each kind of message, without the others' branches.
+            let on_run = match Frame::peek(rest).filter(|_| self.state().carries_messages()) {
+                Some((CALL, false)) => Self::on_run::<CALL, false>,
+                Some((CALL, true)) => Self::on_run::<CALL, true>,
+                Some((REPLY, false)) => Self::on_run::<REPLY, false>,
+                Some((REPLY, true)) => Self::on_run::<REPLY, true>,
+                Some((SEND, false)) => Self::on_run::<SEND, false>,
+                Some((SEND, true)) => Self::on_run::<SEND, true>,
+                _ => Self::on_other,
+            };
+            on_run(self, state, &mut rest, peer)?;
+        }
+        self.sender.has_asked_for_credit &= self.sender.credits == 0;
+        Ok(())
+    }
+
+    /// Takes the messages of one kind and size at the start of `frames`.
+    #[inline(never)]
+    fn on_run<const CODE: u8, const HAS_BODY: bool>(
+        &mut self,
+        state: &mut ClientState,
+        frames: &mut Span,
+        peer: Option<&PeerPool>,
+    ) -> Result<()> {
+        let kind = const { FrameKind::from_number(CODE).unwrap() };
+        let shape = Frame::shape(*frames);
+        loop {
+            let mut frame = Frame::take(frames)?;
+            if !HAS_BODY {
+                (frame.code, frame.body) = (CODE, Span::EMPTY);
+            }
+            self.sender.credits = self.sender.credits.wrapping_add(frame.credits);
+            self.on_message(state, kind, frame, peer)?;
+            if Frame::shape(*frames) != shape {
+                return Ok(());
+            }
+        }
+    }
+
+    /// A message with a small body.
+    #[inline(always)]
+    fn on_message(
+        &mut self,
+        state: &mut ClientState,
+        kind: FrameKind,
+        frame: Frame<'_>,
+        peer: Option<&PeerPool>,
+    ) -> Result<()> {
+        let body = frame.small_body(peer)?;
+        if kind == FrameKind::Reply {
+            self.receiver.on_reply(state, &mut self.sender.outbox, frame, body)?;
+            self.is_pending |= self.sender.outbox.has_any(Queue::WITHDRAWALS.bit());
+        } else if !self.receiver.on_request(state, kind, frame, body)? {
+            cold_path();
+            self.is_pending = true;
+        }
+        if body.pool.is_some() && kind.needs_copied() {
+            (self.receiver.acks.copied, self.is_pending) = (self.receiver.acks.copied + 1, true);
+        }
+        Ok(())
+    }
+
+    #[inline(never)]
+    fn on_other(
+        &mut self,
+        state: &mut ClientState,
+        frames: &mut Span,
+        peer: Option<&PeerPool>,
+    ) -> Result<()> {
+        use FrameKind as K;
+        let frame = Frame::take(frames)?;
+        self.sender.credits = self.sender.credits.wrapping_add(frame.credits);
+        if !self.state().carries_messages() {
+            return self.handshake.on_frame(frame);
+        }
+        let (conn, sender, receiver) =
+            (self.session().index(), &mut self.sender, &mut self.receiver);
+        let (outbox, form) = (&mut sender.outbox, frame.code & (RENDEZVOUS | BY_REFERENCE));
+        let kind = K::from_number(frame.code ^ form)
+            .ok_or_else(|| violation("a frame of unknown kind"))?;
+        self.is_pending |= !matches!(kind, K::Ping | K::Copied);
+        match (kind, form) {
+            (K::Call | K::Send | K::SendWithReceipt | K::Write, RENDEZVOUS | IN_LANE)
+            | (K::Reply, RENDEZVOUS) => {
+                let source = Rts::parse(&frame, self.handshake.agreed.max_message)?;
+                receiver.on_rts(state, outbox, &self.exposures, (kind, source), &frame)?;
+            }
+            (K::SendWithReceipt, 0 | BY_REFERENCE) => self.on_message(state, kind, frame, peer)?,
+            (_, 1..) => return Err(violation("a body that its kind of frame cannot have")),
+            (K::Write | K::CompareSwap | K::FetchAdd, _) => {
+                receiver.count(&frame, frame.body.len());
+                receiver.acks.push(
+                    K::Answer,
+                    frame.id,
+                    self.exposures.on_frame(&state.ops, kind, &frame),
+                )?;
+            }
+            (K::Ping, _) => {}
+            (K::WantCredit, _) => {
+                self.watchdog.asks = self.watchdog.asks.wrapping_add(1);
+                self.lender.on_request(state, conn, frame.id);
+            }
+            (K::NoCredit, _) => sender.has_heard_no = true,
+            (K::Jam, _) => {
+                self.hear_of_jam(state, frame.id.checked_sub(1).map(|level| level as u8))
+            }
+            (K::Drain, _) => self.on_drain(state, Scope::from_id(frame.id)),
+            (K::Drained, _) => {
+                self.drain.confirmed = self.drain.confirmed.max(Scope::from_id(frame.id))
+            }
+            (K::Refuse, _) => {
+                let refusal = Refusal::parse(frame.id, frame.words()?);
+                receiver.on_refusal(state, outbox, refusal, HeaderView::EMPTY);
+            }
+            (K::Fail, _) => {
+                receiver.count(&frame, 0);
+                let refusal = Refusal {
+                    call: frame.id,
+                    cause: ErrorKind::Rejected,
+                    reason: Reason::Declined,
+                };
+                receiver.on_refusal(state, outbox, refusal, frame.header);
+            }
+            (K::ReturnCredit, _) => state.rx.take_back(conn, frame.id),
+            (K::Cancel | K::Recall, _) => {
+                receiver.acks.copied += u64::from(kind == K::Recall);
+                receiver.on_cancel(state, outbox, &frame)?;
+            }
+            (K::Copied, _) => outbox.on_copied(&mut state.ops, frame.id)?,
+            (K::Answer | K::Taken, _) => {
+                let op = state.ops.find_on(receiver.delivery.session.handle, frame.id);
+                if sender.on_answer(&mut state.ops, &frame, op)? {
+                    receiver.acks.advise_cancel(frame.id);
+                }
+            }
+            (K::Pull | K::PullRegion, _) => self.fragments.on_pull(&frame)?,
+            (K::Fragment, _) => receiver.on_fragment(state, outbox, frame.body)?,
+            (K::Skip, _) => {
+                let why = ErrorKind::from_code(frame.id as u8);
+                receiver
+                    .fetcher
+                    .skip()?
+                    .map_or(Ok(()), |index| receiver.give_up(state, outbox, index, why))?;
+            }
+            (K::Grant, _) => self.initiator.on_grant(&frame)?,
+            (K::Revoke, _) => self.initiator.on_revoke(frame.id),
+            // A write that is still landing keeps its own hold on the region.
+            (K::Revoked, _) => {
+                let exposure = self.exposures.find(&state.ops, frame.id);
+                if let Some(exposure) = exposure.filter(|&op| state.ops.detail(op).revoking) {
+                    self.exposures.remove(&state.ops, exposure);
+                    outbox.withdraw_soon(&mut state.ops, exposure);
+                }
+            }
+            (K::Goodbye, _) => return Err(ErrorKind::Closed.into()),
+            _ => return Err(violation("a second handshake")),
+        }
+        Ok(())
+    }
+
+    pub(super) fn hear_of_jam(&mut self, state: &mut ClientState, jam: Option<u8>) {
+        let before = std::mem::replace(&mut self.sender.peer_jam, jam);
+        state.jams = state.jams + usize::from(jam.is_some()) - usize::from(before.is_some());
+    }
+
+    fn on_drain(&mut self, state: &mut ClientState, scope: Scope) {
+        self.drain.demanded = self.drain.demanded.max(scope);
+        if self.state() == State::Open {
+            self.handshake.state = State::Draining;
+        }
+        let one_way = if scope == Scope::Everything { Queue::ONE_WAY.bit() } else { 0 };
+        backlog::turn_back(&mut self.sender.outbox, &mut state.ops, Queue::ALL_CALLS | one_way);
+    }
+
+    /// The link has finished a read, write or withdrawal.
+    pub(crate) fn on_finished(&mut self, state: &mut ClientState, tag: u64) -> Result<()> {
+        self.is_pending = true;
+        match Work::from_tag(tag) {
+            (Work::Read, index, len) => {
+                if self.receiver.fetcher.read_finished(&mut state.inbound, index, len) {
+                    self.receiver.retire(state, &mut self.sender.outbox, index)?;
+                }
+            }
+            (Work::Write, index, len) => self.initiator.write_finished(&mut state.ops, index, len),
+            (Work::Withdrawal, index, _) => state.ops.unhold(index),
+        }
+        Ok(())
+    }
+}
+
+/// An endpoint, for the length of one poll of its link.
+pub(crate) struct Arrivals<'a> {
+    pub endpoint: &'a mut Endpoint,
+    pub state: &'a mut ClientState,
+}
+
+impl Sink for Arrivals<'_> {
+    fn frames(&mut self, frames: Span, peer: Option<&PeerPool>) -> Result<()> {
+        self.endpoint.on_frames(self.state, frames, peer)
+    }
+
+    fn body_target(&mut self, head: Head, left: usize) -> Result<Option<Span>> {
+        frame::check_streamed(head)?;
+        // After a goodbye other frames are ignored, so the pulls no longer match.
+        if self.endpoint.state() == State::Parting {
+            return Ok(None);
+        }
+        self.endpoint.receiver.fetcher.fragment_target(self.state, left)
+    }
+
+    fn body_landed(&mut self, _: Head, len: usize) -> Result<()> {
+        let endpoint = &mut *self.endpoint;
+        if endpoint.state() == State::Parting {
+            return Ok(());
+        }
+        (endpoint.has_heard, endpoint.is_pending) = (true, true);
+        endpoint.receiver.fragment_landed(self.state, &mut endpoint.sender.outbox, len)
+    }
+}

@@ -1,0 +1,390 @@
+//! One end of one session: it hands operations and frames to its parts, and lets them send.
+
+mod advance;
+mod arrivals;
+
+pub(crate) use arrivals::Arrivals;
+
+use super::acks::PendingAcks;
+use super::backlog;
+use super::drain::{Drain, Scope};
+use super::fetcher::Fetcher;
+use super::fragments::FragmentServer;
+use super::handshake::{Handshake, State};
+use super::keepalive::{Activity, Keepalive};
+use super::lender::Lender;
+use super::one_sided::{Grant, Initiator};
+use super::ops::{NewOp, OpIndex, Stage};
+use super::outbox::Queue;
+use super::receiver::Receiver;
+use super::refusals::Refusal;
+use super::regions::Exposures;
+use super::sender::Sender;
+use super::stalls::{Waits, Watchdog};
+use super::state::ClientState;
+use super::writer::FrameWriter;
+use super::{ConnIndex, SessionId};
+use crate::error::{Error, ErrorKind, Reason, Result};
+use crate::layout::{Header, Opcode};
+use crate::level;
+use crate::stats::{Stall, Traffic};
+
+/// In the order that a small message touches it, so that it takes few cache lines.
+#[repr(C)]
+pub(crate) struct Endpoint {
+    /// Whether [`Self::advance`] may have something to do. Whatever leaves work behind sets it.
+    is_pending: bool,
+    /// Whether anything has come since the last tick.
+    has_heard: bool,
+    handshake: Handshake,
+    sender: Sender,
+    receiver: Receiver,
+    keepalive: Keepalive,
+    fragments: FragmentServer,
+    exposures: Exposures,
+    initiator: Initiator,
+    lender: Lender,
+    drain: Drain,
+    watchdog: Watchdog,
+    /// What the peer was last told of `Delivery::jam`.
+    told_jam: Option<u8>,
+    timeouts: u64,
+}
+
+impl Endpoint {
+    /// `hello` is the header to greet with, if this side dialled.
+    pub(crate) fn new(state: &mut ClientState, handle: u64, hello: Option<Header>) -> Result<Self> {
+        if !state.rx.open(handle as ConnIndex) {
+            let detail = "every small receive buffer is held; drop some, or raise `small_buffers`";
+            return Err(Error::new(ErrorKind::Exhausted, detail));
+        }
+        let number = state.next_serial().wrapping_mul(0xd134_2543_de82_ef95);
+        let (session, own) = (SessionId { handle, number }, state.limits.params);
+        Ok(Self {
+            is_pending: true,
+            has_heard: false,
+            sender: Sender::default(),
+            receiver: Receiver::new(session),
+            keepalive: Keepalive::default(),
+            handshake: Handshake::new(own, hello),
+            fragments: FragmentServer::new(),
+            exposures: Exposures::new(own.max_regions),
+            initiator: Initiator::new(own.max_regions),
+            lender: Lender::default(),
+            drain: Drain::default(),
+            watchdog: Watchdog::default(),
+            told_jam: None,
+            timeouts: 0,
+        })
+    }
+
+    /// The heap that an endpoint takes.
+    pub(crate) fn footprint(max_regions: usize) -> usize {
+        let per_region = size_of::<Grant>() + size_of::<OpIndex>();
+        let queues = PendingAcks::HEAP + Fetcher::HEAP + FragmentServer::HEAP;
+        queues + 2 * size_of::<Header>() + max_regions * per_region
+    }
+
+    #[inline]
+    fn session(&self) -> SessionId {
+        self.receiver.delivery.session
+    }
+
+    pub(crate) fn session_number(&self) -> u64 {
+        self.session().number
+    }
+
+    pub(crate) fn state(&self) -> State {
+        self.handshake.state
+    }
+
+    /// The header of the peer's `Hello`, `Accept` or `Reject`.
+    pub(crate) fn greeting(&self) -> Header {
+        *self.handshake.greeting
+    }
+
+    pub(crate) fn max_message(&self) -> usize {
+        self.handshake.agreed.max_message
+    }
+
+    pub(crate) fn awaits_reply(&self) -> bool {
+        self.sender.outbox.calls | self.sender.outbox.reads != 0
+    }
+
+    pub(crate) fn traffic(&self) -> Traffic {
+        let Self { sender, receiver, initiator, .. } = self;
+        Traffic {
+            messages_sent: sender.messages + initiator.messages,
+            messages_received: receiver.messages,
+            bytes_sent: sender.bytes + initiator.bytes_sent,
+            bytes_received: receiver.bytes,
+            credit_stalls: sender.credit_stalls,
+            timeouts: self.timeouts,
+            direct_bytes: receiver.fetcher.direct_bytes + initiator.direct_bytes,
+            fragment_bytes: receiver.fetcher.fragment_bytes,
+        }
+    }
+
+    /// Changes whenever something other than a keepalive passes.
+    pub(crate) fn activity(&self) -> u64 {
+        let fragments = self.receiver.fetcher.fragment_bytes + self.fragments.bytes;
+        self.sender.messages + self.receiver.messages + self.initiator.messages + fragments
+    }
+
+    /// Operations queued, messages parked, and the peer's credit window.
+    pub(crate) fn depths(&self, state: &ClientState) -> [u64; 3] {
+        let queued = self.sender.outbox.count(Queue::COPYING.bit() - 1);
+        let parked = self.receiver.delivery.parked.len;
+        [queued, parked, state.rx.window(self.session().index())].map(u64::from)
+    }
+
+    /// Takes on a transfer that has just started. It goes out at once unless something is in its way.
+    #[inline(always)]
+    pub(crate) fn submit(
+        &mut self,
+        state: &mut ClientState,
+        out: &mut FrameWriter<'_>,
+        op: NewOp<'_>,
+    ) -> Result<()> {
+        let is_welcome = if op.opcode.ends_call() {
+            op.operand == self.session().number && self.state().carries_messages()
+        } else {
+            self.state() == State::Open || self.admits_while_closing(state, op.index)
+        };
+        if !is_welcome {
+            state.ops.fail(op.index, ErrorKind::Closed);
+            return Ok(());
+        }
+        if op.opcode.ends_call() {
+            let serving = &mut self.receiver.delivery.serving;
+            *serving = serving.saturating_sub(1);
+        }
+        if op.body_len > self.max_message() && op.opcode != Opcode::Expose {
+            state.keep(op);
+            return self.abort(state, op.index, ErrorKind::TooLarge);
+        }
+        let is_message = matches!(op.opcode, Opcode::Call | Opcode::Send) || op.opcode.ends_call();
+        if !(is_message && self.sender.transmit(state, out, &self.handshake.agreed, op)?) {
+            state.keep(op);
+            self.enqueue(state, out, op.index, is_message);
+        }
+        Ok(())
+    }
+
+    /// What a call that was delivered causes is part of finishing it.
+    #[cold]
+    fn admits_while_closing(&self, state: &mut ClientState, index: OpIndex) -> bool {
+        let op = &mut state.ops[index];
+        if self.drain.demanded.covers(op.opcode) {
+            op.reason = Reason::Draining;
+            return false;
+        }
+        let is_caused = level::of_request(op.id) != 0 && self.is_serving();
+        self.state() == State::Draining || (self.state() == State::Closing && is_caused)
+    }
+
+    #[cold]
+    fn enqueue(
+        &mut self,
+        state: &mut ClientState,
+        out: &mut FrameWriter<'_>,
+        op: OpIndex,
+        is_message: bool,
+    ) {
+        self.is_pending = true;
+        let limit = self.handshake.agreed.max_regions;
+        let queue = match state.ops[op].opcode {
+            _ if is_message => Ok(backlog::queue_for(&state.ops, op)),
+            Opcode::Expose => self.exposures.insert(state, op, limit).map(|()| Queue::CONTROL),
+            _ => self.initiator.route(&state.ops, out, op),
+        };
+        match queue {
+            Ok(Queue::ONE_SIDED) if state.ops.detail(op).body.len == 0 => state.ops.succeed(op),
+            Ok(queue) => self.sender.outbox.push(&mut state.ops, op, queue),
+            Err(kind) => state.ops.fail(op, kind),
+        }
+    }
+
+    /// Tells the caller of a call that was delivered in the session `number` that it gets no reply.
+    pub(crate) fn refuse(
+        &mut self,
+        state: &mut ClientState,
+        number: u64,
+        refusal: Refusal,
+    ) -> Result<()> {
+        if number != self.session().number || !self.state().carries_messages() {
+            return Ok(());
+        }
+        let serving = &mut self.receiver.delivery.serving;
+        (*serving, self.is_pending) = (serving.saturating_sub(1), true);
+        self.receiver.refuse(state, refusal)
+    }
+
+    /// Fails an active transfer now. If the peer or NIC has its buffers, it stays `Held`.
+    pub(crate) fn abort(
+        &mut self,
+        state: &mut ClientState,
+        index: OpIndex,
+        why: ErrorKind,
+    ) -> Result<()> {
+        self.is_pending = true;
+        self.timeouts += u64::from(why == ErrorKind::TimedOut);
+        if let Some(inbound) = state.ops.detail(index).inbound {
+            return self.receiver.give_up(state, &mut self.sender.outbox, inbound, why);
+        }
+        if state.ops[index].opcode == Opcode::Expose {
+            self.exposures.remove(&state.ops, index);
+        }
+        // A caller that has the reply, or the start of it, ignores the refusal.
+        let is_owed = state.ops[index].opcode.ends_call() && self.state().carries_messages();
+        let refusal = Refusal::of_failed_reply(state.ops.detail(index).argument, why);
+        if self.sender.abort(state, index, why) {
+            self.receiver.acks.advise_cancel(state.ops[index].id);
+        }
+        if is_owed { self.receiver.refuse(state, refusal) } else { Ok(()) }
+    }
+
+    /// Asks the peer to let go of an exposure, which is `Held`.
+    pub(crate) fn revoke(&mut self, state: &mut ClientState, exposure: OpIndex) {
+        self.is_pending = true;
+        let (op, detail) = state.ops.both(exposure);
+        if op.lent && op.queue.is_none() && !std::mem::replace(&mut detail.revoking, true) {
+            self.sender.outbox.push(&mut state.ops, exposure, Queue::CONTROL);
+        }
+    }
+
+    /// The application's answer to an `Incoming` connection.
+    pub(crate) fn decide(&mut self, accepts: bool, header: Header) {
+        self.handshake.decide(accepts, header);
+    }
+
+    /// For once the application has heard that the connection is open.
+    pub(crate) fn start_delivering(&mut self) {
+        self.receiver.delivery.enable();
+        self.is_pending = true;
+    }
+
+    pub(crate) fn set_receive(&mut self, receive: Option<OpIndex>) {
+        self.receiver.delivery.receive = receive;
+    }
+
+    /// For an endpoint that has ended. Returns whether messages are left that it could not deliver.
+    pub(crate) fn deliver_rest(&mut self, state: &mut ClientState) -> bool {
+        _ = self.receiver.deliver(state);
+        self.receiver.delivery.parked.len != 0
+    }
+
+    /// The peer's reactor spoke to the link. That must not prolong a handshake.
+    pub(crate) fn hear_from_link(&mut self) {
+        self.has_heard |= self.state().carries_messages();
+    }
+
+    /// Whether the next tick would give the peer up for its silence.
+    pub(crate) fn is_overdue(&self, elapsed: u64) -> bool {
+        !self.has_heard && self.keepalive.is_overdue(&self.handshake, elapsed)
+    }
+
+    fn waits(&self) -> Waits<'_> {
+        let Self { sender, receiver, drain, .. } = self;
+        Waits { sender, receiver, drain, is_starving_peer: self.lender.is_refusing() }
+    }
+
+    /// For a tick. Returns whether a stall has just begun.
+    pub(crate) fn watch(&mut self, state: &mut ClientState, elapsed: u64) -> bool {
+        let mut watchdog = std::mem::take(&mut self.watchdog);
+        let jam = watchdog.watch_jam(&self.waits(), state, elapsed);
+        let has_stalled = watchdog.watch_stalls(&self.waits(), state, elapsed);
+        (self.watchdog, self.receiver.fetcher.was_refused) = (watchdog, false);
+        self.receiver.delivery.jam = jam;
+        // A peer's share of the small buffers grows as others give theirs back.
+        if jam != self.told_jam || self.lender.is_refusing() {
+            self.is_pending = true;
+            state.schedule.due.push(self.session().index());
+        }
+        has_stalled
+    }
+
+    pub(crate) fn stall(&self, state: &ClientState) -> Option<Stall> {
+        self.watchdog.stall(&self.waits(), state)
+    }
+
+    /// `elapsed` is the time since the last tick, or less if this reactor `was_paused`. Returns
+    /// whether there is something to send.
+    pub(crate) fn tick(
+        &mut self,
+        state: &mut ClientState,
+        elapsed: u64,
+        was_paused: bool,
+    ) -> Result<bool> {
+        self.keepalive.is_due |= was_paused;
+        let activity = Activity {
+            has_heard: std::mem::take(&mut self.has_heard),
+            has_spoken: std::mem::take(&mut state.rx.credits(self.session().index()).has_spoken),
+            messages_sent: self.traffic().messages_sent,
+            has_spare_credit: self.sender.credits > 1,
+            awaits_fragments: self.receiver.fetcher.awaits_fragments(),
+            fragment_bytes: self.receiver.fetcher.fragment_bytes,
+        };
+        self.keepalive.tick(&self.handshake, &state.limits, activity, elapsed)?;
+        let is_due = self.keepalive.is_due && self.state().carries_messages();
+        self.is_pending |= is_due;
+        Ok(is_due)
+    }
+
+    /// Has the peer make no more calls, and turns away those that the application has not had.
+    pub(crate) fn stop_calls(&mut self) {
+        self.receiver.delivery.refuse_calls();
+        (self.drain.wanted, self.is_pending) = (self.drain.wanted.max(Scope::Calls), true);
+    }
+
+    /// Whether the application may have calls to answer.
+    pub(crate) fn is_serving(&self) -> bool {
+        self.receiver.delivery.serving != 0 && self.drain.confirmed == Scope::Nothing
+    }
+
+    /// Says goodbye once all that is under way, both ways, has finished.
+    pub(crate) fn close(&mut self) {
+        if self.state().carries_messages() {
+            self.handshake.state = State::Closing;
+            self.stop_calls();
+        }
+    }
+
+    /// If there is room, and whatever is under way.
+    pub(crate) fn say_goodbye(&mut self, state: &mut ClientState, out: &mut FrameWriter<'_>) {
+        if self.handshake.say_goodbye(&mut state.rx, out) {
+            (self.keepalive.silence, self.is_pending) = (0, true);
+        }
+    }
+
+    /// Fails every transfer. What had arrived whole can still be delivered.
+    ///
+    /// Until a call with `link_is_gone`, buffers that the link could touch stay held.
+    pub(crate) fn end(&mut self, state: &mut ClientState, why: ErrorKind, link_is_gone: bool) {
+        let handle = self.session().handle;
+        self.handshake.state = State::Ended;
+        state.info.set_session(handle, 0);
+        self.hear_of_jam(state, None);
+        let mut ours = Vec::new();
+        state.ops.find_transfers(handle, &mut ours);
+        self.receiver.end(state, &mut self.sender.outbox, why, link_is_gone);
+        for index in ours {
+            if link_is_gone {
+                self.sender.outbox.let_go(&mut state.ops, index);
+            }
+            if state.ops[index].stage == Stage::Active {
+                // Nothing is sent any more, so no ack matters.
+                _ = self.abort(state, index, why);
+            }
+        }
+    }
+
+    /// Gives back all that is left, delivered or not. The link is gone.
+    pub(crate) fn dissolve(mut self, state: &mut ClientState) {
+        while let Some(index) = self.receiver.delivery.parked.front() {
+            _ = self.receiver.give_up(state, &mut self.sender.outbox, index, ErrorKind::Closed);
+        }
+        state.refusals.remove_while(&mut self.receiver.acks.refusals, |_| true);
+        state.rx.close(self.session().index());
+    }
+}

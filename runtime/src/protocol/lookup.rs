@@ -1,0 +1,119 @@
+//! Finding operations by `user_data` or connection, at a cost in proportion to what is found.
+//!
+//! Most operations are never looked for, so starting one only notes that its slot has changed. The
+//! lists are brought up to date by the next search.
+
+use super::ConnIndex;
+use super::list::{Links, List};
+use super::ops::{Op, OpIndex, Stage};
+use std::hash::{BuildHasher, RandomState};
+
+const NOWHERE: u32 = u32::MAX;
+
+/// Lists of operations, each of which is in at most one.
+struct Lists {
+    lists: Box<[List]>,
+    links: Links,
+    places: Box<[u32]>,
+}
+
+impl Lists {
+    fn new(lists: usize, ops: usize) -> Self {
+        let (lists, places) = (vec![List::default(); lists].into(), vec![NOWHERE; ops].into());
+        Self { lists, links: Links::new(ops), places }
+    }
+
+    /// A place that is out of range takes it out of all.
+    fn file(&mut self, index: OpIndex, place: u32) {
+        let old = std::mem::replace(&mut self.places[index as usize], place);
+        if let Some(list) = self.lists.get_mut(old as usize) {
+            list.remove(&mut self.links, index);
+        }
+        if let Some(list) = self.lists.get_mut(place as usize) {
+            list.push(&mut self.links, index);
+        }
+    }
+
+    /// Calls `keeps` with each in a list, and drops those for which it is `false`.
+    fn sift(&mut self, place: u32, mut keeps: impl FnMut(OpIndex) -> bool) {
+        let mut next = self.lists.get(place as usize).and_then(List::front);
+        while let Some(index) = next {
+            next = self.links.next(index);
+            if !keeps(index) {
+                self.file(index, NOWHERE);
+            }
+        }
+    }
+}
+
+pub(super) struct Lookup {
+    /// Slots that have had a new operation since the last search.
+    changed: Vec<OpIndex>,
+    by_user_data: Lists,
+    by_connection: Lists,
+    /// Random, so that no choice of `user_data` makes one list long.
+    hasher: RandomState,
+}
+
+impl Lookup {
+    pub(super) const BYTES_EACH: usize = 32;
+
+    pub(super) fn new(ops: usize, connections: usize) -> Self {
+        Self {
+            changed: Vec::with_capacity(ops),
+            by_user_data: Lists::new(ops.div_ceil(4), ops),
+            by_connection: Lists::new(connections, ops),
+            hasher: RandomState::new(),
+        }
+    }
+
+    pub(super) fn note_change(&mut self, index: OpIndex) {
+        self.changed.push(index);
+    }
+
+    fn bucket(&self, ring: u8, user_data: u64) -> u32 {
+        (self.hasher.hash_one((ring, user_data)) % self.by_user_data.lists.len() as u64) as u32
+    }
+
+    fn catch_up(&mut self, ops: &mut [Op]) {
+        for nth in 0..self.changed.len() {
+            let (index, op) = (self.changed[nth], &mut ops[self.changed[nth] as usize]);
+            op.has_changed = false;
+            self.by_user_data.file(index, self.bucket(op.ring, op.user_data));
+            let conn = if op.is_transfer() { (op.connection as ConnIndex).into() } else { NOWHERE };
+            self.by_connection.file(index, conn);
+        }
+        self.changed.clear();
+    }
+
+    /// Adds a ring's active operations with this `user_data` to `found`.
+    pub(super) fn with_user_data(
+        &mut self,
+        ops: &mut [Op],
+        (ring, user_data): (u8, u64),
+        found: &mut Vec<OpIndex>,
+    ) {
+        self.catch_up(ops);
+        self.by_user_data.sift(self.bucket(ring, user_data), |index| {
+            let op = &ops[index as usize];
+            let is_active = op.stage == Stage::Active;
+            if is_active && (op.ring, op.user_data) == (ring, user_data) {
+                found.push(index);
+            }
+            is_active
+        });
+    }
+
+    /// Adds a connection's transfers, in any stage but `Free`, to `found`.
+    pub(super) fn transfers_on(&mut self, ops: &mut [Op], handle: u64, found: &mut Vec<OpIndex>) {
+        self.catch_up(ops);
+        self.by_connection.sift((handle as ConnIndex).into(), |index| {
+            let op = &ops[index as usize];
+            let is_ours = op.stage != Stage::Free && op.connection == handle;
+            if is_ours {
+                found.push(index);
+            }
+            is_ours
+        });
+    }
+}

@@ -1,0 +1,241 @@
+//! Room for the bodies that come by rendezvous: a general part, and a reserve for each level but
+//! the first. docs/flow-control.md says why that is enough.
+
+use super::ConnIndex;
+use super::ready::ReadyQueue;
+use crate::layout::Geometry;
+use crate::level::{FIRST_REPLY, LEVELS};
+use crate::memory::{PAGE, Pages};
+use crate::wire::MAX_SMALL;
+
+/// A body that wants room.
+#[derive(Clone, Copy)]
+pub(super) struct Want {
+    pub conn: ConnIndex,
+    pub len: usize,
+    /// From [`RxArena::line_of`].
+    pub line: usize,
+    pub is_reply: bool,
+    /// Whether it is its connection's oldest of that line, and so may stand in it.
+    pub is_first: bool,
+}
+
+/// What one connection has of the general part, and what it waits for.
+#[derive(Clone, Copy, Default)]
+struct Holder {
+    /// Those of its requests.
+    pages: u32,
+    /// Large ones and small ones. It has a right to one of each: its floor.
+    requests: [u32; 2],
+    /// The pages that it stands in the first line for.
+    claim: u32,
+    /// While it waits: the fewest pages that it asked for, and whether its share is no obstacle.
+    least: u32,
+    is_entitled: bool,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Stall {
+    nanos: u64,
+    /// Whether a body has been turned away since the last tick.
+    is_fresh: bool,
+}
+
+pub(super) struct RxArena {
+    general: Pages,
+    size: u32,
+    free: u32,
+    /// In the order of their levels, from 1 on; or just the one for replies.
+    reserves: Box<[Pages]>,
+    holders: Box<[Holder]>,
+    /// Only the first in a line is served from its reserve. The first line is for the general part,
+    /// at whose top the room for its first is kept free. So no large body is starved by smaller ones.
+    lines: [ReadyQueue; LEVELS],
+    stalls: [Stall; LEVELS],
+    /// All that wait, in turn, and the place of the next that has not been tried since room grew.
+    waiting: ReadyQueue,
+    untried: std::ops::Range<usize>,
+}
+
+impl RxArena {
+    pub(super) const BYTES_A_CONNECTION: usize = size_of::<Holder>() + 3 * (LEVELS + 1);
+
+    pub(super) fn new(geometry: &Geometry) -> Self {
+        let (start, size) = (geometry.receive_start(), geometry.receive_general);
+        let reserve = |nth| Pages::new(start + size + nth * geometry.reserve, geometry.reserve);
+        Self {
+            general: Pages::new(start, size),
+            size: (size / PAGE) as u32,
+            free: (size / PAGE) as u32,
+            reserves: (0..geometry.receive_reserves).map(reserve).collect(),
+            holders: vec![Holder::default(); geometry.connections].into(),
+            lines: [geometry.connections; LEVELS].map(ReadyQueue::new),
+            stalls: Default::default(),
+            waiting: ReadyQueue::new(geometry.connections),
+            untried: 0..0,
+        }
+    }
+
+    pub(super) fn line_of(&self, level: u8, is_reply: bool) -> usize {
+        match (self.reserves.len(), is_reply) {
+            (1, false) => 0,
+            (1, true) => FIRST_REPLY.into(),
+            _ => level.into(),
+        }
+    }
+
+    pub(super) fn is_in_line(&self, conn: ConnIndex, line: usize) -> bool {
+        self.lines[line].contains(conn)
+    }
+
+    /// Beyond its floor, a connection takes no more than it leaves free, and leaves a quarter of the
+    /// room for the floors of others.
+    fn is_within_share(&self, holder: &Holder, pages: u32) -> bool {
+        self.free.saturating_sub(pages) >= (holder.pages + pages).max(self.size / 4)
+    }
+
+    /// Returns the first page. On `None`, the connection is served again when it is worth another try.
+    pub(super) fn take(&mut self, want: Want, due: &mut ReadyQueue) -> Option<u32> {
+        let Want { conn, line, is_reply, is_first, .. } = want;
+        let (pages, kind) = (want.len.div_ceil(PAGE) as u32, usize::from(want.len <= MAX_SMALL));
+        let holder = self.holders[usize::from(conn)];
+        let is_entitled = is_reply || holder.requests[kind] == 0;
+        if is_first && (line != 0 || is_entitled) {
+            self.lines[line].push(conn);
+        }
+        if is_first && line == 0 {
+            self.holders[usize::from(conn)].claim = pages;
+        }
+        let is_next = is_first && self.lines[line].front() == Some(conn);
+        let ahead = self.lines[0].front().filter(|_| !(is_next && line == 0));
+        let kept = ahead.map_or(0, |first| self.holders[usize::from(first)].claim);
+        let general = (is_entitled || self.is_within_share(&holder, pages))
+            .then(|| self.general.take_under(pages as usize, (self.size - kept) as usize))
+            .flatten();
+        let reserve = || {
+            let reserve = self.reserves.get(line.checked_sub(1)?).or(self.reserves.first())?;
+            is_next.then(|| reserve.take(pages as usize))?
+        };
+        let page = general.or_else(reserve);
+        let holder = &mut self.holders[usize::from(conn)];
+        if general.is_some() {
+            self.free -= pages;
+            holder.pages += if is_reply { 0 } else { pages };
+            holder.requests[kind] += u32::from(!is_reply);
+        }
+        if page.is_none() {
+            if !self.waiting.contains(conn) {
+                (holder.least, holder.is_entitled) = (pages, false);
+            }
+            (holder.least, holder.is_entitled) =
+                (holder.least.min(pages), holder.is_entitled | is_entitled);
+            self.waiting.push(conn);
+            self.stalls[line].is_fresh = true;
+        }
+        if is_next && page.is_some() {
+            self.stalls[line].nanos = 0;
+        }
+        if is_first && (page.is_some() || (line == 0 && !is_entitled)) {
+            self.leave_line(conn, line, due);
+        }
+        page.map(|page| page as u32)
+    }
+
+    pub(super) fn leave_line(&mut self, conn: ConnIndex, line: usize, due: &mut ReadyQueue) {
+        let was_next = self.lines[line].front() == Some(conn);
+        if self.lines[line].remove(conn) && was_next {
+            self.lines[line].front().inspect(|&next| due.push(next));
+            if line == 0 {
+                self.try_all(due);
+            }
+        }
+    }
+
+    fn try_all(&mut self, due: &mut ReadyQueue) {
+        self.untried = 0..self.waiting.len();
+        // Serving any connection goes on to the others.
+        self.next_to_try().inspect(|&first| due.push(first));
+    }
+
+    /// `requester` is the connection whose request had the `len` bytes, if that is still there.
+    pub(super) fn give(
+        &mut self,
+        page: usize,
+        len: usize,
+        requester: Option<ConnIndex>,
+        due: &mut ReadyQueue,
+    ) {
+        let pages = len.div_ceil(PAGE);
+        self.lines.iter().filter_map(ReadyQueue::front).for_each(|first| due.push(first));
+        if let Some(reserve) = self.reserves.iter().find(|reserve| reserve.contains(page)) {
+            return reserve.give(page, pages);
+        }
+        self.general.give(page, pages);
+        self.free += pages as u32;
+        if let Some(conn) = requester {
+            let (holder, kind) = (&mut self.holders[usize::from(conn)], len <= MAX_SMALL);
+            holder.pages -= pages as u32;
+            holder.requests[usize::from(kind)] -= 1;
+            if holder.requests[usize::from(kind)] == 0 && self.waiting.contains(conn) {
+                due.push(conn);
+            }
+        }
+        self.try_all(due);
+    }
+
+    /// The next connection that waits for no more than it could have now.
+    #[inline]
+    pub(super) fn next_to_try(&mut self) -> Option<ConnIndex> {
+        while !self.untried.is_empty() {
+            let conn = self.waiting.get(self.untried.start)?;
+            let holder = &self.holders[usize::from(conn)];
+            if holder.least <= self.free
+                && (holder.is_entitled || self.is_within_share(holder, holder.least))
+            {
+                self.waiting.remove(conn);
+                self.untried.end -= 1;
+                return Some(conn);
+            }
+            self.untried.start += 1;
+        }
+        None
+    }
+
+    /// Nothing of the connection's waits any more, and what it holds is nobody's from now on.
+    pub(super) fn forget(&mut self, conn: ConnIndex) {
+        self.holders[usize::from(conn)] = Holder::default();
+    }
+
+    /// Whether the first in a line has had no room for `grace`. Whoever is turned away then should
+    /// not wait that long again.
+    pub(super) fn is_hopeless(&self, line: usize, grace: u64) -> bool {
+        self.stalls[line].nanos >= grace
+    }
+
+    pub(super) fn tick(&mut self, elapsed: u64, grace: u64, due: &mut ReadyQueue) {
+        for (line, stall) in self.lines.iter().zip(&mut self.stalls) {
+            let was_refused = std::mem::take(&mut stall.is_fresh) && stall.nanos >= grace;
+            stall.nanos = if line.is_empty() && !was_refused { 0 } else { stall.nanos + elapsed };
+            if stall.nanos >= grace {
+                (0..).map_while(|nth| line.get(nth)).for_each(|conn| due.push(conn));
+            }
+        }
+    }
+
+    /// The application is making room again.
+    pub(super) fn renew_hope(&mut self) {
+        let empty = self.lines.iter().zip(&mut self.stalls).filter(|(line, _)| line.is_empty());
+        empty.for_each(|(_, stall)| stall.nanos = 0);
+    }
+
+    /// In the general part.
+    pub(super) fn bytes_held_by(&self, conn: ConnIndex) -> usize {
+        self.holders[usize::from(conn)].pages as usize * PAGE
+    }
+
+    #[cfg(any(test, fuzzing))]
+    pub(super) fn is_all_home(&self) -> bool {
+        let in_use: usize = self.reserves.iter().chain([&self.general]).map(Pages::in_use).sum();
+        in_use == 0 && self.free == self.size && self.lines.iter().all(ReadyQueue::is_empty)
+    }
+}

@@ -1,0 +1,127 @@
+//! What waits on the application's side: allocations for the send arena, and operations for a slot.
+//! The reactor keeps their time, and reports their stalls.
+
+use crate::layout::{Geometry, Opcode};
+use crate::protocol::{ClientState, OpIndex, Stage, Stopwatch};
+use crate::stats::{Stall, Waiter};
+
+/// What a ring's last `Timer` said.
+#[derive(Clone, Copy, Default)]
+struct SlotWait {
+    count: u64,
+    /// The ring's count of those that have had their turn.
+    turns: u64,
+    /// Whether one has come since the last tick.
+    is_fresh: bool,
+    stopwatch: Stopwatch,
+}
+
+impl SlotWait {
+    fn stall(&self) -> Stall {
+        let holder = "all are taken by operations in flight";
+        Stall::new(Waiter::Slots, 0, self.count, self.stopwatch.nanos, holder.into())
+    }
+}
+
+pub(super) struct Waits {
+    /// By operation, a ticket whose grant has overtaken its entry.
+    early: Box<[u32]>,
+    allocations: u64,
+    grants: u64,
+    stopwatch: Stopwatch,
+    rings: Box<[SlotWait]>,
+}
+
+impl Waits {
+    pub(super) const BYTES_A_SLOT: usize = 4;
+
+    pub(super) fn new(geometry: &Geometry) -> Self {
+        Self {
+            early: vec![0; geometry.rings * geometry.slots].into(),
+            allocations: 0,
+            grants: 0,
+            stopwatch: Stopwatch::default(),
+            rings: vec![SlotWait::default(); geometry.rings].into(),
+        }
+    }
+
+    #[inline]
+    pub(super) fn has_allocations(&self) -> bool {
+        self.allocations != 0
+    }
+
+    pub(super) fn is_empty(&self) -> bool {
+        !self.has_allocations() && self.rings.iter().all(|ring| ring.count == 0)
+    }
+
+    /// A ticket of 0 has its pages already.
+    pub(super) fn start_allocation(&mut self, state: &mut ClientState, index: OpIndex) {
+        let (ticket, early) = (state.ops.detail(index).argument, &mut self.early[index as usize]);
+        if ticket == 0 || ticket == u64::from(std::mem::take(early)) {
+            return state.ops.succeed(index);
+        }
+        self.allocations += 1;
+    }
+
+    pub(super) fn abort_allocation(&mut self) {
+        self.allocations -= 1;
+    }
+
+    /// Returns whether there is such a slot.
+    pub(super) fn grant(&mut self, state: &mut ClientState, place: (u8, u16), ticket: u32) -> bool {
+        let Some(index) = state.ops.of_ring(place.0).nth(place.1.into()) else { return false };
+        let Some(early) = self.early.get_mut(index as usize) else { return false };
+        let op = &state.ops[index];
+        if (op.stage, op.opcode) == (Stage::Active, Opcode::Alloc)
+            && state.ops.detail(index).argument == u64::from(ticket)
+        {
+            (self.allocations, self.grants) = (self.allocations - 1, self.grants + 1);
+            state.ops.succeed(index);
+        } else {
+            *early = ticket;
+        }
+        true
+    }
+
+    pub(super) fn start_timer(&mut self, state: &ClientState, index: OpIndex) {
+        let (ring, detail) =
+            (&mut self.rings[usize::from(state.ops[index].ring)], state.ops.detail(index));
+        (ring.count, ring.turns, ring.is_fresh) = (detail.argument, detail.operand, true);
+    }
+
+    /// Calls `report` with each stall that has just begun.
+    pub(super) fn tick(
+        &mut self,
+        state: &ClientState,
+        elapsed: u64,
+        mut report: impl FnMut(Stall),
+    ) {
+        if self.stopwatch.run(self.has_allocations().then_some(self.grants), elapsed) {
+            report(self.allocation_stall());
+        }
+        let is_timer = |index| {
+            (state.ops[index].stage, state.ops[index].opcode) == (Stage::Active, Opcode::Timer)
+        };
+        for (number, ring) in self.rings.iter_mut().enumerate().filter(|(_, ring)| ring.count != 0)
+        {
+            if !std::mem::take(&mut ring.is_fresh) && !state.ops.used_of(number as u8).any(is_timer)
+            {
+                ring.count = 0;
+            }
+            if ring.stopwatch.run((ring.count != 0).then_some(ring.turns), elapsed) {
+                report(ring.stall());
+            }
+        }
+    }
+
+    fn allocation_stall(&self) -> Stall {
+        let holder = "the send arena is taken by buffers in the application's hands or in flight";
+        Stall::new(Waiter::Allocations, 0, self.allocations, self.stopwatch.nanos, holder.into())
+    }
+
+    pub(super) fn stalls(&self) -> impl Iterator<Item = Stall> {
+        let rings = self.rings.iter().filter(|ring| ring.stopwatch.is_stalled());
+        let is_stalled = self.has_allocations() && self.stopwatch.is_stalled();
+        rings.map(SlotWait::stall).chain(is_stalled.then(|| self.allocation_stall()))
+    }
+}

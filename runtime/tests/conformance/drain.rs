@@ -1,0 +1,168 @@
+//! An orderly stop: what the application has, it may finish, and the rest is not sent.
+
+use crate::support::{Bytes, Expect, KIB, MAX_MESSAGE, MOMENT, Net, Side};
+use verbring::{ErrorKind, Event, Op, Outcome, Rights};
+
+cases! {
+    delivered_calls_may_finish,
+    calls_that_were_not_delivered_are_not_sent,
+    shutdown_lets_a_call_be_passed_on,
+    close_takes_what_is_sent_within_a_call,
+    close_does_not_wait_for_a_call_that_was_given_up,
+    close_loses_no_message_that_was_done,
+    peer_can_use_a_region_for_a_call_under_way,
+    restart_under_load_leaves_no_outcome_unknown,
+}
+
+fn delivered_calls_may_finish(net: &Net) {
+    for shuts_down in [false, true] {
+        let (a, b) = net.pair();
+        let call = a.submit(a.call());
+        let request = b.receive().request();
+        let stop = b.submit(if shuts_down { Op::shutdown() } else { Op::close(b.connection) });
+        net.pass(MOMENT);
+        assert!(!b.has(stop));
+        a.refuses(a.call(), ErrorKind::Closed);
+        let bytes = Bytes::new(100 * KIB, 0);
+        b.answer(request, bytes);
+        a.finish(call).carrying(bytes);
+        b.finish(stop).done();
+        assert_eq!(a.receive().disconnected().kind(), ErrorKind::Closed);
+    }
+}
+
+fn calls_that_were_not_delivered_are_not_sent(net: &Net) {
+    let (a, b) = net.pair();
+    b.cancel(b.inbox);
+    // In the server's hands, on their way, waiting for room there, and waiting here.
+    let body = a.alloc(MAX_MESSAGE).share();
+    let len = |nth: usize| [0, 100, 4 * KIB, 20 * KIB, MAX_MESSAGE][nth % 5];
+    let calls: Vec<_> =
+        (0..50).map(|nth| a.submit(a.call().body(body.slice(0..len(nth)).unwrap()))).collect();
+    net.until("some have arrived", || b.connection_stats(b.connection).parked != 0);
+    b.run(Op::close(b.connection)).done();
+    for (nth, call) in calls.into_iter().enumerate() {
+        assert_eq!(a.finish(call).failed(ErrorKind::Closed, Outcome::NotSent).sent.len(), len(nth));
+    }
+}
+
+fn shutdown_lets_a_call_be_passed_on(net: &Net) {
+    let ((user, gateway), replica) = (net.pair(), net.end());
+    let (dialled, accepted) = gateway.connect(&replica, &replica.listen());
+    let (onward, replica) = (gateway.on(dialled), Side::new(replica, accepted));
+    let call = user.submit(user.call());
+    let request = gateway.receive().request();
+    let shutdown = gateway.submit(Op::shutdown());
+    net.pass(MOMENT);
+    onward.exchange(&replica, 20 * KIB, 1);
+    gateway.run(Op::reply(request)).done();
+    user.finish(call).reply(0);
+    gateway.finish(shutdown).done();
+}
+
+fn close_takes_what_is_sent_within_a_call(net: &Net) {
+    let (a, b) = net.pair();
+    let bytes = Bytes::new(20 * KIB, 0);
+    let region = a.expose(&b, bytes, Rights::READ);
+    let call = a.submit(a.call());
+    let request = b.receive().request();
+    let close = b.submit(Op::close(b.connection));
+    b.refuses(b.send(), ErrorKind::Closed);
+    let read = Op::read(b.connection, region.handle(), 0, b.alloc(bytes.len));
+    bytes.check(&b.run(read.within(request)).done().destination_buf());
+    b.run(Op::reply(request)).done();
+    a.finish(call).reply(0);
+    b.finish(close).done();
+}
+
+fn close_does_not_wait_for_a_call_that_was_given_up(net: &Net) {
+    let (a, b) = net.pair();
+    let call = a.submit(a.call());
+    b.receive().request();
+    let close = b.submit(Op::close(b.connection));
+    a.cancel(call);
+    b.finish(close).done();
+}
+
+fn close_loses_no_message_that_was_done(net: &Net) {
+    let (a, b) = net.pair();
+    let body = a.alloc(20 * KIB).share();
+    let send = |nth: u8| {
+        a.submit(a.send().header(&[nth]).body(body.slice(0..usize::from(nth) * 300).unwrap()))
+    };
+    let sends: Vec<_> = (0..60).map(send).collect();
+    let close = b.submit(Op::close(b.connection));
+    let mut delivered = 0;
+    net.until("the close is done", || {
+        while let Some(arrived) = b.try_next(b.inbox) {
+            assert_eq!(*arrived.message().header, [delivered]);
+            delivered += 1;
+        }
+        b.has(close)
+    });
+    b.finish(close).done();
+    for (nth, send) in (0..).zip(sends) {
+        let outcome = a.finish(send).result.map(drop).map_err(|error| error.outcome());
+        assert_eq!(outcome, if nth < delivered { Ok(()) } else { Err(Outcome::NotSent) });
+    }
+}
+
+fn peer_can_use_a_region_for_a_call_under_way(net: &Net) {
+    let (a, b) = net.pair();
+    let bytes = Bytes::new(20 * KIB, 0);
+    let region = a.expose(&b, bytes, Rights::READ);
+    let (call, close) = (a.submit(a.call()), a.submit(Op::close(a.connection)));
+    let request = b.receive().request();
+    net.pass(MOMENT);
+    let read = Op::read(b.connection, region.handle(), 0, b.alloc(bytes.len));
+    bytes.check(&b.run(read).done().destination_buf());
+    b.run(Op::reply(request)).done();
+    a.finish(call).reply(0);
+    a.finish(close).done();
+}
+
+fn restart_under_load_leaves_no_outcome_unknown(net: &Net) {
+    let (client, server) = (net.end(), net.end());
+    let address = server.private_address();
+    let mut listener = server.listen_with(Op::listen(&address));
+    let connect = client.watch(Op::connect(&listener.address).reconnect());
+    let body = client.alloc(40 * KIB).share();
+    for round in 0..3 {
+        let inbox = server.start_receive(Op::receive());
+        server.accept(&listener);
+        let connection = client.next(connect).connected().connection;
+        let call = |nth: usize| {
+            client.submit(Op::call(connection).body(body.slice(0..nth % 3 * 4099 * round).unwrap()))
+        };
+        let (mut calls, mut seen, mut answered) = (Vec::from_iter((0..24).map(call)), 0, 0);
+        let mut shutdown = None;
+        net.until("the server has stopped", || {
+            while let Some(arrived) = server.try_next(inbox) {
+                if let Ok(Event::Request(request)) = arrived.result {
+                    server.submit(Op::reply(request).body(arrived.body));
+                    seen += 1;
+                }
+                shutdown = shutdown.or_else(|| (seen == 30).then(|| server.submit(Op::shutdown())));
+            }
+            for (nth, ticket) in calls
+                .extract_if(.., |it| client.has(*it))
+                .collect::<Vec<_>>()
+                .into_iter()
+                .enumerate()
+            {
+                match client.finish(ticket).result {
+                    Ok(_) => {
+                        answered += 1;
+                        calls.push(call(nth));
+                    }
+                    Err(error) => assert_eq!(error.outcome(), Outcome::NotSent, "{error}"),
+                }
+            }
+            calls.is_empty() && shutdown.is_some_and(|it| server.has(it))
+        });
+        assert_eq!(answered, seen);
+        server.finish(shutdown.unwrap()).done();
+        client.next(connect).disconnected();
+        listener = server.listen_with(Op::listen(&listener.address));
+    }
+}

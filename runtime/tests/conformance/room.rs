@@ -1,0 +1,159 @@
+//! Who gets room when it is short, and what is said of those that get none.
+
+use crate::support::{End, Expect, KIB, MAX_MESSAGE, MIB, MOMENT, Net, PAGE};
+use verbring::{Config, ErrorKind, Op, Outcome, Stall, Waiter};
+
+cases! {
+    stalled_peers_leave_room_for_one_more,
+    small_calls_pass_large_ones_that_wait,
+    large_message_is_not_starved_by_small_ones,
+    allocations_wait_their_turn,
+    allocation_ends_at_its_deadline_or_cancel,
+    deeper_allocations_have_room_of_their_own,
+    stalls_are_named,
+}
+
+fn stalled_peers_leave_room_for_one_more(net: &Net) {
+    let server = net.end_with(|config| config.receive_bytes = MAX_MESSAGE + 2 * MIB);
+    let (client, listener) = (net.end_with(|config| config.ring_depth = 1024), server.listen());
+    let connections = [(); 6].map(|()| client.connect(&server, &listener));
+    let inbox = server.start_receive(Op::receive_from(connections[0].1));
+    let hoard = server.start_receive(Op::receive());
+    for (len, count) in [(64 * KIB, 34), (100, 130)] {
+        let body = client.alloc(len).share();
+        for (hoarder, _) in &connections[1..] {
+            (0..count).for_each(|_| _ = client.push(Op::send(*hoarder).body(body.clone())));
+        }
+        net.pass(2 * MOMENT);
+        let call = client.submit(Op::call(connections[0].0).body(body));
+        server.run(Op::reply(server.next(inbox).request())).done();
+        client.finish(call).reply(0);
+        (0..5 * count).for_each(|_| drop(server.next(hoard).message()));
+    }
+}
+
+fn small_calls_pass_large_ones_that_wait(net: &Net) {
+    for credits in [1, 128] {
+        let (a, b) = net.pair_with(|config| config.credits = credits);
+        let body = a.alloc(MAX_MESSAGE).share();
+        let writes = [(); 50].map(|()| a.submit(a.call().body(body.clone())));
+        let held = b.receive();
+        for len in [0, 4 * KIB] {
+            a.exchange(&b, len, len);
+        }
+        assert_eq!(a.run(Op::cancel_all_on(a.connection)).value(), 50);
+        writes.into_iter().for_each(|write| drop(a.finish(write)));
+        net.until("the server has heard", || b.connection_stats(b.connection).parked == 0);
+        drop(held);
+    }
+}
+
+fn large_message_is_not_starved_by_small_ones(net: &Net) {
+    let (a, b) = net.pair();
+    let (dialled, accepted) = a.connect(&b, &b.listen());
+    let large_inbox = b.start_receive(Op::receive_from(accepted));
+    let body = a.alloc(300 * KIB).share();
+    let next = || {
+        a.submit(a.send().body(body.clone()));
+        b.receive()
+    };
+    // There is always one in the application's hands, which leaves too little beside it.
+    let mut held = next();
+    a.submit(Op::send(dialled).body(a.alloc(MAX_MESSAGE)));
+    net.until("it waits", || b.connection_stats(accepted).parked == 1);
+    a.submit(a.send().body(body.clone()));
+    net.pass(MOMENT);
+    assert!(!b.has(large_inbox) && !b.has(b.inbox));
+    held.clear();
+    let large = b.next(large_inbox).message();
+    drop(large);
+    b.receive().message();
+}
+
+/// Takes all of the send arena but its reserve, a page at a time.
+fn fill(end: &End<'_>) -> Vec<verbring::Buf> {
+    std::iter::from_fn(|| end.client.pool().alloc(PAGE).ok()).collect()
+}
+
+fn allocations_wait_their_turn(net: &Net) {
+    let end = net.end();
+    let other = end.sibling();
+    assert_eq!(end.run(Op::alloc(5)).done().body.unwrap().len(), 5);
+    end.refuses(Op::alloc(3 * MIB), ErrorKind::TooLarge);
+
+    let mut held = fill(&end);
+    let (large, small) = (end.submit(Op::alloc(MIB)), other.submit(Op::alloc(1)));
+    held.drain(..100).for_each(drop);
+    assert_eq!(end.client.pool().alloc(1).unwrap_err().kind(), ErrorKind::Exhausted);
+    end.run(Op::alloc_reply(PAGE)).done();
+    assert!(!end.has(large) && !other.has(small));
+    std::thread::spawn(|| drop(held)).join().unwrap();
+    assert_eq!(end.finish(large).done().body.unwrap().len(), MIB);
+    other.finish(small).done();
+    end.alloc(1);
+}
+
+fn allocation_ends_at_its_deadline_or_cancel(net: &Net) {
+    let (end, other) = (net.end(), net.end());
+    let mut held = fill(&end);
+    held.remove(0);
+    let (late, behind) = (end.submit(Op::alloc(MIB).timeout(MOMENT)), end.submit(Op::alloc(1)));
+    end.finish(late).failed(ErrorKind::TimedOut, Outcome::NotSent);
+    end.finish(behind).done();
+    end.cancel(end.submit(Op::alloc(MIB)));
+
+    let (dropped, held) = (other.sibling(), fill(&other));
+    dropped.submit(Op::alloc(MIB));
+    let behind = other.submit(Op::alloc(2 * MIB));
+    dropped.vanish();
+    drop(held);
+    other.finish(behind).done();
+}
+
+fn deeper_allocations_have_room_of_their_own(net: &Net) {
+    let end = net.end_with(|config| config.send_bytes = MAX_MESSAGE + 3 * MIB);
+    let mut held = vec![end.run(Op::alloc(2 * MIB + 256 * KIB)).done()];
+    let mut waiting = vec![end.submit(Op::alloc(1))];
+    for level in 0..3 {
+        held.push(end.run(Op::alloc(256 * KIB).within_level(level)).done());
+        waiting.push(end.submit(Op::alloc(1).within_level(level)));
+    }
+    assert!(!waiting.iter().any(|&it| end.has(it)));
+    drop(held);
+    waiting.into_iter().for_each(|it| drop(end.finish(it).done()));
+}
+
+fn stalls_are_named(net: &Net) {
+    let tune = |config: &mut Config| config.credits = 1;
+    let ((a, b), (c, d), lone) = (net.pair_with(tune), net.pair(), net.end());
+    let body = a.alloc(MAX_MESSAGE).share();
+    let sends = [(); 3].map(|()| a.submit(a.send().body(body.clone())));
+    d.cancel(d.inbox);
+    c.submit(c.send());
+    let (held, allocation) = (fill(&lone), lone.submit(Op::alloc(1)));
+    let ends: [(&End<'_>, _, _); 4] = [
+        (&b, Waiter::Requests, "`receive_bytes`"),
+        (&a, Waiter::Sends, "`receive_bytes`"),
+        (&d, Waiter::Deliveries, "no receive"),
+        (&lone, Waiter::Allocations, "`send_bytes`"),
+    ];
+    net.until("all have stalled", || {
+        net.pass(MOMENT);
+        ends.iter().all(|(end, ..)| end.stats().stalls != 0)
+    });
+    for (end, waiter, words) in ends {
+        let stats = end.stats();
+        let [stall]: &[Stall; 1] = stats.stalled[..].try_into().unwrap();
+        assert_eq!((stats.stalls, stall.waiter), (1, waiter));
+        assert!(stall.to_string().contains(words) && stall.waited_ns >= 1_000_000_000, "{stall}");
+    }
+
+    drop(held);
+    lone.finish(allocation).done();
+    d.next(d.watch(Op::receive())).message();
+    for send in sends {
+        b.receive().message();
+        a.finish(send).done();
+    }
+    assert!(ends.iter().all(|(end, ..)| end.stats().stalled.is_empty()));
+}
