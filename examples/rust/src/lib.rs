@@ -15,3 +15,7 @@ struct Readme;
 #[cfg(doctest)]
 #[doc = include_str!("../../../docs/daemon.md")]
 struct Daemon;
+
+#[cfg(doctest)]
+#[doc = include_str!("../../../docs/flow-control.md")]
+struct FlowControl;
