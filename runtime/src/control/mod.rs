@@ -11,7 +11,7 @@ pub(crate) use mail::{ControlEvent, Inbox, Linked, Member, Request};
 pub(crate) use plane::Plane;
 
 use crate::error::Result;
-use crate::sys::{Clock, Poller, cpu, spawn};
+use crate::sys::{Clock, Poller, cpu, plug_stdio, spawn};
 use rustix::event::epoll::EventFlags;
 use std::os::fd::AsFd;
 use std::sync::Arc;
@@ -47,6 +47,7 @@ pub(crate) struct ControlThread {
 
 impl ControlThread {
     pub(crate) fn start() -> Result<Self> {
+        plug_stdio();
         let plane = Plane::new(Clock::default(), None)?;
         let control = plane.control();
         let thread = spawn("verbring-ctl", move || {

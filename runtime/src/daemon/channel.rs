@@ -2,7 +2,7 @@
 
 use super::message::{Prefix, encode};
 use crate::error::{Error, ErrorKind, Result};
-use crate::sys::unix;
+use crate::sys::{Doorbell, ParentFd, unix};
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::Errno;
 use rustix::net::{Shutdown, shutdown};
@@ -21,19 +21,19 @@ const PIECE: usize = 1 << 20;
 
 pub(super) struct Channel {
     /// Does not block.
-    socket: OwnedFd,
+    socket: ParentFd,
     /// "client" or "daemon".
     other_side: &'static str,
     /// The other process, whose forked child may keep the socket open after its death.
-    pidfd: Option<OwnedFd>,
+    pidfd: Option<ParentFd>,
     /// The client's end of its first doorbell, which is hung up when either side detaches.
-    pub doorbell: OnceLock<OwnedFd>,
+    pub doorbell: OnceLock<Doorbell>,
 }
 
 impl Channel {
-    pub(super) fn new(socket: OwnedFd, other_side: &'static str) -> Self {
+    pub(super) fn new(socket: ParentFd, other_side: &'static str) -> Self {
         Self {
-            pidfd: unix::peer_pidfd(socket.as_fd()),
+            pidfd: unix::peer_pidfd(socket.as_fd()).map(ParentFd::from),
             socket,
             other_side,
             doorbell: OnceLock::new(),

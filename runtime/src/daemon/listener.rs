@@ -5,13 +5,13 @@ use super::message::{Answer, encode};
 use super::{DaemonConfig, House, visit};
 use crate::error::{Error, ErrorKind, Result};
 use crate::sys::unix::{self, Peer};
-use crate::sys::wait_readable;
+use crate::sys::{ParentFd, wait_readable};
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::fs::{FlockOperation, flock};
 use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 use std::fs::{self, File, Permissions};
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::AsFd;
 use std::os::unix::fs::{FileTypeExt, MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -25,19 +25,20 @@ const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
 const PAUSE: Duration = Duration::from_millis(20);
 
 /// A socket that does not block, and the address to bind or connect it to.
-pub(super) fn socket_for(path: &Path) -> Result<(OwnedFd, SocketAddrUnix)> {
+pub(super) fn socket_for(path: &Path) -> Result<(ParentFd, SocketAddrUnix)> {
     let fits = (1..=MAX_PATH).contains(&path.as_os_str().len());
     let address = SocketAddrUnix::new(path).ok().filter(|_| fits).ok_or_else(|| {
         let detail =
             format!("a socket's path has 1 to {MAX_PATH} bytes and no NUL; choose another");
         Error::new(ErrorKind::InvalidInput, detail)
     })?;
-    let socket = net::socket_with(AddressFamily::UNIX, SocketType::STREAM, FLAGS, None);
+    let socket =
+        ParentFd::open(|| net::socket_with(AddressFamily::UNIX, SocketType::STREAM, FLAGS, None));
     Ok((socket.map_err(|cause| Error::system("make a socket", cause))?, address))
 }
 
 pub(super) struct Listener {
-    socket: OwnedFd,
+    socket: ParentFd,
     path: PathBuf,
     identity: Option<(u64, u64)>,
 }
@@ -72,7 +73,7 @@ impl Listener {
                 if poll(&mut fds, None).is_ok() && !fds[1].revents().is_empty() {
                     break house.client_table.cut_all();
                 }
-                match net::accept_with(&self.socket, FLAGS) {
+                match ParentFd::open(|| net::accept_with(&self.socket, FLAGS)) {
                     Ok(socket) => welcome(socket, house, scope),
                     Err(Errno::AGAIN | Errno::INTR | Errno::CONNABORTED) => {}
                     Err(_) => wait_readable(house.stop.as_fd(), Some(PAUSE)),
@@ -91,7 +92,7 @@ impl Drop for Listener {
     }
 }
 
-fn welcome<'scope>(socket: OwnedFd, house: &'scope House, scope: &'scope Scope<'scope, '_>) {
+fn welcome<'scope>(socket: ParentFd, house: &'scope House, scope: &'scope Scope<'scope, '_>) {
     let peer = match admit(&socket, house.config.group) {
         Ok(peer) => peer,
         Err(error) => {
@@ -108,7 +109,7 @@ fn welcome<'scope>(socket: OwnedFd, house: &'scope House, scope: &'scope Scope<'
     }
 }
 
-fn admit(socket: &OwnedFd, group: Option<u32>) -> Result<Peer> {
+fn admit(socket: &ParentFd, group: Option<u32>) -> Result<Peer> {
     let peer = Peer::of(socket.as_fd())?;
     let is_member =
         |group| peer.group == group || unix::peer_groups(socket.as_fd()).contains(&group);

@@ -66,7 +66,7 @@ impl Daemon {
 
     /// The counters of every reactor and client.
     pub fn stats(&self) -> Result<Stats> {
-        self.0.house.stats()
+        self.0.in_parent()?.house.stats()
     }
 
     /// The counters of the daemon that listens at `socket`. Root and the daemon's own user see
@@ -78,7 +78,8 @@ impl Daemon {
     /// Refuses new clients, drains and closes as [`Runtime::shutdown`] does, and removes the
     /// socket.
     pub fn shutdown(self, timeout: Duration) -> Result<()> {
-        self.0.house.take_runtime().map_or(Ok(()), |runtime| runtime.shutdown(timeout))
+        let runtime = self.0.in_parent()?.house.take_runtime();
+        runtime.map_or(Ok(()), |runtime| runtime.shutdown(timeout))
     }
 }
 

@@ -10,7 +10,6 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::host::{Admission, Port};
 use crate::memory::{MAX_ADDED, MAX_MEMORIES, Mapping, MemoryId, POOL};
 use crate::sys::unix::Peer;
-use rustix::net::{Shutdown, shutdown};
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
@@ -66,13 +65,13 @@ fn admit(house: &House, asked: Config, peer: Peer, place: &Place<'_>) -> Result<
 /// Returns once the client has gone, and the reactor has let go of all that it held.
 fn host(house: &House, channel: &Channel, admission: Admission) {
     let Admission { attached, memfds, port, departure } = admission;
-    let mut doorbells = attached.doorbells.into_iter().map(OwnedFd::from);
+    let mut doorbells = attached.doorbells.into_iter();
     let first_doorbell =
         channel.doorbell.get_or_init(|| doorbells.next().expect("a client has a ring"));
     let greeted = {
         let (memfds, doorbells): (_, Vec<_>) = (memfds, doorbells.collect());
-        let fds = memfds.iter().flatten().chain([first_doorbell]).chain(&doorbells);
-        let fds: Vec<_> = fds.map(AsFd::as_fd).collect();
+        let doorbells = [first_doorbell].into_iter().chain(&doorbells).map(AsFd::as_fd);
+        let fds: Vec<_> = memfds.iter().flatten().map(AsFd::as_fd).chain(doorbells).collect();
         channel.send(&Answer::Attached { config: attached.config }, &fds, None)
     };
     let mut guest = Guest { house, port, added: Vec::new() };
@@ -80,7 +79,7 @@ fn host(house: &House, channel: &Channel, admission: Admission) {
         tracing::debug!(client = guest.port.id(), %error, "a client left");
     }
     // The reactor takes this for the client's own goodbye.
-    _ = shutdown(first_doorbell, Shutdown::Both);
+    first_doorbell.hang_up();
     drop((guest, attached.segment, attached.pool));
     _ = departure.recv();
 }

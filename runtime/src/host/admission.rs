@@ -131,7 +131,7 @@ impl Attacher {
         }
         let (pool, segment) = (Arc::new(pool), Segment::format(control, geometry));
         let (readable_pool, memfds) = match stranger {
-            None => ((config.bulk != Bulk::Fragments).then_some(pool_fd), None),
+            None => ((config.bulk != Bulk::Fragments).then(|| pool_fd.into()), None),
             Some(_) => {
                 let hints_fd = self.hints.1.share().try_clone_to_owned();
                 let hints_fd = hints_fd.map_err(|cause| Error::system("copy an fd", cause))?;

@@ -105,12 +105,13 @@ impl Runtime {
 
     /// Attaches a client to the reactor with the fewest, sizing and faulting in its pool.
     pub fn attach(&self, config: Config) -> Result<Client> {
+        self.0.maker.check()?;
         attach(self.quietest(), config)
     }
 
     /// Attaches a client to one reactor, counted from 0 in the order of `ContextConfig::cpus`.
     pub fn attach_to(&self, reactor: usize, config: Config) -> Result<Client> {
-        let worker = self.0.get(reactor).ok_or_else(|| {
+        let worker = self.0.in_parent()?.get(reactor).ok_or_else(|| {
             let detail =
                 format!("there is no reactor {reactor}; choose one below {}", self.reactors());
             Error::new(ErrorKind::InvalidInput, detail)
@@ -128,14 +129,15 @@ impl Runtime {
 
     /// The counters of every reactor and client.
     pub fn stats(&self) -> Result<Stats> {
+        let workers = self.0.in_parent()?;
         let asked: Vec<_> =
-            self.0.iter().map(|worker| ask_for_stats(&worker.attacher.inbox, None)).collect();
+            workers.iter().map(|worker| ask_for_stats(&worker.attacher.inbox, None)).collect();
         Ok(Stats { reactors: asked.iter().map(await_stats).collect::<Result<_>>()? })
     }
 
     /// As [`Context::shutdown`], on all reactors at once.
     pub fn shutdown(mut self, timeout: Duration) -> Result<()> {
-        for worker in self.0.iter() {
+        for worker in self.0.in_parent()? {
             worker.shutdown.get_or_init(|| timeout);
             worker.handle.stop_loop();
         }

@@ -7,6 +7,7 @@ use crate::config::Config;
 use crate::error::{Error, ErrorKind, Result};
 use crate::info::ConnectionInfo;
 use crate::memory::{Mapping, MemoryId};
+use crate::sys::ParentFd;
 use std::net::SocketAddr;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
@@ -28,7 +29,7 @@ pub(crate) struct ClientParams {
     pub user: u32,
     pub pool: Arc<Mapping>,
     /// The pool, sealed against writing, if shm peers of the same user may read it.
-    pub readable_pool: Option<OwnedFd>,
+    pub readable_pool: Option<ParentFd>,
     /// The hints of the client's reactor, which every shm peer is given.
     pub hints: Arc<SharedHints>,
     /// The node of the client's reactor, where its link buffers belong.
@@ -37,14 +38,14 @@ pub(crate) struct ClientParams {
 
 /// The memfd of a reactor's hints, and whether anyone else was ever given it.
 pub(crate) struct SharedHints {
-    fd: OwnedFd,
+    fd: ParentFd,
     /// `Relaxed`: the mail that brings the reactor its new client or link comes after this.
     is_shared: AtomicBool,
 }
 
 impl SharedHints {
     pub(crate) fn new(fd: OwnedFd) -> Self {
-        Self { fd, is_shared: AtomicBool::new(false) }
+        Self { fd: fd.into(), is_shared: AtomicBool::new(false) }
     }
 
     pub(crate) fn share(&self) -> BorrowedFd<'_> {

@@ -8,7 +8,7 @@ use super::setup::{ClientParams, Connector, MAX_CONN_REQUESTS, Refusal, Setup, T
 use crate::config::Config;
 use crate::error::{Error, ErrorKind, Result};
 use crate::info::ConnectionInfo;
-use crate::sys::{Poller, unix};
+use crate::sys::{ParentFd, Poller, unix};
 use crate::wire::{VERSION, check_version};
 use rustix::event::epoll::EventFlags;
 use rustix::io::Errno;
@@ -64,7 +64,7 @@ impl Greeting {
 
 /// A socket whose other end has greeted.
 pub(crate) struct Greeted {
-    pub socket: OwnedFd,
+    pub socket: ParentFd,
     pub user: u32,
     /// The fds that came with the greeting.
     pub fds: Vec<OwnedFd>,
@@ -75,10 +75,10 @@ pub(crate) trait SocketLink: Send {
     /// What a dialler keeps between its greeting and the answer.
     type Dialled: Send;
 
-    fn bind(&self, target: &Target) -> Result<(OwnedFd, Target)>;
+    fn bind(&self, target: &Target) -> Result<(ParentFd, Target)>;
 
     /// Starts to connect, without waiting.
-    fn connect(&self, target: &Target, config: &Config) -> Result<OwnedFd>;
+    fn connect(&self, target: &Target, config: &Config) -> Result<ParentFd>;
 
     /// Sends the dialler's greeting, with [`greet`].
     fn open(&mut self, socket: BorrowedFd<'_>, client: &ClientParams) -> Result<Self::Dialled>;
@@ -98,8 +98,8 @@ pub(crate) trait SocketLink: Send {
     ) -> Result<(LinkHandle, ConnectionInfo)>;
 }
 
-pub(super) fn new_socket(family: AddressFamily) -> Result<OwnedFd> {
-    net::socket_with(family, SocketType::STREAM, FLAGS, None)
+pub(super) fn new_socket(family: AddressFamily) -> Result<ParentFd> {
+    ParentFd::open(|| net::socket_with(family, SocketType::STREAM, FLAGS, None))
         .map_err(|cause| Error::system("make a socket", cause))
 }
 
@@ -123,7 +123,7 @@ enum Role<D> {
 }
 
 struct Handshake<D> {
-    socket: OwnedFd,
+    socket: ParentFd,
     role: Role<D>,
     heard: Vec<u8>,
     fds: Vec<OwnedFd>,
@@ -155,7 +155,7 @@ impl<D> Handshake<D> {
 pub(crate) struct SocketConnector<L: SocketLink> {
     link: L,
     poller: Poller,
-    listeners: BTreeMap<Ticket, OwnedFd>,
+    listeners: BTreeMap<Ticket, ParentFd>,
     /// Strangers' tickets come last, oldest first.
     handshakes: BTreeMap<Ticket, Handshake<L::Dialled>>,
     conn_requests: BTreeMap<Ticket, Greeted>,
@@ -178,7 +178,7 @@ impl<L: SocketLink> SocketConnector<L> {
         })
     }
 
-    fn track(&mut self, ticket: Ticket, socket: OwnedFd, role: Role<L::Dialled>) -> Result<()> {
+    fn track(&mut self, ticket: Ticket, socket: ParentFd, role: Role<L::Dialled>) -> Result<()> {
         let flags =
             if matches!(role, Role::Connecting(_)) { EventFlags::OUT } else { EventFlags::IN };
         self.poller.watch(&socket, ticket, flags)?;
@@ -193,9 +193,8 @@ impl<L: SocketLink> SocketConnector<L> {
 
     fn let_in(&mut self, listener: Ticket, now: u64) {
         for _ in 0..ACCEPT_BATCH {
-            let accepted =
-                (!self.is_crowded()).then(|| net::accept_with(&self.listeners[&listener], FLAGS));
-            match accepted {
+            let accept = || net::accept_with(&self.listeners[&listener], FLAGS);
+            match (!self.is_crowded()).then(|| ParentFd::open(accept)) {
                 Some(Ok(socket)) => {
                     self.next_conn_request += 1;
                     _ = self.track(

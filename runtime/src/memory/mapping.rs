@@ -2,7 +2,7 @@
 
 use super::{MemoryId, PAGE, Span};
 use crate::error::{Error, ErrorKind, Result};
-use crate::sys::ParentOnly;
+use crate::sys::{Maker, ParentOnly, ZerosInChild, above_stdio};
 use memmap2::{Advice, MmapOptions, MmapRaw};
 use rustix::fs::{self, MemfdFlags, SealFlags};
 use std::io;
@@ -18,9 +18,10 @@ pub(crate) struct Placement {
 }
 
 /// A mapped memfd that cannot shrink, so that touching it raises no SIGBUS unless its owner punches
-/// out huge pages. A forked child does not inherit the mapping, and may have another in its place.
+/// out huge pages. A forked child does not inherit the mapping, and has zeros in its place.
 #[derive(Debug)]
 pub(crate) struct Mapping {
+    _in_child: ParentOnly<ZerosInChild>,
     map: ParentOnly<MmapRaw>,
     huge_pages: bool,
 }
@@ -57,13 +58,12 @@ impl Mapping {
     ) -> io::Result<(Self, OwnedFd)> {
         let mut flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
         flags.set(MemfdFlags::HUGETLB, huge);
-        let fd = fs::memfd_create(name, flags)?;
+        let fd = above_stdio(fs::memfd_create(name, flags)?);
         let len = len.next_multiple_of(if huge { HUGE_PAGE } else { PAGE });
         fs::ftruncate(&fd, len as u64)?;
         fs::fcntl_add_seals(&fd, SealFlags::SHRINK | SealFlags::GROW)?;
         let map = MmapOptions::new().len(len).map_raw(fd.as_raw_fd())?;
-        map.advise(Advice::DontFork)?;
-        let mapping = Self { map: ParentOnly::new(map), huge_pages: huge };
+        let mapping = Self::withheld_from_children(map, huge)?;
         if let Some(node) = node {
             mapping.prefer_node(node);
         }
@@ -97,9 +97,13 @@ impl Mapping {
         options.len(len);
         let raw = fd.as_raw_fd();
         let map = if writable { options.map_raw(raw) } else { options.map_raw_read_only(raw) };
-        let map = map.map_err(failed)?;
-        map.advise(Advice::DontFork).map_err(failed)?;
-        Ok(Self { map: ParentOnly::new(map), huge_pages: Self::is_huge(fd) })
+        map.and_then(|map| Self::withheld_from_children(map, Self::is_huge(fd))).map_err(failed)
+    }
+
+    fn withheld_from_children(map: MmapRaw, huge_pages: bool) -> io::Result<Self> {
+        map.advise(Advice::DontFork)?;
+        let _in_child = ParentOnly::new(ZerosInChild::new(map.as_mut_ptr(), map.len()));
+        Ok(Self { _in_child, map: ParentOnly::new(map), huge_pages })
     }
 
     /// Whether a memfd is one of hugetlbfs. Its block size would not tell: transparent huge pages
@@ -147,6 +151,10 @@ impl Mapping {
 
     pub(crate) fn as_ptr(&self) -> *mut u8 {
         self.map.as_mut_ptr()
+    }
+
+    pub(crate) fn maker(&self) -> Maker {
+        self.map.maker
     }
 
     pub(crate) fn has_huge_pages(&self) -> bool {

@@ -3,13 +3,14 @@
 //! It is a socket rather than an eventfd because each end is its own open file: the other side
 //! can make neither a ring nor a drain block. It also tells when that side is gone.
 
+use super::ParentFd;
 use crate::error::{Error, Result};
 use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, Shutdown, SocketFlags, SocketType};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 #[derive(Debug)]
-pub(crate) struct Doorbell(OwnedFd);
+pub(crate) struct Doorbell(ParentFd);
 
 impl Doorbell {
     /// The second is the reactor's.
@@ -18,7 +19,7 @@ impl Doorbell {
         let (one, other) = net::socketpair(AddressFamily::UNIX, SocketType::STREAM, flags, None)
             .map_err(|cause| Error::system("make a socket pair", cause))?;
         super::unix::refuse_fds(other.as_fd());
-        Ok((Self(one), Self(other)))
+        Ok((one.into(), other.into()))
     }
 
     #[cold]
@@ -41,13 +42,13 @@ impl Doorbell {
 
 impl From<OwnedFd> for Doorbell {
     fn from(socket: OwnedFd) -> Self {
-        Self(socket)
+        Self(socket.into())
     }
 }
 
-impl From<Doorbell> for OwnedFd {
-    fn from(doorbell: Doorbell) -> Self {
-        doorbell.0
+impl From<ParentFd> for Doorbell {
+    fn from(socket: ParentFd) -> Self {
+        Self(socket)
     }
 }
 

@@ -6,6 +6,7 @@ mod doorbell;
 mod fds;
 mod fork;
 mod idle;
+mod inheritance;
 mod poller;
 mod thread;
 mod timer;
@@ -13,8 +14,8 @@ pub(crate) mod unix;
 
 pub(crate) use clock::{Clock, NEVER, monotonic, nanos};
 pub(crate) use doorbell::Doorbell;
-pub(crate) use fds::{fd_limit, grow_fd_table};
-pub(crate) use fork::{ForkGuard, ParentOnly};
+pub(crate) use fds::{above_stdio, fd_limit, grow_fd_table, plug_stdio};
+pub(crate) use fork::{ForkGuard, Maker, ParentFd, ParentOnly, ZerosInChild};
 pub(crate) use idle::{Idler, spin_until};
 pub(crate) use poller::{Poller, Waker, wait_readable};
 pub(crate) use thread::spawn;

@@ -1,21 +1,22 @@
 //! epoll and eventfd.
 
+use super::ParentFd;
 use crate::error::{Error, Result};
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
 use std::mem::MaybeUninit;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Duration;
 
 /// Events taken in one wait; the rest come with the next.
 const BATCH: usize = 64;
 
 #[derive(Debug)]
-pub(crate) struct Poller(OwnedFd);
+pub(crate) struct Poller(ParentFd);
 
 impl Poller {
     pub(crate) fn new() -> Result<Self> {
-        let fd = epoll::create(CreateFlags::CLOEXEC);
+        let fd = ParentFd::open(|| epoll::create(CreateFlags::CLOEXEC));
         fd.map(Self).map_err(|cause| Error::system("make an epoll instance", cause))
     }
 
@@ -67,17 +68,19 @@ pub(crate) fn wait_readable(fd: BorrowedFd<'_>, timeout: Option<Duration>) {
 
 /// Wakes a thread of this process.
 #[derive(Debug)]
-pub(crate) struct Waker(OwnedFd);
+pub(crate) struct Waker(ParentFd);
 
 impl Waker {
     pub(crate) fn new() -> Result<Self> {
-        let fd = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK);
+        let fd = ParentFd::open(|| eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK));
         fd.map(Self).map_err(|cause| Error::system("make an eventfd", cause))
     }
 
     /// Safe in a signal handler: one system call, which leaves `errno` alone.
     pub(crate) fn wake(&self) {
-        _ = rustix::io::write(&self.0, &1_u64.to_ne_bytes());
+        if !self.0.maker().has_forked() {
+            _ = rustix::io::write(&self.0, &1_u64.to_ne_bytes());
+        }
     }
 
     pub(crate) fn clear(&self) {

@@ -1,25 +1,24 @@
 //! A timer that a sleeping reactor's poller can wait for.
 
+use super::ParentFd;
 use super::clock::NEVER;
 use crate::error::{Error, Result};
 use rustix::time::{
     Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, Timespec, timerfd_create,
     timerfd_settime,
 };
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Duration;
 
 pub(crate) struct Timer {
-    fd: OwnedFd,
+    fd: ParentFd,
     due: u64,
 }
 
 impl Timer {
     pub(crate) fn new() -> Result<Self> {
-        let fd = timerfd_create(
-            TimerfdClockId::Monotonic,
-            TimerfdFlags::CLOEXEC | TimerfdFlags::NONBLOCK,
-        );
+        let flags = TimerfdFlags::CLOEXEC | TimerfdFlags::NONBLOCK;
+        let fd = ParentFd::open(|| timerfd_create(TimerfdClockId::Monotonic, flags));
         Ok(Self { fd: fd.map_err(|cause| Error::system("make a timer", cause))?, due: NEVER })
     }
 

@@ -1,5 +1,6 @@
 //! Unix sockets: messages with file descriptors, and who is at the other end.
 
+use super::above_stdio;
 use crate::error::{Error, Result};
 use rustix::net::{
     RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
@@ -37,7 +38,7 @@ pub(crate) fn receive(socket: impl AsFd, bytes: &mut [u8]) -> io::Result<(usize,
     let mut fds = Vec::new();
     for message in control.drain() {
         if let RecvAncillaryMessage::ScmRights(rights) = message {
-            fds.extend(rights);
+            fds.extend(rights.map(above_stdio));
         }
     }
     Ok((got.bytes, fds))

@@ -11,6 +11,7 @@ use crate::link::data::LinkHandle;
 use crate::link::setup::{ClientParams, Refusal, Target};
 use crate::link::socket::{Greeted, SocketLink, greet, new_socket};
 use crate::memory::{Hints, MAX_ADDED, Mapping, Placement};
+use crate::sys::ParentFd;
 use crate::sys::unix::Peer;
 use rustix::fs::{Stat, fstat};
 use rustix::io::Errno;
@@ -116,14 +117,14 @@ impl Shm {
 impl SocketLink for Shm {
     type Dialled = Mapping;
 
-    fn bind(&self, target: &Target) -> Result<(OwnedFd, Target)> {
+    fn bind(&self, target: &Target) -> Result<(ParentFd, Target)> {
         let socket = new_socket(AddressFamily::UNIX)?;
         net::bind(&socket, &socket_address(target)?)
             .map_err(|cause| Error::system("bind", cause))?;
         Ok((socket, target.clone()))
     }
 
-    fn connect(&self, target: &Target, _: &Config) -> Result<OwnedFd> {
+    fn connect(&self, target: &Target, _: &Config) -> Result<ParentFd> {
         let socket = new_socket(AddressFamily::UNIX)?;
         match net::connect(&socket, &socket_address(target)?) {
             Ok(()) => Ok(socket),

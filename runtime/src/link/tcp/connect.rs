@@ -7,20 +7,21 @@ use crate::info::{BulkPath, ConnectionInfo, Transport};
 use crate::link::data::LinkHandle;
 use crate::link::setup::{ClientParams, Target};
 use crate::link::socket::{Greeted, SocketLink, greet, new_socket};
+use crate::sys::ParentFd;
 use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, sockopt};
 use std::net::SocketAddr;
-use std::os::fd::{BorrowedFd, OwnedFd};
+use std::os::fd::BorrowedFd;
 
 pub(crate) struct Tcp;
 
-fn socket_for(target: &Target) -> Result<(OwnedFd, SocketAddr)> {
+fn socket_for(target: &Target) -> Result<(ParentFd, SocketAddr)> {
     let Target::Socket(address) = *target else { return Err(ErrorKind::InvalidInput.into()) };
     let family = if address.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
     Ok((new_socket(family)?, address))
 }
 
-fn link(socket: OwnedFd, config: &Config) -> Result<(LinkHandle, ConnectionInfo)> {
+fn link(socket: ParentFd, config: &Config) -> Result<(LinkHandle, ConnectionInfo)> {
     let tune = || -> Result<SocketAddr, Errno> {
         let peer = SocketAddr::try_from(net::getpeername(&socket)?.ok_or(Errno::NOTCONN)?)?;
         sockopt::set_tcp_nodelay(&socket, true)?;
@@ -39,7 +40,7 @@ fn link(socket: OwnedFd, config: &Config) -> Result<(LinkHandle, ConnectionInfo)
 impl SocketLink for Tcp {
     type Dialled = ();
 
-    fn bind(&self, target: &Target) -> Result<(OwnedFd, Target)> {
+    fn bind(&self, target: &Target) -> Result<(ParentFd, Target)> {
         let (socket, address) = socket_for(target)?;
         let bind = || -> Result<SocketAddr, Errno> {
             sockopt::set_socket_reuseaddr(&socket, true)?;
@@ -54,7 +55,7 @@ impl SocketLink for Tcp {
         Ok((socket, Target::Socket(bound)))
     }
 
-    fn connect(&self, target: &Target, config: &Config) -> Result<OwnedFd> {
+    fn connect(&self, target: &Target, config: &Config) -> Result<ParentFd> {
         let (socket, address) = socket_for(target)?;
         if let Some(source) = config.source_address {
             net::bind(&socket, &SocketAddr::new(source, 0)).map_err(|cause| {

@@ -10,12 +10,13 @@ pub(crate) use connect::Tcp;
 use super::data::{Link, Signal};
 use crate::error::Result;
 use crate::memory::Span;
+use crate::sys::ParentFd;
 use crate::wire::{Head, MAX_SMALL, Progress, Sink, Wire, copy_body};
 use incoming::Incoming;
 use outgoing::Outgoing;
 use rustix::io::Errno;
 use rustix::net::{self, Shutdown};
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd};
 
 /// For frames in each direction.
 const STAGING: usize = 32 << 10;
@@ -43,13 +44,13 @@ fn io_vector(span: Span) -> libc::iovec {
 }
 
 pub(crate) struct TcpLink {
-    socket: OwnedFd,
+    socket: ParentFd,
     incoming: Incoming,
     outgoing: Outgoing,
 }
 
 impl TcpLink {
-    pub(crate) fn new(socket: OwnedFd) -> Self {
+    pub(crate) fn new(socket: ParentFd) -> Self {
         Self { socket, incoming: Incoming::new(), outgoing: Outgoing::new() }
     }
 }
