@@ -61,6 +61,7 @@ impl Memory {
     }
 
     fn bytes(&self, offset: usize, len: usize) -> Result<SharedBytes<'_>> {
+        self.0.mapping.maker().check()?;
         // SAFETY: the mapping is writable, lends out no reference, and lasts as long as `self`.
         unsafe {
             let span = self.0.mapping.span(self.0.id).get(offset, len);

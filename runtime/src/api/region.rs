@@ -64,6 +64,7 @@ impl Region {
     }
 
     fn span(&self, offset: usize, len: usize) -> Result<Span> {
+        self.block.pool.mapping.maker().check()?;
         Ok(self.block.span().take(self.size()).get(offset, len).ok_or(ErrorKind::OutOfRange)?)
     }
 }

@@ -1,11 +1,11 @@
 //! Blocking calls for worker threads.
 
 use super::dispatcher::{Dispatcher, Turn};
-use crate::sys::{self, ParentOnly, spawn};
+use crate::sys::{self, ParentFd, ParentOnly, spawn};
 use crate::{Buffers, Client, Completion, Connection, Op, Pool, Result, SubmitError};
 use crossbeam_utils::sync::{Parker, Unparker};
 use rustix::event::{PollFd, PollFlags, poll};
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::AsFd;
 use std::pin::pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, Wake, Waker};
@@ -97,7 +97,7 @@ impl Drop for Pumped {
     }
 }
 
-fn pump(dispatcher: &Dispatcher, ring: &OwnedFd, nudge: Arc<sys::Waker>) {
+fn pump(dispatcher: &Dispatcher, ring: &ParentFd, nudge: Arc<sys::Waker>) {
     let waker = Waker::from(Arc::clone(&nudge));
     loop {
         match dispatcher.turn(&waker, false) {
@@ -109,7 +109,7 @@ fn pump(dispatcher: &Dispatcher, ring: &OwnedFd, nudge: Arc<sys::Waker>) {
 }
 
 /// A failed poll costs at most an extra turn.
-fn wait(nudge: &sys::Waker, ring: &OwnedFd) {
+fn wait(nudge: &sys::Waker, ring: &ParentFd) {
     let fds = [nudge.as_fd(), ring.as_fd()];
     let mut fds = fds.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN));
     _ = poll(&mut fds, None);

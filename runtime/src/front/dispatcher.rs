@@ -2,7 +2,7 @@
 //! a task, sleeps on the ring's fd and deals the completions out.
 
 use super::line::Line;
-use crate::sys::lock;
+use crate::sys::{Maker, ParentFd, lock};
 use crate::{
     Buffers, Client, Completion, Connection, Error, ErrorKind, Event, Op, Outcome, Result, Ring,
     SubmitError,
@@ -10,7 +10,7 @@ use crate::{
 use slab::Slab;
 use std::collections::VecDeque;
 use std::future::poll_fn;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::AsFd;
 use std::sync::{Arc, Mutex};
 use std::task::{Poll, Waker, ready};
 
@@ -23,6 +23,8 @@ pub(super) struct Dispatcher {
     pub client: Client,
     /// A task is cheap to wake. A thread is not, so submitters arm the ring in its stead.
     pump_is_task: bool,
+    /// A forked child may find the lock taken for good.
+    maker: Maker,
     state: Mutex<State>,
 }
 
@@ -60,7 +62,7 @@ pub(super) enum Turn {
 
 impl Dispatcher {
     /// Also gives the fd that the pump sleeps on.
-    pub(super) fn new(client: &Client, pump_is_task: bool) -> Result<(Arc<Self>, OwnedFd)> {
+    pub(super) fn new(client: &Client, pump_is_task: bool) -> Result<(Arc<Self>, ParentFd)> {
         let ring = client.ring()?;
         let fd = duplicate_fd(&ring)?;
         let state = State {
@@ -71,7 +73,8 @@ impl Dispatcher {
             line: Line::default(),
             chores: VecDeque::new(),
         };
-        Ok((Arc::new(Self { client: client.clone(), pump_is_task, state: Mutex::new(state) }), fd))
+        let (maker, state) = (Maker::this_process(), Mutex::new(state));
+        Ok((Arc::new(Self { client: client.clone(), pump_is_task, maker, state }), fd))
     }
 
     pub(super) async fn run_each(
@@ -79,6 +82,9 @@ impl Dispatcher {
         op: Op<'_>,
         mut each: impl FnMut(Completion),
     ) -> Result<Completion, SubmitError> {
+        if let Err(error) = self.maker.check() {
+            return Err(op.refuse(error));
+        }
         let mut claim = Claim { dispatcher: self, ticket: None, user_data: None };
         let mut op = Some(op);
         poll_fn(|task| claim.poll_submit(&mut op, task.waker())).await?;
@@ -140,6 +146,9 @@ impl Dispatcher {
 
     /// Drops the ring, which ends the pump, and fails what is under way.
     pub(super) fn close(&self) {
+        if self.maker.has_forked() {
+            return;
+        }
         let state = &mut *lock(&self.state);
         state.ring = None;
         state.pump.wake_by_ref();
@@ -225,6 +234,9 @@ impl Claim<'_> {
 
 impl Drop for Claim<'_> {
     fn drop(&mut self) {
+        if self.dispatcher.maker.has_forked() {
+            return;
+        }
         if let Some(ticket) = self.ticket {
             lock(&self.dispatcher.state).line.leave(ticket);
         }
@@ -260,6 +272,7 @@ fn ended() -> Error {
 }
 
 /// A ring's fd, for a poller that may outlive the ring by a moment.
-pub(super) fn duplicate_fd(ring: &Ring) -> Result<OwnedFd> {
-    ring.as_fd().try_clone_to_owned().map_err(|cause| Error::system("duplicate an fd", cause))
+pub(super) fn duplicate_fd(ring: &Ring) -> Result<ParentFd> {
+    ParentFd::open(|| ring.as_fd().try_clone_to_owned())
+        .map_err(|cause| Error::system("duplicate an fd", cause))
 }

@@ -105,6 +105,7 @@ impl Context {
 
     /// Attaches a client, sizing and faulting in its pool.
     pub fn attach(&mut self, config: Config) -> Result<Client> {
+        self.parts.maker.check()?;
         let admission = self.attacher().admit(config, None)?;
         self.reactor().read_mail();
         Client::new(admission.attached, Box::new(admission.port))
@@ -112,18 +113,21 @@ impl Context {
 
     /// Does a bounded amount of work without waiting, and returns whether there was any.
     pub fn poll(&mut self) -> bool {
-        self.reactor().poll(None, 1)
+        !self.parts.maker.has_forked() && self.reactor().poll(None, 1)
     }
 
     /// Asks for the context's [fd](AsFd) to become readable when there is work or a timer is due.
     /// Returns `false` if there is work already: [`Self::poll`], and arm again. Call it last
     /// before every wait, level- or edge-triggered, and `poll` after it.
     pub fn arm(&mut self) -> bool {
-        self.reactor().arm()
+        self.parts.maker.has_forked() || self.reactor().arm()
     }
 
     /// Polls, idling as `ContextConfig::idle` says, until [`ContextHandle::stop_loop`].
     pub fn run_loop(&mut self) {
+        if self.parts.maker.has_forked() {
+            return;
+        }
         let reactor = &mut self.parts.reactor;
         let mut idler = Idler::new(reactor.idle);
         self.handle.stop.run(|| {
@@ -148,12 +152,20 @@ impl Context {
 
     /// The counters of the reactor and all its clients.
     pub fn stats(&self) -> Stats {
-        Stats { reactors: vec![self.parts.reactor.stats(None)] }
+        Stats {
+            reactors: self
+                .parts
+                .in_parent()
+                .iter()
+                .map(|parts| parts.reactor.stats(None))
+                .collect(),
+        }
     }
 
     /// Stops the listeners, lets what is under way finish, and closes every connection in good
     /// order. What is left after `timeout` is cut, and then the result is `TimedOut`.
     pub fn shutdown(mut self, timeout: Duration) -> Result<()> {
+        self.parts.maker.check()?;
         let deadline = monotonic().saturating_add(nanos(timeout));
         self.reactor().begin_shutdown();
         loop {

@@ -2,10 +2,10 @@
 
 use super::Closer;
 use crate::front::dispatcher::Turn;
+use crate::sys::ParentFd;
 use crate::{Error, ErrorKind, Idle, Result};
 use std::future::poll_fn;
 use std::mem;
-use std::os::fd::OwnedFd;
 use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 use tokio::io::{Interest, unix::AsyncFd};
@@ -14,7 +14,7 @@ use tokio::io::{Interest, unix::AsyncFd};
 /// its wake-up cost.
 const SPIN: Duration = Duration::from_micros(30);
 
-pub(super) fn watch(fd: OwnedFd) -> Result<AsyncFd<OwnedFd>> {
+pub(super) fn watch(fd: ParentFd) -> Result<AsyncFd<ParentFd>> {
     if tokio::runtime::Handle::try_current().is_err() {
         let detail = "there is no Tokio runtime on this thread; call this from inside one";
         return Err(Error::new(ErrorKind::InvalidInput, detail));
@@ -26,11 +26,11 @@ pub(super) fn watch(fd: OwnedFd) -> Result<AsyncFd<OwnedFd>> {
 
 /// Takes the fd's edge, which has to come before the look at the ring that it prompts. `false`
 /// means that the runtime is stopping.
-pub(super) fn poll_edge(fd: &AsyncFd<OwnedFd>, task: &mut Context<'_>) -> Poll<bool> {
+pub(super) fn poll_edge(fd: &AsyncFd<ParentFd>, task: &mut Context<'_>) -> Poll<bool> {
     fd.poll_read_ready(task).map(|edge| edge.map(|mut edge| edge.clear_ready()).is_ok())
 }
 
-pub(super) async fn pump(closer: Closer, fd: AsyncFd<OwnedFd>) {
+pub(super) async fn pump(closer: Closer, fd: AsyncFd<ParentFd>) {
     let dispatcher = &closer.0;
     let waker = poll_fn(|task| Poll::Ready(task.waker().clone())).await;
     let spin = match dispatcher.client.config().idle {
@@ -53,7 +53,7 @@ pub(super) async fn pump(closer: Closer, fd: AsyncFd<OwnedFd>) {
 }
 
 /// Until the fd is readable, or the task is woken for any other reason.
-async fn sleep(fd: &AsyncFd<OwnedFd>) -> bool {
+async fn sleep(fd: &AsyncFd<ParentFd>) -> bool {
     let mut has_slept = false;
     poll_fn(|task| match poll_edge(fd, task) {
         Poll::Pending if mem::replace(&mut has_slept, true) => Poll::Ready(true),

@@ -4,11 +4,11 @@
 use super::SharedRing;
 use super::pump::{poll_edge, watch};
 use crate::front::dispatcher::duplicate_fd;
+use crate::sys::ParentFd;
 use crate::{Completion, Connection, ErrorKind, Event, Op, Result, Ring};
 use futures_core::Stream;
 use std::collections::VecDeque;
 use std::future::poll_fn;
-use std::os::fd::OwnedFd;
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 use tokio::io::unix::AsyncFd;
@@ -20,7 +20,7 @@ const ACCEPT: u64 = 1;
 /// The completions of one operation, up to and including its final one. Dropping the stream
 /// cancels the operation.
 pub struct Completions {
-    fd: AsyncFd<OwnedFd>,
+    fd: AsyncFd<ParentFd>,
     ring: Ring,
     /// Its pump keeps an embedded reactor going while the stream is not being read.
     _shared: SharedRing,
