@@ -1,67 +1,41 @@
-//! The daemon's socket file, and who is let in by it.
+//! The daemon's socket, and who is let in by it.
 
 use super::channel::Channel;
 use super::message::{Answer, encode};
-use super::{DaemonConfig, House, visit};
+use super::visit::{self, Credentials};
+use super::{DaemonConfig, House};
 use crate::error::{Error, ErrorKind, Result};
-use crate::sys::unix::{self, Peer};
-use crate::sys::{ParentFd, wait_readable};
+use crate::sys::socket_file::SocketFile;
+use crate::sys::users::{Peer, is_ambiguous};
+use crate::sys::{ParentFd, unix, wait_readable};
 use rustix::event::{PollFd, PollFlags, poll};
-use rustix::fs::{FlockOperation, flock};
 use rustix::io::Errno;
-use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
-use std::fs::{self, File, Permissions};
+use rustix::net::{self, SocketFlags};
 use std::os::fd::AsFd;
-use std::os::unix::fs::{FileTypeExt, MetadataExt, PermissionsExt};
-use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::thread::{self, Scope};
 use std::time::Duration;
 
-const MAX_PATH: usize = 107;
-const BACKLOG: i32 = 4096;
 const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
-/// The pause before trying again for an fd or a lock that cannot be waited for.
+/// The pause before trying again for an fd, which cannot be waited for.
 const PAUSE: Duration = Duration::from_millis(20);
 
-/// A socket that does not block, and the address to bind or connect it to.
-pub(super) fn socket_for(path: &Path) -> Result<(ParentFd, SocketAddrUnix)> {
-    let fits = (1..=MAX_PATH).contains(&path.as_os_str().len());
-    let address = SocketAddrUnix::new(path).ok().filter(|_| fits).ok_or_else(|| {
-        let detail =
-            format!("a socket's path has 1 to {MAX_PATH} bytes and no NUL; choose another");
-        Error::new(ErrorKind::InvalidInput, detail)
-    })?;
-    let socket =
-        ParentFd::open(|| net::socket_with(AddressFamily::UNIX, SocketType::STREAM, FLAGS, None));
-    Ok((socket.map_err(|cause| Error::system("make a socket", cause))?, address))
-}
-
 pub(super) struct Listener {
+    _file: SocketFile,
     socket: ParentFd,
-    path: PathBuf,
-    identity: Option<(u64, u64)>,
 }
 
 impl Listener {
     pub(super) fn bind(config: &DaemonConfig) -> Result<Self> {
-        let (socket, address) = socket_for(&config.socket)?;
-        let failed = |cause| Error::system("listen", cause);
-        let path = std::path::absolute(&config.socket).map_err(failed)?;
-        let _turn = path.parent().and_then(take_turn);
-        remove_stale(&config.socket)?;
-        net::bind(&socket, &address).map_err(|cause| match cause {
-            Errno::NOENT | Errno::NOTDIR => {
-                Error::new(ErrorKind::InvalidInput, "its directory does not exist; make it first")
-            }
-            _ => failed(cause.into()),
-        })?;
-        let listener = Self { socket, identity: identity(&path), path };
+        if let Some(group) = config.group.filter(|&group| is_ambiguous("gid", group)) {
+            let detail = format!(
+                "this user namespace shows every group from outside as {group}; choose another `--group`"
+            );
+            return Err(Error::new(ErrorKind::InvalidInput, detail));
+        }
         // With a group, credentials alone decide: the daemon's user need not be a member.
         let mode = if config.group.is_some() { 0o666 } else { 0o600 };
-        fs::set_permissions(&listener.path, Permissions::from_mode(mode)).map_err(failed)?;
-        net::listen(&listener.socket, BACKLOG).map_err(|cause| failed(cause.into()))?;
-        Ok(listener)
+        SocketFile::listen(&config.socket, mode).map(|(_file, socket)| Self { _file, socket })
     }
 
     /// Gives each visitor a thread, so that none waits for another, until the daemon stops.
@@ -83,15 +57,6 @@ impl Listener {
     }
 }
 
-impl Drop for Listener {
-    fn drop(&mut self) {
-        // If someone removed the file, the path may be another daemon's by now.
-        if identity(&self.path) == self.identity {
-            _ = fs::remove_file(&self.path);
-        }
-    }
-}
-
 fn welcome<'scope>(socket: ParentFd, house: &'scope House, scope: &'scope Scope<'scope, '_>) {
     let peer = match admit(&socket, house.config.group) {
         Ok(peer) => peer,
@@ -109,49 +74,23 @@ fn welcome<'scope>(socket: ParentFd, house: &'scope House, scope: &'scope Scope<
     }
 }
 
-fn admit(socket: &ParentFd, group: Option<u32>) -> Result<Peer> {
+fn admit(socket: &ParentFd, group: Option<u32>) -> Result<Credentials> {
     let peer = Peer::of(socket.as_fd())?;
-    let is_member =
-        |group| peer.group == group || unix::peer_groups(socket.as_fd()).contains(&group);
-    if peer.is_trusted() || group.is_some_and(is_member) {
-        return Ok(peer);
-    }
-    let remedy = match group {
-        Some(group) => format!("join group {group}"),
-        None => "start it with `--group`".into(),
+    let is_member = group.is_some_and(|group| peer.is_member(socket.as_fd(), group));
+    let detail = match (peer.user, group) {
+        (Some(user), _) if peer.is_trusted() || is_member => {
+            return Ok(Credentials { user, process: peer.process, is_trusted: peer.is_trusted() });
+        }
+        // Even a member: the daemon could not keep it apart from other such users.
+        (None, _) => "the daemon's user namespace cannot tell this user from others; map the user \
+                      there, to any id but nobody's"
+            .into(),
+        (Some(user), Some(group)) => {
+            format!("the daemon does not admit user {user}; join group {group}")
+        }
+        (Some(user), None) => {
+            format!("the daemon does not admit user {user}; start it with `--group`")
+        }
     };
-    let detail = format!("the daemon does not admit user {}; {remedy}", peer.user);
     Err(Error::new(ErrorKind::PermissionDenied, detail))
-}
-
-fn identity(path: &Path) -> Option<(u64, u64)> {
-    fs::symlink_metadata(path).ok().map(|status| (status.dev(), status.ino()))
-}
-
-/// Keeps two daemons that start at once from taking each other's socket for stale. Anyone can
-/// lock a directory, so a lock that is not let go within two seconds is ignored.
-fn take_turn(directory: &Path) -> Option<File> {
-    let directory = File::open(directory).ok()?;
-    for _ in 0..100 {
-        match flock(&directory, FlockOperation::NonBlockingLockExclusive) {
-            Err(Errno::WOULDBLOCK) => thread::sleep(PAUSE),
-            _ => break,
-        }
-    }
-    Some(directory)
-}
-
-fn remove_stale(path: &Path) -> Result<()> {
-    let Ok(status) = fs::symlink_metadata(path) else { return Ok(()) };
-    let taken = |detail| Err(Error::new(ErrorKind::AddressInUse, detail));
-    if !status.file_type().is_socket() {
-        return taken("this exists and is not a socket; move it, or choose another path");
-    }
-    let (probe, address) = socket_for(path)?;
-    match net::connect(&probe, &address) {
-        Err(Errno::CONNREFUSED) => {
-            fs::remove_file(path).map_err(|cause| Error::system("remove a stale socket", cause))
-        }
-        _ => taken("this socket is in use; stop its daemon, or choose another path"),
-    }
 }

@@ -1,7 +1,6 @@
 //! The application's side of the daemon's socket.
 
 use super::channel::Channel;
-use super::listener::socket_for;
 use super::message::{Answer, MAX_ANSWER, Request};
 use super::{about, spawn};
 use crate::api::{Attached, Client, Host};
@@ -10,6 +9,7 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::layout::{Geometry, Segment};
 use crate::memory::{Hints, MAX_ADDED, Mapping, MemoryId};
 use crate::stats::Stats;
+use crate::sys::socket_file::socket_for;
 use crate::sys::{Doorbell, lock};
 use rustix::event::PollFlags;
 use rustix::io::Errno;
@@ -30,7 +30,12 @@ fn connect(path: &Path) -> Result<Channel> {
     let (socket, address) = socket_for(path)?;
     let (kind, detail) = match net::connect(&socket, &address) {
         Ok(()) => return Ok(Channel::new(socket, "daemon")),
-        Err(Errno::NOENT | Errno::NOTDIR | Errno::CONNREFUSED) => (
+        Err(Errno::NOENT | Errno::NOTDIR) => (
+            ErrorKind::Refused,
+            "no daemon has a socket there, in this mount namespace; start `verbring daemon`, or \
+             check the path",
+        ),
+        Err(Errno::CONNREFUSED) => (
             ErrorKind::Refused,
             "no daemon listens there; start `verbring daemon`, or check the path",
         ),

@@ -9,7 +9,6 @@ use crate::config::Config;
 use crate::error::{Error, ErrorKind, Result};
 use crate::host::{Admission, Port};
 use crate::memory::{MAX_ADDED, MAX_MEMORIES, Mapping, MemoryId, POOL};
-use crate::sys::unix::Peer;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
@@ -17,7 +16,16 @@ use std::time::{Duration, Instant};
 /// How long a visitor that is not a client gets for its request, and again for the answer.
 const PATIENCE: Duration = Duration::from_secs(10);
 
-pub(super) fn serve(house: &House, channel: &Channel, peer: Peer, place: &Place<'_>) {
+/// A process that the daemon has let in.
+#[derive(Clone, Copy)]
+pub(super) struct Credentials {
+    pub user: u32,
+    pub process: Option<u32>,
+    /// Root or the daemon's own user.
+    pub is_trusted: bool,
+}
+
+pub(super) fn serve(house: &House, channel: &Channel, peer: Credentials, place: &Place<'_>) {
     let deadline = || Some(Instant::now() + PATIENCE);
     let answer = match channel.receive(MAX_REQUEST, deadline()).map(|(request, _)| request) {
         Ok(Request::Attach { config }) => match admit(house, config, peer, place) {
@@ -29,7 +37,7 @@ pub(super) fn serve(house: &House, channel: &Channel, peer: Peer, place: &Place<
         },
         Ok(Request::Stats {}) => house.stats().map(|mut stats| {
             for reactor in &mut stats.reactors {
-                reactor.clients.retain(|client| peer.is_trusted() || client.user == peer.user);
+                reactor.clients.retain(|client| peer.is_trusted || client.user == peer.user);
             }
             Answer::Stats(stats)
         }),
@@ -43,7 +51,7 @@ fn out_of_turn() -> Error {
     Error::new(ErrorKind::Protocol, "the request is out of turn; attach first, and only once")
 }
 
-fn admit(house: &House, asked: Config, peer: Peer, place: &Place<'_>) -> Result<Admission> {
+fn admit(house: &House, asked: Config, peer: Credentials, place: &Place<'_>) -> Result<Admission> {
     let config = house.config.grant(asked)?;
     let attempt = || {
         place.reserve(&config, house.config.max_clients)?;

@@ -32,7 +32,10 @@ fn socket_greeting(dice: &mut Dice) {
     let is_good =
         bytes.starts_with(b"verbring") && bytes[8] <= 2 && bytes[9] >= 2 && bytes[10] == 0;
     let user = u32::from_le_bytes(*bytes.last_chunk().unwrap());
-    assert_eq!(socket::Greeting::parse(bytes).ok(), is_good.then_some(user));
+    let kinds =
+        [socket::ActsFor::HostUser, socket::ActsFor::Itself, socket::ActsFor::NamespaceUser];
+    let acts_for = kinds[usize::from(bytes[11].min(2))](user);
+    assert_eq!(socket::Greeting::parse(bytes).ok(), is_good.then_some(acts_for));
 }
 
 fn private_data(dice: &mut Dice) {

@@ -4,12 +4,18 @@
 use super::setup::Target;
 use crate::error::{Error, ErrorKind, Result};
 use crate::info::Transport;
+use crate::sys::socket_file::MAX_PATH;
 use std::fmt;
 use std::net::{SocketAddr, ToSocketAddrs};
 
 const MAX_IN_LIST: usize = 16;
 /// What is left of an abstract socket's name after our prefix, in round figures.
 const MAX_NAME: usize = 90;
+
+/// Whether what follows `shm://` is a file's path. `/name` alone is a name, as for `shm_open`.
+pub(crate) fn is_path(text: &str) -> bool {
+    text.strip_prefix('/').is_some_and(|rest| rest.contains('/'))
+}
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 enum Place {
@@ -45,11 +51,14 @@ impl Address {
     fn parse(text: &str) -> Result<Self, &'static str> {
         const FORMS: &str = "write shm://NAME, rdma://HOST:PORT or tcp://HOST:PORT";
         let (scheme, rest) = text.split_once("://").ok_or(FORMS)?;
+        let most = if is_path(rest) { MAX_PATH } else { MAX_NAME };
         let transport = match scheme.to_ascii_lowercase().as_str() {
-            "shm" if (1..=MAX_NAME).contains(&rest.len()) && !rest.contains(char::is_control) => {
+            "shm" if (1..=most).contains(&rest.len()) && !rest.contains(char::is_control) => {
                 return Ok(Self::new(Transport::Shm, Target::Name(rest.into())));
             }
-            "shm" => return Err("give it a name of 1 to 90 printable bytes"),
+            "shm" => {
+                return Err("give it a name of 1 to 90 printable bytes, or a path of up to 107");
+            }
             "rdma" => Transport::Rdma,
             "tcp" => Transport::Tcp,
             _ => return Err(FORMS),

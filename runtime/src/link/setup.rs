@@ -73,6 +73,7 @@ pub(crate) enum Refusal {
     Version = 2,
     User = 3,
     Failed = 4,
+    UnknownUser = 5,
 }
 
 impl Refusal {
@@ -85,9 +86,20 @@ impl Refusal {
                 ErrorKind::PermissionDenied,
                 "the other side is another user; set `shm_any_user` at both ends",
             ),
+            5 => (
+                ErrorKind::PermissionDenied,
+                "a user namespace hides one side's user from the other; map that user in both, to \
+                 any id but nobody's, or set `shm_any_user` at both ends",
+            ),
             _ => (ErrorKind::System, "the server could not set the connection up; see its log"),
         };
         Error::new(kind, detail)
+    }
+}
+
+impl From<Refusal> for Error {
+    fn from(why: Refusal) -> Self {
+        Refusal::error(why as u8)
     }
 }
 

@@ -8,11 +8,12 @@ use super::setup::{ClientParams, Connector, MAX_CONN_REQUESTS, Refusal, Setup, T
 use crate::config::Config;
 use crate::error::{Error, ErrorKind, Result};
 use crate::info::ConnectionInfo;
+use crate::sys::socket_file::SocketFile;
 use crate::sys::{ParentFd, Poller, unix};
 use crate::wire::{VERSION, check_version};
 use rustix::event::epoll::EventFlags;
 use rustix::io::Errno;
-use rustix::net::{self, AddressFamily, Shutdown, SocketFlags, SocketType, sockopt};
+use rustix::net::{self, Shutdown, SocketFlags, sockopt};
 use std::collections::BTreeMap;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -31,33 +32,53 @@ const ACCEPT_BATCH: usize = 16;
 const BACKLOG: i32 = 4096;
 const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
 
-/// A magic, the oldest and newest versions spoken, a `Refusal` or 0, a zero byte, and a user id.
+/// The user that a side speaks for, and who numbers it so.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum ActsFor {
+    HostUser(u32),
+    /// The process's own user, whom the kernel names.
+    Itself(u32),
+    NamespaceUser(u32),
+}
+
+impl ActsFor {
+    /// On tcp, and in a refusal.
+    pub(crate) const NOBODY: Self = Self::HostUser(0);
+}
+
+/// A magic, the oldest and newest versions spoken, a `Refusal` or 0, and an [`ActsFor`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Greeting([u8; 16]);
 
 impl Greeting {
     const MAGIC: &[u8; 8] = b"verbring";
 
-    pub(crate) fn new(refusal: u8, user: u32) -> Self {
+    pub(crate) fn new(refusal: u8, acts_for: ActsFor) -> Self {
+        let (kind, user) = match acts_for {
+            ActsFor::HostUser(user) => (0, user),
+            ActsFor::Itself(user) => (1, user),
+            ActsFor::NamespaceUser(user) => (2, user),
+        };
         let mut bytes = [0; 16];
         bytes[..8].copy_from_slice(Self::MAGIC);
-        bytes[8..11].copy_from_slice(&[VERSION, VERSION, refusal]);
+        bytes[8..12].copy_from_slice(&[VERSION, VERSION, refusal, kind]);
         bytes[12..].copy_from_slice(&user.to_le_bytes());
         Self(bytes)
     }
 
-    /// Returns the user that the other side says it acts for.
-    pub(crate) fn parse(bytes: [u8; 16]) -> Result<u32> {
-        let [.., oldest, newest, refusal, _, a, b, c, d] = bytes;
+    pub(crate) fn parse(bytes: [u8; 16]) -> Result<ActsFor> {
+        let [.., oldest, newest, refusal, kind, a, b, c, d] = bytes;
         if !bytes.starts_with(Self::MAGIC) {
             let detail = "something other than verbring answers there; check the port";
             return Err(Error::new(ErrorKind::Protocol, detail));
         }
         check_version("peer", oldest.into(), newest.into())?;
-        if refusal == 0 {
-            Ok(u32::from_le_bytes([a, b, c, d]))
-        } else {
-            Err(Refusal::error(refusal))
+        let user = u32::from_le_bytes([a, b, c, d]);
+        match (refusal, kind) {
+            (0, 0) => Ok(ActsFor::HostUser(user)),
+            (0, 1) => Ok(ActsFor::Itself(user)),
+            (0, _) => Ok(ActsFor::NamespaceUser(user)),
+            _ => Err(Refusal::error(refusal)),
         }
     }
 }
@@ -65,9 +86,34 @@ impl Greeting {
 /// A socket whose other end has greeted.
 pub(crate) struct Greeted {
     pub socket: ParentFd,
-    pub user: u32,
+    pub acts_for: ActsFor,
     /// The fds that came with the greeting.
     pub fds: Vec<OwnedFd>,
+}
+
+/// A socket that listens.
+pub(crate) struct Listening {
+    /// Dropped first.
+    _file: Option<SocketFile>,
+    socket: ParentFd,
+}
+
+impl Listening {
+    /// `socket` is bound.
+    pub(super) fn start(socket: ParentFd) -> Result<Self> {
+        net::listen(&socket, BACKLOG).map_err(|cause| Error::system("listen", cause))?;
+        Ok(Self { _file: None, socket })
+    }
+
+    pub(super) fn at_path((file, socket): (SocketFile, ParentFd)) -> Self {
+        Self { _file: Some(file), socket }
+    }
+}
+
+impl AsFd for Listening {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.socket.as_fd()
+    }
 }
 
 /// What differs between the links.
@@ -75,7 +121,8 @@ pub(crate) trait SocketLink: Send {
     /// What a dialler keeps between its greeting and the answer.
     type Dialled: Send;
 
-    fn bind(&self, target: &Target) -> Result<(ParentFd, Target)>;
+    /// Returns what was bound, too.
+    fn listen(&self, target: &Target) -> Result<(Listening, Target)>;
 
     /// Starts to connect, without waiting.
     fn connect(&self, target: &Target, config: &Config) -> Result<ParentFd>;
@@ -98,19 +145,14 @@ pub(crate) trait SocketLink: Send {
     ) -> Result<(LinkHandle, ConnectionInfo)>;
 }
 
-pub(super) fn new_socket(family: AddressFamily) -> Result<ParentFd> {
-    ParentFd::open(|| net::socket_with(family, SocketType::STREAM, FLAGS, None))
-        .map_err(|cause| Error::system("make a socket", cause))
-}
-
 /// A new socket always has room for this.
 pub(super) fn greet(
     socket: impl AsFd,
     refusal: Option<Refusal>,
-    user: u32,
+    acts_for: ActsFor,
     fds: &[BorrowedFd<'_>],
 ) -> Result<()> {
-    let greeting = Greeting::new(refusal.map_or(0, |refusal| refusal as u8), user);
+    let greeting = Greeting::new(refusal.map_or(0, |refusal| refusal as u8), acts_for);
     unix::send(socket, &greeting.0, fds)
         .map(drop)
         .map_err(|cause| Error::system("greet the peer", cause))
@@ -131,7 +173,7 @@ struct Handshake<D> {
 
 impl<D> Handshake<D> {
     /// Reads what there is of the other side's greeting, and not a byte more.
-    fn hear(&mut self) -> Result<Option<u32>> {
+    fn hear(&mut self) -> Result<Option<ActsFor>> {
         let mut bytes = [0; 16];
         match unix::receive(&self.socket, &mut bytes[self.heard.len()..]) {
             Ok((0, _)) => {
@@ -155,7 +197,7 @@ impl<D> Handshake<D> {
 pub(crate) struct SocketConnector<L: SocketLink> {
     link: L,
     poller: Poller,
-    listeners: BTreeMap<Ticket, ParentFd>,
+    listeners: BTreeMap<Ticket, Listening>,
     /// Strangers' tickets come last, oldest first.
     handshakes: BTreeMap<Ticket, Handshake<L::Dialled>>,
     conn_requests: BTreeMap<Ticket, Greeted>,
@@ -235,12 +277,15 @@ impl<L: SocketLink> SocketConnector<L> {
         self.poller.remove(&socket);
         Ok(match (role, heard) {
             (Role::Dialled(client, dialled), heard) => {
-                let (link, info) =
-                    self.link.finish(Greeted { socket, user: heard?, fds }, dialled, &client)?;
+                let (link, info) = self.link.finish(
+                    Greeted { socket, acts_for: heard?, fds },
+                    dialled,
+                    &client,
+                )?;
                 Some(Setup::Up { ticket, link, info })
             }
-            (Role::Stranger { listener, .. }, Ok(user)) => {
-                self.conn_requests.insert(ticket, Greeted { socket, user, fds });
+            (Role::Stranger { listener, .. }, Ok(acts_for)) => {
+                self.conn_requests.insert(ticket, Greeted { socket, acts_for, fds });
                 Some(Setup::ConnRequest { listener, conn_request: ticket })
             }
             (_, heard) => {
@@ -248,7 +293,7 @@ impl<L: SocketLink> SocketConnector<L> {
                     heard.err().filter(|error| error.kind() == ErrorKind::VersionMismatch)
                 {
                     tracing::info!(%error, "turned a peer away");
-                    _ = greet(&socket, Some(Refusal::Version), 0, &[]);
+                    _ = greet(&socket, Some(Refusal::Version), ActsFor::NOBODY, &[]);
                 }
                 None
             }
@@ -275,8 +320,7 @@ impl<L: SocketLink> Connector for SocketConnector<L> {
     }
 
     fn listen(&mut self, ticket: Ticket, target: &Target) -> Result<Target> {
-        let (socket, bound) = self.link.bind(target)?;
-        net::listen(&socket, BACKLOG).map_err(|cause| Error::system("listen", cause))?;
+        let (socket, bound) = self.link.listen(target)?;
         self.poller.add(&socket, ticket)?;
         self.listeners.insert(ticket, socket);
         Ok(bound)
@@ -301,16 +345,17 @@ impl<L: SocketLink> Connector for SocketConnector<L> {
 
     fn refuse(&mut self, conn_request: Ticket, why: Refusal) {
         if let Some(peer) = self.conn_requests.remove(&conn_request) {
-            _ = greet(&peer.socket, Some(why), 0, &[]);
+            _ = greet(&peer.socket, Some(why), ActsFor::NOBODY, &[]);
         }
     }
 
     fn forget(&mut self, ticket: Ticket) {
         self.conn_requests.remove(&ticket);
         let handshake = self.handshakes.remove(&ticket).map(|handshake| handshake.socket);
-        if let Some(socket) = handshake.or_else(|| self.listeners.remove(&ticket)) {
+        let listener = || self.listeners.remove(&ticket).map(|listener| listener.socket);
+        if let Some(socket) = handshake.or_else(listener) {
             self.poller.remove(&socket);
-            // A forked child may have the socket too.
+            // The child of a bare `clone` may have the socket too.
             _ = net::shutdown(&socket, Shutdown::Both);
         }
     }

@@ -8,9 +8,11 @@ mod fork;
 mod idle;
 mod inheritance;
 mod poller;
+pub(crate) mod socket_file;
 mod thread;
 mod timer;
 pub(crate) mod unix;
+pub(crate) mod users;
 
 pub(crate) use clock::{Clock, NEVER, monotonic, nanos};
 pub(crate) use doorbell::Doorbell;

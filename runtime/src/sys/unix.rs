@@ -1,20 +1,17 @@
-//! Unix sockets: messages with file descriptors, and who is at the other end.
+//! Unix sockets: messages with file descriptors, and their options.
 
 use super::above_stdio;
-use crate::error::{Error, Result};
 use rustix::net::{
     RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
     SendAncillaryMessage, SendFlags, recvmsg, sendmsg,
 };
-use rustix::process::{Pid, PidfdFlags, geteuid, pidfd_open};
+use rustix::process::{Pid, PidfdFlags, pidfd_open};
 use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 
 /// The kernel's limit for one message.
 const MAX_FDS: usize = 253;
-/// The kernel's limit for one process.
-const MAX_GROUPS: usize = 65_536;
 
 type Space = [MaybeUninit<u8>; rustix::cmsg_space!(ScmRights(MAX_FDS))];
 const NO_SPACE: Space = [MaybeUninit::uninit(); size_of::<Space>()];
@@ -44,52 +41,29 @@ pub(crate) fn receive(socket: impl AsFd, bytes: &mut [u8]) -> io::Result<(usize,
     Ok((got.bytes, fds))
 }
 
-/// Who is at the other end of a socket, as of when it connected or listened.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Peer {
-    pub user: u32,
-    pub group: u32,
-    /// `None` if it lies outside this process's PID namespace.
-    pub process: Option<u32>,
-}
-
-impl Peer {
-    /// rustix's `socket_peercred` cannot hold the process id 0 that another namespace shows.
-    pub(crate) fn of(socket: BorrowedFd<'_>) -> Result<Self> {
-        let mut words = [0; 3];
-        socket_option(socket, libc::SO_PEERCRED, &mut words)
-            .map_err(|cause| Error::system("identify the peer", cause))?;
-        let [process, user, group] = words;
-        Ok(Self { user, group, process: (process != 0).then_some(process) })
-    }
-
-    /// Whether it is root or this process's user, either of whom could do as they like with it.
-    pub(crate) fn is_trusted(&self) -> bool {
-        self.user == 0 || self.user == geteuid().as_raw()
-    }
-}
-
-/// The peer's supplementary groups.
-pub(crate) fn peer_groups(socket: BorrowedFd<'_>) -> Vec<u32> {
-    let mut groups = vec![0; MAX_GROUPS];
-    let count = socket_option(socket, libc::SO_PEERGROUPS, &mut groups).unwrap_or(0);
-    groups.truncate(count);
-    groups
-}
-
 /// Readable once the peer's process has ended. `None` where the kernel cannot tell.
 pub(crate) fn peer_pidfd(socket: BorrowedFd<'_>) -> Option<OwnedFd> {
+    peer_pidfd_exactly(socket).or_else(|| {
+        let mut credentials = [0; 3];
+        socket_option(socket, libc::SO_PEERCRED, &mut credentials).ok()?;
+        pidfd_open(Pid::from_raw(credentials[0] as i32)?, PidfdFlags::empty()).ok()
+    })
+}
+
+/// From Linux 6.5 on. Before that there is only a number, which may be another process's by now.
+pub(super) fn peer_pidfd_exactly(socket: BorrowedFd<'_>) -> Option<OwnedFd> {
     let mut fd = [0];
-    if socket_option(socket, libc::SO_PEERPIDFD, &mut fd).is_ok() {
-        // SAFETY: the kernel has just opened it, for this caller alone.
-        return Some(unsafe { OwnedFd::from_raw_fd(fd[0] as i32) });
-    }
-    // Before Linux 6.5 there is only the number.
-    pidfd_open(Pid::from_raw(Peer::of(socket).ok()?.process? as i32)?, PidfdFlags::empty()).ok()
+    socket_option(socket, libc::SO_PEERPIDFD, &mut fd).ok()?;
+    // SAFETY: the kernel has just opened it, for this caller alone.
+    Some(unsafe { OwnedFd::from_raw_fd(fd[0] as i32) })
 }
 
 /// Returns how many words were filled.
-fn socket_option(socket: BorrowedFd<'_>, name: i32, words: &mut [u32]) -> io::Result<usize> {
+pub(super) fn socket_option(
+    socket: BorrowedFd<'_>,
+    name: i32,
+    words: &mut [u32],
+) -> io::Result<usize> {
     let (start, mut len) = (words.as_mut_ptr().cast(), size_of_val(words) as libc::socklen_t);
     // SAFETY: the kernel writes at most `len` bytes from `start`, and any bytes make a `u32`.
     match unsafe { libc::getsockopt(socket.as_raw_fd(), libc::SOL_SOCKET, name, start, &mut len) } {

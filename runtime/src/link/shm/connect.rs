@@ -1,22 +1,20 @@
-//! Meeting over an abstract Unix socket, which leaves no file behind, and passing the memfds.
+//! The handshake, which passes the memfds.
 //!
 //! The dialler sends the rings. Each side sends its reactor's hints, and adds its pool, sealed
 //! against writing, if the other is a process of the same user.
 
-use super::{FOOTPRINT, PeerParts, ShmLink};
+use super::users::{acts_for, admit, may_greet};
+use super::{FOOTPRINT, PeerParts, ShmLink, rendezvous};
 use crate::config::Config;
 use crate::error::{Error, ErrorKind, Result};
 use crate::info::{BulkPath, ConnectionInfo, Transport};
 use crate::link::data::LinkHandle;
 use crate::link::setup::{ClientParams, Refusal, Target};
-use crate::link::socket::{Greeted, SocketLink, greet, new_socket};
+use crate::link::socket::{ActsFor, Greeted, Listening, SocketLink, greet};
 use crate::memory::{Hints, MAX_ADDED, Mapping, Placement};
 use crate::sys::ParentFd;
-use crate::sys::unix::Peer;
+use crate::sys::users::Peer;
 use rustix::fs::{Stat, fstat};
-use rustix::io::Errno;
-use rustix::net::{self, AddressFamily, SocketAddrUnix};
-use rustix::process::geteuid;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::{Arc, Weak};
 
@@ -24,6 +22,7 @@ use std::sync::{Arc, Weak};
 pub(crate) struct Shm {
     pools: Mapped,
     hints: Mapped,
+    logged: Vec<&'static str>,
 }
 
 /// Peers' memfds by device and inode, so that many connections to one peer share a mapping.
@@ -48,26 +47,8 @@ impl Mapped {
     }
 }
 
-fn socket_address(target: &Target) -> Result<SocketAddrUnix> {
-    let Target::Name(name) = target else { return Err(ErrorKind::InvalidInput.into()) };
-    SocketAddrUnix::new_abstract_name(format!("verbring/shm/{name}").as_bytes())
-        .map_err(|cause| Error::system("name the socket", cause))
-}
-
 fn pool_for<'a>(peer: &Peer, client: &'a ClientParams) -> Option<BorrowedFd<'a>> {
-    client.readable_pool.as_ref().filter(|_| peer.user == geteuid().as_raw()).map(AsFd::as_fd)
-}
-
-/// A daemon says which user it acts for, and is believed if it is root or this process's user.
-fn admit(peer: &Greeted, client: &ClientParams) -> Result<Peer> {
-    let process = Peer::of(peer.socket.as_fd())?;
-    admit_as(&process, peer.user, client).map(|()| process)
-}
-
-fn admit_as(process: &Peer, claimed: u32, client: &ClientParams) -> Result<()> {
-    let user = if process.is_trusted() { claimed } else { process.user };
-    let is_allowed = user == client.user || client.config.shm_any_user;
-    if is_allowed { Ok(()) } else { Err(Refusal::error(Refusal::User as u8)) }
+    client.readable_pool.as_ref().filter(|_| peer.is_own_user()).map(AsFd::as_fd)
 }
 
 /// What this side sends with its greeting, after any rings.
@@ -88,6 +69,13 @@ fn map_pool(fd: &OwnedFd, status: &Stat) -> Option<Mapping> {
 }
 
 impl Shm {
+    fn log_once(&mut self, fallback: &'static str) {
+        if !self.logged.contains(&fallback) {
+            self.logged.push(fallback);
+            tracing::warn!("{fallback}");
+        }
+    }
+
     fn map_hints(&mut self, fd: Option<&OwnedFd>) -> Option<Hints> {
         let fd = fd?;
         Hints::over(self.hints.get(fd, |_| Hints::map(fd).ok())?).ok()
@@ -103,13 +91,19 @@ impl Shm {
     ) -> (LinkHandle, ConnectionInfo) {
         // Without the peer's pool, its bodies come in frames.
         let pool = peer.fds.get(1 + usize::from(!has_dialled));
-        let pool = pool.filter(|_| process.user == geteuid().as_raw());
-        let pool = pool.and_then(|fd| self.pools.get(fd, |status| map_pool(fd, status)));
+        let offered = pool.filter(|_| process.is_own_user());
+        let pool = offered.and_then(|fd| self.pools.get(fd, |status| map_pool(fd, status)));
+        if offered.is_some() && pool.is_none() {
+            self.log_once("an shm peer's pool cannot be mapped, so its large messages come as fragments; check `ulimit -v`");
+        } else if client.readable_pool.is_some() && !process.is_own_user() {
+            self.log_once("an shm peer is another user, so large messages go as fragments");
+        }
         let pool_start = pool_for(&process, client).map(|_| client.pool.as_ptr().addr());
         let path = if pool_start.is_some() { BulkPath::SharedPool } else { BulkPath::Fragments };
         let peer = PeerParts { doorbell: peer.socket.into(), hints, pool };
         let link = ShmLink::new(rings, has_dialled, pool_start, peer);
-        let name = format!("pid {}", process.process.unwrap_or(0));
+        let name = process.process.map(|process| format!("pid {process}"));
+        let name = name.unwrap_or_else(|| "pid 0 (in another PID namespace)".into());
         (LinkHandle::Own(Box::new(link)), ConnectionInfo::new(Transport::Shm, name, path))
     }
 }
@@ -117,34 +111,23 @@ impl Shm {
 impl SocketLink for Shm {
     type Dialled = Mapping;
 
-    fn bind(&self, target: &Target) -> Result<(ParentFd, Target)> {
-        let socket = new_socket(AddressFamily::UNIX)?;
-        net::bind(&socket, &socket_address(target)?)
-            .map_err(|cause| Error::system("bind", cause))?;
-        Ok((socket, target.clone()))
+    fn listen(&self, target: &Target) -> Result<(Listening, Target)> {
+        Ok((rendezvous::listen(target)?, target.clone()))
     }
 
     fn connect(&self, target: &Target, _: &Config) -> Result<ParentFd> {
-        let socket = new_socket(AddressFamily::UNIX)?;
-        match net::connect(&socket, &socket_address(target)?) {
-            Ok(()) => Ok(socket),
-            Err(Errno::AGAIN) => {
-                Err(Error::new(ErrorKind::LimitReached, "the server's backlog is full; try again"))
-            }
-            Err(cause) => Err(Error::system("connect", cause)),
-        }
+        rendezvous::connect(target)
     }
 
     fn open(&mut self, socket: BorrowedFd<'_>, client: &ClientParams) -> Result<Mapping> {
-        // A stranger is not given the hints. A daemon has yet to say whom it acts for.
         let process = Peer::of(socket)?;
-        admit_as(&process, client.user, client)?;
+        may_greet(&process, client)?;
         let place = Placement { huge_pages: false, numa_node: client.numa_node };
         // New pages are most of what a connection costs to set up, so each side makes half.
         let (rings, fd) = Mapping::create_in_part("verbring-shm", FOOTPRINT, FOOTPRINT / 2, place)?;
         Mapping::seal(fd.as_fd(), false)?;
         let fds: Vec<_> = [fd.as_fd()].into_iter().chain(fds_for(&process, client)).collect();
-        greet(socket, None, client.user, &fds).map(|()| rings)
+        greet(socket, None, acts_for(client), &fds).map(|()| rings)
     }
 
     fn finish(
@@ -153,7 +136,8 @@ impl SocketLink for Shm {
         rings: Mapping,
         client: &ClientParams,
     ) -> Result<(LinkHandle, ConnectionInfo)> {
-        let process = admit(&peer, client)?;
+        let process = Peer::of(peer.socket.as_fd())?;
+        admit(&process, peer.acts_for, client)?;
         rings.populate().map_err(|cause| Error::system("fault in shared memory", cause))?;
         let hints = self.map_hints(peer.fds.first()).ok_or(ErrorKind::Protocol)?;
         Ok(self.link(peer, process, (rings, hints), true, client))
@@ -164,8 +148,9 @@ impl SocketLink for Shm {
         peer: Greeted,
         client: &ClientParams,
     ) -> Result<(LinkHandle, ConnectionInfo)> {
-        let refuse = |why: Refusal| _ = greet(&peer.socket, Some(why), 0, &[]);
-        let process = admit(&peer, client).inspect_err(|_| refuse(Refusal::User))?;
+        let refuse = |why: Refusal| _ = greet(&peer.socket, Some(why), ActsFor::NOBODY, &[]);
+        let process = Peer::of(peer.socket.as_fd())?;
+        admit(&process, peer.acts_for, client).inspect_err(|&why| refuse(why))?;
         // A hole punched in huge pages could not be filled again, and would raise SIGBUS.
         let rings = peer.fds.first().and_then(|fd| Mapping::open(fd, FOOTPRINT, true).ok());
         let rings = rings.filter(|rings| {
@@ -173,7 +158,12 @@ impl SocketLink for Shm {
         });
         let shared = rings.zip(self.map_hints(peer.fds.get(1)));
         let shared = shared.ok_or(ErrorKind::Protocol).inspect_err(|_| refuse(Refusal::Failed))?;
-        greet(&peer.socket, None, client.user, &fds_for(&process, client).collect::<Vec<_>>())?;
+        greet(
+            &peer.socket,
+            None,
+            acts_for(client),
+            &fds_for(&process, client).collect::<Vec<_>>(),
+        )?;
         Ok(self.link(peer, process, shared, false, client))
     }
 }

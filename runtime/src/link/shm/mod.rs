@@ -3,6 +3,8 @@
 
 mod connect;
 mod frame_ring;
+mod rendezvous;
+mod users;
 
 pub(crate) use connect::Shm;
 

@@ -6,8 +6,9 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::info::{BulkPath, ConnectionInfo, Transport};
 use crate::link::data::LinkHandle;
 use crate::link::setup::{ClientParams, Target};
-use crate::link::socket::{Greeted, SocketLink, greet, new_socket};
+use crate::link::socket::{ActsFor, Greeted, Listening, SocketLink, greet};
 use crate::sys::ParentFd;
+use crate::sys::socket_file::new_socket;
 use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, sockopt};
 use std::net::SocketAddr;
@@ -40,7 +41,7 @@ fn link(socket: ParentFd, config: &Config) -> Result<(LinkHandle, ConnectionInfo
 impl SocketLink for Tcp {
     type Dialled = ();
 
-    fn bind(&self, target: &Target) -> Result<(ParentFd, Target)> {
+    fn listen(&self, target: &Target) -> Result<(Listening, Target)> {
         let (socket, address) = socket_for(target)?;
         let bind = || -> Result<SocketAddr, Errno> {
             sockopt::set_socket_reuseaddr(&socket, true)?;
@@ -52,7 +53,7 @@ impl SocketLink for Tcp {
             net::getsockname(&socket)?.try_into()
         };
         let bound = bind().map_err(|cause| Error::system("bind", cause))?;
-        Ok((socket, Target::Socket(bound)))
+        Ok((Listening::start(socket)?, Target::Socket(bound)))
     }
 
     fn connect(&self, target: &Target, config: &Config) -> Result<ParentFd> {
@@ -69,7 +70,7 @@ impl SocketLink for Tcp {
     }
 
     fn open(&mut self, socket: BorrowedFd<'_>, _: &ClientParams) -> Result<()> {
-        greet(socket, None, 0, &[])
+        greet(socket, None, ActsFor::NOBODY, &[])
     }
 
     fn finish(
@@ -86,7 +87,7 @@ impl SocketLink for Tcp {
         peer: Greeted,
         client: &ClientParams,
     ) -> Result<(LinkHandle, ConnectionInfo)> {
-        greet(&peer.socket, None, 0, &[])?;
+        greet(&peer.socket, None, ActsFor::NOBODY, &[])?;
         link(peer.socket, &client.config)
     }
 }
