@@ -2,9 +2,9 @@
 
 use super::mail::{ControlEvent, Linked, Member};
 use super::plane::Plane;
-use crate::error::{Error, ErrorKind, Result};
+use crate::error::{Error, ErrorKind};
 use crate::info::Transport;
-use crate::link::address::Address;
+use crate::link::address::{Address, Found};
 use crate::link::setup::{Target, Ticket};
 use crate::sys::NEVER;
 use std::collections::VecDeque;
@@ -21,22 +21,55 @@ pub(super) struct Dial {
     pub key: u64,
     pub due: u64,
     addresses: Vec<Address>,
-    /// The address that is being tried, once names are looked up.
-    trying: Option<usize>,
-    untried: VecDeque<(usize, Result<Target>)>,
+    /// How many of them have been reached. A name is looked up only then.
+    reached: usize,
+    /// `None` while it waits for a name, or for its turn.
+    trying: Option<Target>,
+    /// What else the last one reached stands for.
+    untried: VecDeque<Target>,
     failures: Vec<Error>,
 }
 
 impl Dial {
-    fn transport(&self) -> Option<Transport> {
-        self.trying.map(|place| self.addresses[place].transport)
+    fn address(&self) -> &Address {
+        &self.addresses[self.reached - 1]
     }
 
-    fn failed(&mut self, error: Error) {
-        let error = error.about(&self.addresses[self.trying.unwrap_or(0)]);
-        if !self.failures.contains(&error) {
-            self.failures.push(error);
+    fn transport(&self) -> Option<Transport> {
+        self.trying.as_ref().map(|_| self.address().transport)
+    }
+
+    fn found(&mut self, found: &Found) {
+        let targets = found.clone().and_then(|found| self.address().targets(&found));
+        match targets.and_then(|targets| self.member.may_use(self.address()).map(|()| targets)) {
+            Ok(targets) => self.untried = targets.into(),
+            Err(error) => self.failed(error),
         }
+    }
+
+    fn failed(&mut self, mut error: Error) {
+        let is_local = matches!(self.trying, Some(Target::Socket(to)) if to.ip().is_loopback());
+        if is_local && error == ErrorKind::Refused.into() {
+            // A container's loopback is easily taken for the host's.
+            let detail = "nobody listens there in this network namespace; start the server";
+            error = Error::new(ErrorKind::Refused, detail);
+        }
+        let error = match (self.trying.take(), self.address()) {
+            (Some(Target::Socket(socket)), address) if address.host().is_some() => {
+                error.about(format_args!("{address} ({})", socket.ip()))
+            }
+            (_, address) => error.about(address),
+        };
+        self.failures.push(error);
+    }
+
+    /// Connecting again starts after the address that was lost, and so passes earlier ones over.
+    fn note_skipped(&mut self) {
+        let skipped = self.addresses[self.reached..].iter();
+        let skipped = skipped.filter(|address| address.rank < self.address().rank);
+        let why = Error::new(ErrorKind::PeerLost, "tried last, since a connection was lost");
+        let skipped: Vec<_> = skipped.map(|address| why.clone().about(address)).collect();
+        self.failures.splice(..0, skipped);
     }
 
     fn reasons(&self) -> String {
@@ -56,34 +89,25 @@ impl Plane {
     pub(super) fn dial(&mut self, member: Arc<Member>, key: u64, addresses: Vec<Address>) {
         member.take_up_dial();
         let ticket = self.new_ticket();
-        let started = self.lookups.start(ticket, &addresses, &self.control.requests);
-        let due = self.start_handshake(&member);
+        let (untried, failures) = (VecDeque::new(), Vec::new());
+        // Waiting behind other dials is not the server's silence, so nothing is due yet.
         let dial = Dial {
             member,
             key,
-            due,
+            due: NEVER,
             addresses,
+            reached: 0,
             trying: None,
-            untried: VecDeque::new(),
-            failures: Vec::new(),
+            untried,
+            failures,
         };
         self.dials.insert(ticket, dial);
-        if let Err(error) = started {
-            self.dial_failed(ticket, error);
-        }
+        self.ready_dials.insert(ticket);
     }
 
-    pub(super) fn dial_resolved(&mut self, ticket: Ticket, targets: Vec<Result<Vec<Target>>>) {
+    pub(super) fn dial_resolved(&mut self, ticket: Ticket, found: &Found) {
         let Some(dial) = self.dials.get_mut(&ticket) else { return };
-        for (place, found) in targets.into_iter().enumerate() {
-            match found {
-                Ok(targets) => {
-                    dial.untried.extend(targets.into_iter().map(|target| (place, Ok(target))))
-                }
-                Err(error) => dial.untried.push_back((place, Err(error))),
-            }
-        }
-        // Waiting behind other dials is not the server's silence.
+        dial.found(found);
         dial.due = NEVER;
         self.ready_dials.insert(ticket);
     }
@@ -97,25 +121,38 @@ impl Plane {
     }
 
     fn try_next(&mut self, mut dial: Dial) {
-        while let Some((place, target)) = dial.untried.pop_front() {
-            dial.trying = Some(place);
+        loop {
+            let ticket = self.new_ticket();
             dial.due = self.start_handshake(&dial.member);
-            let (ticket, transport) = (self.new_ticket(), dial.addresses[place].transport);
-            match target.and_then(|target| {
-                self.connector(transport)?.dial(ticket, &target, &dial.member.params)
-            }) {
-                Ok(()) => return drop(self.dials.insert(ticket, dial)),
-                Err(error) => dial.failed(error),
+            if let Some(target) = dial.untried.pop_front() {
+                let connector = self.connector(dial.address().transport);
+                let params = &dial.member.params;
+                let started =
+                    connector.and_then(|connector| connector.dial(ticket, &target, params));
+                dial.trying = Some(target);
+                match started {
+                    Ok(()) => return drop(self.dials.insert(ticket, dial)),
+                    Err(error) => dial.failed(error),
+                }
+            } else if dial.reached == dial.addresses.len() {
+                return dial.give_up();
+            } else {
+                dial.reached += 1;
+                if let Some(name) = dial.address().host() {
+                    self.lookups.start(ticket, dial.member.params.id, name);
+                    return drop(self.dials.insert(ticket, dial));
+                }
+                dial.found(&Ok(Vec::new()));
             }
         }
-        dial.give_up();
     }
 
     pub(super) fn dial_succeeded(&mut self, ticket: Ticket, mut linked: Linked) {
-        let Some(dial) = self.dials.remove(&ticket) else { return };
-        let place = dial.trying.unwrap_or(0);
-        linked.info.peer = dial.addresses[place].to_string();
-        if place > 0 {
+        let Some(mut dial) = self.dials.remove(&ticket) else { return };
+        let place = dial.reached - 1;
+        linked.info.peer = dial.address().to_string();
+        dial.note_skipped();
+        if !dial.failures.is_empty() {
             let reasons = dial.reasons();
             if self.logged.len() < MAX_LOGGED && !self.logged.contains(&reasons) {
                 tracing::warn!("connected to {} instead of {reasons}", linked.info.peer);
@@ -137,14 +174,20 @@ impl Plane {
         for (ticket, transport) in self.dials_where(is_cancelled) {
             self.dials.remove(&ticket);
             self.ready_dials.remove(&ticket);
+            self.lookups.cancel(ticket);
             transport.inspect(|&transport| self.forget(transport, ticket));
         }
     }
 
     pub(super) fn expire_dials(&mut self, now: u64) {
         for (ticket, transport) in self.dials_where(|dial| dial.due <= now) {
-            transport.inspect(|&transport| self.forget(transport, ticket));
-            let detail = "no answer in time; check the server, or raise `handshake_timeout`";
+            let detail = if let Some(transport) = transport {
+                self.forget(transport, ticket);
+                "no answer in time; check the server, or raise `handshake_timeout`"
+            } else {
+                self.lookups.cancel(ticket);
+                "the name was not found in time; check the name server, or give an IP address"
+            };
             self.dial_failed(ticket, Error::new(ErrorKind::TimedOut, detail));
         }
     }

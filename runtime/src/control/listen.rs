@@ -4,10 +4,12 @@ use super::mail::{ControlEvent, Linked, Member};
 use super::plane::Plane;
 use crate::error::{Error, ErrorKind, Result};
 use crate::info::Transport;
-use crate::link::address::Address;
+use crate::link::address::{Address, Found};
 use crate::link::setup::{Refusal, Target, Ticket};
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
+
+const PORT_TRIES: usize = 8;
 
 pub(super) struct Listener {
     /// The user and the address text, if others may join.
@@ -15,9 +17,25 @@ pub(super) struct Listener {
     /// With each one's key, in the order of their turns.
     members: VecDeque<(Arc<Member>, u64)>,
     addresses: Vec<Address>,
+    /// The host names that have been looked up.
+    found: BTreeMap<String, Found>,
     sockets: Vec<(Transport, Ticket)>,
     /// What was bound, once all of it is.
     bound: Option<String>,
+}
+
+impl Listener {
+    /// For each address, once every name is looked up.
+    fn targets(&self) -> Option<Vec<Result<Vec<Target>>>> {
+        let of = |address: &Address| {
+            let found = match address.host() {
+                Some(name) => self.found.get(name)?.clone(),
+                None => self.members[0].0.may_use(address).map(|()| Vec::new()),
+            };
+            Some(found.and_then(|found| address.targets(&found)))
+        };
+        self.addresses.iter().map(of).collect()
+    }
 }
 
 /// A peer that was given to a member, and whose link is not up yet.
@@ -51,54 +69,98 @@ impl Plane {
             return listener.members.push_back((member, key));
         }
         let ticket = self.new_ticket();
-        let started = self.lookups.start(ticket, &addresses, &self.control.requests);
+        let names = addresses.iter().filter_map(Address::host);
+        names.for_each(|name| self.lookups.start(ticket, member.params.id, name));
         let members = VecDeque::from([(member, key)]);
-        self.listeners.insert(
-            ticket,
-            Listener { group, members, addresses, sockets: Vec::new(), bound: None },
-        );
-        if let Err(error) = started {
-            self.end_listener(ticket, Some(&error));
+        let (found, sockets) = (BTreeMap::new(), Vec::new());
+        self.listeners
+            .insert(ticket, Listener { group, members, addresses, found, sockets, bound: None });
+        self.bind_once_resolved(ticket);
+    }
+
+    pub(super) fn listen_resolved(&mut self, ticket: Ticket, name: &str, found: &Found) {
+        if let Some(listener) = self.listeners.get_mut(&ticket) {
+            listener.found.insert(name.into(), found.clone());
+            self.bind_once_resolved(ticket);
         }
     }
 
-    pub(super) fn listen_resolved(&mut self, ticket: Ticket, targets: Vec<Result<Vec<Target>>>) {
+    fn bind_once_resolved(&mut self, ticket: Ticket) {
+        let Some(targets) = self.listeners[&ticket].targets() else { return };
         let Some(mut listener) = self.listeners.remove(&ticket) else { return };
+        let mut bound = Vec::new();
         let bind = |(address, targets): (&Address, Result<Vec<Target>>)| {
-            let bound = targets.and_then(|targets| self.bind(address.transport, &targets));
-            let (socket, bound) = bound.map_err(|error| error.about(address))?;
-            listener.sockets.push((address.transport, socket));
-            Ok(Address::new(address.transport, bound).to_string())
+            let sockets = targets.and_then(|targets| self.bind(address, &targets));
+            for (socket, target) in sockets.map_err(|error| error.about(address))? {
+                listener.sockets.push((address.transport, socket));
+                bound.push(Address::new(address.transport, target).to_string());
+            }
+            Ok(())
         };
-        let bound: Result<Vec<String>> = listener.addresses.iter().zip(targets).map(bind).collect();
-        if let Ok(bound) = &bound {
+        let outcome: Result<()> = listener.addresses.iter().zip(targets).try_for_each(bind);
+        if outcome.is_ok() {
             let addresses = listener.bound.insert(bound.join(","));
             for (member, key) in &listener.members {
                 member.tell(ControlEvent::Listening { key: *key, addresses: addresses.clone() });
             }
         }
         self.listeners.insert(ticket, listener);
-        if let Err(error) = bound {
+        if let Err(error) = outcome {
             self.end_listener(ticket, Some(&error));
         }
     }
 
-    /// A host name is bound to the first of its addresses that this host has.
-    fn bind(&mut self, transport: Transport, targets: &[Target]) -> Result<(Ticket, Target)> {
-        let mut failure = Error::from(ErrorKind::Unreachable);
-        for target in targets {
-            let ticket = self.new_ticket();
-            match self.connector(transport)?.listen(ticket, target) {
-                Ok(bound) => return Ok((ticket, bound)),
-                Err(error) if error.kind() == ErrorKind::AddressInUse => return Err(error),
-                Err(error) => failure = error,
+    /// A port that the kernel picks for one of a name's addresses may be taken on the next.
+    fn bind(&mut self, address: &Address, targets: &[Target]) -> Result<Vec<(Ticket, Target)>> {
+        let picks_port = matches!(targets, [Target::Socket(first), _, ..] if first.port() == 0);
+        for _ in 0..if picks_port { PORT_TRIES } else { 0 } {
+            match self.bind_on_one_port(address, targets) {
+                Err(error) if error.kind() == ErrorKind::AddressInUse => {}
+                outcome => return outcome,
             }
         }
-        Err(failure)
+        self.bind_on_one_port(address, targets)
+    }
+
+    /// A host name is bound to each of its addresses that this host has.
+    fn bind_on_one_port(
+        &mut self,
+        address: &Address,
+        targets: &[Target],
+    ) -> Result<Vec<(Ticket, Target)>> {
+        let (mut bound, mut failures) = (Vec::<(Ticket, Target)>::new(), Vec::new());
+        for target in targets {
+            let (ticket, mut target) = (self.new_ticket(), target.clone());
+            if let (Target::Socket(next), [(_, Target::Socket(first)), ..]) = (&mut target, &*bound)
+            {
+                next.set_port(first.port());
+            }
+            match self.connector(address.transport)?.listen(ticket, &target) {
+                Ok(target) => bound.push((ticket, target)),
+                Err(error)
+                    if matches!(
+                        error.kind(),
+                        ErrorKind::AddressInUse | ErrorKind::LimitReached
+                    ) =>
+                {
+                    bound.iter().for_each(|&(ticket, _)| self.forget(address.transport, ticket));
+                    return Err(error);
+                }
+                Err(error) => failures.push((Address::new(address.transport, target), error)),
+            }
+        }
+        if bound.is_empty() {
+            return Err(failures.pop().map_or(ErrorKind::Unreachable.into(), |(_, error)| error));
+        }
+        for (left_out, error) in failures {
+            tracing::warn!("listening on {address} without {left_out}: {error}");
+        }
+        Ok(bound)
     }
 
     fn end_listener(&mut self, ticket: Ticket, error: Option<&Error>) {
         let Some(listener) = self.listeners.remove(&ticket) else { return };
+        self.lookups.cancel(ticket);
         listener.sockets.into_iter().for_each(|(transport, socket)| self.forget(transport, socket));
         for (member, key) in listener.members {
             member.tell(ControlEvent::Unlistened { key, error: error.cloned() });

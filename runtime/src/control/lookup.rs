@@ -1,51 +1,68 @@
-//! Host names are looked up on a thread of their own, since that can block for many seconds.
+//! Each host name is looked up on a thread of its own, since that can block for many seconds.
 
 use super::mail::{Inbox, Request};
-use crate::error::{Error, ErrorKind, Result};
-use crate::link::address::Address;
+use crate::link::address::look_up;
 use crate::link::setup::Ticket;
 use crate::sys::spawn;
+use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::sync::mpsc::{SyncSender, sync_channel};
 
-/// Look-ups that were given up wait their turn too, so the queue needs a bound of its own.
-const MAX_WAITING: usize = 16_384;
+/// Names under way at once, for one client and for all. Further ones wait their turn.
+const MAX_FOR_CLIENT: usize = 64;
+const MAX_RUNNING: usize = 1024;
 
-/// The thread starts with the first name, and ends after this is dropped.
-#[derive(Default)]
-pub(super) struct Lookups(Option<SyncSender<(Ticket, Vec<Address>)>>);
+pub(super) struct Lookups {
+    requests: Arc<Inbox<Request>>,
+    /// The names that each dial or listener waits for, and its client.
+    waiting: BTreeMap<Ticket, (u64, Vec<String>)>,
+    /// With the client that asked first. All who want a name share its one lookup.
+    running: BTreeMap<String, u64>,
+}
 
 impl Lookups {
-    /// Sends `Resolved` to `requests`.
-    pub(super) fn start(
-        &mut self,
-        ticket: Ticket,
-        addresses: &[Address],
-        requests: &Arc<Inbox<Request>>,
-    ) -> Result<()> {
-        let resolved = |ticket: Ticket, list: &[Address]| {
-            Request::Resolved(ticket, list.iter().map(Address::resolve).collect())
+    pub(super) fn new(requests: Arc<Inbox<Request>>) -> Self {
+        Self { requests, waiting: BTreeMap::new(), running: BTreeMap::new() }
+    }
+
+    /// `Resolved` follows.
+    pub(super) fn start(&mut self, ticket: Ticket, client: u64, name: &str) {
+        self.waiting.entry(ticket).or_insert((client, Vec::new())).1.push(name.into());
+        self.run_if_room(client, name);
+    }
+
+    /// A lookup that has started runs to its end, since nothing can stop it.
+    pub(super) fn cancel(&mut self, ticket: Ticket) {
+        self.waiting.remove(&ticket);
+    }
+
+    /// Returns who waited for the name.
+    pub(super) fn finish(&mut self, name: &str) -> Vec<Ticket> {
+        self.running.remove(name);
+        let (mut served, mut waiting) = (Vec::new(), std::mem::take(&mut self.waiting));
+        waiting.retain(|&ticket, (client, names)| {
+            served.extend((names.extract_if(.., |one| one == name).count() > 0).then_some(ticket));
+            names.iter().for_each(|other| self.run_if_room(*client, other));
+            !names.is_empty()
+        });
+        self.waiting = waiting;
+        served
+    }
+
+    fn run_if_room(&mut self, client: u64, name: &str) {
+        if self.running.contains_key(name)
+            || self.running.len() >= MAX_RUNNING
+            || self.running.values().filter(|&&asker| asker == client).count() >= MAX_FOR_CLIENT
+        {
+            return;
+        }
+        self.running.insert(name.into(), client);
+        let (requests, asked) = (Arc::downgrade(&self.requests), name.to_owned());
+        let work = move || {
+            let found = look_up(&asked);
+            requests.upgrade().inspect(|requests| requests.send(Request::Resolved(asked, found)));
         };
-        if !addresses.iter().any(Address::needs_lookup) {
-            requests.send(resolved(ticket, addresses));
-            return Ok(());
+        if let Err(error) = spawn("verbring-names", work) {
+            self.requests.send(Request::Resolved(name.into(), Err(error)));
         }
-        if self.0.is_none() {
-            let (sender, queue) = sync_channel::<(Ticket, Vec<Address>)>(MAX_WAITING);
-            let requests = Arc::downgrade(requests);
-            let work = move || {
-                for (ticket, list) in queue {
-                    let answer = resolved(ticket, &list);
-                    let Some(requests) = requests.upgrade() else { break };
-                    requests.send(answer);
-                }
-            };
-            spawn("verbring-names", work)?;
-            self.0 = Some(sender);
-        }
-        let queue = |sender: &SyncSender<_>| sender.try_send((ticket, addresses.to_vec()));
-        self.0.iter().try_for_each(queue).map_err(|_| {
-            Error::new(ErrorKind::Exhausted, "too many names wait to be looked up; try again")
-        })
     }
 }

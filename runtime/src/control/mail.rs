@@ -1,12 +1,13 @@
 //! What passes between the reactors and the control plane.
 
-use crate::error::{Error, Result};
+use crate::error::{Error, ErrorKind, Result};
 use crate::info::ConnectionInfo;
-use crate::link::address::Address;
+use crate::link::address::{Address, Found};
 use crate::link::data::{Device, LinkHandle};
-use crate::link::setup::{ClientParams, Target, Ticket};
+use crate::link::setup::ClientParams;
 use crate::memory::{MAX_MEMORIES, Mapping, MemoryId};
 use crate::sys::{Waker, lock};
+use rustix::process::geteuid;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::{Arc, Mutex};
@@ -92,6 +93,15 @@ impl Member {
         }
     }
 
+    /// A daemon would reach, make and remove the file with its own rights, and not its client's.
+    pub(super) fn may_use(&self, address: &Address) -> Result<()> {
+        if address.is_path() && ![0, geteuid().as_raw()].contains(&self.params.user) {
+            let detail = "the daemon takes paths only from root and its own user; use a name";
+            return Err(Error::new(ErrorKind::PermissionDenied, detail));
+        }
+        Ok(())
+    }
+
     pub(super) fn tell(&self, event: ControlEvent) {
         (self.tell)(event);
     }
@@ -169,7 +179,7 @@ pub(crate) enum Request {
         memory: Option<Arc<Mapping>>,
     },
     Dispose(Box<dyn Send>),
-    Resolved(Ticket, Vec<Result<Vec<Target>>>),
+    Resolved(String, Found),
     Stop,
 }
 

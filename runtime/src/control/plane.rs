@@ -32,7 +32,7 @@ pub(crate) struct Plane {
     members: BTreeMap<u64, Arc<Member>>,
     memories: BTreeMap<(u64, MemoryId), Arc<Mapping>>,
     pub(super) dials: BTreeMap<Ticket, Dial>,
-    /// Those whose names are looked up, and that wait their turn to start.
+    /// Those that wait their turn to start.
     pub(super) ready_dials: BTreeSet<Ticket>,
     pub(super) listeners: BTreeMap<Ticket, Listener>,
     pub(super) conn_requests: BTreeMap<(u8, Ticket), ConnRequest>,
@@ -52,6 +52,7 @@ impl Plane {
             Control { requests: Arc::new(Inbox::new()?), poller: Arc::new(Poller::new()?) };
         control.poller.add(&control.requests.waker, 0)?;
         Ok(Self {
+            lookups: Lookups::new(Arc::clone(&control.requests)),
             control,
             clock,
             connectors: [verbs, None, None],
@@ -62,7 +63,6 @@ impl Plane {
             ready_dials: BTreeSet::new(),
             listeners: BTreeMap::new(),
             conn_requests: BTreeMap::new(),
-            lookups: Lookups::default(),
             last_ticket: 0,
             next_expiry: NEVER,
             logged: Vec::new(),
@@ -173,10 +173,12 @@ impl Plane {
                 member.tell(ControlEvent::MemoryRemoved { key });
             }
             Request::Dispose(remains) => drop(remains),
-            Request::Resolved(ticket, targets) if self.dials.contains_key(&ticket) => {
-                self.dial_resolved(ticket, targets)
+            Request::Resolved(name, found) => {
+                for ticket in self.lookups.finish(&name) {
+                    self.dial_resolved(ticket, &found);
+                    self.listen_resolved(ticket, &name, &found);
+                }
             }
-            Request::Resolved(ticket, targets) => self.listen_resolved(ticket, targets),
             Request::Stop => self.is_stopping = true,
         }
     }

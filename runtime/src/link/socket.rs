@@ -8,6 +8,7 @@ use super::setup::{ClientParams, Connector, MAX_CONN_REQUESTS, Refusal, Setup, T
 use crate::config::Config;
 use crate::error::{Error, ErrorKind, Result};
 use crate::info::ConnectionInfo;
+use crate::sys::interfaces::ScopeWatch;
 use crate::sys::socket_file::SocketFile;
 use crate::sys::{ParentFd, Poller, unix};
 use crate::wire::{VERSION, check_version};
@@ -96,17 +97,18 @@ pub(crate) struct Listening {
     /// Dropped first.
     _file: Option<SocketFile>,
     socket: ParentFd,
+    pub(super) scope: Option<ScopeWatch>,
 }
 
 impl Listening {
     /// `socket` is bound.
     pub(super) fn start(socket: ParentFd) -> Result<Self> {
         net::listen(&socket, BACKLOG).map_err(|cause| Error::system("listen", cause))?;
-        Ok(Self { _file: None, socket })
+        Ok(Self { _file: None, socket, scope: None })
     }
 
     pub(super) fn at_path((file, socket): (SocketFile, ParentFd)) -> Self {
-        Self { _file: Some(file), socket }
+        Self { _file: Some(file), socket, scope: None }
     }
 }
 
@@ -322,6 +324,7 @@ impl<L: SocketLink> Connector for SocketConnector<L> {
     fn listen(&mut self, ticket: Ticket, target: &Target) -> Result<Target> {
         let (socket, bound) = self.link.listen(target)?;
         self.poller.add(&socket, ticket)?;
+        socket.scope.iter().try_for_each(|scope| self.poller.add(scope, ticket))?;
         self.listeners.insert(ticket, socket);
         Ok(bound)
     }
@@ -372,8 +375,13 @@ impl<L: SocketLink> Connector for SocketConnector<L> {
                 let outcome = self.advance(ticket, handshake);
                 events
                     .extend(outcome.unwrap_or_else(|error| Some(Setup::Failed { ticket, error })));
-            } else if self.listeners.contains_key(&ticket) {
-                self.let_in(ticket, now);
+            } else if let Some(listener) = self.listeners.get(&ticket) {
+                if let Some(Err(error)) = listener.scope.as_ref().map(ScopeWatch::check) {
+                    self.forget(ticket);
+                    events.push(Setup::Failed { ticket, error });
+                } else {
+                    self.let_in(ticket, now);
+                }
             }
         }
         self.turn_away_silent(now).into_iter().chain(self.resting_until).min()

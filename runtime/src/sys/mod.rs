@@ -7,6 +7,7 @@ mod fds;
 mod fork;
 mod idle;
 mod inheritance;
+pub(crate) mod interfaces;
 mod poller;
 pub(crate) mod socket_file;
 mod thread;

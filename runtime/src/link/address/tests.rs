@@ -1,4 +1,4 @@
-use super::{Address, MAX_IN_LIST, MAX_NAME};
+use super::{Address, MAX_IN_LIST, MAX_NAME, MAX_PATH, Target, look_up};
 use crate::error::ErrorKind;
 use crate::testing::seeded;
 use proptest::collection::vec;
@@ -23,7 +23,7 @@ proptest! {
     fn lists_print_as_they_were_written(list in vec(address(), 1..=MAX_IN_LIST), comma in " ?, ?") {
         let text = list.iter().map(|(text, _)| text.as_str()).collect::<Vec<_>>().join(&comma);
         let parsed = Address::parse_list(&text).unwrap();
-        let printed = parsed.iter().map(|address| (address.to_string(), address.needs_lookup()));
+        let printed = parsed.iter().map(|address| (address.to_string(), address.host().is_some()));
         prop_assert_eq!(printed.collect::<Vec<_>>(), list);
     }
 
@@ -46,15 +46,42 @@ proptest! {
 fn limits_are_exact() {
     let list = |len| vec!["shm://a"; len].join(",");
     let name = |len| format!("shm://{}", "n".repeat(len));
+    let path = |len: usize| format!("shm:///d/{}", "n".repeat(len - 3));
     let port = |port| format!("tcp://host:{port}");
     for (most, over) in [
         (list(MAX_IN_LIST), list(MAX_IN_LIST + 1)),
         (name(MAX_NAME), name(MAX_NAME + 1)),
+        (list(MAX_IN_LIST) + ",", list(MAX_IN_LIST + 1) + ","),
+        (path(MAX_PATH), path(MAX_PATH + 1)),
         (port(65_535), port(65_536)),
     ] {
         assert!(
             Address::parse_list(&most).is_ok() && Address::parse_list(&over).is_err(),
             "{over}"
         );
+    }
+}
+
+#[test]
+fn addresses_are_read_as_the_usual_tools_write_them() {
+    let forms = [
+        ("tcp://192.0.2.1:1, ", "192.0.2.1:1"),
+        ("tcp://192.0.2.1/24:1", "192.0.2.1:1"),
+        ("rdma://[::ffff:192.0.2.1]:1", "192.0.2.1:1"),
+        ("tcp://[2001:0DB8:0:0:0:0:0:1/64]:1/", "[2001:db8::1]:1"),
+        ("tcp://[fe80::1%7]:1", "[fe80::1%7]:1"),
+        ("rdma://[fe80::1%lo]:1", "[fe80::1%1]:1"),
+        ("tcp://[fe80::1%lo/64]:1", "[fe80::1%1]:1"),
+        ("tcp://[fe80::1/64%lo]:1", "[fe80::1%1]:1"),
+        ("tcp://127.1:1", "127.0.0.1:1"),
+        ("tcp://0x7f.0.0.010:1", "127.0.0.8:1"),
+    ];
+    for (text, meant) in forms {
+        let [address] = &Address::parse_list(text).unwrap()[..] else { panic!("{text}") };
+        let found = address.host().map(|name| look_up(name).unwrap()).unwrap_or_default();
+        assert_eq!(address.targets(&found), Ok(vec![Target::Socket(meant.parse().unwrap())]));
+    }
+    for text in [",", "shm://a,,", "shm://a,,shm://b", "tcp://1.2.3.4/33:1", "tcp://[fe80::1%]:1"] {
+        assert!(Address::parse_list(text).is_err(), "{text}");
     }
 }

@@ -8,16 +8,26 @@ use crate::link::data::LinkHandle;
 use crate::link::setup::{ClientParams, Target};
 use crate::link::socket::{ActsFor, Greeted, Listening, SocketLink, greet};
 use crate::sys::ParentFd;
+use crate::sys::interfaces::ScopeWatch;
 use crate::sys::socket_file::new_socket;
 use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, sockopt};
-use std::net::SocketAddr;
+use std::net::{SocketAddr, SocketAddrV6};
 use std::os::fd::BorrowedFd;
 
 pub(crate) struct Tcp;
 
+fn link_local(address: SocketAddr) -> Option<SocketAddrV6> {
+    let SocketAddr::V6(address) = address else { return None };
+    address.ip().is_unicast_link_local().then_some(address)
+}
+
 fn socket_for(target: &Target) -> Result<(ParentFd, SocketAddr)> {
     let Target::Socket(address) = *target else { return Err(ErrorKind::InvalidInput.into()) };
+    if link_local(address).is_some_and(|address| address.scope_id() == 0) {
+        let detail = "a link-local address needs its interface; write it as in [fe80::1%eth0]:7471";
+        return Err(Error::new(ErrorKind::InvalidInput, detail));
+    }
     let family = if address.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
     Ok((new_socket(family)?, address))
 }
@@ -43,6 +53,8 @@ impl SocketLink for Tcp {
 
     fn listen(&self, target: &Target) -> Result<(Listening, Target)> {
         let (socket, address) = socket_for(target)?;
+        // Before binding, so that no change goes unseen.
+        let scope = link_local(address).map(ScopeWatch::new).transpose()?;
         let bind = || -> Result<SocketAddr, Errno> {
             sockopt::set_socket_reuseaddr(&socket, true)?;
             if address.is_ipv6() {
@@ -53,13 +65,19 @@ impl SocketLink for Tcp {
             net::getsockname(&socket)?.try_into()
         };
         let bound = bind().map_err(|cause| Error::system("bind", cause))?;
-        Ok((Listening::start(socket)?, Target::Socket(bound)))
+        let mut listening = Listening::start(socket)?;
+        listening.scope = scope;
+        Ok((listening, Target::Socket(bound)))
     }
 
     fn connect(&self, target: &Target, config: &Config) -> Result<ParentFd> {
         let (socket, address) = socket_for(target)?;
         if let Some(source) = config.source_address {
-            net::bind(&socket, &SocketAddr::new(source, 0)).map_err(|cause| {
+            let mut local = SocketAddr::new(source.to_canonical(), 0);
+            if let (SocketAddr::V6(local), SocketAddr::V6(remote)) = (&mut local, address) {
+                local.set_scope_id(remote.scope_id());
+            }
+            net::bind(&socket, &local).map_err(|cause| {
                 Error::system(format_args!("use `source_address` {source}"), cause)
             })?;
         }
