@@ -71,5 +71,6 @@ pub use info::{BulkPath, ConnectionInfo, Transport};
 pub use layout::{Header, MAX_PARTS};
 pub use mode::Mode;
 pub use stats::{ClientStats, ConnectionStats, ReactorStats, Stats, Traffic};
+pub use sys::cgroup::{MemoryLimit, memory_limit};
 pub use sys::cpu::{allowed_cpus, pin_to_cpu};
 pub use wire::MAX_HEADER;

@@ -219,7 +219,11 @@ impl Plane {
                 );
             }
             Err(error) => {
-                tracing::info!(%error, "turned a peer away");
+                if error.kind() == ErrorKind::LimitReached {
+                    tracing::warn!(%error, "turned a peer away");
+                } else {
+                    tracing::info!(%error, "turned a peer away");
+                }
                 member.remove_connection();
             }
         }

@@ -132,6 +132,17 @@ impl Channel {
         outcome.is_err_and(|error| error.kind() == ErrorKind::Detached)
     }
 
+    /// Unlike [`Self::is_over`], this passes a visitor that can no longer be heard but still listens.
+    pub(super) fn check_alive(&self) -> Result<()> {
+        let mut fds = vec![PollFd::new(&self.socket, PollFlags::empty())];
+        fds.extend(self.pidfd.iter().map(|pidfd| PollFd::new(pidfd, PollFlags::IN)));
+        if matches!(poll(&mut fds, Some(&Default::default())), Ok(1..)) {
+            Err(self.gone())
+        } else {
+            Ok(())
+        }
+    }
+
     /// Ends every wait on the channel, now and later. What has arrived can still be read.
     pub(super) fn cut(&self, how: Shutdown) {
         _ = shutdown(&self.socket, how);

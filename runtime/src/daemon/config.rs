@@ -11,6 +11,7 @@ pub struct DaemonConfig {
     /// Where it listens: a path of at most 107 bytes, in a directory that exists.
     pub socket: PathBuf,
     /// The reactors. Their `memory` is the budget of all clients; by default, half of the host's.
+    /// Whatever it is, nothing is allocated that the process's cgroup has no room for.
     pub reactors: ContextConfig,
     /// The id of a group whose members may attach, besides root and the daemon's own user.
     pub group: Option<u32>,

@@ -7,14 +7,14 @@ use super::{DaemonConfig, House};
 use crate::error::{Error, ErrorKind, Result};
 use crate::sys::socket_file::SocketFile;
 use crate::sys::users::{Peer, is_ambiguous};
-use crate::sys::{ParentFd, unix, wait_readable};
+use crate::sys::{ParentFd, start_thread, unix, wait_readable};
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::Errno;
 use rustix::net::{self, SocketFlags};
 use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::thread::{self, Scope};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
 /// The pause before trying again for an fd, which cannot be waited for.
@@ -67,10 +67,13 @@ fn welcome<'scope>(socket: ParentFd, house: &'scope House, scope: &'scope Scope<
     };
     let channel = Arc::new(Channel::new(socket, "client"));
     let place = house.client_table.enter(Arc::clone(&channel));
-    let thread = thread::Builder::new().name("verbring-visit".into());
-    let serve = move || visit::serve(house, &channel, peer, &place);
-    if let Err(cause) = thread.spawn_scoped(scope, serve) {
-        tracing::warn!(%cause, "turned a client away for want of a thread; raise `ulimit -u`");
+    // Shared, since dropping it cuts the channel, and a refusal has to go out first.
+    let visit = Arc::new((channel, place));
+    let its_own = Arc::clone(&visit);
+    let serve = move || visit::serve(house, &its_own.0, peer, &its_own.1);
+    if let Err(error) = start_thread("verbring-visit", |thread| thread.spawn_scoped(scope, serve)) {
+        tracing::warn!(%error, "refused a client");
+        _ = visit.0.send(&Answer::from(error.about("the daemon")), &[], Some(Instant::now()));
     }
 }
 

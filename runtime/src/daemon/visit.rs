@@ -7,7 +7,7 @@ use super::message::{Answer, MAX_REQUEST, Request};
 use crate::api::Host;
 use crate::config::Config;
 use crate::error::{Error, ErrorKind, Result};
-use crate::host::{Admission, Port};
+use crate::host::{Admission, Port, Stranger};
 use crate::memory::{MAX_ADDED, MAX_MEMORIES, Mapping, MemoryId, POOL};
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::{Arc, Weak};
@@ -28,8 +28,9 @@ pub(super) struct Credentials {
 pub(super) fn serve(house: &House, channel: &Channel, peer: Credentials, place: &Place<'_>) {
     let deadline = || Some(Instant::now() + PATIENCE);
     let answer = match channel.receive(MAX_REQUEST, deadline()).map(|(request, _)| request) {
-        Ok(Request::Attach { config }) => match admit(house, config, peer, place) {
+        Ok(Request::Attach { config }) => match admit(house, channel, config, peer, place) {
             Ok(admission) => return host(house, channel, admission),
+            Err(_) if channel.check_alive().is_err() => return,
             Err(error) => {
                 tracing::info!(user = peer.user, process = peer.process, %error, "refused a client");
                 Err(error)
@@ -51,15 +52,23 @@ fn out_of_turn() -> Error {
     Error::new(ErrorKind::Protocol, "the request is out of turn; attach first, and only once")
 }
 
-fn admit(house: &House, asked: Config, peer: Credentials, place: &Place<'_>) -> Result<Admission> {
+fn admit(
+    house: &House,
+    channel: &Channel,
+    asked: Config,
+    peer: Credentials,
+    place: &Place<'_>,
+) -> Result<Admission> {
     let config = house.config.grant(asked)?;
+    let stranger = Stranger { user: peer.user, is_there: &|| channel.check_alive() };
     let attempt = || {
         place.reserve(&config, house.config.max_clients)?;
         house
-            .with_runtime(|runtime| runtime.quietest().admit(config.clone(), Some(peer.user)))
+            .with_runtime(|runtime| runtime.quietest().admit(config.clone(), Some(stranger)))
             .inspect_err(|_| place.release())
     };
     let admission = attempt().or_else(|_| {
+        channel.check_alive()?;
         // A program that is restarted must not be refused for the room that it had itself.
         house.client_table.await_leavers();
         attempt()
@@ -126,10 +135,13 @@ impl Guest<'_> {
                           or start it with `--trust-huge-pages`";
             return Err(Error::new(ErrorKind::PermissionDenied, detail));
         }
-        let memory = Arc::new(Mapping::open(fd, MAX_ADDED, true)?);
+        let mut memory = Mapping::open(fd, MAX_ADDED, true)?;
         self.added.retain(|added| added.strong_count() > 0);
         let held: usize = self.added.iter().filter_map(Weak::upgrade).map(|old| old.len()).sum();
         self.house.config.check_added(held + memory.len())?;
+        let sparse = "the daemon would pay for the memory's holes, unless `fallocate` fills them";
+        memory.claim_holes(fd.as_fd()).map_err(|error| error.about(sparse))?;
+        let memory = Arc::new(memory);
         self.added.push(Arc::downgrade(&memory));
         self.port.offer_memory(id, fd.as_fd(), &memory).map(|()| Answer::Done {})
     }

@@ -84,7 +84,7 @@ fn link() -> (TcpLink, UnixStream) {
         socket.set_nonblocking(true).unwrap();
     }
     rustix::net::sockopt::set_socket_send_buffer_size(&near, 20_000).unwrap();
-    (TcpLink::new(std::os::fd::OwnedFd::from(near).into()), far)
+    (TcpLink::new(std::os::fd::OwnedFd::from(near).into(), Default::default()), far)
 }
 
 pub(super) fn run(input: &[u8]) {

@@ -10,6 +10,7 @@ use crate::link::{shm, tcp, verbs};
 use crate::memory::{Hints, Mapping, MemoryId, Placement};
 use crate::reactor::{ClientCtx, Mail, Reactor};
 use crate::stats::{ReactorStats, Stats};
+use crate::sys::limits::{Claim, check_heap};
 use crate::sys::{Doorbell, cpu, fd_limit, grow_fd_table};
 use rustix::process::geteuid;
 use std::convert::Infallible;
@@ -68,6 +69,14 @@ impl Drop for Draw {
     }
 }
 
+/// A client in another process.
+#[derive(Clone, Copy)]
+pub(crate) struct Stranger<'a> {
+    pub user: u32,
+    /// Fails once it has gone, so that no more of its memory is made.
+    pub is_there: &'a dyn Fn() -> Result<()>,
+}
+
 /// A client that its reactor has been sent.
 pub(crate) struct Admission {
     pub attached: Attached,
@@ -106,20 +115,30 @@ impl Attacher {
         Arc::strong_count(&self.clients)
     }
 
-    /// Makes a client, on the calling thread, and sends it to the reactor. `stranger` is the user
-    /// of a client in another process, whose pool is then passed to nobody else.
-    pub(crate) fn admit(&self, config: Config, stranger: Option<u32>) -> Result<Admission> {
+    /// Makes a client, on the calling thread, and sends it to the reactor. A stranger's pool
+    /// is passed to nobody else.
+    pub(crate) fn admit(
+        &self,
+        config: Config,
+        stranger: Option<Stranger<'_>>,
+    ) -> Result<Admission> {
         config.check()?;
         let fds = count_fds(&config)?;
         let (leaving, departure) = channel();
         let draw = self.draw(config.footprint(), leaving)?;
         let geometry = Geometry::new(&config);
+        // Most of the tables' pages are touched only under load. Links claim theirs as they come.
+        let tables = ClientCtx::footprint(&config, &geometry);
+        let room = Claim::new(tables)?;
+        let go_on = || stranger.map_or(Ok(()), |stranger| (stranger.is_there)());
         let numa_node = cpu::numa_node(self.cpu.unwrap_or_else(cpu::current));
         let place = Placement { huge_pages: config.huge_pages, numa_node };
-        let (pool, pool_fd) = Mapping::create("verbring-pool", geometry.pool_len(), place)?;
+        let (pool, pool_fd) =
+            Mapping::create_while("verbring-pool", geometry.pool_len(), place, &go_on)?;
         let place = Placement { huge_pages: false, ..place };
         let (control, control_fd) =
-            Mapping::create("verbring-rings", geometry.control_len(), place)?;
+            Mapping::create_while("verbring-rings", geometry.control_len(), place, &go_on)?;
+        check_heap(tables)?;
         grow_fd_table(control_fd.as_fd(), fds);
         Mapping::seal(pool_fd.as_fd(), stranger.is_none())?;
         Mapping::seal(control_fd.as_fd(), false)?;
@@ -139,7 +158,7 @@ impl Attacher {
             }
         };
         let id = self.budget.last_id.fetch_add(1, Relaxed) + 1;
-        let user = stranger.unwrap_or_else(|| geteuid().as_raw());
+        let user = stranger.map_or_else(|| geteuid().as_raw(), |stranger| stranger.user);
         let params = ClientParams {
             id,
             config: config.clone(),
@@ -154,7 +173,7 @@ impl Attacher {
             Arc::new(Member::new(params, move |event| inbox.send(Mail::Control(id, event))));
         let pairs: Result<Vec<_>> = (0..config.max_rings).map(|_| Doorbell::pair()).collect();
         let (doorbells, reactor_doorbells) = pairs?.into_iter().unzip();
-        let footprint: (usize, Box<dyn Send>) = (draw.bytes, Box::new(draw));
+        let footprint: (usize, Box<dyn Send>) = (draw.bytes, Box::new((room, draw)));
         let client =
             ClientCtx::new(Arc::clone(&member), segment.clone(), reactor_doorbells, footprint);
         self.control.send(Request::AddMember(Arc::clone(&member)));

@@ -9,7 +9,7 @@ mod embedded;
 mod runtime;
 mod stop;
 
-pub(crate) use admission::{Admission, Port};
+pub(crate) use admission::{Admission, Port, Stranger};
 #[cfg(any(test, fuzzing))]
 pub(crate) use bare::Bare;
 pub use context::{Context, ContextHandle};

@@ -74,6 +74,7 @@ pub(crate) enum Refusal {
     User = 3,
     Failed = 4,
     UnknownUser = 5,
+    Memory = 6,
 }
 
 impl Refusal {
@@ -91,6 +92,7 @@ impl Refusal {
                 "a user namespace hides one side's user from the other; map that user in both, to \
                  any id but nobody's, or set `shm_any_user` at both ends",
             ),
+            6 => (ErrorKind::LimitReached, "the server is at a limit on memory; its log names it"),
             _ => (ErrorKind::System, "the server could not set the connection up; see its log"),
         };
         Error::new(kind, detail)

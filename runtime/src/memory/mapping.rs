@@ -2,13 +2,17 @@
 
 use super::{MemoryId, PAGE, Span};
 use crate::error::{Error, ErrorKind, Result};
+use crate::sys::limits::{Claim, check_address_space, check_file_size};
 use crate::sys::{Maker, ParentOnly, ZerosInChild, above_stdio};
 use memmap2::{Advice, MmapOptions, MmapRaw};
 use rustix::fs::{self, MemfdFlags, SealFlags};
 use std::io;
+use std::ops::Range;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 
 const HUGE_PAGE: usize = 2 << 20;
+/// The bytes that are faulted in between two looks at the cgroup: a few milliseconds of work.
+const COMMIT_STEP: usize = 2 * HUGE_PAGE;
 
 /// Where a new mapping's pages should come from. Both are wishes.
 #[derive(Clone, Copy, Debug, Default)]
@@ -24,50 +28,82 @@ pub(crate) struct Mapping {
     _in_child: ParentOnly<ZerosInChild>,
     map: ParentOnly<MmapRaw>,
     huge_pages: bool,
+    _holes: Claim,
+}
+
+fn not_mapped(len: usize, cause: io::Error) -> Error {
+    if cause.raw_os_error() != Some(libc::EAGAIN) {
+        return Error::system(format_args!("map {len} bytes"), cause);
+    }
+    let detail = format!("cannot map {len} bytes, which `mlockall` would lock; raise `ulimit -l`");
+    Error::new(ErrorKind::LimitReached, detail)
 }
 
 impl Mapping {
     /// Makes `len` zeroed bytes, resident from the start so that the data path takes no page
     /// fault. Call [`Self::seal`] before the fd goes to another process.
     pub(crate) fn create(name: &str, len: usize, place: Placement) -> Result<(Self, OwnedFd)> {
-        Self::create_in_part(name, len, usize::MAX, place)
+        Self::create_while(name, len, place, &|| Ok(()))
     }
 
-    /// As [`Self::create`], but only the first `resident` bytes are, until [`Self::populate`].
-    pub(crate) fn create_in_part(
+    /// As [`Self::create`], but it gives up as soon as `go_on` fails.
+    pub(crate) fn create_while(
         name: &str,
         len: usize,
-        resident: usize,
         place: Placement,
+        go_on: &dyn Fn() -> Result<()>,
     ) -> Result<(Self, OwnedFd)> {
-        let make = |huge: bool| {
-            let (mapping, fd) = Self::allocate(name, len, huge, place.numa_node)?;
-            mapping.populate_first(resident).map(|()| (mapping, fd))
+        let make = |huge_pages: bool| {
+            let (mapping, fd) = Self::allocate(name, len, Placement { huge_pages, ..place })?;
+            mapping.commit(0..mapping.len(), go_on).map(|()| (mapping, fd))
         };
         match place.huge_pages.then(|| make(true)) {
             Some(Ok(made)) => Ok(made),
-            _ => make(false).map_err(|cause| Error::system(format_args!("map {len} bytes"), cause)),
+            _ => make(false),
         }
     }
 
-    fn allocate(
-        name: &str,
-        len: usize,
-        huge: bool,
-        node: Option<u32>,
-    ) -> io::Result<(Self, OwnedFd)> {
+    /// As [`Self::create`], but no page is resident until [`Self::commit`].
+    pub(crate) fn allocate(name: &str, len: usize, place: Placement) -> Result<(Self, OwnedFd)> {
+        let len = len.next_multiple_of(if place.huge_pages { HUGE_PAGE } else { PAGE });
+        check_file_size(len)?;
+        check_address_space(len)?;
         let mut flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
-        flags.set(MemfdFlags::HUGETLB, huge);
-        let fd = above_stdio(fs::memfd_create(name, flags)?);
-        let len = len.next_multiple_of(if huge { HUGE_PAGE } else { PAGE });
-        fs::ftruncate(&fd, len as u64)?;
-        fs::fcntl_add_seals(&fd, SealFlags::SHRINK | SealFlags::GROW)?;
-        let map = MmapOptions::new().len(len).map_raw(fd.as_raw_fd())?;
-        let mapping = Self::withheld_from_children(map, huge)?;
-        if let Some(node) = node {
+        flags.set(MemfdFlags::HUGETLB, place.huge_pages);
+        let make = || {
+            let fd = above_stdio(fs::memfd_create(name, flags)?);
+            fs::ftruncate(&fd, len as u64)?;
+            fs::fcntl_add_seals(&fd, SealFlags::SHRINK | SealFlags::GROW)?;
+            let map = MmapOptions::new().len(len).map_raw(fd.as_raw_fd())?;
+            Ok((Self::withheld_from_children(map, place.huge_pages)?, fd))
+        };
+        let (mapping, fd) = make().map_err(|cause| not_mapped(len, cause))?;
+        if let Some(node) = place.numa_node {
             mapping.prefer_node(node);
         }
         Ok((mapping, fd))
+    }
+
+    /// Allocates new pages, if the cgroup has room for them and for as long as `go_on` succeeds.
+    pub(crate) fn commit(&self, bytes: Range<usize>, go_on: &dyn Fn() -> Result<()>) -> Result<()> {
+        // Huge pages have a limit of their own, at which this merely fails.
+        let mut claim = (!self.huge_pages).then(|| Claim::new(bytes.len())).transpose()?;
+        for start in bytes.clone().step_by(COMMIT_STEP) {
+            go_on()?;
+            let len = COMMIT_STEP.min(bytes.end - start);
+            self.populate_range(start, len).map_err(|cause| not_mapped(self.len(), cause))?;
+            claim.iter_mut().try_for_each(|claim| claim.touched(len))?;
+        }
+        Ok(())
+    }
+
+    /// Keeps room in the cgroup for the holes of someone else's memfd, which this process pays for
+    /// if it is first to touch them.
+    pub(crate) fn claim_holes(&mut self, fd: BorrowedFd<'_>) -> Result<()> {
+        let status = fs::fstat(fd).map_err(|cause| Error::system("measure the memory", cause))?;
+        let holes = self.len().saturating_sub(status.st_blocks as usize * 512);
+        self._holes = Claim::new(if self.huge_pages { 0 } else { holes })?;
+        Ok(())
     }
 
     /// Fixes the seals for good. With `read_only`, nobody can map or write the file afresh, even
@@ -86,24 +122,25 @@ impl Mapping {
             let detail = "the memory could shrink; pass a memfd sealed with F_SEAL_SHRINK";
             return Err(Error::new(ErrorKind::InvalidInput, detail));
         }
-        let failed = |cause: io::Error| Error::system("map shared memory", cause);
-        let status = fs::fstat(fd).map_err(|cause| failed(cause.into()))?;
+        let status = fs::fstat(fd).map_err(|cause| Error::system("map shared memory", cause))?;
         let len = status.st_size as usize;
         if len == 0 || len > max_len {
             let detail = format!("the memory has {len} bytes; give it 1 to {max_len}");
             return Err(Error::new(ErrorKind::TooLarge, detail));
         }
+        check_address_space(len)?;
         let mut options = MmapOptions::new();
         options.len(len);
         let raw = fd.as_raw_fd();
         let map = if writable { options.map_raw(raw) } else { options.map_raw_read_only(raw) };
-        map.and_then(|map| Self::withheld_from_children(map, Self::is_huge(fd))).map_err(failed)
+        map.and_then(|map| Self::withheld_from_children(map, Self::is_huge(fd)))
+            .map_err(|cause| not_mapped(len, cause))
     }
 
     fn withheld_from_children(map: MmapRaw, huge_pages: bool) -> io::Result<Self> {
         map.advise(Advice::DontFork)?;
         let _in_child = ParentOnly::new(ZerosInChild::new(map.as_mut_ptr(), map.len()));
-        Ok(Self { _in_child, map: ParentOnly::new(map), huge_pages })
+        Ok(Self { _in_child, map: ParentOnly::new(map), huge_pages, _holes: Claim::default() })
     }
 
     /// Whether a memfd is one of hugetlbfs. Its block size would not tell: transparent huge pages
@@ -114,17 +151,16 @@ impl Mapping {
 
     /// Faults every page in now rather than on the data path.
     pub(crate) fn populate(&self) -> io::Result<()> {
-        self.populate_first(usize::MAX)
+        self.populate_range(0, self.len())
     }
 
-    fn populate_first(&self, len: usize) -> io::Result<()> {
-        let len = len.min(self.len());
-        match self.map.advise_range(Advice::PopulateRead, 0, len) {
+    fn populate_range(&self, start: usize, len: usize) -> io::Result<()> {
+        match self.map.advise_range(Advice::PopulateRead, start, len) {
             // Before Linux 5.14 the pages have to be touched.
             Err(cause) if cause.raw_os_error() == Some(libc::EINVAL) => {
                 // SAFETY: the span ends with this call, and is only read.
                 let all = unsafe { self.span(Span::PRIVATE) };
-                (0..len).step_by(PAGE).for_each(|at| _ = all.load::<u8>(at));
+                (start..start + len).step_by(PAGE).for_each(|at| _ = all.load::<u8>(at));
                 Ok(())
             }
             other => other,

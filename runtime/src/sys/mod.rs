@@ -1,5 +1,6 @@
 //! Small wrappers over the operating system, shared by both sides of the rings.
 
+pub(crate) mod cgroup;
 mod clock;
 pub(crate) mod cpu;
 mod doorbell;
@@ -8,6 +9,7 @@ mod fork;
 mod idle;
 mod inheritance;
 pub(crate) mod interfaces;
+pub(crate) mod limits;
 mod poller;
 pub(crate) mod socket_file;
 mod thread;
@@ -21,7 +23,7 @@ pub(crate) use fds::{above_stdio, fd_limit, grow_fd_table, plug_stdio};
 pub(crate) use fork::{ForkGuard, Maker, ParentFd, ParentOnly, ZerosInChild};
 pub(crate) use idle::{Idler, spin_until};
 pub(crate) use poller::{Poller, Waker, wait_readable};
-pub(crate) use thread::spawn;
+pub(crate) use thread::{spawn, start_thread};
 pub(crate) use timer::Timer;
 
 /// Locks on the control path. What these locks guard stays whole if their holder panics.

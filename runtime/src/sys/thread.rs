@@ -1,9 +1,14 @@
 //! Starting the library's threads.
 
-use crate::error::{Error, Result};
+use super::limits::check_heap;
+use crate::error::{Error, ErrorKind, Result};
 use libc::{SIGABRT, SIGBUS, SIGFPE, SIGILL, SIGPROF, SIGSEGV, SIGSYS, SIGTRAP};
+use std::io;
 use std::mem::MaybeUninit;
 use std::thread::{Builder, JoinHandle};
+
+/// The standard library's default.
+const STACK: usize = 2 << 20;
 
 /// The thread is born with the application's signals blocked: a program that takes them through
 /// `sigwait` or a signalfd would be killed by one that came here instead.
@@ -20,8 +25,22 @@ pub(crate) fn spawn<T: Send + 'static>(
         }
         libc::pthread_sigmask(libc::SIG_BLOCK, blocked.as_ptr(), before.as_mut_ptr());
     }
-    let thread = Builder::new().name(name.into()).spawn(work);
+    let thread = start_thread(name, |thread| thread.spawn(work));
     // SAFETY: restores the mask that was read above.
     unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, before.as_ptr(), std::ptr::null_mut()) };
-    thread.map_err(|cause| Error::system("start a thread", cause))
+    thread
+}
+
+/// For a thread that may inherit its maker's signal mask.
+pub(crate) fn start_thread<T>(
+    name: impl Into<String>,
+    spawn: impl FnOnce(Builder) -> io::Result<T>,
+) -> Result<T> {
+    check_heap(STACK)?;
+    spawn(Builder::new().name(name.into())).map_err(|cause| {
+        let detail = format!(
+            "cannot start a thread: {cause}; raise `ulimit -u`, or the cgroup's `pids.max`"
+        );
+        Error::new(ErrorKind::LimitReached, detail)
+    })
 }

@@ -13,6 +13,7 @@ use crate::link::setup::{ClientParams, Refusal, Target};
 use crate::link::socket::{ActsFor, Greeted, Listening, SocketLink, greet};
 use crate::memory::{Hints, MAX_ADDED, Mapping, Placement};
 use crate::sys::ParentFd;
+use crate::sys::limits::{Claim, check_address_space};
 use crate::sys::users::Peer;
 use rustix::fs::{Stat, fstat};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -124,7 +125,8 @@ impl SocketLink for Shm {
         may_greet(&process, client)?;
         let place = Placement { huge_pages: false, numa_node: client.numa_node };
         // New pages are most of what a connection costs to set up, so each side makes half.
-        let (rings, fd) = Mapping::create_in_part("verbring-shm", FOOTPRINT, FOOTPRINT / 2, place)?;
+        let (rings, fd) = Mapping::allocate("verbring-shm", FOOTPRINT, place)?;
+        rings.commit(0..FOOTPRINT / 2, &|| Ok(()))?;
         Mapping::seal(fd.as_fd(), false)?;
         let fds: Vec<_> = [fd.as_fd()].into_iter().chain(fds_for(&process, client)).collect();
         greet(socket, None, acts_for(client), &fds).map(|()| rings)
@@ -151,6 +153,8 @@ impl SocketLink for Shm {
         let refuse = |why: Refusal| _ = greet(&peer.socket, Some(why), ActsFor::NOBODY, &[]);
         let process = Peer::of(peer.socket.as_fd())?;
         admit(&process, peer.acts_for, client).inspect_err(|&why| refuse(why))?;
+        let room = check_address_space(FOOTPRINT).and_then(|()| Claim::new(FOOTPRINT));
+        let _room = room.inspect_err(|_| refuse(Refusal::Memory))?;
         // A hole punched in huge pages could not be filled again, and would raise SIGBUS.
         let rings = peer.fds.first().and_then(|fd| Mapping::open(fd, FOOTPRINT, true).ok());
         let rings = rings.filter(|rings| {

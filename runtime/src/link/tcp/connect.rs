@@ -1,14 +1,15 @@
 //! Opening tcp sockets.
 
-use super::TcpLink;
+use super::{FOOTPRINT, TcpLink};
 use crate::config::Config;
 use crate::error::{Error, ErrorKind, Result};
 use crate::info::{BulkPath, ConnectionInfo, Transport};
 use crate::link::data::LinkHandle;
-use crate::link::setup::{ClientParams, Target};
+use crate::link::setup::{ClientParams, Refusal, Target};
 use crate::link::socket::{ActsFor, Greeted, Listening, SocketLink, greet};
 use crate::sys::ParentFd;
 use crate::sys::interfaces::ScopeWatch;
+use crate::sys::limits::{Claim, check_heap};
 use crate::sys::socket_file::new_socket;
 use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, sockopt};
@@ -32,7 +33,11 @@ fn socket_for(target: &Target) -> Result<(ParentFd, SocketAddr)> {
     Ok((new_socket(family)?, address))
 }
 
-fn link(socket: ParentFd, config: &Config) -> Result<(LinkHandle, ConnectionInfo)> {
+fn claim_room() -> Result<Claim> {
+    check_heap(FOOTPRINT).and_then(|()| Claim::new(FOOTPRINT))
+}
+
+fn link(socket: ParentFd, room: Claim, config: &Config) -> Result<(LinkHandle, ConnectionInfo)> {
     let tune = || -> Result<SocketAddr, Errno> {
         let peer = SocketAddr::try_from(net::getpeername(&socket)?.ok_or(Errno::NOTCONN)?)?;
         sockopt::set_tcp_nodelay(&socket, true)?;
@@ -45,7 +50,7 @@ fn link(socket: ParentFd, config: &Config) -> Result<(LinkHandle, ConnectionInfo
     };
     let peer = tune().map_err(|cause| Error::system("set the socket up", cause))?;
     let info = ConnectionInfo::new(Transport::Tcp, format!("tcp://{peer}"), BulkPath::Fragments);
-    Ok((LinkHandle::Own(Box::new(TcpLink::new(socket))), info))
+    Ok((LinkHandle::Own(Box::new(TcpLink::new(socket, room))), info))
 }
 
 impl SocketLink for Tcp {
@@ -97,7 +102,7 @@ impl SocketLink for Tcp {
         (): (),
         client: &ClientParams,
     ) -> Result<(LinkHandle, ConnectionInfo)> {
-        link(peer.socket, &client.config)
+        link(peer.socket, claim_room()?, &client.config)
     }
 
     fn accept(
@@ -105,7 +110,8 @@ impl SocketLink for Tcp {
         peer: Greeted,
         client: &ClientParams,
     ) -> Result<(LinkHandle, ConnectionInfo)> {
-        greet(&peer.socket, None, ActsFor::NOBODY, &[])?;
-        link(peer.socket, &client.config)
+        let room = claim_room();
+        greet(&peer.socket, room.is_err().then_some(Refusal::Memory), ActsFor::NOBODY, &[])?;
+        link(peer.socket, room?, &client.config)
     }
 }

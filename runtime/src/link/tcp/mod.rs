@@ -11,6 +11,7 @@ use super::data::{Link, Signal};
 use crate::error::Result;
 use crate::memory::Span;
 use crate::sys::ParentFd;
+use crate::sys::limits::Claim;
 use crate::wire::{Head, MAX_SMALL, Progress, Sink, Wire, copy_body};
 use incoming::Incoming;
 use outgoing::Outgoing;
@@ -47,11 +48,13 @@ pub(crate) struct TcpLink {
     socket: ParentFd,
     incoming: Incoming,
     outgoing: Outgoing,
+    /// For the staging buffers, whose pages are touched only as they are used.
+    _room: Claim,
 }
 
 impl TcpLink {
-    pub(crate) fn new(socket: ParentFd) -> Self {
-        Self { socket, incoming: Incoming::new(), outgoing: Outgoing::new() }
+    pub(crate) fn new(socket: ParentFd, _room: Claim) -> Self {
+        Self { socket, _room, incoming: Incoming::new(), outgoing: Outgoing::new() }
     }
 }
 
