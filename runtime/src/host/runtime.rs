@@ -8,7 +8,7 @@ use crate::control::ControlThread;
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::{Mapping, MemoryId};
 use crate::stats::Stats;
-use crate::sys::{ParentOnly, cpu, spawn};
+use crate::sys::{ParentOnly, Pin, cpu, spawn};
 use std::os::fd::BorrowedFd;
 use std::sync::{Arc, OnceLock};
 use std::thread::JoinHandle;
@@ -23,15 +23,18 @@ struct Worker {
 }
 
 impl Worker {
-    fn start(mut context: Context, cpu: usize) -> Result<Self> {
+    fn start(mut context: Context, pin: Option<Pin>) -> Result<Self> {
+        let cpu = pin.as_ref().map(|pin| pin.cpu);
+        context.reactor().pin = pin;
         let (attacher, handle) = (context.attacher().clone(), context.handle());
         let shutdown = Arc::new(OnceLock::new());
         // Not a channel: waiting on one leaves an allocation on a C program's main thread.
         let pinned = Arc::new(OnceLock::new());
         let (asked, report) = (Arc::clone(&shutdown), Arc::clone(&pinned));
-        let thread = spawn(format!("verbring-{cpu}"), move || {
+        let name = cpu.map_or_else(|| "verbring-any".into(), |cpu| format!("verbring-{cpu}"));
+        let thread = spawn(name, move || {
             cpu::unpin();
-            _ = report.set(cpu::pin_to_cpu(cpu));
+            _ = report.set(cpu.map_or(Ok(()), cpu::pin_to_cpu));
             context.run_loop();
             asked.get().map_or(Ok(()), |&timeout| context.shutdown(timeout))
         })?;
@@ -70,23 +73,19 @@ impl Drop for Worker {
 pub struct Runtime(ParentOnly<Vec<Worker>>);
 
 impl Runtime {
-    /// Starts a reactor on each of `config.cpus`.
+    /// Starts a reactor on each of `config.cpus`, or else on the last of the process's CPUs that
+    /// has none. If they all have one, it is not pinned.
     pub fn start(config: ContextConfig) -> Result<Self> {
-        let last_allowed = || vec![cpu::allowed_cpus().pop().unwrap_or(0)];
-        let cpus = if config.cpus.is_empty() { last_allowed() } else { config.cpus.clone() };
         let (control, budget) = (Arc::new(ControlThread::start()?), Budget::new(config.memory));
-        let start = |(number, cpu): (usize, usize)| {
+        let start = |(number, pin): (usize, Option<Pin>)| {
+            let cpu = pin.as_ref().map(|pin| pin.cpu);
             Worker::start(
-                Context::sharing(&config, &control, number, Some(cpu), Arc::clone(&budget))?,
-                cpu,
+                Context::sharing(&config, &control, number, cpu, Arc::clone(&budget))?,
+                pin,
             )
         };
-        cpus.into_iter()
-            .enumerate()
-            .map(start)
-            .collect::<Result<_>>()
-            .map(ParentOnly::new)
-            .map(Self)
+        let workers = pins(&config)?.into_iter().enumerate().map(start).collect::<Result<_>>()?;
+        Ok(Self(ParentOnly::new(workers)))
     }
 
     /// How many reactors there are.
@@ -143,6 +142,21 @@ impl Runtime {
         }
         self.0.iter_mut().try_for_each(Worker::join)
     }
+}
+
+/// One for each reactor.
+fn pins(config: &ContextConfig) -> Result<Vec<Option<Pin>>> {
+    if config.unpinned {
+        return Ok((0..config.cpus.len().max(1)).map(|_| None).collect());
+    }
+    if !config.cpus.is_empty() {
+        return config.cpus.iter().map(|&cpu| Pin::to(cpu).map(Some)).collect();
+    }
+    let pin = Pin::to_free_cpu();
+    if pin.is_none() {
+        tracing::info!("every CPU of this process has a reactor, so the new one is not pinned");
+    }
+    Ok(vec![pin])
 }
 
 fn attach(attacher: &Attacher, config: Config) -> Result<Client> {

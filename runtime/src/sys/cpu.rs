@@ -2,20 +2,70 @@
 
 use crate::error::{Error, ErrorKind, Result};
 use core_affinity::CoreId;
+use rustix::process::getpid;
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
+use std::sync::OnceLock;
 
-/// Lets the calling thread run anywhere in the cpuset, whatever pin it inherited.
+/// What `taskset`, or the like, started the process with.
+static AT_START: OnceLock<CpuSet> = OnceLock::new();
+
+// SAFETY: the loader calls this before `main`, or in `dlopen`; it makes one system call.
+#[unsafe(link_section = ".init_array")]
+#[used]
+static NOTE_AT_START: extern "C" fn() = {
+    extern "C" fn note() {
+        _ = AT_START.set(sched_getaffinity(None).unwrap_or_default());
+    }
+    note
+};
+
+fn list(set: &CpuSet) -> Vec<usize> {
+    (0..CpuSet::MAX_CPU).filter(|&cpu| set.is_set(cpu)).collect()
+}
+
+/// Those of the main thread, and of the calling one.
+pub(crate) fn in_use() -> CpuSet {
+    let mut set = sched_getaffinity(Some(getpid())).unwrap_or_default();
+    allowed_cpus().into_iter().for_each(|cpu| set.set(cpu));
+    set
+}
+
+/// The process's CPUs. One alone, of several that it started with, is a thread's own pin: a
+/// thread of ours would wait there behind one that polls.
+fn given() -> CpuSet {
+    match (in_use(), AT_START.get()) {
+        (now, Some(&start)) if matches!(list(&now)[..], [only] if start.is_set(only)) => start,
+        (now, _) => now,
+    }
+}
+
+pub(crate) fn given_cpus() -> Vec<usize> {
+    list(&given())
+}
+
+/// Whether a reactor may be pinned there by name. The application may have pinned its own threads
+/// since it started, and no process is given an isolated CPU unless it names one.
+pub(crate) fn may_be_named(cpu: usize) -> bool {
+    let isolated = || std::fs::read_to_string("/sys/devices/system/cpu/isolated");
+    let is_in = |range: &str| {
+        let (first, last) = range.split_once('-').unwrap_or((range, range));
+        matches!((first.parse(), last.parse()), (Ok(first), Ok(last)) if (first..=last).contains(&cpu))
+    };
+    cpu < CpuSet::MAX_CPU
+        && (given().is_set(cpu)
+            || AT_START.get().is_some_and(|set| set.is_set(cpu))
+            || isolated().is_ok_and(|ranges| ranges.trim().split(',').any(is_in)))
+}
+
+/// Lets the calling thread run on any of the process's CPUs, whatever pin it inherited.
 pub(crate) fn unpin() {
-    let mut all = CpuSet::new();
-    (0..CpuSet::MAX_CPU).for_each(|cpu| all.set(cpu));
-    // The kernel cuts the set down to the cpuset. If it refuses, the thread keeps its pin.
-    _ = sched_setaffinity(None, &all);
+    // If the kernel refuses, the thread keeps its pin.
+    _ = sched_setaffinity(None, &given());
 }
 
 /// The CPUs that the calling thread may run on, in order.
 pub fn allowed_cpus() -> Vec<usize> {
-    let set = sched_getaffinity(None).unwrap_or_default();
-    (0..CpuSet::MAX_CPU).filter(|&cpu| set.is_set(cpu)).collect()
+    list(&sched_getaffinity(None).unwrap_or_default())
 }
 
 /// Pins the calling thread to one CPU of the process's cpuset.

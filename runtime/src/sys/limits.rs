@@ -28,6 +28,9 @@ pub(crate) struct Claim(usize);
 
 impl Claim {
     pub(crate) fn new(bytes: usize) -> Result<Self> {
+        if bytes == 0 {
+            return Ok(Self(0));
+        }
         let is_allowed = monotonic() < ALLOWANCE_ENDS.load(Relaxed)
             && ALLOWANCE.fetch_update(Relaxed, Relaxed, |left| left.checked_sub(bytes)).is_ok();
         if is_allowed {
