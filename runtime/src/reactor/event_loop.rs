@@ -11,7 +11,7 @@ use crate::error::Result;
 use crate::link::setup::SharedHints;
 use crate::memory::Hints;
 use crate::stats::ReactorStats;
-use crate::sys::{Clock, NEVER, Poller, Timer, cpu};
+use crate::sys::{Clock, NEVER, Pin, Poller, Timer, cpu};
 use slab::Slab;
 use std::sync::Arc;
 use std::sync::mpsc::Sender;
@@ -66,6 +66,7 @@ pub(crate) struct Reactor {
     /// Among the reactors of its control thread.
     number: usize,
     pub cpu: Option<usize>,
+    pub pin: Option<Pin>,
     /// The last reading of the clock, and of its coarse twin.
     now: u64,
     coarse: u64,
@@ -111,6 +112,7 @@ impl Reactor {
             idle,
             number,
             cpu,
+            pin: None,
             now,
             coarse: NEVER,
             due: Due { timers: NEVER, peek: 0, review: 0, sweep: NEVER, end_of_socket_polling: 0 },
@@ -326,6 +328,7 @@ impl Reactor {
         if now >= self.due.review {
             self.due.review = now + REVIEW_EVERY;
             self.env.poll_set.review();
+            self.pin.iter_mut().for_each(|pin| pin.tend(now));
             while let Some(quiet) = self.devices.pop_quiet(now) {
                 is_busy |= self.park_devices(quiet);
             }
@@ -495,7 +498,8 @@ impl Reactor {
         let Usage { busy_ns, idle_ns, sleeps, .. } = self.usage;
         let clients = self.clients().filter(|client| only.is_none_or(|id| id == client.id()));
         let clients = clients.map(ClientCtx::stats).collect();
-        ReactorStats { cpu: self.cpu, idle: self.idle, busy_ns, idle_ns, sleeps, clients }
+        let cpu = self.cpu.filter(|_| self.pin.as_ref().is_some_and(Pin::hold));
+        ReactorStats { cpu, idle: self.idle, busy_ns, idle_ns, sleeps, clients }
     }
 }
 
