@@ -1,14 +1,13 @@
 //! `verbring daemon`.
 
-use crate::{Socket, cannot, print};
+use crate::signals::Stops;
+use crate::{Socket, print};
 use clap::Args;
-use signal_hook::consts::{SIGINT, SIGTERM};
-use signal_hook::iterator::Signals;
 use std::ffi::CString;
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixDatagram};
 use std::time::Duration;
-use std::{env, io, panic, process, thread};
+use std::{env, io, panic, process};
 use verbring::{Daemon, DaemonConfig, Result};
 use verbring_cli::{Idle, units};
 
@@ -24,16 +23,19 @@ fn size_flag(bytes: usize) -> String {
 pub(crate) struct Options {
     #[command(flatten)]
     socket: Socket,
-    /// A reactor on each of these CPUs, such as 2,4-7 [default: the last one allowed]
+    /// A reactor on each of these CPUs, such as 2,4-7 [default: the last one that has none]
     #[arg(long, value_name = "LIST", value_parser = units::parse_cpus)]
     cpus: Option<Box<[usize]>>,
+    /// Leave the reactors to the scheduler; --cpus then only counts them
+    #[arg(long)]
+    unpinned: bool,
     /// What a reactor does while it has no work
     #[arg(long, default_value = "adaptive")]
     idle: Idle,
     /// Admit this group's members, besides root and the daemon's own user
     #[arg(long, value_name = "NAME|ID", value_parser = parse_group)]
     group: Option<u32>,
-    /// How long operations get to finish after SIGTERM or SIGINT
+    /// How long operations get to finish after SIGTERM, SIGINT or SIGHUP
     #[arg(long, value_name = "TIME", default_value = "10s", value_parser = units::parse_time)]
     drain: Duration,
     /// The least that is logged to standard error: off, error, warn, info or debug
@@ -46,7 +48,7 @@ pub(crate) struct Options {
 #[derive(Args)]
 #[command(next_help_heading = "Quotas")]
 struct Quotas {
-    /// The budget of all clients together [default: half of the host's memory]
+    /// The budget of all clients together [default: half of the host's memory; never more than the cgroup has room for]
     #[arg(long, value_name = "SIZE", value_parser = units::parse_size)]
     memory: Option<usize>,
     /// Clients at once
@@ -83,6 +85,7 @@ impl Options {
     fn into_config(self) -> DaemonConfig {
         let (mut config, quotas) = (DaemonConfig::new(self.socket.path), self.quotas);
         config.reactors.cpus = self.cpus.unwrap_or_default().into();
+        config.reactors.unpinned = self.unpinned;
         config.reactors.idle = self.idle.into();
         config.reactors.memory = quotas.memory;
         config.group = self.group;
@@ -105,8 +108,7 @@ pub(crate) fn run(options: Options) -> Result<()> {
         report(panic);
         process::abort();
     }));
-    let mut signals =
-        Signals::new([SIGTERM, SIGINT]).map_err(|cause| cannot("catch signals", cause))?;
+    let stops = Stops::catch()?;
     let (drain, config) = (options.drain, options.into_config());
     let ready = format!("listening on {}\n", config.socket.display());
     let daemon = Daemon::start(config)?;
@@ -115,10 +117,8 @@ pub(crate) fn run(options: Options) -> Result<()> {
     if let Err(cause) = tell_systemd() {
         tracing::warn!(%cause, "cannot tell systemd that the daemon is ready");
     }
-    signals.forever().next();
-    // A second signal does not wait for the drain.
-    thread::spawn(move || signals.forever().next().map(|signal| process::exit(128 + signal)));
-    daemon.shutdown(drain)
+    let stopped = stops.wait();
+    stopped.and(daemon.shutdown(drain))
 }
 
 fn tell_systemd() -> io::Result<()> {

@@ -3,6 +3,7 @@
 mod daemon;
 mod doctor;
 mod show;
+mod signals;
 mod top;
 
 use clap::{Args, Parser, Subcommand};
@@ -22,7 +23,7 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
-    /// Serve other processes' rings, until SIGTERM or SIGINT
+    /// Serve other processes' rings, until SIGTERM, SIGINT or SIGHUP
     Daemon(daemon::Options),
     /// Show a daemon's reactors, clients and connections, live
     Top(top::Options),
@@ -64,6 +65,7 @@ fn stats(options: &StatsOptions) -> Result<()> {
 }
 
 fn main() -> ExitCode {
+    signals::ignore_file_size_signal();
     let result = match verbring_cli::parse::<Cli>().command {
         Command::Daemon(options) => daemon::run(options),
         Command::Top(options) => top::run(&options),
