@@ -81,7 +81,7 @@ fn cpuset(root: &Path, cpus: &[usize]) -> Finding {
     Finding::ok("cpuset", format!("CPUs {}", runs.collect::<Vec<_>>().join(",")))
 }
 
-/// A reactor takes the last CPU allowed unless it is told otherwise.
+/// A reactor takes the last CPU that has none, unless it is told otherwise.
 fn numa(root: &Path, cpus: &[usize]) -> Vec<Finding> {
     let (devices, nodes) =
         (root.join("sys/class/infiniband"), root.join("sys/devices/system/node"));

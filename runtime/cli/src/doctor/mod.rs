@@ -2,7 +2,9 @@
 
 mod devices;
 mod host;
+mod limits;
 mod loopback;
+mod namespaces;
 
 use crate::print;
 use crate::show::plain;
@@ -77,6 +79,8 @@ pub(crate) fn run() -> Result<()> {
     let survey = devices::survey(root, &addresses);
     let calls = loopback::calls(&survey.addresses);
     let findings = [devices::libraries()].into_iter().chain(survey.findings);
+    let names: Vec<_> = addresses.iter().map(|&(name, _)| name).collect();
+    let findings = findings.chain(limits::findings(root)).chain(namespaces::findings(root, &names));
     let mut failures = 0;
     for finding in findings.chain(host::findings(root)).chain(calls) {
         failures += usize::from(finding.verdict == Verdict::Fail);
