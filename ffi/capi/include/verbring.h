@@ -21,7 +21,8 @@
  *           entry must last until it is submitted.
  * Versions. A program works with the library of its header's version, and with any later one.
  * Process.  The library installs no signal handler, raises no SIGPIPE, and opens every fd
- *           close-on-exec. A forked child can use nothing that its parent made.
+ *           close-on-exec. In a forked child, a call on a parent's handle gives VR_ERROR_DETACHED
+ *           or does nothing, and a parent's buffer is the child's own zeros.
  */
 
 #ifndef VERBRING_H
@@ -490,6 +491,15 @@ typedef struct vr_config {
      * Zero.
      */
     uint16_t reserved;
+    /**
+     * Non-zero: keep four more `max_message` of receive room for work that is passed on. Without
+     * it, peers that forward to each other can wait for ever. Default 1.
+     */
+    uint32_t forwarding;
+    /**
+     * Non-zero: pin the reactor of VR_MODE_THREAD to no CPU. Default 0.
+     */
+    uint32_t unpinned;
 } vr_config;
 
 /**
@@ -652,6 +662,10 @@ typedef struct vr_context_config {
      * Zero.
      */
     uint32_t reserved;
+    /**
+     * Non-zero: pin a runtime's threads to no CPU. Default 0.
+     */
+    uint64_t unpinned;
 } vr_context_config;
 
 /**

@@ -58,7 +58,7 @@ fn connect_takes_the_first_address_that_works(net: &Net) {
     let server = net.end();
     let (listener, unused) = (server.listen(), server.listen());
     let dead = dead_address(&server);
-    let list = format!("{dead},{},{}", listener.address, unused.address);
+    let list = format!("{dead},{},{},", listener.address, unused.address);
     let client = reach(net.end(), server.clone(), &listener, &list);
     let info = client.info(client.connection);
     assert_eq!(info.peer, listener.address);
@@ -191,7 +191,9 @@ fn reconnect_fails_over_along_the_list(net: &Net) {
     client.next(connect).disconnected();
     let spare = Side::new(spare.clone(), spare.accept(&second));
     assert_eq!(client.next(connect).connected().connection, connection);
-    assert_eq!(client.info(connection).peer, second.address);
+    let info = client.info(connection);
+    assert_eq!(info.peer, second.address);
+    assert!(info.passed_over.contains(&first.address), "{info:?}");
     Side::new(client, connection).exchange(&spare, 100_000, 100_000);
 }
 

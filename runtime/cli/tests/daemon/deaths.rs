@@ -30,7 +30,8 @@ fn live(socket: &Path, transport: &str) -> ! {
 fn fork_a_survivor() {
     // SAFETY: the child makes only system calls.
     unsafe {
-        if libc::fork() == 0 {
+        // Unlike `fork`, a bare `clone` runs no handler that would take the sockets away.
+        if libc::syscall(libc::SYS_clone, libc::SIGCHLD, 0, 0, 0, 0) == 0 {
             libc::read(0, [0_u8].as_mut_ptr().cast(), 1);
             libc::_exit(0);
         }

@@ -8,6 +8,7 @@ mod load;
 mod outputs;
 mod quotas;
 mod raw;
+mod supervisors;
 mod support;
 mod users;
 mod vandal;

@@ -192,11 +192,12 @@ impl Node {
     }
 }
 
-/// Forks a child that keeps every fd until the standard input is closed.
+/// Makes a child that keeps every fd until the standard input is closed: unlike `fork`, a bare
+/// `clone` runs no handler that would take them away.
 fn leave_a_child() {
     // SAFETY: the child makes only two system calls.
     unsafe {
-        if libc::fork() == 0 {
+        if libc::syscall(libc::SYS_clone, libc::SIGCHLD, 0, 0, 0, 0) == 0 {
             libc::poll(&mut libc::pollfd { fd: 0, events: 0, revents: 0 }, 1, -1);
             libc::_exit(0);
         }
