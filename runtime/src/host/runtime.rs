@@ -23,7 +23,7 @@ struct Worker {
 }
 
 impl Worker {
-    fn start(mut context: Context, pin: Option<Pin>) -> Result<Self> {
+    fn start(mut context: Context, number: usize, pin: Option<Pin>) -> Result<Self> {
         let cpu = pin.as_ref().map(|pin| pin.cpu);
         context.reactor().pin = pin;
         let (attacher, handle) = (context.attacher().clone(), context.handle());
@@ -31,7 +31,8 @@ impl Worker {
         // Not a channel: waiting on one leaves an allocation on a C program's main thread.
         let pinned = Arc::new(OnceLock::new());
         let (asked, report) = (Arc::clone(&shutdown), Arc::clone(&pinned));
-        let name = cpu.map_or_else(|| "verbring-any".into(), |cpu| format!("verbring-{cpu}"));
+        let name =
+            cpu.map_or_else(|| format!("verbring-any{number}"), |cpu| format!("verbring-{cpu}"));
         let thread = spawn(name, move || {
             cpu::unpin();
             _ = report.set(cpu.map_or(Ok(()), cpu::pin_to_cpu));
@@ -79,10 +80,8 @@ impl Runtime {
         let (control, budget) = (Arc::new(ControlThread::start()?), Budget::new(config.memory));
         let start = |(number, pin): (usize, Option<Pin>)| {
             let cpu = pin.as_ref().map(|pin| pin.cpu);
-            Worker::start(
-                Context::sharing(&config, &control, number, cpu, Arc::clone(&budget))?,
-                pin,
-            )
+            let context = Context::sharing(&config, &control, number, cpu, Arc::clone(&budget))?;
+            Worker::start(context, number, pin)
         };
         let workers = pins(&config)?.into_iter().enumerate().map(start).collect::<Result<_>>()?;
         Ok(Self(ParentOnly::new(workers)))
