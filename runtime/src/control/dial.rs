@@ -51,7 +51,7 @@ impl Dial {
         let is_local = matches!(self.trying, Some(Target::Socket(to)) if to.ip().is_loopback());
         if is_local && error == ErrorKind::Refused.into() {
             // A container's loopback is easily taken for the host's.
-            let detail = "nobody listens there in this network namespace; start the server";
+            let detail = "nobody is listening there, in this network namespace; start the server";
             error = Error::new(ErrorKind::Refused, detail);
         }
         let error = match (self.trying.take(), self.address()) {

@@ -42,7 +42,7 @@ pub(super) fn connect(target: &Target) -> Result<ParentFd> {
         Err(Errno::AGAIN) => (ErrorKind::LimitReached, "the server's backlog is full; try again"),
         Err(Errno::CONNREFUSED) if !is_path(name) => (
             ErrorKind::Refused,
-            "nobody listens on it in this network namespace; start the server, or share a path",
+            "nobody is listening there, in this network namespace; start the server, or use a path",
         ),
         Err(Errno::NOENT | Errno::NOTDIR) => (
             ErrorKind::Refused,
