@@ -78,6 +78,8 @@ pub fn a_lost_pin_shows_and_is_taken_again() {
     let mut daemon = Actor::new(&both);
     let place = daemon.be_daemon(None, &[second], false).unwrap();
     let (mut client, id) = (Actor::attached("", &place, |_| ()), daemon.id());
+    // Once it answers, the control thread has set its own affinity.
+    await_pin(&daemon, &mut client, second);
     run(&format!("taskset --all-tasks -c -p {first} {id}"));
     assert_eq!(daemon.pins(), [None]);
     assert!(daemon.threads().iter().all(|thread| thread.2 == first.to_string()));
