@@ -21,7 +21,8 @@
  *           entry must last until it is submitted.
  * Versions. A program works with the library of its header's version, and with any later one.
  * Process.  The library installs no signal handler, raises no SIGPIPE, and opens every fd
- *           close-on-exec. A forked child can use nothing that its parent made.
+ *           close-on-exec. In a forked child, a call on a parent's handle gives VR_ERROR_DETACHED
+ *           or does nothing, and a parent's buffer is the child's own zeros.
  */
 
 #ifndef VERBRING_H

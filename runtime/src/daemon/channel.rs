@@ -2,7 +2,7 @@
 
 use super::message::{Prefix, encode};
 use crate::error::{Error, ErrorKind, Result};
-use crate::sys::unix;
+use crate::sys::{Doorbell, ParentFd, unix};
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::Errno;
 use rustix::net::{Shutdown, shutdown};
@@ -21,19 +21,19 @@ const PIECE: usize = 1 << 20;
 
 pub(super) struct Channel {
     /// Does not block.
-    socket: OwnedFd,
+    socket: ParentFd,
     /// "client" or "daemon".
     other_side: &'static str,
     /// The other process, whose forked child may keep the socket open after its death.
-    pidfd: Option<OwnedFd>,
+    pidfd: Option<ParentFd>,
     /// The client's end of its first doorbell, which is hung up when either side detaches.
-    pub doorbell: OnceLock<OwnedFd>,
+    pub doorbell: OnceLock<Doorbell>,
 }
 
 impl Channel {
-    pub(super) fn new(socket: OwnedFd, other_side: &'static str) -> Self {
+    pub(super) fn new(socket: ParentFd, other_side: &'static str) -> Self {
         Self {
-            pidfd: unix::peer_pidfd(socket.as_fd()),
+            pidfd: unix::peer_pidfd(socket.as_fd()).map(ParentFd::from),
             socket,
             other_side,
             doorbell: OnceLock::new(),
@@ -130,6 +130,17 @@ impl Channel {
     pub(super) fn is_over(&self) -> bool {
         let outcome = self.wait(PollFlags::empty(), Some(Instant::now()));
         outcome.is_err_and(|error| error.kind() == ErrorKind::Detached)
+    }
+
+    /// Unlike [`Self::is_over`], this passes a visitor that can no longer be heard but still listens.
+    pub(super) fn check_alive(&self) -> Result<()> {
+        let mut fds = vec![PollFd::new(&self.socket, PollFlags::empty())];
+        fds.extend(self.pidfd.iter().map(|pidfd| PollFd::new(pidfd, PollFlags::IN)));
+        if matches!(poll(&mut fds, Some(&Default::default())), Ok(1..)) {
+            Err(self.gone())
+        } else {
+            Ok(())
+        }
     }
 
     /// Ends every wait on the channel, now and later. What has arrived can still be read.

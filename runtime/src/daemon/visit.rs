@@ -7,10 +7,8 @@ use super::message::{Answer, MAX_REQUEST, Request};
 use crate::api::Host;
 use crate::config::Config;
 use crate::error::{Error, ErrorKind, Result};
-use crate::host::{Admission, Port};
+use crate::host::{Admission, Port, Stranger};
 use crate::memory::{MAX_ADDED, MAX_MEMORIES, Mapping, MemoryId, POOL};
-use crate::sys::unix::Peer;
-use rustix::net::{Shutdown, shutdown};
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
@@ -18,11 +16,21 @@ use std::time::{Duration, Instant};
 /// How long a visitor that is not a client gets for its request, and again for the answer.
 const PATIENCE: Duration = Duration::from_secs(10);
 
-pub(super) fn serve(house: &House, channel: &Channel, peer: Peer, place: &Place<'_>) {
+/// A process that the daemon has let in.
+#[derive(Clone, Copy)]
+pub(super) struct Credentials {
+    pub user: u32,
+    pub process: Option<u32>,
+    /// Root or the daemon's own user.
+    pub is_trusted: bool,
+}
+
+pub(super) fn serve(house: &House, channel: &Channel, peer: Credentials, place: &Place<'_>) {
     let deadline = || Some(Instant::now() + PATIENCE);
     let answer = match channel.receive(MAX_REQUEST, deadline()).map(|(request, _)| request) {
-        Ok(Request::Attach { config }) => match admit(house, config, peer, place) {
+        Ok(Request::Attach { config }) => match admit(house, channel, config, peer, place) {
             Ok(admission) => return host(house, channel, admission),
+            Err(_) if channel.check_alive().is_err() => return,
             Err(error) => {
                 tracing::info!(user = peer.user, process = peer.process, %error, "refused a client");
                 Err(error)
@@ -30,7 +38,7 @@ pub(super) fn serve(house: &House, channel: &Channel, peer: Peer, place: &Place<
         },
         Ok(Request::Stats {}) => house.stats().map(|mut stats| {
             for reactor in &mut stats.reactors {
-                reactor.clients.retain(|client| peer.is_trusted() || client.user == peer.user);
+                reactor.clients.retain(|client| peer.is_trusted || client.user == peer.user);
             }
             Answer::Stats(stats)
         }),
@@ -44,15 +52,23 @@ fn out_of_turn() -> Error {
     Error::new(ErrorKind::Protocol, "the request is out of turn; attach first, and only once")
 }
 
-fn admit(house: &House, asked: Config, peer: Peer, place: &Place<'_>) -> Result<Admission> {
+fn admit(
+    house: &House,
+    channel: &Channel,
+    asked: Config,
+    peer: Credentials,
+    place: &Place<'_>,
+) -> Result<Admission> {
     let config = house.config.grant(asked)?;
+    let stranger = Stranger { user: peer.user, is_there: &|| channel.check_alive() };
     let attempt = || {
         place.reserve(&config, house.config.max_clients)?;
         house
-            .with_runtime(|runtime| runtime.quietest().admit(config.clone(), Some(peer.user)))
+            .with_runtime(|runtime| runtime.quietest().admit(config.clone(), Some(stranger)))
             .inspect_err(|_| place.release())
     };
     let admission = attempt().or_else(|_| {
+        channel.check_alive()?;
         // A program that is restarted must not be refused for the room that it had itself.
         house.client_table.await_leavers();
         attempt()
@@ -66,13 +82,13 @@ fn admit(house: &House, asked: Config, peer: Peer, place: &Place<'_>) -> Result<
 /// Returns once the client has gone, and the reactor has let go of all that it held.
 fn host(house: &House, channel: &Channel, admission: Admission) {
     let Admission { attached, memfds, port, departure } = admission;
-    let mut doorbells = attached.doorbells.into_iter().map(OwnedFd::from);
+    let mut doorbells = attached.doorbells.into_iter();
     let first_doorbell =
         channel.doorbell.get_or_init(|| doorbells.next().expect("a client has a ring"));
     let greeted = {
         let (memfds, doorbells): (_, Vec<_>) = (memfds, doorbells.collect());
-        let fds = memfds.iter().flatten().chain([first_doorbell]).chain(&doorbells);
-        let fds: Vec<_> = fds.map(AsFd::as_fd).collect();
+        let doorbells = [first_doorbell].into_iter().chain(&doorbells).map(AsFd::as_fd);
+        let fds: Vec<_> = memfds.iter().flatten().map(AsFd::as_fd).chain(doorbells).collect();
         channel.send(&Answer::Attached { config: attached.config }, &fds, None)
     };
     let mut guest = Guest { house, port, added: Vec::new() };
@@ -80,7 +96,7 @@ fn host(house: &House, channel: &Channel, admission: Admission) {
         tracing::debug!(client = guest.port.id(), %error, "a client left");
     }
     // The reactor takes this for the client's own goodbye.
-    _ = shutdown(first_doorbell, Shutdown::Both);
+    first_doorbell.hang_up();
     drop((guest, attached.segment, attached.pool));
     _ = departure.recv();
 }
@@ -119,10 +135,13 @@ impl Guest<'_> {
                           or start it with `--trust-huge-pages`";
             return Err(Error::new(ErrorKind::PermissionDenied, detail));
         }
-        let memory = Arc::new(Mapping::open(fd, MAX_ADDED, true)?);
+        let mut memory = Mapping::open(fd, MAX_ADDED, true)?;
         self.added.retain(|added| added.strong_count() > 0);
         let held: usize = self.added.iter().filter_map(Weak::upgrade).map(|old| old.len()).sum();
         self.house.config.check_added(held + memory.len())?;
+        let sparse = "the daemon would pay for the memory's holes, unless `fallocate` fills them";
+        memory.claim_holes(fd.as_fd()).map_err(|error| error.about(sparse))?;
+        let memory = Arc::new(memory);
         self.added.push(Arc::downgrade(&memory));
         self.port.offer_memory(id, fd.as_fd(), &memory).map(|()| Answer::Done {})
     }

@@ -2,7 +2,7 @@
 //! a task, sleeps on the ring's fd and deals the completions out.
 
 use crate::error::Reason;
-use crate::sys::lock;
+use crate::sys::{Maker, ParentFd, lock};
 use crate::{
     Buffers, Client, Completion, Connection, Error, ErrorKind, Event, Op, Outcome, Result, Ring,
     SubmitError,
@@ -11,7 +11,7 @@ use slab::Slab;
 use std::collections::VecDeque;
 use std::future::poll_fn;
 use std::ops::Deref;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::AsFd;
 use std::sync::{Arc, Mutex};
 use std::task::{Poll, Waker};
 
@@ -24,6 +24,8 @@ pub(super) struct Dispatcher {
     pub client: Client,
     /// A task is cheap to wake. A thread is not, so submitters arm the ring in its stead.
     pump_is_task: bool,
+    /// A forked child may find the lock taken for good.
+    maker: Maker,
     state: Mutex<State>,
 }
 
@@ -60,7 +62,7 @@ pub(super) enum Turn {
 
 impl Dispatcher {
     /// Also gives the fd that the pump sleeps on.
-    pub(super) fn new(client: &Client, pump_is_task: bool) -> Result<(Arc<Self>, OwnedFd)> {
+    pub(super) fn new(client: &Client, pump_is_task: bool) -> Result<(Arc<Self>, ParentFd)> {
         let ring = client.ring()?;
         let fd = duplicate_fd(&ring)?;
         let state = State {
@@ -69,7 +71,8 @@ impl Dispatcher {
             operations: Slab::new(),
             serial: 0,
         };
-        Ok((Arc::new(Self { client: client.clone(), pump_is_task, state: Mutex::new(state) }), fd))
+        let (maker, state) = (Maker::this_process(), Mutex::new(state));
+        Ok((Arc::new(Self { client: client.clone(), pump_is_task, maker, state }), fd))
     }
 
     pub(super) async fn run_each(
@@ -77,7 +80,7 @@ impl Dispatcher {
         op: Op<'_>,
         mut each: impl FnMut(Completion),
     ) -> Result<Completion, SubmitError> {
-        if !op.has_completion() {
+        if !op.has_completion() && !self.maker.has_forked() {
             lock(&self.state).submit_unwatched(Some(op));
             return Ok(Completion::default());
         }
@@ -95,6 +98,9 @@ impl Dispatcher {
         op: Op<'_>,
         accepts: bool,
     ) -> Result<Claim<D>, SubmitError> {
+        if let Err(error) = this.maker.check() {
+            return Err(op.refuse(error));
+        }
         let mut guard = lock(&this.state);
         let state = &mut *guard;
         let Some(ring) = &mut state.ring else { return Err(op.refuse(ended())) };
@@ -159,6 +165,9 @@ impl Dispatcher {
 
     /// Drops the ring, which ends the pump, and fails what is under way.
     pub(super) fn close(&self) {
+        if self.maker.has_forked() {
+            return;
+        }
         let state = &mut *lock(&self.state);
         state.ring = None;
         state.pump.wake_by_ref();
@@ -209,6 +218,9 @@ pub(super) struct Claim<D: Deref<Target = Dispatcher>> {
 impl<D: Deref<Target = Dispatcher>> Claim<D> {
     /// Not to be called after the final one.
     pub(super) fn poll_completion(&mut self, waker: &Waker) -> Poll<Completion> {
+        if let Err(error) = self.dispatcher.maker.check() {
+            return Poll::Ready(Completion::bare(0, Err(error.with_outcome(Outcome::Unknown))));
+        }
         let key = key(self.user_data.expect("the operation was submitted"));
         let state = &mut *lock(&self.dispatcher.state);
         let operation = &mut state.operations[key];
@@ -227,6 +239,9 @@ impl<D: Deref<Target = Dispatcher>> Claim<D> {
 
 impl<D: Deref<Target = Dispatcher>> Drop for Claim<D> {
     fn drop(&mut self) {
+        if self.dispatcher.maker.has_forked() {
+            return;
+        }
         let Some(user_data) = self.user_data else { return };
         let state = &mut *lock(&self.dispatcher.state);
         let Operation { events, last, .. } = std::mem::take(&mut state.operations[key(user_data)]);
@@ -261,6 +276,7 @@ fn ended() -> Error {
 }
 
 /// A ring's fd, for a poller that may outlive the ring by a moment.
-pub(super) fn duplicate_fd(ring: &Ring) -> Result<OwnedFd> {
-    ring.as_fd().try_clone_to_owned().map_err(|cause| Error::system("duplicate an fd", cause))
+pub(super) fn duplicate_fd(ring: &Ring) -> Result<ParentFd> {
+    ParentFd::open(|| ring.as_fd().try_clone_to_owned())
+        .map_err(|cause| Error::system("duplicate an fd", cause))
 }

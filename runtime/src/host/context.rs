@@ -155,6 +155,7 @@ impl Context {
 
     /// Attaches a client, sizing and faulting in its pool.
     pub fn attach(&mut self, config: Config) -> Result<Client> {
+        self.driven.maker.check()?;
         let admission = self.attacher().admit(config, None)?;
         self.drive().reactor.read_mail();
         let host = ContextHost { port: admission.port, driven: Arc::downgrade(&self.driven) };
@@ -163,18 +164,21 @@ impl Context {
 
     /// Does a bounded amount of work without waiting, and returns whether there was any.
     pub fn poll(&mut self) -> bool {
-        self.drive().reactor.poll(None, 1)
+        !self.driven.maker.has_forked() && self.drive().reactor.poll(None, 1)
     }
 
     /// Asks for the context's [fd](AsFd) to become readable when there is work or a timer is due.
     /// Returns `false` if there is work already: [`Self::poll`], and arm again. Call it last
     /// before every wait, level- or edge-triggered, and `poll` after it.
     pub fn arm(&mut self) -> bool {
-        self.drive().reactor.arm()
+        self.driven.maker.has_forked() || self.drive().reactor.arm()
     }
 
     /// Polls, idling as `ContextConfig::idle` says, until [`ContextHandle::stop_loop`].
     pub fn run_loop(&mut self) {
+        if self.driven.maker.has_forked() {
+            return;
+        }
         let reactor = &mut self.drive().reactor;
         let mut idler = Idler::new(reactor.idle);
         self.handle.stop.run(|| {
@@ -199,12 +203,15 @@ impl Context {
 
     /// The counters of the reactor and all its clients.
     pub fn stats(&self) -> Stats {
-        Stats { reactors: vec![lock(&self.driven.core).reactor.stats(None)] }
+        let stats = self.driven.in_parent().map(|driven| lock(&driven.core).reactor.stats(None));
+        Stats { reactors: stats.into_iter().collect() }
     }
 
     /// Does for every client what [`Op::shutdown`](crate::Op::shutdown) does, so their other threads
-    /// may still answer the calls that they have. What is left after `timeout` is cut, and then the result is `TimedOut`.
+    /// may still answer the calls that they have. What is left after `timeout` is cut, and then the
+    /// result is `TimedOut`.
     pub fn shutdown(mut self, timeout: Duration) -> Result<()> {
+        self.driven.maker.check()?;
         let deadline = monotonic().saturating_add(nanos(timeout));
         self.drive().reactor.begin_shutdown();
         loop {

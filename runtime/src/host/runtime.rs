@@ -8,7 +8,7 @@ use crate::control::ControlThread;
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::{Mapping, MemoryId};
 use crate::stats::Stats;
-use crate::sys::{ParentOnly, cpu, spawn};
+use crate::sys::{ParentOnly, Pin, cpu, spawn};
 use std::os::fd::BorrowedFd;
 use std::sync::{Arc, OnceLock};
 use std::thread::JoinHandle;
@@ -23,15 +23,19 @@ struct Worker {
 }
 
 impl Worker {
-    fn start(mut context: Context, cpu: usize) -> Result<Self> {
+    fn start(mut context: Context, number: usize, pin: Option<Pin>) -> Result<Self> {
+        let cpu = pin.as_ref().map(|pin| pin.cpu);
+        context.reactor().pin = pin;
         let (attacher, handle) = (context.attacher().clone(), context.handle());
         let shutdown = Arc::new(OnceLock::new());
         // Not a channel: waiting on one leaves an allocation on a C program's main thread.
         let pinned = Arc::new(OnceLock::new());
         let (asked, report) = (Arc::clone(&shutdown), Arc::clone(&pinned));
-        let thread = spawn(format!("verbring-{cpu}"), move || {
+        let name =
+            cpu.map_or_else(|| format!("verbring-any{number}"), |cpu| format!("verbring-{cpu}"));
+        let thread = spawn(name, move || {
             cpu::unpin();
-            _ = report.set(cpu::pin_to_cpu(cpu));
+            _ = report.set(cpu.map_or(Ok(()), cpu::pin_to_cpu));
             context.run_loop();
             asked.get().map_or(Ok(()), |&timeout| context.shutdown(timeout))
         })?;
@@ -70,23 +74,17 @@ impl Drop for Worker {
 pub struct Runtime(ParentOnly<Vec<Worker>>);
 
 impl Runtime {
-    /// Starts a reactor on each of `config.cpus`.
+    /// Starts a reactor on each of `config.cpus`, or else on the last of the process's CPUs that
+    /// has none. If they all have one, it is not pinned.
     pub fn start(config: ContextConfig) -> Result<Self> {
-        let last_allowed = || vec![cpu::allowed_cpus().pop().unwrap_or(0)];
-        let cpus = if config.cpus.is_empty() { last_allowed() } else { config.cpus.clone() };
         let (control, budget) = (Arc::new(ControlThread::start()?), Budget::new(config.memory));
-        let start = |(number, cpu): (usize, usize)| {
-            Worker::start(
-                Context::sharing(&config, &control, number, Some(cpu), Arc::clone(&budget))?,
-                cpu,
-            )
+        let start = |(number, pin): (usize, Option<Pin>)| {
+            let cpu = pin.as_ref().map(|pin| pin.cpu);
+            let context = Context::sharing(&config, &control, number, cpu, Arc::clone(&budget))?;
+            Worker::start(context, number, pin)
         };
-        cpus.into_iter()
-            .enumerate()
-            .map(start)
-            .collect::<Result<_>>()
-            .map(ParentOnly::new)
-            .map(Self)
+        let workers = pins(&config)?.into_iter().enumerate().map(start).collect::<Result<_>>()?;
+        Ok(Self(ParentOnly::new(workers)))
     }
 
     /// How many reactors there are.
@@ -105,12 +103,13 @@ impl Runtime {
 
     /// Attaches a client to the reactor with the fewest, sizing and faulting in its pool.
     pub fn attach(&self, config: Config) -> Result<Client> {
+        self.0.maker.check()?;
         attach(self.quietest(), config)
     }
 
     /// Attaches a client to one reactor, counted from 0 in the order of `ContextConfig::cpus`.
     pub fn attach_to(&self, reactor: usize, config: Config) -> Result<Client> {
-        let worker = self.0.get(reactor).ok_or_else(|| {
+        let worker = self.0.in_parent()?.get(reactor).ok_or_else(|| {
             let detail =
                 format!("there is no reactor {reactor}; choose one below {}", self.reactors());
             Error::new(ErrorKind::InvalidInput, detail)
@@ -128,19 +127,35 @@ impl Runtime {
 
     /// The counters of every reactor and client.
     pub fn stats(&self) -> Result<Stats> {
+        let workers = self.0.in_parent()?;
         let asked: Vec<_> =
-            self.0.iter().map(|worker| ask_for_stats(&worker.attacher.inbox, None)).collect();
+            workers.iter().map(|worker| ask_for_stats(&worker.attacher.inbox, None)).collect();
         Ok(Stats { reactors: asked.iter().map(await_stats).collect::<Result<_>>()? })
     }
 
     /// As [`Context::shutdown`], on all reactors at once.
     pub fn shutdown(mut self, timeout: Duration) -> Result<()> {
-        for worker in self.0.iter() {
+        for worker in self.0.in_parent()? {
             worker.shutdown.get_or_init(|| timeout);
             worker.handle.stop_loop();
         }
         self.0.iter_mut().try_for_each(Worker::join)
     }
+}
+
+/// One for each reactor.
+fn pins(config: &ContextConfig) -> Result<Vec<Option<Pin>>> {
+    if config.unpinned {
+        return Ok((0..config.cpus.len().max(1)).map(|_| None).collect());
+    }
+    if !config.cpus.is_empty() {
+        return config.cpus.iter().map(|&cpu| Pin::to(cpu).map(Some)).collect();
+    }
+    let pin = Pin::to_free_cpu();
+    if pin.is_none() {
+        tracing::info!("every CPU of this process has a reactor, so the new one is not pinned");
+    }
+    Ok(vec![pin])
 }
 
 fn attach(attacher: &Attacher, config: Config) -> Result<Client> {

@@ -1,23 +1,31 @@
 //! Small wrappers over the operating system, shared by both sides of the rings.
 
+pub(crate) mod cgroup;
 mod clock;
 pub(crate) mod cpu;
 mod doorbell;
 mod fds;
 mod fork;
 mod idle;
+mod inheritance;
+pub(crate) mod interfaces;
+pub(crate) mod limits;
+mod pin;
 mod poller;
+pub(crate) mod socket_file;
 mod thread;
 mod timer;
 pub(crate) mod unix;
+pub(crate) mod users;
 
 pub(crate) use clock::{Clock, NEVER, monotonic, nanos};
 pub(crate) use doorbell::Doorbell;
-pub(crate) use fds::{fd_limit, grow_fd_table};
-pub(crate) use fork::{ForkGuard, ParentOnly};
+pub(crate) use fds::{above_stdio, fd_limit, grow_fd_table, plug_stdio};
+pub(crate) use fork::{ForkGuard, Maker, ParentFd, ParentOnly, ZerosInChild};
 pub(crate) use idle::{Idler, spin_until};
+pub(crate) use pin::Pin;
 pub(crate) use poller::{Poller, Waker, wait_readable};
-pub(crate) use thread::spawn;
+pub(crate) use thread::{spawn, start_thread};
 pub(crate) use timer::Timer;
 
 /// Locks on the control path. What these locks guard stays whole if their holder panics.

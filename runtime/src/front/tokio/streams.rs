@@ -4,10 +4,10 @@
 use super::SharedRing;
 use super::pump::{poll_edge, watch};
 use crate::front::dispatcher::{Claim, Dispatcher, duplicate_fd};
+use crate::sys::ParentFd;
 use crate::{Completion, ErrorKind, Event, Op, Result, Ring};
 use futures_core::Stream;
 use std::future::poll_fn;
-use std::os::fd::OwnedFd;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
@@ -17,7 +17,7 @@ use tokio::task::coop;
 /// The completions of one operation, up to and including its final one. Dropping the stream
 /// cancels the operation.
 pub struct Completions {
-    fd: AsyncFd<OwnedFd>,
+    fd: AsyncFd<ParentFd>,
     ring: Ring,
     /// Its pump keeps an embedded reactor going while the stream is not being read.
     _shared: SharedRing,

@@ -1,26 +1,43 @@
 //! Opening tcp sockets.
 
-use super::TcpLink;
+use super::{FOOTPRINT, TcpLink};
 use crate::config::Config;
 use crate::error::{Error, ErrorKind, Result};
 use crate::info::{BulkPath, ConnectionInfo, Transport};
 use crate::link::data::LinkHandle;
-use crate::link::setup::{ClientParams, Target};
-use crate::link::socket::{Greeted, SocketLink, greet, new_socket};
+use crate::link::setup::{ClientParams, Refusal, Target};
+use crate::link::socket::{ActsFor, Greeted, Listening, SocketLink, greet};
+use crate::sys::ParentFd;
+use crate::sys::interfaces::ScopeWatch;
+use crate::sys::limits::{Claim, check_heap};
+use crate::sys::socket_file::new_socket;
 use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, sockopt};
-use std::net::SocketAddr;
-use std::os::fd::{BorrowedFd, OwnedFd};
+use std::net::{SocketAddr, SocketAddrV6};
+use std::os::fd::BorrowedFd;
 
 pub(crate) struct Tcp;
 
-fn socket_for(target: &Target) -> Result<(OwnedFd, SocketAddr)> {
+fn link_local(address: SocketAddr) -> Option<SocketAddrV6> {
+    let SocketAddr::V6(address) = address else { return None };
+    address.ip().is_unicast_link_local().then_some(address)
+}
+
+fn socket_for(target: &Target) -> Result<(ParentFd, SocketAddr)> {
     let Target::Socket(address) = *target else { return Err(ErrorKind::InvalidInput.into()) };
+    if link_local(address).is_some_and(|address| address.scope_id() == 0) {
+        let detail = "a link-local address needs its interface; write it as in [fe80::1%eth0]:7471";
+        return Err(Error::new(ErrorKind::InvalidInput, detail));
+    }
     let family = if address.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
     Ok((new_socket(family)?, address))
 }
 
-fn link(socket: OwnedFd, config: &Config) -> Result<(LinkHandle, ConnectionInfo)> {
+fn claim_room() -> Result<Claim> {
+    check_heap(FOOTPRINT).and_then(|()| Claim::new(FOOTPRINT))
+}
+
+fn link(socket: ParentFd, room: Claim, config: &Config) -> Result<(LinkHandle, ConnectionInfo)> {
     let tune = || -> Result<SocketAddr, Errno> {
         let peer = SocketAddr::try_from(net::getpeername(&socket)?.ok_or(Errno::NOTCONN)?)?;
         sockopt::set_tcp_nodelay(&socket, true)?;
@@ -33,14 +50,16 @@ fn link(socket: OwnedFd, config: &Config) -> Result<(LinkHandle, ConnectionInfo)
     };
     let peer = tune().map_err(|cause| Error::system("set the socket up", cause))?;
     let info = ConnectionInfo::new(Transport::Tcp, format!("tcp://{peer}"), BulkPath::Fragments);
-    Ok((LinkHandle::Own(Box::new(TcpLink::new(socket))), info))
+    Ok((LinkHandle::Own(Box::new(TcpLink::new(socket, room))), info))
 }
 
 impl SocketLink for Tcp {
     type Dialled = ();
 
-    fn bind(&self, target: &Target) -> Result<(OwnedFd, Target)> {
+    fn listen(&self, target: &Target) -> Result<(Listening, Target)> {
         let (socket, address) = socket_for(target)?;
+        // Before binding, so that no change goes unseen.
+        let scope = link_local(address).map(ScopeWatch::new).transpose()?;
         let bind = || -> Result<SocketAddr, Errno> {
             sockopt::set_socket_reuseaddr(&socket, true)?;
             if address.is_ipv6() {
@@ -51,13 +70,19 @@ impl SocketLink for Tcp {
             net::getsockname(&socket)?.try_into()
         };
         let bound = bind().map_err(|cause| Error::system("bind", cause))?;
-        Ok((socket, Target::Socket(bound)))
+        let mut listening = Listening::start(socket)?;
+        listening.scope = scope;
+        Ok((listening, Target::Socket(bound)))
     }
 
-    fn connect(&self, target: &Target, config: &Config) -> Result<OwnedFd> {
+    fn connect(&self, target: &Target, config: &Config) -> Result<ParentFd> {
         let (socket, address) = socket_for(target)?;
         if let Some(source) = config.source_address {
-            net::bind(&socket, &SocketAddr::new(source, 0)).map_err(|cause| {
+            let mut local = SocketAddr::new(source.to_canonical(), 0);
+            if let (SocketAddr::V6(local), SocketAddr::V6(remote)) = (&mut local, address) {
+                local.set_scope_id(remote.scope_id());
+            }
+            net::bind(&socket, &local).map_err(|cause| {
                 Error::system(format_args!("use `source_address` {source}"), cause)
             })?;
         }
@@ -68,7 +93,7 @@ impl SocketLink for Tcp {
     }
 
     fn open(&mut self, socket: BorrowedFd<'_>, _: &ClientParams) -> Result<()> {
-        greet(socket, None, 0, &[])
+        greet(socket, None, ActsFor::NOBODY, &[])
     }
 
     fn finish(
@@ -77,7 +102,7 @@ impl SocketLink for Tcp {
         (): (),
         client: &ClientParams,
     ) -> Result<(LinkHandle, ConnectionInfo)> {
-        link(peer.socket, &client.config)
+        link(peer.socket, claim_room()?, &client.config)
     }
 
     fn accept(
@@ -85,7 +110,8 @@ impl SocketLink for Tcp {
         peer: Greeted,
         client: &ClientParams,
     ) -> Result<(LinkHandle, ConnectionInfo)> {
-        greet(&peer.socket, None, 0, &[])?;
-        link(peer.socket, &client.config)
+        let room = claim_room();
+        greet(&peer.socket, room.is_err().then_some(Refusal::Memory), ActsFor::NOBODY, &[])?;
+        link(peer.socket, room?, &client.config)
     }
 }

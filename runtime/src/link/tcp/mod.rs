@@ -10,12 +10,14 @@ pub(crate) use connect::Tcp;
 use super::data::{Link, Signal};
 use crate::error::Result;
 use crate::memory::Span;
+use crate::sys::ParentFd;
+use crate::sys::limits::Claim;
 use crate::wire::{Head, MAX_SMALL, Progress, Sink, Wire, copy_body};
 use incoming::Incoming;
 use outgoing::Outgoing;
 use rustix::io::Errno;
 use rustix::net::{self, Shutdown};
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd};
 
 /// For frames in each direction.
 const STAGING: usize = 32 << 10;
@@ -43,14 +45,16 @@ fn io_vector(span: Span) -> libc::iovec {
 }
 
 pub(crate) struct TcpLink {
-    socket: OwnedFd,
+    socket: ParentFd,
     incoming: Incoming,
     outgoing: Outgoing,
+    /// For the staging buffers, whose pages are touched only as they are used.
+    _room: Claim,
 }
 
 impl TcpLink {
-    pub(crate) fn new(socket: OwnedFd) -> Self {
-        Self { socket, incoming: Incoming::new(), outgoing: Outgoing::new() }
+    pub(crate) fn new(socket: ParentFd, _room: Claim) -> Self {
+        Self { socket, _room, incoming: Incoming::new(), outgoing: Outgoing::new() }
     }
 }
 
