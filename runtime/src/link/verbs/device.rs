@@ -81,6 +81,37 @@ pub(crate) struct Proposal {
     pub reads: ReadDepths,
 }
 
+/// Where an address of this host is.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Location {
+    /// The network interfaces that have it; none while it is away.
+    pub interfaces: Vec<String>,
+    /// The device and port that a new listener on it would be bound to.
+    pub port: Option<(String, u8)>,
+}
+
+/// The bytes of payload in one packet.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Mtus {
+    /// What the dialler chose for both directions. On RoCE it looks only at its own interface.
+    pub path: u32,
+    /// The most that the listener's port carries.
+    pub port: u32,
+}
+
+/// Why a connection manager rejected a request, in InfiniBand's numbers. iWARP gives no reason.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct RejectReason(pub u32);
+
+impl RejectReason {
+    pub(crate) const TIMEOUT: Self = Self(4);
+    pub(crate) const NO_LISTENER: Self = Self(8);
+    /// The peer still has a connection with this queue pair's number, from before a crash.
+    pub(crate) const STALE: Self = Self(10);
+    pub(crate) const INVALID_MTU: Self = Self(26);
+    pub(crate) const CONSUMER: Self = Self(28);
+}
+
 /// News from the connection manager or a device, already acknowledged.
 #[derive(Debug)]
 pub(crate) enum Event {
@@ -90,6 +121,8 @@ pub(crate) enum Event {
     Request {
         listener: Endpoint,
         endpoint: Endpoint,
+        /// What the peer dialled, which need not be what the listener named.
+        local: IpAddr,
         peer: SocketAddr,
         proposal: Proposal,
     },
@@ -101,6 +134,7 @@ pub(crate) enum Event {
     /// Without private data, or with zeros, if nobody listens there.
     Rejected {
         endpoint: Endpoint,
+        reason: RejectReason,
         private_data: Vec<u8>,
     },
     /// Resolving or connecting failed, or (`ENODEV`) the endpoint's device was removed.
@@ -110,6 +144,10 @@ pub(crate) enum Event {
     },
     /// It may never come, and does not move the queue pair to the error state.
     Disconnected(Endpoint),
+    /// Some address or interface of the host has changed. Its devices catch up a moment later.
+    AddressesChanged,
+    /// The bond under this endpoint has failed over.
+    FailedOver(Endpoint),
     /// Data came before `Established`: answer with [`Provider::notify_established`].
     FirstData(Qp),
     /// A stopped queue pair takes no more buffers from its SRQ, and the completions of those that
@@ -176,7 +214,9 @@ pub(crate) trait Provider: Send {
     /// The bytes that this process may register, if there is a limit; only for messages.
     fn memlock_limit(&self) -> Option<u64>;
 
-    /// Returns what was bound.
+    /// From the first call on, `AddressesChanged` says when the answer may differ.
+    fn locate(&mut self, address: SocketAddr) -> Location;
+    /// Returns what was bound. It stays with the device and interface that have the address now.
     fn listen(&mut self, address: SocketAddr) -> Result<(Endpoint, SocketAddr)>;
     /// `AddressResolved` or `Failed` follows.
     fn resolve_address(&mut self, from: Option<IpAddr>, to: SocketAddr) -> Result<Endpoint>;
@@ -184,6 +224,8 @@ pub(crate) trait Provider: Send {
     fn resolve_route(&mut self, endpoint: Endpoint, type_of_service: Option<u8>) -> Result<()>;
     /// For an endpoint that is resolved or came with a request.
     fn device(&mut self, endpoint: Endpoint) -> Result<(Device, Capabilities)>;
+    /// For an endpoint that came with a request; `None` on iWARP, where TCP finds the MTU.
+    fn mtus(&mut self, endpoint: Endpoint) -> Option<Mtus>;
     /// Needs a queue pair. `Established`, `Rejected` or `Failed` follows.
     fn connect(&mut self, endpoint: Endpoint, proposal: &Proposal) -> Result<()>;
     /// Needs a queue pair. `Established`, `Rejected` or `Failed` follows.

@@ -1,6 +1,7 @@
 //! The link's handshake, which travels as rdma_cm's private data.
 
 use super::budget::BUFFER;
+use super::device::Mtus;
 use crate::error::{Error, ErrorKind, Result};
 use crate::link::setup::Refusal;
 use crate::wire::{VERSION, check_version};
@@ -8,6 +9,10 @@ use zerocopy::little_endian::{U16, U32};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 const MAGIC: [u8; 4] = *b"vrbv";
+
+/// A refusal that only this link has. The path's MTU is in `buffer`, and the port's in
+/// `max_transfer`.
+const MTU_REFUSAL: u8 = 128;
 
 /// What one side tells the other about itself.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -97,11 +102,23 @@ pub(super) fn encode_refusal(why: Refusal) -> Vec<u8> {
     Encoded { refusal: why as u8, ..Encoded::new() }.as_bytes().to_vec()
 }
 
+pub(super) fn encode_mtu_refusal(mtus: Mtus) -> Vec<u8> {
+    let (buffer, max_transfer) = (mtus.path.into(), mtus.port.into());
+    Encoded { refusal: MTU_REFUSAL, buffer, max_transfer, ..Encoded::new() }.as_bytes().to_vec()
+}
+
 /// What a dialler makes of a rejection.
 pub(crate) fn decode_refusal(data: &[u8]) -> Error {
     let encoded = Encoded::padded(data);
     if encoded.magic != MAGIC {
         return ErrorKind::Refused.into();
+    }
+    if encoded.refusal == MTU_REFUSAL {
+        let detail = format!(
+            "this side's RDMA MTU is {} bytes, but the peer's is {}; give both interfaces the same MTU",
+            encoded.buffer, encoded.max_transfer
+        );
+        return Error::new(ErrorKind::Unreachable, detail);
     }
     let versions = check_version("peer", encoded.oldest.into(), encoded.newest.into());
     versions.err().unwrap_or_else(|| Refusal::error(encoded.refusal))
@@ -128,6 +145,8 @@ mod tests {
         let golden = b"vrbv\x02\x02\x15\0\x10\x2c\x01\x01\0\x80\x20\0\0\0\0\x80\0";
         assert_eq!(SAMPLE.encode(), golden);
         assert_eq!(encode_refusal(Refusal::Full)[..8], *b"vrbv\x02\x02\x15\x01");
+        let too_large = encode_mtu_refusal(Mtus { path: 4096, port: 1024 });
+        assert_eq!(too_large, b"vrbv\x02\x02\x15\x80\0\0\0\0\0\0\x10\0\0\0\x04\0\0");
     }
 
     #[test]

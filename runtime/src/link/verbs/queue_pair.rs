@@ -157,9 +157,12 @@ impl From<Fault> for Error {
             Fault::Disconnected => Error::new(PeerLost, "the peer disconnected; connect again"),
             Fault::Overspent | Fault::Malformed => Protocol.into(),
             Fault::Completion { status, vendor_error } => match status {
-                Status::FLUSHED | Status::RETRIES_EXCEEDED | Status::RNR_RETRIES_EXCEEDED => {
-                    PeerLost.into()
-                }
+                Status::FLUSHED | Status::RNR_RETRIES_EXCEEDED => PeerLost.into(),
+                Status::RETRIES_EXCEEDED => Error::new(
+                    PeerLost,
+                    "the peer died or stopped answering; connect again, and if only large \
+                     messages fail, check the MTU of every hop",
+                ),
                 Status::LOCAL_LENGTH | Status::REMOTE_INVALID_REQUEST | Status::REMOTE_ACCESS => {
                     Protocol.into()
                 }

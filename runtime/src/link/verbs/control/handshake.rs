@@ -1,38 +1,60 @@
 //! From an address or a request to an established queue pair.
 
-use super::{Connection, Control, Phase, Place, cm_error};
+use super::{Connection, Control, Phase, Place, cm_error, socket_address};
 use crate::error::{Error, ErrorKind, Result};
 use crate::info::{BulkPath, ConnectionInfo, Transport};
 use crate::link::data::LinkHandle;
 use crate::link::setup::{ClientParams, Refusal, Setup, Target, Ticket};
-use crate::link::verbs::device::{Endpoint, Proposal, ReadDepths};
-use crate::link::verbs::greeting::{Greeting, encode_refusal};
+use crate::link::verbs::device::{Endpoint, Proposal, ReadDepths, RejectReason};
+use crate::link::verbs::greeting::{Greeting, decode_refusal, encode_mtu_refusal, encode_refusal};
 use crate::link::verbs::mailbox::Notice;
 use crate::link::verbs::queue_pair::{Fault, Terms};
 use crate::wire::PIECE;
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
-impl Control {
-    pub(crate) fn listen(&mut self, ticket: Ticket, target: &Target) -> Result<Target> {
-        let listening = self.provider.listen(socket_address(target)?);
-        let (endpoint, bound) = listening.map_err(|cause| cm_error("listen", cause))?;
-        self.tickets.insert(ticket, endpoint);
-        self.listeners.insert(endpoint, ticket);
-        Ok(Target::Socket(bound))
-    }
+/// How often a dial that is taken for a stale connection starts again. The rejection makes the
+/// peer drop that connection, and the next queue pair has another number anyway.
+const STALE_REDIALS: u8 = 3;
 
+impl Control {
     pub(crate) fn dial(
         &mut self,
         ticket: Ticket,
         target: &Target,
         client: &Arc<ClientParams>,
     ) -> Result<()> {
-        let peer = socket_address(target)?;
-        let endpoint = self.provider.resolve_address(client.config.source_address, peer);
+        self.start_dial(ticket, socket_address(target)?, client, STALE_REDIALS)
+    }
+
+    fn start_dial(
+        &mut self,
+        ticket: Ticket,
+        peer: SocketAddr,
+        client: &Arc<ClientParams>,
+        redials: u8,
+    ) -> Result<()> {
+        let source = client.config.source_address.map(|ip| ip.to_canonical());
+        let endpoint = self.provider.resolve_address(source, peer);
         let endpoint = endpoint.map_err(|cause| cm_error("connect", cause))?;
         self.begin(ticket, endpoint, peer, Phase::Resolving(Arc::clone(client)));
+        self.dials.insert(ticket, (Arc::clone(client), redials));
         Ok(())
+    }
+
+    pub(super) fn rejected(&mut self, endpoint: Endpoint, reason: RejectReason, data: &[u8]) {
+        if reason == RejectReason::STALE
+            && let Some(&Connection { ticket: Some(ticket), peer, .. }) =
+                self.connections.get(&endpoint)
+            && let Some((client, redials @ 1..)) = self.dials.remove(&ticket)
+        {
+            self.forget(ticket, Refusal::Failed);
+            if let Err(error) = self.start_dial(ticket, peer, &client, redials - 1) {
+                self.events.push(Setup::Failed { ticket, error });
+            }
+        } else {
+            self.fail(endpoint, Fault::Disconnected, explain_rejection(reason, data));
+        }
     }
 
     fn begin(&mut self, ticket: Ticket, endpoint: Endpoint, peer: SocketAddr, phase: Phase) {
@@ -74,26 +96,34 @@ impl Control {
         &mut self,
         listener: Endpoint,
         endpoint: Endpoint,
+        local: IpAddr,
         peer: SocketAddr,
         proposal: &Proposal,
     ) {
-        let why = match (self.listeners.get(&listener), Greeting::decode(&proposal.private_data)) {
-            (Some(&listener), Ok(greeting)) => {
-                let conn_request = self.next_conn_request;
+        let listener = self.listeners.get(&listener).filter(|listener| listener.answers_on(local));
+        let too_large = self.provider.mtus(endpoint).filter(|mtus| mtus.path > mtus.port);
+        let refusal = match (listener, Greeting::decode(&proposal.private_data), too_large) {
+            // Just what the kernel says where nobody listens.
+            (None, ..) => Vec::new(),
+            (Some(listener), Ok(greeting), None) => {
+                let (listener, conn_request) = (listener.ticket, self.next_conn_request);
                 self.next_conn_request += 1;
-                self.begin(
-                    conn_request,
-                    endpoint,
-                    peer,
-                    Phase::Requested(greeting, proposal.reads),
-                );
+                let phase = Phase::Requested(greeting, proposal.reads);
+                self.begin(conn_request, endpoint, peer, phase);
                 return self.events.push(Setup::ConnRequest { listener, conn_request });
             }
-            (_, Err(error)) if error.kind() == ErrorKind::VersionMismatch => Refusal::Version,
-            _ => Refusal::Failed,
+            // Small messages would pass, and the first large one would end the connection.
+            (_, Ok(_), Some(mtus)) => {
+                tracing::info!(%peer, mtus.path, mtus.port, "a peer's MTU is over this port's");
+                encode_mtu_refusal(mtus)
+            }
+            (_, Err(error), _) if error.kind() == ErrorKind::VersionMismatch => {
+                encode_refusal(Refusal::Version)
+            }
+            (_, Err(_), _) => encode_refusal(Refusal::Failed),
         };
-        tracing::debug!(%peer, ?why, "refused an rdma handshake");
-        self.provider.reject(endpoint, &encode_refusal(why));
+        tracing::debug!(%peer, %local, "refused an rdma handshake");
+        self.provider.reject(endpoint, &refusal);
         self.provider.destroy_endpoint(endpoint);
     }
 
@@ -154,6 +184,7 @@ impl Control {
         (connection.phase, connection.ticket) = (Phase::Up, None);
         let peer = format!("{}://{}", Transport::Rdma, connection.peer);
         self.tickets.remove(&ticket);
+        self.dials.remove(&ticket);
 
         let ece = self.provider.ece(place.qp);
         let resources = self.resources(place.resources);
@@ -182,9 +213,20 @@ impl Control {
     }
 }
 
-fn socket_address(target: &Target) -> Result<SocketAddr> {
-    match target {
-        Target::Socket(address) => Ok(*address),
-        Target::Name(_) => Err(Error::new(ErrorKind::InvalidInput, "write it as rdma://host:port")),
-    }
+fn explain_rejection(reason: RejectReason, private_data: &[u8]) -> Error {
+    let detail = match reason {
+        RejectReason::CONSUMER => return decode_refusal(private_data),
+        RejectReason::NO_LISTENER | RejectReason::TIMEOUT => return ErrorKind::Refused.into(),
+        RejectReason::STALE => {
+            "the peer still holds stale connections from this host; connect again in a moment"
+                .into()
+        }
+        RejectReason::INVALID_MTU => {
+            "the peer cannot carry this side's MTU; give both interfaces the same MTU".into()
+        }
+        RejectReason(number) => format!(
+            "the peer's rdma_cm rejected the connection with reason {number}; see `dmesg` there"
+        ),
+    };
+    Error::new(ErrorKind::Unreachable, detail)
 }

@@ -3,17 +3,19 @@
 mod clients;
 pub(super) mod connector;
 mod handshake;
+mod listeners;
 mod teardown;
 
 use super::QpIndex;
 use super::device::{Endpoint, Event, Provider, Qp, ReadDepths};
-use super::greeting::{self, Greeting};
+use super::greeting::Greeting;
 use super::mailbox::Request;
 use super::queue_pair::Fault;
 use super::resources::{DeviceResources, ResourcesId};
-use crate::error::{Error, ErrorKind};
-use crate::link::setup::{ClientParams, MAX_CONN_REQUESTS, Setup, Ticket};
+use crate::error::{Error, ErrorKind, Result};
+use crate::link::setup::{ClientParams, MAX_CONN_REQUESTS, Setup, Target, Ticket};
 use clients::ClientDevices;
+use listeners::{Listener, Recheck};
 use std::collections::BTreeMap;
 use std::io;
 use std::net::SocketAddr;
@@ -60,7 +62,10 @@ pub(super) struct Control {
     events: Vec<Setup>,
     next_conn_request: Ticket,
     tickets: BTreeMap<Ticket, Endpoint>,
-    listeners: BTreeMap<Endpoint, Ticket>,
+    listeners: BTreeMap<Endpoint, Listener>,
+    recheck: Option<Recheck>,
+    /// Each with its client, and how many more times it may start again.
+    dials: BTreeMap<Ticket, (Arc<ClientParams>, u8)>,
     connections: BTreeMap<Endpoint, Connection>,
     by_qp: BTreeMap<Qp, Endpoint>,
     /// Each with its deadline, which the next poll sets.
@@ -80,6 +85,8 @@ impl Control {
             next_conn_request: MAX_CONN_REQUESTS,
             tickets: BTreeMap::new(),
             listeners: BTreeMap::new(),
+            recheck: None,
+            dials: BTreeMap::new(),
             connections: BTreeMap::new(),
             by_qp: BTreeMap::new(),
             draining: BTreeMap::new(),
@@ -110,7 +117,7 @@ impl Control {
         self.serve_requests();
         self.retire_failed();
         self.destroy_released();
-        let deadline = self.check_drains(now);
+        let deadline = self.follow_addresses(now).into_iter().chain(self.check_drains(now)).min();
         if handled == EVENTS_A_POLL { Some(now) } else { deadline }
     }
 
@@ -118,14 +125,20 @@ impl Control {
         match event {
             Event::AddressResolved(endpoint) => self.advance(endpoint, Self::resolve_route),
             Event::RouteResolved(endpoint) => self.advance(endpoint, Self::connect),
-            Event::Request { listener, endpoint, peer, proposal } => {
-                self.conn_request(listener, endpoint, peer, &proposal)
+            Event::Request { listener, endpoint, local, peer, proposal } => {
+                self.conn_request(listener, endpoint, local, peer, &proposal)
             }
             Event::Established { endpoint, private_data } => {
                 self.advance(endpoint, |this, endpoint| this.establish(endpoint, &private_data));
             }
-            Event::Rejected { endpoint, private_data } => {
-                self.fail(endpoint, Fault::Disconnected, greeting::decode_refusal(&private_data));
+            Event::Rejected { endpoint, reason, private_data } => {
+                self.rejected(endpoint, reason, &private_data);
+            }
+            Event::AddressesChanged => self.recheck = Some(Recheck::default()),
+            // A connection stays where it is: its retries outlast the fail-over, or it fails.
+            Event::FailedOver(endpoint) => {
+                self.listeners.entry(endpoint).and_modify(Listener::displace);
+                self.recheck = Some(Recheck::default());
             }
             Event::Failed { endpoint, errno: libc::ENODEV } => {
                 let place = self.connections.get(&endpoint).and_then(|connection| connection.place);
@@ -192,6 +205,15 @@ impl Control {
     fn resources(&mut self, id: ResourcesId) -> &mut DeviceResources {
         self.shares.get_mut(&id).expect("a resources outlives its connections")
     }
+}
+
+/// rdma_cm takes `::ffff:a.b.c.d` for an IPv6 address that no interface has.
+fn socket_address(target: &Target) -> Result<SocketAddr> {
+    let Target::Socket(mut address) = *target else {
+        return Err(Error::new(ErrorKind::InvalidInput, "write it as rdma://host:port"));
+    };
+    address.set_ip(address.ip().to_canonical());
+    Ok(address)
 }
 
 /// rdma_cm reaches only addresses that an RDMA device serves, which its errors do not say.

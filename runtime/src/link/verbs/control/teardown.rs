@@ -17,6 +17,7 @@ impl Control {
     /// Drops a listener or a handshake; a connection request that was not answered is told `why`.
     pub(crate) fn forget(&mut self, ticket: Ticket, why: Refusal) {
         let Some(endpoint) = self.tickets.remove(&ticket) else { return };
+        self.dials.remove(&ticket);
         if self.listeners.remove(&endpoint).is_some() {
             return self.provider.destroy_endpoint(endpoint);
         }
@@ -40,8 +41,8 @@ impl Control {
     /// Reports `error` for a listener or a handshake, or `fault` for a connection that is up.
     pub(super) fn fail(&mut self, endpoint: Endpoint, fault: Fault, error: Error) {
         let connection = self.connections.get(&endpoint);
-        let ticket = connection
-            .map_or(self.listeners.get(&endpoint).copied(), |connection| connection.ticket);
+        let listener = self.listeners.get(&endpoint).map(|listener| listener.ticket);
+        let ticket = connection.map_or(listener, |connection| connection.ticket);
         if let Some(ticket) = ticket {
             self.forget(ticket, Refusal::Failed);
             self.events.push(Setup::Failed { ticket, error });

@@ -2,7 +2,7 @@
 
 use super::{Nic, placed};
 use crate::link::data::Device;
-use crate::link::verbs::device::MAX_BATCH;
+use crate::link::verbs::device::{MAX_BATCH, Status};
 use crate::link::verbs::mailbox::{Notice, Request};
 use crate::link::verbs::queue_pair::{Fault, Intake, Stage, WorkId};
 use crate::link::verbs::{DeviceEvents, QpIndex};
@@ -83,6 +83,12 @@ impl Nic {
         if pair.fault.is_none() {
             pair.fault = Some(fault);
             self.deferred.push(Deferred::Report(qp_index));
+        } else if let (Some(Fault::QueuePair), Fault::Completion { status, .. }) =
+            (pair.fault, fault)
+            && status != Status::FLUSHED
+        {
+            // The event that the pair has stopped can overtake the completion that says why.
+            pair.fault = Some(fault);
         }
     }
 

@@ -58,18 +58,25 @@ unsafe fn copy_cm_event(raw: &rdma_cm_event) -> Option<Event> {
         RDMA_CM_EVENT_ROUTE_RESOLVED => Event::RouteResolved(endpoint),
         RDMA_CM_EVENT_CONNECT_REQUEST => {
             // SAFETY: the new id is alive.
-            let [_, peer] = unsafe { addresses_of(raw.id) };
+            let [local, peer] = unsafe { addresses_of(raw.id) };
             let reads =
                 ReadDepths { outgoing: terms.initiator_depth, incoming: terms.responder_resources };
             Event::Request {
                 listener: Endpoint(raw.listen_id as usize),
                 endpoint,
+                local: local.map_or([0; 4].into(), |local| local.ip()),
                 peer: peer.unwrap_or(([0; 4], 0).into()),
                 proposal: Proposal { private_data, reads },
             }
         }
         RDMA_CM_EVENT_ESTABLISHED => Event::Established { endpoint, private_data },
-        RDMA_CM_EVENT_REJECTED => Event::Rejected { endpoint, private_data },
+        RDMA_CM_EVENT_REJECTED => {
+            // iWARP's status is a negative errno.
+            let reason = u32::try_from(raw.status).ok().filter(|&reason| reason != 0);
+            let reason = reason.map_or(RejectReason::CONSUMER, RejectReason);
+            Event::Rejected { endpoint, reason, private_data }
+        }
+        RDMA_CM_EVENT_ADDR_CHANGE => Event::FailedOver(endpoint),
         RDMA_CM_EVENT_DISCONNECTED => Event::Disconnected(endpoint),
         RDMA_CM_EVENT_DEVICE_REMOVAL => Event::Failed { endpoint, errno: libc::ENODEV },
         RDMA_CM_EVENT_CONNECT_ERROR => failed(libc::ECONNRESET),

@@ -2,6 +2,7 @@
 
 mod address;
 mod events;
+mod interfaces;
 mod provider;
 mod queues;
 
@@ -39,9 +40,11 @@ struct OpenDevice {
 pub(super) struct RdmaCore {
     library: &'static Library,
     channel: *mut rdma_event_channel,
-    /// An epoll set of the channel, the devices' asynchronous events, and `wake`.
+    /// An epoll set of the channel, the devices' asynchronous events, `wake` and `changes`.
     ready: Arc<OwnedFd>,
     wake: Arc<OwnedFd>,
+    /// News of the interfaces, once a listener needs it.
+    changes: Option<OwnedFd>,
     inbox: Arc<Inbox>,
     /// Every object that exists, so that a stale handle never reaches C.
     objects: BTreeMap<usize, TypeId>,
@@ -74,6 +77,7 @@ impl RdmaCore {
             ready: Arc::new(ready),
             inbox: Inbox::new(waker(&wake)),
             wake,
+            changes: None,
             objects: BTreeMap::new(),
             devices: BTreeMap::new(),
             registered: BTreeMap::new(),
@@ -131,17 +135,53 @@ impl RdmaCore {
     }
 
     fn bind(&mut self, address: SocketAddr) -> Result<Endpoint> {
-        let (bind, address) = (self.library.rdma_bind_addr, address.into());
-        // SAFETY: a new id and a valid address.
-        self.new_endpoint(|id| check(unsafe { bind(id, as_sockaddr(&address)) }))
+        let (library, address) = (self.library, address.into());
+        // SAFETY: a new id, an option that takes an int, and a valid address.
+        self.new_endpoint(|id| unsafe {
+            // Otherwise `[::]` would take its port on IPv4 addresses too.
+            set_option::<c_int>(library, id, RDMA_OPTION_ID_AFONLY, 1)?;
+            check((library.rdma_bind_addr)(id, as_sockaddr(&address)))
+        })
     }
 
-    fn set_option(&self, endpoint: Endpoint, option: u32, mut value: u8) -> Result<()> {
-        let (level, value) = (RDMA_OPTION_ID as c_int, (&raw mut value).cast());
+    fn watch_interfaces(&mut self) -> Result<()> {
+        if self.changes.is_none() {
+            let socket = interfaces::subscribe()?;
+            self.watch(socket.as_fd())?;
+            self.changes = Some(socket);
+        }
+        Ok(())
+    }
+
+    fn set_byte_option(&self, endpoint: Endpoint, option: u32, value: u8) -> Result<()> {
         // SAFETY: a live id, and an option that takes one byte.
-        check(unsafe {
-            (self.library.rdma_set_option)(self.id(endpoint), level, option as c_int, value, 1)
-        })
+        unsafe { set_option(self.library, self.id(endpoint), option, value) }
+    }
+
+    /// A new id on the device, by the address of one that is there already.
+    fn anchor_on(&mut self, context: *mut ibv_context) -> Result<Endpoint> {
+        let ids = self.objects.iter().filter(|(_, kind)| **kind == TypeId::of::<rdma_cm_id>());
+        let locals = ids.map(|(&handle, _)| handle as *mut rdma_cm_id).filter_map(|id| {
+            // SAFETY: the id is alive.
+            unsafe { addresses_of(id)[0].filter(|_| (*id).verbs == context) }
+        });
+        let mut failure = io::Error::from_raw_os_error(libc::ENODEV);
+        // Some of those addresses may have moved since.
+        for mut local in locals.collect::<Vec<_>>() {
+            local.set_port(0);
+            match self.bind(local) {
+                // SAFETY: just made. On a loopback address an id has no device.
+                Ok(anchor)
+                    if local.ip().is_loopback()
+                        || unsafe { (*self.id(anchor)).verbs } == context =>
+                {
+                    return Ok(anchor);
+                }
+                Ok(elsewhere) => self.destroy_endpoint(elsewhere),
+                Err(cause) => failure = cause,
+            }
+        }
+        Err(failure)
     }
 
     /// Counts one more domain on a device that some endpoint is bound to.
@@ -151,14 +191,7 @@ impl RdmaCore {
             open.domains += 1;
             return Ok(context);
         }
-        let ids = self.objects.iter().filter(|(_, kind)| **kind == TypeId::of::<rdma_cm_id>());
-        let local = ids.map(|(&handle, _)| handle as *mut rdma_cm_id).find_map(|id| {
-            // SAFETY: the id is alive.
-            unsafe { addresses_of(id)[0].filter(|_| (*id).verbs == context) }
-        });
-        let mut local = local.ok_or(io::Error::from_raw_os_error(libc::ENODEV))?;
-        local.set_port(0);
-        let anchor = self.bind(local)?;
+        let anchor = self.anchor_on(context)?;
         // SAFETY: an id keeps the context open.
         let events = unsafe { BorrowedFd::borrow_raw((*context).async_fd) };
         self.watch(events).inspect_err(|_| self.destroy_endpoint(anchor))?;
@@ -282,6 +315,20 @@ fn prepare_fd(fd: BorrowedFd<'_>) -> Result<RawFd> {
     fcntl_setfl(fd, fcntl_getfl(fd)? | OFlags::NONBLOCK)?;
     fcntl_setfd(fd, FdFlags::CLOEXEC)?;
     Ok(std::os::fd::AsRawFd::as_raw_fd(&fd))
+}
+
+/// # Safety
+///
+/// The id must be alive, and `T` the option's type.
+unsafe fn set_option<T>(
+    library: &Library,
+    id: *mut rdma_cm_id,
+    option: u32,
+    mut value: T,
+) -> Result<()> {
+    let (level, value) = (RDMA_OPTION_ID as c_int, (&raw mut value).cast());
+    // SAFETY: the caller's promises; the value is copied during the call.
+    check(unsafe { (library.rdma_set_option)(id, level, option as c_int, value, size_of::<T>()) })
 }
 
 /// For calls that return -1 and set errno.

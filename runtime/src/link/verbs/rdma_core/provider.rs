@@ -1,7 +1,7 @@
 //! The slow calls, one rdma-core function or two each.
 
 use super::address::{addresses_of, as_sockaddr};
-use super::{RdmaCore, RdmaQueues, check, errno_of, prepare_fd, waker};
+use super::{RdmaCore, RdmaQueues, check, errno_of, interfaces, prepare_fd, waker};
 use crate::link::verbs::device::*;
 use crate::memory::Mapping;
 use rustix::net::SocketAddrAny;
@@ -29,6 +29,15 @@ const ACK_TIMEOUT: u8 = 17;
 
 /// For ever: keepalives bound the wait.
 const RNR_RETRIES: u8 = 7;
+
+/// # Safety
+///
+/// The context must be open.
+unsafe fn name_of(library: &Library, context: *mut ibv_context) -> String {
+    // SAFETY: the name lives as long as the context.
+    let name = unsafe { CStr::from_ptr((library.ibv_get_device_name)((*context).device)) };
+    name.to_string_lossy().into_owned()
+}
 
 impl RdmaCore {
     fn handshake(
@@ -65,7 +74,9 @@ impl Provider for RdmaCore {
     }
 
     fn next_event(&mut self) -> Option<Event> {
-        self.next_cm_event().or_else(|| self.next_async_event()).or_else(|| {
+        let event = self.next_cm_event().or_else(|| self.next_async_event());
+        let change = || self.changes.as_ref().is_some_and(interfaces::have_changed);
+        event.or_else(|| change().then_some(Event::AddressesChanged)).or_else(|| {
             // Another provider may have filled the inbox just before the wake-up was taken.
             rustix::io::read(&self.wake, &mut [0; 8]).ok().and_then(|_| self.next_async_event())
         })
@@ -75,7 +86,31 @@ impl Provider for RdmaCore {
         getrlimit(Resource::Memlock).current
     }
 
+    fn locate(&mut self, mut address: SocketAddr) -> Location {
+        if let Err(cause) = self.watch_interfaces() {
+            tracing::warn!(
+                "the rdma listener on {address} cannot follow its address ({cause}); allow \
+                 AF_NETLINK sockets"
+            );
+        }
+        address.set_port(0);
+        let port = self.bind(address).ok().and_then(|probe| {
+            // SAFETY: a live id, which keeps its context open if it has one.
+            let port = unsafe {
+                let id = &*self.id(probe);
+                (!id.verbs.is_null()).then(|| (name_of(self.library, id.verbs), id.port_num))
+            };
+            self.destroy_endpoint(probe);
+            port
+        });
+        Location { interfaces: interfaces::holding(address.ip()), port }
+    }
+
     fn listen(&mut self, address: SocketAddr) -> Result<(Endpoint, SocketAddr)> {
+        // rdma_cm would take the port on every device, for a listener that nobody can reach.
+        if address.ip().is_loopback() && !interfaces::loopback_has_device() {
+            return Err(io::Error::from_raw_os_error(libc::ENODEV));
+        }
         let endpoint = self.bind(address)?;
         let id = self.id(endpoint);
         // SAFETY: a live id.
@@ -98,7 +133,7 @@ impl Provider for RdmaCore {
 
     fn resolve_route(&mut self, endpoint: Endpoint, type_of_service: Option<u8>) -> Result<()> {
         if let Some(class) = type_of_service {
-            self.set_option(endpoint, RDMA_OPTION_ID_TOS, class)?;
+            self.set_byte_option(endpoint, RDMA_OPTION_ID_TOS, class)?;
         }
         // SAFETY: a live id.
         check(unsafe { (self.library.rdma_resolve_route)(self.id(endpoint), RESOLVE_MILLISECONDS) })
@@ -116,10 +151,8 @@ impl Provider for RdmaCore {
             }
             errno_of((library.ibv_query_device)(context, &mut limits))?;
             errno_of((library.ibv_query_port)(context, (*id).port_num, (&raw mut port).cast()))?;
-            let device = (*context).device;
-            let name = CStr::from_ptr((library.ibv_get_device_name)(device)).to_string_lossy();
-            let iwarp = (*device).transport_type == IBV_TRANSPORT_IWARP;
-            (context, name.into_owned(), iwarp, (*context).ops.alloc_mw.is_some())
+            let iwarp = (*(*context).device).transport_type == IBV_TRANSPORT_IWARP;
+            (context, name_of(library, context), iwarp, (*context).ops.alloc_mw.is_some())
         };
         let type_2 = IBV_DEVICE_MEM_WINDOW_TYPE_2A | IBV_DEVICE_MEM_WINDOW_TYPE_2B;
         let has_windows = has_windows && limits.device_cap_flags & type_2 != 0;
@@ -141,6 +174,21 @@ impl Provider for RdmaCore {
             },
         };
         Ok((Device(context as usize), capabilities))
+    }
+
+    fn mtus(&mut self, endpoint: Endpoint) -> Option<Mtus> {
+        let mut port = ibv_port_attr::default();
+        // SAFETY: a live id, which keeps its context and its paths. The attributes start zeroed.
+        let path = unsafe {
+            let id = &*self.id(endpoint);
+            let is_iwarp = (*id.verbs.as_ref()?.device).transport_type == IBV_TRANSPORT_IWARP;
+            let path = id.route.path_rec.as_ref().filter(|_| !is_iwarp)?;
+            errno_of((self.library.ibv_query_port)(id.verbs, id.port_num, (&raw mut port).cast()))
+                .ok()?;
+            path.mtu
+        };
+        let bytes = |mtu| (IBV_MTU_256..=IBV_MTU_4096).contains(&mtu).then(|| 128 << mtu);
+        Some(Mtus { path: bytes(path.into())?, port: bytes(port.active_mtu)? })
     }
 
     fn connect(&mut self, endpoint: Endpoint, proposal: &Proposal) -> Result<()> {
@@ -276,7 +324,7 @@ impl Provider for RdmaCore {
 
     fn create_qp(&mut self, endpoint: Endpoint, request: &QpRequest) -> Result<NewQp> {
         // iWARP, and kernels before 5.1, have no such setting.
-        _ = self.set_option(endpoint, RDMA_OPTION_ID_ACK_TIMEOUT, ACK_TIMEOUT);
+        _ = self.set_byte_option(endpoint, RDMA_OPTION_ID_ACK_TIMEOUT, ACK_TIMEOUT);
         let (id, cq) = (self.id(endpoint), self.live(request.cq.0));
         let mut wish = ibv_qp_init_attr {
             send_cq: cq,

@@ -3,7 +3,9 @@
 use super::fabric::{End, Fabric, Failure, Owner, Verdict};
 use super::fault::DeviceCall;
 use super::transport::{RETRY_BUDGET, RETRY_INTERVAL};
-use crate::link::verbs::device::{Device, Endpoint, Event, Proposal, Qp, ReadDepths};
+use crate::link::verbs::device::{
+    Device, Endpoint, Event, Location, Mtus, Proposal, Qp, ReadDepths, RejectReason,
+};
 use crate::sys::nanos;
 use std::net::{IpAddr, SocketAddr};
 
@@ -52,8 +54,12 @@ enum Message {
     Request(SocketAddr, Proposal),
     Reply(Proposal),
     Ready,
-    Reject(Vec<u8>),
+    Reject(RejectReason, Vec<u8>),
     Disconnect,
+}
+
+fn is_any(address: IpAddr) -> bool {
+    address.is_unspecified() || address.is_loopback()
 }
 
 fn endpoint_of(event: &Event) -> Option<Endpoint> {
@@ -108,14 +114,34 @@ impl Fabric {
         port.ok_or(Failure::Errno(libc::EADDRNOTAVAIL))?.device.ok_or(Failure::Errno(libc::ENODEV))
     }
 
+    /// The listener whose address covers this one. As in rdma_cm, a loopback address is a wildcard,
+    /// and a wildcard covers both families.
     fn listener_on(&self, host: usize, address: SocketAddr) -> Option<Endpoint> {
         let listeners = self.endpoints.select(|it| {
             let (bound, wanted) = (it.address.ip(), address.ip());
             (it.phase == Phase::Listening && self.processes[it.process].host == host)
                 && it.address.port() == address.port()
-                && (bound == wanted || bound.is_unspecified() || wanted.is_unspecified())
+                && (bound == wanted || is_any(bound) || is_any(wanted))
         });
         listeners.first().copied().map(Endpoint)
+    }
+
+    pub(super) fn locate(&self, process: usize, address: IpAddr) -> Location {
+        let mut ports = self.hosts[self.processes[process].host].ports.iter().enumerate();
+        let Some((nth, &port)) = ports.find(|&(_, &port)| self.ports[port].address == address)
+        else {
+            return Location::default();
+        };
+        let port = &self.ports[port];
+        let port = port.device.map(|_| (port.capabilities.name.clone(), 1));
+        Location { interfaces: vec![format!("eth{nth}")], port }
+    }
+
+    pub(super) fn mtus(&self, endpoint: Endpoint) -> Verdict<Option<Mtus>> {
+        let (state, own) = (self.endpoints.get(endpoint.0)?, self.owner_of(endpoint)?.device);
+        let (own, peer) = (self.port(own), &self.ports[state.peer_port]);
+        let (dialler, listener) = if state.end.is_dialler() { (own, peer) } else { (peer, own) };
+        Ok((!own.capabilities.iwarp).then_some(Mtus { path: dialler.mtu, port: listener.mtu }))
     }
 
     pub(super) fn listen(
@@ -124,7 +150,7 @@ impl Fabric {
         at: SocketAddr,
     ) -> Verdict<(Endpoint, SocketAddr)> {
         self.host_mut(process).attempt(DeviceCall::Listen)?;
-        let is_bound = !at.ip().is_unspecified();
+        let is_bound = !is_any(at.ip());
         let device = is_bound.then(|| self.own_device(process, at.ip())).transpose()?;
         let ports = if at.port() == 0 { FIRST_FREE_PORT..=u16::MAX } else { at.port()..=at.port() };
         let address = ports
@@ -248,7 +274,7 @@ impl Fabric {
     pub(super) fn reject(&mut self, endpoint: Endpoint, private_data: &[u8]) -> Verdict {
         rule!(private_data.len() <= MAX_PRIVATE_DATA, "private data is too long");
         self.advance(endpoint, Phase::Requested, Phase::Over)?;
-        let message = Message::Reject(self.pad(private_data.to_vec()));
+        let message = Message::Reject(RejectReason::CONSUMER, self.pad(private_data.to_vec()));
         self.send(endpoint, message)
     }
 
@@ -309,7 +335,7 @@ impl Fabric {
             Phase::Listening | Phase::Resolved | Phase::Routed | Phase::Over => Ok(()),
             _ if !tells_peer => Ok(()),
             Phase::Connected => self.send(endpoint, Message::Disconnect),
-            _ => self.send(endpoint, Message::Reject(Vec::new())),
+            _ => self.send(endpoint, Message::Reject(RejectReason::CONSUMER, Vec::new())),
         }
     }
 
@@ -378,6 +404,21 @@ impl Fabric {
         Ok(())
     }
 
+    /// The listener that hears of a request which came in at `port`.
+    fn admit_request(&mut self, port: usize, to: SocketAddr) -> Result<Endpoint, RejectReason> {
+        let (host, device) = (self.ports[port].host, self.ports[port].device);
+        if let Some(left) = self.hosts[host].stale_connections.checked_sub(1) {
+            self.hosts[host].stale_connections = left;
+            return Err(RejectReason::STALE);
+        }
+        let is_here = |listener: &Endpoint| {
+            self.endpoints
+                .get(listener.0)
+                .is_ok_and(|it| it.device.is_none() || it.device == device)
+        };
+        self.listener_on(host, to).filter(is_here).ok_or(RejectReason::NO_LISTENER)
+    }
+
     fn read_letter(&mut self, end: End, letter: Letter) -> Verdict {
         let (from, to) = letter.ports;
         let recipient = self.ends.get(&end).copied();
@@ -385,10 +426,13 @@ impl Fabric {
             recipient.map_or(Ok(Phase::Over), |it| self.endpoints.get(it.0).map(|it| it.phase))?;
         match (letter.message, recipient, phase) {
             (Message::Request(address, proposal), ..) => {
-                let Some(listener) = self.listener_on(self.ports[to].host, address) else {
-                    let private_data = self.pad(Vec::new());
-                    self.mail_to(end.peer(), (to, from), Message::Reject(private_data));
-                    return Ok(());
+                let listener = match self.admit_request(to, address) {
+                    Ok(listener) => listener,
+                    Err(reason) => {
+                        let rejection = Message::Reject(reason, self.pad(Vec::new()));
+                        self.mail_to(end.peer(), (to, from), rejection);
+                        return Ok(());
+                    }
                 };
                 let (process, device) =
                     (self.endpoints.get(listener.0)?.process, self.ports[to].device);
@@ -397,7 +441,8 @@ impl Fabric {
                 self.endpoints.get_mut(endpoint.0)?.reads = proposal.reads;
                 let peer =
                     SocketAddr::new(self.ports[from].address, FIRST_FREE_PORT | (end.0 / 2) as u16);
-                self.tell(process, Event::Request { listener, endpoint, peer, proposal });
+                let local = address.ip();
+                self.tell(process, Event::Request { listener, endpoint, local, peer, proposal });
             }
             (Message::Reply(Proposal { private_data, reads }), Some(endpoint), Phase::Dialling) => {
                 let state = self.endpoints.get_mut(endpoint.0)?;
@@ -406,9 +451,11 @@ impl Fabric {
                 let event = Event::Established { endpoint, private_data };
                 self.processes[state.process].events.push_back(event);
             }
-            (Message::Reply(_), ..) => {
-                self.mail_to(end.peer(), (to, from), Message::Reject(Vec::new()))
-            }
+            (Message::Reply(_), ..) => self.mail_to(
+                end.peer(),
+                (to, from),
+                Message::Reject(RejectReason::TIMEOUT, Vec::new()),
+            ),
             (_, None, _) | (_, _, Phase::Over) => {}
             (Message::Ready, Some(endpoint), _) => self.establish(endpoint)?,
             (Message::Disconnect, Some(endpoint), _)
@@ -416,8 +463,8 @@ impl Fabric {
                 self.establish(endpoint)?;
                 self.end_with(endpoint, Event::Disconnected(endpoint))?;
             }
-            (Message::Reject(private_data), Some(endpoint), _) => {
-                self.end_with(endpoint, Event::Rejected { endpoint, private_data })?;
+            (Message::Reject(reason, private_data), Some(endpoint), _) => {
+                self.end_with(endpoint, Event::Rejected { endpoint, reason, private_data })?;
             }
         }
         Ok(())

@@ -11,6 +11,8 @@ use crate::link::verbs::device::{Capabilities, Device, Endpoint, Event};
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::net::{IpAddr, Ipv4Addr};
 
+pub(super) const MAX_MTU: u32 = 4096;
+
 /// Why a call did not succeed.
 #[derive(Debug)]
 pub(super) enum Failure {
@@ -47,6 +49,8 @@ pub(super) struct Host {
     pub doomed: Vec<(DeviceCall, u32)>,
     pub false_handshake: Option<Vec<u8>>,
     pub false_send: Option<Vec<u8>>,
+    /// How many more requests it takes for stale connections.
+    pub stale_connections: u32,
     pub activity: Activity,
 }
 
@@ -57,6 +61,7 @@ pub(super) struct Port {
     pub profile: Profile,
     pub capabilities: Capabilities,
     pub link_up: bool,
+    pub mtu: u32,
     pub device: Option<Device>,
 }
 
@@ -164,7 +169,8 @@ impl Fabric {
         let address = Ipv4Addr::new(10, network, high, low).into();
         let capabilities = profile.capabilities(index);
         self.hosts[host].ports.push(self.ports.len());
-        self.ports.push(Port { host, address, profile, capabilities, link_up: true, device: None });
+        let (link_up, mtu) = (true, MAX_MTU);
+        self.ports.push(Port { host, address, profile, capabilities, link_up, mtu, device: None });
         self.plug_in(self.ports.len() - 1);
         address
     }

@@ -1,6 +1,6 @@
 //! What can be made to go wrong.
 
-use super::fabric::{Fabric, Failure, Host, Owner, Verdict};
+use super::fabric::{Fabric, Failure, Host, MAX_MTU, Owner, Verdict};
 use crate::link::verbs::device::{Cq, Endpoint, Event, Qp, Srq};
 use crate::sys::nanos;
 use std::net::IpAddr;
@@ -28,6 +28,14 @@ pub enum Fault {
     RemoveDevice,
     /// It comes back, as a new device with the old address.
     RestoreDevice,
+    /// The device trades addresses with the one of its host that has this address. Listeners
+    /// stay bound to their old devices. `Heal` does not undo it.
+    SwapAddresses(IpAddr),
+    /// The device drops packets with more bytes than this. It starts at 4,096, and a connection
+    /// uses its dialler's.
+    Mtu(u32),
+    /// The host takes so many of the next connection requests for stale connections.
+    StaleConnections(u32),
     /// One of the device's queue pairs, chosen by the seed, has a fatal error.
     BreakQueuePair,
     /// So has one of its completion queues, and every queue pair that uses it.
@@ -146,6 +154,9 @@ impl Fabric {
             }
             Fault::RemoveDevice => self.remove_device(port)?,
             Fault::RestoreDevice => self.plug_in(port),
+            Fault::SwapAddresses(address) => self.swap_addresses(port, address),
+            Fault::Mtu(bytes) => self.ports[port].mtu = bytes,
+            Fault::StaleConnections(count) => host.stale_connections = count,
             Fault::BreakQueuePair => {
                 if let Some(qp) = self.pick(self.qps.select(|qp| is_here(qp.owner))) {
                     self.tell(self.qps.get(qp)?.owner.process, Event::QpFailed(Qp(qp)));
@@ -172,7 +183,7 @@ impl Fabric {
                 let ports = host.ports.clone();
                 *host = Host { ports: ports.clone(), activity: host.activity, ..Host::default() };
                 for port in ports {
-                    self.ports[port].link_up = true;
+                    (self.ports[port].link_up, self.ports[port].mtu) = (true, MAX_MTU);
                     self.plug_in(port);
                 }
             }
@@ -191,6 +202,16 @@ impl Fabric {
         }
         self.processes.iter_mut().filter(|it| it.host == host).for_each(|it| it.killed = true);
         Ok(())
+    }
+
+    fn swap_addresses(&mut self, port: usize, address: IpAddr) {
+        let host = self.ports[port].host;
+        let other = self.port_at(address).filter(|&other| self.ports[other].host == host);
+        let other = other.expect("both addresses are of one host");
+        self.ports[other].address = std::mem::replace(&mut self.ports[port].address, address);
+        for process in self.processes.iter_mut().filter(|process| process.host == host) {
+            process.events.push_back(Event::AddressesChanged);
+        }
     }
 
     fn remove_device(&mut self, port: usize) -> Verdict {

@@ -3,9 +3,9 @@
 use super::fabric::{Fabric, Owner, Process, Verdict};
 use super::fault::DeviceCall;
 use crate::link::verbs::device::{
-    Capabilities, Channel, Completion, Cq, DataPath, Device, Domain, Endpoint, Event, MAX_BATCH,
-    NewQp, Proposal, Provider, Qp, QpRequest, Queues, Receive, ReceiveQueue, Region, Registration,
-    Rights, Srq, Window, Work,
+    Capabilities, Channel, Completion, Cq, DataPath, Device, Domain, Endpoint, Event, Location,
+    MAX_BATCH, Mtus, NewQp, Proposal, Provider, Qp, QpRequest, Queues, Receive, ReceiveQueue,
+    Region, Registration, Rights, Srq, Window, Work,
 };
 use crate::memory::Mapping;
 use crate::sys::lock;
@@ -68,6 +68,10 @@ impl Provider for Verbs {
         lock(&self.fabric).host_mut(self.process).memlock
     }
 
+    fn locate(&mut self, address: SocketAddr) -> Location {
+        lock(&self.fabric).locate(self.process, address.ip())
+    }
+
     fn listen(&mut self, address: SocketAddr) -> Result<(Endpoint, SocketAddr)> {
         self.on_device(|fabric| fabric.listen(self.process, address))
     }
@@ -86,6 +90,10 @@ impl Provider for Verbs {
             fabric.attempt(owner, DeviceCall::QueryDevice)?;
             Ok((owner.device, fabric.port(owner.device).capabilities.clone()))
         })
+    }
+
+    fn mtus(&mut self, endpoint: Endpoint) -> Option<Mtus> {
+        self.on_device(|fabric| fabric.mtus(endpoint)).ok()?
     }
 
     fn connect(&mut self, endpoint: Endpoint, proposal: &Proposal) -> Result<()> {

@@ -55,6 +55,15 @@ impl Fabric {
         Ok(self.carries(self.port_index(state.owner.device), state.peer_port))
     }
 
+    fn fits_mtu(&self, end: End, verb: Verb) -> Verdict<bool> {
+        let len = match verb {
+            Verb::Send { from, .. } | Verb::Write { from, .. } => from.len,
+            Verb::Read { into, .. } => into.len,
+            _ => 0,
+        };
+        Ok(self.mtus(self.ends[&end])?.is_none_or(|mtus| len.min(mtus.path) <= mtus.port))
+    }
+
     /// The peer's queue pair, if it answers.
     fn responder(&self, qp: Qp) -> Verdict<Option<Qp>> {
         let Some(peer) = self.qp_at(self.qps.get(qp.0)?.end.peer()) else { return Ok(None) };
@@ -77,6 +86,7 @@ impl Fabric {
                 }
                 (Verb::Invalidate { key }, _) => self.invalidate(qp, key)?,
                 (_, None) => return Ok(false),
+                (verb, _) if !self.fits_mtu(state.end, verb)? => return Ok(false),
                 (Verb::Marker, _) => {}
                 (Verb::Read { from, .. }, Some(peer)) => _ = self.remote(peer, from, false)?,
                 (Verb::Write { from, into }, Some(peer)) => {

@@ -1,5 +1,6 @@
 //! The link alone, on a real device. `scripts/checks/verbs-link` runs these on Soft-RoCE.
 
+mod addresses;
 mod rig;
 
 use crate::config::{Bulk, Config};

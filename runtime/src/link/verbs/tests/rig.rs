@@ -105,7 +105,7 @@ impl Host {
         }
     }
 
-    fn turn(&mut self, now: u64) {
+    pub(super) fn turn(&mut self, now: u64) {
         let mut events = Vec::new();
         self.connector.poll(now, &mut events);
         for item in events {
