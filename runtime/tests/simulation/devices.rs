@@ -41,7 +41,7 @@ fn one_context_serves_several_devices_and_outlives_one() {
             facts.map(|it| (it.device, it.shared_receive_queue, it.bulk_path)).collect();
         let expected = [
             ("sim_mlx5_0".into(), true, BulkPath::Window),
-            ("sim_iwarp_1".into(), true, BulkPath::Fragments),
+            ("sim_iwarp_1".into(), false, BulkPath::Fragments),
             ("sim_minimal_2".into(), false, BulkPath::Fragments),
         ];
         assert_eq!(facts, expected);
@@ -68,7 +68,7 @@ fn a_device_removed_under_load_fails_its_work_is_let_go_and_can_come_back() {
             calls.into_iter().for_each(|call| drop(side.finish(call).result.unwrap_err()));
         }
         // A post may fail before the event comes.
-        assert!(matches!(b.await_loss().kind(), ErrorKind::Unavailable | ErrorKind::System));
+        assert!(matches!(b.await_loss().kind(), ErrorKind::Unavailable | ErrorKind::PeerLost));
         assert_eq!(a.await_loss().kind(), ErrorKind::PeerLost);
         net.until("the device is let go", || b.objects() == Objects::default());
         net.pass(SECOND);

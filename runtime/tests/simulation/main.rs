@@ -7,6 +7,7 @@ mod addresses;
 mod devices;
 mod peers;
 mod queues;
+mod quirks;
 mod random;
 mod setting_up;
 mod teardown;
@@ -29,8 +30,9 @@ fn on(profile: Profile, case: impl Fn(&Net)) {
     }
 }
 
+/// Every kind of device. The others differ from these only in what `quirks` tests.
 fn on_every_profile(case: impl Fn(&Net)) {
-    Profile::ALL.iter().for_each(|&profile| on(profile, &case));
+    [Profile::Mlx5, Profile::Iwarp, Profile::Minimal].into_iter().for_each(|it| on(it, &case));
 }
 
 impl Side<'_> {

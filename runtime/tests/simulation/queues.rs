@@ -81,7 +81,7 @@ fn a_post_that_fails_part_way_sends_nothing_twice() {
             }
             assert_eq!(
                 (a.await_loss().kind(), a.activity().failed_device_calls),
-                (ErrorKind::System, 1)
+                (ErrorKind::PeerLost, 1)
             );
             for (nth, send) in sends.into_iter().enumerate() {
                 match a.finish(send).result.map_err(|error| error.outcome()) {

@@ -88,7 +88,7 @@ impl Setup {
 
     pub fn has_shared_receive_queue(&self) -> bool {
         let is_offered =
-            self.transport() == Transport::Rdma && self.link != Link::Sim(Profile::Minimal);
+            matches!(self.link, Link::Rdma(_) | Link::Sim(Profile::Mlx5 | Profile::Hns));
         self.shared_receive_queue && is_offered
     }
 

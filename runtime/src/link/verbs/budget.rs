@@ -64,7 +64,9 @@ impl Plan {
         // One CQ must hold a queue pair's two queues, or its send queue and all of the SRQ.
         let max_queue = (device.max_queue as usize).min(max_cq_entries / 2);
         let max_srq = (device.max_srq_entries as usize).min(max_cq_entries / 2);
-        let shares = config.shared_receive_queue && max_srq >= 2 * REFILL;
+        // iWARP ends a connection that finds no receive. cxgb4 may put off posts to an SRQ, and on
+        // any device a peer that overspends could empty it for the others.
+        let shares = config.shared_receive_queue && max_srq >= 2 * REFILL && !device.iwarp;
         let lendable = if shares { LENDABLE.min(max_srq / 4) } else { 0 };
         let shared_qps =
             if shares { qp_indexes.min((max_srq - REFILL - lendable) / FLOOR) } else { 0 };
@@ -144,7 +146,7 @@ pub(crate) fn footprint(config: &Config) -> usize {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::link::verbs::device::ReadDepths;
+    use crate::link::verbs::device::{Quirks, ReadDepths};
     use proptest::prelude::*;
 
     #[test]
@@ -170,7 +172,8 @@ mod tests {
                 max_cq_entries,
                 max_srq_entries,
                 max_windows: 0,
-                needs_fence: false,
+                max_elements: 1,
+                quirks: Quirks::default(),
                 reads: ReadDepths::default(),
             };
             let config = Config { max_connections, ..Config::default() };

@@ -58,9 +58,24 @@ pub(crate) struct Capabilities {
     pub max_srq_entries: u32,
     /// 0 without type 2 windows.
     pub max_windows: u32,
-    /// Whether binds and READs go wrong behind a packet that is resent; see `fence`.
-    pub needs_fence: bool,
+    /// The scatter-gather elements of one request of a send queue.
+    pub max_elements: u32,
     pub reads: ReadDepths,
+    pub quirks: Quirks,
+}
+
+/// Where a device or its library departs from what the verbs promise.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Quirks {
+    /// Binds and READs go wrong behind a packet that is resent; see `fence`.
+    pub needs_fence: bool,
+    /// A CQ must not be polled while one of its queue pairs is destroyed; see `gate`.
+    pub needs_gate: bool,
+    /// Over 32 inline bytes need room among the queue pair's elements, 16 bytes to each, whatever
+    /// inline size it reports.
+    pub inlines_in_elements: bool,
+    /// The library was told to take no locks, and aborts the process if two threads meet in it.
+    pub is_single_threaded: bool,
 }
 
 /// RDMA READs in flight on one queue pair, always as seen from this side.
@@ -186,6 +201,8 @@ pub(crate) struct QpRequest {
     pub send_depth: u32,
     /// 0 with an SRQ.
     pub receive_depth: u32,
+    /// Of a request of the send queue.
+    pub elements: u32,
     /// A device refuses more than it can do, and does not say how much that is.
     pub inline: u32,
 }
@@ -267,7 +284,7 @@ pub(crate) trait Provider: Send {
     /// Moves it to the error state. Flush completions may or may not follow.
     fn stop_qp(&mut self, qp: Qp);
     /// Ends the DMA of the endpoint's queue pair, to which no window may be bound. Completions
-    /// that were not polled may be purged or kept.
+    /// that were not polled may be purged or kept. See [`Quirks::needs_gate`].
     fn destroy_qp(&mut self, endpoint: Endpoint);
 }
 

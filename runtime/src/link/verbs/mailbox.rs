@@ -5,10 +5,11 @@
 //! may wait: `Stop`, `Stopped`, `Destroy`, `Destroyed`, and the QP index is vacated.
 
 use super::device::{Cq, Window};
+use super::gate::Gate;
 use super::queue_pair::{Buffer, Fault, QueuePair, Terms};
 use super::{QpIndex, lock};
-use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex};
 
 /// New link buffers, announced before any of them is posted.
 pub(super) struct Block {
@@ -53,6 +54,7 @@ pub(super) enum Request {
 }
 
 pub(super) struct Mailbox {
+    pub gate: Arc<Gate>,
     has_notices: AtomicBool,
     notices: Mutex<Vec<Notice>>,
     requests: Mutex<Vec<Request>>,
@@ -63,6 +65,7 @@ pub(super) struct Mailbox {
 impl Mailbox {
     pub(super) fn new(wake_control: Box<dyn Fn() + Send + Sync>) -> Self {
         Self {
+            gate: Arc::default(),
             has_notices: false.into(),
             notices: Mutex::default(),
             requests: Mutex::default(),

@@ -15,6 +15,7 @@ mod control;
 mod credits;
 pub(crate) mod device;
 mod fence;
+mod gate;
 pub(crate) mod greeting;
 mod mailbox;
 mod memory;

@@ -174,7 +174,11 @@ impl From<Fault> for Error {
                 ),
             },
             Fault::Post { errno } => {
-                Error::system("post to the NIC", io::Error::from_raw_os_error(errno))
+                let cause = io::Error::from_raw_os_error(errno);
+                Error::new(
+                    PeerLost,
+                    format_args!("the queue pair takes no more work: {cause}; connect again"),
+                )
             }
             Fault::QueuePair => {
                 Error::new(PeerLost, "the NIC stopped the queue pair; connect again")

@@ -78,6 +78,11 @@ impl DeviceResources {
         capabilities: Capabilities,
         client: &ClientParams,
     ) -> Result<Self> {
+        if capabilities.quirks.is_single_threaded {
+            let detail = "MLX5_SINGLE_THREADED=1 lets only one thread use the NIC, and verbring \
+                          needs two; unset it";
+            return Err(Error::new(ErrorKind::Unavailable, detail));
+        }
         let plan = Plan::new(&client.config, &capabilities).ok_or_else(|| {
             let detail = format_args!(
                 "the queues of {} are too small; use another device",
@@ -208,7 +213,7 @@ impl DeviceResources {
         self.post(provider, ReceiveQueue::Own(qp.qp), own, |slot| {
             pair.work_id(WorkId::OWN_RECEIVE, slot)
         })
-        .inspect_err(|_| provider.destroy_qp(endpoint))?;
+        .inspect_err(|_| self.mailbox.gate.shut_for(|| provider.destroy_qp(endpoint)))?;
         self.qp_indexes[at].occupant = Some(endpoint);
         self.notify(Notice::Placed(Box::new(pair)));
         let greeting = Greeting {
@@ -233,15 +238,18 @@ impl DeviceResources {
             srq: self.srq.filter(|_| self.uses_srq(qp_index)),
             send_depth: self.plan.send_depth as u32,
             receive_depth: self.qp_indexes[usize::from(qp_index)].own.len() as u32,
+            elements: 0,
             inline: 0,
         };
         let mut step = self.inline_step;
         loop {
-            request.inline = INLINE_STEPS[step];
+            let most_inline;
+            (request.elements, most_inline) = self.elements_for(INLINE_STEPS[step]);
+            request.inline = INLINE_STEPS[step].min(most_inline);
             match provider.create_qp(endpoint, &request) {
                 Ok(qp) => {
                     self.inline_step = step;
-                    return Ok(qp);
+                    return Ok(NewQp { inline: qp.inline.min(most_inline), ..qp });
                 }
                 Err(cause) if request.inline == 0 => {
                     return Err(queue_error(provider, "a queue pair", cause));
@@ -249,6 +257,17 @@ impl DeviceResources {
                 Err(_) => step += 1,
             }
         }
+    }
+
+    /// The elements to ask for along with `inline` bytes, and the most such bytes that they hold.
+    fn elements_for(&self, inline: u32) -> (u32, u32) {
+        let Capabilities { max_elements, quirks, .. } = self.capabilities;
+        if !quirks.inlines_in_elements {
+            return (1, u32::MAX);
+        }
+        // The first two lie in the request itself, and longer data only in the others.
+        let elements = (2 + inline.div_ceil(16)).min(max_elements);
+        (elements, (16 * elements.saturating_sub(2)).max(32))
     }
 
     fn cq_for(&mut self, provider: &mut dyn Provider, qp_index: QpIndex) -> Result<Cq> {

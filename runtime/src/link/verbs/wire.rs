@@ -11,7 +11,7 @@ use crate::wire::{Access, Progress, Remote, Wire};
 
 const HEADER: usize = size_of::<Header>();
 
-/// A transfer this long is reported as soon as it ends, so that the next can start.
+/// A WRITE this long is reported as soon as it ends, so that the next can start.
 const LONG_TRANSFER: usize = 32 << 10;
 
 /// mlx5 refuses to bind more, which would end the connection.
@@ -137,7 +137,9 @@ impl VerbsWire<'_> {
         }
         self.pair.reads += u8::from(is_read);
         let local = Local { address: memory.as_ptr() as u64, len: memory.len() as u32, key };
-        let signal = if memory.len() >= LONG_TRANSFER { Signal::Now } else { Signal::WithChain };
+        // On cxgb4 a later completion does not prove that an unsignalled READ is over.
+        let is_urgent = is_read || memory.len() >= LONG_TRANSFER;
+        let signal = if is_urgent { Signal::Now } else { Signal::WithChain };
         self.sender.push(self.pair, verb(local), entry, signal);
         Ok(Progress::Pending)
     }

@@ -88,10 +88,12 @@ impl Control {
             );
         }
         if resources.srq.is_none() && client.config.shared_receive_queue {
-            tracing::info!("{name} has no shared receive queue, so each connection gets its own");
+            tracing::info!(
+                "{name} has no usable shared receive queue, so each connection gets its own"
+            );
         }
 
-        let nic = Box::new(Nic::new(Parts {
+        let nic = Nic::new(Parts {
             id,
             owner: Box::new(Controller::new(&self.this)),
             mailbox: Arc::clone(&resources.mailbox),
@@ -100,9 +102,10 @@ impl Control {
             srq: resources.srq,
             keys: Arc::clone(&resources.memories.keys),
             qp_indexes: resources.plan.qp_indexes,
-        }));
+        });
+        let device = nic.into_device(resources.capabilities.quirks.needs_gate);
         self.shares.insert(id, resources);
-        self.events.push(Setup::Device { client: client.id, device: nic });
+        self.events.push(Setup::Device { client: client.id, device });
         Ok(id)
     }
 

@@ -194,7 +194,8 @@ impl Control {
             credits: theirs.credits,
             peer_lends: theirs.lends,
             offers,
-            needs_fence: resources.capabilities.needs_fence && resources.memories.are_wanted(),
+            needs_fence: resources.capabilities.quirks.needs_fence
+                && resources.memories.are_wanted(),
             read_depth: reads.outgoing.min(theirs.reads_answered),
             max_piece: (PIECE as u32)
                 .min(theirs.max_transfer)

@@ -128,7 +128,12 @@ impl Control {
         {
             self.by_qp.remove(&place.qp);
             self.draining.remove(&endpoint);
-            self.provider.destroy_qp(endpoint);
+            let mut destroy = || self.provider.destroy_qp(endpoint);
+            match self.shares.get(&place.resources) {
+                Some(resources) => resources.mailbox.gate.shut_for(destroy),
+                // Its `Nic` is being dropped, and polls no more.
+                None => destroy(),
+            }
         }
         self.provider.destroy_endpoint(endpoint);
     }

@@ -1,5 +1,6 @@
 //! The fast half of the link: one client's queue pairs on one device, driven by its reactor.
 
+mod gated;
 mod life_cycle;
 mod link;
 mod parting;

@@ -8,6 +8,7 @@ use crate::link::verbs::queue_pair::Stage;
 use crate::link::verbs::resources::ResourcesId;
 use crate::memory::Span;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 /// The longest that a drop waits for the last packets, such as a goodbye, to be acknowledged.
@@ -45,12 +46,12 @@ impl Nic {
                 self.close_qp(qp_index);
             }
         }
-        let deadline = Instant::now() + PARTING;
+        let (deadline, gate) = (Instant::now() + PARTING, Arc::clone(&self.mailbox.gate));
         while self.has_lingerers()
             && let Some(left) = deadline.checked_duration_since(Instant::now())
         {
             self.arm();
-            if !self.poll(&mut Nobody)
+            if !self.poll_through(&gate, &mut Nobody)
                 && let Some(fd) = self.fd()
             {
                 let left = Timespec { tv_sec: 0, tv_nsec: left.subsec_nanos().into() };

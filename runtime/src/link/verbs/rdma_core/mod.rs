@@ -5,6 +5,7 @@ mod events;
 mod interfaces;
 mod provider;
 mod queues;
+mod quirks;
 
 pub(crate) use queues::RdmaQueues;
 

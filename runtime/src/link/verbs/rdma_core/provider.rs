@@ -1,7 +1,7 @@
 //! The slow calls, one rdma-core function or two each.
 
 use super::address::{addresses_of, as_sockaddr};
-use super::{RdmaCore, RdmaQueues, check, errno_of, interfaces, prepare_fd, waker};
+use super::{RdmaCore, RdmaQueues, check, errno_of, interfaces, prepare_fd, quirks, waker};
 use crate::link::verbs::device::*;
 use crate::memory::Mapping;
 use rustix::net::SocketAddrAny;
@@ -13,11 +13,6 @@ use std::os::fd::{BorrowedFd, OwnedFd, RawFd};
 use std::ptr::null_mut;
 use std::sync::Arc;
 use verbring_sys::*;
-
-const SOFT_ROCE_VENDOR: u32 = 0xff_ffff;
-/// bnxt_re's library, in rdma-core 44, follows a null pointer when it flushes a queue pair that
-/// has an SRQ.
-const BROADCOM_VENDOR: u32 = 0x14e4;
 
 const BACKLOG: c_int = 1024;
 const RESOLVE_MILLISECONDS: c_int = 5000;
@@ -156,7 +151,7 @@ impl Provider for RdmaCore {
         };
         let type_2 = IBV_DEVICE_MEM_WINDOW_TYPE_2A | IBV_DEVICE_MEM_WINDOW_TYPE_2B;
         let has_windows = has_windows && limits.device_cap_flags & type_2 != 0;
-        let has_srq = limits.max_srq > 0 && limits.vendor_id != BROADCOM_VENDOR;
+        let has_srq = quirks::has_sound_srq(&limits);
         let count = |limit: c_int| limit.max(0) as u32;
         let depth = |limit: c_int| limit.clamp(0, u8::MAX.into()) as u8;
         let capabilities = Capabilities {
@@ -167,7 +162,8 @@ impl Provider for RdmaCore {
             max_cq_entries: count(limits.max_cqe),
             max_srq_entries: if has_srq { count(limits.max_srq_wr) } else { 0 },
             max_windows: if has_windows { count(limits.max_mw) } else { 0 },
-            needs_fence: limits.vendor_id == SOFT_ROCE_VENDOR,
+            max_elements: count(limits.max_sge),
+            quirks: quirks::of(&limits),
             reads: ReadDepths {
                 outgoing: depth(limits.max_qp_init_rd_atom),
                 incoming: depth(limits.max_qp_rd_atom),
@@ -333,7 +329,7 @@ impl Provider for RdmaCore {
             cap: ibv_qp_cap {
                 max_send_wr: request.send_depth,
                 max_recv_wr: request.receive_depth,
-                max_send_sge: 1,
+                max_send_sge: request.elements,
                 max_recv_sge: request.srq.is_none().into(),
                 max_inline_data: request.inline,
             },

@@ -129,6 +129,9 @@ pub(crate) struct Fabric {
     /// When an end's mail or queue pair may have something to do.
     pub(super) timers: BTreeSet<(u64, End)>,
     broken: Option<String>,
+    /// What another thread does while a queue pair is half destroyed.
+    #[cfg(test)]
+    pub(crate) during_next_destroy: Option<Box<dyn FnOnce() + Send>>,
 }
 
 impl Fabric {
@@ -153,6 +156,8 @@ impl Fabric {
             mail: BTreeMap::new(),
             timers: BTreeSet::new(),
             broken: None,
+            #[cfg(test)]
+            during_next_destroy: None,
         }
     }
 

@@ -1,6 +1,7 @@
 //! What can be made to go wrong.
 
 use super::fabric::{Fabric, Failure, Host, MAX_MTU, Owner, Verdict};
+use super::profile::Profile;
 use crate::link::verbs::device::{Cq, Endpoint, Event, Qp, Srq};
 use crate::sys::nanos;
 use std::net::IpAddr;
@@ -34,6 +35,9 @@ pub enum Fault {
     /// The device drops packets with more bytes than this. It starts at 4,096, and a connection
     /// uses its dialler's.
     Mtu(u32),
+    /// The host's process has `MLX5_SINGLE_THREADED=1` set from now on. Making a queue pair on
+    /// that device, which takes a second thread, breaks a rule.
+    SingleThreaded,
     /// The host takes so many of the next connection requests for stale connections.
     StaleConnections(u32),
     /// One of the device's queue pairs, chosen by the seed, has a fatal error.
@@ -155,6 +159,10 @@ impl Fabric {
             Fault::RemoveDevice => self.remove_device(port)?,
             Fault::RestoreDevice => self.plug_in(port),
             Fault::SwapAddresses(address) => self.swap_addresses(port, address),
+            Fault::SingleThreaded => {
+                let port = &mut self.ports[port];
+                port.capabilities.quirks.is_single_threaded = port.profile == Profile::Mlx5;
+            }
             Fault::Mtu(bytes) => self.ports[port].mtu = bytes,
             Fault::StaleConnections(count) => host.stale_connections = count,
             Fault::BreakQueuePair => {
@@ -184,6 +192,7 @@ impl Fabric {
                 *host = Host { ports: ports.clone(), activity: host.activity, ..Host::default() };
                 for port in ports {
                     (self.ports[port].link_up, self.ports[port].mtu) = (true, MAX_MTU);
+                    self.ports[port].capabilities.quirks.is_single_threaded = false;
                     self.plug_in(port);
                 }
             }

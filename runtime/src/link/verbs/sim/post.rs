@@ -3,6 +3,7 @@
 use super::connect::Phase;
 use super::fabric::{Fabric, Failure, Verdict};
 use super::fault::DeviceCall;
+use super::profile::Profile;
 use super::queues::{Effect, Request};
 use crate::link::verbs::device::{
     Completion, Cq, MAX_BATCH, Qp, Receive, ReceiveQueue, Rights, Srq, Verb, Work,
@@ -76,6 +77,10 @@ impl Fabric {
         let (local, needs) = match verb {
             Verb::Send { from, inline: true } => {
                 rule!(from.len <= shape.inline, "{} bytes are too many to inline", from.len);
+                let room = (16 * shape.elements.saturating_sub(2)).max(32);
+                if device.quirks.inlines_in_elements && from.len > room {
+                    return Err(Failure::Errno(libc::EINVAL));
+                }
                 let (start, len) = (from.address as *mut u8, from.len as usize);
                 // SAFETY: the caller vouches for them, and they are copied at once.
                 return Ok(copy_of(unsafe { Span::new(start, len, Span::PRIVATE) }));
@@ -120,7 +125,12 @@ impl Fabric {
             head.write(0, &[DEBRIS; 64][..head.len()]);
             self.host_mut(owner.process).activity.receive_requests += 1;
             match queue {
-                ReceiveQueue::Shared(srq) => self.srqs.get_mut(srq.0)?.receives.push_back(receive),
+                ReceiveQueue::Shared(srq) => {
+                    let defers = self.port(owner.device).profile == Profile::Cxgb4;
+                    let state = self.srqs.get_mut(srq.0)?;
+                    state.deferred += usize::from(defers && state.unpolled > 0);
+                    state.receives.push_back(receive);
+                }
                 ReceiveQueue::Own(qp) => {
                     let state = self.qps.get_mut(qp.0)?;
                     state.receives.push_back(receive);
@@ -137,6 +147,13 @@ impl Fabric {
         let state = self.cqs.get(cq.0)?;
         if state.is_broken || self.check_alive(state.owner).is_err() {
             return if self.dice.one_in(2) { Err(Failure::Errno(libc::EIO)) } else { Ok(0) };
+        }
+        if state.is_being_cleaned {
+            let profile = self.port(state.owner.device).profile;
+            rule!(profile != Profile::Cxgb4, "a poll touched a queue pair that was being freed");
+            if profile == Profile::Hns {
+                return Err(Failure::Errno(libc::EIO));
+            }
         }
         let count = state.entries.len().min(MAX_BATCH);
         if count > 0 {
@@ -176,7 +193,9 @@ impl Fabric {
     pub(super) fn land(&mut self, srq: Option<Srq>, effect: Effect) -> Verdict {
         let Effect::Lands(domain, receive, bytes) = effect else { return Ok(()) };
         if let Some(srq) = srq {
-            self.srqs.get_mut(srq.0)?.unpolled -= 1;
+            let srq = self.srqs.get_mut(srq.0)?;
+            srq.unpolled -= 1;
+            srq.deferred = if srq.unpolled == 0 { 0 } else { srq.deferred };
         }
         self.local(domain, receive.into, WRITABLE)?.write(0, &bytes);
         Ok(())

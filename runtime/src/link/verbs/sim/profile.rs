@@ -1,6 +1,6 @@
 //! The kinds of device that are simulated.
 
-use crate::link::verbs::device::{Capabilities, ReadDepths};
+use crate::link::verbs::device::{Capabilities, Quirks, ReadDepths};
 
 /// What a simulated device can do.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -14,11 +14,18 @@ pub enum Profile {
     /// No shared receive queues or windows, 48 inline bytes, one READ in flight, messages of at
     /// most 64 KiB, and short queues.
     Minimal,
+    /// iWARP, with cxgb4's habits: a READ that is not signalled may still be under way when later
+    /// requests complete, posts to a shared receive queue are put off while it has completions
+    /// to poll, and a CQ must not be polled while one of its queue pairs is destroyed.
+    Cxgb4,
+    /// RoCE without windows, with the habits of hns: over 32 inline bytes need scatter-gather
+    /// elements to lie in, and a poll fails while a queue pair of its CQ is destroyed.
+    Hns,
 }
 
 impl Profile {
     /// Every profile.
-    pub const ALL: &[Self] = &[Self::Mlx5, Self::Iwarp, Self::Minimal];
+    pub const ALL: &[Self] = &[Self::Mlx5, Self::Iwarp, Self::Minimal, Self::Cxgb4, Self::Hns];
 
     pub(super) fn capabilities(self, index: usize) -> Capabilities {
         let (name, max_message, max_queue, max_cq_entries, max_srq_entries, max_windows, reads) =
@@ -26,16 +33,23 @@ impl Profile {
                 Self::Mlx5 => ("mlx5", 1 << 30, 32_768, (1 << 22) - 1, 32_767, 1 << 22, 16),
                 Self::Iwarp => ("iwarp", 1 << 30, 4096, 1 << 20, 8192, 0, 8),
                 Self::Minimal => ("minimal", 64 << 10, 128, 4096, 0, 0, 1),
+                Self::Cxgb4 => ("cxgb4", 1 << 30, 8192, 1 << 16, 8192, 0, 8),
+                Self::Hns => ("hns", 1 << 30, 32_768, 1 << 22, 32_767, 0, 16),
             };
         Capabilities {
             name: format!("sim_{name}_{index}"),
-            iwarp: self == Self::Iwarp,
+            iwarp: matches!(self, Self::Iwarp | Self::Cxgb4),
             max_message,
             max_queue,
             max_cq_entries,
             max_srq_entries,
             max_windows,
-            needs_fence: false,
+            max_elements: if matches!(self, Self::Mlx5 | Self::Hns) { 30 } else { 2 },
+            quirks: Quirks {
+                needs_gate: matches!(self, Self::Cxgb4 | Self::Hns),
+                inlines_in_elements: self == Self::Hns,
+                ..Quirks::default()
+            },
             reads: ReadDepths { outgoing: reads, incoming: reads },
         }
     }
@@ -43,7 +57,8 @@ impl Profile {
     pub(super) fn max_inline(self) -> u32 {
         match self {
             Self::Mlx5 => 828,
-            Self::Iwarp => 96,
+            Self::Iwarp | Self::Cxgb4 => 96,
+            Self::Hns => 1024,
             Self::Minimal => 48,
         }
     }

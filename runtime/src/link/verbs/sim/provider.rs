@@ -186,6 +186,12 @@ impl Provider for Verbs {
     }
 
     fn destroy_qp(&mut self, endpoint: Endpoint) {
+        self.silently(|fabric| fabric.begin_destroy_qp(endpoint));
+        #[cfg(test)]
+        {
+            let meanwhile = lock(&self.fabric).during_next_destroy.take();
+            meanwhile.into_iter().for_each(|work| work());
+        }
         self.silently(|fabric| fabric.destroy_qp(endpoint));
     }
 }

@@ -13,6 +13,8 @@ pub(super) struct CqState {
     pub entries: VecDeque<Entry>,
     pub capacity: usize,
     pub is_broken: bool,
+    /// One of its queue pairs is half destroyed.
+    pub is_being_cleaned: bool,
     channel: Channel,
 }
 
@@ -38,6 +40,8 @@ pub(super) struct SrqState {
     pub capacity: usize,
     /// Buffers that were taken, whose slots are free only once their completions are polled.
     pub unpolled: usize,
+    /// How many at the back of `receives` the device has not been given yet.
+    pub deferred: usize,
     pub is_broken: bool,
 }
 
@@ -103,7 +107,14 @@ impl Fabric {
         rule!(*self.channels.get(channel.0)? == owner, "a channel is another device's");
         self.attempt(owner, DeviceCall::CreateCq)?;
         let (entries, capacity) = (VecDeque::new(), size as usize);
-        Ok(Cq(self.cqs.insert(CqState { owner, entries, capacity, is_broken: false, channel })))
+        Ok(Cq(self.cqs.insert(CqState {
+            owner,
+            entries,
+            capacity,
+            is_broken: false,
+            is_being_cleaned: false,
+            channel,
+        })))
     }
 
     pub(super) fn destroy_cq(&mut self, cq: Cq) -> Verdict {
@@ -122,7 +133,15 @@ impl Fabric {
         );
         self.attempt(owner, DeviceCall::CreateSrq)?;
         let (receives, capacity) = (VecDeque::new(), size as usize);
-        let state = SrqState { owner, domain, receives, capacity, unpolled: 0, is_broken: false };
+        let state = SrqState {
+            owner,
+            domain,
+            receives,
+            capacity,
+            unpolled: 0,
+            deferred: 0,
+            is_broken: false,
+        };
         Ok(Srq(self.srqs.insert(state)))
     }
 
@@ -146,6 +165,13 @@ impl Fabric {
         let (depth, limit) =
             (shape.send_depth.max(shape.receive_depth), port.capabilities.max_queue);
         rule!(depth <= limit, "a queue of {depth} is deeper than the device's {limit}");
+        let limit = port.capabilities.max_elements;
+        rule!(
+            (1..=limit).contains(&shape.elements),
+            "{} elements are not within {limit}",
+            shape.elements
+        );
+        rule!(!port.capabilities.quirks.is_single_threaded, "a second thread aborted the process");
         if shape.inline > port.profile.max_inline() {
             return Err(Failure::Errno(libc::EINVAL));
         }
@@ -194,8 +220,15 @@ impl Fabric {
         Ok(())
     }
 
+    /// The first half of [`Self::destroy_qp`]. Another thread may poll between the two.
+    pub(super) fn begin_destroy_qp(&mut self, endpoint: Endpoint) -> Verdict {
+        let cq = self.qps.get(self.qp_of(endpoint)?.0)?.shape.cq;
+        self.cqs.get_mut(cq.0).map(|cq| cq.is_being_cleaned = true)
+    }
+
     pub(super) fn destroy_qp(&mut self, endpoint: Endpoint) -> Verdict {
         let qp = self.qp_of(endpoint)?;
+        self.cqs.get_mut(self.qps.get(qp.0)?.shape.cq.0)?.is_being_cleaned = false;
         let is_bound = self.windows.any(|window| window.binding.is_some_and(|to| to.qp == qp));
         rule!(!is_bound, "a queue pair was destroyed while a window was bound to it");
         self.surface_arrivals(qp, u64::MAX)?;

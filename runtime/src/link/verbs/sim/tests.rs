@@ -38,6 +38,7 @@ impl Side {
             srq: None,
             send_depth: SEND_DEPTH,
             receive_depth: 8,
+            elements: 1,
             inline: 48,
         };
         let qp = verbs.create_qp(endpoint, &shape).unwrap().qp;

@@ -6,6 +6,7 @@
 use super::fabric::{End, Fabric, Failure, Verdict};
 use super::memory::Binding;
 use super::post::copy_of;
+use super::profile::Profile;
 use super::queues::{Effect, Entry};
 use crate::link::verbs::device::{Completion, Event, Qp, Rights, Status, Verb};
 use crate::sys::nanos;
@@ -116,8 +117,9 @@ impl Fabric {
         let (domain, receive) = match state.shape.srq {
             Some(srq) => {
                 let srq = self.srqs.get_mut(srq.0)?;
-                srq.unpolled += usize::from(!srq.receives.is_empty());
-                (srq.domain, srq.receives.pop_front())
+                let has_one = srq.receives.len() > srq.deferred;
+                srq.unpolled += usize::from(has_one);
+                (srq.domain, has_one.then(|| srq.receives.pop_front()).flatten())
             }
             None => (state.shape.domain, state.receives.pop_front()),
         };
@@ -143,6 +145,10 @@ impl Fabric {
             let arrivals = &mut self.qps.get_mut(qp.0)?.arrivals;
             let is_due = arrivals.front().is_some_and(|&(due, _)| due <= time);
             let Some((_, entry)) = is_due.then(|| arrivals.pop_front()).flatten() else {
+                // An idle connection should cost its host's memory, not the simulator's.
+                if arrivals.is_empty() {
+                    *arrivals = Default::default();
+                }
                 return Ok(());
             };
             self.add_entry(qp, entry)?;
@@ -158,6 +164,10 @@ impl Fabric {
             let Some(work) = next.map(|request| request.work) else { return Ok(true) };
             match work.verb {
                 Verb::Bind { .. } | Verb::Invalidate { .. } => {}
+                // Later completions pass it, so its sink holds debris when they are polled.
+                Verb::Read { .. }
+                    if !work.signalled
+                        && self.port(state.owner.device).profile == Profile::Cxgb4 => {}
                 Verb::Read { from, .. } => {
                     let Some(peer) = self.responder(qp)? else { return Ok(false) };
                     let bytes = copy_of(self.remote(peer, from, false)?);

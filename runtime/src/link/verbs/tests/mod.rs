@@ -1,6 +1,8 @@
 //! The link alone, on a real device. `scripts/checks/verbs-link` runs these on Soft-RoCE.
 
 mod addresses;
+#[cfg(feature = "sim")]
+mod destroying;
 mod rig;
 
 use crate::config::{Bulk, Config};

@@ -80,7 +80,7 @@ pub(super) struct Host {
 }
 
 impl Host {
-    fn new(config: &Config) -> Self {
+    fn new(connector: Box<dyn Connector>, config: &Config) -> Self {
         let pool = Arc::new(Mapping::create("test", POOL_BYTES, Placement::default()).unwrap().0);
         let (config, hints) =
             (config.clone(), Arc::new(SharedHints::new(Hints::create(None).unwrap().1)));
@@ -95,7 +95,7 @@ impl Host {
         };
         Self {
             nic: None,
-            connector: connector().unwrap(),
+            connector,
             params: Arc::new(params),
             links: Links::default(),
             errors: Vec::new(),
@@ -191,15 +191,29 @@ pub(super) struct Rig {
     pub client: Host,
     pub server: Host,
     pub target: Target,
+    /// Lets a simulated device catch up.
+    pub pass_time: Box<dyn Fn(u64)>,
     start: Instant,
     dials: u64,
 }
 
 impl Rig {
     pub(super) fn at(ip: IpAddr, config: &Config) -> Self {
-        let (client, mut server) = (Host::new(config), Host::new(config));
+        Self::over([(); 2].map(|()| connector().unwrap()), ip, config)
+    }
+
+    /// The client's connector comes first.
+    pub(super) fn over(connectors: [Box<dyn Connector>; 2], ip: IpAddr, config: &Config) -> Self {
+        let [client, mut server] = connectors.map(|connector| Host::new(connector, config));
         let target = server.connector.listen(0, &Target::Socket((ip, 0).into())).unwrap();
-        Self { client, server, target, start: Instant::now(), dials: 0 }
+        Self {
+            client,
+            server,
+            target,
+            pass_time: Box::new(|_| ()),
+            start: Instant::now(),
+            dials: 0,
+        }
     }
 
     pub(super) fn new(config: &Config) -> Self {
@@ -235,6 +249,7 @@ impl Rig {
         while !done(self) {
             assert!(Instant::now() < deadline, "no progress");
             let now = self.start.elapsed().as_nanos() as u64;
+            (self.pass_time)(now);
             self.client.turn(now);
             self.server.turn(now);
             std::thread::yield_now();
