@@ -112,6 +112,12 @@ pub(crate) trait Wire {
         copy_body(self, head, body)
     }
 
+    /// As [`Self::send_body`], but a prefix that is sent stays in the link's use until the link
+    /// reports `tag`, or closes. `None` if this body has to go through `send_body`.
+    fn lend_body(&mut self, _head: Head, _body: Span, _tag: u64) -> Option<usize> {
+        None
+    }
+
     /// Stops reading the last body, sending zeros for what is left of it.
     fn abandon_body(&mut self) {}
 

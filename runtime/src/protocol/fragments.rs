@@ -6,7 +6,7 @@ use super::frame::{self, Frame, FrameKind, violation};
 use super::ops::{OpIndex, Stage};
 use super::regions::Exposures;
 use super::state::ClientState;
-use super::writer::FrameWriter;
+use super::writer::{FrameWriter, Work};
 use crate::error::{ErrorKind, Result};
 use crate::layout::{Opcode, rights};
 use crate::memory::Span;
@@ -82,9 +82,12 @@ impl FragmentServer {
             };
             let sent = match found {
                 Ok((index, bytes)) => {
-                    let sent = out
-                        .wire()
-                        .send_body(frame::head(FrameKind::Fragment as u8, 0, 0, 0), bytes);
+                    let head = frame::head(FrameKind::Fragment as u8, 0, 0, 0);
+                    // A region is copied now, since its owner may be changing it.
+                    let tag = (!pull.is_region).then(|| Work::Withdrawal.tag(index, 0));
+                    let lent = tag.and_then(|tag| out.wire().lend_body(head, bytes, tag));
+                    state.ops[index].holds += u32::from(lent.is_some_and(|len| len != 0));
+                    let sent = lent.unwrap_or_else(|| out.wire().send_body(head, bytes));
                     self.last_served = if sent == 0 { self.last_served } else { Some(index) };
                     sent
                 }
