@@ -5,6 +5,7 @@ mod support;
 
 mod addresses;
 mod devices;
+mod gathering;
 mod peers;
 mod queues;
 mod quirks;

@@ -3,7 +3,7 @@
 //!
 //! Slow calls go through the `Provider`, one at a time. The calls of the data path go through a
 //! [`DataPath`], on any thread, also during a slow call. Errors are errno values. Queue pairs are
-//! reliable-connected, and every request has one scatter-gather element.
+//! reliable-connected, and every request but a gather has one scatter-gather element.
 
 use super::rdma_core::RdmaQueues;
 use crate::memory::Mapping;
@@ -303,6 +303,10 @@ pub(crate) enum Verb {
     Send {
         from: Local,
         inline: bool,
+    },
+    /// A SEND of two elements, one after the other.
+    Gather {
+        from: [Local; 2],
     },
     Read {
         from: Remote,

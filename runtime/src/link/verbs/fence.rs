@@ -27,7 +27,7 @@ impl VerbsWire<'_> {
         let is_in_the_way = |entry: Entry| match entry {
             Entry::Bind | Entry::Invalidate { .. } => false,
             Entry::Read { .. } => is_bind,
-            Entry::Nothing | Entry::Buffer(_) | Entry::Write { .. } => true,
+            Entry::Nothing | Entry::Buffer(_) | Entry::Gather { .. } | Entry::Write { .. } => true,
         };
         let passes =
             !self.pair.terms.needs_fence || !self.pair.send_queue.iter().any(is_in_the_way);

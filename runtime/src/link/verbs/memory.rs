@@ -79,8 +79,13 @@ impl Memories {
     }
 
     /// An iWARP READ shows the peer a key that writes its sink, so it is for trusted fabrics.
-    pub(super) fn are_wanted(&self) -> bool {
+    /// Without READs, memory is registered only to be sent from.
+    pub(super) fn allow_rdma(&self) -> bool {
         self.bulk == Bulk::PoolKey || self.bulk == Bulk::Auto && !self.iwarp
+    }
+
+    pub(super) fn moves_pool_by_rdma(&self) -> bool {
+        self.allow_rdma() && self.keys.get(POOL).is_some()
     }
 
     pub(super) fn add(
@@ -89,7 +94,7 @@ impl Memories {
         id: MemoryId,
         memory: &Arc<Mapping>,
     ) -> io::Result<()> {
-        if !self.are_wanted() {
+        if self.bulk == Bulk::Fragments {
             return Ok(());
         }
         let remote_read = self.bulk == Bulk::PoolKey && id == POOL;
@@ -97,12 +102,12 @@ impl Memories {
             local_write: true,
             remote_read,
             remote_write: false,
-            bind_windows: self.has_windows,
+            bind_windows: self.has_windows && self.allow_rdma(),
         };
         let main = provider.register(self.domain, memory, rights)?;
         let mut regions = vec![main.region];
         let mut sink = main;
-        if self.iwarp {
+        if self.iwarp && self.allow_rdma() {
             // A region of its own, so that the key which is offered cannot write.
             let rights = Rights { local_write: true, remote_write: true, ..Rights::default() };
             sink = provider

@@ -60,6 +60,7 @@ pub(super) enum Entry {
     Nothing,
     Bind,
     Buffer(u16),
+    Gather { buffer: u16, tag: Tag },
     Read { tag: Tag },
     Write { tag: Tag },
     Invalidate { window: u16, tag: Tag },
@@ -128,6 +129,8 @@ pub(super) struct Terms {
     /// Whether memory is offered to the peer at all.
     pub offers: bool,
     pub needs_fence: bool,
+    /// Whether a packet can end in a body that is sent from where it lies.
+    pub gathers: bool,
     pub read_depth: u8,
     pub max_piece: u32,
 }

@@ -219,7 +219,7 @@ impl DeviceResources {
         let greeting = Greeting {
             credits,
             lends: uses_srq,
-            takes_offers: self.memories.keys.get(POOL).is_some() && self.reads().outgoing > 0,
+            takes_offers: self.memories.moves_pool_by_rdma() && self.reads().outgoing > 0,
             reads_answered: self.reads().incoming,
             max_transfer: self.capabilities.max_message,
         };
@@ -263,7 +263,7 @@ impl DeviceResources {
     fn elements_for(&self, inline: u32) -> (u32, u32) {
         let Capabilities { max_elements, quirks, .. } = self.capabilities;
         if !quirks.inlines_in_elements {
-            return (1, u32::MAX);
+            return (max_elements.min(2), u32::MAX);
         }
         // The first two lie in the request itself, and longer data only in the others.
         let elements = (2 + inline.div_ceil(16)).min(max_elements);
@@ -381,7 +381,7 @@ impl DeviceResources {
 
     /// Tops the windows up. With too few, some large messages travel as fragments.
     pub(super) fn add_windows(&mut self, provider: &mut dyn Provider) {
-        if self.failed || self.memories.keys.get(POOL).is_none() {
+        if self.failed || !self.memories.moves_pool_by_rdma() {
             return;
         }
         let missing = self.windows.len()..self.stock.windows;

@@ -2,7 +2,7 @@
 //! chain of work requests that is being built.
 
 use super::budget::{BUFFER, SEND_BUFFERS};
-use super::device::{DataPath, MAX_BATCH, Qp, Queues, Verb, Work};
+use super::device::{DataPath, Local, MAX_BATCH, Qp, Queues, Verb, Work};
 use super::fence::Fence;
 use super::memory::Keys;
 use super::queue_pair::{Buffer, Entry, Fault, QueuePair, Tag, WorkId};
@@ -173,6 +173,19 @@ impl Sender {
         }
     }
 
+    /// As [`Self::push_packet`], with `body` behind those bytes. `tag` is reported when it is over.
+    pub(super) fn push_gather(
+        &mut self,
+        pair: &mut QueuePair,
+        (buffer, len): (u16, u32),
+        body: Local,
+        tag: Tag,
+    ) {
+        let from = [Local { len, ..self.buffer(buffer).local() }, body];
+        self.push(pair, Verb::Gather { from }, Entry::Gather { buffer, tag }, Signal::WithChain);
+        pair.buffers_held += 1;
+    }
+
     /// Posts the chain, if there is one: one doorbell.
     #[inline]
     pub(super) fn post(&mut self) {
@@ -210,6 +223,11 @@ impl Sender {
                     pair.buffers_held -= 1;
                     continue;
                 }
+                Entry::Gather { buffer, tag } => {
+                    self.free.push(buffer);
+                    pair.buffers_held -= 1;
+                    tag
+                }
                 Entry::Read { tag } => {
                     pair.reads -= 1;
                     tag
@@ -237,7 +255,7 @@ impl Sender {
     pub(super) fn reclaim(&mut self, pair: &mut QueuePair) {
         self.free.extend(pair.packet.take());
         while let Some(entry) = pair.send_queue.pop() {
-            if let Entry::Buffer(index) = entry {
+            if let Entry::Buffer(index) | Entry::Gather { buffer: index, .. } = entry {
                 self.free.push(index);
             }
         }

@@ -7,7 +7,7 @@ use super::queue_pair::{Entry, QueuePair, Tag};
 use super::send::{Sender, Signal};
 use crate::error::{ErrorKind, Result};
 use crate::memory::{MemoryId, POOL, Span};
-use crate::wire::{Access, Progress, Remote, Wire};
+use crate::wire::{Access, HEAD, Head, MAX_SMALL, Progress, Remote, Wire, write_head};
 
 const HEADER: usize = size_of::<Header>();
 
@@ -154,6 +154,30 @@ impl Wire for VerbsWire<'_> {
     #[inline]
     fn commit(&mut self, len: usize) {
         self.pair.room = self.pair.room.skip(len);
+    }
+
+    /// The frame ends its packet. It is whole words, so that no padding has to follow it.
+    fn lend_body(&mut self, head: Head, body: Span, tag: u64) -> Option<usize> {
+        let memory = self.sender.keys.get(body.memory()).filter(|_| self.pair.terms.gathers)?;
+        let len =
+            Some(body.len().min(MAX_SMALL) & !7).filter(|&len| len > self.pair.inline as usize)?;
+        // The body takes no room here, but it does in the peer's buffer.
+        let Some(room) = (!self.gives_way()).then(|| self.reserve(HEAD + len)).flatten() else {
+            return Some(0);
+        };
+        write_head(room, [head[0] | (HEAD + len) as u64, head[1]]);
+        if len < body.len() {
+            // So that this packet tells the peer, if the next will find no credit.
+            self.pair.credits.ask(true);
+        }
+        let index = self.pair.packet.take().expect("the room is in a packet");
+        self.pair.room = Span::EMPTY;
+        let buffer = self.sender.buffer(index).span;
+        buffer.store(0, &self.pair.credits.stamp(Packet::Frames));
+        let filled = room.as_ptr().addr() + HEAD - buffer.as_ptr().addr();
+        let body = Local { address: body.as_ptr() as u64, len: len as u32, key: memory.source_key };
+        self.sender.push_gather(self.pair, (index, filled as u32), body, Tag(tag));
+        Some(len)
     }
 
     fn offer(&mut self, span: Span, access: Access) -> Option<Remote> {

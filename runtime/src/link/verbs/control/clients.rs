@@ -84,7 +84,7 @@ impl Control {
             };
             state.warn_of_copies(
                 name,
-                format_args!("{lack}; on a trusted fabric, set `bulk` to `PoolKey`"),
+                format_args!("{lack}, so the receiver copies them; on a trusted fabric, set `bulk` to `PoolKey`"),
             );
         }
         if resources.srq.is_none() && client.config.shared_receive_queue {

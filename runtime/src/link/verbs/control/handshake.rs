@@ -190,13 +190,14 @@ impl Control {
         let resources = self.resources(place.resources);
         let offers = theirs.takes_offers && reads.incoming > 0;
         let bulk_path = if offers { resources.bulk_path() } else { BulkPath::Fragments };
+        let allows_rdma = resources.memories.allow_rdma();
         let terms = Terms {
             credits: theirs.credits,
             peer_lends: theirs.lends,
             offers,
-            needs_fence: resources.capabilities.quirks.needs_fence
-                && resources.memories.are_wanted(),
-            read_depth: reads.outgoing.min(theirs.reads_answered),
+            needs_fence: resources.capabilities.quirks.needs_fence && allows_rdma,
+            gathers: resources.capabilities.max_elements >= 2,
+            read_depth: if allows_rdma { reads.outgoing.min(theirs.reads_answered) } else { 0 },
             max_piece: (PIECE as u32)
                 .min(theirs.max_transfer)
                 .min(resources.capabilities.max_message),

@@ -5,7 +5,7 @@ use crate::error::Result;
 use crate::link::data::{Link, Signal};
 use crate::link::verbs::VerbsWire;
 use crate::memory::{MemoryId, Span};
-use crate::wire::{Access, Progress, Remote, Wire};
+use crate::wire::{Access, Head, Progress, Remote, Wire};
 
 impl Nic {
     #[inline]
@@ -42,6 +42,10 @@ impl Wire for Nic {
 
     fn commit(&mut self, len: usize) {
         self.wire().commit(len);
+    }
+
+    fn lend_body(&mut self, head: Head, body: Span, tag: u64) -> Option<usize> {
+        self.wire().lend_body(head, body, tag)
     }
 
     fn offer(&mut self, span: Span, access: Access) -> Option<Remote> {

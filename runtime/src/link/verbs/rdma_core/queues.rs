@@ -35,6 +35,10 @@ fn translate(work: &Work) -> ibv_send_wr {
             flags |= if *inline { IBV_SEND_INLINE } else { 0 };
             (IBV_WR_SEND, Some(from), None)
         }
+        Verb::Gather { from } => {
+            (request.sg_list, request.num_sge) = (from.as_ptr().cast_mut().cast(), 2);
+            (IBV_WR_SEND, None, None)
+        }
         Verb::Read { from, into } => (IBV_WR_RDMA_READ, Some(into), Some(from)),
         Verb::Write { from, into } => (IBV_WR_RDMA_WRITE, Some(from), Some(into)),
         Verb::Marker => (IBV_WR_RDMA_WRITE, None, None),

@@ -15,7 +15,7 @@ pub(super) struct RegionState {
     pub owner: Owner,
     pub memory: Arc<Mapping>,
     domain: Domain,
-    rights: Rights,
+    pub rights: Rights,
     /// The remote key differs in its lowest bit.
     local_key: u32,
 }

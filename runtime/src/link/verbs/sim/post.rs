@@ -6,7 +6,7 @@ use super::fault::DeviceCall;
 use super::profile::Profile;
 use super::queues::{Effect, Request};
 use crate::link::verbs::device::{
-    Completion, Cq, MAX_BATCH, Qp, Receive, ReceiveQueue, Rights, Srq, Verb, Work,
+    Completion, Cq, Domain, Local, MAX_BATCH, Qp, Receive, ReceiveQueue, Rights, Srq, Verb, Work,
 };
 use crate::memory::Span;
 
@@ -51,6 +51,7 @@ impl Fabric {
             let activity = &mut self.host_mut(owner.process).activity;
             activity.send_requests += 1;
             activity.reads += u64::from(matches!(work.verb, Verb::Read { .. }));
+            activity.count_bytes(work.verb);
             let (state, due) = (self.qps.get_mut(qp.0)?, self.now + self.dice.delay(WIRE_TIME));
             state.sends.push_back(Request { work, bytes, has_started: false, due });
             self.timers.insert((due, state.end));
@@ -85,6 +86,10 @@ impl Fabric {
                 // SAFETY: the caller vouches for them, and they are copied at once.
                 return Ok(copy_of(unsafe { Span::new(start, len, Span::PRIVATE) }));
             }
+            Verb::Gather { from } => {
+                rule!(shape.elements >= 2, "a request has more elements than its queue allows");
+                return self.gather(shape.domain, from);
+            }
             Verb::Send { from, .. } | Verb::Write { from, .. } => (from, Rights::default()),
             Verb::Read { into, .. } => {
                 let reads =
@@ -102,6 +107,11 @@ impl Fabric {
         rule!(local.len <= limit, "a message of {} bytes is over max_msg_sz", local.len);
         let span = self.local(shape.domain, local, needs)?;
         Ok(if matches!(verb, Verb::Send { .. }) { copy_of(span) } else { Vec::new() })
+    }
+
+    pub(super) fn gather(&self, domain: Domain, from: [Local; 2]) -> Verdict<Vec<u8>> {
+        let [first, second] = from.map(|part| self.local(domain, part, Rights::default()));
+        Ok([copy_of(first?), copy_of(second?)].concat())
     }
 
     pub(super) fn post_receive(&mut self, queue: ReceiveQueue, chain: &[Receive]) -> Verdict {

@@ -59,6 +59,7 @@ impl Fabric {
     fn fits_mtu(&self, end: End, verb: Verb) -> Verdict<bool> {
         let len = match verb {
             Verb::Send { from, .. } | Verb::Write { from, .. } => from.len,
+            Verb::Gather { from } => from[0].len + from[1].len,
             Verb::Read { into, .. } => into.len,
             _ => 0,
         };
@@ -94,10 +95,15 @@ impl Fabric {
                     let source = self.local(domain, from, Rights::default())?;
                     self.remote(peer, into, true)?.copy_from(source);
                 }
-                (Verb::Send { from, inline }, Some(peer)) => {
+                (verb @ (Verb::Send { .. } | Verb::Gather { .. }), Some(peer)) => {
                     let bytes = take(&mut self.qps.get_mut(qp.0)?.sends[at].bytes);
-                    let is_intact =
-                        inline || copy_of(self.local(domain, from, Rights::default())?) == bytes;
+                    let is_intact = match verb {
+                        Verb::Gather { from } => self.gather(domain, from)? == bytes,
+                        Verb::Send { from, inline: false } => {
+                            copy_of(self.local(domain, from, Rights::default())?) == bytes
+                        }
+                        _ => true,
+                    };
                     rule!(is_intact, "a SEND's buffer was changed before it was sent");
                     let bytes = self.host_mut(owner.process).false_send.take().unwrap_or(bytes);
                     over = self.receive(peer, bytes)?;

@@ -15,6 +15,8 @@ pub struct Objects {
     pub registrations: usize,
     /// What those are charged to the memlock limit.
     pub registered_bytes: u64,
+    /// The keys that let a peer in: registrations with a remote right, and windows that are open.
+    pub remote_keys: usize,
     /// Memory windows.
     pub windows: usize,
     /// Completion channels.
@@ -37,10 +39,26 @@ pub struct Activity {
     pub reads: u64,
     /// The calls that posted them.
     pub doorbells: u64,
+    /// The bytes that SENDs took from the link's own buffers, to which they had been copied.
+    pub copied_bytes: u64,
+    /// The bytes that SENDs took straight from the application's buffers.
+    pub gathered_bytes: u64,
     /// Receives that were posted.
     pub receive_requests: u64,
     /// Calls that [`Fault::Fail`](super::Fault::Fail) has made fail.
     pub failed_device_calls: u64,
+}
+
+impl Activity {
+    pub(super) fn count_bytes(&mut self, verb: Verb) {
+        let (copied, gathered) = match verb {
+            Verb::Send { from, .. } => (from.len, 0),
+            Verb::Gather { from } => (from[0].len, from[1].len),
+            _ => return,
+        };
+        self.copied_bytes += u64::from(copied);
+        self.gathered_bytes += u64::from(gathered);
+    }
 }
 
 impl Fabric {
@@ -52,6 +70,10 @@ impl Fabric {
             domains: self.domains.count(|&owner| is_here(owner)),
             registrations: regions().count(),
             registered_bytes: regions().map(|region| region.memory.len() as u64).sum(),
+            remote_keys: regions()
+                .filter(|it| it.rights.remote_read || it.rights.remote_write)
+                .count()
+                + self.windows.count(|it| is_here(it.owner) && it.binding.is_some()),
             windows: self.windows.count(|window| is_here(window.owner)),
             channels: self.channels.count(|&owner| is_here(owner)),
             completion_queues: self.cqs.count(|cq| is_here(cq.owner)),
@@ -74,9 +96,9 @@ impl Fabric {
         let mut posted = self.qps.values().flat_map(|qp| &qp.sends);
         open.any(|binding| overlaps(binding.range.address, binding.range.len))
             || posted.any(|request| match request.work.verb {
-                Verb::Read { into: local, .. } | Verb::Write { from: local, .. } => {
-                    overlaps(local.address, local.len)
-                }
+                Verb::Read { into: local, .. }
+                | Verb::Write { from: local, .. }
+                | Verb::Gather { from: [_, local] } => overlaps(local.address, local.len),
                 Verb::Bind { range, .. } => {
                     !request.has_started && overlaps(range.address, range.len)
                 }

@@ -172,6 +172,19 @@ fn the_pool_key_only_reads_and_fragments_offer_nothing() {
 
 #[test]
 #[ignore = "needs an RDMA device at VERBRING_TEST_RDMA"]
+fn a_body_is_sent_from_the_pool_behind_the_frames_before_it() {
+    let mut rig = Rig::connected(&Config::default());
+    let body = rig.client.pool().cut(3, 4096);
+    body.write(0, &[7; 4096]);
+    let head = [7 << 32, u64::from_ne_bytes([7; 8])];
+    assert!(rig.client.send(0, 6, 80));
+    assert_eq!(rig.client.wire(0).lend_body(head, body, 9), Some(4096));
+    rig.until(|rig| rig.client.link(0).finished == [9] && rig.server.link(0).frames.len() == 2);
+    assert_eq!(rig.server.link(0).frames, [(6, 80), (7, HEAD + 4096)]);
+}
+
+#[test]
+#[ignore = "needs an RDMA device at VERBRING_TEST_RDMA"]
 fn closing_under_load_leaves_nothing_behind() {
     let open_fds = || std::fs::read_dir("/proc/self/fd").unwrap().count();
     // librdmacm keeps the device open from its first use on.
