@@ -4,6 +4,7 @@ use crate::case::{Case, Length, Operation, Order, name};
 use crate::output::Files;
 use crate::placement::{Sides, Wishes};
 use crate::rig::{Capacity, Rig};
+use crate::tuning::Tuning;
 use crate::{commands, invalid, units};
 use clap::{Parser, Subcommand, ValueEnum, value_parser};
 use std::io::{self, Write};
@@ -51,6 +52,8 @@ pub(crate) struct Serve {
     pub address: String,
     #[command(flatten)]
     pub wishes: Wishes,
+    #[command(flatten)]
+    pub tuning: Tuning,
 }
 
 #[derive(Clone, Copy, Debug, ValueEnum)]
@@ -141,6 +144,8 @@ pub struct Run {
     pub(crate) files: Files,
     #[command(flatten)]
     wishes: Wishes,
+    #[command(flatten)]
+    pub(crate) tuning: Tuning,
 }
 
 impl Run {
@@ -231,7 +236,7 @@ impl Run {
         };
         let placement = self.wishes.place(sides, &verbring::allowed_cpus())?;
         let largest = self.cases()?.pop().expect("there is a case");
-        Rig::for_client(program, placement, &address, &largest)
+        Rig::for_client(program, placement, self.tuning, &address, &largest)
     }
 
     /// It listens beyond this host only on an address that the user named.

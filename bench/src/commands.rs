@@ -56,7 +56,7 @@ fn measure(
         let mut session = rig.open(&case)?;
         let measured = session.measure(watch)?;
         let failure = measured.failure();
-        reports.push(Report::new(&rig.placement, &session, measured));
+        reports.push(Report::new(&rig.placement, run.tuning, &session, measured));
         reports.last().map(&mut show).transpose()?;
         failure.map_or(Ok(()), Err)?;
         session.close();
@@ -111,7 +111,7 @@ pub(crate) fn serve(serve: &Serve, own: Option<Capacity>) -> Result<()> {
     let stop = stop_flag()?;
     let placement = serve.wishes.place(Sides::Server, &verbring::allowed_cpus())?;
     let config = own.unwrap_or_else(Capacity::for_anyone).config();
-    let rig = Rig::new(&program()?, placement, &serve.address, config, None)?;
+    let rig = Rig::new(&program()?, placement, serve.tuning, &serve.address, config, None)?;
     let (server, address) = Server::listen(&rig.client, &rig.address)?;
     say(format_args!("{READY}{address}"))?;
     if own.is_none() {

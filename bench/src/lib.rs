@@ -16,6 +16,7 @@ mod placement;
 mod rig;
 mod serve;
 mod touch;
+mod tuning;
 
 pub use case::{Case, Length, Operation, Order};
 pub use child::Child;

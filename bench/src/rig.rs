@@ -5,6 +5,7 @@ use crate::case::{Case, name};
 use crate::child::Child;
 use crate::load::Session;
 use crate::placement::{Mode, Placement};
+use crate::tuning::Tuning;
 use crate::{cannot, invalid, units};
 use clap::Args;
 use rustix::process::{Resource, Rlimit, Signal, getrlimit, setrlimit};
@@ -120,6 +121,7 @@ impl Rig {
     pub(crate) fn for_client(
         program: &Path,
         placement: Placement,
+        tuning: Tuning,
         address: &str,
         largest: &Case,
     ) -> Result<Self> {
@@ -127,7 +129,14 @@ impl Rig {
         if largest.clients > 1 && placement.mode != Mode::Daemon {
             return Err(invalid("only a daemon has several clients; add --mode daemon"));
         }
-        Self::new(program, placement, address, client_config(largest, capacity.is_some()), capacity)
+        Self::new(
+            program,
+            placement,
+            tuning,
+            address,
+            client_config(largest, capacity.is_some()),
+            capacity,
+        )
     }
 
     /// A session for the case, with all its rings and clients.
@@ -154,10 +163,12 @@ impl Rig {
     pub(crate) fn new(
         program: &Path,
         mut placement: Placement,
+        tuning: Tuning,
         address: &str,
         mut config: Config,
         own_server: Option<Capacity>,
     ) -> Result<Self> {
+        tuning.apply_to(&mut config);
         raise_fd_limit();
         let mut daemon = None;
         if let (Mode::Daemon, Some(cpu)) = (placement.mode, placement.cpus.reactor) {
@@ -167,7 +178,7 @@ impl Rig {
             let child = daemon.insert(Child::start(&mut command, Signal::TERM)?);
             placement.daemon = Some(PathBuf::from(child.address()?));
         }
-        let start = |capacity| start_server(program, &placement, address, capacity);
+        let start = |capacity| start_server(program, &placement, tuning, address, capacity);
         let mut server = own_server.map(start).transpose()?;
         let mode = match (&placement.daemon, placement.mode) {
             (Some(socket), _) => verbring::Mode::Daemon(socket.clone()),
@@ -189,6 +200,7 @@ impl Rig {
 fn start_server(
     program: &Path,
     placement: &Placement,
+    tuning: Tuning,
     address: &str,
     capacity: Capacity,
 ) -> Result<Child> {
@@ -199,6 +211,7 @@ fn start_server(
     command.args(["--mode", &name(placement.mode), "--idle", &name(placement.idle)]);
     command.arg(format!("--connections={}", capacity.connections));
     command.arg(format!("--exposed={}", capacity.exposed));
+    command.args(tuning.arguments());
     if let Some(socket) = &placement.daemon {
         command.arg("--daemon").arg(socket);
     }

@@ -41,6 +41,21 @@ pub enum Bulk {
     PoolKey,
 }
 
+/// Where a NIC may use PCIe relaxed ordering as it writes this client's memory.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum RelaxedOrdering {
+    /// For what a completion on this side announces, and never for a peer's one-sided writes.
+    #[default]
+    Auto,
+    /// Nowhere.
+    Off,
+    /// For peers' writes too. Two writes to the same bytes may then land in either order, even if
+    /// the first had completed, unless a message came between them.
+    On,
+}
+
 /// The settings of one client. Start from `Config::default()` and change fields.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
@@ -99,6 +114,14 @@ pub struct Config {
     pub type_of_service: Option<u8>,
     /// The local address, and so the device, that rdma and tcp connect from.
     pub source_address: Option<IpAddr>,
+    /// Where a NIC may use PCIe relaxed ordering.
+    pub relaxed_ordering: RelaxedOrdering,
+    /// A NIC waits 4.096 µs times 2 to this power for an acknowledgement before it sends again:
+    /// 1 to 31, as in `ibv_qp_attr`. Not on iWARP. Default 17, which is 537 ms.
+    pub ack_timeout: u8,
+    /// How often a NIC sends again before it gives the peer up, 0 to 7. The dialler's number holds
+    /// for both ends. Not on iWARP. Default 6.
+    pub retry_count: u8,
 }
 
 impl Default for Config {
@@ -127,6 +150,9 @@ impl Default for Config {
             shared_receive_queue: true,
             type_of_service: None,
             source_address: None,
+            relaxed_ordering: RelaxedOrdering::Auto,
+            ack_timeout: 17,
+            retry_count: 6,
         }
     }
 }
@@ -146,6 +172,8 @@ impl Config {
         within("`keepalive`", self.keepalive, MIN_KEEPALIVE..=MAX_KEEPALIVE)?;
         within("`grace`", self.grace, moment..=day)?;
         within("`handshake_timeout`", self.handshake_timeout, moment..=day)?;
+        within("`ack_timeout`", self.ack_timeout, 1..=31)?;
+        within("`retry_count`", self.retry_count, 0..=7)?;
         let arena = 2 * self.max_message..=1 << 40;
         within("`send_bytes`, at least twice `max_message`,", self.send_bytes, arena.clone())?;
         within("`receive_bytes`, at least twice `max_message`,", self.receive_bytes, arena)

@@ -60,7 +60,7 @@ pub use api::{
     Buf, Buffers, Client, Completion, Connection, Event, MAX_REPLICAS, Memory, MemorySlice, Op,
     Part, Pool, Region, RegionHandle, Request, Rights, Ring, SharedBuf, SubmitError, Tally, Timing,
 };
-pub use config::{Bulk, Config, ContextConfig, Idle};
+pub use config::{Bulk, Config, ContextConfig, Idle, RelaxedOrdering};
 pub use daemon::{Daemon, DaemonConfig};
 pub use error::{Error, ErrorKind, Outcome, Result};
 pub use front::blocking;

@@ -9,6 +9,7 @@ pub(crate) use files::Files;
 use crate::case::{Case, Operation, Order};
 use crate::load::{Latencies, Measured, Session};
 use crate::placement::Placement;
+use crate::tuning::Tuning;
 use serde::Serialize;
 use verbring::BulkPath;
 
@@ -55,6 +56,8 @@ pub(crate) struct Report {
     device: String,
     #[serde(flatten)]
     placement: Placement,
+    #[serde(flatten)]
+    tuning: Tuning,
     bulk_path: Option<BulkPath>,
     op: Operation,
     size: usize,
@@ -89,7 +92,12 @@ pub(crate) struct Report {
 }
 
 impl Report {
-    pub(crate) fn new(placement: &Placement, session: &Session, measured: Measured) -> Self {
+    pub(crate) fn new(
+        placement: &Placement,
+        tuning: Tuning,
+        session: &Session,
+        measured: Measured,
+    ) -> Self {
         let (case, info) = (&session.case, session.info.as_ref());
         let device = info.map(|info| info.device.as_str()).filter(|device| !device.is_empty());
         let ops_per_s = measured.ops as f64 / measured.elapsed.as_secs_f64().max(1e-9);
@@ -101,6 +109,7 @@ impl Report {
             transport: info.map_or(NONE.to_owned(), |info| info.transport.to_string()),
             device: device.unwrap_or(NONE).to_owned(),
             placement: placement.clone(),
+            tuning,
             bulk_path: info.map(|info| info.bulk_path),
             op: case.op,
             size: case.size,

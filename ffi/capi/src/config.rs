@@ -5,7 +5,7 @@ use crate::foreign::{Growable, array, read_growable, string, write_growable};
 use std::ffi::{c_char, c_int};
 use std::ptr;
 use std::time::Duration;
-use verbring::{Bulk, Config, ContextConfig, Idle};
+use verbring::{Bulk, Config, ContextConfig, Idle, RelaxedOrdering};
 
 /// Spin, give way when the core is shared, and sleep after a quiet spell.
 pub const VR_IDLE_ADAPTIVE: u32 = 0;
@@ -21,6 +21,15 @@ pub const VR_BULK_AUTO: u32 = 0;
 pub const VR_BULK_FRAGMENTS: u32 = 1;
 /// As VR_BULK_AUTO, but verbs peers get a key that reads the whole pool. For trusted fabrics.
 pub const VR_BULK_POOL_KEY: u32 = 2;
+
+/// A NIC may use PCIe relaxed ordering for what a completion on this side announces, and never
+/// for a peer's one-sided writes.
+pub const VR_RELAXED_ORDERING_AUTO: u32 = 0;
+/// It may not use it.
+pub const VR_RELAXED_ORDERING_OFF: u32 = 1;
+/// It may for peers' writes too. Two writes to the same bytes may then land in either order, even
+/// if the first had completed, unless a message came between them.
+pub const VR_RELAXED_ORDERING_ON: u32 = 2;
 
 /// The settings of one client. Start from vr_config_default() and change fields.
 #[repr(C)]
@@ -79,6 +88,14 @@ pub struct vr_config {
     pub forwarding: u32,
     /// Non-zero: pin the reactor of VR_MODE_THREAD to no CPU. Default 0.
     pub unpinned: u32,
+    /// A NIC waits 4.096 us times 2 to this power for an acknowledgement before it sends again:
+    /// 1 to 31, as in `ibv_qp_attr`. Not on iWARP. Default 17, which is 537 ms.
+    pub ack_timeout: u16,
+    /// How often a NIC sends again before it gives the peer up, 0 to 7. The dialler's number holds
+    /// for both ends. Not on iWARP. Default 6.
+    pub retry_count: u16,
+    /// VR_RELAXED_ORDERING_: where a NIC may use PCIe relaxed ordering.
+    pub relaxed_ordering: u32,
 }
 
 // SAFETY: numbers and raw pointers, laid out without gaps.
@@ -115,6 +132,9 @@ impl Default for vr_config {
             reserved: 0,
             forwarding: config.forwarding.into(),
             unpinned: config.unpinned.into(),
+            ack_timeout: config.ack_timeout.into(),
+            retry_count: config.retry_count.into(),
+            relaxed_ordering: VR_RELAXED_ORDERING_AUTO,
         }
     }
 }
@@ -159,6 +179,9 @@ pub(crate) unsafe fn read_config(theirs: *const vr_config) -> Result<Config, Fai
     config.shared_receive_queue = theirs.shared_receive_queue != 0;
     config.forwarding = theirs.forwarding != 0;
     config.unpinned = theirs.unpinned != 0;
+    config.ack_timeout = byte(theirs.ack_timeout, "`ack_timeout`")?;
+    config.retry_count = byte(theirs.retry_count, "`retry_count`")?;
+    config.relaxed_ordering = relaxed_ordering(theirs.relaxed_ordering)?;
     config.check()?;
     Ok(config)
 }
@@ -169,12 +192,29 @@ fn optional<T: TryFrom<i32>>(value: i32, what: &str) -> Result<Option<T>, Failur
     (value != -1).then(|| value.try_into().map_err(out_of_range)).transpose()
 }
 
+fn byte(value: u16, what: &str) -> Result<u8, Failure> {
+    value.try_into().map_err(|_| {
+        invalid(format_args!("{what} cannot be {value}; see verbring.h for its range"))
+    })
+}
+
 fn idle(value: u32) -> Result<Idle, Failure> {
     match value {
         VR_IDLE_ADAPTIVE => Ok(Idle::Adaptive),
         VR_IDLE_BUSY => Ok(Idle::Busy),
         VR_IDLE_SLEEP => Ok(Idle::Sleep),
         other => Err(invalid(format_args!("`idle` is {other}; use a VR_IDLE_ value"))),
+    }
+}
+
+fn relaxed_ordering(value: u32) -> Result<RelaxedOrdering, Failure> {
+    match value {
+        VR_RELAXED_ORDERING_AUTO => Ok(RelaxedOrdering::Auto),
+        VR_RELAXED_ORDERING_OFF => Ok(RelaxedOrdering::Off),
+        VR_RELAXED_ORDERING_ON => Ok(RelaxedOrdering::On),
+        other => Err(invalid(format_args!(
+            "`relaxed_ordering` is {other}; use a VR_RELAXED_ORDERING_ value"
+        ))),
     }
 }
 
@@ -247,4 +287,36 @@ pub unsafe extern "C" fn vr_context_config_default(
 ) -> c_int {
     // SAFETY: C passes the struct's size.
     status(|| unsafe { write_growable(&vr_context_config::default(), config, size) })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn read(theirs: vr_config) -> Option<Config> {
+        // SAFETY: a whole struct, whose strings are null.
+        unsafe { read_config(&theirs) }.ok()
+    }
+
+    #[test]
+    fn the_settings_of_the_nic_are_read_checked_and_absent_for_older_programs() {
+        let default = vr_config::default();
+        let tuned = vr_config {
+            ack_timeout: 14,
+            retry_count: 7,
+            relaxed_ordering: VR_RELAXED_ORDERING_OFF,
+            ..default
+        };
+        let config = read(tuned).unwrap();
+        assert_eq!(
+            (config.ack_timeout, config.retry_count, config.relaxed_ordering),
+            (14, 7, RelaxedOrdering::Off)
+        );
+        assert_eq!(read(default), Some(Config::default()));
+        assert_eq!(read(vr_config { size: vr_config::FIRST_SIZE, ..tuned }), read(default));
+        assert_eq!(read(vr_config { ack_timeout: 0, ..default }), None);
+        assert_eq!(read(vr_config { retry_count: 8, ..default }), None);
+        assert_eq!(read(vr_config { retry_count: 256, ..default }), None);
+        assert_eq!(read(vr_config { relaxed_ordering: 3, ..default }), None);
+    }
 }

@@ -140,6 +140,8 @@ functions! {
         rdma_disconnect @ "RDMACM_1.0" (*mut rdma_cm_id) -> c_int;
     }
     optional {
+        ibv_reg_mr_iova2 @ "IBVERBS_1.8"
+            (*mut ibv_pd, *mut c_void, usize, u64, c_uint) -> *mut ibv_mr;
         ibv_query_ece @ "IBVERBS_1.10" (*mut ibv_qp, *mut ibv_ece) -> c_int;
         ibv_is_fork_initialized @ "IBVERBS_1.13" () -> ibv_fork_status;
     }

@@ -11,6 +11,7 @@ mod queues;
 mod quirks;
 mod random;
 mod setting_up;
+mod settings;
 mod teardown;
 
 use std::time::Duration;

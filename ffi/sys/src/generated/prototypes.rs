@@ -21,6 +21,13 @@ unsafe extern "C" {
     ) -> ::core::ffi::c_int;
     pub fn ibv_alloc_pd(context: *mut ibv_context) -> *mut ibv_pd;
     pub fn ibv_dealloc_pd(pd: *mut ibv_pd) -> ::core::ffi::c_int;
+    pub fn ibv_reg_mr_iova2(
+        pd: *mut ibv_pd,
+        addr: *mut ::core::ffi::c_void,
+        length: usize,
+        iova: u64,
+        access: ::core::ffi::c_uint,
+    ) -> *mut ibv_mr;
     pub fn ibv_reg_mr(
         pd: *mut ibv_pd,
         addr: *mut ::core::ffi::c_void,

@@ -69,6 +69,8 @@ pub(crate) struct Capabilities {
 pub(crate) struct Quirks {
     /// Binds and READs go wrong behind a packet that is resent; see `fence`.
     pub needs_fence: bool,
+    /// A retry count of 7 means for ever.
+    pub seven_retries_never_end: bool,
     /// A CQ must not be polled while one of its queue pairs is destroyed; see `gate`.
     pub needs_gate: bool,
     /// Over 32 inline bytes need room among the queue pair's elements, 16 bytes to each, whatever
@@ -94,6 +96,8 @@ pub(crate) struct Proposal {
     pub private_data: Vec<u8>,
     /// In an event, the peer's numbers, already swapped to be this side's upper bounds.
     pub reads: ReadDepths,
+    /// How often a packet is sent again. The dialler's number holds for both ends.
+    pub retries: u8,
 }
 
 /// Where an address of this host is.
@@ -182,6 +186,8 @@ pub(crate) struct Rights {
     pub remote_read: bool,
     pub remote_write: bool,
     pub bind_windows: bool,
+    /// Writes may land in any order until a completion. A device that cannot do this ignores it.
+    pub relaxed_ordering: bool,
 }
 
 /// A registered mapping. Addresses in it are virtual addresses.
@@ -201,6 +207,8 @@ pub(crate) struct QpRequest {
     pub send_depth: u32,
     /// 0 with an SRQ.
     pub receive_depth: u32,
+    /// A packet is sent again after 4.096 µs times 2 to this power, which is not 0.
+    pub ack_timeout: u8,
     /// Of a request of the send queue.
     pub elements: u32,
     /// A device refuses more than it can do, and does not say how much that is.
@@ -228,7 +236,7 @@ pub(crate) trait Provider: Send {
     fn data_path(&self) -> DataPath;
     /// Never waits, and never names something that was destroyed.
     fn next_event(&mut self) -> Option<Event>;
-    /// The bytes that this process may register, if there is a limit; only for messages.
+    /// The bytes that this process may register, if there is a limit.
     fn memlock_limit(&self) -> Option<u64>;
 
     /// From the first call on, `AddressesChanged` says when the answer may differ.

@@ -1,7 +1,7 @@
 //! Registering a client's own memory, so that large messages need no copy.
 
 use super::device::{Capabilities, Domain, Provider, Region, Rights};
-use crate::config::Bulk;
+use crate::config::{Bulk, Config, RelaxedOrdering};
 use crate::memory::{MAX_MEMORIES, Mapping, MemoryId, POOL};
 use std::collections::BTreeMap;
 use std::io;
@@ -60,18 +60,20 @@ pub(super) struct Memories {
     pub keys: Arc<Keys>,
     domain: Domain,
     bulk: Bulk,
+    relaxed_ordering: RelaxedOrdering,
     iwarp: bool,
     has_windows: bool,
     regions: BTreeMap<MemoryId, Vec<Region>>,
 }
 
 impl Memories {
-    pub(super) fn new(domain: Domain, bulk: Bulk, device: &Capabilities) -> Self {
+    pub(super) fn new(domain: Domain, config: &Config, device: &Capabilities) -> Self {
         let entries = std::array::from_fn(|_| Default::default());
         Self {
             keys: Arc::new(Keys { entries, pool_key: OnceLock::new() }),
             domain,
-            bulk,
+            bulk: config.bulk,
+            relaxed_ordering: config.relaxed_ordering,
             iwarp: device.iwarp,
             has_windows: device.max_windows > 0,
             regions: BTreeMap::new(),
@@ -88,6 +90,12 @@ impl Memories {
         self.allow_rdma() && self.keys.get(POOL).is_some()
     }
 
+    /// For memory whose bytes are looked at only after a completion, which orders them all.
+    pub(super) fn sink_rights(&self) -> Rights {
+        let relaxed_ordering = self.relaxed_ordering != RelaxedOrdering::Off;
+        Rights { local_write: true, relaxed_ordering, ..Rights::default() }
+    }
+
     pub(super) fn add(
         &mut self,
         provider: &mut dyn Provider,
@@ -98,23 +106,25 @@ impl Memories {
             return Ok(());
         }
         let remote_read = self.bulk == Bulk::PoolKey && id == POOL;
-        let rights = Rights {
-            local_write: true,
-            remote_read,
-            remote_write: false,
-            bind_windows: self.has_windows && self.allow_rdma(),
-        };
+        let (as_sink, bind_windows) = (self.sink_rights(), self.has_windows && self.allow_rdma());
+        // A peer's WRITEs come through windows, and no completion on this side orders them.
+        let is_strict = bind_windows && self.relaxed_ordering == RelaxedOrdering::Auto;
+        let relaxed_ordering = as_sink.relaxed_ordering && !is_strict;
+        let rights = Rights { remote_read, bind_windows, relaxed_ordering, ..as_sink };
         let main = provider.register(self.domain, memory, rights)?;
-        let mut regions = vec![main.region];
-        let mut sink = main;
-        if self.iwarp && self.allow_rdma() {
+        let second = if self.iwarp && self.allow_rdma() {
             // A region of its own, so that the key which is offered cannot write.
-            let rights = Rights { local_write: true, remote_write: true, ..Rights::default() };
-            sink = provider
-                .register(self.domain, memory, rights)
-                .inspect_err(|_| provider.deregister(main.region))?;
-            regions.push(sink.region);
-        }
+            let sink =
+                provider.register(self.domain, memory, Rights { remote_write: true, ..as_sink });
+            Some(sink.inspect_err(|_| provider.deregister(main.region))?)
+        } else if is_strict && id == POOL && provider.memlock_limit().is_none() {
+            // So that READs land relaxed all the same. A limit would be charged for it again.
+            provider.register(self.domain, memory, as_sink).ok()
+        } else {
+            None
+        };
+        let regions = [main].iter().chain(&second).map(|it| it.region).collect();
+        let sink = second.unwrap_or(main);
         if remote_read {
             _ = self.keys.pool_key.set(main.remote_key);
         }

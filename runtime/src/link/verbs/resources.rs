@@ -59,6 +59,7 @@ pub(super) struct DeviceResources {
     pub plan: Plan,
     domain: Domain,
     numa_node: Option<u32>,
+    ack_timeout: u8,
     /// Each with the first QP index that it does not serve.
     cqs: Vec<(Cq, usize)>,
     stock: Stock,
@@ -103,13 +104,14 @@ impl DeviceResources {
             needs_attention: false,
             failed: false,
             retired: false,
-            memories: Memories::new(domain, client.config.bulk, &capabilities),
+            memories: Memories::new(domain, &client.config, &capabilities),
             capabilities,
             channel,
             srq: None,
             plan,
             domain,
             numa_node: client.numa_node,
+            ack_timeout: client.config.ack_timeout,
             cqs: Vec::new(),
             stock: Stock::default(),
             blocks: Vec::new(),
@@ -238,6 +240,7 @@ impl DeviceResources {
             srq: self.srq.filter(|_| self.uses_srq(qp_index)),
             send_depth: self.plan.send_depth as u32,
             receive_depth: self.qp_indexes[usize::from(qp_index)].own.len() as u32,
+            ack_timeout: self.ack_timeout,
             elements: 0,
             inline: 0,
         };
@@ -348,7 +351,7 @@ impl DeviceResources {
     ) -> Result<Vec<Buffer>> {
         let place = Placement { huge_pages: false, numa_node: self.numa_node };
         let memory = Arc::new(Mapping::create("verbring-link", count * BUFFER, place)?.0);
-        let rights = Rights { local_write: true, ..Rights::default() };
+        let rights = self.memories.sink_rights();
         let registration = provider.register(self.domain, &memory, rights).map_err(|cause| {
             let need = memory.len() + self.blocks.iter().map(|block| block.1.len()).sum::<usize>();
             let kind = if is_memlock(&cause) { ErrorKind::LimitReached } else { ErrorKind::System };

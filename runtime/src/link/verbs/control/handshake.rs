@@ -166,11 +166,13 @@ impl Control {
             reads.incoming = reads.incoming.min(limits.incoming);
             greeting.reads_answered = reads.incoming;
         }
+        let most_retries = 7 - u8::from(resources.capabilities.quirks.seven_retries_never_end);
+        let retries = client.config.retry_count.min(most_retries);
         self.by_qp.insert(qp, endpoint);
         let connection = self.connection(endpoint);
         connection.place = Some(Place { resources: id, qp_index, qp });
         connection.phase = Phase::Connecting(reads, dialler.map(|dialler| dialler.0));
-        Ok(Proposal { private_data: greeting.encode(), reads })
+        Ok(Proposal { private_data: greeting.encode(), reads, retries })
     }
 
     pub(super) fn establish(&mut self, endpoint: Endpoint, private_data: &[u8]) -> Result<()> {

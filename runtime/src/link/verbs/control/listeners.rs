@@ -108,7 +108,7 @@ impl Control {
             return Ok(());
         }
         let detail = format!(
-            "{} moved to {}, which no RDMA device serves; move it back, then listen again",
+            "{} moved to {}, where no RDMA device serves it; move it back, then listen again",
             address.ip(),
             new.interfaces.join(" and ")
         );

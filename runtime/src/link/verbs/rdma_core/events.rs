@@ -66,7 +66,7 @@ unsafe fn copy_cm_event(raw: &rdma_cm_event) -> Option<Event> {
                 endpoint,
                 local: local.map_or([0; 4].into(), |local| local.ip()),
                 peer: peer.unwrap_or(([0; 4], 0).into()),
-                proposal: Proposal { private_data, reads },
+                proposal: Proposal { private_data, reads, retries: terms.retry_count },
             }
         }
         RDMA_CM_EVENT_ESTABLISHED => Event::Established { endpoint, private_data },

@@ -170,14 +170,11 @@ impl RdmaCore {
         // Some of those addresses may have moved since.
         for mut local in locals.collect::<Vec<_>>() {
             local.set_port(0);
+            // SAFETY: the id is alive. On a loopback address it has no device.
+            let is_there =
+                |id: *mut rdma_cm_id| local.ip().is_loopback() || unsafe { (*id).verbs } == context;
             match self.bind(local) {
-                // SAFETY: just made. On a loopback address an id has no device.
-                Ok(anchor)
-                    if local.ip().is_loopback()
-                        || unsafe { (*self.id(anchor)).verbs } == context =>
-                {
-                    return Ok(anchor);
-                }
+                Ok(anchor) if is_there(self.id(anchor)) => return Ok(anchor),
                 Ok(elsewhere) => self.destroy_endpoint(elsewhere),
                 Err(cause) => failure = cause,
             }

@@ -6,10 +6,12 @@ use crate::link::verbs::device::*;
 use crate::memory::Mapping;
 use rustix::net::SocketAddrAny;
 use rustix::process::{Resource, getrlimit};
+use rustix::thread::{CapabilitySet, capabilities};
 use std::ffi::{CStr, c_int};
 use std::io::{self, Result};
 use std::net::{IpAddr, SocketAddr};
 use std::os::fd::{BorrowedFd, OwnedFd, RawFd};
+use std::os::unix::fs::MetadataExt;
 use std::ptr::null_mut;
 use std::sync::Arc;
 use verbring_sys::*;
@@ -17,13 +19,15 @@ use verbring_sys::*;
 const BACKLOG: c_int = 1024;
 const RESOLVE_MILLISECONDS: c_int = 5000;
 
-/// Seven tries, 4.096 µs × 2¹⁷ apart: a silent peer is given up after about 4 s.
-/// A retry count of 7 would mean for ever on Soft-RoCE.
-const RETRIES: u8 = 6;
-const ACK_TIMEOUT: u8 = 17;
-
 /// For ever: keepalives bound the wait.
 const RNR_RETRIES: u8 = 7;
+
+/// The kernel waives the memlock limit for CAP_IPC_LOCK, but only in the first user namespace.
+fn may_lock_any_amount() -> bool {
+    const FIRST_USER_NAMESPACE: u64 = 0xefff_fffd;
+    capabilities(None).is_ok_and(|sets| sets.effective.contains(CapabilitySet::IPC_LOCK))
+        && std::fs::metadata("/proc/self/ns/user").is_ok_and(|it| it.ino() == FIRST_USER_NAMESPACE)
+}
 
 /// # Safety
 ///
@@ -46,7 +50,7 @@ impl RdmaCore {
             private_data_len: proposal.private_data.len() as u8,
             responder_resources: proposal.reads.incoming,
             initiator_depth: proposal.reads.outgoing,
-            retry_count: RETRIES,
+            retry_count: proposal.retries,
             rnr_retry_count: RNR_RETRIES,
             ..Default::default()
         };
@@ -78,7 +82,7 @@ impl Provider for RdmaCore {
     }
 
     fn memlock_limit(&self) -> Option<u64> {
-        getrlimit(Resource::Memlock).current
+        getrlimit(Resource::Memlock).current.filter(|_| !may_lock_any_amount())
     }
 
     fn locate(&mut self, mut address: SocketAddr) -> Location {
@@ -249,7 +253,22 @@ impl Provider for RdmaCore {
         let flags: u32 = flags.iter().filter(|flag| flag.0).map(|flag| flag.1).sum();
         let (domain, start) = (self.live(domain.0), memory.as_ptr().cast());
         // SAFETY: a live domain, and a mapping that is kept until it is deregistered.
-        let raw = unsafe { (self.library.ibv_reg_mr)(domain, start, memory.len(), flags as c_int) };
+        let raw = unsafe {
+            let relaxed =
+                self.library.ibv_reg_mr_iova2.filter(|_| rights.relaxed_ordering).map(|register| {
+                    register(
+                        domain,
+                        start,
+                        memory.len(),
+                        start as u64,
+                        flags | IBV_ACCESS_RELAXED_ORDERING,
+                    )
+                });
+            // Drivers are meant to ignore the flag if they lack the feature, but need not.
+            relaxed.filter(|raw| !raw.is_null()).unwrap_or_else(|| {
+                (self.library.ibv_reg_mr)(domain, start, memory.len(), flags as c_int)
+            })
+        };
         let region = Region(self.keep(raw)?);
         self.registered.insert(region, Arc::clone(memory));
         // SAFETY: just made.
@@ -320,7 +339,7 @@ impl Provider for RdmaCore {
 
     fn create_qp(&mut self, endpoint: Endpoint, request: &QpRequest) -> Result<NewQp> {
         // iWARP, and kernels before 5.1, have no such setting.
-        _ = self.set_byte_option(endpoint, RDMA_OPTION_ID_ACK_TIMEOUT, ACK_TIMEOUT);
+        _ = self.set_byte_option(endpoint, RDMA_OPTION_ID_ACK_TIMEOUT, request.ack_timeout);
         let (id, cq) = (self.id(endpoint), self.live(request.cq.0));
         let mut wish = ibv_qp_init_attr {
             send_cq: cq,

@@ -18,6 +18,7 @@ pub(super) fn of(device: &ibv_device_attr) -> Quirks {
     let is_mlx5 = vendor == MELLANOX && device.vendor_part_id >= FIRST_MLX5_PART;
     Quirks {
         needs_fence: vendor == SOFT_ROCE,
+        seven_retries_never_end: vendor == SOFT_ROCE,
         needs_gate: matches!(vendor, ALIBABA | CHELSIO | HUAWEI),
         inlines_in_elements: vendor == HUAWEI,
         is_single_threaded: is_mlx5

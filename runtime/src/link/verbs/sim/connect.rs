@@ -42,6 +42,8 @@ pub(super) struct EndpointState {
     address: SocketAddr,
     /// The most READs that the two sides' proposals so far allow.
     reads: ReadDepths,
+    /// As the dialler proposed.
+    retries: u8,
 }
 
 pub(super) struct Letter {
@@ -96,8 +98,17 @@ impl Fabric {
         address: SocketAddr,
     ) -> Endpoint {
         let reads = ReadDepths::default();
-        let state =
-            EndpointState { process, device, end, phase, peer_port, qp: None, address, reads };
+        let state = EndpointState {
+            process,
+            device,
+            end,
+            phase,
+            peer_port,
+            qp: None,
+            address,
+            reads,
+            retries: 0,
+        };
         let endpoint = Endpoint(self.endpoints.insert(state));
         self.ends.insert(end, endpoint);
         endpoint
@@ -242,7 +253,7 @@ impl Fabric {
         let replacement = self.host_mut(owner.process).false_handshake.take();
         let private_data = self.pad(replacement.unwrap_or_else(|| proposal.private_data.clone()));
         let reads = ReadDepths { outgoing: reads.incoming, incoming: reads.outgoing };
-        Ok(Proposal { private_data, reads })
+        Ok(Proposal { private_data, reads, retries: proposal.retries })
     }
 
     fn pad(&mut self, mut private_data: Vec<u8>) -> Vec<u8> {
@@ -256,7 +267,7 @@ impl Fabric {
         let sent = self.propose(endpoint, proposal, DeviceCall::Connect)?;
         self.advance(endpoint, Phase::Routed, Phase::Dialling)?;
         let state = self.endpoints.get_mut(endpoint.0)?;
-        state.reads = proposal.reads;
+        (state.reads, state.retries) = (proposal.reads, proposal.retries);
         let message = Message::Request(state.address, sent);
         self.send(endpoint, message)
     }
@@ -285,6 +296,7 @@ impl Fabric {
         let ece = own.zip(self.ports[state.peer_port].profile.ece()).map(|(own, peer)| own & peer);
         let qp = self.qps.get_mut(qp.0)?;
         (qp.is_connected, qp.read_depth, qp.ece) = (true, state.reads.outgoing.into(), ece);
+        qp.retries = state.retries;
         Ok(())
     }
 
@@ -438,13 +450,18 @@ impl Fabric {
                     (self.endpoints.get(listener.0)?.process, self.ports[to].device);
                 let endpoint =
                     self.add_endpoint(process, device, (end, from), Phase::Requested, address);
-                self.endpoints.get_mut(endpoint.0)?.reads = proposal.reads;
+                let state = self.endpoints.get_mut(endpoint.0)?;
+                (state.reads, state.retries) = (proposal.reads, proposal.retries);
                 let peer =
                     SocketAddr::new(self.ports[from].address, FIRST_FREE_PORT | (end.0 / 2) as u16);
                 let local = address.ip();
                 self.tell(process, Event::Request { listener, endpoint, local, peer, proposal });
             }
-            (Message::Reply(Proposal { private_data, reads }), Some(endpoint), Phase::Dialling) => {
+            (
+                Message::Reply(Proposal { private_data, reads, .. }),
+                Some(endpoint),
+                Phase::Dialling,
+            ) => {
                 let state = self.endpoints.get_mut(endpoint.0)?;
                 state.phase = Phase::Answered;
                 state.reads.outgoing = state.reads.outgoing.min(reads.outgoing);

@@ -140,6 +140,17 @@ impl Fabric {
         })
     }
 
+    /// Notes that the device has written `len` bytes under a key that was checked.
+    pub(super) fn count_landing(&mut self, key: u32, len: usize) -> Verdict {
+        let window =
+            (key & WINDOW_KEY != 0).then(|| self.windows.get(handle_of(key))).transpose()?;
+        let binding = window.and_then(|window| window.binding);
+        let region = self.regions.get(binding.map_or(handle_of(key), |it| it.region.0))?;
+        let relaxed = if region.rights.relaxed_ordering { len as u64 } else { 0 };
+        self.host_mut(region.owner.process).activity.relaxed_bytes += relaxed;
+        Ok(())
+    }
+
     /// Memory that a request of this side names, which must grant `needs`.
     pub(super) fn local(&self, domain: Domain, local: Local, needs: Rights) -> Verdict<Span> {
         let region = self.region_under(domain, local.key)?;

@@ -16,8 +16,13 @@ const WIRE_TIME: u64 = 2000;
 /// What a READ that never finished leaves in its sink.
 const DEBRIS: u8 = 0xdb;
 
-const WRITABLE: Rights =
-    Rights { local_write: true, remote_read: false, remote_write: false, bind_windows: false };
+const WRITABLE: Rights = Rights {
+    local_write: true,
+    remote_read: false,
+    remote_write: false,
+    bind_windows: false,
+    relaxed_ordering: false,
+};
 
 pub(super) fn copy_of(span: Span) -> Vec<u8> {
     let mut bytes = vec![0; span.len()];
@@ -196,6 +201,7 @@ impl Fabric {
                 request.bytes.resize(into.len as usize, DEBRIS);
                 let domain = state.shape.domain;
                 self.local(domain, into, WRITABLE)?.write(0, &request.bytes);
+                self.count_landing(into.key, into.len as usize)?;
             }
         }
     }
@@ -208,6 +214,6 @@ impl Fabric {
             srq.deferred = if srq.unpolled == 0 { 0 } else { srq.deferred };
         }
         self.local(domain, receive.into, WRITABLE)?.write(0, &bytes);
-        Ok(())
+        self.count_landing(receive.into.key, bytes.len())
     }
 }

@@ -68,6 +68,7 @@ pub(super) struct QpState {
     pub owes_last_receive: bool,
     pub has_received: bool,
     pub read_depth: usize,
+    pub retries: u8,
     pub ece: Option<u32>,
 
     pub sends: VecDeque<Request>,
@@ -190,6 +191,7 @@ impl Fabric {
             owes_last_receive: false,
             has_received: false,
             read_depth: 0,
+            retries: 0,
             ece: None,
             sends: VecDeque::new(),
             freed: 0,

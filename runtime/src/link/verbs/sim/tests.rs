@@ -38,6 +38,7 @@ impl Side {
             srq: None,
             send_depth: SEND_DEPTH,
             receive_depth: 8,
+            ack_timeout: 17,
             elements: 1,
             inline: 48,
         };
@@ -48,6 +49,7 @@ impl Side {
             remote_read: true,
             remote_write: false,
             bind_windows: true,
+            relaxed_ordering: false,
         };
         let keys = verbs.register(domain, &memory, rights).unwrap();
         Self { verbs, address, endpoint, domain, cq, qp, memory, keys }
@@ -120,8 +122,11 @@ impl Pair {
         let address = listener.listen(SocketAddr::new(to, 0)).unwrap().1;
         let endpoint = dialler.resolve_address(None, address).unwrap();
         dialler.resolve_route(endpoint, None).unwrap();
-        let proposal =
-            Proposal { reads: ReadDepths { outgoing: 1, incoming: 1 }, ..Proposal::default() };
+        let proposal = Proposal {
+            reads: ReadDepths { outgoing: 1, incoming: 1 },
+            retries: 6,
+            ..Proposal::default()
+        };
         let mut a = Side::new(dialler, from, endpoint);
         a.verbs.connect(endpoint, &proposal).unwrap();
         pass(&fabric, 2 * MILLISECOND);

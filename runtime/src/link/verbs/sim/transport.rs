@@ -13,7 +13,8 @@ use crate::sys::nanos;
 use std::mem::take;
 use std::time::Duration;
 
-/// How long a simulated queue pair, or the connection manager, retries before it gives up.
+/// How long a simulated queue pair, or the connection manager, retries before it gives up. For a
+/// queue pair it grows and shrinks in proportion to `ack_timeout` and the tries of `retry_count`.
 pub const RETRY_BUDGET: Duration = Duration::from_millis(500);
 
 /// Nanoseconds between retries.
@@ -41,9 +42,13 @@ impl Fabric {
         }
         let is_answered = self.start_due(qp)? & self.complete_due(qp)?;
         let state = self.qps.get_mut(qp.0)?;
+        // The defaults make seven tries, 2¹⁷ units apart.
+        let budget = (nanos(RETRY_BUDGET) * u64::from(state.retries + 1) / 7)
+            << state.shape.ack_timeout
+            >> 17;
         if is_answered {
             state.stalled_since = None;
-        } else if self.now - *state.stalled_since.get_or_insert(self.now) < nanos(RETRY_BUDGET) {
+        } else if self.now - *state.stalled_since.get_or_insert(self.now) < budget {
             self.timers.insert(((self.now + 1).next_multiple_of(RETRY_INTERVAL), end));
         } else {
             self.fail_qp(qp, Status::RETRIES_EXCEEDED)?;
@@ -94,6 +99,7 @@ impl Fabric {
                 (Verb::Write { from, into }, Some(peer)) => {
                     let source = self.local(domain, from, Rights::default())?;
                     self.remote(peer, into, true)?.copy_from(source);
+                    self.count_landing(into.key, into.len as usize)?;
                 }
                 (verb @ (Verb::Send { .. } | Verb::Gather { .. }), Some(peer)) => {
                     let bytes = take(&mut self.qps.get_mut(qp.0)?.sends[at].bytes);

@@ -43,6 +43,8 @@ pub struct Activity {
     pub copied_bytes: u64,
     /// The bytes that SENDs took straight from the application's buffers.
     pub gathered_bytes: u64,
+    /// The bytes that its devices wrote to its memory with relaxed ordering.
+    pub relaxed_bytes: u64,
     /// Receives that were posted.
     pub receive_requests: u64,
     /// Calls that [`Fault::Fail`](super::Fault::Fail) has made fail.

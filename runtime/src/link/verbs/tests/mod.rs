@@ -14,6 +14,7 @@ use crate::wire::{Access, HEAD, MAX_FRAME, PIECE, Progress, Remote};
 use rig::{POOL_BYTES, Rig, address};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 const READ: Access = Access { read: true, write: false };
 const WRITE: Access = Access { read: false, write: true };
@@ -209,6 +210,34 @@ fn closing_under_load_leaves_nothing_behind() {
         rig.until(|rig| rig.client.link(40).failure.is_some());
     }
     assert_eq!(open_fds(), before);
+}
+
+#[test]
+#[ignore = "needs the guest, whose device counts retries"]
+fn a_silent_peer_is_tried_as_often_as_was_set() {
+    let retries = || {
+        let counter = "/sys/class/infiniband/rxe0/ports/1/hw_counters";
+        // Otherwise the kernel repeats its last answer for 10 ms.
+        std::fs::write(format!("{counter}/lifespan"), "0").unwrap();
+        let count = std::fs::read_to_string(format!("{counter}/completer_retry_err")).unwrap();
+        count.trim().parse::<u32>().unwrap()
+    };
+    // Soft-RoCE would take 7 to mean for ever.
+    for (retry_count, expected) in [(2, 2), (7, 6)] {
+        let ack_timeout = 13;
+        let mut rig = Rig::connected(&Config { ack_timeout, retry_count, ..Config::default() });
+        rig.server.nic = None;
+        let (before, started) = (retries(), Instant::now());
+        assert!(rig.client.send(0, 1, 80));
+        rig.client.wire(0).flush();
+        // Only the NIC is polled, so the peer's disconnect goes unheard.
+        while rig.client.link(0).failure.is_none() {
+            assert!(started.elapsed() < Duration::from_secs(60), "it never gave up");
+            rig.client.nic.as_mut().unwrap().poll(&mut rig.client.links);
+        }
+        println!("gave up after {:?}", started.elapsed());
+        assert_eq!(retries() - before, expected);
+    }
 }
 
 #[test]
