@@ -151,7 +151,7 @@ pub struct Run {
 impl Run {
     /// Reads options as they follow `run`, split at spaces.
     pub fn from_options(options: &str) -> Result<Self> {
-        Self::try_parse_from(options.split_whitespace()).map_err(|error| one_line(&error))
+        verbring_cli::parse_from(options.split_whitespace()).map_err(|error| one_line(&error))
     }
 
     /// At least one, from the smallest to the largest.

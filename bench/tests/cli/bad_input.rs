@@ -17,6 +17,10 @@ fn bad_options_are_refused() {
         ("run -s 4x", "such as 4096"),
         ("run -D 0", "above zero"),
         ("run -D 1 -n 1", "cannot be used with"),
+        ("run --ack-timeout 0", "1..=31"),
+        ("run --retry-count 8", "0..=7"),
+        ("run --relaxed-ordering maybe", "auto, off, on"),
+        ("run --cpus ,", "list of CPUs"),
         ("run -q 0", "1..=32768"),
         ("run --op jump", "call, send"),
         ("run --op nop -a", "drop --all-sizes"),
@@ -46,6 +50,12 @@ fn bad_options_are_refused() {
     for (arguments, remedy) in mistakes {
         assert_refused(Bench::start(arguments).end(), remedy);
     }
+}
+
+#[test]
+fn a_size_with_a_gap_in_it_is_refused() {
+    let ended = Bench::start_command(Command::new(PROGRAM).args(["run", "--size", "1 5k"])).end();
+    assert_refused(ended, "such as 4096");
 }
 
 #[test]

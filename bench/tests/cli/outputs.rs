@@ -38,6 +38,23 @@ fn json_has_its_keys() {
 }
 
 #[test]
+fn words_are_read_in_any_case_and_a_list_may_end_in_a_comma() {
+    let _turn = take_turn();
+    let cpu = verbring::allowed_cpus()[0];
+    let report = run(&format!(
+        "--transport TCP --op CALL --order Random --mode EMBEDDED --idle Sleep --cpus {cpu}, -s 1K \
+         -n 5 --warmup 1MS --timeout 60S --relaxed-ordering OFF --ack-timeout 14 --retry-count 3"
+    ));
+    let expected = serde_json::json!({
+        "transport": "tcp", "op": "call", "order": "random", "mode": "embedded", "idle": "sleep",
+        "size": 1024, "relaxed_ordering": "off", "ack_timeout": 14, "retry_count": 3,
+    });
+    for (key, value) in expected.as_object().unwrap() {
+        assert_eq!(report.get(key), Some(value), "{key}");
+    }
+}
+
+#[test]
 fn a_terminal_gets_a_progress_bar() {
     let _turn = take_turn();
     let command = format!("stty cols 100; '{PROGRAM}' run --op nop -D 300ms");

@@ -46,13 +46,28 @@ enum Command {
     },
 }
 
+/// The libraries skip such a gap, and would read `1 5G` as 15G.
+fn has_gap_in_number(text: &str) -> bool {
+    let is_numeric = |letter: char| !letter.is_alphabetic();
+    let mut pairs = text.split_whitespace().zip(text.split_whitespace().skip(1));
+    pairs.any(|(left, right)| left.ends_with(is_numeric) && right.starts_with(is_numeric))
+}
+
 fn parse_size(text: &str) -> Result<u64, String> {
-    let size = parse_size::Config::new().with_binary().parse_size(text);
+    if has_gap_in_number(text) {
+        return Err("there is a gap in the number; write a size such as 512M or 1.5G".into());
+    }
+    let size = parse_size::Config::new().with_binary().parse_size(text.trim());
     size.map_err(|error| format!("{error}; write a size such as 512M or 1G"))
 }
 
 fn parse_time(text: &str) -> Result<Duration, String> {
-    let time = humantime::parse_duration(text);
+    if has_gap_in_number(text) {
+        return Err("there is a gap in the number; write a time such as 500ms or 30s".into());
+    }
+    // The library refuses `5S`, and reads `5M` as five months.
+    let text = text.to_ascii_lowercase();
+    let time = humantime::parse_duration(&text);
     time.or_else(|_| humantime::parse_duration(&format!("{text}s")))
         .map_err(|_| "write a time such as 500ms or 30s".into())
 }
@@ -63,7 +78,9 @@ fn main() -> ExitCode {
     let announce = |address: &str| println!("listening on {address}");
     let result = match command {
         Command::Node { listen, dir } => node::serve(&listen, &dir, announce),
-        Command::Nbd { nodes, copies, disk: name, size, socket, timeout, existing } => {
+        Command::Nbd { mut nodes, copies, disk: name, size, socket, timeout, existing } => {
+            // A comma may end the list.
+            nodes.pop_if(|last| last.trim().is_empty());
             let options = disk::Options { name, size, nodes, copies, timeout, create: !existing };
             nbd::serve(&options, &socket, announce)
         }
@@ -72,4 +89,27 @@ fn main() -> ExitCode {
         eprintln!("verbring-blockstore: {error:#}");
     }
     ExitCode::from(u8::from(result.is_err()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn sizes_and_times_read_as_people_type_them() {
+        for text in ["1.5G", "1.5 gib", " 1536M ", "1_536mb"] {
+            assert_eq!(parse_size(text), Ok(3 << 29), "{text}");
+        }
+        for text in ["90", "90S", "90000MS", "1M 30S", "90 Sec"] {
+            assert_eq!(parse_time(text), Ok(Duration::from_secs(90)), "{text}");
+        }
+    }
+
+    #[test]
+    fn a_number_that_is_broken_up_is_refused() {
+        for number in ["1 5", "1\t5", "1\u{a0}5", "1. 5", "1 .5", "1,5", "1 000"] {
+            assert!(parse_size(&format!("{number}G")).is_err(), "{number}");
+            assert!(parse_time(&format!("{number}s")).is_err(), "{number}");
+        }
+    }
 }

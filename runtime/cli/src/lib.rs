@@ -5,6 +5,7 @@
 pub mod units;
 
 use clap::{CommandFactory, Parser, Subcommand, ValueEnum};
+use std::ffi::OsString;
 use std::fmt::Display;
 use std::io::{self, Write};
 use verbring::{Error, ErrorKind, Result};
@@ -31,9 +32,26 @@ impl From<Idle> for verbring::Idle {
     }
 }
 
+/// Has every flag that takes one of some words take them in any letter case.
+fn ignoring_case(command: clap::Command) -> clap::Command {
+    let has_words = |flag: &clap::Arg| {
+        flag.get_action().takes_values() && !flag.get_possible_values().is_empty()
+    };
+    command
+        .mut_args(|flag| if has_words(&flag) { flag.ignore_case(true) } else { flag })
+        .mut_subcommands(ignoring_case)
+}
+
+/// Reads these arguments, with flags' words in any letter case.
+pub fn parse_from<Cli: Parser>(
+    arguments: impl IntoIterator<Item = impl Into<OsString> + Clone>,
+) -> Result<Cli, clap::Error> {
+    Cli::from_arg_matches(&ignoring_case(Cli::command()).try_get_matches_from(arguments)?)
+}
+
 /// Reads the command line, or ends the process: with the help, or with one line and status 2.
 pub fn parse<Cli: Parser>() -> Cli {
-    Cli::try_parse().unwrap_or_else(|error| {
+    parse_from(std::env::args_os()).unwrap_or_else(|error| {
         use clap::error::ErrorKind::DisplayHelpOnMissingArgumentOrSubcommand as NoArguments;
         if !error.use_stderr() || error.kind() == NoArguments {
             error.exit();

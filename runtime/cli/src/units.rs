@@ -68,14 +68,15 @@ pub fn parse_span(text: &str) -> Result<Duration, &'static str> {
         .ok_or("write a time above zero, such as 2s")
 }
 
-/// Reads `0,2,4-7`, keeping the order.
+/// Reads `0,2,4-7`, keeping the order. A comma may end it.
 pub fn parse_cpus(text: &str) -> Result<Box<[usize]>, &'static str> {
     let range = |item: &str| {
         let (first, last) = item.split_once('-').unwrap_or((item, item));
         let (first, last) = (first.trim().parse().ok()?, last.trim().parse().ok()?);
         (first <= last && last - first < MAX_CPUS).then_some(first..=last)
     };
-    let ranges: Option<Vec<_>> = text.split(',').map(range).collect();
+    let ranges: Option<Vec<_>> = text.trim_end().split_terminator(',').map(range).collect();
+    let ranges = ranges.filter(|ranges| !ranges.is_empty());
     Ok(ranges.ok_or("write a list of CPUs, such as 0,1 or 4-7")?.into_iter().flatten().collect())
 }
 
@@ -117,13 +118,20 @@ mod tests {
         assert_eq!(parse_size("1.5 MiB"), Ok(3 << 19));
         assert_eq!(parse_time("500ms"), Ok(Duration::from_millis(500)));
         assert_eq!(parse_time("2"), parse_time("2s"));
+        assert_eq!(
+            [parse_time("5S"), parse_time("500MS")],
+            [parse_time("5s"), parse_time("500ms")]
+        );
+        assert_eq!(parse_cpus("0, 2-3, ").as_deref(), Ok(&[0, 2, 3][..]));
         assert_eq!(parse_count("1.1k"), Ok(1100));
         assert_eq!(parse_cpus("3,0-2").as_deref(), Ok(&[3, 0, 1, 2][..]));
     }
 
     #[test]
     fn nonsense_is_refused() {
-        for text in ["", "k", "-1", "4x", "nan", "inf", "1e999", "4 4", "2-1"] {
+        for text in
+            ["", "k", "-1", "4x", "nan", "inf", "1e999", "4 4", "2-1", "1 5G", ",", "1,,", "1,5G"]
+        {
             assert!(parse_size(text).is_err() && parse_time(text).is_err(), "{text}");
             assert!(parse_rate(text).is_err() && parse_cpus(text).is_err(), "{text}");
         }

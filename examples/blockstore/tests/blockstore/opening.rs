@@ -35,6 +35,8 @@ fn a_disk_opens_only_as_it_was_created() {
     cluster.restart_node(0, &[]).unwrap();
     let moved = disk("8M", 2, &[&c, &cluster.addresses[0], &b]);
     cluster.open(&moved).assert_holds(0, b"kept");
+    cluster.gateway = None;
+    cluster.open(&format!("{moved}, --timeout 30S")).assert_holds(0, b"kept");
 
     cluster.gateway = None;
     cluster.empty(1);
