@@ -140,6 +140,29 @@ mod more_devices {
 
     #[test]
     #[ignore = "needs the guest, to which it adds a device"]
+    fn a_listener_is_bound_anew_when_its_bond_fails_over() {
+        run("modprobe bonding max_bonds=0
+             ip link add bond0 up type bond mode active-backup fail_over_mac active
+             for name in leg0 leg1; do
+                 ip link add $name type dummy; ip link set $name master bond0
+             done
+             rdma link add rxe_bond type rxe netdev bond0
+             ip addr add 198.51.100.5/24 dev bond0");
+        await_gid("rxe_bond", "198.51.100.5");
+        let mut rig = Rig::at(ip("198.51.100.5"), &Config::default());
+        let log = tempfile::NamedTempFile::new().unwrap();
+        let logger = tracing_subscriber::fmt().with_writer(log.reopen().unwrap()).finish();
+        // The kernel makes the GIDs anew, in order, so a later address shows when that is over.
+        run("ip link set bond0 type bond active_slave leg1; ip addr add 198.51.100.6/24 dev bond0");
+        await_gid("rxe_bond", "198.51.100.6");
+        tracing::subscriber::with_default(logger, || {
+            rig.until(|_| std::fs::read_to_string(&log).unwrap().contains("follows its address"));
+        });
+        rig.connect(1).unwrap();
+    }
+
+    #[test]
+    #[ignore = "needs the guest, to which it adds a device"]
     fn a_loopback_listener_with_a_device_stays_off_the_fabric() {
         run("rdma link add rxe_lo type rxe netdev lo");
         await_gid("rxe_lo", "127.0.0.1");
