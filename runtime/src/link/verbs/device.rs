@@ -3,7 +3,7 @@
 //!
 //! Slow calls go through the `Provider`, one at a time. The calls of the data path go through a
 //! [`DataPath`], on any thread, also during a slow call. Errors are errno values. Queue pairs are
-//! reliable-connected, and every request has one scatter-gather element.
+//! reliable-connected, and every request but a gather has one scatter-gather element.
 
 use super::rdma_core::RdmaQueues;
 use crate::memory::Mapping;
@@ -58,9 +58,26 @@ pub(crate) struct Capabilities {
     pub max_srq_entries: u32,
     /// 0 without type 2 windows.
     pub max_windows: u32,
-    /// Whether binds and READs go wrong behind a packet that is resent; see `fence`.
-    pub needs_fence: bool,
+    /// The scatter-gather elements of one request of a send queue.
+    pub max_elements: u32,
     pub reads: ReadDepths,
+    pub quirks: Quirks,
+}
+
+/// Where a device or its library departs from what the verbs promise.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Quirks {
+    /// Binds and READs go wrong behind a packet that is resent; see `fence`.
+    pub needs_fence: bool,
+    /// A retry count of 7 means for ever.
+    pub seven_retries_never_end: bool,
+    /// A CQ must not be polled while one of its queue pairs is destroyed; see `gate`.
+    pub needs_gate: bool,
+    /// Over 32 inline bytes need room among the queue pair's elements, 16 bytes to each, whatever
+    /// inline size it reports.
+    pub inlines_in_elements: bool,
+    /// The library was told to take no locks, and aborts the process if two threads meet in it.
+    pub is_single_threaded: bool,
 }
 
 /// RDMA READs in flight on one queue pair, always as seen from this side.
@@ -79,6 +96,39 @@ pub(crate) struct Proposal {
     pub private_data: Vec<u8>,
     /// In an event, the peer's numbers, already swapped to be this side's upper bounds.
     pub reads: ReadDepths,
+    /// How often a packet is sent again. The dialler's number holds for both ends.
+    pub retries: u8,
+}
+
+/// Where an address of this host is.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Location {
+    /// The network interfaces that have it; none while it is away.
+    pub interfaces: Vec<String>,
+    /// The device and port that a new listener on it would be bound to.
+    pub port: Option<(String, u8)>,
+}
+
+/// The bytes of payload in one packet.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Mtus {
+    /// What the dialler chose for both directions. On RoCE it looks only at its own interface.
+    pub path: u32,
+    /// The most that the listener's port carries.
+    pub port: u32,
+}
+
+/// Why a connection manager rejected a request, in InfiniBand's numbers. iWARP gives no reason.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct RejectReason(pub u32);
+
+impl RejectReason {
+    pub(crate) const TIMEOUT: Self = Self(4);
+    pub(crate) const NO_LISTENER: Self = Self(8);
+    /// The peer still has a connection with this queue pair's number, from before a crash.
+    pub(crate) const STALE: Self = Self(10);
+    pub(crate) const INVALID_MTU: Self = Self(26);
+    pub(crate) const CONSUMER: Self = Self(28);
 }
 
 /// News from the connection manager or a device, already acknowledged.
@@ -90,6 +140,8 @@ pub(crate) enum Event {
     Request {
         listener: Endpoint,
         endpoint: Endpoint,
+        /// What the peer dialled, which need not be what the listener named.
+        local: IpAddr,
         peer: SocketAddr,
         proposal: Proposal,
     },
@@ -101,6 +153,7 @@ pub(crate) enum Event {
     /// Without private data, or with zeros, if nobody listens there.
     Rejected {
         endpoint: Endpoint,
+        reason: RejectReason,
         private_data: Vec<u8>,
     },
     /// Resolving or connecting failed, or (`ENODEV`) the endpoint's device was removed.
@@ -110,6 +163,10 @@ pub(crate) enum Event {
     },
     /// It may never come, and does not move the queue pair to the error state.
     Disconnected(Endpoint),
+    /// Some address or interface of the host has changed. Its devices catch up a moment later.
+    AddressesChanged,
+    /// The bond under this endpoint has failed over.
+    FailedOver(Endpoint),
     /// Data came before `Established`: answer with [`Provider::notify_established`].
     FirstData(Qp),
     /// A stopped queue pair takes no more buffers from its SRQ, and the completions of those that
@@ -129,6 +186,8 @@ pub(crate) struct Rights {
     pub remote_read: bool,
     pub remote_write: bool,
     pub bind_windows: bool,
+    /// Writes may land in any order until a completion. A device that cannot do this ignores it.
+    pub relaxed_ordering: bool,
 }
 
 /// A registered mapping. Addresses in it are virtual addresses.
@@ -148,6 +207,10 @@ pub(crate) struct QpRequest {
     pub send_depth: u32,
     /// 0 with an SRQ.
     pub receive_depth: u32,
+    /// A packet is sent again after 4.096 µs times 2 to this power, which is not 0.
+    pub ack_timeout: u8,
+    /// Of a request of the send queue.
+    pub elements: u32,
     /// A device refuses more than it can do, and does not say how much that is.
     pub inline: u32,
 }
@@ -173,10 +236,12 @@ pub(crate) trait Provider: Send {
     fn data_path(&self) -> DataPath;
     /// Never waits, and never names something that was destroyed.
     fn next_event(&mut self) -> Option<Event>;
-    /// The bytes that this process may register, if there is a limit; only for messages.
+    /// The bytes that this process may register, if there is a limit.
     fn memlock_limit(&self) -> Option<u64>;
 
-    /// Returns what was bound.
+    /// From the first call on, `AddressesChanged` says when the answer may differ.
+    fn locate(&mut self, address: SocketAddr) -> Location;
+    /// Returns what was bound. It stays with the device and interface that have the address now.
     fn listen(&mut self, address: SocketAddr) -> Result<(Endpoint, SocketAddr)>;
     /// `AddressResolved` or `Failed` follows.
     fn resolve_address(&mut self, from: Option<IpAddr>, to: SocketAddr) -> Result<Endpoint>;
@@ -184,6 +249,8 @@ pub(crate) trait Provider: Send {
     fn resolve_route(&mut self, endpoint: Endpoint, type_of_service: Option<u8>) -> Result<()>;
     /// For an endpoint that is resolved or came with a request.
     fn device(&mut self, endpoint: Endpoint) -> Result<(Device, Capabilities)>;
+    /// For an endpoint that came with a request; `None` on iWARP, where TCP finds the MTU.
+    fn mtus(&mut self, endpoint: Endpoint) -> Option<Mtus>;
     /// Needs a queue pair. `Established`, `Rejected` or `Failed` follows.
     fn connect(&mut self, endpoint: Endpoint, proposal: &Proposal) -> Result<()>;
     /// Needs a queue pair. `Established`, `Rejected` or `Failed` follows.
@@ -225,7 +292,7 @@ pub(crate) trait Provider: Send {
     /// Moves it to the error state. Flush completions may or may not follow.
     fn stop_qp(&mut self, qp: Qp);
     /// Ends the DMA of the endpoint's queue pair, to which no window may be bound. Completions
-    /// that were not polled may be purged or kept.
+    /// that were not polled may be purged or kept. See [`Quirks::needs_gate`].
     fn destroy_qp(&mut self, endpoint: Endpoint);
 }
 
@@ -244,6 +311,10 @@ pub(crate) enum Verb {
     Send {
         from: Local,
         inline: bool,
+    },
+    /// A SEND of two elements, one after the other.
+    Gather {
+        from: [Local; 2],
     },
     Read {
         from: Remote,

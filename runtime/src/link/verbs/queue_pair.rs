@@ -60,6 +60,7 @@ pub(super) enum Entry {
     Nothing,
     Bind,
     Buffer(u16),
+    Gather { buffer: u16, tag: Tag },
     Read { tag: Tag },
     Write { tag: Tag },
     Invalidate { window: u16, tag: Tag },
@@ -128,6 +129,8 @@ pub(super) struct Terms {
     /// Whether memory is offered to the peer at all.
     pub offers: bool,
     pub needs_fence: bool,
+    /// Whether a packet can end in a body that is sent from where it lies.
+    pub gathers: bool,
     pub read_depth: u8,
     pub max_piece: u32,
 }
@@ -157,9 +160,12 @@ impl From<Fault> for Error {
             Fault::Disconnected => Error::new(PeerLost, "the peer disconnected; connect again"),
             Fault::Overspent | Fault::Malformed => Protocol.into(),
             Fault::Completion { status, vendor_error } => match status {
-                Status::FLUSHED | Status::RETRIES_EXCEEDED | Status::RNR_RETRIES_EXCEEDED => {
-                    PeerLost.into()
-                }
+                Status::FLUSHED | Status::RNR_RETRIES_EXCEEDED => PeerLost.into(),
+                Status::RETRIES_EXCEEDED => Error::new(
+                    PeerLost,
+                    "the peer died or stopped answering; connect again, and if only large \
+                     messages fail, check the MTU of every hop",
+                ),
                 Status::LOCAL_LENGTH | Status::REMOTE_INVALID_REQUEST | Status::REMOTE_ACCESS => {
                     Protocol.into()
                 }
@@ -171,7 +177,11 @@ impl From<Fault> for Error {
                 ),
             },
             Fault::Post { errno } => {
-                Error::system("post to the NIC", io::Error::from_raw_os_error(errno))
+                let cause = io::Error::from_raw_os_error(errno);
+                Error::new(
+                    PeerLost,
+                    format_args!("the queue pair takes no more work: {cause}; connect again"),
+                )
             }
             Fault::QueuePair => {
                 Error::new(PeerLost, "the NIC stopped the queue pair; connect again")

@@ -59,6 +59,7 @@ pub(super) struct DeviceResources {
     pub plan: Plan,
     domain: Domain,
     numa_node: Option<u32>,
+    ack_timeout: u8,
     /// Each with the first QP index that it does not serve.
     cqs: Vec<(Cq, usize)>,
     stock: Stock,
@@ -78,6 +79,11 @@ impl DeviceResources {
         capabilities: Capabilities,
         client: &ClientParams,
     ) -> Result<Self> {
+        if capabilities.quirks.is_single_threaded {
+            let detail = "MLX5_SINGLE_THREADED=1 lets only one thread use the NIC, and verbring \
+                          needs two; unset it";
+            return Err(Error::new(ErrorKind::Unavailable, detail));
+        }
         let plan = Plan::new(&client.config, &capabilities).ok_or_else(|| {
             let detail = format_args!(
                 "the queues of {} are too small; use another device",
@@ -98,13 +104,14 @@ impl DeviceResources {
             needs_attention: false,
             failed: false,
             retired: false,
-            memories: Memories::new(domain, client.config.bulk, &capabilities),
+            memories: Memories::new(domain, &client.config, &capabilities),
             capabilities,
             channel,
             srq: None,
             plan,
             domain,
             numa_node: client.numa_node,
+            ack_timeout: client.config.ack_timeout,
             cqs: Vec::new(),
             stock: Stock::default(),
             blocks: Vec::new(),
@@ -208,13 +215,13 @@ impl DeviceResources {
         self.post(provider, ReceiveQueue::Own(qp.qp), own, |slot| {
             pair.work_id(WorkId::OWN_RECEIVE, slot)
         })
-        .inspect_err(|_| provider.destroy_qp(endpoint))?;
+        .inspect_err(|_| self.mailbox.gate.shut_for(|| provider.destroy_qp(endpoint)))?;
         self.qp_indexes[at].occupant = Some(endpoint);
         self.notify(Notice::Placed(Box::new(pair)));
         let greeting = Greeting {
             credits,
             lends: uses_srq,
-            takes_offers: self.memories.keys.get(POOL).is_some() && self.reads().outgoing > 0,
+            takes_offers: self.memories.moves_pool_by_rdma() && self.reads().outgoing > 0,
             reads_answered: self.reads().incoming,
             max_transfer: self.capabilities.max_message,
         };
@@ -233,15 +240,19 @@ impl DeviceResources {
             srq: self.srq.filter(|_| self.uses_srq(qp_index)),
             send_depth: self.plan.send_depth as u32,
             receive_depth: self.qp_indexes[usize::from(qp_index)].own.len() as u32,
+            ack_timeout: self.ack_timeout,
+            elements: 0,
             inline: 0,
         };
         let mut step = self.inline_step;
         loop {
-            request.inline = INLINE_STEPS[step];
+            let most_inline;
+            (request.elements, most_inline) = self.elements_for(INLINE_STEPS[step]);
+            request.inline = INLINE_STEPS[step].min(most_inline);
             match provider.create_qp(endpoint, &request) {
                 Ok(qp) => {
                     self.inline_step = step;
-                    return Ok(qp);
+                    return Ok(NewQp { inline: qp.inline.min(most_inline), ..qp });
                 }
                 Err(cause) if request.inline == 0 => {
                     return Err(queue_error(provider, "a queue pair", cause));
@@ -249,6 +260,17 @@ impl DeviceResources {
                 Err(_) => step += 1,
             }
         }
+    }
+
+    /// The elements to ask for along with `inline` bytes, and the most such bytes that they hold.
+    fn elements_for(&self, inline: u32) -> (u32, u32) {
+        let Capabilities { max_elements, quirks, .. } = self.capabilities;
+        if !quirks.inlines_in_elements {
+            return (max_elements.min(2), u32::MAX);
+        }
+        // The first two lie in the request itself, and longer data only in the others.
+        let elements = (2 + inline.div_ceil(16)).min(max_elements);
+        (elements, (16 * elements.saturating_sub(2)).max(32))
     }
 
     fn cq_for(&mut self, provider: &mut dyn Provider, qp_index: QpIndex) -> Result<Cq> {
@@ -329,7 +351,7 @@ impl DeviceResources {
     ) -> Result<Vec<Buffer>> {
         let place = Placement { huge_pages: false, numa_node: self.numa_node };
         let memory = Arc::new(Mapping::create("verbring-link", count * BUFFER, place)?.0);
-        let rights = Rights { local_write: true, ..Rights::default() };
+        let rights = self.memories.sink_rights();
         let registration = provider.register(self.domain, &memory, rights).map_err(|cause| {
             let need = memory.len() + self.blocks.iter().map(|block| block.1.len()).sum::<usize>();
             let kind = if is_memlock(&cause) { ErrorKind::LimitReached } else { ErrorKind::System };
@@ -362,7 +384,7 @@ impl DeviceResources {
 
     /// Tops the windows up. With too few, some large messages travel as fragments.
     pub(super) fn add_windows(&mut self, provider: &mut dyn Provider) {
-        if self.failed || self.memories.keys.get(POOL).is_none() {
+        if self.failed || !self.memories.moves_pool_by_rdma() {
             return;
         }
         let missing = self.windows.len()..self.stock.windows;

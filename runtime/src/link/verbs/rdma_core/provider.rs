@@ -1,34 +1,42 @@
 //! The slow calls, one rdma-core function or two each.
 
 use super::address::{addresses_of, as_sockaddr};
-use super::{RdmaCore, RdmaQueues, check, errno_of, prepare_fd, waker};
+use super::{RdmaCore, RdmaQueues, check, errno_of, interfaces, prepare_fd, quirks, waker};
 use crate::link::verbs::device::*;
 use crate::memory::Mapping;
 use rustix::net::SocketAddrAny;
 use rustix::process::{Resource, getrlimit};
+use rustix::thread::{CapabilitySet, capabilities};
 use std::ffi::{CStr, c_int};
 use std::io::{self, Result};
 use std::net::{IpAddr, SocketAddr};
 use std::os::fd::{BorrowedFd, OwnedFd, RawFd};
+use std::os::unix::fs::MetadataExt;
 use std::ptr::null_mut;
 use std::sync::Arc;
 use verbring_sys::*;
 
-const SOFT_ROCE_VENDOR: u32 = 0xff_ffff;
-/// bnxt_re's library, in rdma-core 44, follows a null pointer when it flushes a queue pair that
-/// has an SRQ.
-const BROADCOM_VENDOR: u32 = 0x14e4;
-
 const BACKLOG: c_int = 1024;
 const RESOLVE_MILLISECONDS: c_int = 5000;
 
-/// Seven tries, 4.096 µs × 2¹⁷ apart: a silent peer is given up after about 4 s.
-/// A retry count of 7 would mean for ever on Soft-RoCE.
-const RETRIES: u8 = 6;
-const ACK_TIMEOUT: u8 = 17;
-
 /// For ever: keepalives bound the wait.
 const RNR_RETRIES: u8 = 7;
+
+/// The kernel waives the memlock limit for CAP_IPC_LOCK, but only in the first user namespace.
+fn may_lock_any_amount() -> bool {
+    const FIRST_USER_NAMESPACE: u64 = 0xefff_fffd;
+    capabilities(None).is_ok_and(|sets| sets.effective.contains(CapabilitySet::IPC_LOCK))
+        && std::fs::metadata("/proc/self/ns/user").is_ok_and(|it| it.ino() == FIRST_USER_NAMESPACE)
+}
+
+/// # Safety
+///
+/// The context must be open.
+unsafe fn name_of(library: &Library, context: *mut ibv_context) -> String {
+    // SAFETY: the name lives as long as the context.
+    let name = unsafe { CStr::from_ptr((library.ibv_get_device_name)((*context).device)) };
+    name.to_string_lossy().into_owned()
+}
 
 impl RdmaCore {
     fn handshake(
@@ -42,7 +50,7 @@ impl RdmaCore {
             private_data_len: proposal.private_data.len() as u8,
             responder_resources: proposal.reads.incoming,
             initiator_depth: proposal.reads.outgoing,
-            retry_count: RETRIES,
+            retry_count: proposal.retries,
             rnr_retry_count: RNR_RETRIES,
             ..Default::default()
         };
@@ -65,17 +73,43 @@ impl Provider for RdmaCore {
     }
 
     fn next_event(&mut self) -> Option<Event> {
-        self.next_cm_event().or_else(|| self.next_async_event()).or_else(|| {
+        let event = self.next_cm_event().or_else(|| self.next_async_event());
+        let change = || self.changes.as_ref().is_some_and(interfaces::have_changed);
+        event.or_else(|| change().then_some(Event::AddressesChanged)).or_else(|| {
             // Another provider may have filled the inbox just before the wake-up was taken.
             rustix::io::read(&self.wake, &mut [0; 8]).ok().and_then(|_| self.next_async_event())
         })
     }
 
     fn memlock_limit(&self) -> Option<u64> {
-        getrlimit(Resource::Memlock).current
+        getrlimit(Resource::Memlock).current.filter(|_| !may_lock_any_amount())
+    }
+
+    fn locate(&mut self, mut address: SocketAddr) -> Location {
+        if let Err(cause) = self.watch_interfaces() {
+            tracing::warn!(
+                "the rdma listener on {address} cannot follow its address ({cause}); allow \
+                 AF_NETLINK sockets"
+            );
+        }
+        address.set_port(0);
+        let port = self.bind(address).ok().and_then(|probe| {
+            // SAFETY: a live id, which keeps its context open if it has one.
+            let port = unsafe {
+                let id = &*self.id(probe);
+                (!id.verbs.is_null()).then(|| (name_of(self.library, id.verbs), id.port_num))
+            };
+            self.destroy_endpoint(probe);
+            port
+        });
+        Location { interfaces: interfaces::holding(address.ip()), port }
     }
 
     fn listen(&mut self, address: SocketAddr) -> Result<(Endpoint, SocketAddr)> {
+        // rdma_cm would take the port on every device, for a listener that nobody can reach.
+        if address.ip().is_loopback() && !interfaces::loopback_has_device() {
+            return Err(io::Error::from_raw_os_error(libc::ENODEV));
+        }
         let endpoint = self.bind(address)?;
         let id = self.id(endpoint);
         // SAFETY: a live id.
@@ -98,7 +132,7 @@ impl Provider for RdmaCore {
 
     fn resolve_route(&mut self, endpoint: Endpoint, type_of_service: Option<u8>) -> Result<()> {
         if let Some(class) = type_of_service {
-            self.set_option(endpoint, RDMA_OPTION_ID_TOS, class)?;
+            self.set_byte_option(endpoint, RDMA_OPTION_ID_TOS, class)?;
         }
         // SAFETY: a live id.
         check(unsafe { (self.library.rdma_resolve_route)(self.id(endpoint), RESOLVE_MILLISECONDS) })
@@ -116,14 +150,12 @@ impl Provider for RdmaCore {
             }
             errno_of((library.ibv_query_device)(context, &mut limits))?;
             errno_of((library.ibv_query_port)(context, (*id).port_num, (&raw mut port).cast()))?;
-            let device = (*context).device;
-            let name = CStr::from_ptr((library.ibv_get_device_name)(device)).to_string_lossy();
-            let iwarp = (*device).transport_type == IBV_TRANSPORT_IWARP;
-            (context, name.into_owned(), iwarp, (*context).ops.alloc_mw.is_some())
+            let iwarp = (*(*context).device).transport_type == IBV_TRANSPORT_IWARP;
+            (context, name_of(library, context), iwarp, (*context).ops.alloc_mw.is_some())
         };
         let type_2 = IBV_DEVICE_MEM_WINDOW_TYPE_2A | IBV_DEVICE_MEM_WINDOW_TYPE_2B;
         let has_windows = has_windows && limits.device_cap_flags & type_2 != 0;
-        let has_srq = limits.max_srq > 0 && limits.vendor_id != BROADCOM_VENDOR;
+        let has_srq = quirks::has_sound_srq(&limits);
         let count = |limit: c_int| limit.max(0) as u32;
         let depth = |limit: c_int| limit.clamp(0, u8::MAX.into()) as u8;
         let capabilities = Capabilities {
@@ -134,13 +166,29 @@ impl Provider for RdmaCore {
             max_cq_entries: count(limits.max_cqe),
             max_srq_entries: if has_srq { count(limits.max_srq_wr) } else { 0 },
             max_windows: if has_windows { count(limits.max_mw) } else { 0 },
-            needs_fence: limits.vendor_id == SOFT_ROCE_VENDOR,
+            max_elements: count(limits.max_sge),
+            quirks: quirks::of(&limits),
             reads: ReadDepths {
                 outgoing: depth(limits.max_qp_init_rd_atom),
                 incoming: depth(limits.max_qp_rd_atom),
             },
         };
         Ok((Device(context as usize), capabilities))
+    }
+
+    fn mtus(&mut self, endpoint: Endpoint) -> Option<Mtus> {
+        let mut port = ibv_port_attr::default();
+        // SAFETY: a live id, which keeps its context and its paths. The attributes start zeroed.
+        let path = unsafe {
+            let id = &*self.id(endpoint);
+            let is_iwarp = (*id.verbs.as_ref()?.device).transport_type == IBV_TRANSPORT_IWARP;
+            let path = id.route.path_rec.as_ref().filter(|_| !is_iwarp)?;
+            errno_of((self.library.ibv_query_port)(id.verbs, id.port_num, (&raw mut port).cast()))
+                .ok()?;
+            path.mtu
+        };
+        let bytes = |mtu| (IBV_MTU_256..=IBV_MTU_4096).contains(&mtu).then(|| 128 << mtu);
+        Some(Mtus { path: bytes(path.into())?, port: bytes(port.active_mtu)? })
     }
 
     fn connect(&mut self, endpoint: Endpoint, proposal: &Proposal) -> Result<()> {
@@ -205,7 +253,22 @@ impl Provider for RdmaCore {
         let flags: u32 = flags.iter().filter(|flag| flag.0).map(|flag| flag.1).sum();
         let (domain, start) = (self.live(domain.0), memory.as_ptr().cast());
         // SAFETY: a live domain, and a mapping that is kept until it is deregistered.
-        let raw = unsafe { (self.library.ibv_reg_mr)(domain, start, memory.len(), flags as c_int) };
+        let raw = unsafe {
+            let relaxed =
+                self.library.ibv_reg_mr_iova2.filter(|_| rights.relaxed_ordering).map(|register| {
+                    register(
+                        domain,
+                        start,
+                        memory.len(),
+                        start as u64,
+                        flags | IBV_ACCESS_RELAXED_ORDERING,
+                    )
+                });
+            // Drivers are meant to ignore the flag if they lack the feature, but need not.
+            relaxed.filter(|raw| !raw.is_null()).unwrap_or_else(|| {
+                (self.library.ibv_reg_mr)(domain, start, memory.len(), flags as c_int)
+            })
+        };
         let region = Region(self.keep(raw)?);
         self.registered.insert(region, Arc::clone(memory));
         // SAFETY: just made.
@@ -276,7 +339,7 @@ impl Provider for RdmaCore {
 
     fn create_qp(&mut self, endpoint: Endpoint, request: &QpRequest) -> Result<NewQp> {
         // iWARP, and kernels before 5.1, have no such setting.
-        _ = self.set_option(endpoint, RDMA_OPTION_ID_ACK_TIMEOUT, ACK_TIMEOUT);
+        _ = self.set_byte_option(endpoint, RDMA_OPTION_ID_ACK_TIMEOUT, request.ack_timeout);
         let (id, cq) = (self.id(endpoint), self.live(request.cq.0));
         let mut wish = ibv_qp_init_attr {
             send_cq: cq,
@@ -285,7 +348,7 @@ impl Provider for RdmaCore {
             cap: ibv_qp_cap {
                 max_send_wr: request.send_depth,
                 max_recv_wr: request.receive_depth,
-                max_send_sge: 1,
+                max_send_sge: request.elements,
                 max_recv_sge: request.srq.is_none().into(),
                 max_inline_data: request.inline,
             },

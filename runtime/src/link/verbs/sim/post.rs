@@ -3,9 +3,10 @@
 use super::connect::Phase;
 use super::fabric::{Fabric, Failure, Verdict};
 use super::fault::DeviceCall;
+use super::profile::Profile;
 use super::queues::{Effect, Request};
 use crate::link::verbs::device::{
-    Completion, Cq, MAX_BATCH, Qp, Receive, ReceiveQueue, Rights, Srq, Verb, Work,
+    Completion, Cq, Domain, Local, MAX_BATCH, Qp, Receive, ReceiveQueue, Rights, Srq, Verb, Work,
 };
 use crate::memory::Span;
 
@@ -15,8 +16,13 @@ const WIRE_TIME: u64 = 2000;
 /// What a READ that never finished leaves in its sink.
 const DEBRIS: u8 = 0xdb;
 
-const WRITABLE: Rights =
-    Rights { local_write: true, remote_read: false, remote_write: false, bind_windows: false };
+const WRITABLE: Rights = Rights {
+    local_write: true,
+    remote_read: false,
+    remote_write: false,
+    bind_windows: false,
+    relaxed_ordering: false,
+};
 
 pub(super) fn copy_of(span: Span) -> Vec<u8> {
     let mut bytes = vec![0; span.len()];
@@ -50,6 +56,7 @@ impl Fabric {
             let activity = &mut self.host_mut(owner.process).activity;
             activity.send_requests += 1;
             activity.reads += u64::from(matches!(work.verb, Verb::Read { .. }));
+            activity.count_bytes(work.verb);
             let (state, due) = (self.qps.get_mut(qp.0)?, self.now + self.dice.delay(WIRE_TIME));
             state.sends.push_back(Request { work, bytes, has_started: false, due });
             self.timers.insert((due, state.end));
@@ -76,9 +83,17 @@ impl Fabric {
         let (local, needs) = match verb {
             Verb::Send { from, inline: true } => {
                 rule!(from.len <= shape.inline, "{} bytes are too many to inline", from.len);
+                let room = (16 * shape.elements.saturating_sub(2)).max(32);
+                if device.quirks.inlines_in_elements && from.len > room {
+                    return Err(Failure::Errno(libc::EINVAL));
+                }
                 let (start, len) = (from.address as *mut u8, from.len as usize);
                 // SAFETY: the caller vouches for them, and they are copied at once.
                 return Ok(copy_of(unsafe { Span::new(start, len, Span::PRIVATE) }));
+            }
+            Verb::Gather { from } => {
+                rule!(shape.elements >= 2, "a request has more elements than its queue allows");
+                return self.gather(shape.domain, from);
             }
             Verb::Send { from, .. } | Verb::Write { from, .. } => (from, Rights::default()),
             Verb::Read { into, .. } => {
@@ -97,6 +112,11 @@ impl Fabric {
         rule!(local.len <= limit, "a message of {} bytes is over max_msg_sz", local.len);
         let span = self.local(shape.domain, local, needs)?;
         Ok(if matches!(verb, Verb::Send { .. }) { copy_of(span) } else { Vec::new() })
+    }
+
+    pub(super) fn gather(&self, domain: Domain, from: [Local; 2]) -> Verdict<Vec<u8>> {
+        let [first, second] = from.map(|part| self.local(domain, part, Rights::default()));
+        Ok([copy_of(first?), copy_of(second?)].concat())
     }
 
     pub(super) fn post_receive(&mut self, queue: ReceiveQueue, chain: &[Receive]) -> Verdict {
@@ -120,7 +140,12 @@ impl Fabric {
             head.write(0, &[DEBRIS; 64][..head.len()]);
             self.host_mut(owner.process).activity.receive_requests += 1;
             match queue {
-                ReceiveQueue::Shared(srq) => self.srqs.get_mut(srq.0)?.receives.push_back(receive),
+                ReceiveQueue::Shared(srq) => {
+                    let defers = self.port(owner.device).profile == Profile::Cxgb4;
+                    let state = self.srqs.get_mut(srq.0)?;
+                    state.deferred += usize::from(defers && state.unpolled > 0);
+                    state.receives.push_back(receive);
+                }
                 ReceiveQueue::Own(qp) => {
                     let state = self.qps.get_mut(qp.0)?;
                     state.receives.push_back(receive);
@@ -137,6 +162,13 @@ impl Fabric {
         let state = self.cqs.get(cq.0)?;
         if state.is_broken || self.check_alive(state.owner).is_err() {
             return if self.dice.one_in(2) { Err(Failure::Errno(libc::EIO)) } else { Ok(0) };
+        }
+        if state.is_being_cleaned {
+            let profile = self.port(state.owner.device).profile;
+            rule!(profile != Profile::Cxgb4, "a poll touched a queue pair that was being freed");
+            if profile == Profile::Hns {
+                return Err(Failure::Errno(libc::EIO));
+            }
         }
         let count = state.entries.len().min(MAX_BATCH);
         if count > 0 {
@@ -169,6 +201,7 @@ impl Fabric {
                 request.bytes.resize(into.len as usize, DEBRIS);
                 let domain = state.shape.domain;
                 self.local(domain, into, WRITABLE)?.write(0, &request.bytes);
+                self.count_landing(into.key, into.len as usize)?;
             }
         }
     }
@@ -176,9 +209,11 @@ impl Fabric {
     pub(super) fn land(&mut self, srq: Option<Srq>, effect: Effect) -> Verdict {
         let Effect::Lands(domain, receive, bytes) = effect else { return Ok(()) };
         if let Some(srq) = srq {
-            self.srqs.get_mut(srq.0)?.unpolled -= 1;
+            let srq = self.srqs.get_mut(srq.0)?;
+            srq.unpolled -= 1;
+            srq.deferred = if srq.unpolled == 0 { 0 } else { srq.deferred };
         }
         self.local(domain, receive.into, WRITABLE)?.write(0, &bytes);
-        Ok(())
+        self.count_landing(receive.into.key, bytes.len())
     }
 }

@@ -6,13 +6,15 @@
 use super::fabric::{End, Fabric, Failure, Verdict};
 use super::memory::Binding;
 use super::post::copy_of;
+use super::profile::Profile;
 use super::queues::{Effect, Entry};
 use crate::link::verbs::device::{Completion, Event, Qp, Rights, Status, Verb};
 use crate::sys::nanos;
 use std::mem::take;
 use std::time::Duration;
 
-/// How long a simulated queue pair, or the connection manager, retries before it gives up.
+/// How long a simulated queue pair, or the connection manager, retries before it gives up. For a
+/// queue pair it grows and shrinks in proportion to `ack_timeout` and the tries of `retry_count`.
 pub const RETRY_BUDGET: Duration = Duration::from_millis(500);
 
 /// Nanoseconds between retries.
@@ -40,9 +42,13 @@ impl Fabric {
         }
         let is_answered = self.start_due(qp)? & self.complete_due(qp)?;
         let state = self.qps.get_mut(qp.0)?;
+        // The defaults make seven tries, 2¹⁷ units apart.
+        let budget = (nanos(RETRY_BUDGET) * u64::from(state.retries + 1) / 7)
+            << state.shape.ack_timeout
+            >> 17;
         if is_answered {
             state.stalled_since = None;
-        } else if self.now - *state.stalled_since.get_or_insert(self.now) < nanos(RETRY_BUDGET) {
+        } else if self.now - *state.stalled_since.get_or_insert(self.now) < budget {
             self.timers.insert(((self.now + 1).next_multiple_of(RETRY_INTERVAL), end));
         } else {
             self.fail_qp(qp, Status::RETRIES_EXCEEDED)?;
@@ -53,6 +59,16 @@ impl Fabric {
     fn has_path(&self, qp: Qp) -> Verdict<bool> {
         let state = self.qps.get(qp.0)?;
         Ok(self.carries(self.port_index(state.owner.device), state.peer_port))
+    }
+
+    fn fits_mtu(&self, end: End, verb: Verb) -> Verdict<bool> {
+        let len = match verb {
+            Verb::Send { from, .. } | Verb::Write { from, .. } => from.len,
+            Verb::Gather { from } => from[0].len + from[1].len,
+            Verb::Read { into, .. } => into.len,
+            _ => 0,
+        };
+        Ok(self.mtus(self.ends[&end])?.is_none_or(|mtus| len.min(mtus.path) <= mtus.port))
     }
 
     /// The peer's queue pair, if it answers.
@@ -77,16 +93,23 @@ impl Fabric {
                 }
                 (Verb::Invalidate { key }, _) => self.invalidate(qp, key)?,
                 (_, None) => return Ok(false),
+                (verb, _) if !self.fits_mtu(state.end, verb)? => return Ok(false),
                 (Verb::Marker, _) => {}
                 (Verb::Read { from, .. }, Some(peer)) => _ = self.remote(peer, from, false)?,
                 (Verb::Write { from, into }, Some(peer)) => {
                     let source = self.local(domain, from, Rights::default())?;
                     self.remote(peer, into, true)?.copy_from(source);
+                    self.count_landing(into.key, into.len as usize)?;
                 }
-                (Verb::Send { from, inline }, Some(peer)) => {
+                (verb @ (Verb::Send { .. } | Verb::Gather { .. }), Some(peer)) => {
                     let bytes = take(&mut self.qps.get_mut(qp.0)?.sends[at].bytes);
-                    let is_intact =
-                        inline || copy_of(self.local(domain, from, Rights::default())?) == bytes;
+                    let is_intact = match verb {
+                        Verb::Gather { from } => self.gather(domain, from)? == bytes,
+                        Verb::Send { from, inline: false } => {
+                            copy_of(self.local(domain, from, Rights::default())?) == bytes
+                        }
+                        _ => true,
+                    };
                     rule!(is_intact, "a SEND's buffer was changed before it was sent");
                     let bytes = self.host_mut(owner.process).false_send.take().unwrap_or(bytes);
                     over = self.receive(peer, bytes)?;
@@ -106,8 +129,9 @@ impl Fabric {
         let (domain, receive) = match state.shape.srq {
             Some(srq) => {
                 let srq = self.srqs.get_mut(srq.0)?;
-                srq.unpolled += usize::from(!srq.receives.is_empty());
-                (srq.domain, srq.receives.pop_front())
+                let has_one = srq.receives.len() > srq.deferred;
+                srq.unpolled += usize::from(has_one);
+                (srq.domain, has_one.then(|| srq.receives.pop_front()).flatten())
             }
             None => (state.shape.domain, state.receives.pop_front()),
         };
@@ -133,6 +157,10 @@ impl Fabric {
             let arrivals = &mut self.qps.get_mut(qp.0)?.arrivals;
             let is_due = arrivals.front().is_some_and(|&(due, _)| due <= time);
             let Some((_, entry)) = is_due.then(|| arrivals.pop_front()).flatten() else {
+                // An idle connection should cost its host's memory, not the simulator's.
+                if arrivals.is_empty() {
+                    *arrivals = Default::default();
+                }
                 return Ok(());
             };
             self.add_entry(qp, entry)?;
@@ -148,6 +176,10 @@ impl Fabric {
             let Some(work) = next.map(|request| request.work) else { return Ok(true) };
             match work.verb {
                 Verb::Bind { .. } | Verb::Invalidate { .. } => {}
+                // Later completions pass it, so its sink holds debris when they are polled.
+                Verb::Read { .. }
+                    if !work.signalled
+                        && self.port(state.owner.device).profile == Profile::Cxgb4 => {}
                 Verb::Read { from, .. } => {
                     let Some(peer) = self.responder(qp)? else { return Ok(false) };
                     let bytes = copy_of(self.remote(peer, from, false)?);
