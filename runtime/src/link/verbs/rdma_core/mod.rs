@@ -12,6 +12,7 @@ pub(crate) use queues::RdmaQueues;
 use super::device::*;
 use crate::error::{Error, ErrorKind};
 use crate::memory::Mapping;
+use crate::sys::{Maker, ParentFd};
 use address::{addresses_of, as_sockaddr};
 use events::Inbox;
 use rustix::event::{EventfdFlags, epoll, eventfd};
@@ -22,7 +23,7 @@ use std::collections::BTreeMap;
 use std::ffi::c_int;
 use std::io::{self, Result};
 use std::net::SocketAddr;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd, RawFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
 use std::ptr::null_mut;
 use std::sync::{Arc, OnceLock};
 use verbring_sys::*;
@@ -41,6 +42,8 @@ struct OpenDevice {
 pub(super) struct RdmaCore {
     library: &'static Library,
     channel: *mut rdma_event_channel,
+    /// The channel's, which holds its ids' ports, and so is kept from forked children.
+    channel_fd: ParentFd,
     /// An epoll set of the channel, the devices' asynchronous events, `wake` and `changes`.
     ready: Arc<OwnedFd>,
     wake: Arc<OwnedFd>,
@@ -59,6 +62,12 @@ unsafe impl Send for RdmaCore {}
 impl RdmaCore {
     pub(super) fn open() -> crate::Result<Self> {
         let library = library()?;
+        // librdmacm keeps each device open for good, and would give a child its parent's context.
+        static OPENER: OnceLock<Maker> = OnceLock::new();
+        if OPENER.get().is_some_and(|opener| opener.has_forked()) {
+            let detail = "a forked child cannot use RDMA once its parent has; fork first, or exec";
+            return Err(Error::new(ErrorKind::Unavailable, detail));
+        }
         let failed = |cause: io::Error| Error::system("open rdma_cm", cause);
         let ready =
             epoll::create(epoll::CreateFlags::CLOEXEC).map_err(|cause| failed(cause.into()))?;
@@ -72,9 +81,17 @@ impl RdmaCore {
                           ibverbs-providers, or use shm:// or tcp://";
             Error::new(ErrorKind::Unavailable, detail)
         })?;
+        OPENER.get_or_init(Maker::this_process);
+        // SAFETY: the channel is alive, and `drop` keeps the library from closing its fd.
+        let channel_fd = unsafe {
+            let fd = ParentFd::from(OwnedFd::from_raw_fd((*channel).fd));
+            (*channel).fd = fd.as_raw_fd();
+            fd
+        };
         let this = Self {
             library,
             channel,
+            channel_fd,
             ready: Arc::new(ready),
             inbox: Inbox::new(waker(&wake)),
             wake,
@@ -83,8 +100,7 @@ impl RdmaCore {
             devices: BTreeMap::new(),
             registered: BTreeMap::new(),
         };
-        // SAFETY: the channel, and so its fd, lives as long as `this`.
-        this.watch(unsafe { BorrowedFd::borrow_raw((*channel).fd) }).map_err(failed)?;
+        this.watch(this.channel_fd.as_fd()).map_err(failed)?;
         this.watch(this.wake.as_fd()).map_err(failed)?;
         Ok(this)
     }
@@ -270,7 +286,10 @@ impl RdmaCore {
 impl Drop for RdmaCore {
     fn drop(&mut self) {
         // SAFETY: the channel is alive, and nothing uses it after this.
-        unsafe { (self.library.rdma_destroy_event_channel)(self.channel) }
+        unsafe {
+            (*self.channel).fd = -1;
+            (self.library.rdma_destroy_event_channel)(self.channel)
+        }
     }
 }
 
