@@ -89,8 +89,10 @@ impl Plane {
         let Some(targets) = self.listeners[&ticket].targets() else { return };
         let Some(mut listener) = self.listeners.remove(&ticket) else { return };
         let mut bound = Vec::new();
+        let class =
+            listener.members.front().and_then(|(first, _)| first.params.config.type_of_service);
         let bind = |(address, targets): (&Address, Result<Vec<Target>>)| {
-            let sockets = targets.and_then(|targets| self.bind(address, &targets));
+            let sockets = targets.and_then(|targets| self.bind(address, &targets, class));
             for (socket, target) in sockets.map_err(|error| error.about(address))? {
                 listener.sockets.push((address.transport, socket));
                 bound.push(Address::new(address.transport, target).to_string());
@@ -111,15 +113,20 @@ impl Plane {
     }
 
     /// A port that the kernel picks for one of a name's addresses may be taken on the next.
-    fn bind(&mut self, address: &Address, targets: &[Target]) -> Result<Vec<(Ticket, Target)>> {
+    fn bind(
+        &mut self,
+        address: &Address,
+        targets: &[Target],
+        class: Option<u8>,
+    ) -> Result<Vec<(Ticket, Target)>> {
         let picks_port = matches!(targets, [Target::Socket(first), _, ..] if first.port() == 0);
         for _ in 0..if picks_port { PORT_TRIES } else { 0 } {
-            match self.bind_on_one_port(address, targets) {
+            match self.bind_on_one_port(address, targets, class) {
                 Err(error) if error.kind() == ErrorKind::AddressInUse => {}
                 outcome => return outcome,
             }
         }
-        self.bind_on_one_port(address, targets)
+        self.bind_on_one_port(address, targets, class)
     }
 
     /// A host name is bound to each of its addresses that this host has.
@@ -127,6 +134,7 @@ impl Plane {
         &mut self,
         address: &Address,
         targets: &[Target],
+        class: Option<u8>,
     ) -> Result<Vec<(Ticket, Target)>> {
         let (mut bound, mut failures) = (Vec::<(Ticket, Target)>::new(), Vec::new());
         for target in targets {
@@ -135,7 +143,7 @@ impl Plane {
             {
                 next.set_port(first.port());
             }
-            match self.connector(address.transport)?.listen(ticket, &target) {
+            match self.connector(address.transport)?.listen(ticket, &target, class) {
                 Ok(target) => bound.push((ticket, target)),
                 Err(error)
                     if matches!(

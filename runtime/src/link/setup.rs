@@ -125,8 +125,9 @@ pub(crate) trait Connector: Send {
     /// Readable when [`Self::poll`] has work. A simulated connector has none.
     fn fd(&self) -> Option<BorrowedFd<'_>>;
 
-    /// Starts listening, and returns what was bound (port 0 picks a free port).
-    fn listen(&mut self, ticket: Ticket, target: &Target) -> Result<Target>;
+    /// Starts listening, and returns what was bound (port 0 picks a free port). `class` is the
+    /// type of service, for a link that cannot set it on each connection that it accepts.
+    fn listen(&mut self, ticket: Ticket, target: &Target, class: Option<u8>) -> Result<Target>;
 
     /// Starts connecting; `Up` or `Failed` follows.
     fn dial(&mut self, ticket: Ticket, target: &Target, client: &Arc<ClientParams>) -> Result<()>;

@@ -321,7 +321,7 @@ impl<L: SocketLink> Connector for SocketConnector<L> {
         Some(self.poller.as_fd())
     }
 
-    fn listen(&mut self, ticket: Ticket, target: &Target) -> Result<Target> {
+    fn listen(&mut self, ticket: Ticket, target: &Target, _: Option<u8>) -> Result<Target> {
         let (socket, bound) = self.link.listen(target)?;
         self.poller.add(&socket, ticket)?;
         socket.scope.iter().try_for_each(|scope| self.poller.add(scope, ticket))?;

@@ -242,7 +242,8 @@ pub(crate) trait Provider: Send {
     /// From the first call on, `AddressesChanged` says when the answer may differ.
     fn locate(&mut self, address: SocketAddr) -> Location;
     /// Returns what was bound. It stays with the device and interface that have the address now.
-    fn listen(&mut self, address: SocketAddr) -> Result<(Endpoint, SocketAddr)>;
+    /// On iWARP its connections send with `class`, and elsewhere with their diallers'.
+    fn listen(&mut self, address: SocketAddr, class: Option<u8>) -> Result<(Endpoint, SocketAddr)>;
     /// `AddressResolved` or `Failed` follows.
     fn resolve_address(&mut self, from: Option<IpAddr>, to: SocketAddr) -> Result<Endpoint>;
     /// `RouteResolved` or `Failed` follows.

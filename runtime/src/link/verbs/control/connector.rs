@@ -96,8 +96,8 @@ impl Connector for VerbsConnector {
         self.fd.as_ref().map(AsFd::as_fd)
     }
 
-    fn listen(&mut self, ticket: Ticket, target: &Target) -> Result<Target> {
-        self.locked(|control| control.listen(ticket, target))
+    fn listen(&mut self, ticket: Ticket, target: &Target, class: Option<u8>) -> Result<Target> {
+        self.locked(|control| control.listen(ticket, target, class))
     }
 
     fn dial(&mut self, ticket: Ticket, target: &Target, client: &Arc<ClientParams>) -> Result<()> {

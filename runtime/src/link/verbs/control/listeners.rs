@@ -17,6 +17,8 @@ const SETTLING: u64 = 3_000_000_000;
 pub(super) struct Listener {
     pub ticket: Ticket,
     address: SocketAddr,
+    /// Its type of service.
+    class: Option<u8>,
     /// Where it was bound, unless that is every device.
     location: Option<Location>,
     /// Since when its address has been on an interface without a device.
@@ -44,25 +46,31 @@ pub(super) struct Recheck {
 }
 
 impl Control {
-    pub(crate) fn listen(&mut self, ticket: Ticket, target: &Target) -> Result<Target> {
+    pub(crate) fn listen(
+        &mut self,
+        ticket: Ticket,
+        target: &Target,
+        class: Option<u8>,
+    ) -> Result<Target> {
         let address = socket_address(target)?;
         let has_one_device = !address.ip().is_unspecified() && !address.ip().is_loopback();
         // First, so that a move in between is taken for a later one.
         let location = has_one_device.then(|| self.provider.locate(address));
-        self.bind(ticket, address, location).map(Target::Socket)
+        self.bind(ticket, address, class, location).map(Target::Socket)
     }
 
     fn bind(
         &mut self,
         ticket: Ticket,
         address: SocketAddr,
+        class: Option<u8>,
         location: Option<Location>,
     ) -> Result<SocketAddr> {
         let (endpoint, address) =
-            self.provider.listen(address).map_err(|cause| cm_error("listen", cause))?;
+            self.provider.listen(address, class).map_err(|cause| cm_error("listen", cause))?;
         self.tickets.insert(ticket, endpoint);
         self.listeners
-            .insert(endpoint, Listener { ticket, address, location, stranded_since: None });
+            .insert(endpoint, Listener { ticket, address, class, location, stranded_since: None });
         Ok(address)
     }
 
@@ -88,7 +96,7 @@ impl Control {
 
     fn follow(&mut self, endpoint: Endpoint, now: u64) -> Result<()> {
         let listener = self.listeners.get_mut(&endpoint).expect("it was just listed");
-        let Listener { ticket, address, location: Some(ref old), .. } = *listener else {
+        let Listener { ticket, address, class, location: Some(ref old), .. } = *listener else {
             return Ok(());
         };
         let new = self.provider.locate(address);
@@ -96,7 +104,7 @@ impl Control {
         if new.port.is_some() && new != *old {
             self.forget(ticket, Refusal::Failed);
             tracing::info!(%address, ?new, "an rdma listener follows its address");
-            let bound = self.bind(ticket, address, Some(new));
+            let bound = self.bind(ticket, address, class, Some(new));
             return bound.map(drop).map_err(|error| error.about(format_args!("{address} moved")));
         }
         // As on tcp, it waits for an address that is away, or whose interface is down.

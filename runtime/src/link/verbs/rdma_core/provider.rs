@@ -105,15 +105,18 @@ impl Provider for RdmaCore {
         Location { interfaces: interfaces::holding(address.ip()), port }
     }
 
-    fn listen(&mut self, address: SocketAddr) -> Result<(Endpoint, SocketAddr)> {
+    fn listen(&mut self, address: SocketAddr, class: Option<u8>) -> Result<(Endpoint, SocketAddr)> {
         // rdma_cm would take the port on every device, for a listener that nobody can reach.
         if address.ip().is_loopback() && !interfaces::loopback_has_device() {
             return Err(io::Error::from_raw_os_error(libc::ENODEV));
         }
         let endpoint = self.bind(address)?;
         let id = self.id(endpoint);
+        let classed =
+            class.map_or(Ok(()), |class| self.set_byte_option(endpoint, RDMA_OPTION_ID_TOS, class));
         // SAFETY: a live id.
-        let listening = check(unsafe { (self.library.rdma_listen)(id, BACKLOG) });
+        let listening =
+            classed.and_then(|()| check(unsafe { (self.library.rdma_listen)(id, BACKLOG) }));
         listening.inspect_err(|_| self.destroy_endpoint(endpoint))?;
         // SAFETY: it is still alive.
         let [bound, _] = unsafe { addresses_of(id) };

@@ -72,7 +72,11 @@ impl Provider for Verbs {
         lock(&self.fabric).locate(self.process, address.ip())
     }
 
-    fn listen(&mut self, address: SocketAddr) -> Result<(Endpoint, SocketAddr)> {
+    fn listen(
+        &mut self,
+        address: SocketAddr,
+        _class: Option<u8>,
+    ) -> Result<(Endpoint, SocketAddr)> {
         self.on_device(|fabric| fabric.listen(self.process, address))
     }
 

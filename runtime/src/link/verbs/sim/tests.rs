@@ -119,7 +119,7 @@ impl Pair {
             let address = lock(&fabric).add_device(host, profile);
             (Verbs::open(&fabric, host), address)
         });
-        let address = listener.listen(SocketAddr::new(to, 0)).unwrap().1;
+        let address = listener.listen(SocketAddr::new(to, 0), None).unwrap().1;
         let endpoint = dialler.resolve_address(None, address).unwrap();
         dialler.resolve_route(endpoint, None).unwrap();
         let proposal = Proposal {

@@ -244,11 +244,11 @@ fn a_silent_peer_is_tried_as_often_as_was_set() {
 #[ignore = "needs an RDMA device at VERBRING_TEST_RDMA"]
 fn refusals_say_why() {
     let mut rig = Rig::new(&Config::default());
-    let taken = rig.client.connector.listen(99, &rig.target).unwrap_err();
+    let taken = rig.client.connector.listen(99, &rig.target, None).unwrap_err();
     assert_eq!(taken.kind(), ErrorKind::AddressInUse);
     rig.server.connector.forget(0);
     assert_eq!(rig.connect(1).unwrap_err().kind(), ErrorKind::Refused);
-    assert!(rig.client.connector.listen(99, &Target::Name("name".into())).is_err());
+    assert!(rig.client.connector.listen(99, &Target::Name("name".into()), None).is_err());
 }
 
 #[test]

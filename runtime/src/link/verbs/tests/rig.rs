@@ -205,7 +205,10 @@ impl Rig {
     /// The client's connector comes first.
     pub(super) fn over(connectors: [Box<dyn Connector>; 2], ip: IpAddr, config: &Config) -> Self {
         let [client, mut server] = connectors.map(|connector| Host::new(connector, config));
-        let target = server.connector.listen(0, &Target::Socket((ip, 0).into())).unwrap();
+        let target = server
+            .connector
+            .listen(0, &Target::Socket((ip, 0).into()), config.type_of_service)
+            .unwrap();
         Self {
             client,
             server,
