@@ -92,7 +92,8 @@ pub struct Config {
     pub huge_pages: bool,
     /// How `Ring::wait` waits, and how a reactor started for this client alone idles.
     pub idle: Idle,
-    /// The CPU of a reactor thread started for this client alone. Default: the last one allowed.
+    /// The CPU of a reactor thread started for this client alone. Default: the last of the
+    /// process's CPUs that has no reactor, or none if all have one.
     pub cpu: Option<usize>,
     /// Leave that thread to the scheduler, and pin it to no CPU. Default off.
     pub unpinned: bool,

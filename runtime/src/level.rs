@@ -11,6 +11,10 @@ pub(crate) const DEEPEST_REQUEST: u8 = 4;
 pub(crate) const FIRST_REPLY: u8 = 3;
 pub(crate) const DEEPEST_REPLY: u8 = LEVELS as u8 - 1;
 
+/// One-way messages that have waited this many nanoseconds, at a node that itself forwards, may be
+/// in a cycle that only the deeper ones behind them can break.
+pub(crate) const JAM: u64 = 200_000_000;
+
 /// An operation's id has its level in three bits from here on.
 pub(crate) const ID_SHIFT: u32 = 25;
 pub(crate) const ID_MASK: u64 = 7 << ID_SHIFT;

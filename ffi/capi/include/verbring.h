@@ -168,6 +168,23 @@
 #define VR_BULK_POOL_KEY 2
 
 /**
+ * A NIC may use PCIe relaxed ordering for what a completion on this side announces, and never
+ * for a peer's one-sided writes.
+ */
+#define VR_RELAXED_ORDERING_AUTO 0
+
+/**
+ * It may not use it.
+ */
+#define VR_RELAXED_ORDERING_OFF 1
+
+/**
+ * It may for peers' writes too. Two writes to the same bytes may then land in either order, even
+ * if the first had completed, unless a message came between them.
+ */
+#define VR_RELAXED_ORDERING_ON 2
+
+/**
  * An argument or setting is not valid.
  */
 #define VR_ERROR_INVALID_INPUT -EINVAL
@@ -468,7 +485,8 @@ typedef struct vr_config {
      */
     const char *source_address;
     /**
-     * The CPU of the reactor in VR_MODE_THREAD. Default -1: the last one allowed.
+     * The CPU of the reactor in VR_MODE_THREAD. Default -1: the last of the process's CPUs that
+     * has no reactor, or none if all have one.
      */
     int32_t cpu;
     /**
@@ -508,6 +526,20 @@ typedef struct vr_config {
      * Non-zero: pin the reactor of VR_MODE_THREAD to no CPU. Default 0.
      */
     uint32_t unpinned;
+    /**
+     * A NIC waits 4.096 us times 2 to this power for an acknowledgement before it sends again:
+     * 1 to 31, as in `ibv_qp_attr`. Not on iWARP. Default 17, which is 537 ms.
+     */
+    uint16_t ack_timeout;
+    /**
+     * How often a NIC sends again before it gives the peer up, 0 to 7. The dialler's number holds
+     * for both ends. Not on iWARP. Default 6.
+     */
+    uint16_t retry_count;
+    /**
+     * VR_RELAXED_ORDERING_: where a NIC may use PCIe relaxed ordering.
+     */
+    uint32_t relaxed_ordering;
 } vr_config;
 
 /**
@@ -651,7 +683,8 @@ typedef struct vr_context_config {
      */
     size_t size;
     /**
-     * A runtime has one reactor thread for each of these CPUs. Default: the last one allowed.
+     * A runtime has one reactor thread for each of these CPUs. Default: one, chosen as for
+     * `vr_config.cpu`.
      */
     const size_t *cpus;
     /**

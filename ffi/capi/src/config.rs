@@ -68,7 +68,8 @@ pub struct vr_config {
     pub handshake_timeout_ns: u64,
     /// The local IP address that rdma and tcp connect from, or null.
     pub source_address: *const c_char,
-    /// The CPU of the reactor in VR_MODE_THREAD. Default -1: the last one allowed.
+    /// The CPU of the reactor in VR_MODE_THREAD. Default -1: the last of the process's CPUs that
+    /// has no reactor, or none if all have one.
     pub cpu: i32,
     /// The IP type of service for rdma and tcp, 0 to 255. Default -1: the system's.
     pub type_of_service: i32,
@@ -244,7 +245,8 @@ pub unsafe extern "C" fn vr_config_footprint(config: *const vr_config) -> i64 {
 pub struct vr_context_config {
     /// The size of this struct, as the caller was compiled with it.
     pub size: usize,
-    /// A runtime has one reactor thread for each of these CPUs. Default: the last one allowed.
+    /// A runtime has one reactor thread for each of these CPUs. Default: one, chosen as for
+    /// `vr_config.cpu`.
     pub cpus: *const usize,
     /// How many `cpus` there are.
     pub cpus_len: usize,

@@ -7,6 +7,7 @@ use super::prepare::Prepared;
 use super::slots::{Slots, TIERS};
 use crate::error::{Error, ErrorKind};
 use crate::layout::Opcode;
+use crate::level::JAM;
 use crate::sys::NEVER;
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
@@ -27,8 +28,13 @@ impl Waiting {
         )
     }
 
-    fn is_one_way(&self) -> bool {
-        self.op.entry.opcode == Opcode::Send as u8
+    fn is_refusal(&self) -> bool {
+        self.op.entry.opcode == Opcode::Refuse as u8
+    }
+
+    /// The connection on which it has to keep its order.
+    fn one_way(&self) -> Option<u64> {
+        (self.op.entry.opcode == Opcode::Send as u8).then_some(self.op.entry.connection)
     }
 }
 
@@ -40,14 +46,18 @@ pub(super) struct Backlog {
     waiting: BTreeMap<Ticket, Waiting>,
     by_deadline: BTreeSet<(u64, Ticket)>,
     by_user_data: BTreeSet<(u64, Ticket)>,
-    /// One-way messages keep their order across the tiers, unless a peer `is_jammed`.
-    one_way: BTreeSet<u64>,
+    /// The tiers of the one-way messages, by connection and number. They keep their order across
+    /// the tiers, unless a peer `is_jammed`, or the tier of the first has stood still.
+    one_way: BTreeMap<(u64, u64), usize>,
     pub is_jammed: bool,
+    /// When each tier last moved, or began to wait.
+    moved_at: [u64; TIERS],
     last_number: u64,
     /// How many have had their turn.
     pub turns: u64,
     /// The completions of those that have ended here.
     pub failed: VecDeque<Completion>,
+    refusals: usize,
     pub has_timer: bool,
 }
 
@@ -56,20 +66,32 @@ impl Backlog {
         self.waiting.len()
     }
 
+    /// Refusals leave only while the ring is polled, so the last failure is kept until they have.
+    pub(super) fn has_failure(&self) -> bool {
+        self.failed.len() > usize::from(self.refusals != 0)
+    }
+
     pub(super) fn earliest_deadline(&self) -> u64 {
         self.by_deadline.first().map_or(NEVER, |first| first.0)
     }
 
-    pub(super) fn push(&mut self, waiting: Waiting) {
+    fn first_of(&self, tier: usize) -> Option<(&Ticket, &Waiting)> {
+        self.waiting.range((tier, 0)..(tier + 1, 0)).next()
+    }
+
+    pub(super) fn push(&mut self, waiting: Waiting, now: u64) {
         self.last_number += 1;
+        self.is_jammed &= !self.waiting.is_empty();
         let ticket = (waiting.op.tier(), self.last_number);
+        if self.first_of(ticket.0).is_none() {
+            self.moved_at[ticket.0] = now;
+        }
         if !waiting.must_run() {
             self.by_deadline.insert((waiting.deadline, ticket));
             self.by_user_data.insert((waiting.op.entry.user_data, ticket));
         }
-        if waiting.is_one_way() {
-            self.one_way.insert(ticket.1);
-        }
+        self.one_way.extend(waiting.one_way().map(|connection| ((connection, ticket.1), ticket.0)));
+        self.refusals += usize::from(waiting.is_refusal());
         self.waiting.insert(ticket, waiting);
     }
 
@@ -77,20 +99,25 @@ impl Backlog {
         let waiting = self.waiting.remove(&ticket)?;
         self.by_deadline.remove(&(waiting.deadline, ticket));
         self.by_user_data.remove(&(waiting.op.entry.user_data, ticket));
-        self.one_way.remove(&ticket.1);
+        waiting.one_way().and_then(|connection| self.one_way.remove(&(connection, ticket.1)));
+        self.refusals -= usize::from(waiting.is_refusal());
         Some(waiting)
     }
 
+    fn is_in_order(&self, (tier, number): Ticket, waiting: &Waiting, now: u64) -> bool {
+        let first_before = |to: u64| self.one_way.range((to, 0)..(to, number)).next();
+        waiting.one_way().and_then(first_before).is_none_or(|(_, &first)| {
+            first < tier && (self.is_jammed || now.saturating_sub(self.moved_at[first]) >= JAM)
+        })
+    }
+
     /// The first of any tier that there are slots for.
-    pub(super) fn pop_ready(&mut self, slots: &Slots) -> Option<Waiting> {
-        let first_of = |tier: usize| self.waiting.range((tier, 0)..(tier + 1, 0)).next();
-        let (&ticket, _) =
-            (0..TIERS).rev().filter_map(first_of).find(|&(&(tier, number), it)| {
-                let is_in_order =
-                    !it.is_one_way() || self.is_jammed || self.one_way.first() == Some(&number);
-                is_in_order && slots.has_room(tier, 1 + it.replicas.len())
-            })?;
-        self.turns += 1;
+    pub(super) fn pop_ready(&mut self, slots: &Slots, now: u64) -> Option<Waiting> {
+        let mut firsts = (0..TIERS).rev().filter_map(|tier| self.first_of(tier));
+        let (&ticket, _) = firsts.find(|&(&ticket, it)| {
+            slots.has_room(ticket.0, 1 + it.replicas.len()) && self.is_in_order(ticket, it, now)
+        })?;
+        (self.turns, self.moved_at[ticket.0]) = (self.turns + 1, now);
         self.remove(ticket)
     }
 

@@ -6,12 +6,14 @@ use super::pool::Pool;
 use super::pool_inner::PoolInner;
 use super::ring::Ring;
 use super::ring_state::RingState;
+use super::slots::Slot;
 use crate::config::Config;
 use crate::error::{Error, ErrorKind, Result};
 use crate::info::ConnectionInfo;
 use crate::layout::{InfoTable, Record, Segment};
 use crate::memory::{Hints, MAX_ADDED, MAX_MEMORIES, Mapping, MemoryId, POOL};
 use crate::stats::Stats;
+use crate::sys::limits::check_heap;
 use crate::sys::{Clock, Doorbell, ParentOnly, lock};
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
@@ -177,6 +179,7 @@ impl Client {
         let state = match emptiest {
             Some(at) if states[at].slots.taken() == 0 || !can_make => states.swap_remove(at),
             _ if can_make => {
+                check_heap(shared.pool.segment.geometry.slots * size_of::<Slot>())?;
                 *made += 1;
                 RingState::new(&shared.pool, *made - 1)
             }

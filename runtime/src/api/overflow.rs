@@ -20,11 +20,10 @@ impl RingState {
         if self.backlog.len() == 0 && self.slots.has_room(op.tier(), 1 + replicas.len()) {
             return self.launch(op, replicas);
         }
-        let timeout = Some(op.entry.timeout).filter(|&timeout| timeout != 0);
-        let deadline =
-            timeout.map_or(NEVER, |timeout| self.pool.clock.now().saturating_add(timeout));
+        let (now, timeout) = (self.pool.clock.now(), op.entry.timeout);
+        let deadline = if timeout == 0 { NEVER } else { now.saturating_add(timeout) };
         self.slots.awaited += usize::from(op.is_awaited);
-        self.backlog.push(Waiting { op, replicas: replicas.into(), deadline });
+        self.backlog.push(Waiting { op, replicas: replicas.into(), deadline }, now);
         self.advance_backlog();
     }
 
@@ -76,10 +75,11 @@ impl RingState {
 
     fn advance_backlog(&mut self) {
         let now = self.pool.clock.now();
-        while let Some(waiting) = self.backlog.pop_overdue(now) {
-            self.fail_waiting(waiting, ErrorKind::TimedOut);
-        }
-        while let Some(Waiting { mut op, replicas, deadline }) = self.backlog.pop_ready(&self.slots)
+        // All are taken out first, since failing a reply comes back here with its refusal.
+        let overdue = Vec::from_iter(std::iter::from_fn(|| self.backlog.pop_overdue(now)));
+        overdue.into_iter().for_each(|it| self.fail_waiting(it, ErrorKind::TimedOut));
+        while let Some(Waiting { mut op, replicas, deadline }) =
+            self.backlog.pop_ready(&self.slots, now)
         {
             op.entry.timeout =
                 if deadline == NEVER { 0 } else { deadline.saturating_sub(now).max(1) };
@@ -103,7 +103,9 @@ impl RingState {
     pub(super) fn reap_with_news(&mut self, out: &mut Completion) -> bool {
         let is_wanted = if self.slots.decided.is_some() {
             self.slots.conclude().map(|verdict| *out = verdict).is_some()
-        } else if let Some(failed) = self.backlog.failed.pop_front() {
+        } else if self.backlog.has_failure()
+            && let Some(failed) = self.backlog.failed.pop_front()
+        {
             (*out, self.slots.awaited) = (failed, self.slots.awaited - 1);
             true
         } else {

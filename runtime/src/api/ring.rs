@@ -15,6 +15,9 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
+/// The longest that dropping a full ring waits for its reactor, which may need this very thread.
+const DROP_PATIENCE: u64 = 1_000_000_000;
+
 /// A submission queue and a completion queue, lock-free, for one thread at a time.
 ///
 /// An accepted submission gets exactly one final completion, on this ring, whatever dies.
@@ -337,6 +340,18 @@ impl Ring {
         rests
     }
 
+    /// For a ring that is being dropped: nobody may poll again, and callers wait for the refusals
+    /// that have no slot yet. Any that a reactor has not taken in time go with the next poll.
+    fn send_refusals(&mut self) {
+        let end = monotonic() + DROP_PATIENCE;
+        while self.state.backlog.len() != 0
+            && monotonic() < end
+            && self.idle(&mut Patience::Until(end))
+        {
+            self.state.discard_completions();
+        }
+    }
+
     /// Operations whose final completion has yet to be reaped; a fan-out's calls count too.
     pub fn in_flight(&self) -> usize {
         self.state.slots.awaited
@@ -369,6 +384,7 @@ impl Drop for Ring {
         if self.state.pool.fork_guard.is_parent() {
             self.state.abandon();
             self.flush();
+            self.send_refusals();
             // SAFETY: this is the last use of the field.
             let state = unsafe { ManuallyDrop::take(&mut self.state) };
             self.client.0.0.retire(state);

@@ -88,8 +88,7 @@ impl RingState {
     #[inline]
     pub(super) fn is_ready(&self) -> bool {
         self.completions.is_ready()
-            || (self.slots.has_news
-                && (self.slots.decided.is_some() || !self.backlog.failed.is_empty()))
+            || (self.slots.has_news && (self.slots.decided.is_some() || self.backlog.has_failure()))
     }
 
     /// Gives the reactor back its room for events, half at a time.

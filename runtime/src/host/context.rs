@@ -140,7 +140,7 @@ impl Context {
     }
 
     #[inline]
-    fn drive(&self) -> MutexGuard<'_, Core> {
+    pub(super) fn drive(&self) -> MutexGuard<'_, Core> {
         self.driven.last_driver.store(this_thread(), Relaxed);
         lock(&self.driven.core)
     }

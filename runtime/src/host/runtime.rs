@@ -25,7 +25,7 @@ struct Worker {
 impl Worker {
     fn start(mut context: Context, number: usize, pin: Option<Pin>) -> Result<Self> {
         let cpu = pin.as_ref().map(|pin| pin.cpu);
-        context.reactor().pin = pin;
+        context.drive().reactor.pin = pin;
         let (attacher, handle) = (context.attacher().clone(), context.handle());
         let shutdown = Arc::new(OnceLock::new());
         // Not a channel: waiting on one leaves an allocation on a C program's main thread.

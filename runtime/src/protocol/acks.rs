@@ -103,6 +103,6 @@ impl PendingAcks {
                 self.values.pop_front();
             }
         }
-        state.refusals.send(&mut self.refusals, rx, out);
+        state.refusals.send(&mut self.refusals, &mut state.ops, rx, out);
     }
 }

@@ -35,7 +35,8 @@ pub(super) struct Delivery {
     pub takes_all: bool,
     /// While deeper one-way messages pass those that wait for room: the level of the first of those.
     pub jam: Option<u8>,
-    /// About how many calls the application has had and not answered.
+    /// The calls that the application has had, less its replies that did not fail. It may try again
+    /// after one that did, so this errs high, and the caller's word ends a drain.
     pub serving: u32,
     /// Calls and messages, whole or not, that the application has not had, in order.
     pub parked: List,
@@ -91,7 +92,7 @@ impl Delivery {
         let is_taken = state.ops.emit(receive, cqe, header);
         if is_taken {
             state.rx.hand_over(self.session.index(), page, backing);
-            self.serving = self.serving.wrapping_add((kind == Kind::Request).into());
+            self.serving = self.serving.saturating_add((kind == Kind::Request).into());
         }
         is_taken
     }
@@ -134,6 +135,12 @@ impl Delivery {
     /// Whether a whole message waits for the application.
     pub(super) fn is_backed_up(&self, inbound: &InboundTable) -> bool {
         self.parked.front().is_some_and(|first| inbound[first].is_whole())
+    }
+
+    /// Whether anything is parked that the application is to have.
+    pub(super) fn has_more(&self, inbound: &InboundTable) -> bool {
+        let is_wanted = |index: u32| !self.refuses_calls || inbound[index].is_one_way();
+        self.parked.iter(&inbound.order).any(is_wanted)
     }
 
     /// For when nothing is sent any more.

@@ -179,7 +179,7 @@ impl Receiver {
     }
 
     pub(super) fn refuse(&mut self, state: &mut ClientState, refusal: Refusal) -> Result<()> {
-        state.refusals.push(&mut self.acks.refusals, refusal)
+        state.refusals.push(&mut self.acks.refusals, &mut state.ops, refusal)
     }
 
     /// For a drain: turns away the calls that the application has not had, and with `one_way_too`
@@ -425,7 +425,7 @@ impl Receiver {
         if is_turned_away {
             self.refuse(
                 state,
-                Refusal { call, cause: ErrorKind::Closed, reason: Reason::Draining },
+                Refusal { call, cause: ErrorKind::Closed, reason: Reason::Draining, op: None },
             )?;
         }
         if answers_now {

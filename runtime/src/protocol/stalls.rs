@@ -6,13 +6,11 @@ use super::outbox::Queue;
 use super::receiver::Receiver;
 use super::sender::Sender;
 use super::state::ClientState;
+use crate::level::JAM;
 use crate::stats::{Stall, Waiter};
 
 /// A wait this long is a stall.
 const STALL: u64 = 1_000_000_000;
-/// One-way messages that have waited this long, at a node that itself forwards, may be in a cycle
-/// that only the deeper ones behind them can break.
-const JAM: u64 = 200_000_000;
 
 /// For how long the same thing has been first to wait, as of the last tick.
 #[derive(Clone, Copy, Default)]

@@ -1,6 +1,7 @@
 //! What all the endpoints of one client share.
 
 use super::ConnIndex;
+use super::acks::REQUEST_LANES;
 use super::handshake::Params;
 use super::inbound::InboundTable;
 use super::memories::{Buffers, Memories};
@@ -31,9 +32,10 @@ pub(crate) struct Limits {
     pub grace: u64,
 }
 
-/// Twice what all its slots and events can cause at once, since one connection may have half.
+/// Twice what all its slots, events and parked calls can cause at once, since one connection may
+/// have half.
 fn refusals_for(geometry: &Geometry) -> usize {
-    2 * geometry.rings * (geometry.slots + EVENTS)
+    2 * (geometry.rings * (geometry.slots + EVENTS) + geometry.request_buffers + REQUEST_LANES)
 }
 
 pub(crate) struct ClientState {

@@ -105,7 +105,8 @@ impl Commands<'_> {
                 return Ok(());
             }
             Opcode::Refuse => {
-                let refusal = Refusal::parse(argument, [cause, reason]);
+                let refusal =
+                    Refusal { op: Some(index), ..Refusal::parse(argument, [cause, reason]) };
                 connection.into_iter().for_each(|it| it.refuse(res, env, operand, refusal));
                 0
             }
@@ -146,7 +147,7 @@ impl Commands<'_> {
                     self.res,
                     self.env,
                     cqe.session,
-                    Refusal { call: cqe.value, cause, reason },
+                    Refusal { call: cqe.value, cause, reason, op: None },
                 );
             }
         }

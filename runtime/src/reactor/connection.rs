@@ -50,6 +50,8 @@ pub(super) struct Connection {
     seems_open: bool,
     /// This side has asked for its end.
     is_closing: bool,
+    /// And will not wait for its application to take what has arrived.
+    is_cut: bool,
     /// Its device has yet to say that the link is closed.
     is_draining: bool,
 }
@@ -71,6 +73,7 @@ impl Connection {
             has_opened: false,
             seems_open: false,
             is_closing: false,
+            is_cut: false,
             is_draining: false,
         }
     }
@@ -324,7 +327,8 @@ impl Connection {
         match (self.phase, &mut self.endpoint) {
             (Phase::Open, Some(endpoint)) => endpoint.close(),
             // There is nothing left to fail at.
-            (Phase::Ending, _) if !was_closing => {
+            (Phase::Ending, endpoint) if !was_closing => {
+                endpoint.iter_mut().for_each(Endpoint::stop_calls);
                 self.failure = Some(Box::new(ErrorKind::Closed.into()))
             }
             _ => self.end(res, env, ErrorKind::Closed.into()),
@@ -347,7 +351,7 @@ impl Connection {
     pub(super) fn cut(&mut self, res: &mut Resources, env: &mut Env, aborted: Option<OpIndex>) {
         self.opener.take_if(|opener| Some(*opener) == aborted);
         self.closer.take_if(|closer| Some(*closer) == aborted);
-        self.is_closing = true;
+        (self.is_closing, self.is_cut) = (true, true);
         self.say_goodbye(res);
         self.end(res, env, ErrorKind::Closed.into());
     }
@@ -393,7 +397,8 @@ impl Connection {
         let reconnects = !self.is_closing
             && self.opener.is_some_and(|opener| self.dials_again(state, opener, &error));
         let has_receive = self.receive.or(state.receive).is_some();
-        let endpoint = self.endpoint.as_mut().filter(|_| self.seems_open && !self.is_closing);
+        let delivers = self.seems_open && !self.is_cut && (has_receive || !self.is_closing);
+        let endpoint = self.endpoint.as_mut().filter(|_| delivers);
         if endpoint.is_some_and(|endpoint| endpoint.deliver_rest(state))
             && (has_receive || !reconnects)
         {

@@ -7,6 +7,7 @@ cases! {
     server_can_fail_a_call,
     failed_reply_fails_its_caller_with_the_cause,
     reply_that_runs_out_of_time_fails_its_caller,
+    failed_reply_ends_no_other_call,
     replies_are_never_refused_for_want_of_a_slot,
     reply_that_waits_for_a_slot_can_be_cancelled,
     calls_that_a_dropped_ring_never_saw_are_not_sent,
@@ -65,6 +66,24 @@ fn reply_that_runs_out_of_time_fails_its_caller(net: &Net) {
         assert_eq!(b.finish(reply).result.unwrap_err().kind(), ErrorKind::TimedOut);
         a.finish(call).failed(ErrorKind::TimedOut, Outcome::Unknown);
     }
+}
+
+/// Two clients that do the same have the same ids, and the server uses one slot for both.
+fn failed_reply_ends_no_other_call(net: &Net) {
+    let ((first, b), second) = (net.pair(), net.end());
+    let (dialled, accepted) = second.connect(&b, &b.listen());
+    let (second, to_second) = (Side::new(second, dialled), b.on(accepted));
+    let _held = [fill_room(&first, &b), fill_room(&second, &to_second)];
+    let call = first.submit(first.call());
+    b.refuses(Op::reply(b.receive().request()).body(b.alloc(MAX_MESSAGE + 1)), ErrorKind::TooLarge);
+    first.finish(call).failed(ErrorKind::TooLarge, Outcome::Unknown);
+
+    let calls = [(); 2].map(|()| second.submit(second.call()));
+    let [healthy, late] = calls.map(|_| to_second.receive().request());
+    b.run(Op::reply(late).body(b.alloc(MAX_MESSAGE)).timeout(MOMENT)).result.unwrap_err();
+    second.finish(calls[1]).failed(ErrorKind::TimedOut, Outcome::Unknown);
+    b.run(Op::reply(healthy)).done();
+    second.finish(calls[0]).reply(0);
 }
 
 /// A server with far more calls in its hands than its ring has slots.

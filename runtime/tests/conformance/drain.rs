@@ -10,6 +10,8 @@ cases! {
     close_takes_what_is_sent_within_a_call,
     close_does_not_wait_for_a_call_that_was_given_up,
     close_loses_no_message_that_was_done,
+    close_delivers_what_a_peer_has_left_behind,
+    shutdown_is_not_hurried_by_a_second_answer,
     peer_can_use_a_region_for_a_call_under_way,
     restart_under_load_leaves_no_outcome_unknown,
 }
@@ -105,6 +107,39 @@ fn close_loses_no_message_that_was_done(net: &Net) {
         let outcome = a.finish(send).result.map(drop).map_err(|error| error.outcome());
         assert_eq!(outcome, if nth < delivered { Ok(()) } else { Err(Outcome::NotSent) });
     }
+}
+
+fn close_delivers_what_a_peer_has_left_behind(net: &Net) {
+    let (a, b) = net.pair();
+    let slow = b.sibling();
+    let inbox = slow.start_receive(Op::receive_from(b.connection));
+    slow.pause();
+    // One more than a ring has room for.
+    (0..=256_u16).for_each(|nth| drop(a.run(a.send().header(&nth.to_le_bytes())).done()));
+    a.run(Op::close(a.connection)).done();
+    let close = b.submit(Op::close(b.connection));
+    net.pass(MOMENT);
+    slow.resume();
+    (0..=256_u16).for_each(|nth| assert_eq!(*slow.next(inbox).message().header, nth.to_le_bytes()));
+    b.finish(close).done();
+    slow.finish(inbox).disconnected();
+}
+
+fn shutdown_is_not_hurried_by_a_second_answer(net: &Net) {
+    let ((user, gateway), replica) = (net.pair(), net.end());
+    let (dialled, accepted) = gateway.connect(&replica, &replica.listen());
+    let (onward, replica) = (gateway.on(dialled), Side::new(replica, accepted));
+    let calls = [(); 2].map(|()| user.submit(user.call()));
+    let [first, second] = calls.map(|_| gateway.receive().request());
+    gateway.refuses(Op::reply(first).body(gateway.alloc(MAX_MESSAGE + 1)), ErrorKind::TooLarge);
+    gateway.run(Op::fail(first)).done();
+    user.finish(calls[0]).failed(ErrorKind::TooLarge, Outcome::Unknown);
+    let shutdown = gateway.submit(Op::shutdown());
+    net.pass(MOMENT);
+    onward.ping(&replica);
+    gateway.run(Op::reply(second)).done();
+    user.finish(calls[1]).reply(0);
+    gateway.finish(shutdown).done();
 }
 
 fn peer_can_use_a_region_for_a_call_under_way(net: &Net) {

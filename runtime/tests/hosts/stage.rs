@@ -66,6 +66,7 @@ pub fn small(change: impl FnOnce(&mut Config)) -> Config {
     let mut config = Config::default();
     (config.max_message, config.send_bytes, config.receive_bytes) = (1 << 16, MIB, MIB);
     (config.max_connections, config.small_buffers, config.idle) = (32, 16, Idle::Sleep);
+    config.ring_depth = 256;
     (config.keepalive, config.handshake_timeout) = (4 * PATIENCE, 4 * PATIENCE);
     change(&mut config);
     config

@@ -4,7 +4,8 @@ use crate::echo::{BLOCKING, Echo, config};
 use crate::support::{Expect, Link, MIB, MOMENT, PATIENCE};
 use std::time::{Duration, Instant};
 use std::{io, thread};
-use verbring::{Client, Config, Context, ContextConfig, Mode, Op, Runtime};
+use verbring::blocking::SharedRing;
+use verbring::{Client, Config, Context, ContextConfig, ErrorKind, Mode, Op, Request, Runtime};
 
 tests! {
     defaults_carry_4096_calls_in_a_pool_of_192_mib,
@@ -12,6 +13,10 @@ tests! {
     runtime_shutdown_lets_a_delivered_call_finish,
     stats_work_on_the_thread_that_drives_the_context,
     stall_is_logged_once,
+    dropped_ring_fails_the_calls_whose_replies_had_no_slot,
+    any_number_of_replies_can_run_out_of_time_together,
+    refusals_wait_for_a_caller_that_is_not_reading,
+    forwarded_message_passes_one_that_gets_no_slot,
 }
 
 fn defaults_carry_4096_calls_in_a_pool_of_192_mib() {
@@ -106,4 +111,69 @@ fn stall_is_logged_once() {
     let log = io::read_to_string(&mut reader).unwrap();
     assert_eq!(log.matches("stalled: allocations wait for room (1)").count(), 1, "{log}");
     assert!(log.contains("`send_bytes`"), "{log}");
+}
+
+/// A server that has far more calls in its hands than its ring has slots.
+fn swamped(calls: usize, caller: Mode) -> (Echo, Vec<Request>) {
+    let [client, server] = [(calls, caller), (3, Mode::Thread)].map(|(depth, mode)| {
+        let mut config = config();
+        config.ring_depth = depth;
+        Client::attach(mode, config).unwrap()
+    });
+    let mut echo = Echo::new(Link::Shm, &client, &server, crate::echo::POLLING);
+    (0..calls).for_each(|_| echo.client.submit(Op::call(echo.connection)).unwrap());
+    let requests = (0..calls).map(|_| echo.at_server().request()).collect();
+    (echo, requests)
+}
+
+fn dropped_ring_fails_the_calls_whose_replies_had_no_slot() {
+    let (mut echo, requests) = swamped(2000, Mode::Thread);
+    requests.iter().for_each(|&request| echo.server.submit(Op::reply(request)).unwrap());
+    drop(echo.server);
+    let kinds = requests.iter().map(|_| echo.client.wait_for(PATIENCE).unwrap().result.err());
+    let failures: Vec<_> = kinds.flatten().map(|error| error.kind()).collect();
+    assert!(failures.len() > 1000 && failures.iter().all(|&kind| kind == ErrorKind::Cancelled));
+}
+
+fn any_number_of_replies_can_run_out_of_time_together() {
+    let (mut echo, requests) = swamped(4000, Mode::Thread);
+    let reply = |&request| Op::reply(request).timeout(Duration::from_millis(300));
+    requests.iter().for_each(|request| echo.server.submit(reply(request)).unwrap());
+    thread::sleep(Duration::from_millis(300));
+    let reap = || requests.iter().filter(|_| echo.server.wait().unwrap().result.is_err()).count();
+    let failed = thread::scope(|scope| {
+        thread::Builder::new().stack_size(256 << 10).spawn_scoped(scope, reap).unwrap().join()
+    });
+    let unanswered = requests.iter().filter(|_| echo.at_client().result.is_err()).count();
+    assert_eq!(unanswered, failed.unwrap());
+    assert!(unanswered > 3000, "{unanswered}");
+}
+
+fn refusals_wait_for_a_caller_that_is_not_reading() {
+    let (mut echo, requests) = swamped(20_000, Mode::Embedded);
+    for &request in &requests {
+        echo.server.submit(Op::reply(request).header(&[0; 65])).unwrap_err();
+    }
+    assert!(echo.server.wait_for(Duration::from_millis(500)).is_none());
+    for _ in requests {
+        let failed = crate::echo::POLLING(&mut echo.client, &mut echo.server);
+        assert_eq!(failed.result.unwrap_err().kind(), ErrorKind::TooLarge);
+    }
+}
+
+fn forwarded_message_passes_one_that_gets_no_slot() {
+    let mut narrow = config();
+    narrow.ring_depth = 4;
+    let mut echo = Echo::attach(Link::Shm, &Mode::Thread, &narrow);
+    let (shared, to) = (&SharedRing::new(echo.client.client()).unwrap(), echo.connection);
+    let run = move |op| assert!(shared.run(op).unwrap().result.is_ok());
+    thread::scope(|scope| {
+        (0..4).for_each(|_| _ = scope.spawn(move || run(Op::call(to))));
+        let held = [(); 4].map(|()| echo.at_server().request());
+        scope.spawn(move || run(Op::send(to).header(b"fresh")));
+        thread::sleep(MOMENT);
+        run(Op::send(to).header(b"passed on").within_level(0).timeout(PATIENCE));
+        assert_eq!(&*echo.at_server().message().header, b"passed on");
+        held.into_iter().for_each(|request| echo.server.submit(Op::reply(request)).unwrap());
+    });
 }

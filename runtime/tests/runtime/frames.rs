@@ -134,7 +134,9 @@ fn play(scene: impl FnOnce(&Side<'_>, &mut Player)) {
         scene(&side, &mut peer);
 
         let close = side.submit(Op::close(side.connection));
-        while peer.hear(DRAIN, b"", b"") != 2 {}
+        while peer.hear(DRAIN, b"", b"") == 1 {
+            peer.say(DRAINED, 1, b"", b"");
+        }
         peer.say(DRAINED, 2, b"", b"");
         peer.hear(GOODBYE, b"", b"");
         drop(peer);

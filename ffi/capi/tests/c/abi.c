@@ -8,7 +8,7 @@
     _Static_assert(offsetof(type, field) == offset && sizeof(((type *)0)->field) == size, #field)
 #define NUMBER(name, value) _Static_assert(name == value, #name)
 
-MAY_GROW(vr_config, 144);
+MAY_GROW(vr_config, 160);
 FIELD(vr_config, size, 0, 8);
 FIELD(vr_config, name, 8, 8);
 FIELD(vr_config, max_message, 16, 8);
@@ -32,6 +32,11 @@ FIELD(vr_config, huge_pages, 136, 2);
 FIELD(vr_config, shm_any_user, 138, 2);
 FIELD(vr_config, shared_receive_queue, 140, 2);
 FIELD(vr_config, reserved, 142, 2);
+FIELD(vr_config, forwarding, 144, 4);
+FIELD(vr_config, unpinned, 148, 4);
+FIELD(vr_config, ack_timeout, 152, 2);
+FIELD(vr_config, retry_count, 154, 2);
+FIELD(vr_config, relaxed_ordering, 156, 4);
 
 FIXED(vr_request, 24);
 FIELD(vr_request, bits, 0, 24);
@@ -65,13 +70,14 @@ FIELD(vr_completion, replied, 96, 4);
 FIELD(vr_completion, failed, 100, 4);
 FIELD(vr_completion, holder, 104, 8);
 
-MAY_GROW(vr_context_config, 40);
+MAY_GROW(vr_context_config, 48);
 FIELD(vr_context_config, size, 0, 8);
 FIELD(vr_context_config, cpus, 8, 8);
 FIELD(vr_context_config, cpus_len, 16, 8);
 FIELD(vr_context_config, memory, 24, 8);
 FIELD(vr_context_config, idle, 32, 4);
 FIELD(vr_context_config, reserved, 36, 4);
+FIELD(vr_context_config, unpinned, 40, 8);
 
 FIXED(vr_op, 128);
 FIELD(vr_op, user_data, 0, 8);

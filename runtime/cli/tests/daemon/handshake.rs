@@ -10,11 +10,13 @@ use verbring::{Config, ErrorKind, Result};
 
 /// Every setting of version 2. Later versions may add to it.
 const SETTINGS: &str = r#"{"name":"golden","max_message":8192,"max_connections":2,"max_rings":3,
-"ring_depth":4,"max_regions":5,"send_bytes":16384,"receive_bytes":32768,"small_buffers":6,
-"credits":7,"huge_pages":false,"idle":"sleep","cpu":null,"keepalive":{"secs":8,"nanos":0},
+"ring_depth":4,"max_regions":5,"send_bytes":16384,"receive_bytes":32768,"forwarding":true,
+"small_buffers":6,
+"credits":7,"huge_pages":false,"idle":"sleep","cpu":null,"unpinned":false,
+"keepalive":{"secs":8,"nanos":0},
 "grace":{"secs":9,"nanos":0},"handshake_timeout":{"secs":10,"nanos":0},"bulk":"fragments",
 "shm_any_user":false,"shared_receive_queue":true,"type_of_service":11,
-"source_address":"127.0.0.1"}"#;
+"source_address":"127.0.0.1","relaxed_ordering":"auto","ack_timeout":17,"retry_count":6}"#;
 
 fn golden(key: &str) -> String {
     format!(r#"{{"{key}":{{"config":{}}}}}"#, SETTINGS.replace('\n', ""))
@@ -41,7 +43,7 @@ fn the_daemon_answers_version_2_as_it_always_has() {
     assert_eq!(attached.text, golden("attached"));
     assert_eq!(attached.fds.len(), 3 + 3);
     let sizes = [0, 1].map(|nth| rustix::fs::fstat(&attached.fds[nth]).unwrap().st_size);
-    assert_eq!(sizes, [311_296, 1_114_112]);
+    assert_eq!(sizes, [471_040, 2_162_688]);
     let offer = raw.ask(r#"{"offer_memory":{"id":1}}"#, &[sealed_memfd(4096).as_fd()]);
     assert_eq!(offer.text, r#"{"done":{}}"#);
     let stats = raw.ask(r#"{"stats":{}}"#, &[]).json();

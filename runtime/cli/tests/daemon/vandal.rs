@@ -13,7 +13,7 @@ use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::time::Duration;
 
-const SLOTS: u64 = 16 + 80;
+const SLOTS: u64 = 16 + 213;
 const ENTRY: u64 = 128;
 const APPLICATION_SLEEPS: u64 = 4096 + 128;
 const SUBMISSIONS: (u64, u64) = (4096 + 256, SLOTS + 2);

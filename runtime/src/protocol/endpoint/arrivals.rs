@@ -153,6 +153,7 @@ impl Endpoint {
                     call: frame.id,
                     cause: ErrorKind::Rejected,
                     reason: Reason::Declined,
+                    op: None,
                 };
                 receiver.on_refusal(state, outbox, refusal, frame.header);
             }

@@ -215,8 +215,7 @@ impl Endpoint {
         if number != self.session().number || !self.state().carries_messages() {
             return Ok(());
         }
-        let serving = &mut self.receiver.delivery.serving;
-        (*serving, self.is_pending) = (serving.saturating_sub(1), true);
+        self.is_pending = true;
         self.receiver.refuse(state, refusal)
     }
 
@@ -235,8 +234,12 @@ impl Endpoint {
         if state.ops[index].opcode == Opcode::Expose {
             self.exposures.remove(&state.ops, index);
         }
-        // A caller that has the reply, or the start of it, ignores the refusal.
-        let is_owed = state.ops[index].opcode.ends_call() && self.state().carries_messages();
+        // The caller of a reply that has left has it, or hears its cancel.
+        let op = &state.ops[index];
+        let has_left = op.sent && !op.queue.is_some_and(Queue::is_for_unsent);
+        let is_owed = op.opcode.ends_call() && !has_left && self.state().carries_messages();
+        let serving = &mut self.receiver.delivery.serving;
+        *serving = serving.saturating_add(op.opcode.ends_call().into());
         let refusal = Refusal::of_failed_reply(state.ops.detail(index).argument, why);
         if self.sender.abort(state, index, why) {
             self.receiver.acks.advise_cancel(state.ops[index].id);
@@ -271,7 +274,7 @@ impl Endpoint {
     /// For an endpoint that has ended. Returns whether messages are left that it could not deliver.
     pub(crate) fn deliver_rest(&mut self, state: &mut ClientState) -> bool {
         _ = self.receiver.deliver(state);
-        self.receiver.delivery.parked.len != 0
+        self.receiver.delivery.has_more(&state.inbound)
     }
 
     /// The peer's reactor spoke to the link. That must not prolong a handshake.
@@ -384,7 +387,7 @@ impl Endpoint {
         while let Some(index) = self.receiver.delivery.parked.front() {
             _ = self.receiver.give_up(state, &mut self.sender.outbox, index, ErrorKind::Closed);
         }
-        state.refusals.remove_while(&mut self.receiver.acks.refusals, |_| true);
+        state.refusals.remove_while(&mut self.receiver.acks.refusals, &mut state.ops, |_| true);
         state.rx.close(self.session().index());
     }
 }
