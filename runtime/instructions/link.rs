@@ -38,6 +38,14 @@ impl Link {
         }
     }
 
+    /// Lets enough time pass for a reactor to review its queues.
+    pub fn tick(&mut self) {
+        match self {
+            Self::Verbs(world, _) => world.advance(std::time::Duration::from_millis(2)),
+            Self::Shm => clock::tick(),
+        }
+    }
+
     /// A side's send work requests and doorbells so far.
     pub fn posts(&self, side: Side) -> (u64, u64) {
         let Self::Verbs(world, hosts) = self else { return (0, 0) };

@@ -87,7 +87,7 @@ fn run(case: &Case) -> Result<()> {
     let [warm_up, counted] = [WARM_UP_ROUNDS, COUNTED_ROUNDS].map(|rounds| rounds * case.depth);
     // Which queues a reactor keeps polling depends on the set-up until it has reviewed them.
     for _ in 0..REVIEWS {
-        clock::tick();
+        link.tick();
         exchange(&mut link, &mut caller, &mut server, warm_up, None)?;
     }
     for (side, name) in [(Side::Client, "client"), (Side::Server, "server")] {
