@@ -43,9 +43,10 @@ start() {
     listening=${line#listening on }
 }
 
-# start_cluster TRANSPORT SIZE: three nodes and a gateway. Sets `uri`.
+# start_cluster TRANSPORT SIZE: three nodes and a gateway. Sets `uri`, and `nodes` to their addresses.
 start_cluster() {
-    local node address nodes=()
+    local node address
+    nodes=()
     for node in a b c; do
         case $1 in
         shm) address=shm://${work##*/}-$node ;;
@@ -56,7 +57,7 @@ start_cluster() {
         start node --listen "$address" --dir "$work/${1%%:*}-$node"
         nodes+=("$listening")
     done
-    start nbd --nodes "$(IFS=, && echo "${nodes[*]}")" --copies 3 --disk demo --size "$2" \
+    start nbd --nodes "$(IFS=, && echo "${nodes[*]}")" --create --copies 3 --disk demo --size "$2" \
         --socket "$work/${1%%:*}.sock"
     # shellcheck disable=SC2034 # for the script that sourced this
     uri="nbd+unix:///demo?socket=$listening"

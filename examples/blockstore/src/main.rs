@@ -1,13 +1,14 @@
 //! The `verbring-blockstore` command.
 
-use clap::Parser;
+use anyhow::{Result, ensure};
+use clap::{Args, Parser};
 use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Duration;
 use verbring_blockstore::{disk, nbd, node};
 
-/// A replicated virtual disk, served over NBD. It is an example of verbring: it has no membership,
-/// rebalancing or repair, and one gateway to a disk.
+/// A replicated virtual disk, served over NBD. It is an example of verbring: it has no membership
+/// or rebalancing, and one gateway to a disk.
 #[derive(Parser)]
 #[command(version)]
 enum Command {
@@ -20,30 +21,58 @@ enum Command {
         #[arg(long)]
         dir: PathBuf,
     },
-    /// Serve one disk over NBD, creating it if no node has it
+    /// Serve one disk over NBD
     Nbd {
-        /// One address for each node, in any order; 32 at most
-        #[arg(long, value_name = "A,B,C", value_delimiter = ',', required = true)]
-        nodes: Vec<String>,
-        /// How many nodes hold each object
-        #[arg(long, default_value_t = 3)]
-        copies: usize,
-        /// The disk's name: ASCII letters, digits, '.', '_' and '-'
-        #[arg(long, value_name = "NAME")]
-        disk: String,
-        /// The disk's size, such as 512M or 1G; the units are binary
-        #[arg(long, value_parser = parse_size)]
-        size: u64,
+        #[command(flatten)]
+        disk: DiskFlags,
         /// The Unix socket to serve on
         #[arg(long, value_name = "PATH")]
         socket: PathBuf,
-        /// How long the nodes get before a request fails with EIO, such as 500ms or 30s
-        #[arg(long, value_parser = parse_time, default_value = "30s")]
-        timeout: Duration,
-        /// Refuse to create the disk
-        #[arg(long)]
-        existing: bool,
+        /// Create the disk if no node has it; leave this out once the disk exists
+        #[arg(long, requires = "size")]
+        create: bool,
     },
+    /// Check every copy of a disk that is not being served, and repair those that are bad
+    Scrub(DiskFlags),
+}
+
+#[derive(Args)]
+struct DiskFlags {
+    /// One address for each node, in any order; 32 at most
+    #[arg(long, value_name = "A,B,C", value_delimiter = ',', required = true)]
+    nodes: Vec<String>,
+    /// How many nodes hold each object [default: 3 for a new disk]
+    #[arg(long)]
+    copies: Option<usize>,
+    /// The disk's name: ASCII letters, digits, '.', '_' and '-'
+    #[arg(long, value_name = "NAME")]
+    disk: String,
+    /// The disk's size, such as 512M or 1G; the units are binary
+    #[arg(long, value_parser = parse_size)]
+    size: Option<u64>,
+    /// How long to wait for a node before a request fails with EIO, such as 500ms or 30s
+    #[arg(long, value_parser = parse_time, default_value = "30s")]
+    timeout: Duration,
+    /// Go on with half of the nodes or fewer, at the risk that their data is out of date
+    #[arg(long)]
+    trust_survivors: bool,
+}
+
+impl DiskFlags {
+    fn options(self, create: bool, take_over: bool) -> disk::Options {
+        let Self { mut nodes, copies, disk: name, size, timeout, trust_survivors } = self;
+        // A comma may end the list.
+        nodes.pop_if(|last| last.trim().is_empty());
+        disk::Options { name, size, nodes, copies, timeout, create, take_over, trust_survivors }
+    }
+}
+
+fn scrub(flags: DiskFlags) -> Result<()> {
+    let findings = disk::scrub(&flags.options(false, false))?;
+    println!("scrubbed: {findings}");
+    ensure!(findings.lost == 0, "some blocks have no good copy; write the bytes named above again");
+    ensure!(findings.is_clean(), "the scrub is unfinished; see to the nodes named above");
+    Ok(())
 }
 
 /// The libraries skip such a gap, and would read `1 5G` as 15G.
@@ -78,12 +107,10 @@ fn main() -> ExitCode {
     let announce = |address: &str| println!("listening on {address}");
     let result = match command {
         Command::Node { listen, dir } => node::serve(&listen, &dir, announce),
-        Command::Nbd { mut nodes, copies, disk: name, size, socket, timeout, existing } => {
-            // A comma may end the list.
-            nodes.pop_if(|last| last.trim().is_empty());
-            let options = disk::Options { name, size, nodes, copies, timeout, create: !existing };
-            nbd::serve(&options, &socket, announce)
+        Command::Nbd { disk, socket, create } => {
+            nbd::serve(&disk.options(create, true), &socket, announce)
         }
+        Command::Scrub(flags) => scrub(flags),
     };
     if let Err(error) = &result {
         eprintln!("verbring-blockstore: {error:#}");

@@ -7,6 +7,9 @@ use std::hash::{BuildHasher, RandomState};
 /// A disk is cut into objects of this many bytes.
 pub const OBJECT: u64 = 4 << 20;
 
+/// The largest disk.
+pub const MAX_SIZE: u64 = 1 << 50;
+
 const MAX_NAME: usize = 128;
 
 /// What never changes about a disk.
@@ -16,7 +19,8 @@ pub struct Layout {
     pub size: u64,
     /// How many nodes hold each object.
     pub copies: usize,
-    /// The nodes' ids, in ascending order. Their addresses are free to change.
+    /// The ids of the nodes that it was created on, in ascending order. An index into this is a
+    /// *place*, which a node that replaces another takes over.
     pub nodes: Vec<u64>,
     /// Makes each disk spread over the nodes in its own way.
     pub seed: u64,
@@ -30,6 +34,65 @@ pub struct Record {
     pub layout: Layout,
     /// That of the last gateway to claim the disk; 0 while the disk is being created.
     pub epoch: u64,
+    /// Rises with each change that the gateway makes.
+    pub revision: u64,
+    /// By place.
+    pub members: Vec<Member>,
+}
+
+/// How far the node in one place can be believed.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Member {
+    /// What it may have missed.
+    pub state: State,
+    /// The age of a record that it has stored. With an older one, it has been put back in time.
+    pub stored: (u64, u64),
+}
+
+/// What a node may have missed, from least to most.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum State {
+    /// Nothing.
+    #[default]
+    Current,
+    /// How failed writes were settled. It has every write that was acknowledged.
+    Behind,
+    /// Anything: it was emptied, replaced or restored from a backup.
+    Rebuilding,
+}
+
+/// One node's copy of the record.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Held {
+    /// As the node was last told.
+    #[serde(flatten)]
+    pub record: Record,
+    /// The node's own.
+    pub place: usize,
+}
+
+impl Record {
+    /// The record of a disk on which nothing has gone wrong.
+    pub fn new(layout: Layout, epoch: u64) -> Self {
+        Self { members: vec![Member::default(); layout.nodes.len()], layout, epoch, revision: 0 }
+    }
+
+    /// Of two records, the newer has the higher.
+    pub fn age(&self) -> (u64, u64) {
+        (self.epoch, self.revision)
+    }
+}
+
+impl Held {
+    /// Whether its numbers are within their limits.
+    pub(crate) fn is_sound(&self) -> bool {
+        let Record { layout: Layout { size, copies, nodes, .. }, members, .. } = &self.record;
+        (1..=MAX_SIZE).contains(size)
+            && (1..=nodes.len()).contains(copies)
+            && members.len() == nodes.len()
+            && self.place < nodes.len()
+    }
 }
 
 impl Layout {

@@ -1,46 +1,67 @@
 //! The client library: a virtual disk on a fixed list of nodes, for the caller's event loop.
 //!
-//! A write fans out and needs every replica. A read goes to one, and fails over. Overlapping
-//! writes are applied in the order of their submission, everywhere.
+//! A write fans out and needs every replica. A read goes to one, is checked against the checksums
+//! that the gateway knows, and fails over. Overlapping writes are applied in the order of their
+//! submission, everywhere.
+//!
+//! Read `io.rs` first, then `settle.rs`.
 
 mod calls;
+mod io;
+mod join;
+mod known;
+mod locks;
+mod nodes;
 mod open;
-mod order;
 mod peer;
+mod repair;
+mod roster;
+mod settle;
+mod sweep;
+mod vote;
 
-use crate::protocol::{Fault, Header, MAX_DATA, Verb};
-use crate::record::{OBJECT, Record};
+use crate::block;
+use crate::protocol::{Fault, MAX_DATA, Verb};
 use anyhow::{Context, Result};
-use order::Order;
-use peer::Peer;
-use std::collections::{HashMap, VecDeque};
-use std::os::fd::{AsFd, BorrowedFd};
+use futures::executor::LocalPool;
+use futures::task::LocalSpawnExt;
+use known::Known;
+use locks::Locks;
+use nodes::Nodes;
+use rustix::event::{PollFd, PollFlags, Timespec};
+use std::cell::{Cell, RefCell};
+use std::collections::VecDeque;
+use std::ops::Deref;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::rc::Rc;
 use std::time::{Duration, Instant};
-use verbring::{Buf, Client, Config, Mode, Pool, Ring, SharedBuf};
+use verbring::{Buf, Client, Config, Mode, Pool};
+
+pub use sweep::Findings;
 
 /// Writes under way at once, and other pieces. They are counted apart so that writes that wait
 /// for a frozen node leave room for reads.
 const WINDOW: usize = 256;
-
-/// `user_data` from here up is not a piece's sequence number.
-const CONNECT: u64 = u64::MAX;
-const REJOIN: u64 = u64::MAX - 1;
 
 /// Which disk to open.
 #[derive(Clone, Debug)]
 pub struct Options {
     /// Its name.
     pub name: String,
-    /// Its size in bytes.
-    pub size: u64,
+    /// Its size in bytes. A new disk needs one, and an old one is checked against it.
+    pub size: Option<u64>,
     /// One address for each of its nodes, in any order.
     pub nodes: Vec<String>,
-    /// How many nodes hold each object.
-    pub copies: usize,
-    /// How long a piece may take.
+    /// How many nodes hold each object: likewise, but a new disk has 3 without it.
+    pub copies: Option<usize>,
+    /// How long a piece waits for a node.
     pub timeout: Duration,
     /// Whether to create the disk if no node has it.
     pub create: bool,
+    /// Whether to take it from a gateway that is connected to it.
+    pub take_over: bool,
+    /// Whether to believe the nodes that answer, however few they are.
+    pub trust_survivors: bool,
 }
 
 /// One piece of I/O. Longer ranges are cut up with [`Verb::cut`].
@@ -52,146 +73,200 @@ pub struct Piece {
     pub offset: u64,
     /// Its length; 0 for a flush.
     pub len: u64,
-    /// For a write, a buffer of [`Disk::pool`].
-    pub data: Option<SharedBuf>,
+    /// For a write, a buffer of [`Disk::pool`] for the whole blocks [around](block::around) the
+    /// range, with the data in its place.
+    pub data: Option<Buf>,
     /// Whether a write must be on stable storage before it completes.
     pub durable: bool,
 }
 
+/// What was read.
+#[derive(Debug)]
+pub enum Data {
+    /// As it came from a node. Hold few of these, since other replies need their room.
+    Pool(Buf),
+    /// Cut out of whole blocks, or put together from several replicas.
+    Heap(Vec<u8>),
+}
+
+impl Deref for Data {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        match self {
+            Self::Pool(data) => data,
+            Self::Heap(data) => data,
+        }
+    }
+}
+
 /// A piece's tag, and its data if it was a read.
-pub type Done<T> = (T, Result<Option<Buf>, Fault>);
+pub type Done<T> = (T, Result<Option<Data>, Fault>);
 
 /// An open disk. Each piece carries a tag of type `T`, and completes exactly once.
 ///
 /// Watch its fd, call [`Self::complete`] until that returns `None`, and sleep for as long as
 /// [`Self::arm`] allows. The reactor is embedded, so never do anything else for seconds on end.
 pub struct Disk<T> {
-    ring: Ring,
-    options: Options,
-    record: Record,
-    /// In the order of the record's nodes.
-    peers: Vec<Peer>,
-    /// By sequence number.
-    tasks: HashMap<u64, Task<T>>,
-    next_sequence: u64,
-    /// Tasks that wait for an earlier write, or for room in the ring.
-    unsent: Vec<u64>,
-    order: Order,
-    /// Objects whose replicas may differ because a write failed, and the node that they were last
-    /// read from. Staying with it keeps the failed write from coming and going.
-    doubtful: HashMap<u64, Option<usize>>,
-    done: VecDeque<Done<T>>,
+    tasks: LocalPool,
+    shared: Rc<Shared>,
+    done: Rc<RefCell<Ended<T>>>,
+    /// How many other pieces, and how many writes, have yet to be taken from `done`.
+    under_way: [usize; 2],
+    pool: Pool,
+    fd: OwnedFd,
 }
 
-struct Task<T> {
-    tag: T,
-    piece: Piece,
-    deadline: Instant,
-    /// The nodes to ask. A read asks the first, and drops it from the list if that fails.
-    nodes: Vec<usize>,
-    /// For a flush, each node's count of writes when it was submitted.
-    covers: Vec<u64>,
-    /// The first thing that went wrong.
-    fault: Option<Fault>,
+/// Pieces that have ended, each with whether it was a write.
+type Ended<T> = VecDeque<(bool, Done<T>)>;
+
+/// What a disk's tasks have in common.
+struct Shared {
+    nodes: Nodes,
+    known: RefCell<Known>,
+    /// Keeps writes in order. One that waits for a node holds only this, and so stops no read.
+    order: Locks,
+    /// Held while the nodes are at work on a range.
+    access: Locks,
+    wants_scrub: Cell<bool>,
 }
 
-impl<T> Disk<T> {
-    /// Opens a disk, taking it over from any earlier gateway. Every node must be up.
+impl<T: 'static> Disk<T> {
+    /// Opens a disk, and goes on to compare its copies and rebuild its nodes in the background.
     pub fn open(options: &Options) -> Result<Self> {
+        let mut disk = Self::claim(options)?;
+        disk.spawn(async |disk| sweep::tend(disk).await);
+        Ok(disk)
+    }
+
+    fn claim(options: &Options) -> Result<Self> {
         options.check()?;
-        let mut ring = Client::attach(Mode::Embedded, config())?.ring()?;
-        let (record, peers) = open::open(&mut ring, options)
-            .with_context(|| format!("cannot open the disk {}", options.name))?;
-        Ok(Self {
-            ring,
-            options: options.clone(),
-            record,
-            peers,
-            tasks: HashMap::new(),
-            next_sequence: 0,
-            unsent: Vec::new(),
-            order: Order::default(),
-            doubtful: HashMap::new(),
-            done: VecDeque::new(),
-        })
+        let ring = Client::attach(Mode::Embedded, config())?.ring()?;
+        let (pool, fd) = (ring.pool().clone(), ring.as_fd().try_clone_to_owned()?);
+        let (known, order, access, wants_scrub) = Default::default();
+        let shared = Shared { nodes: Nodes::new(ring, options), known, order, access, wants_scrub };
+        let (tasks, done, under_way) = Default::default();
+        let mut disk = Self { tasks, shared: Rc::new(shared), done, under_way, pool, fd };
+        for peer in 0..options.nodes.len() {
+            disk.spawn(async move |disk| join::dial(&disk.nodes, peer).await);
+            disk.spawn(async move |disk| join::survey(&disk.nodes, peer).await);
+        }
+        let owned = options.clone();
+        let opened = disk.block_on(async move |disk| open::open(&disk.nodes, &owned).await);
+        let is_new = opened.with_context(|| format!("cannot open the disk {}", options.name))?;
+        disk.shared.known.borrow_mut().has_listed_all = is_new;
+        disk.spawn(async |disk| join::admit(&disk.nodes).await);
+        Ok(disk)
+    }
+
+    /// In bytes.
+    pub fn size(&self) -> u64 {
+        self.shared.nodes.roster.borrow().record.layout.size
     }
 
     /// Where the data of writes comes from. When it is exhausted, complete some and try again.
     pub fn pool(&self) -> &Pool {
-        self.ring.pool()
+        &self.pool
     }
 
     /// Whether to submit another such piece now. Heeding this keeps memory and queues bounded.
     pub fn has_room(&self, verb: Verb) -> bool {
-        let writes = self.order.len();
-        WINDOW > if verb.writes() { writes } else { self.tasks.len().saturating_sub(writes) }
+        self.under_way[usize::from(verb.writes())] < WINDOW
     }
 
     /// Starts a piece. A flush covers the writes that have completed.
     pub fn submit(&mut self, tag: T, piece: Piece) {
-        if !self.is_valid(&piece) {
-            return self.done.push_back((tag, Err(Fault::Invalid)));
-        }
-        let sequence = self.next_sequence;
-        self.next_sequence += 1;
-        if piece.verb.writes() {
-            self.order.add(sequence, piece.offset..piece.offset + piece.len);
-        }
-        let (nodes, covers) = if piece.verb == Verb::Flush {
-            let is_unflushed = |&node: &usize| self.peers[node].written > self.peers[node].flushed;
-            let nodes = (0..self.peers.len()).filter(is_unflushed).collect();
-            (nodes, self.peers.iter().map(|peer| peer.written).collect())
-        } else {
-            (self.record.layout.replicas(piece.offset / OBJECT), Vec::new())
-        };
-        let deadline = Instant::now() + self.options.timeout;
-        self.tasks.insert(sequence, Task { tag, piece, deadline, nodes, covers, fault: None });
-        self.send(sequence);
+        let (done, writes) = (Rc::clone(&self.done), piece.verb.writes());
+        let is_valid = self.is_valid(&piece);
+        self.under_way[usize::from(writes)] += 1;
+        self.spawn(async move |disk| {
+            let result = if is_valid { io::run(disk, piece).await } else { Err(Fault::Invalid) };
+            done.borrow_mut().push_back((writes, (tag, result)));
+        });
+    }
+
+    /// Has the whole disk checked and repaired in the background. The log says how it went.
+    pub fn start_scrub(&mut self) {
+        self.shared.wants_scrub.set(true);
+        self.shared.nodes.calls.notify();
+        self.tasks.run_until_stalled();
     }
 
     /// The next piece that has ended, if there is one now.
     pub fn complete(&mut self) -> Option<Done<T>> {
-        if self.done.is_empty() {
-            while let Some(completion) = self.ring.complete() {
-                self.handle(completion);
-            }
-            self.ask_returned_nodes();
-            self.unsent.sort_unstable();
-            for sequence in std::mem::take(&mut self.unsent) {
-                self.send(sequence);
-            }
+        if self.done.borrow().is_empty() {
+            self.shared.nodes.calls.reap();
+            self.tasks.run_until_stalled();
         }
-        self.done.pop_front()
+        let (writes, done) = self.done.borrow_mut().pop_front()?;
+        self.under_way[usize::from(writes)] -= 1;
+        Some(done)
     }
 
     /// How long the caller may sleep if the fd stays quiet; `None` is for ever.
     pub fn arm(&mut self) -> Option<Duration> {
-        if !self.ring.arm() || !self.done.is_empty() {
-            return Some(Duration::ZERO);
+        let sleep = self.shared.nodes.calls.arm();
+        if self.done.borrow().is_empty() { sleep } else { Some(Duration::ZERO) }
+    }
+
+    /// Lets the next gateway recognise a backup that was taken while this one ran.
+    pub fn close(mut self) {
+        // With too few nodes, that is left to the versions of the blocks.
+        let _ = self.block_on(async |disk| join::checkpoint(&disk.nodes).await);
+    }
+
+    /// Runs a task as far as it gets now, so that pieces queue for locks in their order.
+    fn spawn(&mut self, task: impl AsyncFnOnce(&Shared) + 'static) {
+        let shared = Rc::clone(&self.shared);
+        let spawned = self.tasks.spawner().spawn_local(async move { task(&shared).await });
+        spawned.expect("the pool is right here");
+        self.tasks.run_until_stalled();
+    }
+
+    fn block_on<R: 'static>(&mut self, task: impl AsyncFnOnce(&Shared) -> R + 'static) -> R {
+        let result = Rc::new(Cell::new(None));
+        let slot = Rc::clone(&result);
+        self.spawn(async move |disk| slot.set(Some(task(disk).await)));
+        loop {
+            if let Some(result) = result.take() {
+                return result;
+            }
+            let sleep = self.shared.nodes.calls.arm().and_then(|it| Timespec::try_from(it).ok());
+            // A failed poll costs at most an extra turn.
+            let _ =
+                rustix::event::poll(&mut [PollFd::new(&self.fd, PollFlags::IN)], sleep.as_ref());
+            self.shared.nodes.calls.reap();
+            self.tasks.run_until_stalled();
         }
-        let first = self.unsent.iter().map(|sequence| self.tasks[sequence].deadline).min();
-        first.map(|deadline| deadline.saturating_duration_since(Instant::now()))
     }
 
     fn is_valid(&self, &Piece { verb, offset, len, ref data, .. }: &Piece) -> bool {
         let data_len = data.as_ref().map_or(0, |data| data.len() as u64);
-        verb != Verb::Control
+        let blocks_len = || block::around(offset, len).count() as u64;
+        matches!(verb, Verb::Read | Verb::Write | Verb::Punch | Verb::Zero | Verb::Flush)
             && (len == 0) == (verb == Verb::Flush)
-            && data_len == if verb == Verb::Write { len } else { 0 }
             && verb.cut(offset, len) == len
-            && offset.saturating_add(len) <= self.options.size
-    }
-
-    fn header(&self, verb: Verb) -> Header {
-        let (epoch, floor) = (self.record.epoch.into(), self.order.floor().into());
-        Header { epoch, floor, ..Header::new(verb) }
+            && offset.saturating_add(len) <= self.size()
+            && data_len == if verb == Verb::Write { blocks_len() } else { 0 }
     }
 }
 
 impl<T> AsFd for Disk<T> {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.ring.as_fd()
+        self.fd.as_fd()
     }
+}
+
+/// Reads every copy of every block of a disk, and repairs those that are bad.
+pub fn scrub(options: &Options) -> Result<Findings> {
+    let mut disk = Disk::<()>::claim(options)?;
+    let findings = disk.block_on(async |disk| {
+        let findings = sweep::sweep(disk, true).await;
+        let deadline = Instant::now() + disk.nodes.timeout;
+        io::flush(&disk.nodes, deadline).await.map(|()| findings)
+    });
+    disk.close();
+    findings.context("a node cannot flush the repairs")
 }
 
 fn config() -> Config {
@@ -204,5 +279,7 @@ fn config() -> Config {
     // Every NBD client can stall in the middle of a piece, and writes still get through.
     config.send_bytes = 72 << 20;
     config.receive_bytes = 32 << 20;
+    // Nobody calls a gateway.
+    config.forwarding = false;
     config
 }

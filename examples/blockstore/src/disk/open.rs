@@ -1,148 +1,168 @@
-//! Opening a disk: survey the nodes, create the disk if it is new, and claim it.
+//! Opening a disk: find it on the nodes that answer, or create it, and claim it.
 
-use super::peer::Peer;
-use super::{CONNECT, Options};
-use crate::protocol::{Control, Fault, HELLO, Header, Report, Step, Verb};
-use crate::record::{Layout, Record, check_name, random_id};
+use super::nodes::Nodes;
+use super::peer::{Peer, Standing};
+use super::{Options, join};
+use crate::protocol::{Report, Step};
+use crate::record::{Held, Layout, MAX_SIZE, Record, check_name, random_id};
 use anyhow::{Context, Result, bail, ensure};
-use std::time::Duration;
-use verbring::{Buf, Completion, Connection, Event, MAX_REPLICAS, Op, Pool, Ring};
-use zerocopy::IntoBytes;
+use std::time::{Duration, Instant, SystemTime};
+use verbring::MAX_REPLICAS;
 
-const MAX_SIZE: u64 = 1 << 50;
-/// For each step at each node, which may have to sync files and list every object.
-const PATIENCE: Duration = Duration::from_secs(30);
+const DEFAULT_COPIES: usize = 3;
+/// How long a gateway that could start waits for the remaining nodes.
+const GRACE: Duration = Duration::from_secs(1);
+/// How long it waits for those that it needs, however short its timeout.
+const PATIENCE: Duration = Duration::from_secs(5);
 
 impl Options {
     pub(crate) fn check(&self) -> Result<()> {
-        let Self { size, copies, timeout, .. } = *self;
-        let nodes = self.nodes.len();
+        let (nodes, timeout) = (self.nodes.len(), self.timeout);
         check_name(&self.name)?;
-        ensure!((1..=MAX_SIZE).contains(&size), "a disk cannot have {size} bytes; ask for 1 to 1P");
+        if let Some(size) = self.size.filter(|size| !(1..=MAX_SIZE).contains(size)) {
+            bail!("a disk cannot have {size} bytes; ask for 1 to 1P");
+        }
         ensure!(nodes <= MAX_REPLICAS, "{nodes} nodes are too many; name at most {MAX_REPLICAS}");
-        ensure!(
-            (1..=nodes).contains(&copies),
-            "cannot keep {copies} copies on {nodes} node(s); set --copies between 1 and {nodes}"
-        );
+        self.copies.map_or(Ok(()), |copies| check_copies(copies, nodes))?;
         let allowed = Duration::from_millis(10)..=Duration::from_secs(86_400);
         ensure!(allowed.contains(&timeout), "the timeout is {timeout:?}; set it from 10ms to 1day");
         Ok(())
     }
 }
 
-/// Returns the record that was claimed, and the nodes in its order.
-pub(super) fn open(ring: &mut Ring, options: &Options) -> Result<(Record, Vec<Peer>)> {
-    let mut opening = Opening { ring, options };
-    let mut surveyed = Vec::new();
-    for address in &options.nodes {
-        let survey = opening.connect(address).and_then(|connection| {
-            let report = opening.ask(connection, Step::Survey)?;
-            Ok((Peer::new(address.clone(), connection, &report), report.record))
-        });
-        surveyed.push(survey.with_context(|| format!("node {address:?}"))?);
-    }
-    surveyed.sort_by_key(|(peer, _)| peer.id);
-    let (peers, records): (Vec<_>, Vec<_>) = surveyed.into_iter().unzip();
-    if let Some([one, other]) = peers.windows(2).find(|pair| pair[0].id == pair[1].id) {
-        bail!("{:?} and {:?} are the same node; name each once", one.address, other.address);
-    }
-
-    let newest = records.iter().flatten().max_by_key(|record| record.epoch);
-    let (layout, epoch) = match newest.filter(|record| record.epoch > 0) {
-        Some(Record { layout, epoch }) => {
-            check_existing(layout, options, &peers, &records)?;
-            (layout.clone(), *epoch)
-        }
-        // No node has an epoch until all have the record, so a creation that was cut short is
-        // never mistaken for a disk that lost a node.
-        None => {
-            ensure!(options.create, "no node has it; check the name and the nodes' directories");
-            let nodes = peers.iter().map(|peer| peer.id).collect();
-            let Options { size, copies, .. } = *options;
-            let layout = Layout { size, copies, nodes, seed: random_id() };
-            opening.ask_all(&peers, || Step::Create(layout.clone()))?;
-            tracing::info!("no node had a disk named {}, so it was created", options.name);
-            (layout, 0)
-        }
-    };
-    // The random stride keeps two gateways that start at once from sharing an epoch.
-    let epoch = epoch.checked_add(1 + random_id() % (1 << 24)).context("its epoch is damaged")?;
-    let record = Record { layout, epoch };
-    opening.ask_all(&peers, || Step::Claim(record.clone()))?;
-    Ok((record, peers))
-}
-
-fn check_existing(
-    layout: &Layout,
-    options: &Options,
-    peers: &[Peer],
-    records: &[Option<Record>],
-) -> Result<()> {
-    let Layout { size, copies, nodes, .. } = layout;
-    ensure!(*size == options.size, "it has {size} bytes, not {}; pass --size {size}", options.size);
+fn check_copies(copies: usize, nodes: usize) -> Result<()> {
     ensure!(
-        *copies == options.copies,
-        "it has {copies} copies, not {}; pass --copies {copies}",
-        options.copies
+        (1..=nodes).contains(&copies),
+        "cannot keep {copies} copies on {nodes} node(s); set --copies between 1 and {nodes}"
     );
-    for (peer, record) in peers.iter().zip(records) {
-        ensure!(
-            nodes.contains(&peer.id) && record.as_ref().is_some_and(|it| it.layout == *layout),
-            "node {:?} does not hold it: its directory has been emptied, or it is not one of the \
-             disk's nodes; put the directory back, or correct --nodes",
-            peer.address
-        );
-    }
-    let (stored, named) = (nodes.len(), peers.len());
-    ensure!(stored == named, "it lives on {stored} nodes, not {named}; name them all in --nodes");
     Ok(())
 }
 
-struct Opening<'a> {
-    ring: &'a mut Ring,
-    options: &'a Options,
+/// Returns whether the disk is new.
+pub(super) async fn open(nodes: &Nodes, options: &Options) -> Result<bool> {
+    let all_answer = || nodes.roster.borrow().peers.iter().all(|peer| peer.report().is_some());
+    let found = || find(&nodes.roster.borrow().peers, options);
+    let is_misnamed = || nodes.roster.borrow().peers.iter().any(|peer| peer.is_misnamed);
+    let has_heard_all = || all_answer() || is_misnamed();
+    let (start, grace) = (Instant::now(), if options.take_over { GRACE } else { PATIENCE });
+    if !nodes.calls.until(Some(start + grace), has_heard_all).await && found().is_err() {
+        let silent = absent(&nodes.roster.borrow().peers, |peer| peer.report().is_some());
+        tracing::info!("waiting for more nodes ({silent})");
+        let deadline = start + options.timeout.max(PATIENCE);
+        nodes.calls.until(Some(deadline), || has_heard_all() || found().is_ok()).await;
+    }
+    ensure!(!is_misnamed(), "{}", absent(&nodes.roster.borrow().peers, |it| !it.is_misnamed));
+
+    let found = found()?;
+    let is_new = found.is_none();
+    let mut record = match found {
+        Some(record) => record,
+        None => create(nodes, options).await?,
+    };
+    // The clock outranks a gateway that only the missing nodes have heard of, and the random part
+    // keeps two that start at once from sharing an epoch.
+    let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_micros() as u64;
+    let epoch = record.epoch.max(now).checked_add(1 + random_id() % (1 << 16));
+    (record.epoch, record.revision) = (epoch.context("its epoch is damaged")?, 0);
+    nodes.roster.borrow_mut().record = record;
+    nodes.roster.borrow_mut().place_surveyed();
+    let claimed = join::checkpoint(nodes).await;
+
+    let peers = &mut nodes.roster.borrow_mut().peers;
+    ensure!(claimed.is_ok(), "too few nodes can serve it ({})", absent(peers, Peer::is_up));
+    for peer in peers.iter_mut().filter(|peer| !peer.is_up() && peer.complaint.is_none()) {
+        peer.complain("it does not answer; writes that need it will wait for it");
+    }
+    Ok(is_new)
 }
 
-impl Opening<'_> {
-    fn connect(&mut self, address: &str) -> Result<Connection> {
-        let connect = Op::connect(address).header(HELLO).reconnect().user_data(CONNECT);
-        Ok(self.run(connect)?.connection)
-    }
-
-    fn ask(&mut self, connection: Connection, step: Step) -> Result<Report> {
-        let body = encode(self.ring.pool(), &self.options.name, step)?;
-        let header = Header::new(Verb::Control);
-        Ok(decode(&self.run(Op::call(connection).header(header.as_bytes()).body(body))?)?)
-    }
-
-    fn ask_all(&mut self, peers: &[Peer], step: impl Fn() -> Step) -> Result<()> {
-        for Peer { connection, address, .. } in peers {
-            self.ask(*connection, step()).with_context(|| format!("node {address:?}"))?;
+/// The disk's newest record, or `None` if it is to be created.
+fn find(peers: &[Peer], options: &Options) -> Result<Option<Record>> {
+    let reports: Vec<(&Peer, &Report)> =
+        peers.iter().filter_map(|peer| Some((peer, peer.report()?))).collect();
+    for (nth, (one, report)) in reports.iter().enumerate() {
+        if let Some((other, _)) = reports[..nth].iter().find(|(_, it)| it.node == report.node) {
+            bail!("{:?} and {:?} are the same node; name each once", other.address, one.address);
         }
-        Ok(())
+        ensure!(
+            options.take_over || !report.in_use,
+            "a gateway is serving it; stop that one first, or send it SIGUSR1 to scrub the disk"
+        );
     }
+    let all_answer = reports.len() == peers.len();
+    let silent = || absent(peers, |peer| peer.report().is_some());
 
-    fn run(&mut self, op: Op<'_>) -> Result<Completion> {
-        self.ring.submit(op.timeout(PATIENCE))?;
-        let completion = self.ring.wait()?;
-        match &completion.result {
-            Err(error) => Err(error.clone().into()),
-            Ok(Event::Disconnected(why)) => bail!("this or an earlier node went away: {why}"),
-            Ok(_) => Ok(completion),
-        }
-    }
+    // No node has an epoch until all have the record, so a creation that was cut short is never
+    // mistaken for a disk that lost a node.
+    let records = || reports.iter().filter_map(|(_, it)| it.held.as_ref()).map(|it| &it.record);
+    let support = |record: &Record| records().filter(|it| it.layout == record.layout).count();
+    let newest = records().filter(|it| it.epoch > 0).max_by_key(|it| (support(it), it.age()));
+    let Some(newest) = newest else {
+        ensure!(all_answer, "no node that answers has it, and others do not ({})", silent());
+        ensure!(
+            options.create,
+            "no node has it; check the name and that the nodes' directories are mounted, or make \
+             a new disk with `nbd --create`"
+        );
+        return Ok(None);
+    };
+    check_layout(&newest.layout, options)?;
+
+    let is_current = |held: &Held| {
+        held.record.layout == newest.layout
+            && held.record.age() >= newest.members[held.place].stored
+    };
+    let has_it = |report: &Report| report.has_tags && report.held.as_ref().is_some_and(is_current);
+    let holders = reports.iter().filter(|(_, report)| has_it(report)).count();
+    ensure!(holders > 0, "no node that answers has its tags; put the nodes' directories back");
+    ensure!(
+        2 * holders > peers.len() || all_answer || options.trust_survivors,
+        "only {holders} of its {} nodes can vouch for it, and may be out of date ({}); start the \
+         others, or pass --trust-survivors if they are lost for good",
+        peers.len(),
+        silent()
+    );
+    Ok(Some(newest.clone()))
 }
 
-/// The body of a control call. It draws on the reserve, so that a node can rejoin while writes
-/// fill the pool.
-pub(super) fn encode(pool: &Pool, disk: &str, step: Step) -> verbring::Result<Buf> {
-    let json = serde_json::to_vec(&Control { disk: disk.into(), step }).expect("plain data");
-    let mut body = pool.alloc_reply(json.len())?;
-    body.copy_from_slice(&json);
-    Ok(body)
+fn check_layout(Layout { size, copies, nodes, .. }: &Layout, options: &Options) -> Result<()> {
+    if let Some(asked) = options.size.filter(|asked| asked != size) {
+        bail!("it has {size} bytes, not {asked}; pass --size {size}");
+    }
+    if let Some(asked) = options.copies.filter(|asked| asked != copies) {
+        bail!("it has {copies} copies, not {asked}; pass --copies {copies}");
+    }
+    let (stored, named) = (nodes.len(), options.nodes.len());
+    ensure!(
+        stored == named,
+        "it lives on {stored} nodes, not {named}; give --nodes one address for each, up or not"
+    );
+    Ok(())
 }
 
-pub(super) fn decode(reply: &Completion) -> Result<Report, Fault> {
-    Fault::check(&reply.header)?;
-    serde_json::from_slice(reply.body.as_deref().unwrap_or_default()).map_err(|_| Fault::Invalid)
+async fn create(nodes: &Nodes, options: &Options) -> Result<Record> {
+    let size = options.size.context("a new disk needs a size; pass --size")?;
+    let copies = options.copies.unwrap_or(DEFAULT_COPIES);
+    check_copies(copies, options.nodes.len())?;
+    let ids: Vec<u64> =
+        nodes.roster.borrow().peers.iter().filter_map(|peer| Some(peer.report()?.node)).collect();
+    let mut layout = Layout { size, copies, nodes: ids.clone(), seed: random_id() };
+    layout.nodes.sort_unstable();
+    let record = Record::new(layout, 0);
+    for (peer, id) in ids.iter().enumerate() {
+        let place = record.layout.nodes.partition_point(|other| other < id);
+        let created = nodes.control(peer, Step::Create(Held { record: record.clone(), place }));
+        let report = created.await.with_context(|| format!("node {:?}", options.nodes[peer]))?;
+        nodes.roster.borrow_mut().peers[peer].standing = Standing::Surveyed(report);
+    }
+    tracing::info!("created the disk {}", options.name);
+    Ok(record)
+}
+
+/// Names the nodes that are not present, each with what is known of the cause.
+fn absent(peers: &[Peer], is_present: impl Fn(&Peer) -> bool) -> String {
+    let describe = |peer: &Peer| {
+        format!("{:?}: {}", peer.address, peer.complaint.as_deref().unwrap_or("no answer"))
+    };
+    peers.iter().filter(|peer| !is_present(peer)).map(describe).collect::<Vec<_>>().join("; ")
 }

@@ -1,78 +1,83 @@
-//! What the gateway knows of one node.
+//! What the gateway knows of the node at one address.
 
 use crate::protocol::{Fault, Report};
 use verbring::Connection;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Debug, Default)]
 pub(super) enum Standing {
-    Up,
-    /// Disconnected, or no longer fit to serve the disk.
+    #[default]
     Down,
-    /// Connected again, and yet to be asked whether it still has the disk.
-    Returned,
-    Rejoining,
+    /// Yet to be asked what it has.
+    Connected,
+    /// It has said, and has not been given a place.
+    Surveyed(Report),
+    /// It has a place, and is about to be claimed.
+    Joining {
+        is_empty: bool,
+    },
+    Up,
 }
 
+#[derive(Default)]
 pub(super) struct Peer {
     pub address: String,
-    pub connection: Connection,
-    pub id: u64,
-    pub boot: String,
+    pub connection: Option<Connection>,
     pub standing: Standing,
-    /// How its last call failed, if it did. Reads try such a node last.
-    pub trouble: Option<Fault>,
+    /// Rises whenever the node may have become another, so that late answers are not misread.
+    pub session: u64,
+    /// The place that it has, or last had.
+    pub place: Option<usize>,
+    /// Why it is not up, if more is known than that.
+    pub complaint: Option<String>,
+    /// Whether the address is one that no node can have.
+    pub is_misnamed: bool,
+    /// Whether its last call failed. Reads try such a node last.
+    pub is_troubled: bool,
+    pub boot: String,
     /// How many writes it has acknowledged, and how many of those a flush has covered.
     pub written: u64,
     pub flushed: u64,
-    /// Its host restarted with writes that were not flushed; no later flush can vouch for them.
+    /// Its host restarted with writes that were not flushed, and it has not been repaired since.
     pub forgot_writes: bool,
 }
 
 impl Peer {
-    pub(super) fn new(address: String, connection: Connection, report: &Report) -> Self {
-        Self {
-            address,
-            connection,
-            id: report.node,
-            boot: report.boot.clone(),
-            standing: Standing::Up,
-            trouble: None,
-            // The last gateway may have left writes unflushed.
-            written: 1,
-            flushed: 0,
-            forgot_writes: false,
+    pub(super) fn is_up(&self) -> bool {
+        matches!(self.standing, Standing::Up)
+    }
+
+    pub(super) fn report(&self) -> Option<&Report> {
+        if let Standing::Surveyed(report) = &self.standing { Some(report) } else { None }
+    }
+
+    pub(super) fn begin_session(&mut self, standing: Standing) {
+        (self.standing, self.session) = (standing, self.session + 1);
+    }
+
+    /// Logs each new trouble once.
+    pub(super) fn complain(&mut self, why: impl ToString) {
+        let why = why.to_string();
+        if self.complaint.as_ref() != Some(&why) {
+            tracing::warn!("node {:?}: {why}", self.address);
+            self.complaint = Some(why);
         }
     }
 
-    /// Takes note of how a call went, and logs each new trouble once.
-    pub(super) fn observe(&mut self, result: Result<(), Fault>) {
-        if let Err(fault) = result
-            && self.trouble != Some(fault)
-        {
-            tracing::warn!("node {:?}: {fault}", self.address);
-        }
-        self.trouble = result.err();
-        if let Err(Fault::Lost | Fault::Superseded) = result {
-            self.standing = Standing::Down;
+    /// Takes note of how a call went.
+    pub(super) fn observe(&mut self, fault: Option<Fault>) {
+        self.is_troubled = fault.is_some();
+        fault.into_iter().for_each(|fault| self.complain(fault));
+        if fault == Some(Fault::Lost) && self.is_up() {
+            self.begin_session(Standing::Connected);
         }
     }
 
-    pub(super) fn rejoined(&mut self, report: Result<Report, Fault>) {
-        // Another node of the same disk may have taken over the address.
-        let report =
-            report.and_then(|it| if it.node == self.id { Ok(it) } else { Err(Fault::Lost) });
-        (self.standing, self.trouble) = (Standing::Down, None);
-        match report {
-            Ok(Report { boot, .. }) => {
-                tracing::info!("node {:?} is back", self.address);
-                if boot != self.boot && self.written > self.flushed {
-                    tracing::error!("node {:?} rebooted with unflushed writes", self.address);
-                    self.forgot_writes = true;
-                }
-                (self.standing, self.boot) = (Standing::Up, boot);
-            }
-            Err(fault) => self.observe(Err(fault)),
+    pub(super) fn note_boot(&mut self, boot: &str) {
+        if boot != self.boot && self.written > self.flushed {
+            tracing::warn!("node {:?} rebooted with unflushed writes", self.address);
+            self.forgot_writes = true;
         }
+        self.boot = boot.into();
     }
 }
 
@@ -82,12 +87,10 @@ mod tests {
 
     #[test]
     fn only_a_reboot_with_unflushed_writes_forgets_them() {
-        let report = |boot: &str| Report { node: 1, boot: boot.into(), record: None };
         for (boot, flushed, forgets) in [("old", 0, false), ("new", 1, false), ("new", 0, true)] {
-            let peer = Peer::new(String::new(), Connection::NONE, &report("old"));
-            let mut peer = Peer { flushed, ..peer };
-            peer.rejoined(Ok(report(boot)));
-            assert_eq!((peer.standing, peer.forgot_writes), (Standing::Up, forgets));
+            let mut peer = Peer { boot: "old".into(), written: 1, flushed, ..Peer::default() };
+            peer.note_boot(boot);
+            assert_eq!(peer.forgot_writes, forgets);
         }
     }
 }

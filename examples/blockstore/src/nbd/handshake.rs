@@ -1,8 +1,8 @@
 //! Fixed newstyle negotiation, with no I/O of its own.
 
+use super::Export;
 use super::command::MAX_PAYLOAD;
 use super::violation;
-use crate::disk::Options;
 use std::io;
 use zerocopy::FromBytes;
 use zerocopy::big_endian::{U16, U32};
@@ -84,7 +84,7 @@ impl Handshake {
     pub(super) fn feed(
         &mut self,
         bytes: &[u8],
-        disk: &Options,
+        disk: &Export,
         is_stopping: bool,
         out: &mut Vec<u8>,
     ) -> io::Result<Next> {
@@ -123,7 +123,7 @@ impl Handshake {
     }
 }
 
-fn answer(option: u32, data: &[u8], disk: &Options, is_stopping: bool, out: &mut Vec<u8>) -> Next {
+fn answer(option: u32, data: &[u8], disk: &Export, is_stopping: bool, out: &mut Vec<u8>) -> Next {
     let mut reply = |kind: u32, parts: &[&[u8]]| {
         let data = parts.concat();
         out.extend(REPLY_MAGIC.to_be_bytes());
@@ -171,11 +171,11 @@ fn parse_info_request(data: &[u8]) -> Option<(&[u8], &[U16])> {
 }
 
 /// The empty name means the default export.
-fn names(disk: &Options, name: &[u8]) -> bool {
+fn names(disk: &Export, name: &[u8]) -> bool {
     name.is_empty() || name == disk.name.as_bytes()
 }
 
-fn size_and_flags(disk: &Options) -> Vec<u8> {
+fn size_and_flags(disk: &Export) -> Vec<u8> {
     let flags = HAS_FLAGS | SEND_FLUSH | SEND_FUA | SEND_TRIM | SEND_WRITE_ZEROES | CAN_MULTI_CONN;
     [&disk.size.to_be_bytes()[..], &flags.to_be_bytes()].concat()
 }

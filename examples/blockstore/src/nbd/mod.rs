@@ -16,6 +16,7 @@ use outbox::Lender;
 use session::{Session, Tag};
 use std::collections::VecDeque;
 use std::io::ErrorKind::{AddrInUse, ConnectionRefused, WouldBlock};
+use std::io::Read;
 use std::os::fd::AsFd;
 use std::os::unix::fs::FileTypeExt;
 use std::path::Path;
@@ -24,25 +25,38 @@ use std::{fs, io};
 
 const MAX_CLIENTS: usize = 64;
 const LISTENER: Token = Token(0);
+const SCRUB: Token = Token(1);
 
-/// Serves a disk until SIGINT or SIGTERM; `ready` is told the path once clients can connect.
+/// What clients are told of the disk.
+struct Export {
+    name: String,
+    size: u64,
+}
+
+/// Serves a disk until SIGINT or SIGTERM, and scrubs it on SIGUSR1; `ready` is told the path once
+/// clients can connect.
 pub fn serve(options: &Options, path: &Path, ready: impl FnOnce(&str)) -> Result<()> {
     options.check()?;
     // The socket comes first, so that starting a gateway twice does not depose the first.
     let mut socket = Socket::bind(path).with_context(|| format!("cannot listen on {path:?}"))?;
+    let (mut scrubs, handler) = mio::net::UnixStream::pair()?;
+    signal_hook::low_level::pipe::register(signal_hook::consts::SIGUSR1, handler)?;
     let disk = Disk::open(options)?;
+    let export = &Export { name: options.name.clone(), size: disk.size() };
     let mut events = EventLoop::new(disk.as_fd())?;
     events.registry().register(&mut socket.listener, LISTENER, Interest::READABLE)?;
+    events.registry().register(&mut scrubs, SCRUB, Interest::READABLE)?;
     ready(&path.to_string_lossy().escape_debug().to_string());
 
     let (sessions, lender) = Default::default();
-    let mut gateway = Gateway { options, disk, sessions, lender, last_token: LISTENER };
+    let mut gateway = Gateway { export, disk, sessions, lender, last_token: SCRUB };
     let mut stop_by: Option<Instant> = None;
     loop {
         let mut sleep = gateway.turn(events.registry());
         if let Some(deadline) = stop_by {
             let left = deadline.saturating_duration_since(Instant::now());
             if gateway.sessions.is_empty() || left.is_zero() {
+                gateway.disk.close();
                 return Ok(());
             }
             sleep = Some(sleep.map_or(left, |sleep| sleep.min(left)));
@@ -54,6 +68,9 @@ pub fn serve(options: &Options, path: &Path, ready: impl FnOnce(&str)) -> Result
         for event in &events.events {
             if event.token() == LISTENER && stop_by.is_none() {
                 gateway.accept(&socket.listener, &events).context("cannot accept a client")?;
+            } else if event.token() == SCRUB {
+                while scrubs.read(&mut [0; 64]).is_ok_and(|count| count > 0) {}
+                gateway.disk.start_scrub();
             } else if let Some(session) = gateway.session(event.token()) {
                 session.notice(event);
             }
@@ -62,7 +79,7 @@ pub fn serve(options: &Options, path: &Path, ready: impl FnOnce(&str)) -> Result
 }
 
 struct Gateway<'a> {
-    options: &'a Options,
+    export: &'a Export,
     disk: Disk<Tag>,
     sessions: VecDeque<Session<'a>>,
     lender: Lender,
@@ -108,7 +125,7 @@ impl<'a> Gateway<'a> {
             }
             self.last_token.0 += 1;
             events.registry().register(&mut stream, self.last_token, Interest::READABLE)?;
-            self.sessions.push_back(Session::new(self.last_token, stream, self.options));
+            self.sessions.push_back(Session::new(self.last_token, stream, self.export));
         }
     }
 

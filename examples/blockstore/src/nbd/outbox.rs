@@ -1,5 +1,6 @@
 //! Bytes on their way to a client, which may be slow to take them.
 
+use crate::disk::Data;
 use std::collections::VecDeque;
 use std::io::{self, IoSlice, Write};
 use std::ops::Deref;
@@ -32,11 +33,13 @@ impl Deref for Chunk {
 pub(super) struct Lender(Rc<()>);
 
 impl Lender {
-    pub(super) fn lend_or_copy(&self, data: Buf) -> Chunk {
-        if Rc::strong_count(&self.0) <= MAX_LOANS {
-            Chunk::Lent { data, _loan: Rc::clone(&self.0) }
-        } else {
-            Chunk::Owned(data.to_vec())
+    pub(super) fn lend_or_copy(&self, data: Data) -> Chunk {
+        match data {
+            Data::Pool(data) if Rc::strong_count(&self.0) <= MAX_LOANS => {
+                Chunk::Lent { data, _loan: Rc::clone(&self.0) }
+            }
+            Data::Pool(data) => Chunk::Owned(data.to_vec()),
+            Data::Heap(data) => Chunk::Owned(data),
         }
     }
 }

@@ -1,10 +1,12 @@
 //! One client's connection. It never blocks: whatever is short, be it the client's own allowance,
 //! the disk's window or the pool, the session stops reading, and the socket pushes back.
 
+use super::Export;
 use super::command::{Command, Errno, MAX_PAYLOAD, REQUEST_LEN};
 use super::handshake::{Handshake, Next};
 use super::outbox::{Chunk, Outbox};
-use crate::disk::{Disk, Options, Piece};
+use crate::block;
+use crate::disk::{Disk, Piece};
 use crate::protocol::{Fault, Verb};
 use mio::net::UnixStream;
 use mio::{Interest, Registry, Token};
@@ -50,7 +52,7 @@ struct Request {
 
 pub(super) struct Session<'a> {
     pub token: Token,
-    options: &'a Options,
+    export: &'a Export,
     input: Input,
     writable: bool,
     interest: Interest,
@@ -69,14 +71,14 @@ pub(super) struct Session<'a> {
 }
 
 impl<'a> Session<'a> {
-    pub(super) fn new(token: Token, stream: UnixStream, options: &'a Options) -> Self {
+    pub(super) fn new(token: Token, stream: UnixStream, export: &'a Export) -> Self {
         let (handshake, greeting) = Handshake::new();
         let mut outbox = Outbox::default();
         outbox.push(Chunk::Owned(greeting));
         let stream = BufReader::with_capacity(READ_AHEAD, stream);
         Self {
             token,
-            options,
+            export,
             input: Input { stream, readable: true, filled: 0 },
             writable: true,
             interest: Interest::READABLE,
@@ -188,13 +190,13 @@ impl<'a> Session<'a> {
         }
         if let Phase::Handshake(handshake) = &mut self.phase {
             let mut answer = Vec::new();
-            match handshake.feed(&self.message, self.options, self.winds_down, &mut answer)? {
+            match handshake.feed(&self.message, self.export, self.winds_down, &mut answer)? {
                 Next::Negotiate => {}
                 Next::Transmit => self.phase = Phase::Idle,
                 Next::Close => self.phase = Phase::Closing,
             }
             self.outbox.push(Chunk::Owned(answer));
-        } else if let Some(command) = Command::parse(&self.message, self.options.size)? {
+        } else if let Some(command) = Command::parse(&self.message, self.export.size)? {
             self.begin(command);
         } else {
             self.phase = Phase::Closing;
@@ -226,18 +228,19 @@ impl<'a> Session<'a> {
             return Ok(false);
         }
         if verb == Verb::Write && len > 0 {
+            let blocks = block::around(offset, len);
             let payload = match &mut self.payload {
                 Some(payload) => payload,
-                None => match disk.pool().alloc(len as usize) {
+                None => match disk.pool().alloc((blocks.end - blocks.start) as usize) {
                     Err(error) if error.kind() == ErrorKind::Exhausted => return Ok(false),
                     allocated => self.payload.insert(allocated.map_err(io::Error::other)?),
                 },
             };
-            if !self.input.fill(payload)? {
+            if !self.input.fill(&mut payload[(offset - blocks.start) as usize..][..len as usize])? {
                 return Ok(false);
             }
         }
-        let data = self.payload.take().map(Buf::share);
+        let data = self.payload.take();
         if submits {
             request.unfinished += 1;
             disk.submit(tag, Piece { verb, offset, len, data, durable });

@@ -1,10 +1,18 @@
 //! A storage node. One thread runs verbring and never touches a file; workers do, straight to and
 //! from the pool's buffers.
 
+mod files;
+mod migrate;
+mod objects;
+mod recover;
 mod replica;
+mod reserve;
 mod store;
+mod tags;
+mod unflushed;
 mod workers;
 
+use crate::block::{BLOCK, RawTag};
 use crate::events::{EventLoop, WAKE};
 use crate::protocol::{Fault, HELLO, Header, MAX_DATA, Verb};
 use anyhow::{Context, Result};
@@ -12,7 +20,7 @@ use replica::Replica;
 use std::collections::{HashMap, VecDeque};
 use std::os::fd::AsFd;
 use std::path::Path;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 use store::Store;
 use verbring::{Buf, Client, Completion, Config, Connection, ErrorKind, Event, Mode, Op};
@@ -27,8 +35,8 @@ const MAX_BACKLOG: usize = 16_384;
 /// Completions taken before the workers' answers get their turn.
 const BATCH: usize = 256;
 /// Holds the report of a disk with the most nodes several times over.
-const REPORT_ROOM: usize = 4096;
-/// How long calls under way get after a stop signal.
+const REPORT_ROOM: usize = 16 << 10;
+/// How long the drain gets after a stop signal. Calls that it turns back are sent again later.
 const STOP_TIME: Duration = Duration::from_secs(2);
 
 /// The `user_data` of the operations whose failure or end matters.
@@ -38,25 +46,26 @@ const STOPPING: u64 = 2;
 /// Serves `dir` until SIGINT or SIGTERM; `ready` is told the addresses once they are up.
 pub fn serve(listen: &str, dir: &Path, ready: impl FnOnce(&str)) -> Result<()> {
     let store = Store::open(dir).with_context(|| format!("cannot use the directory {dir:?}"))?;
+    let store = Arc::new(Mutex::new(store));
     let mut ring = Client::attach(Mode::Embedded, config())?.ring()?;
     let mut events = EventLoop::new(ring.as_fd())?;
-    let workers = Workers::start(store, mio::Waker::new(events.registry(), WAKE)?)?;
+    let workers = Workers::start(Arc::clone(&store), mio::Waker::new(events.registry(), WAKE)?)?;
     ring.submit(Op::listen(listen).user_data(SERVING))?;
     if let Event::Listening(addresses) = ring.wait()?.result? {
         ready(&addresses);
     }
     ring.submit(Op::receive().user_data(SERVING))?;
 
-    let (gateways, starved, answers) = Default::default();
-    let mut node = Node { ring, workers, gateways, starved, answers, backlog: 0 };
+    let (gateways, starved) = Default::default();
+    let mut node = Node { ring, workers, gateways, starved, backlog: 0 };
     let mut stopping = false;
     loop {
         for _ in 0..BATCH {
             let Some(completion) = node.ring.complete() else { break };
             match (completion.user_data, &completion.result) {
-                (STOPPING, _) => return Ok(()),
+                (STOPPING, _) => return store.lock().expect("no worker panics").close(),
                 (SERVING, Err(error)) if !completion.more && !stopping => Err(error.clone())?,
-                _ => node.handle(completion),
+                _ => node.handle(completion)?,
             }
         }
         node.send_answers()?;
@@ -75,6 +84,8 @@ fn config() -> Config {
     (config.max_rings, config.ring_depth) = (1, RING_DEPTH);
     (config.send_bytes, config.receive_bytes) = (24 << 20, 24 << 20);
     config.small_buffers = 1024;
+    // A node calls nobody.
+    config.forwarding = false;
     config
 }
 
@@ -85,14 +96,12 @@ struct Node {
     gateways: HashMap<Connection, Option<Arc<Replica>>>,
     /// Jobs that wait for a buffer to answer in.
     starved: VecDeque<Job>,
-    /// Replies that wait for a slot of the ring.
-    answers: VecDeque<Answer>,
     /// Calls taken and not yet answered.
     backlog: usize,
 }
 
 impl Node {
-    fn handle(&mut self, completion: Completion) {
+    fn handle(&mut self, completion: Completion) -> Result<()> {
         let Completion { connection, header, body, .. } = completion;
         match completion.result {
             Ok(Event::Incoming) => {
@@ -106,12 +115,13 @@ impl Node {
             Ok(Event::Request(request)) => {
                 self.backlog += 1;
                 if let Err(fault) = self.take_call(request, &header, body) {
-                    self.answers.push_back(Answer { request, result: Err(fault), claimed: None });
+                    self.answer(Answer { request, result: Err(fault), claimed: None })?;
                 }
             }
             // A reply has left, or its gateway has. Either way its buffer goes home here.
             _ => {}
         }
+        Ok(())
     }
 
     fn take_call(
@@ -122,13 +132,14 @@ impl Node {
     ) -> Result<(), Fault> {
         let header = Header::try_read_from_bytes(header).map_err(|_| Fault::Invalid)?;
         let replica = self.gateways.entry(request.connection()).or_default().clone();
-        let (offset, len) = (header.offset.get(), header.len.get().into());
+        let (offset, len) = (header.offset.get(), u64::from(header.len.get()));
         let job = Job { request, header, replica, body, reply: None };
         match header.verb {
+            _ if !(offset | len).is_multiple_of(BLOCK) => return Err(Fault::Invalid),
             _ if header.verb.cut(offset, len) != len => return Err(Fault::Invalid),
             Verb::Control => self.starved.push_back(job),
             _ if self.backlog > MAX_BACKLOG => return Err(Fault::Unavailable),
-            Verb::Read => self.starved.push_back(job),
+            Verb::Read | Verb::Tags | Verb::List => self.starved.push_back(job),
             _ => self.workers.give(job),
         }
         Ok(())
@@ -137,8 +148,12 @@ impl Node {
     /// An exhausted pool is back-pressure: the rest wait until replies have left.
     fn feed_starved(&mut self) -> Result<()> {
         while let Some(Job { header, .. }) = self.starved.front() {
-            let len =
-                if header.verb == Verb::Read { header.len.get() as usize } else { REPORT_ROOM };
+            let len = match header.verb {
+                Verb::Read => header.len.get() as usize,
+                Verb::Tags => header.blocks().count() * size_of::<RawTag>(),
+                Verb::List => MAX_DATA as usize,
+                _ => REPORT_ROOM,
+            };
             let reply = match self.ring.pool().alloc_reply(len) {
                 Err(error) if error.kind() == ErrorKind::Exhausted => break,
                 reply => Some(reply?),
@@ -151,18 +166,21 @@ impl Node {
     }
 
     fn send_answers(&mut self) -> Result<()> {
-        self.answers.extend(self.workers.answers());
-        while self.ring.in_flight() < RING_DEPTH
-            && let Some(Answer { request, result, claimed }) = self.answers.pop_front()
-        {
-            self.backlog -= 1;
-            if claimed.is_some() {
-                self.gateways.entry(request.connection()).and_modify(|disk| *disk = claimed);
-            }
-            match result {
-                Ok(body) => self.ring.push(Op::reply(request).body(body))?,
-                Err(fault) => self.ring.push(Op::reply(request).header(fault.as_bytes()))?,
-            }
+        while let Some(answer) = self.workers.next_answer() {
+            self.answer(answer)?;
+        }
+        Ok(())
+    }
+
+    /// A full ring refuses no reply, so answers need no queue of their own.
+    fn answer(&mut self, Answer { request, result, claimed }: Answer) -> Result<()> {
+        self.backlog -= 1;
+        if claimed.is_some() {
+            self.gateways.entry(request.connection()).and_modify(|disk| *disk = claimed);
+        }
+        match result {
+            Ok(body) => self.ring.push(Op::reply(request).body(body))?,
+            Err(fault) => self.ring.push(Op::fail(request).header(fault.as_bytes()))?,
         }
         Ok(())
     }

@@ -1,169 +1,254 @@
-//! One disk's objects on one node.
+//! One disk on one node: what each call does to its objects and their tags.
 
-use super::store::RECORD;
+use super::files::fault;
+use super::objects::Objects;
+use super::recover::{finish_write, salvage};
+use super::reserve::Reserve;
+use super::tags::{LANES, Tags};
+use super::unflushed::Unflushed;
+use crate::block::{self, BLOCK, Sum, Tag, UNKNOWN, ZEROS};
 use crate::protocol::{Fault, Header, Verb};
 use crate::record::OBJECT;
-use rustix::fs::{FallocateFlags, OFlags, fallocate};
-use std::collections::{HashMap, HashSet};
-use std::fs::{self, File};
+use std::collections::{BTreeSet, HashSet};
+use std::fs::File;
 use std::io;
-use std::os::unix::fs::{FileExt, OpenOptionsExt};
-use std::path::{Path, PathBuf};
-use std::sync::{Mutex, MutexGuard};
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex, MutexGuard, RwLock};
+use zerocopy::IntoBytes;
 
-/// Ranges made of whole blocks use O_DIRECT. The others go through the page cache, which does
-/// their read-modify-write, and which Linux writes out and drops around direct I/O.
-const BLOCK: u64 = 4096;
 /// With more objects than this to flush, syncing their file system is quicker than each of them.
 const MANY_OBJECTS: usize = 1024;
 
 pub(super) struct Replica {
     folder: PathBuf,
+    /// In whole objects.
     size: u64,
-    direct: bool,
+    objects: Objects,
+    tags: Tags,
+    reserve: Arc<Reserve>,
+    /// Of the gateway that may use the disk. Calls hold it, so the next gateway finds none of the
+    /// last one's half done.
+    epoch: RwLock<Option<u64>>,
+    unflushed: Mutex<Unflushed>,
     /// Never held during I/O.
     state: Mutex<State>,
 }
 
 #[derive(Default)]
 struct State {
-    /// `None` while no gateway may use the disk.
-    epoch: Option<u64>,
-    floor: u64,
-    /// The objects that have a file, and whether its name is known to be durable. This is what
-    /// tells a hole from a file that was deleted under the node.
-    files: HashMap<u64, bool>,
-    unflushed: HashSet<u64>,
+    /// The objects that are being written now, and those written since the last flush began.
+    writing: HashSet<u64>,
+    written: HashSet<u64>,
+    /// The objects whose files are known to have durable names.
+    named: HashSet<u64>,
     /// Linux reports lost data to one sync only, so the next would claim that all is well.
     sync_failed: bool,
 }
 
 impl Replica {
-    pub(super) fn new(folder: PathBuf, size: u64, direct: bool) -> Self {
-        Self { folder, size, direct, state: Mutex::default() }
+    /// Recovers from whatever ended the last process. `None` if the tags are lost.
+    pub(super) fn open(
+        folder: PathBuf,
+        size: u64,
+        direct: bool,
+        boot: &str,
+        reserve: Arc<Reserve>,
+    ) -> io::Result<Option<Self>> {
+        let Some(tags) = Tags::open(&folder, size)? else { return Ok(None) };
+        let (objects, size) = (Objects::new(&folder, direct), size.next_multiple_of(OBJECT));
+        let (mut written, has_rebooted) = Unflushed::read(&folder, boot)?;
+        written.retain(|object| object * OBJECT < size);
+        let unflushed = reserve.with_room(|| {
+            for lane in 0..LANES {
+                if let Some((header, sums)) = tags.intent(lane)? {
+                    finish_write(&objects, &tags, &header, &sums)?;
+                }
+            }
+            if has_rebooted && !written.is_empty() {
+                tracing::warn!("{folder:?}: the host went down while it was being written");
+                written.iter().try_for_each(|&object| salvage(&objects, &tags, object))?;
+                rustix::fs::syncfs(File::open(&folder)?)?;
+            }
+            Unflushed::create(&folder, boot, written.clone())
+        })?;
+        let (unflushed, state) = (unflushed.into(), State { written, ..State::default() }.into());
+        Ok(Some(Self {
+            folder,
+            size,
+            objects,
+            tags,
+            reserve,
+            epoch: None.into(),
+            unflushed,
+            state,
+        }))
+    }
+
+    pub(super) fn is_intact(&self) -> bool {
+        self.tags.is_intact()
     }
 
     /// Admits the gateway of this epoch, and no other.
-    pub(super) fn enter(&self, epoch: u64, floor: u64) -> Result<(), Fault> {
-        let known: Vec<u64> = self.state().files.keys().copied().collect();
-        let found = list_objects(&self.folder).map_err(|error| fault(&self.folder, error))?;
-        if !known.iter().all(|object| found.contains(object)) {
-            return Err(Fault::Lost);
+    pub(super) fn admit(&self, epoch: Option<u64>) {
+        if *self.epoch.read().expect("no worker panics") != epoch {
+            *self.epoch.write().expect("no worker panics") = epoch;
         }
-        let state = &mut *self.state();
-        for object in found {
-            state.files.entry(object).or_insert_with(|| {
-                // An earlier process may have answered writes to it and died before a flush.
-                state.unflushed.insert(object);
-                false
-            });
-        }
-        state.floor = if state.epoch == Some(epoch) { state.floor.max(floor) } else { floor };
-        state.epoch = Some(epoch);
-        Ok(())
     }
 
-    pub(super) fn retire(&self) {
-        self.state().epoch = None;
+    pub(super) fn close(&self) -> io::Result<()> {
+        self.admit(None);
+        self.flush()?;
+        self.reserve.with_room(|| self.unflushed().replace(HashSet::new()))
     }
 
-    /// The caller runs one call at a time for each object, and one flush at a time.
+    /// Returns the length of the reply. The caller runs one call at a time in each lane, and one
+    /// flush at a time.
     pub(super) fn apply(
         &self,
         header: &Header,
         body: &[u8],
         reply: &mut [u8],
-    ) -> Result<(), Fault> {
+    ) -> Result<usize, Fault> {
         let (offset, len) = (header.offset.get(), u64::from(header.len.get()));
-        let body_len = if header.verb == Verb::Write { len } else { 0 };
-        if offset.saturating_add(len) > self.size || body.len() as u64 != body_len {
+        let body_len = match header.verb {
+            Verb::Write => len,
+            Verb::Stamp => len / BLOCK * size_of::<Sum>() as u64,
+            _ => 0,
+        };
+        if offset >= self.size || body.len() as u64 != body_len {
             return Err(Fault::Invalid);
         }
-        let (object, at) = (offset / OBJECT, offset % OBJECT);
-        let has_file = self.admit(header, object)?;
+        let epoch = self.epoch.read().expect("no worker panics");
+        if epoch.ok_or(Fault::Lost)? != header.epoch.get() {
+            return Err(Fault::Superseded);
+        }
         let done = match header.verb {
-            Verb::Flush => self.flush(),
-            Verb::Read if has_file => self.read(object, at, reply),
-            Verb::Read | Verb::Punch if !has_file => {
-                reply.fill(0);
-                Ok(())
-            }
-            _ => self.write(header, body, has_file),
+            Verb::Read => self.objects.read(offset, reply).map(|()| reply.len()),
+            _ if header.verb.writes() => return self.write(header, body).map(|()| 0),
+            _ if !self.is_intact() => return Err(Fault::Lost),
+            Verb::Tags => self.report_tags(header, reply),
+            Verb::List => self.list(header.object(), reply),
+            _ => self.flush().map(|()| 0),
         };
         done.map_err(|error| fault(&self.folder, error))
     }
 
-    /// The check that keeps stale writes out. Returns whether the object has a file.
-    fn admit(&self, header: &Header, object: u64) -> Result<bool, Fault> {
-        let mut state = self.state();
-        if state.epoch != Some(header.epoch.get()) {
-            return Err(Fault::Superseded);
+    fn write(&self, header: &Header, body: &[u8]) -> Result<(), Fault> {
+        let (object, failed) = (header.object(), |error| fault(&self.folder, error));
+        let sums = match header.verb {
+            Verb::Write => block::sums(body),
+            Verb::Stamp => block::to_words(body),
+            _ => vec![*ZEROS; header.blocks().count()],
+        };
+        if block::digest(&sums) != header.digest.get() {
+            return Err(Fault::Garbled);
         }
-        state.floor = state.floor.max(header.floor.get());
-        if header.verb.writes() && header.sequence.get() < state.floor {
+        let old = self.tags.get(header.blocks()).map_err(failed)?;
+        if old.iter().flatten().any(|tag| tag.version > header.version()) {
             return Err(Fault::Stale);
         }
-        Ok(state.files.contains_key(&object))
+
+        self.state().writing.insert(object);
+        let done = match header.verb {
+            Verb::Stamp => self.reserve.with_room(|| self.stamp(header, &sums, &old)),
+            Verb::Punch => self.reserve.with_room(|| self.change(header, body, &sums)),
+            _ => self.change(header, body, &sums),
+        };
+        let mut state = self.state();
+        state.written.insert(object);
+        state.writing.remove(&object);
+        drop(state);
+        done.and_then(|()| if header.durable { self.sync_object(object) } else { Ok(()) })
+            .map_err(failed)
     }
 
-    fn read(&self, object: u64, at: u64, reply: &mut [u8]) -> io::Result<()> {
-        let mut filled = 0;
-        while filled < reply.len() {
-            // A short read may leave a rest that is not aligned, so each round chooses afresh.
-            let (rest, from) = (&mut reply[filled..], at + filled as u64);
-            let file =
-                self.options(at | filled as u64 | rest.len() as u64).open(self.path(object))?;
-            match file.read_at(rest, from)? {
-                0 => break,
-                count => filled += count,
-            }
+    /// Intent, data, tags. Wherever it stops, each block can be told to be old or new.
+    fn change(&self, header: &Header, body: &[u8], sums: &[Sum]) -> io::Result<()> {
+        let (object, version) = (header.object(), header.version());
+        if !self.unflushed().contains(object) {
+            self.tags.make_room(object)?;
+            self.reserve.with_room(|| self.unflushed().add(object))?;
         }
-        reply[filled..].fill(0);
+        self.tags.intend(header, sums)?;
+        let tags = sums.iter().map(|&sum| Tag { version, sum, lacks_data: false });
+        let done = self.objects.change(header, body);
+        done.and_then(|()| self.tags.put(header.blocks().start, tags)).or_else(|error| {
+            self.reserve.with_room(|| finish_write(&self.objects, &self.tags, header, sums))?;
+            Err(error)
+        })
+    }
+
+    fn stamp(&self, header: &Header, sums: &[Sum], old: &[Option<Tag>]) -> io::Result<()> {
+        let version = header.version();
+        let blocks: Vec<_> = header.blocks().zip(sums).zip(old).collect();
+        for run in blocks.split(|((_, sum), _)| **sum == UNKNOWN).filter(|run| !run.is_empty()) {
+            let tags = run.iter().map(|&((_, &sum), old)| {
+                let lacks_data = old.is_none_or(|old| old.lacks_data || old.sum != sum);
+                Tag { version, sum, lacks_data }
+            });
+            self.tags.put(run[0].0.0, tags)?;
+        }
         Ok(())
     }
 
-    fn write(&self, header: &Header, body: &[u8], has_file: bool) -> io::Result<()> {
-        let (object, at) = (header.offset.get() / OBJECT, header.offset.get() % OBJECT);
-        let len = u64::from(header.len.get());
-        if !has_file {
-            fs::metadata(self.folder.join(RECORD))?;
-        }
-        let mut options = if body.is_empty() { File::options() } else { self.options(at | len) };
-        let file = options.write(true).create(!has_file).open(self.path(object))?;
-        let is_named = *self.state().files.entry(object).or_default();
-        match header.verb {
-            Verb::Punch => {
-                zero(&file, FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE, at, len)?
+    /// A file that is missing or cut short shows here, with no need to read it.
+    fn report_tags(&self, header: &Header, reply: &mut [u8]) -> io::Result<usize> {
+        let mut raw = self.tags.get_raw(header.blocks())?;
+        let end = self.objects.end(header.object())?;
+        for (block, raw) in header.blocks().zip(&mut raw).filter(|(block, _)| *block >= end) {
+            if let Some(tag) = raw.decode(block).filter(|tag| tag.sum != *ZEROS) {
+                *raw = Tag { lacks_data: true, ..tag }.encode(block);
             }
-            // This lengthens the file, since ext4 would not punch out space past its end.
-            Verb::Zero => zero(&file, FallocateFlags::ZERO_RANGE, at, len)?,
-            _ => file.write_all_at(body, at)?,
         }
-        if !header.durable {
-            self.state().unflushed.insert(object);
-            return Ok(());
+        reply.copy_from_slice(raw.as_bytes());
+        Ok(reply.len())
+    }
+
+    fn list(&self, from: u64, reply: &mut [u8]) -> io::Result<usize> {
+        let most = reply.len() / size_of::<u64>();
+        let (mut found, mut next) = (BTreeSet::new(), from);
+        while let Some(object) = self.tags.next_object(next)?.filter(|_| found.len() < most) {
+            found.insert(object);
+            next = object + 1;
         }
+        found.extend(self.objects.list()?);
+        let found: Vec<u64> = found.range(from..self.size / OBJECT).take(most).copied().collect();
+        let bytes = block::to_bytes(&found);
+        reply[..bytes.len()].copy_from_slice(&bytes);
+        Ok(bytes.len())
+    }
+
+    fn sync_object(&self, object: u64) -> io::Result<()> {
         self.sync(|| {
-            file.sync_data()?;
-            if !is_named {
+            if self.objects.sync(object)? && !self.state().named.contains(&object) {
                 File::open(&self.folder)?.sync_all()?;
-                self.state().files.insert(object, true);
+                self.state().named.insert(object);
             }
-            Ok(())
+            self.tags.sync()
         })
     }
 
     fn flush(&self) -> io::Result<()> {
-        fs::metadata(self.folder.join(RECORD))?;
         let folder = File::open(&self.folder)?;
-        let objects = std::mem::take(&mut self.state().unflushed);
+        let objects = std::mem::take(&mut self.state().written);
         self.sync(|| {
             if objects.len() > MANY_OBJECTS {
                 return Ok(rustix::fs::syncfs(&folder)?);
             }
-            objects.iter().try_for_each(|&object| File::open(self.path(object))?.sync_data())?;
+            objects.iter().try_for_each(|&object| self.objects.sync(object).map(drop))?;
+            self.tags.sync()?;
             folder.sync_all()
-        })
+        })?;
+        self.reserve.refill();
+        let mut unflushed = self.unflushed();
+        if unflushed.is_old() {
+            let state = self.state();
+            let busy = state.writing.union(&state.written).filter(|&&it| unflushed.contains(it));
+            let busy: HashSet<u64> = busy.copied().collect();
+            drop(state);
+            self.reserve.with_room(|| unflushed.replace(busy.clone()))?;
+        }
+        Ok(())
     }
 
     fn sync(&self, sync: impl FnOnce() -> io::Result<()>) -> io::Result<()> {
@@ -173,48 +258,11 @@ impl Replica {
         sync().inspect_err(|_| self.state().sync_failed = true)
     }
 
-    /// `bounds` is the offset and the length, or-ed together. Pool buffers are always aligned.
-    fn options(&self, bounds: u64) -> fs::OpenOptions {
-        let mut options = File::options();
-        if self.direct && bounds.is_multiple_of(BLOCK) {
-            options.custom_flags(OFlags::DIRECT.bits() as i32);
-        }
-        options.read(true).clone()
-    }
-
-    fn path(&self, object: u64) -> PathBuf {
-        self.folder.join(format!("{object:08x}"))
+    fn unflushed(&self) -> MutexGuard<'_, Unflushed> {
+        self.unflushed.lock().expect("no worker panics")
     }
 
     fn state(&self) -> MutexGuard<'_, State> {
         self.state.lock().expect("no worker panics")
-    }
-}
-
-fn zero(file: &File, how: FallocateFlags, at: u64, len: u64) -> io::Result<()> {
-    match fallocate(file, how, at, len) {
-        Err(rustix::io::Errno::OPNOTSUPP) => file.write_all_at(&vec![0; len as usize], at),
-        done => Ok(done?),
-    }
-}
-
-pub(super) fn list_objects(folder: &Path) -> io::Result<HashSet<u64>> {
-    let mut objects = HashSet::new();
-    for entry in fs::read_dir(folder)? {
-        let name = entry?.file_name();
-        let digits = name.to_str().filter(|name| name.len() == 8);
-        objects.extend(digits.and_then(|digits| u64::from_str_radix(digits, 16).ok()));
-    }
-    Ok(objects)
-}
-
-/// Logs the detail here, and picks what to tell the gateway.
-pub(super) fn fault(folder: &Path, error: io::Error) -> Fault {
-    use io::ErrorKind::{FileTooLarge, NotFound, QuotaExceeded, StorageFull};
-    tracing::error!("{folder:?}: {error}");
-    match error.kind() {
-        NotFound => Fault::Lost,
-        StorageFull | QuotaExceeded | FileTooLarge => Fault::NoSpace,
-        _ => Fault::Storage,
     }
 }

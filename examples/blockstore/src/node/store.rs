@@ -1,23 +1,25 @@
 //! A node's directory: its identity, and the record of each disk. README.md has the format.
 
-use super::replica::{Replica, fault, list_objects};
-use crate::protocol::{Control, Fault, Header, Report, Step};
-use crate::record::{Layout, Record, check_name, random_id};
+use super::files::{DRAFT, create_folder, fault, read_json, write_json};
+use super::migrate::migrate;
+use super::objects::Objects;
+use super::replica::Replica;
+use super::reserve::Reserve;
+use super::tags::Tags;
+use crate::protocol::{Control, Fault, Report, Step};
+use crate::record::{Held, check_name, random_id};
 use anyhow::{Context, Result, bail, ensure};
 use rustix::fs::{FlockOperation, Mode, OFlags};
-use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use std::collections::HashMap;
 use std::fs::{self, File};
-use std::io::{self, Write};
+use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-const FORMAT: u64 = 1;
-const IDENTITY: &str = "node.json";
+const FORMAT: u64 = 2;
+pub(super) const IDENTITY: &str = "node.json";
 pub(super) const RECORD: &str = "disk.json";
-/// Where a JSON file is written before it is renamed into place.
-const DRAFT: &str = "draft.json";
 
 #[derive(Serialize, Deserialize)]
 struct Identity {
@@ -30,7 +32,8 @@ pub(super) struct Store {
     id: u64,
     boot: String,
     direct: bool,
-    /// The disks that have been claimed since the node started.
+    reserve: Arc<Reserve>,
+    /// The disks that have been asked for since the node started.
     replicas: HashMap<String, Arc<Replica>>,
     /// Keeps a second node out, until the last write of this one has ended.
     _lock: File,
@@ -54,58 +57,128 @@ impl Store {
         }
         let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id");
         let boot = boot.context("cannot read the boot id; mount /proc")?.trim().into();
-        Ok(Self { dir, id, boot, direct, replicas: HashMap::new(), _lock: lock })
+        if dir.join("disks").is_dir() {
+            for entry in fs::read_dir(dir.join("disks"))? {
+                let folder = entry?.path();
+                migrate(&folder, id, direct).with_context(|| {
+                    format!("cannot bring {folder:?} to format {FORMAT}; mend this and start again")
+                })?;
+            }
+        }
+        let reserve = Arc::new(Reserve::open(&dir));
+        Ok(Self { dir, id, boot, direct, reserve, replicas: HashMap::new(), _lock: lock })
+    }
+
+    /// Leaves nothing for the next start to recover.
+    pub(super) fn close(&self) -> Result<()> {
+        for (disk, replica) in self.replicas.iter().filter(|(_, replica)| replica.is_intact()) {
+            replica.close().with_context(|| format!("cannot flush the disk {disk}"))?;
+        }
+        Ok(())
     }
 
     /// Also returns the disk, if the step has claimed it.
     pub(super) fn control(
         &mut self,
         Control { disk, step }: Control,
-        header: &Header,
     ) -> Result<(Report, Option<Arc<Replica>>), Fault> {
         check_name(&disk).map_err(|_| Fault::Invalid)?;
-        let folder = self.dir.join("disks").join(&disk);
+        let folder = self.folder(&disk);
         let failed = |error| fault(&folder, error);
         fs::metadata(self.dir.join(IDENTITY)).map_err(failed)?;
-        let stored: Option<Record> = read_json(&folder.join(RECORD)).map_err(failed)?;
-        let may_advance = matches!(step, Step::Claim(_));
-        let (record, claimed) = match step {
-            Step::Survey => (stored, None),
-            Step::Create(_) if stored.as_ref().is_some_and(|it| it.epoch > 0) => {
-                Err(Fault::Superseded)?
+        let stored = read_record(&folder).map_err(failed)?;
+        let claims = matches!(step, Step::Claim(_) | Step::Adopt(_));
+        let held = match step {
+            Step::Survey => stored,
+            Step::Create(new) | Step::Claim(new) | Step::Adopt(new) if !new.is_sound() => {
+                return Err(Fault::Invalid);
             }
-            Step::Create(layout) => (Some(self.create(&disk, &folder, layout)?), None),
-            Step::Claim(record) | Step::Rejoin(record) => {
-                let stored = stored.filter(|it| it.layout == record.layout).ok_or(Fault::Lost)?;
-                if stored.epoch > record.epoch {
-                    return Err(Fault::Superseded);
+            Step::Create(new) | Step::Claim(new) | Step::Adopt(new)
+                if stored.as_ref().is_some_and(|it| it.record.epoch > new.record.epoch) =>
+            {
+                return Err(Fault::Superseded);
+            }
+            Step::Create(new) => {
+                create_folder(&folder).map_err(failed)?;
+                if !Objects::new(&folder, self.direct).list().map_err(failed)?.is_empty() {
+                    return Err(Fault::Lost);
                 }
-                if stored.epoch < record.epoch {
-                    // A node that is behind the gateway that claimed it has lost its writes too.
-                    may_advance.then_some(()).ok_or(Fault::Lost)?;
-                    write_json(&folder, RECORD, &record).map_err(failed)?;
+                Some(self.start_afresh(&disk, new).map_err(failed)?)
+            }
+            // Not if it has been adopted already: the call may be a late one.
+            Step::Adopt(new) if self.replica(&disk, stored.as_ref()).map_err(failed)?.is_none() => {
+                Some(self.start_afresh(&disk, new).map_err(failed)?)
+            }
+            Step::Claim(new) | Step::Adopt(new) => {
+                let is_same =
+                    |it: &Held| it.record.layout == new.record.layout && it.place == new.place;
+                let stored = stored.filter(is_same).ok_or(Fault::Lost)?;
+                // Claims may overtake each other.
+                if stored.record.age() < new.record.age() {
+                    self.reserve.with_room(|| write_json(&folder, RECORD, &new)).map_err(failed)?;
                 }
-                let new =
-                    || Arc::new(Replica::new(folder.clone(), record.layout.size, self.direct));
-                let replica = self.replicas.entry(disk).or_insert_with(new);
-                replica.enter(record.epoch, header.floor.get())?;
-                (Some(record), Some(Arc::clone(replica)))
+                Some(new)
             }
         };
-        Ok((Report { node: self.id, boot: self.boot.clone(), record }, claimed))
+
+        let replica = self.replica(&disk, held.as_ref()).map_err(failed)?;
+        let has_tags = replica.is_some();
+        // Beside the list and this function, only the connections of gateways hold it.
+        let in_use = replica.as_ref().is_some_and(|replica| Arc::strong_count(replica) > 2);
+        let claimed = match (replica, &held) {
+            _ if !claims => None,
+            (Some(replica), Some(held)) => {
+                replica.admit(Some(held.record.epoch));
+                Some(replica)
+            }
+            _ => return Err(Fault::Lost),
+        };
+        Ok((Report { node: self.id, boot: self.boot.clone(), held, has_tags, in_use }, claimed))
     }
 
-    fn create(&mut self, disk: &str, folder: &Path, layout: Layout) -> Result<Record, Fault> {
-        let failed = |error| fault(folder, error);
-        create_folder(folder).map_err(failed)?;
-        if !list_objects(folder).map_err(failed)?.is_empty() {
-            return Err(Fault::Lost);
+    /// The tags come last: empty ones under an old record would say that nothing was written.
+    fn start_afresh(&mut self, disk: &str, held: Held) -> io::Result<Held> {
+        let folder = self.folder(disk);
+        self.retire(disk);
+        create_folder(&folder)?;
+        Tags::remove(&folder)?;
+        write_json(&folder, RECORD, &held)?;
+        Tags::create(&folder, held.record.layout.size, |_| Ok(()))?;
+        Ok(held)
+    }
+
+    /// `None` if the disk's record or tags are missing.
+    fn replica(&mut self, disk: &str, held: Option<&Held>) -> io::Result<Option<Arc<Replica>>> {
+        if held.is_none() || self.replicas.get(disk).is_some_and(|it| !it.is_intact()) {
+            self.retire(disk);
         }
-        // A deleted disk of this name may still have a gateway.
-        self.replicas.remove(disk).inspect(|deleted| deleted.retire());
-        let record = Record { layout, epoch: 0 };
-        write_json(folder, RECORD, &record).map_err(failed)?;
-        Ok(record)
+        if let Some(held) = held.filter(|_| !self.replicas.contains_key(disk)) {
+            let (folder, reserve) = (self.folder(disk), Arc::clone(&self.reserve));
+            let size = held.record.layout.size;
+            let replica = Replica::open(folder, size, self.direct, &self.boot, reserve)?;
+            self.replicas.extend(replica.map(|replica| (disk.into(), Arc::new(replica))));
+        }
+        Ok(self.replicas.get(disk).cloned())
+    }
+
+    /// A disk whose files are gone may still have a gateway.
+    fn retire(&mut self, disk: &str) {
+        self.replicas.remove(disk).inspect(|replica| replica.admit(None));
+    }
+
+    fn folder(&self, disk: &str) -> PathBuf {
+        self.dir.join("disks").join(disk)
+    }
+}
+
+/// A damaged record is as good as none: the other nodes have it.
+fn read_record(folder: &Path) -> io::Result<Option<Held>> {
+    match read_json::<Held>(&folder.join(RECORD)) {
+        Err(error) if error.kind() == io::ErrorKind::InvalidData => {
+            tracing::error!("{folder:?}: {RECORD} is damaged");
+            Ok(None)
+        }
+        held => Ok(held?.filter(Held::is_sound)),
     }
 }
 
@@ -114,8 +187,13 @@ fn identify(dir: &Path) -> Result<u64> {
     let damaged = || format!("{IDENTITY} cannot be read; restore it");
     if let Some(json) = read_json::<serde_json::Value>(&dir.join(IDENTITY)).with_context(damaged)? {
         let format = json["format"].as_u64().with_context(damaged)?;
-        ensure!(format == FORMAT, "it has format {format}, not {FORMAT}; run a newer version");
-        return Ok(Identity::deserialize(json).with_context(damaged)?.id);
+        ensure!(format <= FORMAT, "it has format {format}, not {FORMAT}; run a newer version");
+        let id = Identity::deserialize(json).with_context(damaged)?.id;
+        // Before any disk changes, so that no program that knows nothing of tags writes here again.
+        if format < FORMAT {
+            write_json(dir, IDENTITY, &Identity { format: FORMAT, id })?;
+        }
+        return Ok(id);
     }
     for entry in fs::read_dir(dir)? {
         let name = entry?.file_name();
@@ -127,28 +205,4 @@ fn identify(dir: &Path) -> Result<u64> {
     let id = random_id();
     write_json(dir, IDENTITY, &Identity { format: FORMAT, id })?;
     Ok(id)
-}
-
-/// Creates a folder and those above it, durably.
-fn create_folder(folder: &Path) -> io::Result<()> {
-    let Some(parent) = folder.parent().filter(|_| !folder.is_dir()) else { return Ok(()) };
-    create_folder(parent)?;
-    fs::create_dir_all(folder)?;
-    File::open(parent)?.sync_all()
-}
-
-fn read_json<T: DeserializeOwned>(path: &Path) -> io::Result<Option<T>> {
-    match fs::read(path) {
-        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
-        json => Ok(Some(serde_json::from_slice(&json?)?)),
-    }
-}
-
-/// Replaces a file durably, and all at once.
-fn write_json(folder: &Path, name: &str, value: &impl Serialize) -> io::Result<()> {
-    let mut draft = File::create(folder.join(DRAFT))?;
-    draft.write_all((serde_json::to_string(value)? + "\n").as_bytes())?;
-    draft.sync_all()?;
-    fs::rename(folder.join(DRAFT), folder.join(name))?;
-    File::open(folder)?.sync_all()
 }

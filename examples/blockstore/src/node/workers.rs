@@ -1,19 +1,16 @@
 //! The threads that may block on storage.
 //!
 //! All calls for one object go to one thread, in order. So a write that storage holds up is not
-//! overtaken by a newer one, and direct and buffered I/O never meet in a file.
+//! overtaken by a newer one, and no call finds the data and the tags of another half done.
 
 use super::replica::Replica;
 use super::store::Store;
+use super::tags::LANES;
 use crate::protocol::{Fault, Header, Verb};
-use crate::record::OBJECT;
-use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, Sender};
+use std::sync::{Arc, Mutex};
 use std::{io, thread};
 use verbring::{Buf, Request};
-
-/// How many objects can be at the storage at once.
-const OBJECT_THREADS: u64 = 16;
 
 pub(super) struct Job {
     pub request: Request,
@@ -40,7 +37,7 @@ pub(super) struct Workers {
 }
 
 impl Workers {
-    pub(super) fn start(mut store: Store, waker: mio::Waker) -> io::Result<Self> {
+    pub(super) fn start(store: Arc<Mutex<Store>>, waker: mio::Waker) -> io::Result<Self> {
         let (outbox, answers) = mpsc::channel();
         let waker = Arc::new(waker);
         let spawn = |name: &str, mut work: Box<dyn FnMut(Job) -> Answer + Send>| {
@@ -55,11 +52,11 @@ impl Workers {
             };
             thread::Builder::new().name(name.into()).spawn(run).map(|_| sender)
         };
-        let objects = (0..OBJECT_THREADS).map(|_| spawn("objects", Box::new(transfer)));
+        let objects = (0..LANES).map(|_| spawn("objects", Box::new(transfer)));
         Ok(Self {
             objects: objects.collect::<io::Result<_>>()?,
             flusher: spawn("flusher", Box::new(transfer))?,
-            controller: spawn("controller", Box::new(move |job| control(&mut store, job)))?,
+            controller: spawn("controller", Box::new(move |job| control(&store, job)))?,
             answers,
         })
     }
@@ -67,30 +64,35 @@ impl Workers {
     pub(super) fn give(&self, job: Job) {
         let worker = match job.header.verb {
             Verb::Control => &self.controller,
-            Verb::Flush => &self.flusher,
-            _ => &self.objects[(job.header.offset.get() / OBJECT % OBJECT_THREADS) as usize],
+            Verb::Flush | Verb::List => &self.flusher,
+            _ => &self.objects[(job.header.object() % LANES) as usize],
         };
         worker.send(job).expect("workers outlive the loop");
     }
 
-    pub(super) fn answers(&self) -> impl Iterator<Item = Answer> {
-        self.answers.try_iter()
+    pub(super) fn next_answer(&self) -> Option<Answer> {
+        self.answers.try_recv().ok()
     }
 }
 
 fn transfer(mut job: Job) -> Answer {
     let body = job.body.as_deref().unwrap_or_default();
     let reply = job.reply.as_deref_mut().unwrap_or_default();
-    let done = job.replica.ok_or(Fault::Invalid).and_then(|it| it.apply(&job.header, body, reply));
-    Answer { request: job.request, result: done.map(|()| job.reply), claimed: None }
+    let done = job.replica.ok_or(Fault::Lost).and_then(|it| it.apply(&job.header, body, reply));
+    let result = done.map(|len| {
+        job.reply.iter_mut().for_each(|reply| reply.truncate(len));
+        job.reply
+    });
+    Answer { request: job.request, result, claimed: None }
 }
 
-fn control(store: &mut Store, job: Job) -> Answer {
+fn control(store: &Mutex<Store>, job: Job) -> Answer {
     let mut claimed = None;
     let answer = || {
         let control = serde_json::from_slice(job.body.as_deref().unwrap_or_default());
+        let mut store = store.lock().expect("no worker panics");
         let report;
-        (report, claimed) = store.control(control.map_err(|_| Fault::Invalid)?, &job.header)?;
+        (report, claimed) = store.control(control.map_err(|_| Fault::Invalid)?)?;
         let mut reply = job.reply.ok_or(Fault::Invalid)?;
         let mut json = io::Cursor::new(&mut *reply);
         serde_json::to_writer(&mut json, &report).map_err(|_| Fault::Invalid)?;

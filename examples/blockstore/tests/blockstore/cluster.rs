@@ -4,13 +4,14 @@ use crate::client::Nbd;
 use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, kill_process, waitid};
 use std::fs;
 use std::io::{BufRead, BufReader};
+use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 use tempfile::TempDir;
 
 pub const PATIENCE: Duration = Duration::from_secs(60);
-const PROGRAM: &str = env!("CARGO_BIN_EXE_verbring-blockstore");
+pub const PROGRAM: &str = env!("CARGO_BIN_EXE_verbring-blockstore");
 
 pub struct Process {
     child: Child,
@@ -42,9 +43,13 @@ impl Process {
         }
     }
 
+    pub fn has_ended(&mut self) -> bool {
+        self.child.try_wait().unwrap().is_some()
+    }
+
     pub fn stop_cleanly(mut self) {
         self.signal(Signal::TERM);
-        eventually("a clean stop", || self.child.try_wait().unwrap().is_some());
+        eventually("a clean stop", || self.has_ended());
         assert!(self.child.wait().unwrap().success());
     }
 }
@@ -81,19 +86,23 @@ impl Cluster {
     }
 
     fn under(parent: &str, link: Link, nodes: usize) -> Self {
+        let mut cluster = Self::stopped(parent, link, nodes);
+        cluster.start_nodes();
+        cluster
+    }
+
+    pub fn stopped(parent: &str, link: Link, nodes: usize) -> Self {
         let address = |_| match link {
             Link::Shm => format!("shm://blockstore-test-{}", fastrand::u64(..)),
             // A loopback address of its own keeps the port free for the node's restart.
             Link::Tcp => format!("tcp://127.7.{}.{}:0", fastrand::u8(..), fastrand::u8(1..255)),
         };
-        let mut cluster = Self {
+        Self {
             nodes: (0..nodes).map(|_| None).collect(),
             addresses: (0..nodes).map(address).collect(),
             gateway: None,
             root: TempDir::with_prefix_in("blockstore", parent).unwrap(),
-        };
-        cluster.start_nodes();
-        cluster
+        }
     }
 
     pub fn path(&self, name: &str) -> PathBuf {
@@ -104,8 +113,12 @@ impl Cluster {
         self.path(&node.to_string())
     }
 
+    pub fn file(&self, node: usize, name: &str) -> PathBuf {
+        self.dir(node).join("disks/test").join(name)
+    }
+
     pub fn object_file(&self, node: usize, object: u64) -> PathBuf {
-        self.dir(node).join(format!("disks/test/{object:08x}"))
+        self.file(node, &format!("{object:08x}"))
     }
 
     /// Starts those that are not running.
@@ -137,14 +150,37 @@ impl Cluster {
     }
 
     pub fn empty(&self, node: usize) {
-        fs::remove_dir_all(self.dir(node).join("disks")).unwrap();
-        fs::remove_file(self.dir(node).join("node.json")).unwrap();
+        fs::remove_dir_all(self.dir(node)).and_then(|()| fs::create_dir(self.dir(node))).unwrap();
+    }
+
+    pub fn back_up(&self, node: usize) {
+        let backup = self.path(&format!("backup{node}"));
+        let _ = fs::remove_dir_all(&backup);
+        copy_folder(&self.dir(node), &backup);
+    }
+
+    /// Leaves the node stopped.
+    pub fn restore(&mut self, node: usize) {
+        self.nodes[node] = None;
+        self.empty(node);
+        copy_folder(&self.path(&format!("backup{node}")), &self.dir(node));
+    }
+
+    /// Runs `scrub`, and returns whether it succeeded and all that it said.
+    pub fn scrub(&self) -> (bool, String) {
+        let arguments = ["scrub", "--disk", "test", "--nodes", &self.addresses.join(",")];
+        let output = Command::new(PROGRAM).args(arguments).output().unwrap();
+        (
+            output.status.success(),
+            String::from_utf8([output.stderr, output.stdout].concat()).unwrap(),
+        )
     }
 
     /// Starts a gateway, by default to the disk `test` on all nodes.
     pub fn try_gateway(&self, flags: &str) -> Result<Process, String> {
         let (nodes, socket) = (self.addresses.join(","), self.path("nbd"));
-        let mut arguments: Vec<&str> = ["nbd"].into_iter().chain(flags.split(' ')).collect();
+        let mut arguments: Vec<&str> = vec!["nbd"];
+        arguments.extend(flags.split(' ').filter(|_| !flags.is_empty()));
         let defaults =
             [("--nodes", &*nodes), ("--disk", "test"), ("--socket", socket.to_str().unwrap())];
         for (flag, value) in defaults.into_iter().filter(|(flag, _)| !flags.contains(flag)) {
@@ -160,13 +196,39 @@ impl Cluster {
         self.client()
     }
 
+    pub fn create(&mut self, flags: &str) -> Nbd {
+        self.open(&format!("--create {flags}"))
+    }
+
+    pub fn stop_gateway(&mut self) {
+        self.gateway.take().unwrap().stop_cleanly();
+    }
+
     pub fn client(&self) -> Nbd {
         Nbd::open(&self.path("nbd"))
     }
 
-    pub fn await_log(&self, text: &str) {
-        eventually(text, || fs::read_to_string(self.path("gateway.log")).unwrap().contains(text));
+    pub fn log(&self) -> String {
+        fs::read_to_string(self.path("gateway.log")).unwrap()
     }
+
+    pub fn await_log(&self, text: &str) {
+        eventually(text, || self.log().contains(text));
+    }
+}
+
+pub fn copy_folder(from: &Path, to: &Path) {
+    assert!(Command::new("cp").arg("-RT").args([from, to]).status().unwrap().success());
+}
+
+pub fn open_file(path: &Path) -> fs::File {
+    fs::File::options().read(true).write(true).create(true).truncate(false).open(path).unwrap()
+}
+
+pub fn flip_bit(path: &Path, at: u64) {
+    let (file, mut byte) = (open_file(path), [0]);
+    file.read_at(&mut byte, at).unwrap();
+    file.write_all_at(&[byte[0] ^ 16], at).unwrap();
 }
 
 impl Drop for Cluster {
@@ -189,9 +251,11 @@ pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
     }
 }
 
-/// Checks that a command was refused in one line that says `why`.
+/// Checks that a command was refused in one line, after any of its log, that says `why`.
 #[track_caller]
 pub fn assert_refused<T>(result: Result<T, String>, why: &str) {
     let message = result.err().expect("it was not refused");
-    assert!(message.contains(why) && message.lines().count() == 1, "{message}");
+    let is_log = |line: &&str| line.contains(" WARN ") || line.contains(" INFO ");
+    let rest: Vec<&str> = message.lines().skip_while(is_log).collect();
+    assert!(rest.len() == 1 && rest[0].contains(why), "{message}");
 }

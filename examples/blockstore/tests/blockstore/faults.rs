@@ -1,7 +1,7 @@
 //! Nodes that are killed, frozen or emptied under a running gateway.
 
 use crate::client::*;
-use crate::cluster::{Cluster, Link, assert_refused, eventually};
+use crate::cluster::{Cluster, Link, eventually};
 use crate::{MIB, OBJECT, noise};
 use rustix::process::Signal;
 use std::collections::HashMap;
@@ -67,7 +67,7 @@ impl Load {
 fn survives(link: Link, signal: Signal) {
     let mut cluster = Cluster::in_memory(link, 3);
     let disk = format!("--copies 2 {DISK}");
-    let mut load = Load::start(cluster.open(&disk));
+    let mut load = Load::start(cluster.create(&disk));
     let on_node: Vec<u64> =
         (0..OBJECTS).filter(|&it| cluster.object_file(0, it).exists()).collect();
 
@@ -96,31 +96,23 @@ fn survives(link: Link, signal: Signal) {
     load.verify();
 }
 
+/// All at once, since each spends most of its time waiting for timeouts.
 #[test]
-fn a_node_is_killed_under_load_over_shm() {
-    survives(Link::Shm, Signal::KILL);
-}
-
-#[test]
-fn a_node_is_killed_under_load_over_tcp() {
-    survives(Link::Tcp, Signal::KILL);
-}
-
-#[test]
-fn a_node_is_frozen_under_load_over_shm() {
-    survives(Link::Shm, Signal::STOP);
-}
-
-#[test]
-fn a_node_is_frozen_under_load_over_tcp() {
-    survives(Link::Tcp, Signal::STOP);
+fn a_node_is_killed_or_frozen_under_load() {
+    std::thread::scope(|scope| {
+        for link in [Link::Shm, Link::Tcp] {
+            for signal in [Signal::KILL, Signal::STOP] {
+                scope.spawn(move || survives(link, signal));
+            }
+        }
+    });
 }
 
 #[test]
 fn a_write_that_was_frozen_in_flight_never_undoes_a_later_one() {
     for link in [Link::Shm, Link::Tcp] {
         let mut cluster = Cluster::in_memory(link, 3);
-        let mut nbd = cluster.open("--size 8M --timeout 2s");
+        let mut nbd = cluster.create("--size 8M --timeout 2s");
         cluster.signal(0, Signal::STOP);
         nbd.send_write(0, 0, &noise(1, MIB));
         nbd.send_write(0, OBJECT, b"old");
@@ -146,7 +138,7 @@ fn a_write_that_was_frozen_in_flight_never_undoes_a_later_one() {
 #[test]
 fn writes_that_fill_the_pool_behind_a_frozen_node_stop_no_reads_and_leak_nothing() {
     let mut cluster = Cluster::in_memory(Link::Shm, 2);
-    let mut reader = cluster.open("--copies 2 --size 8M");
+    let mut reader = cluster.create("--copies 2 --size 8M --timeout 6s");
     reader.write(OBJECT, b"still here").unwrap();
     let (mut writer, data) = (cluster.client(), noise(1, MIB));
     let mut flood = || -> Vec<Reply> {
@@ -167,56 +159,22 @@ fn writes_that_fill_the_pool_behind_a_frozen_node_stop_no_reads_and_leak_nothing
 }
 
 #[test]
-fn a_failed_write_that_a_replica_missed_does_not_come_and_go() {
-    let mut cluster = Cluster::in_memory(Link::Tcp, 2);
-    let mut nbd = cluster.open(&format!("--copies 2 {DISK}"));
-    let offsets = || (0..OBJECTS).map(|object| object * OBJECT);
-    offsets().for_each(|offset| nbd.write(offset, b"old").unwrap());
-    cluster.signal(0, Signal::STOP);
-    offsets().for_each(|offset| _ = nbd.send_write(0, offset, b"new"));
-    offsets().for_each(|_| assert_eq!(nbd.receive().1, Err(EIO)));
-    offsets().for_each(|offset| nbd.assert_holds(offset, b"new"));
-
-    cluster.restart_node(0, &[]).unwrap();
-    cluster.await_log("is back");
-    assert_eq!(fs::read(cluster.object_file(0, 0)).unwrap(), b"old");
-    offsets().for_each(|offset| nbd.assert_holds(offset, b"new"));
-    nbd.write(0, b"end").unwrap();
-    assert_eq!(fs::read(cluster.object_file(0, 0)).unwrap(), b"end");
-}
-
-#[test]
-fn a_directory_emptied_under_a_running_gateway_is_never_read_as_zeros() {
-    for restarts in [false, true] {
-        let mut cluster = Cluster::in_memory(Link::Shm, 2);
-        let disk = format!("--copies 2 {DISK}");
-        let mut load = Load::start(cluster.open(&disk));
-        cluster.empty(0);
-        if restarts {
-            cluster.restart_node(0, &[]).unwrap();
-            cluster.await_log("emptied");
+fn writes_and_flushes_wait_for_a_node_that_restarts() {
+    for (link, copies) in [(Link::Shm, 3), (Link::Tcp, 1)] {
+        let mut cluster = Cluster::in_memory(link, copies);
+        let mut load = Load::start(cluster.create(&format!("--size 128M --copies {copies}")));
+        for signal in [Signal::TERM, Signal::KILL] {
+            let failed = load.round(|| {
+                cluster.signal(0, signal);
+                eventually("its end", || cluster.nodes[0].as_mut().unwrap().has_ended());
+                cluster.restart_node(0, &[]).unwrap();
+            });
+            assert!(failed.is_empty(), "{failed:?}");
+            load.verify();
         }
-        load.verify();
-        cluster.await_log("emptied");
-        assert_eq!(load.nbd.write(0, b"x"), Err(EIO));
-        cluster.nodes[1] = None;
-        assert_eq!(load.nbd.read(0, 1), Err(EIO));
-
-        cluster.gateway = None;
+        cluster.nodes[0] = None;
+        load.nbd.send(FLUSH, 0, 0, 0);
         cluster.start_nodes();
-        assert_refused(cluster.try_gateway(&disk), "emptied");
+        assert_eq!(load.nbd.answer(), Ok(vec![]));
     }
-}
-
-#[test]
-fn a_node_that_returns_with_an_old_directory_is_not_used() {
-    let mut cluster = Cluster::in_memory(Link::Shm, 1);
-    let record = cluster.dir(0).join("disks/test/disk.json");
-    cluster.open("--copies 1 --size 1M");
-    let backup = fs::read(&record).unwrap();
-    let mut nbd = cluster.open("--copies 1 --size 1M");
-    fs::write(&record, backup).unwrap();
-    cluster.restart_node(0, &[]).unwrap();
-    cluster.await_log("emptied or replaced");
-    assert_eq!(nbd.read(0, 1), Err(EIO));
 }

@@ -1,41 +1,86 @@
-//! `tests/golden` holds three nodes' directories in format 1. They must open for ever.
+//! `tests/golden/N` holds nodes' directories in format N. They must open for ever.
 
-use crate::cluster::{Cluster, Link};
-use crate::{MIB, OBJECT};
+use crate::client::{EIO, Nbd};
+use crate::cluster::{Cluster, Link, copy_folder, flip_bit};
+use crate::{BLOCK, MIB, OBJECT, noise};
 use std::fs;
-use std::process::Command;
+use std::path::Path;
 
-const GOLDEN: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/golden/.");
-const DISK: &str = "--copies 2 --size 48M --existing";
+/// Those of the format 1 disk, which has two copies on three nodes.
+const OBJECTS: [u64; 6] = [0, 2, 3, 5, 10, 11];
+
+/// The nodes are not started.
+pub fn unpack(format: &str, nodes: usize) -> Cluster {
+    let cluster = Cluster::stopped("/dev/shm", Link::Shm, nodes);
+    let golden = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/golden").join(format);
+    copy_folder(&golden, &cluster.path(""));
+    cluster
+}
+
+fn text(object: u64) -> Vec<u8> {
+    [format!("This is object {object}.\n").as_bytes(), &[0; 8192]].concat()
+}
+
+pub fn assert_whole(nbd: &mut Nbd) {
+    nbd.assert_holds(4 * MIB, &[0; 4096]);
+    OBJECTS.into_iter().for_each(|object| nbd.assert_holds(object * OBJECT, &text(object)));
+}
 
 #[test]
-fn a_stored_disk_opens_reads_and_is_written_in_the_same_places() {
-    let mut cluster = Cluster::in_memory(Link::Shm, 3);
-    cluster.kill_all();
-    assert!(
-        Command::new("cp").args(["-R", GOLDEN]).arg(cluster.path("")).status().unwrap().success()
-    );
+fn a_format_1_disk_opens_reads_and_is_written_in_the_same_places() {
+    let mut cluster = unpack("1", 3);
+    let holders = |cluster: &Cluster, object, start: &[u8]| -> Vec<_> {
+        let holds = |node| fs::read(cluster.object_file(node, object)).ok();
+        (0..3).filter(|&node| holds(node).is_some_and(|it| it.starts_with(start))).collect()
+    };
+    let before = OBJECTS.map(|object| holders(&cluster, object, b"This is"));
     cluster.start_nodes();
-    let holders = |cluster: &Cluster, object| -> Vec<_> {
-        (0..3)
-            .filter_map(|node| Some((node, fs::read(cluster.object_file(node, object)).ok()?)))
-            .collect()
-    };
-    let record = |cluster: &Cluster| {
-        let json = fs::read_to_string(cluster.dir(0).join("disks/test/disk.json")).unwrap();
-        json.split_once(r#""epoch":"#).unwrap().0.to_owned()
-    };
-    let layout = record(&cluster);
+    let mut nbd = cluster.open("--copies 2 --size 48M");
+    assert_whole(&mut nbd);
+    OBJECTS.into_iter().for_each(|object| nbd.write(object * OBJECT, b"Here").unwrap());
+    assert_eq!(OBJECTS.map(|object| holders(&cluster, object, b"Here is")), before);
+    assert!(before.iter().all(|nodes| nodes.len() == 2));
+    assert!(fs::read_to_string(cluster.dir(0).join("node.json")).unwrap().contains(r#"format":2"#));
+}
 
-    let mut nbd = cluster.open(DISK);
-    assert_eq!(record(&cluster), layout);
-    nbd.assert_holds(4 * MIB, &[0; 4096]);
-    for object in [0, 2, 3, 5, 10, 11] {
-        let text = format!("This is object {object}.\n");
-        nbd.assert_holds(object * OBJECT, &[text.as_bytes(), &[0; 8192]].concat());
-        let mut expected = holders(&cluster, object);
-        expected.iter_mut().for_each(|(_, bytes)| bytes[..4].copy_from_slice(b"Here"));
-        nbd.write(object * OBJECT, b"Here").unwrap();
-        assert_eq!((expected.len(), holders(&cluster, object)), (2, expected));
+#[test]
+fn where_format_1_copies_differ_the_majority_wins_and_with_none_the_store_says_so() {
+    let mut cluster = unpack("1", 3);
+    for (node, flipped) in OBJECTS.into_iter().enumerate().take(3) {
+        let record = fs::read_to_string(cluster.file(node, "disk.json")).unwrap();
+        let record = record.replace(r#""copies":2"#, r#""copies":3"#);
+        fs::write(cluster.file(node, "disk.json"), record).unwrap();
+        for object in OBJECTS {
+            fs::write(cluster.object_file(node, object), text(object)).unwrap();
+        }
+        flip_bit(&cluster.object_file(node, flipped), 3);
+        flip_bit(&cluster.object_file(node, 11), BLOCK + node as u64);
     }
+    fs::remove_file(cluster.object_file(0, 5)).unwrap();
+    cluster.start_nodes();
+    let mut nbd = cluster.open("");
+    for object in OBJECTS {
+        nbd.assert_holds(object * OBJECT, &text(object)[..BLOCK as usize]);
+    }
+    assert_eq!(nbd.read(11 * OBJECT + BLOCK, 1), Err(EIO));
+    cluster.await_log("no majority");
+    cluster.stop_gateway();
+    let (is_clean, said) = cluster.scrub();
+    assert!(!is_clean && said.contains("no majority") && said.contains(" 1 blocks lost"), "{said}");
+
+    cluster.open("").write(11 * OBJECT + BLOCK, &noise(1, BLOCK)).unwrap();
+    cluster.stop_gateway();
+    assert!(cluster.scrub().0);
+    assert!(fs::read(cluster.object_file(0, 5)).unwrap().starts_with(b"This is object 5."));
+}
+
+#[test]
+fn a_format_2_disk_opens_and_its_checksums_are_checked() {
+    let mut cluster = unpack("2", 1);
+    flip_bit(&cluster.object_file(0, 0), BLOCK);
+    cluster.start_nodes();
+    let mut nbd = cluster.open("--copies 1 --size 12K");
+    nbd.assert_holds(0, &[b'a'; BLOCK as usize]);
+    assert_eq!(nbd.read(BLOCK, 1), Err(EIO));
+    nbd.assert_holds(2 * BLOCK, &[0; BLOCK as usize]);
 }

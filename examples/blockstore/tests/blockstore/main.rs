@@ -2,14 +2,17 @@
 
 mod client;
 mod cluster;
+mod damage;
 mod faults;
 mod golden;
 mod nbd;
 mod opening;
+mod settling;
 mod stale;
 mod storage;
 
 const MIB: u64 = 1 << 20;
+const BLOCK: u64 = verbring_blockstore::block::BLOCK;
 const OBJECT: u64 = verbring_blockstore::record::OBJECT;
 
 /// Bytes that depend on the seed.

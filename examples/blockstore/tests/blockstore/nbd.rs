@@ -8,7 +8,7 @@ use std::os::unix::fs::MetadataExt;
 
 fn single_node(size: &str) -> (Cluster, Nbd) {
     let mut cluster = Cluster::on_disk(Link::Shm, 1);
-    let nbd = cluster.open(&format!("--copies 1 --size {size}"));
+    let nbd = cluster.create(&format!("--copies 1 --size {size}"));
     (cluster, nbd)
 }
 
@@ -83,7 +83,7 @@ fn bad_requests_get_an_error_and_the_session_goes_on() {
 fn random_writes_at_any_alignment_match_a_model_on_every_replica() {
     let mut cluster = Cluster::on_disk(Link::Tcp, 3);
     let size = OBJECT + 50_001;
-    let mut nbd = cluster.open(&format!("--size {size}"));
+    let mut nbd = cluster.create(&format!("--size {size}"));
     let (mut model, mut random) = (vec![0; size as usize], fastrand::Rng::with_seed(7));
     let start = OBJECT - 65_536;
     for _ in 0..20 {

@@ -12,17 +12,17 @@ fn a_disk_opens_only_as_it_was_created() {
         format!("--size {size} --copies {copies} --nodes {}", nodes.join(","))
     };
     let original = disk("8M", 2, &[&a, &b, &c]);
-    assert_refused(cluster.try_gateway(&format!("{original} --existing")), "no node has it");
-    cluster.open(&original).write(0, b"kept").unwrap();
+    assert_refused(cluster.try_gateway(&original), "--create");
+    assert!(!cluster.dir(0).join("disks").exists());
+    cluster.create(&original).write(0, b"kept").unwrap();
     cluster.gateway = None;
     for (flags, why) in [
         (disk("9M", 2, &[&a, &b, &c]), "pass --size 8388608"),
         (disk("8M", 3, &[&a, &b, &c]), "pass --copies 2"),
         (disk("8M", 2, &[&a, &b]), "lives on 3 nodes"),
-        (disk("8M", 2, &[&a, &b, &stranger]), "not one of the disk's nodes"),
-        (disk("8M", 2, &[&a, &b, &c, &stranger]), "not one of the disk's nodes"),
+        (disk("8M", 2, &[&a, &b, &c, &stranger]), "lives on 3 nodes"),
         (disk("8M", 2, &[&a, &b, &b]), "the same node"),
-        (disk("8M", 2, &[&a, &b, &format!("{c}-absent")]), "nobody is listening"),
+        (disk("8M", 2, &[&a, &b, "smh://c"]), "smh://c"),
         (disk("8M", 4, &[&a, &b, &c]), "between 1 and 3"),
         (disk("0", 2, &[&a, &b, &c]), "cannot have 0 bytes"),
         (disk("8M", 2, &[&*a; 33]), "at most 32"),
@@ -35,13 +35,34 @@ fn a_disk_opens_only_as_it_was_created() {
     cluster.restart_node(0, &[]).unwrap();
     let moved = disk("8M", 2, &[&c, &cluster.addresses[0], &b]);
     cluster.open(&moved).assert_holds(0, b"kept");
-    cluster.gateway = None;
-    cluster.open(&format!("{moved}, --timeout 30S")).assert_holds(0, b"kept");
+    cluster.open(&format!("--create {moved}, --timeout 30S")).assert_holds(0, b"kept");
+}
 
-    cluster.gateway = None;
-    cluster.empty(1);
-    cluster.restart_node(1, &[]).unwrap();
-    assert_refused(cluster.try_gateway(&moved), "emptied");
+#[test]
+fn a_gateway_starts_with_most_nodes_and_with_fewer_only_if_told_to() {
+    let mut cluster = Cluster::in_memory(Link::Shm, 3);
+    cluster.create("--size 8M").write(0, b"kept").unwrap();
+    (cluster.gateway, cluster.nodes[0]) = (None, None);
+    let mut nbd = cluster.open("");
+    nbd.assert_holds(0, b"kept");
+    nbd.flush().unwrap();
+    nbd.send_write(0, 0, b"late");
+    nbd.assert_holds(0, b"kept");
+    cluster.start_nodes();
+    assert_eq!(nbd.receive().1, Ok(vec![]));
+
+    cluster.kill_all();
+    cluster.restart_node(0, &[]).unwrap();
+    assert_refused(cluster.try_gateway("--timeout 1s"), "--trust-survivors");
+    cluster.open("--trust-survivors").assert_holds(0, b"late");
+}
+
+#[test]
+fn a_disk_is_not_created_while_a_node_that_may_have_it_is_down() {
+    let mut cluster = Cluster::in_memory(Link::Shm, 3);
+    cluster.nodes[2] = None;
+    assert_refused(cluster.try_gateway("--create --size 1M --timeout 1s"), &cluster.addresses[2]);
+    assert!(!cluster.dir(0).join("disks").exists());
 }
 
 #[test]
@@ -51,7 +72,7 @@ fn a_creation_that_was_cut_short_is_done_again() {
     fs::create_dir_all(&folder).unwrap();
     let record = r#"{"size":1,"copies":1,"nodes":[1],"seed":1,"epoch":0}"#;
     fs::write(folder.join("disk.json"), record).unwrap();
-    cluster.open("--size 1M").write(0, b"works").unwrap();
+    cluster.create("--size 1M").write(0, b"works").unwrap();
 }
 
 #[test]
@@ -71,7 +92,7 @@ fn a_node_takes_only_a_directory_that_is_its_to_take() {
     let twin = format!("{}-twin", cluster.addresses[0]);
     let arguments = ["node", "--listen", &twin, "--dir", dir.to_str().unwrap()];
     assert_refused(Process::start(&[], &arguments, &cluster.path("twin.log")), "another node");
-    for (identity, why) in [(r#"{"format":2}"#, "format 2"), ("{", "cannot be read")] {
+    for (identity, why) in [(r#"{"format":3}"#, "format 3"), ("{", "cannot be read")] {
         fs::write(dir.join("node.json"), identity).unwrap();
         assert_refused(cluster.restart_node(0, &[]), why);
     }
@@ -84,7 +105,7 @@ fn a_node_takes_only_a_directory_that_is_its_to_take() {
 #[test]
 fn a_second_gateway_deposes_the_first_unless_it_wants_the_same_socket() {
     let mut cluster = Cluster::in_memory(Link::Shm, 3);
-    let mut first = cluster.open("--size 1M");
+    let mut first = cluster.create("--size 1M");
     let file = cluster.path("precious");
     fs::write(&file, "kept").unwrap();
     for path in [cluster.path("nbd"), file.clone()] {

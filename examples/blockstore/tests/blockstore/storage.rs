@@ -1,20 +1,26 @@
 //! What a node asks of its storage, and how it takes a refusal. strace watches and meddles.
 
 use crate::client::*;
-use crate::cluster::{Cluster, Link, eventually};
-use crate::{OBJECT, noise};
+use crate::cluster::{Cluster, Link, PROGRAM, eventually};
+use crate::{BLOCK, MIB, OBJECT, golden, noise};
 use std::fs;
+use std::process::Command;
 
-/// A one-node disk whose node runs under strace, which sees only the calls on `file`.
+/// Restarts a node under strace, which sees only the calls on `file`.
+fn trace(cluster: &mut Cluster, node: usize, file: &str, rules: &[&str]) {
+    let (log, file) = (cluster.path("strace.log"), cluster.file(node, file));
+    let strace = ["strace", "-D", "-f", "-qq", "-o", log.to_str().unwrap(), "-P"];
+    let file = file.to_str().unwrap().trim_end_matches('/');
+    cluster.restart_node(node, &[&strace[..], &[file], rules].concat()).unwrap();
+}
+
+/// A one-node disk whose node is traced.
 fn traced(file: &str, rules: &[&str], timeout: &str) -> (Cluster, Nbd) {
     let mut cluster = Cluster::on_disk(Link::Shm, 1);
     let disk = format!("--copies 1 --size 8M --timeout {timeout}");
-    cluster.open("--copies 1 --size 8M").write(0, b"from an earlier process").unwrap();
+    cluster.create("--copies 1 --size 8M").write(0, b"from an earlier process").unwrap();
     cluster.gateway = None;
-    let (log, file) = (cluster.path("strace.log"), cluster.dir(0).join("disks/test").join(file));
-    let strace = ["strace", "-D", "-f", "-qq", "-o", log.to_str().unwrap(), "-P"];
-    let file = file.to_str().unwrap().trim_end_matches('/');
-    cluster.restart_node(0, &[&strace[..], &[file], rules].concat()).unwrap();
+    trace(&mut cluster, 0, file, rules);
     let nbd = cluster.open(&disk);
     (cluster, nbd)
 }
@@ -60,15 +66,15 @@ fn the_name_of_a_new_object_is_synced_too() {
 
 #[test]
 #[ignore = "needs strace"]
-fn whole_blocks_go_direct_where_the_file_system_allows() {
+fn data_goes_direct_where_the_file_system_allows() {
     let (cluster, mut nbd) = traced("00000001", &["-e", "trace=openat"], "30s");
     nbd.write(OBJECT, &noise(1, 8192)).unwrap();
     nbd.read(OBJECT, 4096).unwrap();
-    nbd.write(OBJECT + 1, &noise(1, 4096)).unwrap();
+    nbd.read(OBJECT + 1, 1).unwrap();
     let log = |name| fs::read_to_string(cluster.path(name)).unwrap();
     let allowed = !log("node0.log").contains("does not allow O_DIRECT");
     let direct: Vec<bool> = log("strace.log").lines().map(|it| it.contains("O_DIRECT")).collect();
-    assert_eq!(direct, [allowed, allowed, false]);
+    assert_eq!(direct, [allowed; 3]);
 }
 
 #[test]
@@ -76,6 +82,7 @@ fn whole_blocks_go_direct_where_the_file_system_allows() {
 fn a_full_file_system_is_enospc() {
     let (_cluster, mut nbd) = traced("00000001", &["-e", "inject=pwrite64:error=ENOSPC"], "30s");
     assert_eq!(nbd.write(OBJECT, b"no room"), Err(ENOSPC));
+    nbd.assert_holds(OBJECT, &[0; 7]);
     nbd.write(0, b"room").unwrap();
 }
 
@@ -88,5 +95,108 @@ fn a_write_that_hangs_in_storage_blocks_no_other_object_and_undoes_no_later_writ
     nbd.assert_holds(0, b"from");
     assert_eq!(nbd.receive().1, Err(EIO));
     eventually("a write to work", || nbd.write(OBJECT, b"new").is_ok());
-    assert_eq!(fs::read(cluster.object_file(0, 1)).unwrap(), b"new and long");
+    let stored = fs::read(cluster.object_file(0, 1)).unwrap();
+    assert!(stored.starts_with(b"new"));
+    nbd.assert_holds(OBJECT, &stored);
+}
+
+#[test]
+#[ignore = "needs strace"]
+fn a_flush_syncs_the_tags_too() {
+    assert_eq!(traced("tags", &FAIL_SYNCS, "30s").1.flush(), Err(EIO));
+}
+
+/// There is one copy, so only the node's own recovery can tell what it has.
+#[test]
+#[ignore = "needs strace"]
+fn a_node_that_dies_at_any_step_of_a_write_has_the_old_block_or_the_new() {
+    let (old, new) = (noise(1, BLOCK), noise(2, BLOCK));
+    for (file, nth, expected) in [("tags", 1, &old), ("00000000", 1, &old), ("tags", 2, &new)] {
+        let mut cluster = Cluster::on_disk(Link::Shm, 1);
+        cluster.create("--copies 1 --size 1M").write(0, &old).unwrap();
+        cluster.gateway = None;
+        trace(&mut cluster, 0, file, &["-e", &format!("inject=pwrite64:signal=KILL:when={nth}")]);
+        let mut nbd = cluster.open("");
+        nbd.send_write(0, 0, &new);
+        eventually("its death", || cluster.nodes[0].as_mut().unwrap().has_ended());
+        cluster.kill_all();
+        cluster.start_nodes();
+        cluster.open("").assert_holds(0, expected);
+    }
+}
+
+#[test]
+#[ignore = "needs strace"]
+fn a_failed_write_on_a_full_node_stays_as_it_was_first_read() {
+    let mut cluster = Cluster::in_memory(Link::Shm, 3);
+    let mut nbd = cluster.create("--size 1M");
+    nbd.write(0, b"old").unwrap();
+    trace(&mut cluster, 0, "00000000", &["-e", "inject=pwrite64:error=ENOSPC"]);
+    assert_eq!(nbd.write(0, b"new"), Err(ENOSPC));
+    nbd.assert_holds(0, b"new");
+    (cluster.gateway, cluster.nodes[1]) = (None, None);
+    cluster.open("").assert_holds(0, b"new");
+    cluster.restart_node(0, &[]).unwrap();
+    eventually("a repair", || fs::read(cluster.object_file(0, 0)).unwrap().starts_with(b"new"));
+}
+
+#[test]
+#[ignore = "needs unshare"]
+fn a_disk_whose_nodes_are_all_full_opens_reads_and_trims() {
+    let mut cluster = Cluster::stopped("/dev/shm", Link::Shm, 3);
+    for node in 0..3 {
+        let dir = cluster.dir(node).display().to_string();
+        fs::create_dir(&dir).unwrap();
+        let mount =
+            format!(r#"mount -t tmpfs -o size={}k small "$0" && exec "$@""#, 2600 + 100 * node);
+        cluster.restart_node(node, &["unshare", "-rm", "sh", "-c", &mount, &dir]).unwrap();
+    }
+    let (mut nbd, data) = (cluster.create("--size 16M"), noise(1, MIB));
+    nbd.write(0, &data).unwrap();
+    assert_eq!(nbd.write(MIB, &data), Err(ENOSPC));
+    assert_eq!(nbd.write(OBJECT, &data), Err(ENOSPC));
+
+    let mut nbd = cluster.open("");
+    nbd.assert_holds(0, &data);
+    let partly = nbd.read(MIB, MIB).unwrap();
+    let blocks = partly.chunks(BLOCK as usize).zip(data.chunks(BLOCK as usize));
+    blocks.for_each(|(found, new)| assert!(found == new || found == [0; BLOCK as usize]));
+    let mut nbd = cluster.open("");
+    nbd.assert_holds(MIB, &partly);
+    nbd.call(TRIM, 0, 0, 4 * OBJECT).unwrap();
+    nbd.write(2 * OBJECT, &data).unwrap();
+    nbd.flush().unwrap();
+}
+
+#[test]
+#[ignore = "needs strace"]
+fn a_migration_that_is_killed_at_any_step_is_done_again() {
+    for call in ["write", "pwrite64", "/^rename"] {
+        let mut kills = 0;
+        loop {
+            let mut cluster = golden::unpack("1", 3);
+            let inject = format!("inject={call}:signal=KILL:when={}", kills + 1);
+            // An address that is refused ends the node just after its migration.
+            let mut node = Command::new("strace");
+            node.args([
+                "-o",
+                "/dev/null",
+                "-e",
+                &inject,
+                PROGRAM,
+                "node",
+                "--listen",
+                "x",
+                "--dir",
+            ]);
+            let output = node.arg(cluster.dir(1)).output().unwrap();
+            if output.status.code().is_some() || cluster.dir(1).join("reserve").exists() {
+                break;
+            }
+            kills += 1;
+            cluster.start_nodes();
+            golden::assert_whole(&mut cluster.open(""));
+        }
+        assert!(kills > 0, "{call}");
+    }
 }

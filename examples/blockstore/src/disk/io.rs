@@ -1,0 +1,163 @@
+//! Reads, writes and flushes.
+
+use super::locks::Access;
+use super::nodes::Nodes;
+use super::settle::{extent, settle};
+use super::{Data, Piece, Shared, repair};
+use crate::block::{self, BLOCK, UNKNOWN, ZEROS};
+use crate::protocol::{Fault, Header, Verb};
+use crate::record::OBJECT;
+use futures::future::join_all;
+use std::ops::Range;
+use std::time::Instant;
+use verbring::{Buf, Buffers, Op, SharedBuf};
+
+pub(super) async fn run(disk: &Shared, piece: Piece) -> Result<Option<Data>, Fault> {
+    let deadline = Instant::now() + disk.nodes.timeout;
+    match piece.verb {
+        Verb::Read => {
+            let range = block::around(piece.offset, piece.len);
+            let data = disk.nodes.persist(deadline, async || read(disk, &range).await).await?;
+            let wanted = &data[(piece.offset - range.start) as usize..][..piece.len as usize];
+            Ok(Some(if wanted.len() == data.len() { data } else { Data::Heap(wanted.into()) }))
+        }
+        Verb::Flush => {
+            let nodes = &disk.nodes;
+            let is_repaired = || nodes.roster.borrow().peers.iter().all(|it| !it.forgot_writes);
+            flush(nodes, deadline).await?;
+            let is_safe = nodes.calls.until(Some(deadline), is_repaired).await;
+            if is_safe { Ok(None) } else { Err(Fault::Storage) }
+        }
+        _ => write(disk, piece, deadline).await.map(|()| None),
+    }
+}
+
+async fn read(disk: &Shared, range: &Range<u64>) -> Result<Data, Fault> {
+    let (nodes, object) = (&disk.nodes, range.start / OBJECT);
+    let known = || Some(disk.known.borrow().get(range)).filter(|sums| !sums.contains(&UNKNOWN));
+    let failure = |is_final: bool| {
+        if !is_final {
+            return if nodes.is_deposed() { Fault::Superseded } else { Fault::Unavailable };
+        }
+        tracing::error!("cannot read the bytes {range:?}: {}", Fault::Damaged);
+        Fault::Damaged
+    };
+    let (_lock, sums) = loop {
+        let lock = disk.access.lock(range.clone(), Access::Shared).await;
+        if let Some(sums) = known() {
+            break (lock, sums);
+        }
+        drop(lock);
+        let _lock = disk.access.lock(extent(object), Access::Exclusive).await;
+        if known().is_none() {
+            let settled = settle(disk, object).await;
+            known().ok_or_else(|| failure(settled.is_final))?;
+        }
+    };
+    let fetched = repair::fetch(nodes, &nodes.replicas(object), range, &sums, false).await;
+    repair::mend_found(nodes, range, &sums, &fetched).await;
+    if fetched.is_good.contains(&false) {
+        return Err(failure(fetched.answers == nodes.copies()));
+    }
+    Ok(fetched.data)
+}
+
+async fn write(disk: &Shared, mut piece: Piece, deadline: Instant) -> Result<(), Fault> {
+    let range = block::around(piece.offset, piece.len);
+    let _turn = disk.order.lock(range.clone(), Access::Exclusive).await;
+    if piece.verb == Verb::Punch && disk.known.borrow().is_unwritten(range.start / OBJECT) {
+        return Ok(());
+    }
+    let mut data = piece.data.take();
+    if piece.len < range.end - range.start {
+        data = Some(fill_blocks(disk, &piece, data, deadline).await?);
+        piece.verb = Verb::Write;
+    }
+    let zeros = || vec![*ZEROS; (piece.len / BLOCK) as usize];
+    let sums = data.as_deref().map_or_else(zeros, block::sums);
+    let data = data.map(Buf::share);
+    let attempt = async || send(disk, &piece, &sums, data.clone(), deadline).await;
+    disk.nodes.persist(deadline, attempt).await
+}
+
+/// Completes the first and the last block of a write with what the disk has there.
+async fn fill_blocks(
+    disk: &Shared,
+    &Piece { offset, len, .. }: &Piece,
+    data: Option<Buf>,
+    deadline: Instant,
+) -> Result<Buf, Fault> {
+    let (nodes, range) = (&disk.nodes, block::around(offset, len));
+    let mut data = match data {
+        Some(data) => data,
+        None => {
+            let zeros = nodes.calls.run(Op::alloc(BLOCK as usize).timeout(nodes.timeout)).await;
+            let mut zeros = zeros.ok().and_then(|it| it.body).ok_or(Fault::Unavailable)?;
+            zeros.fill(0);
+            zeros
+        }
+    };
+    for edge in [range.start..offset, offset + len..range.end] {
+        let count = edge.end - edge.start;
+        if count > 0 {
+            let block = block::around(edge.start, count);
+            let old = nodes.persist(deadline, async || read(disk, &block).await).await?;
+            let old = &old[(edge.start - block.start) as usize..][..count as usize];
+            data[(edge.start - range.start) as usize..][..old.len()].copy_from_slice(old);
+        }
+    }
+    Ok(data)
+}
+
+/// One attempt to put a write on every replica.
+async fn send(
+    Shared { nodes, known, access, .. }: &Shared,
+    piece: &Piece,
+    sums: &[block::Sum],
+    data: Option<SharedBuf>,
+    deadline: Instant,
+) -> Result<(), Fault> {
+    let (range, object) = (block::around(piece.offset, piece.len), piece.offset / OBJECT);
+    let _lock = access.lock(range.clone(), Access::Exclusive).await;
+    let (peers, left) =
+        (nodes.replicas(object), deadline.saturating_duration_since(Instant::now()));
+    // A write that cannot reach every replica goes to none, and so needs no settling.
+    if peers.len() < nodes.copies() || left.is_zero() {
+        return Err(Fault::Unavailable);
+    }
+    let header =
+        Header { durable: piece.durable, ..nodes.next_write(piece.verb, range.clone(), sums) };
+    let body = data.map_or(Buffers::None, Buffers::from);
+    let results = nodes.fan_out(&peers, header, body, left).await;
+
+    let mut known = known.borrow_mut();
+    let Some(fault) = results.iter().find_map(|result| result.err()) else {
+        known.set(&range, sums);
+        return Ok(());
+    };
+    known.set(&range, &vec![UNKNOWN; sums.len()]);
+    known.ragged.insert(object);
+    if results.contains(&Err(Fault::Unavailable)) {
+        known.abandoned.insert(object);
+    }
+    Err(fault)
+}
+
+/// Makes durable what the nodes have acknowledged so far.
+pub(super) async fn flush(nodes: &Nodes, deadline: Instant) -> Result<(), Fault> {
+    let written: Vec<u64> = nodes.roster.borrow().peers.iter().map(|peer| peer.written).collect();
+    let flush_one = async |peer: usize, written: u64| {
+        if nodes.roster.borrow().peers[peer].flushed < written {
+            let left = deadline.saturating_duration_since(Instant::now());
+            nodes.call(peer, nodes.header(Verb::Flush, 0..0), None, left).await?;
+            let flushed = &mut nodes.roster.borrow_mut().peers[peer].flushed;
+            *flushed = written.max(*flushed);
+        }
+        Ok(())
+    };
+    let flush_one = &flush_one;
+    let flushes = written.into_iter().enumerate().map(|(peer, written)| {
+        nodes.persist(deadline, async move || flush_one(peer, written).await)
+    });
+    join_all(flushes).await.into_iter().collect()
+}

@@ -1,0 +1,133 @@
+//! Nodes coming and going: connect, survey, give a place, claim.
+
+use super::nodes::Nodes;
+use super::peer::Standing;
+use crate::protocol::{Fault, HELLO, Step};
+use crate::record::Held;
+use futures::StreamExt;
+use futures::future::join_all;
+use std::time::{Duration, Instant};
+use verbring::{ErrorKind, Event, Op};
+
+/// Before a node that has refused is asked again.
+const PAUSE: Duration = Duration::from_secs(1);
+
+/// Keeps a connection to one node. With `reconnect`, it does not have to be up yet.
+pub(super) async fn dial(nodes: &Nodes, peer: usize) {
+    let address = nodes.roster.borrow().peers[peer].address.clone();
+    let note = |event: verbring::Result<Event>, connection| {
+        let peer = &mut nodes.roster.borrow_mut().peers[peer];
+        if let Ok(Event::Disconnected(why)) | Err(why) = event {
+            peer.is_misnamed = why.kind() == ErrorKind::InvalidInput;
+            match why.kind() {
+                ErrorKind::Rejected => {
+                    peer.complain("it runs another version; upgrade all together")
+                }
+                _ => peer.complain(why),
+            }
+            peer.connection = None;
+            peer.begin_session(Standing::Down);
+        } else {
+            peer.connection = connection;
+            peer.begin_session(Standing::Connected);
+        }
+        nodes.calls.notify();
+    };
+    loop {
+        match nodes.calls.start(Op::connect(&address).header(HELLO).reconnect()).await {
+            Err(error) => note(Err(error), None),
+            Ok(mut events) => {
+                while let Some(event) = events.next().await {
+                    note(event.result, Some(event.connection));
+                }
+            }
+        }
+        nodes.calls.until(Some(Instant::now() + PAUSE), || false).await;
+    }
+}
+
+/// Asks one node what it has, whenever that may have changed.
+pub(super) async fn survey(nodes: &Nodes, peer: usize) {
+    let session = || nodes.roster.borrow().peers[peer].session;
+    let is_due = || matches!(nodes.roster.borrow().peers[peer].standing, Standing::Connected);
+    loop {
+        nodes.calls.until(None, is_due).await;
+        let asked = session();
+        if let Ok(report) = nodes.control(peer, Step::Survey).await
+            && session() == asked
+        {
+            let roster = &mut *nodes.roster.borrow_mut();
+            roster.peers[peer].standing = Standing::Surveyed(report);
+            roster.surveys += 1;
+        }
+        nodes.calls.notify();
+        nodes.calls.until(Some(Instant::now() + PAUSE), || session() != asked).await;
+    }
+}
+
+/// Takes in the nodes that answer after the disk has been opened.
+pub(super) async fn admit(nodes: &Nodes) {
+    loop {
+        let seen = nodes.roster.borrow().surveys;
+        nodes.roster.borrow_mut().place_surveyed();
+        // Whoever needs the record to be stored asks again.
+        let _ = publish(nodes).await;
+        nodes.calls.until(None, || nodes.roster.borrow().surveys != seen).await;
+    }
+}
+
+/// Has the record say what each node has stored by now, so that any earlier backup shows as one.
+pub(super) async fn checkpoint(nodes: &Nodes) -> Result<(), Fault> {
+    for _ in 0..2 {
+        nodes.roster.borrow_mut().record.revision += 1;
+        publish(nodes).await?;
+    }
+    Ok(())
+}
+
+/// Sends the record to the nodes that lack it. Succeeds if the next gateway is sure to find it.
+pub(super) async fn publish(nodes: &Nodes) -> Result<(), Fault> {
+    let _turn = nodes.publishing.lock().await;
+    let (count, age) = {
+        let roster = nodes.roster.borrow();
+        (roster.peers.len(), roster.record.age())
+    };
+    join_all((0..count).map(|peer| claim(nodes, peer))).await;
+    let roster = nodes.roster.borrow();
+    let holders = roster.record.members.iter().filter(|member| member.stored >= age).count();
+    if roster.is_enough_nodes(holders) { Ok(()) } else { Err(Fault::Unavailable) }
+}
+
+async fn claim(nodes: &Nodes, index: usize) {
+    let (step, session, place, age) = {
+        let roster = nodes.roster.borrow();
+        let (peer, record) = (&roster.peers[index], &roster.record);
+        let Some(place) = peer.place else { return };
+        let step = match peer.standing {
+            Standing::Joining { is_empty: true } => Step::Adopt,
+            Standing::Joining { is_empty: false } => Step::Claim,
+            Standing::Up if record.members[place].stored < record.age() => Step::Claim,
+            _ => return,
+        };
+        (step(Held { record: record.clone(), place }), peer.session, place, record.age())
+    };
+    let claimed = nodes.control(index, step).await;
+    let roster = &mut *nodes.roster.borrow_mut();
+    let peer = &mut roster.peers[index];
+    if peer.session != session {
+        return;
+    }
+    if claimed.is_ok() {
+        roster.record.members[place].stored = age;
+    }
+    if !peer.is_up() {
+        peer.standing = if claimed.is_ok() { Standing::Up } else { Standing::Connected };
+        if claimed.is_ok() {
+            peer.complaint.take().inspect(|_| tracing::info!("node {:?} is back", peer.address));
+            // An earlier gateway or process may have left writes unflushed.
+            peer.written += 1;
+            roster.joins += 1;
+        }
+        nodes.calls.notify();
+    }
+}

@@ -1,0 +1,49 @@
+//! Space that a node keeps back, so that a disk on a full one can be opened, read and trimmed.
+
+use super::files::{allocate, is_full};
+use std::fs::File;
+use std::io;
+use std::path::{Path, PathBuf};
+use std::sync::Mutex;
+
+const SIZE: u64 = 1 << 20;
+const STEP: u64 = 32 << 10;
+
+pub(super) struct Reserve(Mutex<PathBuf>);
+
+impl Reserve {
+    pub(super) fn open(dir: &Path) -> Self {
+        let reserve = Self(Mutex::new(dir.join("reserve")));
+        reserve.refill();
+        reserve
+    }
+
+    /// Takes back as much as there is room for.
+    pub(super) fn refill(&self) {
+        self.with_file(|file, len| {
+            (len..SIZE).step_by(STEP as usize).try_for_each(|at| allocate(file, at, STEP))
+        });
+    }
+
+    /// Runs `work` again with more space, for as long as it lacks some and some is left.
+    pub(super) fn with_room<T>(&self, mut work: impl FnMut() -> io::Result<T>) -> io::Result<T> {
+        for _ in 0..SIZE / STEP {
+            match work() {
+                Err(error) if is_full(&error) => {
+                    self.with_file(|file, len| file.set_len(len.saturating_sub(STEP)))
+                }
+                done => return done,
+            }
+        }
+        work()
+    }
+
+    /// A failure here only leaves less room, which the work that needs it will report.
+    fn with_file(&self, change: impl FnOnce(&File, u64) -> io::Result<()>) {
+        let path = self.0.lock().expect("no worker panics");
+        // Not into a directory that has been emptied, which has to stay empty to be used again.
+        let is_in_use = path.with_file_name(super::store::IDENTITY).exists();
+        let file = File::options().write(true).create(is_in_use).truncate(false).open(&*path);
+        let _ = file.and_then(|file| change(&file, file.metadata()?.len()));
+    }
+}

@@ -1,0 +1,199 @@
+//! Files that are deleted, cut short, changed or put back in time, and nodes that are emptied.
+
+use crate::client::*;
+use crate::cluster::{Cluster, Link, assert_refused, eventually, flip_bit, open_file};
+use crate::{BLOCK, OBJECT, noise};
+use rustix::process::Signal;
+use std::fs;
+
+const OBJECTS: u64 = 12;
+
+fn data(object: u64, version: u64) -> Vec<u8> {
+    noise(object << 32 | version, 3 * BLOCK)
+}
+
+fn fill(nbd: &mut Nbd, version: u64) {
+    (0..OBJECTS).for_each(|object| nbd.write(object * OBJECT, &data(object, version)).unwrap());
+}
+
+fn verify(nbd: &mut Nbd, version: u64) {
+    (0..OBJECTS).for_each(|object| nbd.assert_holds(object * OBJECT, &data(object, version)));
+}
+
+fn filled(nodes: usize, copies: usize) -> (Cluster, Nbd) {
+    let mut cluster = Cluster::in_memory(Link::Shm, nodes);
+    let mut nbd = cluster.create(&format!("--size 64M --copies {copies}"));
+    fill(&mut nbd, 1);
+    (cluster, nbd)
+}
+
+fn holds(cluster: &Cluster, node: usize, object: u64, version: u64) -> bool {
+    fs::read(cluster.object_file(node, object)).is_ok_and(|it| it == data(object, version))
+}
+
+#[test]
+fn a_read_is_put_together_from_the_good_blocks_of_all_copies_and_repairs_them() {
+    let (cluster, mut nbd) = filled(3, 3);
+    for (node, block) in [(0, 1), (0, 2), (1, 0), (1, 2), (2, 0), (2, 1)] {
+        flip_bit(&cluster.object_file(node, 0), block * BLOCK + 7);
+    }
+    verify(&mut nbd, 1);
+    assert!((0..3).all(|node| holds(&cluster, node, 0, 1)));
+}
+
+#[test]
+fn with_no_good_copy_a_read_gives_eio_until_the_block_is_written() {
+    for copies in [1, 3] {
+        let (mut cluster, _) = filled(copies, copies);
+        cluster.kill_all();
+        for node in 0..copies {
+            fs::remove_file(cluster.object_file(node, 0)).unwrap();
+            open_file(&cluster.object_file(node, 1)).set_len(100).unwrap();
+            flip_bit(&cluster.object_file(node, 2), 9);
+            flip_bit(&cluster.file(node, "tags"), 3 * 1024 * 32);
+        }
+        cluster.start_nodes();
+        let mut nbd = cluster.open("");
+        nbd.assert_holds(OBJECTS * OBJECT, &[0; 100]);
+        nbd.assert_holds(2 * OBJECT + BLOCK, &data(2, 1)[BLOCK as usize..]);
+        for object in 0..4 {
+            assert_eq!(nbd.read(object * OBJECT, 1), Err(EIO));
+            assert_eq!(nbd.write(object * OBJECT, b"part of a block"), Err(EIO));
+        }
+        cluster.stop_gateway();
+        let (is_clean, said) = cluster.scrub();
+        assert!(!is_clean && said.contains(" 8 blocks lost"), "{said}");
+        let mut nbd = cluster.open("");
+        fill(&mut nbd, 2);
+        verify(&mut nbd, 2);
+    }
+}
+
+#[test]
+fn scrub_repairs_what_no_read_has_met() {
+    let (mut cluster, _) = filled(3, 3);
+    let damage = |cluster: &Cluster| {
+        (0..3).for_each(|node| flip_bit(&cluster.object_file(node, node as u64), BLOCK));
+    };
+    let is_whole = |cluster: &Cluster| (0..3).all(|node| holds(cluster, node, node as u64, 1));
+    damage(&cluster);
+    let (is_clean, said) = cluster.scrub();
+    assert!(!is_clean && said.contains("SIGUSR1"), "{said}");
+    cluster.gateway.as_ref().unwrap().signal(Signal::USR1);
+    cluster.await_log("scrubbed: 12 objects, 3 blocks repaired, 0 blocks lost");
+    assert!(is_whole(&cluster));
+
+    cluster.stop_gateway();
+    damage(&cluster);
+    let (is_clean, said) = cluster.scrub();
+    assert!(is_clean && said.contains("3 blocks repaired") && is_whole(&cluster), "{said}");
+}
+
+#[test]
+fn a_node_that_has_lost_the_disk_is_rebuilt() {
+    let losses: [fn(&mut Cluster); 5] = [
+        |cluster| cluster.empty(0),
+        |cluster| cluster.restore(0),
+        |cluster| fs::remove_file(cluster.file(0, "tags")).unwrap(),
+        |cluster| open_file(&cluster.file(0, "tags")).set_len(4096).unwrap(),
+        |cluster| fs::write(cluster.file(0, "disk.json"), "{").unwrap(),
+    ];
+    let (mut cluster, _) = filled(3, 2);
+    let on_node: Vec<u64> = (0..OBJECTS).filter(|&it| holds(&cluster, 0, it, 1)).collect();
+    for (version, lose) in (2..).zip(losses) {
+        cluster.stop_gateway();
+        cluster.back_up(0);
+        let mut nbd = cluster.open("");
+        fill(&mut nbd, version);
+        let restarts_gateway = version % 2 == 1;
+        cluster.gateway.take_if(|_| restarts_gateway);
+        cluster.nodes[0] = None;
+        lose(&mut cluster);
+        cluster.start_nodes();
+        if restarts_gateway {
+            nbd = cluster.open("");
+        }
+        cluster.await_log("rebuilding");
+        cluster.await_log("every node is up to date");
+        assert!(cluster.log().contains("12 of 12 objects"));
+        assert!(on_node.iter().all(|&object| holds(&cluster, 0, object, version)));
+        verify(&mut nbd, version);
+    }
+}
+
+#[test]
+fn a_directory_that_is_emptied_under_its_node_is_never_read_as_zeros() {
+    let (mut cluster, mut nbd) = filled(2, 2);
+    cluster.empty(0);
+    verify(&mut nbd, 1);
+    cluster.restart_node(0, &[]).unwrap();
+    cluster.await_log("every node is up to date");
+    cluster.nodes[1] = None;
+    verify(&mut nbd, 1);
+}
+
+#[test]
+fn two_backups_do_not_outvote_the_copy_that_is_newer() {
+    let (mut cluster, mut nbd) = filled(3, 3);
+    (0..2).for_each(|node| cluster.back_up(node));
+    fill(&mut nbd, 2);
+    cluster.kill_all();
+    (0..2).for_each(|node| cluster.restore(node));
+    cluster.start_nodes();
+    verify(&mut cluster.open(""), 2);
+}
+
+#[test]
+fn the_only_copy_is_not_served_from_a_backup_or_an_empty_directory() {
+    let (mut cluster, mut nbd) = filled(3, 1);
+    let lost = (0..3).find(|&node| holds(&cluster, node, 0, 1)).unwrap();
+    cluster.back_up(lost);
+    fill(&mut nbd, 2);
+    cluster.stop_gateway();
+    cluster.restore(lost);
+    cluster.start_nodes();
+    assert_eq!(cluster.open("--timeout 1s").read(0, 1), Err(EIO));
+    cluster.await_log("out of date");
+
+    cluster.kill_all();
+    cluster.empty(lost);
+    cluster.start_nodes();
+    assert_eq!(cluster.open("--timeout 1s").read(0, 1), Err(EIO));
+    cluster.await_log("emptied");
+
+    cluster.kill_all();
+    (0..3).for_each(|node| cluster.empty(node));
+    cluster.start_nodes();
+    assert_refused(cluster.try_gateway(""), "--create");
+}
+
+/// The data has reached the medium and its tag has not, and the boot id is another.
+#[test]
+fn a_power_cut_leaves_unflushed_blocks_readable_and_hides_no_damage_elsewhere() {
+    let (mut cluster, _) = filled(1, 1);
+    cluster.stop_gateway();
+    cluster.nodes[0].take().unwrap().stop_cleanly();
+    let tags = fs::read(cluster.file(0, "tags")).unwrap();
+    cluster.start_nodes();
+    cluster.open("").write(0, &noise(9, 4 * BLOCK)).unwrap();
+    cluster.kill_all();
+    fs::write(cluster.file(0, "tags"), tags).unwrap();
+    let list = fs::read_to_string(cluster.file(0, "unflushed")).unwrap();
+    fs::write(cluster.file(0, "unflushed"), format!("another{list}")).unwrap();
+    flip_bit(&cluster.object_file(0, 1), 0);
+
+    cluster.start_nodes();
+    let mut nbd = cluster.open("");
+    nbd.assert_holds(0, &[&noise(9, 4 * BLOCK)[..3 * BLOCK as usize], &[0; 4096]].concat());
+    assert_eq!(nbd.read(OBJECT, 1), Err(EIO));
+}
+
+#[test]
+fn files_that_go_while_a_node_is_down_come_back_without_being_read() {
+    let (mut cluster, _) = filled(3, 3);
+    cluster.nodes[0] = None;
+    fs::remove_file(cluster.object_file(0, 0)).unwrap();
+    open_file(&cluster.object_file(0, 1)).set_len(BLOCK).unwrap();
+    cluster.start_nodes();
+    eventually("a repair", || holds(&cluster, 0, 0, 1) && holds(&cluster, 0, 1, 1));
+}
