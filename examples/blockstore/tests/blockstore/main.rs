@@ -5,6 +5,7 @@ mod cluster;
 mod damage;
 mod faults;
 mod golden;
+mod model;
 mod nbd;
 mod opening;
 mod settling;
