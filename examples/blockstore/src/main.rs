@@ -103,7 +103,8 @@ fn parse_time(text: &str) -> Result<Duration, String> {
 
 fn main() -> ExitCode {
     let command = Command::parse();
-    tracing_subscriber::fmt().with_writer(std::io::stderr).with_target(false).init();
+    let log = tracing_subscriber::fmt().with_writer(std::io::stderr);
+    log.with_target(false).with_ansi(false).init();
     let announce = |address: &str| println!("listening on {address}");
     let result = match command {
         Command::Node { listen, dir } => node::serve(&listen, &dir, announce),
