@@ -343,8 +343,10 @@ impl ClientCtx {
     fn finish_commands(&mut self, env: &mut Env) {
         self.commands(env).finish();
         // Only another ring can reap a dropped one, whose buffers an allocation may be waiting for.
+        // Its completion may come before the allocation's entry is taken, or after.
         let is_needed = self.commands.has_orphans && self.commands.waits.has_allocations();
-        if is_needed && self.res.state.ops.completions.has_posted() {
+        let is_new = std::mem::take(&mut self.commands.waits.has_new_allocation);
+        if is_needed && (is_new || self.res.state.ops.completions.has_posted()) {
             self.wake_all_rings();
         }
     }

@@ -27,6 +27,8 @@ pub(super) struct Waits {
     /// By operation, a ticket whose grant has overtaken its entry.
     early: Box<[u32]>,
     allocations: u64,
+    /// Whether one has begun to wait since this was last lowered.
+    pub has_new_allocation: bool,
     grants: u64,
     stopwatch: Stopwatch,
     rings: Box<[SlotWait]>,
@@ -39,6 +41,7 @@ impl Waits {
         Self {
             early: vec![0; geometry.rings * geometry.slots].into(),
             allocations: 0,
+            has_new_allocation: false,
             grants: 0,
             stopwatch: Stopwatch::default(),
             rings: vec![SlotWait::default(); geometry.rings].into(),
@@ -60,7 +63,7 @@ impl Waits {
         if ticket == 0 || ticket == u64::from(std::mem::take(early)) {
             return state.ops.succeed(index);
         }
-        self.allocations += 1;
+        (self.allocations, self.has_new_allocation) = (self.allocations + 1, true);
     }
 
     pub(super) fn abort_allocation(&mut self) {

@@ -4,13 +4,15 @@ use crate::echo::{Echo, config};
 use crate::support::{Expect, Link, MOMENT, PATIENCE};
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::time::{ClockId, clock_gettime};
+use std::os::fd::AsFd;
 use std::thread;
 use std::time::{Duration, Instant};
-use verbring::{Client, ErrorKind, Idle, Mode, Op, allowed_cpus, pin_to_cpu};
+use verbring::{Client, Context, ErrorKind, Idle, Mode, Op, allowed_cpus, pin_to_cpu};
 
 tests! {
     calls_pass_with_pauses_around_the_sleep_threshold,
     dropped_buffer_wakes_a_reactor_that_waits_for_room,
+    allocation_behind_a_dropped_ring_wakes_its_own,
     waiting_on_nothing_fails,
     sleeper_keeps_its_timer_when_another_ring_polls,
     idle_reactor_sleeps,
@@ -79,6 +81,28 @@ fn dropped_buffer_wakes_a_reactor_that_waits_for_room() {
     assert!(echo.server.wait_for(MOMENT).is_none());
     thread::spawn(|| drop(held));
     echo.at_server().message();
+}
+
+/// The reactor may take the two rings' entries in either order, while the application sleeps.
+fn allocation_behind_a_dropped_ring_wakes_its_own() {
+    for takes_abandon_first in [false, true] {
+        let mut context = Context::new(Default::default()).unwrap();
+        let client = context.attach(config()).unwrap();
+        let (mut ring, mut dropped) = (client.ring().unwrap(), client.ring().unwrap());
+        let held = Vec::from_iter(std::iter::from_fn(|| client.pool().alloc(4096).ok()));
+        let all = Op::alloc(4096 * held.len());
+        dropped.submit(Op::alloc(1)).unwrap();
+        drop((dropped, held));
+        assert!(ring.arm());
+        while takes_abandon_first && context.poll() {}
+        ring.submit(all).unwrap();
+        while context.poll() {}
+        let mut fds = [PollFd::from_borrowed_fd(ring.as_fd(), PollFlags::IN)];
+        assert_eq!(poll(&mut fds, Some(&Default::default())), Ok(1), "the ring sleeps on");
+        assert!(ring.complete().is_none());
+        while context.poll() {}
+        ring.complete().unwrap().done();
+    }
 }
 
 fn waiting_on_nothing_fails() {
