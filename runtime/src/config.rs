@@ -1,6 +1,7 @@
 //! Settings, their defaults and their limits.
 
 use crate::error::{Error, ErrorKind, Result};
+use crate::wire::{LONGEST_HEADER, MAX_HEADER};
 use serde::{Deserialize, Serialize};
 use std::fmt::Debug;
 use std::net::IpAddr;
@@ -65,6 +66,8 @@ pub struct Config {
     pub name: String,
     /// The largest body, 8 KiB to 1 GiB. Two ends agree on the lower. Default 16 MiB.
     pub max_message: usize,
+    /// The longest header of a message, 64 to 256 bytes. Two ends agree on the lower. Default 64.
+    pub max_header: usize,
     /// Connections at once, 1 to 60,000. Default 256.
     pub max_connections: usize,
     /// Rings at once, 1 to 128. Default 8.
@@ -130,6 +133,7 @@ impl Default for Config {
         Self {
             name: String::new(),
             max_message: 16 * MIB,
+            max_header: MAX_HEADER,
             max_connections: 256,
             max_rings: 8,
             ring_depth: 4096,
@@ -164,6 +168,7 @@ impl Config {
         let (moment, day) = (Duration::from_millis(20), Duration::from_secs(86_400));
         within("the length of `name`", self.name.len(), 0..=255)?;
         within("`max_message`", self.max_message, 8192..=1 << 30)?;
+        within("`max_header`", self.max_header, MAX_HEADER..=LONGEST_HEADER)?;
         within("`max_connections`", self.max_connections, 1..=60_000)?;
         within("`max_rings`", self.max_rings, 1..=128)?;
         within("`ring_depth`", self.ring_depth, 1..=32_768)?;

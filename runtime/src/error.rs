@@ -66,6 +66,9 @@ numbered! {
         NoRoomForReply = 3,
         Draining = 4,
         ReceiveDropped = 5,
+        /// These two come with a length and a limit.
+        HeaderTooLong = 16,
+        DestinationTooSmall = 17,
     }
 }
 
@@ -77,7 +80,7 @@ impl Reason {
 
     fn describe(self, kind: ErrorKind) -> [&'static str; 2] {
         let text = match self {
-            Self::None => kind.describe(),
+            Self::None | Self::HeaderTooLong | Self::DestinationTooSmall => kind.describe(),
             Self::ReplyFailed => return ["the server's reply failed: ", kind.describe()],
             Self::Declined => "the server failed the call; its header may say why",
             Self::NoRoomForReply => {
@@ -145,8 +148,18 @@ impl Error {
         Self { outcome, ..self }
     }
 
-    pub(crate) fn with_reason(self, reason: Reason) -> Self {
-        Self { reason, ..self }
+    pub(crate) fn with_sized_reason(self, reason: Reason, [len, limit]: [u32; 2]) -> Self {
+        let detail = match reason {
+            Reason::HeaderTooLong => format!(
+                "a header of {len} bytes is over the limit of {limit} that the two ends agreed on; \
+                 use the body, or raise `max_header` at both"
+            ),
+            Reason::DestinationTooSmall => format!(
+                "a body of {len} bytes does not fit its destination of {limit}; give it a longer one"
+            ),
+            _ => return Self { reason, ..self },
+        };
+        Self { reason, detail: Some(detail.into()), ..self }
     }
 
     /// Puts what was being worked on in front of the message.

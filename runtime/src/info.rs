@@ -70,6 +70,8 @@ pub struct ConnectionInfo {
     pub ece: Option<u32>,
     /// The largest body that both ends accept; 0 until the connection is accepted.
     pub max_message: usize,
+    /// The longest header that both ends accept; 0 until then too.
+    pub max_header: usize,
     /// Why earlier addresses of the list were passed over; empty if the first one worked.
     pub passed_over: String,
 }
@@ -84,6 +86,7 @@ impl ConnectionInfo {
             shared_receive_queue: false,
             ece: None,
             max_message: 0,
+            max_header: 0,
             passed_over: String::new(),
         }
     }

@@ -74,4 +74,4 @@ pub use mode::Mode;
 pub use stats::{ClientStats, ConnectionStats, ReactorStats, Stall, Stats, Traffic, Waiter};
 pub use sys::cgroup::{MemoryLimit, memory_limit};
 pub use sys::cpu::{allowed_cpus, pin_to_cpu};
-pub use wire::MAX_HEADER;
+pub use wire::{LONGEST_HEADER, MAX_HEADER};

@@ -30,14 +30,17 @@ pub(crate) fn check_version(who: &str, oldest: u32, newest: u32) -> Result<()> {
 
 pub(crate) const HEAD: usize = 16;
 
-/// The largest header of a message.
+/// The longest header that every connection carries, and the default of `Config::max_header`.
 pub const MAX_HEADER: usize = 64;
+
+/// The most that `Config::max_header` can be.
+pub const LONGEST_HEADER: usize = 256;
 
 /// The largest body that travels inside a frame.
 pub(crate) const MAX_SMALL: usize = 8192;
 
 /// The longest frame, and so the most that [`Wire::reserve`] is asked for.
-pub(crate) const MAX_FRAME: usize = HEAD + MAX_HEADER + MAX_SMALL;
+pub(crate) const MAX_FRAME: usize = HEAD + LONGEST_HEADER + MAX_SMALL;
 
 /// The unit in which large messages move, and so the most that a small one waits behind.
 pub(crate) const PIECE: usize = 256 << 10;

@@ -149,15 +149,15 @@ impl RingState {
             self.slots.awaited -= 1;
         }
         if replicas.is_empty() {
-            return self.publish(&entry, &header);
+            return self.publish_any(&entry, &header);
         }
         // To the reactor a fan-out is only its calls.
         for (place, replica) in (0..).zip(replicas) {
             let extras =
                 Extras { role: Role::Replica { fan_out: entry.slot, place }, ..Extras::default() };
-            self.start(Sqe { connection: replica.0, ..entry }, &header, |slot| {
-                slot.set_extras(extras)
-            });
+            let mut call = Sqe { connection: replica.0, ..entry };
+            self.slots.take(&mut call).set_extras(extras);
+            self.publish_any(&call, &header);
         }
     }
 
@@ -169,13 +169,7 @@ impl RingState {
         may_wait: bool,
     ) -> Result<(Header, Role, [Option<Buf>; 2])> {
         pool.0.check_attached()?;
-        let mut header = Header::new(op.header).ok_or_else(|| {
-            too_large(
-                format_args!("a header of {} bytes", op.header.len()),
-                MAX_HEADER,
-                "use the body",
-            )
-        })?;
+        let mut header = header_of(op, pool.0.config.max_header)?;
         let mut role = Role::Plain;
         let slots = 1 + op.replicas().len();
         if let Extra::Replicas(replicas, needed, awaits_all) = op.extra {
@@ -309,6 +303,19 @@ impl RingState {
             }
         }
     }
+}
+
+/// A handshake's header leaves before the two ends have agreed on a limit.
+fn header_of(op: &Op<'_>, max_header: usize) -> Result<Header> {
+    let (limit, remedy) = match Opcode::from_number(op.entry.opcode) {
+        Some(Opcode::Connect | Opcode::Accept | Opcode::Reject) => {
+            (MAX_HEADER, "send it once connected")
+        }
+        _ => (max_header, "use the body, or raise `max_header` at both ends"),
+    };
+    let len = op.header.len();
+    let too_long = || too_large(format_args!("a header of {len} bytes"), limit, remedy);
+    Header::new(op.header).filter(|_| len <= limit).ok_or_else(too_long)
 }
 
 /// `None` if the part is another client's, or its memory was removed.

@@ -8,7 +8,7 @@ use super::region::Region;
 use super::ring_state::RingState;
 use super::slots::{Role, Slot, State};
 use crate::error::{Error, ErrorKind, Outcome, Reason, Result};
-use crate::layout::cqe_flags::{BODY, EXPLAINED, HELD, MORE, OUTCOME_UNKNOWN};
+use crate::layout::cqe_flags::{BODY, EXPLAINED, HELD, LONG_HEADER, MORE, OUTCOME_UNKNOWN};
 use crate::layout::{Cqe, Kind, Record};
 use crate::memory::PAGE;
 use crate::sys::monotonic;
@@ -56,8 +56,11 @@ impl RingState {
             overwrite(&mut out.body, Some(Buf { block, len }));
         }
         let slot = &self.slots.all[usize::from(index)];
-        if slot.state != State::Awaited || slot.has_extras || flags & HELD != 0 {
+        if slot.state != State::Awaited || slot.has_extras || flags & (HELD | LONG_HEADER) != 0 {
             cold_path();
+            if flags & LONG_HEADER != 0 {
+                self.read_long_header(out);
+            }
             let entry = self.peek();
             self.completions.skip();
             return self.account_for(entry, out);
@@ -70,6 +73,12 @@ impl RingState {
             self.slots.hand_back(index, out);
         }
         true
+    }
+
+    #[inline(never)]
+    fn read_long_header(&self, out: &mut Completion) {
+        let header = self.completions.long_header_view(out.header.len);
+        out.header = header.expect("the reactor has checked its length").to_header();
     }
 
     fn peek(&self) -> Cqe {
@@ -121,8 +130,10 @@ impl RingState {
             let kind = ErrorKind::from_code(entry.error);
             let error = match (entry.flags & EXPLAINED != 0).then(record).flatten() {
                 Some(Record::Failure(detail)) => Error::new(kind, detail),
-                _ => Error::from(kind)
-                    .with_reason(Reason::from_number(entry.detail).unwrap_or_default()),
+                _ => Error::from(kind).with_sized_reason(
+                    Reason::from_number(entry.detail).unwrap_or_default(),
+                    [entry.page, entry.len],
+                ),
             };
             let unknown = entry.flags & OUTCOME_UNKNOWN != 0;
             error.with_outcome(if unknown { Outcome::Unknown } else { Outcome::NotSent })

@@ -6,7 +6,7 @@ use super::completion::{Completion, Timing};
 use super::pool_inner::PoolInner;
 use super::prepare::Prepared;
 use super::slots::{Slot, Slots};
-use crate::layout::{Consumer, EVENTS, Opcode, Producer, Sqe, Unstamped};
+use crate::layout::{Consumer, EVENTS, Header, Opcode, Producer, Sqe, Unstamped};
 use crate::memory::{Notifier, SleepFlag};
 use std::mem;
 use std::sync::Arc;
@@ -38,8 +38,8 @@ impl RingState {
             unflushed: None,
             timing: Timing::default(),
             notifier: Notifier::new(pool.hints.clone(), parts.hint),
-            submissions: Producer::new(parts.submissions),
-            completions: Consumer::new(parts.completions),
+            submissions: Producer::new(parts.submissions).with_long_headers(parts.long_headers[0]),
+            completions: Consumer::new(parts.completions).with_long_headers(parts.long_headers[1]),
             events_reaped: 0,
             failed_up_to: 0,
             pool: Arc::clone(pool),
@@ -58,6 +58,20 @@ impl RingState {
     #[inline(always)]
     pub(super) fn publish(&mut self, entry: &Sqe, header: &[u8]) {
         let entry = self.submissions.write_bytes(&entry.encode(), header);
+        self.add_to_batch(entry);
+    }
+
+    /// As [`Self::publish`], for a header of up to `max_header` bytes.
+    pub(super) fn publish_any(&mut self, entry: &Sqe, header: &Header) {
+        if !header.view().is_long() {
+            return self.publish(entry, header);
+        }
+        let entry = self.submissions.write_long_view(&entry.encode(), header.view());
+        self.add_to_batch(entry);
+    }
+
+    #[inline(always)]
+    fn add_to_batch(&mut self, entry: Unstamped) {
         match self.unflushed {
             None => self.unflushed = Some(entry),
             Some(_) => entry.stamp(),

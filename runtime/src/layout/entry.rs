@@ -60,6 +60,9 @@ impl Opcode {
     }
 }
 
+/// Set in a submission's opcode if its header is long. The code for the usual entries then never sees it.
+pub(crate) const LONG_HEADER: u8 = 0x80;
+
 pub(crate) mod sqe_flags {
     /// `body` is a table of extents.
     pub(crate) const BODY_LIST: u8 = 1;
@@ -105,7 +108,7 @@ pub(crate) struct Sqe {
     pub opcode: u8,
     pub flags: u8,
     pub slot: u16,
-    /// In the low three bits. The rest must be zero: room for more flags and a longer header.
+    /// In the low three bits. The rest must be zero: room for more flags.
     pub level: u16,
     pub user_data: u64,
     pub connection: u64,
@@ -167,7 +170,12 @@ impl SqeHead {
 
     #[inline]
     pub(crate) fn opcode(self) -> Option<Opcode> {
-        Opcode::from_number(self.code())
+        Opcode::from_number(self.code() & !LONG_HEADER)
+    }
+
+    #[inline]
+    pub(crate) fn has_long_header(self) -> bool {
+        self.code() & LONG_HEADER != 0
     }
 
     pub(crate) fn flags(self) -> u8 {
@@ -223,6 +231,7 @@ pub(crate) mod cqe_flags {
     pub(crate) const BODY: u8 = 8;
     /// The info table's record for the handle in `value` has the error's text.
     pub(crate) const EXPLAINED: u8 = 16;
+    pub(crate) const LONG_HEADER: u8 = 32;
 }
 
 /// One completion, as it lies in the queue.

@@ -8,7 +8,7 @@ use crate::config::Config;
 use crate::error::{Error, ErrorKind, Result};
 use crate::level::{DEEPEST_REQUEST, LEVELS};
 use crate::memory::{Arena, HintSlot, Mapping, PAGE, STRIDE, SleepFlag, Span, Words};
-use crate::wire::{MAX_SMALL, VERSION};
+use crate::wire::{MAX_HEADER, MAX_SMALL, VERSION};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
@@ -40,12 +40,13 @@ const LINE: usize = 128;
 const ENTRY: usize = ENTRY_WORDS * 8;
 
 /// The pool is the send arena, the small receive buffers, then the receive arena. The control
-/// segment is a page of flags, the rings, the release queue, then the info table.
+/// segment is a page of flags, the rings, the release queue, the info table, then any long headers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Geometry {
     pub rings: usize,
     pub slots: usize,
     pub connections: usize,
+    pub max_header: usize,
     /// Room for one message of any size. The send arena ends in one, and the receive arena in several.
     pub reserve: usize,
     pub receive_reserves: usize,
@@ -66,6 +67,7 @@ impl Geometry {
             rings: config.max_rings,
             slots: config.ring_depth + RESERVED + 2,
             connections: config.max_connections,
+            max_header: config.max_header,
             reserve,
             receive_reserves: if config.forwarding { LEVELS - 1 } else { 1 },
             send_general: general(config.send_bytes),
@@ -118,8 +120,21 @@ impl Geometry {
         (self.connections + MAX_LISTENERS) * RECORD_WORDS * 8
     }
 
+    /// The room for long headers beside a queue of `len` bytes.
+    fn long_headers_for(&self, len: usize) -> usize {
+        let each =
+            if self.max_header > MAX_HEADER { self.max_header.next_multiple_of(64) } else { 0 };
+        len / ENTRY * each
+    }
+
+    fn long_headers_start(&self, ring: usize) -> usize {
+        let tables = self.releases_len() + self.records_len() + CANCELLED_WORDS * 8;
+        let each = self.long_headers_for(self.submissions_len() + self.completions_len());
+        self.ring_start(self.rings) + tables + ring * each
+    }
+
     pub(crate) fn control_len(&self) -> usize {
-        self.ring_start(self.rings) + self.releases_len() + self.records_len() + CANCELLED_WORDS * 8
+        self.long_headers_start(self.rings)
     }
 }
 
@@ -129,6 +144,8 @@ pub(crate) struct RingParts {
     pub application_sleeps: SleepFlag,
     pub submissions: Words,
     pub completions: Words,
+    /// Of the submissions, and of the completions.
+    pub long_headers: [Span; 2],
 }
 
 /// A client's control segment. Whoever takes parts out of it keeps a clone beside them.
@@ -208,7 +225,11 @@ impl Segment {
     pub(crate) fn ring(&self, ring: usize) -> RingParts {
         let (start, geometry) = (self.geometry.ring_start(ring), &self.geometry);
         let completions = start + 2 * LINE + geometry.submissions_len();
+        let long = self.span().skip(geometry.long_headers_start(ring));
+        let [first, second] = [geometry.submissions_len(), geometry.completions_len()]
+            .map(|len| geometry.long_headers_for(len));
         RingParts {
+            long_headers: [long.cut(0, first), long.cut(first, second)],
             hint: HintSlot(self.words(start, 8)),
             application_sleeps: SleepFlag::new(self.words(start + LINE, 8)),
             submissions: self.words(start + 2 * LINE, geometry.submissions_len()),

@@ -1,25 +1,40 @@
 //! A message's header: as a value, and where it lies in an entry or a frame.
 
 use crate::memory::Span;
-use crate::wire::{MAX_HEADER, whole_words};
+use crate::wire::{LONGEST_HEADER, MAX_HEADER, whole_words};
 use std::fmt;
 use std::marker::PhantomData;
+use std::mem::{MaybeUninit, offset_of};
 use std::ops::Deref;
-use std::ptr;
+use std::{ptr, slice};
 use zerocopy::IntoBytes;
 
 /// The few bytes that travel with a message without a buffer. It reads as a `[u8]`.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy)]
+#[repr(C)]
 pub struct Header {
-    pub(crate) words: [u64; MAX_HEADER / 8],
-    /// A byte on the wire. Here it is wide, since a wide load stalls behind the store of a byte.
+    /// A byte in a queue. Here it is wide, since a wide load stalls behind the store of a byte.
     pub(crate) len: usize,
+    pub(crate) words: [u64; MAX_HEADER / 8],
+    /// Written as far as the word that `len` ends in, so a short header never pays for it.
+    tail: MaybeUninit<[u64; (LONGEST_HEADER - MAX_HEADER) / 8]>,
+}
+
+impl Default for Header {
+    #[inline(always)]
+    fn default() -> Self {
+        Self { len: 0, words: [0; MAX_HEADER / 8], tail: MaybeUninit::uninit() }
+    }
 }
 
 impl Header {
     pub(crate) fn new(bytes: &[u8]) -> Option<Self> {
         let mut header = Self { len: bytes.len(), ..Self::default() };
-        header.words.as_mut_bytes().get_mut(..bytes.len())?.copy_from_slice(bytes);
+        let room = header.room().get(0, whole_words(bytes.len()))?;
+        if bytes.len() > MAX_HEADER {
+            room.store(room.len() - 8, &0_u64);
+        }
+        room.write(0, bytes);
         Some(header)
     }
 
@@ -27,10 +42,17 @@ impl Header {
         Self::new(words.as_bytes()).expect("the words fit a header")
     }
 
+    /// To be written before the header is next used.
+    fn room(&mut self) -> Span {
+        let start = ptr::from_mut(self).cast::<u8>().wrapping_add(offset_of!(Self, words));
+        // SAFETY: the tail follows the words, and callers borrow neither while they use the span.
+        unsafe { Span::new(start, LONGEST_HEADER, Span::PRIVATE) }
+    }
+
     #[inline]
     pub(crate) fn view(&self) -> HeaderView<'_> {
-        let len = self.len.min(MAX_HEADER);
-        HeaderView { start: self.words.as_ptr().cast(), len, bytes: PhantomData }
+        let start = ptr::from_ref(self).cast::<u8>().wrapping_add(offset_of!(Self, words));
+        HeaderView { start, len: self.len.min(LONGEST_HEADER), bytes: PhantomData }
     }
 }
 
@@ -39,7 +61,9 @@ impl Deref for Header {
 
     #[inline]
     fn deref(&self) -> &[u8] {
-        &self.words.as_bytes()[..self.len.min(MAX_HEADER)]
+        let HeaderView { start, len, .. } = self.view();
+        // SAFETY: inside the header, whose bytes are written up to its length.
+        unsafe { slice::from_raw_parts(start, len) }
     }
 }
 
@@ -56,7 +80,7 @@ impl fmt::Debug for Header {
 }
 
 /// A header that is still where it was written, so that it moves between entry and frame in one
-/// copy. It is at most [`MAX_HEADER`] bytes, and can be read to the end of its last word.
+/// copy. It is at most [`LONGEST_HEADER`] bytes, and can be read to the end of its last word.
 #[derive(Clone, Copy)]
 pub(crate) struct HeaderView<'a> {
     start: *const u8,
@@ -67,12 +91,20 @@ pub(crate) struct HeaderView<'a> {
 impl HeaderView<'_> {
     pub(crate) const EMPTY: Self = Self { start: ptr::dangling(), len: 0, bytes: PhantomData };
 
-    /// The first `len` bytes of `span`; `None` if that is too long for either.
+    /// The first `len` bytes of `span`; `None` if that is too long for it, or over `limit`. Where the
+    /// limit is a constant, all code for longer headers is compiled out.
     #[inline(always)]
-    pub(crate) fn of(span: Span, len: usize) -> Option<Self> {
-        let view = Self { start: span.as_ptr(), len, bytes: PhantomData };
-        let fits = span.len() >= MAX_HEADER || whole_words(len) <= span.len();
-        (len <= MAX_HEADER && fits).then_some(view)
+    pub(crate) fn of(span: Span, len: usize, limit: usize) -> Option<Self> {
+        let (view, limit) =
+            (Self { start: span.as_ptr(), len, bytes: PhantomData }, limit.min(LONGEST_HEADER));
+        let fits = span.len() >= limit.next_multiple_of(8) || whole_words(len) <= span.len();
+        (len <= limit && fits).then_some(view)
+    }
+
+    /// Whether it is too long for an entry of a queue.
+    #[inline(always)]
+    pub(crate) fn is_long(self) -> bool {
+        self.len > MAX_HEADER
     }
 
     #[inline(always)]
@@ -83,9 +115,10 @@ impl HeaderView<'_> {
     /// Copies its whole words, as two runs of a known length, which cost far less than a call.
     #[inline(always)]
     pub(crate) fn copy_to(self, target: Span) {
+        if self.is_long() {
+            return self.copy_long_to(target);
+        }
         let len = whole_words(self.len);
-        // SAFETY: both constructors see to it.
-        unsafe { std::hint::assert_unchecked(len <= MAX_HEADER) };
         let target = target.cut(0, len).as_ptr();
         let copy_ends = |size: usize| {
             for at in [0, len - size] {
@@ -101,13 +134,17 @@ impl HeaderView<'_> {
         }
     }
 
+    #[cold]
+    fn copy_long_to(self, target: Span) {
+        let target = target.cut(0, whole_words(self.len));
+        // SAFETY: both ranges are mapped for that many bytes.
+        unsafe { ptr::copy(self.start, target.as_ptr(), target.len()) }
+    }
+
     #[inline(never)]
     pub(crate) fn to_header(self) -> Header {
         let mut header = Header { len: self.len, ..Header::default() };
-        // SAFETY: the span ends with this call, during which the words are not borrowed.
-        self.copy_to(unsafe {
-            Span::new(header.words.as_mut_ptr().cast(), MAX_HEADER, Span::PRIVATE)
-        });
+        self.copy_to(header.room());
         header
     }
 }

@@ -4,12 +4,16 @@
 //! between cores as one cache line, with no shared index. The consumer never reports its place:
 //! the sides bound what is in flight by other means (see `Geometry`), and a side that breaks
 //! those bounds overwrites nothing but its own entries.
+//!
+//! A header that is too long for its entry lies in a second array, at the same place. A bit of the
+//! entry says so, and its length then counts from `MAX_HEADER`.
 
-use super::entry::Fields;
+use super::entry::{Fields, LONG_HEADER, cqe_flags};
 #[cfg(any(test, fuzzing))]
 use super::header::Header;
 use super::header::HeaderView;
 use crate::memory::{Span, Word, Words, prefetch_for_write};
+use crate::wire::{LONGEST_HEADER, MAX_HEADER};
 use std::hint::cold_path;
 use std::ops::Range;
 use std::ptr::NonNull;
@@ -29,6 +33,8 @@ struct Cursor<W> {
     all: Range<NonNull<Entry<W>>>,
     /// 1 and 2 in turn; fresh memory has 0.
     stamp: u8,
+    /// Empty unless `max_header` allows any.
+    long_headers: Span,
 }
 
 // SAFETY: these are shared references to atomics in all but their lifetime.
@@ -47,13 +53,18 @@ impl<W: Word> Cursor<W> {
         };
         let start = NonNull::from(entries).cast();
         // SAFETY: just past the last entry.
-        Self { next: start, all: start..unsafe { start.add(entries.len()) }, stamp: 1 }
+        let all = start..unsafe { start.add(entries.len()) };
+        Self { next: start, all, stamp: 1, long_headers: Span::EMPTY }
     }
 
     #[inline(always)]
     fn entry(&self) -> &Entry<W> {
         // SAFETY: `advance` stays on the entries.
         unsafe { self.next.as_ref() }
+    }
+
+    fn len(&self) -> usize {
+        (self.all.end.addr().get() - self.all.start.addr().get()) / size_of::<Entry<W>>()
     }
 
     fn place(&self) -> usize {
@@ -107,8 +118,7 @@ impl<W: Word> Producer<W> {
 
     /// Copies out the entries from the consumer's `place` on, as they are now. It may have changed them.
     pub(crate) fn read_back(&self, place: usize) -> impl Iterator<Item = Fields> + use<W> {
-        let Range { start, end } = self.0.all;
-        let len = (end.addr().get() - start.addr().get()) / size_of::<Entry<W>>();
+        let (start, len) = (self.0.all.start, self.0.len());
         let place = place % len;
         (0..(self.0.place() + len - place) % len).map(move |nth| {
             // SAFETY: one of the entries, which are mapped for as long as the producer is used.
@@ -147,14 +157,42 @@ impl Cursor<AtomicU64> {
         // stay mapped for as long as the queue's span.
         unsafe { Span::new(words.as_ptr().cast_mut().cast(), size_of_val(words), Span::PRIVATE) }
     }
+
+    fn long_header(&self) -> Span {
+        let stride = self.long_headers.len() / self.len();
+        self.long_headers.cut(self.place() * stride, stride)
+    }
 }
 
 impl Producer {
+    pub(crate) fn with_long_headers(self, long_headers: Span) -> Self {
+        Self(Cursor { long_headers, ..self.0 })
+    }
+
+    /// For a completion.
     #[inline(always)]
     pub(crate) fn push_view(&mut self, fields: &[u64], header: HeaderView<'_>) {
+        if header.is_long() {
+            return self
+                .write_long(fields, u64::from(cqe_flags::LONG_HEADER) << 24, header)
+                .stamp();
+        }
         header.copy_to(self.0.header());
         self.prefetch(header.len());
         self.write(fields, header.len() as u8).stamp();
+    }
+
+    /// For a submission whose header is over `MAX_HEADER`, and within `max_header`.
+    pub(crate) fn write_long_view(&mut self, fields: &[u64], header: HeaderView<'_>) -> Unstamped {
+        self.write_long(fields, u64::from(LONG_HEADER) << 16, header)
+    }
+
+    #[inline(always)]
+    fn write_long(&mut self, fields: &[u64], mark: u64, header: HeaderView<'_>) -> Unstamped {
+        cold_path();
+        header.copy_to(self.0.long_header());
+        let entry = self.write(fields, (header.len() - MAX_HEADER) as u8);
+        Unstamped { first: entry.first | mark, ..entry }
     }
 
     /// Starts fetching the next entry's line. A consumer that spins on it will take it back, so this
@@ -229,7 +267,7 @@ impl<W: Word> Consumer<W> {
     /// Copies the header of the entry that was peeked at, word by word, and moves on.
     #[cfg(any(test, fuzzing))]
     pub(crate) fn advance(&mut self, fields: &Fields, header: &mut Header) {
-        header.len = usize::from((fields[0] >> 8) as u8);
+        header.len = usize::from((fields[0] >> 8) as u8).min(MAX_HEADER);
         if header.len != 0 {
             (0..8).for_each(|at| header.words[at] = self.word(8 + at));
         }
@@ -238,6 +276,10 @@ impl<W: Word> Consumer<W> {
 }
 
 impl Consumer {
+    pub(crate) fn with_long_headers(self, long_headers: Span) -> Self {
+        Self(Cursor { long_headers, ..self.0 })
+    }
+
     pub(crate) fn next_word(&self) -> &AtomicU64 {
         &self.0.entry()[0]
     }
@@ -245,7 +287,12 @@ impl Consumer {
     /// The next entry's header; `None` if it cannot be that long.
     #[inline(always)]
     pub(crate) fn header_view<'a>(&self, len: usize) -> Option<HeaderView<'a>> {
-        HeaderView::of(self.header(), len)
+        HeaderView::of(self.header(), len, MAX_HEADER)
+    }
+
+    /// As [`Self::header_view`], for an entry that says that its header is long.
+    pub(crate) fn long_header_view<'a>(&self, len: usize) -> Option<HeaderView<'a>> {
+        HeaderView::of(self.0.long_header(), MAX_HEADER + len, LONGEST_HEADER)
     }
 
     /// All the room for the next entry's header.

@@ -133,7 +133,8 @@ fn send_one(
     way: Way,
 ) -> Result<bool> {
     let Op { opcode, flags, .. } = state.ops[index];
-    let Detail { header, body, argument, operand, .. } = *state.ops.detail(index);
+    let Detail { body, argument, operand, .. } = *state.ops.detail(index);
+    let header = state.ops.headers.get(index);
     let (header, body_len, kind) = (header.view(), body.len, kind_of(opcode, flags));
     let op = NewOp { index, opcode, flags, header, body_len, argument, operand };
     let is_unpromised = kind == FrameKind::Call

@@ -18,10 +18,10 @@ pub(crate) struct Completions {
 impl Completions {
     pub(super) fn new(segment: &Segment) -> Self {
         let rings = segment.geometry.rings;
-        let queue = |ring: usize| CqProducer {
-            queue: Producer::new(segment.ring(ring).completions),
-            event_room: EVENTS,
-            is_posted: false,
+        let queue = |ring: usize| {
+            let parts = segment.ring(ring);
+            let queue = Producer::new(parts.completions).with_long_headers(parts.long_headers[1]);
+            CqProducer { queue, event_room: EVENTS, is_posted: false }
         };
         Self { queues: (0..rings).map(queue).collect(), posted: Vec::with_capacity(rings) }
     }

@@ -116,7 +116,8 @@ impl Delivery {
             if !is_one_way && (!inbound.is_whole() || self.refuses_calls) {
                 continue;
             }
-            let Inbound { kind, id, header, backing, .. } = *inbound;
+            let (Inbound { kind, id, backing, .. }, header) =
+                (*inbound, state.inbound.headers.get(index));
             let owed = inbound.owes_answer.then_some(inbound.source.transfer);
             let (header, page, len) = (header.view(), inbound.page(), inbound.source.len);
             let arrival = Arrival { kind, id, header, page, len, backing };

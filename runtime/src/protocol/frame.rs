@@ -151,24 +151,21 @@ impl Frame<'_> {
         Some(frames.get(0, HEAD)?.load::<u64>(0) & (((1 << CREDITS_SHIFT) - 1) ^ 0xffff_0000))
     }
 
-    /// Takes the first frame off a run of them.
+    /// Takes the first frame off a run of them, unless its lengths are impossible.
     #[inline(always)]
-    pub(super) fn take(frames: &mut Span) -> Result<Self> {
-        Self::parse(frames).ok_or_else(|| violation("a frame of impossible length"))
-    }
-
-    #[inline(always)]
-    fn parse(frames: &mut Span) -> Option<Self> {
+    pub(super) fn take(frames: &mut Span, max_header: usize) -> Option<Self> {
         let head = frames.get(0, HEAD)?;
         let (first, id) = (head.load::<u64>(0), head.load::<u64>(8));
         let len = usize::from(first as u16);
         let header_len = (first >> HEADER_SHIFT) as usize % (1 << (CREDITS_SHIFT - HEADER_SHIFT));
         let (frame, rest) = frames.split(whole_words(len))?;
         let (header, body) = frame.get(0, len)?.split(HEAD + whole_words(header_len))?;
-        let header = HeaderView::of(header.skip(HEAD), header_len)?;
-        *frames = rest;
+        let header = HeaderView::of(header.skip(HEAD), header_len, max_header)?;
         let (code, credits) = ((first >> KIND_SHIFT) as u8, first >> CREDITS_SHIFT);
-        (body.len() <= MAX_SMALL).then_some(Self { code, credits, id, header, body })
+        (body.len() <= MAX_SMALL).then(|| {
+            *frames = rest;
+            Self { code, credits, id, header, body }
+        })
     }
 
     /// The start of the body. Anything after it is for later versions.
@@ -275,7 +272,7 @@ mod tests {
             // SAFETY: the words outlive the span, and are not borrowed meanwhile.
             let mut rest = unsafe { Span::new(words.as_mut_ptr().cast(), whole, Span::PRIVATE) };
             let mut used = 0;
-            while let Ok(Frame { header, body, .. }) = Frame::take(&mut rest) {
+            while let Some(Frame { header, body, .. }) = Frame::take(&mut rest, MAX_HEADER) {
                 prop_assert!(header.len() <= MAX_HEADER && body.len() <= MAX_SMALL);
                 used += HEAD + whole_words(header.len()) + whole_words(body.len());
                 prop_assert_eq!(used + rest.len(), whole);

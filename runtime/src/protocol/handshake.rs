@@ -7,7 +7,7 @@ use crate::config::{Config, MAX_KEEPALIVE, MIN_KEEPALIVE};
 use crate::error::{ErrorKind, Result};
 use crate::layout::Header;
 use crate::sys::nanos;
-use crate::wire::{MAX_SMALL, VERSION, check_version};
+use crate::wire::{MAX_HEADER, MAX_SMALL, VERSION, check_version};
 
 const MAGIC: u64 = u64::from_le_bytes(*b"verbring");
 
@@ -45,14 +45,16 @@ pub(super) struct Params {
     /// In nanoseconds.
     pub keepalive: u64,
     pub max_regions: usize,
+    pub max_header: usize,
     /// A side sends only what the other has a bit for, and ignores bits that it does not know.
     capabilities: u64,
 }
 
 impl Params {
     pub(super) fn of(config: &Config) -> Self {
-        let Config { max_message, max_regions, .. } = *config;
-        Self { max_message, keepalive: nanos(config.keepalive), max_regions, capabilities: 0 }
+        let Config { max_message, max_regions, max_header, .. } = *config;
+        let keepalive = nanos(config.keepalive);
+        Self { max_message, keepalive, max_regions, max_header, capabilities: 0 }
     }
 
     #[inline]
@@ -102,6 +104,7 @@ impl Handshake {
             own.keepalive,
             own.max_regions as u64,
             if out.wire().has_peer_pool() { TAKES_REFERENCES } else { 0 },
+            own.max_header as u64,
         ];
         if out.send_with_header(rx, kind, 0, header.view(), &words) {
             self.unsent = None;
@@ -147,11 +150,13 @@ impl Handshake {
             return Err(violation("a foreign handshake"));
         }
         check_version("peer", versions as u32, (versions >> 32) as u32)?;
-        let [_, _, max_message, keepalive, max_regions, capabilities] = frame.words()?;
+        let [_, _, max_message, keepalive, max_regions, capabilities, max_header] =
+            frame.words()?;
         self.agreed = Params {
             max_message: self.agreed.max_message.min(max_message as usize).max(MAX_SMALL),
             keepalive: keepalive.clamp(nanos(MIN_KEEPALIVE), nanos(MAX_KEEPALIVE)),
             max_regions: self.agreed.max_regions.min(max_regions as usize),
+            max_header: self.agreed.max_header.min(max_header as usize).max(MAX_HEADER),
             capabilities,
         };
         *self.greeting = frame.header.to_header();

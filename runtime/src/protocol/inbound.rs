@@ -1,12 +1,13 @@
 //! What is on its way in, or has arrived and waits for the application.
 
 use super::frame::{FrameKind, Rts};
+use super::headers::Headers;
 use super::list::Links;
 use super::memories::Buffers;
 use super::ops::OpIndex;
 use super::rx_pool::Backing;
 use crate::error::ErrorKind;
-use crate::layout::Header;
+use crate::layout::HeaderView;
 use crate::level;
 use std::ops::{Index, IndexMut};
 
@@ -28,7 +29,6 @@ pub(super) struct Inbound {
     pub(super) backing: Backing,
     /// A call's id; for a read, the offset in the region.
     pub(super) id: u64,
-    pub(super) header: Header,
     /// For a read, `transfer` is the region's handle.
     pub(super) source: Rts,
     pub(super) target: Target,
@@ -47,17 +47,11 @@ pub(super) struct Inbound {
 }
 
 impl Inbound {
-    pub(super) fn new(
-        (kind, backing): (FrameKind, Backing),
-        id: u64,
-        header: Header,
-        source: Rts,
-    ) -> Self {
+    pub(super) fn new((kind, backing): (FrameKind, Backing), id: u64, source: Rts) -> Self {
         Self {
             kind,
             backing,
             id,
-            header,
             source,
             target: Target::None,
             owner: None,
@@ -114,6 +108,7 @@ impl Inbound {
 pub(super) struct InboundTable {
     /// It is filled only as far as it is needed, within the room that it was made with.
     records: Vec<Inbound>,
+    pub(super) headers: Headers,
     free: Vec<u32>,
     /// For the list of a `Delivery`.
     pub(super) order: Links,
@@ -124,21 +119,23 @@ pub(super) struct InboundTable {
 impl InboundTable {
     pub(super) const BYTES_EACH: usize = size_of::<Inbound>() + 24;
 
-    pub(super) fn new(len: usize) -> Self {
+    pub(super) fn new(len: usize, max_header: usize) -> Self {
         Self {
             records: Vec::with_capacity(len),
+            headers: Headers::new(len, max_header),
             free: Vec::with_capacity(len),
             order: Links::new(len),
             stage: Links::new(len),
         }
     }
 
-    pub(super) fn insert(&mut self, inbound: Inbound) -> u32 {
+    pub(super) fn insert(&mut self, inbound: Inbound, header: HeaderView<'_>) -> u32 {
         let index = self.free.pop().unwrap_or(self.records.len() as u32);
         match self.records.get_mut(index as usize) {
             Some(record) => *record = inbound,
             None => self.records.push(inbound),
         }
+        self.headers.set(index, header);
         index
     }
 

@@ -24,6 +24,7 @@ mod fetcher;
 mod fragments;
 pub(crate) mod frame;
 mod handshake;
+mod headers;
 mod inbound;
 mod keepalive;
 mod lender;

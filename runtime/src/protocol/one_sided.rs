@@ -14,7 +14,7 @@ use super::rx_pool::Backing;
 use super::state::ClientState;
 use super::writer::{FrameWriter, Work};
 use crate::error::{ErrorKind, Result};
-use crate::layout::{Header, Opcode, rights};
+use crate::layout::{HeaderView, Opcode, rights};
 use crate::wire::{Progress, Remote};
 
 /// Reads that are under way at once: enough of a page each to fill the window.
@@ -115,7 +115,7 @@ impl Initiator {
                     outbox.reads += 1;
                     self.messages += 1;
                     let read = read_of(&mut state.ops, index, grant);
-                    receiver.begin(state, read);
+                    receiver.begin(state, read, HeaderView::EMPTY);
                 }
             }
         }
@@ -216,6 +216,6 @@ fn read_of(ops: &mut OpTable, index: OpIndex, grant: Grant) -> Inbound {
         (source.offers[0], source.offer_count) = (offer, 1);
     }
     let kind = (FrameKind::PullRegion, Backing::Spare);
-    let read = Inbound::new(kind, detail.operand, Header::default(), source);
+    let read = Inbound::new(kind, detail.operand, source);
     Inbound { owner: Some(index), target: Target::Owner(detail.body), ..read }
 }

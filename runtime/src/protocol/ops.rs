@@ -6,6 +6,7 @@
 use super::completions::Completions;
 use super::deadlines::Deadlines;
 use super::frame::{MAX_OFFERS, UNPROMISED};
+use super::headers::Headers;
 use super::list::Links;
 use super::lookup::Lookup;
 use super::memories::Buffers;
@@ -13,7 +14,7 @@ use super::outbox::Queue;
 use crate::error::{ErrorKind, Reason};
 use crate::layout::cqe_flags::{HELD, MORE, OUTCOME_UNKNOWN};
 use crate::layout::sqe_flags::TIMED;
-use crate::layout::{Cqe, Header, HeaderView, Kind, Opcode, Segment};
+use crate::layout::{Cqe, HeaderView, Kind, Opcode, Segment};
 use crate::level;
 use crate::wire::Remote;
 use std::ops::{Index, IndexMut, Range};
@@ -116,7 +117,6 @@ pub(crate) struct Detail {
     pub(super) destination: Buffers,
     pub argument: u64,
     pub operand: u64,
-    pub header: Header,
     // These four are back at their first values whenever the stage is `Free`.
     pub(super) offer_count: usize,
     /// The transfer that is bringing its reply or its read.
@@ -128,6 +128,8 @@ pub(crate) struct Detail {
     pub(super) written: usize,
     /// Why a message is being cancelled.
     pub(super) cause: u8,
+    /// For a `reason` that names sizes.
+    sizes: [u32; 2],
     started_at: u64,
     pub(super) settled: Cqe,
 }
@@ -135,6 +137,8 @@ pub(crate) struct Detail {
 pub(crate) struct OpTable {
     ops: Box<[Op]>,
     details: Box<[Detail]>,
+    /// Written along with the details.
+    pub headers: Headers,
     slots: usize,
     /// For each ring, one past the last operation that was ever used.
     used: Box<[OpIndex]>,
@@ -164,6 +168,7 @@ impl OpTable {
         Self {
             ops: (0..len).map(blank).collect(),
             details: vec![Detail::default(); len].into(),
+            headers: Headers::new(len, segment.geometry.max_header),
             slots,
             used: vec![0; segment.geometry.rings].into(),
             lookup: Lookup::new(len, segment.geometry.connections),
@@ -353,7 +358,8 @@ impl OpTable {
         } else {
             std::hint::cold_path();
             let (op, detail) = self.both(index);
-            (op.stage, detail.settled, detail.header) = (Stage::Settled, cqe, header.to_header());
+            (op.stage, detail.settled) = (Stage::Settled, cqe);
+            self.headers.set(index, header);
         }
     }
 
@@ -372,12 +378,19 @@ impl OpTable {
         self.conclude(index, Cqe { value, ..Cqe::of(Kind::Value) }, HeaderView::EMPTY);
     }
 
+    /// Gives the error that an operation is about to fail with a reason that names two sizes.
+    pub(super) fn blame_sizes(&mut self, index: OpIndex, reason: Reason, sizes: [usize; 2]) {
+        let (op, detail) = self.both(index);
+        (op.reason, detail.sizes) = (reason, sizes.map(|size| size.min(u32::MAX as usize) as u32));
+    }
+
     /// The entry for an operation's failure, which this counts.
     pub(super) fn failure(&mut self, index: OpIndex, kind: ErrorKind) -> Cqe {
         self.failed += 1;
         let flags = if self[index].sent { OUTCOME_UNKNOWN } else { 0 };
         let detail = std::mem::take(&mut self[index].reason) as u8;
-        Cqe { flags, error: kind as u8, detail, ..Cqe::of(Kind::Failed) }
+        let [page, len] = self.detail(index).sizes;
+        Cqe { flags, error: kind as u8, detail, page, len, ..Cqe::of(Kind::Failed) }
     }
 
     /// Fails an active operation, as soon as its buffers can go back with it.
@@ -403,7 +416,7 @@ impl OpTable {
 
     /// Posts a settled result without waiting any longer for the buffers.
     pub(crate) fn report_settled(&mut self, index: OpIndex) {
-        let Detail { settled, header, .. } = *self.detail(index);
+        let (settled, header) = (self.detail(index).settled, self.headers.get(index));
         self.report_now(index, settled, header.view());
     }
 

@@ -103,13 +103,14 @@ impl Receiver {
         }
         cold_path();
         let source = Rts { transfer: frame.id, len, ..Rts::default() };
-        let index = state.inbound.insert(Inbound {
+        let inbound = Inbound {
             target: page.map_or(Target::None, Target::Pages),
             asked: len,
             landed: len,
             owes_answer: kind.is_always_answered(),
-            ..Inbound::new((kind, backing), id, header.to_header(), source)
-        });
+            ..Inbound::new((kind, backing), id, source)
+        };
+        let index = state.inbound.insert(inbound, header);
         self.delivery.parked.push(&mut state.inbound.order, index);
         // At once, so that the messages behind it need not be parked too.
         self.deliver(state).map(|()| false)
@@ -208,8 +209,7 @@ impl Receiver {
         (kind, source): (FrameKind, Rts),
         frame: &Frame<'_>,
     ) -> Result<()> {
-        let mut inbound =
-            Inbound::new((kind, Backing::Credit), frame.id, frame.header.to_header(), source);
+        let mut inbound = Inbound::new((kind, Backing::Credit), frame.id, source);
         let mut refusal = None;
         if kind == FrameKind::Reply {
             self.count(frame, source.len);
@@ -241,8 +241,8 @@ impl Receiver {
         }
         let has_buffer = matches!(inbound.backing, Backing::Credit | Backing::Promise);
         if kind == FrameKind::Write {
-            let place = [inbound.header.words[0], inbound.header.words[1]];
-            match exposures.access(&state.ops, place, source.len, rights::WRITE) {
+            let [region, offset, ..] = frame.header.to_header().words;
+            match exposures.access(&state.ops, [region, offset], source.len, rights::WRITE) {
                 Ok((exposure, span)) => {
                     (inbound.owner, inbound.target) =
                         (Some(exposure), Target::Owner(Buffers::of(span)))
@@ -252,13 +252,18 @@ impl Receiver {
         } else if has_buffer && source.len <= MAX_SMALL && matches!(inbound.target, Target::None) {
             inbound.target = Target::Pages(state.rx.take_small(self.conn(), inbound.is_reply()));
         }
-        let index = self.begin(state, inbound);
+        let index = self.begin(state, inbound, frame.header);
         refusal.map_or(Ok(()), |kind| self.give_up(state, outbox, index, kind))
     }
 
     /// Takes on a transfer whose backing has been accounted for.
-    pub(super) fn begin(&mut self, state: &mut ClientState, inbound: Inbound) -> u32 {
-        let index = state.inbound.insert(inbound);
+    pub(super) fn begin(
+        &mut self,
+        state: &mut ClientState,
+        inbound: Inbound,
+        header: HeaderView<'_>,
+    ) -> u32 {
+        let index = state.inbound.insert(inbound, header);
         if let Some(owner) = inbound.owner {
             let (op, detail) = state.ops.both(owner);
             op.holds += u32::from(matches!(inbound.target, Target::Owner(_)));
@@ -457,7 +462,12 @@ impl Receiver {
                 },
                 _ => Cqe::of(Kind::Done),
             };
-            outbox.complete_call(&mut state.ops, owner, cqe, inbound.header.view());
+            outbox.complete_call(
+                &mut state.ops,
+                owner,
+                cqe,
+                state.inbound.headers.get(index).view(),
+            );
         }
         if matches!(inbound.target, Target::Owner(_)) {
             state.ops.unhold(owner);

@@ -161,8 +161,8 @@ impl Exposures {
             Opcode::Read => state.memories.scatter(region(rights::READ)?, &buffers),
             Opcode::Write => state.memories.gather(&buffers, region(rights::WRITE)?),
             Opcode::CompareSwap | Opcode::FetchAdd => {
-                let before =
-                    self.atomic(&state.ops, opcode == Opcode::FetchAdd, &detail.header.words)?;
+                let words = state.ops.headers.get(index).words;
+                let before = self.atomic(&state.ops, opcode == Opcode::FetchAdd, &words)?;
                 state.ops.complete_with_value(index, before);
                 return Ok(());
             }

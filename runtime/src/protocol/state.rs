@@ -3,6 +3,7 @@
 use super::ConnIndex;
 use super::acks::REQUEST_LANES;
 use super::handshake::Params;
+use super::headers::Headers;
 use super::inbound::InboundTable;
 use super::memories::{Buffers, Memories};
 use super::ops::{NewOp, Op, OpIndex, OpTable};
@@ -30,6 +31,12 @@ pub(crate) struct Limits {
     pub(super) max_promises: u32,
     pub(super) handshake_timeout: u64,
     pub grace: u64,
+}
+
+impl Limits {
+    pub(crate) fn max_header(&self) -> usize {
+        self.params.max_header
+    }
 }
 
 /// Twice what all its slots, events and parked calls can cause at once, since one connection may
@@ -73,7 +80,7 @@ impl ClientState {
             },
             memories,
             info: segment.info_table(),
-            inbound: InboundTable::new(RxPool::backings(geometry)),
+            inbound: InboundTable::new(RxPool::backings(geometry), config.max_header),
             refusals: Refusals::new(refusals_for(geometry)),
             jams: 0,
             is_forwarding: None,
@@ -85,8 +92,9 @@ impl ClientState {
     /// An itemised bound on the heap that it takes.
     pub(crate) fn footprint(geometry: &Geometry) -> usize {
         let (per_page, per_connection) = (16, 64 + RxArena::BYTES_A_CONNECTION);
-        geometry.rings * geometry.slots * OpTable::BYTES_EACH
-            + RxPool::backings(geometry) * InboundTable::BYTES_EACH
+        let header = Headers::bytes_each(geometry.max_header);
+        geometry.rings * geometry.slots * (OpTable::BYTES_EACH + header)
+            + RxPool::backings(geometry) * (InboundTable::BYTES_EACH + header)
             + refusals_for(geometry) * Refusals::BYTES_EACH
             + geometry.pool_len() / PAGE * per_page
             + geometry.connections * per_connection
@@ -128,7 +136,7 @@ impl ClientState {
 
     #[cold]
     fn keep_parts(&mut self, index: OpIndex, header: HeaderView<'_>, argument: u64, operand: u64) {
-        let ((op, detail), header) = (self.ops.both(index), header.to_header());
+        let (op, detail) = self.ops.both(index);
         // Its id may have to fit a release, which needs the top bit.
         op.id &= if op.opcode == Opcode::Expose { u64::MAX >> 1 } else { u64::MAX };
         (detail.argument, detail.operand, detail.written) = (argument, operand, 0);
@@ -136,14 +144,15 @@ impl ClientState {
             detail.body = Buffers::default();
         }
         // What the peer needs to know of a one-sided operation travels as its header.
-        let [first, second, ..] = header.words;
-        detail.header = match op.opcode {
+        let place = match op.opcode {
             Opcode::Write => Header::from_words(&[argument, operand]),
             Opcode::CompareSwap | Opcode::FetchAdd => {
+                let [first, second, ..] = header.to_header().words;
                 Header::from_words(&[argument, operand, first, second])
             }
-            _ => header,
+            _ => return self.ops.headers.set(index, header),
         };
+        self.ops.headers.set(index, place.view());
     }
 
     /// Copies out the address of a listen or connect.
@@ -162,9 +171,8 @@ impl ClientState {
             self.release_buffer(page.into());
         }
         self.ops[index].sent = true;
-        let (failure, detail) =
-            (self.ops.failure(index, ErrorKind::TimedOut), self.ops.both(index).1);
-        (detail.settled, detail.header) = (failure, Header::default());
+        self.ops.both(index).1.settled = self.ops.failure(index, ErrorKind::TimedOut);
+        self.ops.headers.set(index, HeaderView::EMPTY);
     }
 
     /// `false` if the application had no such buffer.

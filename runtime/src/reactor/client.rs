@@ -64,8 +64,8 @@ impl ClientCtx {
         let state = ClientState::new(config, &segment, &member.params.pool);
         let port = |(ring, doorbell): (usize, Doorbell)| {
             let (parts, ops) = (segment.ring(ring), state.ops.of_ring(ring as u8));
-            let (queue, clock) = (Consumer::new(parts.submissions), Clock::default());
-            let submissions = SubmissionQueue { queue, ops, left: 0, clock };
+            let queue = Consumer::new(parts.submissions).with_long_headers(parts.long_headers[0]);
+            let submissions = SubmissionQueue { queue, ops, left: 0, clock: Clock::default() };
             RingPort { submissions, application_sleeps: parts.application_sleeps, doorbell, key: 0 }
         };
         Self {
@@ -224,9 +224,9 @@ impl ClientCtx {
                     res.state.schedule.due.push(handle as ConnIndex);
                     outcome
                 }
-                _ if head.opcode() == Some(Opcode::Nop) => {
+                _ if head.code() == Opcode::Nop as u8 => {
                     let shape = (Opcode::Nop, queue.queue.word(5));
-                    queue.start(&mut res.state, shape, entry, |state, op| {
+                    queue.start::<false>(&mut res.state, shape, entry, |state, op| {
                         state.ops.succeed(op.index);
                         Ok(())
                     })
@@ -266,7 +266,7 @@ impl ClientCtx {
         let is_hidden = matches!(opcode, Opcode::Timer | Opcode::Refuse);
         self.submitted = self.submitted.wrapping_sub(is_hidden.into());
         let mut command = None;
-        queue.start(state, (opcode, queue.queue.word(5)), entry, |state, op| {
+        queue.start::<true>(state, (opcode, queue.queue.word(5)), entry, |state, op| {
             state.keep(op);
             command = Some(op.index);
             Ok(())

@@ -75,8 +75,7 @@ impl Commands<'_> {
         let Self { own, res, env, connections, listeners } = self;
         let Op { opcode, connection: handle, ring, .. } = res.state.ops[index];
         let detail = res.state.ops.detail(index);
-        let (argument, operand, [cause, reason, ..]) =
-            (detail.argument, detail.operand, detail.header.words);
+        let (argument, operand) = (detail.argument, detail.operand);
         let connection = connections.find(handle).ok_or(ErrorKind::UnknownConnection);
         let cancelled = match opcode {
             Opcode::Listen | Opcode::Connect | Opcode::Shutdown if own.shutdown.is_some() => {
@@ -105,6 +104,7 @@ impl Commands<'_> {
                 return Ok(());
             }
             Opcode::Refuse => {
+                let [cause, reason, ..] = res.state.ops.headers.get(index).words;
                 let refusal =
                     Refusal { op: Some(index), ..Refusal::parse(argument, [cause, reason]) };
                 connection.into_iter().for_each(|it| it.refuse(res, env, operand, refusal));

@@ -242,7 +242,7 @@ impl Connection {
 
     fn publish_info(&mut self, state: &mut ClientState) {
         let (Some(endpoint), Some(info)) = (&self.endpoint, &mut self.info) else { return };
-        info.max_message = endpoint.max_message();
+        (info.max_message, info.max_header) = (endpoint.max_message(), endpoint.max_header());
         state.info.set_session(self.handle, endpoint.session_number());
         state.post_record(self.handle, Record::Connection(info.clone()));
     }
@@ -262,7 +262,7 @@ impl Connection {
             .as_mut()
             .filter(|endpoint| is_undecided && endpoint.state() == State::Incoming);
         let accepts = state.ops[index].opcode == Opcode::Accept;
-        endpoint.ok_or(ErrorKind::InvalidInput)?.decide(accepts, state.ops.detail(index).header);
+        endpoint.ok_or(ErrorKind::InvalidInput)?.decide(accepts, state.ops.headers.get(index));
         if accepts {
             self.opener = Some(index);
         } else {

@@ -69,7 +69,7 @@ impl Connections {
         if !res.member.add_connection() {
             return Err(ErrorKind::LimitReached);
         }
-        let header = res.state.ops.detail(index).header;
+        let header = res.state.ops.headers.get(index);
         let dial =
             Address::parse_list(&res.state.address(index)).map(|list| Dial::new(list, header));
         self.insert(&mut res.state).connect(res, env, index, dial);

@@ -26,17 +26,18 @@ pub(crate) enum Fault {
 
 /// The flags that an operation may have, and its longest header and body.
 #[inline(always)]
-fn limits(opcode: Opcode) -> (u8, usize, usize) {
+fn limits(opcode: Opcode, max_header: usize) -> (u8, usize, usize) {
     match opcode {
-        Opcode::Call => (BODY_LIST | DESTINATION_LIST, MAX_HEADER, usize::MAX),
-        Opcode::Reply => (BODY_LIST, MAX_HEADER, usize::MAX),
-        Opcode::Send => (BODY_LIST | RECEIPT, MAX_HEADER, usize::MAX),
+        Opcode::Call => (BODY_LIST | DESTINATION_LIST, max_header, usize::MAX),
+        Opcode::Reply => (BODY_LIST, max_header, usize::MAX),
+        Opcode::Send => (BODY_LIST | RECEIPT, max_header, usize::MAX),
+        Opcode::Fail => (0, max_header, 0),
         Opcode::Read | Opcode::Write => (BODY_LIST, 0, usize::MAX),
         Opcode::CompareSwap | Opcode::FetchAdd => (0, 16, 0),
         Opcode::Expose => (0, 0, usize::MAX),
         Opcode::Listen => (GROUP, 0, MAX_ADDRESS),
         Opcode::Connect => (RECONNECT, MAX_HEADER, MAX_ADDRESS),
-        Opcode::Accept | Opcode::Reject | Opcode::Fail | Opcode::Refuse => (0, MAX_HEADER, 0),
+        Opcode::Accept | Opcode::Reject | Opcode::Refuse => (0, MAX_HEADER, 0),
         _ => (0, 0, 0),
     }
 }
@@ -68,7 +69,7 @@ impl SubmissionQueue {
     /// Starts the entry that was peeked at, whose buffers have these `lengths`, and has `run` carry it
     /// out. A mistake that the API lets a program make fails only the operation.
     #[inline(always)]
-    pub(super) fn start(
+    pub(super) fn start<const MAY_BE_LONG: bool>(
         &mut self,
         state: &mut ClientState,
         (opcode, lengths): (Opcode, u64),
@@ -85,7 +86,9 @@ impl SubmissionQueue {
         if timeout != 0 {
             state.ops.defer_deadline(index, timeout);
         }
-        let (allowed, max_header, max_body) = limits(opcode);
+        let is_long = MAY_BE_LONG && head.has_long_header();
+        let (allowed, max_header, max_body) =
+            limits(opcode, if is_long { state.limits.max_header() } else { MAX_HEADER });
         'check: {
             if head.has_flags_beyond(allowed) {
                 cold_path();
@@ -94,7 +97,10 @@ impl SubmissionQueue {
                     break 'check;
                 }
             }
-            let header = self.queue.header_view(head.header_len());
+            let header = match is_long {
+                true => self.queue.long_header_view(head.header_len()),
+                false => self.queue.header_view(head.header_len()),
+            };
             let Some(header) = header.filter(|it| it.len() <= max_header) else { break 'check };
             let (argument, operand, mut body_len) = (self.queue.word(7), self.queue.word(6), 0);
             if lengths != 0 {
@@ -130,13 +136,13 @@ impl SubmissionQueue {
         while let Some((head, _)) = self.peek().filter(|entry| entry.1 == handle) {
             // The one path is compiled for each kind of message, without the others' branches.
             let submit_run = match (head.code(), self.queue.word(5) != 0) {
-                (CALL, false) => Self::submit_run::<CALL, false>,
-                (CALL, true) => Self::submit_run::<CALL, true>,
-                (REPLY, false) => Self::submit_run::<REPLY, false>,
-                (REPLY, true) => Self::submit_run::<REPLY, true>,
-                (SEND, false) => Self::submit_run::<SEND, false>,
+                (CALL, false) => Self::submit_run::<CALL, false, false>,
+                (CALL, true) => Self::submit_run::<CALL, true, false>,
+                (REPLY, false) => Self::submit_run::<REPLY, false, false>,
+                (REPLY, true) => Self::submit_run::<REPLY, true, false>,
+                (SEND, false) => Self::submit_run::<SEND, false, false>,
                 _ if head.opcode().is_some_and(Opcode::is_transfer) => {
-                    Self::submit_run::<ANY, true>
+                    Self::submit_run::<ANY, true, true>
                 }
                 _ => break,
             };
@@ -147,7 +153,7 @@ impl SubmissionQueue {
 
     /// Takes the entry that was peeked at, and those like it that follow.
     #[inline(never)]
-    fn submit_run<const CODE: u8, const HAS_BUFFERS: bool>(
+    fn submit_run<const CODE: u8, const HAS_BUFFERS: bool, const MAY_BE_LONG: bool>(
         &mut self,
         state: &mut ClientState,
         endpoint: &mut Endpoint,
@@ -157,7 +163,7 @@ impl SubmissionQueue {
         loop {
             let opcode = Opcode::from_number(CODE).or(head.opcode()).ok_or(Fault::Garbage)?;
             let shape = (opcode, if HAS_BUFFERS { self.queue.word(5) } else { 0 });
-            self.start(
+            self.start::<MAY_BE_LONG>(
                 state,
                 shape,
                 (head, handle),

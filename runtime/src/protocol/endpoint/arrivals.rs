@@ -14,7 +14,7 @@ use crate::protocol::outbox::Queue;
 use crate::protocol::refusals::Refusal;
 use crate::protocol::state::ClientState;
 use crate::protocol::writer::Work;
-use crate::wire::{Head, PeerPool, Sink};
+use crate::wire::{Head, MAX_HEADER, PeerPool, Sink};
 use std::hint::cold_path;
 
 const CALL: u8 = FrameKind::Call as u8;
@@ -60,7 +60,10 @@ impl Endpoint {
         let kind = const { FrameKind::from_number(CODE).unwrap() };
         let shape = Frame::shape(*frames);
         loop {
-            let mut frame = Frame::take(frames)?;
+            let Some(mut frame) = Frame::take(frames, MAX_HEADER) else {
+                cold_path();
+                return self.on_other(state, frames, peer);
+            };
             if !HAS_BODY {
                 (frame.code, frame.body) = (CODE, Span::EMPTY);
             }
@@ -103,7 +106,8 @@ impl Endpoint {
         peer: Option<&PeerPool>,
     ) -> Result<()> {
         use FrameKind as K;
-        let frame = Frame::take(frames)?;
+        let frame = Frame::take(frames, self.max_header())
+            .ok_or_else(|| violation("a frame of impossible length"))?;
         self.sender.credits = self.sender.credits.wrapping_add(frame.credits);
         if !self.state().carries_messages() {
             return self.handshake.on_frame(frame);
@@ -120,7 +124,9 @@ impl Endpoint {
                 let source = Rts::parse(&frame, self.handshake.agreed.max_message)?;
                 receiver.on_rts(state, outbox, &self.exposures, (kind, source), &frame)?;
             }
-            (K::SendWithReceipt, 0 | BY_REFERENCE) => self.on_message(state, kind, frame, peer)?,
+            (K::Call | K::Reply | K::Send | K::SendWithReceipt, 0 | BY_REFERENCE) => {
+                self.on_message(state, kind, frame, peer)?
+            }
             (_, 1..) => return Err(violation("a body that its kind of frame cannot have")),
             (K::Write | K::CompareSwap | K::FetchAdd, _) => {
                 receiver.count(&frame, frame.body.len());

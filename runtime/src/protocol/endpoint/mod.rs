@@ -107,6 +107,10 @@ impl Endpoint {
         self.handshake.agreed.max_message
     }
 
+    pub(crate) fn max_header(&self) -> usize {
+        self.handshake.agreed.max_header
+    }
+
     pub(crate) fn awaits_reply(&self) -> bool {
         self.sender.outbox.calls | self.sender.outbox.reads != 0
     }
@@ -161,6 +165,15 @@ impl Endpoint {
         }
         if op.body_len > self.max_message() && op.opcode != Opcode::Expose {
             state.keep(op);
+            return self.abort(state, op.index, ErrorKind::TooLarge);
+        }
+        if op.header.is_long() && op.header.len() > self.max_header() {
+            state.keep(op);
+            state.ops.blame_sizes(
+                op.index,
+                Reason::HeaderTooLong,
+                [op.header.len(), self.max_header()],
+            );
             return self.abort(state, op.index, ErrorKind::TooLarge);
         }
         let is_message = matches!(op.opcode, Opcode::Call | Opcode::Send) || op.opcode.ends_call();
