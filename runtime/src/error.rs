@@ -66,6 +66,9 @@ numbered! {
         NoRoomForReply = 3,
         Draining = 4,
         ReceiveDropped = 5,
+        BodyDeclined = 13,
+        OfferGone = 14,
+        NotPersistent = 15,
         /// These two come with a length and a limit.
         HeaderTooLong = 16,
         DestinationTooSmall = 17,
@@ -90,8 +93,15 @@ impl Reason {
             Self::Draining => {
                 "the peer is closing and took no more; send it elsewhere, or connect again"
             }
+            Self::BodyDeclined => "its receiver declined the body; see the application's log",
+            Self::OfferGone => {
+                "the offer was answered before, or its sender has given the message up"
+            }
+            Self::NotPersistent => {
+                "the region cannot be persisted; flush it for visibility, or have the peer expose a file"
+            }
             Self::ReceiveDropped => {
-                "the server stopped receiving before it saw the call; send it again"
+                "the receiver gave the message up before its application had it; send it again"
             }
         };
         ["", text]

@@ -58,8 +58,9 @@ mod testing;
 mod wire;
 
 pub use api::{
-    Buf, Buffers, Client, Completion, Connection, Event, MAX_REPLICAS, Memory, MemorySlice, Op,
-    Part, Pool, Region, RegionHandle, Request, Rights, Ring, SharedBuf, SubmitError, Tally, Timing,
+    Buf, Buffers, Client, Completion, Connection, Event, Flush, MAX_REPLICAS, Memory, MemorySlice,
+    Offer, Op, Part, Pool, Region, RegionHandle, Request, Rights, Ring, SharedBuf, SubmitError,
+    Tally, Timing,
 };
 pub use config::{Bulk, Config, ContextConfig, Idle, RelaxedOrdering};
 pub use daemon::{Daemon, DaemonConfig};
@@ -70,6 +71,7 @@ pub use front::tokio;
 pub use host::{Context, ContextHandle, Runtime};
 pub use info::{BulkPath, ConnectionInfo, Transport};
 pub use layout::{Header, MAX_PARTS};
+pub use memory::HeapBuf;
 pub use mode::Mode;
 pub use stats::{ClientStats, ConnectionStats, ReactorStats, Stall, Stats, Traffic, Waiter};
 pub use sys::cgroup::{MemoryLimit, memory_limit};

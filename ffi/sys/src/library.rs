@@ -142,6 +142,8 @@ functions! {
     optional {
         ibv_reg_mr_iova2 @ "IBVERBS_1.8"
             (*mut ibv_pd, *mut c_void, usize, u64, c_uint) -> *mut ibv_mr;
+        ibv_reg_dmabuf_mr @ "IBVERBS_1.12"
+            (*mut ibv_pd, u64, usize, u64, c_int, c_int) -> *mut ibv_mr;
         ibv_query_ece @ "IBVERBS_1.10" (*mut ibv_qp, *mut ibv_ece) -> c_int;
         ibv_is_fork_initialized @ "IBVERBS_1.13" () -> ibv_fork_status;
     }

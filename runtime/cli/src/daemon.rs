@@ -71,6 +71,9 @@ struct Quotas {
     /// Allow huge pages, with which a client can kill the daemon
     #[arg(long)]
     trust_huge_pages: bool,
+    /// Map clients' files and dmabufs, with which a client can kill the daemon
+    #[arg(long)]
+    trust_files: bool,
 }
 
 fn parse_group(text: &str) -> Result<u32, &'static str> {
@@ -95,6 +98,7 @@ impl Options {
         config.client_rings = quotas.client_rings;
         config.client_connections = quotas.client_connections;
         config.trust_huge_pages = quotas.trust_huge_pages;
+        config.trust_files = quotas.trust_files;
         config
     }
 }

@@ -20,16 +20,30 @@ pub(super) struct Waiting {
 impl Waiting {
     /// These have an effect whatever becomes of them, which only the reactor can bring about.
     fn must_run(&self) -> bool {
-        use Opcode::{Cancel, CancelAllOn, Close, Refuse, RemoveMemory, Revoke, Shutdown};
+        use Opcode::{
+            Cancel, CancelAllOn, Close, DropOffer, Refuse, RemoveMemory, Revoke, Shutdown,
+        };
         let opcode = Opcode::from_number(self.op.entry.opcode);
         matches!(
             opcode,
-            Some(Cancel | CancelAllOn | Close | Refuse | RemoveMemory | Revoke | Shutdown)
+            Some(
+                Cancel
+                    | CancelAllOn
+                    | Close
+                    | DropOffer
+                    | Refuse
+                    | RemoveMemory
+                    | Revoke
+                    | Shutdown
+            )
         )
     }
 
     fn is_refusal(&self) -> bool {
-        self.op.entry.opcode == Opcode::Refuse as u8
+        matches!(
+            Opcode::from_number(self.op.entry.opcode),
+            Some(Opcode::Refuse | Opcode::DropOffer)
+        )
     }
 
     /// The connection on which it has to keep its order.

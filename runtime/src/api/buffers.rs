@@ -2,7 +2,9 @@
 
 use super::buf::{Buf, SharedBuf};
 use super::memory::MemorySlice;
+use crate::memory::{HEAP, HeapBuf, Span};
 use std::slice;
+use std::sync::Arc;
 
 /// One piece of a body or destination.
 #[derive(Debug)]
@@ -12,18 +14,32 @@ pub enum Part {
     Buf(Buf),
     /// A read-only buffer of the pool; it cannot be a destination.
     Shared(SharedBuf),
-    /// Part of the application's own memory.
+    /// Part of memory that the application has added.
     Memory(MemorySlice),
+    /// Any other bytes of the application's.
+    Heap(HeapBuf),
 }
 
 impl Part {
     #[inline]
-    fn len(&self) -> usize {
-        (match self {
-            Self::Buf(buf) => buf.len,
-            Self::Shared(shared) => shared.len,
-            Self::Memory(slice) => slice.len,
-        }) as usize
+    pub(super) fn len(&self) -> usize {
+        match self {
+            Self::Buf(buf) => buf.len as usize,
+            Self::Shared(shared) => shared.len as usize,
+            Self::Memory(slice) => slice.len as usize,
+            Self::Heap(heap) => heap.range().1,
+        }
+    }
+
+    /// Not to be kept beyond the part, nor written unless it has been checked as a destination.
+    fn span(&self) -> Span {
+        match self {
+            Self::Buf(buf) => buf.block.span().take(self.len()),
+            Self::Shared(shared) => shared.block.span().cut(shared.start as usize, self.len()),
+            Self::Memory(slice) => slice.span(),
+            // SAFETY: an operation has the buffer, so no reference to it is in use.
+            Self::Heap(heap) => unsafe { Span::new(heap.range().0, self.len(), HEAP) },
+        }
     }
 
     /// The level at which it is sent, which is 0 unless it was received.
@@ -33,7 +49,7 @@ impl Part {
             Self::Buf(Buf { block, .. }) | Self::Shared(SharedBuf { block, .. }) => {
                 block.origin().level_as(is_reply).into()
             }
-            Self::Memory(_) => 0,
+            Self::Memory(_) | Self::Heap(_) => 0,
         }
     }
 }
@@ -87,6 +103,36 @@ impl Buffers {
             _ => None,
         }
     }
+
+    /// The buffer, if this is one [`HeapBuf`]. Anything else is dropped.
+    pub fn into_heap(self) -> Option<HeapBuf> {
+        match self {
+            Self::One(Part::Heap(heap)) => Some(heap),
+            _ => None,
+        }
+    }
+
+    /// The vector, if this was made from one. Anything else is dropped.
+    pub fn into_vec(self) -> Option<Vec<u8>> {
+        self.into_heap()?.into_inner().ok()
+    }
+
+    /// `into` has room for all.
+    pub(super) fn copy_to(&self, mut into: Span) {
+        for part in self.parts() {
+            into.copy_from(part.span());
+            into = into.skip(part.len());
+        }
+    }
+
+    /// For a destination that has been checked.
+    pub(super) fn fill_from(&mut self, mut from: Span) {
+        for part in self.parts() {
+            let bytes = from.take(part.len());
+            part.span().copy_from(bytes);
+            from = from.skip(bytes.len());
+        }
+    }
 }
 
 macro_rules! convert {
@@ -100,7 +146,32 @@ macro_rules! convert {
     )*};
 }
 
-convert!(Buf(Buf), Shared(SharedBuf), Memory(MemorySlice));
+convert!(Buf(Buf), Shared(SharedBuf), Memory(MemorySlice), Heap(HeapBuf));
+
+macro_rules! convert_heap {
+    ($($make:ident($from:ty)),*) => {$(
+        impl From<$from> for HeapBuf {
+            fn from(owner: $from) -> Self {
+                Self::$make(owner)
+            }
+        }
+
+        impl From<$from> for Part {
+            fn from(owner: $from) -> Self {
+                Self::Heap(owner.into())
+            }
+        }
+    )*};
+}
+
+convert_heap!(
+    new(Vec<u8>),
+    new(Box<[u8]>),
+    new(bytes::BytesMut),
+    read_only(bytes::Bytes),
+    read_only(Arc<[u8]>),
+    read_only(&'static [u8])
+);
 
 impl<P: Into<Part>> From<P> for Buffers {
     #[inline]

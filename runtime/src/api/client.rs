@@ -1,7 +1,7 @@
 //! An application's attachment to a context.
 
 use super::handles::{Connection, Request};
-use super::memory::{Added, MemoryIds};
+use super::memory::{Added, MemoryIds, TakenId};
 use super::pool::Pool;
 use super::pool_inner::PoolInner;
 use super::ring::Ring;
@@ -11,15 +11,15 @@ use crate::config::Config;
 use crate::error::{Error, ErrorKind, Result};
 use crate::info::ConnectionInfo;
 use crate::layout::{InfoTable, Record, Segment};
-use crate::memory::{Hints, MAX_ADDED, MAX_MEMORIES, Mapping, MemoryId, POOL};
+use crate::memory::{FdKind, Hints, MAX_MEMORIES, Mapping, MemoryId, POOL, Retained};
 use crate::stats::Stats;
 use crate::sys::limits::check_heap;
 use crate::sys::{Clock, Doorbell, ParentOnly, lock};
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
-use std::sync::Mutex;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::{Mutex, Once, OnceLock, PoisonError};
 
 /// What a reactor gives a client that attaches.
 pub(crate) struct Attached {
@@ -32,12 +32,20 @@ pub(crate) struct Attached {
     pub clock: Clock,
     /// See `PoolInner::pulse`.
     pub pulse: Arc<AtomicBool>,
+    /// `None` unless the reactor is in this process, and so takes addresses.
+    pub retained: Option<Retained>,
 }
 
 /// The way to a client's reactor for the few things that do not fit a ring.
 pub(crate) trait Host: Send + Sync {
-    /// Leaves memory where the `AddMemory` entry that follows will find it.
-    fn offer_memory(&self, id: MemoryId, fd: BorrowedFd<'_>, memory: &Arc<Mapping>) -> Result<()>;
+    /// Leaves memory where the `AddMemory` entry that follows will find it. Returns whether the reactor
+    /// can reach it.
+    fn offer_memory(
+        &self,
+        id: MemoryId,
+        fd: Option<(BorrowedFd<'_>, FdKind)>,
+        memory: &Arc<Mapping>,
+    ) -> Result<bool>;
 
     fn stats(&self) -> Result<Stats>;
 
@@ -68,6 +76,8 @@ pub(super) struct Shared {
     /// Whether an idle one still holds buffers. Only a hint: the lock guards the states.
     has_orphans: AtomicBool,
     memory_ids: Arc<MemoryIds>,
+    retained: Option<Retained>,
+    copies_warning: Once,
     info: InfoTable,
     pub host: ParentOnly<Box<dyn Host>>,
 }
@@ -114,31 +124,52 @@ impl Shared {
         self.has_orphans.store(states.iter().any(|state| state.slots.taken() > 0), Relaxed);
     }
 
-    pub(super) fn offer_memory(&self, fd: BorrowedFd<'_>) -> Result<Arc<Added>> {
-        let mapping = Arc::new(Mapping::open(fd, MAX_ADDED, true)?);
+    pub(super) fn take_memory_id(&self) -> Result<TakenId> {
         let take_lowest = |taken: u64| Some(taken | taken.checked_add(1)?);
         let taken =
             self.memory_ids.0.fetch_update(Relaxed, Relaxed, take_lowest).map_err(|_| {
                 let detail = format!("a client can add {} memories; remove one", MAX_MEMORIES - 1);
                 Error::new(ErrorKind::LimitReached, detail)
             })?;
-        let mut added = Added {
-            id: taken.trailing_ones() as MemoryId,
-            mapping,
-            pool: Arc::downgrade(&self.pool),
-            ids: Arc::clone(&self.memory_ids),
-            removed: AtomicBool::new(false),
-            forgotten: AtomicBool::new(true),
-        };
-        self.host.offer_memory(added.id, fd, &added.mapping)?;
-        *added.forgotten.get_mut() = false;
-        Ok(Arc::new(added))
+        let (id, ids) = (taken.trailing_ones() as MemoryId, Arc::clone(&self.memory_ids));
+        Ok(TakenId { id, ids, forgotten: AtomicBool::new(true) })
+    }
+
+    /// It fails only for an `fd`.
+    pub(super) fn offer_memory(
+        &self,
+        mut name: TakenId,
+        fd: Option<(BorrowedFd<'_>, FdKind)>,
+        mapping: Mapping,
+    ) -> Result<Arc<Added>> {
+        let mapping = Arc::new(mapping);
+        let is_reachable = self.host.offer_memory(name.id, fd, &mapping)?;
+        if !is_reachable {
+            self.warn_of_copies();
+        }
+        *name.forgotten.get_mut() = false;
+        let (pool, removed) = (Arc::downgrade(&self.pool), AtomicBool::new(false));
+        Ok(Arc::new(Added { name, mapping, pool, is_reachable, removed, access: OnceLock::new() }))
+    }
+
+    pub(super) fn warn_of_copies(&self) {
+        self.copies_warning.call_once(|| {
+            tracing::warn!(
+                "the daemon cannot reach the application's own memory, so that is copied through the pool; \
+                 allocate from the pool, add a memfd, or see the daemon's `--trust-files`"
+            )
+        });
     }
 }
 
 impl Drop for Shared {
     fn drop(&mut self) {
         if self.pool.fork_guard.is_parent() {
+            let (states, _) = self.idle.get_mut().unwrap_or_else(PoisonError::into_inner);
+            if let Some(retained) = &self.retained {
+                let in_use = states.iter_mut().flat_map(|state| state.slots.take_heap_buffers());
+                lock(retained).extend(in_use.map(|buffers| Box::new(buffers) as Box<dyn Send>));
+            }
             // Buffers that were in flight are about to lose their slots: see `is_exclusive`.
             self.pool.segment.set_stopped();
             self.pool.doorbells[0].hang_up();
@@ -158,6 +189,8 @@ impl Client {
     pub(crate) fn new(attached: Attached, host: Box<dyn Host>) -> Result<Self> {
         Ok(Self(Pool(Arc::new(Shared {
             config: attached.config.clone(),
+            retained: attached.retained.clone(),
+            copies_warning: Once::new(),
             info: attached.segment.info_table(),
             pool: Arc::new(PoolInner::new(attached)?),
             idle: Mutex::default(),

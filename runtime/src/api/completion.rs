@@ -3,7 +3,7 @@
 use super::buf::Buf;
 use super::buffers::{Buffers, Part};
 use super::fan_out::Tally;
-use super::handles::{Connection, Request};
+use super::handles::{Connection, Offer, Request};
 use super::memory::Memory;
 use super::region::Region;
 use crate::error::{Error, Result};
@@ -40,12 +40,12 @@ pub struct Completion {
 }
 
 impl Completion {
-    /// For a `Request` or `Message`, how many hops lie behind it; see
+    /// For a `Request`, `Message` or `Offer`, how many hops lie behind it; see
     /// [`Op::within_level`](crate::Op::within_level). For anything else, 0.
     pub fn level(&self) -> u8 {
         match self.result {
             Ok(Event::Request(request)) => request.level(),
-            Ok(Event::Message) => crate::level::of_request(self.id),
+            Ok(Event::Message | Event::Offer(_)) => crate::level::of_request(self.id),
             _ => 0,
         }
     }
@@ -137,6 +137,8 @@ pub enum Event {
     Quorum(Tally),
     /// Memory was added.
     MemoryAdded(Memory),
+    /// A large message waits to be placed or declined. The completion has its header.
+    Offer(Offer),
 }
 
 /// Where a [timed](crate::Op::record_timing) operation spent its time.

@@ -56,6 +56,48 @@ impl Request {
     }
 }
 
+/// Names a large message whose body is still with its sender; see [`Op::placing`](crate::Op::placing).
+/// Answer it once, from any ring of the client, with [`Op::place`](crate::Op::place) or
+/// [`Op::decline`](crate::Op::decline).
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Offer {
+    pub(crate) connection: Connection,
+    pub(crate) name: u64,
+    pub(crate) len: u64,
+}
+
+impl Offer {
+    /// Where it came from.
+    pub fn connection(self) -> Connection {
+        self.connection
+    }
+
+    /// The bytes of the body.
+    pub fn size(self) -> usize {
+        self.len as usize
+    }
+
+    /// The token as numbers.
+    pub fn to_bits(self) -> [u64; 3] {
+        [self.connection.0, self.name, self.len]
+    }
+
+    /// The reverse of [`Self::to_bits`].
+    pub fn from_bits([connection, name, len]: [u64; 3]) -> Self {
+        Self { connection: Connection(connection), name, len }
+    }
+}
+
+/// How far [`Op::flush`](crate::Op::flush) takes a region's bytes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Flush {
+    /// Into its owner's memory, where every thread sees them.
+    Visible,
+    /// On to its disk, where they outlast a loss of power.
+    Persistent,
+}
+
 /// Names an exposed [`Region`](crate::Region) to the peer that it was exposed to. Send it in a
 /// message. It is never reused, and dies with the connection's session.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -80,7 +122,7 @@ pub struct Rights(pub(crate) u8);
 impl Rights {
     /// [`Op::read`](crate::Op::read).
     pub const READ: Self = Self(crate::layout::rights::READ);
-    /// [`Op::write`](crate::Op::write).
+    /// [`Op::write`](crate::Op::write) and [`Op::flush`](crate::Op::flush).
     pub const WRITE: Self = Self(crate::layout::rights::WRITE);
     /// [`Op::compare_swap`](crate::Op::compare_swap) and [`Op::fetch_add`](crate::Op::fetch_add).
     pub const ATOMIC: Self = Self(crate::layout::rights::ATOMIC);

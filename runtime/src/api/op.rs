@@ -2,12 +2,13 @@
 
 use super::buf::Buf;
 use super::buffers::Buffers;
-use super::handles::{Connection, RegionHandle, Request, Rights};
-use super::memory::Memory;
+use super::handles::{Connection, Flush, Offer, RegionHandle, Request, Rights};
+use super::memory::{Memory, MemorySlice};
 use super::region::Region;
 use crate::error::{Error, ErrorKind, Reason};
 use crate::layout::{Opcode, Sqe, sqe_flags};
 use crate::level::{self, DEEPEST_REPLY};
+use crate::memory::{FdKind, HeapBuf};
 use crate::sys::nanos;
 use std::os::fd::BorrowedFd;
 use std::time::Duration;
@@ -40,7 +41,9 @@ pub(super) enum Extra<'a> {
     Expose,
     ExposeAgain(&'a Region),
     Revoke(Region),
-    AddMemory(BorrowedFd<'a>),
+    AddFd(BorrowedFd<'a>, FdKind),
+    /// What is to be added is the body.
+    AddMapping,
     RemoveMemory(&'a Memory),
 }
 
@@ -160,6 +163,23 @@ impl<'a> Op<'a> {
         Self::new(Opcode::Fail, request.connection).with_numbers(request.id, request.session)
     }
 
+    /// Brings the body of an `Offer` to `destination`, which is at least as long. It completes as the
+    /// message itself would have, with `Request`, `Message` or `Reply` and the header, and has the
+    /// buffers in `destination`. A call whose reply it was completes next. If it is cancelled or times
+    /// out, the message fails at its sender. Like a reply, it is never refused with `RingFull`.
+    pub fn place(offer: Offer, destination: impl Into<Buffers>) -> Self {
+        Self::new(Opcode::Place, offer.connection)
+            .with_numbers(offer.name, offer.len)
+            .destination(destination)
+    }
+
+    /// Turns an `Offer` down, and its body never leaves its sender: `Done`. A call or one-way message
+    /// fails there with `Rejected`, and a call has this operation's header. For a reply, it is this
+    /// side's call that fails.
+    pub fn decline(offer: Offer) -> Self {
+        Self::new(Opcode::Decline, offer.connection).with_numbers(offer.name, 0)
+    }
+
     /// Tells the caller that its reply has failed before it became an operation. It has no completion.
     #[doc(hidden)]
     pub fn failed_reply(request: Request, cause: ErrorKind) -> Self {
@@ -200,6 +220,12 @@ impl<'a> Op<'a> {
         op.with_extra(Extra::Expose).body(buf)
     }
 
+    /// As [`Self::expose`], for added memory, whose removal then waits until the region is revoked.
+    pub fn expose_memory(connection: Connection, slice: MemorySlice, rights: Rights) -> Self {
+        let op = Self::new(Opcode::Expose, connection).with_numbers(rights.0.into(), 0);
+        op.with_extra(Extra::Expose).body(slice)
+    }
+
     /// Opens the bytes of a region on one more connection, as a region of its own: `Exposed`.
     pub fn expose_again(connection: Connection, region: &'a Region, rights: Rights) -> Self {
         let op = Self::new(Opcode::Expose, connection).with_numbers(rights.0.into(), 0);
@@ -231,6 +257,20 @@ impl<'a> Op<'a> {
         from: impl Into<Buffers>,
     ) -> Self {
         Self::new(Opcode::Write, connection).with_numbers(region.0, offset).body(from)
+    }
+
+    /// Takes `len` bytes of a peer's region as far as `how` says: `Done` once they are there. That covers
+    /// the writes that this ring submitted on the connection before it, ended or not, unless they fail. A
+    /// region that is not [persistent](Memory::is_persistent) refuses to be persisted, with `AccessDenied`.
+    pub fn flush(
+        connection: Connection,
+        region: RegionHandle,
+        offset: u64,
+        len: u64,
+        how: Flush,
+    ) -> Self {
+        let op = Self::new(Opcode::Flush, connection).with_numbers(region.0, offset);
+        op.with_extra(Extra::Operands([len, (how == Flush::Persistent).into()]))
     }
 
     /// Replaces a word of a peer's region with `new` if it is `expected`: `Value`, the word
@@ -267,7 +307,28 @@ impl<'a> Op<'a> {
     /// Adds a memfd that is sealed with `F_SEAL_SHRINK`, of at most 16 TiB: `MemoryAdded`. A client
     /// can have 63 at once. This is slow control work, not for the data path.
     pub fn add_memory(memfd: BorrowedFd<'a>) -> Self {
-        Self::new(Opcode::AddMemory, Connection::NONE).with_extra(Extra::AddMemory(memfd))
+        Self::new(Opcode::AddMemory, Connection::NONE)
+            .with_extra(Extra::AddFd(memfd, FdKind::Memfd))
+    }
+
+    /// As [`Self::add_memory`], for pages that the application has mapped: anonymous ones, a file or
+    /// huge pages. They start on a page boundary. [`Memory::into_mapping`] gives them back.
+    pub fn add_mapping(mapping: HeapBuf) -> Self {
+        Self::new(Opcode::AddMemory, Connection::NONE).with_extra(Extra::AddMapping).body(mapping)
+    }
+
+    /// As [`Self::add_memory`], for all of a file or block device, which is mapped shared; read-only if
+    /// it was opened so. A writable file's holes are allocated. As with any mapping, cutting the file
+    /// short or failing to read its disk raises SIGBUS.
+    pub fn add_file(file: BorrowedFd<'a>) -> Self {
+        Self::new(Opcode::AddMemory, Connection::NONE).with_extra(Extra::AddFd(file, FdKind::File))
+    }
+
+    /// As [`Self::add_memory`], for a dmabuf that can be mapped, and is coherent with the CPU. A device
+    /// that does not take it gets copies.
+    pub fn add_dmabuf(dmabuf: BorrowedFd<'a>) -> Self {
+        Self::new(Opcode::AddMemory, Connection::NONE)
+            .with_extra(Extra::AddFd(dmabuf, FdKind::Dmabuf))
     }
 
     /// Refuses new uses of added memory: `Done` once the last use has ended and the runtime has
@@ -291,8 +352,8 @@ impl<'a> Op<'a> {
         self
     }
 
-    /// Up to [`MAX_HEADER`](crate::MAX_HEADER) bytes that need no buffer; they are copied on
-    /// submission. For a message, connect, accept or reject.
+    /// Bytes that need no buffer; they are copied on submission. For a message, up to the `max_header`
+    /// that both ends have; for a connect, accept or reject, up to [`MAX_HEADER`](crate::MAX_HEADER).
     #[inline(always)]
     pub fn header(self, header: &'a [u8]) -> Self {
         Self { header, ..self }
@@ -335,6 +396,14 @@ impl<'a> Op<'a> {
             return self.with_extra(Extra::Misused);
         };
         self.with_extra(Extra::Replicas(replicas, needed, true))
+    }
+
+    /// For a receive, or a call that has no destination: a message or reply with a body of over 8 KiB
+    /// comes as an `Offer`, and takes no room here until it is [placed](Self::place). Offers stand for
+    /// their messages in the order of one-way messages. Shorter bodies come as usual, and so does one
+    /// that was on its way in before the receive began.
+    pub fn placing(self) -> Self {
+        self.with_flag(sqe_flags::PLACING)
     }
 
     /// For a send: completes only once the message is in the peer application's ring.

@@ -45,6 +45,12 @@ impl RingState {
         self.backlog.fail(waiting, kind);
         self.slots.has_news = true;
         self.refuse_call_of(&entry, kind);
+        if Opcode::from_number(entry.opcode).is_some_and(Opcode::answers_offer) {
+            let Sqe { connection, argument, .. } = entry;
+            let entry =
+                Sqe { opcode: Opcode::DropOffer as u8, connection, argument, ..Sqe::default() };
+            self.enqueue(Prepared::hidden(entry), &[]);
+        }
     }
 
     /// For an entry that may be a cancel: ends what it names here, and has it count those too.

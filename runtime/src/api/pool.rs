@@ -48,6 +48,12 @@ impl Pool {
         self.0.pool.mapping.has_huge_pages()
     }
 
+    /// Whether a [`HeapBuf`](crate::HeapBuf) is copied through the send arena, since the reactor is a
+    /// daemon's. Submitting one can then fail as [`Self::alloc`] does.
+    pub fn copies_heap(&self) -> bool {
+        !self.0.pool.shares_heap
+    }
+
     #[inline]
     pub(super) fn check_length(&self, len: usize) -> Result<()> {
         let limit = self.0.pool.segment.geometry.send_general.min(MAX_LEN);

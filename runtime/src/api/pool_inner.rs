@@ -31,6 +31,8 @@ pub(super) struct PoolInner {
     pub fork_guard: ForkGuard,
     pub mapping: Arc<Mapping>,
     pub hints: Hints,
+    /// Whether the reactor is in this process.
+    pub shares_heap: bool,
     /// By a block's first page: its owners, less one.
     sharers: Box<[AtomicU32]>,
     send_pages: u32,
@@ -42,7 +44,8 @@ pub(super) struct PoolInner {
 
 impl PoolInner {
     pub(super) fn new(attached: Attached) -> Result<Self> {
-        let Attached { config, segment, pool: mapping, hints, doorbells, clock, pulse } = attached;
+        let Attached { config, segment, pool: mapping, hints, doorbells, clock, pulse, retained } =
+            attached;
         let geometry = segment.geometry;
         Ok(Self {
             arena: geometry.send_arena(),
@@ -59,6 +62,7 @@ impl PoolInner {
             releases: segment.release_writer(),
             notifier: Notifier::new(hints.clone(), segment.release_hint()),
             hints,
+            shares_heap: retained.is_some(),
             segment,
         })
     }

@@ -1,24 +1,24 @@
 //! Turning an [`Op`] into a queue entry and a slot that owns its buffers.
 
 use super::alloc_line::Allocation;
-use super::buf::Buf;
 use super::buffers::{Buffers, Part};
+use super::describe::{self, Described, extent, foreign, invalid, own_extent, too_large};
 use super::fan_out::FanOut;
 use super::handles::{Connection, Request};
+use super::memory::Added;
 use super::op::{Extra, Op, SubmitError};
 use super::pool::Pool;
-use super::pool_inner::{Block, PoolInner};
+use super::region::Exposed;
 use super::ring_state::RingState;
 use super::slots::{self, Extras, Role, Slot, State};
 use crate::error::{Error, ErrorKind, Reason, Result};
-use crate::layout::sqe_flags::{BODY_LIST, DESTINATION_LIST, TIMED};
-use crate::layout::{Extent, Header, MAX_ADDRESS, MAX_PARTS, Opcode, Sqe};
-use crate::memory::POOL;
+use crate::layout::sqe_flags::{BODY_LIST, DESTINATION_LIST, PLACING, TIMED};
+use crate::layout::{Extent, Header, MAX_ADDRESS, Opcode, Sqe, rights};
+use crate::memory::{Mapping, POOL};
 use crate::wire::MAX_HEADER;
 use std::mem::{self, ManuallyDrop};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use zerocopy::IntoBytes;
 
 /// An operation that can no longer be refused, with all that its slot will own.
 pub(super) struct Prepared {
@@ -48,7 +48,8 @@ impl Prepared {
 
 /// Whether the operation waits for a slot on any ring, since a caller depends on it.
 pub(super) fn always_waits(entry: &Sqe) -> bool {
-    matches!(Opcode::from_number(entry.opcode), Some(Opcode::Reply | Opcode::Fail | Opcode::Refuse))
+    use Opcode::{Decline, Fail, Place, Refuse, Reply};
+    matches!(Opcode::from_number(entry.opcode), Some(Reply | Fail | Refuse | Place | Decline))
 }
 
 impl RingState {
@@ -70,7 +71,7 @@ impl RingState {
         };
         let is_plain = !matches!(
             Opcode::from_number(entry.opcode),
-            Some(Opcode::Read | Opcode::Cancel | Opcode::CancelAllOn)
+            Some(Opcode::Read | Opcode::Place | Opcode::Cancel | Opcode::CancelAllOn)
         );
         let is_ready = is_plain
             && header.len() <= MAX_HEADER
@@ -112,7 +113,7 @@ impl RingState {
     ) -> Result<(), SubmitError> {
         op.entry = op.levelled();
         let may_wait = may_wait || always_waits(&op.entry);
-        let (header, role, tables) = match self.prepare(pool, &mut op, may_wait) {
+        let (header, extras) = match self.prepare(pool, &mut op, may_wait) {
             Ok(prepared) => prepared,
             Err(error) => {
                 // It is worth trying again only after the first of these.
@@ -125,7 +126,7 @@ impl RingState {
         };
         self.cancel_waiting(&mut op.entry);
         let (replicas, is_awaited) = (op.replicas(), op.has_completion());
-        let extras = Extras { destination: op.destination, role, tables, submitted_at: 0 };
+        let extras = Extras { destination: op.destination, ..extras };
         let prepared = Prepared { entry: op.entry, header, sent: op.body, extras, is_awaited };
         if may_wait {
             self.enqueue(prepared, replicas)
@@ -162,17 +163,17 @@ impl RingState {
     }
 
     /// Does all that can fail. The operation keeps its buffers unless this succeeds.
-    fn prepare(
-        &self,
-        pool: &Pool,
-        op: &mut Op<'_>,
-        may_wait: bool,
-    ) -> Result<(Header, Role, [Option<Buf>; 2])> {
+    fn prepare(&self, pool: &Pool, op: &mut Op<'_>, may_wait: bool) -> Result<(Header, Extras)> {
         pool.0.check_attached()?;
         let mut header = header_of(op, pool.0.config.max_header)?;
         let mut role = Role::Plain;
         let slots = 1 + op.replicas().len();
         if let Extra::Replicas(replicas, needed, awaits_all) = op.extra {
+            if op.entry.flags & PLACING != 0 {
+                return Err(invalid(
+                    "a fan-out's replies cannot be placed; make the calls one by one",
+                ));
+            }
             role = Role::FanOut(FanOut::new(replicas.len(), needed, awaits_all)?);
         }
         if slots > pool.0.config.ring_depth {
@@ -183,21 +184,20 @@ impl RingState {
         if !may_wait && !self.slots.has_room(slots::tier(&op.entry, true), slots) {
             return Err(ErrorKind::RingFull.into());
         }
-        let mut tables = self.describe_buffers(pool, op)?;
+        let mut extras = match op.extra {
+            Extra::Expose | Extra::ExposeAgain(_) | Extra::AddFd(..) | Extra::AddMapping => {
+                Extras::default()
+            }
+            _ => describe_buffers(pool, op)?,
+        };
         let entry = &mut op.entry;
         match &mut op.extra {
             Extra::None | Extra::Replicas(..) => {}
             Extra::Misused => return Err(invalid("only a fan-out can wait for every replica")),
-            Extra::Expose => match mem::take(&mut op.body) {
-                Buffers::One(Part::Buf(buf)) => role = Role::Expose(buf.block, buf.len),
-                other => {
-                    op.body = other;
-                    return Err(invalid("only one `Buf` can be exposed"));
-                }
-            },
+            Extra::Expose | Extra::ExposeAgain(_) => role = self.prepare_exposure(op)?,
             _ if entry.body.len != 0 => return Err(invalid("this operation takes no body")),
             // The reactor would refuse these too, but only after this side had let go.
-            Extra::Revoke(_) | Extra::RemoveMemory(_)
+            Extra::Revoke(_) | Extra::RemoveMemory(_) | Extra::AddMapping
                 if header.len != 0 || entry.flags & !TIMED != 0 =>
             {
                 return Err(invalid("this operation takes no header or option"));
@@ -209,7 +209,7 @@ impl RingState {
                 let mut text = pool.alloc_reply(address.len())?;
                 text.copy_from_slice(address.as_bytes());
                 entry.body = Extent::new(POOL, text.block.offset(), text.len());
-                tables[0] = Some(text);
+                (role, extras.tables[0]) = (Role::Address, Some(text));
             }
             Extra::Alloc(len) => {
                 pool.check_length(*len)?;
@@ -219,90 +219,150 @@ impl RingState {
                 header = Header::from_words(&[*cause as u64, *reason as u64])
             }
             Extra::Operands(_) if header.len != 0 => {
-                return Err(invalid("an atomic takes no header"));
+                return Err(invalid("this operation takes no header"));
             }
             Extra::Operands(operands) => header = Header::from_words(operands),
-            Extra::ExposeAgain(region) => {
-                entry.body =
-                    own_extent(&self.pool, &region.block, 0, region.len).ok_or_else(foreign)?;
-                role = Role::Expose(region.block.clone(), region.len);
-            }
             Extra::Revoke(region) => {
-                own_extent(&self.pool, &region.block, 0, 0).ok_or_else(foreign)?;
-                // Abandoning the ring or timing out does not stop the revoke.
-                region.exposure = 0;
-                role = Role::Revoke(region.block.clone(), region.len);
-            }
-            Extra::AddMemory(memfd) => {
-                let added = pool.0.offer_memory(*memfd)?;
-                entry.argument = added.id.into();
-                role = Role::AddMemory(added);
-            }
-            Extra::RemoveMemory(memory) => {
-                // Relaxed: only decides who submits the removal.
-                if memory.0.pool.as_ptr() != Arc::as_ptr(&self.pool)
-                    || memory.0.removed.swap(true, Relaxed)
-                {
+                if !Arc::ptr_eq(&self.pool, region.bytes.pool()) {
                     return Err(foreign());
                 }
-                entry.argument = memory.0.id.into();
+                // Abandoning the ring or timing out does not stop the revoke.
+                region.exposure = 0;
+                role = Role::Revoke(region.bytes.clone());
+            }
+            Extra::AddFd(..) | Extra::AddMapping => role = prepare_addition(pool, op)?,
+            Extra::RemoveMemory(memory) => {
+                if memory.0.pool.as_ptr() != Arc::as_ptr(&self.pool) {
+                    return Err(foreign());
+                }
+                // Relaxed: only decides who submits the removal.
+                if memory.0.removed.swap(true, Relaxed) {
+                    let size = memory.size();
+                    return Err(invalid(format_args!(
+                        "the memory of {size} bytes was removed before"
+                    )));
+                }
+                name_memory(entry, &memory.0);
                 role = Role::RemoveMemory(Arc::clone(&memory.0));
             }
         }
-        Ok((header, role, tables))
+        Ok((header, Extras { role, ..extras }))
     }
 
-    fn describe_buffers(&self, pool: &Pool, op: &mut Op<'_>) -> Result<[Option<Buf>; 2]> {
-        // A read's destination travels in the entry's body, where nothing read-only may stand.
-        if op.entry.opcode == Opcode::Read as u8 && !matches!(op.body, Buffers::None) {
-            return Err(invalid("a read takes no body; give it a destination"));
+    /// The region that `bytes` are to be, with these `rights`.
+    fn describe_region(&self, bytes: &Exposed, rights: u64) -> Result<Extent> {
+        if rights & u64::from(rights::WRITE | rights::ATOMIC) != 0 {
+            bytes.check_writable(bytes.len())?;
         }
-        let (body, body_table) = self.describe(pool, &op.body)?;
-        op.entry.body = body;
-        op.entry.flags |= if body_table.is_some() { BODY_LIST } else { 0 };
-        if matches!(op.destination, Buffers::None) {
-            return Ok([body_table, None]);
-        }
-        if op.destination.parts().iter().any(|part| matches!(part, Part::Shared(_))) {
-            return Err(invalid("a shared buffer is read-only; give the destination a `Buf`"));
-        }
-        let (destination, table) = self.describe(pool, &op.destination)?;
-        match (Opcode::from_number(op.entry.opcode), &op.extra) {
-            (Some(Opcode::Call), Extra::None) => {
-                (op.entry.operand, op.entry.destination_len) = (destination.place, destination.len);
-                op.entry.flags |= if table.is_some() { DESTINATION_LIST } else { 0 };
+        match bytes {
+            Exposed::Pool(block, len) => own_extent(&self.pool, block, 0, *len).ok_or_else(foreign),
+            Exposed::Memory(memory) => {
+                let part = Part::Memory(memory.0.clone());
+                describe::check(&self.pool, &part)?;
+                extent(&self.pool, &part).ok_or_else(|| {
+                    let detail = "the daemon cannot reach this memory; expose a memfd, or add a file \
+                                  by its fd to a daemon that has `--trust-files`";
+                    Error::new(ErrorKind::PermissionDenied, detail)
+                })
             }
-            (Some(Opcode::Read), _) => {
-                op.entry.body = destination;
-                op.entry.flags |= if table.is_some() { BODY_LIST } else { 0 };
+        }
+    }
+
+    fn prepare_exposure(&self, op: &mut Op<'_>) -> Result<Role> {
+        let bytes = match (&op.extra, &op.body) {
+            _ if !op.destination.is_none() => return Err(invalid("a region has no destination")),
+            (Extra::ExposeAgain(region), Buffers::None) => region.bytes.clone(),
+            (Extra::Expose, Buffers::One(Part::Buf(buf))) => {
+                Exposed::Pool(buf.block.clone(), buf.len)
+            }
+            (Extra::Expose, Buffers::One(Part::Memory(slice))) => {
+                Exposed::Memory(Arc::new((slice.clone(), Arc::clone(&self.pool))))
             }
             _ => {
-                return Err(invalid("only a call to one connection, or a read, has a destination"));
+                return Err(invalid("only one `Buf`, or one slice of added memory, can be exposed"));
             }
-        }
-        Ok([body_table, table])
+        };
+        op.entry.body = self.describe_region(&bytes, op.entry.argument)?;
+        op.body = Buffers::None;
+        Ok(Role::Expose(bytes))
     }
+}
 
-    /// A list goes to the reactor as a table in a page of the pool.
-    fn describe(&self, pool: &Pool, buffers: &Buffers) -> Result<(Extent, Option<Buf>)> {
-        match buffers.parts() {
-            [] => Ok((Extent::default(), None)),
-            [part] => Ok((extent(&self.pool, part).ok_or_else(foreign)?, None)),
-            parts if parts.len() > MAX_PARTS => Err(too_large(
-                format_args!("a list of {} parts", parts.len()),
-                MAX_PARTS,
-                "merge some",
-            )),
-            parts => {
-                let mut table = pool.alloc_reply(parts.len() * Extent::SIZE)?;
-                for (row, part) in table.chunks_exact_mut(Extent::SIZE).zip(parts) {
-                    let extent = extent(&self.pool, part).ok_or_else(foreign)?;
-                    row.copy_from_slice([extent.place, extent.len.into()].as_bytes());
-                }
-                Ok((Extent::new(POOL, table.block.offset(), table.len()), Some(table)))
-            }
+fn prepare_addition(pool: &Pool, op: &mut Op<'_>) -> Result<Role> {
+    let name = pool.0.take_memory_id()?;
+    let added = match (&op.extra, mem::take(&mut op.body)) {
+        (&Extra::AddFd(fd, kind), Buffers::None) if op.destination.is_none() => {
+            pool.0.offer_memory(name, Some((fd, kind)), Mapping::of_fd(fd, kind)?)?
+        }
+        (Extra::AddMapping, Buffers::One(Part::Heap(buf))) if op.destination.is_none() => {
+            let mapping = Mapping::of_heap(buf).map_err(|(error, buf)| {
+                op.body = buf.into();
+                error
+            })?;
+            pool.0.offer_memory(name, None, mapping)?
+        }
+        (_, body) => {
+            op.body = body;
+            return Err(invalid("adding memory takes no body or destination"));
+        }
+    };
+    name_memory(&mut op.entry, &added);
+    Ok(Role::AddMemory(added))
+}
+
+/// For its addition or removal. A reactor that cannot reach it has nothing to do.
+fn name_memory(entry: &mut Sqe, added: &Added) {
+    entry.argument = added.name.id.into();
+    if !added.is_reachable {
+        entry.opcode = Opcode::Nop as u8;
+    }
+}
+
+/// Fills in the entry's extents, and returns what has to be kept for them.
+fn describe_buffers(pool: &Pool, op: &mut Op<'_>) -> Result<Extras> {
+    let (opcode, entry) = (Opcode::from_number(op.entry.opcode), &mut op.entry);
+    // The destination of a read or place travels in the entry's body, where nothing read-only may stand.
+    if matches!(opcode, Some(Opcode::Read | Opcode::Place)) && !op.body.is_none() {
+        return Err(invalid("this operation takes no body; give it a destination"));
+    }
+    let most = match opcode {
+        Some(Opcode::Call) => pool.0.config.max_message,
+        Some(Opcode::Place) => entry.operand as usize,
+        _ => usize::MAX,
+    };
+    if opcode == Some(Opcode::Place) && op.destination.len() < most {
+        let sizes = [most, op.destination.len()].map(|size| size as u32);
+        return Err(
+            Error::from(ErrorKind::TooLarge).with_sized_reason(Reason::DestinationTooSmall, sizes)
+        );
+    }
+    let is_urgent = always_waits(entry);
+    let body = describe::body(pool, &op.body, is_urgent)?;
+    entry.body = body.extent;
+    entry.flags |= if body.is_list { BODY_LIST } else { 0 };
+    let mut extras = Extras { tables: [body.kept, None], ..Extras::default() };
+    if op.destination.is_none() {
+        return Ok(extras);
+    }
+    let destination = describe::destination(pool, &op.destination, most, is_urgent)?;
+    let Described { extent, is_list, .. } = destination;
+    match (opcode, &op.extra) {
+        (Some(Opcode::Call), Extra::None) => {
+            (entry.operand, entry.destination_len) = (extent.place, extent.len);
+            entry.flags |= if is_list { DESTINATION_LIST } else { 0 };
+        }
+        (Some(Opcode::Read | Opcode::Place), _) => {
+            entry.body = extent;
+            entry.flags |= if is_list { BODY_LIST } else { 0 };
+        }
+        _ => {
+            return Err(invalid(
+                "only a call to one connection, a read or a place has a destination",
+            ));
         }
     }
+    (extras.has_stand_in, extras.tables[1]) = (destination.is_stand_in(), destination.kept);
+    Ok(extras)
 }
 
 /// A handshake's header leaves before the two ends have agreed on a limit.
@@ -316,37 +376,4 @@ fn header_of(op: &Op<'_>, max_header: usize) -> Result<Header> {
     let len = op.header.len();
     let too_long = || too_large(format_args!("a header of {len} bytes"), limit, remedy);
     Header::new(op.header).filter(|_| len <= limit).ok_or_else(too_long)
-}
-
-/// `None` if the part is another client's, or its memory was removed.
-#[inline(always)]
-fn extent(pool: &Arc<PoolInner>, part: &Part) -> Option<Extent> {
-    match part {
-        Part::Buf(buf) => own_extent(pool, &buf.block, 0, buf.len),
-        Part::Shared(shared) => own_extent(pool, &shared.block, shared.start, shared.len),
-        Part::Memory(slice) => {
-            let added = &slice.added;
-            // Relaxed: the reactor checks again.
-            let usable = added.pool.as_ptr() == Arc::as_ptr(pool) && !added.removed.load(Relaxed);
-            usable.then(|| Extent::new(added.id, slice.offset, slice.len as usize))
-        }
-    }
-}
-
-#[inline(always)]
-fn own_extent(pool: &Arc<PoolInner>, block: &Block, start: u32, len: u32) -> Option<Extent> {
-    Arc::ptr_eq(pool, &block.pool)
-        .then(|| Extent::new(POOL, block.offset() + start as usize, len as usize))
-}
-
-fn invalid(detail: &str) -> Error {
-    Error::new(ErrorKind::InvalidInput, detail)
-}
-
-fn foreign() -> Error {
-    invalid("the buffer is another client's, or its memory was removed; use this client's pool")
-}
-
-fn too_large(what: impl std::fmt::Display, limit: usize, remedy: &str) -> Error {
-    Error::new(ErrorKind::TooLarge, format_args!("{what} is over the limit of {limit}; {remedy}"))
 }

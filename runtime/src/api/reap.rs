@@ -2,7 +2,7 @@
 
 use super::buf::Buf;
 use super::completion::{Completion, Event, Timing};
-use super::handles::{Connection, RegionHandle, Request};
+use super::handles::{Connection, Offer, RegionHandle, Request};
 use super::pool_inner::{Block, Origin};
 use super::region::Region;
 use super::ring_state::RingState;
@@ -42,7 +42,10 @@ impl RingState {
                 let request = Request { connection, session: queue.word(5), id: queue.word(3) };
                 overwrite(&mut out.result, Ok(Event::Request(request)));
             }
-            _ => overwrite(&mut out.result, self.rare_result(self.peek())),
+            _ => {
+                overwrite(&mut out.result, self.rare_result(self.peek()));
+                out.id = queue.word(3);
+            }
         }
         (out.user_data, out.connection, out.more) = (queue.word(1), connection, flags & MORE != 0);
         out.header.len = usize::from((first >> 8) as u8);
@@ -93,7 +96,9 @@ impl RingState {
         let mut is_wanted = slot.state == State::Awaited && entry.kind != Kind::Released;
         if out.more {
             // The address of a listen or connect has been read, and would split the arena for good.
-            slot.extras.tables = Default::default();
+            if let Role::Address = slot.extras.role {
+                slot.extras.tables = Default::default();
+            }
             self.count_event();
         } else {
             slot.state = State::Unwanted;
@@ -140,6 +145,9 @@ impl RingState {
         };
         Ok(match (entry.kind, &self.slots.all[usize::from(entry.slot)].extras.role) {
             (Kind::Value, _) => Event::Value(entry.value),
+            (Kind::Offer, _) => {
+                Event::Offer(Offer::from_bits([entry.connection, entry.session, entry.len.into()]))
+            }
             (Kind::Incoming, _) => Event::Incoming,
             (Kind::Connected, _) => Event::Connected,
             (Kind::Disconnected, _) => Event::Disconnected(error()),
@@ -148,9 +156,8 @@ impl RingState {
                 // It has ended already, and its final completion follows.
                 _ => Event::Listening(String::new()),
             },
-            (Kind::Exposed, Role::Expose(block, len)) => Event::Exposed(Region {
-                block: block.clone(),
-                len: *len,
+            (Kind::Exposed, Role::Expose(bytes)) => Event::Exposed(Region {
+                bytes: bytes.clone(),
                 connection: Connection(entry.connection),
                 handle: RegionHandle(entry.value),
                 exposure: entry.session,

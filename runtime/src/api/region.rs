@@ -1,19 +1,62 @@
-//! A buffer that a peer may read or write.
+//! Bytes that a peer may read or write.
 
+use super::buf::Buf;
 use super::handles::{Connection, RegionHandle};
-use super::pool_inner::Block;
+use super::memory::MemorySlice;
+use super::pool_inner::{Block, PoolInner};
 use crate::error::{ErrorKind, Result};
 use crate::layout::Release;
 use crate::memory::{SharedBytes, Span};
 use std::fmt;
+use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 
-/// An exposed buffer. A peer or NIC may change it at any time, so it has only copying and atomic
-/// accessors. [`Op::revoke`](crate::Op::revoke) gives the [`Buf`](crate::Buf) back; dropping the
-/// region revokes it too.
+/// A claim on a region's bytes.
+#[derive(Clone)]
+pub(super) enum Exposed {
+    Pool(Block, u32),
+    /// Behind a pointer, so that a completion is no larger for it.
+    Memory(Arc<(MemorySlice, Arc<PoolInner>)>),
+}
+
+impl Exposed {
+    pub(super) fn pool(&self) -> &Arc<PoolInner> {
+        match self {
+            Self::Pool(block, _) => &block.pool,
+            Self::Memory(memory) => &memory.1,
+        }
+    }
+
+    pub(super) fn len(&self) -> usize {
+        self.span().len()
+    }
+
+    /// Not to be kept beyond the claim.
+    fn span(&self) -> Span {
+        match self {
+            Self::Pool(block, len) => block.span().take(*len as usize),
+            Self::Memory(memory) => memory.0.span(),
+        }
+    }
+
+    pub(super) fn check_writable(&self, len: usize) -> Result<()> {
+        if let Self::Memory(memory) = self { memory.0.added.check_writable(len) } else { Ok(()) }
+    }
+
+    /// The buffer, if this is the last claim on one.
+    pub(super) fn into_buf(self) -> Option<Buf> {
+        match self {
+            Self::Pool(block, len) if block.is_exclusive() => Some(Buf { block, len }),
+            _ => None,
+        }
+    }
+}
+
+/// An exposed buffer, or slice of added memory. A peer or NIC may change it at any time, so it has
+/// only copying and atomic accessors. [`Op::revoke`](crate::Op::revoke) gives a [`Buf`](crate::Buf)
+/// back; dropping the region revokes it too.
 pub struct Region {
-    pub(super) block: Block,
-    pub(super) len: u32,
+    pub(super) bytes: Exposed,
     pub(super) connection: Connection,
     pub(super) handle: RegionHandle,
     /// The id of the operation that exposed it; 0 once a revoke is submitted.
@@ -33,7 +76,7 @@ impl Region {
 
     /// The size in bytes.
     pub fn size(&self) -> usize {
-        self.len as usize
+        self.bytes.len()
     }
 
     /// Copies bytes out. A write that is under way may be seen in part.
@@ -43,17 +86,19 @@ impl Region {
 
     /// Copies bytes in.
     pub fn write_at(&self, offset: usize, bytes: &[u8]) -> Result<()> {
+        self.bytes.check_writable(bytes.len())?;
         self.bytes(offset, bytes.len()).map(|ours| ours.write(bytes))
     }
 
     /// The word at `offset`, a multiple of 8. Operations on it are atomic with peers'
     /// compare-and-swap and fetch-and-add.
     pub fn atomic(&self, offset: usize) -> Result<&AtomicU64> {
+        self.bytes.check_writable(8)?;
         let word = self.span(offset, 8)?.as_ptr().cast::<u64>();
         if !word.is_aligned() {
             return Err(ErrorKind::OutOfRange.into());
         }
-        // SAFETY: aligned, and inside pages that stay mapped and lend out no plain reference
+        // SAFETY: aligned, and inside writable pages that stay mapped and lend out no plain reference
         // while `self` lives.
         Ok(unsafe { AtomicU64::from_ptr(word) })
     }
@@ -64,21 +109,21 @@ impl Region {
     }
 
     fn span(&self, offset: usize, len: usize) -> Result<Span> {
-        self.block.pool.mapping.maker().check()?;
-        Ok(self.block.span().take(self.size()).get(offset, len).ok_or(ErrorKind::OutOfRange)?)
+        self.bytes.pool().mapping.maker().check()?;
+        Ok(self.bytes.span().get(offset, len).ok_or(ErrorKind::OutOfRange)?)
     }
 }
 
 impl Drop for Region {
     fn drop(&mut self) {
         if self.exposure != 0 {
-            self.block.pool.release(Release::Region(self.exposure));
+            self.bytes.pool().release(Release::Region(self.exposure));
         }
     }
 }
 
 impl fmt::Debug for Region {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(out, "Region({} bytes as {:#x})", self.len, self.handle.0)
+        write!(out, "Region({} bytes as {:#x})", self.size(), self.handle.0)
     }
 }

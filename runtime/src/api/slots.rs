@@ -2,11 +2,11 @@
 
 use super::alloc_line::Allocation;
 use super::buf::Buf;
-use super::buffers::Buffers;
+use super::buffers::{Buffers, Part};
 use super::completion::{Completion, Event};
 use super::fan_out::FanOut;
 use super::memory::{Added, Memory};
-use super::pool_inner::Block;
+use super::region::Exposed;
 use crate::layout::sqe_flags::TIMED;
 use crate::layout::{Opcode, RESERVED, RESERVED_FOR_LEVEL, RESERVED_FOR_REPLIES, Sqe};
 use crate::level::{self, DEEPEST_REQUEST, FIRST_REPLY, LEVELS};
@@ -36,8 +36,10 @@ pub(super) enum Role {
         place: u8,
     },
     /// The pages of a region, kept for as long as the peer may touch them.
-    Expose(Block, u32),
-    Revoke(Block, u32),
+    Expose(Exposed),
+    Revoke(Exposed),
+    /// A listen or connect, whose address is needed only until its first event.
+    Address,
     AddMemory(Arc<Added>),
     RemoveMemory(Arc<Added>),
     Alloc(Allocation),
@@ -49,8 +51,10 @@ pub(super) enum Role {
 pub(super) struct Extras {
     pub destination: Buffers,
     pub role: Role,
-    /// An address, or the tables of lists.
+    /// An address; or for the body and the destination, the table of a list or a stand-in.
     pub tables: [Option<Buf>; 2],
+    /// Whether what arrives lands in a stand-in, and has to be copied to the destination.
+    pub has_stand_in: bool,
     /// 0 unless the operation is timed.
     pub submitted_at: u64,
 }
@@ -60,22 +64,24 @@ impl Extras {
     pub(super) fn hand_back(self, out: &mut Completion) -> Option<u16> {
         out.destination = self.destination;
         let succeeded = out.result.is_ok();
+        if let (true, [_, Some(stand_in)]) = (self.has_stand_in && succeeded, &self.tables) {
+            let len = if let Ok(Event::Reply(len)) = out.result { len } else { stand_in.len() };
+            out.destination.fill_from(stand_in.block.span().take(len));
+        }
         match self.role {
             Role::Replica { fan_out, .. } => return Some(fan_out),
-            Role::Expose(block, len) if !succeeded && block.is_exclusive() => {
-                out.sent = Buf { block, len }.into();
-            }
-            Role::Revoke(block, len) if block.is_exclusive() => out.body = Some(Buf { block, len }),
+            Role::Expose(bytes) if !succeeded => out.sent = bytes.into_buf().into(),
+            Role::Revoke(bytes) => out.body = bytes.into_buf(),
             Role::Alloc(mut allocation) if succeeded => out.body = allocation.finish(),
             Role::AddMemory(added) => {
                 // Relaxed: read only once this is the last owner.
-                added.forgotten.store(!succeeded, Relaxed);
+                added.name.forgotten.store(!succeeded, Relaxed);
                 if succeeded {
                     out.result = Ok(Event::MemoryAdded(Memory(added)));
                 }
             }
             // Relaxed: as above. A removal that timed out has ended by the time it is released.
-            Role::RemoveMemory(added) => added.forgotten.store(true, Relaxed),
+            Role::RemoveMemory(added) => added.name.forgotten.store(true, Relaxed),
             _ => {}
         }
         None
@@ -122,11 +128,12 @@ const ANSWERS: usize = REPLIES + LEVELS - FIRST_REPLY as usize;
 #[inline(always)]
 pub(super) fn least_tier(opcode: u8) -> usize {
     use Opcode::{
-        Accept, Cancel, CancelAllOn, Close, Fail, Refuse, Reject, Reply, Revoke, Shutdown,
+        Accept, Cancel, CancelAllOn, Close, Decline, DropOffer, Fail, Place, Refuse, Reject, Reply,
+        Revoke, Shutdown,
     };
     match Opcode::from_number(opcode) {
         Some(Reply) => REPLIES,
-        Some(Accept | Reject | Fail | Refuse) => ANSWERS,
+        Some(Accept | Reject | Fail | Refuse | Place | Decline | DropOffer) => ANSWERS,
         Some(Cancel | CancelAllOn | Close | Revoke | Shutdown) => ANSWERS + 1,
         _ => 0,
     }
@@ -193,6 +200,13 @@ impl Slots {
             (slot.state, has_any) = (State::Unwanted, true);
         }
         has_any
+    }
+
+    /// Those of the operations under way that have bytes outside the pool and added memory.
+    pub(super) fn take_heap_buffers(&mut self) -> impl Iterator<Item = Buffers> {
+        let all =
+            self.all.iter_mut().flat_map(|slot| [&mut slot.sent, &mut slot.extras.destination]);
+        all.filter(|it| it.parts().iter().any(|part| matches!(part, Part::Heap(_)))).map(mem::take)
     }
 
     /// Frees a slot that the reactor has let go of. `out` has no buffers of the operation's yet.

@@ -1,5 +1,6 @@
 //! What passes between the reactors and the control plane.
 
+use super::persister::Job;
 use crate::error::{Error, ErrorKind, Result};
 use crate::info::ConnectionInfo;
 use crate::link::address::{Address, Found};
@@ -188,6 +189,7 @@ pub(crate) enum Request {
         id: MemoryId,
         memory: Option<Arc<Mapping>>,
     },
+    Persist(Job),
     Dispose(Box<dyn Send>),
     Resolved(String, Found),
     Stop,
@@ -229,5 +231,9 @@ pub(crate) enum ControlEvent {
     },
     MemoryRemoved {
         key: u64,
+    },
+    Persisted {
+        key: [u64; 3],
+        is_persisted: bool,
     },
 }

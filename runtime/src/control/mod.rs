@@ -5,9 +5,11 @@ mod dial;
 mod listen;
 mod lookup;
 mod mail;
+mod persister;
 mod plane;
 
 pub(crate) use mail::{ControlEvent, Inbox, Linked, Member, Request};
+pub(crate) use persister::Job as PersistJob;
 pub(crate) use plane::Plane;
 
 use crate::error::Result;

@@ -5,6 +5,7 @@ use super::dial::Dial;
 use super::listen::{ConnRequest, Listener};
 use super::lookup::Lookups;
 use super::mail::{ControlEvent, Inbox, Linked, Member, Request};
+use super::persister::Persisters;
 use crate::error::Result;
 use crate::info::Transport;
 use crate::link::setup::{Connector, Setup, Ticket};
@@ -32,6 +33,7 @@ pub(crate) struct Plane {
     reactors: Vec<Box<dyn Fn() + Send>>,
     members: BTreeMap<u64, Arc<Member>>,
     memories: BTreeMap<(u64, MemoryId), Arc<Mapping>>,
+    persisters: Persisters,
     pub(super) dials: BTreeMap<Ticket, Dial>,
     /// Those that wait their turn to start.
     pub(super) ready_dials: BTreeSet<Ticket>,
@@ -58,6 +60,7 @@ impl Plane {
             lookups: Lookups::new(Arc::clone(&control.requests)),
             control,
             clock,
+            persisters: Persisters::new(verbs.is_none()),
             connectors: [verbs, None, None],
             reactors: Vec::new(),
             members: BTreeMap::new(),
@@ -155,6 +158,7 @@ impl Plane {
                 self.unlisten(id, None);
                 drop(remains);
                 self.members.remove(&id);
+                self.persisters.remove(id);
                 self.memories.retain(|(member, _), _| *member != id);
                 self.connectors
                     .iter_mut()
@@ -191,6 +195,7 @@ impl Plane {
                 drop((memory, self.memories.remove(&(member.params.id, id))));
                 member.tell(ControlEvent::MemoryRemoved { key });
             }
+            Request::Persist(job) => self.persisters.send(job),
             Request::Dispose(remains) => drop(remains),
             Request::Resolved(name, found) => {
                 for ticket in self.lookups.finish(&name) {

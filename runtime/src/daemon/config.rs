@@ -29,6 +29,10 @@ pub struct DaemonConfig {
     /// Lets clients have pools, and add memory, in huge pages. A client that punches a hole in
     /// those can kill the daemon with SIGBUS, so this is for trusted clients. Default off.
     pub trust_huge_pages: bool,
+    /// Maps the files and dmabufs that clients add, which are otherwise copied through their pools. A
+    /// client that cuts its file short can kill the daemon with SIGBUS, and a slow disk holds up a
+    /// whole reactor, so this is for trusted clients. Default off.
+    pub trust_files: bool,
 }
 
 impl DaemonConfig {
@@ -44,6 +48,7 @@ impl DaemonConfig {
             client_rings: 128,
             client_connections: 4096,
             trust_huge_pages: false,
+            trust_files: false,
         }
     }
 

@@ -2,7 +2,7 @@
 
 use crate::config::Config;
 use crate::error::{Error, ErrorKind, Result};
-use crate::memory::MemoryId;
+use crate::memory::{FdKind, MemoryId};
 use crate::stats::Stats;
 use crate::wire::{VERSION, check_version};
 use serde::{Deserialize, Serialize};
@@ -57,9 +57,11 @@ pub(super) enum Request {
     Attach {
         config: Config,
     },
-    /// With the memfd.
+    /// With the fd.
     OfferMemory {
         id: MemoryId,
+        #[serde(default)]
+        kind: FdKind,
     },
     /// An attached client's own, or else all that the user may see.
     Stats {},
@@ -73,6 +75,8 @@ pub(super) enum Answer {
         config: Config,
     },
     Done {},
+    /// The daemon will not map what was offered, so the client is to copy it.
+    Declined {},
     Stats(Stats),
     Error {
         code: u8,

@@ -7,7 +7,7 @@ use crate::api::{Attached, Client, Host};
 use crate::config::Config;
 use crate::error::{Error, ErrorKind, Result};
 use crate::layout::{Geometry, Segment};
-use crate::memory::{Hints, MAX_ADDED, Mapping, MemoryId};
+use crate::memory::{FdKind, Hints, MAX_ADDED, Mapping, MemoryId};
 use crate::stats::Stats;
 use crate::sys::socket_file::socket_for;
 use crate::sys::{Clock, Doorbell, lock};
@@ -125,6 +125,7 @@ fn ask_to_attach(channel: &Channel, config: Config) -> Result<Attached> {
         doorbells,
         clock: Clock::default(),
         pulse: Arc::default(),
+        retained: None,
     })
 }
 
@@ -150,9 +151,16 @@ struct Remote {
 }
 
 impl Host for Remote {
-    fn offer_memory(&self, id: MemoryId, fd: BorrowedFd<'_>, _: &Arc<Mapping>) -> Result<()> {
+    fn offer_memory(
+        &self,
+        id: MemoryId,
+        fd: Option<(BorrowedFd<'_>, FdKind)>,
+        _: &Arc<Mapping>,
+    ) -> Result<bool> {
+        let Some((fd, kind)) = fd else { return Ok(false) };
         let _turn = lock(&self.turn);
-        ask(&self.channel, &Request::OfferMemory { id }, &[fd], PATIENCE).map(drop)
+        let (answer, _) = ask(&self.channel, &Request::OfferMemory { id, kind }, &[fd], PATIENCE)?;
+        Ok(!matches!(answer, Answer::Declined {}))
     }
 
     fn stats(&self) -> Result<Stats> {

@@ -8,7 +8,7 @@ use crate::api::Host;
 use crate::config::Config;
 use crate::error::{Error, ErrorKind, Result};
 use crate::host::{Admission, Port, Stranger};
-use crate::memory::{MAX_ADDED, MAX_MEMORIES, Mapping, MemoryId, POOL};
+use crate::memory::{FdKind, MAX_MEMORIES, Mapping, MemoryId, POOL};
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
@@ -115,7 +115,7 @@ impl Guest<'_> {
             let (request, fds) = channel.receive(MAX_REQUEST, None)?;
             let answer = match (request, &fds[..]) {
                 (Request::Stats {}, _) => self.stats(),
-                (Request::OfferMemory { id }, [fd]) => self.take_offer(id, fd),
+                (Request::OfferMemory { id, kind }, [fd]) => self.take_offer(id, fd, kind),
                 _ => Err(out_of_turn()),
             };
             channel.send(&answer.unwrap_or_else(Answer::from), &[], None)?;
@@ -126,23 +126,28 @@ impl Guest<'_> {
         Ok(Answer::Stats(self.house.client_table.name_processes(self.port.stats()?)))
     }
 
-    fn take_offer(&mut self, id: MemoryId, fd: &OwnedFd) -> Result<Answer> {
+    fn take_offer(&mut self, id: MemoryId, fd: &OwnedFd, kind: FdKind) -> Result<Answer> {
         if id == POOL || usize::from(id) >= MAX_MEMORIES {
             return Err(ErrorKind::InvalidInput.into());
+        }
+        if kind != FdKind::Memfd && !self.house.config.trust_files {
+            return Ok(Answer::Declined {});
         }
         if Mapping::is_huge(fd.as_fd()) && !self.house.config.trust_huge_pages {
             let detail = "a hole punched in huge pages would kill the daemon; add ordinary pages, \
                           or start it with `--trust-huge-pages`";
             return Err(Error::new(ErrorKind::PermissionDenied, detail));
         }
-        let mut memory = Mapping::open(fd, MAX_ADDED, true)?;
+        let mut memory = Mapping::of_fd(fd.as_fd(), kind)?;
         self.added.retain(|added| added.strong_count() > 0);
         let held: usize = self.added.iter().filter_map(Weak::upgrade).map(|old| old.len()).sum();
         self.house.config.check_added(held + memory.len())?;
         let sparse = "the daemon would pay for the memory's holes, unless `fallocate` fills them";
-        memory.claim_holes(fd.as_fd()).map_err(|error| error.about(sparse))?;
+        if kind == FdKind::Memfd {
+            memory.claim_holes(fd.as_fd()).map_err(|error| error.about(sparse))?;
+        }
         let memory = Arc::new(memory);
         self.added.push(Arc::downgrade(&memory));
-        self.port.offer_memory(id, fd.as_fd(), &memory).map(|()| Answer::Done {})
+        self.port.offer_memory(id, None, &memory).map(|_| Answer::Done {})
     }
 }

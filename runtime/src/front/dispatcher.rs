@@ -262,6 +262,7 @@ fn key(user_data: u64) -> usize {
 fn undo(completion: &Completion) -> Option<Op<'static>> {
     match completion.result {
         Ok(Event::Connected) => Some(Op::close(completion.connection)),
+        Ok(Event::Offer(offer)) => Some(Op::decline(offer)),
         Ok(Event::Incoming) => Some(Op::reject(completion.connection)),
         Ok(Event::Request(request)) => {
             Some(Op::refusal(request, ErrorKind::Cancelled, Reason::ReceiveDropped))

@@ -14,7 +14,6 @@ use crate::layout::{
 };
 use crate::memory::{Mapping, Notifier, PAGE, POOL, Placement, Span};
 use crate::sys::Clock;
-use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
@@ -187,9 +186,8 @@ impl Client {
     }
 
     fn offer_memory(&mut self, id: u8) {
-        let (memory, fd) =
-            Mapping::create("verbring-fuzz", 64 << 10, Placement::default()).unwrap();
-        self.admission.port.offer_memory(id, fd.as_fd(), &Arc::new(memory)).unwrap();
+        let (memory, _) = Mapping::create("verbring-fuzz", 64 << 10, Placement::default()).unwrap();
+        self.admission.port.offer_memory(id, None, &Arc::new(memory)).unwrap();
     }
 
     /// Returns whether anything moved.

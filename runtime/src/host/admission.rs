@@ -7,7 +7,7 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::layout::{Geometry, Segment};
 use crate::link::setup::{ClientParams, SharedHints};
 use crate::link::{shm, tcp, verbs};
-use crate::memory::{Hints, Mapping, MemoryId, Placement};
+use crate::memory::{FdKind, Hints, Mapping, MemoryId, Placement, Retained};
 use crate::reactor::{ClientCtx, Mail, Reactor};
 use crate::stats::{ReactorStats, Stats};
 use crate::sys::limits::{Claim, check_heap};
@@ -175,16 +175,23 @@ impl Attacher {
             Arc::new(Member::new(params, move |event| inbox.send(Mail::Control(id, event))));
         let pairs: Result<Vec<_>> = (0..config.max_rings).map(|_| Doorbell::pair()).collect();
         let (doorbells, reactor_doorbells) = pairs?.into_iter().unzip();
-        let footprint: (usize, Box<dyn Send>) = (draw.bytes, Box::new((room, draw)));
-        let client =
+        let retained = stranger.is_none().then(Retained::default);
+        let footprint: (usize, Box<dyn Send>) =
+            (draw.bytes, Box::new((retained.clone(), room, draw)));
+        let mut client =
             ClientCtx::new(Arc::clone(&member), segment.clone(), reactor_doorbells, footprint);
+        if retained.is_some() {
+            // SAFETY: only this process's rings write the entries. They keep what those name until
+            // it completes, or else retain it in what the reactor drops last.
+            unsafe { client.trust_addresses() }
+        }
         self.control.send(Request::AddMember(Arc::clone(&member)));
         self.inbox.send(Mail::Attach(Box::new(client)));
         let (hints, clock, pulse) =
             (self.hints.0.clone(), self.clock.clone(), Arc::clone(&member.pulse));
         let port = Port { inbox: Arc::clone(&self.inbox), member };
         Ok(Admission {
-            attached: Attached { config, segment, pool, hints, doorbells, clock, pulse },
+            attached: Attached { config, segment, pool, hints, doorbells, clock, pulse, retained },
             memfds,
             port,
             departure,
@@ -253,9 +260,14 @@ impl Port {
 }
 
 impl Host for Port {
-    fn offer_memory(&self, id: MemoryId, _: BorrowedFd<'_>, memory: &Arc<Mapping>) -> Result<()> {
+    fn offer_memory(
+        &self,
+        id: MemoryId,
+        _: Option<(BorrowedFd<'_>, FdKind)>,
+        memory: &Arc<Mapping>,
+    ) -> Result<bool> {
         self.member.offer_memory(id, Arc::clone(memory));
-        Ok(())
+        Ok(true)
     }
 
     fn stats(&self) -> Result<Stats> {

@@ -6,7 +6,7 @@ use crate::api::{Client, Host};
 use crate::config::{Config, ContextConfig};
 use crate::control::{ControlThread, Inbox};
 use crate::error::{Error, ErrorKind, Result};
-use crate::memory::{Mapping, MemoryId};
+use crate::memory::{FdKind, Mapping, MemoryId};
 use crate::reactor::{Mail, Reactor};
 use crate::stats::Stats;
 use crate::sys::{Clock, Idler, ParentOnly, Poller, lock, monotonic, nanos, wait_readable};
@@ -42,7 +42,12 @@ struct ContextHost {
 }
 
 impl Host for ContextHost {
-    fn offer_memory(&self, id: MemoryId, fd: BorrowedFd<'_>, memory: &Arc<Mapping>) -> Result<()> {
+    fn offer_memory(
+        &self,
+        id: MemoryId,
+        fd: Option<(BorrowedFd<'_>, FdKind)>,
+        memory: &Arc<Mapping>,
+    ) -> Result<bool> {
         self.port.offer_memory(id, fd, memory)
     }
 

@@ -6,7 +6,7 @@ use crate::api::{Client, Driver, Host};
 use crate::config::Config;
 use crate::control::Request;
 use crate::error::{ErrorKind, Result};
-use crate::memory::{Mapping, MemoryId};
+use crate::memory::{FdKind, Mapping, MemoryId};
 use crate::reactor::Reactor;
 use crate::stats::Stats;
 use crate::sys::{ParentOnly, Poller};
@@ -90,7 +90,12 @@ struct EmbeddedHost {
 }
 
 impl Host for EmbeddedHost {
-    fn offer_memory(&self, id: MemoryId, fd: BorrowedFd<'_>, memory: &Arc<Mapping>) -> Result<()> {
+    fn offer_memory(
+        &self,
+        id: MemoryId,
+        fd: Option<(BorrowedFd<'_>, FdKind)>,
+        memory: &Arc<Mapping>,
+    ) -> Result<bool> {
         self.port.offer_memory(id, fd, memory)
     }
 

@@ -6,7 +6,7 @@ use crate::api::{Client, Host};
 use crate::config::{Config, ContextConfig};
 use crate::control::ControlThread;
 use crate::error::{Error, ErrorKind, Result};
-use crate::memory::{Mapping, MemoryId};
+use crate::memory::{FdKind, Mapping, MemoryId};
 use crate::stats::Stats;
 use crate::sys::{ParentOnly, Pin, cpu, spawn};
 use std::os::fd::BorrowedFd;
@@ -170,7 +170,12 @@ struct OwnRuntime {
 }
 
 impl Host for OwnRuntime {
-    fn offer_memory(&self, id: MemoryId, fd: BorrowedFd<'_>, memory: &Arc<Mapping>) -> Result<()> {
+    fn offer_memory(
+        &self,
+        id: MemoryId,
+        fd: Option<(BorrowedFd<'_>, FdKind)>,
+        memory: &Arc<Mapping>,
+    ) -> Result<bool> {
         self.port.offer_memory(id, fd, memory)
     }
 

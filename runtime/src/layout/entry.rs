@@ -44,6 +44,13 @@ numbered! {
         /// Completes at its deadline, for a ring with `argument` operations that wait for a slot.
         /// `operand` have had their turn.
         Timer = 27,
+        /// These three answer the offer in `argument`. A place's destination stands as its body.
+        Place = 28,
+        Decline = 29,
+        /// For an answer that ended before it had a slot.
+        DropOffer = 30,
+        /// The header is the length, and whether to persist it.
+        Flush = 31,
     }
 }
 
@@ -51,7 +58,13 @@ impl Opcode {
     /// Whether it goes to a connection's peer.
     #[inline]
     pub(crate) fn is_transfer(self) -> bool {
-        (Self::Call as u8..=Self::Expose as u8).contains(&(self as u8)) || self == Self::Fail
+        (Self::Call as u8..=Self::Expose as u8).contains(&(self as u8))
+            || matches!(self, Self::Fail | Self::Place | Self::Decline | Self::Flush)
+    }
+
+    #[inline]
+    pub(crate) fn answers_offer(self) -> bool {
+        matches!(self, Self::Place | Self::Decline)
     }
 
     #[inline]
@@ -72,6 +85,7 @@ pub(crate) mod sqe_flags {
     pub(crate) const RECONNECT: u8 = 8;
     pub(crate) const GROUP: u8 = 16;
     pub(crate) const TIMED: u8 = 32;
+    pub(crate) const PLACING: u8 = 128;
 }
 
 /// Bytes of one of the client's mappings.
@@ -85,6 +99,7 @@ pub(crate) struct Extent {
 impl Extent {
     /// In a table: the place, then the length, a word each.
     pub(crate) const SIZE: usize = 16;
+    pub(crate) const MAX_OFFSET: usize = 1 << 56;
 
     #[inline]
     pub(crate) fn new(memory: MemoryId, offset: usize, len: usize) -> Self {
@@ -217,6 +232,8 @@ numbered! {
         /// Follows a completion that was `HELD`: the slot's buffers are free now. As an event, it
         /// frees a connect's address.
         Released = 12,
+        /// `session` names it.
+        Offer = 16,
     }
 }
 
@@ -323,4 +340,6 @@ pub(crate) mod rights {
     pub(crate) const WRITE: u8 = 2;
     pub(crate) const ATOMIC: u8 = 4;
     pub(crate) const ALL: u8 = 7;
+    /// Not the application's to give: a grant has it if the region lies on a disk.
+    pub(crate) const PERSIST: u8 = 8;
 }

@@ -1,6 +1,7 @@
-//! Sealed memfds, mapped. Nothing here has a name in any file system.
+//! Mapped memory: sealed memfds, which have no name in any file system, and what applications add.
 
-use super::{MemoryId, PAGE, Span};
+use super::backing::Backing;
+use super::{HeapBuf, MemoryId, PAGE, Span};
 use crate::error::{Error, ErrorKind, Result};
 use crate::sys::limits::{Claim, check_address_space, check_file_size};
 use crate::sys::{Maker, ParentOnly, ZerosInChild, above_stdio};
@@ -21,14 +22,31 @@ pub(crate) struct Placement {
     pub numa_node: Option<u32>,
 }
 
-/// A mapped memfd that cannot shrink, so that touching it raises no SIGBUS unless its owner punches
+/// As a rule, a memfd that cannot shrink, so that touching it raises no SIGBUS unless its owner punches
 /// out huge pages. A forked child does not inherit the mapping, and has zeros in its place.
 #[derive(Debug)]
 pub(crate) struct Mapping {
-    _in_child: ParentOnly<ZerosInChild>,
-    map: ParentOnly<MmapRaw>,
+    start: *mut u8,
+    len: usize,
+    owner: ParentOnly<Owner>,
     huge_pages: bool,
+    pub backing: Backing,
     _holes: Claim,
+}
+
+// SAFETY: the address is of bytes that `owner` keeps, which is `Send` and `Sync`.
+unsafe impl Send for Mapping {}
+// SAFETY: as above.
+unsafe impl Sync for Mapping {}
+
+#[derive(Debug)]
+enum Owner {
+    Own {
+        _in_child: ZerosInChild,
+        map: MmapRaw,
+    },
+    /// `None` once it has been given back.
+    Application(Option<HeapBuf>),
 }
 
 fn not_mapped(len: usize, cause: io::Error) -> Error {
@@ -129,6 +147,10 @@ impl Mapping {
             return Err(Error::new(ErrorKind::TooLarge, detail));
         }
         check_address_space(len)?;
+        Self::map_fd(fd, len, writable)
+    }
+
+    pub(super) fn map_fd(fd: BorrowedFd<'_>, len: usize, writable: bool) -> Result<Self> {
         let mut options = MmapOptions::new();
         options.len(len);
         let raw = fd.as_raw_fd();
@@ -139,8 +161,34 @@ impl Mapping {
 
     fn withheld_from_children(map: MmapRaw, huge_pages: bool) -> io::Result<Self> {
         map.advise(Advice::DontFork)?;
-        let _in_child = ParentOnly::new(ZerosInChild::new(map.as_mut_ptr(), map.len()));
-        Ok(Self { _in_child, map: ParentOnly::new(map), huge_pages, _holes: Claim::default() })
+        let (start, len) = (map.as_mut_ptr(), map.len());
+        let owner = Owner::Own { _in_child: ZerosInChild::new(start, len), map };
+        Ok(Self::over((start, len), owner, huge_pages))
+    }
+
+    pub(super) fn lent(buf: HeapBuf) -> Self {
+        Self::over(buf.range(), Owner::Application(Some(buf)), false)
+    }
+
+    fn over((start, len): (*mut u8, usize), owner: Owner, huge_pages: bool) -> Self {
+        let (backing, _holes) = Default::default();
+        Self { start, len, owner: ParentOnly::new(owner), huge_pages, backing, _holes }
+    }
+
+    pub(super) fn backed_by(self, backing: Backing) -> Self {
+        Self { backing, ..self }
+    }
+
+    /// Whether the application mapped it, and vouches that nothing else uses it.
+    pub(crate) fn is_lent(&self) -> bool {
+        matches!(*self.owner, Owner::Application(_))
+    }
+
+    /// Leaves the mapping empty.
+    pub(crate) fn take_lent(&mut self) -> Option<HeapBuf> {
+        let Owner::Application(buf) = &mut *self.owner else { return None };
+        self.len = 0;
+        buf.take()
     }
 
     /// Whether a memfd is one of hugetlbfs. Its block size would not tell: transparent huge pages
@@ -155,7 +203,8 @@ impl Mapping {
     }
 
     fn populate_range(&self, start: usize, len: usize) -> io::Result<()> {
-        match self.map.advise_range(Advice::PopulateRead, start, len) {
+        let Owner::Own { map, .. } = &*self.owner else { return Ok(()) };
+        match map.advise_range(Advice::PopulateRead, start, len) {
             // Before Linux 5.14 the pages have to be touched.
             Err(cause) if cause.raw_os_error() == Some(libc::EINVAL) => {
                 // SAFETY: the span ends with this call, and is only read.
@@ -182,15 +231,15 @@ impl Mapping {
     }
 
     pub(crate) fn len(&self) -> usize {
-        self.map.len()
+        self.len
     }
 
     pub(crate) fn as_ptr(&self) -> *mut u8 {
-        self.map.as_mut_ptr()
+        self.start
     }
 
     pub(crate) fn maker(&self) -> Maker {
-        self.map.maker
+        self.owner.maker
     }
 
     pub(crate) fn has_huge_pages(&self) -> bool {

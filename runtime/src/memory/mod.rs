@@ -1,6 +1,8 @@
 //! Shared memory with safe surfaces: sealed mappings, spans and words of them, and a page
 //! allocator.
 
+mod backing;
+mod heap;
 mod hints;
 mod mapping;
 mod pages;
@@ -11,6 +13,9 @@ mod span;
 mod watch;
 mod words;
 
+pub(crate) use backing::FdKind;
+pub use heap::HeapBuf;
+pub(crate) use heap::Retained;
 pub(crate) use hints::{HintSlot, Hints, MAX_HINTS, Notifier};
 pub(crate) use mapping::{Mapping, Placement};
 pub(crate) use pages::{Arena, Pages, STRIDE};
@@ -29,6 +34,9 @@ pub(crate) type MemoryId = u8;
 
 /// The client's own pool.
 pub(crate) const POOL: MemoryId = 0;
+
+/// Anywhere in the process, by its address. Only a reactor in the client's own process takes it.
+pub(crate) const HEAP: MemoryId = 254;
 
 /// Mappings that one client can have, the pool included: one bit each of a `u64`.
 pub(crate) const MAX_MEMORIES: usize = 64;

@@ -17,8 +17,8 @@ pub(crate) struct SharedBytes<'a> {
 impl SharedBytes<'_> {
     /// # Safety
     ///
-    /// The pages that `span` touches must stay mapped and writable, with no plain reference to
-    /// them in use, for as long as the result lives.
+    /// The pages that `span` touches must stay mapped, with no plain reference to them in use, for
+    /// as long as the result lives. They must be writable if it is written.
     pub(crate) unsafe fn over(span: Span) -> Self {
         let skipped = span.as_ptr().addr() % 8;
         let bytes = skipped..skipped + span.len();

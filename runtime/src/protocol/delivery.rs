@@ -2,13 +2,16 @@
 
 use super::SessionId;
 use super::acks::PendingAcks;
+use super::fetcher::Fetcher;
 use super::frame::FrameKind;
 use super::inbound::{Inbound, InboundTable};
 use super::list::List;
+use super::offers::Offers;
 use super::ops::OpIndex;
 use super::rx_pool::Backing;
 use super::state::ClientState;
 use crate::error::Result;
+use crate::layout::sqe_flags::PLACING;
 use crate::layout::{Cqe, HeaderView, Kind};
 
 /// A call or message whose body is all here.
@@ -75,6 +78,11 @@ impl Delivery {
         self.receive.or(state.receive).is_some()
     }
 
+    /// The receive, if it wants large messages as offers.
+    pub(super) fn placing_receive(&self, state: &ClientState) -> Option<OpIndex> {
+        self.receive.or(state.receive).filter(|&receive| state.ops[receive].flags & PLACING != 0)
+    }
+
     /// Whether a one-way message at `level` may go before earlier ones, the deepest of which is at
     /// `barrier`.
     pub(super) fn may_pass(&self, level: u8, barrier: Option<u8>) -> bool {
@@ -97,23 +105,40 @@ impl Delivery {
         is_taken
     }
 
-    /// Delivers what is whole, in order, except that calls pass whatever is still arriving.
+    /// Delivers what is whole or can be offered, in order, except that calls pass whatever is still arriving.
     pub(super) fn deliver_parked(
         &mut self,
         state: &mut ClientState,
-        acks: &mut PendingAcks,
+        (acks, fetcher, offers): (&mut PendingAcks, &mut Fetcher, &mut Offers),
     ) -> Result<()> {
+        let placing = self.placing_receive(state);
         let (mut barrier, mut next) = (None, self.parked.front());
         while let Some(index) = next {
             next = state.inbound.order.next(index);
             let inbound = &state.inbound[index];
             let (is_one_way, level) = (inbound.is_one_way(), inbound.level());
-            if is_one_way && !(inbound.is_whole() && self.may_pass(level, barrier)) {
+            let hearer = placing.filter(|_| inbound.can_be_offered());
+            let is_ready = inbound.is_whole() || hearer.is_some();
+            if is_one_way && !(is_ready && self.may_pass(level, barrier)) {
                 // Nothing passes a message that is on its way in.
                 barrier = barrier.max(Some(if inbound.is_fetching { u8::MAX } else { level }));
                 continue;
             }
-            if !is_one_way && (!inbound.is_whole() || self.refuses_calls) {
+            if !is_one_way && (!is_ready || self.refuses_calls) {
+                continue;
+            }
+            if let Some(hearer) = hearer {
+                if !(self.is_enabled && state.ops.can_emit(hearer)) {
+                    state.schedule.for_application.push(self.session.index());
+                    break;
+                }
+                self.parked.remove(&mut state.inbound.order, index);
+                self.serving = self.serving.saturating_add((!is_one_way).into());
+                self.unparked = self.unparked.wrapping_add(is_one_way.into());
+                fetcher.remove(state, index);
+                offers.show(state, self.session, index, hearer);
+                // What waited for room behind it may have its turn.
+                state.schedule.due.push(self.session.index());
                 continue;
             }
             let (Inbound { kind, id, backing, .. }, header) =

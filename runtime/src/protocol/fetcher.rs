@@ -162,13 +162,15 @@ impl Fetcher {
         let mut is_idle = has_room && self.next_to_ask(&state.inbound).is_none();
         let mut wants_short = has_room;
         let (mut lines_seen, mut barrier) = (0_u8, None);
+        let is_placing = delivery.placing_receive(state).is_some();
         while let Some(index) = next {
             next = state.inbound.stage.next(index);
             let (inbound, arena) = (&state.inbound[index], &state.rx.arena);
             let (level, len, is_reply) = (inbound.level(), inbound.source.len, inbound.is_reply());
             let (line, is_one_way) = (arena.line_of(level, is_reply), inbound.is_one_way());
             // A later one-way message must not take the room that an earlier one needs.
-            let is_free = !is_one_way || delivery.may_pass(level, barrier);
+            let is_free = (!is_one_way || delivery.may_pass(level, barrier))
+                && !(is_placing && inbound.is_parked() && inbound.can_be_offered());
             let is_first = lines_seen >> line & 1 == 0;
             let is_due = (is_first && (is_idle || arena.is_in_line(self.conn, line)))
                 || (wants_short && len <= PIECE && !is_one_way);
@@ -291,6 +293,7 @@ fn target_of(state: &ClientState, index: u32) -> Buffers {
     match inbound.target {
         Target::Pages(page) => Buffers::of(state.rx.span(page, inbound.source.len)),
         Target::Owner(buffers) => buffers,
+        Target::Placed(op) => state.ops.detail(op).body,
         Target::None => Buffers::default(),
     }
 }

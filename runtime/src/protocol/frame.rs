@@ -73,6 +73,7 @@ numbered! {
         Write = 36,
         CompareSwap = 37,
         FetchAdd = 38,
+        Flush = 39,
     }
 }
 

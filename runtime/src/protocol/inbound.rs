@@ -9,6 +9,7 @@ use super::rx_pool::Backing;
 use crate::error::ErrorKind;
 use crate::layout::HeaderView;
 use crate::level;
+use crate::wire::MAX_SMALL;
 use std::ops::{Index, IndexMut};
 
 /// Where an inbound body goes.
@@ -20,6 +21,8 @@ pub(super) enum Target {
     Pages(u32),
     /// The owner's destination or region, which this holds.
     Owner(Buffers),
+    /// The destination of a `Place`, which this holds.
+    Placed(OpIndex),
 }
 
 /// A message from the peer, or a read of its region (as `PullRegion`).
@@ -40,6 +43,10 @@ pub(super) struct Inbound {
     pub(super) reading: u32,
     pub(super) owes_answer: bool,
     pub(super) is_fetching: bool,
+    /// Whether it is among the `Offers`.
+    pub(super) is_on_offer: bool,
+    /// Its name from when the application is shown it as an offer, or 0.
+    pub(super) offer: u64,
     /// Whether it has asked for room in vain.
     pub(super) was_refused: bool,
     /// Why it was given up; it stays until the NIC has finished with it.
@@ -60,6 +67,8 @@ impl Inbound {
             reading: 0,
             owes_answer: kind != FrameKind::PullRegion,
             is_fetching: false,
+            is_on_offer: false,
+            offer: 0,
             was_refused: false,
             dropped: None,
         }
@@ -91,9 +100,18 @@ impl Inbound {
         matches!(self.kind, FrameKind::Send | FrameKind::SendWithReceipt)
     }
 
-    /// Whether it goes to a receive.
+    /// Whether it has yet to go to a receive.
     pub(super) fn is_parked(&self) -> bool {
-        self.kind == FrameKind::Call || self.is_one_way()
+        (self.kind == FrameKind::Call || self.is_one_way()) && self.offer == 0
+    }
+
+    /// Whether it is large, and nothing has been found for its body yet.
+    pub(super) fn can_be_offered(&self) -> bool {
+        self.source.len > MAX_SMALL && matches!(self.target, Target::None)
+    }
+
+    pub(super) fn placer(&self) -> Option<OpIndex> {
+        if let Target::Placed(op) = self.target { Some(op) } else { None }
     }
 
     pub(super) fn page(&self) -> Option<u32> {
@@ -112,7 +130,7 @@ pub(super) struct InboundTable {
     free: Vec<u32>,
     /// For the list of a `Delivery`.
     pub(super) order: Links,
-    /// For the lists of a `Fetcher`.
+    /// For the lists of a `Fetcher`, and of `Offers`.
     pub(super) stage: Links,
 }
 

@@ -2,7 +2,7 @@
 
 use crate::error::{Error, ErrorKind, Result};
 use crate::layout::{Extent, MAX_PARTS};
-use crate::memory::{MAX_MEMORIES, Mapping, MemoryId, POOL, Span};
+use crate::memory::{HEAP, MAX_MEMORIES, Mapping, MemoryId, POOL, Span};
 use std::sync::Arc;
 
 /// A body or destination that has passed its check.
@@ -11,7 +11,7 @@ pub(super) struct Buffers {
     /// The bytes, or a table of extents.
     span: Span,
     pub len: usize,
-    /// For a table, a bit for each memory that it named; otherwise 0.
+    /// For a table, a bit for each memory that it named and for its own; otherwise 0.
     listed: u64,
 }
 
@@ -31,10 +31,12 @@ impl Buffers {
         self.listed | 1_u64.checked_shl(self.span.memory().into()).unwrap_or(0)
     }
 
-    pub(super) fn all_memories(&self, test: impl FnMut(MemoryId) -> bool) -> bool {
-        let memories = if self.listed == 0 { self.memories() } else { self.listed };
-        let highest = 64 - memories.leading_zeros() as MemoryId;
-        (0..highest).filter(|id| memories >> id & 1 != 0).all(test)
+    /// A table is read afresh, so this holds only until a client rewrites it.
+    pub(super) fn all_memories(&self, mut test: impl FnMut(MemoryId) -> bool) -> bool {
+        match self.contiguous() {
+            Some(span) => test(span.memory()),
+            None => rows_of(self.span).all(|extent| test(extent.memory())),
+        }
     }
 
     pub(super) fn parts(&self) -> usize {
@@ -52,15 +54,36 @@ pub(crate) struct Memories {
     spans: [Span; MAX_MEMORIES],
     /// A bit for each memory that new operations may name.
     open: u64,
+    /// A bit for each that cannot be written.
+    read_only: u64,
+    trusts_addresses: bool,
     mappings: [Option<Arc<Mapping>>; MAX_MEMORIES],
 }
 
 impl Memories {
     pub(super) fn new(pool: &Arc<Mapping>) -> Self {
         let mappings = [const { None }; MAX_MEMORIES];
-        let mut memories = Self { spans: [Span::EMPTY; MAX_MEMORIES], open: 0, mappings };
+        let spans = [Span::EMPTY; MAX_MEMORIES];
+        let mut memories = Self { spans, open: 0, read_only: 0, trusts_addresses: false, mappings };
         memories.add(POOL, Arc::clone(pool));
         memories
+    }
+
+    /// Lets operations name any bytes of the process.
+    ///
+    /// # Safety
+    ///
+    /// What an entry or its table names must be as `Span::new` asks, until its operation is free.
+    pub(crate) unsafe fn trust_addresses(&mut self) {
+        self.trusts_addresses = true;
+    }
+
+    pub(super) fn are_writable(&self, buffers: &Buffers) -> bool {
+        buffers.memories() & self.read_only == 0
+    }
+
+    pub(super) fn mapping(&self, id: MemoryId) -> Option<&Arc<Mapping>> {
+        self.mappings.get(usize::from(id))?.as_ref()
     }
 
     pub(crate) fn add(&mut self, id: MemoryId, mapping: Arc<Mapping>) {
@@ -69,6 +92,8 @@ impl Memories {
         let span = unsafe { mapping.span(id) };
         // The application may write added memory while an operation is using it.
         self.spans[usize::from(id)] = if id == POOL { span } else { span.contended() };
+        self.read_only =
+            self.read_only & !(1 << id) | u64::from(mapping.backing.is_read_only) << id;
         self.mappings[usize::from(id)] = Some(mapping);
         self.open |= 1 << id;
     }
@@ -92,7 +117,13 @@ impl Memories {
 
     #[inline]
     fn resolve(&self, extent: Extent, among: u64) -> Option<Span> {
-        let all = self.spans.get(usize::from(extent.memory()))?;
+        let Some(all) = self.spans.get(usize::from(extent.memory())) else {
+            std::hint::cold_path();
+            let start = std::ptr::with_exposed_provenance_mut(extent.offset());
+            // SAFETY: as `trust_addresses` was promised.
+            let span = || unsafe { Span::new(start, extent.len as usize, HEAP) };
+            return (extent.memory() == HEAP && self.trusts_addresses).then(span);
+        };
         (among >> extent.memory() & 1 != 0)
             .then_some(all.get(extent.offset(), extent.len as usize)?)
     }
@@ -110,13 +141,16 @@ impl Memories {
 
     fn check_list(&self, table: Span) -> Option<Buffers> {
         let rows = table.len() / Extent::SIZE;
-        if !(1..=MAX_PARTS).contains(&rows) || table.try_atomic(0).is_none() {
+        if !(1..=MAX_PARTS).contains(&rows)
+            || table.memory() != POOL
+            || table.try_atomic(0).is_none()
+        {
             return None;
         }
-        let mut list = Buffers { span: table, len: 0, listed: 0 };
+        let mut list = Buffers { span: table, len: 0, listed: 1 << POOL };
         for extent in rows_of(table) {
             list.len += self.resolve_open(extent)?.len();
-            list.listed |= 1 << extent.memory();
+            list.listed |= 1_u64.checked_shl(extent.memory().into()).unwrap_or(0);
         }
         Some(list)
     }

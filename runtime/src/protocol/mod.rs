@@ -11,6 +11,7 @@
 //! | `Outbox`, `backlog` | The operations that wait for the link or the peer, and their turns |
 //! | `Sender`, `FragmentServer` | Messages out, and the bodies that the peer asks for |
 //! | `Receiver` | Messages in, through a `Fetcher` if they are large, to a `Delivery` |
+//! | `Offers` | Large messages that wait for the application to say where they go |
 //! | `Exposures`, `Initiator` | This side's regions, and operations on the peer's |
 
 mod acks;
@@ -21,6 +22,7 @@ mod delivery;
 mod drain;
 mod endpoint;
 mod fetcher;
+mod flushes;
 mod fragments;
 pub(crate) mod frame;
 mod handshake;
@@ -31,6 +33,7 @@ mod lender;
 mod list;
 mod lookup;
 mod memories;
+mod offers;
 mod one_sided;
 mod ops;
 mod outbox;
@@ -46,6 +49,7 @@ mod state;
 mod writer;
 
 pub(crate) use endpoint::{Arrivals, Endpoint};
+pub(crate) use flushes::Persist;
 pub(crate) use handshake::State;
 pub(crate) use ops::{BATCH, NewOp, Op, OpIndex, OpTable, Stage};
 pub(crate) use refusals::Refusal;

@@ -13,7 +13,7 @@ use super::regions::{check_access, table_index};
 use super::rx_pool::Backing;
 use super::state::ClientState;
 use super::writer::{FrameWriter, Work};
-use crate::error::{ErrorKind, Result};
+use crate::error::{ErrorKind, Reason, Result};
 use crate::layout::{HeaderView, Opcode, rights};
 use crate::wire::{Progress, Remote};
 
@@ -55,15 +55,27 @@ impl Initiator {
     /// Checks an operation, and returns the queue that it belongs in.
     pub(super) fn route(
         &self,
-        ops: &OpTable,
+        ops: &mut OpTable,
         out: &mut FrameWriter<'_>,
         index: OpIndex,
     ) -> Result<Queue, ErrorKind> {
-        let reaches = self.grant_for(ops, index)?.offer.len != 0;
+        let grant = self.grant_for(ops, index)?;
+        let (opcode, reaches) = (ops[index].opcode, grant.offer.len != 0);
+        if opcode == Opcode::Flush
+            && ops.headers.get(index).words[3] != 0
+            && grant.rights & rights::PERSIST == 0
+        {
+            ops[index].reason = Reason::NotPersistent;
+            return Err(ErrorKind::AccessDenied);
+        }
+        if matches!(opcode, Opcode::Write | Opcode::Flush) {
+            ops.join_write_order(index);
+        }
         let mut can_write =
             || ops.detail(index).body.all_memories(|id| out.wire().can_write_from(id));
-        Ok(match ops[index].opcode {
+        Ok(match opcode {
             Opcode::Read => Queue::ONE_SIDED,
+            Opcode::Flush => Queue::FLUSHES,
             Opcode::Write if reaches && can_write() => Queue::ONE_SIDED,
             _ => Queue::REMOTE,
         })
@@ -81,6 +93,7 @@ impl Initiator {
         let (right, len) = match ops[index].opcode {
             Opcode::Read => (rights::READ, detail.body.len),
             Opcode::Write => (rights::WRITE, detail.body.len),
+            Opcode::Flush => (rights::WRITE, ops.headers.get(index).words[2] as usize),
             _ => (rights::ATOMIC, 8),
         };
         check_access(grant.rights, grant.size as usize, right, detail.operand, len).map(|()| grant)

@@ -3,8 +3,10 @@
 //! Every operation passes `Active → (Settled) → (Held) → Free`, and posts its final completion on
 //! the way into `Held` or, failing that, `Free`. That is why each gets exactly one.
 
+use super::ConnIndex;
 use super::completions::Completions;
 use super::deadlines::Deadlines;
+use super::flushes::WriteOrder;
 use super::frame::{MAX_OFFERS, UNPROMISED};
 use super::headers::Headers;
 use super::list::Links;
@@ -13,7 +15,7 @@ use super::memories::Buffers;
 use super::outbox::Queue;
 use crate::error::{ErrorKind, Reason};
 use crate::layout::cqe_flags::{HELD, MORE, OUTCOME_UNKNOWN};
-use crate::layout::sqe_flags::TIMED;
+use crate::layout::sqe_flags::{GROUP, TIMED};
 use crate::layout::{Cqe, HeaderView, Kind, Opcode, Segment};
 use crate::level;
 use crate::wire::Remote;
@@ -25,6 +27,10 @@ pub(crate) type OpIndex = u32;
 const INDEX_BITS: u32 = 24;
 /// What an id says of its operation. The generation lies above.
 const ID_TRAITS: u64 = level::ID_MASK | UNPROMISED;
+
+/// Set among the flags of an operation that joins the `WriteOrder`, so that one test covers all that a
+/// completion may have to see to.
+const IN_WRITE_ORDER: u8 = GROUP;
 
 /// The operations that start between two readings of the clock. It is also the entries taken from
 /// one ring in one poll, so that rings are served in turn.
@@ -117,13 +123,14 @@ pub(crate) struct Detail {
     pub(super) destination: Buffers,
     pub argument: u64,
     pub operand: u64,
-    // These four are back at their first values whenever the stage is `Free`.
+    // These five are back at their first values whenever the stage is `Free`.
     pub(super) offer_count: usize,
     /// The transfer that is bringing its reply or its read.
     pub(super) inbound: Option<u32>,
     /// For an exposure.
     pub(super) revoking: bool,
     revoker: Option<OpIndex>,
+    is_in_write_order: bool,
     pub(super) offers: [Remote; MAX_OFFERS],
     pub(super) written: usize,
     /// Why a message is being cancelled.
@@ -146,6 +153,7 @@ pub(crate) struct OpTable {
     pub completions: Completions,
     pub(super) links: Links,
     deadlines: Deadlines,
+    write_order: WriteOrder,
     /// The ids of the present batch's operations that have a timeout, and how long that is.
     deferred: Vec<[u64; 2]>,
     /// Timed operations that have yet to complete. While there are any, `now` has to be fresh.
@@ -156,7 +164,7 @@ pub(crate) struct OpTable {
 
 impl OpTable {
     pub(super) const BYTES_EACH: usize =
-        size_of::<Op>() + size_of::<Detail>() + Lookup::BYTES_EACH + 24;
+        size_of::<Op>() + size_of::<Detail>() + Lookup::BYTES_EACH + WriteOrder::BYTES_EACH + 24;
 
     pub(super) fn new(segment: &Segment) -> Self {
         let (slots, len) =
@@ -175,6 +183,7 @@ impl OpTable {
             completions: Completions::new(segment),
             links: Links::new(len),
             deadlines: Deadlines::new(len),
+            write_order: WriteOrder::new(len, segment.geometry.connections),
             deferred: Vec::with_capacity(BATCH),
             timed: 0,
             now: 0,
@@ -336,17 +345,39 @@ impl OpTable {
         debug_assert!(stage == Stage::Held || (op.queue.is_none() && !op.awaits_reply && !op.lent));
         let Op { ring, slot, user_data, connection, flags, .. } = *op;
         op.stage = stage;
-        if flags & TIMED != 0 {
-            self.finish_timing(index);
+        if flags & (TIMED | IN_WRITE_ORDER) != 0 {
+            self.finish_rarities(index);
         }
         self.completions.post(ring, Cqe { slot, user_data, connection, ..cqe }, header);
     }
 
     #[cold]
-    fn finish_timing(&mut self, index: OpIndex) {
-        self[index].flags &= !TIMED;
-        self.timed -= 1;
-        self.completions.set_times(self[index].ring, [self.detail(index).started_at, self.now]);
+    fn finish_rarities(&mut self, index: OpIndex) {
+        if self[index].flags & TIMED != 0 {
+            self[index].flags &= !TIMED;
+            self.timed -= 1;
+            self.completions.set_times(self[index].ring, [self.detail(index).started_at, self.now]);
+        }
+        self.leave_write_order(index);
+    }
+
+    pub(super) fn join_write_order(&mut self, index: OpIndex) {
+        let (op, detail) = self.both(index);
+        (op.flags, detail.is_in_write_order) = (op.flags | IN_WRITE_ORDER, true);
+        self.write_order.push(self[index].connection as ConnIndex, index);
+    }
+
+    fn leave_write_order(&mut self, index: OpIndex) {
+        if std::mem::take(&mut self.both(index).1.is_in_write_order) {
+            self.write_order.remove(self[index].connection as ConnIndex, index);
+        }
+    }
+
+    /// A flush of the connection's that no write is ahead of any more.
+    pub(super) fn next_flush(&mut self, conn: ConnIndex) -> Option<OpIndex> {
+        let first =
+            self.write_order.first(conn).filter(|&first| self[first].opcode == Opcode::Flush);
+        first.inspect(|&flush| self.leave_write_order(flush))
     }
 
     /// Ends an active operation, as soon as its buffers can go back with it.

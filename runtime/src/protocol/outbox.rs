@@ -23,12 +23,14 @@ impl Queue {
     pub(super) const REMOTE: Self = Self(15);
     /// Reads, and writes that the NIC does.
     pub(super) const ONE_SIDED: Self = Self(16);
+    /// Flushes that wait for the writes before them.
+    pub(super) const FLUSHES: Self = Self(17);
     /// Grants, revokes, and cancels of messages whose bodies the peer may be reading.
-    pub(super) const CONTROL: Self = Self(17);
+    pub(super) const CONTROL: Self = Self(18);
     /// The peer has let go, and the offers are to be withdrawn.
-    pub(super) const WITHDRAWALS: Self = Self(18);
+    pub(super) const WITHDRAWALS: Self = Self(19);
     /// What a `Copied` frame will count.
-    pub(super) const COPYING: Self = Self(19);
+    pub(super) const COPYING: Self = Self(20);
 
     /// Sets of the queues of messages.
     pub(super) const ALL_CALLS: u32 = Self::ONE_WAY.bit() - Self::CALLS.bit();
@@ -48,7 +50,7 @@ impl Queue {
     }
 
     pub(super) fn is_for_unsent(self) -> bool {
-        self.0 <= Self::ONE_SIDED.0
+        self.0 <= Self::FLUSHES.0
     }
 }
 

@@ -6,6 +6,7 @@ use super::fetcher::{Fetcher, Outcome};
 use super::frame::{Frame, FrameKind, IN_LANE, Rts, SmallBody, violation};
 use super::inbound::{Inbound, Target};
 use super::memories::Buffers;
+use super::offers::Offers;
 use super::ops::OpIndex;
 use super::outbox::Outbox;
 use super::refusals::Refusal;
@@ -15,6 +16,7 @@ use super::state::ClientState;
 use super::writer::FrameWriter;
 use super::{ConnIndex, SessionId};
 use crate::error::{ErrorKind, Reason, Result};
+use crate::layout::sqe_flags::PLACING;
 use crate::layout::{Cqe, HeaderView, Kind, rights};
 use crate::memory::Span;
 use crate::wire::{MAX_SMALL, PIECE};
@@ -27,6 +29,7 @@ pub(super) struct Receiver {
     pub bytes: u64,
     pub acks: PendingAcks,
     pub fetcher: Fetcher,
+    pub offers: Offers,
 }
 
 impl Receiver {
@@ -37,11 +40,15 @@ impl Receiver {
             delivery: Delivery::new(session),
             acks: PendingAcks::new(),
             fetcher: Fetcher::new(session.index()),
+            offers: Offers::default(),
         }
     }
 
     pub(super) fn has_work(&self) -> bool {
-        self.delivery.parked.len != 0 || !self.fetcher.is_empty() || !self.acks.is_empty()
+        self.delivery.parked.len != 0
+            || !self.fetcher.is_empty()
+            || !self.acks.is_empty()
+            || !self.offers.is_empty()
     }
 
     #[inline]
@@ -117,7 +124,8 @@ impl Receiver {
     }
 
     pub(super) fn deliver(&mut self, state: &mut ClientState) -> Result<()> {
-        self.delivery.deliver_parked(state, &mut self.acks)
+        self.offers.show_replies(state, self.delivery.session);
+        self.delivery.deliver_parked(state, (&mut self.acks, &mut self.fetcher, &mut self.offers))
     }
 
     /// The call that a reply is for; a late reply has none.
@@ -153,6 +161,8 @@ impl Receiver {
             let cqe = Cqe { value: frame.id, ..Cqe::with_body(Kind::Reply, page, len) };
             outbox.complete_call(&mut state.ops, call, cqe, frame.header);
         } else {
+            let room = state.ops.detail(call).destination.len;
+            state.ops.blame_sizes(call, Reason::DestinationTooSmall, [len, room]);
             outbox.fail_answered(&mut state.ops, call, ErrorKind::TooLarge);
         }
         if was_promised {
@@ -228,7 +238,11 @@ impl Receiver {
             (op.by_reference, inbound.owner) = (false, Some(call));
             if op.has_destination {
                 inbound.target = Target::Owner(detail.destination);
-                refusal = (source.len > detail.destination.len).then_some(ErrorKind::TooLarge);
+                let room = detail.destination.len;
+                if source.len > room {
+                    state.ops.blame_sizes(call, Reason::DestinationTooSmall, [source.len, room]);
+                    refusal = Some(ErrorKind::TooLarge);
+                }
             }
         } else if frame.code & IN_LANE == IN_LANE {
             if (kind == FrameKind::Write && source.len == 0) || !state.rx.take_lane(self.conn()) {
@@ -272,7 +286,10 @@ impl Receiver {
         if inbound.is_parked() {
             self.delivery.parked.push(&mut state.inbound.order, index);
         }
-        if !inbound.is_whole() {
+        let is_placing = |call: OpIndex| inbound.is_reply() && state.ops[call].flags & PLACING != 0;
+        if inbound.owner.is_some_and(is_placing) && inbound.can_be_offered() {
+            self.offers.add_reply(&mut state.inbound, index);
+        } else if !inbound.is_whole() {
             self.fetcher.add(&mut state.inbound, index);
         }
         index
@@ -340,14 +357,14 @@ impl Receiver {
             inbound.source.transfer == transfer && inbound.kind != FrameKind::PullRegion
         };
         let all = self.fetcher.transfers(table).chain(self.delivery.parked.iter(&table.order));
-        let found = { all }.find(|&index| is_meant(&table[index]));
+        let found = all.chain(self.offers.transfers(table)).find(|&index| is_meant(&table[index]));
         let Some(index) = found else { return Ok(()) };
         let Refusal { cause, reason, .. } = Refusal::parse(transfer, [cause, 0]);
         let cause = if state.inbound[index].is_reply() { cause } else { ErrorKind::Cancelled };
         self.give_up_for(state, outbox, index, (cause, reason))
     }
 
-    fn give_up_for(
+    pub(super) fn give_up_for(
         &mut self,
         state: &mut ClientState,
         outbox: &mut Outbox,
@@ -386,16 +403,18 @@ impl Receiver {
         inbound.dropped = Some(why);
         let (owner, is_reading) =
             (inbound.owner.filter(|_| inbound.is_reply()), inbound.reading != 0);
+        let placer = inbound.placer();
         if inbound.is_parked() {
             self.delivery.parked.remove(&mut state.inbound.order, index);
         }
         self.fetcher.abandon(index);
+        placer.inspect(|&placer| state.ops.both(placer).1.inbound = None);
         if let Some(owner) = owner {
             state.ops.both(owner).1.inbound = None;
             outbox.withdraw_soon(&mut state.ops, owner);
         }
         let acked = if is_reading { Ok(()) } else { self.retire(state, outbox, index) };
-        owner.inspect(|&owner| state.ops.fail(owner, why));
+        placer.into_iter().chain(owner).for_each(|op| state.ops.fail(op, why));
         acked
     }
 
@@ -406,7 +425,10 @@ impl Receiver {
         outbox: &mut Outbox,
         index: u32,
     ) -> Result<()> {
-        self.fetcher.remove(state, index);
+        match state.inbound[index].is_on_offer {
+            true => self.offers.remove(&mut state.inbound, index),
+            false => self.fetcher.remove(state, index),
+        }
         let inbound = &mut state.inbound[index];
         let stays = inbound.is_parked() && inbound.dropped.is_none();
         // A lane is in use for as long as its message has a record.
@@ -417,21 +439,30 @@ impl Receiver {
         // To the sender of a reply, giving up on it is the caller's business.
         let (kind, refusal) = match inbound.is_reply() {
             true => (FrameKind::Taken, None),
+            // Why a `Place` ended is no concern of the sender's.
+            false if inbound.offer != 0 => {
+                let told =
+                    |why| if why == ErrorKind::Rejected { why } else { ErrorKind::Cancelled };
+                (FrameKind::Answer, inbound.dropped.map(told))
+            }
             false => (FrameKind::Answer, inbound.dropped),
         };
         let (transfer, call) = (inbound.source.transfer, inbound.id);
-        let is_turned_away = inbound.kind == FrameKind::Call
-            && refusal == Some(ErrorKind::Closed)
-            && self.delivery.is_refusing();
+        let reason = match refusal.filter(|_| inbound.kind == FrameKind::Call) {
+            // A declined call is failed by the operation that declined it.
+            None | Some(ErrorKind::Rejected) => None,
+            Some(_) if inbound.offer != 0 => Some(Reason::ReceiveDropped),
+            Some(cause) => (cause == ErrorKind::Closed && self.delivery.is_refusing())
+                .then_some(Reason::Draining),
+        };
+        self.delivery.serving =
+            self.delivery.serving.saturating_sub((reason == Some(Reason::ReceiveDropped)).into());
         if !stays {
             self.settle(state, outbox, index);
         }
         // Only now, since the caller takes it to mean that nothing reads its body.
-        if is_turned_away {
-            self.refuse(
-                state,
-                Refusal { call, cause: ErrorKind::Closed, reason: Reason::Draining, op: None },
-            )?;
+        if let Some((cause, reason)) = refusal.zip(reason) {
+            self.refuse(state, Refusal { call, cause, reason, op: None })?;
         }
         if answers_now {
             self.acks.push(kind, transfer, refusal.map_or(Ok(0), Err))
@@ -451,6 +482,10 @@ impl Receiver {
         }
         outbox.calls -= u32::from(inbound.kind == FrameKind::Reply);
         outbox.reads -= u32::from(inbound.kind == FrameKind::PullRegion);
+        if let Some(placer) = inbound.placer() {
+            self.settle_placer(state, index, placer);
+        }
+        let inbound = &state.inbound[index];
         let Some(owner) = inbound.owner else { return };
         if is_reply && inbound.dropped.is_none() {
             state.ops.both(owner).1.inbound = None;
@@ -474,6 +509,26 @@ impl Receiver {
         }
     }
 
+    /// A `Place` that was given up has failed, or is about to.
+    fn settle_placer(&self, state: &mut ClientState, index: u32, placer: OpIndex) {
+        state.ops.unhold(placer);
+        let inbound = &state.inbound[index];
+        let kind = match inbound.kind {
+            _ if inbound.dropped.is_some() => return,
+            FrameKind::Call => Kind::Request,
+            FrameKind::Reply => Kind::Reply,
+            _ => Kind::Message,
+        };
+        state.ops.both(placer).1.inbound = None;
+        let (session, cqe) =
+            (self.delivery.session.number, Cqe::with_body(kind, None, inbound.source.len));
+        state.ops.conclude(
+            placer,
+            Cqe { value: inbound.id, session, ..cqe },
+            state.inbound.headers.get(index).view(),
+        );
+    }
+
     /// Gives up all that is still arriving. Nothing is sent any more, so no ack matters.
     pub(super) fn end(
         &mut self,
@@ -483,6 +538,7 @@ impl Receiver {
         link_is_gone: bool,
     ) {
         let mut lost: Vec<u32> = self.fetcher.transfers(&state.inbound).collect();
+        lost.extend(self.offers.transfers(&state.inbound));
         lost.extend(self.delivery.stranded(&state.inbound));
         for index in lost {
             let inbound = &mut state.inbound[index];

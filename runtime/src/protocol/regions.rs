@@ -1,14 +1,17 @@
 //! The regions that this side has exposed, on one connection or to the client itself.
 
+use super::flushes::Persist;
 use super::frame::{Frame, FrameKind};
 use super::ops::{OpIndex, OpTable, Stage};
 use super::state::ClientState;
 use super::writer::FrameWriter;
-use crate::error::ErrorKind;
-use crate::layout::{Opcode, rights};
-use crate::memory::Span;
+use crate::error::{ErrorKind, Reason};
+use crate::layout::{LOCAL_CONNECTION, Opcode, rights};
+use crate::memory::{Mapping, Span};
 use crate::wire::{Access, Remote};
+use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::fence;
 
 /// A handle is a serial number above this many bits of table index.
 const INDEX_BITS: u32 = 12;
@@ -31,6 +34,10 @@ pub(super) fn check_access(
     let is_inside = offset.checked_add(len as u64).is_some_and(|end| end <= size as u64);
     let is_aligned = right != rights::ATOMIC || offset.is_multiple_of(8);
     if is_inside && is_aligned { Ok(()) } else { Err(ErrorKind::OutOfRange) }
+}
+
+fn persistent_memory(state: &ClientState, span: Span) -> Option<&Arc<Mapping>> {
+    state.memories.mapping(span.memory()).filter(|memory| memory.backing.is_persistent)
 }
 
 /// Each entry is an `Expose` operation, with its rights in `argument` and its handle in `operand`.
@@ -110,12 +117,37 @@ impl Exposures {
         Ok(0)
     }
 
+    /// `words` are the handle, the offset, the length and whether to persist. Returns whether `asker`
+    /// has to wait for that.
+    pub(super) fn flush(
+        &self,
+        state: &mut ClientState,
+        words: &[u64],
+        asker: [u64; 3],
+    ) -> Result<bool, ErrorKind> {
+        let (_, span) =
+            self.access(&state.ops, [words[0], words[1]], words[2] as usize, rights::WRITE)?;
+        // SeqCst: the writes, whether a NIC made them or this thread, come before the answer.
+        fence(SeqCst);
+        if words[3] == 0 {
+            return Ok(false);
+        }
+        let memory = Arc::clone(persistent_memory(state, span).ok_or(ErrorKind::AccessDenied)?);
+        state.persists_left = state.persists_left.checked_sub(1).ok_or(ErrorKind::Exhausted)?;
+        let start = span.as_ptr().addr() - memory.as_ptr().addr();
+        state.to_persist.push(Persist { memory, bytes: start..start + span.len(), asker });
+        Ok(true)
+    }
+
     /// Tells the peer of a region, or asks it to let go of one; returns whether there was room.
     pub(super) fn announce(
         state: &mut ClientState,
         out: &mut FrameWriter<'_>,
         index: OpIndex,
     ) -> bool {
+        let whole = state.ops.detail(index).body.contiguous();
+        let persists =
+            whole.and_then(|span| persistent_memory(state, span)).map_or(0, |_| rights::PERSIST);
         let (op, detail) = state.ops.both(index);
         if op.stage != Stage::Active {
             return out.send(&mut state.rx, FrameKind::Revoke, detail.operand, &[]);
@@ -139,7 +171,8 @@ impl Exposures {
         }
         let offer = if detail.offer_count == 0 { Remote::default() } else { detail.offers[0] };
         let [address, key_and_len]: [u64; 2] = zerocopy::transmute!(offer);
-        let words = [address, key_and_len, detail.body.len as u64 | detail.argument << 32];
+        let words =
+            [address, key_and_len, detail.body.len as u64 | u64::from(granted | persists) << 32];
         out.send(&mut state.rx, FrameKind::Grant, detail.operand, &words)
     }
 
@@ -165,6 +198,18 @@ impl Exposures {
                 let before = self.atomic(&state.ops, opcode == Opcode::FetchAdd, &words)?;
                 state.ops.complete_with_value(index, before);
                 return Ok(());
+            }
+            Opcode::Flush => {
+                let words = state.ops.headers.get(index).words;
+                let waits = self.flush(state, &words, [LOCAL_CONNECTION, 0, index.into()]);
+                if waits == Err(ErrorKind::AccessDenied) && words[3] != 0 {
+                    state.ops[index].reason = Reason::NotPersistent;
+                }
+                if waits? {
+                    (state.ops[index].holds, state.ops[index].sent) = (1, true);
+                    return Ok(());
+                }
+                Ok(())
             }
             Opcode::Expose => {
                 return self

@@ -28,6 +28,7 @@ pub(super) fn kind_of(opcode: Opcode, flags: u8) -> FrameKind {
         Opcode::Write => FrameKind::Write,
         Opcode::CompareSwap => FrameKind::CompareSwap,
         Opcode::Fail => FrameKind::Fail,
+        Opcode::Flush => FrameKind::Flush,
         _ => FrameKind::FetchAdd,
     }
 }
@@ -60,7 +61,7 @@ pub(super) struct Sender {
 impl Sender {
     /// Whether anything but a reply has yet to end.
     pub(super) fn has_requests(&self) -> bool {
-        self.outbox.has_any(Queue::ALL_REQUESTS | Queue::ONE_SIDED.bit())
+        self.outbox.has_any(Queue::ALL_REQUESTS | Queue::ONE_SIDED.bit() | Queue::FLUSHES.bit())
             || self.outbox.calls | self.outbox.reads != 0
             || self.unanswered[0] != 0
             || self.lanes.has_requests()
@@ -297,7 +298,8 @@ impl Sender {
         let Some(index) = index else { return Ok(false) };
         let op = &ops[index];
         let (opcode, is_active) = (op.opcode, op.stage == Stage::Active);
-        let is_message = op.is_transfer() && !matches!(opcode, Opcode::Read | Opcode::Expose);
+        let is_message =
+            op.is_transfer() && !matches!(opcode, Opcode::Read | Opcode::Expose | Opcode::Place);
         let is_unsent = !op.sent || (is_active && op.queue.is_some_and(Queue::is_for_unsent));
         if !is_message || is_unsent || (opcode == Opcode::Write && !op.lent && op.holds != 0) {
             return Err(violation("an answer to what was not sent"));
@@ -311,9 +313,14 @@ impl Sender {
             _ if status != 0 => {
                 // The peer refused it whole, so trying again is safe.
                 let cause = ErrorKind::from_code(status as u8);
-                let reason =
-                    if cause == ErrorKind::Closed { Reason::Draining } else { Reason::None };
-                (ops[index].sent, ops[index].reason) = (false, reason);
+                let reason = match cause {
+                    ErrorKind::Closed => Reason::Draining,
+                    ErrorKind::Rejected => Reason::BodyDeclined,
+                    ErrorKind::Cancelled => Reason::ReceiveDropped,
+                    _ => Reason::None,
+                };
+                // A flush that the disk failed may have written some.
+                (ops[index].sent, ops[index].reason) = (cause == ErrorKind::System, reason);
                 ops.fail_once_released(index, cause);
             }
             Opcode::CompareSwap | Opcode::FetchAdd => ops.complete_with_value(index, value),

@@ -51,7 +51,7 @@ impl Waits<'_> {
 
     /// The wait that explains the others, what is first in it, and how many there are.
     fn worst(&self, state: &ClientState) -> Option<(Waiter, u64, u32)> {
-        let Receiver { delivery, fetcher, messages, .. } = self.receiver;
+        let Receiver { delivery, fetcher, offers, messages, .. } = self.receiver;
         let outbox = &self.sender.outbox;
         if let Some(first) = self.unplaced(state).find(|inbound| inbound.was_refused) {
             let waiter = if first.is_reply() { Waiter::Replies } else { Waiter::Requests };
@@ -62,6 +62,8 @@ impl Waits<'_> {
                 state.inbound[delivery.parked.front()?].id,
                 delivery.parked.len,
             ))
+        } else if let Some(first) = offers.shown.front() {
+            Some((Waiter::Deliveries, state.inbound[first].offer, offers.shown.len))
         } else if self.is_starving_peer {
             Some((Waiter::Credits, *messages, 1))
         } else if let Some(first) = outbox.oldest(&state.ops, Queue::ALL_MESSAGES) {
@@ -136,6 +138,9 @@ impl Watchdog {
                     "the application holds {} of its small bodies",
                     rx.small_held(session.index())
                 )
+            }
+            Waiter::Deliveries if !waits.receiver.delivery.is_backed_up(&state.inbound) => {
+                "the application has not placed or declined their offers".into()
             }
             Waiter::Deliveries if waits.receiver.delivery.has_receive(state) => {
                 "the receive's ring is full of completions that are not reaped".into()

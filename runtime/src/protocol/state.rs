@@ -2,6 +2,7 @@
 
 use super::ConnIndex;
 use super::acks::REQUEST_LANES;
+use super::flushes::{MAX_PERSISTS, Persist};
 use super::handshake::Params;
 use super::headers::Headers;
 use super::inbound::InboundTable;
@@ -56,6 +57,10 @@ pub(crate) struct ClientState {
     pub info: InfoTable,
     pub(super) inbound: InboundTable,
     pub(super) refusals: Refusals,
+    /// What the reactor has yet to hand to the control plane.
+    pub to_persist: Vec<Persist>,
+    /// How many more may be under way. Those of connections that have ended count too.
+    pub persists_left: usize,
     /// Connections whose peers are jammed.
     pub jams: usize,
     /// Whether any work that was passed on is under way, if that was asked since the last tick.
@@ -82,6 +87,8 @@ impl ClientState {
             info: segment.info_table(),
             inbound: InboundTable::new(RxPool::backings(geometry), config.max_header),
             refusals: Refusals::new(refusals_for(geometry)),
+            to_persist: Vec::new(),
+            persists_left: geometry.connections * MAX_PERSISTS + geometry.rings * geometry.slots,
             jams: 0,
             is_forwarding: None,
             // A random start keeps one client's handles from meaning anything to another.
@@ -107,21 +114,25 @@ impl ClientState {
     }
 
     /// Checks the buffers of an operation that has just started, either of which may be empty, and
-    /// returns the body's length.
+    /// returns the body's length. Some operations' destination or region stands in the body's place, and `is_filled`.
     #[inline(always)]
     pub(crate) fn attach(
         &mut self,
         index: OpIndex,
-        body: Extent,
+        (body, is_filled): (Extent, bool),
         destination: Extent,
     ) -> Option<usize> {
         let (op, detail) = self.ops.both(index);
         detail.body = self.memories.check(body, op.flags & BODY_LIST != 0)?;
+        if is_filled && !self.memories.are_writable(&detail.body) {
+            return None;
+        }
         (op.has_body, op.memories) = (true, detail.body.memories());
         if destination.len != 0 {
             let is_list = op.flags & DESTINATION_LIST != 0;
-            detail.destination =
-                self.memories.check(destination, is_list).filter(|_| op.opcode == Opcode::Call)?;
+            let may_fill =
+                |it: &Buffers| op.opcode == Opcode::Call && self.memories.are_writable(it);
+            detail.destination = self.memories.check(destination, is_list).filter(may_fill)?;
             (op.has_destination, op.memories) = (true, op.memories | detail.destination.memories());
         }
         Some(detail.body.len)
@@ -146,7 +157,7 @@ impl ClientState {
         // What the peer needs to know of a one-sided operation travels as its header.
         let place = match op.opcode {
             Opcode::Write => Header::from_words(&[argument, operand]),
-            Opcode::CompareSwap | Opcode::FetchAdd => {
+            Opcode::CompareSwap | Opcode::FetchAdd | Opcode::Flush => {
                 let [first, second, ..] = header.to_header().words;
                 Header::from_words(&[argument, operand, first, second])
             }

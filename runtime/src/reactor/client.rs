@@ -5,6 +5,7 @@ use super::commands::{CommandState, Commands};
 use super::connection::Connection;
 use super::connections::Connections;
 use super::listeners::Listeners;
+use super::persistence;
 use super::resources::{Env, Queue, Resources};
 use super::submissions::{Fault, SubmissionQueue};
 use super::watched_link::WatchedLink;
@@ -49,7 +50,7 @@ pub(crate) struct ClientCtx {
     /// The client has detached, died or written garbage.
     pub is_finished: bool,
     segment: Segment,
-    /// Its draw on the budget, which goes back last.
+    /// Its draw on the budget, and the heap buffers that it left in use. Both go last.
     footprint: (usize, Box<dyn Send>),
 }
 
@@ -92,6 +93,14 @@ impl ClientCtx {
         let connection = Endpoint::footprint(config.max_regions) + size_of::<Connection>();
         let commands = geometry.rings * geometry.slots * CommandState::BYTES_A_SLOT;
         ClientState::footprint(geometry) + commands + config.max_connections * connection
+    }
+
+    /// # Safety
+    ///
+    /// As for `Memories::trust_addresses`.
+    pub(crate) unsafe fn trust_addresses(&mut self) {
+        // SAFETY: the caller's promise.
+        unsafe { self.res.state.memories.trust_addresses() }
     }
 
     pub(super) fn id(&self) -> u64 {
@@ -263,7 +272,7 @@ impl ClientCtx {
             return Ok(());
         }
         // The ring submits these of its own accord.
-        let is_hidden = matches!(opcode, Opcode::Timer | Opcode::Refuse);
+        let is_hidden = matches!(opcode, Opcode::Timer | Opcode::Refuse | Opcode::DropOffer);
         self.submitted = self.submitted.wrapping_sub(is_hidden.into());
         let mut command = None;
         queue.start::<true>(state, (opcode, queue.queue.word(5)), entry, |state, op| {
@@ -324,6 +333,9 @@ impl ClientCtx {
         let is_busy = !schedule.due.is_empty() || ops.completions.has_posted();
         if schedule.has_any() {
             self.connections.serve_due(&mut self.res, env, &mut self.listeners);
+        }
+        if !self.res.state.to_persist.is_empty() {
+            persistence::start(&mut self.res, env);
         }
         if self.commands.is_waiting() {
             self.finish_commands(env);
@@ -404,6 +416,9 @@ impl ClientCtx {
             ControlEvent::Unlistened { key, error } => listeners.ended(&mut res.state, key, error),
             ControlEvent::Device(device) => self.add_device(env, device),
             ControlEvent::Attention => {}
+            ControlEvent::Persisted { key, is_persisted } => {
+                persistence::finish(res, env, connections, key, is_persisted)
+            }
             ControlEvent::MemoryAdded { key, memory } => added_memory::added(res, env, key, memory),
             ControlEvent::MemoryRemoved { key } => res.state.ops.unhold_and_succeed(key as OpIndex),
         }

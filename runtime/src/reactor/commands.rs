@@ -110,6 +110,10 @@ impl Commands<'_> {
                 connection.into_iter().for_each(|it| it.refuse(res, env, operand, refusal));
                 0
             }
+            Opcode::DropOffer => {
+                connection.into_iter().for_each(|it| it.drop_offer(res, env, argument));
+                0
+            }
             // The ring has itself ended `operand` that had no slot yet.
             Opcode::Cancel => operand.wrapping_add(self.cancel(
                 |ops, found| ops.find_by_user_data((ring, argument), found),
@@ -140,15 +144,16 @@ impl Commands<'_> {
     /// The calls that a dropped ring left unread were never seen, and so count as not sent.
     fn refuse_unread(&mut self, ring: u8, place: usize) {
         for cqe in self.res.state.ops.completions.unread(ring, place) {
-            let connection = self.connections.find(cqe.connection);
-            if let Some(connection) = connection.filter(|_| cqe.kind == Kind::Request) {
-                let (cause, reason) = (ErrorKind::Cancelled, Reason::ReceiveDropped);
-                connection.refuse(
-                    self.res,
-                    self.env,
-                    cqe.session,
-                    Refusal { call: cqe.value, cause, reason, op: None },
-                );
+            match (self.connections.find(cqe.connection), cqe.kind) {
+                (Some(connection), Kind::Request) => {
+                    let (cause, reason) = (ErrorKind::Cancelled, Reason::ReceiveDropped);
+                    let refusal = Refusal { call: cqe.value, cause, reason, op: None };
+                    connection.refuse(self.res, self.env, cqe.session, refusal);
+                }
+                (Some(connection), Kind::Offer) => {
+                    connection.drop_offer(self.res, self.env, cqe.session)
+                }
+                _ => {}
             }
         }
     }

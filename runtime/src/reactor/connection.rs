@@ -291,8 +291,23 @@ impl Connection {
         session: u64,
         refusal: Refusal,
     ) {
+        self.with_open_endpoint(res, env, |endpoint, state| {
+            endpoint.refuse(state, session, refusal)
+        });
+    }
+
+    pub(super) fn drop_offer(&mut self, res: &mut Resources, env: &mut Env, name: u64) {
+        self.with_open_endpoint(res, env, |endpoint, state| endpoint.drop_offer(state, name));
+    }
+
+    pub(super) fn with_open_endpoint(
+        &mut self,
+        res: &mut Resources,
+        env: &mut Env,
+        work: impl FnOnce(&mut Endpoint, &mut ClientState) -> Result<()>,
+    ) {
         let Some((endpoint, _)) = self.open_parts() else { return };
-        if let Err(error) = endpoint.refuse(&mut res.state, session, refusal) {
+        if let Err(error) = work(endpoint, &mut res.state) {
             self.end(res, env, error);
         }
         res.state.schedule.due.push(self.index());

@@ -12,6 +12,7 @@ mod device_set;
 mod dial;
 mod event_loop;
 mod listeners;
+mod persistence;
 mod poll_set;
 mod resources;
 mod submissions;

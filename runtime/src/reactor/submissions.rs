@@ -1,7 +1,9 @@
 //! The reactor's end of a submission queue, where each entry is read once and checked.
 
 use crate::error::{Error, ErrorKind};
-use crate::layout::sqe_flags::{BODY_LIST, DESTINATION_LIST, GROUP, RECEIPT, RECONNECT, TIMED};
+use crate::layout::sqe_flags::{
+    BODY_LIST, DESTINATION_LIST, GROUP, PLACING, RECEIPT, RECONNECT, TIMED,
+};
 use crate::layout::{Consumer, Extent, MAX_ADDRESS, Opcode, SqeHead, rights};
 use crate::protocol::{ClientState, ConnIndex, Endpoint, FrameWriter, NewOp, OpIndex};
 use crate::sys::Clock;
@@ -28,12 +30,13 @@ pub(crate) enum Fault {
 #[inline(always)]
 fn limits(opcode: Opcode, max_header: usize) -> (u8, usize, usize) {
     match opcode {
-        Opcode::Call => (BODY_LIST | DESTINATION_LIST, max_header, usize::MAX),
+        Opcode::Call => (BODY_LIST | DESTINATION_LIST | PLACING, max_header, usize::MAX),
         Opcode::Reply => (BODY_LIST, max_header, usize::MAX),
         Opcode::Send => (BODY_LIST | RECEIPT, max_header, usize::MAX),
-        Opcode::Fail => (0, max_header, 0),
-        Opcode::Read | Opcode::Write => (BODY_LIST, 0, usize::MAX),
-        Opcode::CompareSwap | Opcode::FetchAdd => (0, 16, 0),
+        Opcode::Fail | Opcode::Decline => (0, max_header, 0),
+        Opcode::Receive => (PLACING, 0, 0),
+        Opcode::Read | Opcode::Write | Opcode::Place => (BODY_LIST, 0, usize::MAX),
+        Opcode::CompareSwap | Opcode::FetchAdd | Opcode::Flush => (0, 16, 0),
         Opcode::Expose => (0, 0, usize::MAX),
         Opcode::Listen => (GROUP, 0, MAX_ADDRESS),
         Opcode::Connect => (RECONNECT, MAX_HEADER, MAX_ADDRESS),
@@ -106,7 +109,11 @@ impl SubmissionQueue {
             if lengths != 0 {
                 let body = Extent { place: self.queue.word(4), len: lengths as u32 };
                 let destination = Extent { place: operand, len: (lengths >> 32) as u32 };
-                match state.attach(index, body, destination) {
+                let is_filled = match opcode {
+                    Opcode::Expose => argument != u64::from(rights::READ),
+                    _ => matches!(opcode, Opcode::Read | Opcode::Place),
+                };
+                match state.attach(index, (body, is_filled), destination) {
                     Some(len) if body.len as usize <= max_body => body_len = len,
                     _ => break 'check,
                 }

@@ -5,7 +5,7 @@ use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, ftruncate, memfd_create
 use std::fs::File;
 use std::os::fd::AsFd;
 use std::os::unix::fs::FileExt;
-use verbring::{Buffers, ErrorKind, Event, MAX_PARTS, Memory, Op, Outcome, Part, Rights};
+use verbring::{Buffers, ErrorKind, MAX_PARTS, Memory, Op, Outcome, Part, Rights};
 
 cases! {
     list_is_one_run_of_bytes,
@@ -162,10 +162,7 @@ fn sealed(len: usize) -> File {
 
 #[track_caller]
 fn add(end: &End<'_>, memfd: &File) -> Memory {
-    match end.run(Op::add_memory(memfd.as_fd())).result {
-        Ok(Event::MemoryAdded(memory)) => memory,
-        other => panic!("not added: {other:?}"),
-    }
+    end.add(Op::add_memory(memfd.as_fd()))
 }
 
 fn added_memory_is_sent_and_filled(net: &Net) {

@@ -21,8 +21,8 @@ cases! {
 }
 
 /// Enough steps of the peer to take a large message from unseen to whole, on most links.
-const PHASES: [usize; 6] = [0, 1, 2, 3, 5, 9];
-const LARGE: usize = 3 * 256 * KIB;
+pub const PHASES: [usize; 6] = [0, 1, 2, 3, 5, 9];
+pub const LARGE: usize = 3 * 256 * KIB;
 const REFILL: u8 = 0xee;
 
 fn deadline_that_is_met_changes_nothing(net: &Net) {
@@ -154,13 +154,13 @@ fn assert_untouched(refilled: &[verbring::Buf]) {
 }
 
 /// A side, and a peer that moves only when it is told to.
-fn with_freezable_peer(net: &Net) -> (Side<'_>, Side<'_>) {
+pub fn with_freezable_peer(net: &Net) -> (Side<'_>, Side<'_>) {
     Side::join(net.end(), net.freezable_end(|_| ()))
 }
 
 /// Lets the frozen `peer` take some steps, then ends the operation by cancel or by its deadline.
 /// It overwrites all the memory that `side` has or gets back, and lets `peer` go on.
-fn give_up(
+pub fn give_up(
     side: &Side<'_>,
     peer: &Side<'_>,
     phase: usize,
@@ -190,7 +190,7 @@ fn give_up(
 }
 
 /// Waits until all that `side` sent has reached `peer` or was let go; returns what arrived.
-fn settle(
+pub fn settle(
     side: &Side<'_>,
     peer: &Side<'_>,
     refilled: Vec<verbring::Buf>,

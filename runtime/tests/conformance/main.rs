@@ -22,8 +22,12 @@ mod connections;
 mod deadlines;
 mod drain;
 mod fan_out;
+mod flush;
 mod forwarding;
+mod headers;
 mod messages;
+mod own_memory;
+mod placement;
 mod regions;
 mod rings;
 mod room;
@@ -42,7 +46,7 @@ struct Case {
     conditions: &'static [fn(&Setup) -> bool],
 }
 
-const CASES: [&[Case]; 12] = [
+const CASES: [&[Case]; 16] = [
     messages::CASES,
     buffers::CASES,
     regions::CASES,
@@ -55,6 +59,10 @@ const CASES: [&[Case]; 12] = [
     room::CASES,
     answers::CASES,
     drain::CASES,
+    headers::CASES,
+    own_memory::CASES,
+    placement::CASES,
+    flush::CASES,
 ];
 
 fn host_setups() -> Vec<Setup> {

@@ -50,6 +50,7 @@ pub fn serve_if_asked() {
     let Some(socket) = env::var_os(SERVE_AT) else { return };
     let mut config = DaemonConfig::new(socket);
     config.reactors.cpus = allowed_cpus().into_iter().take(2).collect();
+    config.trust_files = true;
     let daemon = Daemon::start(config).unwrap();
     println!("ready");
     std::io::stdin().read_to_end(&mut Vec::new()).unwrap();

@@ -6,7 +6,9 @@
 mod bytes;
 mod daemon;
 mod end;
+mod files;
 mod ground;
+mod heap;
 mod holdings;
 mod net;
 mod outcomes;
@@ -17,6 +19,8 @@ mod simulated;
 pub use bytes::{Bytes, KIB, MIB, PAGE, SMALL};
 pub use daemon::{DaemonProcess, serve_if_asked};
 pub use end::{End, Failure, Listener, Ticket};
+pub use files::{anonymous, file_on_disk, mapped};
+pub use heap::Heap;
 pub use holdings::Holdings;
 pub use net::{MOMENT, Net, PATIENCE};
 pub use outcomes::Expect;

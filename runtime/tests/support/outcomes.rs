@@ -1,7 +1,9 @@
 //! Saying in one line what a completion must be.
 
 use super::Bytes;
-use verbring::{Buf, Buffers, Completion, Error, ErrorKind, Event, Outcome, Region, Request};
+use verbring::{
+    Buf, Buffers, Completion, Error, ErrorKind, Event, Offer, Outcome, Part, Region, Request,
+};
 
 /// Each method panics unless the completion is what its name says.
 pub trait Expect {
@@ -14,6 +16,9 @@ pub trait Expect {
     fn carrying(self, bytes: Bytes) -> Self;
     fn failed(self, kind: ErrorKind, outcome: Outcome) -> Self;
     fn request(&self) -> Request;
+    fn offer(&self) -> Offer;
+    /// Of a destination that is one buffer, of the pool or the heap.
+    fn destination_bytes(&self) -> &[u8];
     /// The error of a final completion whose operation may have taken effect.
     fn cut_short(self) -> ErrorKind;
     fn value(self) -> u64;
@@ -77,6 +82,21 @@ impl Expect for Completion {
     fn request(&self) -> Request {
         let Ok(Event::Request(request)) = self.result else { panic!("no request: {self:?}") };
         request
+    }
+
+    #[track_caller]
+    fn offer(&self) -> Offer {
+        let Ok(Event::Offer(offer)) = self.result else { panic!("no offer: {self:?}") };
+        offer
+    }
+
+    #[track_caller]
+    fn destination_bytes(&self) -> &[u8] {
+        match self.destination.parts() {
+            [Part::Buf(buf)] => buf,
+            [Part::Heap(heap)] => heap,
+            _ => panic!("no destination: {self:?}"),
+        }
     }
 
     #[track_caller]

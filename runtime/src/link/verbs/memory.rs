@@ -5,7 +5,7 @@ use crate::config::{Bulk, Config, RelaxedOrdering};
 use crate::memory::{MAX_MEMORIES, Mapping, MemoryId, POOL};
 use std::collections::BTreeMap;
 use std::io;
-use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicU8, AtomicU64, AtomicUsize, Ordering};
 use std::sync::{Arc, OnceLock};
 
 /// How the data path names one registered mapping.
@@ -14,29 +14,36 @@ pub(super) struct MemoryKeys {
     /// What windows are bound to.
     pub region: Region,
     pub source_key: u32,
-    pub sink_key: u32,
+    /// `None` if the device may not write it.
+    pub sink_key: Option<u32>,
+    pub takes_windows: bool,
 }
+
+/// Beside a region's keys.
+const IS_SINK: u8 = 1;
+const TAKES_WINDOWS: u8 = 2;
 
 /// Written by the control thread, and read by the reactor without a lock. An entry changes only
 /// while no operation uses its memory.
 pub(super) struct Keys {
-    /// A region, or 0, and its two local keys.
-    entries: [(AtomicUsize, AtomicU64); MAX_MEMORIES],
+    /// A region, or 0, its two local keys, and what it allows.
+    entries: [(AtomicUsize, AtomicU64, AtomicU8); MAX_MEMORIES],
     pool_key: OnceLock<u32>,
 }
 
 impl Keys {
     #[inline]
     pub(super) fn get(&self, memory: MemoryId) -> Option<MemoryKeys> {
-        let (region, keys) = self.entries.get(usize::from(memory))?;
+        let (region, keys, allows) = self.entries.get(usize::from(memory))?;
         // Acquire: the keys were written before the region.
         let region = Region(region.load(Ordering::Acquire));
         // Relaxed: ordered by the load above.
-        let keys = keys.load(Ordering::Relaxed);
+        let (keys, allows) = (keys.load(Ordering::Relaxed), allows.load(Ordering::Relaxed));
         (region.0 != 0).then_some(MemoryKeys {
             region,
             source_key: keys as u32,
-            sink_key: (keys >> 32) as u32,
+            sink_key: (allows & IS_SINK != 0).then_some((keys >> 32) as u32),
+            takes_windows: allows & TAKES_WINDOWS != 0,
         })
     }
 
@@ -47,9 +54,14 @@ impl Keys {
     }
 
     fn set(&self, memory: MemoryId, to: MemoryKeys) {
-        let (region, keys) = &self.entries[usize::from(memory)];
+        let (region, keys, allows) = &self.entries[usize::from(memory)];
+        let is_sink = if to.sink_key.is_some() { IS_SINK } else { 0 };
         // Relaxed: published by the store below.
-        keys.store(u64::from(to.sink_key) << 32 | u64::from(to.source_key), Ordering::Relaxed);
+        allows.store(is_sink | if to.takes_windows { TAKES_WINDOWS } else { 0 }, Ordering::Relaxed);
+        keys.store(
+            u64::from(to.sink_key.unwrap_or(0)) << 32 | u64::from(to.source_key),
+            Ordering::Relaxed,
+        );
         // Release: whoever sees the region sees its keys.
         region.store(to.region.0, Ordering::Release);
     }
@@ -106,13 +118,17 @@ impl Memories {
             return Ok(());
         }
         let remote_read = self.bulk == Bulk::PoolKey && id == POOL;
-        let (as_sink, bind_windows) = (self.sink_rights(), self.has_windows && self.allow_rdma());
+        let is_sink = memory.backing.takes_dma();
+        let as_sink = if is_sink { self.sink_rights() } else { Rights::default() };
+        // The kernel pins memory for writing if windows may be bound to it, and allows none on a dmabuf.
+        let bind_windows =
+            self.has_windows && self.allow_rdma() && is_sink && memory.dmabuf().is_none();
         // A peer's WRITEs come through windows, and no completion on this side orders them.
         let is_strict = bind_windows && self.relaxed_ordering == RelaxedOrdering::Auto;
         let relaxed_ordering = as_sink.relaxed_ordering && !is_strict;
         let rights = Rights { remote_read, bind_windows, relaxed_ordering, ..as_sink };
         let main = provider.register(self.domain, memory, rights)?;
-        let second = if self.iwarp && self.allow_rdma() {
+        let second = if self.iwarp && self.allow_rdma() && is_sink {
             // A region of its own, so that the key which is offered cannot write.
             let sink =
                 provider.register(self.domain, memory, Rights { remote_write: true, ..as_sink });
@@ -134,7 +150,8 @@ impl Memories {
             MemoryKeys {
                 region: main.region,
                 source_key: main.local_key,
-                sink_key: sink.local_key,
+                sink_key: is_sink.then_some(sink.local_key),
+                takes_windows: bind_windows,
             },
         );
         Ok(())
@@ -142,7 +159,10 @@ impl Memories {
 
     pub(super) fn remove(&mut self, provider: &mut dyn Provider, id: MemoryId) {
         let Some(regions) = self.regions.remove(&id) else { return };
-        self.keys.set(id, MemoryKeys { region: Region(0), source_key: 0, sink_key: 0 });
+        self.keys.set(
+            id,
+            MemoryKeys { region: Region(0), source_key: 0, sink_key: None, takes_windows: false },
+        );
         regions.into_iter().for_each(|region| provider.deregister(region));
     }
 

@@ -189,7 +189,7 @@ impl Wire for VerbsWire<'_> {
         {
             return Some(Remote { key, ..range });
         }
-        if !self.has_slot_for_bulk() || !self.passes_fence(true) {
+        if !memory.takes_windows || !self.has_slot_for_bulk() || !self.passes_fence(true) {
             return None;
         }
         // The packet being filled joins the chain later, so the bind comes before its frames.
@@ -209,7 +209,8 @@ impl Wire for VerbsWire<'_> {
     }
 
     fn can_read_into(&mut self, memory: MemoryId) -> bool {
-        self.pair.terms.read_depth > 0 && self.can_write_from(memory)
+        self.pair.terms.read_depth > 0
+            && self.sender.keys.get(memory).is_some_and(|it| it.sink_key.is_some())
     }
 
     fn can_write_from(&mut self, memory: MemoryId) -> bool {
@@ -221,7 +222,7 @@ impl Wire for VerbsWire<'_> {
     }
 
     fn read(&mut self, from: Remote, into: Span, tag: u64) -> Result<Progress> {
-        let key = self.sender.keys.get(into.memory()).map(|memory| memory.sink_key);
+        let key = self.sender.keys.get(into.memory()).and_then(|memory| memory.sink_key);
         self.transfer(into, key, Entry::Read { tag: Tag(tag) }, |into| Verb::Read { from, into })
     }
 

@@ -120,7 +120,15 @@ impl Endpoint {
             }
         }
         backlog::send(sender, state, out, &self.handshake.agreed)?;
-        self.initiator.start(state, &mut sender.outbox, receiver, out)
+        self.initiator.start(state, &mut sender.outbox, receiver, out)?;
+        let conn = receiver.delivery.session.index();
+        while sender.outbox.has_any(Queue::FLUSHES.bit())
+            && let Some(flush) = state.ops.next_flush(conn)
+        {
+            sender.outbox.move_to(&mut state.ops, flush, Queue::REMOTE);
+            state.schedule.due.push(conn);
+        }
+        Ok(())
     }
 
     fn send_credits(&mut self, state: &mut ClientState, out: &mut FrameWriter<'_>) {

@@ -6,6 +6,7 @@ use crate::layout::HeaderView;
 use crate::memory::Span;
 use crate::protocol::backlog;
 use crate::protocol::drain::Scope;
+use crate::protocol::flushes::MAX_PERSISTS;
 use crate::protocol::frame::{
     self, BY_REFERENCE, Frame, FrameKind, IN_LANE, RENDEZVOUS, Rts, violation,
 };
@@ -136,6 +137,7 @@ impl Endpoint {
                     self.exposures.on_frame(&state.ops, kind, &frame),
                 )?;
             }
+            (K::Flush, _) => self.on_flush(state, &frame)?,
             (K::Ping, _) => {}
             (K::WantCredit, _) => {
                 self.watchdog.asks = self.watchdog.asks.wrapping_add(1);
@@ -198,6 +200,36 @@ impl Endpoint {
             _ => return Err(violation("a second handshake")),
         }
         Ok(())
+    }
+
+    fn on_flush(&mut self, state: &mut ClientState, frame: &Frame<'_>) -> Result<()> {
+        if self.persisting == MAX_PERSISTS {
+            return Err(violation("too many flushes"));
+        }
+        self.receiver.count(frame, 0);
+        let (session, words) = (self.session(), frame.header.to_header().words);
+        match self.exposures.flush(state, &words, [session.handle, session.number, frame.id]) {
+            Ok(true) => self.persisting += 1,
+            done => self.receiver.acks.push(FrameKind::Answer, frame.id, done.map(|_| 0))?,
+        }
+        Ok(())
+    }
+
+    /// Answers the peer's flush `id`, unless that came in another `session`.
+    pub(crate) fn on_persisted(
+        &mut self,
+        [session, id]: [u64; 2],
+        is_persisted: bool,
+    ) -> Result<()> {
+        if session != self.session().number {
+            return Ok(());
+        }
+        (self.persisting, self.is_pending) = (self.persisting - 1, true);
+        self.receiver.acks.push(
+            FrameKind::Answer,
+            id,
+            is_persisted.then_some(0).ok_or(ErrorKind::System),
+        )
     }
 
     pub(super) fn hear_of_jam(&mut self, state: &mut ClientState, jam: Option<u8>) {

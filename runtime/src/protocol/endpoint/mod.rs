@@ -2,6 +2,7 @@
 
 mod advance;
 mod arrivals;
+mod placement;
 
 pub(crate) use arrivals::Arrivals;
 
@@ -49,6 +50,8 @@ pub(crate) struct Endpoint {
     /// What the peer was last told of `Delivery::jam`.
     told_jam: Option<u8>,
     timeouts: u64,
+    /// The peer's flushes that wait for the disk.
+    persisting: usize,
 }
 
 impl Endpoint {
@@ -75,6 +78,7 @@ impl Endpoint {
             watchdog: Watchdog::default(),
             told_jam: None,
             timeouts: 0,
+            persisting: 0,
         })
     }
 
@@ -148,8 +152,12 @@ impl Endpoint {
         &mut self,
         state: &mut ClientState,
         out: &mut FrameWriter<'_>,
-        op: NewOp<'_>,
+        mut op: NewOp<'_>,
     ) -> Result<()> {
+        if op.opcode.answers_offer() {
+            let Some(failure) = self.answer_offer(state, op)? else { return Ok(()) };
+            op = failure;
+        }
         let is_welcome = if op.opcode.ends_call() {
             op.operand == self.session().number && self.state().carries_messages()
         } else {
@@ -209,7 +217,7 @@ impl Endpoint {
         let queue = match state.ops[op].opcode {
             _ if is_message => Ok(backlog::queue_for(&state.ops, op)),
             Opcode::Expose => self.exposures.insert(state, op, limit).map(|()| Queue::CONTROL),
-            _ => self.initiator.route(&state.ops, out, op),
+            _ => self.initiator.route(&mut state.ops, out, op),
         };
         match queue {
             Ok(Queue::ONE_SIDED) if state.ops.detail(op).body.len == 0 => state.ops.succeed(op),

@@ -70,6 +70,7 @@ impl Run {
                 peer.held.pop().map(|(buf, bytes)| (buf.into(), bytes))?
             }
             (2, _) => (self.list(at, bytes, true)?, bytes),
+            (3, _) => (self.heap.read_only(bytes).into(), bytes),
             _ if len == 0 => (Buffers::None, bytes),
             _ => (self.fill(at, bytes, for_reply)?.into(), bytes),
         })
@@ -80,14 +81,18 @@ impl Run {
         cuts.extend((0..self.rng.usize(..8)).map(|_| self.rng.usize(..=bytes.len)));
         cuts.sort_unstable();
         let parts = cuts.windows(2).map(|cut| {
-            let buf = self.fill(at, bytes.cut(cut[0], cut[1] - cut[0]), false)?;
+            let bytes = bytes.cut(cut[0], cut[1] - cut[0]);
+            if self.one_in(6) {
+                return Some(self.heap.buf(bytes).into());
+            }
+            let buf = self.fill(at, bytes, false)?;
             Some(if may_share && self.one_in(3) { buf.share().into() } else { buf.into() })
         });
         parts.collect::<Option<Vec<Part>>>().map(Buffers::from)
     }
 
     pub fn destination(&mut self, at: usize, len: usize) -> Option<(Buffers, Sink)> {
-        let (junk, shape) = (self.fresh_bytes(len), self.rng.u8(..4));
+        let (junk, shape) = (self.fresh_bytes(len), self.rng.u8(..5));
         let buffers = match &mut self.peers[at].memory {
             Some(own) if shape == 0 && own.filled + len <= HALF => {
                 let offset = HALF + own.filled;
@@ -95,10 +100,16 @@ impl Run {
                 let place = Some((Rc::clone(&own.memory), offset));
                 return Some((own.memory.slice(offset, len).unwrap().into(), Sink { len, place }));
             }
+            _ if shape == 2 => return Some(self.heap_destination(len)),
             _ if shape == 1 => self.list(at, junk, false)?,
             _ => self.fill(at, junk, false)?.into(),
         };
         Some((buffers, Sink { len, place: None }))
+    }
+
+    pub fn heap_destination(&mut self, len: usize) -> (Buffers, Sink) {
+        let junk = self.fresh_bytes(len);
+        (self.heap.buf(junk).into(), Sink { len, place: None })
     }
 
     /// Checks that a destination came back, and starts with `expected`.
@@ -181,6 +192,7 @@ fn contents(buffers: &Buffers) -> Vec<u8> {
         match part {
             Part::Buf(buf) => bytes.extend_from_slice(buf),
             Part::Shared(shared) => bytes.extend_from_slice(shared),
+            Part::Heap(heap) => bytes.extend_from_slice(heap),
             _ => return vec![0; buffers.len()],
         }
     }

@@ -1,7 +1,7 @@
 //! What must hold of every completion: once, on time, a fair error, and the buffers back.
 
 use super::peer::{Pending, RINGS, Task};
-use super::{Mood, Run};
+use super::{Id, Mood, Run};
 use std::hash::Hash;
 use std::mem::take;
 use std::time::Duration;
@@ -44,10 +44,14 @@ impl Run {
         let has_connected = matches!(completion.result, Ok(Event::Connected));
         peer.was_deaf |= has_connected && peer.receive.is_none();
         if let Some(error) = &error {
-            self.check_error(at, &pending, error);
+            self.check_error(at, id, &pending, error);
         }
 
         match (pending.task, &completion.result) {
+            (Task::Receive | Task::Call, &Ok(Event::Offer(offer))) => {
+                self.on_offer(at, offer, &completion)
+            }
+            (Task::Place { message }, _) => self.on_placed(at, &pending, message, &completion),
             (Task::Receive, Ok(Event::Request(_) | Event::Message)) => {
                 self.on_arrival(at, &mut completion)
             }
@@ -57,6 +61,7 @@ impl Run {
             (
                 Task::Read { .. }
                 | Task::Write { .. }
+                | Task::Flush { .. }
                 | Task::Increment { .. }
                 | Task::Revoke { .. },
                 _,
@@ -89,7 +94,7 @@ impl Run {
         }
     }
 
-    fn check_error(&self, at: usize, pending: &Pending, error: &Error) {
+    fn check_error(&self, at: usize, id: Id, pending: &Pending, error: &Error) {
         let sets_up = matches!(pending.task, Task::Connect { .. } | Task::Accept | Task::Reject);
         let is_fair = match error.kind() {
             ErrorKind::TimedOut | ErrorKind::InvalidInput
@@ -107,6 +112,9 @@ impl Run {
             ErrorKind::Cancelled | ErrorKind::Closed if pending.is_multishot() => true,
             _ if self.mood == Mood::Demanding => false,
             _ if sets_up => true,
+            // A call and the place of its reply end together.
+            ErrorKind::Rejected | ErrorKind::TimedOut if self.ledger.was_offered(id) => true,
+            ErrorKind::TimedOut if matches!(pending.task, Task::Place { .. }) => true,
             ErrorKind::TimedOut if !matches!(pending.task, Task::Close) => {
                 let waited = self.world.now() - pending.submitted;
                 pending.timeout.is_some_and(|timeout| timeout <= waited)

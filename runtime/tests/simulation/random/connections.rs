@@ -18,7 +18,8 @@ impl Run {
             self.peers[at].listener = listener;
         }
         if self.peers[at].habits.receives && self.peers[at].receive.is_none() {
-            self.peers[at].receive = self.submit(at, Op::receive(), Pending::new(Task::Receive));
+            let receive = self.maybe_placing(Op::receive());
+            self.peers[at].receive = self.submit(at, receive, Pending::new(Task::Receive));
         }
         if let Some(&connection) = self.peers[at].incoming.last() {
             let (op, task) = if self.whim(12) {
@@ -42,7 +43,8 @@ impl Run {
         if let (Some(&connection), false, 8..) =
             (candidate, is_taken, peer.client.config().ring_depth)
         {
-            self.submit(at, Op::receive_from(connection), Pending::on(Task::Receive, connection));
+            let receive = self.maybe_placing(Op::receive_from(connection));
+            self.submit(at, receive, Pending::on(Task::Receive, connection));
         }
     }
 

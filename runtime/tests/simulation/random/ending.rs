@@ -31,7 +31,10 @@ impl Run {
         self.until("every operation ended", |run| {
             run.peers.iter().all(|peer| {
                 let is_done = peer.open.values().all(Pending::is_multishot);
-                is_done && peer.requests.is_empty() && peer.held.is_empty()
+                is_done
+                    && peer.requests.is_empty()
+                    && peer.offers.is_empty()
+                    && peer.held.is_empty()
             })
         });
     }
@@ -152,5 +155,7 @@ impl Run {
         self.until("every device object was destroyed", |run| {
             run.hosts.iter().all(|host| run.world.objects(host[0]) == Objects::default())
         });
+        self.until("every heap buffer was dropped", |run| run.heap.lent() == 0);
+        self.heap.audit();
     }
 }

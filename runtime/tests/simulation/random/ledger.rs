@@ -27,6 +27,7 @@ pub enum Kind {
 
 #[derive(Clone, Copy, Debug, Default)]
 struct Fate {
+    offered: bool,
     delivered: bool,
     not_sent: bool,
     succeeded: bool,
@@ -79,6 +80,27 @@ impl Ledger {
         (message.kind, message.body)
     }
 
+    /// As [`Self::deliver`], for a message whose body has yet to come.
+    pub fn offer(&mut self, header: &[u8], route: Route) -> (Kind, Bytes) {
+        let id = id_in(header);
+        let message = &self.messages[&id];
+        let found = (message.kind, message.body);
+        assert_eq!(header, message.header, "the header of {id} is wrong");
+        let fate = self.fate(id, route.far_end());
+        assert!(!(fate.offered || fate.delivered), "{id} was offered twice");
+        fate.offered = true;
+        found
+    }
+
+    /// Whether the message, or a reply to it, was offered. Its receiver may then have given it up.
+    pub fn was_offered(&self, id: Id) -> bool {
+        let later = self
+            .messages
+            .range(id..)
+            .filter(|&(&it, message)| it == id || message.kind == Kind::Reply { call: id });
+        later.flat_map(|(_, message)| message.fates.values()).any(|fate| fate.offered)
+    }
+
     fn fate(&mut self, id: Id, route: Route) -> &mut Fate {
         self.messages.get_mut(&id).unwrap().fates.get_mut(&route).unwrap()
     }
@@ -102,7 +124,7 @@ impl Ledger {
             let Kind::OneWay { ring, .. } = message.kind else { continue };
             let (&route, fate) = message.fates.first_key_value()?;
             let is_gap = !route.reconnects && streams_with_later_arrival.contains(&(route, ring));
-            if fate.delivered {
+            if fate.delivered || fate.offered {
                 streams_with_later_arrival.insert((route, ring));
             } else if fate.must_arrive || (fate.succeeded && is_gap) {
                 return Some(id);

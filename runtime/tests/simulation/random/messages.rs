@@ -53,6 +53,7 @@ impl Run {
             let (destination, sink) = self.destination(at, room)?;
             (op, pending.sink) = (op.destination(destination), Some(sink));
         }
+        let op = self.maybe_placing(op);
         let kind = Kind::Call { room: pending.sink.as_ref().map(|sink| sink.len) };
         self.post(at, op, pending, kind, len, &[to])
     }
@@ -106,7 +107,9 @@ impl Run {
             // These buffers go round and round, beyond the deepest level.
             pending.timeout.get_or_insert(std::time::Duration::from_secs(1));
         }
-        let header = header_for(self.next_id(), self.rng.usize(..=MAX_HEADER - size_of::<Id>()));
+        let info = self.peers[at].client.connection_info(connections[0]);
+        let longest = info.map_or(0, |info| info.max_header).max(MAX_HEADER);
+        let header = header_for(self.next_id(), self.rng.usize(..=longest - size_of::<Id>()));
         pending.body = Some(bytes);
         let op = if self.whim(4) { op.within_level(self.rng.u8(..5)) } else { op };
         let id = self.submit(at, op.header(&header).body(body), pending)?;
@@ -122,19 +125,22 @@ impl Run {
         let (kind, bytes) = self.ledger.deliver(&completion.header, peer.routes[&connection]);
         match (kind, &completion.result) {
             (Kind::Call { .. }, Ok(Event::Request(request))) => peer.requests.push((*request, id)),
-            (Kind::OneWay { ring, announces }, Ok(Event::Message)) => {
-                // Only a deeper one may overtake, in a jam.
-                let (seen, level) = (
-                    peer.last_seen.entry((connection, ring)).or_default(),
-                    completion.level().into(),
-                );
-                assert!(seen[..=level].iter().all(|&it| it < id), "{id} was overtaken: {seen:?}");
-                seen[level] = id;
+            (Kind::OneWay { announces, .. }, Ok(Event::Message)) => {
                 peer.known.extend(announces.map(|exposure| (connection, exposure)));
             }
             _ => panic!("{kind:?} arrived as {completion:?}"),
         }
+        self.check_order(at, kind, completion);
         self.check_body(at, completion.body.take(), bytes);
+    }
+
+    /// Only a deeper one-way message may overtake another, in a jam.
+    pub fn check_order(&mut self, at: usize, kind: Kind, completion: &Completion) {
+        let Kind::OneWay { ring, .. } = kind else { return };
+        let (id, level) = (id_in(&completion.header), completion.level().into());
+        let seen = self.peers[at].last_seen.entry((completion.connection, ring)).or_default();
+        assert!(seen[..=level].iter().all(|&it| it < id), "{id} was overtaken: {seen:?}");
+        seen[level] = id;
     }
 
     fn check_body(&mut self, at: usize, body: Option<Buf>, bytes: Bytes) {
@@ -163,6 +169,12 @@ impl Run {
                 self.ledger.succeeded(id, route, must_arrive);
             }
             (Ok(Event::Done), Task::Reply) => {}
+            // Its place has checked it.
+            (&Ok(Event::Reply(1..)), Task::Call)
+                if completion.body.is_none() && pending.sink.is_none() =>
+            {
+                assert!(self.ledger.was_offered(id), "the reply to {id} went nowhere");
+            }
             (&Ok(Event::Reply(len)), Task::Call | Task::FanOut { .. }) => {
                 let (kind, bytes) = self.ledger.deliver(&completion.header, route);
                 assert_eq!((kind, len), (Kind::Reply { call: id }, bytes.len), "a wrong reply");

@@ -8,10 +8,12 @@ mod ending;
 mod ledger;
 mod messages;
 mod peer;
+mod placement;
 mod regions;
 mod seeds;
 mod weather;
 
+use crate::support::Heap;
 use fastrand::Rng;
 use ledger::Ledger;
 use peer::{Peer, Pending, Task};
@@ -52,6 +54,7 @@ struct Run {
     is_calm: bool,
     last_id: Id,
     ledger: Ledger,
+    heap: Heap,
     exposures: BTreeMap<Id, Exposure>,
     /// Sums up every completion and its time.
     digest: DefaultHasher,
@@ -98,6 +101,7 @@ impl Run {
             is_calm,
             last_id: 0,
             ledger: Ledger::default(),
+            heap: Heap::default(),
             exposures: BTreeMap::new(),
             digest: DefaultHasher::new(),
             is_traced,
@@ -161,6 +165,7 @@ impl Run {
                 }
                 self.check_deadlines(at);
                 self.keep_house(at);
+                self.answer_offers(at);
                 self.answer_requests(at);
                 self.check_held(at);
             }

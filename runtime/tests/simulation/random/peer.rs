@@ -6,7 +6,7 @@ use super::{Id, Run};
 use crate::support::{Bytes, KIB};
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
-use verbring::{Buf, Bulk, Client, Config, Connection, ErrorKind, Op, Request, Ring};
+use verbring::{Buf, Bulk, Client, Config, Connection, ErrorKind, Offer, Op, Request, Ring};
 
 /// Takes what concerns connections, and every receive, so that their order can be seen.
 pub const CONTROL_RING: usize = 0;
@@ -37,6 +37,7 @@ pub struct Peer {
     pub incoming: Vec<Connection>,
     /// Calls to answer, with their ids.
     pub requests: Vec<(Request, Id)>,
+    pub offers: Vec<(Offer, Id)>,
     /// The last one-way message that came on a connection from a ring, at each level.
     pub last_seen: BTreeMap<(Connection, Id), [Id; 5]>,
     /// Exposures of others that it was told of.
@@ -82,6 +83,10 @@ pub enum Task {
         needed: usize,
     },
     Reply,
+    /// Without a destination, it declines.
+    Place {
+        message: Id,
+    },
     Expose,
     Revoke {
         exposure: Id,
@@ -92,6 +97,10 @@ pub enum Task {
     Write {
         exposure: Id,
         offset: usize,
+    },
+    /// Comes after the writes up to this one.
+    Flush {
+        after: Id,
     },
     /// Adds 1, either outright or if the word is `expected`.
     Increment {
@@ -146,6 +155,7 @@ impl Run {
             up: BTreeSet::new(),
             incoming: Vec::new(),
             requests: Vec::new(),
+            offers: Vec::new(),
             last_seen: BTreeMap::new(),
             known: Vec::new(),
             held: Vec::new(),
@@ -162,6 +172,7 @@ impl Run {
         let mut config = Config::default();
         let mut pick = |choices: &[usize]| *self.rng.choice(choices).unwrap();
         config.max_message = pick(&[8 * KIB, 20_000, 64 * KIB, 64 * KIB, 300 * KIB, 600 * KIB]);
+        config.max_header = pick(&[64, 64, 100, 256]);
         config.send_bytes = config.max_message * pick(&[2, 3, 8, 8]);
         config.receive_bytes = config.max_message * pick(&[2, 2, 5]);
         config.max_connections = pick(&[2, 3, 8, 8]);

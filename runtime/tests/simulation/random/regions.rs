@@ -6,7 +6,7 @@ use super::{Id, Run};
 use crate::support::Bytes;
 use std::collections::BTreeSet;
 use std::sync::atomic::Ordering::Relaxed;
-use verbring::{Completion, Event, Op, Outcome, Region, RegionHandle, Rights};
+use verbring::{Completion, Event, Flush, Op, Outcome, Region, RegionHandle, Rights};
 
 const COUNTER: usize = size_of::<u64>();
 
@@ -94,7 +94,7 @@ impl Run {
         let newest = self.peers[at].known.iter().rev().take(3);
         let &(connection, id) = self.rng.choice(newest)?;
         let Exposure { handle, original, cursor, increments, .. } = self.exposures[&id];
-        let (op, pending) = match self.rng.u8(..5) {
+        let (op, pending) = match self.rng.u8(..6) {
             0 | 1 => {
                 let len = self.size_up_to(original.len / 2 - COUNTER);
                 let offset = self.rng.usize(COUNTER..=original.len / 2 - len);
@@ -110,6 +110,10 @@ impl Run {
                 let task = Task::Write { exposure: id, offset: cursor };
                 let pending = Pending { body: Some(bytes), ..Pending::on(task, connection) };
                 (Op::write(connection, handle, cursor as u64, from), pending)
+            }
+            4 => {
+                let op = Op::flush(connection, handle, 0, original.len as u64, Flush::Visible);
+                (op, Pending::on(Task::Flush { after: self.last_id }, connection))
             }
             _ => {
                 self.exposures.get_mut(&id)?.increments += 1;
@@ -137,6 +141,14 @@ impl Run {
                 {
                     bytes.check(&contents[offset..][..bytes.len]);
                 }
+            }
+            (Task::Flush { after }, Ok(Event::Done)) => {
+                let mut earlier = self.peers[at].open.range(..=after).map(|(_, it)| it);
+                let is_passed = |it: &&Pending| {
+                    matches!(it.task, Task::Write { .. })
+                        && (it.ring, it.connection) == (pending.ring, pending.connection)
+                };
+                assert!(earlier.find(is_passed).is_none(), "a flush passed a write");
             }
             (Task::Write { exposure, offset }, _) if not_sent => {
                 let untouched = &mut self.exposures.get_mut(&exposure).unwrap().untouched;

@@ -10,7 +10,7 @@ use rustix::thread::{CapabilitySet, capabilities};
 use std::ffi::{CStr, c_int};
 use std::io::{self, Result};
 use std::net::{IpAddr, SocketAddr};
-use std::os::fd::{BorrowedFd, OwnedFd, RawFd};
+use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use std::os::unix::fs::MetadataExt;
 use std::ptr::null_mut;
 use std::sync::Arc;
@@ -56,6 +56,15 @@ impl RdmaCore {
         };
         // SAFETY: a live id; the private data is copied during the call.
         check(unsafe { step(self.id(endpoint), &mut terms) })
+    }
+}
+
+impl RdmaCore {
+    fn keep_region(&mut self, raw: *mut ibv_mr, memory: &Arc<Mapping>) -> Result<Registration> {
+        let region = Region(self.keep(raw)?);
+        self.registered.insert(region, Arc::clone(memory));
+        // SAFETY: just made.
+        Ok(unsafe { Registration { region, local_key: (*raw).lkey, remote_key: (*raw).rkey } })
     }
 }
 
@@ -255,6 +264,17 @@ impl Provider for RdmaCore {
         ];
         let flags: u32 = flags.iter().filter(|flag| flag.0).map(|flag| flag.1).sum();
         let (domain, start) = (self.live(domain.0), memory.as_ptr().cast());
+        if let Some(dmabuf) = memory.dmabuf() {
+            let register = self
+                .library
+                .ibv_reg_dmabuf_mr
+                .ok_or(io::Error::from_raw_os_error(libc::EOPNOTSUPP))?;
+            // SAFETY: a live domain, and an open fd. The device knows it by the mapping's addresses.
+            let raw = unsafe {
+                register(domain, 0, memory.len(), start as u64, dmabuf.as_raw_fd(), flags as c_int)
+            };
+            return self.keep_region(raw, memory);
+        }
         // SAFETY: a live domain, and a mapping that is kept until it is deregistered.
         let raw = unsafe {
             let relaxed =
@@ -272,10 +292,7 @@ impl Provider for RdmaCore {
                 (self.library.ibv_reg_mr)(domain, start, memory.len(), flags as c_int)
             })
         };
-        let region = Region(self.keep(raw)?);
-        self.registered.insert(region, Arc::clone(memory));
-        // SAFETY: just made.
-        Ok(unsafe { Registration { region, local_key: (*raw).lkey, remote_key: (*raw).rkey } })
+        self.keep_region(raw, memory)
     }
 
     fn deregister(&mut self, region: Region) {

@@ -72,6 +72,17 @@ impl Fabric {
     ) -> Verdict<Registration> {
         let owner = *self.domains.get(domain.0)?;
         rule!(rights.local_write || !rights.remote_write, "remote write needs local write");
+        let pins_for_writing = rights.local_write || rights.bind_windows;
+        rule!(
+            memory.backing.takes_dma() || !pins_for_writing,
+            "a file or read-only memory was pinned for writing"
+        );
+        if memory.dmabuf().is_some() {
+            rule!(!rights.bind_windows, "a dmabuf was registered for windows");
+            if !self.port(owner.device).profile.takes_dmabuf() {
+                return Err(Failure::Errno(libc::EOPNOTSUPP));
+            }
+        }
         self.attempt(owner, DeviceCall::Register)?;
         if let Some(limit) = self.host_mut(owner.process).memlock {
             let own = self.regions.values().filter(|it| it.owner.process == owner.process);

@@ -6,9 +6,9 @@ use crate::link::verbs::device::{Capabilities, Quirks, ReadDepths};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Profile {
-    /// Like mlx5: shared receive queues, memory windows, ECE and 16 READs in flight.
+    /// Like mlx5: shared receive queues, memory windows, dmabufs, ECE and 16 READs in flight.
     Mlx5,
-    /// iWARP: shared receive queues, but no windows. The dialler must send first, and a READ's
+    /// iWARP: shared receive queues and dmabufs, but no windows. The dialler must send first, and a READ's
     /// sink must be remotely writable. It reaches only other iWARP devices.
     Iwarp,
     /// No shared receive queues or windows, 48 inline bytes, one READ in flight, messages of at
@@ -61,6 +61,10 @@ impl Profile {
             Self::Hns => 1024,
             Self::Minimal => 48,
         }
+    }
+
+    pub(super) fn takes_dmabuf(self) -> bool {
+        matches!(self, Self::Mlx5 | Self::Iwarp)
     }
 
     /// The options that it brings to enhanced connection establishment.

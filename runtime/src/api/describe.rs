@@ -1,0 +1,187 @@
+//! Telling the reactor where an operation's bytes are.
+
+use super::buf::Buf;
+use super::buffers::{Buffers, Part};
+use super::memory::{Added, Lease};
+use super::pool::Pool;
+use super::pool_inner::{Block, PoolInner};
+use crate::error::{Error, ErrorKind, Result};
+use crate::layout::{Extent, MAX_PARTS};
+use crate::memory::{HEAP, HeapBuf, POOL};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use zerocopy::IntoBytes;
+
+/// The longest part: lengths travel as 32 bits.
+const MAX_PART: usize = 1 << 31;
+
+/// Bytes that are ready for an entry.
+#[derive(Default)]
+pub(super) struct Described {
+    pub extent: Extent,
+    pub is_list: bool,
+    /// A list's table; or else a stand-in for bytes that the reactor cannot reach.
+    pub kept: Option<Buf>,
+}
+
+impl Described {
+    pub(super) fn is_stand_in(&self) -> bool {
+        self.kept.is_some() && !self.is_list
+    }
+
+    fn of(kept: Buf, is_list: bool) -> Self {
+        Self {
+            extent: Extent::new(POOL, kept.block.offset(), kept.len()),
+            is_list,
+            kept: Some(kept),
+        }
+    }
+}
+
+/// `is_urgent` lets a stand-in use the room that is kept for replies.
+pub(super) fn body(pool: &Pool, buffers: &Buffers, is_urgent: bool) -> Result<Described> {
+    let described = describe(pool, buffers, buffers.len(), is_urgent)?;
+    if let Some(stand_in) = described.kept.as_ref().filter(|_| described.is_stand_in()) {
+        buffers.copy_to(stand_in.block.span());
+    }
+    Ok(described)
+}
+
+/// No more than `most` bytes will land in it.
+pub(super) fn destination(
+    pool: &Pool,
+    buffers: &Buffers,
+    most: usize,
+    is_urgent: bool,
+) -> Result<Described> {
+    for part in buffers.parts() {
+        match part {
+            Part::Buf(_) => {}
+            Part::Heap(heap) if heap.is_writable() => {}
+            Part::Memory(slice) => slice.added.check_writable(part.len())?,
+            Part::Shared(_) | Part::Heap(_) => {
+                let (len, all) = (part.len(), buffers.len());
+                return Err(invalid(format_args!(
+                    "{len} of the destination's {all} bytes are shared or read-only; give it writable ones"
+                )));
+            }
+        }
+    }
+    describe(pool, buffers, buffers.len().min(most), is_urgent)
+}
+
+fn describe(pool: &Pool, buffers: &Buffers, len: usize, is_urgent: bool) -> Result<Described> {
+    let (inner, parts) = (&pool.0.pool, buffers.parts());
+    if parts.len() > MAX_PARTS {
+        return Err(too_large(
+            format_args!("a list of {} parts", parts.len()),
+            MAX_PARTS,
+            "merge some",
+        ));
+    }
+    // A list goes to the reactor as a table in a page of the pool.
+    let mut table =
+        (parts.len() > 1).then(|| pool.alloc_reply(parts.len() * Extent::SIZE)).transpose()?;
+    let mut last = Extent::default();
+    for (nth, part) in parts.iter().enumerate() {
+        let Some(extent) = extent(inner, part) else {
+            parts
+                .iter()
+                .filter(|part| extent(inner, part).is_none())
+                .try_for_each(|part| check(inner, part))?;
+            pool.0.warn_of_copies();
+            return Ok(Described::of(
+                if is_urgent { pool.alloc_reply(len) } else { pool.alloc(len) }?,
+                false,
+            ));
+        };
+        if let Some(table) = &mut table {
+            table[nth * Extent::SIZE..][..Extent::SIZE]
+                .copy_from_slice([extent.place, extent.len.into()].as_bytes());
+        }
+        last = extent;
+    }
+    Ok(table.map_or(Described { extent: last, ..Described::default() }, |table| {
+        Described::of(table, true)
+    }))
+}
+
+/// `None` if the part cannot be used, or the reactor cannot reach it.
+#[inline(always)]
+pub(super) fn extent(pool: &Arc<PoolInner>, part: &Part) -> Option<Extent> {
+    match part {
+        Part::Buf(buf) => own_extent(pool, &buf.block, 0, buf.len),
+        Part::Shared(shared) => own_extent(pool, &shared.block, shared.start, shared.len),
+        Part::Memory(slice) => added_extent(pool, &slice.added, slice.offset, slice.len as usize),
+        Part::Heap(heap) => heap_extent(pool, heap),
+    }
+}
+
+#[inline(always)]
+pub(super) fn own_extent(
+    pool: &Arc<PoolInner>,
+    block: &Block,
+    start: u32,
+    len: u32,
+) -> Option<Extent> {
+    Arc::ptr_eq(pool, &block.pool)
+        .then(|| Extent::new(POOL, block.offset() + start as usize, len as usize))
+}
+
+#[inline(always)]
+fn added_extent(pool: &Arc<PoolInner>, added: &Added, offset: usize, len: usize) -> Option<Extent> {
+    // Relaxed: the reactor checks again.
+    let is_usable = added.pool.as_ptr() == Arc::as_ptr(pool) && !added.removed.load(Relaxed);
+    (is_usable && added.is_reachable).then(|| Extent::new(added.name.id, offset, len))
+}
+
+#[inline(never)]
+fn heap_extent(pool: &Arc<PoolInner>, heap: &HeapBuf) -> Option<Extent> {
+    let (start, len) = Some(heap.range()).filter(|range| range.1 <= MAX_PART)?;
+    if let Some(lease) = Lease::behind(heap) {
+        return added_extent(pool, &lease.added, lease.offset, len);
+    }
+    let (address, mapping) = (start.expose_provenance(), &pool.mapping);
+    match address
+        .checked_sub(mapping.as_ptr().addr())
+        .filter(|offset| offset + len <= mapping.len())
+    {
+        // Its owner is one of the pool's buffers.
+        Some(offset) => Some(Extent::new(POOL, offset, len)),
+        None => (pool.shares_heap && address < Extent::MAX_OFFSET)
+            .then(|| Extent::new(HEAP, address, len)),
+    }
+}
+
+/// For a part that has no extent: says why, unless it is only out of the reactor's reach.
+pub(super) fn check(pool: &Arc<PoolInner>, part: &Part) -> Result<()> {
+    let (len, added) = match part {
+        Part::Buf(_) | Part::Shared(_) => return Err(foreign()),
+        Part::Memory(slice) => (part.len(), Some(&slice.added)),
+        Part::Heap(heap) => (part.len(), Lease::behind(heap).map(|lease| &lease.added)),
+    };
+    match added {
+        _ if len > MAX_PART => {
+            Err(too_large(format_args!("a part of {len} bytes"), MAX_PART, "split it"))
+        }
+        Some(added) if added.pool.as_ptr() != Arc::as_ptr(pool) => Err(foreign()),
+        // Relaxed: it guards no data.
+        Some(added) if added.removed.load(Relaxed) => Err(invalid(format_args!(
+            "the {len} bytes lie in memory of {} that was removed; add it again",
+            added.mapping.len()
+        ))),
+        _ => Ok(()),
+    }
+}
+
+pub(super) fn invalid(detail: impl std::fmt::Display) -> Error {
+    Error::new(ErrorKind::InvalidInput, detail)
+}
+
+pub(super) fn foreign() -> Error {
+    invalid("the buffer or memory is another client's; use this client's own")
+}
+
+pub(super) fn too_large(what: impl std::fmt::Display, limit: usize, remedy: &str) -> Error {
+    Error::new(ErrorKind::TooLarge, format_args!("{what} is over the limit of {limit}; {remedy}"))
+}

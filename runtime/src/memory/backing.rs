@@ -1,0 +1,205 @@
+//! What lies behind memory that an application adds, and so what may be done with it.
+
+use super::{HeapBuf, MAX_ADDED, Mapping, PAGE};
+use crate::error::{Error, ErrorKind, Result};
+use crate::sys::ParentFd;
+use crate::sys::limits::check_address_space;
+use rustix::fs::{self, FallocateFlags, FileType, OFlags, SealFlags, SeekFrom, StatFs};
+use rustix::io::Errno;
+use rustix::mm::{MsyncFlags, msync};
+use serde::{Deserialize, Serialize};
+use std::ops::Range;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+
+const DMA_BUF_MAGIC: u32 = 0x444d_4142;
+const RAMFS_MAGIC: u32 = 0x8584_58f6;
+
+/// What an fd is added as.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum FdKind {
+    #[default]
+    Memfd,
+    File,
+    Dmabuf,
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct Backing {
+    pub is_read_only: bool,
+    /// It is a shared mapping of a file on a disk.
+    pub is_persistent: bool,
+    pub dmabuf: Option<ParentFd>,
+    /// The kernel reports a failed write-back once, and then calls the pages clean. `Relaxed`: one
+    /// thread persists.
+    has_lost_writes: AtomicBool,
+}
+
+impl Backing {
+    /// A NIC's writes do not mark a page dirty, so those to a file might never reach its disk.
+    pub(crate) fn takes_dma(&self) -> bool {
+        !(self.is_read_only || self.is_persistent)
+    }
+}
+
+fn is_on_disk(system: &StatFs) -> bool {
+    ![libc::TMPFS_MAGIC as u32, libc::HUGETLBFS_MAGIC as u32, RAMFS_MAGIC]
+        .contains(&(system.f_type as u32))
+}
+
+fn invalid(detail: impl std::fmt::Display) -> Error {
+    Error::new(ErrorKind::InvalidInput, detail)
+}
+
+fn check_len(len: usize) -> Result<()> {
+    let detail = format!("the memory has {len} bytes; give it 1 to {MAX_ADDED}");
+    (1..=MAX_ADDED)
+        .contains(&len)
+        .then_some(())
+        .ok_or_else(|| Error::new(ErrorKind::TooLarge, detail))
+}
+
+impl Mapping {
+    /// Maps all of what an application adds by its fd.
+    pub(crate) fn of_fd(fd: BorrowedFd<'_>, kind: FdKind) -> Result<Self> {
+        let failed = |cause: Errno| Error::system("examine the fd", cause);
+        let (status, system) = (fs::fstat(fd).map_err(failed)?, fs::fstatfs(fd).map_err(failed)?);
+        let is_read_only = fs::fcntl_getfl(fd).map_err(failed)? & OFlags::ACCMODE == OFlags::RDONLY;
+        let (mut backing, mut len) =
+            (Backing { is_read_only, ..Backing::default() }, status.st_size as usize);
+        match (kind, FileType::from_raw_mode(status.st_mode)) {
+            (FdKind::Memfd, _) => return Self::open(fd, MAX_ADDED, true),
+            (FdKind::File, FileType::RegularFile) => {
+                backing.is_persistent = is_on_disk(&system) && status.st_nlink != 0;
+                check_len(len)?;
+                // A write to a hole on a full disk would raise SIGBUS.
+                match (!is_read_only)
+                    .then(|| fs::fallocate(fd, FallocateFlags::KEEP_SIZE, 0, len as u64))
+                {
+                    None | Some(Ok(()) | Err(Errno::OPNOTSUPP)) => {}
+                    Some(Err(cause)) => {
+                        return Err(Error::system(
+                            format_args!("allocate the file's {len} bytes"),
+                            cause,
+                        ));
+                    }
+                }
+            }
+            (FdKind::File, FileType::BlockDevice) => {
+                let here = fs::tell(fd).map_err(failed)?;
+                len = fs::seek(fd, SeekFrom::End(0)).map_err(failed)? as usize;
+                fs::seek(fd, SeekFrom::Start(here)).map_err(failed)?;
+                backing.is_persistent = true;
+            }
+            (FdKind::File, _) => {
+                return Err(invalid("the fd is not a file or a block device; open one"));
+            }
+            (FdKind::Dmabuf, _) => {
+                // A sealed memfd stands in for one on the simulated NIC.
+                let is_sealed =
+                    fs::fcntl_get_seals(fd).is_ok_and(|seals| seals.contains(SealFlags::SHRINK));
+                if system.f_type as u32 != DMA_BUF_MAGIC && !is_sealed {
+                    return Err(invalid(
+                        "the fd is not a dmabuf; pass the one that its exporter gave",
+                    ));
+                }
+                let copy = ParentFd::open(|| fd.try_clone_to_owned());
+                backing.dmabuf = Some(copy.map_err(|cause| Error::system("copy an fd", cause))?);
+            }
+        }
+        check_len(len)?;
+        check_address_space(len)?;
+        let remedy = match kind {
+            FdKind::Dmabuf => "a dmabuf must allow mmap",
+            _ => "a file must be open for reading",
+        };
+        let mapping = Self::map_fd(fd, len, !is_read_only).map_err(|error| error.about(remedy))?;
+        Ok(mapping.backed_by(backing))
+    }
+
+    /// Takes on what the application mapped itself, or gives it back.
+    pub(crate) fn of_heap(buf: HeapBuf) -> Result<Self, (Error, HeapBuf)> {
+        match examine(&buf) {
+            Ok(backing) => Ok(Self::lent(buf).backed_by(backing)),
+            Err(error) => Err((error, buf)),
+        }
+    }
+
+    /// Returns whether the bytes, and all that were persisted before, are on their disk.
+    pub(crate) fn persist(&self, bytes: Range<usize>) -> bool {
+        let start = bytes.start - bytes.start % rustix::param::page_size();
+        // SAFETY: inside the mapping, whose contents this does not change.
+        let synced =
+            unsafe { msync(self.as_ptr().add(start).cast(), bytes.end - start, MsyncFlags::SYNC) };
+        if let Err(cause) = synced {
+            tracing::error!(%cause, "added memory was not persisted; no flush of it succeeds until it is added again");
+            self.backing.has_lost_writes.store(true, Relaxed);
+        }
+        !self.backing.has_lost_writes.load(Relaxed)
+    }
+
+    pub(crate) fn dmabuf(&self) -> Option<BorrowedFd<'_>> {
+        self.backing.dmabuf.as_ref().map(AsFd::as_fd)
+    }
+}
+
+fn examine(buf: &HeapBuf) -> Result<Backing> {
+    let (start, len) = (buf.range().0.addr(), buf.range().1);
+    check_len(len)?;
+    // Registering it withholds whole pages from a forked child.
+    if !start.is_multiple_of(PAGE) {
+        let offset = start % PAGE;
+        return Err(invalid(format_args!(
+            "the {len} bytes start {offset} into a page; add whole pages, or send them without adding"
+        )));
+    }
+    let maps = std::fs::read("/proc/self/maps")
+        .map_err(|cause| Error::system("read /proc/self/maps", cause))?;
+    let (mut reached, mut backing) = (start, Backing { is_persistent: true, ..Backing::default() });
+    backing.is_read_only = !buf.is_writable();
+    for area in maps.split(|&byte| byte == b'\n').filter_map(Area::parse) {
+        if reached < start + len && area.addresses.contains(&reached) && area.rights[0] == b'r' {
+            reached = area.addresses.end;
+            backing.is_read_only |= area.rights[1] != b'w';
+            backing.is_persistent &= area.rights[3] == b's' && area.is_on_disk();
+        }
+    }
+    let readable = reached - start;
+    let unmapped = || {
+        invalid(format_args!(
+            "only the first {readable} of the {len} bytes can be read; map them all"
+        ))
+    };
+    (readable >= len).then_some(backing).ok_or_else(unmapped)
+}
+
+/// A line of /proc/self/maps.
+struct Area<'a> {
+    addresses: Range<usize>,
+    rights: [u8; 4],
+    path: &'a [u8],
+}
+
+impl<'a> Area<'a> {
+    fn parse(line: &'a [u8]) -> Option<Self> {
+        let mut fields = line.splitn(6, |&byte| byte == b' ');
+        let (from, to) = str::from_utf8(fields.next()?).ok()?.split_once('-')?;
+        let addresses =
+            usize::from_str_radix(from, 16).ok()?..usize::from_str_radix(to, 16).ok()?;
+        let rights = fields.next()?.try_into().ok()?;
+        Some(Self { addresses, rights, path: fields.nth(3).unwrap_or_default().trim_ascii_start() })
+    }
+
+    /// A memfd, shared anonymous memory and a file that was removed all have paths that do not exist.
+    fn is_on_disk(&self) -> bool {
+        match fs::stat(self.path).map(|status| FileType::from_raw_mode(status.st_mode)) {
+            Ok(FileType::BlockDevice) => true,
+            Ok(FileType::RegularFile) => {
+                fs::statfs(self.path).is_ok_and(|system| is_on_disk(&system))
+            }
+            _ => false,
+        }
+    }
+}

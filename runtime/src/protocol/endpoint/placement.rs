@@ -1,0 +1,67 @@
+//! The application's answers to offers.
+
+use super::Endpoint;
+use crate::error::{ErrorKind, Reason, Result};
+use crate::layout::Opcode;
+use crate::protocol::frame::FrameKind;
+use crate::protocol::inbound::Target;
+use crate::protocol::ops::NewOp;
+use crate::protocol::state::ClientState;
+
+impl Endpoint {
+    /// Takes a `Place` or `Decline`. A declined call has still to be failed, and then this returns the
+    /// operation as the `Fail` that does so.
+    #[cold]
+    pub(super) fn answer_offer<'a>(
+        &mut self,
+        state: &mut ClientState,
+        op: NewOp<'a>,
+    ) -> Result<Option<NewOp<'a>>> {
+        self.is_pending = true;
+        let (receiver, outbox) = (&mut self.receiver, &mut self.sender.outbox);
+        let Some(index) = receiver.offers.find(&state.inbound, op.argument) else {
+            state.ops[op.index].reason = Reason::OfferGone;
+            state.ops.fail(op.index, ErrorKind::Cancelled);
+            return Ok(None);
+        };
+        let inbound = &state.inbound[index];
+        let (kind, id, len) = (inbound.kind, inbound.id, inbound.source.len);
+        if op.opcode == Opcode::Decline {
+            receiver.give_up_for(
+                state,
+                outbox,
+                index,
+                (ErrorKind::Rejected, Reason::BodyDeclined),
+            )?;
+            if kind != FrameKind::Call {
+                state.ops.succeed(op.index);
+                return Ok(None);
+            }
+            state.ops[op.index].opcode = Opcode::Fail;
+            return Ok(Some(NewOp {
+                opcode: Opcode::Fail,
+                argument: id,
+                operand: self.session().number,
+                ..op
+            }));
+        }
+        if op.body_len < len {
+            state.ops.blame_sizes(op.index, Reason::DestinationTooSmall, [len, op.body_len]);
+            state.ops.fail(op.index, ErrorKind::TooLarge);
+            return Ok(None);
+        }
+        let (record, detail) = state.ops.both(op.index);
+        (record.sent, record.holds, detail.inbound) = (true, 1, Some(index));
+        receiver.offers.remove(&mut state.inbound, index);
+        state.inbound[index].target = Target::Placed(op.index);
+        receiver.fetcher.add(&mut state.inbound, index);
+        Ok(None)
+    }
+
+    /// For an offer that the application will never see.
+    pub(crate) fn drop_offer(&mut self, state: &mut ClientState, name: u64) -> Result<()> {
+        self.is_pending = true;
+        let Some(index) = self.receiver.offers.find(&state.inbound, name) else { return Ok(()) };
+        self.receiver.give_up(state, &mut self.sender.outbox, index, ErrorKind::Cancelled)
+    }
+}

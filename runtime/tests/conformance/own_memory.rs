@@ -1,0 +1,190 @@
+//! Bodies and destinations on the heap, and in memory that the application has mapped.
+
+use crate::deadlines::{LARGE, PHASES, give_up, settle, with_freezable_peer};
+use crate::support::{
+    Bytes, Expect, Heap, KIB, MIB, Net, PAGE, Place, SMALL, Setup, Side, anonymous, file_on_disk,
+    mapped,
+};
+use std::fs::File;
+use std::os::fd::AsFd;
+use std::os::unix::fs::FileExt;
+use verbring::{Buffers, ErrorKind, HeapBuf, Op, Part, Rights};
+
+cases! {
+    heap_is_sent_and_filled,
+    heap_mixes_with_other_parts,
+    heap_is_kept_until_nothing_can_touch_it if Setup::can_freeze,
+    heap_outlives_a_client_that_is_dropped,
+    mapping_is_lent_out_and_given_back,
+    files_are_sent_and_filled,
+    read_only_and_removed_memory_is_refused,
+}
+
+#[track_caller]
+pub fn assert_names(error: &verbring::Error, sizes: &[usize]) {
+    let text = error.to_string();
+    let numbers: Vec<_> = text.split(|letter: char| !letter.is_ascii_digit()).collect();
+    assert!(
+        sizes.iter().all(|size| numbers.contains(&&*size.to_string())),
+        "no {sizes:?} in: {text}"
+    );
+}
+
+fn heap_is_sent_and_filled(net: &Net) {
+    let (a, b) = net.pair();
+    assert_eq!(a.client.pool().copies_heap(), net.setup.place == Place::Daemon);
+    let region = b.expose(&a, Bytes::new(300 * KIB, 0), Rights::ALL);
+    for len in [0, 1, 1000, SMALL + 1, 300 * KIB - 3] {
+        let (question, answer, before) =
+            (Bytes::new(len, 1), Bytes::new(len, 2), Bytes::new(len + 9, 3));
+        let call = a.submit(a.call().body(question.to_vec()).destination(before.to_vec()));
+        let request = b.receive().carrying(question).request();
+        let sent = b.run(Op::reply(request).body(bytes::Bytes::from(answer.to_vec()))).done().sent;
+        answer.check(&sent.into_heap().unwrap().into_inner::<bytes::Bytes>().unwrap());
+        let reply = a.finish(call).reply(len);
+        let found = reply.destination.into_vec().unwrap();
+        answer.check(&found[..len]);
+        before.cut(len, 9).check(&found[len..]);
+
+        a.run(Op::write(a.connection, region.handle(), 3, reply.sent)).done();
+        let read = a.run(Op::read(a.connection, region.handle(), 3, vec![0_u8; len])).done();
+        question.check(&read.destination.into_vec().unwrap());
+    }
+}
+
+fn heap_mixes_with_other_parts(net: &Net) {
+    let (a, b) = net.pair();
+    for len in [100, 50 * KIB] {
+        let (question, answer) = (Bytes::new(3 * len, 1), Bytes::new(3 * len - 1, 2));
+        let third = |nth| question.cut(nth * len, len);
+        let list = || {
+            vec![third(0).to_vec().into(), Part::from(a.buf(third(1))), third(2).to_vec().into()]
+        };
+        let call = a.submit(a.call().body(list()).destination(list()));
+        b.answer(b.receive().carrying(question).request(), answer);
+        let Buffers::List(parts) = a.finish(call).reply(answer.len).destination else {
+            panic!("no list")
+        };
+        let [Part::Heap(first), Part::Buf(second), Part::Heap(last)] = &parts[..] else {
+            panic!("{parts:?}")
+        };
+        answer.check(&[first, &second[..], &last[..len - 1]].concat());
+    }
+}
+
+fn heap_is_kept_until_nothing_can_touch_it(net: &Net) {
+    let ((a, b), heap) = (with_freezable_peer(net), Heap::default());
+    let (in_use, bytes) = (a.client.pool().in_use(), Bytes::new(LARGE, 0));
+    for phase in PHASES {
+        let send = a.send().body(heap.read_only(bytes));
+        let (_, refilled) = give_up(&a, &b, phase, |limit| a.submit(limit(send)));
+        settle(&a, &b, refilled, in_use)
+            .into_iter()
+            .for_each(|arrived| drop(arrived.carrying(bytes)));
+
+        let call = a.submit(a.call().destination(heap.buf(bytes)));
+        let reply = b.submit(Op::reply(b.receive().request()).body(b.buf(bytes)));
+        let (_, refilled) = give_up(&a, &b, phase & !1, |_| call);
+        b.finish(reply);
+        settle(&a, &b, refilled, in_use);
+    }
+    net.until("all are dropped", || heap.lent() == 0);
+    heap.audit();
+}
+
+fn heap_outlives_a_client_that_is_dropped(net: &Net) {
+    let (heap, bytes) = (Heap::default(), Bytes::new(LARGE, 0));
+    let (a, b) = net.pair();
+    a.submit(a.call().destination(heap.buf(bytes)));
+    let request = b.receive().request();
+    a.submit(a.send().body(heap.read_only(bytes)));
+    let reply = b.submit(Op::reply(request).body(b.buf(bytes)));
+    a.end.vanish();
+    b.finish(reply);
+    let arrivals = std::iter::repeat_with(|| b.receive());
+    arrivals.take_while(|it| it.body.is_some()).for_each(|whole| drop(whole.carrying(bytes)));
+    net.until("all are dropped", || heap.lent() == 0);
+    heap.audit();
+}
+
+/// Sends `body`, which holds `question`, and returns `destination`, which then holds `answer`.
+#[track_caller]
+fn exchange(
+    (a, b): (&Side<'_>, &Side<'_>),
+    [body, destination]: [Part; 2],
+    [question, answer]: [Bytes; 2],
+) -> Buffers {
+    let call = a.submit(a.call().body(body).destination(destination));
+    b.answer(b.receive().carrying(question).request(), answer);
+    a.finish(call).reply(answer.len).destination
+}
+
+fn mapping_is_lent_out_and_given_back(net: &Net) {
+    let ((a, b), all) = (net.pair(), Bytes::new(MIB, 0));
+    let misaligned =
+        HeapBuf::read_only(&[0_u64; 2].map(u64::to_ne_bytes).as_flattened().to_vec().leak()[1..]);
+    assert_eq!(a.refuses(Op::add_mapping(misaligned), ErrorKind::InvalidInput).sent.len(), 15);
+    let memory = a.add(Op::add_mapping(anonymous(all)));
+    assert_eq!(
+        (memory.is_copied(), memory.is_persistent()),
+        (net.setup.place == Place::Daemon, false)
+    );
+    for len in [100, 300 * KIB] {
+        let (answer, parts) =
+            (Bytes::new(len, 2), [8, MIB / 2].map(|at| memory.buf(at, len).unwrap().into()));
+        assert_names(&memory.buf(0, 9).unwrap_err(), &[9]);
+        let filled = exchange((&a, &b), parts, [all.cut(8, len), answer]);
+        answer.check(&filled.into_heap().unwrap());
+    }
+    assert!(memory.slice(0, 1).is_err() && memory.write_at(0, &[0]).is_err(), "a lease could race");
+    let last = memory.buf(0, MIB).unwrap();
+    a.run(Op::remove_memory(&memory)).done();
+    let memory = memory.into_mapping().expect_err("it is still lent out");
+    drop(last);
+    Bytes::new(300 * KIB, 2).check(&memory.into_mapping().unwrap()[MIB / 2..][..300 * KIB]);
+}
+
+fn files_are_sent_and_filled(net: &Net) {
+    let ((a, b), all) = (net.pair(), Bytes::new(MIB, 0));
+    let file = file_on_disk(all);
+    for memory in [a.add_file(&file), a.add(Op::add_mapping(mapped(file.as_file())))] {
+        assert!(memory.is_persistent());
+        for len in [100, 300 * KIB] {
+            let (answer, mut found) = (Bytes::new(len, memory.is_copied().into()), vec![0; len]);
+            file.as_file().write_all_at(&found, MIB as u64 / 2).unwrap();
+            let parts = [5, MIB / 2].map(|at| memory.slice(at, len).unwrap().into());
+            exchange((&a, &b), parts, [all.cut(5, len), answer]);
+            file.as_file().read_exact_at(&mut found, MIB as u64 / 2).unwrap();
+            answer.check(&found);
+        }
+        a.run(Op::remove_memory(&memory)).done();
+    }
+    a.refuses(Op::add_file(File::open("/dev/null").unwrap().as_fd()), ErrorKind::InvalidInput);
+    a.refuses(Op::add_dmabuf(file.as_fd()), ErrorKind::InvalidInput);
+}
+
+fn read_only_and_removed_memory_is_refused(net: &Net) {
+    let ((a, b), all) = (net.pair(), Bytes::new(25 * PAGE, 0));
+    let (file, region) = (file_on_disk(all), b.expose(&a, all, Rights::ALL));
+    let memory = a.add_file(&File::open(file.path()).unwrap());
+    let slice = || memory.slice(0, 77_777).unwrap();
+    a.run(a.send().body(slice())).done();
+    b.receive().message().carrying(all.cut(0, 77_777));
+    for op in [
+        a.call().destination(slice()),
+        Op::read(a.connection, region.handle(), 0, slice()),
+        Op::expose_memory(a.connection, slice(), Rights::WRITE),
+    ] {
+        assert_names(&a.refuses(op, ErrorKind::InvalidInput).error, &[77_777, all.len]);
+    }
+    assert_names(&memory.write_at(0, &[0; 7]).unwrap_err(), &[7, all.len]);
+    let frozen = a.refuses(a.call().destination(&[0_u8; 321][..]), ErrorKind::InvalidInput);
+    assert_names(&frozen.error, &[321]);
+
+    a.run(Op::remove_memory(&memory)).done();
+    assert_names(
+        &a.refuses(a.send().body(slice()), ErrorKind::InvalidInput).error,
+        &[77_777, all.len],
+    );
+    a.ping(&b);
+}
