@@ -36,9 +36,14 @@
 #include <stdint.h>
 
 /**
- * The most bytes in a header.
+ * The most bytes in a header, unless both ends have raised `max_header`.
  */
 #define VR_MAX_HEADER 64
+
+/**
+ * The most that `max_header` can be.
+ */
+#define VR_LONGEST_HEADER 256
 
 /**
  * The most parts in a list of buffers.
@@ -135,6 +140,11 @@
  * Memory was added; see vr_completion_take_memory().
  */
 #define VR_EVENT_MEMORY_ADDED 12
+
+/**
+ * A message with a body of `value` bytes waits to be placed or declined; see vr_completion_offer().
+ */
+#define VR_EVENT_OFFER 13
 
 /**
  * Spin, give way when the core is shared, and sleep after a quiet spell.
@@ -348,12 +358,29 @@
 #define VR_OP_EVERY_REPLICA 16
 
 /**
+ * For a receive, or a call that has no destination: a message or reply with a body of over 8 KiB comes
+ * as VR_EVENT_OFFER, with its header, and takes no room here until it is placed. Shorter bodies come as
+ * usual, and so does one that was on its way in before the receive began.
+ */
+#define VR_OP_PLACING 32
+
+/**
+ * A flush takes the bytes into their owner's memory, where every thread sees them.
+ */
+#define VR_FLUSH_VISIBLE 0
+
+/**
+ * And on to its disk, where they outlast a loss of power.
+ */
+#define VR_FLUSH_PERSISTENT 1
+
+/**
  * The peer may read the region.
  */
 #define VR_RIGHTS_READ 1
 
 /**
- * The peer may write the region.
+ * The peer may write and flush the region.
  */
 #define VR_RIGHTS_WRITE 2
 
@@ -374,7 +401,7 @@
 
 /**
  * A body or destination: a page-aligned buffer of the pool, a shared one, a slice of added
- * memory, or a list of those. Submitting it gives it away: neither the handle nor its bytes may
+ * memory, wrapped bytes of your own, or a list of those. Submitting it gives it away: neither the handle nor its bytes may
  * be used again, and the completion offers it back under a new handle.
  */
 typedef struct vr_buf vr_buf;
@@ -390,7 +417,7 @@ typedef struct vr_client vr_client;
 typedef struct vr_context vr_context;
 
 /**
- * A memfd of the application's that operations can send from and fill.
+ * Memory that the application has added, which operations can send from and fill.
  * vr_completion_take_memory() gives it.
  */
 typedef struct vr_memory vr_memory;
@@ -540,6 +567,10 @@ typedef struct vr_config {
      * VR_RELAXED_ORDERING_: where a NIC may use PCIe relaxed ordering.
      */
     uint32_t relaxed_ordering;
+    /**
+     * The longest header of a message, VR_MAX_HEADER to VR_LONGEST_HEADER. Two ends agree on the lower.
+     */
+    size_t max_header;
 } vr_config;
 
 /**
@@ -597,6 +628,10 @@ typedef struct vr_connection_info {
      * Why earlier addresses of the list were passed over; empty if the first one worked.
      */
     char passed_over[1024];
+    /**
+     * The longest header that both ends accept; 0 until the connection is accepted.
+     */
+    size_t max_header;
 } vr_connection_info;
 
 /**
@@ -652,7 +687,7 @@ typedef struct vr_completion {
      */
     size_t body_len;
     /**
-     * For VR_EVENT_REPLY and VR_EVENT_VALUE.
+     * For VR_EVENT_REPLY, VR_EVENT_VALUE and VR_EVENT_OFFER.
      */
     uint64_t value;
     /**
@@ -672,6 +707,17 @@ typedef struct vr_completion {
      */
     uint64_t holder;
 } vr_completion;
+
+/**
+ * Names a large message whose body is still with its sender; see VR_OP_PLACING. Copy it, and answer
+ * it once, from any ring, with vr_op_place() or vr_op_decline().
+ */
+typedef struct vr_offer {
+    /**
+     * Means nothing to the application.
+     */
+    uint64_t bits[3];
+} vr_offer;
 
 /**
  * The settings of a context, or of every context of a runtime. Start from
@@ -724,7 +770,8 @@ typedef struct vr_op {
      */
     uint64_t timeout_ns;
     /**
-     * Up to VR_MAX_HEADER bytes that need no buffer, for a message, connect, accept or reject.
+     * Bytes that need no buffer: up to `max_header` for a message, and VR_MAX_HEADER for a connect,
+     * accept or reject.
      * They are copied on submission. They may lie in the header of the ring's shown completion,
      * if the entry was prepared while it was shown: vr_ring_advance() then copies them.
      */
@@ -789,6 +836,13 @@ typedef struct vr_timing {
     uint64_t completion_ring_ns;
 } vr_timing;
 
+/**
+ * Says that wrapped bytes are the application's again. It runs once, on the thread that drops their
+ * handle or reaps their operation, or on one of the library's after the client is dropped. It must
+ * not call the library.
+ */
+typedef void (*vr_release)(void *argument);
+
 #ifdef __cplusplus
 extern "C" {
 #endif // __cplusplus
@@ -823,7 +877,13 @@ int64_t vr_pool_in_use(const struct vr_client *client);
 int vr_pool_has_huge_pages(const struct vr_client *client);
 
 /**
- * The bytes, which must not be written if the buffer is shared. Null for a bad handle, a list or
+ * 1 if wrapped bytes are copied through the send arena, since the reactor is a daemon's, else 0.
+ * Submitting them can then fail with VR_ERROR_EXHAUSTED.
+ */
+int vr_pool_copies_heap(const struct vr_client *client);
+
+/**
+ * The bytes, which must not be written if the buffer is shared or const. Null for a bad handle, a list or
  * a slice of added memory.
  */
 void *vr_buf_data(struct vr_buf *buf);
@@ -834,7 +894,7 @@ void *vr_buf_data(struct vr_buf *buf);
 int64_t vr_buf_len(const struct vr_buf *buf);
 
 /**
- * Shortens a buffer of the pool that is not shared to at most `len` bytes.
+ * Shortens wrapped bytes, or a buffer of the pool that is not shared, to at most `len` bytes.
  */
 int vr_buf_truncate(struct vr_buf *buf, size_t len);
 
@@ -919,9 +979,14 @@ int64_t vr_client_stats(const struct vr_client *client, char *json, size_t size)
 const char *vr_completion_text(struct vr_completion *completion);
 
 /**
- * For VR_EVENT_REQUEST and VR_EVENT_MESSAGE, how many hops lie behind it; otherwise 0.
+ * For VR_EVENT_REQUEST, VR_EVENT_MESSAGE and VR_EVENT_OFFER, how many hops lie behind it; otherwise 0.
  */
 int vr_completion_level(struct vr_completion *completion);
+
+/**
+ * The offer of VR_EVENT_OFFER.
+ */
+int vr_completion_offer(struct vr_completion *completion, struct vr_offer *offer);
 
 /**
  * Takes the body that came from the peer, to keep it or to send it on without a copy.
@@ -1165,6 +1230,23 @@ void vr_op_reply(struct vr_op *op, struct vr_request request);
 void vr_op_fail(struct vr_op *op, struct vr_request request);
 
 /**
+ * Brings the body of an offer to `into`, which is at least as long. It completes as the message itself
+ * would have, with VR_EVENT_REQUEST, VR_EVENT_MESSAGE or VR_EVENT_REPLY, and with `into` as the
+ * completion's destination. If it is cancelled or times out, the message fails at its sender.
+ */
+void vr_op_place(struct vr_op *op,
+                 struct vr_offer offer,
+                 struct vr_buf *into);
+
+/**
+ * Turns an offer down, and its body never leaves its sender: VR_EVENT_DONE. A call or one-way message
+ * fails there with VR_ERROR_REJECTED, and a call has this entry's header. For a reply, it is this
+ * side's call that fails.
+ */
+void vr_op_decline(struct vr_op *op,
+                   struct vr_offer offer);
+
+/**
  * As vr_pool_alloc(), but it waits its turn for room: VR_EVENT_DONE, with the buffer for
  * vr_completion_take_body().
  */
@@ -1195,8 +1277,8 @@ void vr_op_within_level(struct vr_op *op, uint8_t level);
 void vr_op_send(struct vr_op *op, vr_connection connection);
 
 /**
- * Gives a buffer away and opens it to the peer with VR_RIGHTS_: VR_EVENT_EXPOSED. It takes a
- * slot of the ring until it is revoked.
+ * Gives a buffer of the pool, or a slice of added memory, away and opens it to the peer with
+ * VR_RIGHTS_: VR_EVENT_EXPOSED. It takes a slot of the ring until it is revoked.
  */
 void vr_op_expose(struct vr_op *op, vr_connection connection, struct vr_buf *buf, uint32_t rights);
 
@@ -1232,6 +1314,18 @@ void vr_op_write(struct vr_op *op,
                  uint64_t region,
                  uint64_t offset,
                  struct vr_buf *from);
+
+/**
+ * Takes `len` bytes of a peer's region as far as `how`, a VR_FLUSH_ value, says: VR_EVENT_DONE once they
+ * are there. That covers the writes that this ring submitted on the connection before it, unless they
+ * fail. A region that is not on a disk refuses to be persisted, with VR_ERROR_ACCESS_DENIED.
+ */
+void vr_op_flush(struct vr_op *op,
+                 vr_connection connection,
+                 uint64_t region,
+                 uint64_t offset,
+                 uint64_t len,
+                 uint32_t how);
 
 /**
  * Replaces a word of a peer's region with `replacement` if it is `expected`: VR_EVENT_VALUE, the
@@ -1270,6 +1364,26 @@ void vr_op_cancel_all_on(struct vr_op *op, vr_connection connection);
  * may be closed after submission.
  */
 void vr_op_add_memory(struct vr_op *op, int memfd);
+
+/**
+ * As vr_op_add_memory(), for pages that you have mapped, anonymous ones, a file or huge pages, and have
+ * wrapped with vr_buf_wrap() from a page boundary on. You may go on using them. Unmap them only once
+ * they are released: after their removal, and the drop of every handle to them.
+ */
+void vr_op_add_mapping(struct vr_op *op,
+                       struct vr_buf *wrapped);
+
+/**
+ * As vr_op_add_memory(), for all of a file or block device; read-only if it was opened so. A writable
+ * file's holes are allocated. Cutting the file short, or failing to read its disk, raises SIGBUS.
+ */
+void vr_op_add_file(struct vr_op *op,
+                    int file);
+
+/**
+ * As vr_op_add_memory(), for a dmabuf that can be mapped, and is coherent with the CPU.
+ */
+void vr_op_add_dmabuf(struct vr_op *op, int dmabuf);
 
 /**
  * Refuses new uses of added memory: VR_EVENT_DONE once the last use has ended. The handle is
@@ -1317,7 +1431,18 @@ int vr_region_drop(struct vr_region *region);
 int64_t vr_memory_size(const struct vr_memory *memory);
 
 /**
- * Names `len` bytes, at most 2 GiB, as a body or destination. To touch them, map the memfd.
+ * 1 if a region of it takes VR_FLUSH_PERSISTENT, since it is a shared mapping of a file on a disk.
+ */
+int vr_memory_is_persistent(const struct vr_memory *memory);
+
+/**
+ * 1 if the reactor is a daemon's that cannot reach it. Its bytes are then copied through the pool,
+ * and it cannot be exposed.
+ */
+int vr_memory_is_copied(const struct vr_memory *memory);
+
+/**
+ * Names `len` bytes, at most 2 GiB, as a body or destination. To touch them, use your own mapping.
  */
 int vr_memory_slice(const struct vr_memory *memory,
                     size_t offset,
@@ -1427,6 +1552,23 @@ int vr_shared_ring_run_each(const struct vr_shared_ring *ring,
  * Stops the ring's thread. No other thread may be in a call on it.
  */
 int vr_shared_ring_drop(struct vr_shared_ring *ring);
+
+/**
+ * Makes `len` bytes of yours a body or destination, with no set-up. You may use them while you have
+ * their handle, or a completion that holds it, and again once `release` has run. Do not otherwise:
+ * after a failure with `outcome_unknown` they can still be in use. So `release` may be null only if
+ * they outlast the client. It does not run if this call fails.
+ */
+int vr_buf_wrap(void *bytes, size_t len, vr_release release, void *argument, struct vr_buf **buf);
+
+/**
+ * As vr_buf_wrap(), for bytes that are only to be sent.
+ */
+int vr_buf_wrap_const(const void *bytes,
+                      size_t len,
+                      vr_release release,
+                      void *argument,
+                      struct vr_buf **buf);
 
 #ifdef __cplusplus
 }  // extern "C"

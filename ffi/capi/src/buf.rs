@@ -9,15 +9,18 @@ use std::mem::{self, MaybeUninit};
 use std::ptr;
 use verbring::{Buffers, Error, ErrorKind, Part};
 
-/// The most bytes in a header.
+/// The most bytes in a header, unless both ends have raised `max_header`.
 pub const VR_MAX_HEADER: usize = 64;
+/// The most that `max_header` can be.
+pub const VR_LONGEST_HEADER: usize = 256;
 /// The most parts in a list of buffers.
 pub const VR_MAX_PARTS: usize = 256;
 
 const _: () = assert!(VR_MAX_HEADER == verbring::MAX_HEADER && VR_MAX_PARTS == verbring::MAX_PARTS);
+const _: () = assert!(VR_LONGEST_HEADER == verbring::LONGEST_HEADER);
 
 /// A body or destination: a page-aligned buffer of the pool, a shared one, a slice of added
-/// memory, or a list of those. Submitting it gives it away: neither the handle nor its bytes may
+/// memory, wrapped bytes of your own, or a list of those. Submitting it gives it away: neither the handle nor its bytes may
 /// be used again, and the completion offers it back under a new handle.
 pub struct vr_buf;
 handle!(vr_buf => Buffers, tag 4);
@@ -70,13 +73,23 @@ pub extern "C" fn vr_pool_has_huge_pages(client: Option<&vr_client>) -> c_int {
     number(|| Ok(get(client)?.pool().has_huge_pages().into()))
 }
 
-/// The bytes, which must not be written if the buffer is shared. Null for a bad handle, a list or
+/// 1 if wrapped bytes are copied through the send arena, since the reactor is a daemon's, else 0.
+/// Submitting them can then fail with VR_ERROR_EXHAUSTED.
+#[unsafe(no_mangle)]
+pub extern "C" fn vr_pool_copies_heap(client: Option<&vr_client>) -> c_int {
+    number(|| Ok(get(client)?.pool().copies_heap().into()))
+}
+
+/// The bytes, which must not be written if the buffer is shared or const. Null for a bad handle, a list or
 /// a slice of added memory.
 #[unsafe(no_mangle)]
 pub extern "C" fn vr_buf_data(buf: Option<&mut vr_buf>) -> *mut c_void {
     let data = attempt(|| match get_mut(buf)? {
         Buffers::One(Part::Buf(buf)) => Ok(buf.as_mut_ptr()),
         Buffers::One(Part::Shared(shared)) => Ok(shared.as_ptr().cast_mut()),
+        Buffers::One(Part::Heap(heap)) => {
+            Ok(heap.bytes_mut().map(<[u8]>::as_mut_ptr).unwrap_or_else(|| heap.as_ptr().cast_mut()))
+        }
         _ => Err(invalid("a list or a slice of added memory has no address; use its parts")),
     });
     data.unwrap_or(ptr::null_mut()).cast()
@@ -88,12 +101,15 @@ pub extern "C" fn vr_buf_len(buf: Option<&vr_buf>) -> i64 {
     number(|| Ok(get(buf)?.len() as i64))
 }
 
-/// Shortens a buffer of the pool that is not shared to at most `len` bytes.
+/// Shortens wrapped bytes, or a buffer of the pool that is not shared, to at most `len` bytes.
 #[unsafe(no_mangle)]
 pub extern "C" fn vr_buf_truncate(buf: Option<&mut vr_buf>, len: usize) -> c_int {
     status(|| {
-        let Buffers::One(Part::Buf(buf)) = get_mut(buf)? else { return Err(not_plain()) };
-        buf.truncate(len);
+        match get_mut(buf)? {
+            Buffers::One(Part::Buf(buf)) => buf.truncate(len),
+            Buffers::One(Part::Heap(heap)) => heap.truncate(len),
+            _ => return Err(not_plain()),
+        }
         Ok(())
     })
 }

@@ -37,6 +37,15 @@ pub struct vr_request {
     pub bits: [u64; 3],
 }
 
+/// Names a large message whose body is still with its sender; see VR_OP_PLACING. Copy it, and answer
+/// it once, from any ring, with vr_op_place() or vr_op_decline().
+#[repr(C)]
+#[derive(Clone, Copy, Default)]
+pub struct vr_offer {
+    /// Means nothing to the application.
+    pub bits: [u64; 3],
+}
+
 /// Attaches to a reactor, sizing and faulting in the pool. `socket` is the daemon's path for
 /// VR_MODE_DAEMON, and otherwise null. A null `config` means the defaults.
 #[unsafe(no_mangle)]
@@ -106,6 +115,8 @@ pub struct vr_connection_info {
     pub peer: [c_char; 320],
     /// Why earlier addresses of the list were passed over; empty if the first one worked.
     pub passed_over: [c_char; 1024],
+    /// The longest header that both ends accept; 0 until the connection is accepted.
+    pub max_header: usize,
 }
 
 // SAFETY: numbers, laid out without gaps.
@@ -133,6 +144,7 @@ pub unsafe extern "C" fn vr_client_connection_info(
             device: characters(&known.device),
             peer: characters(&known.peer),
             passed_over: characters(&known.passed_over),
+            max_header: known.max_header,
         };
         // SAFETY: C passes the struct's size.
         unsafe { write_growable(&ours, info, size) }

@@ -1,9 +1,10 @@
 //! A completion as C sees it, and taking things out of one.
 
 use crate::buf::vr_buf;
-use crate::client::{vr_connection, vr_request};
+use crate::client::{vr_connection, vr_offer, vr_request};
 use crate::cqe_slot::{Held, drop_handed_over};
 use crate::error::{attempt, invalid, number, status};
+use crate::foreign::required;
 use crate::handle::{Handle, create};
 use crate::region::{vr_memory, vr_region};
 use std::ffi::{c_char, c_int, c_void};
@@ -37,6 +38,8 @@ pub const VR_EVENT_EXPOSED: u32 = 10;
 pub const VR_EVENT_QUORUM: u32 = 11;
 /// Memory was added; see vr_completion_take_memory().
 pub const VR_EVENT_MEMORY_ADDED: u32 = 12;
+/// A message with a body of `value` bytes waits to be placed or declined; see vr_completion_offer().
+pub const VR_EVENT_OFFER: u32 = 13;
 
 /// The end of an operation, or one event of a multishot one. It is the library's, and may gain
 /// fields. It and its pointers last until vr_ring_advance() or vr_completion_drop(), which also
@@ -68,7 +71,7 @@ pub struct vr_completion {
     pub body: *const c_void,
     /// The length of `body`.
     pub body_len: usize,
-    /// For VR_EVENT_REPLY and VR_EVENT_VALUE.
+    /// For VR_EVENT_REPLY, VR_EVENT_VALUE and VR_EVENT_OFFER.
     pub value: u64,
     /// For VR_EVENT_REQUEST.
     pub request: vr_request,
@@ -109,11 +112,27 @@ pub unsafe extern "C" fn vr_completion_text(completion: *mut vr_completion) -> *
     text.unwrap_or(c"".as_ptr())
 }
 
-/// For VR_EVENT_REQUEST and VR_EVENT_MESSAGE, how many hops lie behind it; otherwise 0.
+/// For VR_EVENT_REQUEST, VR_EVENT_MESSAGE and VR_EVENT_OFFER, how many hops lie behind it; otherwise 0.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn vr_completion_level(completion: *mut vr_completion) -> c_int {
     // SAFETY: C passes a completion of the library's.
     number(|| Ok(unsafe { Held::behind(completion) }?.level().into()))
+}
+
+/// The offer of VR_EVENT_OFFER.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn vr_completion_offer(
+    completion: *mut vr_completion,
+    offer: Option<&mut MaybeUninit<vr_offer>>,
+) -> c_int {
+    status(|| {
+        // SAFETY: C passes a completion of the library's.
+        let found = unsafe { Held::behind(completion) }?.offer();
+        let found =
+            found.ok_or_else(|| invalid("the completion holds no offer; check its event"))?;
+        required(offer, "the output")?.write(vr_offer { bits: found.to_bits() });
+        Ok(())
+    })
 }
 
 /// Takes the body that came from the peer, to keep it or to send it on without a copy.

@@ -98,6 +98,8 @@ pub struct vr_config {
     pub retry_count: u16,
     /// VR_RELAXED_ORDERING_: where a NIC may use PCIe relaxed ordering.
     pub relaxed_ordering: u32,
+    /// The longest header of a message, VR_MAX_HEADER to VR_LONGEST_HEADER. Two ends agree on the lower.
+    pub max_header: usize,
 }
 
 // SAFETY: numbers and raw pointers, laid out without gaps.
@@ -137,6 +139,7 @@ impl Default for vr_config {
             ack_timeout: config.ack_timeout.into(),
             retry_count: config.retry_count.into(),
             relaxed_ordering: VR_RELAXED_ORDERING_AUTO,
+            max_header: config.max_header,
         }
     }
 }
@@ -152,6 +155,7 @@ pub(crate) unsafe fn read_config(theirs: *const vr_config) -> Result<Config, Fai
     let mut config = Config::default();
     config.name = text(theirs.name, "`name`").transpose()?.unwrap_or_default().into();
     config.max_message = theirs.max_message;
+    config.max_header = theirs.max_header;
     config.max_connections = theirs.max_connections;
     config.max_rings = theirs.max_rings;
     config.ring_depth = theirs.ring_depth;

@@ -9,7 +9,7 @@ use std::fmt::Display;
 use std::io::Write;
 use std::mem::{self, offset_of};
 use std::ptr::{self, NonNull};
-use verbring::{Buf, Buffers, Completion, Event, Header, Outcome};
+use verbring::{Buf, Buffers, Completion, Event, Header, Offer, Outcome};
 
 /// The handle that `vr_completion::holder` keeps.
 struct Holder;
@@ -204,6 +204,7 @@ fn describe(result: &verbring::Result<Event>, view: &mut vr_completion) {
                 (VR_EVENT_QUORUM, tally.replied(), tally.failed());
         }
         Ok(Event::MemoryAdded(_)) => view.event = VR_EVENT_MEMORY_ADDED,
+        Ok(Event::Offer(offer)) => (view.event, view.value) = (VR_EVENT_OFFER, offer.size() as u64),
         Ok(_) => view.event = VR_EVENT_DONE,
         Err(error) => {
             (view.event, view.result) = (VR_EVENT_FAILED, code(error.kind()));
@@ -245,6 +246,10 @@ impl Held {
 
     pub(crate) fn level(&self) -> u8 {
         self.completion.level()
+    }
+
+    pub(crate) fn offer(&self) -> Option<Offer> {
+        if let Ok(Event::Offer(offer)) = self.completion.result { Some(offer) } else { None }
     }
 
     pub(crate) fn take_body(&mut self) -> Option<Buf> {

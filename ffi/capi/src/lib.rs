@@ -19,3 +19,4 @@ mod region;
 mod ring;
 mod shared_ring;
 mod table;
+mod wrap;

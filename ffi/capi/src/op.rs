@@ -1,7 +1,7 @@
 //! An entry, and the functions that prepare one. They only fill in fields; `prepare` checks them.
 
 use crate::buf::vr_buf;
-use crate::client::{VR_CONNECTION_NONE, vr_connection, vr_request};
+use crate::client::{VR_CONNECTION_NONE, vr_connection, vr_offer, vr_request};
 use crate::region::{vr_memory, vr_region};
 use std::ffi::{c_char, c_int, c_void};
 use std::mem::MaybeUninit;
@@ -19,10 +19,19 @@ pub const VR_OP_RECORD_TIMING: u32 = 8;
 /// For a fan-out: goes on until every replica's call has ended, and reports each. The verdict comes
 /// with `more` set once it is certain, if calls are left, and again as the final completion.
 pub const VR_OP_EVERY_REPLICA: u32 = 16;
+/// For a receive, or a call that has no destination: a message or reply with a body of over 8 KiB comes
+/// as VR_EVENT_OFFER, with its header, and takes no room here until it is placed. Shorter bodies come as
+/// usual, and so does one that was on its way in before the receive began.
+pub const VR_OP_PLACING: u32 = 32;
+
+/// A flush takes the bytes into their owner's memory, where every thread sees them.
+pub const VR_FLUSH_VISIBLE: u32 = 0;
+/// And on to its disk, where they outlast a loss of power.
+pub const VR_FLUSH_PERSISTENT: u32 = 1;
 
 /// The peer may read the region.
 pub const VR_RIGHTS_READ: u32 = 1;
-/// The peer may write the region.
+/// The peer may write and flush the region.
 pub const VR_RIGHTS_WRITE: u32 = 2;
 /// The peer may compare-and-swap and fetch-and-add in the region.
 pub const VR_RIGHTS_ATOMIC: u32 = 4;
@@ -44,7 +53,8 @@ pub struct vr_op {
     pub user_data: u64,
     /// Fails the operation with VR_ERROR_TIMED_OUT after this long; 0 for never.
     pub timeout_ns: u64,
-    /// Up to VR_MAX_HEADER bytes that need no buffer, for a message, connect, accept or reject.
+    /// Bytes that need no buffer: up to `max_header` for a message, and VR_MAX_HEADER for a connect,
+    /// accept or reject.
     /// They are copied on submission. They may lie in the header of the ring's shown completion,
     /// if the entry was prepared while it was shown: vr_ring_advance() then copies them.
     pub header: *const c_void,
@@ -96,6 +106,12 @@ pub(crate) mod opcode {
     pub(crate) const FAIL: u32 = 24;
     pub(crate) const ALLOC: u32 = 25;
     pub(crate) const ALLOC_REPLY: u32 = 26;
+    pub(crate) const PLACE: u32 = 27;
+    pub(crate) const DECLINE: u32 = 28;
+    pub(crate) const FLUSH: u32 = 29;
+    pub(crate) const ADD_MAPPING: u32 = 30;
+    pub(crate) const ADD_FILE: u32 = 31;
+    pub(crate) const ADD_DMABUF: u32 = 32;
     /// From this bit on: one more than the level of what it serves, or 0.
     pub(crate) const WITHIN_SHIFT: u32 = 16;
 }
@@ -232,6 +248,26 @@ pub extern "C" fn vr_op_fail(op: Option<&mut MaybeUninit<vr_op>>, request: vr_re
     vr_op::on(opcode::FAIL, request.bits[0]).with(request.bits).put(op);
 }
 
+/// Brings the body of an offer to `into`, which is at least as long. It completes as the message itself
+/// would have, with VR_EVENT_REQUEST, VR_EVENT_MESSAGE or VR_EVENT_REPLY, and with `into` as the
+/// completion's destination. If it is cancelled or times out, the message fails at its sender.
+#[unsafe(no_mangle)]
+pub extern "C" fn vr_op_place(
+    op: Option<&mut MaybeUninit<vr_op>>,
+    offer: vr_offer,
+    into: *mut vr_buf,
+) {
+    vr_op { destination: into, ..vr_op::on(opcode::PLACE, offer.bits[0]) }.with(offer.bits).put(op);
+}
+
+/// Turns an offer down, and its body never leaves its sender: VR_EVENT_DONE. A call or one-way message
+/// fails there with VR_ERROR_REJECTED, and a call has this entry's header. For a reply, it is this
+/// side's call that fails.
+#[unsafe(no_mangle)]
+pub extern "C" fn vr_op_decline(op: Option<&mut MaybeUninit<vr_op>>, offer: vr_offer) {
+    vr_op::on(opcode::DECLINE, offer.bits[0]).with(offer.bits).put(op);
+}
+
 /// As vr_pool_alloc(), but it waits its turn for room: VR_EVENT_DONE, with the buffer for
 /// vr_completion_take_body().
 #[unsafe(no_mangle)]
@@ -268,8 +304,8 @@ pub extern "C" fn vr_op_send(op: Option<&mut MaybeUninit<vr_op>>, connection: vr
     vr_op::on(opcode::SEND, connection).put(op);
 }
 
-/// Gives a buffer away and opens it to the peer with VR_RIGHTS_: VR_EVENT_EXPOSED. It takes a
-/// slot of the ring until it is revoked.
+/// Gives a buffer of the pool, or a slice of added memory, away and opens it to the peer with
+/// VR_RIGHTS_: VR_EVENT_EXPOSED. It takes a slot of the ring until it is revoked.
 #[unsafe(no_mangle)]
 pub extern "C" fn vr_op_expose(
     op: Option<&mut MaybeUninit<vr_op>>,
@@ -327,6 +363,21 @@ pub extern "C" fn vr_op_write(
     vr_op { body: from, ..vr_op::on(opcode::WRITE, connection) }.with([region, offset]).put(op);
 }
 
+/// Takes `len` bytes of a peer's region as far as `how`, a VR_FLUSH_ value, says: VR_EVENT_DONE once they
+/// are there. That covers the writes that this ring submitted on the connection before it, unless they
+/// fail. A region that is not on a disk refuses to be persisted, with VR_ERROR_ACCESS_DENIED.
+#[unsafe(no_mangle)]
+pub extern "C" fn vr_op_flush(
+    op: Option<&mut MaybeUninit<vr_op>>,
+    connection: vr_connection,
+    region: u64,
+    offset: u64,
+    len: u64,
+    how: u32,
+) {
+    vr_op::on(opcode::FLUSH, connection).with([region, offset, len, how.into()]).put(op);
+}
+
 /// Replaces a word of a peer's region with `replacement` if it is `expected`: VR_EVENT_VALUE, the
 /// word before.
 #[unsafe(no_mangle)]
@@ -377,6 +428,27 @@ pub extern "C" fn vr_op_cancel_all_on(
 #[unsafe(no_mangle)]
 pub extern "C" fn vr_op_add_memory(op: Option<&mut MaybeUninit<vr_op>>, memfd: c_int) {
     vr_op::on(opcode::ADD_MEMORY, VR_CONNECTION_NONE).with([memfd as u64]).put(op);
+}
+
+/// As vr_op_add_memory(), for pages that you have mapped, anonymous ones, a file or huge pages, and have
+/// wrapped with vr_buf_wrap() from a page boundary on. You may go on using them. Unmap them only once
+/// they are released: after their removal, and the drop of every handle to them.
+#[unsafe(no_mangle)]
+pub extern "C" fn vr_op_add_mapping(op: Option<&mut MaybeUninit<vr_op>>, wrapped: *mut vr_buf) {
+    vr_op { body: wrapped, ..vr_op::on(opcode::ADD_MAPPING, VR_CONNECTION_NONE) }.put(op);
+}
+
+/// As vr_op_add_memory(), for all of a file or block device; read-only if it was opened so. A writable
+/// file's holes are allocated. Cutting the file short, or failing to read its disk, raises SIGBUS.
+#[unsafe(no_mangle)]
+pub extern "C" fn vr_op_add_file(op: Option<&mut MaybeUninit<vr_op>>, file: c_int) {
+    vr_op::on(opcode::ADD_FILE, VR_CONNECTION_NONE).with([file as u64]).put(op);
+}
+
+/// As vr_op_add_memory(), for a dmabuf that can be mapped, and is coherent with the CPU.
+#[unsafe(no_mangle)]
+pub extern "C" fn vr_op_add_dmabuf(op: Option<&mut MaybeUninit<vr_op>>, dmabuf: c_int) {
+    vr_op::on(opcode::ADD_DMABUF, VR_CONNECTION_NONE).with([dmabuf as u64]).put(op);
 }
 
 /// Refuses new uses of added memory: VR_EVENT_DONE once the last use has ended. The handle is

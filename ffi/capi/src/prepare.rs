@@ -14,8 +14,8 @@ use std::ops::BitOr;
 use std::os::fd::BorrowedFd;
 use std::time::Duration;
 use verbring::{
-    Buffers, Connection, ErrorKind, MAX_HEADER, Op, Part, RegionHandle, Request, Rights, Ring,
-    SubmitError,
+    Buffers, Connection, ErrorKind, Flush, MAX_HEADER, Offer, Op, Part, RegionHandle, Request,
+    Rights, Ring, SubmitError,
 };
 
 /// An operation that never reached the ring, with the buffers that it was given.
@@ -165,7 +165,8 @@ impl Parts<'_> {
                 | VR_OP_RECONNECT
                 | VR_OP_GROUP
                 | VR_OP_RECORD_TIMING
-                | VR_OP_EVERY_REPLICA)
+                | VR_OP_EVERY_REPLICA
+                | VR_OP_PLACING)
             != 0
         {
             return Err(invalid("the entry has a flag that this library lacks; use VR_OP_ flags"));
@@ -183,6 +184,7 @@ impl Parts<'_> {
             (VR_OP_RECONNECT, Op::reconnect),
             (VR_OP_GROUP, Op::group),
             (VR_OP_EVERY_REPLICA, Op::every_replica),
+            (VR_OP_PLACING, Op::placing),
         ];
         for (_, set) in flags.iter().filter(|(flag, _)| entry.flags & flag != 0) {
             op = set(op);
@@ -190,7 +192,7 @@ impl Parts<'_> {
         if let Some(level) = entry.served_level() {
             op = op.within_level(level);
         }
-        if entry.code() != EXPOSE {
+        if !matches!(entry.code(), EXPOSE | ADD_MAPPING) {
             op = op.body(std::mem::take(&mut self.body));
         }
         Ok(op.destination(std::mem::take(&mut self.destination)))
@@ -203,6 +205,12 @@ impl Parts<'_> {
         let region = RegionHandle::from_bits(first);
         // SAFETY: as for `with_op`; the string lasts until submission.
         let addresses = || unsafe { string(subject.cast(), "the address list") };
+        let fd = || {
+            let fd = i32::try_from(first)
+                .map_err(|_| invalid("the fd is negative; pass an open one"))?;
+            // SAFETY: it is not -1, and C keeps it open until submission.
+            Ok::<_, Failure>(unsafe { BorrowedFd::borrow_raw(fd) })
+        };
         Ok(match opcode {
             NOP => Op::nop(),
             LISTEN => Op::listen(addresses()?),
@@ -229,6 +237,9 @@ impl Parts<'_> {
                 let rights = rights(first)?;
                 match std::mem::take(&mut self.body) {
                     Buffers::One(Part::Buf(buf)) => Op::expose(connection, buf, rights),
+                    Buffers::One(Part::Memory(slice)) => {
+                        Op::expose_memory(connection, slice, rights)
+                    }
                     other => {
                         self.body = other;
                         return Err(not_plain());
@@ -246,12 +257,19 @@ impl Parts<'_> {
             FETCH_ADD => Op::fetch_add(connection, region, second, third),
             CANCEL => Op::cancel(first),
             CANCEL_ALL_ON => Op::cancel_all_on(connection),
-            ADD_MEMORY => {
-                let memfd = i32::try_from(first)
-                    .map_err(|_| invalid("the memfd is negative; pass an open one"))?;
-                // SAFETY: it is not -1, and C keeps it open until submission.
-                Op::add_memory(unsafe { BorrowedFd::borrow_raw(memfd) })
-            }
+            ADD_MEMORY => Op::add_memory(fd()?),
+            ADD_FILE => Op::add_file(fd()?),
+            ADD_DMABUF => Op::add_dmabuf(fd()?),
+            ADD_MAPPING => match std::mem::take(&mut self.body) {
+                Buffers::One(Part::Heap(mapping)) => Op::add_mapping(mapping),
+                other => {
+                    self.body = other;
+                    return Err(invalid("only wrapped bytes can be added; call vr_buf_wrap"));
+                }
+            },
+            PLACE => Op::place(Offer::from_bits([first, second, third]), None),
+            DECLINE => Op::decline(Offer::from_bits([first, second, third])),
+            FLUSH => Op::flush(connection, region, second, third, flush(fourth)?),
             // SAFETY: the handle is live, and C does not drop it during the submission.
             REMOVE_MEMORY => Op::remove_memory(unsafe { &*find(subject.cast::<vr_memory>())? }),
             FAIL => Op::fail(request(self.entry)),
@@ -260,6 +278,14 @@ impl Parts<'_> {
             CALL | REPLY | SEND => message(opcode, self.entry),
             _ => return Err(invalid("the entry was not prepared; call a vr_op_ function on it")),
         })
+    }
+}
+
+fn flush(how: u64) -> Result<Flush, Failure> {
+    match u32::try_from(how) {
+        Ok(VR_FLUSH_VISIBLE) => Ok(Flush::Visible),
+        Ok(VR_FLUSH_PERSISTENT) => Ok(Flush::Persistent),
+        _ => Err(invalid(format_args!("there is no flush {how}; use a VR_FLUSH_ value"))),
     }
 }
 

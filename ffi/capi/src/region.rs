@@ -75,7 +75,7 @@ pub extern "C" fn vr_region_drop(region: *mut vr_region) -> c_int {
     status(|| take(region).map(drop))
 }
 
-/// A memfd of the application's that operations can send from and fill.
+/// Memory that the application has added, which operations can send from and fill.
 /// vr_completion_take_memory() gives it.
 pub struct vr_memory;
 handle!(vr_memory => Memory, tag 6);
@@ -86,7 +86,20 @@ pub extern "C" fn vr_memory_size(memory: Option<&vr_memory>) -> i64 {
     number(|| Ok(get(memory)?.size() as i64))
 }
 
-/// Names `len` bytes, at most 2 GiB, as a body or destination. To touch them, map the memfd.
+/// 1 if a region of it takes VR_FLUSH_PERSISTENT, since it is a shared mapping of a file on a disk.
+#[unsafe(no_mangle)]
+pub extern "C" fn vr_memory_is_persistent(memory: Option<&vr_memory>) -> c_int {
+    number(|| Ok(get(memory)?.is_persistent().into()))
+}
+
+/// 1 if the reactor is a daemon's that cannot reach it. Its bytes are then copied through the pool,
+/// and it cannot be exposed.
+#[unsafe(no_mangle)]
+pub extern "C" fn vr_memory_is_copied(memory: Option<&vr_memory>) -> c_int {
+    number(|| Ok(get(memory)?.is_copied().into()))
+}
+
+/// Names `len` bytes, at most 2 GiB, as a body or destination. To touch them, use your own mapping.
 #[unsafe(no_mangle)]
 pub extern "C" fn vr_memory_slice(
     memory: Option<&vr_memory>,

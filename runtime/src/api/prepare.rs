@@ -279,7 +279,9 @@ impl RingState {
                 Exposed::Memory(Arc::new((slice.clone(), Arc::clone(&self.pool))))
             }
             _ => {
-                return Err(invalid("only one `Buf`, or one slice of added memory, can be exposed"));
+                return Err(invalid(
+                    "only one `Buf`, or one slice of added memory, can be exposed",
+                ));
             }
         };
         op.entry.body = self.describe_region(&bytes, op.entry.argument)?;

@@ -1,8 +1,8 @@
 //! Regions of added memory, and flushing what was written to a region.
 
-use crate::deadlines::{LARGE, PHASES, give_up, settle, with_freezable_peer};
+use crate::deadlines::{LARGE, PHASES, with_freezable_peer};
 use crate::support::{
-    Bytes, Expect, KIB, MIB, Net, Place, Setup, Side, anonymous, file_on_disk, mapped,
+    Bytes, Expect, KIB, MIB, MOMENT, Net, Place, Setup, Side, anonymous, file_on_disk, mapped,
 };
 use std::os::unix::fs::FileExt;
 use verbring::{Connection, ErrorKind, Flush, Memory, Op, Region, Rights};
@@ -127,18 +127,31 @@ fn mapping_is_exposed_where_the_reactor_reaches_it(net: &Net) {
 
 fn flush_is_given_up_in_every_phase(net: &Net) {
     let ((a, b), file) = (with_freezable_peer(net), file_on_disk(Bytes::new(LARGE, 0)));
-    let (in_use, region) = (a.client.pool().in_use(), expose_all(&b, &a, &b.add_file(&file)));
+    let region = expose_all(&b, &a, &b.add_file(&file));
     for (phase, follows_write) in
         PHASES.into_iter().flat_map(|phase| [(phase, true), (phase, false)])
     {
-        let mut write = None;
-        let (_, refilled) = give_up(&a, &b, phase, |limit| {
-            write = follows_write
-                .then(|| a.push(Op::write(a.connection, region.handle(), 0, a.alloc(LARGE))));
-            a.submit(limit(flush(&a, &region, Flush::Persistent)))
-        });
-        write.into_iter().for_each(|write| drop(a.finish(write).done()));
-        settle(&a, &b, refilled, in_use);
+        b.freeze();
+        let write = follows_write
+            .then(|| a.push(Op::write(a.connection, region.handle(), 0, a.alloc(LARGE))));
+        let cancels = phase.is_multiple_of(2);
+        let given_up =
+            a.submit(flush(&a, &region, Flush::Persistent).timeout((!cancels).then_some(MOMENT)));
+        let behind = a.submit(flush(&a, &region, Flush::Persistent));
+        for _ in 0..phase {
+            a.run(Op::nop());
+            b.step();
+        }
+        if cancels {
+            a.run(Op::cancel(given_up));
+        }
+        let kind = if cancels { ErrorKind::Cancelled } else { ErrorKind::TimedOut };
+        assert!(a.finish(given_up).result.err().is_none_or(|error| error.kind() == kind));
+        b.thaw();
+        a.finish(behind).done();
+        write
+            .into_iter()
+            .for_each(|write| drop(a.try_next(write).expect("the flush passed a write").done()));
     }
     a.run(flush(&a, &region, Flush::Persistent)).done();
 }

@@ -8,7 +8,7 @@
     _Static_assert(offsetof(type, field) == offset && sizeof(((type *)0)->field) == size, #field)
 #define NUMBER(name, value) _Static_assert(name == value, #name)
 
-MAY_GROW(vr_config, 160);
+MAY_GROW(vr_config, 168);
 FIELD(vr_config, size, 0, 8);
 FIELD(vr_config, name, 8, 8);
 FIELD(vr_config, max_message, 16, 8);
@@ -37,11 +37,15 @@ FIELD(vr_config, unpinned, 148, 4);
 FIELD(vr_config, ack_timeout, 152, 2);
 FIELD(vr_config, retry_count, 154, 2);
 FIELD(vr_config, relaxed_ordering, 156, 4);
+FIELD(vr_config, max_header, 160, 8);
 
 FIXED(vr_request, 24);
 FIELD(vr_request, bits, 0, 24);
 
-MAY_GROW(vr_connection_info, 1472);
+FIXED(vr_offer, 24);
+FIELD(vr_offer, bits, 0, 24);
+
+MAY_GROW(vr_connection_info, 1480);
 FIELD(vr_connection_info, size, 0, 8);
 FIELD(vr_connection_info, max_message, 8, 8);
 FIELD(vr_connection_info, ece, 16, 8);
@@ -51,6 +55,7 @@ FIELD(vr_connection_info, bulk_path, 48, 16);
 FIELD(vr_connection_info, device, 64, 64);
 FIELD(vr_connection_info, peer, 128, 320);
 FIELD(vr_connection_info, passed_over, 448, 1024);
+FIELD(vr_connection_info, max_header, 1472, 8);
 
 MAY_GROW(vr_completion, 112);
 FIELD(vr_completion, user_data, 0, 8);
@@ -99,6 +104,7 @@ FIELD(vr_timing, in_flight_ns, 16, 8);
 FIELD(vr_timing, completion_ring_ns, 24, 8);
 
 NUMBER(VR_MAX_HEADER, 64);
+NUMBER(VR_LONGEST_HEADER, 256);
 NUMBER(VR_MAX_PARTS, 256);
 NUMBER(VR_MODE_THREAD, 0);
 NUMBER(VR_MODE_EMBEDDED, 1);
@@ -118,6 +124,7 @@ NUMBER(VR_EVENT_DISCONNECTED, 9);
 NUMBER(VR_EVENT_EXPOSED, 10);
 NUMBER(VR_EVENT_QUORUM, 11);
 NUMBER(VR_EVENT_MEMORY_ADDED, 12);
+NUMBER(VR_EVENT_OFFER, 13);
 NUMBER(VR_IDLE_ADAPTIVE, 0);
 NUMBER(VR_IDLE_BUSY, 1);
 NUMBER(VR_IDLE_SLEEP, 2);
@@ -155,6 +162,9 @@ NUMBER(VR_OP_RECEIPT, 1);
 NUMBER(VR_OP_RECONNECT, 2);
 NUMBER(VR_OP_GROUP, 4);
 NUMBER(VR_OP_RECORD_TIMING, 8);
+NUMBER(VR_OP_PLACING, 32);
+NUMBER(VR_FLUSH_VISIBLE, 0);
+NUMBER(VR_FLUSH_PERSISTENT, 1);
 NUMBER(VR_RIGHTS_READ, 1);
 NUMBER(VR_RIGHTS_WRITE, 2);
 NUMBER(VR_RIGHTS_ATOMIC, 4);
