@@ -54,7 +54,8 @@ async fn read(disk: &Shared, range: &Range<u64>) -> Result<Data, Fault> {
             known().ok_or_else(|| failure(settled.is_final))?;
         }
     };
-    let fetched = repair::fetch(nodes, &nodes.replicas(object), range, &sums, false).await;
+    let goal = if disk.reads_are_kept.get() { repair::Goal::Keep } else { repair::Goal::Read };
+    let fetched = repair::fetch(nodes, &nodes.replicas(object), range, &sums, goal).await;
     repair::mend_found(nodes, range, &sums, &fetched).await;
     if fetched.is_good.contains(&false) {
         return Err(failure(fetched.answers == nodes.copies()));

@@ -85,7 +85,7 @@ pub struct Piece {
 pub enum Data {
     /// As it came from a node. Hold few of these, since other replies need their room.
     Pool(Buf),
-    /// Cut out of whole blocks, or put together from several replicas.
+    /// Placed there, cut out of whole blocks, or put together from several replicas.
     Heap(Vec<u8>),
 }
 
@@ -96,6 +96,15 @@ impl Deref for Data {
         match self {
             Self::Pool(data) => data,
             Self::Heap(data) => data,
+        }
+    }
+}
+
+impl From<Data> for Vec<u8> {
+    fn from(data: Data) -> Self {
+        match data {
+            Data::Pool(data) => data.to_vec(),
+            Data::Heap(data) => data,
         }
     }
 }
@@ -129,6 +138,7 @@ struct Shared {
     /// Held while the nodes are at work on a range.
     access: Locks,
     wants_scrub: Cell<bool>,
+    reads_are_kept: Cell<bool>,
 }
 
 impl<T: 'static> Disk<T> {
@@ -139,12 +149,24 @@ impl<T: 'static> Disk<T> {
         Ok(disk)
     }
 
+    /// Says whether what is read from now on will be kept for a while. It then lands on the heap.
+    pub fn keep_reads(&self, are_kept: bool) {
+        self.shared.reads_are_kept.set(are_kept);
+    }
+
     fn claim(options: &Options) -> Result<Self> {
         options.check()?;
         let ring = Client::attach(Mode::Embedded, config())?.ring()?;
         let (pool, fd) = (ring.pool().clone(), ring.as_fd().try_clone_to_owned()?);
-        let (known, order, access, wants_scrub) = Default::default();
-        let shared = Shared { nodes: Nodes::new(ring, options), known, order, access, wants_scrub };
+        let (known, order, access, wants_scrub, reads_are_kept) = Default::default();
+        let shared = Shared {
+            nodes: Nodes::new(ring, options),
+            known,
+            order,
+            access,
+            wants_scrub,
+            reads_are_kept,
+        };
         let (tasks, done, under_way) = Default::default();
         let mut disk = Self { tasks, shared: Rc::new(shared), done, under_way, pool, fd };
         for peer in 0..options.nodes.len() {

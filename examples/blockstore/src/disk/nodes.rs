@@ -1,9 +1,9 @@
 //! Calls to the nodes, with their outcomes noted in the roster.
 
-use super::Options;
 use super::calls::Calls;
 use super::peer::Peer;
 use super::roster::Roster;
+use super::{Data, Options};
 use crate::block::{self, Sum};
 use crate::protocol::{Control, Fault, Header, Report, Step, Verb};
 use crate::record::{Layout, Record};
@@ -11,7 +11,7 @@ use futures::StreamExt;
 use std::cell::{Cell, RefCell};
 use std::ops::Range;
 use std::time::{Duration, Instant};
-use verbring::{Buf, Buffers, Completion, Connection, ErrorKind, Op, Ring};
+use verbring::{Buf, Buffers, Completion, Connection, ErrorKind, Event, Op, Ring};
 use zerocopy::IntoBytes;
 
 /// For a step of opening the disk at a node, which may have to sync files and recover.
@@ -92,6 +92,34 @@ impl Nodes {
         let call = Op::call(connection).header(header.as_bytes()).body(body).timeout(timeout);
         let reply = self.calls.run(call).await.map_err(|_| Fault::Invalid)?;
         self.observe(peer, session, &header, &reply).map(|()| reply.body)
+    }
+
+    /// Reads a range. With `to_heap` a long reply is placed straight there, and never touches the pool.
+    pub(super) async fn read(
+        &self,
+        peer: usize,
+        range: &Range<u64>,
+        to_heap: bool,
+        timeout: Duration,
+    ) -> Result<Option<Data>, Fault> {
+        let (header, len) =
+            (self.header(Verb::Read, range.clone()), (range.end - range.start) as usize);
+        let (connection, session) = self.route(peer, header.verb)?;
+        let call = Op::call(connection).header(header.as_bytes()).timeout(timeout);
+        let started = self.calls.start(if to_heap { call.placing() } else { call }).await;
+        let (mut completions, mut placed) = (started.map_err(|_| Fault::Invalid)?, None);
+        loop {
+            let reply = completions.next().await.expect("every operation completes");
+            let Ok(Event::Offer(offer)) = reply.result else {
+                self.observe(peer, session, &header, &reply)?;
+                return Ok(placed
+                    .map(Data::Heap)
+                    .or(reply.body.map(Data::Pool))
+                    .filter(|data| data.len() == len));
+            };
+            let place = self.calls.run(Op::place(offer, vec![0_u8; offer.size()])).await;
+            placed = place.ok().and_then(|place| place.destination.into_vec());
+        }
     }
 
     /// Sends one buffer to all these peers, and waits for every one of them, since a replica that

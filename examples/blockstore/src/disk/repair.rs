@@ -22,22 +22,31 @@ pub(super) struct Fetched {
     pub answers: usize,
 }
 
-/// Asks the peers in turn until every block is good, or asks them all if it is `thorough`.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Goal {
+    /// Good blocks, wherever is quickest.
+    Read,
+    /// Good blocks that will be kept for a while, and so should hold no room of the pool.
+    Keep,
+    /// Every copy's flaws.
+    Scrub,
+}
+
+/// Asks the peers in turn until every block is good, or for a scrub asks them all.
 pub(super) async fn fetch(
     nodes: &Nodes,
     peers: &[usize],
     range: &Range<u64>,
     sums: &[Sum],
-    thorough: bool,
+    goal: Goal,
 ) -> Fetched {
-    let len = sums.len() * STRIDE;
+    let (len, thorough) = (sums.len() * STRIDE, goal == Goal::Scrub);
     let (mut data, mut is_good) = (Vec::new(), vec![false; sums.len()]);
     let (mut flaws, mut answers) = (Vec::new(), 0);
     for (nth, &peer) in peers.iter().enumerate() {
         let timeout = if nth + 1 == peers.len() { nodes.timeout } else { nodes.patience() };
-        let header = nodes.header(Verb::Read, range.clone());
-        let reply = match nodes.call(peer, header, None, timeout).await {
-            Ok(Some(reply)) if reply.len() == len => Some(reply),
+        let reply = match nodes.read(peer, range, goal == Goal::Keep && nth == 0, timeout).await {
+            Ok(Some(reply)) => Some(reply),
             // To write a sector that cannot be read is the way to mend it.
             Err(Fault::Storage) => None,
             _ => continue,
@@ -50,7 +59,7 @@ pub(super) async fn fetch(
             && let Some(reply) = reply
         {
             is_good.fill(true);
-            return Fetched { data: Data::Pool(reply), is_good, flaws, answers };
+            return Fetched { data: reply, is_good, flaws, answers };
         }
         // Copied out, since a task that held one reply while it awaited the next could starve it.
         data.resize(len, 0);

@@ -147,8 +147,9 @@ impl Part<'_> {
         if !(0..sums.len()).any(needs_bytes) {
             peers.clear();
         }
-        let mut source = repair::fetch(self.nodes, &peers, &self.range, sums, false).await;
-        source.data = Data::Heap(source.data.to_vec());
+        let mut source =
+            repair::fetch(self.nodes, &peers, &self.range, sums, repair::Goal::Keep).await;
+        source.data = Data::Heap(source.data.into());
         source.is_good.iter_mut().zip(sums).for_each(|(good, &sum)| *good |= sum == *ZEROS);
         (flaws, source)
     }

@@ -151,7 +151,9 @@ async fn visit(disk: &Shared, object: u64, scrubs: bool) -> Findings {
             );
         }
         if scrubs {
-            let fetched = repair::fetch(nodes, &nodes.replicas(object), &range, sums, true).await;
+            let fetched =
+                repair::fetch(nodes, &nodes.replicas(object), &range, sums, repair::Goal::Scrub)
+                    .await;
             let (mended, all_mended) = repair::mend_found(nodes, &range, sums, &fetched).await;
             let bad = fetched.is_good.iter().filter(|&&good| !good).count() as u64;
             let is_final = settled.is_final && fetched.answers == nodes.copies();

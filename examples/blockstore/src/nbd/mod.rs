@@ -89,6 +89,7 @@ struct Gateway<'a> {
 impl<'a> Gateway<'a> {
     /// Does what can be done now, and returns how long the loop may sleep.
     fn turn(&mut self, registry: &Registry) -> Option<Duration> {
+        self.disk.keep_reads(!self.lender.has_room());
         while let Some((tag, result)) = self.disk.complete() {
             let result = result.map(|data| data.map(|data| self.lender.lend_or_copy(data)));
             if let Some(session) = self.session(tag.session) {

@@ -33,13 +33,14 @@ impl Deref for Chunk {
 pub(super) struct Lender(Rc<()>);
 
 impl Lender {
+    pub(super) fn has_room(&self) -> bool {
+        Rc::strong_count(&self.0) <= MAX_LOANS
+    }
+
     pub(super) fn lend_or_copy(&self, data: Data) -> Chunk {
         match data {
-            Data::Pool(data) if Rc::strong_count(&self.0) <= MAX_LOANS => {
-                Chunk::Lent { data, _loan: Rc::clone(&self.0) }
-            }
-            Data::Pool(data) => Chunk::Owned(data.to_vec()),
-            Data::Heap(data) => Chunk::Owned(data),
+            Data::Pool(data) if self.has_room() => Chunk::Lent { data, _loan: Rc::clone(&self.0) },
+            data => Chunk::Owned(data.into()),
         }
     }
 }
