@@ -54,6 +54,20 @@ pub enum Order {
     Random,
 }
 
+/// Where both sides keep their payloads. The numbers travel to the server.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum BodyKind {
+    /// In buffers of the pool
+    Pool = 0,
+    /// On the heap
+    Heap = 1,
+    /// In memory that was added
+    Added = 2,
+    /// On the heap, copied to and from the pool by hand
+    Copied = 3,
+}
+
 /// A choice as it is spelled on the command line.
 pub(crate) fn name(choice: impl ValueEnum) -> String {
     choice.to_possible_value().expect("no choice is hidden").get_name().to_owned()
@@ -79,6 +93,10 @@ pub struct Case {
     pub reply_size: usize,
     /// The bytes of header that a call and its reply have besides their payloads.
     pub header: usize,
+    /// Where payloads lie.
+    pub body: BodyKind,
+    /// Whether receivers name the destinations of large payloads.
+    pub place: bool,
     /// Operations in flight, over all connections.
     pub depth: usize,
     /// 0 for a nop.
@@ -114,6 +132,11 @@ impl Case {
             Operation::Cas | Operation::Fadd => 2 * WORD,
             _ => self.size + self.reply_size,
         }
+    }
+
+    /// Whether it needs more than the pool, and a header that fits an entry.
+    pub(crate) fn needs_store(&self) -> bool {
+        self.body != BodyKind::Pool || self.place || self.header > MAX_HEADER
     }
 
     /// Whether each operation sends a buffer, rather than just a header.

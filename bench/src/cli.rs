@@ -1,6 +1,6 @@
 //! The command line.
 
-use crate::case::{Case, Length, Operation, Order, name};
+use crate::case::{BodyKind, Case, Length, Operation, Order, name};
 use crate::output::Files;
 use crate::placement::{Sides, Wishes};
 use crate::rig::{Capacity, Rig};
@@ -12,11 +12,14 @@ use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::path::Path;
 use std::process::ExitCode;
 use std::time::Duration;
-use verbring::{Config, MAX_HEADER, Result};
+use verbring::{Config, LONGEST_HEADER, Result};
 use verbring_cli::{Generate, Idle, one_line};
 
 /// Well within the time after which a silent server is given up.
 const MAX_DELAY: Duration = Duration::from_secs(1);
+
+/// Each takes a slot of the server's ring, for a receive of its own.
+const MAX_PLACING: u16 = 2048;
 
 /// Measures verbring's latency and throughput. With no command, it takes a short tour against a
 /// server of its own.
@@ -85,9 +88,16 @@ pub struct Run {
     /// The payload of a call's reply [default: --size]
     #[arg(long, value_name = "N", value_parser = units::parse_size)]
     reply_size: Option<usize>,
-    /// Gives each call a header of up to 64 bytes, which its reply echoes; payloads go in bodies
-    #[arg(long, value_name = "N", value_parser = value_parser!(u8).range(1..=MAX_HEADER as i64))]
-    header: Option<u8>,
+    /// Gives each call a header of up to 256 bytes, which its reply echoes; payloads go in bodies
+    #[arg(long, visible_alias = "header", value_name = "N")]
+    #[arg(value_parser = value_parser!(u16).range(1..=LONGEST_HEADER as i64))]
+    header_size: Option<u16>,
+    /// Where both sides keep their payloads
+    #[arg(long, value_name = "WHERE", default_value = "pool")]
+    body: BodyKind,
+    /// Receivers see a payload of over 8k first, and then place it where --body says
+    #[arg(long)]
+    place: bool,
     /// Operations in flight, over all connections [default: 1; with --rate, at most 128]
     #[arg(short = 'q', long, value_name = "N", value_parser = value_parser!(u16).range(1..=32_768))]
     depth: Option<u16>,
@@ -179,7 +189,7 @@ impl Run {
     fn check_fit(&self) -> Result<()> {
         let options = [
             (self.reply_size.is_some(), "--reply-size", Operation::Call, "has a reply"),
-            (self.header.is_some(), "--header", Operation::Call, "has a header to echo"),
+            (self.header_size.is_some(), "--header-size", Operation::Call, "has a header to echo"),
             (self.delay.is_some(), "--delay", Operation::Call, "has a reply"),
             (self.rings > 1, "--rings", Operation::Nop, "takes several rings"),
             (self.clients > 1, "--clients", Operation::Nop, "takes several clients"),
@@ -192,6 +202,20 @@ impl Run {
         }
         if self.op == Operation::Nop && self.order != Order::Turn {
             return Err(invalid("a nop has no connections to choose among; drop --order"));
+        }
+        if self.body != BodyKind::Pool && self.op.fixed_size().is_some() {
+            return Err(invalid(format!("{} has no body; drop --body", name(self.op))));
+        }
+        if self.place && !matches!(self.op, Operation::Call | Operation::Send) {
+            return Err(invalid("only calls and one-way messages are placed; drop --place"));
+        }
+        if self.place && self.body == BodyKind::Copied {
+            return Err(invalid("a payload that is placed needs no copy; use --body heap"));
+        }
+        if self.place && self.connections > MAX_PLACING {
+            return Err(invalid(format!(
+                "--place takes at most {MAX_PLACING} connections; lower --connections"
+            )));
         }
         if self.delay > Some(MAX_DELAY) {
             return Err(invalid("a server that slow seems hung; choose a --delay of at most 1s"));
@@ -212,7 +236,9 @@ impl Run {
             },
             depth: self.depth.unwrap_or(if self.rate.is_some() { 128 } else { 1 }).into(),
             connections: if self.op == Operation::Nop { 0 } else { self.connections.into() },
-            header: self.header.map_or(0, usize::from),
+            header: self.header_size.map_or(0, usize::from),
+            body: self.body,
+            place: self.place,
             order: self.order,
             clients: self.clients.into(),
             rings: self.rings.into(),

@@ -4,10 +4,11 @@
 //! can be payload. Where calls are not what is measured, a call is a question: for the region's
 //! handle, or after one-way messages for a [`Tally`]. A refusal is a line of text.
 
-use crate::case::{Case, Operation, WORD};
+use crate::case::{BodyKind, Case, Operation, WORD};
+use crate::store::placed;
 use clap::ValueEnum;
-use verbring::Completion;
-use zerocopy::little_endian::{U32, U64};
+use verbring::{Buffers, Completion};
+use zerocopy::little_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 /// Opens a hello and is the whole of an accept. The digit is the version.
@@ -28,7 +29,9 @@ pub(crate) struct Hello {
     op: u8,
     pub verify: u8,
     pub untouched: u8,
-    pub header: u8,
+    pub header: U16,
+    body: u8,
+    pub place: u8,
 }
 
 impl Hello {
@@ -46,8 +49,15 @@ impl Hello {
             op: case.op as u8,
             verify: case.verify.into(),
             untouched: case.untouched.into(),
-            header: case.header as u8,
+            header: U16::new(case.header as u16),
+            body: case.body as u8,
+            place: case.place.into(),
         }
+    }
+
+    pub(crate) fn body(&self) -> BodyKind {
+        let known = BodyKind::value_variants().iter().find(|&&kind| kind as u8 == self.body);
+        known.copied().unwrap_or(BodyKind::Pool)
     }
 
     /// Later versions may add fields at the end.
@@ -76,6 +86,9 @@ pub(crate) struct Tally {
 pub(crate) fn payload(completion: &Completion, has_header: bool) -> &[u8] {
     match &completion.body {
         Some(body) => body,
+        None if !matches!(completion.destination, Buffers::None) => {
+            placed(completion).unwrap_or_default()
+        }
         None if has_header => &[],
         None => &completion.header,
     }

@@ -15,10 +15,11 @@ mod pattern;
 mod placement;
 mod rig;
 mod serve;
+mod store;
 mod touch;
 mod tuning;
 
-pub use case::{Case, Length, Operation, Order};
+pub use case::{BodyKind, Case, Length, Operation, Order};
 pub use child::Child;
 pub use cli::{Run, main};
 pub use load::{Clock, Latencies, Session, Watch};

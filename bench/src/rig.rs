@@ -13,7 +13,7 @@ use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::Duration;
-use verbring::{Client, Config, Result};
+use verbring::{Client, Config, LONGEST_HEADER, Result};
 
 /// The most that the bench's own server exposes for one case.
 const MAX_EXPOSED: usize = 1 << 30;
@@ -58,7 +58,7 @@ impl Capacity {
         // Each region takes a slot of a ring other than the one that serves.
         let rings = 1 + self.connections.div_ceil(config.ring_depth);
         config.max_rings = rings.clamp(config.max_rings, 128);
-        config.handshake_timeout = HANDSHAKE_TIME;
+        (config.handshake_timeout, config.max_header) = (HANDSHAKE_TIME, LONGEST_HEADER);
         config
     }
 }
@@ -74,6 +74,7 @@ fn config_for(name: &str, connections: usize) -> Config {
 fn client_config(case: &Case, has_own_server: bool) -> Config {
     let mut config = config_for("verbring-bench", case.connections);
     config.max_rings = config.max_rings.max(case.rings);
+    config.max_header = config.max_header.max(case.header);
     // All connections come up at once.
     config.ring_depth = config.ring_depth.max(case.depth).max(case.connections);
     // Another server may be frozen, and has to be given up soon.

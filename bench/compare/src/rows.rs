@@ -243,6 +243,20 @@ fn tcp() -> Vec<Row> {
     ]
 }
 
+/// The heap against the pool, and against copying to and from the pool by hand.
+fn own_memory(link: &str) -> Vec<Row> {
+    let call =
+        |options: &str| busy("embedded", &format!("--transport {link} -s 4M -q 2 {options}"));
+    let case = format!("{link} call, 4 MiB, from the heap into a placed destination: rate");
+    let heap = ours(&format!("heap-{link}"), &case, call("--body heap --place"), Rate);
+    // An shm peer can read the pool, and so the heap takes one copy more.
+    let of_pool = if link == "shm" { Target::None } else { AtLeast(0.8) };
+    vec![
+        heap.against(("pool", "the pool", call("")), of_pool),
+        heap.against(("copied", "copying by hand", call("--body copied")), AtLeast(1.0)),
+    ]
+}
+
 /// What other traffic and other connections cost.
 fn neighbours(link: &str) -> Vec<Row> {
     let row = |name: &str, case: &str, arguments: &str, metric| {
@@ -311,6 +325,8 @@ pub fn all() -> Vec<Row> {
         nops(),
         shm(),
         tcp(),
+        own_memory("shm"),
+        own_memory("tcp"),
         neighbours("shm"),
         neighbours("tcp"),
         idleness(),

@@ -3,6 +3,7 @@
 //! A turn reaps a batch, reads the clock once, starts the next operations, and only then records.
 //! That one reading ends the batch and starts its successors, so no time goes uncounted.
 
+use super::carrier::PLACE;
 use super::record::{Interval, Latencies, Measured, Watch};
 use super::rings::Rings;
 use super::workload::{Ticket, Verdict, Workload};
@@ -203,9 +204,10 @@ impl<'a, R: Rings, W: Workload> Meter<'a, R, W> {
 
     #[inline(always)]
     fn settle(&mut self, phase: &mut Phase, completion: &mut Completion) {
-        let slot = self.slots[completion.user_data as usize];
+        let slot = self.slots[usize::from(completion.user_data as u16)];
         if let Some(stages) = &mut self.measured.stages
             && completion.result.is_ok()
+            && (!completion.more && completion.user_data & PLACE == 0)
             && slot.vouches_for > 0
         {
             record_stages(stages, self.rings.oldest());

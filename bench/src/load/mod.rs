@@ -1,5 +1,6 @@
 //! The measuring side.
 
+mod carrier;
 mod meter;
 mod record;
 mod rings;

@@ -1,5 +1,6 @@
 //! A case's connections, from their set-up to their close.
 
+use super::carrier::Carrier;
 use super::meter::Meter;
 use super::record::{Measured, Watch};
 use super::rings::InTurn;
@@ -78,7 +79,12 @@ impl Session {
             }
             Operation::Nop => Meter::new(ring, case, watch, Nops(targets)).measure(),
             _ if case.verify => {
-                Meter::new(ring, case, watch, Verified::new(targets, case, self.first)).measure()
+                let verified = Verified::new(targets, case, ring.client(), self.first);
+                Meter::new(ring, case, watch, verified).measure()
+            }
+            _ if case.needs_store() => {
+                let carrier = Carrier::new(targets, case, ring.client());
+                Meter::new(ring, case, watch, carrier).measure()
             }
             Operation::Call | Operation::Send if !case.sends_body() => {
                 Meter::new(ring, case, watch, Headers { targets, case }).measure()

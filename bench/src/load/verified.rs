@@ -1,14 +1,16 @@
 //! The operations of a case under `--verify`. Each has a pattern of its own.
 
+use super::carrier::Carrier;
 use super::workload::{Targets, Ticket, Verdict, Workload};
 use crate::case::{Case, Operation, READ_STARTS, WORD};
-use crate::hello::{payload, reply_len};
+use crate::hello::reply_len;
 use crate::pattern::{self, scramble};
-use verbring::{Buf, Completion, Event, MAX_HEADER, Op, Result, Ring};
+use verbring::{Buffers, Client, Completion, Event, LONGEST_HEADER, Op, Part, Result, Ring};
 
 pub(super) struct Verified<'a> {
     targets: Targets<'a>,
     case: &'a Case,
+    carrier: Carrier<'a>,
     /// What the case's operations are numbered from.
     first: u64,
     /// For atomics: what each slot's word on each connection holds.
@@ -21,22 +23,21 @@ pub(super) struct Verified<'a> {
 }
 
 impl<'a> Verified<'a> {
-    pub(super) fn new(targets: Targets<'a>, case: &'a Case, first: u64) -> Self {
+    pub(super) fn new(targets: Targets<'a>, case: &'a Case, client: &Client, first: u64) -> Self {
         let is_atomic = matches!(case.op, Operation::Cas | Operation::Fadd);
         let words = vec![0; if is_atomic { case.connections * case.depth } else { 0 }];
         let region = vec![0; if case.op == Operation::Read { case.region_size() } else { 0 }];
         let sent = vec![0; case.connections];
-        Self { targets, case, first, words, sent, region, region_turn: None }
+        let carrier = Carrier::new(targets, case, client);
+        Self { targets, case, carrier, first, words, sent, region, region_turn: None }
     }
 
     fn seed(&self, ticket: Ticket) -> u64 {
         scramble(self.first + ticket.number)
     }
 
-    fn body(&self, ring: &Ring, ticket: Ticket) -> Result<Buf> {
-        let mut body = ring.pool().alloc(self.case.size)?;
-        pattern::fill(&mut body, self.seed(ticket));
-        Ok(body)
+    fn body(&mut self, seed: u64) -> Result<Buffers> {
+        self.carrier.body(|payload| pattern::fill(payload, seed))
     }
 
     fn offset(&self, ticket: Ticket) -> u64 {
@@ -55,8 +56,8 @@ impl<'a> Verified<'a> {
         let (offset, seed) = (self.offset(ticket), self.seed(ticket));
         let op = match self.case.op {
             // The pattern stands in for whatever a read might fail to overwrite.
-            Operation::Read => Op::read(connection, region, offset, self.body(ring, ticket)?),
-            Operation::Write => Op::write(connection, region, offset, self.body(ring, ticket)?),
+            Operation::Read => Op::read(connection, region, offset, self.body(seed)?),
+            Operation::Write => Op::write(connection, region, offset, self.body(seed)?),
             Operation::Cas => {
                 Op::compare_swap(connection, region, offset, *self.word(ticket), seed)
             }
@@ -65,33 +66,34 @@ impl<'a> Verified<'a> {
         self.targets.push(ring, ticket, op)
     }
 
-    fn start_message(&self, ring: &mut Ring, ticket: Ticket) -> Result<()> {
-        let message = self.targets.message(self.case.op, ticket);
-        let mut header = [0; MAX_HEADER];
+    fn start_message(&mut self, ring: &mut Ring, ticket: Ticket) -> Result<()> {
+        let mut header = [0; LONGEST_HEADER];
         let (len, seed) = match self.case.sends_body() || self.case.header > 0 {
             true => (self.case.header, !self.seed(ticket)),
             false => (self.case.size, self.seed(ticket)),
         };
         pattern::fill(&mut header[..len], seed);
-        let body = self.case.sends_body().then(|| self.body(ring, ticket)).transpose()?;
-        self.targets.push(ring, ticket, message.header(&header[..len]).body(body))
+        let body =
+            if self.case.sends_body() { self.body(self.seed(ticket))? } else { Buffers::None };
+        self.carrier.push_message(ring, ticket, &header[..len], body)
     }
 
-    fn is_right_reply(&self, ticket: Ticket, end: &Completion) -> bool {
+    fn is_right_reply(&mut self, ticket: Ticket, end: &Completion) -> bool {
         let header = self.case.header;
         if header > 0 && !pattern::matches(&end.header, header, !self.seed(ticket)) {
             return false;
         }
-        let reply = payload(end, header > 0);
         let request_start = &self.seed(ticket).to_le_bytes()[..self.case.size.min(WORD)];
-        pattern::matches(reply, reply_len(self.case), pattern::reply_seed(request_start))
+        let (len, seed) = (reply_len(self.case), pattern::reply_seed(request_start));
+        self.carrier.read(end, |reply| pattern::matches(reply, len, seed))
     }
 
-    fn is_right_read(&mut self, ticket: Ticket, read: &[u8]) -> bool {
+    fn is_right_read(&mut self, ticket: Ticket, end: &Completion) -> bool {
         if self.region_turn.replace(ticket.turn) != Some(ticket.turn) {
             pattern::fill(&mut self.region, !scramble(self.first + u64::from(ticket.turn)));
         }
-        read == &self.region[self.offset(ticket) as usize..][..self.case.size]
+        let expected = &self.region[self.offset(ticket) as usize..][..self.case.size];
+        self.carrier.read(end, |read| read == expected)
     }
 
     fn is_right_word(&mut self, ticket: Ticket, found: u64) -> bool {
@@ -100,9 +102,21 @@ impl<'a> Verified<'a> {
         std::mem::replace(self.word(ticket), next) == found
     }
 
-    fn read_back(&self, ring: &mut Ring, ticket: Ticket, mut written: Buf) -> Result<Verdict> {
+    fn read_back(
+        &mut self,
+        ring: &mut Ring,
+        ticket: Ticket,
+        end: &mut Completion,
+    ) -> Result<Verdict> {
         let (connection, region) = self.targets.region(ticket);
-        pattern::fill(&mut written, !self.seed(ticket));
+        let mut written = std::mem::take(&mut end.sent);
+        match &mut written {
+            Buffers::One(Part::Buf(buf)) => pattern::fill(buf, !self.seed(ticket)),
+            Buffers::One(Part::Heap(own)) => {
+                pattern::fill(own.bytes_mut().unwrap_or_default(), !self.seed(ticket))
+            }
+            _ => return Ok(Verdict::Wrong),
+        }
         let read = Op::read(connection, region, self.offset(ticket), written);
         self.targets.push(ring, ticket, read).map(|()| Verdict::Pending)
     }
@@ -125,26 +139,26 @@ impl Workload for Verified<'_> {
     }
 
     fn finish(&mut self, ring: &mut Ring, ticket: Ticket, end: &mut Completion) -> Result<Verdict> {
+        if !self.carrier.follow(ring, ticket, end)? {
+            return Ok(Verdict::Pending);
+        }
         let event = std::mem::replace(&mut end.result, Ok(Event::Done))?;
-        let read = std::mem::take(&mut end.destination).into_buf();
-        let is_right = match (self.case.op, event, read) {
+        let (size, seed) = (self.case.size, self.seed(ticket));
+        let is_right = match (self.case.op, event, !end.destination.parts().is_empty()) {
             (Operation::Call, Event::Reply(_), _) => self.is_right_reply(ticket, end),
             // The server checks these, and is asked at the end.
             (Operation::Send, Event::Done, _) => true,
-            (Operation::Read, Event::Done, Some(read)) => self.is_right_read(ticket, &read),
-            (Operation::Write, Event::Done, Some(read)) => {
-                pattern::matches(&read, self.case.size, self.seed(ticket))
+            (Operation::Read, Event::Done, true) => self.is_right_read(ticket, end),
+            (Operation::Write, Event::Done, true) => {
+                self.carrier.read(end, |read| pattern::matches(read, size, seed))
             }
-            (Operation::Write, Event::Done, None) => match std::mem::take(&mut end.sent).into_buf()
-            {
-                Some(written) => return self.read_back(ring, ticket, written),
-                None => false,
-            },
+            (Operation::Write, Event::Done, false) => return self.read_back(ring, ticket, end),
             (Operation::Cas | Operation::Fadd, Event::Value(found), _) => {
                 self.is_right_word(ticket, found)
             }
             _ => false,
         };
+        self.carrier.recycle(end);
         Ok(if is_right { Verdict::Right } else { Verdict::Wrong })
     }
 }

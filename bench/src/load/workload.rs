@@ -43,7 +43,7 @@ pub(super) enum Verdict {
 impl Verdict {
     /// For an operation whose bytes nobody checks.
     #[inline(always)]
-    fn of(end: &Completion) -> Result<Self> {
+    pub(super) fn of(end: &Completion) -> Result<Self> {
         end.result.as_ref().map(|_| Self::Right).map_err(Clone::clone)
     }
 }

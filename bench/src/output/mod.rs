@@ -6,7 +6,7 @@ pub(crate) mod text;
 
 pub(crate) use files::Files;
 
-use crate::case::{Case, Operation, Order};
+use crate::case::{BodyKind, Case, Operation, Order};
 use crate::load::{Latencies, Measured, Session};
 use crate::placement::Placement;
 use crate::tuning::Tuning;
@@ -63,6 +63,8 @@ pub(crate) struct Report {
     size: usize,
     reply_size: usize,
     header: usize,
+    body: BodyKind,
+    place: bool,
     depth: usize,
     connections: usize,
     order: Order,
@@ -115,6 +117,8 @@ impl Report {
             size: case.size,
             reply_size: case.reply_size,
             header: case.header,
+            body: case.body,
+            place: case.place,
             depth: case.depth,
             connections: case.connections,
             order: case.order,

@@ -4,32 +4,43 @@ mod peer;
 mod regions;
 mod reply;
 
-use crate::case::needs_body;
-use crate::hello::{GREETING, Hello, payload};
+use crate::case::{BodyKind, needs_body};
+use crate::hello::{GREETING, Hello};
+use crate::store::Store;
 use peer::Peers;
 use reply::Reply;
 use std::collections::VecDeque;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 use verbring::{
-    Client, Completion, Connection, ErrorKind, Event, Header, Op, Request, Result, Ring, SharedBuf,
+    Client, Completion, Connection, ErrorKind, Event, Header, Offer, Op, Request, Result, Ring,
+    SharedBuf,
 };
 
 /// The `user_data` of the listen and the receive, whose end is the server's.
 const VITAL: u64 = 1;
 const SHUTDOWN: u64 = 2;
+/// Of the operations whose buffers go back to the store, as the heap's and as added memory's.
+const FROM_HEAP: u64 = 3;
+const FROM_ADDED: u64 = 4;
 /// How soon a signal is noticed.
 const NAP: Duration = Duration::from_millis(100);
 /// How soon work that found no room is tried again, if no completion comes first.
 const RETRY: Duration = Duration::from_millis(1);
 const SHUTDOWN_TIME: Duration = Duration::from_secs(1);
 
+fn recycled_as(kind: BodyKind) -> u64 {
+    if kind == BodyKind::Added { FROM_ADDED } else { FROM_HEAP }
+}
+
 /// Something to submit, in a form that can wait for room.
 enum Task {
     Accept(Connection),
+    ReceiveOffers(Connection),
+    Place(Offer, BodyKind),
     Reject(Connection, &'static str),
     /// With the request's header.
-    Reply(Reply, Header),
+    Reply(Reply, Box<Header>),
     Answer(Request, Vec<u8>),
 }
 
@@ -39,6 +50,7 @@ pub struct Server {
     peers: Peers,
     /// What every large blank reply is sent from.
     blank: Option<SharedBuf>,
+    store: Store,
     backlog: VecDeque<Task>,
     /// Replies since the last flush of ours.
     unflushed: usize,
@@ -56,8 +68,8 @@ impl Server {
             return Err(ErrorKind::Protocol.into());
         };
         let (backlog, delayed) = Default::default();
-        let server =
-            Self { ring, peers: Peers::default(), blank: None, backlog, delayed, unflushed: 0 };
+        let (peers, store) = (Peers::default(), Store::new(client));
+        let server = Self { ring, peers, store, blank: None, backlog, delayed, unflushed: 0 };
         Ok((server, addresses))
     }
 
@@ -94,18 +106,30 @@ impl Server {
     }
 
     #[inline(always)]
-    fn handle(&mut self, completion: &Completion) -> Result<()> {
+    fn handle(&mut self, completion: &mut Completion) -> Result<()> {
         match completion.result {
-            Ok(Event::Done) if completion.user_data != VITAL => {}
+            Ok(Event::Done) if completion.user_data == 0 => return Ok(()),
             Ok(Event::Request(request)) => self.reply(request, completion),
             Ok(Event::Message) => {
                 if let Some(peer) = self.peers.get(completion.connection) {
-                    peer.count_message(payload(completion, false));
+                    peer.count_message(completion, &mut self.store);
                 }
             }
-            _ => return self.handle_rare(completion),
+            _ => self.handle_rare(completion)?,
+        }
+        if completion.user_data >= FROM_HEAP {
+            self.recycle(completion);
         }
         Ok(())
+    }
+
+    #[inline(never)]
+    fn recycle(&mut self, completion: &mut Completion) {
+        let kind =
+            if completion.user_data == FROM_ADDED { BodyKind::Added } else { BodyKind::Heap };
+        for buffers in [&mut completion.sent, &mut completion.destination] {
+            self.store.recycle(kind, std::mem::take(buffers));
+        }
     }
 
     #[cold]
@@ -118,6 +142,11 @@ impl Server {
             Ok(Event::Incoming) => {
                 let task = self.admit(connection, &completion.header);
                 self.perform(task);
+            }
+            &Ok(Event::Offer(offer)) => {
+                let kind = self.peers.get(connection).map_or(BodyKind::Pool, |peer| peer.body());
+                // One-way messages are placed in order.
+                self.backlog.push_back(Task::Place(offer, kind));
             }
             Ok(Event::Disconnected(_)) => self.forget(connection),
             // A failed accept has no `Disconnected`; a failed reply is its caller's to report.
@@ -138,7 +167,7 @@ impl Server {
             return Task::Reject(connection, "the reply is over its limit; lower --reply-size");
         }
         let blank_len = self.blank.as_ref().map_or(0, |blank| blank.len());
-        let is_blank = hello.untouched != 0 && needs_body(reply_size, hello.header.into());
+        let is_blank = hello.untouched != 0 && needs_body(reply_size, hello.header.get().into());
         if is_blank && reply_size > blank_len {
             let Ok(mut blank) = self.ring.pool().alloc(reply_size) else {
                 return Task::Reject(connection, "it has no room; try when other clients are done");
@@ -147,25 +176,33 @@ impl Server {
             self.blank = Some(blank.share());
         }
         self.peers.add(connection, hello, op);
+        if hello.place != 0 {
+            self.perform(Task::ReceiveOffers(connection));
+        }
         Task::Accept(connection)
     }
 
     fn forget(&mut self, connection: Connection) {
         self.peers.remove(connection);
         if self.peers.is_empty() {
-            self.blank = None;
+            (self.blank, self.store) = (None, Store::new(self.ring.client()));
         }
     }
 
     #[inline(always)]
     fn reply(&mut self, request: Request, arrival: &Completion) {
         let Some(plan) = self.peers.plan(request.connection()) else { return self.answer(request) };
-        let reply = plan.reply(request, arrival);
+        let reply = plan.reply(request, arrival, &mut self.store);
         if let Some(delay) = plan.delay {
-            return self.hold(Task::Reply(reply, arrival.header), delay);
+            return self.hold(Task::Reply(reply, arrival.header.into()), delay);
         }
-        if is_no_room(reply.push(&mut self.ring, &arrival.header, self.blank.as_ref())) {
-            self.backlog.push_back(Task::Reply(reply, arrival.header));
+        if is_no_room(reply.push(
+            &mut self.ring,
+            &arrival.header,
+            self.blank.as_ref(),
+            &mut self.store,
+        )) {
+            self.backlog.push_back(Task::Reply(reply, arrival.header.into()));
         }
         // Otherwise replies gather until the ring is found empty.
         self.unflushed += 1;
@@ -220,8 +257,13 @@ impl Server {
     #[inline(never)]
     fn push(&mut self, task: &Task) -> Result<()> {
         let op = match *task {
-            Task::Reply(reply, header) => {
-                return reply.push(&mut self.ring, &header, self.blank.as_ref());
+            Task::ReceiveOffers(connection) => Op::receive_from(connection).placing(),
+            Task::Place(offer, kind) => match self.store.room(kind, offer.size()) {
+                Err(error) if !crate::load::is_back_pressure(&error) => Op::decline(offer),
+                room => Op::place(offer, room?).user_data(recycled_as(kind)),
+            },
+            Task::Reply(reply, ref header) => {
+                return reply.push(&mut self.ring, header, self.blank.as_ref(), &mut self.store);
             }
             Task::Accept(connection) => Op::accept(connection).header(&GREETING),
             Task::Reject(connection, why) => Op::reject(connection).header(why.as_bytes()),

@@ -2,8 +2,9 @@
 
 use super::regions;
 use super::reply::{Content, Reply};
-use crate::case::Operation;
+use crate::case::{BodyKind, Operation};
 use crate::hello::{Hello, Tally, payload};
+use crate::store::Store;
 use crate::{pattern, touch};
 use std::time::Duration;
 use verbring::{Client, Completion, Connection, Region, Request};
@@ -17,6 +18,7 @@ pub(super) struct Plan {
     echoes: bool,
     verify: bool,
     untouched: bool,
+    body: BodyKind,
     /// The most replies that go out together.
     pub batch: usize,
     pub delay: Option<Duration>,
@@ -27,7 +29,8 @@ impl Plan {
         Self {
             size: hello.size.get() as usize,
             reply_size: hello.reply_size.get() as usize,
-            echoes: hello.header != 0,
+            echoes: hello.header.get() != 0,
+            body: hello.body(),
             verify: hello.verify != 0,
             untouched: hello.untouched != 0,
             batch: crate::case::batch(hello.depth.get() as usize),
@@ -37,8 +40,16 @@ impl Plan {
 
     /// Reads the request.
     #[inline(always)]
-    pub(super) fn reply(&self, request: Request, arrival: &Completion) -> Reply {
+    pub(super) fn reply(&self, request: Request, arrival: &Completion, store: &mut Store) -> Reply {
         let payload = payload(arrival, self.echoes);
+        match self.body {
+            BodyKind::Copied => store.read(self.body, payload, |own| self.reply_to(request, own)),
+            _ => self.reply_to(request, payload),
+        }
+    }
+
+    #[inline(always)]
+    fn reply_to(&self, request: Request, payload: &[u8]) -> Reply {
         // Where a reply is as long as its request, shorter requests get shorter replies.
         let is_even = self.reply_size == self.size;
         let len = if is_even { self.size.min(payload.len()) } else { self.reply_size };
@@ -50,21 +61,35 @@ impl Plan {
         } else {
             (len, Content::Fresh(touch::read(payload).wrapping_add(request.to_bits()[2])))
         };
-        Reply { request, echoes: self.echoes, len, content }
+        Reply { request, echoes: self.echoes, len, content, body: self.body }
     }
 }
 
 pub(super) struct Peer {
     hello: Hello,
     op: Operation,
+    body: BodyKind,
     plan: Option<Plan>,
     tally: Tally,
     region: Option<Region>,
 }
 
 impl Peer {
+    pub(super) fn body(&self) -> BodyKind {
+        self.body
+    }
+
     #[inline(always)]
-    pub(super) fn count_message(&mut self, payload: &[u8]) {
+    pub(super) fn count_message(&mut self, arrival: &Completion, store: &mut Store) {
+        let payload = payload(arrival, false);
+        match self.body {
+            BodyKind::Copied => store.read(self.body, payload, |own| self.count(own)),
+            _ => self.count(payload),
+        }
+    }
+
+    #[inline(always)]
+    fn count(&mut self, payload: &[u8]) {
         if self.hello.verify != 0 {
             let later_by = self.tally.received.get().wrapping_mul(self.hello.step.get().into());
             let seed = pattern::scramble(self.hello.first.get().wrapping_add(later_by));
@@ -103,7 +128,8 @@ impl Peers {
     pub(super) fn add(&mut self, connection: Connection, hello: Hello, op: Operation) {
         let plan = (op == Operation::Call).then(|| Plan::of(&hello));
         self.common = plan.filter(|_| self.is_empty() || self.common == plan);
-        let peer = Peer { hello, op, plan, tally: Tally::default(), region: None };
+        let peer =
+            Peer { hello, op, body: hello.body(), plan, tally: Tally::default(), region: None };
         let place = self.all.partition_point(|other| other.0 < connection);
         self.all.insert(place, (connection, Box::new(peer)));
     }

@@ -1,5 +1,7 @@
 //! Replies to the calls that are measured.
 
+use crate::case::BodyKind;
+use crate::store::Store;
 use crate::{pattern, touch};
 use verbring::{ErrorKind, MAX_HEADER, Op, Request, Result, Ring, SharedBuf};
 
@@ -32,6 +34,7 @@ pub(super) struct Reply {
     pub echoes: bool,
     pub len: usize,
     pub content: Content,
+    pub body: BodyKind,
 }
 
 impl Reply {
@@ -42,6 +45,7 @@ impl Reply {
         ring: &mut Ring,
         header: &[u8],
         blank: Option<&SharedBuf>,
+        store: &mut Store,
     ) -> Result<()> {
         let reply = Op::reply(self.request);
         if self.echoes && self.len == 0 {
@@ -53,6 +57,9 @@ impl Reply {
             return Ok(ring.push(reply.header(&payload[..self.len]))?);
         }
         let reply = if self.echoes { reply.header(header) } else { reply };
+        if self.body != BodyKind::Pool {
+            return self.push_from(store, ring, reply);
+        }
         if let Content::Blank = self.content {
             let body = blank.and_then(|blank| blank.slice(0..self.len));
             return Ok(ring.push(reply.body(body.ok_or(ErrorKind::UnknownConnection)?))?);
@@ -60,5 +67,11 @@ impl Reply {
         let mut body = ring.pool().alloc_reply(self.len)?;
         self.content.write(&mut body);
         Ok(ring.push(reply.body(body))?)
+    }
+
+    #[inline(never)]
+    fn push_from(&self, store: &mut Store, ring: &mut Ring, reply: Op<'_>) -> Result<()> {
+        let body = store.body(self.body, self.len, true, |payload| self.content.write(payload))?;
+        Ok(ring.push(reply.body(body).user_data(super::recycled_as(self.body)))?)
     }
 }

@@ -36,6 +36,38 @@ fn one_server_answers_every_operation() {
 }
 
 #[test]
+fn payloads_lie_anywhere_and_are_placed() {
+    let _turn = take_turn();
+    for (transport, mode) in [("shm", "embedded"), ("tcp", "thread"), ("shm", "daemon")] {
+        let (_server, address) = Bench::serve(transport, "");
+        let mut daemon =
+            Bench::start(&format!("own-daemon {} adaptive", verbring::allowed_cpus()[0]));
+        let mode = if mode == "daemon" {
+            format!("--daemon {}", daemon.address())
+        } else {
+            format!("--mode {mode}")
+        };
+        for (body, case) in [
+            ("pool", "--place --header-size 256 --verify"),
+            ("heap", "--place --header-size 150 --reply-size 9k --connections 3 --verify"),
+            ("added", "--place --op send --verify"),
+            ("added", "--place --breakdown"),
+            ("added", "--op read --verify"),
+            ("heap", "--op write --verify"),
+            ("copied", "--verify"),
+        ] {
+            let report = run(&format!(
+                "{address} {mode} --body {body} {case} -s 70000 -q 5 -n 23 --warmup 0"
+            ));
+            assert_eq!((&report["ops"], &report["body"]), (&23.into(), &body.into()), "{case}");
+            assert_eq!(report["place"], case.contains("--place"));
+        }
+        daemon.signal(Signal::TERM);
+        daemon.end().success();
+    }
+}
+
+#[test]
 fn every_mode_and_idle_policy_runs() {
     let _turn = take_turn();
     for (mode, idle) in [("thread", "sleep"), ("daemon", "adaptive"), ("embedded", "busy")] {
