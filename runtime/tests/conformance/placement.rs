@@ -250,7 +250,7 @@ fn peer_dies_in_every_phase_of_a_place(net: &Net) {
         sender.vanish();
         let placed = receiver.finish(place);
         if placed.result.is_ok() {
-            bytes.check(&placed.destination_bytes());
+            bytes.check(placed.destination_bytes());
         }
         receiver.next(inbox).disconnected();
     }

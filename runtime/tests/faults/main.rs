@@ -14,6 +14,7 @@ mod limits;
 mod node;
 mod order;
 mod peer;
+mod power;
 mod soak;
 mod stalls;
 #[path = "../support/mod.rs"]
@@ -126,6 +127,7 @@ fn main() -> ExitCode {
         ["--node", role] => node::run(&serde_json::from_str(role).unwrap()),
         ["--play", link, name] => play(link, name),
         ["--far-end"] => guest::serve_far_end(setup_for("rdma")),
+        ["--lose-power", folder] => power::lose_power(folder.as_ref()),
         ["--soak", duration] => return soak::command(duration),
         _ => {
             let trials = SCENARIOS.iter().flat_map(|&(name, needs, _)| {

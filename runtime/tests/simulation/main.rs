@@ -3,6 +3,7 @@
 #[path = "../support/mod.rs"]
 mod support;
 
+mod added;
 mod addresses;
 mod devices;
 mod forwarding;
