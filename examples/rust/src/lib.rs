@@ -17,5 +17,9 @@ struct Readme;
 struct Daemon;
 
 #[cfg(doctest)]
+#[doc = include_str!("../../../docs/own-memory.md")]
+struct OwnMemory;
+
+#[cfg(doctest)]
 #[doc = include_str!("../../../docs/flow-control.md")]
 struct FlowControl;

@@ -78,7 +78,7 @@ pub(super) struct Shared {
     memory_ids: Arc<MemoryIds>,
     retained: Option<Retained>,
     copies_warning: Once,
-    info: InfoTable,
+    pub info: InfoTable,
     pub host: ParentOnly<Box<dyn Host>>,
 }
 

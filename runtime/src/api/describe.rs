@@ -6,8 +6,10 @@ use super::memory::{Added, Lease};
 use super::pool::Pool;
 use super::pool_inner::{Block, PoolInner};
 use crate::error::{Error, ErrorKind, Result};
+use crate::info::BulkPath;
 use crate::layout::{Extent, MAX_PARTS};
 use crate::memory::{HEAP, HeapBuf, POOL};
+use crate::wire::MAX_SMALL;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use zerocopy::IntoBytes;
@@ -39,8 +41,25 @@ impl Described {
 }
 
 /// `is_urgent` lets a stand-in use the room that is kept for replies.
-pub(super) fn body(pool: &Pool, buffers: &Buffers, is_urgent: bool) -> Result<Described> {
-    let described = describe(pool, buffers, buffers.len(), is_urgent)?;
+pub(super) fn body(
+    pool: &Pool,
+    buffers: &Buffers,
+    path: BulkPath,
+    is_urgent: bool,
+) -> Result<Described> {
+    let len = buffers.len();
+    let mut described = describe(pool, buffers, len, is_urgent)?;
+    // Frames would take a copy at each end, with both reactors at work at the same moment. A peer that
+    // can read the pool needs just one here.
+    let is_unreadable = |part: &Part| match (path, extent(&pool.0.pool, part).map(Extent::memory)) {
+        (BulkPath::Fragments, _) | (_, None | Some(POOL)) => false,
+        (_, memory) => path == BulkPath::SharedPool || memory == Some(HEAP),
+    };
+    let is_large = (MAX_SMALL + 1..=pool.0.config.max_message).contains(&len);
+    if is_large && !described.is_stand_in() && buffers.parts().iter().any(is_unreadable) {
+        described =
+            pool.alloc_spare(len).map_or(described, |stand_in| Described::of(stand_in, false));
+    }
     if let Some(stand_in) = described.kept.as_ref().filter(|_| described.is_stand_in()) {
         buffers.copy_to(stand_in.block.span());
     }
@@ -104,6 +123,16 @@ fn describe(pool: &Pool, buffers: &Buffers, len: usize, is_urgent: bool) -> Resu
     Ok(table.map_or(Described { extent: last, ..Described::default() }, |table| {
         Described::of(table, true)
     }))
+}
+
+/// As [`extent`], but `None` too if [`body`] might do better.
+#[inline(always)]
+pub(super) fn plain_extent(pool: &Arc<PoolInner>, part: &Part) -> Option<Extent> {
+    match part {
+        Part::Buf(_) | Part::Shared(_) => extent(pool, part),
+        _ => extent(pool, part)
+            .filter(|extent| extent.len as usize <= MAX_SMALL || extent.memory() == POOL),
+    }
 }
 
 /// `None` if the part cannot be used, or the reactor cannot reach it.

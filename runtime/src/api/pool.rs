@@ -72,6 +72,15 @@ impl Pool {
         Ok(buf)
     }
 
+    /// For what is merely quicker with a buffer: only from the first half of the arena, and only while
+    /// nothing waits.
+    pub(super) fn alloc_spare(&self, len: usize) -> Option<Buf> {
+        let (pool, general) = (&self.0.pool, &self.0.pool.arena.general);
+        let page = (!pool.line.is_waiting())
+            .then(|| general.take_under(len.div_ceil(PAGE), general.len() / 2));
+        Some(pool.new_buf(page??, len))
+    }
+
     /// Only a reply may pass the allocations that wait, and only once its own room is gone.
     #[cold]
     fn take_when_short(&self, pages: usize, for_reply: bool) -> Option<usize> {

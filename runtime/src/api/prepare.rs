@@ -65,7 +65,7 @@ impl RingState {
             (Buffers::None, Buffers::None, Extra::None) => Some(Extent::default()),
             (Buffers::One(part), Buffers::None, Extra::None) => {
                 entry.level = entry.level.max(part.level_as(entry.opcode == Opcode::Reply as u8));
-                extent(&self.pool, part)
+                describe::plain_extent(&self.pool, part)
             }
             _ => None,
         };
@@ -322,6 +322,8 @@ fn name_memory(entry: &mut Sqe, added: &Added) {
 
 /// Fills in the entry's extents, and returns what has to be kept for them.
 fn describe_buffers(pool: &Pool, op: &mut Op<'_>) -> Result<Extras> {
+    let path =
+        pool.0.info.bulk_path(op.replicas().first().map_or(op.entry.connection, |first| first.0));
     let (opcode, entry) = (Opcode::from_number(op.entry.opcode), &mut op.entry);
     // The destination of a read or place travels in the entry's body, where nothing read-only may stand.
     if matches!(opcode, Some(Opcode::Read | Opcode::Place)) && !op.body.is_none() {
@@ -339,7 +341,7 @@ fn describe_buffers(pool: &Pool, op: &mut Op<'_>) -> Result<Extras> {
         );
     }
     let is_urgent = always_waits(entry);
-    let body = describe::body(pool, &op.body, is_urgent)?;
+    let body = describe::body(pool, &op.body, path, is_urgent)?;
     entry.body = body.extent;
     entry.flags |= if body.is_list { BODY_LIST } else { 0 };
     let mut extras = Extras { tables: [body.kept, None], ..Extras::default() };

@@ -1,7 +1,7 @@
 //! What the reactor posts for its client to look up: facts about each connection and listener,
 //! and which requests were cancelled. The reactor never reads any of it back.
 
-use crate::info::ConnectionInfo;
+use crate::info::{BulkPath, ConnectionInfo};
 use crate::memory::Words;
 use serde::{Deserialize, Serialize};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
@@ -11,11 +11,16 @@ use zerocopy::IntoBytes;
 pub(super) const RECORD_WORDS: usize = 128;
 pub(super) const CANCELLED_WORDS: usize = 4096;
 
-// A record's words: the session that is open on it, the handle, the text's length, the text.
+// A record's words: the session that is open on it, the handle, the text's length, the session's bulk
+// path, the text.
 const SESSION: usize = 0;
 const HANDLE: usize = 1;
 const LEN: usize = 2;
-const TEXT: usize = 3;
+const BULK_PATH: usize = 3;
+const TEXT: usize = 4;
+
+const BULK_PATHS: [BulkPath; 4] =
+    [BulkPath::Fragments, BulkPath::SharedPool, BulkPath::Window, BulkPath::PoolKey];
 
 /// Kept as JSON, so that it can grow.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -64,6 +69,11 @@ impl InfoTable {
     /// A sequence lock whose sequence is the handle with a version above the text's length.
     pub(crate) fn post(&self, handle: u64, version: u32, record: Record) {
         let words = self.record(handle).expect("the reactor made the handle");
+        if let Record::Connection(info) = &record {
+            let number = BULK_PATHS.iter().position(|&path| path == info.bulk_path).unwrap_or(0);
+            // Relaxed: advice only.
+            words[BULK_PATH].store(number as u64, Relaxed);
+        }
         let json = record.into_json();
         words[LEN].store(0, Relaxed);
         // Release: a reader that sees any new word also sees the length change.
@@ -91,6 +101,13 @@ impl InfoTable {
             return None;
         }
         serde_json::from_slice(text.as_bytes().get(..before as u32 as usize)?).ok()
+    }
+
+    /// As a rule, that of the connection: it is not checked that the record is still the handle's.
+    pub(crate) fn bulk_path(&self, handle: u64) -> BulkPath {
+        // Relaxed: advice only.
+        let number = self.record(handle).map_or(0, |words| words[BULK_PATH].load(Relaxed));
+        BULK_PATHS[number as usize % BULK_PATHS.len()]
     }
 
     /// Says which session is open on a connection; 0 for none.
