@@ -10,7 +10,7 @@ use crate::config::{Bulk, Config};
 use crate::host::{Admission, Bare};
 use crate::layout::sqe_flags::{BODY_LIST, GROUP, RECEIPT, RECONNECT};
 use crate::layout::{
-    Extent, Header, Kind, LOCAL_CONNECTION, Opcode, Producer, Release, ReleaseWriter, Sqe,
+    Extent, Header, Kind, LONG_HEADER, LOCAL_CONNECTION, Opcode, Producer, Release, ReleaseWriter, Sqe,
 };
 use crate::memory::{Mapping, Notifier, PAGE, POOL, Placement, Span};
 use crate::sys::Clock;
@@ -123,7 +123,7 @@ impl Client {
     fn improvise(&mut self, dice: &mut Dice) {
         use Opcode::*;
         let opcode = match dice.below(4) {
-            0 => Opcode::from_number(dice.below(Timer as usize + 1) as u8)
+            0 => Opcode::from_number(dice.below(64) as u8)
                 .filter(|&it| it != Reaped)
                 .unwrap_or(Nop),
             _ => dice.pick(&[Accept, Revoke, FetchAdd, Expose, Write, Read, Send, Reply, Call]),
@@ -233,7 +233,11 @@ impl Client {
         self.settle();
         assert!(self.reactor.client().is_some(), "detached without cause");
         let garbage = match dice.below(3) {
-            0 => Sqe { opcode: dice.byte().max(Opcode::Timer as u8 + 1), ..entry(Opcode::Nop) },
+            0 => {
+                let is_unknown = |&code: &u8| Opcode::from_number(code & !LONG_HEADER).is_none();
+                let opcode = Some(dice.byte()).filter(is_unknown).unwrap_or(0);
+                Sqe { opcode, ..entry(Opcode::Nop) }
+            }
             1 => {
                 let beyond = self.slots.states.len() + usize::from(dice.byte());
                 Sqe { slot: beyond as u16, ..entry(Opcode::Cancel) }

@@ -28,7 +28,7 @@ fn frame(kind: u8, header_len: u8, id: u64, words: &[u64]) -> Vec<u8> {
 }
 
 fn hello(versions: u64) -> Vec<u8> {
-    let terms = [u64::from_le_bytes(*b"verbring"), versions, 1 << 30, 600_000_000_000, 64, 0];
+    let terms = [u64::from_le_bytes(*b"verbring"), versions, 1 << 30, 600_000_000_000, 64, 0, 64];
     [GREETING, &frame(HELLO, 0, 0, &terms)[..]].concat()
 }
 

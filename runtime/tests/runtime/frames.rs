@@ -123,7 +123,7 @@ fn play(scene: impl FnOnce(&Side<'_>, &mut Player)) {
         let accept = peer.hear_any(ACCEPT);
         assert_eq!(
             accept.body,
-            words(&[magic, 2 | 2 << 32, MAX_MESSAGE as u64, 600_000_000_000, 32, 0])
+            words(&[magic, 2 | 2 << 32, MAX_MESSAGE as u64, 600_000_000_000, 32, 0, 64])
         );
         assert_eq!(accept.credits, 1);
 

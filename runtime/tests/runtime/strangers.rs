@@ -22,7 +22,7 @@ pub fn greeting(oldest: u8, newest: u8, refusal: u8) -> Vec<u8> {
 
 /// A `Hello` frame with one credit; `more` is what a later version might add.
 pub fn hello(magic: &[u8; 8], oldest: u64, newest: u64, more: &[u64]) -> Vec<u8> {
-    let terms = [u64::from_le_bytes(*magic), oldest | newest << 32, 65_536, 600_000_000_000, 4, 0];
+    let terms = [u64::from_le_bytes(*magic), oldest | newest << 32, 65_536, 600_000_000_000, 4, 0, 64];
     let len = 16 + 8 * (terms.len() + more.len()) as u64;
     let head = [len | 1 << 32 | 1 << 51, 0];
     head.iter().chain(&terms).chain(more).flat_map(|word| word.to_le_bytes()).collect()

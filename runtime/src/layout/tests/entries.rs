@@ -4,7 +4,7 @@ use crate::layout::queue::ENTRY_WORDS;
 use crate::layout::{Consumer, Cqe, Extent, Header, Kind, Producer, Sqe};
 use crate::memory::Words;
 use crate::testing::seeded;
-use crate::wire::MAX_HEADER;
+use crate::wire::{LONGEST_HEADER, MAX_HEADER};
 use proptest::collection::vec;
 use proptest::prelude::*;
 use std::sync::atomic::AtomicU64;
@@ -36,7 +36,7 @@ proptest! {
     #[test]
     fn header_takes_what_fits_and_nothing_longer(bytes in vec(any::<u8>(), 0..300)) {
         let header = Header::new(&bytes);
-        prop_assert_eq!(header.as_deref(), (bytes.len() <= MAX_HEADER).then_some(&bytes[..]));
+        prop_assert_eq!(header.as_deref(), (bytes.len() <= LONGEST_HEADER).then_some(&bytes[..]));
     }
 
     #[test]

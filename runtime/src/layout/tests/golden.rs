@@ -79,7 +79,8 @@ fn info_table() {
     let text = br#"{"listener":"shm://a"}"#.chunks(8);
     let text =
         text.map(|bytes| bytes.iter().rev().fold(0, |word, &byte| word << 8 | u64::from(byte)));
-    let record = (14_557_184..).step_by(8).zip([9, 0x7_0001, 3 << 32 | 22].into_iter().chain(text));
+    let head = (14_557_184..).step_by(8).zip([9, 0x7_0001, 3 << 32 | 22]);
+    let record = head.chain((14_557_216..).step_by(8).zip(text));
     let mark = (14_897_480, 0x6a99_b4b1_f77d_d0fc);
     assert_eq!(watched.take(), record.chain([mark]).collect::<Vec<_>>());
 }
@@ -142,7 +143,7 @@ fn numbers() {
         Opcode::from_number,
         "Nop Call Reply Send Read Write CompareSwap FetchAdd Expose Revoke Receive Listen Accept
          Reject Connect Close Cancel CancelAllOn Abandon AddMemory RemoveMemory Shutdown
-         Reaped Fail Refuse Alloc Timer",
+         Reaped Fail Refuse Alloc Timer Place Decline DropOffer Flush",
     );
     assert_numbered_from_one(
         Kind::from_number,
@@ -160,13 +161,14 @@ fn numbers() {
         Reason::from_number,
         "ReplyFailed Declined NoRoomForReply Draining ReceiveDropped",
     );
-    use cqe_flags::{BODY, EXPLAINED, HELD, MORE, OUTCOME_UNKNOWN};
+    use cqe_flags::{BODY, EXPLAINED, HELD, LONG_HEADER, MORE, OUTCOME_UNKNOWN};
     use sqe_flags::{BODY_LIST, DESTINATION_LIST, GROUP, RECEIPT, RECONNECT, TIMED};
     assert_eq!(
         [BODY_LIST, DESTINATION_LIST, RECEIPT, RECONNECT, GROUP, TIMED],
         [1, 2, 4, 8, 16, 32]
     );
-    assert_eq!([MORE, HELD, OUTCOME_UNKNOWN, BODY, EXPLAINED], [1, 2, 4, 8, 16]);
+    assert_eq!([MORE, HELD, OUTCOME_UNKNOWN, BODY, EXPLAINED, LONG_HEADER], [1, 2, 4, 8, 16, 32]);
+    assert_eq!(Kind::Offer as u8, 16);
     assert_eq!([rights::READ, rights::WRITE, rights::ATOMIC], [1, 2, 4]);
     assert_eq!(LOCAL_CONNECTION, u64::MAX);
 }
