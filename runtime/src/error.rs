@@ -1,5 +1,6 @@
 //! What went wrong, whether it reached the peer, and what to do about it.
 
+use crate::excess::{Excess, Measure};
 use std::fmt::{self, Display};
 use std::io;
 
@@ -95,6 +96,21 @@ impl Reason {
     }
 }
 
+impl Measure {
+    pub(crate) fn kind(self) -> ErrorKind {
+        match self {
+            Self::None | Self::Connections | Self::Regions | Self::Listeners => {
+                ErrorKind::LimitReached
+            }
+            Self::Body | Self::Reply => ErrorKind::TooLarge,
+            Self::Range => ErrorKind::OutOfRange,
+            Self::SendArena => ErrorKind::Exhausted,
+            Self::Slots => ErrorKind::RingFull,
+            Self::Quorum => ErrorKind::NoQuorum,
+        }
+    }
+}
+
 /// Whether a failed operation may have reached the peer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Outcome {
@@ -107,19 +123,43 @@ pub enum Outcome {
 /// An error: a kind to match on, an [`Outcome`], and one printable line that names the remedy.
 ///
 /// Errors of the data path allocate nothing.
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[derive(Clone, PartialEq, Eq, thiserror::Error)]
 pub struct Error {
     kind: ErrorKind,
     outcome: Outcome,
     reason: Reason,
-    detail: Option<Box<str>>,
+    /// An `Excess`, spread out so that a `Result` stays three words long.
+    measure: Measure,
+    asked: u32,
+    detail: Detail,
+}
+
+#[derive(Clone, PartialEq, Eq)]
+enum Detail {
+    Text(Box<str>),
+    Numbers { limit: u32, held: u32 },
+}
+
+const _: () = assert!(size_of::<Result<()>>() == 24);
+
+/// With its line, since this is what `main` and `unwrap` print.
+impl fmt::Debug for Error {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(out, "{:?} ({:?}): {self}", self.kind, self.outcome)
+    }
 }
 
 impl Display for Error {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let [first, second] =
-            self.detail.as_deref().map_or(self.reason.describe(self.kind), |detail| ["", detail]);
-        write!(out, "{first}{second}")
+        match (&self.detail, self.measure) {
+            (Detail::Text(text), _) => out.write_str(text),
+            (_, Measure::None) => {
+                self.reason.describe(self.kind).into_iter().try_for_each(|it| out.write_str(it))
+            }
+            (&Detail::Numbers { limit, held }, measure) => {
+                Excess { measure, asked: self.asked, limit, held }.fmt(out)
+            }
+        }
     }
 }
 
@@ -127,7 +167,7 @@ impl Error {
     /// An error whose message is `detail`. Control characters are escaped, since parts of the
     /// text may come from users or peers.
     pub fn new(kind: ErrorKind, detail: impl Display) -> Self {
-        let detail = Some(printable(&detail.to_string()).into());
+        let detail = Detail::Text(printable(&detail.to_string()).into());
         Self { detail, ..kind.into() }
     }
 
@@ -178,7 +218,14 @@ impl Error {
 
 impl From<ErrorKind> for Error {
     fn from(kind: ErrorKind) -> Self {
-        Self { kind, outcome: Outcome::NotSent, reason: Reason::None, detail: None }
+        let (outcome, detail) = (Outcome::NotSent, Detail::Numbers { limit: 0, held: 0 });
+        Self { kind, outcome, reason: Reason::None, measure: Measure::None, asked: 0, detail }
+    }
+}
+
+impl From<Excess> for Error {
+    fn from(Excess { measure, asked, limit, held }: Excess) -> Self {
+        Self { measure, asked, detail: Detail::Numbers { limit, held }, ..measure.kind().into() }
     }
 }
 

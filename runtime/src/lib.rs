@@ -36,6 +36,7 @@ mod config;
 mod control;
 mod daemon;
 mod error;
+mod excess;
 mod front;
 #[cfg(any(test, fuzzing))]
 #[doc(hidden)]
@@ -47,10 +48,12 @@ mod level;
 mod link;
 mod memory;
 mod mode;
+mod prometheus;
 mod protocol;
 mod reactor;
 #[cfg(feature = "sim")]
 pub mod sim;
+mod small;
 mod stats;
 mod sys;
 #[cfg(test)]
@@ -59,14 +62,21 @@ mod wire;
 
 pub use api::{
     Buf, Buffers, Client, Completion, Connection, Event, MAX_REPLICAS, Memory, MemorySlice, Op,
-    Part, Pool, Region, RegionHandle, Request, Rights, Ring, SharedBuf, SubmitError, Tally, Timing,
+    Part, Pool, Region, RegionHandle, Request, Rights, Ring, RingWaker, SharedBuf, SubmitError,
+    Tally, Timing,
 };
+#[doc(no_inline)]
+pub use bytes::Bytes;
 pub use config::{Bulk, Config, ContextConfig, Idle, RelaxedOrdering};
 pub use daemon::{Daemon, DaemonConfig};
 pub use error::{Error, ErrorKind, Outcome, Result};
 pub use front::blocking;
+#[cfg(feature = "nonblocking")]
+pub use front::nonblocking;
+/// What the cargo feature `tokio` calls [`nonblocking`]. With it, `use verbring::*` hides the crate.
 #[cfg(feature = "tokio")]
-pub use front::tokio;
+pub use front::nonblocking as tokio;
+pub use front::{Call, HandlerResult, Reply};
 pub use host::{Context, ContextHandle, Runtime};
 pub use info::{BulkPath, ConnectionInfo, Transport};
 pub use layout::{Header, MAX_PARTS};

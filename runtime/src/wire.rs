@@ -37,7 +37,10 @@ pub const MAX_HEADER: usize = 64;
 pub(crate) const MAX_SMALL: usize = 8192;
 
 /// The longest frame, and so the most that [`Wire::reserve`] is asked for.
-pub(crate) const MAX_FRAME: usize = HEAD + MAX_HEADER + MAX_SMALL;
+pub(crate) const MAX_FRAME: usize = HEAD + MAX_HEADER + TIMEOUT_LEN + MAX_SMALL;
+
+/// The word between a call's header and its body that says how long its caller waits.
+pub(crate) const TIMEOUT_LEN: usize = 8;
 
 /// The unit in which large messages move, and so the most that a small one waits behind.
 pub(crate) const PIECE: usize = 256 << 10;

@@ -59,7 +59,7 @@ fn stats(options: &StatsOptions) -> Result<()> {
     let stats = Daemon::stats_at(&options.socket.path)?;
     print(&match options {
         StatsOptions { json: true, .. } => show::json(&stats),
-        StatsOptions { prometheus: true, .. } => show::prometheus(&stats),
+        StatsOptions { prometheus: true, .. } => stats.to_prometheus(),
         _ => show::tables(&stats, None),
     })
 }

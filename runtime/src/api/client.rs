@@ -20,6 +20,7 @@ use std::sync::Arc;
 use std::sync::Mutex;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::time::Duration;
 
 /// What a reactor gives a client that attaches.
 pub(crate) struct Attached {
@@ -198,10 +199,13 @@ impl Client {
         &self.0
     }
 
-    /// In nanoseconds, by its reactor's clock.
-    #[cfg(feature = "tokio")]
-    pub(crate) fn now(&self) -> u64 {
-        self.0.0.pool.clock.now()
+    /// The time by its reactor's clock: `CLOCK_MONOTONIC`, or a simulation's virtual time.
+    pub fn now(&self) -> Duration {
+        Duration::from_nanos(self.clock().now())
+    }
+
+    pub(crate) fn clock(&self) -> &Clock {
+        &self.0.0.pool.clock
     }
 
     /// The settings that it attached with.

@@ -35,7 +35,7 @@ pub struct Completion {
     pub sent: Buffers,
     /// The operation's destination, handed back on the same terms.
     pub destination: Buffers,
-    /// For a message, its sender's id, which holds its level.
+    /// For a message, its sender's id, which holds its level. For a request, its deadline or 0.
     pub(super) id: u64,
 }
 
@@ -48,6 +48,13 @@ impl Completion {
             Ok(Event::Message) => crate::level::of_request(self.id),
             _ => 0,
         }
+    }
+
+    /// For a `Request` whose call has a timeout: when its caller gives up, on the clock of
+    /// [`Client::now`](crate::Client::now). It is late by the time that the call took to get here.
+    pub fn deadline(&self) -> Option<Duration> {
+        let has_one = matches!(self.result, Ok(Event::Request(_))) && self.id != 0;
+        has_one.then(|| Duration::from_nanos(self.id))
     }
 
     /// Drops all that it owns, such as its buffers. That costs a fraction of dropping it whole.

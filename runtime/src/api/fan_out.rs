@@ -2,6 +2,7 @@
 
 use super::completion::Event;
 use crate::error::{Error, ErrorKind, Outcome, Result};
+use crate::excess::{Excess, Measure};
 
 /// The most connections of one fan-out.
 pub const MAX_REPLICAS: usize = 32;
@@ -77,7 +78,8 @@ impl FanOut {
         }
         let none_sent = self.not_sent == self.replicas;
         let outcome = if none_sent { Outcome::NotSent } else { Outcome::Unknown };
-        (self.tally.failed.count_ones() > self.replicas - self.needed)
-            .then(|| Err(Error::from(ErrorKind::NoQuorum).with_outcome(outcome)))
+        let (asked, limit, held) = (self.needed, self.replicas, self.tally.failed.count_ones());
+        let excess = Excess { measure: Measure::Quorum, asked, limit, held };
+        (held > limit - asked).then(|| Err(Error::from(excess).with_outcome(outcome)))
     }
 }

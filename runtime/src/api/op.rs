@@ -264,6 +264,24 @@ impl<'a> Op<'a> {
         Self::new(Opcode::CancelAllOn, connection)
     }
 
+    /// Hears of this ring's [`RingWaker`](crate::RingWaker)s; one at a time for a ring. Multishot:
+    /// `Done` after each wake-up, or once for several, until it is cancelled. One that came while
+    /// there was no such operation is not lost.
+    pub fn wakeups() -> Self {
+        Self::new(Opcode::Wakeups, Connection::NONE)
+    }
+
+    /// Hears of requests that have been given up; one at a time for a client. Multishot: `Value`,
+    /// with the request's id, or 0 for any that [`Client::is_cancelled`](crate::Client::is_cancelled).
+    pub(crate) fn cancels() -> Self {
+        Self::new(Opcode::Cancels, Connection::NONE)
+    }
+
+    /// `Done` after that long by the reactor's clock, or `TimedOut` if it had no slot until then.
+    pub(crate) fn sleep(duration: Duration) -> Self {
+        Self::new(Opcode::Sleep, Connection::NONE).timeout(duration)
+    }
+
     /// Adds a memfd that is sealed with `F_SEAL_SHRINK`, of at most 16 TiB: `MemoryAdded`. A client
     /// can have 63 at once. This is slow control work, not for the data path.
     pub fn add_memory(memfd: BorrowedFd<'a>) -> Self {
@@ -284,7 +302,8 @@ impl<'a> Op<'a> {
     }
 
     /// Fails the operation with `TimedOut` this long after it is submitted, whatever the peer does.
-    /// Any wait for a slot counts.
+    /// Any wait for a slot counts. The server of a call sees it as a
+    /// [deadline](crate::Completion::deadline).
     #[inline(always)]
     pub fn timeout(mut self, timeout: impl Into<Option<Duration>>) -> Self {
         self.entry.timeout = timeout.into().map_or(0, |timeout| nanos(timeout).max(1));
@@ -352,6 +371,26 @@ impl<'a> Op<'a> {
         self.with_flag(sqe_flags::RECONNECT)
     }
 
+    /// For a connect that reconnects: each dial that fails is a `Disconnected` too.
+    pub(crate) fn every_failure(self) -> Self {
+        self.with_flag(sqe_flags::EVERY_FAILURE)
+    }
+
+    /// If it is a call, gives it no more than the time that is `left`.
+    #[inline(always)]
+    pub(crate) fn call_for_at_most(mut self, left: impl FnOnce() -> u64) -> Self {
+        if self.entry.opcode == Opcode::Call as u8 {
+            // No timeout is 0, which so becomes the longest.
+            let own = self.entry.timeout.wrapping_sub(1);
+            self.entry.timeout = own.min(left().saturating_sub(1)) + 1;
+        }
+        self
+    }
+
+    pub(crate) fn reconnects(&self) -> bool {
+        self.entry.opcode == Opcode::Connect as u8 && self.entry.flags & sqe_flags::RECONNECT != 0
+    }
+
     /// For a listen: shares the addresses with the other clients of this `Runtime` or daemon, and
     /// of this user, that listen on the same text with this option. Peers are dealt out in turn.
     pub fn group(self) -> Self {
@@ -368,6 +407,7 @@ impl<'a> Op<'a> {
         !matches!(self.extra, Extra::Cause(..))
     }
 
+    #[inline(always)]
     pub(super) fn replicas(&self) -> &'a [Connection] {
         if let Extra::Replicas(replicas, ..) = self.extra { replicas } else { &[] }
     }
@@ -379,6 +419,7 @@ impl<'a> Op<'a> {
         Sqe { level: levels.fold(self.entry.level, u16::max), ..self.entry }
     }
 
+    #[inline(always)]
     pub(crate) fn refuse(self, error: Error) -> SubmitError {
         SubmitError { error, sent: self.body, destination: self.destination }
     }

@@ -3,7 +3,8 @@
 use super::buf::Buf;
 use super::client::Shared;
 use crate::error::{Error, ErrorKind, Result};
-use crate::memory::PAGE;
+use crate::excess::{Excess, Measure};
+use crate::memory::{PAGE, Pages};
 use std::sync::Arc;
 
 /// The longest buffer: lengths travel as 32 bits.
@@ -61,9 +62,17 @@ impl Pool {
         let (pool, pages) = (&self.0.pool, len.div_ceil(PAGE).max(1));
         let page = if pool.line.is_waiting() { None } else { pool.arena.general.take(pages) };
         let page = page.or_else(|| self.take_when_short(pages, for_reply));
-        let buf = pool.new_buf(page.ok_or(ErrorKind::Exhausted)?, len);
+        let buf = pool.new_buf(page.ok_or_else(|| self.no_room(len, for_reply))?, len);
         pool.note_length(len);
         Ok(buf)
+    }
+
+    #[cold]
+    fn no_room(&self, len: usize, for_reply: bool) -> Error {
+        let arena = &self.0.pool.arena;
+        let parts = &[&arena.general, &arena.reserve][..1 + usize::from(for_reply)];
+        let kib = |pages: fn(&Pages) -> usize| parts.iter().map(|it| pages(it) * PAGE / 1024).sum();
+        Excess::new(Measure::SendArena, len, kib(Pages::len), kib(Pages::in_use)).into()
     }
 
     /// Only a reply may pass the allocations that wait, and only once its own room is gone.

@@ -2,6 +2,7 @@
 
 use super::alloc_line::AllocLine;
 use super::buf::Buf;
+use super::bytes::Lent;
 use super::client::Attached;
 use super::high_water::HighWater;
 use crate::error::Result;
@@ -21,6 +22,7 @@ pub(super) struct PoolInner {
     pub segment: Segment,
     pub arena: Arena,
     pub line: AllocLine,
+    pub lent: Lent,
     high_water: HighWater,
     pub clock: Clock,
     /// Raised now and then for an embedded reactor, which is then to be polled. `Relaxed`: it guards
@@ -47,6 +49,7 @@ impl PoolInner {
         Ok(Self {
             arena: geometry.send_arena(),
             line: AllocLine::new(geometry.send_general, config.forwarding),
+            lent: Lent::default(),
             clock,
             pulse,
             high_water: HighWater::new(geometry.small_start() / PAGE),

@@ -11,6 +11,7 @@ use super::pool_inner::{Block, PoolInner};
 use super::ring_state::RingState;
 use super::slots::{self, Extras, Role, Slot, State};
 use crate::error::{Error, ErrorKind, Reason, Result};
+use crate::excess::{Excess, Measure};
 use crate::layout::sqe_flags::{BODY_LIST, DESTINATION_LIST, TIMED};
 use crate::layout::{Extent, Header, MAX_ADDRESS, MAX_PARTS, Opcode, Sqe};
 use crate::memory::POOL;
@@ -187,7 +188,8 @@ impl RingState {
             ));
         }
         if !may_wait && !self.slots.has_room(slots::tier(&op.entry, true), slots) {
-            return Err(ErrorKind::RingFull.into());
+            let depth = pool.0.config.ring_depth;
+            return Err(Excess::new(Measure::Slots, slots, depth, self.slots.taken()).into());
         }
         let mut tables = self.describe_buffers(pool, op)?;
         let entry = &mut op.entry;

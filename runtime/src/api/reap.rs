@@ -8,6 +8,7 @@ use super::region::Region;
 use super::ring_state::RingState;
 use super::slots::{Role, Slot, State};
 use crate::error::{Error, ErrorKind, Outcome, Reason, Result};
+use crate::excess::{Excess, Measure};
 use crate::layout::cqe_flags::{BODY, EXPLAINED, HELD, MORE, OUTCOME_UNKNOWN};
 use crate::layout::{Cqe, Kind, Record};
 use crate::memory::PAGE;
@@ -41,6 +42,7 @@ impl RingState {
             Some(Kind::Request) => {
                 let request = Request { connection, session: queue.word(5), id: queue.word(3) };
                 overwrite(&mut out.result, Ok(Event::Request(request)));
+                out.id = queue.word(6);
             }
             _ => overwrite(&mut out.result, self.rare_result(self.peek())),
         }
@@ -119,8 +121,14 @@ impl RingState {
         let record = || self.pool.segment.info_table().look_up(entry.value);
         let error = || {
             let kind = ErrorKind::from_code(entry.error);
-            let error = match (entry.flags & EXPLAINED != 0).then(record).flatten() {
-                Some(Record::Failure(detail)) => Error::new(kind, detail),
+            let is_explained = entry.flags & EXPLAINED != 0;
+            let measure = Measure::from_number(entry.value as u8)
+                .filter(|&it| !is_explained && it != Measure::None && it.kind() == kind);
+            let error = match (is_explained.then(record).flatten(), measure) {
+                (Some(Record::Failure(detail)), _) => Error::new(kind, detail),
+                (_, Some(measure)) => {
+                    Excess { measure, asked: entry.len, limit: entry.page, held: 0 }.into()
+                }
                 _ => Error::from(kind)
                     .with_reason(Reason::from_number(entry.detail).unwrap_or_default()),
             };

@@ -3,6 +3,7 @@
 use super::handles::{Connection, RegionHandle};
 use super::pool_inner::Block;
 use crate::error::{ErrorKind, Result};
+use crate::excess::{Excess, Measure};
 use crate::layout::Release;
 use crate::memory::{SharedBytes, Span};
 use std::fmt;
@@ -65,7 +66,8 @@ impl Region {
 
     fn span(&self, offset: usize, len: usize) -> Result<Span> {
         self.block.pool.mapping.maker().check()?;
-        Ok(self.block.span().take(self.size()).get(offset, len).ok_or(ErrorKind::OutOfRange)?)
+        let outside = || Excess::new(Measure::Range, offset.saturating_add(len), self.size(), 0);
+        Ok(self.block.span().take(self.size()).get(offset, len).ok_or_else(outside)?)
     }
 }
 

@@ -7,6 +7,7 @@ use super::pool::Pool;
 use super::prepare::always_waits;
 use super::ring_state::RingState;
 use super::slots::tier;
+use super::waker::RingWaker;
 use crate::error::{Error, ErrorKind, Result};
 use crate::sys::{Idler, Poller, monotonic, nanos, spin_until, wait_readable};
 use std::mem::ManuallyDrop;
@@ -96,6 +97,11 @@ impl Ring {
         self.client.pool()
     }
 
+    /// For other threads to end this ring's wait with.
+    pub fn waker(&self) -> RingWaker {
+        RingWaker { pool: Arc::clone(&self.state.pool), ring: self.state.index }
+    }
+
     /// Starts an operation. `RingFull` means that completions have to be reaped first.
     #[inline(always)]
     pub fn submit(&mut self, op: Op<'_>) -> Result<(), SubmitError> {
@@ -120,15 +126,20 @@ impl Ring {
             || !self.client.is_attached()
     }
 
-    /// As [`Self::submit`], but the operation waits its turn if the ring is full.
-    pub(crate) fn submit_in_turn(&mut self, op: Op<'_>) -> Result<(), SubmitError> {
-        if self.state.backlog.len() == 0 && self.has_room(&op) {
-            self.push(op)?;
+    /// As [`Self::push`], but the operation waits its turn if the ring is full.
+    #[inline(always)]
+    pub(crate) fn push_in_turn(&mut self, op: Op<'_>) -> Result<(), SubmitError> {
+        if self.state.backlog.len() == 0 && self.state.slots.has_room(0, 1 + op.replicas().len()) {
+            self.push(op)
         } else {
-            self.state.prepare_and_push(self.client.pool(), op, true)?;
+            self.state.prepare_and_push(self.client.pool(), op, true)
         }
-        self.flush();
-        Ok(())
+    }
+
+    /// Whether a completion can be reaped without polling the reactor.
+    #[inline]
+    pub(crate) fn is_ready(&self) -> bool {
+        self.state.is_ready()
     }
 
     /// Makes sure that the reactor sees what was pushed.

@@ -1,29 +1,31 @@
 //! One ring behind a lock, and a future for each operation on it. A *pump*, which is a thread or
 //! a task, sleeps on the ring's fd and deals the completions out.
 
+use super::operations::{Operation, Operations, Role};
+use super::scope::Scope;
 use crate::error::Reason;
 use crate::sys::{Maker, ParentFd, lock};
 use crate::{
     Buffers, Client, Completion, Connection, Error, ErrorKind, Event, Op, Outcome, Result, Ring,
     SubmitError,
 };
-use slab::Slab;
-use std::collections::VecDeque;
 use std::future::poll_fn;
+use std::mem;
 use std::ops::Deref;
 use std::os::fd::AsFd;
 use std::sync::{Arc, Mutex};
 use std::task::{Poll, Waker};
+use std::time::Duration;
 
 /// Completions dealt out under one hold of the lock.
 const BATCH: usize = 64;
+/// Tasks' operations leave in batches of at most this many, so that the peer works meanwhile.
+const FLUSH_EVERY: usize = 16;
 /// The `user_data` of operations that nobody waits for.
 const NOBODY: u64 = u64::MAX;
 
 pub(super) struct Dispatcher {
     pub client: Client,
-    /// A task is cheap to wake. A thread is not, so submitters arm the ring in its stead.
-    pump_is_task: bool,
     /// A forked child may find the lock taken for good.
     maker: Maker,
     state: Mutex<State>,
@@ -33,19 +35,23 @@ struct State {
     /// `None` once the pump has ended.
     ring: Option<Ring>,
     pump: Waker,
-    operations: Slab<Operation>,
-    /// Goes into `user_data`, so that a late cancel cannot hit the next holder of a key.
-    serial: u32,
+    /// A task is cheap to wake. A thread is not, so submitters arm the ring in its stead.
+    pump_is_task: bool,
+    /// What tasks have submitted since the pump's last turn, which they have woken it for.
+    submitted: usize,
+    /// What that turn dealt out, and nobody has taken yet. More operations are likely to follow.
+    untaken: usize,
+    operations: Operations,
 }
 
-#[derive(Default)]
-struct Operation {
-    /// `None` once its future is dropped.
-    waker: Option<Waker>,
-    events: VecDeque<Completion>,
-    last: Option<Completion>,
-    /// For a listen whose peers are accepted whether or not anybody polls it.
-    accepts: bool,
+/// What a turn of the pump does if it finds nothing, while operations are in flight.
+#[derive(Clone, Copy, PartialEq, Eq)]
+#[cfg_attr(not(feature = "nonblocking"), allow(dead_code, reason = "a thread only sleeps"))]
+pub(super) enum IfEmpty {
+    Arm,
+    Return,
+    /// For about a microsecond, and returns.
+    Spin,
 }
 
 /// What the pump is to do after a turn.
@@ -68,11 +74,25 @@ impl Dispatcher {
         let state = State {
             ring: Some(ring),
             pump: Waker::noop().clone(),
-            operations: Slab::new(),
-            serial: 0,
+            pump_is_task,
+            submitted: 0,
+            untaken: 0,
+            operations: Operations::default(),
         };
         let (maker, state) = (Maker::this_process(), Mutex::new(state));
-        Ok((Arc::new(Self { client: client.clone(), pump_is_task, maker, state }), fd))
+        Ok((Arc::new(Self { client: client.clone(), maker, state }), fd))
+    }
+
+    /// Fails in a forked child.
+    pub(super) fn check(&self) -> Result<()> {
+        self.maker.check()
+    }
+
+    /// Gives the final completion, or else the first `Connected` of a connect that reconnects.
+    pub(super) async fn run(&self, op: Op<'_>) -> Result<Completion, SubmitError> {
+        let reconnects = op.reconnects();
+        let Some(mut claim) = self.start(op, true)? else { return Ok(Completion::default()) };
+        Ok(poll_fn(|task| claim.poll_outcome(reconnects, task.waker())).await)
     }
 
     pub(super) async fn run_each(
@@ -80,11 +100,7 @@ impl Dispatcher {
         op: Op<'_>,
         mut each: impl FnMut(Completion),
     ) -> Result<Completion, SubmitError> {
-        if !op.has_completion() && !self.maker.has_forked() {
-            lock(&self.state).submit_unwatched(Some(op));
-            return Ok(Completion::default());
-        }
-        let mut claim = Self::submit(self, op, false)?;
+        let Some(mut claim) = self.start(op, true)? else { return Ok(Completion::default()) };
         loop {
             match poll_fn(|task| claim.poll_completion(task.waker())).await {
                 event if event.more => each(event),
@@ -93,70 +109,147 @@ impl Dispatcher {
         }
     }
 
+    /// Starts an application's operation, which has no claim if it has no completion. Unless this
+    /// `flushes`, the caller has to.
+    #[inline]
+    pub(super) fn start(
+        &self,
+        op: Op<'_>,
+        flushes: bool,
+    ) -> Result<Option<Claim<&Self>>, SubmitError> {
+        if !op.has_completion() {
+            return self.forget(op).map(|()| None);
+        }
+        let user_data = Some(self.push(op, Role::Plain, flushes)?);
+        Ok(Some(Claim { dispatcher: self, user_data }))
+    }
+
+    #[inline]
     pub(super) fn submit<D: Deref<Target = Self>>(
         this: D,
         op: Op<'_>,
-        accepts: bool,
+        role: Role,
     ) -> Result<Claim<D>, SubmitError> {
-        if let Err(error) = this.maker.check() {
+        let user_data = Some(this.push(op, role, true)?);
+        Ok(Claim { dispatcher: this, user_data })
+    }
+
+    /// Starts an operation whose completions go to `hear`, and gives its `user_data`.
+    pub(super) fn watch(
+        &self,
+        op: Op<'_>,
+        hear: impl FnMut(Completion) + Send + 'static,
+    ) -> Result<u64, SubmitError> {
+        self.push(op, Role::Watched(Box::new(hear)), true)
+    }
+
+    /// Starts a call or a send, whose claim need not be polled until the `waker` is woken.
+    #[inline(always)]
+    pub(super) fn transfer(&self, op: Op<'_>, waker: &Waker) -> Result<Claim<&Self>> {
+        let user_data = Some(self.push_and(op, true, |it| it.waker = Some(waker.clone()))?);
+        Ok(Claim { dispatcher: self, user_data })
+    }
+
+    fn push(&self, op: Op<'_>, role: Role, flushes: bool) -> Result<u64, SubmitError> {
+        self.push_and(op, flushes, |operation| operation.role = role)
+    }
+
+    /// Inlined, so that an operation of a known kind is built straight into the ring.
+    #[inline(always)]
+    fn push_and(
+        &self,
+        mut op: Op<'_>,
+        flushes: bool,
+        fill: impl FnOnce(&mut Operation),
+    ) -> Result<u64, SubmitError> {
+        if let Err(error) = self.maker.check() {
             return Err(op.refuse(error));
         }
-        let mut guard = lock(&this.state);
-        let state = &mut *guard;
-        let Some(ring) = &mut state.ring else { return Err(op.refuse(ended())) };
-        state.serial = state.serial.wrapping_add(1);
-        let user_data = u64::from(state.serial) << 32 | state.operations.vacant_key() as u64;
-        let submitted = ring.submit_in_turn(op.user_data(user_data));
-        if this.pump_is_task || !ring.arm() {
-            state.pump.wake_by_ref();
+        if let Some(scope) = Scope::current() {
+            op = scope.apply(op, self.client.clock());
         }
-        submitted?;
-        state.operations.insert(Operation {
-            waker: Some(Waker::noop().clone()),
-            accepts,
-            ..Operation::default()
-        });
-        drop(guard);
-        Ok(Claim { dispatcher: this, user_data: Some(user_data) })
+        let state = &mut *lock(&self.state);
+        let Some(ring) = &mut state.ring else { return Err(op.refuse(ended())) };
+        let user_data = state.operations.insert();
+        if let Err(refused) = ring.push_in_turn(op.user_data(user_data)) {
+            state.operations.remove(user_data);
+            // A reply that is refused has left word for its caller.
+            state.send_off();
+            return Err(refused);
+        }
+        if flushes {
+            state.send_off();
+        }
+        fill(state.operations.get(user_data));
+        Ok(user_data)
+    }
+
+    pub(super) fn flush(&self) {
+        if !self.maker.has_forked() {
+            lock(&self.state).send_off();
+        }
+    }
+
+    /// Starts an operation that nobody waits for.
+    pub(super) fn forget(&self, op: Op<'_>) -> Result<(), SubmitError> {
+        if let Err(error) = self.maker.check() {
+            return Err(op.refuse(error));
+        }
+        let state = &mut *lock(&self.state);
+        let Some(ring) = &mut state.ring else { return Err(op.refuse(ended())) };
+        let pushed = ring.push_in_turn(op.user_data(NOBODY));
+        state.send_off();
+        pushed
     }
 
     pub(super) async fn connect(&self, addresses: &str) -> Result<Connection> {
-        Ok(self.succeed(Op::connect(addresses)).await?.connection)
+        Ok(succeed(self.run(Op::connect(addresses)).await?)?.connection)
     }
 
-    pub(super) async fn call(
-        &self,
+    #[inline]
+    pub(super) fn call<'a>(
+        &'a self,
         connection: Connection,
-        header: &[u8],
-        body: Buffers,
-    ) -> Result<Completion> {
-        self.succeed(Op::call(connection).header(header).body(body)).await
+        header: &'a [u8],
+        mut body: Buffers,
+    ) -> impl Future<Output = Result<Completion>> {
+        let mut claim: Option<Claim<&Self>> = None;
+        poll_fn(move |task| match &mut claim {
+            Some(claim) => claim.poll_completion(task.waker()).map(succeed),
+            None => {
+                let op = Op::call(connection).header(header).body(mem::take(&mut body));
+                claim = Some(self.transfer(op, task.waker())?);
+                Poll::Pending
+            }
+        })
     }
 
-    async fn succeed(&self, op: Op<'_>) -> Result<Completion> {
-        match self.run_each(op, drop).await? {
-            Completion { result: Err(error), .. } => Err(error),
-            completion => Ok(completion),
-        }
-    }
-
-    /// The pump's work. With `may_spin`, the ring is left unarmed while anything is in flight.
-    pub(super) fn turn(&self, pump: &Waker, may_spin: bool) -> Turn {
+    /// The pump's work.
+    pub(super) fn turn(&self, pump: &Waker, if_empty: IfEmpty) -> Turn {
         let state = &mut *lock(&self.state);
         state.pump.clone_from(pump);
-        let mut reaped = 0;
-        while reaped < BATCH
-            && let Some(completion) = state.ring.as_mut().and_then(Ring::complete)
-        {
-            state.deal_out(completion);
-            reaped += 1;
-        }
         let Some(ring) = &mut state.ring else { return Turn::Ended };
-        if reaped > 0 {
+        (state.submitted, state.untaken) = (0, 0);
+        ring.flush();
+        let (mut next, is_waiting) = (Completion::default(), ring.in_flight() > 0);
+        let has_any = match if_empty {
+            IfEmpty::Spin if is_waiting => ring.wait_into(&mut next, Duration::ZERO),
+            _ => ring.complete_into(&mut next),
+        };
+        if has_any {
+            state.deal_out(&mut next);
+            // Polling the reactor for more would only keep these waiting.
+            for _ in 1..BATCH {
+                let ring = state.ring.as_mut();
+                if !ring.is_some_and(|ring| ring.is_ready() && ring.complete_into(&mut next)) {
+                    break;
+                }
+                state.deal_out(&mut next);
+            }
             Turn::Worked
-        } else if ring.in_flight() == 0 && !self.client.is_attached() {
+        } else if !is_waiting && !self.client.is_attached() {
             Turn::Ended
-        } else if (may_spin && ring.in_flight() > 0) || !ring.arm() {
+        } else if (if_empty != IfEmpty::Arm && is_waiting) || !ring.arm() {
             Turn::Empty
         } else {
             Turn::Armed
@@ -171,40 +264,84 @@ impl Dispatcher {
         let state = &mut *lock(&self.state);
         state.ring = None;
         state.pump.wake_by_ref();
-        state
-            .operations
-            .iter()
-            .filter_map(|(_, op)| op.waker.as_ref())
-            .for_each(Waker::wake_by_ref);
+        for operation in state.operations.iter_mut() {
+            operation.waker.iter().for_each(Waker::wake_by_ref);
+            if let Role::Watched(mut hear) = mem::take(&mut operation.role) {
+                hear(cut_short());
+            }
+        }
     }
 }
 
 impl State {
-    /// Submits an operation that nobody waits for.
-    fn submit_unwatched(&mut self, op: Option<Op<'_>>) {
-        // Only a stopped reactor refuses it, and then there is nothing left to do.
-        _ = self.ring.as_mut().zip(op).map(|(ring, op)| ring.submit_in_turn(op.user_data(NOBODY)));
-        self.pump.wake_by_ref();
+    /// Sees to it that what was pushed leaves, and that the pump looks out for its end. A task's
+    /// operation goes at once if it is alone, and otherwise with the pump's next turn.
+    #[inline]
+    fn send_off(&mut self) {
+        let Some(ring) = &mut self.ring else { return };
+        if !self.pump_is_task {
+            return if !ring.arm() {
+                self.pump.wake_by_ref()
+            };
+        }
+        self.submitted += 1;
+        if self.submitted + self.untaken == 1 || self.submitted.is_multiple_of(FLUSH_EVERY) {
+            ring.flush();
+        }
+        if self.submitted == 1 {
+            self.pump.wake_by_ref();
+        }
     }
 
-    fn deal_out(&mut self, completion: Completion) {
-        let key = key(completion.user_data);
-        let Some(operation) = self.operations.get_mut(key) else { return };
-        let Some(waker) = &operation.waker else {
-            self.submit_unwatched(undo(&completion));
-            if !completion.more {
-                self.operations.remove(key);
+    /// For an operation that nobody waits for.
+    fn push_unwatched(&mut self, op: Option<Op<'_>>) {
+        // Only a stopped reactor refuses it, and then there is nothing left to do.
+        _ = self.ring.as_mut().zip(op).map(|(ring, op)| ring.push_in_turn(op.user_data(NOBODY)));
+    }
+
+    #[inline(always)]
+    fn deal_out(&mut self, completion: &mut Completion) {
+        match self.operations.find(completion.user_data) {
+            Some(Operation { role: Role::Plain, waker, last: last @ None, .. })
+                if !completion.more =>
+            {
+                (*last, self.untaken) = (Some(mem::take(completion)), self.untaken + 1);
+                waker.take().into_iter().for_each(Waker::wake);
+            }
+            _ => self.deal_out_other(completion),
+        }
+    }
+
+    #[inline(never)]
+    fn deal_out_other(&mut self, completion: &mut Completion) {
+        let (user_data, is_last) = (completion.user_data, !completion.more);
+        let Some(operation) = self.operations.find(user_data) else {
+            // A handler's reply has nobody else to tell.
+            if let Err(error) = &completion.result
+                && error.kind() == ErrorKind::TooLarge
+            {
+                tracing::warn!("a reply failed: {error}");
             }
             return;
         };
-        if operation.accepts && matches!(completion.result, Ok(Event::Incoming)) {
-            return self.submit_unwatched(Some(Op::accept(completion.connection)));
+        match &mut operation.role {
+            Role::Accepts(accepted) if matches!(completion.result, Ok(Event::Incoming)) => {
+                let connection = completion.connection;
+                lock(accepted).insert(connection.to_bits() as u16, connection);
+                return self.push_unwatched(Some(Op::accept(connection)));
+            }
+            Role::Plain | Role::Accepts(_) => {
+                match mem::take(completion) {
+                    last if is_last => operation.last = Some(last),
+                    event => operation.events.push_back(event),
+                }
+                return operation.waker.take().into_iter().for_each(Waker::wake);
+            }
+            Role::Watched(hear) => hear(mem::take(completion)),
+            Role::Unwanted => self.push_unwatched(undo(completion)),
         }
-        waker.wake_by_ref();
-        if completion.more {
-            operation.events.push_back(completion);
-        } else {
-            operation.last = Some(completion);
+        if is_last {
+            self.operations.remove(user_data);
         }
     }
 }
@@ -217,45 +354,91 @@ pub(super) struct Claim<D: Deref<Target = Dispatcher>> {
 
 impl<D: Deref<Target = Dispatcher>> Claim<D> {
     /// Not to be called after the final one.
+    #[inline(always)]
     pub(super) fn poll_completion(&mut self, waker: &Waker) -> Poll<Completion> {
         if let Err(error) = self.dispatcher.maker.check() {
             return Poll::Ready(Completion::bare(0, Err(error.with_outcome(Outcome::Unknown))));
         }
-        let key = key(self.user_data.expect("the operation was submitted"));
+        let user_data = self.user_data.expect("the operation was submitted");
         let state = &mut *lock(&self.dispatcher.state);
-        let operation = &mut state.operations[key];
-        if let Some(event) = operation.events.pop_front() {
-            return Poll::Ready(event);
+        let operation = state.operations.get(user_data);
+        if !operation.events.is_empty() {
+            return operation.events.pop_front().map_or(Poll::Pending, Poll::Ready);
         }
         if operation.last.is_none() && state.ring.is_some() {
-            operation.waker.iter_mut().for_each(|known| known.clone_from(waker));
+            if !operation.waker.as_ref().is_some_and(|known| known.will_wake(waker)) {
+                operation.waker = Some(waker.clone());
+            }
             return Poll::Pending;
         }
-        self.user_data = None;
-        let cut_short = || Completion::bare(0, Err(ended().with_outcome(Outcome::Unknown)));
-        Poll::Ready(state.operations.remove(key).last.unwrap_or_else(cut_short))
+        let last = operation.last.take().unwrap_or_else(cut_short);
+        (self.user_data, state.untaken) = (None, state.untaken.saturating_sub(1));
+        state.operations.remove(user_data);
+        Poll::Ready(last)
+    }
+
+    /// Skips to the final completion. A connect that `reconnects` has none while all is well, so it
+    /// gives its first `Connected`, and goes on until its connection is closed.
+    pub(super) fn poll_outcome(&mut self, reconnects: bool, waker: &Waker) -> Poll<Completion> {
+        loop {
+            match self.poll_completion(waker) {
+                Poll::Ready(event) if event.more && reconnects => {
+                    self.detach();
+                    return Poll::Ready(event);
+                }
+                Poll::Ready(event) if event.more => {}
+                other => return other,
+            }
+        }
+    }
+
+    fn detach(&mut self) {
+        let Some(user_data) = self.user_data.take() else { return };
+        let operations = &mut lock(&self.dispatcher.state).operations;
+        match operations.get(user_data) {
+            Operation { last: Some(_), .. } => operations.remove(user_data),
+            going => {
+                *going = Operation { role: Role::Watched(Box::new(drop)), ..Default::default() }
+            }
+        }
+    }
+
+    /// Ends the operation early. Its completions still come.
+    pub(super) fn cancel(&self) {
+        _ = self.user_data.map(|user_data| self.dispatcher.forget(Op::cancel(user_data)));
+    }
+
+    #[inline(never)]
+    fn abandon(&self, user_data: u64) {
+        let state = &mut *lock(&self.dispatcher.state);
+        let operation = state.operations.get(user_data);
+        (operation.role, operation.waker) = (Role::Unwanted, None);
+        let (events, last) = (mem::take(&mut operation.events), operation.last.take());
+        if last.is_some() {
+            state.operations.remove(user_data);
+        } else {
+            state.push_unwatched(Some(Op::cancel(user_data)));
+        }
+        events.iter().chain(&last).for_each(|unwanted| state.push_unwatched(undo(unwanted)));
+        state.send_off();
     }
 }
 
 impl<D: Deref<Target = Dispatcher>> Drop for Claim<D> {
+    #[inline]
     fn drop(&mut self) {
-        if self.dispatcher.maker.has_forked() {
-            return;
+        if let Some(user_data) = self.user_data.filter(|_| !self.dispatcher.maker.has_forked()) {
+            self.abandon(user_data);
         }
-        let Some(user_data) = self.user_data else { return };
-        let state = &mut *lock(&self.dispatcher.state);
-        let Operation { events, last, .. } = std::mem::take(&mut state.operations[key(user_data)]);
-        if last.is_some() {
-            state.operations.remove(key(user_data));
-        } else {
-            state.submit_unwatched(Some(Op::cancel(user_data)));
-        }
-        events.iter().chain(&last).for_each(|unwanted| state.submit_unwatched(undo(unwanted)));
     }
 }
 
-fn key(user_data: u64) -> usize {
-    user_data as u32 as usize
+#[inline]
+pub(super) fn succeed(completion: Completion) -> Result<Completion> {
+    match completion {
+        Completion { result: Err(error), .. } => Err(error),
+        completion => Ok(completion),
+    }
 }
 
 /// What gives up the connection or call that an unwanted completion brought.
@@ -273,6 +456,10 @@ fn undo(completion: &Completion) -> Option<Op<'static>> {
 fn ended() -> Error {
     let detail = "the shared ring's reactor or Tokio runtime has stopped; make a new one";
     Error::new(ErrorKind::Detached, detail)
+}
+
+fn cut_short() -> Completion {
+    Completion::bare(0, Err(ended().with_outcome(Outcome::Unknown)))
 }
 
 /// A ring's fd, for a poller that may outlive the ring by a moment.

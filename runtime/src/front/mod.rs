@@ -1,6 +1,13 @@
 //! Front ends that share one ring among many threads or tasks. They sit on the application API.
+//! Channels and servers are written once, as futures, which the threads' front end blocks on.
 
 pub mod blocking;
+mod channel;
 mod dispatcher;
-#[cfg(feature = "tokio")]
-pub mod tokio;
+#[cfg(feature = "nonblocking")]
+pub mod nonblocking;
+mod operations;
+mod scope;
+mod server;
+
+pub use server::{Call, HandlerResult, Reply};

@@ -124,7 +124,7 @@ impl Client {
     fn improvise(&mut self, dice: &mut Dice) {
         use Opcode::*;
         let opcode = match dice.below(4) {
-            0 => Opcode::from_number(dice.below(Timer as usize + 1) as u8)
+            0 => Opcode::from_number(dice.below(Wakeups as usize + 1) as u8)
                 .filter(|&it| it != Reaped)
                 .unwrap_or(Nop),
             _ => dice.pick(&[Accept, Revoke, FetchAdd, Expose, Write, Read, Send, Reply, Call]),
@@ -235,7 +235,7 @@ impl Client {
         self.settle();
         assert!(self.reactor.client().is_some(), "detached without cause");
         let garbage = match dice.below(3) {
-            0 => Sqe { opcode: dice.byte().max(Opcode::Timer as u8 + 1), ..entry(Opcode::Nop) },
+            0 => Sqe { opcode: dice.byte().max(Opcode::Wakeups as u8 + 1), ..entry(Opcode::Nop) },
             1 => {
                 let beyond = self.slots.states.len() + usize::from(dice.byte());
                 Sqe { slot: beyond as u16, ..entry(Opcode::Cancel) }

@@ -135,13 +135,17 @@ impl Attacher {
         let go_on = || stranger.map_or(Ok(()), |stranger| (stranger.is_there)());
         let numa_node = cpu::numa_node(self.cpu.unwrap_or_else(cpu::current));
         let place = Placement { huge_pages: config.huge_pages, numa_node };
-        let (pool, pool_fd) =
-            Mapping::create_while("verbring-pool", geometry.pool_len(), place, &go_on)?;
+        let (pool, pool_fd) = if config.prefaults() {
+            Mapping::create_while("verbring-pool", geometry.pool_len(), place, &go_on)?
+        } else {
+            Mapping::reserve("verbring-pool", geometry.pool_len(), place)?
+        };
         let place = Placement { huge_pages: false, ..place };
         let (control, control_fd) =
             Mapping::create_while("verbring-rings", geometry.control_len(), place, &go_on)?;
         check_heap(tables)?;
-        grow_fd_table(control_fd.as_fd(), fds);
+        // Without the spare ones, so that a small client fits the table that a process starts with.
+        grow_fd_table(control_fd.as_fd(), fds - SPARE_FDS);
         Mapping::seal(pool_fd.as_fd(), stranger.is_none())?;
         Mapping::seal(control_fd.as_fd(), false)?;
         if config.huge_pages && !pool.has_huge_pages() {

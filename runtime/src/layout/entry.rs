@@ -44,6 +44,12 @@ numbered! {
         /// Completes at its deadline, for a ring with `argument` operations that wait for a slot.
         /// `operand` have had their turn.
         Timer = 27,
+        /// Succeeds at its deadline.
+        Sleep = 36,
+        /// Reports each request that its caller gives up.
+        Cancels = 37,
+        /// Reports each time that its ring is woken.
+        Wakeups = 38,
     }
 }
 
@@ -69,6 +75,8 @@ pub(crate) mod sqe_flags {
     pub(crate) const RECONNECT: u8 = 8;
     pub(crate) const GROUP: u8 = 16;
     pub(crate) const TIMED: u8 = 32;
+    /// For a connect that reconnects: each dial that fails is reported too.
+    pub(crate) const EVERY_FAILURE: u8 = 64;
 }
 
 /// Bytes of one of the client's mappings.
@@ -241,15 +249,16 @@ pub(crate) struct Cqe {
     pub page: u32,
     pub len: u32,
     pub session: u64,
-    /// When the reactor took a `TIMED` operation, and when it finished it.
+    /// When the reactor took a `TIMED` operation, and when it finished it. For a request, the
+    /// first is its deadline, or 0.
     pub times: [u64; 2],
 }
 
 impl Cqe {
-    /// How many of its words mean something, the times aside.
+    /// How many of its words mean something, the times of a `TIMED` operation aside.
     #[inline]
     pub(crate) fn words_used(&self) -> usize {
-        if self.kind == Kind::Done { 3 } else { 6 }
+        if self.kind == Kind::Done { 3 } else { 6 + usize::from(self.kind == Kind::Request) }
     }
 
     #[inline]

@@ -10,7 +10,7 @@ use crate::level::{DEEPEST_REQUEST, LEVELS};
 use crate::memory::{Arena, HintSlot, Mapping, PAGE, STRIDE, SleepFlag, Span, Words};
 use crate::wire::{MAX_SMALL, VERSION};
 use std::sync::Arc;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 
 const MAGIC: u64 = u64::from_le_bytes(*b"verbring");
 
@@ -214,6 +214,13 @@ impl Segment {
             submissions: self.words(start + 2 * LINE, geometry.submissions_len()),
             completions: self.words(completions, geometry.completions_len()),
         }
+    }
+
+    /// Raises or lowers a ring's wake flag, and returns what it was.
+    pub(crate) fn swap_wake_flag(&self, ring: u8, is_raised: bool) -> bool {
+        let flag = self.words(self.geometry.ring_start(ring.into()) + LINE / 2, 8);
+        // AcqRel: what any waker did before raising it comes before the completion of lowering it.
+        flag[0].swap(is_raised.into(), AcqRel) != 0
     }
 
     fn releases(&self) -> Words {

@@ -10,6 +10,8 @@ use std::sync::atomic::{AtomicU64, AtomicUsize};
 
 const REGION: u64 = 1 << 63;
 const GRANTED: u64 = 1 << 62;
+/// No ring has this slot.
+const WAKE: u16 = u16::MAX;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Release {
@@ -19,6 +21,8 @@ pub(crate) enum Release {
     Region(u64),
     /// An allocation that waited has its pages.
     Granted { ring: u8, slot: u16, ticket: u32 },
+    /// This ring's wake flag has been raised. It stays so until the reactor has read this.
+    Wake(u8),
 }
 
 pub(crate) struct ReleaseWriter {
@@ -36,6 +40,7 @@ impl ReleaseWriter {
         let word = match release {
             Release::Buffer(page) => page,
             Release::Region(op) => REGION | op,
+            Release::Wake(ring) => GRANTED | u64::from(ring) << 48 | u64::from(WAKE) << 32,
             Release::Granted { ring, slot, ticket } => {
                 GRANTED | u64::from(ring) << 48 | u64::from(slot) << 32 | u64::from(ticket)
             }
@@ -81,6 +86,7 @@ impl ReleaseReader {
         Some(match word {
             ..GRANTED => Release::Buffer(word),
             REGION.. => Release::Region(word ^ REGION),
+            _ if (word >> 32) as u16 == WAKE => Release::Wake((word >> 48) as u8),
             _ => {
                 let (ring, slot) = ((word >> 48) as u8, (word >> 32) as u16);
                 Release::Granted { ring, slot, ticket: word as u32 }

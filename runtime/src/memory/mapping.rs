@@ -84,6 +84,12 @@ impl Mapping {
         Ok((mapping, fd))
     }
 
+    /// As [`Self::allocate`], for pages that come as they are touched. The cgroup has room for all.
+    pub(crate) fn reserve(name: &str, len: usize, place: Placement) -> Result<(Self, OwnedFd)> {
+        let (mut mapping, fd) = Self::allocate(name, len, place)?;
+        mapping.claim_holes(fd.as_fd()).map(|()| (mapping, fd))
+    }
+
     /// Allocates new pages, if the cgroup has room for them and for as long as `go_on` succeeds.
     pub(crate) fn commit(&self, bytes: Range<usize>, go_on: &dyn Fn() -> Result<()>) -> Result<()> {
         // Huge pages have a limit of their own, at which this merely fails.

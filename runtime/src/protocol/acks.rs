@@ -3,6 +3,7 @@
 
 use super::frame::{FrameKind, violation};
 use super::list::List;
+use super::refusals::Refusal;
 use super::state::ClientState;
 use super::writer::FrameWriter;
 use crate::error::{ErrorKind, Result};
@@ -15,9 +16,7 @@ pub(super) const MAX_UNANSWERED: usize = 32;
 /// Each carries one more of them: a lane for each level of requests, and then of replies.
 pub(super) const REQUEST_LANES: usize = DEEPEST_REQUEST as usize + 1;
 pub(super) const LANES: usize = REQUEST_LANES + LEVELS - FIRST_REPLY as usize;
-/// Cancels of small calls are advice, and are dropped beyond this many.
-const MAX_ADVICE: usize = 16;
-const MAX_ACKS: usize = 2 * MAX_UNANSWERED + LANES + MAX_ADVICE;
+const MAX_ACKS: usize = 2 * MAX_UNANSWERED + LANES;
 const MAX_VALUES: usize = MAX_UNANSWERED + REQUEST_LANES;
 
 /// Packed, since every connection has room for many.
@@ -37,6 +36,8 @@ pub(super) struct PendingAcks {
     pub copied: u64,
     /// In the client's `Refusals`.
     pub refusals: List,
+    /// In its other one, of cancels.
+    pub advice: List,
     waiting: VecDeque<Ack>,
     /// What atomics found, where that is not 0.
     values: VecDeque<u64>,
@@ -49,13 +50,14 @@ impl PendingAcks {
         Self {
             copied: 0,
             refusals: List::default(),
+            advice: List::default(),
             waiting: VecDeque::with_capacity(MAX_ACKS),
             values: VecDeque::with_capacity(MAX_VALUES),
         }
     }
 
     pub(super) fn is_empty(&self) -> bool {
-        self.waiting.is_empty() && self.copied == 0 && self.refusals.len == 0
+        self.waiting.is_empty() && self.copied == 0 && self.refusals.len | self.advice.len == 0
     }
 
     pub(super) fn push(
@@ -81,10 +83,9 @@ impl PendingAcks {
     }
 
     /// Tells the peer of a cancel that it need not answer, unless too many wait already.
-    pub(super) fn advise_cancel(&mut self, id: u64) {
-        if self.waiting.len() < MAX_ADVICE {
-            self.waiting.push_back(Ack { id, kind: FrameKind::Cancel, status: 0 });
-        }
+    pub(super) fn advise_cancel(&mut self, state: &mut ClientState, id: u64) {
+        let cancel = Refusal::of_failed_reply(id, ErrorKind::Cancelled);
+        _ = state.advice.push(&mut self.advice, &mut state.ops, cancel);
     }
 
     pub(super) fn send(&mut self, state: &mut ClientState, out: &mut FrameWriter<'_>) {
@@ -104,5 +105,8 @@ impl PendingAcks {
             }
         }
         state.refusals.send(&mut self.refusals, &mut state.ops, rx, out);
+        state.advice.remove_while(&mut self.advice, &mut state.ops, |cancel| {
+            out.send(rx, FrameKind::Cancel, cancel.call, &[0, 0])
+        });
     }
 }

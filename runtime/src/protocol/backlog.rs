@@ -135,7 +135,9 @@ fn send_one(
     let Op { opcode, flags, .. } = state.ops[index];
     let Detail { header, body, argument, operand, .. } = *state.ops.detail(index);
     let (header, body_len, kind) = (header.view(), body.len, kind_of(opcode, flags));
-    let op = NewOp { index, opcode, flags, header, body_len, argument, operand };
+    let deadline = state.ops.deadline(index).filter(|_| kind == FrameKind::Call);
+    let timeout = deadline.map_or(0, |due| due.saturating_sub((state.tell_time)()).max(1));
+    let op = NewOp { index, opcode, flags, header, body_len, argument, operand, timeout };
     let is_unpromised = kind == FrameKind::Call
         && !Outbox::can_promise(state, sender.outbox.calls - sender.outbox.unpromised);
     let record = &mut state.ops[index];
@@ -144,7 +146,8 @@ fn send_one(
     let id = record.id;
     match way {
         Way::Lane(_) if kind.takes_credit(body_len > MAX_SMALL) => {
-            let Some(draft) = sender.draft_rts(state, out, index, header)? else {
+            let timeout = peer.timeout_to_tell(timeout);
+            let Some(draft) = sender.draft_rts(state, out, index, header, timeout)? else {
                 return Ok(false);
             };
             out.push(&mut state.rx, draft, kind as u8 | IN_LANE, id);

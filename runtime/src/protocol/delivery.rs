@@ -16,6 +16,7 @@ use crate::layout::{Cqe, HeaderView, Kind};
 pub(super) struct Arrival<'a> {
     pub kind: FrameKind,
     pub id: u64,
+    pub deadline: u64,
     pub header: HeaderView<'a>,
     pub page: Option<u32>,
     pub len: usize,
@@ -84,12 +85,12 @@ impl Delivery {
     /// Returns whether there is a receive with room for it.
     #[inline(always)]
     pub(super) fn hand_over(&mut self, state: &mut ClientState, arrival: Arrival<'_>) -> bool {
-        let Arrival { kind, id, header, page, len, backing } = arrival;
+        let Arrival { kind, id, deadline, header, page, len, backing } = arrival;
         let Some(receive) = self.receive.or(state.receive) else { return false };
         let kind = if kind == FrameKind::Call { Kind::Request } else { Kind::Message };
         let SessionId { handle: connection, number: session } = self.session;
         let cqe = Cqe { connection, session, value: id, ..Cqe::with_body(kind, page, len) };
-        let is_taken = state.ops.emit(receive, cqe, header);
+        let is_taken = state.ops.emit(receive, Cqe { times: [deadline, 0], ..cqe }, header);
         if is_taken {
             state.rx.hand_over(self.session.index(), page, backing);
             self.serving = self.serving.saturating_add((kind == Kind::Request).into());
@@ -116,10 +117,10 @@ impl Delivery {
             if !is_one_way && (!inbound.is_whole() || self.refuses_calls) {
                 continue;
             }
-            let Inbound { kind, id, header, backing, .. } = *inbound;
+            let Inbound { kind, id, deadline, header, backing, .. } = *inbound;
             let owed = inbound.owes_answer.then_some(inbound.source.transfer);
             let (header, page, len) = (header.view(), inbound.page(), inbound.source.len);
-            let arrival = Arrival { kind, id, header, page, len, backing };
+            let arrival = Arrival { kind, id, deadline, header, page, len, backing };
             if !(self.is_enabled && self.hand_over(state, arrival)) {
                 state.schedule.for_application.push(self.session.index());
                 break;

@@ -4,7 +4,7 @@
 use crate::error::{Error, ErrorKind, Result};
 use crate::layout::HeaderView;
 use crate::memory::Span;
-use crate::wire::{HEAD, Head, MAX_SMALL, PeerPool, Remote, whole_words};
+use crate::wire::{HEAD, Head, MAX_SMALL, PeerPool, Remote, TIMEOUT_LEN, whole_words};
 use zerocopy::IntoBytes;
 
 const _: () = assert!(cfg!(target_endian = "little"), "words go on the wire as they are in memory");
@@ -28,6 +28,10 @@ pub(super) const MAX_OFFERS: usize = 8;
 const KIND_SHIFT: u32 = 32;
 const HEADER_SHIFT: u32 = 40;
 const CREDITS_SHIFT: u32 = 51;
+/// The first of those 2, in a call that says how long its caller waits.
+pub(super) const HAS_TIMEOUT: u64 = 1 << 49;
+/// The same, in what [`Frame::peek`] gives.
+pub(super) const WITH_TIMEOUT: u32 = (HAS_TIMEOUT >> KIND_SHIFT) as u32;
 
 numbered! {
     enum FrameKind {
@@ -129,18 +133,20 @@ pub(super) struct Frame<'a> {
     pub id: u64,
     pub header: HeaderView<'a>,
     pub body: Span,
+    /// When the caller gives up, by this side's clock; 0 for never.
+    pub deadline: u64,
 }
 
 impl Frame<'_> {
     /// The first frame's code without `BY_REFERENCE`, and whether it has a body. A peer that
     /// rewrites the frame before it is taken garbles only its own message.
     #[inline(always)]
-    pub(super) fn peek(frames: Span) -> Option<(u8, bool)> {
+    pub(super) fn peek(frames: Span) -> Option<(u32, bool)> {
         let first = frames.get(0, HEAD)?.load::<u64>(0);
         let bare_len = HEAD + whole_words(usize::from((first >> HEADER_SHIFT) as u8));
         let code = (first >> KIND_SHIFT) as u8;
         Some((
-            code & !BY_REFERENCE,
+            (first >> KIND_SHIFT) as u32 & (WITH_TIMEOUT | u32::from(!BY_REFERENCE)),
             usize::from(first as u16) != bare_len || code & BY_REFERENCE != 0,
         ))
     }
@@ -151,24 +157,32 @@ impl Frame<'_> {
         Some(frames.get(0, HEAD)?.load::<u64>(0) & (((1 << CREDITS_SHIFT) - 1) ^ 0xffff_0000))
     }
 
-    /// Takes the first frame off a run of them.
+    /// Takes the first frame off a run of them. One that has a timeout has to be told when it `arrived`.
     #[inline(always)]
-    pub(super) fn take(frames: &mut Span) -> Result<Self> {
-        Self::parse(frames).ok_or_else(|| violation("a frame of impossible length"))
+    pub(super) fn take(frames: &mut Span, arrived: Option<u64>) -> Result<Self> {
+        Self::parse(frames, arrived).ok_or_else(|| violation("a frame of impossible length"))
     }
 
     #[inline(always)]
-    fn parse(frames: &mut Span) -> Option<Self> {
+    fn parse(frames: &mut Span, arrived: Option<u64>) -> Option<Self> {
         let head = frames.get(0, HEAD)?;
         let (first, id) = (head.load::<u64>(0), head.load::<u64>(8));
+        let first = if arrived.is_some() { first & !HAS_TIMEOUT } else { first };
         let len = usize::from(first as u16);
         let header_len = (first >> HEADER_SHIFT) as usize % (1 << (CREDITS_SHIFT - HEADER_SHIFT));
         let (frame, rest) = frames.split(whole_words(len))?;
         let (header, body) = frame.get(0, len)?.split(HEAD + whole_words(header_len))?;
         let header = HeaderView::of(header.skip(HEAD), header_len)?;
+        let (deadline, body) = match arrived {
+            None => (0, body),
+            Some(now) => {
+                let (timeout, body) = body.split(TIMEOUT_LEN)?;
+                (now.saturating_add(timeout.load(0)), body)
+            }
+        };
         *frames = rest;
         let (code, credits) = ((first >> KIND_SHIFT) as u8, first >> CREDITS_SHIFT);
-        (body.len() <= MAX_SMALL).then_some(Self { code, credits, id, header, body })
+        (body.len() <= MAX_SMALL).then_some(Self { code, credits, id, header, body, deadline })
     }
 
     /// The start of the body. Anything after it is for later versions.
@@ -275,7 +289,7 @@ mod tests {
             // SAFETY: the words outlive the span, and are not borrowed meanwhile.
             let mut rest = unsafe { Span::new(words.as_mut_ptr().cast(), whole, Span::PRIVATE) };
             let mut used = 0;
-            while let Ok(Frame { header, body, .. }) = Frame::take(&mut rest) {
+            while let Ok(Frame { header, body, .. }) = Frame::take(&mut rest, None) {
                 prop_assert!(header.len() <= MAX_HEADER && body.len() <= MAX_SMALL);
                 used += HEAD + whole_words(header.len()) + whole_words(body.len());
                 prop_assert_eq!(used + rest.len(), whole);

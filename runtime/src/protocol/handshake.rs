@@ -13,6 +13,8 @@ const MAGIC: u64 = u64::from_le_bytes(*b"verbring");
 
 /// A capability: this side can copy from the other's pool, and so takes bodies by reference.
 const TAKES_REFERENCES: u64 = 1;
+/// A capability: calls may say how long their callers wait.
+const TAKES_TIMEOUTS: u64 = 2;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum State {
@@ -59,6 +61,12 @@ impl Params {
     pub(super) fn takes_references(&self) -> bool {
         self.capabilities & TAKES_REFERENCES != 0
     }
+
+    /// What the peer is told of a call's timeout.
+    #[inline(always)]
+    pub(super) fn timeout_to_tell(&self, timeout: u64) -> u64 {
+        if timeout != 0 && self.capabilities & TAKES_TIMEOUTS != 0 { timeout } else { 0 }
+    }
 }
 
 #[repr(C)]
@@ -101,7 +109,7 @@ impl Handshake {
             own.max_message as u64,
             own.keepalive,
             own.max_regions as u64,
-            if out.wire().has_peer_pool() { TAKES_REFERENCES } else { 0 },
+            TAKES_TIMEOUTS | if out.wire().has_peer_pool() { TAKES_REFERENCES } else { 0 },
         ];
         if out.send_with_header(rx, kind, 0, header.view(), &words) {
             self.unsent = None;

@@ -28,6 +28,8 @@ pub(super) struct Inbound {
     pub(super) backing: Backing,
     /// A call's id; for a read, the offset in the region.
     pub(super) id: u64,
+    /// When its caller gives up; 0 for never.
+    pub(super) deadline: u64,
     pub(super) header: Header,
     /// For a read, `transfer` is the region's handle.
     pub(super) source: Rts,
@@ -57,6 +59,7 @@ impl Inbound {
             kind,
             backing,
             id,
+            deadline: 0,
             header,
             source,
             target: Target::None,

@@ -42,6 +42,7 @@ mod rx_pool;
 mod sender;
 mod stalls;
 mod state;
+mod subscriptions;
 mod writer;
 
 pub(crate) use endpoint::{Arrivals, Endpoint};

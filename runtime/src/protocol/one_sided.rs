@@ -14,6 +14,7 @@ use super::rx_pool::Backing;
 use super::state::ClientState;
 use super::writer::{FrameWriter, Work};
 use crate::error::{ErrorKind, Result};
+use crate::excess::Measure;
 use crate::layout::{Header, Opcode, rights};
 use crate::wire::{Progress, Remote};
 
@@ -67,6 +68,19 @@ impl Initiator {
             Opcode::Write if reaches && can_write() => Queue::ONE_SIDED,
             _ => Queue::REMOTE,
         })
+    }
+
+    /// For an operation that [`Self::route`] found to be out of range.
+    pub(super) fn fail_out_of_range(&self, ops: &mut OpTable, index: OpIndex) {
+        let detail = ops.detail(index);
+        let size = self.grants.get(table_index(detail.argument)).map_or(0, |it| it.size as usize);
+        let is_copy = matches!(ops[index].opcode, Opcode::Read | Opcode::Write);
+        let end =
+            (detail.operand as usize).saturating_add(if is_copy { detail.body.len } else { 8 });
+        if end > size {
+            ops.exceed(index, Measure::Range, end, size);
+        }
+        ops.fail(index, ErrorKind::OutOfRange);
     }
 
     fn grant_for(&self, ops: &OpTable, index: OpIndex) -> Result<Grant, ErrorKind> {

@@ -11,6 +11,7 @@ use super::lookup::Lookup;
 use super::memories::Buffers;
 use super::outbox::Queue;
 use crate::error::{ErrorKind, Reason};
+use crate::excess::{Excess, Measure};
 use crate::layout::cqe_flags::{HELD, MORE, OUTCOME_UNKNOWN};
 use crate::layout::sqe_flags::TIMED;
 use crate::layout::{Cqe, Header, HeaderView, Kind, Opcode, Segment};
@@ -51,6 +52,8 @@ pub(crate) struct NewOp<'a> {
     pub body_len: usize,
     pub argument: u64,
     pub operand: u64,
+    /// In nanoseconds; 0 for none.
+    pub timeout: u64,
 }
 
 /// All that a message without a body touches: one cache line.
@@ -128,6 +131,8 @@ pub(crate) struct Detail {
     pub(super) written: usize,
     /// Why a message is being cancelled.
     pub(super) cause: u8,
+    /// For the error that it is about to fail with.
+    excess: Excess,
     started_at: u64,
     pub(super) settled: Cqe,
 }
@@ -377,7 +382,22 @@ impl OpTable {
         self.failed += 1;
         let flags = if self[index].sent { OUTCOME_UNKNOWN } else { 0 };
         let detail = std::mem::take(&mut self[index].reason) as u8;
-        Cqe { flags, error: kind as u8, detail, ..Cqe::of(Kind::Failed) }
+        let Excess { measure, limit, asked, .. } = std::mem::take(&mut self.both(index).1.excess);
+        let (error, value) = (kind as u8, measure as u64);
+        Cqe { flags, error, detail, value, page: limit, len: asked, ..Cqe::of(Kind::Failed) }
+    }
+
+    /// Gives the numbers to an operation that is about to fail, and returns the kind of its error.
+    #[cold]
+    pub(crate) fn exceed(
+        &mut self,
+        index: OpIndex,
+        measure: Measure,
+        asked: usize,
+        limit: usize,
+    ) -> ErrorKind {
+        self.both(index).1.excess = Excess::new(measure, asked, limit, 0);
+        measure.kind()
     }
 
     /// Fails an active operation, as soon as its buffers can go back with it.

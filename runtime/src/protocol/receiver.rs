@@ -15,6 +15,7 @@ use super::state::ClientState;
 use super::writer::FrameWriter;
 use super::{ConnIndex, SessionId};
 use crate::error::{ErrorKind, Reason, Result};
+use crate::excess::Measure;
 use crate::layout::{Cqe, HeaderView, Kind, rights};
 use crate::memory::Span;
 use crate::wire::{MAX_SMALL, PIECE};
@@ -95,7 +96,7 @@ impl Receiver {
         self.spend_credit(state, &frame, len)?;
         let page = if len == 0 { None } else { Some(self.copy_out(state, body, false)?) };
         let (id, header, backing) = (frame.id, frame.header, Backing::Credit);
-        let arrival = Arrival { kind, id, header, page, len, backing };
+        let arrival = Arrival { kind, id, deadline: frame.deadline, header, page, len, backing };
         let is_next =
             self.delivery.parked.len == 0 && self.delivery.takes_all && !kind.is_always_answered();
         if is_next && self.delivery.hand_over(state, arrival) {
@@ -108,6 +109,7 @@ impl Receiver {
             asked: len,
             landed: len,
             owes_answer: kind.is_always_answered(),
+            deadline: frame.deadline,
             ..Inbound::new((kind, backing), id, header.to_header(), source)
         });
         self.delivery.parked.push(&mut state.inbound.order, index);
@@ -152,7 +154,9 @@ impl Receiver {
             let cqe = Cqe { value: frame.id, ..Cqe::with_body(Kind::Reply, page, len) };
             outbox.complete_call(&mut state.ops, call, cqe, frame.header);
         } else {
-            outbox.fail_answered(&mut state.ops, call, ErrorKind::TooLarge);
+            let room = state.ops.detail(call).destination.len;
+            let kind = state.ops.exceed(call, Measure::Reply, len, room);
+            outbox.fail_answered(&mut state.ops, call, kind);
         }
         if was_promised {
             state.rx.hand_over(self.conn(), page, Backing::Promise);
@@ -210,6 +214,7 @@ impl Receiver {
     ) -> Result<()> {
         let mut inbound =
             Inbound::new((kind, Backing::Credit), frame.id, frame.header.to_header(), source);
+        inbound.deadline = frame.deadline;
         let mut refusal = None;
         if kind == FrameKind::Reply {
             self.count(frame, source.len);
@@ -228,7 +233,9 @@ impl Receiver {
             (op.by_reference, inbound.owner) = (false, Some(call));
             if op.has_destination {
                 inbound.target = Target::Owner(detail.destination);
-                refusal = (source.len > detail.destination.len).then_some(ErrorKind::TooLarge);
+                let room = detail.destination.len;
+                refusal = (source.len > room)
+                    .then(|| state.ops.exceed(call, Measure::Reply, source.len, room));
             }
         } else if frame.code & IN_LANE == IN_LANE {
             if (kind == FrameKind::Write && source.len == 0) || !state.rx.take_lane(self.conn()) {
@@ -330,6 +337,7 @@ impl Receiver {
     ) -> Result<()> {
         let (transfer, [cause]) = (frame.id, frame.words()?);
         state.info.mark_cancelled(self.delivery.session.number, transfer);
+        state.subscriptions.tell_of_cancel(&mut state.ops, self.delivery.session.handle, transfer);
         let table = &state.inbound;
         let is_meant = |inbound: &Inbound| {
             inbound.source.transfer == transfer && inbound.kind != FrameKind::PullRegion

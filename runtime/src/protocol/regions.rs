@@ -5,6 +5,7 @@ use super::ops::{OpIndex, OpTable, Stage};
 use super::state::ClientState;
 use super::writer::FrameWriter;
 use crate::error::ErrorKind;
+use crate::excess::Measure;
 use crate::layout::{Opcode, rights};
 use crate::memory::Span;
 use crate::wire::{Access, Remote};
@@ -51,7 +52,8 @@ impl Exposures {
         limit: usize,
     ) -> Result<(), ErrorKind> {
         let vacancy = self.0.iter().take(limit).position(|&op| op == VACANT);
-        let (index, serial) = (vacancy.ok_or(ErrorKind::LimitReached)?, state.next_serial());
+        let index = vacancy.ok_or_else(|| state.ops.exceed(op, Measure::Regions, 1, limit))?;
+        let serial = state.next_serial();
         self.0[index] = op;
         state.ops.both(op).1.operand = serial << INDEX_BITS | index as u64;
         Ok(())
@@ -156,7 +158,8 @@ impl Exposures {
         let copied = match opcode {
             // The copy is done on the spot, while the reactor's other clients wait.
             Opcode::Read | Opcode::Write if buffers.len > state.limits.params.max_message => {
-                return Err(ErrorKind::TooLarge);
+                let limit = state.limits.params.max_message;
+                return Err(state.ops.exceed(index, Measure::Body, buffers.len, limit));
             }
             Opcode::Read => state.memories.scatter(region(rights::READ)?, &buffers),
             Opcode::Write => state.memories.gather(&buffers, region(rights::WRITE)?),

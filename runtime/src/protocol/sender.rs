@@ -114,19 +114,24 @@ impl Sender {
         let id = if kind.ends_call() { op.argument } else { state.ops[index].id };
         // A region keeps what lands in it, so it takes no bytes that may turn out to be stale.
         let may_refer = || peer.takes_references() && kind != FrameKind::Write;
+        let timeout = if kind == FrameKind::Call { peer.timeout_to_tell(op.timeout) } else { 0 };
         if is_large {
-            let Some(draft) = self.draft_rts(state, out, index, header)? else { return Ok(false) };
+            let Some(draft) = self.draft_rts(state, out, index, header, timeout)? else {
+                return Ok(false);
+            };
             out.push(&mut state.rx, draft, kind as u8 | RENDEZVOUS, id);
         } else if body_len > REFERENCE_ABOVE
             && may_refer()
             && let Some(place) = state.memories.offset_in_pool(&state.ops.detail(index).body)
         {
-            let Some(draft) = out.draft(header, 16) else { return Ok(false) };
+            let Some(draft) = out.draft_with_timeout(header, 16, timeout) else { return Ok(false) };
             draft.body.store(0, &[place, body_len as u64]);
             out.push(&mut state.rx, draft, kind as u8 | BY_REFERENCE, id);
             self.await_copy(&mut state.ops, index, kind);
         } else {
-            let Some(draft) = out.draft(header, body_len) else { return Ok(false) };
+            let Some(draft) = out.draft_with_timeout(header, body_len, timeout) else {
+                return Ok(false);
+            };
             if body_len != 0 {
                 state.memories.gather(&state.ops.detail(index).body, draft.body.take(body_len))?;
             }
@@ -185,16 +190,17 @@ impl Sender {
         out: &mut FrameWriter<'_>,
         index: OpIndex,
         header: HeaderView<'h>,
+        timeout: u64,
     ) -> Result<Option<Draft<'h>>> {
         let is_reply = state.ops[index].opcode == Opcode::Reply;
         let unanswered = &mut self.unanswered[usize::from(is_reply)];
         // Look for room first, so that what is never sent is, as a rule, never offered either.
-        if out.draft(header, Rts::len_with(MAX_OFFERS)).is_none() {
+        if out.draft_with_timeout(header, Rts::len_with(MAX_OFFERS), timeout).is_none() {
             return Ok(None);
         }
         let count = offer_body(state, out, index)?;
         let (op, detail) = state.ops.both(index);
-        Ok(out.draft(header, Rts::len_with(count)).inspect(|draft| {
+        Ok(out.draft_with_timeout(header, Rts::len_with(count), timeout).inspect(|draft| {
             Rts::write(op.id, detail.body.len, &detail.offers[..count], draft.body);
             *unanswered += 1;
             op.lend();

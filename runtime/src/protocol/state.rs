@@ -10,6 +10,7 @@ use super::ready::Schedule;
 use super::refusals::Refusals;
 use super::rx_arena::RxArena;
 use super::rx_pool::RxPool;
+use super::subscriptions::Subscriptions;
 use crate::config::Config;
 use crate::error::ErrorKind;
 use crate::layout::cqe_flags::{BODY, EXPLAINED};
@@ -49,6 +50,11 @@ pub(crate) struct ClientState {
     pub info: InfoTable,
     pub(super) inbound: InboundTable,
     pub(super) refusals: Refusals,
+    /// Calls that were given up, and whose servers have yet to hear: a ring's worth on one connection.
+    pub(super) advice: Refusals,
+    pub subscriptions: Subscriptions,
+    /// Asked only about calls that have a timeout, once for a run of them.
+    pub tell_time: Box<dyn Fn() -> u64 + Send>,
     /// Connections whose peers are jammed.
     pub jams: usize,
     /// Whether any work that was passed on is under way, if that was asked since the last tick.
@@ -75,6 +81,9 @@ impl ClientState {
             info: segment.info_table(),
             inbound: InboundTable::new(RxPool::backings(geometry)),
             refusals: Refusals::new(refusals_for(geometry)),
+            advice: Refusals::new(2 * geometry.slots),
+            subscriptions: Subscriptions::new(geometry.rings),
+            tell_time: Box::new(|| 0),
             jams: 0,
             is_forwarding: None,
             // A random start keeps one client's handles from meaning anything to another.
@@ -87,7 +96,7 @@ impl ClientState {
         let (per_page, per_connection) = (16, 64 + RxArena::BYTES_A_CONNECTION);
         geometry.rings * geometry.slots * OpTable::BYTES_EACH
             + RxPool::backings(geometry) * InboundTable::BYTES_EACH
-            + refusals_for(geometry) * Refusals::BYTES_EACH
+            + (refusals_for(geometry) + 2 * geometry.slots) * Refusals::BYTES_EACH
             + geometry.pool_len() / PAGE * per_page
             + geometry.connections * per_connection
     }

@@ -1,11 +1,11 @@
 //! Writing frames into the room that a link lends.
 
 use super::ConnIndex;
-use super::frame::{self, FrameKind};
+use super::frame::{self, FrameKind, HAS_TIMEOUT};
 use super::rx_pool::RxPool;
 use crate::layout::HeaderView;
 use crate::memory::Span;
-use crate::wire::{HEAD, Wire, whole_words, write_head};
+use crate::wire::{HEAD, TIMEOUT_LEN, Wire, whole_words, write_head};
 use zerocopy::IntoBytes;
 
 /// Gathers one connection's frames, and commits them as a run when it is dropped.
@@ -22,6 +22,7 @@ pub(crate) struct FrameWriter<'a> {
 pub(super) struct Draft<'h> {
     frame: Span,
     header: HeaderView<'h>,
+    has_timeout: bool,
     pub body: Span,
 }
 
@@ -70,16 +71,34 @@ impl<'a> FrameWriter<'a> {
             // The padding would otherwise show the peer what was last sent to another.
             frame.store(len - 8, &0_u64);
         }
-        Some(Draft { frame, header, body: frame.cut(body_at, body_len) })
+        Some(Draft { frame, header, has_timeout: false, body: frame.cut(body_at, body_len) })
+    }
+
+    /// As [`Self::draft`], for a call that tells of its `timeout` unless that is 0.
+    #[inline(always)]
+    pub(super) fn draft_with_timeout<'h>(
+        &mut self,
+        header: HeaderView<'h>,
+        body_len: usize,
+        timeout: u64,
+    ) -> Option<Draft<'h>> {
+        if timeout == 0 {
+            return self.draft(header, body_len);
+        }
+        let draft = self.draft(header, TIMEOUT_LEN + body_len)?;
+        draft.body.store(0, &timeout);
+        Some(Draft { has_timeout: true, body: draft.body.skip(TIMEOUT_LEN), ..draft })
     }
 
     /// Finishes the last draft, which carries the credits that are owed.
     #[inline(always)]
     pub(super) fn push(&mut self, rx: &mut RxPool, draft: Draft<'_>, code: u8, id: u64) {
-        let Draft { frame, header, body } = draft;
+        let Draft { frame, header, has_timeout, body } = draft;
         self.room = self.room.skip(frame.len());
         let len = HEAD + whole_words(header.len()) + body.len();
         let [first, id] = frame::head(code, header.len(), rx.take_credits(self.conn), id);
+        let (first, len) =
+            if has_timeout { (first | HAS_TIMEOUT, len + TIMEOUT_LEN) } else { (first, len) };
         header.copy_to(frame.skip(HEAD));
         write_head(frame, [first | len as u64, id]);
     }

@@ -101,6 +101,8 @@ impl ClientCtx {
     /// Has the reactor watch its queues, as those of its client number `place`.
     pub(super) fn register(&mut self, env: &mut Env, place: u32) {
         self.res.client = place;
+        let clock = env.clock.clone();
+        self.res.state.tell_time = Box::new(move || clock.now());
         self.key = env.poll_set.insert(self.res.source(Queue::Client));
         for (ring, port) in self.rings.iter_mut().enumerate() {
             let source = self.res.source(Queue::Ring(ring as u8));
@@ -225,7 +227,7 @@ impl ClientCtx {
                     outcome
                 }
                 _ if head.opcode() == Some(Opcode::Nop) => {
-                    let shape = (Opcode::Nop, queue.queue.word(5));
+                    let shape = (Opcode::Nop, queue.queue.word(5), queue.queue.word(3));
                     queue.start(&mut res.state, shape, entry, |state, op| {
                         state.ops.succeed(op.index);
                         Ok(())
@@ -257,6 +259,7 @@ impl ClientCtx {
             state.schedule.application_is_ready();
             if !state.ops.completions.events_reaped(ring, queue.queue.word(7)) {
                 self.listeners.tell(state);
+                state.subscriptions.catch_up(&mut state.ops, ring);
             }
             queue.advance();
             self.submitted = self.submitted.wrapping_sub(1);
@@ -266,11 +269,16 @@ impl ClientCtx {
         let is_hidden = matches!(opcode, Opcode::Timer | Opcode::Refuse);
         self.submitted = self.submitted.wrapping_sub(is_hidden.into());
         let mut command = None;
-        queue.start(state, (opcode, queue.queue.word(5)), entry, |state, op| {
-            state.keep(op);
-            command = Some(op.index);
-            Ok(())
-        })?;
+        queue.start(
+            state,
+            (opcode, queue.queue.word(5), queue.queue.word(3)),
+            entry,
+            |state, op| {
+                state.keep(op);
+                command = Some(op.index);
+                Ok(())
+            },
+        )?;
         command.inspect(|&index| self.commands(env).run(index));
         self.start_ticking(env);
         Ok(())
@@ -304,6 +312,11 @@ impl ClientCtx {
                         return self.expel("a grant for no slot");
                     }
                 }
+                Some(Release::Wake(ring)) if usize::from(ring) < self.rings.len() => {
+                    self.segment.swap_wake_flag(ring, false);
+                    self.res.state.subscriptions.wake(&mut self.res.state.ops, ring);
+                }
+                Some(Release::Wake(_)) => return self.expel("a wake-up for no ring"),
                 None => return,
             }
         }

@@ -104,6 +104,10 @@ impl Commands<'_> {
                 own.waits.start_timer(&res.state, index);
                 return Ok(());
             }
+            Opcode::Sleep => return Ok(()),
+            Opcode::Cancels | Opcode::Wakeups => {
+                return res.state.subscriptions.start(&mut res.state.ops, index);
+            }
             Opcode::Refuse => {
                 let refusal =
                     Refusal { op: Some(index), ..Refusal::parse(argument, [cause, reason]) };
@@ -312,6 +316,7 @@ impl Commands<'_> {
             (Stage::Active, ..) if opcode == Opcode::Timer => {
                 res.state.ops.complete_with_value(index, res.state.jams as u64);
             }
+            (Stage::Active, ..) if opcode == Opcode::Sleep => res.state.ops.succeed(index),
             (Stage::Active, ..) => {
                 own.timeouts += 1;
                 self.abort(index, ErrorKind::TimedOut);

@@ -8,7 +8,7 @@ use super::watched_link::WatchedLink;
 use crate::control::Linked;
 use crate::error::{Error, ErrorKind, Result, printable};
 use crate::info::ConnectionInfo;
-use crate::layout::sqe_flags::RECONNECT;
+use crate::layout::sqe_flags::{EVERY_FAILURE, RECONNECT};
 use crate::layout::{Cqe, Header, HeaderView, Kind, Opcode, Record};
 use crate::link::data::{LinkHandle, Signal};
 use crate::protocol::{
@@ -375,10 +375,18 @@ impl Connection {
         if let Some(endpoint) = &mut self.endpoint {
             endpoint.end(&mut res.state, error.kind(), !self.is_draining);
         }
-        if !matches!(error.kind(), ErrorKind::Closed | ErrorKind::Cancelled) {
-            tracing::debug!(connection = self.handle, %error, "a connection ended");
-        }
+        self.log_end(res.member.params.id, &error);
         (self.phase, self.failure) = (Phase::Ending, Some(Box::new(error)));
+    }
+
+    fn log_end(&self, client: u64, error: &Error) {
+        match (error.kind(), self.info.as_ref().filter(|_| self.phase == Phase::Open)) {
+            (ErrorKind::Closed | ErrorKind::Cancelled, _) => {}
+            (_, Some(ConnectionInfo { peer, transport, .. })) => {
+                tracing::warn!(client, %transport, peer = %printable(peer), "lost a peer: {error}")
+            }
+            _ => tracing::debug!(client, connection = self.handle, "no connection: {error}"),
+        }
     }
 
     /// Its device touches none of the client's memory for it any more.
@@ -413,6 +421,10 @@ impl Connection {
         }
         self.endpoint.take().into_iter().for_each(|endpoint| endpoint.dissolve(state));
         if let (true, Some(dial), Some(opener)) = (reconnects, &mut self.dial, self.opener) {
+            if state.ops[opener].flags & EVERY_FAILURE != 0 && state.ops.can_emit(opener) {
+                let cqe = state.explain(self.handle, Kind::Disconnected, &error);
+                state.ops.emit(opener, cqe, HeaderView::EMPTY);
+            }
             if !self.has_opened {
                 // The address has been read, and its buffer would split the arena meanwhile.
                 dial.has_released = dial.has_released

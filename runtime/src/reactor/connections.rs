@@ -8,6 +8,7 @@ use super::resources::{Env, Resources};
 use super::watched_link::WatchedLink;
 use crate::control::Linked;
 use crate::error::{Error, ErrorKind, Result};
+use crate::excess::Measure;
 use crate::link::address::Address;
 use crate::link::data::DeviceEvents;
 use crate::memory::Span;
@@ -67,7 +68,8 @@ impl Connections {
             return Err(ErrorKind::Exhausted);
         }
         if !res.member.add_connection() {
-            return Err(ErrorKind::LimitReached);
+            let limit = res.member.params.config.max_connections;
+            return Err(res.state.ops.exceed(index, Measure::Connections, 1, limit));
         }
         let header = res.state.ops.detail(index).header;
         let dial =

@@ -3,6 +3,7 @@
 use super::resources::{Env, Resources};
 use crate::control::Request;
 use crate::error::{Error, ErrorKind};
+use crate::excess::Measure;
 use crate::layout::sqe_flags::GROUP;
 use crate::layout::{Cqe, HeaderView, Kind, MAX_LISTENERS, Record};
 use crate::link::address::Address;
@@ -54,8 +55,9 @@ impl Listeners {
         // Places are taken in turn, so that a record outlasts its listener.
         let (serial, state) = (res.state.next_serial(), &mut res.state);
         let mut places = (0..MAX_LISTENERS).map(|step| (serial as usize + step) % MAX_LISTENERS);
+        let place = places.find(|&place| self.table[place].is_none());
         let place =
-            places.find(|&place| self.table[place].is_none()).ok_or(ErrorKind::LimitReached)?;
+            place.ok_or_else(|| state.ops.exceed(listen, Measure::Listeners, 1, MAX_LISTENERS))?;
         let key = serial << 16 | (self.first_record + place) as u64;
         self.table[place] = Some(Listener { key, listen, is_untold: false });
         state.ops[listen].holds = 1;

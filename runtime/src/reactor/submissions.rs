@@ -1,7 +1,9 @@
 //! The reactor's end of a submission queue, where each entry is read once and checked.
 
 use crate::error::{Error, ErrorKind};
-use crate::layout::sqe_flags::{BODY_LIST, DESTINATION_LIST, GROUP, RECEIPT, RECONNECT, TIMED};
+use crate::layout::sqe_flags::{
+    BODY_LIST, DESTINATION_LIST, EVERY_FAILURE, GROUP, RECEIPT, RECONNECT, TIMED,
+};
 use crate::layout::{Consumer, Extent, MAX_ADDRESS, Opcode, SqeHead, rights};
 use crate::protocol::{ClientState, ConnIndex, Endpoint, FrameWriter, NewOp, OpIndex};
 use crate::sys::Clock;
@@ -35,7 +37,7 @@ fn limits(opcode: Opcode) -> (u8, usize, usize) {
         Opcode::CompareSwap | Opcode::FetchAdd => (0, 16, 0),
         Opcode::Expose => (0, 0, usize::MAX),
         Opcode::Listen => (GROUP, 0, MAX_ADDRESS),
-        Opcode::Connect => (RECONNECT, MAX_HEADER, MAX_ADDRESS),
+        Opcode::Connect => (RECONNECT | EVERY_FAILURE, MAX_HEADER, MAX_ADDRESS),
         Opcode::Accept | Opcode::Reject | Opcode::Fail | Opcode::Refuse => (0, MAX_HEADER, 0),
         _ => (0, 0, 0),
     }
@@ -65,18 +67,18 @@ impl SubmissionQueue {
         self.left -= 1;
     }
 
-    /// Starts the entry that was peeked at, whose buffers have these `lengths`, and has `run` carry it
-    /// out. A mistake that the API lets a program make fails only the operation.
+    /// Starts the entry that was peeked at, with its buffers' `lengths` and its `timeout`, and has `run`
+    /// carry it out. A mistake that the API lets a program make fails only the operation.
     #[inline(always)]
     pub(super) fn start(
         &mut self,
         state: &mut ClientState,
-        (opcode, lengths): (Opcode, u64),
+        (opcode, lengths, timeout): (Opcode, u64, u64),
         (head, connection): (SqeHead, u64),
         run: impl FnOnce(&mut ClientState, NewOp<'_>) -> Result<(), Error>,
     ) -> Result<(), Fault> {
         let (index, flags) = (self.ops.start + OpIndex::from(head.slot()), head.flags());
-        let (user_data, timeout) = (self.queue.word(1), self.queue.word(3));
+        let user_data = self.queue.word(1);
         if index >= self.ops.end
             || !state.ops.start(index, opcode, (flags, head.level()), user_data, connection)
         {
@@ -107,7 +109,8 @@ impl SubmissionQueue {
             }
             if opcode != Opcode::Expose || argument <= rights::ALL.into() {
                 self.advance();
-                let op = NewOp { index, opcode, flags, header, body_len, argument, operand };
+                let op =
+                    NewOp { index, opcode, flags, header, body_len, argument, operand, timeout };
                 return run(state, op).map_err(Fault::Connection);
             }
         }
@@ -130,13 +133,15 @@ impl SubmissionQueue {
         while let Some((head, _)) = self.peek().filter(|entry| entry.1 == handle) {
             // The one path is compiled for each kind of message, without the others' branches.
             let submit_run = match (head.code(), self.queue.word(5) != 0) {
-                (CALL, false) => Self::submit_run::<CALL, false>,
-                (CALL, true) => Self::submit_run::<CALL, true>,
-                (REPLY, false) => Self::submit_run::<REPLY, false>,
-                (REPLY, true) => Self::submit_run::<REPLY, true>,
-                (SEND, false) => Self::submit_run::<SEND, false>,
+                (CALL, false) if self.queue.word(3) == 0 => Self::submit_run::<CALL, false, false>,
+                (CALL, true) if self.queue.word(3) == 0 => Self::submit_run::<CALL, true, false>,
+                (CALL, false) => Self::submit_run::<CALL, false, true>,
+                (CALL, true) => Self::submit_run::<CALL, true, true>,
+                (REPLY, false) => Self::submit_run::<REPLY, false, true>,
+                (REPLY, true) => Self::submit_run::<REPLY, true, true>,
+                (SEND, false) => Self::submit_run::<SEND, false, true>,
                 _ if head.opcode().is_some_and(Opcode::is_transfer) => {
-                    Self::submit_run::<ANY, true>
+                    Self::submit_run::<ANY, true, true>
                 }
                 _ => break,
             };
@@ -147,7 +152,7 @@ impl SubmissionQueue {
 
     /// Takes the entry that was peeked at, and those like it that follow.
     #[inline(never)]
-    fn submit_run<const CODE: u8, const HAS_BUFFERS: bool>(
+    fn submit_run<const CODE: u8, const HAS_BUFFERS: bool, const MAY_TIME_OUT: bool>(
         &mut self,
         state: &mut ClientState,
         endpoint: &mut Endpoint,
@@ -156,7 +161,8 @@ impl SubmissionQueue {
     ) -> Result<(), Fault> {
         loop {
             let opcode = Opcode::from_number(CODE).or(head.opcode()).ok_or(Fault::Garbage)?;
-            let shape = (opcode, if HAS_BUFFERS { self.queue.word(5) } else { 0 });
+            let timeout = if MAY_TIME_OUT { self.queue.word(3) } else { 0 };
+            let shape = (opcode, if HAS_BUFFERS { self.queue.word(5) } else { 0 }, timeout);
             self.start(
                 state,
                 shape,
@@ -168,7 +174,8 @@ impl SubmissionQueue {
                 Some((next, to))
                     if next.code() == opcode as u8
                         && to == handle
-                        && (HAS_BUFFERS || self.queue.word(5) == 0) =>
+                        && (HAS_BUFFERS || self.queue.word(5) == 0)
+                        && (MAY_TIME_OUT || self.queue.word(3) == 0) =>
                 {
                     head = next
                 }

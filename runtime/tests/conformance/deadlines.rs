@@ -5,6 +5,7 @@ use verbring::{Completion, ErrorKind, Op, Outcome, Rights};
 
 cases! {
     deadline_that_is_met_changes_nothing,
+    responder_sees_the_deadline,
     unanswered_call_times_out,
     queued_operations_are_not_sent,
     late_reply_is_dropped,
@@ -40,6 +41,34 @@ fn deadline_that_is_met_changes_nothing(net: &Net) {
     b.run(Op::reply(b.receive().request())).done();
     a.finish(call).reply(0);
     assert_eq!(a.stats().timeouts, 0);
+}
+
+fn responder_sees_the_deadline(net: &Net) {
+    let (a, b) = net.pair();
+    // In the frame, by reference, the longest frame and by rendezvous; all but the first wait for credit.
+    let calls = [0, 5, 4 * KIB, 8 * KIB, 20 * KIB].map(|len| [(len, Some(PATIENCE)), (len, None)]);
+    let (calls, before) = (calls.concat(), a.client.now());
+    let submit = |(nth, &(len, timeout)): (usize, &(usize, _))| {
+        a.submit(
+            a.call().header(&[nth as u8; 64]).body(a.buf(Bytes::new(len, nth))).timeout(timeout),
+        )
+    };
+    let check = |request: Completion| {
+        let nth = usize::from(request.header[63]);
+        let (len, timeout) = calls[nth];
+        assert_eq!(request.deadline().is_some(), timeout.is_some());
+        let possible = before + PATIENCE..=b.client.now() + PATIENCE;
+        assert!(request.deadline().is_none_or(|deadline| possible.contains(&deadline)));
+        b.run(Op::reply(request.carrying(Bytes::new(len, nth)).request())).done();
+    };
+    let tickets = Vec::from_iter(calls.iter().enumerate().map(submit));
+    calls.iter().for_each(|_| check(b.receive()));
+    tickets.into_iter().for_each(|call| _ = a.finish(call).reply(0));
+    // And with nothing in their way.
+    for call in calls.iter().enumerate().map(submit) {
+        check(b.receive());
+        a.finish(call).reply(0);
+    }
 }
 
 fn unanswered_call_times_out(net: &Net) {

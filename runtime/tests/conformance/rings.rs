@@ -6,6 +6,7 @@ use verbring::{ErrorKind, Op, Outcome};
 cases! {
     rings_share_a_connection,
     rings_have_a_limit,
+    wake_ups_reach_their_ring_and_are_never_lost,
     dropped_ring_cancels_what_was_under_way,
     connection_may_have_its_own_receive,
     messages_wait_for_a_receive,
@@ -13,6 +14,23 @@ cases! {
     replies_cancels_and_closes_have_slots_of_their_own,
     hoarded_messages_hold_up_only_their_sender,
     floods_pass_at_any_credit,
+}
+
+fn wake_ups_reach_their_ring_and_are_never_lost(net: &Net) {
+    let (end, other);
+    end = net.end();
+    other = end.sibling();
+    let waker = end.with_ring(|ring| ring.waker());
+    // Far more than the release queue or the ring has room for, and before anybody listens.
+    (0..100_000).for_each(|_| waker.wake());
+    let [wakeups, others] = [&end, &other].map(|end| end.start_receive(Op::wakeups()));
+    assert!(end.next(wakeups).more);
+    end.refuses(Op::wakeups(), ErrorKind::InvalidInput);
+    for _ in 0..300 {
+        std::thread::scope(|scope| _ = scope.spawn(|| waker.wake()));
+        end.next(wakeups).result.unwrap();
+    }
+    assert!(!other.has(others));
 }
 
 fn rings_share_a_connection(net: &Net) {

@@ -1,9 +1,11 @@
-use crate::{MODES, PATIENCE, Peer, config, shallow_config};
-use std::sync::mpsc;
+use crate::{MODES, PATIENCE, Peer, address, config, shallow_config};
+use std::sync::{Barrier, mpsc};
 use std::thread;
 use std::time::Duration;
-use verbring::blocking::SharedRing;
-use verbring::{Client, ContextConfig, ErrorKind, Event, Op, Outcome, Runtime};
+use verbring::blocking::{Channel, Server, SharedRing};
+use verbring::{
+    Call, Client, ContextConfig, ErrorKind, Event, HandlerResult, Mode, Op, Outcome, Reply, Runtime,
+};
 
 const WORKERS: u8 = 64;
 
@@ -95,4 +97,117 @@ fn a_stopped_reactor_frees_every_worker() {
     });
     assert!(errors.iter().all(|error| error.kind() == ErrorKind::Detached), "{errors:?}");
     assert!(errors.iter().filter(|error| error.outcome() == Outcome::Unknown).count() >= 4);
+}
+
+fn attach(mode: &Mode) -> SharedRing {
+    SharedRing::new(&Client::attach(mode.clone(), config()).unwrap()).unwrap()
+}
+
+fn echo(call: Call) -> HandlerResult {
+    Ok(Reply::new(&call.header, call.body))
+}
+
+#[test]
+fn a_batch_is_under_way_all_at_once_and_ends_in_its_own_order() {
+    for mode in MODES {
+        let ring = SharedRing::new(&Client::attach(mode, shallow_config()).unwrap()).unwrap();
+        let mut peer = Peer::listen();
+        let address = peer.address.clone();
+        thread::spawn(move || {
+            while let [Some(first), Some(second)] = [(); 2].map(|()| peer.request()) {
+                [second, first].into_iter().for_each(|request| peer.echo(request));
+            }
+        });
+        let (connection, mut batch) = (ring.connect(&address).unwrap(), ring.batch());
+        (0..100).for_each(|nth| batch.push(Op::call(connection).header(&[nth])).unwrap());
+        batch.push(Op::call(connection).header(&[0; 5000])).unwrap_err();
+        assert!(batch.wait().iter().map(|reply| reply.header[0]).eq(0..100));
+        assert!(ring.batch().wait().is_empty());
+    }
+}
+
+#[test]
+fn a_connect_that_reconnects_returns_and_outlives_its_server() {
+    for mode in MODES {
+        let (ring, serving, address) = (attach(&mode), attach(&mode), address());
+        let first = Server::start(&serving, &address, 1, echo).unwrap();
+        let connected = ring.run(Op::connect(&address).reconnect()).unwrap();
+        assert!(matches!(connected.result, Ok(Event::Connected)) && connected.more);
+        ring.call(connected.connection, b"", None).unwrap();
+        first.shutdown(PATIENCE).unwrap();
+        let _second = Server::start(&serving, &address, 1, echo).unwrap();
+        while let Err(error) = ring.call(connected.connection, b"", None) {
+            assert_eq!(error.outcome(), Outcome::NotSent);
+            assert_ne!(error.kind(), ErrorKind::UnknownConnection);
+        }
+        ring.run(Op::close(connected.connection)).unwrap().result.unwrap();
+        assert_eq!(ring.client().stats().unwrap().reactors[0].clients[0].in_flight, 0);
+    }
+}
+
+#[test]
+fn a_server_runs_its_threads_at_once_forwards_to_itself_and_outlives_panics() {
+    for mode in MODES {
+        let (ring, address, all) = (attach(&mode), address(), Barrier::new(4));
+        let (own, channel) =
+            (Channel::new(&ring, &address), Channel::new(&attach(&mode), &address));
+        let handler = move |call: Call| {
+            assert_ne!(&*call.header, b"panic");
+            assert!(call.time_left().is_some_and(|left| left <= PATIENCE));
+            match call.level() {
+                0 => _ = all.wait(),
+                4 => return echo(call),
+                _ => {}
+            }
+            Ok(Reply::new(&own.call(&call.header, None)?.header, None))
+        };
+        let server = Server::start(&ring, &address, 4, handler).unwrap();
+        let channel = channel.with_timeout(PATIENCE);
+        let error = channel.call(b"panic", None).unwrap_err();
+        assert!(error.to_string().ends_with("the handler panicked"), "{error}");
+        thread::scope(|scope| {
+            for (worker, channel) in (0..WORKERS).zip(std::iter::repeat(channel)) {
+                scope.spawn(move || {
+                    assert_eq!(*channel.call(&[worker], None).unwrap().header, [worker])
+                });
+            }
+        });
+        server.shutdown(PATIENCE).unwrap();
+        let none = Server::start(&ring, &address, 0, echo).err().unwrap();
+        assert_eq!(none.kind(), ErrorKind::InvalidInput);
+    }
+}
+
+#[test]
+fn a_shutdown_that_runs_out_of_time_cancels_its_handlers_and_waits_for_them() {
+    let (ring, (arrived, arrivals)) = (attach(&Mode::Thread), mpsc::channel());
+    let stubborn = move |call: Call| {
+        arrived.send("started")?;
+        while !call.is_cancelled() {
+            thread::sleep(Duration::from_millis(1));
+        }
+        arrived.send("ended")?;
+        echo(call)
+    };
+    let server = Server::start(&ring, &address(), 1, stubborn).unwrap();
+    let channel = Channel::new(&attach(&Mode::Thread), server.addresses());
+    let caller = thread::spawn(move || channel.call(b"", None).unwrap_err());
+    assert_eq!(arrivals.recv_timeout(PATIENCE), Ok("started"));
+    let error = server.shutdown(Duration::from_millis(20)).unwrap_err();
+    assert_eq!((error.kind(), arrivals.try_recv()), (ErrorKind::TimedOut, Ok("ended")));
+    assert_eq!(caller.join().unwrap().outcome(), Outcome::Unknown);
+}
+
+#[test]
+fn a_sleeping_ring_hears_every_wake_up_from_another_thread() {
+    for mode in MODES {
+        let mut ring = Client::attach(mode, config()).unwrap().ring().unwrap();
+        ring.submit(Op::wakeups()).unwrap();
+        let (waker, (asks, asked)) = (ring.waker(), mpsc::channel());
+        thread::spawn(move || asked.iter().for_each(|()| waker.wake()));
+        for _ in 0..3000 {
+            asks.send(()).unwrap();
+            assert!(ring.wait_for(PATIENCE).unwrap().more);
+        }
+    }
 }

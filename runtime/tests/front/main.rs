@@ -1,6 +1,13 @@
 //! The blocking and Tokio front ends.
 
 mod blocking;
+mod bytes;
+#[cfg(feature = "nonblocking")]
+mod channels;
+#[cfg(all(feature = "nonblocking", not(feature = "tokio")))]
+mod glob;
+#[cfg(feature = "nonblocking")]
+mod servers;
 #[cfg(feature = "tokio")]
 mod tokio;
 

@@ -1,16 +1,17 @@
 //! Mistakes get one clear line that names the cause and the remedy.
 
 use crate::echo::config;
-use crate::support::{Link, MAX_MESSAGE, MIB, Net, Place, Setup, unique_name};
+use crate::support::{Bytes, Expect, Link, MAX_MESSAGE, MIB, Net, Place, Setup, unique_name};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use std::time::Duration;
-use verbring::{Client, Config, Error, ErrorKind, Mode, Op, allowed_cpus};
+use verbring::{Client, Config, Connection, Error, ErrorKind, Mode, Op, Rights, allowed_cpus};
 
 tests! {
     bad_addresses,
     absent_device_or_library unless has_a_device,
     refused_connection,
     size_over_the_limit,
+    limits_come_with_their_numbers,
     cpu_outside_the_cpuset,
     settings_out_of_range,
     too_few_file_descriptors,
@@ -90,12 +91,52 @@ fn size_over_the_limit() {
     on_shm(|net| {
         let (a, _b) = net.pair();
         let error = a.refuses(a.send().body(a.alloc(MAX_MESSAGE + 1)), ErrorKind::TooLarge).error;
-        assert_clear(&error, &["max_message"]);
+        let sizes = format!("{} bytes is over the limit of {MAX_MESSAGE}", MAX_MESSAGE + 1);
+        assert_clear(&error, &[&sizes, "max_message"]);
         assert_clear(&a.client.pool().alloc(100 * MIB).unwrap_err(), &["104857600", "send_bytes"]);
         assert_clear(
             &a.refuses(a.send().header(&[0; 65]), ErrorKind::TooLarge).error,
             &["65", "64"],
         );
+    });
+}
+
+fn limits_come_with_their_numbers() {
+    on_shm(|net| {
+        let (a, b) = net.pair_with(|config| {
+            (config.max_connections, config.max_regions, config.ring_depth) = (1, 1, 8);
+            (config.max_message, config.send_bytes) = (MIB, 3 * MIB);
+        });
+        let line = |op: Op<'_>| a.run(op).result.unwrap_err();
+        assert_clear(&line(Op::connect("shm://more")), &["all 1 connections", "max_connections"]);
+        let nobody = [Connection::NONE; 3];
+        let fan_out = a.submit(Op::fan_out(&nobody, 2));
+        let verdict = std::iter::repeat_with(|| a.next(fan_out)).find(|it| !it.more).unwrap();
+        assert_clear(&verdict.result.unwrap_err(), &["2 of 3 replicas failed, and 2 had to"]);
+
+        let region = b.expose(&a, Bytes::new(100, 0), Rights::ALL);
+        let past_the_end = Op::read(a.connection, region.handle(), 90, a.alloc(20));
+        assert_clear(&line(past_the_end), &["ends at byte 110, and the region has 100"]);
+        assert_clear(&region.read_at(99, &mut [0; 2]).unwrap_err(), &["101", "100"]);
+        let second = b.run(Op::expose(b.connection, b.alloc(1), Rights::ALL));
+        assert_clear(&second.result.unwrap_err(), &["all 1 regions", "max_regions"]);
+        b.run(Op::revoke(region)).done();
+
+        for len in [11, 20_000] {
+            let call = a.submit(a.call().destination(a.alloc(10)));
+            b.run(Op::reply(b.receive().request()).body(b.alloc(len))).done();
+            let sizes = format!("a reply of {len} bytes is over its destination's 10");
+            assert_clear(&a.finish(call).result.unwrap_err(), &[&sizes]);
+        }
+
+        let held = a.alloc(MIB + 1);
+        let error = a.client.pool().alloc(MIB).unwrap_err();
+        assert_clear(&error, &["1048576 bytes", "1028 of the send arena's 2048 KiB", "send_bytes"]);
+        drop(held);
+        let mut ring = a.client.ring().unwrap();
+        let error =
+            std::iter::repeat_with(|| ring.push(Op::nop())).find_map(Result::err).unwrap().error;
+        assert_clear(&error, &["8 taken and a depth of 8", "ring_depth"]);
     });
 }
 

@@ -5,6 +5,7 @@ use crate::strangers::{dial, greeting, hello};
 use crate::support::{Bytes, Expect, Link, MAX_MESSAGE, Net, Place, Setup, Side};
 use std::io::{Read, Write};
 use std::net::TcpStream;
+use std::time::Duration;
 use verbring::{ErrorKind, Op, Outcome, Rights};
 
 tests! {
@@ -13,6 +14,7 @@ tests! {
     one_sided_operations,
     calls_that_get_no_reply,
     levels_and_lanes,
+    timeouts,
     a_peer_that_names_no_keepalive_is_given_up,
 }
 
@@ -47,6 +49,8 @@ const RENDEZVOUS: u8 = 0x80;
 const IN_LANE: u8 = 0xc0;
 const LEVEL_SHIFT: u32 = 25;
 const UNPROMISED: u64 = 1 << 28;
+const HAS_TIMEOUT: u64 = 1 << 49;
+const TAKES_TIMEOUTS: u64 = 2;
 
 fn words(words: &[u64]) -> Vec<u8> {
     words.iter().flat_map(|word| word.to_le_bytes()).collect()
@@ -55,6 +59,7 @@ fn words(words: &[u64]) -> Vec<u8> {
 struct Frame {
     kind: u8,
     credits: u16,
+    has_timeout: bool,
     id: u64,
     header: Vec<u8>,
     body: Vec<u8>,
@@ -88,7 +93,8 @@ impl Player {
         let [len, id] = [0, 8].map(|at| u64::from_le_bytes(head[at..][..8].try_into().unwrap()));
         let header = self.read(head[5].into());
         let body = self.read(len as u32 as usize - 16 - header.len().next_multiple_of(8));
-        Frame { kind: head[4], credits: (len >> 51) as u16, id, header, body }
+        let has_timeout = len & HAS_TIMEOUT != 0;
+        Frame { kind: head[4], credits: (len >> 51) as u16, has_timeout, id, header, body }
     }
 
     /// The next frame but pings, which only carry credits.
@@ -111,10 +117,16 @@ impl Player {
 
 /// Opens a connection, plays a scene on it, and closes it.
 fn play(scene: impl FnOnce(&Side<'_>, &mut Player)) {
+    play_with(0, scene);
+}
+
+fn play_with(capabilities: u64, scene: impl FnOnce(&Side<'_>, &mut Player)) {
     Net::run(Setup::new(Link::Tcp, Place::Thread), |net| {
         let server = net.end();
         let listener = server.listen();
-        let opening = [greeting(2, 2, 0), hello(b"verbring", 2, 2, &[])].concat();
+        let mut hello = hello(b"verbring", 2, 2, &[]);
+        hello[56..64].copy_from_slice(&capabilities.to_le_bytes());
+        let opening = [greeting(2, 2, 0), hello].concat();
         let mut peer = Player(dial(&listener.address, &opening));
         peer.0.set_nodelay(true).unwrap();
         let side = Side::new(server.clone(), server.accept(&listener));
@@ -123,7 +135,7 @@ fn play(scene: impl FnOnce(&Side<'_>, &mut Player)) {
         let accept = peer.hear_any(ACCEPT);
         assert_eq!(
             accept.body,
-            words(&[magic, 2 | 2 << 32, MAX_MESSAGE as u64, 600_000_000_000, 32, 0])
+            words(&[magic, 2 | 2 << 32, MAX_MESSAGE as u64, 600_000_000_000, 32, 2])
         );
         assert_eq!(accept.credits, 1);
 
@@ -170,6 +182,40 @@ fn small_messages() {
         side.receive().message().carrying(there);
         assert_eq!(peer.hear(ANSWER, b"", &words(&[0, 0])), 78);
     });
+}
+
+fn timeouts() {
+    const HOUR: Duration = Duration::from_secs(3600);
+    for capabilities in [0, TAKES_TIMEOUTS] {
+        play_with(capabilities, |side, peer| {
+            let (bytes, hour) = (Bytes::new(5, 1), HOUR.as_nanos() as u64);
+            let call = side.submit(side.call().header(b"get").body(side.buf(bytes)).timeout(HOUR));
+            let frame = peer.hear_any(CALL);
+            let told = if capabilities == 0 { Vec::new() } else { words(&[hour]) };
+            assert_eq!(
+                (frame.has_timeout, frame.body),
+                (capabilities != 0, [told, bytes.to_vec()].concat())
+            );
+            peer.say(REPLY, frame.id, b"", b"");
+            side.finish(call).reply(0);
+
+            for (id, timeout) in [(77, hour), (78, u64::MAX)] {
+                let before = side.client.now();
+                peer.0
+                    .write_all(&words(&[24 | u64::from(CALL) << 32 | HAS_TIMEOUT, id, timeout]))
+                    .unwrap();
+                let request = side.receive();
+                let at = |now: Duration| {
+                    (now + Duration::from_nanos(timeout)).min(Duration::from_nanos(u64::MAX))
+                };
+                assert!(
+                    (at(before)..=at(side.client.now())).contains(&request.deadline().unwrap())
+                );
+                side.run(Op::reply(request.request())).done();
+                assert_eq!(peer.hear(REPLY, b"", b""), id);
+            }
+        });
+    }
 }
 
 fn large_messages() {

@@ -15,6 +15,7 @@ tests! {
     replies_have_room_when_requests_have_none,
     threads_share_a_pool_without_overlap,
     footprint_is_what_a_client_takes,
+    small_client_takes_only_the_pages_that_it_uses,
     budget_bounds_the_clients_of_a_context,
     huge_pages_fall_back_visibly,
     mutual_flood_at_the_smallest_pool_ends_with_flat_memory,
@@ -41,6 +42,17 @@ fn too_large_and_exhausted_are_different_errors() {
     }
     assert_eq!(&pool.copy(b"bytes").unwrap()[..], b"bytes");
     assert_eq!(pool.in_use(), 0);
+}
+
+fn small_client_takes_only_the_pages_that_it_uses() {
+    let (before, config) = (resident_bytes(), Config::small());
+    let [client, server] = [(); 2].map(|()| Client::attach(Mode::Thread, config.clone()).unwrap());
+    let mut echo = Echo::new(Link::Shm, &client, &server, crate::echo::BLOCKING);
+    echo.call(64);
+    let taken = resident_bytes().saturating_sub(before);
+    assert!(taken < 8 * MIB, "two small clients took {taken} bytes");
+    assert_eq!(config.max_message, Config::default().max_message);
+    echo.call(config.max_message);
 }
 
 fn smallest_pool_has_room_for_a_message_while_it_listens() {

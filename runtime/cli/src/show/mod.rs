@@ -1,9 +1,7 @@
 //! Counters as text. Clients choose their names, so those stay plain text in every form.
 
-mod prometheus;
 mod tables;
 
-pub(crate) use prometheus::prometheus;
 pub(crate) use tables::{is_heading, tables};
 
 use verbring::Stats;

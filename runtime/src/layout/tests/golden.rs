@@ -144,6 +144,12 @@ fn numbers() {
          Reject Connect Close Cancel CancelAllOn Abandon AddMemory RemoveMemory Shutdown
          Reaped Fail Refuse Alloc Timer",
     );
+    assert_eq!([Opcode::Sleep, Opcode::Cancels, Opcode::Wakeups].map(|it| it as u8), [36, 37, 38]);
+    assert_eq!(sqe_flags::EVERY_FAILURE, 64);
+    assert_numbered_from_one(
+        crate::excess::Measure::from_number,
+        "Body Reply Range Connections Regions Listeners",
+    );
     assert_numbered_from_one(
         Kind::from_number,
         "Done Reply Request Message Value Listening Incoming Connected Disconnected Exposed Failed

@@ -7,7 +7,7 @@ use crate::memory::Span;
 use crate::protocol::backlog;
 use crate::protocol::drain::Scope;
 use crate::protocol::frame::{
-    self, BY_REFERENCE, Frame, FrameKind, IN_LANE, RENDEZVOUS, Rts, violation,
+    self, BY_REFERENCE, Frame, FrameKind, IN_LANE, RENDEZVOUS, Rts, WITH_TIMEOUT, violation,
 };
 use crate::protocol::handshake::State;
 use crate::protocol::outbox::Queue;
@@ -17,9 +17,10 @@ use crate::protocol::writer::Work;
 use crate::wire::{Head, PeerPool, Sink};
 use std::hint::cold_path;
 
-const CALL: u8 = FrameKind::Call as u8;
-const REPLY: u8 = FrameKind::Reply as u8;
-const SEND: u8 = FrameKind::Send as u8;
+const CALL: u32 = FrameKind::Call as u32;
+const CALL_WITH_TIMEOUT: u32 = CALL | WITH_TIMEOUT;
+const REPLY: u32 = FrameKind::Reply as u32;
+const SEND: u32 = FrameKind::Send as u32;
 
 impl Endpoint {
     /// Takes a run of frames. An error ends the connection.
@@ -41,6 +42,7 @@ impl Endpoint {
                 Some((REPLY, true)) => Self::on_run::<REPLY, true>,
                 Some((SEND, false)) => Self::on_run::<SEND, false>,
                 Some((SEND, true)) => Self::on_run::<SEND, true>,
+                Some((CALL_WITH_TIMEOUT, _)) => Self::on_run::<CALL_WITH_TIMEOUT, true>,
                 _ => Self::on_other,
             };
             on_run(self, state, &mut rest, peer)?;
@@ -51,18 +53,19 @@ impl Endpoint {
 
     /// Takes the messages of one kind and size at the start of `frames`.
     #[inline(never)]
-    fn on_run<const CODE: u8, const HAS_BODY: bool>(
+    fn on_run<const CODE: u32, const HAS_BODY: bool>(
         &mut self,
         state: &mut ClientState,
         frames: &mut Span,
         peer: Option<&PeerPool>,
     ) -> Result<()> {
-        let kind = const { FrameKind::from_number(CODE).unwrap() };
+        let kind = const { FrameKind::from_number(CODE as u8).unwrap() };
+        let arrived = (CODE & WITH_TIMEOUT != 0).then(|| (state.tell_time)());
         let shape = Frame::shape(*frames);
         loop {
-            let mut frame = Frame::take(frames)?;
+            let mut frame = Frame::take(frames, arrived)?;
             if !HAS_BODY {
-                (frame.code, frame.body) = (CODE, Span::EMPTY);
+                (frame.code, frame.body) = (CODE as u8, Span::EMPTY);
             }
             self.sender.credits = self.sender.credits.wrapping_add(frame.credits);
             self.on_message(state, kind, frame, peer)?;
@@ -103,7 +106,8 @@ impl Endpoint {
         peer: Option<&PeerPool>,
     ) -> Result<()> {
         use FrameKind as K;
-        let frame = Frame::take(frames)?;
+        let has_timeout = Frame::peek(*frames).is_some_and(|(code, _)| code & WITH_TIMEOUT != 0);
+        let frame = Frame::take(frames, has_timeout.then(|| (state.tell_time)()))?;
         self.sender.credits = self.sender.credits.wrapping_add(frame.credits);
         if !self.state().carries_messages() {
             return self.handshake.on_frame(frame);
@@ -166,7 +170,7 @@ impl Endpoint {
             (K::Answer | K::Taken, _) => {
                 let op = state.ops.find_on(receiver.delivery.session.handle, frame.id);
                 if sender.on_answer(&mut state.ops, &frame, op)? {
-                    receiver.acks.advise_cancel(frame.id);
+                    receiver.acks.advise_cancel(state, frame.id);
                 }
             }
             (K::Pull | K::PullRegion, _) => self.fragments.on_pull(&frame)?,

@@ -25,6 +25,7 @@ use super::state::ClientState;
 use super::writer::FrameWriter;
 use super::{ConnIndex, SessionId};
 use crate::error::{Error, ErrorKind, Reason, Result};
+use crate::excess::Measure;
 use crate::layout::{Header, Opcode};
 use crate::level;
 use crate::stats::{Stall, Traffic};
@@ -161,7 +162,8 @@ impl Endpoint {
         }
         if op.body_len > self.max_message() && op.opcode != Opcode::Expose {
             state.keep(op);
-            return self.abort(state, op.index, ErrorKind::TooLarge);
+            let kind = state.ops.exceed(op.index, Measure::Body, op.body_len, self.max_message());
+            return self.abort(state, op.index, kind);
         }
         let is_message = matches!(op.opcode, Opcode::Call | Opcode::Send) || op.opcode.ends_call();
         if !(is_message && self.sender.transmit(state, out, &self.handshake.agreed, op)?) {
@@ -201,6 +203,7 @@ impl Endpoint {
         match queue {
             Ok(Queue::ONE_SIDED) if state.ops.detail(op).body.len == 0 => state.ops.succeed(op),
             Ok(queue) => self.sender.outbox.push(&mut state.ops, op, queue),
+            Err(ErrorKind::OutOfRange) => self.initiator.fail_out_of_range(&mut state.ops, op),
             Err(kind) => state.ops.fail(op, kind),
         }
     }
@@ -242,7 +245,8 @@ impl Endpoint {
         *serving = serving.saturating_add(op.opcode.ends_call().into());
         let refusal = Refusal::of_failed_reply(state.ops.detail(index).argument, why);
         if self.sender.abort(state, index, why) {
-            self.receiver.acks.advise_cancel(state.ops[index].id);
+            let id = state.ops[index].id;
+            self.receiver.acks.advise_cancel(state, id);
         }
         if is_owed { self.receiver.refuse(state, refusal) } else { Ok(()) }
     }
@@ -367,6 +371,7 @@ impl Endpoint {
         let handle = self.session().handle;
         self.handshake.state = State::Ended;
         state.info.set_session(handle, 0);
+        state.subscriptions.tell_of_cancel(&mut state.ops, handle, 0);
         self.hear_of_jam(state, None);
         let mut ours = Vec::new();
         state.ops.find_transfers(handle, &mut ours);
@@ -388,6 +393,7 @@ impl Endpoint {
             _ = self.receiver.give_up(state, &mut self.sender.outbox, index, ErrorKind::Closed);
         }
         state.refusals.remove_while(&mut self.receiver.acks.refusals, &mut state.ops, |_| true);
+        state.advice.remove_while(&mut self.receiver.acks.advice, &mut state.ops, |_| true);
         state.rx.close(self.session().index());
     }
 }

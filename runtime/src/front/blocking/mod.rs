@@ -1,6 +1,14 @@
-//! Blocking calls for worker threads.
+//! Blocking calls, channels and servers for worker threads.
 
-use super::dispatcher::{Dispatcher, Turn};
+mod batch;
+mod channel;
+mod server;
+
+pub use batch::Batch;
+pub use channel::Channel;
+pub use server::Server;
+
+use super::dispatcher::{Dispatcher, IfEmpty, Turn};
 use crate::sys::{self, ParentFd, ParentOnly, spawn};
 use crate::{Buffers, Client, Completion, Connection, Op, Pool, Result, SubmitError};
 use crossbeam_utils::sync::{Parker, Unparker};
@@ -47,6 +55,10 @@ impl SharedRing {
         Ok(Self(Arc::new(ParentOnly::new(Pumped { dispatcher, pump: Some(pump) }))))
     }
 
+    fn dispatcher(&self) -> &Arc<Dispatcher> {
+        &self.0.dispatcher
+    }
+
     /// The client that the ring belongs to.
     pub fn client(&self) -> &Client {
         &self.0.dispatcher.client
@@ -57,9 +69,10 @@ impl SharedRing {
         self.client().pool()
     }
 
-    /// Runs an operation, and gives its final completion.
+    /// Runs an operation, and gives its final completion. A connect that
+    /// [reconnects](Op::reconnect) gives its first `Connected`, and goes on until it is closed.
     pub fn run(&self, op: Op<'_>) -> Result<Completion, SubmitError> {
-        self.run_each(op, drop)
+        block_on(self.0.dispatcher.run(op))
     }
 
     /// As [`Self::run`], and hands the completions before the final one, such as a fan-out's
@@ -100,7 +113,7 @@ impl Drop for Pumped {
 fn pump(dispatcher: &Dispatcher, ring: &ParentFd, nudge: Arc<sys::Waker>) {
     let waker = Waker::from(Arc::clone(&nudge));
     loop {
-        match dispatcher.turn(&waker, false) {
+        match dispatcher.turn(&waker, IfEmpty::Arm) {
             Turn::Worked | Turn::Empty => {}
             Turn::Armed => wait(&nudge, ring),
             Turn::Ended => return dispatcher.close(),

@@ -4,6 +4,7 @@
 use super::SharedRing;
 use super::pump::{poll_edge, watch};
 use crate::front::dispatcher::{Claim, Dispatcher, duplicate_fd};
+use crate::front::operations::Role;
 use crate::sys::ParentFd;
 use crate::{Completion, ErrorKind, Event, Op, Result, Ring};
 use futures_core::Stream;
@@ -70,7 +71,8 @@ pub struct Requests {
 
 impl Requests {
     pub(super) async fn new(shared: &SharedRing, addresses: &str) -> Result<Self> {
-        let mut listen = Dispatcher::submit(Arc::clone(&shared.0.0), Op::listen(addresses), true)?;
+        let (dispatcher, role) = (Arc::clone(shared.dispatcher()), Role::Accepts(Arc::default()));
+        let mut listen = Dispatcher::submit(dispatcher, Op::listen(addresses), role)?;
         let first = poll_fn(|task| listen.poll_completion(task.waker())).await;
         let Event::Listening(addresses) = first.result? else {
             return Err(ErrorKind::Protocol.into());

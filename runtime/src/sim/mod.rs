@@ -39,6 +39,12 @@ pub use crate::link::verbs::sim::{
     Activity, DeviceCall, Fault, Flushes, Objects, Profile, RETRY_BUDGET,
 };
 
+#[cfg(feature = "nonblocking")]
+mod tasks;
+
+#[cfg(feature = "nonblocking")]
+pub use tasks::WorldHandle;
+
 use crate::control::Plane;
 use crate::link::verbs::connector_over;
 use crate::link::verbs::sim::{Fabric, Verbs};

@@ -1,13 +1,20 @@
-//! Futures and streams for Tokio, over a client of any [`Mode`](crate::Mode). Needs the cargo
-//! feature `tokio`.
+//! Channels, servers, futures and streams for Tokio, over a client of any [`Mode`](crate::Mode).
+//! Needs the cargo feature `nonblocking`.
 
+mod channel;
 mod pump;
+mod server;
 mod streams;
 
-use super::dispatcher::Dispatcher;
-use crate::{Buffers, Client, Completion, Connection, Op, Pool, Result, SubmitError};
+use super::dispatcher::{Dispatcher, succeed};
+use crate::{
+    Buf, Buffers, Bytes, Client, Completion, Connection, Error, ErrorKind, Op, Pool, Result,
+    SharedBuf, Stats, SubmitError,
+};
 use std::sync::Arc;
 
+pub use channel::Channel;
+pub use server::Server;
 pub use streams::{Completions, Requests};
 
 /// A ring that any number of tasks use at once; they wait their turn when it is full. Clones are
@@ -17,7 +24,7 @@ pub use streams::{Completions, Requests};
 /// and a connection that it had made is closed.
 ///
 /// ```
-/// use verbring::{Client, Config, Event, Mode, Op, tokio::SharedRing};
+/// use verbring::{Client, Config, Event, Mode, Op, nonblocking::SharedRing};
 ///
 /// # #[tokio::main(flavor = "current_thread")]
 /// # async fn main() -> verbring::Result<()> {
@@ -63,7 +70,7 @@ impl SharedRing {
         Ok(Self(Arc::new(Closer(dispatcher))))
     }
 
-    fn dispatcher(&self) -> &Dispatcher {
+    fn dispatcher(&self) -> &Arc<Dispatcher> {
         &self.0.0
     }
 
@@ -77,9 +84,46 @@ impl SharedRing {
         self.client().pool()
     }
 
-    /// Runs an operation, and gives its final completion.
+    /// A buffer of `len` bytes, in its turn once there is room: see [`Op::alloc`].
+    pub async fn alloc(&self, len: usize) -> Result<Buf> {
+        self.await_buffer(Op::alloc(len)).await
+    }
+
+    /// As [`Self::alloc`], but it may use the room that is kept for replies.
+    pub async fn alloc_reply(&self, len: usize) -> Result<Buf> {
+        self.await_buffer(Op::alloc_reply(len)).await
+    }
+
+    async fn await_buffer(&self, op: Op<'_>) -> Result<Buf> {
+        succeed(self.run(op).await?)?.body.ok_or(ErrorKind::Protocol.into())
+    }
+
+    /// As [`Pool::share`], but bytes that have to be copied wait for room.
+    pub async fn share(&self, bytes: &Bytes) -> Result<SharedBuf> {
+        if let Some(shared) = self.pool().find(bytes) {
+            return Ok(shared);
+        }
+        let mut copy = self.alloc(bytes.len()).await?;
+        copy.copy_from_slice(bytes);
+        Ok(copy.share())
+    }
+
+    /// As [`Client::stats`], without holding this thread up.
+    pub async fn stats(&self) -> Result<Stats> {
+        let client = self.client().clone();
+        // A simulation's reactor is on this very thread, and another would spoil its replay.
+        if client.clock().virtual_time.is_some() {
+            return client.stats();
+        }
+        let stopped =
+            |_| Error::new(ErrorKind::Detached, "the Tokio runtime is stopping; use another");
+        tokio::task::spawn_blocking(move || client.stats()).await.map_err(stopped)?
+    }
+
+    /// Runs an operation, and gives its final completion. A connect that
+    /// [reconnects](Op::reconnect) gives its first `Connected`, and goes on until it is closed.
     pub async fn run(&self, op: Op<'_>) -> Result<Completion, SubmitError> {
-        self.run_each(op, drop).await
+        self.dispatcher().run(op).await
     }
 
     /// As [`Self::run`], and hands the completions before the final one, such as a fan-out's
@@ -99,13 +143,13 @@ impl SharedRing {
 
     /// Runs a plain [`Op::call`], and gives its reply. To get the body back after an error, use
     /// [`Self::run`].
-    pub async fn call(
-        &self,
+    pub fn call<'a>(
+        &'a self,
         connection: Connection,
-        header: &[u8],
+        header: &'a [u8],
         body: impl Into<Buffers>,
-    ) -> Result<Completion> {
-        self.dispatcher().call(connection, header, body.into()).await
+    ) -> impl Future<Output = Result<Completion>> {
+        self.dispatcher().call(connection, header, body.into())
     }
 
     /// Starts a multishot operation. It takes a ring of its own, so that a slow reader holds up
@@ -115,7 +159,7 @@ impl SharedRing {
     }
 
     /// Listens, accepts every peer, and receives from all the client's connections. It takes a
-    /// ring of its own. To choose among peers, [stream](Self::stream) a listen and a receive.
+    /// ring of its own. A [`Server`] does the rest too. To choose among peers, [stream](Self::stream) a listen and a receive.
     pub async fn serve(&self, addresses: &str) -> Result<Requests> {
         Requests::new(self, addresses).await
     }

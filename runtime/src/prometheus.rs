@@ -1,8 +1,7 @@
 //! Prometheus's text format. The names and labels are an interface: add, but never change.
 
-use super::plain;
+use crate::stats::{ClientStats, ConnectionStats, ReactorStats, Stats};
 use std::fmt::Display;
-use verbring::{ClientStats, ConnectionStats, ReactorStats, Stats};
 
 /// A name, which ends in `_total` for a counter; its help; and how to read it.
 type Metric<T, Value = u64> = (&'static str, &'static str, fn(&T) -> Value);
@@ -42,7 +41,15 @@ const CONNECTION: &[Metric<ConnectionStats>] = &[
     ("fragment_bytes_total", "Bytes received as fragments", |c| c.traffic.fragment_bytes),
 ];
 
-pub(crate) fn prometheus(stats: &Stats) -> String {
+impl Stats {
+    /// The counters in Prometheus's text format, under the names that `verbring stats --prometheus`
+    /// gives them.
+    pub fn to_prometheus(&self) -> String {
+        prometheus(self)
+    }
+}
+
+fn prometheus(stats: &Stats) -> String {
     let (mut reactors, mut clients, mut connections) = (Vec::new(), Vec::new(), Vec::new());
     for (number, reactor) in stats.reactors.iter().enumerate() {
         reactors.push((label("reactor", number), reactor));
@@ -73,7 +80,10 @@ pub(crate) fn prometheus(stats: &Stats) -> String {
 }
 
 fn label(name: &str, value: impl Display) -> String {
-    let value = plain(&value.to_string()).replace('\\', "\\\\").replace('"', "\\\"");
+    // Clients choose their names, so all that is not visible is spelled out.
+    let plain = value.to_string().escape_debug().to_string();
+    let plain = plain.replace("\\'", "'").replace("\\\"", "\"");
+    let value = plain.replace('\\', "\\\\").replace('"', "\\\"");
     format!("{name}=\"{value}\"")
 }
 

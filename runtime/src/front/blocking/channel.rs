@@ -1,0 +1,62 @@
+//! The threads' channel.
+
+use super::{SharedRing, block_on};
+use crate::front::channel;
+use crate::{Buffers, Completion, Connection, Result};
+use std::time::Duration;
+
+/// Calls to one server, from any number of threads. Clones share a connection, which is made when it is
+/// first needed and again whenever it is lost.
+///
+/// A call waits for the connection until its deadline, and then fails with why there is none. One that
+/// a draining or lost server never saw goes on the next connection. None is ever sent twice.
+/// See [`Server`](super::Server) for an example.
+#[derive(Clone)]
+pub struct Channel {
+    /// Dropped first, while the ring can still close it.
+    inner: channel::Channel,
+    ring: SharedRing,
+}
+
+impl Channel {
+    /// Takes a list of addresses, as [`Op::connect`](crate::Op::connect) does. Nothing is dialled until it is used.
+    pub fn new(ring: &SharedRing, addresses: &str) -> Self {
+        Self { inner: channel::Channel::new(ring.dispatcher(), addresses), ring: ring.clone() }
+    }
+
+    /// The same channel, with a timeout for each operation, its wait for the connection included.
+    /// Without one, only that wait is bounded, by `Config::handshake_timeout`.
+    #[must_use = "this channel keeps the timeout that it has"]
+    pub fn with_timeout(&self, timeout: impl Into<Option<Duration>>) -> Self {
+        let mut clone = self.clone();
+        clone.inner.timeout = timeout.into();
+        clone
+    }
+
+    /// The ring that it uses.
+    pub fn ring(&self) -> &SharedRing {
+        &self.ring
+    }
+
+    /// Makes a call, and gives its reply. If the server fails it, the error has the server's text.
+    pub fn call(&self, header: &[u8], body: impl Into<Buffers>) -> Result<Completion> {
+        block_on(self.inner.transfer::<true>(header, body.into()))
+    }
+
+    /// Sends a one-way message, as [`Op::send`](crate::Op::send) does.
+    pub fn send(&self, header: &[u8], body: impl Into<Buffers>) -> Result<()> {
+        block_on(self.inner.transfer::<false>(header, body.into())).map(drop)
+    }
+
+    /// Waits until it is connected, and gives the handle for any other operation. That stays the same
+    /// when it reconnects.
+    pub fn connect(&self) -> Result<Connection> {
+        block_on(self.inner.connect())
+    }
+
+    /// Closes its connection in good order, as dropping the last clone does, and waits for that. Using
+    /// it again connects again.
+    pub fn close(&self) -> Result<()> {
+        block_on(self.inner.close())
+    }
+}

@@ -1,0 +1,128 @@
+//! A server whose handlers are threads.
+
+use super::{SharedRing, block_on};
+use crate::front::server::{Job, Listener, RESERVED_HANDLERS};
+use crate::sys::{ParentOnly, lock, spawn};
+use crate::{Call, Error, ErrorKind, HandlerResult, Result};
+use std::future::poll_fn;
+use std::sync::{Arc, Mutex, mpsc};
+use std::task::{Poll, Waker};
+use std::thread::JoinHandle;
+use std::time::Duration;
+
+const MAX_THREADS: usize = 4096;
+
+/// Accepts every peer, however busy it is, and gives each call and one-way message to a worker
+/// thread. It receives from all of its client's connections, so a client has one server at a time.
+/// A handler that fails or panics fails its call, and nothing else.
+///
+/// Dropping it is a [shutdown](Self::shutdown) within `Config::grace`.
+///
+/// ```
+/// use std::time::Duration;
+/// use verbring::blocking::{Channel, Server, SharedRing};
+/// use verbring::{Client, Config, Mode, Reply};
+///
+/// let ring = SharedRing::new(&Client::attach(Mode::Embedded, Config::small())?)?;
+/// let server = Server::start(&ring, "tcp://127.0.0.1:0", 4, |call| {
+///     Ok(Reply::new(&call.header, call.body))
+/// })?;
+/// let channel = Channel::new(&ring, server.addresses());
+/// assert_eq!(&*channel.call(b"ping", None)?.header, b"ping");
+/// server.shutdown(Duration::from_secs(10))?;
+/// # Ok::<(), verbring::Error>(())
+/// ```
+pub struct Server(ParentOnly<Threads>);
+
+/// The time to drain for, once that is asked for, and who waits to hear.
+type Stop = Mutex<(Option<Duration>, Option<Waker>)>;
+
+struct Threads {
+    addresses: String,
+    stop: Arc<Stop>,
+    receiver: Option<JoinHandle<Result<()>>>,
+    workers: Vec<JoinHandle<()>>,
+    ring: SharedRing,
+}
+
+impl Server {
+    /// Listens on a list of addresses, as [`Op::listen`](crate::Op::listen) does, and runs up to
+    /// `threads` handlers at once, 1 to 4,096. Further requests wait in order, but four more threads are
+    /// kept for those that were forwarded further than all that are running.
+    pub fn start(
+        ring: &SharedRing,
+        addresses: &str,
+        threads: usize,
+        handler: impl Fn(Call) -> HandlerResult + Send + Sync + 'static,
+    ) -> Result<Self> {
+        crate::config::within("a server's number of threads", threads, 1..=MAX_THREADS)?;
+        let listener = block_on(Listener::bind(ring.dispatcher(), addresses))?;
+        let (addresses, stop) = (listener.addresses.clone(), Arc::<Stop>::default());
+        let mut all =
+            Threads { addresses, stop, receiver: None, workers: Vec::new(), ring: ring.clone() };
+        // After `all`, so that on an error the workers are told to end before they are joined.
+        let (jobs, queue) = mpsc::channel::<Job>();
+        let shared = Arc::new((Mutex::new(queue), handler));
+        for _ in 0..threads + RESERVED_HANDLERS {
+            let shared = Arc::clone(&shared);
+            all.workers.push(spawn("verbring-worker", move || {
+                let next = || lock(&shared.0).recv().ok();
+                std::iter::from_fn(next).for_each(|job| job.run(&shared.1));
+            })?);
+        }
+        let stop = Arc::clone(&all.stop);
+        let stopped = poll_fn(move |task| {
+            let (timeout, waker) = &mut *lock(&stop);
+            *waker = Some(task.waker().clone());
+            timeout.map_or(Poll::Pending, Poll::Ready)
+        });
+        let serve = move || block_on(listener.serve(threads, |job| _ = jobs.send(job), stopped));
+        all.receiver = Some(spawn("verbring-server", serve)?);
+        Ok(Self(ParentOnly::new(all)))
+    }
+
+    /// What it listens on, with any port 0 filled in.
+    pub fn addresses(&self) -> &str {
+        &self.0.addresses
+    }
+
+    /// Stops listening, finishes what it has received, and closes its peers' connections. Their later
+    /// calls fail as not sent. The client's other connections stay open.
+    ///
+    /// After `timeout` the connections are cut, and the result is `TimedOut`. The handlers that are
+    /// left are then [cancelled](Call::is_cancelled), and still waited for.
+    pub fn shutdown(mut self, timeout: Duration) -> Result<()> {
+        self.0.maker.check()?;
+        self.0.stop(timeout);
+        self.0.join()
+    }
+
+    /// Serves for ever, or until its listener or its reactor fails.
+    pub fn wait(mut self) -> Result<()> {
+        self.0.maker.check()?;
+        self.0.join()
+    }
+}
+
+impl Threads {
+    fn stop(&self, timeout: Duration) {
+        let stop = &mut *lock(&self.stop);
+        stop.0 = Some(timeout);
+        stop.1.take().into_iter().for_each(Waker::wake);
+    }
+
+    fn join(&mut self) -> Result<()> {
+        let panicked =
+            |_| Err(Error::new(ErrorKind::Detached, "a server panicked; please report it"));
+        let outcome = self.receiver.take().map_or(Ok(()), |it| it.join().unwrap_or_else(panicked));
+        self.workers.drain(..).for_each(|worker| _ = worker.join());
+        outcome
+    }
+}
+
+impl Drop for Threads {
+    fn drop(&mut self) {
+        self.stop(self.ring.client().config().grace);
+        _ = self.join();
+    }
+}

@@ -1,0 +1,88 @@
+//! A shared ring's records of its operations. They are large, and so are used again in place.
+
+use crate::{Completion, Connection};
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::{Arc, Mutex};
+use std::task::Waker;
+
+/// The last connection that a listen accepted at each place of the client's table.
+pub(super) type Accepted = Arc<Mutex<BTreeMap<u16, Connection>>>;
+
+/// What the pump does with an operation's completions.
+#[derive(Default)]
+pub(super) enum Role {
+    /// Keeps them for its claim.
+    #[default]
+    Plain,
+    /// The same, but it accepts peers whether or not anybody polls the claim.
+    Accepts(Accepted),
+    /// Shows them to this, with the lock held.
+    Watched(Box<dyn FnMut(Completion) + Send>),
+    /// Undoes them: its claim is dropped.
+    Unwanted,
+}
+
+#[derive(Default)]
+pub(super) struct Operation {
+    pub role: Role,
+    pub waker: Option<Waker>,
+    pub events: VecDeque<Completion>,
+    pub last: Option<Completion>,
+}
+
+#[derive(Default)]
+pub(super) struct Operations {
+    records: Vec<Operation>,
+    free: Vec<u32>,
+    /// Goes into `user_data`, so that a late cancel cannot hit the next holder of a record.
+    serial: u32,
+}
+
+impl Operations {
+    /// Takes a blank record, and gives the `user_data` that names it.
+    #[inline(always)]
+    pub(super) fn insert(&mut self) -> u64 {
+        self.serial = self.serial.wrapping_add(1);
+        let index = self.free.pop().unwrap_or_else(|| self.grow());
+        u64::from(self.serial) << 32 | u64::from(index)
+    }
+
+    #[cold]
+    fn grow(&mut self) -> u32 {
+        self.records.push(Operation::default());
+        self.records.len() as u32 - 1
+    }
+
+    #[inline(always)]
+    pub(super) fn find(&mut self, user_data: u64) -> Option<&mut Operation> {
+        self.records.get_mut(user_data as u32 as usize)
+    }
+
+    #[inline(always)]
+    pub(super) fn get(&mut self, user_data: u64) -> &mut Operation {
+        self.find(user_data).expect("it was inserted")
+    }
+
+    #[inline(always)]
+    pub(super) fn remove(&mut self, user_data: u64) {
+        let Operation { role, waker, events, last } = self.get(user_data);
+        if !matches!(role, Role::Plain)
+            || waker.is_some()
+            || last.is_some()
+            || events.capacity() != 0
+        {
+            self.blank(user_data);
+        }
+        self.free.push(user_data as u32);
+    }
+
+    #[cold]
+    fn blank(&mut self, user_data: u64) {
+        *self.get(user_data) = Operation::default();
+    }
+
+    /// The blank ones too.
+    pub(super) fn iter_mut(&mut self) -> impl Iterator<Item = &mut Operation> {
+        self.records.iter_mut()
+    }
+}

@@ -1,0 +1,333 @@
+//! A server's loop: it receives, gives requests to handlers in their turn, and drains. Whether a
+//! handler is a task or a thread is its front end's business.
+
+mod call;
+mod running;
+mod waiting;
+
+pub(super) use call::Job;
+pub use call::{Call, HandlerResult, Reply};
+
+use super::dispatcher::{Claim, Dispatcher};
+use super::operations::{Accepted, Role};
+use crate::error::Reason;
+use crate::sys::lock;
+use crate::{Completion, Error, ErrorKind, Event, Op, Result};
+use call::request_of;
+use running::Running;
+use std::future::poll_fn;
+use std::mem;
+use std::pin::pin;
+use std::sync::Arc;
+use std::task::{Poll, Waker, ready};
+use std::time::Duration;
+use waiting::Waiting;
+
+/// The handlers that may run beyond the limit: one for each level of requests but the first.
+pub(super) const RESERVED_HANDLERS: usize = running::REQUEST_LEVELS - 1;
+/// With this many requests waiting, the server stops receiving until half have had their turn.
+const MAX_WAITING: usize = 16_384;
+/// If no handler finishes for this long meanwhile, they may all be waiting for a request that has not
+/// been received. Then calls are turned away to make room.
+const JAM: Duration = Duration::from_secs(1);
+/// Completions of one operation that are taken before other tasks get a turn.
+const BATCH: usize = 256;
+
+/// One of the server's own operations, while that goes on.
+type Own = Option<Claim<Arc<Dispatcher>>>;
+
+/// They are at the deepest level, since work of any level may be waiting for them.
+fn start(dispatcher: &Arc<Dispatcher>, op: Op<'_>, role: Role) -> Result<Own> {
+    Ok(Some(Dispatcher::submit(Arc::clone(dispatcher), op.within_level(u8::MAX), role)?))
+}
+
+fn poll_own(own: &mut Own, waker: &Waker) -> Poll<Completion> {
+    let Some(claim) = own else { return Poll::Pending };
+    let completion = ready!(claim.poll_completion(waker));
+    own.take_if(|_| !completion.more);
+    Poll::Ready(completion)
+}
+
+/// It accepts every peer. Dropping it closes their connections.
+pub(super) struct Listener {
+    dispatcher: Arc<Dispatcher>,
+    listen: Own,
+    accepted: Accepted,
+    pub addresses: String,
+}
+
+impl Listener {
+    pub(super) async fn bind(dispatcher: &Arc<Dispatcher>, addresses: &str) -> Result<Self> {
+        let accepted = Accepted::default();
+        let listen =
+            start(dispatcher, Op::listen(addresses), Role::Accepts(Arc::clone(&accepted)))?;
+        let dispatcher = Arc::clone(dispatcher);
+        let mut listener = Self { dispatcher, listen, accepted, addresses: String::new() };
+        match poll_fn(|task| poll_own(&mut listener.listen, task.waker())).await.result? {
+            Event::Listening(addresses) => listener.addresses = addresses,
+            _ => return Err(ErrorKind::Protocol.into()),
+        }
+        Ok(listener)
+    }
+
+    fn closes(&self) -> impl Iterator<Item = Op<'static>> + use<> {
+        mem::take(&mut *lock(&self.accepted)).into_values().map(Op::close)
+    }
+
+    /// Serves until `shutdown` gives the time that draining may take. `spawn` has to run each job.
+    pub(super) async fn serve(
+        self,
+        limit: usize,
+        mut spawn: impl FnMut(Job),
+        shutdown: impl Future<Output = Duration>,
+    ) -> Result<()> {
+        if limit == 0 {
+            let detail = "a server's concurrency is 0; allow one handler or more";
+            return Err(Error::new(ErrorKind::InvalidInput, detail));
+        }
+        let mut server = Server {
+            cancels: start(&self.dispatcher, Op::cancels(), Role::Plain)?,
+            running: Running::new(Arc::clone(&self.dispatcher)),
+            listener: self,
+            limit,
+            receive: None,
+            intake: Intake::Paused,
+            waiting: Waiting::default(),
+            jam: (None, 0),
+            failure: None,
+        };
+        let mut shutdown = pin!(shutdown);
+        let timeout = poll_fn(|task| {
+            server.work(task.waker(), &mut spawn);
+            let trouble = server.poll_trouble(task.waker());
+            if trouble.is_ready() { trouble } else { shutdown.as_mut().poll(task) }
+        });
+        let timeout = timeout.await;
+        server.drain(timeout, &mut spawn).await
+    }
+}
+
+impl Drop for Listener {
+    fn drop(&mut self) {
+        // First, so that no more are accepted.
+        self.listen = None;
+        if self.dispatcher.check().is_ok() {
+            self.closes().for_each(|close| _ = self.dispatcher.forget(close));
+        }
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Intake {
+    Open,
+    /// The receive is cancelled, and another follows once there is room.
+    Paused,
+    Ended,
+}
+
+struct Server {
+    listener: Listener,
+    limit: usize,
+    cancels: Own,
+    receive: Own,
+    intake: Intake,
+    waiting: Waiting,
+    running: Arc<Running>,
+    /// While it is paused: a timer, and how many handlers had finished when that was set.
+    jam: (Own, u64),
+    failure: Option<Error>,
+}
+
+impl Server {
+    fn start(&mut self, op: Op<'_>) -> Own {
+        let started = start(&self.listener.dispatcher, op, Role::Plain);
+        started.map_err(|error| self.note(error)).ok()?
+    }
+
+    /// Keeps the first error. An operation that a shutdown of the whole client has ended is none.
+    fn note(&mut self, error: Error) {
+        if error.kind() != ErrorKind::Cancelled {
+            self.failure.get_or_insert(error);
+        }
+    }
+
+    /// Returns whether nothing waits or runs.
+    fn work(&mut self, waker: &Waker, spawn: &mut impl FnMut(Job)) -> bool {
+        self.take_requests(waker);
+        let mut load = self.running.load();
+        while let Some(received) = self.waiting.pop(&load.by_level, self.limit) {
+            if !self.turn_away_if_late(&received) {
+                load.by_level[usize::from(received.level())] += 1;
+                spawn(Job::new(&self.running, received));
+            }
+        }
+        for nth in 1..=BATCH {
+            let Poll::Ready(news) = poll_own(&mut self.cancels, waker) else { break };
+            if let Ok(Event::Value(id)) = news.result {
+                self.running.hear_of_cancel(news.connection, id);
+            }
+            (nth == BATCH).then(|| waker.wake_by_ref());
+        }
+        if self.intake == Intake::Paused {
+            self.resume(waker, load.finished);
+        }
+        let is_idle = load.by_level.iter().all(|&count| count == 0);
+        if self.waiting.len() != 0 || (self.intake == Intake::Ended && !is_idle) {
+            self.running.wake_after(load.finished, waker);
+        }
+        is_idle
+    }
+
+    fn take_requests(&mut self, waker: &Waker) {
+        for _ in 0..BATCH {
+            let Poll::Ready(received) = poll_own(&mut self.receive, waker) else { return };
+            match received.result {
+                Ok(Event::Request(_) | Event::Message) => self.waiting.push(received),
+                Ok(_) => {}
+                Err(error)
+                    if error.kind() == ErrorKind::Cancelled && self.intake != Intake::Open => {}
+                Err(error) => {
+                    let taken =
+                        "the client has a receive already; give each server a client of its own";
+                    let is_taken = error.kind() == ErrorKind::InvalidInput;
+                    self.note(if is_taken { Error::new(error.kind(), taken) } else { error });
+                    self.intake = Intake::Ended;
+                }
+            }
+            if self.intake == Intake::Open && self.waiting.len() >= MAX_WAITING && self.may_pause()
+            {
+                self.intake = Intake::Paused;
+                self.receive.iter().for_each(Claim::cancel);
+            }
+        }
+        waker.wake_by_ref();
+    }
+
+    /// A connection that closes with no receive drops its one-way messages.
+    fn may_pause(&self) -> bool {
+        self.listener.listen.is_some()
+    }
+
+    fn resume(&mut self, waker: &Waker, finished: u64) {
+        if self.waiting.len() <= MAX_WAITING / 2 || !self.may_pause() {
+            if self.receive.is_none() {
+                self.receive = self.start(Op::receive());
+                self.intake = if self.receive.is_some() { Intake::Open } else { Intake::Ended };
+                self.jam.0 = None;
+                waker.wake_by_ref();
+            }
+        } else if self.jam.0.is_none() {
+            self.jam = (self.start(Op::sleep(JAM)), finished);
+            self.jam.0.iter().for_each(|_| waker.wake_by_ref());
+        } else if poll_own(&mut self.jam.0, waker).is_ready() {
+            if self.jam.1 == finished {
+                let count = self.shed(MAX_WAITING / 2, ErrorKind::Rejected);
+                let remedy = "raise the server's concurrency, or see what its handlers wait for";
+                let waiting = self.waiting.len() + count;
+                (count != 0).then(|| {
+                    tracing::warn!("no handler finished for {JAM:?} while {waiting} requests waited, so {count} calls were turned away; {remedy}")
+                });
+            }
+            waker.wake_by_ref();
+        }
+    }
+
+    /// Fails waiting calls as not sent, and returns how many.
+    fn shed(&mut self, keep: usize, cause: ErrorKind) -> usize {
+        let shed = self.waiting.shed(keep);
+        for &request in &shed {
+            _ = self.listener.dispatcher.forget(Op::refusal(
+                request,
+                cause,
+                Reason::ReceiveDropped,
+            ));
+        }
+        shed.len()
+    }
+
+    /// A call that nobody waits for any more is not worth a handler.
+    fn turn_away_if_late(&self, received: &Completion) -> bool {
+        let dispatcher = &self.listener.dispatcher;
+        let Some(request) = request_of(received) else { return false };
+        let cause = match received.deadline() {
+            Some(deadline) if deadline <= dispatcher.client.now() => ErrorKind::TimedOut,
+            _ if dispatcher.client.is_cancelled(request) => ErrorKind::Cancelled,
+            _ => return false,
+        };
+        _ = dispatcher.forget(Op::refusal(request, cause, Reason::ReceiveDropped));
+        true
+    }
+
+    /// Ready, with the time to drain for, once the listen or the receive has ended by itself.
+    fn poll_trouble(&mut self, waker: &Waker) -> Poll<Duration> {
+        if self.poll_unlistened(waker).is_pending() && self.intake != Intake::Ended {
+            return Poll::Pending;
+        }
+        Poll::Ready(self.listener.dispatcher.client.config().grace)
+    }
+
+    fn poll_unlistened(&mut self, waker: &Waker) -> Poll<()> {
+        while self.listener.listen.is_some() {
+            let completion = ready!(poll_own(&mut self.listener.listen, waker));
+            completion.result.err().into_iter().for_each(|error| self.note(error));
+        }
+        Poll::Ready(())
+    }
+
+    async fn drain(mut self, timeout: Duration, spawn: &mut impl FnMut(Job)) -> Result<()> {
+        let mut timer = self.start(Op::sleep(timeout));
+        self.listener.listen.iter().for_each(Claim::cancel);
+        let mut closes: Option<Vec<Own>> = None;
+        let is_done = poll_fn(|task| {
+            let waker = task.waker();
+            let is_unlistened = self.poll_unlistened(waker).is_ready();
+            let is_idle = self.work(waker, spawn);
+            // Closing waits for a receive, so that it has one to deliver the rest to.
+            if is_unlistened && self.intake != Intake::Paused {
+                let closes = closes.get_or_insert_with(|| {
+                    // The timer cuts them.
+                    self.listener.closes().map(|op| self.start(op.timeout(Duration::MAX))).collect()
+                });
+                // One that fails is gone all the same.
+                while closes.pop_if(|it| it.is_none() || poll_own(it, waker).is_ready()).is_some() {
+                }
+                if closes.is_empty()
+                    && mem::replace(&mut self.intake, Intake::Ended) == Intake::Open
+                {
+                    self.receive.iter().for_each(Claim::cancel);
+                }
+                if closes.is_empty() && self.receive.is_none() && is_idle {
+                    return Poll::Ready(true);
+                }
+            }
+            if timer.is_none() {
+                Poll::Ready(false)
+            } else {
+                poll_own(&mut timer, waker).map(|_| false)
+            }
+        });
+        let is_done = is_done.await;
+        let unfinished = self.waiting.len() + self.running.load().by_level.iter().sum::<usize>();
+        self.shed(0, ErrorKind::Cancelled);
+        match self.failure.take() {
+            Some(error) => Err(error),
+            None if is_done => Ok(()),
+            None => {
+                let detail = format!(
+                    "the server did not drain in {timeout:?}, and cut its connections with \
+                     {unfinished} requests unfinished; allow more time"
+                );
+                Err(Error::new(ErrorKind::TimedOut, detail))
+            }
+        }
+    }
+}
+
+impl Drop for Server {
+    fn drop(&mut self) {
+        if self.listener.dispatcher.check().is_ok() {
+            self.shed(0, ErrorKind::Cancelled);
+            self.running.cancel_all();
+        }
+    }
+}

@@ -1,0 +1,118 @@
+//! The requests that are in handlers' hands.
+
+use crate::front::dispatcher::Dispatcher;
+use crate::level::DEEPEST_REQUEST;
+use crate::sys::lock;
+use crate::{Connection, Request};
+use slab::Slab;
+use std::sync::{Arc, Mutex};
+use std::task::Waker;
+
+pub(super) const REQUEST_LEVELS: usize = DEEPEST_REQUEST as usize + 1;
+
+/// A key, and which of its holders is meant.
+#[derive(Clone, Copy)]
+pub(super) struct Ticket(usize, u64);
+
+struct Entry {
+    serial: u64,
+    request: Option<Request>,
+    level: u8,
+    is_cancelled: bool,
+    /// Those that wait for its cancel.
+    wakers: Vec<Waker>,
+}
+
+impl Entry {
+    fn cancel(&mut self) {
+        self.is_cancelled = true;
+        self.wakers.drain(..).for_each(Waker::wake);
+    }
+}
+
+#[derive(Clone, Copy, Default)]
+pub(super) struct Load {
+    pub by_level: [usize; REQUEST_LEVELS],
+    pub finished: u64,
+}
+
+#[derive(Default)]
+struct Table {
+    entries: Slab<Entry>,
+    serial: u64,
+    load: Load,
+    /// The server, while it waits for a handler to finish.
+    server: Option<Waker>,
+}
+
+pub(super) struct Running {
+    pub dispatcher: Arc<Dispatcher>,
+    table: Mutex<Table>,
+}
+
+impl Running {
+    pub(super) fn new(dispatcher: Arc<Dispatcher>) -> Arc<Self> {
+        Arc::new(Self { dispatcher, table: Mutex::default() })
+    }
+
+    pub(super) fn enter(&self, request: Option<Request>, level: u8) -> Ticket {
+        let table = &mut *lock(&self.table);
+        table.serial += 1;
+        table.load.by_level[usize::from(level)] += 1;
+        let (serial, wakers) = (table.serial, Vec::new());
+        Ticket(
+            table.entries.insert(Entry { serial, request, level, is_cancelled: false, wakers }),
+            serial,
+        )
+    }
+
+    pub(super) fn leave(&self, Ticket(key, _): Ticket) {
+        let table = &mut *lock(&self.table);
+        let mut entry = table.entries.remove(key);
+        entry.cancel();
+        table.load.by_level[usize::from(entry.level)] -= 1;
+        table.load.finished += 1;
+        table.server.take().into_iter().for_each(Waker::wake);
+    }
+
+    pub(super) fn load(&self) -> Load {
+        lock(&self.table).load
+    }
+
+    /// Wakes the server once more handlers have `finished` than that.
+    pub(super) fn wake_after(&self, finished: u64, server: &Waker) {
+        let table = &mut *lock(&self.table);
+        if table.load.finished == finished {
+            table.server = Some(server.clone());
+        } else {
+            server.wake_by_ref();
+        }
+    }
+
+    /// If it is not, the `waker` is woken once it is. One whose handler has ended counts as cancelled.
+    pub(super) fn is_cancelled(&self, Ticket(key, serial): Ticket, waker: Option<&Waker>) -> bool {
+        let entries = &mut lock(&self.table).entries;
+        let entry = entries.get_mut(key).filter(|it| it.serial == serial && !it.is_cancelled);
+        let Some(Entry { wakers, .. }) = entry else { return true };
+        let is_new = |waker: &&Waker| !wakers.iter().any(|known| known.will_wake(waker));
+        wakers.extend(waker.filter(is_new).cloned());
+        false
+    }
+
+    /// For an event of `Op::cancels`.
+    pub(super) fn hear_of_cancel(&self, connection: Connection, id: u64) {
+        let is_meant = |request: Request| match id {
+            0 => self.dispatcher.client.is_cancelled(request),
+            _ => (request.connection, request.id) == (connection, id),
+        };
+        let entries = &mut lock(&self.table).entries;
+        entries
+            .iter_mut()
+            .filter(|(_, it)| it.request.is_some_and(is_meant))
+            .for_each(|(_, it)| it.cancel());
+    }
+
+    pub(super) fn cancel_all(&self) {
+        lock(&self.table).entries.iter_mut().for_each(|(_, entry)| entry.cancel());
+    }
+}

@@ -1,0 +1,178 @@
+//! Tokio's channel: in virtual time, and then under real threads.
+
+use crate::servers::{Count, Host, MILLISECOND, SECOND, call_many, echo};
+use crate::{MODES, PATIENCE, address, config};
+use std::sync::{Arc, Mutex};
+use tokio::task::JoinSet;
+use tokio::time::{Instant, sleep, timeout};
+use verbring::nonblocking::{Channel, Server, SharedRing};
+use verbring::sim::{Fault, World};
+use verbring::{Bytes, Call, Client, ErrorKind, Op, Outcome};
+
+async fn connections(host: &Host) -> usize {
+    sleep(100 * MILLISECOND).await;
+    host.ring.stats().await.unwrap().reactors[0].clients[0].connections.len()
+}
+
+#[test]
+fn it_connects_once_it_is_used_and_closes_with_its_last_clone() {
+    World::new(1).block_on(async |world| {
+        let [server, caller] = [(); 2].map(|()| Host::new(&world));
+        let (_serving, channel) = (server.serve(8, echo).await, caller.channel_to(&server));
+        assert_eq!(connections(&server).await, 0);
+        assert_eq!(call_many(&channel, 50).join_all().await, vec![Ok(()); 50]);
+        assert_eq!(connections(&server).await, 1);
+        channel.close().await.unwrap();
+        assert_eq!(connections(&server).await, 0);
+        channel.call(b"", None).await.unwrap();
+        drop(channel);
+        assert_eq!(connections(&server).await, 0);
+
+        // One that is still dialling stops.
+        _ = caller.channel_to(&caller).with_timeout(SECOND).connect().await.unwrap_err();
+        assert_eq!(connections(&caller).await, 0);
+        assert_eq!(caller.ring.stats().await.unwrap().reactors[0].clients[0].in_flight, 0);
+    });
+}
+
+#[test]
+fn each_call_waits_until_its_own_deadline_and_then_hears_the_cause() {
+    World::new(1).block_on(async |world| {
+        let [server, caller] = [(); 2].map(|()| Host::new(&world));
+        let channel = caller.channel_to(&server);
+        let patient = call_many(&channel.with_timeout(60 * SECOND), 3);
+        for (timeout, waits) in [(Some(50 * MILLISECOND), 50 * MILLISECOND), (None, 10 * SECOND)] {
+            let (started, body) = (Instant::now(), caller.ring.alloc(9).await.unwrap());
+            let error = channel.with_timeout(timeout).call(b"", body).await.unwrap_err();
+            assert!((waits..waits + 5 * MILLISECOND).contains(&started.elapsed()));
+            assert_eq!((error.kind(), error.outcome()), (ErrorKind::TimedOut, Outcome::NotSent));
+            let line = error.to_string();
+            assert!(
+                line.contains(&server.address) && line.contains("nobody is listening"),
+                "{line}"
+            );
+        }
+        let _serving = server.serve(8, echo).await;
+        assert_eq!(patient.join_all().await, vec![Ok(()); 3]);
+        assert_eq!(caller.ring.pool().in_use(), 0);
+    });
+}
+
+#[test]
+fn what_waiting_will_not_mend_fails_at_once_and_is_tried_again() {
+    World::new(1).block_on(async |world| {
+        let [server, caller] = [(); 2].map(|()| Host::new(&world));
+        let started = Instant::now();
+        for error in call_many(&Channel::new(&caller.ring, "udp://x"), 3).join_all().await {
+            assert_eq!(error.unwrap_err().kind(), ErrorKind::InvalidInput);
+        }
+        let mut listen = server.ring.stream(Op::listen(&server.address)).unwrap();
+        listen.next().await.unwrap().result.unwrap();
+        let channel = caller.channel_to(&server);
+        for (decide, kind) in
+            [(Op::reject as fn(_) -> _, Some(ErrorKind::Rejected)), (Op::accept, None)]
+        {
+            let answer =
+                async { server.ring.run(decide(listen.next().await.unwrap().connection)).await };
+            let (connected, _) = tokio::join!(channel.connect(), answer);
+            assert_eq!(connected.err().map(|error| error.kind()), kind);
+        }
+        assert!(started.elapsed() < SECOND);
+    });
+}
+
+#[test]
+fn restarts_under_load_lose_no_call_and_repeat_none() {
+    for seed in 0..8 {
+        World::new(seed).block_on(async |world| {
+            let [server, caller] = [(); 2].map(|()| Host::new(&world));
+            let (channel, mut callers) = (caller.channel_to(&server), JoinSet::new());
+            for task in 0..16_u8 {
+                let channel = channel.clone();
+                callers.spawn(async move {
+                    for nth in 0..40_u8 {
+                        let sent = Bytes::from(vec![nth; 1 << task]);
+                        let body = channel.ring().share(&sent).await.unwrap();
+                        let reply = channel.call(&[task, nth], body).await.unwrap();
+                        assert_eq!(Bytes::from(reply.body.unwrap()), sent);
+                    }
+                });
+            }
+            let (served, count) = (Arc::new(Mutex::new(Vec::new())), Count::default());
+            for restart in 1..=8 {
+                let (served, counted) = (Arc::clone(&served), count.clone());
+                let handler = move |call: Call| {
+                    served.lock().unwrap().push(call.header.to_vec());
+                    let pause = sleep(MILLISECOND * (counted.add() % 3) as u32);
+                    async { (pause.await, echo(call).await).1 }
+                };
+                let serving = server.serve(4, handler).await;
+                count.reach(80 * restart).await;
+                serving.stop().await.unwrap();
+            }
+            callers.join_all().await;
+            assert_eq!(served.lock().unwrap().len(), 16 * 40);
+        });
+    }
+}
+
+#[test]
+fn a_call_that_may_have_arrived_is_not_sent_again() {
+    World::new(1).block_on(async |world| {
+        let [server, caller] = [(); 2].map(|()| Host::new(&world));
+        let (started, channel) = (Count::default(), caller.channel_to(&server));
+        let count = started.clone();
+        let handler = move |call: Call| {
+            let pause = sleep(if count.add() == 1 { 30 * SECOND } else { MILLISECOND });
+            async { (pause.await, echo(call).await).1 }
+        };
+        let (_serving, first) = (server.serve(8, handler).await, call_many(&channel, 1));
+        started.reach(1).await;
+        world.with(|world| world.inject(server.ip, Fault::LinkDown)).unwrap();
+        assert_eq!(first.join_all().await[0].as_ref().unwrap_err().outcome(), Outcome::Unknown);
+        let second = call_many(&channel.with_timeout(60 * SECOND), 1);
+        sleep(SECOND).await;
+        world.with(|world| world.inject(server.ip, Fault::LinkUp)).unwrap();
+        assert_eq!((second.join_all().await, started.get()), (vec![Ok(())], 2));
+    });
+}
+
+#[test]
+fn allocations_wait_for_room_without_holding_other_tasks_up() {
+    World::new(1).block_on(async |world| {
+        let ring = Host::new(&world).ring;
+        let hoard = Vec::from_iter(std::iter::from_fn(|| ring.pool().alloc(1 << 18).ok()));
+        let (waiter, bytes) = (ring.clone(), Bytes::from(vec![7; 5000]));
+        let copy = tokio::spawn(async move { waiter.share(&bytes).await });
+        sleep(SECOND / 2).await;
+        assert!(!copy.is_finished() && ring.alloc_reply(5000).await.is_ok());
+        drop(hoard);
+        assert_eq!(*copy.await.unwrap().unwrap(), [7; 5000]);
+    });
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn real_servers_restart_under_load_on_every_mode() {
+    for mode in MODES {
+        let attach = || SharedRing::new(&Client::attach(mode.clone(), config()).unwrap()).unwrap();
+        let (ring, address, served) = (attach(), address(), Count::default());
+        let (channel, mut callers) = (Channel::new(&attach(), &address), JoinSet::new());
+        for channel in std::iter::repeat_n(channel.clone(), 32) {
+            callers.spawn(async move {
+                for nth in 0..200_u8 {
+                    assert_eq!(*channel.call(&[nth], None).await.unwrap().header, [nth]);
+                }
+            });
+        }
+        for restart in 1..=8 {
+            let count = served.clone();
+            let server = Server::bind(&ring, &address).await.unwrap().concurrency(8);
+            let run =
+                server.run(move |call| (count.add(), echo(call)).1, served.reach(800 * restart));
+            timeout(PATIENCE, run).await.unwrap().unwrap();
+        }
+        timeout(PATIENCE, callers.join_all()).await.unwrap();
+        assert_eq!(served.get(), 32 * 200);
+        assert!(channel.ring().stats().await.unwrap().reactors[0].clients[0].submitted >= 32 * 200);
+    }
+}
