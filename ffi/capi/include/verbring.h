@@ -380,6 +380,12 @@
 typedef struct vr_buf vr_buf;
 
 /**
+ * Calls to one server, from any number of threads, over a connection that is made when it is first
+ * needed and again whenever it is lost.
+ */
+typedef struct vr_channel vr_channel;
+
+/**
  * An attachment to a reactor: a pool, rings, and connections that any of its rings may use.
  */
 typedef struct vr_client vr_client;
@@ -411,11 +417,112 @@ typedef struct vr_ring vr_ring;
 typedef struct vr_runtime vr_runtime;
 
 /**
+ * Accepts every peer, however busy it is, and gives each call and one-way message to a worker thread.
+ * It receives from all of its client's connections, so a client has one server at a time.
+ */
+typedef struct vr_server vr_server;
+
+/**
  * A ring that any number of threads use at once. Each sleeps until its own operation is done,
  * and waits its turn when the ring is full. It has one thread of its own, which sleeps too, and
  * which keeps an embedded reactor going.
  */
 typedef struct vr_shared_ring vr_shared_ring;
+
+/**
+ * Gives a ring a completion from any thread, so that one wait serves for the network and for the
+ * program's own threads. The ring hears of it through vr_op_wakeups().
+ */
+typedef struct vr_waker vr_waker;
+
+/**
+ * Names a connection of one client. It is checked on every use, and needs no freeing.
+ */
+typedef uint64_t vr_connection;
+
+/**
+ * Names a call that waits for its reply. Copy it, and reply at any time from any ring.
+ */
+typedef struct vr_request {
+    /**
+     * Means nothing to the application.
+     */
+    uint64_t bits[3];
+} vr_request;
+
+/**
+ * The end of an operation, or one event of a multishot one. It is the library's, and may gain
+ * fields. It and its pointers last until vr_ring_advance() or vr_completion_drop(), which also
+ * drop whatever was not taken out of it. Ignore events that you do not know.
+ */
+typedef struct vr_completion {
+    /**
+     * As given in the entry.
+     */
+    uint64_t user_data;
+    /**
+     * The connection concerned, or VR_CONNECTION_NONE.
+     */
+    vr_connection connection;
+    /**
+     * 0, or a VR_ERROR_ code; vr_completion_text() has the detail.
+     */
+    int32_t result;
+    /**
+     * VR_EVENT_: what happened.
+     */
+    uint32_t event;
+    /**
+     * Whether the operation goes on. Each has exactly one completion without it, and that is last.
+     */
+    bool more;
+    /**
+     * For a failure: false if nothing left this side, so that it is safe to retry. True if it
+     * may have taken effect, or still may.
+     */
+    bool outcome_unknown;
+    /**
+     * For VR_EVENT_DISCONNECTED: a VR_ERROR_ code, VR_ERROR_CLOSED if it was in good order.
+     */
+    int32_t reason;
+    /**
+     * The header that came from the peer, aligned for any integer. Never null.
+     */
+    const void *header;
+    /**
+     * The length of `header`.
+     */
+    size_t header_len;
+    /**
+     * The body that came from the peer; null if it was empty or went to a destination. Once it
+     * is taken, this lasts only as long as its buffer is yours.
+     */
+    const void *body;
+    /**
+     * The length of `body`.
+     */
+    size_t body_len;
+    /**
+     * For VR_EVENT_REPLY and VR_EVENT_VALUE.
+     */
+    uint64_t value;
+    /**
+     * For VR_EVENT_REQUEST.
+     */
+    struct vr_request request;
+    /**
+     * For VR_EVENT_QUORUM: bit n is set if replica n has replied.
+     */
+    uint32_t replied;
+    /**
+     * For VR_EVENT_QUORUM: bit n is set if the call to replica n has failed.
+     */
+    uint32_t failed;
+    /**
+     * The library's.
+     */
+    uint64_t holder;
+} vr_completion;
 
 /**
  * The settings of one client. Start from vr_config_default() and change fields.
@@ -543,21 +650,6 @@ typedef struct vr_config {
 } vr_config;
 
 /**
- * Names a call that waits for its reply. Copy it, and reply at any time from any ring.
- */
-typedef struct vr_request {
-    /**
-     * Means nothing to the application.
-     */
-    uint64_t bits[3];
-} vr_request;
-
-/**
- * Names a connection of one client. It is checked on every use, and needs no freeing.
- */
-typedef uint64_t vr_connection;
-
-/**
  * The facts of a connection, every fallback among them. Text that does not fit is cut.
  */
 typedef struct vr_connection_info {
@@ -598,80 +690,6 @@ typedef struct vr_connection_info {
      */
     char passed_over[1024];
 } vr_connection_info;
-
-/**
- * The end of an operation, or one event of a multishot one. It is the library's, and may gain
- * fields. It and its pointers last until vr_ring_advance() or vr_completion_drop(), which also
- * drop whatever was not taken out of it. Ignore events that you do not know.
- */
-typedef struct vr_completion {
-    /**
-     * As given in the entry.
-     */
-    uint64_t user_data;
-    /**
-     * The connection concerned, or VR_CONNECTION_NONE.
-     */
-    vr_connection connection;
-    /**
-     * 0, or a VR_ERROR_ code; vr_completion_text() has the detail.
-     */
-    int32_t result;
-    /**
-     * VR_EVENT_: what happened.
-     */
-    uint32_t event;
-    /**
-     * Whether the operation goes on. Each has exactly one completion without it, and that is last.
-     */
-    bool more;
-    /**
-     * For a failure: false if nothing left this side, so that it is safe to retry. True if it
-     * may have taken effect, or still may.
-     */
-    bool outcome_unknown;
-    /**
-     * For VR_EVENT_DISCONNECTED: a VR_ERROR_ code, VR_ERROR_CLOSED if it was in good order.
-     */
-    int32_t reason;
-    /**
-     * The header that came from the peer, aligned for any integer. Never null.
-     */
-    const void *header;
-    /**
-     * The length of `header`.
-     */
-    size_t header_len;
-    /**
-     * The body that came from the peer; null if it was empty or went to a destination. Once it
-     * is taken, this lasts only as long as its buffer is yours.
-     */
-    const void *body;
-    /**
-     * The length of `body`.
-     */
-    size_t body_len;
-    /**
-     * For VR_EVENT_REPLY and VR_EVENT_VALUE.
-     */
-    uint64_t value;
-    /**
-     * For VR_EVENT_REQUEST.
-     */
-    struct vr_request request;
-    /**
-     * For VR_EVENT_QUORUM: bit n is set if replica n has replied.
-     */
-    uint32_t replied;
-    /**
-     * For VR_EVENT_QUORUM: bit n is set if the call to replica n has failed.
-     */
-    uint32_t failed;
-    /**
-     * The library's.
-     */
-    uint64_t holder;
-} vr_completion;
 
 /**
  * The settings of a context, or of every context of a runtime. Start from
@@ -789,6 +807,40 @@ typedef struct vr_timing {
     uint64_t completion_ring_ns;
 } vr_timing;
 
+/**
+ * What a handler fills in. It is the library's, may gain fields, and starts empty.
+ */
+typedef struct vr_reply {
+    /**
+     * Room for the header, aligned for any integer. Write to it; do not change the pointer.
+     */
+    void *header;
+    /**
+     * How much room that is: at least VR_MAX_HEADER.
+     */
+    size_t header_room;
+    /**
+     * The length of the header.
+     */
+    size_t header_len;
+    /**
+     * The body, or null. It is given away, even if the handler fails.
+     */
+    struct vr_buf *body;
+} vr_reply;
+
+/**
+ * Serves a VR_EVENT_REQUEST or VR_EVENT_MESSAGE, which lasts until it returns. It returns null for
+ * success. Any text fails the call with VR_ERROR_REJECTED, and its first VR_MAX_HEADER bytes go to the
+ * caller; the text has to outlive the return, as a literal and vr_last_error() do.
+ *
+ * What it runs on a shared ring or a channel counts as this request's work, as with vr_op_within(),
+ * and its calls end by vr_completion_deadline_ns(). See also vr_client_is_cancelled().
+ */
+typedef const char *(*vr_handler)(struct vr_completion *request,
+                                  struct vr_reply *reply,
+                                  void *argument);
+
 #ifdef __cplusplus
 extern "C" {
 #endif // __cplusplus
@@ -839,7 +891,8 @@ int64_t vr_buf_len(const struct vr_buf *buf);
 int vr_buf_truncate(struct vr_buf *buf, size_t len);
 
 /**
- * Makes a buffer of the pool read-only, so that vr_shared_buf_slice() can give it more owners.
+ * Makes a buffer of the pool read-only, so that vr_shared_buf_slice() can give it more owners. One
+ * that is shared already stays so.
  */
 int vr_buf_share(struct vr_buf *buf);
 
@@ -871,6 +924,42 @@ int vr_buf_pop(struct vr_buf *list, struct vr_buf **part);
  * Sends a buffer home, from any thread.
  */
 int vr_buf_drop(struct vr_buf *buf);
+
+/**
+ * Takes a list of addresses, as vr_op_connect() does. Nothing is dialled until it is used.
+ */
+int vr_channel_new(const struct vr_shared_ring *ring,
+                   const char *addresses,
+                   struct vr_channel **channel);
+
+/**
+ * Makes a call, with a `body` that is given away or null, and waits for its end. On 0, look at the
+ * completion's `result`, and let go of it with vr_completion_drop(). On an error, the body is still
+ * yours.
+ *
+ * The call waits for the connection until its timeout, and then fails with why there is none. With a
+ * timeout of 0 only that wait is bounded, by `handshake_timeout_ns`. A call that a draining or lost
+ * server never saw goes on the next connection. None is ever sent twice.
+ */
+int vr_channel_call(const struct vr_channel *channel,
+                    const void *header,
+                    size_t header_len,
+                    struct vr_buf *body,
+                    uint64_t timeout_ns,
+                    struct vr_completion **completion);
+
+/**
+ * Waits, as a call does, until it is connected, and gives the handle for any other operation. That
+ * stays the same when it reconnects.
+ */
+int vr_channel_connect(const struct vr_channel *channel,
+                       uint64_t timeout_ns,
+                       vr_connection *connection);
+
+/**
+ * Starts closing its connection in good order. No other thread may be in a call on it.
+ */
+int vr_channel_drop(struct vr_channel *channel);
 
 /**
  * Attaches to a reactor, sizing and faulting in the pool. `socket` is the daemon's path for
@@ -924,6 +1013,12 @@ const char *vr_completion_text(struct vr_completion *completion);
 int vr_completion_level(struct vr_completion *completion);
 
 /**
+ * For a VR_EVENT_REQUEST whose call has a timeout: when its caller gives up, in nanoseconds of
+ * CLOCK_MONOTONIC. Otherwise 0. It is late by the time that the call took to get here.
+ */
+int64_t vr_completion_deadline_ns(struct vr_completion *completion);
+
+/**
  * Takes the body that came from the peer, to keep it or to send it on without a copy.
  */
 int vr_completion_take_body(struct vr_completion *completion, struct vr_buf **body);
@@ -951,7 +1046,7 @@ int vr_completion_take_region(struct vr_completion *completion, struct vr_region
 int vr_completion_take_memory(struct vr_completion *completion, struct vr_memory **memory);
 
 /**
- * Lets go of a completion that a shared ring returned. Dropping it twice is detected only until
+ * Lets go of a completion that a shared ring or a channel returned. Dropping it twice is detected only until
  * its place is used again.
  */
 int vr_completion_drop(struct vr_completion *completion);
@@ -1254,6 +1349,12 @@ void vr_op_fetch_add(struct vr_op *op,
                      uint64_t add);
 
 /**
+ * Hears of this ring's vr_waker handles; one at a time for a ring. Multishot: VR_EVENT_DONE after each
+ * wake-up, or once for several, until it is cancelled. One that came before it is not lost.
+ */
+void vr_op_wakeups(struct vr_op *op);
+
+/**
  * Cancels this ring's operations with that `user_data`: VR_EVENT_VALUE, how many. Each of them
  * completes first, with VR_ERROR_CANCELLED.
  */
@@ -1276,6 +1377,22 @@ void vr_op_add_memory(struct vr_op *op, int memfd);
  * still to be dropped.
  */
 void vr_op_remove_memory(struct vr_op *op, const struct vr_memory *memory);
+
+/**
+ * As vr_client_stats(), in Prometheus's text format, under the names that
+ * `verbring stats --prometheus` gives them.
+ */
+int64_t vr_client_prometheus(const struct vr_client *client, char *text, size_t size);
+
+/**
+ * As vr_client_prometheus(), for all the context's clients.
+ */
+int64_t vr_context_prometheus(struct vr_context *context, char *text, size_t size);
+
+/**
+ * As vr_client_prometheus(), for all the runtime's reactors and clients.
+ */
+int64_t vr_runtime_prometheus(const struct vr_runtime *runtime, char *text, size_t size);
 
 /**
  * What the peer calls the region: send it in a message. It is never reused.
@@ -1399,6 +1516,32 @@ int vr_ring_timing(struct vr_ring *ring, struct vr_timing *timing, size_t size);
 int vr_ring_drop(struct vr_ring *ring);
 
 /**
+ * Listens on a list of addresses, as vr_op_listen() does, and runs `handler` on up to `threads` threads
+ * at once, 1 to 4,096. Further requests wait in order, but four more threads are kept for those that
+ * were forwarded further than all that are running.
+ */
+int vr_server_start(const struct vr_shared_ring *ring,
+                    const char *addresses,
+                    size_t threads,
+                    vr_handler handler,
+                    void *argument,
+                    struct vr_server **server);
+
+/**
+ * What it listens on, with any port 0 filled in, until it is shut down. Empty for a bad handle.
+ */
+const char *vr_server_addresses(const struct vr_server *server);
+
+/**
+ * Stops listening, finishes what it has received, closes its peers' connections, and drops the server.
+ * Their later calls fail as not sent. The client's other connections stay open. After `timeout_ns` the
+ * connections are cut, the handlers that are left are still waited for, and the result is
+ * VR_ERROR_TIMED_OUT. Not from a handler.
+ */
+int vr_server_shutdown(struct vr_server *server,
+                       uint64_t timeout_ns);
+
+/**
  * Takes one of the client's rings.
  */
 int vr_shared_ring_new(const struct vr_client *client, struct vr_shared_ring **ring);
@@ -1406,7 +1549,8 @@ int vr_shared_ring_new(const struct vr_client *client, struct vr_shared_ring **r
 /**
  * Runs an operation, prepared in the caller's own vr_op, and gives its final completion. On 0,
  * look at the completion's `result`, and let go of it with vr_completion_drop(). On an error, the
- * entry's buffers are still yours.
+ * entry's buffers are still yours. A connect with VR_OP_RECONNECT gives its first
+ * VR_EVENT_CONNECTED, and goes on until its connection is closed.
  */
 int vr_shared_ring_run(const struct vr_shared_ring *ring,
                        const struct vr_op *op,
@@ -1424,9 +1568,43 @@ int vr_shared_ring_run_each(const struct vr_shared_ring *ring,
                             struct vr_completion **completion);
 
 /**
+ * Starts `len` operations together, waits for them all, and gives what vr_shared_ring_run() would
+ * for each, in the same order. There may be more than the ring has slots for. On 0, let go of every
+ * completion. On an error, none has started.
+ */
+int vr_shared_ring_run_all(const struct vr_shared_ring *ring,
+                           const struct vr_op *ops,
+                           size_t len,
+                           struct vr_completion **completions);
+
+/**
  * Stops the ring's thread. No other thread may be in a call on it.
  */
 int vr_shared_ring_drop(struct vr_shared_ring *ring);
+
+/**
+ * As vr_config_default(), for a command-line tool: 16 connections, two rings of 64 operations, no
+ * forwarding, and arenas that just fit `max_message`, which stays 16 MiB. Such a pool is not faulted
+ * in at the start.
+ */
+int vr_config_small(struct vr_config *config,
+                    size_t size);
+
+/**
+ * Makes a waker for the ring.
+ */
+int vr_ring_waker(struct vr_ring *ring, struct vr_waker **waker);
+
+/**
+ * A completion follows, whose reaper sees all that this thread did before. Safe from any thread or
+ * signal handler. Once the ring is dropped, it may wake a later ring of the client for nothing.
+ */
+int vr_waker_wake(const struct vr_waker *waker);
+
+/**
+ * Gives the handle up.
+ */
+int vr_waker_drop(struct vr_waker *waker);
 
 #ifdef __cplusplus
 }  // extern "C"

@@ -98,12 +98,16 @@ pub extern "C" fn vr_buf_truncate(buf: Option<&mut vr_buf>, len: usize) -> c_int
     })
 }
 
-/// Makes a buffer of the pool read-only, so that vr_shared_buf_slice() can give it more owners.
+/// Makes a buffer of the pool read-only, so that vr_shared_buf_slice() can give it more owners. One
+/// that is shared already stays so.
 #[unsafe(no_mangle)]
 pub extern "C" fn vr_buf_share(buf: Option<&mut vr_buf>) -> c_int {
     change(buf, |buffers| match buffers {
         Buffers::One(Part::Buf(buf)) => (buf.share().into(), Ok(())),
-        other => (other, Err(not_plain())),
+        shared @ Buffers::One(Part::Shared(_)) => (shared, Ok(())),
+        other => {
+            (other, Err(invalid("only one buffer of the pool can be shared; share each part")))
+        }
     })
 }
 

@@ -116,6 +116,17 @@ pub unsafe extern "C" fn vr_completion_level(completion: *mut vr_completion) -> 
     number(|| Ok(unsafe { Held::behind(completion) }?.level().into()))
 }
 
+/// For a VR_EVENT_REQUEST whose call has a timeout: when its caller gives up, in nanoseconds of
+/// CLOCK_MONOTONIC. Otherwise 0. It is late by the time that the call took to get here.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn vr_completion_deadline_ns(completion: *mut vr_completion) -> i64 {
+    number(|| {
+        // SAFETY: C passes a completion of the library's.
+        let deadline = unsafe { Held::behind(completion) }?.deadline();
+        Ok(deadline.map_or(0, |it| it.as_nanos().try_into().unwrap_or(i64::MAX)))
+    })
+}
+
 /// Takes the body that came from the peer, to keep it or to send it on without a copy.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn vr_completion_take_body(
@@ -179,7 +190,7 @@ pub unsafe extern "C" fn vr_completion_take_memory(
     unsafe { take_out(completion, memory, "memory", pick) }
 }
 
-/// Lets go of a completion that a shared ring returned. Dropping it twice is detected only until
+/// Lets go of a completion that a shared ring or a channel returned. Dropping it twice is detected only until
 /// its place is used again.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn vr_completion_drop(completion: *mut vr_completion) -> c_int {

@@ -21,7 +21,7 @@ pub(crate) struct Driven {
     handle: ContextHandle,
 }
 
-fn exclusive(context: Option<&vr_context>) -> Result<MutexGuard<'_, Context>, Failure> {
+pub(crate) fn exclusive(context: Option<&vr_context>) -> Result<MutexGuard<'_, Context>, Failure> {
     let in_use = |_| invalid("another thread is using the context; stop its loop first");
     get(context)?.context.try_lock().map_err(in_use)
 }

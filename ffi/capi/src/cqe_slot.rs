@@ -9,6 +9,7 @@ use std::fmt::Display;
 use std::io::Write;
 use std::mem::{self, offset_of};
 use std::ptr::{self, NonNull};
+use std::time::Duration;
 use verbring::{Buf, Buffers, Completion, Event, Header, Outcome};
 
 /// The handle that `vr_completion::holder` keeps.
@@ -245,6 +246,10 @@ impl Held {
 
     pub(crate) fn level(&self) -> u8 {
         self.completion.level()
+    }
+
+    pub(crate) fn deadline(&self) -> Option<Duration> {
+        self.completion.deadline()
     }
 
     pub(crate) fn take_body(&mut self) -> Option<Buf> {

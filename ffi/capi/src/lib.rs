@@ -3,6 +3,7 @@
 #![allow(non_camel_case_types, reason = "types have the names that C knows them by")]
 
 mod buf;
+mod channel;
 mod client;
 mod completion;
 mod config;
@@ -15,7 +16,11 @@ mod kept_headers;
 mod log;
 mod op;
 mod prepare;
+mod prometheus;
 mod region;
 mod ring;
+mod server;
 mod shared_ring;
+mod small;
 mod table;
+mod waker;

@@ -96,6 +96,7 @@ pub(crate) mod opcode {
     pub(crate) const FAIL: u32 = 24;
     pub(crate) const ALLOC: u32 = 25;
     pub(crate) const ALLOC_REPLY: u32 = 26;
+    pub(crate) const WAKEUPS: u32 = 38;
     /// From this bit on: one more than the level of what it serves, or 0.
     pub(crate) const WITHIN_SHIFT: u32 = 16;
 }
@@ -353,6 +354,13 @@ pub extern "C" fn vr_op_fetch_add(
     add: u64,
 ) {
     vr_op::on(opcode::FETCH_ADD, connection).with([region, offset, add]).put(op);
+}
+
+/// Hears of this ring's vr_waker handles; one at a time for a ring. Multishot: VR_EVENT_DONE after each
+/// wake-up, or once for several, until it is cancelled. One that came before it is not lost.
+#[unsafe(no_mangle)]
+pub extern "C" fn vr_op_wakeups(op: Option<&mut MaybeUninit<vr_op>>) {
+    vr_op::on(opcode::WAKEUPS, VR_CONNECTION_NONE).put(op);
 }
 
 /// Cancels this ring's operations with that `user_data`: VR_EVENT_VALUE, how many. Each of them

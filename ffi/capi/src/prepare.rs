@@ -244,6 +244,7 @@ impl Parts<'_> {
             WRITE => Op::write(connection, region, second, None),
             COMPARE_SWAP => Op::compare_swap(connection, region, second, third, fourth),
             FETCH_ADD => Op::fetch_add(connection, region, second, third),
+            WAKEUPS => Op::wakeups(),
             CANCEL => Op::cancel(first),
             CANCEL_ALL_ON => Op::cancel_all_on(connection),
             ADD_MEMORY => {

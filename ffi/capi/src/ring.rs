@@ -26,7 +26,7 @@ pub struct vr_ring;
 handle!(vr_ring => Queues, tag 8);
 
 pub(crate) struct Queues {
-    ring: Ring,
+    pub ring: Ring,
     entries: Box<[vr_op]>,
     /// How many of the entries are handed out.
     prepared: usize,

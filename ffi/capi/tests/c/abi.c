@@ -160,3 +160,9 @@ NUMBER(VR_RIGHTS_WRITE, 2);
 NUMBER(VR_RIGHTS_ATOMIC, 4);
 NUMBER(VR_RIGHTS_ALL, 7);
 NUMBER(VR_MAX_REPLICAS, 32);
+
+MAY_GROW(vr_reply, 32);
+FIELD(vr_reply, header, 0, 8);
+FIELD(vr_reply, header_room, 8, 8);
+FIELD(vr_reply, header_len, 16, 8);
+FIELD(vr_reply, body, 24, 8);
