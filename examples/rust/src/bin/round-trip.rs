@@ -1,10 +1,10 @@
 //! Calls an echo server in three ways, and prints the mean nanoseconds for a call:
-//! `round-trip shm://echo 500 ring` gives each 500 ms. Every call has a 64-byte header. They go one
-//! at a time, then one at a time with a 4 KiB body, then 32 at a time. With `tokio` for `ring`, it
-//! runs only the first. `examples/c/round-trip.c` has the same loops in C.
+//! `round-trip shm://echo 500` gives each 500 ms. Every call has a 64-byte header. They go one
+//! at a time, then one at a time with a 4 KiB body, then 32 at a time.
+//! `examples/c/round-trip.c` has the same loops in C.
 
 use std::time::{Duration, Instant};
-use verbring::{Client, Completion, Config, Connection, Mode, Op, Result, Ring, tokio::SharedRing};
+use verbring::{Client, Completion, Config, Connection, Mode, Op, Result, Ring};
 
 const HEADER: [u8; 64] = [7; 64];
 /// Calls between looks at the clock.
@@ -12,24 +12,18 @@ const LAP: u32 = 128;
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     let arguments: Vec<String> = std::env::args().skip(1).collect();
-    let usage = "usage: round-trip ADDRESS MILLISECONDS ring|tokio";
-    let [address, milliseconds, through] = arguments.as_slice() else { return Err(usage.into()) };
+    let usage = "usage: round-trip ADDRESS MILLISECONDS";
+    let [address, milliseconds] = arguments.as_slice() else { return Err(usage.into()) };
     let duration = Duration::from_millis(milliseconds.parse()?);
     let client = Client::attach(Mode::Embedded, Config::default())?;
-    match through.as_str() {
-        "ring" => {
-            let mut ring = client.ring()?;
-            ring.submit(Op::connect(address))?;
-            let Completion { connection, result, .. } = ring.wait()?;
-            result?;
-            let small = through_ring::<0, 1>(&mut ring, connection, duration)?;
-            let with_bodies = through_ring::<4096, 1>(&mut ring, connection, duration)?;
-            let batched = through_ring::<0, 32>(&mut ring, connection, duration)?;
-            println!("{small:.1} {with_bodies:.1} {batched:.1}");
-        }
-        "tokio" => println!("{:.1}", through_tokio(client, address.clone(), duration)?),
-        _ => return Err(usage.into()),
-    }
+    let mut ring = client.ring()?;
+    ring.submit(Op::connect(address))?;
+    let Completion { connection, result, .. } = ring.wait()?;
+    result?;
+    let small = through_ring::<0, 1>(&mut ring, connection, duration)?;
+    let with_bodies = through_ring::<4096, 1>(&mut ring, connection, duration)?;
+    let batched = through_ring::<0, 32>(&mut ring, connection, duration)?;
+    println!("{small:.1} {with_bodies:.1} {batched:.1}");
     Ok(())
 }
 
@@ -59,22 +53,6 @@ fn through_ring<const BODY_LEN: usize, const AT_A_TIME: u32>(
         }
     }
     Ok(stopwatch.mean())
-}
-
-#[tokio::main(flavor = "current_thread")]
-async fn through_tokio(client: Client, address: String, duration: Duration) -> Result<f64> {
-    let calls = tokio::spawn(async move {
-        let ring = SharedRing::new(&client)?;
-        let connection = ring.connect(&address).await?;
-        let mut stopwatch = Stopwatch::new(duration);
-        while stopwatch.wants_lap() {
-            for _ in 0..LAP {
-                assert_eq!(ring.call(connection, &HEADER, None).await?.header.len(), HEADER.len());
-            }
-        }
-        Ok(stopwatch.mean())
-    });
-    calls.await.expect("no panic")
 }
 
 struct Stopwatch {

@@ -1,7 +1,7 @@
 //! A server, and a hundred tasks that call it over one connection: `tokio-tasks tcp://127.0.0.1:0`.
 
 use tokio::task::JoinSet;
-use verbring::tokio::{Requests, SharedRing};
+use verbring::nonblocking::{Requests, SharedRing};
 use verbring::{Client, Config, Event, Mode, Op};
 
 #[tokio::main]

@@ -1,0 +1,125 @@
+/* A storage gateway: gateway ADDRESS REPLICA...
+ *
+ * Worker threads pass each call on to every replica, from the one buffer that it arrived in. Once all
+ * have answered, the caller gets the first one's reply if most succeeded. A replica that is lost is
+ * logged and dialled again. SIGTERM drains: the calls that have been received are finished, and the
+ * rest fail as not sent. Link with -pthread. */
+#define _POSIX_C_SOURCE 200809L
+#include "example.h"
+#include <pthread.h>
+#include <signal.h>
+#include <string.h>
+
+enum { WORKERS = 16, MAX_REPLICAS = 8 };
+static const uint64_t PATIENCE_NS = UINT64_C(120000000000);
+
+struct gateway {
+    vr_shared_ring *ring;
+    vr_connection replicas[MAX_REPLICAS];
+    size_t count;
+};
+
+static void log_line(int priority, const char *line, void *file)
+{
+    fprintf(file, "<%d>%s\n", priority, line);
+}
+
+/* Runs on a worker. Its calls count as the request's work, and end by its caller's deadline. */
+static const char *replicate(vr_completion *request, vr_reply *reply, void *argument)
+{
+    const struct gateway *gateway = argument;
+    vr_op calls[MAX_REPLICAS];
+    vr_completion *answers[MAX_REPLICAS], *first = NULL;
+    vr_buf *body = NULL;
+    size_t succeeded = 0;
+
+    if (request->body) {
+        must(vr_completion_take_body(request, &body));
+        must(vr_buf_share(body));
+    }
+    for (size_t each = 0; each < gateway->count; each++) {
+        vr_op_call(&calls[each], gateway->replicas[each]);
+        calls[each].header = request->header;
+        calls[each].header_len = request->header_len;
+        calls[each].timeout_ns = PATIENCE_NS;
+        if (body)
+            must(vr_shared_buf_slice(body, 0, request->body_len, &calls[each].body));
+    }
+    if (body)
+        must(vr_buf_drop(body));
+    must(vr_shared_ring_run_all(gateway->ring, calls, gateway->count, answers));
+
+    for (size_t each = 0; each < gateway->count; each++)
+        if (answers[each]->result == 0 && succeeded++ == 0)
+            first = answers[each];
+    if (first) {
+        memcpy(reply->header, first->header, first->header_len);
+        reply->header_len = first->header_len;
+        if (first->body)
+            must(vr_completion_take_body(first, &reply->body));
+    }
+    for (size_t each = 0; each < gateway->count; each++)
+        must(vr_completion_drop(answers[each]));
+    return 2 * succeeded > gateway->count ? NULL : "too few replicas answered";
+}
+
+/* Waits for replicas that are not up yet. Each handle stays good through their restarts. */
+static void connect_to_replicas(struct gateway *gateway, char **addresses)
+{
+    vr_op connects[MAX_REPLICAS];
+    vr_completion *connected[MAX_REPLICAS];
+    for (size_t each = 0; each < gateway->count; each++) {
+        vr_op_connect(&connects[each], addresses[each]);
+        connects[each].flags = VR_OP_RECONNECT;
+        connects[each].timeout_ns = PATIENCE_NS;
+    }
+    must(vr_shared_ring_run_all(gateway->ring, connects, gateway->count, connected));
+    for (size_t each = 0; each < gateway->count; each++) {
+        must_have_succeeded(connected[each]);
+        gateway->replicas[each] = connected[each]->connection;
+        must(vr_completion_drop(connected[each]));
+    }
+}
+
+static void print_metrics(const vr_client *client)
+{
+    static char text[1 << 16];
+    if (vr_client_prometheus(client, text, sizeof text) < 0)
+        fail(vr_last_error());
+    fputs(text, stdout);
+}
+
+int main(int argc, char **argv)
+{
+    struct gateway gateway;
+    vr_client *client;
+    vr_server *server;
+    sigset_t stops;
+    int received;
+    if (argc < 3 || argc > 2 + MAX_REPLICAS)
+        fail("usage: gateway ADDRESS REPLICA..., with up to 8 replicas");
+    gateway.count = (size_t)argc - 2;
+
+    vr_config config = patient_config();
+    must(vr_log_to(log_line, stderr));
+    must(vr_client_attach(VR_MODE_THREAD, NULL, &config, &client));
+    must(vr_shared_ring_new(client, &gateway.ring));
+    connect_to_replicas(&gateway, argv + 2);
+
+    /* The library's threads, the workers among them, take no signals. */
+    sigemptyset(&stops);
+    sigaddset(&stops, SIGTERM);
+    sigaddset(&stops, SIGINT);
+    pthread_sigmask(SIG_BLOCK, &stops, NULL);
+    must(vr_server_start(gateway.ring, argv[1], WORKERS, replicate, &gateway, &server));
+    printf("listening on %s\n", vr_server_addresses(server));
+    fflush(stdout);
+
+    sigwait(&stops, &received);
+    must(vr_server_shutdown(server, PATIENCE_NS));
+    print_metrics(client);
+    puts("drained");
+    must(vr_shared_ring_drop(gateway.ring));
+    must(vr_client_drop(client));
+    return 0;
+}
