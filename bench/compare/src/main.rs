@@ -2,6 +2,7 @@
 //! builds and starts it.
 
 mod figures;
+mod front_ends;
 mod limits;
 mod peers;
 mod plot;

@@ -2,6 +2,7 @@
 
 use crate::Result;
 use crate::figures::{self, Figures, Metric};
+use crate::front_ends::{self, Preset, Through};
 use crate::subject::Setting;
 use clap::Subcommand;
 use std::sync::mpsc;
@@ -33,6 +34,13 @@ pub enum Probe {
     IdleDaemon,
     /// The same of an embedded context
     IdleEmbedded,
+    /// 64-byte shm calls to a plain echo server, so many at a time
+    Calls { through: Through, depth: usize },
+    /// The time to attach, connect and make one small call, and the resident memory after that
+    Start { transport: String, preset: Preset },
+    /// The server of those two
+    #[command(hide = true)]
+    Echo { address: String },
 }
 
 impl Probe {
@@ -48,6 +56,9 @@ impl Probe {
             Self::IdleClients { idle } => idle_clients(*idle, setting),
             Self::IdleDaemon => idle_cpu("daemon", setting),
             Self::IdleEmbedded => idle_cpu("embedded", setting),
+            Self::Calls { through, depth } => front_ends::calls(*through, (*depth).max(1), setting),
+            Self::Start { transport, preset } => front_ends::start(transport, *preset),
+            Self::Echo { address } => front_ends::echo(address, setting),
         }
     }
 }
@@ -149,7 +160,7 @@ fn idle_connections(transport: &str, idle: usize, setting: &Setting) -> Result<F
     latency(&mut rig.open(&Case { connections: 1, ..case })?)
 }
 
-fn resident_bytes(process: u32) -> Result<f64> {
+pub fn resident_bytes(process: u32) -> Result<f64> {
     let summary = std::fs::read_to_string(format!("/proc/{process}/smaps_rollup"))?;
     // Proportional, so that pages which both ends map count once.
     let line =

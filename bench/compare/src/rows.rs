@@ -288,6 +288,37 @@ fn idleness() -> Vec<Row> {
     ]
 }
 
+/// A channel on each of Tokio's schedulers, against the plain ring.
+fn tokio() -> Vec<Row> {
+    let shapes = [
+        ("call", 1, ": round trip", P50, AtMost(2.0)),
+        ("rate", 32, ", depth 32: rate", Rate, AtLeast(0.5)),
+    ];
+    let rows = shapes.into_iter().flat_map(|(name, depth, figure, metric, target)| {
+        let calls = move |through| probe(&format!("calls {through} {depth}"));
+        [("tokio", "current-thread"), ("tokio-worker", "multi-thread")].map(
+            |(through, scheduler)| {
+                let case = format!("shm call, 64 B, through Tokio's {scheduler} scheduler{figure}");
+                ours(&format!("{through}-{name}"), &case, calls(through), metric)
+                    .against(("ring", "a `Ring`", calls("ring")), target)
+            },
+        )
+    });
+    rows.collect()
+}
+
+/// What a command-line tool pays.
+fn starts(link: &str) -> Vec<Row> {
+    let start = |preset| probe(&format!("start {link} {preset}"));
+    let figures = [("time", "time", SetUp), ("memory", "resident memory", Memory)];
+    let rows = figures.map(|(name, figure, metric)| {
+        let case = format!("{link}, attach and one call with `Config::small`: {figure}");
+        ours(&format!("start-{name}-{link}"), &case, start("small"), metric)
+            .against(("default", "the defaults", start("default")), AtMost(0.1))
+    });
+    rows.into()
+}
+
 fn verbs() -> Vec<Row> {
     let case = "verbs call, 64 B, on Soft-RoCE in a guest (emulated): best round trip";
     let options = "--bind 192.0.2.1 -s 64 -n 1000";
@@ -314,6 +345,9 @@ pub fn all() -> Vec<Row> {
         neighbours("shm"),
         neighbours("tcp"),
         idleness(),
+        tokio(),
+        starts("shm"),
+        starts("tcp"),
         verbs(),
     ];
     parts.into_iter().flatten().collect()
