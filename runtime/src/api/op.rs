@@ -376,13 +376,15 @@ impl<'a> Op<'a> {
         self.with_flag(sqe_flags::EVERY_FAILURE)
     }
 
-    /// If it is a call, gives it no more than the time that is `left`.
+    /// Makes it at least as deep as `level`, and if it is a call, gives it at most `timeout` unless that
+    /// is 0.
     #[inline(always)]
-    pub(crate) fn call_for_at_most(mut self, left: impl FnOnce() -> u64) -> Self {
+    pub(crate) fn bounded(mut self, level: u8, timeout: u64) -> Self {
+        self.entry.level = self.entry.level.max(level.into());
         if self.entry.opcode == Opcode::Call as u8 {
             // No timeout is 0, which so becomes the longest.
-            let own = self.entry.timeout.wrapping_sub(1);
-            self.entry.timeout = own.min(left().saturating_sub(1)) + 1;
+            let least = self.entry.timeout.wrapping_sub(1).min(timeout.wrapping_sub(1));
+            self.entry.timeout = least.wrapping_add(1);
         }
         self
     }

@@ -136,10 +136,11 @@ impl Ring {
         }
     }
 
-    /// Whether a completion can be reaped without polling the reactor.
-    #[inline]
-    pub(crate) fn is_ready(&self) -> bool {
-        self.state.is_ready()
+    /// A guess at the `user_data` of the next completion, if there is one without polling the reactor.
+    #[inline(always)]
+    pub(crate) fn peek_user_data(&self) -> Option<u64> {
+        let queue = &self.state.completions;
+        (self.state.pool.fork_guard.is_parent() && queue.is_ready()).then(|| queue.word(1))
     }
 
     /// Makes sure that the reactor sees what was pushed.

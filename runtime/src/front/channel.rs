@@ -9,13 +9,44 @@ use slab::Slab;
 use std::future::poll_fn;
 use std::mem;
 use std::pin::Pin;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::{Arc, Mutex};
 use std::task::{Context, Poll, Waker, ready};
 use std::time::Duration;
 
-/// What the pump has heard of the connect. It is locked after the dispatcher, and never before.
 #[derive(Default)]
 struct Link {
+    /// Locked after the dispatcher, and never before.
+    state: Mutex<LinkState>,
+    /// The number of the open session or 0, and its connection, for calls to read with no lock.
+    session: AtomicU64,
+    connection: AtomicU64,
+}
+
+impl Link {
+    fn hear(&self, completion: Completion) {
+        let state = &mut *lock(&self.state);
+        state.hear(completion);
+        let (connection, session) = state.session_after(0).unwrap_or((Connection::NONE, 0));
+        // Relaxed, then Release: whoever reads a session reads its connection, or a later one.
+        self.connection.store(connection.to_bits(), Relaxed);
+        self.session.store(session, Release);
+    }
+
+    /// It may have ended, and then what is sent on it is turned back.
+    #[inline]
+    fn last_session(&self) -> Option<(Connection, u64)> {
+        // Acquire, then Relaxed: pairs with `hear`.
+        let session = self.session.load(Acquire);
+        let connection = Connection::from_bits(self.connection.load(Relaxed));
+        (session != 0).then_some((connection, session))
+    }
+}
+
+/// What the pump has heard of the connect.
+#[derive(Default)]
+struct LinkState {
     has_connect: bool,
     /// The connect's `user_data`, and its handle once it has opened.
     connect: Option<u64>,
@@ -29,7 +60,7 @@ struct Link {
     waiters: Slab<Waker>,
 }
 
-impl Link {
+impl LinkState {
     fn hear(&mut self, completion: Completion) {
         self.is_up = matches!(completion.result, Ok(Event::Connected));
         match completion.result {
@@ -55,7 +86,7 @@ impl Link {
     }
 }
 
-struct Waiter<'a>(&'a Mutex<Link>, usize);
+struct Waiter<'a>(&'a Mutex<LinkState>, usize);
 
 impl Drop for Waiter<'_> {
     fn drop(&mut self) {
@@ -66,14 +97,14 @@ impl Drop for Waiter<'_> {
 struct Shared {
     dispatcher: Arc<Dispatcher>,
     addresses: String,
-    link: Arc<Mutex<Link>>,
+    link: Arc<Link>,
 }
 
 impl Shared {
     /// What ends its connect, if it has one.
     fn closer(&self) -> Option<Op<'static>> {
         self.dispatcher.check().ok()?;
-        let link = lock(&self.link);
+        let link = lock(&self.link.state);
         link.connection.map(Op::close).or(link.connect.map(Op::cancel))
     }
 }
@@ -111,7 +142,6 @@ impl Channel {
     }
 
     pub(super) async fn connect(&self) -> Result<Connection> {
-        self.shared.dispatcher.check()?;
         Ok(self.await_session(0, self.patience(self.deadline())).await?.0)
     }
 
@@ -148,7 +178,8 @@ impl Channel {
 
     /// Waits `until` then for a session that is later than `stale`, dialling if nobody is.
     async fn await_session(&self, stale: u64, until: u64) -> Result<(Connection, u64)> {
-        let Shared { dispatcher, link, .. } = &*self.shared;
+        let (dispatcher, link) = (&self.shared.dispatcher, &self.shared.link.state);
+        dispatcher.check()?;
         let (waiter, ends, dials) = {
             let mut known = lock(link);
             if let Some(open) = known.session_after(stale) {
@@ -191,17 +222,17 @@ impl Channel {
         // Work of any level may be waiting for it.
         let connect = Op::connect(addresses).reconnect().every_failure().within_level(u8::MAX);
         let heard = Arc::clone(link);
-        lock(link).failure = None;
-        let started = dispatcher.watch(connect, move |completion| lock(&heard).hear(completion));
-        let mut link = lock(link);
-        match started {
-            Ok(user_data) if link.ends == ends => link.connect = Some(user_data),
-            Ok(_) => {}
+        lock(&link.state).failure = None;
+        match dispatcher.watch(connect, move |completion| heard.hear(completion)) {
+            Ok(user_data) => {
+                let state = &mut *lock(&link.state);
+                state.connect = if state.ends == ends { Some(user_data) } else { state.connect };
+            }
             Err(refused) => link.hear(Completion::bare(0, Err(refused.error))),
         }
     }
 
-    fn timed_out(&self, link: &Link) -> Error {
+    fn timed_out(&self, link: &LinkState) -> Error {
         let cause = match &link.failure {
             Some(error) => error.to_string(),
             None if link.is_up => "the server is still draining; allow more time".into(),
@@ -235,13 +266,10 @@ enum Stage<'a> {
 }
 
 impl<const IS_CALL: bool> Transfer<'_, IS_CALL> {
-    #[inline(never)]
+    #[inline]
     fn start(&mut self, waker: &Waker) -> Result<()> {
-        let Shared { dispatcher, link, .. } = &*self.channel.shared;
-        dispatcher.check()?;
         self.deadline = self.channel.deadline();
-        let open = lock(link).session_after(0);
-        match open {
+        match self.channel.shared.link.last_session() {
             Some(open) => return self.send(open, waker),
             None => self.await_next_session(waker),
         }
@@ -255,10 +283,12 @@ impl<const IS_CALL: bool> Transfer<'_, IS_CALL> {
         if left == Some(0) {
             return Err(ErrorKind::TimedOut.into());
         }
-        let op = if IS_CALL { Op::call(connection) } else { Op::send(connection) };
-        let op = op.header(self.header).body(mem::take(&mut self.body));
-        let op = op.timeout(left.map(Duration::from_nanos));
-        let claim = self.channel.shared.dispatcher.transfer(op, waker)?;
+        let (header, body) = (self.header, &mut self.body);
+        let make = || {
+            let op = if IS_CALL { Op::call(connection) } else { Op::send(connection) };
+            op.header(header).timeout(left.map(Duration::from_nanos)).body(mem::take(body))
+        };
+        let claim = self.channel.shared.dispatcher.transfer(make, waker)?;
         (self.session, self.stage) = (session, Stage::Sent(claim));
         Ok(())
     }
@@ -273,15 +303,25 @@ impl<const IS_CALL: bool> Transfer<'_, IS_CALL> {
         waker.wake_by_ref();
     }
 
-    #[cold]
-    fn try_again(&mut self, failed: Completion, waker: &Waker) -> Result<()> {
-        let error = failed.result.expect_err("it has failed");
-        if !is_turned_back(&error) || failed.sent.parts().is_empty() == self.has_body {
-            return Err(explain(error, &failed.header));
+    #[inline(never)]
+    fn poll_rest(&mut self, task: &mut Context<'_>) -> Poll<Result<Completion>> {
+        match &mut self.stage {
+            Stage::New => self.start(task.waker())?,
+            Stage::Connecting(session) => {
+                let open = ready!(session.as_mut().poll(task))?;
+                self.send(open, task.waker())?
+            }
+            Stage::Sent(claim) => {
+                let done = ready!(claim.poll_completion(task.waker()));
+                let Err(error) = done.result else { return Poll::Ready(Ok(done)) };
+                if !is_turned_back(&error) || done.sent.parts().is_empty() == self.has_body {
+                    return Poll::Ready(Err(explain(error, &done.header)));
+                }
+                self.body = done.sent;
+                self.await_next_session(task.waker());
+            }
         }
-        self.body = failed.sent;
-        self.await_next_session(waker);
-        Ok(())
+        Poll::Pending
     }
 }
 
@@ -292,17 +332,18 @@ impl<const IS_CALL: bool> Future for Transfer<'_, IS_CALL> {
     fn poll(self: Pin<&mut Self>, task: &mut Context<'_>) -> Poll<Self::Output> {
         let this = self.get_mut();
         match &mut this.stage {
-            Stage::New => this.start(task.waker())?,
-            Stage::Connecting(session) => {
-                let open = ready!(session.as_mut().poll(task))?;
-                this.send(open, task.waker())?
+            Stage::New => {
+                this.start(task.waker())?;
+                return Poll::Pending;
             }
-            Stage::Sent(claim) => match ready!(claim.poll_completion(task.waker())) {
-                done @ Completion { result: Ok(_), .. } => return Poll::Ready(Ok(done)),
-                failed => this.try_again(failed, task.waker())?,
-            },
+            Stage::Sent(claim) => {
+                if let Some(done) = claim.take_success() {
+                    return Poll::Ready(Ok(done));
+                }
+            }
+            Stage::Connecting(_) => {}
         }
-        Poll::Pending
+        this.poll_rest(task)
     }
 }
 

@@ -145,33 +145,39 @@ impl Dispatcher {
 
     /// Starts a call or a send, whose claim need not be polled until the `waker` is woken.
     #[inline(always)]
-    pub(super) fn transfer(&self, op: Op<'_>, waker: &Waker) -> Result<Claim<&Self>> {
-        let user_data = Some(self.push_and(op, true, |it| it.waker = Some(waker.clone()))?);
+    pub(super) fn transfer<'a>(
+        &self,
+        make: impl FnOnce() -> Op<'a>,
+        waker: &Waker,
+    ) -> Result<Claim<&Self>> {
+        let user_data = Some(self.push_and(make, true, |it| it.waker = Some(waker.clone()))?);
         Ok(Claim { dispatcher: self, user_data })
     }
 
     fn push(&self, op: Op<'_>, role: Role, flushes: bool) -> Result<u64, SubmitError> {
-        self.push_and(op, flushes, |operation| operation.role = role)
+        self.push_and(|| op, flushes, |operation| operation.role = role)
     }
 
-    /// Inlined, so that an operation of a known kind is built straight into the ring.
+    /// The operation is made last, so that one of a known kind is built straight into the ring.
     #[inline(always)]
-    fn push_and(
+    fn push_and<'a>(
         &self,
-        mut op: Op<'_>,
+        make: impl FnOnce() -> Op<'a>,
         flushes: bool,
         fill: impl FnOnce(&mut Operation),
     ) -> Result<u64, SubmitError> {
         if let Err(error) = self.maker.check() {
-            return Err(op.refuse(error));
+            return Err(make().refuse(error));
         }
-        if let Some(scope) = Scope::current() {
-            op = scope.apply(op, self.client.clock());
-        }
+        let (level, timeout) = Scope::bounds(self.client.clock());
         let state = &mut *lock(&self.state);
-        let Some(ring) = &mut state.ring else { return Err(op.refuse(ended())) };
+        let Some(ring) = &mut state.ring else {
+            let error = ended();
+            return Err(make().refuse(error));
+        };
         let user_data = state.operations.insert();
-        if let Err(refused) = ring.push_in_turn(op.user_data(user_data)) {
+        if let Err(refused) = ring.push_in_turn(make().bounded(level, timeout).user_data(user_data))
+        {
             state.operations.remove(user_data);
             // A reply that is refused has left word for its caller.
             state.send_off();
@@ -215,10 +221,13 @@ impl Dispatcher {
     ) -> impl Future<Output = Result<Completion>> {
         let mut claim: Option<Claim<&Self>> = None;
         poll_fn(move |task| match &mut claim {
-            Some(claim) => claim.poll_completion(task.waker()).map(succeed),
+            Some(claim) => match claim.take_success() {
+                Some(reply) => Poll::Ready(Ok(reply)),
+                None => claim.poll_completion(task.waker()).map(succeed),
+            },
             None => {
-                let op = Op::call(connection).header(header).body(mem::take(&mut body));
-                claim = Some(self.transfer(op, task.waker())?);
+                let make = || Op::call(connection).header(header).body(mem::take(&mut body));
+                claim = Some(self.transfer(make, task.waker())?);
                 Poll::Pending
             }
         })
@@ -231,21 +240,16 @@ impl Dispatcher {
         let Some(ring) = &mut state.ring else { return Turn::Ended };
         (state.submitted, state.untaken) = (0, 0);
         ring.flush();
-        let (mut next, is_waiting) = (Completion::default(), ring.in_flight() > 0);
+        let is_waiting = ring.in_flight() > 0;
+        let mut next = Completion::default();
         let has_any = match if_empty {
             IfEmpty::Spin if is_waiting => ring.wait_into(&mut next, Duration::ZERO),
             _ => ring.complete_into(&mut next),
         };
         if has_any {
-            state.deal_out(&mut next);
+            state.deal_out(next);
             // Polling the reactor for more would only keep these waiting.
-            for _ in 1..BATCH {
-                let ring = state.ring.as_mut();
-                if !ring.is_some_and(|ring| ring.is_ready() && ring.complete_into(&mut next)) {
-                    break;
-                }
-                state.deal_out(&mut next);
-            }
+            (1..BATCH).all(|_| state.deal_out_next());
             Turn::Worked
         } else if !is_waiting && !self.client.is_attached() {
             Turn::Ended
@@ -299,21 +303,34 @@ impl State {
         _ = self.ring.as_mut().zip(op).map(|(ring, op)| ring.push_in_turn(op.user_data(NOBODY)));
     }
 
+    /// Returns whether there was one. Most are reaped straight into their records.
     #[inline(always)]
-    fn deal_out(&mut self, completion: &mut Completion) {
-        match self.operations.find(completion.user_data) {
-            Some(Operation { role: Role::Plain, waker, last: last @ None, .. })
-                if !completion.more =>
-            {
-                (*last, self.untaken) = (Some(mem::take(completion)), self.untaken + 1);
-                waker.take().into_iter().for_each(Waker::wake);
-            }
-            _ => self.deal_out_other(completion),
+    fn deal_out_next(&mut self) -> bool {
+        let Some(ring) = &mut self.ring else { return false };
+        let Some(guess) = ring.peek_user_data() else { return false };
+        let Some(Operation { role: Role::Plain, waker, last: last @ None, .. }) =
+            self.operations.find(guess)
+        else {
+            return self.reap_and_deal_out();
+        };
+        let next = last.insert(Completion::default());
+        let has_any = ring.complete_into(next);
+        if has_any && next.user_data == guess && !next.more {
+            waker.take().into_iter().for_each(Waker::wake);
+            self.untaken += 1;
+        } else if let Some(other) = last.take().filter(|_| has_any) {
+            self.deal_out(other);
         }
+        has_any
     }
 
     #[inline(never)]
-    fn deal_out_other(&mut self, completion: &mut Completion) {
+    fn reap_and_deal_out(&mut self) -> bool {
+        self.ring.as_mut().and_then(Ring::complete).map(|next| self.deal_out(next)).is_some()
+    }
+
+    #[inline(never)]
+    fn deal_out(&mut self, completion: Completion) {
         let (user_data, is_last) = (completion.user_data, !completion.more);
         let Some(operation) = self.operations.find(user_data) else {
             // A handler's reply has nobody else to tell.
@@ -331,14 +348,15 @@ impl State {
                 return self.push_unwatched(Some(Op::accept(connection)));
             }
             Role::Plain | Role::Accepts(_) => {
-                match mem::take(completion) {
-                    last if is_last => operation.last = Some(last),
-                    event => operation.events.push_back(event),
+                if is_last {
+                    (operation.last, self.untaken) = (Some(completion), self.untaken + 1);
+                } else {
+                    operation.events.push_back(completion);
                 }
                 return operation.waker.take().into_iter().for_each(Waker::wake);
             }
-            Role::Watched(hear) => hear(mem::take(completion)),
-            Role::Unwanted => self.push_unwatched(undo(completion)),
+            Role::Watched(hear) => hear(completion),
+            Role::Unwanted => self.push_unwatched(undo(&completion)),
         }
         if is_last {
             self.operations.remove(user_data);
@@ -353,8 +371,18 @@ pub(super) struct Claim<D: Deref<Target = Dispatcher>> {
 }
 
 impl<D: Deref<Target = Dispatcher>> Claim<D> {
-    /// Not to be called after the final one.
+    /// The final completion, if that is a success that has come with no events before it. It is copied
+    /// once, where [`Self::poll_completion`] takes several times.
     #[inline(always)]
+    pub(super) fn take_success(&mut self) -> Option<Completion> {
+        let user_data = self.user_data.filter(|_| !self.dispatcher.maker.has_forked())?;
+        let state = &mut *lock(&self.dispatcher.state);
+        let last = state.operations.remove_if_succeeded(user_data)?;
+        (self.user_data, state.untaken) = (None, state.untaken.saturating_sub(1));
+        last.take()
+    }
+
+    /// Not to be called after the final one.
     pub(super) fn poll_completion(&mut self, waker: &Waker) -> Poll<Completion> {
         if let Err(error) = self.dispatcher.maker.check() {
             return Poll::Ready(Completion::bare(0, Err(error.with_outcome(Outcome::Unknown))));
@@ -453,6 +481,7 @@ fn undo(completion: &Completion) -> Option<Op<'static>> {
     }
 }
 
+#[cold]
 fn ended() -> Error {
     let detail = "the shared ring's reactor or Tokio runtime has stopped; make a new one";
     Error::new(ErrorKind::Detached, detail)

@@ -63,22 +63,26 @@ impl Operations {
         self.find(user_data).expect("it was inserted")
     }
 
-    #[inline(always)]
     pub(super) fn remove(&mut self, user_data: u64) {
-        let Operation { role, waker, events, last } = self.get(user_data);
-        if !matches!(role, Role::Plain)
-            || waker.is_some()
-            || last.is_some()
-            || events.capacity() != 0
-        {
-            self.blank(user_data);
-        }
+        *self.get(user_data) = Operation::default();
         self.free.push(user_data as u32);
     }
 
-    #[cold]
-    fn blank(&mut self, user_data: u64) {
-        *self.get(user_data) = Operation::default();
+    /// Frees a record that has nothing but a success, which the caller has to take out of it.
+    #[inline(always)]
+    pub(super) fn remove_if_succeeded(
+        &mut self,
+        user_data: u64,
+    ) -> Option<&mut Option<Completion>> {
+        match &mut self.records[user_data as u32 as usize] {
+            Operation { role: Role::Plain, waker: None, events, last }
+                if events.is_empty() && last.as_ref().is_some_and(|it| it.result.is_ok()) =>
+            {
+                self.free.push(user_data as u32);
+                Some(last)
+            }
+            _ => None,
+        }
     }
 
     /// The blank ones too.

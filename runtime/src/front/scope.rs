@@ -1,6 +1,6 @@
 //! The request that a thread is serving at the moment, so that a handler need not name it.
 
-use crate::Op;
+use crate::level;
 use crate::sys::{Clock, NEVER};
 use std::cell::Cell;
 use std::future::poll_fn;
@@ -30,14 +30,14 @@ impl Scope {
         CURRENT.get()
     }
 
-    /// Makes an operation part of serving the request.
-    #[inline(always)]
-    pub(super) fn apply<'a>(self, op: Op<'a>, clock: &Clock) -> Op<'a> {
-        let op = op.within_level(self.level);
-        if self.deadline == NEVER {
-            return op;
-        }
-        op.call_for_at_most(|| self.deadline.saturating_sub(clock.now()))
+    /// The level of an operation that starts now, and the longest timeout of a call, or 0.
+    #[inline]
+    pub(super) fn bounds(clock: &Clock) -> (u8, u64) {
+        Self::current().map_or((0, 0), |Self { level, deadline }| {
+            let left =
+                if deadline == NEVER { 0 } else { deadline.saturating_sub(clock.now()).max(1) };
+            (level::below(level), left)
+        })
     }
 
     pub(super) fn enter<T>(self, work: impl FnOnce() -> T) -> T {
