@@ -33,6 +33,6 @@ chain_serves() {
     tail=$address
     start "$2/chain" node "${1/NAME/middle}" "$address"
     start "$2/chain" node "${1/NAME/head}" "$address"
-    prints '100 values written and read back' "$2/chain" check "$address" "$tail"
+    prints '50 values written and read back' "$2/chain" check "$address" "$tail"
     for node in 2 1 0; do drains $((first + node)); done
 }

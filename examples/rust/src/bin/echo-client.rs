@@ -8,7 +8,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     let (Some(address), Some(text)) = (arguments.next(), arguments.next()) else {
         return Err("usage: echo-client ADDRESS TEXT".into());
     };
-    let client = Client::attach(Mode::Thread, Config::default())?;
+    let client = Client::attach(Mode::Thread, Config::small())?;
     let mut ring = client.ring()?;
 
     ring.submit(Op::connect(&address))?;

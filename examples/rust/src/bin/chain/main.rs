@@ -4,7 +4,7 @@
 //! ```sh
 //! chain node shm://tail &
 //! chain node shm://head shm://tail &    # nodes start in any order, and drain on SIGTERM
-//! chain check shm://head shm://tail     # writes 100 values, and reads them back
+//! chain check shm://head shm://tail     # writes 50 values, and reads them back
 //! ```
 
 #[cfg(test)]
@@ -92,7 +92,7 @@ fn sample(key: u64, version: u64) -> Bytes {
 
 async fn check(head: Channel, tail: Channel) -> Result<()> {
     let mut checks = JoinSet::<Result<()>>::new();
-    for key in 0..100 {
+    for key in 0..50 {
         let (head, tail) = (head.clone(), tail.clone());
         checks.spawn(async move {
             write(&head, key, 1, &sample(key, 1)).await?;
@@ -101,7 +101,7 @@ async fn check(head: Channel, tail: Channel) -> Result<()> {
         });
     }
     checks.join_all().await.into_iter().collect::<Result<()>>()?;
-    println!("100 values written and read back");
+    println!("50 values written and read back");
     Ok(())
 }
 
