@@ -82,7 +82,7 @@ impl ClientState {
             inbound: InboundTable::new(RxPool::backings(geometry)),
             refusals: Refusals::new(refusals_for(geometry)),
             advice: Refusals::new(2 * geometry.slots),
-            subscriptions: Subscriptions::new(geometry.rings),
+            subscriptions: Subscriptions::new(geometry),
             tell_time: Box::new(|| 0),
             jams: 0,
             is_forwarding: None,
@@ -97,6 +97,7 @@ impl ClientState {
         geometry.rings * geometry.slots * OpTable::BYTES_EACH
             + RxPool::backings(geometry) * InboundTable::BYTES_EACH
             + (refusals_for(geometry) + 2 * geometry.slots) * Refusals::BYTES_EACH
+            + geometry.slots * Subscriptions::BYTES_A_SLOT
             + geometry.pool_len() / PAGE * per_page
             + geometry.connections * per_connection
     }

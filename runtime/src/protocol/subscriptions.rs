@@ -2,7 +2,8 @@
 
 use super::ops::{OpIndex, OpTable, Stage};
 use crate::error::ErrorKind;
-use crate::layout::{Cqe, HeaderView, Kind, Opcode};
+use crate::layout::{Cqe, Geometry, HeaderView, Kind, Opcode};
+use std::collections::VecDeque;
 
 #[derive(Clone, Copy, Default)]
 struct Subscription {
@@ -31,13 +32,21 @@ impl Subscription {
 
 pub(crate) struct Subscriptions {
     cancels: Subscription,
+    /// Those that wait for room in its ring: a connection and a request each. It never grows.
+    untold: VecDeque<[u64; 2]>,
     /// By ring.
     wakeups: Box<[Subscription]>,
 }
 
 impl Subscriptions {
-    pub(super) fn new(rings: usize) -> Self {
-        Self { cancels: Subscription::default(), wakeups: vec![Default::default(); rings].into() }
+    pub(super) const BYTES_A_SLOT: usize = 16;
+
+    pub(super) fn new(geometry: &Geometry) -> Self {
+        Self {
+            cancels: Subscription::default(),
+            untold: VecDeque::with_capacity(geometry.slots),
+            wakeups: vec![Subscription::default(); geometry.rings].into(),
+        }
     }
 
     /// Starts a `Cancels` or `Wakeups`, unless another is under way.
@@ -57,7 +66,22 @@ impl Subscriptions {
 
     /// A `request` of 0 stands for any: the info table says which.
     pub(super) fn tell_of_cancel(&mut self, ops: &mut OpTable, connection: u64, request: u64) {
-        self.cancels.tell(ops, Cqe { connection, value: request, ..Cqe::of(Kind::Value) });
+        if self.untold.len() == self.untold.capacity() {
+            self.cancels.is_owed = true;
+        } else {
+            self.untold.push_back([connection, request]);
+        }
+        self.tell_of_cancels(ops);
+    }
+
+    fn tell_of_cancels(&mut self, ops: &mut OpTable) {
+        let Some(op) = self.cancels.active(ops) else { return self.untold.clear() };
+        while let Some(&[connection, value]) = self.untold.front()
+            && ops.emit(op, Cqe { connection, value, ..Cqe::of(Kind::Value) }, HeaderView::EMPTY)
+        {
+            self.untold.pop_front();
+        }
+        self.cancels.catch_up(ops, Kind::Value);
     }
 
     pub(crate) fn wake(&mut self, ops: &mut OpTable, ring: u8) {
@@ -66,7 +90,7 @@ impl Subscriptions {
 
     /// For a ring that has room for events again.
     pub(crate) fn catch_up(&mut self, ops: &mut OpTable, ring: u8) {
-        self.cancels.catch_up(ops, Kind::Value);
+        self.tell_of_cancels(ops);
         self.wakeups[usize::from(ring)].catch_up(ops, Kind::Done);
     }
 }

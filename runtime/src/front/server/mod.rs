@@ -161,13 +161,7 @@ impl Server {
                 spawn(Job::new(&self.running, received));
             }
         }
-        for nth in 1..=BATCH {
-            let Poll::Ready(news) = poll_own(&mut self.cancels, waker) else { break };
-            if let Ok(Event::Value(id)) = news.result {
-                self.running.hear_of_cancel(news.connection, id);
-            }
-            (nth == BATCH).then(|| waker.wake_by_ref());
-        }
+        self.take_cancels(waker);
         if self.intake == Intake::Paused {
             self.resume(waker, load.finished);
         }
@@ -203,6 +197,21 @@ impl Server {
         waker.wake_by_ref();
     }
 
+    fn take_cancels(&mut self, waker: &Waker) {
+        let mut cancels = Vec::new();
+        while cancels.len() < BATCH
+            && let Poll::Ready(news) = poll_own(&mut self.cancels, waker)
+        {
+            if let Ok(Event::Value(id)) = news.result {
+                cancels.push((id, news.connection));
+            }
+        }
+        if cancels.len() == BATCH {
+            waker.wake_by_ref();
+        }
+        self.running.hear_of_cancels(cancels);
+    }
+
     /// A connection that closes with no receive drops its one-way messages.
     fn may_pause(&self) -> bool {
         self.listener.listen.is_some()
@@ -222,11 +231,12 @@ impl Server {
         } else if poll_own(&mut self.jam.0, waker).is_ready() {
             if self.jam.1 == finished {
                 let count = self.shed(MAX_WAITING / 2, ErrorKind::Rejected);
-                let remedy = "raise the server's concurrency, or see what its handlers wait for";
-                let waiting = self.waiting.len() + count;
-                (count != 0).then(|| {
-                    tracing::warn!("no handler finished for {JAM:?} while {waiting} requests waited, so {count} calls were turned away; {remedy}")
-                });
+                if count != 0 {
+                    tracing::warn!(
+                        "no handler finished for {JAM:?} while the queue was full, so \
+                         {count} calls were turned away; see what the handlers wait for"
+                    );
+                }
             }
             waker.wake_by_ref();
         }
@@ -309,6 +319,11 @@ impl Server {
         let is_done = is_done.await;
         let unfinished = self.waiting.len() + self.running.load().by_level.iter().sum::<usize>();
         self.shed(0, ErrorKind::Cancelled);
+        // A client has one at a time, and the next server may be on another ring.
+        self.cancels.iter().for_each(Claim::cancel);
+        while self.cancels.is_some() {
+            poll_fn(|task| poll_own(&mut self.cancels, task.waker())).await;
+        }
         match self.failure.take() {
             Some(error) => Err(error),
             None if is_done => Ok(()),

@@ -99,11 +99,13 @@ impl Running {
         false
     }
 
-    /// For an event of `Op::cancels`.
-    pub(super) fn hear_of_cancel(&self, connection: Connection, id: u64) {
-        let is_meant = |request: Request| match id {
-            0 => self.dispatcher.client.is_cancelled(request),
-            _ => (request.connection, request.id) == (connection, id),
+    /// For events of `Op::cancels`: a request's id, or 0, and its connection.
+    pub(super) fn hear_of_cancels(&self, mut cancels: Vec<(u64, Connection)>) {
+        cancels.sort_unstable();
+        let Some(&(lowest, _)) = cancels.first() else { return };
+        let is_meant = |request: Request| {
+            cancels.binary_search(&(request.id, request.connection)).is_ok()
+                || (lowest == 0 && self.dispatcher.client.is_cancelled(request))
         };
         let entries = &mut lock(&self.table).entries;
         entries

@@ -1,0 +1,91 @@
+//! What a channel knows of its connection.
+
+use crate::sys::lock;
+use crate::{Completion, Connection, Error, Event};
+use slab::Slab;
+use std::sync::Mutex;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::task::Waker;
+
+/// A connection, and how many times the channel has opened one.
+pub(super) type Session = (Connection, u64);
+
+#[derive(Default)]
+pub(super) struct Link {
+    /// Locked after the dispatcher, and never before.
+    pub state: Mutex<LinkState>,
+    /// The number of the open session or 0, and its connection, for calls to read with no lock.
+    session: AtomicU64,
+    connection: AtomicU64,
+}
+
+impl Link {
+    pub(super) fn hear(&self, completion: Completion) {
+        let state = &mut *lock(&self.state);
+        state.hear(completion);
+        let (connection, session) = state.session_after(0).unwrap_or((Connection::NONE, 0));
+        // Relaxed, then Release: whoever reads a session reads its connection, or a later one.
+        self.connection.store(connection.to_bits(), Relaxed);
+        self.session.store(session, Release);
+    }
+
+    /// It may have ended, and then what is sent on it is turned back.
+    #[inline]
+    pub(super) fn last_session(&self) -> Option<Session> {
+        // Acquire, then Relaxed: pairs with `hear`.
+        let session = self.session.load(Acquire);
+        let connection = Connection::from_bits(self.connection.load(Relaxed));
+        (session != 0).then_some((connection, session))
+    }
+}
+
+/// What the pump has heard of the connect.
+#[derive(Default)]
+pub(super) struct LinkState {
+    pub has_connect: bool,
+    /// The connect's `user_data`, and its handle once it has opened.
+    pub connect: Option<u64>,
+    pub connection: Option<Connection>,
+    pub is_up: bool,
+    /// How many sessions have opened, and how many connects have ended.
+    sessions: u64,
+    pub ends: u64,
+    /// Why it is not up.
+    pub failure: Option<Error>,
+    pub waiters: Slab<Waker>,
+}
+
+impl LinkState {
+    fn hear(&mut self, completion: Completion) {
+        self.is_up = matches!(completion.result, Ok(Event::Connected));
+        match completion.result {
+            Ok(Event::Disconnected(error)) | Err(error) => self.failure = Some(error),
+            Ok(_) => {
+                (self.connection, self.failure) = (Some(completion.connection), None);
+                self.sessions += 1;
+            }
+        }
+        if !completion.more {
+            (self.has_connect, self.connect, self.connection) = (false, None, None);
+            self.ends += 1;
+        }
+        if self.is_up || !completion.more {
+            self.waiters.iter().for_each(|(_, waker)| waker.wake_by_ref());
+        }
+    }
+
+    /// The open session and its number, if that is later than `stale`.
+    pub(super) fn session_after(&self, stale: u64) -> Option<Session> {
+        let connection = self.connection.filter(|_| self.is_up && self.sessions > stale)?;
+        Some((connection, self.sessions))
+    }
+}
+
+pub(super) struct Waiter<'a>(pub &'a Mutex<LinkState>, pub usize);
+
+impl Drop for Waiter<'_> {
+    fn drop(&mut self) {
+        lock(self.0).waiters.remove(self.1);
+    }
+}

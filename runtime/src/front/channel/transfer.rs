@@ -1,0 +1,152 @@
+//! One call or one-way message on a channel.
+
+use super::Channel;
+use super::link::Session;
+use crate::front::dispatcher::{Claim, Dispatcher};
+use crate::sys::NEVER;
+use crate::{Buffers, Completion, Error, ErrorKind, Op, Outcome, Result};
+use std::mem;
+use std::pin::Pin;
+use std::task::{Context, Poll, Waker, ready};
+use std::time::Duration;
+
+impl Channel {
+    /// A call, or else a one-way message.
+    #[inline(always)]
+    pub(in crate::front) fn transfer<'a, const IS_CALL: bool>(
+        &'a self,
+        header: &'a [u8],
+        body: Buffers,
+    ) -> Transfer<'a, IS_CALL> {
+        let (has_body, stage) = (!body.parts().is_empty(), Stage::New);
+        Transfer {
+            channel: self,
+            header,
+            body,
+            has_body,
+            deadline: NEVER,
+            patience: 0,
+            session: 0,
+            stage,
+        }
+    }
+}
+
+/// What a connection that was ending never took goes on the next. It is written out, since every call
+/// would pay for the size of an `async fn` that can wait for a connection.
+pub(in crate::front) struct Transfer<'a, const IS_CALL: bool> {
+    channel: &'a Channel,
+    header: &'a [u8],
+    /// Empty while the ring has it.
+    body: Buffers,
+    has_body: bool,
+    deadline: u64,
+    /// Until when it waits for a connection; 0 before its first wait.
+    patience: u64,
+    /// The last that it was tried on.
+    session: u64,
+    stage: Stage<'a>,
+}
+
+enum Stage<'a> {
+    New,
+    Connecting(Pin<Box<dyn Future<Output = Result<Session>> + Send + 'a>>),
+    Sent(Claim<&'a Dispatcher>),
+}
+
+impl<const IS_CALL: bool> Transfer<'_, IS_CALL> {
+    #[inline]
+    fn start(&mut self, waker: &Waker) -> Result<()> {
+        self.deadline = self.channel.deadline();
+        match self.channel.shared.link.last_session() {
+            Some(open) => return self.send(open, waker),
+            None => self.await_next_session(waker),
+        }
+        Ok(())
+    }
+
+    #[inline(never)]
+    fn send(&mut self, (connection, session): Session, waker: &Waker) -> Result<()> {
+        let left =
+            (self.deadline != NEVER).then(|| self.deadline.saturating_sub(self.channel.now()));
+        if left == Some(0) {
+            return Err(ErrorKind::TimedOut.into());
+        }
+        let (header, body) = (self.header, &mut self.body);
+        let make = || {
+            let op = if IS_CALL { Op::call(connection) } else { Op::send(connection) };
+            op.header(header).timeout(left.map(Duration::from_nanos)).body(mem::take(body))
+        };
+        let claim = self.channel.shared.dispatcher.transfer(make, waker)?;
+        (self.session, self.stage) = (session, Stage::Sent(claim));
+        Ok(())
+    }
+
+    #[cold]
+    fn await_next_session(&mut self, waker: &Waker) {
+        if self.patience == 0 {
+            self.patience = self.channel.patience(self.deadline);
+        }
+        self.stage =
+            Stage::Connecting(Box::pin(self.channel.await_session(self.session, self.patience)));
+        waker.wake_by_ref();
+    }
+
+    #[inline(never)]
+    fn poll_rest(&mut self, task: &mut Context<'_>) -> Poll<Result<Completion>> {
+        match &mut self.stage {
+            Stage::New => self.start(task.waker())?,
+            Stage::Connecting(session) => {
+                let open = ready!(session.as_mut().poll(task))?;
+                self.send(open, task.waker())?
+            }
+            Stage::Sent(claim) => {
+                let done = ready!(claim.poll_completion(task.waker()));
+                let Err(error) = done.result else { return Poll::Ready(Ok(done)) };
+                if !is_turned_back(&error) || done.sent.parts().is_empty() == self.has_body {
+                    return Poll::Ready(Err(explain(error, &done.header)));
+                }
+                self.body = done.sent;
+                self.await_next_session(task.waker());
+            }
+        }
+        Poll::Pending
+    }
+}
+
+impl<const IS_CALL: bool> Future for Transfer<'_, IS_CALL> {
+    type Output = Result<Completion>;
+
+    #[inline]
+    fn poll(self: Pin<&mut Self>, task: &mut Context<'_>) -> Poll<Self::Output> {
+        let this = self.get_mut();
+        match &mut this.stage {
+            Stage::New => {
+                this.start(task.waker())?;
+                return Poll::Pending;
+            }
+            Stage::Sent(claim) => {
+                if let Some(done) = claim.take_success() {
+                    return Poll::Ready(Ok(done));
+                }
+            }
+            Stage::Connecting(_) => {}
+        }
+        this.poll_rest(task)
+    }
+}
+
+fn is_turned_back(error: &Error) -> bool {
+    use ErrorKind::{Closed, PeerLost, UnknownConnection, Unreachable};
+    error.outcome() == Outcome::NotSent
+        && matches!(error.kind(), Closed | PeerLost | UnknownConnection | Unreachable)
+}
+
+/// A handler's error comes as the `header`.
+fn explain(error: Error, header: &[u8]) -> Error {
+    if error.kind() != ErrorKind::Rejected || header.is_empty() {
+        return error;
+    }
+    let detail = format!("the server failed the call: {}", String::from_utf8_lossy(header));
+    Error::new(ErrorKind::Rejected, detail).with_outcome(error.outcome())
+}
