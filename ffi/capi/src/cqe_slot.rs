@@ -9,6 +9,7 @@ use std::fmt::Display;
 use std::io::Write;
 use std::mem::{self, offset_of};
 use std::ptr::{self, NonNull};
+use std::time::Duration;
 use verbring::{Buf, Buffers, Completion, Event, Header, Offer, Outcome};
 
 /// The handle that `vr_completion::holder` keeps.
@@ -250,6 +251,10 @@ impl Held {
 
     pub(crate) fn offer(&self) -> Option<Offer> {
         if let Ok(Event::Offer(offer)) = self.completion.result { Some(offer) } else { None }
+    }
+
+    pub(crate) fn deadline(&self) -> Option<Duration> {
+        self.completion.deadline()
     }
 
     pub(crate) fn take_body(&mut self) -> Option<Buf> {

@@ -12,6 +12,7 @@ use super::region::Exposed;
 use super::ring_state::RingState;
 use super::slots::{self, Extras, Role, Slot, State};
 use crate::error::{Error, ErrorKind, Reason, Result};
+use crate::excess::{Excess, Measure};
 use crate::layout::sqe_flags::{BODY_LIST, DESTINATION_LIST, PLACING, TIMED};
 use crate::layout::{Extent, Header, MAX_ADDRESS, Opcode, Sqe, rights};
 use crate::memory::{Mapping, POOL};
@@ -182,7 +183,8 @@ impl RingState {
             ));
         }
         if !may_wait && !self.slots.has_room(slots::tier(&op.entry, true), slots) {
-            return Err(ErrorKind::RingFull.into());
+            let depth = pool.0.config.ring_depth;
+            return Err(Excess::new(Measure::Slots, slots, depth, self.slots.taken()).into());
         }
         let mut extras = match op.extra {
             Extra::Expose | Extra::ExposeAgain(_) | Extra::AddFd(..) | Extra::AddMapping => {
@@ -335,10 +337,7 @@ fn describe_buffers(pool: &Pool, op: &mut Op<'_>) -> Result<Extras> {
         _ => usize::MAX,
     };
     if opcode == Some(Opcode::Place) && op.destination.len() < most {
-        let sizes = [most, op.destination.len()].map(|size| size as u32);
-        return Err(
-            Error::from(ErrorKind::TooLarge).with_sized_reason(Reason::DestinationTooSmall, sizes)
-        );
+        return Err(Excess::new(Measure::Destination, most, op.destination.len(), 0).into());
     }
     let is_urgent = always_waits(entry);
     let body = describe::body(pool, &op.body, path, is_urgent)?;

@@ -8,6 +8,7 @@ use super::region::Region;
 use super::ring_state::RingState;
 use super::slots::{Role, Slot, State};
 use crate::error::{Error, ErrorKind, Outcome, Reason, Result};
+use crate::excess::{Excess, Measure};
 use crate::layout::cqe_flags::{BODY, EXPLAINED, HELD, LONG_HEADER, MORE, OUTCOME_UNKNOWN};
 use crate::layout::{Cqe, Kind, Record};
 use crate::memory::PAGE;
@@ -41,6 +42,7 @@ impl RingState {
             Some(Kind::Request) => {
                 let request = Request { connection, session: queue.word(5), id: queue.word(3) };
                 overwrite(&mut out.result, Ok(Event::Request(request)));
+                out.id = queue.word(6);
             }
             _ => {
                 overwrite(&mut out.result, self.rare_result(self.peek()));
@@ -105,9 +107,12 @@ impl RingState {
             self.slots.awaited -= usize::from(is_wanted);
             if slot.extras.submitted_at != 0 && is_wanted {
                 let between = |from: u64, to: u64| Duration::from_nanos(to.saturating_sub(from));
+                // A placed request has its deadline in that word.
+                let is_request = entry.kind == Kind::Request;
+                let taken_at = if is_request { slot.extras.submitted_at } else { entry.times[0] };
                 self.timing = Timing {
-                    submission_ring: between(slot.extras.submitted_at, entry.times[0]),
-                    in_flight: between(entry.times[0], entry.times[1]),
+                    submission_ring: between(slot.extras.submitted_at, taken_at),
+                    in_flight: between(taken_at, entry.times[1]),
                     completion_ring: between(entry.times[1], monotonic()),
                 };
             }
@@ -133,12 +138,16 @@ impl RingState {
         let record = || self.pool.segment.info_table().look_up(entry.value);
         let error = || {
             let kind = ErrorKind::from_code(entry.error);
-            let error = match (entry.flags & EXPLAINED != 0).then(record).flatten() {
-                Some(Record::Failure(detail)) => Error::new(kind, detail),
-                _ => Error::from(kind).with_sized_reason(
-                    Reason::from_number(entry.detail).unwrap_or_default(),
-                    [entry.page, entry.len],
-                ),
+            let is_explained = entry.flags & EXPLAINED != 0;
+            let measure = Measure::from_number(entry.value as u8)
+                .filter(|&it| !is_explained && it != Measure::None && it.kind() == kind);
+            let error = match (is_explained.then(record).flatten(), measure) {
+                (Some(Record::Failure(detail)), _) => Error::new(kind, detail),
+                (_, Some(measure)) => {
+                    Excess { measure, asked: entry.len, limit: entry.page, held: 0 }.into()
+                }
+                _ => Error::from(kind)
+                    .with_reason(Reason::from_number(entry.detail).unwrap_or_default()),
             };
             let unknown = entry.flags & OUTCOME_UNKNOWN != 0;
             error.with_outcome(if unknown { Outcome::Unknown } else { Outcome::NotSent })

@@ -5,6 +5,7 @@ use super::handles::{Connection, RegionHandle};
 use super::memory::MemorySlice;
 use super::pool_inner::{Block, PoolInner};
 use crate::error::{ErrorKind, Result};
+use crate::excess::{Excess, Measure};
 use crate::layout::Release;
 use crate::memory::{SharedBytes, Span};
 use std::fmt;
@@ -110,7 +111,8 @@ impl Region {
 
     fn span(&self, offset: usize, len: usize) -> Result<Span> {
         self.bytes.pool().mapping.maker().check()?;
-        Ok(self.bytes.span().get(offset, len).ok_or(ErrorKind::OutOfRange)?)
+        let outside = || Excess::new(Measure::Range, offset.saturating_add(len), self.size(), 0);
+        Ok(self.bytes.span().get(offset, len).ok_or_else(outside)?)
     }
 }
 

@@ -10,7 +10,8 @@ use crate::config::{Bulk, Config};
 use crate::host::{Admission, Bare};
 use crate::layout::sqe_flags::{BODY_LIST, GROUP, RECEIPT, RECONNECT};
 use crate::layout::{
-    Extent, Header, Kind, LONG_HEADER, LOCAL_CONNECTION, Opcode, Producer, Release, ReleaseWriter, Sqe,
+    Extent, Header, Kind, LOCAL_CONNECTION, LONG_HEADER, Opcode, Producer, Release, ReleaseWriter,
+    Sqe,
 };
 use crate::memory::{Mapping, Notifier, PAGE, POOL, Placement, Span};
 use crate::sys::Clock;
@@ -123,9 +124,9 @@ impl Client {
     fn improvise(&mut self, dice: &mut Dice) {
         use Opcode::*;
         let opcode = match dice.below(4) {
-            0 => Opcode::from_number(dice.below(64) as u8)
-                .filter(|&it| it != Reaped)
-                .unwrap_or(Nop),
+            0 => {
+                Opcode::from_number(dice.below(64) as u8).filter(|&it| it != Reaped).unwrap_or(Nop)
+            }
             _ => dice.pick(&[Accept, Revoke, FetchAdd, Expose, Write, Read, Send, Reply, Call]),
         };
         let mut entry = Sqe { connection: dice.pick(&self.connections), ..entry(opcode) };

@@ -51,6 +51,12 @@ numbered! {
         DropOffer = 30,
         /// The header is the length, and whether to persist it.
         Flush = 31,
+        /// Succeeds at its deadline.
+        Sleep = 36,
+        /// Reports each request that its caller gives up.
+        Cancels = 37,
+        /// Reports each time that its ring is woken.
+        Wakeups = 38,
     }
 }
 
@@ -85,6 +91,8 @@ pub(crate) mod sqe_flags {
     pub(crate) const RECONNECT: u8 = 8;
     pub(crate) const GROUP: u8 = 16;
     pub(crate) const TIMED: u8 = 32;
+    /// For a connect that reconnects: each dial that fails is reported too.
+    pub(crate) const EVERY_FAILURE: u8 = 64;
     pub(crate) const PLACING: u8 = 128;
 }
 
@@ -267,15 +275,16 @@ pub(crate) struct Cqe {
     pub page: u32,
     pub len: u32,
     pub session: u64,
-    /// When the reactor took a `TIMED` operation, and when it finished it.
+    /// When the reactor took a `TIMED` operation, and when it finished it. For a request, the
+    /// first is its deadline, or 0.
     pub times: [u64; 2],
 }
 
 impl Cqe {
-    /// How many of its words mean something, the times aside.
+    /// How many of its words mean something, the times of a `TIMED` operation aside.
     #[inline]
     pub(crate) fn words_used(&self) -> usize {
-        if self.kind == Kind::Done { 3 } else { 6 }
+        if self.kind == Kind::Done { 3 } else { 6 + usize::from(self.kind == Kind::Request) }
     }
 
     #[inline]

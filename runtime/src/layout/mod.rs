@@ -10,6 +10,8 @@ mod info_table;
 mod queue;
 mod release;
 
+#[cfg(any(test, fuzzing))]
+pub(crate) use entry::LONG_HEADER;
 pub(crate) use entry::{
     Cqe, Extent, Kind, LOCAL_CONNECTION, Opcode, Sqe, SqeHead, cqe_flags, rights, sqe_flags,
 };

@@ -32,6 +32,8 @@ pub(super) struct Inbound {
     pub(super) backing: Backing,
     /// A call's id; for a read, the offset in the region.
     pub(super) id: u64,
+    /// When its caller gives up; 0 for never.
+    pub(super) deadline: u64,
     /// For a read, `transfer` is the region's handle.
     pub(super) source: Rts,
     pub(super) target: Target,
@@ -59,6 +61,7 @@ impl Inbound {
             kind,
             backing,
             id,
+            deadline: 0,
             source,
             target: Target::None,
             owner: None,

@@ -46,6 +46,7 @@ mod rx_pool;
 mod sender;
 mod stalls;
 mod state;
+mod subscriptions;
 mod writer;
 
 pub(crate) use endpoint::{Arrivals, Endpoint};

@@ -14,6 +14,7 @@ use super::lookup::Lookup;
 use super::memories::Buffers;
 use super::outbox::Queue;
 use crate::error::{ErrorKind, Reason};
+use crate::excess::{Excess, Measure};
 use crate::layout::cqe_flags::{HELD, MORE, OUTCOME_UNKNOWN};
 use crate::layout::sqe_flags::{GROUP, TIMED};
 use crate::layout::{Cqe, HeaderView, Kind, Opcode, Segment};
@@ -58,6 +59,8 @@ pub(crate) struct NewOp<'a> {
     pub body_len: usize,
     pub argument: u64,
     pub operand: u64,
+    /// In nanoseconds; 0 for none.
+    pub timeout: u64,
 }
 
 /// All that a message without a body touches: one cache line.
@@ -135,8 +138,8 @@ pub(crate) struct Detail {
     pub(super) written: usize,
     /// Why a message is being cancelled.
     pub(super) cause: u8,
-    /// For a `reason` that names sizes.
-    sizes: [u32; 2],
+    /// For the error that it is about to fail with.
+    excess: Excess,
     started_at: u64,
     pub(super) settled: Cqe,
 }
@@ -409,19 +412,27 @@ impl OpTable {
         self.conclude(index, Cqe { value, ..Cqe::of(Kind::Value) }, HeaderView::EMPTY);
     }
 
-    /// Gives the error that an operation is about to fail with a reason that names two sizes.
-    pub(super) fn blame_sizes(&mut self, index: OpIndex, reason: Reason, sizes: [usize; 2]) {
-        let (op, detail) = self.both(index);
-        (op.reason, detail.sizes) = (reason, sizes.map(|size| size.min(u32::MAX as usize) as u32));
-    }
-
     /// The entry for an operation's failure, which this counts.
     pub(super) fn failure(&mut self, index: OpIndex, kind: ErrorKind) -> Cqe {
         self.failed += 1;
         let flags = if self[index].sent { OUTCOME_UNKNOWN } else { 0 };
         let detail = std::mem::take(&mut self[index].reason) as u8;
-        let [page, len] = self.detail(index).sizes;
-        Cqe { flags, error: kind as u8, detail, page, len, ..Cqe::of(Kind::Failed) }
+        let Excess { measure, limit, asked, .. } = std::mem::take(&mut self.both(index).1.excess);
+        let (error, value) = (kind as u8, measure as u64);
+        Cqe { flags, error, detail, value, page: limit, len: asked, ..Cqe::of(Kind::Failed) }
+    }
+
+    /// Gives the numbers to an operation that is about to fail, and returns the kind of its error.
+    #[cold]
+    pub(crate) fn exceed(
+        &mut self,
+        index: OpIndex,
+        measure: Measure,
+        asked: usize,
+        limit: usize,
+    ) -> ErrorKind {
+        self.both(index).1.excess = Excess::new(measure, asked, limit, 0);
+        measure.kind()
     }
 
     /// Fails an active operation, as soon as its buffers can go back with it.

@@ -16,6 +16,7 @@ use super::state::ClientState;
 use super::writer::FrameWriter;
 use super::{ConnIndex, SessionId};
 use crate::error::{ErrorKind, Reason, Result};
+use crate::excess::Measure;
 use crate::layout::sqe_flags::PLACING;
 use crate::layout::{Cqe, HeaderView, Kind, rights};
 use crate::memory::Span;
@@ -102,7 +103,7 @@ impl Receiver {
         self.spend_credit(state, &frame, len)?;
         let page = if len == 0 { None } else { Some(self.copy_out(state, body, false)?) };
         let (id, header, backing) = (frame.id, frame.header, Backing::Credit);
-        let arrival = Arrival { kind, id, header, page, len, backing };
+        let arrival = Arrival { kind, id, deadline: frame.deadline, header, page, len, backing };
         let is_next =
             self.delivery.parked.len == 0 && self.delivery.takes_all && !kind.is_always_answered();
         if is_next && self.delivery.hand_over(state, arrival) {
@@ -115,6 +116,7 @@ impl Receiver {
             asked: len,
             landed: len,
             owes_answer: kind.is_always_answered(),
+            deadline: frame.deadline,
             ..Inbound::new((kind, backing), id, source)
         };
         let index = state.inbound.insert(inbound, header);
@@ -162,8 +164,8 @@ impl Receiver {
             outbox.complete_call(&mut state.ops, call, cqe, frame.header);
         } else {
             let room = state.ops.detail(call).destination.len;
-            state.ops.blame_sizes(call, Reason::DestinationTooSmall, [len, room]);
-            outbox.fail_answered(&mut state.ops, call, ErrorKind::TooLarge);
+            let kind = state.ops.exceed(call, Measure::Destination, len, room);
+            outbox.fail_answered(&mut state.ops, call, kind);
         }
         if was_promised {
             state.rx.hand_over(self.conn(), page, Backing::Promise);
@@ -220,6 +222,7 @@ impl Receiver {
         frame: &Frame<'_>,
     ) -> Result<()> {
         let mut inbound = Inbound::new((kind, Backing::Credit), frame.id, source);
+        inbound.deadline = frame.deadline;
         let mut refusal = None;
         if kind == FrameKind::Reply {
             self.count(frame, source.len);
@@ -239,10 +242,8 @@ impl Receiver {
             if op.has_destination {
                 inbound.target = Target::Owner(detail.destination);
                 let room = detail.destination.len;
-                if source.len > room {
-                    state.ops.blame_sizes(call, Reason::DestinationTooSmall, [source.len, room]);
-                    refusal = Some(ErrorKind::TooLarge);
-                }
+                refusal = (source.len > room)
+                    .then(|| state.ops.exceed(call, Measure::Destination, source.len, room));
             }
         } else if frame.code & IN_LANE == IN_LANE {
             if (kind == FrameKind::Write && source.len == 0) || !state.rx.take_lane(self.conn()) {
@@ -352,6 +353,7 @@ impl Receiver {
     ) -> Result<()> {
         let (transfer, [cause]) = (frame.id, frame.words()?);
         state.info.mark_cancelled(self.delivery.session.number, transfer);
+        state.subscriptions.tell_of_cancel(&mut state.ops, self.delivery.session.handle, transfer);
         let table = &state.inbound;
         let is_meant = |inbound: &Inbound| {
             inbound.source.transfer == transfer && inbound.kind != FrameKind::PullRegion
@@ -524,7 +526,7 @@ impl Receiver {
             (self.delivery.session.number, Cqe::with_body(kind, None, inbound.source.len));
         state.ops.conclude(
             placer,
-            Cqe { value: inbound.id, session, ..cqe },
+            Cqe { value: inbound.id, session, times: [inbound.deadline, 0], ..cqe },
             state.inbound.headers.get(index).view(),
         );
     }

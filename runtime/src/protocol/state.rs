@@ -12,6 +12,7 @@ use super::ready::Schedule;
 use super::refusals::Refusals;
 use super::rx_arena::RxArena;
 use super::rx_pool::RxPool;
+use super::subscriptions::Subscriptions;
 use crate::config::Config;
 use crate::error::ErrorKind;
 use crate::layout::cqe_flags::{BODY, EXPLAINED};
@@ -61,6 +62,11 @@ pub(crate) struct ClientState {
     pub to_persist: Vec<Persist>,
     /// How many more may be under way. Those of connections that have ended count too.
     pub persists_left: usize,
+    /// Calls that were given up, and whose servers have yet to hear: a ring's worth on one connection.
+    pub(super) advice: Refusals,
+    pub subscriptions: Subscriptions,
+    /// Asked only about calls that have a timeout, once for a run of them.
+    pub tell_time: Box<dyn Fn() -> u64 + Send>,
     /// Connections whose peers are jammed.
     pub jams: usize,
     /// Whether any work that was passed on is under way, if that was asked since the last tick.
@@ -89,6 +95,9 @@ impl ClientState {
             refusals: Refusals::new(refusals_for(geometry)),
             to_persist: Vec::new(),
             persists_left: geometry.connections * MAX_PERSISTS + geometry.rings * geometry.slots,
+            advice: Refusals::new(2 * geometry.slots),
+            subscriptions: Subscriptions::new(geometry),
+            tell_time: Box::new(|| 0),
             jams: 0,
             is_forwarding: None,
             // A random start keeps one client's handles from meaning anything to another.
@@ -102,7 +111,8 @@ impl ClientState {
         let header = Headers::bytes_each(geometry.max_header);
         geometry.rings * geometry.slots * (OpTable::BYTES_EACH + header)
             + RxPool::backings(geometry) * (InboundTable::BYTES_EACH + header)
-            + refusals_for(geometry) * Refusals::BYTES_EACH
+            + (refusals_for(geometry) + 2 * geometry.slots) * Refusals::BYTES_EACH
+            + geometry.slots * Subscriptions::BYTES_A_SLOT
             + geometry.pool_len() / PAGE * per_page
             + geometry.connections * per_connection
     }

@@ -110,6 +110,8 @@ impl ClientCtx {
     /// Has the reactor watch its queues, as those of its client number `place`.
     pub(super) fn register(&mut self, env: &mut Env, place: u32) {
         self.res.client = place;
+        let clock = env.clock.clone();
+        self.res.state.tell_time = Box::new(move || clock.now());
         self.key = env.poll_set.insert(self.res.source(Queue::Client));
         for (ring, port) in self.rings.iter_mut().enumerate() {
             let source = self.res.source(Queue::Ring(ring as u8));
@@ -234,8 +236,8 @@ impl ClientCtx {
                     outcome
                 }
                 _ if head.code() == Opcode::Nop as u8 => {
-                    let shape = (Opcode::Nop, queue.queue.word(5));
-                    queue.start::<false>(&mut res.state, shape, entry, |state, op| {
+                    let shape = (Opcode::Nop, queue.queue.word(5), queue.queue.word(3));
+                    queue.start(&mut res.state, false, shape, entry, |state, op| {
                         state.ops.succeed(op.index);
                         Ok(())
                     })
@@ -266,6 +268,7 @@ impl ClientCtx {
             state.schedule.application_is_ready();
             if !state.ops.completions.events_reaped(ring, queue.queue.word(7)) {
                 self.listeners.tell(state);
+                state.subscriptions.catch_up(&mut state.ops, ring);
             }
             queue.advance();
             self.submitted = self.submitted.wrapping_sub(1);
@@ -275,7 +278,8 @@ impl ClientCtx {
         let is_hidden = matches!(opcode, Opcode::Timer | Opcode::Refuse | Opcode::DropOffer);
         self.submitted = self.submitted.wrapping_sub(is_hidden.into());
         let mut command = None;
-        queue.start::<true>(state, (opcode, queue.queue.word(5)), entry, |state, op| {
+        let shape = (opcode, queue.queue.word(5), queue.queue.word(3));
+        queue.start(state, true, shape, entry, |state, op| {
             state.keep(op);
             command = Some(op.index);
             Ok(())
@@ -313,6 +317,11 @@ impl ClientCtx {
                         return self.expel("a grant for no slot");
                     }
                 }
+                Some(Release::Wake(ring)) if usize::from(ring) < self.rings.len() => {
+                    self.segment.swap_wake_flag(ring, false);
+                    self.res.state.subscriptions.wake(&mut self.res.state.ops, ring);
+                }
+                Some(Release::Wake(_)) => return self.expel("a wake-up for no ring"),
                 None => return,
             }
         }

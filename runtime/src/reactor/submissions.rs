@@ -2,7 +2,7 @@
 
 use crate::error::{Error, ErrorKind};
 use crate::layout::sqe_flags::{
-    BODY_LIST, DESTINATION_LIST, GROUP, PLACING, RECEIPT, RECONNECT, TIMED,
+    BODY_LIST, DESTINATION_LIST, EVERY_FAILURE, GROUP, PLACING, RECEIPT, RECONNECT, TIMED,
 };
 use crate::layout::{Consumer, Extent, MAX_ADDRESS, Opcode, SqeHead, rights};
 use crate::protocol::{ClientState, ConnIndex, Endpoint, FrameWriter, NewOp, OpIndex};
@@ -39,7 +39,7 @@ fn limits(opcode: Opcode, max_header: usize) -> (u8, usize, usize) {
         Opcode::CompareSwap | Opcode::FetchAdd | Opcode::Flush => (0, 16, 0),
         Opcode::Expose => (0, 0, usize::MAX),
         Opcode::Listen => (GROUP, 0, MAX_ADDRESS),
-        Opcode::Connect => (RECONNECT, MAX_HEADER, MAX_ADDRESS),
+        Opcode::Connect => (RECONNECT | EVERY_FAILURE, MAX_HEADER, MAX_ADDRESS),
         Opcode::Accept | Opcode::Reject | Opcode::Refuse => (0, MAX_HEADER, 0),
         _ => (0, 0, 0),
     }
@@ -69,18 +69,19 @@ impl SubmissionQueue {
         self.left -= 1;
     }
 
-    /// Starts the entry that was peeked at, whose buffers have these `lengths`, and has `run` carry it
-    /// out. A mistake that the API lets a program make fails only the operation.
+    /// Starts the entry that was peeked at, with its buffers' `lengths` and its `timeout`, and has `run`
+    /// carry it out. A mistake that the API lets a program make fails only the operation.
     #[inline(always)]
-    pub(super) fn start<const MAY_BE_LONG: bool>(
+    pub(super) fn start(
         &mut self,
         state: &mut ClientState,
-        (opcode, lengths): (Opcode, u64),
+        may_be_long: bool,
+        (opcode, lengths, timeout): (Opcode, u64, u64),
         (head, connection): (SqeHead, u64),
         run: impl FnOnce(&mut ClientState, NewOp<'_>) -> Result<(), Error>,
     ) -> Result<(), Fault> {
         let (index, flags) = (self.ops.start + OpIndex::from(head.slot()), head.flags());
-        let (user_data, timeout) = (self.queue.word(1), self.queue.word(3));
+        let user_data = self.queue.word(1);
         if index >= self.ops.end
             || !state.ops.start(index, opcode, (flags, head.level()), user_data, connection)
         {
@@ -89,7 +90,7 @@ impl SubmissionQueue {
         if timeout != 0 {
             state.ops.defer_deadline(index, timeout);
         }
-        let is_long = MAY_BE_LONG && head.has_long_header();
+        let is_long = may_be_long && head.has_long_header();
         let (allowed, max_header, max_body) =
             limits(opcode, if is_long { state.limits.max_header() } else { MAX_HEADER });
         'check: {
@@ -120,7 +121,8 @@ impl SubmissionQueue {
             }
             if opcode != Opcode::Expose || argument <= rights::ALL.into() {
                 self.advance();
-                let op = NewOp { index, opcode, flags, header, body_len, argument, operand };
+                let op =
+                    NewOp { index, opcode, flags, header, body_len, argument, operand, timeout };
                 return run(state, op).map_err(Fault::Connection);
             }
         }
@@ -143,11 +145,13 @@ impl SubmissionQueue {
         while let Some((head, _)) = self.peek().filter(|entry| entry.1 == handle) {
             // The one path is compiled for each kind of message, without the others' branches.
             let submit_run = match (head.code(), self.queue.word(5) != 0) {
-                (CALL, false) => Self::submit_run::<CALL, false, false>,
-                (CALL, true) => Self::submit_run::<CALL, true, false>,
-                (REPLY, false) => Self::submit_run::<REPLY, false, false>,
-                (REPLY, true) => Self::submit_run::<REPLY, true, false>,
-                (SEND, false) => Self::submit_run::<SEND, false, false>,
+                (CALL, false) if self.queue.word(3) == 0 => Self::submit_run::<CALL, false, false>,
+                (CALL, true) if self.queue.word(3) == 0 => Self::submit_run::<CALL, true, false>,
+                (CALL, false) => Self::submit_run::<CALL, false, true>,
+                (CALL, true) => Self::submit_run::<CALL, true, true>,
+                (REPLY, false) => Self::submit_run::<REPLY, false, true>,
+                (REPLY, true) => Self::submit_run::<REPLY, true, true>,
+                (SEND, false) => Self::submit_run::<SEND, false, true>,
                 _ if head.opcode().is_some_and(Opcode::is_transfer) => {
                     Self::submit_run::<ANY, true, true>
                 }
@@ -160,7 +164,7 @@ impl SubmissionQueue {
 
     /// Takes the entry that was peeked at, and those like it that follow.
     #[inline(never)]
-    fn submit_run<const CODE: u8, const HAS_BUFFERS: bool, const MAY_BE_LONG: bool>(
+    fn submit_run<const CODE: u8, const HAS_BUFFERS: bool, const MAY_TIME_OUT: bool>(
         &mut self,
         state: &mut ClientState,
         endpoint: &mut Endpoint,
@@ -169,9 +173,11 @@ impl SubmissionQueue {
     ) -> Result<(), Fault> {
         loop {
             let opcode = Opcode::from_number(CODE).or(head.opcode()).ok_or(Fault::Garbage)?;
-            let shape = (opcode, if HAS_BUFFERS { self.queue.word(5) } else { 0 });
-            self.start::<MAY_BE_LONG>(
+            let timeout = if MAY_TIME_OUT { self.queue.word(3) } else { 0 };
+            let shape = (opcode, if HAS_BUFFERS { self.queue.word(5) } else { 0 }, timeout);
+            self.start(
                 state,
+                CODE == ANY,
                 shape,
                 (head, handle),
                 #[inline(always)]
@@ -181,7 +187,8 @@ impl SubmissionQueue {
                 Some((next, to))
                     if next.code() == opcode as u8
                         && to == handle
-                        && (HAS_BUFFERS || self.queue.word(5) == 0) =>
+                        && (HAS_BUFFERS || self.queue.word(5) == 0)
+                        && (MAY_TIME_OUT || self.queue.word(3) == 0) =>
                 {
                     head = next
                 }

@@ -9,7 +9,8 @@ use std::thread;
 use verbring::{Config, ErrorKind, Result};
 
 /// Every setting of version 2. Later versions may add to it.
-const SETTINGS: &str = r#"{"name":"golden","max_message":8192,"max_connections":2,"max_rings":3,
+const SETTINGS: &str = r#"{"name":"golden","max_message":8192,"max_header":64,
+"max_connections":2,"max_rings":3,
 "ring_depth":4,"max_regions":5,"send_bytes":16384,"receive_bytes":32768,"forwarding":true,
 "small_buffers":6,
 "credits":7,"huge_pages":false,"idle":"sleep","cpu":null,"unpinned":false,

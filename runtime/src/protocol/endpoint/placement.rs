@@ -2,6 +2,7 @@
 
 use super::Endpoint;
 use crate::error::{ErrorKind, Reason, Result};
+use crate::excess::Measure;
 use crate::layout::Opcode;
 use crate::protocol::frame::FrameKind;
 use crate::protocol::inbound::Target;
@@ -46,8 +47,8 @@ impl Endpoint {
             }));
         }
         if op.body_len < len {
-            state.ops.blame_sizes(op.index, Reason::DestinationTooSmall, [len, op.body_len]);
-            state.ops.fail(op.index, ErrorKind::TooLarge);
+            let kind = state.ops.exceed(op.index, Measure::Destination, len, op.body_len);
+            state.ops.fail(op.index, kind);
             return Ok(None);
         }
         let (record, detail) = state.ops.both(op.index);
