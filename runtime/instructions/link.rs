@@ -3,7 +3,7 @@
 use crate::{Side, clock};
 use std::net::IpAddr;
 use verbring::sim::{Profile, World};
-use verbring::{Client, Config, Connection, Event, Mode, Op, Result, Ring};
+use verbring::{Client, Config, Connection, Event, Mode, Op, Result, Ring, Secret};
 
 pub enum Link {
     /// Simulated NICs: once a side has run dry, all that it posted completes, in order.
@@ -15,6 +15,9 @@ pub enum Link {
 fn config() -> Config {
     let mut config = Config::default();
     (config.max_message, config.send_bytes, config.receive_bytes) = (1 << 20, 4 << 20, 4 << 20);
+    if std::env::var_os("VERBRING_INSTRUCTIONS_SECRET").is_some() {
+        config.secret = Some(Secret::new("s".repeat(32)).expect("it is long enough"));
+    }
     config
 }
 

@@ -1,6 +1,7 @@
 //! Settings, their defaults and their limits.
 
 use crate::error::{Error, ErrorKind, Result};
+use crate::trust::{Secret, Tls};
 use serde::{Deserialize, Serialize};
 use std::fmt::Debug;
 use std::net::IpAddr;
@@ -123,6 +124,16 @@ pub struct Config {
     /// How often a NIC sends again before it gives the peer up, 0 to 7. The dialler's number holds
     /// for both ends. Not on iWARP. Default 6.
     pub retry_count: u8,
+    /// Both ends of every connection must prove that they know it. Default: none, which admits
+    /// whoever reaches a listener.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub secret: Option<Secret>,
+    /// Listeners accept this one too, so that `secret` can be changed host by host.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub second_secret: Option<Secret>,
+    /// Every connection must be TLS 1.3, and so every address `tcp://`. Default: none.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub tls: Option<Tls>,
 }
 
 impl Default for Config {
@@ -154,6 +165,9 @@ impl Default for Config {
             relaxed_ordering: RelaxedOrdering::Auto,
             ack_timeout: 17,
             retry_count: 6,
+            secret: None,
+            second_secret: None,
+            tls: None,
         }
     }
 }
@@ -175,6 +189,10 @@ impl Config {
         within("`handshake_timeout`", self.handshake_timeout, moment..=day)?;
         within("`ack_timeout`", self.ack_timeout, 1..=31)?;
         within("`retry_count`", self.retry_count, 0..=7)?;
+        if self.secret.is_none() && self.second_secret.is_some() {
+            let detail = "there is a `second_secret` but no `secret`; set that first";
+            return Err(Error::new(ErrorKind::InvalidInput, detail));
+        }
         let arena = 2 * self.max_message..=1 << 40;
         within("`send_bytes`, at least twice `max_message`,", self.send_bytes, arena.clone())?;
         within("`receive_bytes`, at least twice `max_message`,", self.receive_bytes, arena)

@@ -72,6 +72,17 @@ pub struct ConnectionInfo {
     pub max_message: usize,
     /// Why earlier addresses of the list were passed over; empty if the first one worked.
     pub passed_over: String,
+    /// Whether both ends proved that they know a secret.
+    #[serde(default)]
+    pub secret: bool,
+    /// Whether it is carried by TLS.
+    #[serde(default)]
+    pub tls: bool,
+    /// Whom the peer's certificate names: its first alternative name of the kinds `DNS:node1`,
+    /// `URI:spiffe://a/b` and `IP:192.0.2.1`, or else its subject, as in `CN=node1,O=Acme`. Empty if
+    /// it showed none.
+    #[serde(default)]
+    pub identity: String,
 }
 
 impl ConnectionInfo {
@@ -85,6 +96,9 @@ impl ConnectionInfo {
             ece: None,
             max_message: 0,
             passed_over: String::new(),
+            secret: false,
+            tls: false,
+            identity: String::new(),
         }
     }
 }

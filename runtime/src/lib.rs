@@ -55,6 +55,7 @@ mod stats;
 mod sys;
 #[cfg(test)]
 mod testing;
+mod trust;
 mod wire;
 
 pub use api::{
@@ -70,8 +71,10 @@ pub use front::tokio;
 pub use host::{Context, ContextHandle, Runtime};
 pub use info::{BulkPath, ConnectionInfo, Transport};
 pub use layout::{Header, MAX_PARTS};
+pub use link::address::stays_on_host;
 pub use mode::Mode;
 pub use stats::{ClientStats, ConnectionStats, ReactorStats, Stall, Stats, Traffic, Waiter};
 pub use sys::cgroup::{MemoryLimit, memory_limit};
 pub use sys::cpu::{allowed_cpus, pin_to_cpu};
+pub use trust::{Secret, Tls, TlsFiles};
 pub use wire::MAX_HEADER;

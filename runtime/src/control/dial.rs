@@ -5,8 +5,9 @@ use super::plane::Plane;
 use crate::error::{Error, ErrorKind};
 use crate::info::Transport;
 use crate::link::address::{Address, Found};
-use crate::link::setup::{Target, Ticket};
+use crate::link::setup::{Refusal, Target, Ticket};
 use crate::sys::NEVER;
+use crate::trust::Tls;
 use std::collections::VecDeque;
 use std::sync::Arc;
 
@@ -28,6 +29,8 @@ pub(super) struct Dial {
     /// What else the last one reached stands for.
     untried: VecDeque<Target>,
     failures: Vec<Error>,
+    /// Whether one of them was over a secret or TLS, which says more than that another is down.
+    was_denied: bool,
 }
 
 impl Dial {
@@ -48,6 +51,11 @@ impl Dial {
     }
 
     fn failed(&mut self, mut error: Error) {
+        let config = &self.member.params.config;
+        self.was_denied |= match config.secret.is_some() || config.tls.is_some() {
+            true => error.kind() == ErrorKind::PermissionDenied,
+            false => [Refusal::SecretNeeded, Refusal::TlsNeeded].map(Error::from).contains(&error),
+        };
         let is_local = matches!(self.trying, Some(Target::Socket(to)) if to.ip().is_loopback());
         if is_local && error == ErrorKind::Refused.into() {
             // A container's loopback is easily taken for the host's.
@@ -78,6 +86,7 @@ impl Dial {
 
     fn give_up(self) {
         let kind = self.failures.last().map_or(ErrorKind::Unreachable, Error::kind);
+        let kind = if self.was_denied { ErrorKind::PermissionDenied } else { kind };
         self.member.tell(ControlEvent::Dialled {
             key: self.key,
             result: Err(Error::new(kind, self.reasons())),
@@ -88,6 +97,9 @@ impl Dial {
 impl Plane {
     pub(super) fn dial(&mut self, member: Arc<Member>, key: u64, addresses: Vec<Address>) {
         member.take_up_dial();
+        if let Err(error) = member.check_tls(&addresses, Tls::check_dials) {
+            return member.tell(ControlEvent::Dialled { key, result: Err(error) });
+        }
         let ticket = self.new_ticket();
         let (untried, failures) = (VecDeque::new(), Vec::new());
         // Waiting behind other dials is not the server's silence, so nothing is due yet.
@@ -100,6 +112,7 @@ impl Plane {
             trying: None,
             untried,
             failures,
+            was_denied: false,
         };
         self.dials.insert(ticket, dial);
         self.ready_dials.insert(ticket);
@@ -126,9 +139,9 @@ impl Plane {
             dial.due = self.start_handshake(&dial.member);
             if let Some(target) = dial.untried.pop_front() {
                 let connector = self.connector(dial.address().transport);
-                let params = &dial.member.params;
+                let (host, params) = (dial.address().host(), &dial.member.params);
                 let started =
-                    connector.and_then(|connector| connector.dial(ticket, &target, params));
+                    connector.and_then(|connector| connector.dial(ticket, &target, host, params));
                 dial.trying = Some(target);
                 match started {
                     Ok(()) => return drop(self.dials.insert(ticket, dial)),
@@ -151,6 +164,7 @@ impl Plane {
         let Some(mut dial) = self.dials.remove(&ticket) else { return };
         let place = dial.reached - 1;
         linked.info.peer = dial.address().to_string();
+        dial.member.note_secret(&mut linked);
         dial.note_skipped();
         if !dial.failures.is_empty() {
             let reasons = dial.reasons();

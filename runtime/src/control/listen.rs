@@ -2,10 +2,12 @@
 
 use super::mail::{ControlEvent, Linked, Member};
 use super::plane::Plane;
+use crate::config::Config;
 use crate::error::{Error, ErrorKind, Result};
 use crate::info::Transport;
 use crate::link::address::{Address, Found};
-use crate::link::setup::{Refusal, Target, Ticket};
+use crate::link::setup::{Policy, Refusal, Target, Ticket};
+use crate::trust::Tls;
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
@@ -54,6 +56,9 @@ impl Plane {
         addresses: Vec<Address>,
         group: Option<String>,
     ) {
+        if let Err(error) = member.check_tls(&addresses, Tls::check_listens) {
+            return member.tell(ControlEvent::Unlistened { key, error: Some(error) });
+        }
         let group = group.map(|text| (member.params.user, text));
         // A group is joined by the text that started it, or by what that was bound to.
         let is_shared = |listener: &&mut Listener| match (&listener.group, &group) {
@@ -63,6 +68,14 @@ impl Plane {
             _ => false,
         };
         if let Some(listener) = self.listeners.values_mut().find(is_shared) {
+            // Peers are checked before they are dealt out.
+            if Policy::of(&listener.members[0].0.params.config) != Policy::of(&member.params.config)
+            {
+                let detail = "the group listens with other secrets or TLS settings; give all its \
+                              members the same";
+                let error = Some(Error::new(ErrorKind::InvalidInput, detail));
+                return member.tell(ControlEvent::Unlistened { key, error });
+            }
             if let Some(addresses) = listener.bound.clone() {
                 member.tell(ControlEvent::Listening { key, addresses });
             }
@@ -89,10 +102,9 @@ impl Plane {
         let Some(targets) = self.listeners[&ticket].targets() else { return };
         let Some(mut listener) = self.listeners.remove(&ticket) else { return };
         let mut bound = Vec::new();
-        let class =
-            listener.members.front().and_then(|(first, _)| first.params.config.type_of_service);
+        let first = Arc::clone(&listener.members[0].0.params);
         let bind = |(address, targets): (&Address, Result<Vec<Target>>)| {
-            let sockets = targets.and_then(|targets| self.bind(address, &targets, class));
+            let sockets = targets.and_then(|targets| self.bind(address, &targets, &first.config));
             for (socket, target) in sockets.map_err(|error| error.about(address))? {
                 listener.sockets.push((address.transport, socket));
                 bound.push(Address::new(address.transport, target).to_string());
@@ -117,16 +129,16 @@ impl Plane {
         &mut self,
         address: &Address,
         targets: &[Target],
-        class: Option<u8>,
+        config: &Config,
     ) -> Result<Vec<(Ticket, Target)>> {
         let picks_port = matches!(targets, [Target::Socket(first), _, ..] if first.port() == 0);
         for _ in 0..if picks_port { PORT_TRIES } else { 0 } {
-            match self.bind_on_one_port(address, targets, class) {
+            match self.bind_on_one_port(address, targets, config) {
                 Err(error) if error.kind() == ErrorKind::AddressInUse => {}
                 outcome => return outcome,
             }
         }
-        self.bind_on_one_port(address, targets, class)
+        self.bind_on_one_port(address, targets, config)
     }
 
     /// A host name is bound to each of its addresses that this host has.
@@ -134,7 +146,7 @@ impl Plane {
         &mut self,
         address: &Address,
         targets: &[Target],
-        class: Option<u8>,
+        config: &Config,
     ) -> Result<Vec<(Ticket, Target)>> {
         let (mut bound, mut failures) = (Vec::<(Ticket, Target)>::new(), Vec::new());
         for target in targets {
@@ -143,7 +155,7 @@ impl Plane {
             {
                 next.set_port(first.port());
             }
-            match self.connector(address.transport)?.listen(ticket, &target, class) {
+            match self.connector(address.transport)?.listen(ticket, &target, config) {
                 Ok(target) => bound.push((ticket, target)),
                 Err(error)
                     if matches!(
@@ -244,7 +256,8 @@ impl Plane {
         linked: Option<Linked>,
     ) {
         match (self.conn_requests.remove(&(transport as u8, ticket)), linked) {
-            (Some(conn_request), Some(linked)) => {
+            (Some(conn_request), Some(mut linked)) => {
+                conn_request.member.note_secret(&mut linked);
                 conn_request.member.tell(ControlEvent::Accepted { key: conn_request.key, linked })
             }
             (Some(conn_request), None) => conn_request.member.remove_connection(),

@@ -1,12 +1,13 @@
 //! What passes between the reactors and the control plane.
 
 use crate::error::{Error, ErrorKind, Result};
-use crate::info::ConnectionInfo;
+use crate::info::{ConnectionInfo, Transport};
 use crate::link::address::{Address, Found};
 use crate::link::data::{Device, LinkHandle};
 use crate::link::setup::ClientParams;
 use crate::memory::{MAX_MEMORIES, Mapping, MemoryId};
 use crate::sys::{Waker, lock};
+use crate::trust::Tls;
 use rustix::process::geteuid;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
@@ -103,6 +104,26 @@ impl Member {
             return Err(Error::new(ErrorKind::PermissionDenied, detail));
         }
         Ok(())
+    }
+
+    /// With TLS, a list that names another link is wrong as a whole: to pass such an entry over
+    /// would hide that, and to use it would settle for less. `has_files` checks for the part to play.
+    pub(super) fn check_tls(
+        &self,
+        addresses: &[Address],
+        has_files: fn(&Tls) -> Result<()>,
+    ) -> Result<()> {
+        let Some(tls) = &self.params.config.tls else { return Ok(()) };
+        let Some(other) = addresses.iter().find(|it| it.transport != Transport::Tcp) else {
+            return has_files(tls);
+        };
+        let detail = "only tcp carries TLS; leave this address out, or use a secret without TLS";
+        Err(Error::new(ErrorKind::InvalidInput, detail).about(other))
+    }
+
+    /// No link of this member's comes up without a proof of its secret.
+    pub(super) fn note_secret(&self, linked: &mut Linked) {
+        linked.info.secret = self.params.config.secret.is_some();
     }
 
     pub(super) fn tell(&self, event: ControlEvent) {

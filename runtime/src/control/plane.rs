@@ -1,6 +1,7 @@
 //! The control plane's loop, and its connectors.
 
 use super::Control;
+use super::denials::Denials;
 use super::dial::Dial;
 use super::listen::{ConnRequest, Listener};
 use super::lookup::Lookups;
@@ -45,6 +46,7 @@ pub(crate) struct Plane {
     pulse: Option<(Arc<Member>, u64)>,
     /// Fallbacks that have been logged.
     pub(super) logged: Vec<String>,
+    denials: Denials,
     is_stopping: bool,
 }
 
@@ -70,6 +72,7 @@ impl Plane {
             next_expiry: NEVER,
             pulse: None,
             logged: Vec::new(),
+            denials: Denials::default(),
             is_stopping: false,
         })
     }
@@ -112,7 +115,7 @@ impl Plane {
             due = due.min(if events.is_empty() { wanted.unwrap_or(NEVER) } else { now });
             events.into_iter().for_each(|setup| self.hear(transport, setup));
         }
-        due.min(self.next_expiry).min(self.beat(now))
+        due.min(self.next_expiry).min(self.beat(now)).min(self.denials.summarise(now))
     }
 
     /// Returns when the next pulse is due.
@@ -206,6 +209,9 @@ impl Plane {
         match setup {
             Setup::ConnRequest { listener, conn_request } => {
                 self.requested(transport, listener, conn_request)
+            }
+            Setup::Denied { peer, error } => {
+                self.denials.note(self.clock.now(), peer.as_deref(), &error)
             }
             Setup::Up { ticket, link, info } if self.dials.contains_key(&ticket) => {
                 self.dial_succeeded(ticket, Linked { link, info });

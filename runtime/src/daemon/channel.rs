@@ -13,11 +13,12 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::OnceLock;
 use std::time::Instant;
 use zerocopy::IntoBytes;
+use zeroize::Zeroizing;
 
 /// More than any message carries; further fds are closed as they come.
 const MAX_FDS: usize = 256;
 /// A body is read in pieces, so that a length alone allocates nothing.
-const PIECE: usize = 1 << 20;
+const PIECE: usize = 64 << 10;
 
 pub(super) struct Channel {
     /// Does not block.
@@ -62,7 +63,8 @@ impl Channel {
         max_len: usize,
         deadline: Option<Instant>,
     ) -> Result<(T, Vec<OwnedFd>)> {
-        let (mut prefix, mut body, mut fds) = (Prefix::default(), Vec::new(), Vec::new());
+        let (mut prefix, mut fds) = (Prefix::default(), Vec::new());
+        let mut body = Zeroizing::new(Vec::new());
         self.fill(prefix.as_mut_bytes(), &mut fds, deadline)?;
         let len = prefix.check(self.other_side, max_len)?;
         while body.len() < len {

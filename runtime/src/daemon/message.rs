@@ -1,5 +1,6 @@
 //! What is said on the daemon's socket: a fixed prefix, then JSON. docs/daemon.md has the format.
 
+use super::credentials::Credentials;
 use crate::config::Config;
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::MemoryId;
@@ -8,11 +9,12 @@ use crate::wire::{VERSION, check_version};
 use serde::{Deserialize, Serialize};
 use zerocopy::little_endian::{U16, U32};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
+use zeroize::Zeroizing;
 
 const MAGIC: [u8; 8] = *b"verbrngd";
 
 /// The longest bodies, in bytes.
-pub(super) const MAX_REQUEST: usize = 64 << 10;
+pub(super) const MAX_REQUEST: usize = 1 << 20;
 pub(super) const MAX_ANSWER: usize = 1 << 30;
 
 /// The same in every version, so that any two can at least tell each other which they speak.
@@ -43,24 +45,25 @@ impl Prefix {
     }
 }
 
-pub(super) fn encode(message: &impl Serialize) -> Vec<u8> {
-    let body = serde_json::to_vec(message).expect("a message is plain data");
+/// A request may hold credentials.
+pub(super) fn encode(message: &impl Serialize) -> Zeroizing<Vec<u8>> {
+    let body = Zeroizing::new(serde_json::to_vec(message).expect("a message is plain data"));
     let len = u32::try_from(body.len()).unwrap_or(u32::MAX).into();
     let version = u16::from(VERSION).into();
     let prefix = Prefix { magic: MAGIC, oldest: version, newest: version, len };
-    [prefix.as_bytes(), &body].concat()
+    Zeroizing::new([prefix.as_bytes(), &body].concat())
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub(super) enum Request {
     Attach {
-        config: Config,
+        config: Box<Config>,
+        #[serde(default)]
+        credentials: Credentials,
     },
     /// With the memfd.
-    OfferMemory {
-        id: MemoryId,
-    },
+    OfferMemory { id: MemoryId },
     /// An attached client's own, or else all that the user may see.
     Stats {},
 }
@@ -70,7 +73,7 @@ pub(super) enum Request {
 pub(super) enum Answer {
     /// With the control segment's memfd, the pool's, the hints', and a doorbell for each ring.
     Attached {
-        config: Config,
+        config: Box<Config>,
     },
     Done {},
     Stats(Stats),

@@ -4,6 +4,7 @@
 mod channel;
 mod client_table;
 mod config;
+mod credentials;
 mod listener;
 mod message;
 mod remote;

@@ -1,6 +1,7 @@
 //! The application's side of the daemon's socket.
 
 use super::channel::Channel;
+use super::credentials::{Credentials, without_credentials};
 use super::message::{Answer, MAX_ANSWER, Request};
 use super::{about, spawn};
 use crate::api::{Attached, Client, Host};
@@ -92,11 +93,13 @@ pub(crate) fn attach(socket: &Path, config: Config) -> Result<Client> {
 fn ask_to_attach(channel: &Channel, config: Config) -> Result<Attached> {
     let wants_huge_pages = config.huge_pages;
     let patience = PATIENCE + Duration::from_secs((config.footprint() / BYTES_A_SECOND) as u64);
-    let (Answer::Attached { config }, fds) =
-        ask(channel, &Request::Attach { config }, &[], patience)?
-    else {
+    let credentials = Credentials::of(&config);
+    let request = Request::Attach { config: without_credentials(config.clone()), credentials };
+    let (Answer::Attached { config: granted }, fds) = ask(channel, &request, &[], patience)? else {
         return Err(ErrorKind::Protocol.into());
     };
+    let Config { secret, second_secret, tls, .. } = config;
+    let config = Config { secret, second_secret, tls, ..*granted };
     config.check()?;
     if fds.len() != 3 + config.max_rings {
         // The kernel drops the fds that it has no room for.

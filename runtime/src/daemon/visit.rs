@@ -3,6 +3,7 @@
 use super::House;
 use super::channel::Channel;
 use super::client_table::Place;
+use super::credentials::without_credentials;
 use super::message::{Answer, MAX_REQUEST, Request};
 use crate::api::Host;
 use crate::config::Config;
@@ -28,7 +29,10 @@ pub(super) struct Credentials {
 pub(super) fn serve(house: &House, channel: &Channel, peer: Credentials, place: &Place<'_>) {
     let deadline = || Some(Instant::now() + PATIENCE);
     let answer = match channel.receive(MAX_REQUEST, deadline()).map(|(request, _)| request) {
-        Ok(Request::Attach { config }) => match admit(house, channel, config, peer, place) {
+        Ok(Request::Attach { config, credentials }) => match credentials
+            .add_to(*config)
+            .and_then(|config| admit(house, channel, config, peer, place))
+        {
             Ok(admission) => return host(house, channel, admission),
             Err(_) if channel.check_alive().is_err() => return,
             Err(error) => {
@@ -89,7 +93,7 @@ fn host(house: &House, channel: &Channel, admission: Admission) {
         let (memfds, doorbells): (_, Vec<_>) = (memfds, doorbells.collect());
         let doorbells = [first_doorbell].into_iter().chain(&doorbells).map(AsFd::as_fd);
         let fds: Vec<_> = memfds.iter().flatten().map(AsFd::as_fd).chain(doorbells).collect();
-        channel.send(&Answer::Attached { config: attached.config }, &fds, None)
+        channel.send(&Answer::Attached { config: without_credentials(attached.config) }, &fds, None)
     };
     let mut guest = Guest { house, port, added: Vec::new() };
     if let Err(error) = greeted.and_then(|()| guest.answer_all(channel)) {

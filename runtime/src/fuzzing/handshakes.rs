@@ -35,7 +35,7 @@ fn socket_greeting(dice: &mut Dice) {
     let kinds =
         [socket::ActsFor::HostUser, socket::ActsFor::Itself, socket::ActsFor::NamespaceUser];
     let acts_for = kinds[usize::from(bytes[11].min(2))](user);
-    assert_eq!(socket::Greeting::parse(bytes).ok(), is_good.then_some(acts_for));
+    assert_eq!(socket::Greeting(bytes).parse().ok(), is_good.then_some(acts_for));
 }
 
 fn private_data(dice: &mut Dice) {

@@ -6,6 +6,7 @@ mod dice;
 mod entries;
 mod frames;
 mod handshakes;
+mod secrets;
 mod slots;
 mod stream;
 
@@ -13,9 +14,10 @@ mod stream;
 pub type Harness = fn(&[u8]);
 
 /// Each harness, by the name that `scripts/fuzz` knows it by.
-pub const TARGETS: [(&str, Harness); 4] = [
+pub const TARGETS: [(&str, Harness); 5] = [
     ("frames", frames::run),
     ("handshakes", handshakes::run),
+    ("secrets", secrets::run),
     ("stream", stream::run),
     ("entries", entries::run),
 ];
@@ -41,6 +43,11 @@ mod tests {
     #[test]
     fn any_handshake_is_refused_or_within_limits() {
         holds("handshakes", 1000);
+    }
+
+    #[test]
+    fn any_change_to_a_proof_or_what_it_covers_is_refused() {
+        holds("secrets", 2000);
     }
 
     #[test]

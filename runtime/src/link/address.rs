@@ -29,6 +29,27 @@ pub(crate) fn look_up(name: &str) -> Found {
     })
 }
 
+/// Whether only this host could reach a listener on these addresses: each is shm, or tcp on
+/// loopback. It looks names up, and so may block.
+pub fn stays_on_host(addresses: &str) -> Result<bool> {
+    let is_local = |target: &Target| match target {
+        Target::Name(_) => true,
+        Target::Socket(socket) => socket.ip().is_loopback(),
+    };
+    for address in Address::parse_list(addresses)? {
+        // rdma_cm takes a loopback address for a wildcard.
+        if address.transport == Transport::Rdma {
+            return Ok(false);
+        }
+        let found = address.host().map_or(Ok(Vec::new()), look_up);
+        let targets = found.and_then(|found| address.targets(&found));
+        if !targets.map_err(|error| error.about(&address))?.iter().all(is_local) {
+            return Ok(false);
+        }
+    }
+    Ok(true)
+}
+
 #[derive(Clone, Debug, PartialEq, Eq)]
 enum Place {
     Known(Target),

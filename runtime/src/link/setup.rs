@@ -8,6 +8,7 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::info::ConnectionInfo;
 use crate::memory::{Mapping, MemoryId};
 use crate::sys::ParentFd;
+use crate::trust::{Secret, Tls};
 use std::net::SocketAddr;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
@@ -58,6 +59,21 @@ impl SharedHints {
     }
 }
 
+/// What a listener asks of its peers.
+#[derive(Clone, PartialEq)]
+pub(crate) struct Policy {
+    /// A peer must prove one of them, if there are any.
+    pub secrets: Vec<Secret>,
+    pub tls: Option<Tls>,
+}
+
+impl Policy {
+    pub(crate) fn of(config: &Config) -> Self {
+        let secrets = config.secret.iter().chain(&config.second_secret).cloned().collect();
+        Self { secrets, tls: config.tls.clone() }
+    }
+}
+
 /// One place to dial or listen on, with any host name already looked up.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) enum Target {
@@ -75,11 +91,17 @@ pub(crate) enum Refusal {
     Failed = 4,
     UnknownUser = 5,
     Memory = 6,
+    SecretNeeded = 7,
+    NoSecret = 8,
+    WrongSecret = 9,
+    TlsNeeded = 10,
+    NoTls = 11,
 }
 
 impl Refusal {
     /// The error that the dialler reports for a refusal's number.
     pub(crate) fn error(code: u8) -> Error {
+        const DENIED: ErrorKind = ErrorKind::PermissionDenied;
         let (kind, detail) = match code {
             1 => (ErrorKind::LimitReached, "the server is full; raise its `max_connections`"),
             2 => return ErrorKind::VersionMismatch.into(),
@@ -93,9 +115,29 @@ impl Refusal {
                  any id but nobody's, or set `shm_any_user` at both ends",
             ),
             6 => (ErrorKind::LimitReached, "the server is at a limit on memory; its log names it"),
+            7 => (DENIED, "the listener wants a secret; give this side the same one"),
+            8 => (DENIED, "the listener has no secret to prove; give it the same one"),
+            9 => (DENIED, "the listener's secret is not this side's; give both the same one"),
+            10 => (DENIED, "the listener wants TLS; give this side its CA"),
+            11 => (DENIED, "the listener does not speak TLS; give it a certificate and key"),
             _ => (ErrorKind::System, "the server could not set the connection up; see its log"),
         };
         Error::new(kind, detail)
+    }
+
+    /// The same, as the listener logs it.
+    pub(crate) fn complaint(self) -> Error {
+        let detail = match self {
+            Self::SecretNeeded => "it has no secret; give it this listener's",
+            Self::NoSecret => "it wants a secret, and this listener has none; give both the same",
+            Self::WrongSecret => {
+                "its secret is wrong, or its proof stale; give both the same secret"
+            }
+            Self::TlsNeeded => "it does not speak TLS; give it this listener's CA",
+            Self::NoTls => "it wants TLS; give this listener a certificate and key",
+            _ => return self.into(),
+        };
+        Error::new(ErrorKind::PermissionDenied, detail)
     }
 }
 
@@ -107,8 +149,10 @@ impl From<Refusal> for Error {
 
 /// News from a [`Connector`].
 pub(crate) enum Setup {
-    /// Someone with a valid link handshake waits for `accept` or `refuse`.
+    /// Someone with a valid link handshake, who meets the [`Policy`], waits for `accept` or `refuse`.
     ConnRequest { listener: Ticket, conn_request: Ticket },
+    /// A listener has turned someone away, who never became a connection request.
+    Denied { peer: Option<String>, error: Error },
     /// A dial or an accepted connection request has succeeded.
     Up { ticket: Ticket, link: LinkHandle, info: ConnectionInfo },
     /// A dial, a connection request or a listener has failed, and is forgotten.
@@ -125,12 +169,18 @@ pub(crate) trait Connector: Send {
     /// Readable when [`Self::poll`] has work. A simulated connector has none.
     fn fd(&self) -> Option<BorrowedFd<'_>>;
 
-    /// Starts listening, and returns what was bound (port 0 picks a free port). `class` is the
-    /// type of service, for a link that cannot set it on each connection that it accepts.
-    fn listen(&mut self, ticket: Ticket, target: &Target, class: Option<u8>) -> Result<Target>;
+    /// Starts listening, and returns what was bound (port 0 picks a free port). `config` gives the
+    /// [`Policy`], and the type of service for a link that cannot set it on each connection.
+    fn listen(&mut self, ticket: Ticket, target: &Target, config: &Config) -> Result<Target>;
 
-    /// Starts connecting; `Up` or `Failed` follows.
-    fn dial(&mut self, ticket: Ticket, target: &Target, client: &Arc<ClientParams>) -> Result<()>;
+    /// Starts connecting; `Up` or `Failed` follows. `host` is the name that `target` was found by.
+    fn dial(
+        &mut self,
+        ticket: Ticket,
+        target: &Target,
+        host: Option<&str>,
+        client: &Arc<ClientParams>,
+    ) -> Result<()>;
 
     /// Gives a connection request to `client`; `Up` or `Failed` follows. On an error the connection request is refused.
     fn accept(&mut self, conn_request: Ticket, client: &Arc<ClientParams>) -> Result<()>;

@@ -27,6 +27,7 @@ mod messages;
 mod regions;
 mod rings;
 mod room;
+mod secrets;
 #[path = "../support/mod.rs"]
 mod support;
 
@@ -42,7 +43,7 @@ struct Case {
     conditions: &'static [fn(&Setup) -> bool],
 }
 
-const CASES: [&[Case]; 12] = [
+const CASES: [&[Case]; 13] = [
     messages::CASES,
     buffers::CASES,
     regions::CASES,
@@ -55,6 +56,7 @@ const CASES: [&[Case]; 12] = [
     room::CASES,
     answers::CASES,
     drain::CASES,
+    secrets::CASES,
 ];
 
 fn host_setups() -> Vec<Setup> {
@@ -65,6 +67,9 @@ fn host_setups() -> Vec<Setup> {
     }
     setups.extend([Link::Shm, Link::Tcp].map(|link| Setup::new(link, Place::Daemon)));
     setups.push(Setup::new(Link::Shm, Place::Context));
+    if cfg!(feature = "tls") {
+        setups.push(Setup { tls: true, ..Setup::new(Link::Tcp, Place::Thread) });
+    }
     setups
 }
 
@@ -75,7 +80,8 @@ fn verbs_setups(link: Link, [one, other]: [Place; 2]) -> Vec<Setup> {
     let mut setups: Vec<Setup> = Vec::new();
     for bulk in [Bulk::Auto, Bulk::PoolKey, Bulk::Fragments] {
         for shared_receive_queue in [true, false] {
-            let setup = Setup { link, place: places.next().unwrap(), bulk, shared_receive_queue };
+            let setup =
+                Setup { bulk, shared_receive_queue, ..Setup::new(link, places.next().unwrap()) };
             // A device that lacks a feature makes some of them the same.
             let traits = |setup: &Setup| (setup.bulk_path(), setup.has_shared_receive_queue());
             if setups.iter().all(|earlier| traits(earlier) != traits(&setup)) {
@@ -125,6 +131,10 @@ fn main() -> ExitCode {
         .map(|profile| verbs_setups(Link::Sim(profile), [Place::Context, Place::Embedded]));
     let setups = [host_setups(), simulated.concat()].concat();
     let mut all: Vec<_> = setups.into_iter().flat_map(trials).collect();
+    if !cfg!(feature = "tls") {
+        let lack = || Ok(Completion::ignored_with("needs `--features tls`"));
+        all.push(Trial::ignorable_test("tls-tcp/", lack));
+    }
     match std::env::var("VERBRING_TEST_RDMA") {
         Ok(host) => {
             let Ok(host) = host.parse() else {

@@ -21,11 +21,14 @@ mod flow;
 mod frames;
 mod memory;
 mod process;
+mod secrets;
 mod steady_state;
 mod stopping;
 mod strangers;
 #[path = "../support/mod.rs"]
 mod support;
+#[cfg(feature = "tls")]
+mod tls;
 mod waking;
 
 use libtest_mimic::{Arguments, Completion, Trial};
@@ -37,7 +40,7 @@ struct Test {
     obstacles: &'static [fn() -> Option<&'static str>],
 }
 
-const TESTS: [&[Test]; 9] = [
+const TESTS: &[&[Test]] = &[
     steady_state::TESTS,
     stopping::TESTS,
     flow::TESTS,
@@ -47,6 +50,9 @@ const TESTS: [&[Test]; 9] = [
     strangers::TESTS,
     errors::TESTS,
     frames::TESTS,
+    secrets::TESTS,
+    #[cfg(feature = "tls")]
+    tls::TESTS,
 ];
 
 fn main() -> ExitCode {
@@ -62,5 +68,5 @@ fn main() -> ExitCode {
         })
     };
     let arguments = Arguments { test_threads: Some(1), ..Arguments::from_args() };
-    libtest_mimic::run(&arguments, TESTS.into_iter().flatten().map(trial).collect()).exit_code()
+    libtest_mimic::run(&arguments, TESTS.iter().copied().flatten().map(trial).collect()).exit_code()
 }

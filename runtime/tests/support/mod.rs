@@ -4,6 +4,7 @@
 #![allow(dead_code, unused_imports, reason = "each test program uses a part of it")]
 
 mod bytes;
+mod credentials;
 mod daemon;
 mod end;
 mod ground;
@@ -15,6 +16,9 @@ mod side;
 mod simulated;
 
 pub use bytes::{Bytes, KIB, MIB, PAGE, SMALL};
+#[cfg(feature = "tls")]
+pub use credentials::Authority;
+pub use credentials::{secret, secret_text};
 pub use daemon::{DaemonProcess, serve_if_asked};
 pub use end::{End, Failure, Listener, Ticket};
 pub use holdings::Holdings;

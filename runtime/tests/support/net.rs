@@ -47,11 +47,16 @@ impl Net {
 
     /// Clients of two reactors of one daemon or runtime.
     pub fn neighbours(&self) -> [End<'_>; 2] {
-        [(); 2].map(|()| {
+        self.neighbours_with(|_, _| ())
+    }
+
+    pub fn neighbours_with(&self, tune: impl Fn(usize, &mut Config)) -> [End<'_>; 2] {
+        [0, 1].map(|nth| {
+            let tune = |config: &mut Config| tune(nth, config);
             if self.setup.place == Place::Daemon {
-                return self.end();
+                return self.end_with(tune);
             }
-            let client = self.ground.borrow_mut().attach_to_runtime(self.config(|_| ()));
+            let client = self.ground.borrow_mut().attach_to_runtime(self.config(tune));
             self.enrol(&client, Driver::Others, self.setup.host())
         })
     }

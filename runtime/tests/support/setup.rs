@@ -37,11 +37,13 @@ pub struct Setup {
     pub place: Place,
     pub bulk: Bulk,
     pub shared_receive_queue: bool,
+    /// Mutual TLS, and a secret inside it.
+    pub tls: bool,
 }
 
 impl Setup {
     pub fn new(link: Link, place: Place) -> Self {
-        Self { link, place, bulk: Bulk::Auto, shared_receive_queue: true }
+        Self { link, place, bulk: Bulk::Auto, shared_receive_queue: true, tls: false }
     }
 
     /// A small client, whose timers are too long to rescue anything.
@@ -54,6 +56,10 @@ impl Setup {
         let long = Duration::from_secs(600);
         (config.keepalive, config.grace, config.handshake_timeout) = (long, long, long);
         self.choose_path(&mut config);
+        #[cfg(feature = "tls")]
+        if self.tls {
+            (config.tls, config.secret) = (super::credentials::shared_tls(), super::secret("all"));
+        }
         config
     }
 
@@ -171,6 +177,7 @@ impl fmt::Display for Setup {
         let place = format!("{:?}", self.place).to_lowercase();
         let link = match self.link {
             Link::Sim(profile) => format!("sim-{profile:?}").to_lowercase(),
+            _ if self.tls => "tls-tcp".into(),
             _ => self.transport().to_string(),
         };
         write!(out, "{link}/{place}/{}", self.bulk_path())?;

@@ -95,7 +95,7 @@ fn nonsense_is_answered_and_leaves_nothing_behind() {
     let request = |body: &str| frame([2, 2], body);
     let cases = [
         (b"GET / HTTP/1.1\r\n\r\n".to_vec(), ErrorKind::Protocol, "not a verbring client"),
-        ([&request("")[..12], &[0xff; 4]].concat(), ErrorKind::TooLarge, "at most 65536"),
+        ([&request("")[..12], &[0xff; 4]].concat(), ErrorKind::TooLarge, "at most 1048576"),
         (request(""), ErrorKind::Protocol, "unknown"),
         (request(&"[".repeat(20_000)), ErrorKind::Protocol, "unknown"),
         (request(r#"{"offer_memory":{"id":1}}"#), ErrorKind::Protocol, "attach first"),

@@ -85,3 +85,14 @@ fn addresses_are_read_as_the_usual_tools_write_them() {
         assert!(Address::parse_list(text).is_err(), "{text}");
     }
 }
+
+#[test]
+fn only_shm_and_loopback_tcp_stay_on_the_host() {
+    for local in ["shm://a", "TCP://127.0.0.1/8:1, tcp://[::1]:1,", "tcp://[::ffff:127.0.0.9]:0"] {
+        assert_eq!(super::stays_on_host(local), Ok(true), "{local}");
+    }
+    assert_eq!(super::stays_on_host("tcp://127.1:1"), Ok(true));
+    for wide in ["tcp://0.0.0.0:1", "tcp://0:1", "shm://a,tcp://[::]:1", "rdma://127.0.0.1:1"] {
+        assert_eq!(super::stays_on_host(wide), Ok(false), "{wide}");
+    }
+}

@@ -10,7 +10,7 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::info::{BulkPath, ConnectionInfo, Transport};
 use crate::link::data::LinkHandle;
 use crate::link::setup::{ClientParams, Refusal, Target};
-use crate::link::socket::{ActsFor, Greeted, Listening, SocketLink, greet};
+use crate::link::socket::{Greet, Greeted, Listening, SocketLink};
 use crate::memory::{Hints, MAX_ADDED, Mapping, Placement};
 use crate::sys::ParentFd;
 use crate::sys::limits::{Claim, check_address_space};
@@ -101,7 +101,7 @@ impl Shm {
         }
         let pool_start = pool_for(&process, client).map(|_| client.pool.as_ptr().addr());
         let path = if pool_start.is_some() { BulkPath::SharedPool } else { BulkPath::Fragments };
-        let peer = PeerParts { doorbell: peer.socket.into(), hints, pool };
+        let peer = PeerParts { doorbell: peer.stream.socket.into(), hints, pool };
         let link = ShmLink::new(rings, has_dialled, pool_start, peer);
         let name = process.process.map(|process| format!("pid {process}"));
         let name = name.unwrap_or_else(|| "pid 0 (in another PID namespace)".into());
@@ -110,6 +110,8 @@ impl Shm {
 }
 
 impl SocketLink for Shm {
+    const TRANSPORT: Transport = Transport::Shm;
+
     type Dialled = Mapping;
 
     fn listen(&self, target: &Target) -> Result<(Listening, Target)> {
@@ -120,16 +122,28 @@ impl SocketLink for Shm {
         rendezvous::connect(target)
     }
 
-    fn open(&mut self, socket: BorrowedFd<'_>, client: &ClientParams) -> Result<Mapping> {
+    fn describe(&self, socket: BorrowedFd<'_>) -> Option<String> {
+        Some(format!("shm pid {}", Peer::of(socket).ok()?.process?))
+    }
+
+    fn vet(&self, socket: BorrowedFd<'_>, client: &ClientParams) -> Result<()> {
+        may_greet(&Peer::of(socket)?, client)
+    }
+
+    fn open(
+        &mut self,
+        socket: BorrowedFd<'_>,
+        client: &ClientParams,
+        greet: Greet<'_>,
+    ) -> Result<Mapping> {
         let process = Peer::of(socket)?;
-        may_greet(&process, client)?;
         let place = Placement { huge_pages: false, numa_node: client.numa_node };
         // New pages are most of what a connection costs to set up, so each side makes half.
         let (rings, fd) = Mapping::allocate("verbring-shm", FOOTPRINT, place)?;
         rings.commit(0..FOOTPRINT / 2, &|| Ok(()))?;
         Mapping::seal(fd.as_fd(), false)?;
         let fds: Vec<_> = [fd.as_fd()].into_iter().chain(fds_for(&process, client)).collect();
-        greet(socket, None, acts_for(client), &fds).map(|()| rings)
+        greet(acts_for(client), &fds).map(|()| rings)
     }
 
     fn finish(
@@ -138,7 +152,7 @@ impl SocketLink for Shm {
         rings: Mapping,
         client: &ClientParams,
     ) -> Result<(LinkHandle, ConnectionInfo)> {
-        let process = Peer::of(peer.socket.as_fd())?;
+        let process = Peer::of(peer.stream.socket.as_fd())?;
         admit(&process, peer.acts_for, client)?;
         rings.populate().map_err(|cause| Error::system("fault in shared memory", cause))?;
         let hints = self.map_hints(peer.fds.first()).ok_or(ErrorKind::Protocol)?;
@@ -147,11 +161,11 @@ impl SocketLink for Shm {
 
     fn accept(
         &mut self,
-        peer: Greeted,
+        mut peer: Greeted,
         client: &ClientParams,
     ) -> Result<(LinkHandle, ConnectionInfo)> {
-        let refuse = |why: Refusal| _ = greet(&peer.socket, Some(why), ActsFor::NOBODY, &[]);
-        let process = Peer::of(peer.socket.as_fd())?;
+        let process = Peer::of(peer.stream.socket.as_fd())?;
+        let mut refuse = |why: Refusal| peer.stream.refuse(why);
         admit(&process, peer.acts_for, client).inspect_err(|&why| refuse(why))?;
         let room = check_address_space(FOOTPRINT).and_then(|()| Claim::new(FOOTPRINT));
         let _room = room.inspect_err(|_| refuse(Refusal::Memory))?;
@@ -162,12 +176,7 @@ impl SocketLink for Shm {
         });
         let shared = rings.zip(self.map_hints(peer.fds.get(1)));
         let shared = shared.ok_or(ErrorKind::Protocol).inspect_err(|_| refuse(Refusal::Failed))?;
-        greet(
-            &peer.socket,
-            None,
-            acts_for(client),
-            &fds_for(&process, client).collect::<Vec<_>>(),
-        )?;
+        peer.stream.welcome(acts_for(client), &fds_for(&process, client).collect::<Vec<_>>())?;
         Ok(self.link(peer, process, shared, false, client))
     }
 }

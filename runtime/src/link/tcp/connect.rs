@@ -1,12 +1,12 @@
 //! Opening tcp sockets.
 
-use super::{FOOTPRINT, TcpLink};
+use super::{FOOTPRINT, TLS_FOOTPRINT, TcpLink, TlsLink};
 use crate::config::Config;
 use crate::error::{Error, ErrorKind, Result};
 use crate::info::{BulkPath, ConnectionInfo, Transport};
 use crate::link::data::LinkHandle;
 use crate::link::setup::{ClientParams, Refusal, Target};
-use crate::link::socket::{ActsFor, Greeted, Listening, SocketLink, greet};
+use crate::link::socket::{ActsFor, Greet, Greeted, Listening, SocketLink, Stream};
 use crate::sys::ParentFd;
 use crate::sys::interfaces::ScopeWatch;
 use crate::sys::limits::{Claim, check_heap};
@@ -33,11 +33,13 @@ fn socket_for(target: &Target) -> Result<(ParentFd, SocketAddr)> {
     Ok((new_socket(family)?, address))
 }
 
-fn claim_room() -> Result<Claim> {
-    check_heap(FOOTPRINT).and_then(|()| Claim::new(FOOTPRINT))
+fn claim_room(stream: &Stream) -> Result<Claim> {
+    let bytes = if stream.tls.is_some() { TLS_FOOTPRINT } else { FOOTPRINT };
+    check_heap(bytes).and_then(|()| Claim::new(bytes))
 }
 
-fn link(socket: ParentFd, room: Claim, config: &Config) -> Result<(LinkHandle, ConnectionInfo)> {
+fn link(stream: Stream, room: Claim, config: &Config) -> Result<(LinkHandle, ConnectionInfo)> {
+    let Stream { socket, tls } = stream;
     let tune = || -> Result<SocketAddr, Errno> {
         let peer = SocketAddr::try_from(net::getpeername(&socket)?.ok_or(Errno::NOTCONN)?)?;
         sockopt::set_tcp_nodelay(&socket, true)?;
@@ -50,10 +52,15 @@ fn link(socket: ParentFd, room: Claim, config: &Config) -> Result<(LinkHandle, C
     };
     let peer = tune().map_err(|cause| Error::system("set the socket up", cause))?;
     let info = ConnectionInfo::new(Transport::Tcp, format!("tcp://{peer}"), BulkPath::Fragments);
-    Ok((LinkHandle::Own(Box::new(TcpLink::new(socket, room))), info))
+    let plain = TcpLink::new(socket, room);
+    let Some(session) = tls else { return Ok((LinkHandle::Own(Box::new(plain)), info)) };
+    let info = ConnectionInfo { tls: true, identity: session.identity()?, ..info };
+    Ok((LinkHandle::Own(Box::new(TlsLink::new(plain, session))), info))
 }
 
 impl SocketLink for Tcp {
+    const TRANSPORT: Transport = Transport::Tcp;
+
     type Dialled = ();
 
     fn listen(&self, target: &Target) -> Result<(Listening, Target)> {
@@ -92,8 +99,12 @@ impl SocketLink for Tcp {
         }
     }
 
-    fn open(&mut self, socket: BorrowedFd<'_>, _: &ClientParams) -> Result<()> {
-        greet(socket, None, ActsFor::NOBODY, &[])
+    fn describe(&self, socket: BorrowedFd<'_>) -> Option<String> {
+        Some(format!("tcp://{}", SocketAddr::try_from(net::getpeername(socket).ok()??).ok()?))
+    }
+
+    fn open(&mut self, _: BorrowedFd<'_>, _: &ClientParams, greet: Greet<'_>) -> Result<()> {
+        greet(ActsFor::NOBODY, &[])
     }
 
     fn finish(
@@ -102,16 +113,17 @@ impl SocketLink for Tcp {
         (): (),
         client: &ClientParams,
     ) -> Result<(LinkHandle, ConnectionInfo)> {
-        link(peer.socket, claim_room()?, &client.config)
+        let room = claim_room(&peer.stream)?;
+        link(peer.stream, room, &client.config)
     }
 
     fn accept(
         &mut self,
-        peer: Greeted,
+        Greeted { mut stream, .. }: Greeted,
         client: &ClientParams,
     ) -> Result<(LinkHandle, ConnectionInfo)> {
-        let room = claim_room();
-        greet(&peer.socket, room.is_err().then_some(Refusal::Memory), ActsFor::NOBODY, &[])?;
-        link(peer.socket, room?, &client.config)
+        let room = claim_room(&stream).inspect_err(|_| stream.refuse(Refusal::Memory))?;
+        stream.welcome(ActsFor::NOBODY, &[])?;
+        link(stream, room, &client.config)
     }
 }

@@ -1,6 +1,6 @@
 //! Cutting the socket's bytes into frames.
 
-use super::{Staging, io_vector};
+use super::{Pipe, Staging, io_vector};
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::Span;
 use crate::wire::{HEAD, Head, MAX_FRAME, PIECE, Sink, whole_words};
@@ -21,12 +21,12 @@ impl Incoming {
         Self { staging: Staging::new(), len: 0, body: None }
     }
 
-    /// Makes one system call; returns whether bytes came.
+    /// Reads once; returns whether bytes came.
     #[inline]
-    pub(super) fn receive(&mut self, socket: BorrowedFd<'_>, sink: &mut dyn Sink) -> Result<bool> {
+    pub(super) fn receive(&mut self, mut pipe: impl Pipe, sink: &mut dyn Sink) -> Result<bool> {
         let staging = self.staging.span();
         let Some((head, left)) = self.body else {
-            let count = read(socket, staging.skip(self.len), Span::EMPTY)?;
+            let count = pipe.read(staging.skip(self.len), Span::EMPTY)?;
             self.len += count;
             return if count == 0 { Ok(false) } else { self.cut_frames(sink).map(|()| true) };
         };
@@ -36,7 +36,7 @@ impl Incoming {
             .filter(|target| target.len() == left)
             .map_or(Span::EMPTY, |_| staging.take(HEAD));
         let target = target.unwrap_or(staging.take(left));
-        let count = read(socket, target, next)?;
+        let count = pipe.read(target, next)?;
         if count == 0 {
             return Ok(false);
         }
@@ -102,7 +102,7 @@ fn whole_frames(bytes: Span) -> usize {
 
 /// Returns 0 if there is nothing yet.
 #[inline]
-fn read(socket: BorrowedFd<'_>, first: Span, second: Span) -> Result<usize> {
+pub(super) fn read(socket: BorrowedFd<'_>, first: Span, second: Span) -> Result<usize> {
     let (fd, vectors) = (socket.as_raw_fd(), [first, second].map(io_vector));
     // SAFETY: the spans are mapped and writable, and the kernel stays within them.
     let count = unsafe {

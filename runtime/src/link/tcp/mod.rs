@@ -4,8 +4,10 @@
 mod connect;
 mod incoming;
 mod outgoing;
+mod tls;
 
 pub(crate) use connect::Tcp;
+pub(crate) use tls::TlsLink;
 
 use super::data::{Link, Signal};
 use crate::error::Result;
@@ -23,6 +25,28 @@ use std::os::fd::{AsFd, BorrowedFd};
 const STAGING: usize = 32 << 10;
 
 pub(crate) const FOOTPRINT: usize = 2 * STAGING;
+pub(crate) const TLS_FOOTPRINT: usize = FOOTPRINT + crate::trust::tls::FOOTPRINT;
+
+/// What carries the bytes: the socket itself, or TLS over it.
+trait Pipe {
+    /// Fills `first`, and may go on into `second`. Returns 0 if there is nothing yet.
+    fn read(&mut self, first: Span, second: Span) -> Result<usize>;
+
+    /// Returns how many bytes went. The last part is empty if the second is.
+    fn send(&mut self, parts: [Span; 3]) -> Result<usize, Errno>;
+}
+
+impl Pipe for BorrowedFd<'_> {
+    #[inline]
+    fn read(&mut self, first: Span, second: Span) -> Result<usize> {
+        incoming::read(*self, first, second)
+    }
+
+    #[inline]
+    fn send(&mut self, parts: [Span; 3]) -> Result<usize, Errno> {
+        outgoing::send(*self, parts)
+    }
+}
 
 /// Aligned bytes that are only ever reached through spans.
 struct Staging(Vec<u64>);

@@ -1,6 +1,6 @@
 //! Frames on their way to the socket.
 
-use super::{STAGING, Staging, io_vector};
+use super::{Pipe, STAGING, Staging, io_vector};
 use crate::memory::Span;
 use crate::wire::{HEAD, Head, PIECE};
 use rustix::io::Errno;
@@ -74,14 +74,14 @@ impl Outgoing {
     }
 
     #[inline]
-    pub(super) fn flush(&mut self, socket: BorrowedFd<'_>) -> bool {
+    pub(super) fn flush(&mut self, mut pipe: impl Pipe) -> bool {
         if !self.is_blocked() {
             return false;
         }
         let staged = self.staging.span().take(self.end);
         let (body, body_at) = self.body.unwrap_or((Span::EMPTY, self.end));
         let parts = [staged.take(body_at).skip(self.start), body, staged.skip(body_at)];
-        let sent = match send(socket, parts) {
+        let sent = match pipe.send(parts) {
             Ok(sent) => sent,
             Err(cause) => {
                 self.is_broken = !matches!(cause, Errno::AGAIN | Errno::INTR);
@@ -100,7 +100,7 @@ impl Outgoing {
 }
 
 #[inline]
-fn send(socket: BorrowedFd<'_>, parts: [Span; 3]) -> Result<usize, Errno> {
+pub(super) fn send(socket: BorrowedFd<'_>, parts: [Span; 3]) -> Result<usize, Errno> {
     let (fd, flags) = (socket.as_raw_fd(), libc::MSG_NOSIGNAL | libc::MSG_DONTWAIT);
     let mut vectors = parts.map(io_vector);
     // SAFETY: the spans are mapped, the kernel only reads them, and zeros are a valid `msghdr`.

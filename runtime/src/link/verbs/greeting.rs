@@ -3,7 +3,9 @@
 use super::budget::BUFFER;
 use super::device::Mtus;
 use crate::error::{Error, ErrorKind, Result};
+use crate::info::Transport;
 use crate::link::setup::Refusal;
+use crate::trust::{Nonce, Role, Secret};
 use crate::wire::{VERSION, check_version};
 use zerocopy::little_endian::{U16, U32};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
@@ -13,6 +15,20 @@ const MAGIC: [u8; 4] = *b"vrbv";
 /// A refusal that only this link has. The path's MTU is in `buffer`, and the port's in
 /// `max_transfer`.
 const MTU_REFUSAL: u8 = 128;
+
+/// In a rejection: the dialler is to connect again, and answer the challenge that follows.
+const CHALLENGE: u8 = 129;
+
+/// The kinds of [`Credential`], in the byte after the greeting.
+const ASKS: u8 = 1;
+const PROVES: u8 = 2;
+
+/// Half of an HMAC, since a request has only 56 bytes.
+const PROOF: usize = 16;
+const GREETING: usize = size_of::<Encoded>();
+const PROVED_REQUEST: usize = GREETING + 1 + 2 + size_of::<Nonce>() + PROOF;
+/// Where `Encoded::len` lies.
+const LEN: usize = 6;
 
 /// What one side tells the other about itself.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -94,6 +110,122 @@ impl Greeting {
             takes_offers: encoded.takes_offers != 0,
             reads_answered: encoded.reads_answered,
             max_transfer: encoded.max_transfer.get(),
+        })
+    }
+}
+
+/// The bytes that the sender meant, without padding.
+fn unpadded(data: &[u8]) -> &[u8] {
+    &data[..data.len().min(data.get(LEN).map_or(0, |&len| len.into()))]
+}
+
+/// Appends `more`, and counts `reserved` further bytes into the length.
+fn extend(mut data: Vec<u8>, more: &[u8], reserved: usize) -> Vec<u8> {
+    data.extend(more);
+    data[LEN] = (data.len() + reserved) as u8;
+    data
+}
+
+/// What a request says about a secret.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Credential {
+    None,
+    /// The dialler has one, and wants a challenge.
+    Asks,
+    /// It answers the challenge with this tag.
+    Proof {
+        tag: [u8; 2],
+        nonce: Nonce,
+    },
+}
+
+impl Credential {
+    pub(crate) fn decode(request: &[u8]) -> Result<Self> {
+        let request = unpadded(request);
+        match request.get(GREETING..).unwrap_or_default() {
+            [] | [0, ..] => Ok(Self::None),
+            [ASKS, ..] => Ok(Self::Asks),
+            [PROVES, a, b, rest @ ..]
+                if let (PROVED_REQUEST, Some(&nonce)) = (request.len(), rest.first_chunk()) =>
+            {
+                Ok(Self::Proof { tag: [*a, *b], nonce })
+            }
+            _ => Err(ErrorKind::Protocol.into()),
+        }
+    }
+}
+
+/// A request that asks for a challenge.
+pub(crate) fn ask(greeting: Greeting) -> Vec<u8> {
+    extend(greeting.encode(), &[ASKS], 0)
+}
+
+/// A listener's nonce.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Challenge(pub Nonce);
+
+impl Challenge {
+    pub(crate) fn tag(self) -> [u8; 2] {
+        [self.0[0], self.0[1]]
+    }
+
+    /// A rejection that carries it.
+    pub(crate) fn encode(self, refusal: Option<Refusal>) -> Vec<u8> {
+        let refusal = refusal.map_or(CHALLENGE, |why| why as u8);
+        extend(Encoded { refusal, ..Encoded::new() }.as_bytes().to_vec(), &self.0, 0)
+    }
+
+    pub(crate) fn decode(rejection: &[u8]) -> Option<Self> {
+        let Encoded { magic, oldest, newest, .. } = Encoded::padded(rejection);
+        let is_ours = magic == MAGIC && (oldest..=newest).contains(&VERSION);
+        unpadded(rejection).get(GREETING..)?.first_chunk().copied().filter(|_| is_ours).map(Self)
+    }
+
+    fn transcript(self, request: &[u8]) -> Vec<u8> {
+        [&[Transport::Rdma as u8][..], &self.0, request].concat()
+    }
+
+    /// The request that answers it, and what checks the listener's reply.
+    pub(crate) fn answer(
+        self,
+        secret: &Secret,
+        greeting: Greeting,
+        nonce: Nonce,
+    ) -> (Vec<u8>, Reply) {
+        let credential = [&[PROVES][..], &self.tag(), &nonce].concat();
+        let mut request = extend(greeting.encode(), &credential, PROOF);
+        request.extend(&secret.prove(Role::Dialler, &self.transcript(&request))[..PROOF]);
+        let reply = Reply { secret: secret.clone(), transcript: self.transcript(&request) };
+        (request, reply)
+    }
+
+    /// If `request` answers it with this secret, what makes the reply.
+    pub(crate) fn check(self, secret: &Secret, request: &[u8]) -> Option<Reply> {
+        let transcript = self.transcript(unpadded(request));
+        let (covered, proof) = transcript.split_last_chunk::<PROOF>()?;
+        let is_proved = secret.verify(Role::Dialler, covered, proof);
+        is_proved.then(|| Reply { secret: secret.clone(), transcript })
+    }
+}
+
+/// The listener's proof, which covers the challenge, the request and its own greeting.
+#[derive(Clone)]
+pub(crate) struct Reply {
+    secret: Secret,
+    transcript: Vec<u8>,
+}
+
+impl Reply {
+    pub(crate) fn encode(&self, greeting: Greeting) -> Vec<u8> {
+        let mut reply = extend(greeting.encode(), &[PROVES], PROOF);
+        let transcript = [&self.transcript[..], &reply].concat();
+        reply.extend(&self.secret.prove(Role::Listener, &transcript)[..PROOF]);
+        reply
+    }
+
+    pub(crate) fn is_proved(&self, reply: &[u8]) -> bool {
+        unpadded(reply).split_last_chunk::<PROOF>().is_some_and(|(covered, proof)| {
+            self.secret.verify(Role::Listener, &[&self.transcript[..], covered].concat(), proof)
         })
     }
 }

@@ -100,9 +100,10 @@ impl Mailbox {
         (self.wake_control)();
     }
 
-    /// Wakes nobody: it matters only when the next QP index is looked for.
+    /// A dial may be waiting for it.
     pub(super) fn vacate(&self, qp_index: QpIndex) {
         lock(&self.vacated).push(qp_index);
+        (self.wake_control)();
     }
 
     pub(super) fn take_vacated(&self) -> Vec<QpIndex> {

@@ -160,6 +160,12 @@ impl DeviceResources {
         self.qp_indexes.iter().take_while(|qp_index| qp_index.occupant.is_some()).count()
     }
 
+    pub(super) fn note_vacated(&mut self) {
+        for qp_index in self.mailbox.take_vacated() {
+            self.qp_indexes[usize::from(qp_index)].occupant = None;
+        }
+    }
+
     pub(super) fn is_full(&self) -> bool {
         self.first_free_index() == self.plan.qp_indexes
     }
@@ -185,9 +191,7 @@ impl DeviceResources {
         endpoint: Endpoint,
         dials: bool,
     ) -> Result<(QpIndex, Qp, Greeting)> {
-        for qp_index in self.mailbox.take_vacated() {
-            self.qp_indexes[usize::from(qp_index)].occupant = None;
-        }
+        self.note_vacated();
         let at = self.first_free_index();
         if at == self.plan.qp_indexes {
             let detail = "too many rdma connections are open or closing; raise `max_connections`";

@@ -109,8 +109,12 @@ impl Control {
         Ok(id)
     }
 
-    pub(super) fn is_full(&self, client: u64) -> bool {
-        self.shares.iter().any(|(id, resources)| id.client == client && resources.is_full())
+    pub(super) fn is_full(&mut self, client: u64) -> bool {
+        let own = self.shares.iter_mut().filter(|(id, _)| id.client == client);
+        own.map(|(_, resources)| resources).any(|resources| {
+            resources.note_vacated();
+            resources.is_full()
+        })
     }
 
     pub(crate) fn add_memory(&mut self, client: u64, id: MemoryId, memory: &Arc<Mapping>) {

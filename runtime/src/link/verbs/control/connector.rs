@@ -1,6 +1,7 @@
 //! The verbs [`Connector`]: a lock around [`Control`], which a dropped `Nic` also takes.
 
 use super::Control;
+use crate::config::Config;
 use crate::error::Result;
 use crate::link::setup::{ClientParams, Connector, Refusal, Setup, Target, Ticket};
 use crate::link::verbs::device::{Provider, Window};
@@ -96,11 +97,17 @@ impl Connector for VerbsConnector {
         self.fd.as_ref().map(AsFd::as_fd)
     }
 
-    fn listen(&mut self, ticket: Ticket, target: &Target, class: Option<u8>) -> Result<Target> {
-        self.locked(|control| control.listen(ticket, target, class))
+    fn listen(&mut self, ticket: Ticket, target: &Target, config: &Config) -> Result<Target> {
+        self.locked(|control| control.listen(ticket, target, config))
     }
 
-    fn dial(&mut self, ticket: Ticket, target: &Target, client: &Arc<ClientParams>) -> Result<()> {
+    fn dial(
+        &mut self,
+        ticket: Ticket,
+        target: &Target,
+        _: Option<&str>,
+        client: &Arc<ClientParams>,
+    ) -> Result<()> {
         self.locked(|control| control.dial(ticket, target, client))
     }
 

@@ -1,21 +1,30 @@
 //! From an address or a request to an established queue pair.
 
-use super::{Connection, Control, Phase, Place, cm_error, socket_address};
+use super::challenges::{Course, Verdict, never_settled};
+use super::{Connection, Control, Dial, Phase, Place, cm_error, socket_address};
 use crate::error::{Error, ErrorKind, Result};
 use crate::info::{BulkPath, ConnectionInfo, Transport};
 use crate::link::data::LinkHandle;
 use crate::link::setup::{ClientParams, Refusal, Setup, Target, Ticket};
 use crate::link::verbs::device::{Endpoint, Proposal, ReadDepths, RejectReason};
-use crate::link::verbs::greeting::{Greeting, decode_refusal, encode_mtu_refusal, encode_refusal};
+use crate::link::verbs::greeting::{
+    Challenge, Greeting, ask, decode_refusal, encode_mtu_refusal, encode_refusal,
+};
 use crate::link::verbs::mailbox::Notice;
 use crate::link::verbs::queue_pair::{Fault, Terms};
+use crate::trust::nonce;
 use crate::wire::PIECE;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
-/// How often a dial that is taken for a stale connection starts again. The rejection makes the
-/// peer drop that connection, and the next queue pair has another number anyway.
-const STALE_REDIALS: u8 = 3;
+/// How often a dial starts again: for a challenge, or when it is taken for a stale connection. That
+/// rejection makes the peer drop the connection, and the next queue pair has another number anyway.
+const REDIALS: u8 = 3;
+/// More for a dial with a secret: one to fetch a challenge, and one if that runs out meanwhile.
+const CHALLENGE_REDIALS: u8 = 2;
+
+/// Parked dials that one poll starts.
+const RESUMED_A_POLL: usize = 16;
 
 impl Control {
     pub(crate) fn dial(
@@ -24,7 +33,8 @@ impl Control {
         target: &Target,
         client: &Arc<ClientParams>,
     ) -> Result<()> {
-        self.start_dial(ticket, socket_address(target)?, client, STALE_REDIALS)
+        let redials = REDIALS + client.config.secret.as_ref().map_or(0, |_| CHALLENGE_REDIALS);
+        self.start_dial(ticket, socket_address(target)?, client, redials)
     }
 
     fn start_dial(
@@ -38,28 +48,43 @@ impl Control {
         let endpoint = self.provider.resolve_address(source, peer);
         let endpoint = endpoint.map_err(|cause| cm_error("connect", cause))?;
         self.begin(ticket, endpoint, peer, Phase::Resolving(Arc::clone(client)));
-        self.dials.insert(ticket, (Arc::clone(client), redials));
+        self.dials.insert(ticket, Dial { client: Arc::clone(client), redials, answered: None });
         Ok(())
     }
 
     pub(super) fn rejected(&mut self, endpoint: Endpoint, reason: RejectReason, data: &[u8]) {
-        if reason == RejectReason::STALE
-            && let Some(&Connection { ticket: Some(ticket), peer, .. }) =
-                self.connections.get(&endpoint)
-            && let Some((client, redials @ 1..)) = self.dials.remove(&ticket)
+        let mut error = explain_rejection(reason, data);
+        if let Some(&Connection { ticket: Some(ticket), peer, .. }) =
+            self.connections.get(&endpoint)
+            && let Some(Dial { client, redials, answered }) = self.dials.remove(&ticket)
         {
-            self.forget(ticket, Refusal::Failed);
-            if let Err(error) = self.start_dial(ticket, peer, &client, redials - 1) {
-                self.events.push(Setup::Failed { ticket, error });
+            // The very challenge that was answered comes back only with a refusal.
+            let challenge = Challenge::decode(data)
+                .filter(|&new| client.config.secret.is_some() && answered != Some(new));
+            if let Some(challenge) = challenge {
+                self.challenges.learn(peer, challenge, self.now);
+                error = never_settled();
             }
-        } else {
-            self.fail(endpoint, Fault::Disconnected, explain_rejection(reason, data));
+            if (challenge.is_some() || reason == RejectReason::STALE) && redials > 0 {
+                self.forget(ticket, Refusal::Failed);
+                if let Err(error) = self.start_dial(ticket, peer, &client, redials - 1) {
+                    self.events.push(Setup::Failed { ticket, error });
+                }
+                return;
+            }
         }
+        self.fail(endpoint, Fault::Disconnected, error);
     }
 
     fn begin(&mut self, ticket: Ticket, endpoint: Endpoint, peer: SocketAddr, phase: Phase) {
-        let connection =
-            Connection { ticket: Some(ticket), peer, phase, place: None, took_last_receive: false };
+        let connection = Connection {
+            ticket: Some(ticket),
+            peer,
+            phase,
+            place: None,
+            took_last_receive: false,
+            reply: None,
+        };
         self.tickets.insert(ticket, endpoint);
         self.connections.insert(endpoint, connection);
     }
@@ -86,10 +111,54 @@ impl Control {
     }
 
     pub(super) fn connect(&mut self, endpoint: Endpoint) -> Result<()> {
-        let Phase::Resolving(client) = &self.connection(endpoint).phase else { return Ok(()) };
-        let client = Arc::clone(client);
-        let proposal = self.qp_index(endpoint, &client, None)?;
+        let Connection { phase: Phase::Resolving(client), ticket: Some(ticket), peer, .. } =
+            &*self.connection(endpoint)
+        else {
+            return Ok(());
+        };
+        let (client, ticket, peer) = (Arc::clone(client), *ticket, *peer);
+        let Some(secret) = &client.config.secret else {
+            let (greeting, proposal) = self.qp_index(endpoint, &client, None)?;
+            return self
+                .request(endpoint, Proposal { private_data: greeting.encode(), ..proposal });
+        };
+        let is_under_way = |other| self.dials.contains_key(&other);
+        let course = self.challenges.course(peer, ticket, self.now, is_under_way);
+        // Queue pairs that were rejected with a challenge may hold the last indexes for a moment.
+        if matches!(course, Course::Wait) || self.is_full(client.id) {
+            self.parked.push_back(ticket);
+            return Ok(());
+        }
+        let (greeting, mut proposal) = self.qp_index(endpoint, &client, None)?;
+        if let Course::Answer(challenge) = course {
+            let reply;
+            (proposal.private_data, reply) = challenge.answer(secret, greeting, nonce()?);
+            self.connection(endpoint).reply = Some(Box::new(reply));
+            self.dials.entry(ticket).and_modify(|dial| dial.answered = Some(challenge));
+        } else {
+            proposal.private_data = ask(greeting);
+        }
+        self.request(endpoint, proposal)
+    }
+
+    fn request(&mut self, endpoint: Endpoint, proposal: Proposal) -> Result<()> {
         self.provider.connect(endpoint, &proposal).map_err(|cause| cm_error("connect", cause))
+    }
+
+    /// Returns whether more may be able to start.
+    pub(super) fn resume_parked(&mut self) -> bool {
+        let before = self.parked.len();
+        for _ in 0..before {
+            let ticket = self.parked.pop_front();
+            if let Some(&endpoint) = ticket.and_then(|ticket| self.tickets.get(&ticket)) {
+                self.advance(endpoint, Self::connect);
+            }
+            if before - self.parked.len() == RESUMED_A_POLL {
+                break;
+            }
+        }
+        // One that failed may be what an earlier one waits for.
+        (1..before).contains(&self.parked.len())
     }
 
     pub(super) fn conn_request(
@@ -102,22 +171,43 @@ impl Control {
     ) {
         let listener = self.listeners.get(&listener).filter(|listener| listener.answers_on(local));
         let too_large = self.provider.mtus(endpoint).filter(|mtus| mtus.path > mtus.port);
-        let refusal = match (listener, Greeting::decode(&proposal.private_data), too_large) {
+        let mut deny = |error| {
+            let peer = Some(format!("{}://{peer}", Transport::Rdma));
+            self.events.push(Setup::Denied { peer, error });
+        };
+        let request = &proposal.private_data;
+        let refusal = match (listener, Greeting::decode(request), too_large) {
             // Just what the kernel says where nobody listens.
             (None, ..) => Vec::new(),
             (Some(listener), Ok(greeting), None) => {
-                let (listener, conn_request) = (listener.ticket, self.next_conn_request);
-                self.next_conn_request += 1;
-                let phase = Phase::Requested(greeting, proposal.reads);
-                self.begin(conn_request, endpoint, peer, phase);
-                return self.events.push(Setup::ConnRequest { listener, conn_request });
+                match self.challenger.judge(&listener.secrets, request, self.now) {
+                    Ok(Verdict::Admit(reply)) => {
+                        let (listener, conn_request) = (listener.ticket, self.next_conn_request);
+                        self.next_conn_request += 1;
+                        let phase = Phase::Requested(greeting, proposal.reads);
+                        self.begin(conn_request, endpoint, peer, phase);
+                        self.connection(endpoint).reply = reply.map(Box::new);
+                        return self.events.push(Setup::ConnRequest { listener, conn_request });
+                    }
+                    Ok(Verdict::Challenge(challenge)) => challenge.encode(None),
+                    Ok(Verdict::Refuse(why, challenge)) => {
+                        deny(why.complaint());
+                        challenge.map_or_else(|| encode_refusal(why), |it| it.encode(Some(why)))
+                    }
+                    Err(_) => encode_refusal(Refusal::Failed),
+                }
             }
             // Small messages would pass, and the first large one would end the connection.
             (_, Ok(_), Some(mtus)) => {
-                tracing::info!(%peer, mtus.path, mtus.port, "a peer's MTU is over this port's");
+                let detail = format!(
+                    "its MTU of {} is over this port's {}; give both interfaces the same MTU",
+                    mtus.path, mtus.port
+                );
+                deny(Error::new(ErrorKind::Unreachable, detail));
                 encode_mtu_refusal(mtus)
             }
             (_, Err(error), _) if error.kind() == ErrorKind::VersionMismatch => {
+                deny(error);
                 encode_refusal(Refusal::Version)
             }
             (_, Err(_), _) => encode_refusal(Refusal::Failed),
@@ -136,26 +226,30 @@ impl Control {
         let endpoint = *self.tickets.get(&conn_request).ok_or_else(gone)?;
         let phase = self.connections.get(&endpoint).map(|connection| &connection.phase);
         let Some(&Phase::Requested(greeting, reads)) = phase else { return Err(gone()) };
-        let accepted =
-            self.qp_index(endpoint, client, Some((greeting, reads))).and_then(|proposal| {
+        let accepted = self.qp_index(endpoint, client, Some((greeting, reads))).and_then(
+            |(own, mut proposal)| {
+                let reply = self.connection(endpoint).reply.take();
+                proposal.private_data = reply.map_or_else(|| own.encode(), |it| it.encode(own));
                 self.provider.accept(endpoint, &proposal).map_err(|cause| {
                     self.provider.reject(endpoint, &encode_refusal(Refusal::Failed));
                     cm_error("accept", cause)
                 })
-            });
+            },
+        );
         accepted.inspect_err(|error| {
             let full = error.kind() == ErrorKind::LimitReached && self.is_full(client.id);
             self.forget(conn_request, if full { Refusal::Full } else { Refusal::Failed });
         })
     }
 
-    /// Makes the endpoint's queue pair, and returns what to tell the peer.
+    /// Makes the endpoint's queue pair, and returns what to tell the peer. The caller encodes
+    /// the greeting.
     fn qp_index(
         &mut self,
         endpoint: Endpoint,
         client: &ClientParams,
         dialler: Option<(Greeting, ReadDepths)>,
-    ) -> Result<Proposal> {
+    ) -> Result<(Greeting, Proposal)> {
         let id = self.share_for(endpoint, client)?;
         let resources = self.shares.get_mut(&id).expect("it was just found");
         let (qp_index, qp, mut greeting) =
@@ -172,17 +266,21 @@ impl Control {
         let connection = self.connection(endpoint);
         connection.place = Some(Place { resources: id, qp_index, qp });
         connection.phase = Phase::Connecting(reads, dialler.map(|dialler| dialler.0));
-        Ok(Proposal { private_data: greeting.encode(), reads, retries })
+        Ok((greeting, Proposal { private_data: Vec::new(), reads, retries }))
     }
 
     pub(super) fn establish(&mut self, endpoint: Endpoint, private_data: &[u8]) -> Result<()> {
-        let connection = self.connection(endpoint);
+        let connection = self.connections.get_mut(&endpoint).expect("the connection exists");
         let (&Phase::Connecting(reads, dialler), Some(place), Some(ticket)) =
             (&connection.phase, connection.place, connection.ticket)
         else {
             return Ok(());
         };
         let theirs = dialler.map_or_else(|| Greeting::decode(private_data), Ok)?;
+        if self.dials.get(&ticket).is_some_and(|dial| dial.client.config.secret.is_some()) {
+            let reply = connection.reply.take().ok_or(Refusal::NoSecret)?;
+            reply.is_proved(private_data).then_some(()).ok_or(Refusal::WrongSecret)?;
+        }
         (connection.phase, connection.ticket) = (Phase::Up, None);
         let peer = format!("{}://{}", Transport::Rdma, connection.peer);
         self.tickets.remove(&ticket);

@@ -3,9 +3,11 @@
 //! rdma_cm ties a listener to one device and interface, and says nothing when the address leaves.
 
 use super::{Control, cm_error, socket_address};
+use crate::config::Config;
 use crate::error::{Error, ErrorKind, Result};
-use crate::link::setup::{Refusal, Setup, Target, Ticket};
+use crate::link::setup::{Policy, Refusal, Setup, Target, Ticket};
 use crate::link::verbs::device::{Endpoint, Location};
+use crate::trust::Secret;
 use std::net::{IpAddr, SocketAddr};
 
 /// Nanoseconds from a change to the second look at the addresses. Each pause is twice the last.
@@ -16,6 +18,8 @@ const SETTLING: u64 = 3_000_000_000;
 
 pub(super) struct Listener {
     pub ticket: Ticket,
+    /// A peer must prove one of them, if there are any.
+    pub secrets: Vec<Secret>,
     address: SocketAddr,
     /// Its type of service.
     class: Option<u8>,
@@ -50,13 +54,14 @@ impl Control {
         &mut self,
         ticket: Ticket,
         target: &Target,
-        class: Option<u8>,
+        config: &Config,
     ) -> Result<Target> {
         let address = socket_address(target)?;
         let has_one_device = !address.ip().is_unspecified() && !address.ip().is_loopback();
         // First, so that a move in between is taken for a later one.
         let location = has_one_device.then(|| self.provider.locate(address));
-        self.bind(ticket, address, class, location).map(Target::Socket)
+        let secrets = Policy::of(config).secrets;
+        self.bind(ticket, address, config.type_of_service, secrets, location).map(Target::Socket)
     }
 
     fn bind(
@@ -64,13 +69,16 @@ impl Control {
         ticket: Ticket,
         address: SocketAddr,
         class: Option<u8>,
+        secrets: Vec<Secret>,
         location: Option<Location>,
     ) -> Result<SocketAddr> {
         let (endpoint, address) =
             self.provider.listen(address, class).map_err(|cause| cm_error("listen", cause))?;
         self.tickets.insert(ticket, endpoint);
-        self.listeners
-            .insert(endpoint, Listener { ticket, address, class, location, stranded_since: None });
+        self.listeners.insert(
+            endpoint,
+            Listener { ticket, secrets, address, class, location, stranded_since: None },
+        );
         Ok(address)
     }
 
@@ -102,9 +110,10 @@ impl Control {
         let new = self.provider.locate(address);
         let stranded_since = listener.stranded_since.take().unwrap_or(now);
         if new.port.is_some() && new != *old {
+            let secrets = listener.secrets.clone();
             self.forget(ticket, Refusal::Failed);
             tracing::info!(%address, ?new, "an rdma listener follows its address");
-            let bound = self.bind(ticket, address, class, Some(new));
+            let bound = self.bind(ticket, address, class, secrets, Some(new));
             return bound.map(drop).map_err(|error| error.about(format_args!("{address} moved")));
         }
         // As on tcp, it waits for an address that is away, or whose interface is down.

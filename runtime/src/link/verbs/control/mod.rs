@@ -1,5 +1,6 @@
 //! The slow half of the link: every endpoint and verbs object of one control thread.
 
+mod challenges;
 mod clients;
 pub(super) mod connector;
 mod handshake;
@@ -8,15 +9,16 @@ mod teardown;
 
 use super::QpIndex;
 use super::device::{Endpoint, Event, Provider, Qp, ReadDepths};
-use super::greeting::Greeting;
+use super::greeting::{Challenge, Greeting, Reply};
 use super::mailbox::Request;
 use super::queue_pair::Fault;
 use super::resources::{DeviceResources, ResourcesId};
 use crate::error::{Error, ErrorKind, Result};
 use crate::link::setup::{ClientParams, MAX_CONN_REQUESTS, Setup, Target, Ticket};
+use challenges::{Challenger, Challenges};
 use clients::ClientDevices;
 use listeners::{Listener, Recheck};
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 use std::io;
 use std::net::SocketAddr;
 use std::sync::{Arc, Mutex, Weak};
@@ -54,6 +56,16 @@ struct Connection {
     phase: Phase,
     place: Option<Place>,
     took_last_receive: bool,
+    /// Until it is up, with a secret: what makes the listener's proof, or checks it.
+    reply: Option<Box<Reply>>,
+}
+
+struct Dial {
+    client: Arc<ClientParams>,
+    /// How many more times it may start again.
+    redials: u8,
+    /// The challenge that its request answered.
+    answered: Option<Challenge>,
 }
 
 pub(super) struct Control {
@@ -64,8 +76,13 @@ pub(super) struct Control {
     tickets: BTreeMap<Ticket, Endpoint>,
     listeners: BTreeMap<Endpoint, Listener>,
     recheck: Option<Recheck>,
-    /// Each with its client, and how many more times it may start again.
-    dials: BTreeMap<Ticket, (Arc<ClientParams>, u8)>,
+    dials: BTreeMap<Ticket, Dial>,
+    /// Dials with a route, which wait for a challenge or for a QP index.
+    parked: VecDeque<Ticket>,
+    challenger: Challenger,
+    challenges: Challenges,
+    /// As of the last poll.
+    now: u64,
     connections: BTreeMap<Endpoint, Connection>,
     by_qp: BTreeMap<Qp, Endpoint>,
     /// Each with its deadline, which the next poll sets.
@@ -87,6 +104,10 @@ impl Control {
             listeners: BTreeMap::new(),
             recheck: None,
             dials: BTreeMap::new(),
+            parked: VecDeque::new(),
+            challenger: Challenger::default(),
+            challenges: Challenges::default(),
+            now: 0,
             connections: BTreeMap::new(),
             by_qp: BTreeMap::new(),
             draining: BTreeMap::new(),
@@ -106,6 +127,7 @@ impl Control {
     }
 
     pub(super) fn poll(&mut self, now: u64) -> Option<u64> {
+        self.now = now;
         let mut handled = 0;
         while handled < EVENTS_A_POLL
             && let Some(event) = self.provider.next_event()
@@ -115,10 +137,11 @@ impl Control {
         }
         // After the events, which take the wake-up that a request came with.
         self.serve_requests();
+        let has_more = self.resume_parked() || handled == EVENTS_A_POLL;
         self.retire_failed();
         self.destroy_released();
         let deadline = self.follow_addresses(now).into_iter().chain(self.check_drains(now)).min();
-        if handled == EVENTS_A_POLL { Some(now) } else { deadline }
+        if has_more { Some(now) } else { deadline }
     }
 
     fn handle(&mut self, event: Event) {

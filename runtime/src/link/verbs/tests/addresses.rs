@@ -80,8 +80,9 @@ fn a_listener_answers_only_on_what_it_named() {
 
     let mut rig = Rig::at(ip("::"), &Config::default());
     let Target::Socket(bound) = rig.target else { unreachable!() };
-    let mut listen =
-        |host, port| rig.server.connector.listen(9, &Target::Socket((host, port).into()), None);
+    let mut listen = |host, port| {
+        rig.server.connector.listen(9, &Target::Socket((host, port).into()), &Config::default())
+    };
     for loopback in ["127.0.0.1", "127.8.9.10", "::1", "::ffff:127.0.0.1"] {
         assert_eq!(listen(ip(loopback), 0).unwrap_err().kind(), ErrorKind::Unreachable);
     }

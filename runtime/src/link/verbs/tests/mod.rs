@@ -4,6 +4,7 @@ mod addresses;
 #[cfg(feature = "sim")]
 mod destroying;
 mod rig;
+mod secrets;
 
 use crate::config::{Bulk, Config};
 use crate::error::ErrorKind;
@@ -244,11 +245,13 @@ fn a_silent_peer_is_tried_as_often_as_was_set() {
 #[ignore = "needs an RDMA device at VERBRING_TEST_RDMA"]
 fn refusals_say_why() {
     let mut rig = Rig::new(&Config::default());
-    let taken = rig.client.connector.listen(99, &rig.target, None).unwrap_err();
+    let taken = rig.client.connector.listen(99, &rig.target, &Config::default()).unwrap_err();
     assert_eq!(taken.kind(), ErrorKind::AddressInUse);
     rig.server.connector.forget(0);
     assert_eq!(rig.connect(1).unwrap_err().kind(), ErrorKind::Refused);
-    assert!(rig.client.connector.listen(99, &Target::Name("name".into()), None).is_err());
+    assert!(
+        rig.client.connector.listen(99, &Target::Name("name".into()), &Config::default()).is_err()
+    );
 }
 
 #[test]

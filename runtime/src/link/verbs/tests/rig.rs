@@ -73,6 +73,9 @@ pub(super) struct Host {
     pub links: Links,
     /// Of dials and accepts.
     pub errors: Vec<Error>,
+    /// How many peers got as far as a connection request, and how many were turned away before.
+    pub requests: usize,
+    pub denials: usize,
     /// Whether links that come up are adopted.
     pub adopts: bool,
     adopted: usize,
@@ -99,6 +102,8 @@ impl Host {
             params: Arc::new(params),
             links: Links::default(),
             errors: Vec::new(),
+            requests: 0,
+            denials: 0,
             adopts: true,
             adopted: 0,
             next_tick: 0,
@@ -110,7 +115,9 @@ impl Host {
         self.connector.poll(now, &mut events);
         for item in events {
             match item {
+                Setup::Denied { .. } => self.denials += 1,
                 Setup::ConnRequest { conn_request, .. } => {
+                    self.requests += 1;
                     self.errors.extend(self.connector.accept(conn_request, &self.params).err())
                 }
                 Setup::Up { link: LinkHandle::OnDevice { number: pair, .. }, info, .. } => {
@@ -205,10 +212,7 @@ impl Rig {
     /// The client's connector comes first.
     pub(super) fn over(connectors: [Box<dyn Connector>; 2], ip: IpAddr, config: &Config) -> Self {
         let [client, mut server] = connectors.map(|connector| Host::new(connector, config));
-        let target = server
-            .connector
-            .listen(0, &Target::Socket((ip, 0).into()), config.type_of_service)
-            .unwrap();
+        let target = server.connector.listen(0, &Target::Socket((ip, 0).into()), config).unwrap();
         Self {
             client,
             server,
@@ -231,7 +235,7 @@ impl Rig {
 
     pub(super) fn dial(&mut self) -> u64 {
         self.dials += 1;
-        self.client.connector.dial(self.dials, &self.target, &self.client.params).unwrap();
+        self.client.connector.dial(self.dials, &self.target, None, &self.client.params).unwrap();
         self.dials
     }
 
