@@ -26,6 +26,10 @@ impl Credentials {
         }
     }
 
+    pub(super) fn is_empty(&self) -> bool {
+        self.secret.is_none() && self.second_secret.is_none() && self.tls.is_none()
+    }
+
     pub(super) fn add_to(self, config: Config) -> Result<Config> {
         let secret = |text: Option<Zeroizing<String>>| text.map(Secret::new).transpose();
         let tls = self.tls.map(|pem| Tls::from_pem(pem, &TlsFiles::default())).transpose();

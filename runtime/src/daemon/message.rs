@@ -59,7 +59,7 @@ pub(super) fn encode(message: &impl Serialize) -> Zeroizing<Vec<u8>> {
 pub(super) enum Request {
     Attach {
         config: Box<Config>,
-        #[serde(default)]
+        #[serde(default, skip_serializing_if = "Credentials::is_empty")]
         credentials: Credentials,
     },
     /// With the memfd.

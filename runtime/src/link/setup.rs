@@ -96,6 +96,7 @@ pub(crate) enum Refusal {
     WrongSecret = 9,
     TlsNeeded = 10,
     NoTls = 11,
+    Identity = 12,
 }
 
 impl Refusal {
@@ -120,6 +121,10 @@ impl Refusal {
             9 => (DENIED, "the listener's secret is not this side's; give both the same one"),
             10 => (DENIED, "the listener wants TLS; give this side its CA"),
             11 => (DENIED, "the listener does not speak TLS; give it a certificate and key"),
+            12 => (
+                DENIED,
+                "the listener finds no name of up to 255 bytes in this side's certificate; reissue it",
+            ),
             _ => (ErrorKind::System, "the server could not set the connection up; see its log"),
         };
         Error::new(kind, detail)

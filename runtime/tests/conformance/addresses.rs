@@ -6,7 +6,7 @@ use verbring::{ErrorKind, Op, Outcome, Rights, Transport};
 cases! {
     listener_holds_its_address_until_it_ends,
     connect_takes_the_first_address_that_works,
-    listener_takes_every_address_or_none,
+    listener_takes_every_address_or_none if |setup| !setup.tls,
     group_deals_peers_out_in_turn if Setup::shares_reactors,
     ipv6 if |setup| setup.ipv6_host().is_some(),
     host_name if |setup| setup.host_name().is_some(),

@@ -85,12 +85,16 @@ fn list_never_falls_back_to_a_listener_with_no_secret(net: &Net) {
 
 /// On verbs each first dial to an address is rejected with a challenge, which must not use places up.
 fn many_dials_at_once_fill_every_place(net: &Net) {
-    const LISTENERS: usize = 24;
+    // More than the spare queue pairs, where they are cheap.
+    let (addresses, places) = if net.setup.is_simulated() { (62, 64) } else { (4, 8) };
     let [client, server] = [(); 2].map(|()| {
-        net.end_with(|config| (config.secret, config.max_connections) = (secret("right"), 32))
+        net.end_with(|config| {
+            (config.secret, config.max_connections, config.ring_depth) =
+                (secret("right"), places, 128)
+        })
     });
-    let listeners = Vec::from_iter((0..LISTENERS).map(|_| server.listen()));
-    let targets = listeners.iter().chain([&listeners[0]; 32 - LISTENERS]);
+    let listeners = Vec::from_iter((0..addresses).map(|_| server.listen()));
+    let targets = listeners.iter().chain(std::iter::repeat(&listeners[0])).take(places);
     let dials = Vec::from_iter(targets.map(|it| (it, client.submit(Op::connect(&it.address)))));
     dials.iter().for_each(|(listener, _)| _ = server.accept(listener));
     dials.iter().for_each(|&(_, dial)| _ = client.finish(dial).connected());

@@ -99,6 +99,7 @@ fn bad_certificates_are_named() {
             (ca.issue(&["node.test"]), ca.trusted(), "not for the name \"127.0.0.1\""),
             (ca.issue(LOOPBACK), renaming, "not for the name \"else.test\""),
             (other.issue(LOOPBACK), ca.trusted(), "peer's certificate is from an unknown CA"),
+            (good(), ca.issue_with(&[], endless_name), "255 bytes"),
             (good(), ca.trusted(), "wants a certificate"),
             (good(), ca.issue_with(LOOPBACK, expired), "this side's certificate expired"),
             (
@@ -113,11 +114,6 @@ fn bad_certificates_are_named() {
             fails(&end(net, &client), connect, ErrorKind::PermissionDenied, words);
             assert!(!server.has(listener.ticket));
         }
-        let server = end(net, &good());
-        let listener = server.listen();
-        let client = end(net, &ca.issue_with(&[], endless_name));
-        assert!(client.run(Op::connect(&listener.address)).result.is_err());
-        assert!(!server.has(listener.ticket));
     });
 }
 

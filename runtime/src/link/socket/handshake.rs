@@ -95,8 +95,14 @@ impl<D> Handshake<D> {
                     }
                     Some(_) => self.phase = Phase::Securing,
                 },
-                (Phase::Securing, _) => {
+                (Phase::Securing, side) => {
                     let Some(binding) = self.stream.secure()? else { return Ok(None) };
+                    if let Some(Err(error)) = self.stream.tls.as_ref().map(|tls| tls.identity()) {
+                        if matches!(side, Side::Listener(_)) {
+                            self.stream.refuse(Refusal::Identity);
+                        }
+                        return Err(error);
+                    }
                     self.begin(link, Some(binding))?;
                 }
                 (Phase::Exchanging(exchange), _) => {

@@ -112,7 +112,7 @@ impl Stream {
         if session.is_handshaking() {
             return Ok(None);
         }
-        session.identity().and_then(|_| session.binding()).map(Some)
+        session.binding().map(Some)
     }
 
     /// Sends what TLS has waiting; returns whether some is left.
