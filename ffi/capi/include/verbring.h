@@ -540,6 +540,45 @@ typedef struct vr_config {
      * VR_RELAXED_ORDERING_: where a NIC may use PCIe relaxed ordering.
      */
     uint32_t relaxed_ordering;
+    /**
+     * Both ends of every connection must prove that they know it: one line of 32 to 1,024
+     * printable ASCII characters. Default null, which admits whoever reaches a listener.
+     */
+    const char *secret;
+    /**
+     * Or the path of a file with it, which others cannot read.
+     */
+    const char *secret_file;
+    /**
+     * Listeners accept this one too, so that the first can be changed host by host. Or null.
+     */
+    const char *second_secret;
+    /**
+     * Or the path of a file with that.
+     */
+    const char *second_secret_file;
+    /**
+     * With any `tls_` field set, every connection must be TLS 1.3, and so every address tcp://.
+     * This PEM file has the authorities to trust. Needed to connect, and for `tls_mutual`.
+     */
+    const char *tls_ca_file;
+    /**
+     * This side's certificate, then any intermediate ones. Needed to listen, and to connect to a
+     * listener with `tls_mutual`.
+     */
+    const char *tls_certificate_file;
+    /**
+     * Its private key, with no passphrase, in a file that others cannot read.
+     */
+    const char *tls_key_file;
+    /**
+     * The name that a listener's certificate must have. Default null: the address's host.
+     */
+    const char *tls_server_name;
+    /**
+     * Non-zero: listeners admit only peers with a certificate from `tls_ca_file`. Default 0.
+     */
+    uint64_t tls_mutual;
 } vr_config;
 
 /**
@@ -788,6 +827,30 @@ typedef struct vr_timing {
      */
     uint64_t completion_ring_ns;
 } vr_timing;
+
+/**
+ * What the peer of a connection has proved.
+ */
+typedef struct vr_connection_security {
+    /**
+     * The size of this struct, as the caller was compiled with it.
+     */
+    size_t size;
+    /**
+     * 1 if both ends proved that they know a secret.
+     */
+    uint32_t secret;
+    /**
+     * 1 if it is carried by TLS.
+     */
+    uint32_t tls;
+    /**
+     * Whom the peer's certificate names, never cut: its first alternative name of the kinds
+     * "DNS:node1", "URI:spiffe://a/b" and "IP:192.0.2.1", or else its subject, as in
+     * "CN=node1,O=Acme". Empty if it showed none.
+     */
+    char identity[256];
+} vr_connection_security;
 
 #ifdef __cplusplus
 extern "C" {
@@ -1397,6 +1460,14 @@ int vr_ring_timing(struct vr_ring *ring, struct vr_timing *timing, size_t size);
  * Cancels what is under way. The buffers of entries that were never submitted are still yours.
  */
 int vr_ring_drop(struct vr_ring *ring);
+
+/**
+ * For a connection that is open or incoming. `size` is sizeof *security.
+ */
+int vr_client_connection_security(const struct vr_client *client,
+                                  vr_connection connection,
+                                  struct vr_connection_security *security,
+                                  size_t size);
 
 /**
  * Takes one of the client's rings.

@@ -2,6 +2,7 @@
 
 use crate::error::{Failure, invalid, number, status};
 use crate::foreign::{Growable, array, read_growable, string, write_growable};
+use crate::security::read_security;
 use std::ffi::{c_char, c_int};
 use std::ptr;
 use std::time::Duration;
@@ -98,6 +99,27 @@ pub struct vr_config {
     pub retry_count: u16,
     /// VR_RELAXED_ORDERING_: where a NIC may use PCIe relaxed ordering.
     pub relaxed_ordering: u32,
+    /// Both ends of every connection must prove that they know it: one line of 32 to 1,024
+    /// printable ASCII characters. Default null, which admits whoever reaches a listener.
+    pub secret: *const c_char,
+    /// Or the path of a file with it, which others cannot read.
+    pub secret_file: *const c_char,
+    /// Listeners accept this one too, so that the first can be changed host by host. Or null.
+    pub second_secret: *const c_char,
+    /// Or the path of a file with that.
+    pub second_secret_file: *const c_char,
+    /// With any `tls_` field set, every connection must be TLS 1.3, and so every address tcp://.
+    /// This PEM file has the authorities to trust. Needed to connect, and for `tls_mutual`.
+    pub tls_ca_file: *const c_char,
+    /// This side's certificate, then any intermediate ones. Needed to listen, and to connect to a
+    /// listener with `tls_mutual`.
+    pub tls_certificate_file: *const c_char,
+    /// Its private key, with no passphrase, in a file that others cannot read.
+    pub tls_key_file: *const c_char,
+    /// The name that a listener's certificate must have. Default null: the address's host.
+    pub tls_server_name: *const c_char,
+    /// Non-zero: listeners admit only peers with a certificate from `tls_ca_file`. Default 0.
+    pub tls_mutual: u64,
 }
 
 // SAFETY: numbers and raw pointers, laid out without gaps.
@@ -137,6 +159,15 @@ impl Default for vr_config {
             ack_timeout: config.ack_timeout.into(),
             retry_count: config.retry_count.into(),
             relaxed_ordering: VR_RELAXED_ORDERING_AUTO,
+            secret: ptr::null(),
+            secret_file: ptr::null(),
+            second_secret: ptr::null(),
+            second_secret_file: ptr::null(),
+            tls_ca_file: ptr::null(),
+            tls_certificate_file: ptr::null(),
+            tls_key_file: ptr::null(),
+            tls_server_name: ptr::null(),
+            tls_mutual: 0,
         }
     }
 }
@@ -184,6 +215,8 @@ pub(crate) unsafe fn read_config(theirs: *const vr_config) -> Result<Config, Fai
     config.ack_timeout = byte(theirs.ack_timeout, "`ack_timeout`")?;
     config.retry_count = byte(theirs.retry_count, "`retry_count`")?;
     config.relaxed_ordering = relaxed_ordering(theirs.relaxed_ordering)?;
+    // SAFETY: the caller's promise covers the strings.
+    unsafe { read_security(&theirs, &mut config) }?;
     config.check()?;
     Ok(config)
 }

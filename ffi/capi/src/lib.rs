@@ -17,5 +17,6 @@ mod op;
 mod prepare;
 mod region;
 mod ring;
+mod security;
 mod shared_ring;
 mod table;

@@ -8,7 +8,7 @@
     _Static_assert(offsetof(type, field) == offset && sizeof(((type *)0)->field) == size, #field)
 #define NUMBER(name, value) _Static_assert(name == value, #name)
 
-MAY_GROW(vr_config, 160);
+MAY_GROW(vr_config, 232);
 FIELD(vr_config, size, 0, 8);
 FIELD(vr_config, name, 8, 8);
 FIELD(vr_config, max_message, 16, 8);
@@ -37,6 +37,21 @@ FIELD(vr_config, unpinned, 148, 4);
 FIELD(vr_config, ack_timeout, 152, 2);
 FIELD(vr_config, retry_count, 154, 2);
 FIELD(vr_config, relaxed_ordering, 156, 4);
+FIELD(vr_config, secret, 160, 8);
+FIELD(vr_config, secret_file, 168, 8);
+FIELD(vr_config, second_secret, 176, 8);
+FIELD(vr_config, second_secret_file, 184, 8);
+FIELD(vr_config, tls_ca_file, 192, 8);
+FIELD(vr_config, tls_certificate_file, 200, 8);
+FIELD(vr_config, tls_key_file, 208, 8);
+FIELD(vr_config, tls_server_name, 216, 8);
+FIELD(vr_config, tls_mutual, 224, 8);
+
+MAY_GROW(vr_connection_security, 272);
+FIELD(vr_connection_security, size, 0, 8);
+FIELD(vr_connection_security, secret, 8, 4);
+FIELD(vr_connection_security, tls, 12, 4);
+FIELD(vr_connection_security, identity, 16, 256);
 
 FIXED(vr_request, 24);
 FIELD(vr_request, bits, 0, 24);
