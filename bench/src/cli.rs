@@ -4,6 +4,7 @@ use crate::case::{Case, Length, Operation, Order, name};
 use crate::output::Files;
 use crate::placement::{Sides, Wishes};
 use crate::rig::{Capacity, Rig};
+use crate::security::Security;
 use crate::tuning::Tuning;
 use crate::{commands, invalid, units};
 use clap::{Parser, Subcommand, ValueEnum, value_parser};
@@ -54,6 +55,8 @@ pub(crate) struct Serve {
     pub wishes: Wishes,
     #[command(flatten)]
     pub tuning: Tuning,
+    #[command(flatten)]
+    pub security: Security,
 }
 
 #[derive(Clone, Copy, Debug, ValueEnum)]
@@ -70,7 +73,7 @@ pub struct Run {
     /// Where `verbring-bench serve` listens [default: a server of its own]
     #[arg(conflicts_with_all = ["transport", "bind"])]
     address: Option<String>,
-    /// For its own server [default: shm; with --bind, rdma if there is a device, else tcp]
+    /// For its own server [default: shm; with --bind, rdma if there is a device, else tcp; with TLS, tcp]
     #[arg(long)]
     transport: Option<Transport>,
     /// The address of its own server; rdma needs one [default for tcp: 127.0.0.1]
@@ -146,6 +149,8 @@ pub struct Run {
     wishes: Wishes,
     #[command(flatten)]
     pub(crate) tuning: Tuning,
+    #[command(flatten)]
+    security: Security,
 }
 
 impl Run {
@@ -236,12 +241,13 @@ impl Run {
         };
         let placement = self.wishes.place(sides, &verbring::allowed_cpus())?;
         let largest = self.cases()?.pop().expect("there is a case");
-        Rig::for_client(program, placement, self.tuning, &address, &largest)
+        Rig::for_client(program, placement, self.tuning, &self.security, &address, &largest)
     }
 
     /// It listens beyond this host only on an address that the user named.
     fn own_address(&self) -> Result<String> {
         let transport = self.transport.unwrap_or(match self.bind {
+            _ if self.security.wants_tls() => Transport::Tcp,
             None => Transport::Shm,
             Some(ip) if has_rdma_device() && !ip.is_loopback() => Transport::Rdma,
             Some(_) => Transport::Tcp,

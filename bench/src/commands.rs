@@ -111,7 +111,8 @@ pub(crate) fn serve(serve: &Serve, own: Option<Capacity>) -> Result<()> {
     let stop = stop_flag()?;
     let placement = serve.wishes.place(Sides::Server, &verbring::allowed_cpus())?;
     let config = own.unwrap_or_else(Capacity::for_anyone).config();
-    let rig = Rig::new(&program()?, placement, serve.tuning, &serve.address, config, None)?;
+    let Serve { tuning, security, address, .. } = serve;
+    let rig = Rig::new(&program()?, placement, *tuning, security, address, config, None)?;
     let (server, address) = Server::listen(&rig.client, &rig.address)?;
     say(format_args!("{READY}{address}"))?;
     if own.is_none() {

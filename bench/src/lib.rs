@@ -14,6 +14,7 @@ mod output;
 mod pattern;
 mod placement;
 mod rig;
+mod security;
 mod serve;
 mod touch;
 mod tuning;

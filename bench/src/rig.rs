@@ -5,6 +5,7 @@ use crate::case::{Case, name};
 use crate::child::Child;
 use crate::load::Session;
 use crate::placement::{Mode, Placement};
+use crate::security::Security;
 use crate::tuning::Tuning;
 use crate::{cannot, invalid, units};
 use clap::Args;
@@ -122,6 +123,7 @@ impl Rig {
         program: &Path,
         placement: Placement,
         tuning: Tuning,
+        security: &Security,
         address: &str,
         largest: &Case,
     ) -> Result<Self> {
@@ -133,6 +135,7 @@ impl Rig {
             program,
             placement,
             tuning,
+            security,
             address,
             client_config(largest, capacity.is_some()),
             capacity,
@@ -164,11 +167,13 @@ impl Rig {
         program: &Path,
         mut placement: Placement,
         tuning: Tuning,
+        security: &Security,
         address: &str,
         mut config: Config,
         own_server: Option<Capacity>,
     ) -> Result<Self> {
         tuning.apply_to(&mut config);
+        security.apply_to(&mut config)?;
         raise_fd_limit();
         let mut daemon = None;
         if let (Mode::Daemon, Some(cpu)) = (placement.mode, placement.cpus.reactor) {
@@ -178,7 +183,8 @@ impl Rig {
             let child = daemon.insert(Child::start(&mut command, Signal::TERM)?);
             placement.daemon = Some(PathBuf::from(child.address()?));
         }
-        let start = |capacity| start_server(program, &placement, tuning, address, capacity);
+        let start =
+            |capacity| start_server(program, &placement, tuning, security, address, capacity);
         let mut server = own_server.map(start).transpose()?;
         let mode = match (&placement.daemon, placement.mode) {
             (Some(socket), _) => verbring::Mode::Daemon(socket.clone()),
@@ -201,6 +207,7 @@ fn start_server(
     program: &Path,
     placement: &Placement,
     tuning: Tuning,
+    security: &Security,
     address: &str,
     capacity: Capacity,
 ) -> Result<Child> {
@@ -211,7 +218,7 @@ fn start_server(
     command.args(["--mode", &name(placement.mode), "--idle", &name(placement.idle)]);
     command.arg(format!("--connections={}", capacity.connections));
     command.arg(format!("--exposed={}", capacity.exposed));
-    command.args(tuning.arguments());
+    command.args(tuning.arguments()).args(security.arguments()?);
     if let Some(socket) = &placement.daemon {
         command.arg("--daemon").arg(socket);
     }

@@ -59,6 +59,8 @@ pub(crate) struct Report {
     #[serde(flatten)]
     tuning: Tuning,
     bulk_path: Option<BulkPath>,
+    secret: bool,
+    tls: bool,
     op: Operation,
     size: usize,
     reply_size: usize,
@@ -111,6 +113,8 @@ impl Report {
             placement: placement.clone(),
             tuning,
             bulk_path: info.map(|info| info.bulk_path),
+            secret: info.is_some_and(|info| info.secret),
+            tls: info.is_some_and(|info| info.tls),
             op: case.op,
             size: case.size,
             reply_size: case.reply_size,

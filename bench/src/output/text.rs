@@ -14,6 +14,7 @@ pub(super) fn facts(report: &Report) -> Vec<(&'static str, String)> {
     };
     let details = [
         (report.verify, ", every byte verified".to_owned()),
+        (report.tls, ", over TLS".to_owned()),
         (report.untouched, ", payloads untouched".to_owned()),
         (report.header > 0, format!(", {} B headers", report.header)),
         (report.delay_ns > 0, format!(", replies delayed by {}", nanos(report.delay_ns as f64))),

@@ -5,5 +5,6 @@ mod cases;
 mod corruption;
 mod faults;
 mod outputs;
+mod security;
 mod storage;
 mod support;
