@@ -5,6 +5,7 @@ program=${BLOCKSTORE:-${CARGO_TARGET_DIR:-target}/debug/verbring-blockstore}
 # /tmp is often memory, and the objects should be on real storage.
 work=$(mktemp -d "${BLOCKSTORE_DIR:-/var/tmp}/blockstore.XXXXXX")
 servers=()
+(umask 077 && head -c 32 /dev/urandom | base64 >"$work/secret")
 
 fail() {
     echo "blockstore: $*" >&2
@@ -37,7 +38,7 @@ trap 'exit 130' INT TERM
 start() {
     local line
     rm -f "$work/ready" && mkfifo "$work/ready"
-    "$program" "$@" >"$work/ready" &
+    "$program" "$@" --secret-file "$work/secret" >"$work/ready" &
     servers=("$!" "${servers[@]}")
     read -r line <"$work/ready" || fail "the $1 did not start"
     listening=${line#listening on }

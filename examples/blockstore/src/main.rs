@@ -5,6 +5,7 @@ use clap::{Args, Parser};
 use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Duration;
+use verbring::Secret;
 use verbring_blockstore::{disk, nbd, node};
 
 /// A replicated virtual disk, served over NBD. It is an example of verbring: it has no membership
@@ -20,6 +21,8 @@ enum Command {
         /// Where the objects live; a missing or empty directory becomes a new node
         #[arg(long)]
         dir: PathBuf,
+        #[command(flatten)]
+        access: AccessFlags,
     },
     /// Serve one disk over NBD
     Nbd {
@@ -34,6 +37,35 @@ enum Command {
     },
     /// Check every copy of a disk that is not being served, and repair those that are bad
     Scrub(DiskFlags),
+}
+
+#[derive(Args)]
+struct AccessFlags {
+    /// Serve only gateways that know the secret in this file; make it with `openssl rand -hex 32`
+    #[arg(long, value_name = "FILE")]
+    secret_file: Option<PathBuf>,
+    /// Accept this secret too, while the first is being changed
+    #[arg(long, value_name = "FILE", requires = "secret_file")]
+    second_secret_file: Option<PathBuf>,
+    /// Listen beyond this host with no secret: whoever reaches the node can overwrite its disks
+    #[arg(long)]
+    trust_network: bool,
+}
+
+impl AccessFlags {
+    /// The first secret and the second, if they are enough for these addresses.
+    fn secrets(self, listen: &str) -> Result<[Option<Secret>; 2]> {
+        ensure!(
+            self.secret_file.is_some() || self.trust_network || verbring::stays_on_host(listen)?,
+            "whoever reaches {listen:?} could overwrite the disks; give the nodes and the gateway \
+             a --secret-file, or pass --trust-network"
+        );
+        Ok([read_secret(self.secret_file)?, read_secret(self.second_secret_file)?])
+    }
+}
+
+fn read_secret(file: Option<PathBuf>) -> Result<Option<Secret>> {
+    Ok(file.map(Secret::from_file).transpose()?)
 }
 
 #[derive(Args)]
@@ -56,19 +88,34 @@ struct DiskFlags {
     /// Go on with half of the nodes or fewer, at the risk that their data is out of date
     #[arg(long)]
     trust_survivors: bool,
+    /// The secret that the nodes have
+    #[arg(long, value_name = "FILE")]
+    secret_file: Option<PathBuf>,
 }
 
 impl DiskFlags {
-    fn options(self, create: bool, take_over: bool) -> disk::Options {
-        let Self { mut nodes, copies, disk: name, size, timeout, trust_survivors } = self;
+    fn options(self, create: bool, take_over: bool) -> Result<disk::Options> {
+        let Self { mut nodes, copies, disk: name, size, timeout, trust_survivors, secret_file } =
+            self;
+        let secret = read_secret(secret_file)?;
         // A comma may end the list.
         nodes.pop_if(|last| last.trim().is_empty());
-        disk::Options { name, size, nodes, copies, timeout, create, take_over, trust_survivors }
+        Ok(disk::Options {
+            name,
+            size,
+            nodes,
+            copies,
+            timeout,
+            create,
+            take_over,
+            trust_survivors,
+            secret,
+        })
     }
 }
 
 fn scrub(flags: DiskFlags) -> Result<()> {
-    let findings = disk::scrub(&flags.options(false, false))?;
+    let findings = disk::scrub(&flags.options(false, false)?)?;
     println!("scrubbed: {findings}");
     ensure!(findings.lost == 0, "some blocks have no good copy; write the bytes named above again");
     ensure!(findings.is_clean(), "the scrub is unfinished; see to the nodes named above");
@@ -107,9 +154,11 @@ fn main() -> ExitCode {
     log.with_target(false).with_ansi(false).init();
     let announce = |address: &str| println!("listening on {address}");
     let result = match command {
-        Command::Node { listen, dir } => node::serve(&listen, &dir, announce),
+        Command::Node { listen, dir, access } => access
+            .secrets(&listen)
+            .and_then(|secrets| node::serve(&listen, &dir, secrets, announce)),
         Command::Nbd { disk, socket, create } => {
-            nbd::serve(&disk.options(create, true), &socket, announce)
+            disk.options(create, true).and_then(|disk| nbd::serve(&disk, &socket, announce))
         }
         Command::Scrub(flags) => scrub(flags),
     };

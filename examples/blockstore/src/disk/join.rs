@@ -19,6 +19,7 @@ pub(super) async fn dial(nodes: &Nodes, peer: usize) {
         let peer = &mut nodes.roster.borrow_mut().peers[peer];
         if let Ok(Event::Disconnected(why)) | Err(why) = event {
             peer.is_misnamed = why.kind() == ErrorKind::InvalidInput;
+            peer.is_denied = why.kind() == ErrorKind::PermissionDenied;
             match why.kind() {
                 ErrorKind::Rejected => {
                     peer.complain("it runs another version; upgrade all together")
@@ -28,7 +29,7 @@ pub(super) async fn dial(nodes: &Nodes, peer: usize) {
             peer.connection = None;
             peer.begin_session(Standing::Down);
         } else {
-            peer.connection = connection;
+            (peer.connection, peer.is_denied) = (connection, false);
             peer.begin_session(Standing::Connected);
         }
         nodes.calls.notify();

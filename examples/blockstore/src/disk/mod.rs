@@ -62,6 +62,8 @@ pub struct Options {
     pub take_over: bool,
     /// Whether to believe the nodes that answer, however few they are.
     pub trust_survivors: bool,
+    /// What the nodes and the gateway prove to each other.
+    pub secret: Option<verbring::Secret>,
 }
 
 /// One piece of I/O. Longer ranges are cut up with [`Verb::cut`].
@@ -141,7 +143,7 @@ impl<T: 'static> Disk<T> {
 
     fn claim(options: &Options) -> Result<Self> {
         options.check()?;
-        let ring = Client::attach(Mode::Embedded, config())?.ring()?;
+        let ring = Client::attach(Mode::Embedded, config(options))?.ring()?;
         let (pool, fd) = (ring.pool().clone(), ring.as_fd().try_clone_to_owned()?);
         let (known, order, access, wants_scrub) = Default::default();
         let shared = Shared { nodes: Nodes::new(ring, options), known, order, access, wants_scrub };
@@ -269,8 +271,9 @@ pub fn scrub(options: &Options) -> Result<Findings> {
     findings.context("a node cannot flush the repairs")
 }
 
-fn config() -> Config {
+fn config(options: &Options) -> Config {
     let mut config = Config::default();
+    config.secret = options.secret.clone();
     config.name = "blockstore gateway".into();
     config.max_message = MAX_DATA as usize;
     config.max_connections = 2 * verbring::MAX_REPLICAS;

@@ -43,7 +43,8 @@ pub(super) async fn open(nodes: &Nodes, options: &Options) -> Result<bool> {
     let all_answer = || nodes.roster.borrow().peers.iter().all(|peer| peer.report().is_some());
     let found = || find(&nodes.roster.borrow().peers, options);
     let is_misnamed = || nodes.roster.borrow().peers.iter().any(|peer| peer.is_misnamed);
-    let has_heard_all = || all_answer() || is_misnamed();
+    let all_deny = || nodes.roster.borrow().peers.iter().all(|peer| peer.is_denied);
+    let has_heard_all = || all_answer() || is_misnamed() || all_deny();
     let (start, grace) = (Instant::now(), if options.take_over { GRACE } else { PATIENCE });
     if !nodes.calls.until(Some(start + grace), has_heard_all).await && found().is_err() {
         let silent = absent(&nodes.roster.borrow().peers, |peer| peer.report().is_some());
@@ -52,6 +53,7 @@ pub(super) async fn open(nodes: &Nodes, options: &Options) -> Result<bool> {
         nodes.calls.until(Some(deadline), || has_heard_all() || found().is_ok()).await;
     }
     ensure!(!is_misnamed(), "{}", absent(&nodes.roster.borrow().peers, |it| !it.is_misnamed));
+    ensure!(!all_deny(), "{}", absent(&nodes.roster.borrow().peers, |_| false));
 
     let found = found()?;
     let is_new = found.is_none();

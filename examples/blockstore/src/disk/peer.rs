@@ -31,6 +31,8 @@ pub(super) struct Peer {
     pub complaint: Option<String>,
     /// Whether the address is one that no node can have.
     pub is_misnamed: bool,
+    /// Whether its last connect failed over the secret.
+    pub is_denied: bool,
     /// Whether its last call failed. Reads try such a node last.
     pub is_troubled: bool,
     pub boot: String,

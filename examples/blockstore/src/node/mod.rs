@@ -24,7 +24,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 use store::Store;
 use verbring::{Buf, Client, Completion, Config, Connection, ErrorKind, Event, Mode, Op};
-use verbring::{Request, Ring};
+use verbring::{Request, Ring, Secret};
 use workers::{Answer, Job, Workers};
 use zerocopy::{IntoBytes, TryFromBytes};
 
@@ -43,11 +43,17 @@ const STOP_TIME: Duration = Duration::from_secs(2);
 const SERVING: u64 = 1;
 const STOPPING: u64 = 2;
 
-/// Serves `dir` until SIGINT or SIGTERM; `ready` is told the addresses once they are up.
-pub fn serve(listen: &str, dir: &Path, ready: impl FnOnce(&str)) -> Result<()> {
+/// Serves `dir` until SIGINT or SIGTERM; `ready` is told the addresses once they are up. A gateway
+/// must know one of the `secrets`, if there are any.
+pub fn serve(
+    listen: &str,
+    dir: &Path,
+    secrets: [Option<Secret>; 2],
+    ready: impl FnOnce(&str),
+) -> Result<()> {
     let store = Store::open(dir).with_context(|| format!("cannot use the directory {dir:?}"))?;
     let store = Arc::new(Mutex::new(store));
-    let mut ring = Client::attach(Mode::Embedded, config())?.ring()?;
+    let mut ring = Client::attach(Mode::Embedded, config(secrets))?.ring()?;
     let mut events = EventLoop::new(ring.as_fd())?;
     let workers = Workers::start(Arc::clone(&store), mio::Waker::new(events.registry(), WAKE)?)?;
     ring.submit(Op::listen(listen).user_data(SERVING))?;
@@ -77,8 +83,9 @@ pub fn serve(listen: &str, dir: &Path, ready: impl FnOnce(&str)) -> Result<()> {
     }
 }
 
-fn config() -> Config {
+fn config(secrets: [Option<Secret>; 2]) -> Config {
     let mut config = Config::default();
+    [config.secret, config.second_secret] = secrets;
     config.name = "blockstore node".into();
     config.max_message = MAX_DATA as usize;
     (config.max_rings, config.ring_depth) = (1, RING_DEPTH);

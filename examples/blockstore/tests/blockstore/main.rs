@@ -8,6 +8,7 @@ mod golden;
 mod model;
 mod nbd;
 mod opening;
+mod secrets;
 mod settling;
 mod stale;
 mod storage;
