@@ -5,6 +5,7 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::trust::file::invalid;
 use rustls::client::Resumption;
 use rustls::crypto::CryptoProvider;
+use rustls::crypto::ring::{self, kx_group};
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName};
 use rustls::server::{NoServerSessionStorage, WebPkiClientVerifier};
@@ -95,6 +96,13 @@ fn server_name(host: &str) -> Result<ServerName<'static>> {
     ServerName::try_from(host.trim().to_owned()).map_err(bad).map_err(invalid)
 }
 
+fn provider() -> CryptoProvider {
+    // By default P-384 comes first, and takes most of a handshake's time.
+    let kx_groups = vec![kx_group::X25519, kx_group::SECP256R1, kx_group::SECP384R1];
+    #[allow(deprecated, reason = "only for its lack of a post-quantum key exchange")]
+    CryptoProvider { kx_groups, ..ring::default_provider() }
+}
+
 fn failed(cause: impl std::fmt::Display) -> Error {
     Error::new(ErrorKind::System, format_args!("cannot set TLS up: {cause}"))
 }
@@ -105,9 +113,7 @@ impl Engine {
     }
 
     pub(super) fn new(pem: &Pem, files: &TlsFiles) -> Result<Self> {
-        #[allow(deprecated, reason = "only for its lack of a post-quantum key exchange")]
-        let provider = Arc::new(rustls::crypto::ring::default_provider());
-        let versions = [&rustls::version::TLS13];
+        let (provider, versions) = (Arc::new(provider()), [&rustls::version::TLS13]);
         pem.server_name.as_deref().map(server_name).transpose()?;
         let roots = pem.ca.as_ref().map(|text| roots(text)).transpose();
         let roots = roots.map_err(|error| error.about(name("CA", files.ca.as_deref())))?;
