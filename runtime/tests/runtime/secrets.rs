@@ -20,6 +20,7 @@ tests! {
     dialler_gives_nothing_for_a_wrong_missing_replayed_or_reflected_proof,
     handshakes_that_never_finish_keep_nobody_out,
     version_1_dialler_is_still_told_the_versions,
+    random_nonces_leave_a_simulation_repeatable,
 }
 
 const PROVING: u8 = 128;
@@ -240,4 +241,17 @@ fn version_1_dialler_is_still_told_the_versions() {
         raw.say(&greeting(1, 1, 0));
         raw.ends_with(&greeting(2, 2, 2));
     });
+}
+
+fn random_nonces_leave_a_simulation_repeatable() {
+    let times = [(); 3].map(|()| {
+        let mut time = None;
+        Net::run(Setup::new(Link::Sim(verbring::sim::Profile::Mlx5), Place::Context), |net| {
+            let (client, server) = net.pair_with(|config| config.secret = secret("right"));
+            client.ping(&server);
+            time = Some(net.now());
+        });
+        time
+    });
+    assert_eq!(times, [times[0]; 3]);
 }

@@ -3,7 +3,7 @@
 use crate::load::Echo;
 use crate::support::*;
 use serde_json::Value;
-use verbring::Op;
+use verbring::{ErrorKind, Op, Secret};
 
 const HOSTILE: &str = "a\"b\\c\n\u{1b}[2J\u{9b}1m\u{202e}} 1\r\u{7f}é";
 
@@ -64,4 +64,29 @@ fn a_stall_is_shown_with_its_remedy() {
     let metrics = output(&daemon, "stats --prometheus");
     let stalls = metrics.lines().find(|line| line.starts_with("verbring_client_stalls_total"));
     assert!(stalls.unwrap().ends_with("} 1"), "{metrics}");
+}
+
+#[test]
+fn a_secret_shows_in_no_log_or_statistic() {
+    const SECRET: &str = "nobody-else-is-to-see-this-secret";
+    let ((folder, socket), address) = (fresh_socket(), fresh_address());
+    let log = folder.path().join("log");
+    let mut command = verbring("daemon --log debug", &socket);
+    let mut daemon = Process::start(command.stderr(std::fs::File::create(&log).unwrap()));
+    daemon.await_line(&format!("listening on {}", socket.display()));
+    let knowing = |text: &str| {
+        let config = small_with(|config| config.secret = Some(Secret::new(text).unwrap()));
+        attach(&socket, config).unwrap().ring().unwrap()
+    };
+    let _echo = Echo::on(knowing(SECRET), &address);
+    let denied = run(&mut knowing(&format!("{SECRET}-either")), Op::connect(&address));
+    assert_refused(denied, ErrorKind::PermissionDenied, "secret");
+
+    let log = wait_for(|| std::fs::read_to_string(&log).unwrap(), |log| log.contains("is wrong"));
+    assert!(log.contains("attached a client") && !log.contains(&SECRET[..11]), "{log}");
+    for arguments in ["stats", "stats --json", "stats --prometheus"] {
+        let shown =
+            String::from_utf8(verbring(arguments, &socket).output().unwrap().stdout).unwrap();
+        assert!(shown.contains("shm") && !shown.contains(&SECRET[..11]), "{shown}");
+    }
 }
