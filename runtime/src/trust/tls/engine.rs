@@ -97,8 +97,8 @@ fn server_name(host: &str) -> Result<ServerName<'static>> {
 }
 
 fn provider() -> CryptoProvider {
-    // By default P-384 comes first, and takes most of a handshake's time.
-    let kx_groups = vec![kx_group::X25519, kx_group::SECP256R1, kx_group::SECP384R1];
+    // Without P-384, which would take most of a handshake's time, and which any stranger could ask for.
+    let kx_groups = vec![kx_group::X25519, kx_group::SECP256R1];
     #[allow(deprecated, reason = "only for its lack of a post-quantum key exchange")]
     CryptoProvider { kx_groups, ..ring::default_provider() }
 }
