@@ -138,7 +138,7 @@ impl<'de> Deserialize<'de> for Secret {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::config::Config;
+    use crate::Config;
     use crate::error::ErrorKind;
     use std::fs::{Permissions, set_permissions};
     use std::os::unix::fs::PermissionsExt;
