@@ -19,6 +19,7 @@ mod prepare;
 mod prometheus;
 mod region;
 mod ring;
+mod security;
 mod server;
 mod shared_ring;
 mod small;
