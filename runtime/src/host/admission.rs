@@ -18,8 +18,9 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU64, AtomicUsize};
-use std::sync::mpsc::{Receiver, Sender, channel};
-use std::time::Duration;
+use std::sync::mpsc::{Receiver, Sender, TryRecvError, channel};
+use std::thread::sleep;
+use std::time::{Duration, Instant};
 
 /// Fds for the runtime's own use, and a few for the application's.
 const SPARE_FDS: usize = 64;
@@ -234,10 +235,20 @@ pub(super) fn ask_for_stats(inbox: &Inbox<Mail>, only: Option<u64>) -> Receiver<
     answered
 }
 
+/// It sleeps between looks: blocking on a channel leaves an allocation on a C program's main thread.
 pub(super) fn await_stats(answer: &Receiver<ReactorStats>) -> Result<ReactorStats> {
-    let silent =
-        |_| Error::new(ErrorKind::Detached, "the reactor does not answer; see that it is running");
-    answer.recv_timeout(STATS_PATIENCE).map_err(silent)
+    let (asked, mut pause) = (Instant::now(), Duration::from_micros(10));
+    loop {
+        match answer.try_recv() {
+            Ok(stats) => return Ok(stats),
+            Err(TryRecvError::Empty) if asked.elapsed() < STATS_PATIENCE => sleep(pause),
+            Err(_) => {
+                let detail = "the reactor does not answer; see that it is running";
+                return Err(Error::new(ErrorKind::Detached, detail));
+            }
+        }
+        pause = (2 * pause).min(Duration::from_millis(1));
+    }
 }
 
 /// One client's way to a reactor in the same process.
