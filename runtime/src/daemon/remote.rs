@@ -105,13 +105,16 @@ fn ask_to_attach(channel: &Channel, config: Config) -> Result<Attached> {
         // The kernel drops the fds that it has no room for.
         return Err(Error::system("receive the daemon's fds", Errno::MFILE));
     }
-    let map = |fd: &OwnedFd| -> Result<Mapping> {
+    let map = |fd: &OwnedFd, prefaults: bool| -> Result<Mapping> {
         let mapping = Mapping::open(fd, MAX_ADDED, true)?;
-        mapping.populate().map_err(|cause| Error::system("fault in shared memory", cause))?;
+        if prefaults {
+            mapping.populate().map_err(|cause| Error::system("fault in shared memory", cause))?;
+        }
         Ok(mapping)
     };
     let geometry = Geometry::new(&config);
-    let (segment, pool) = (Segment::open(map(&fds[0])?, geometry)?, Arc::new(map(&fds[1])?));
+    let segment = Segment::open(map(&fds[0], true)?, geometry)?;
+    let pool = Arc::new(map(&fds[1], config.prefaults())?);
     if pool.len() < geometry.pool_len() {
         return Err(ErrorKind::Protocol.into());
     }

@@ -149,7 +149,7 @@ fn numbers() {
     assert_eq!(sqe_flags::EVERY_FAILURE, 64);
     assert_numbered_from_one(
         crate::excess::Measure::from_number,
-        "Body Reply Range Connections Regions Listeners",
+        "Body Destination Range Connections Regions Listeners Header",
     );
     assert_numbered_from_one(
         Kind::from_number,

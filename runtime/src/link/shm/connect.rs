@@ -60,10 +60,10 @@ fn fds_for<'a>(
     [client.hints.share()].into_iter().chain(pool_for(peer, client))
 }
 
-fn map_pool(fd: &OwnedFd, status: &Stat) -> Option<Mapping> {
+fn map_pool(fd: &OwnedFd, status: &Stat, config: &Config) -> Option<Mapping> {
     let pool = Mapping::open(fd, MAX_ADDED, false).ok()?;
-    // A real pool is resident already; faulting in a sparse file would allocate it.
-    if status.st_blocks as usize * 512 >= pool.len() {
+    // Faulting in a sparse file would allocate it.
+    if config.prefaults() && status.st_blocks as usize * 512 >= pool.len() {
         pool.populate().ok()?;
     }
     Some(pool)
@@ -93,7 +93,7 @@ impl Shm {
         // Without the peer's pool, its bodies come in frames.
         let pool = peer.fds.get(1 + usize::from(!has_dialled));
         let offered = pool.filter(|_| process.is_own_user());
-        let pool = offered.and_then(|fd| self.pools.get(fd, |status| map_pool(fd, status)));
+        let pool = offered.and_then(|fd| self.pools.get(fd, |it| map_pool(fd, it, &client.config)));
         if offered.is_some() && pool.is_none() {
             self.log_once("an shm peer's pool cannot be mapped, so its large messages come as fragments; check `ulimit -v`");
         } else if client.readable_pool.is_some() && !process.is_own_user() {

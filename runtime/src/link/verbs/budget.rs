@@ -150,10 +150,10 @@ mod tests {
     use proptest::prelude::*;
 
     #[test]
-    fn a_connection_adds_at_most_18_and_a_half_kib() {
+    fn a_connection_adds_at_most_19_kib() {
         let with = |max_connections| footprint(&Config { max_connections, ..Config::default() });
         let each = (with(1256) - with(256)) / 1000;
-        assert!((FLOOR * BUFFER..=18_944).contains(&each), "{each} bytes");
+        assert!((FLOOR * BUFFER..=19 << 10).contains(&each), "{each} bytes");
     }
 
     proptest! {

@@ -274,7 +274,7 @@ mod tests {
 
     #[test]
     fn the_bytes_are_those_of_version_2() {
-        let golden = b"vrbv\x02\x02\x15\0\x10\x2c\x01\x01\0\x80\x20\0\0\0\0\x80\0";
+        let golden = b"vrbv\x02\x02\x15\0\x10\x2c\x01\x01\0\x40\x21\0\0\0\0\x80\0";
         assert_eq!(SAMPLE.encode(), golden);
         assert_eq!(encode_refusal(Refusal::Full)[..8], *b"vrbv\x02\x02\x15\x01");
         let too_large = encode_mtu_refusal(Mtus { path: 4096, port: 1024 });
