@@ -926,7 +926,7 @@ typedef struct vr_reply {
      */
     void *header;
     /**
-     * How much room that is: at least VR_MAX_HEADER.
+     * How much room that is: at least VR_LONGEST_HEADER. The connection may take less.
      */
     size_t header_room;
     /**

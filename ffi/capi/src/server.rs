@@ -12,7 +12,7 @@ use std::mem::MaybeUninit;
 use std::ptr;
 use std::time::Duration;
 use verbring::blocking::Server;
-use verbring::{Buffers, Call, HandlerResult, MAX_HEADER, Reply};
+use verbring::{Buffers, Call, HandlerResult, LONGEST_HEADER, Reply};
 
 /// Accepts every peer, however busy it is, and gives each call and one-way message to a worker thread.
 /// It receives from all of its client's connections, so a client has one server at a time.
@@ -29,7 +29,7 @@ pub(crate) struct Serving {
 pub struct vr_reply {
     /// Room for the header, aligned for any integer. Write to it; do not change the pointer.
     pub header: *mut c_void,
-    /// How much room that is: at least VR_MAX_HEADER.
+    /// How much room that is: at least VR_LONGEST_HEADER. The connection may take less.
     pub header_room: usize,
     /// The length of the header.
     pub header_len: usize,
@@ -62,14 +62,14 @@ unsafe impl Send for Handler {}
 unsafe impl Sync for Handler {}
 
 #[repr(C, align(8))]
-struct HeaderRoom([u8; MAX_HEADER]);
+struct HeaderRoom([u8; LONGEST_HEADER]);
 
 impl Handler {
     fn run(&self, call: Call) -> HandlerResult {
-        let (mut cqe_slot, mut room) = (CqeSlot::new(), HeaderRoom([0; MAX_HEADER]));
+        let (mut cqe_slot, mut room) = (CqeSlot::new(), HeaderRoom([0; LONGEST_HEADER]));
         cqe_slot.show(call.into_completion());
         let (header, body) = (room.0.as_mut_ptr().cast(), ptr::null_mut());
-        let mut reply = vr_reply { header, header_room: MAX_HEADER, header_len: 0, body };
+        let mut reply = vr_reply { header, header_room: LONGEST_HEADER, header_len: 0, body };
         let failure = (self.serve)(cqe_slot.view(), &mut reply, self.argument);
         // SAFETY: C returns a string or null. It is read before anything can replace the last error.
         let failure = (!failure.is_null()).then(|| unsafe { CStr::from_ptr(failure) });

@@ -46,9 +46,17 @@ impl Waiting {
         )
     }
 
-    /// The connection on which it has to keep its order.
+    /// Its connection, if it is an operation of that kind.
+    fn connection_if(&self, opcode: Opcode) -> Option<u64> {
+        (self.op.entry.opcode == opcode as u8).then_some(self.op.entry.connection)
+    }
+
     fn one_way(&self) -> Option<u64> {
-        (self.op.entry.opcode == Opcode::Send as u8).then_some(self.op.entry.connection)
+        self.connection_if(Opcode::Send)
+    }
+
+    fn write(&self) -> Option<u64> {
+        self.connection_if(Opcode::Write)
     }
 }
 
@@ -63,6 +71,8 @@ pub(super) struct Backlog {
     /// The tiers of the one-way messages, by connection and number. They keep their order across
     /// the tiers, unless a peer `is_jammed`, or the tier of the first has stood still.
     one_way: BTreeMap<(u64, u64), usize>,
+    /// The writes, by connection, tier and number. No flush passes one.
+    writes: BTreeSet<(u64, Ticket)>,
     pub is_jammed: bool,
     /// When each tier last moved, or began to wait.
     moved_at: [u64; TIERS],
@@ -96,7 +106,11 @@ impl Backlog {
     pub(super) fn push(&mut self, waiting: Waiting, now: u64) {
         self.last_number += 1;
         self.is_jammed &= !self.waiting.is_empty();
-        let ticket = (waiting.op.tier(), self.last_number);
+        // A flush waits in the lowest tier of its writes, where it holds up nothing deeper than they do.
+        let lowest_write = waiting.connection_if(Opcode::Flush).and_then(|to| {
+            self.writes.range((to, (0, 0))..(to, (TIERS, 0))).next().map(|&(_, (tier, _))| tier)
+        });
+        let ticket = (waiting.op.tier().min(lowest_write.unwrap_or(TIERS)), self.last_number);
         if self.first_of(ticket.0).is_none() {
             self.moved_at[ticket.0] = now;
         }
@@ -105,6 +119,7 @@ impl Backlog {
             self.by_user_data.insert((waiting.op.entry.user_data, ticket));
         }
         self.one_way.extend(waiting.one_way().map(|connection| ((connection, ticket.1), ticket.0)));
+        self.writes.extend(waiting.write().map(|connection| (connection, ticket)));
         self.refusals += usize::from(waiting.is_refusal());
         self.waiting.insert(ticket, waiting);
     }
@@ -114,11 +129,16 @@ impl Backlog {
         self.by_deadline.remove(&(waiting.deadline, ticket));
         self.by_user_data.remove(&(waiting.op.entry.user_data, ticket));
         waiting.one_way().and_then(|connection| self.one_way.remove(&(connection, ticket.1)));
+        waiting.write().map(|connection| self.writes.remove(&(connection, ticket)));
         self.refusals -= usize::from(waiting.is_refusal());
         Some(waiting)
     }
 
     fn is_in_order(&self, (tier, number): Ticket, waiting: &Waiting, now: u64) -> bool {
+        if let Some(to) = waiting.connection_if(Opcode::Flush) {
+            let earlier = |tier: usize| self.writes.range((to, (tier, 0))..(to, (tier, number)));
+            return (0..TIERS).flat_map(earlier).next().is_none();
+        }
         let first_before = |to: u64| self.one_way.range((to, 0)..(to, number)).next();
         waiting.one_way().and_then(first_before).is_none_or(|(_, &first)| {
             first < tier && (self.is_jammed || now.saturating_sub(self.moved_at[first]) >= JAM)

@@ -1,10 +1,11 @@
 //! What an operation sends or fills: nothing, one buffer, or a list.
 
 use super::buf::{Buf, SharedBuf};
-use super::memory::MemorySlice;
+use super::memory::{Added, Lease, MemorySlice};
+use crate::error::{Outcome, Result};
 use crate::memory::{HEAP, HeapBuf, Span};
 use std::slice;
-use std::sync::Arc;
+use std::sync::{Arc, PoisonError};
 
 /// One piece of a body or destination.
 #[derive(Debug)]
@@ -28,6 +29,15 @@ impl Part {
             Self::Shared(shared) => shared.len as usize,
             Self::Memory(slice) => slice.len as usize,
             Self::Heap(heap) => heap.range().1,
+        }
+    }
+
+    /// The added memory that it lies in.
+    pub(super) fn added(&self) -> Option<&Arc<Added>> {
+        match self {
+            Self::Buf(_) | Self::Shared(_) => None,
+            Self::Memory(slice) => Some(&slice.added),
+            Self::Heap(heap) => Lease::behind(heap).map(|lease| &lease.added),
         }
     }
 
@@ -125,13 +135,19 @@ impl Buffers {
         }
     }
 
-    /// For a destination that has been checked.
-    pub(super) fn fill_from(&mut self, mut from: Span) {
+    /// For a destination that has been checked. The reactor knows nothing of this use, so it has not
+    /// kept a removal waiting.
+    pub(super) fn fill_from(&mut self, mut from: Span) -> Result<()> {
         for part in self.parts() {
-            let bytes = from.take(part.len());
+            let (bytes, added) = (from.take(part.len()), part.added());
+            let is_gone = added.map(|it| it.is_gone.read().unwrap_or_else(PoisonError::into_inner));
+            if let Some(added) = added.filter(|_| is_gone.as_deref() == Some(&true)) {
+                return Err(added.was_removed(part.len()).with_outcome(Outcome::Unknown));
+            }
             part.span().copy_from(bytes);
             from = from.skip(bytes.len());
         }
+        Ok(())
     }
 }
 

@@ -11,7 +11,9 @@ use crate::config::Config;
 use crate::error::{Error, ErrorKind, Result};
 use crate::info::ConnectionInfo;
 use crate::layout::{InfoTable, Record, Segment};
-use crate::memory::{FdKind, Hints, MAX_MEMORIES, Mapping, MemoryId, POOL, Retained};
+use crate::memory::{
+    FdKind, Hints, MAX_MEMORIES, Mapping, MemoryId, POOL, PostponedDrops, Retained,
+};
 use crate::stats::Stats;
 use crate::sys::limits::check_heap;
 use crate::sys::{Clock, Doorbell, ParentOnly, lock};
@@ -19,7 +21,7 @@ use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU64};
-use std::sync::{Mutex, Once, OnceLock, PoisonError};
+use std::sync::{Mutex, Once, PoisonError};
 use std::time::Duration;
 
 /// What a reactor gives a client that attaches.
@@ -95,6 +97,7 @@ impl Shared {
     }
 
     pub(super) fn retire(&self, state: RingState) {
+        let _postponed = PostponedDrops::start();
         let mut idle = lock(&self.idle);
         idle.0.push(state);
         // Before the look at its queue, so that whoever is woken for a later completion looks too.
@@ -106,6 +109,7 @@ impl Shared {
     #[inline]
     pub(super) fn reap_dropped_rings(&self) {
         if self.has_orphans.load(Relaxed)
+            && let _postponed = PostponedDrops::start()
             && let Ok(mut idle) = self.idle.try_lock()
         {
             self.reap_orphans(&mut idle.0);
@@ -115,6 +119,7 @@ impl Shared {
     /// As [`Self::reap_dropped_rings`], for a thread that has no next time.
     pub(super) fn reap_dropped_rings_before_sleep(&self) {
         if self.has_orphans.load(SeqCst) {
+            let _postponed = PostponedDrops::start();
             self.reap_orphans(&mut lock(&self.idle).0);
         }
     }
@@ -150,7 +155,8 @@ impl Shared {
         }
         *name.forgotten.get_mut() = false;
         let (pool, removed) = (Arc::downgrade(&self.pool), AtomicBool::new(false));
-        Ok(Arc::new(Added { name, mapping, pool, is_reachable, removed, access: OnceLock::new() }))
+        let (is_gone, access) = Default::default();
+        Ok(Arc::new(Added { name, mapping, pool, is_reachable, removed, is_gone, access }))
     }
 
     pub(super) fn warn_of_copies(&self) {

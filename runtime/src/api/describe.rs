@@ -184,21 +184,15 @@ fn heap_extent(pool: &Arc<PoolInner>, heap: &HeapBuf) -> Option<Extent> {
 
 /// For a part that has no extent: says why, unless it is only out of the reactor's reach.
 pub(super) fn check(pool: &Arc<PoolInner>, part: &Part) -> Result<()> {
-    let (len, added) = match part {
-        Part::Buf(_) | Part::Shared(_) => return Err(foreign()),
-        Part::Memory(slice) => (part.len(), Some(&slice.added)),
-        Part::Heap(heap) => (part.len(), Lease::behind(heap).map(|lease| &lease.added)),
-    };
-    match added {
+    let len = part.len();
+    match part.added() {
+        _ if matches!(part, Part::Buf(_) | Part::Shared(_)) => Err(foreign()),
         _ if len > MAX_PART => {
             Err(too_large(format_args!("a part of {len} bytes"), MAX_PART, "split it"))
         }
         Some(added) if added.pool.as_ptr() != Arc::as_ptr(pool) => Err(foreign()),
         // Relaxed: it guards no data.
-        Some(added) if added.removed.load(Relaxed) => Err(invalid(format_args!(
-            "the {len} bytes lie in memory of {} that was removed; add it again",
-            added.mapping.len()
-        ))),
+        Some(added) if added.removed.load(Relaxed) => Err(added.was_removed(len)),
         _ => Ok(()),
     }
 }

@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
-use std::sync::{Arc, Mutex, OnceLock, Weak};
+use std::sync::{Arc, Mutex, OnceLock, RwLock, Weak};
 
 /// Which memory ids are taken. `Relaxed` throughout: the bits guard no data of this process.
 pub(super) struct MemoryIds(pub AtomicU64);
@@ -45,6 +45,8 @@ pub(super) struct Added {
     pub is_reachable: bool,
     /// From the submission of its removal on. `Relaxed`: the reactor checks again.
     pub removed: AtomicBool,
+    /// From the completion of its removal on. It is read-locked while a stand-in is copied to it.
+    pub is_gone: RwLock<bool>,
     pub access: OnceLock<Access>,
 }
 
@@ -60,6 +62,13 @@ impl Added {
             );
             Error::new(ErrorKind::OutOfRange, detail)
         })
+    }
+
+    pub(super) fn was_removed(&self, len: usize) -> Error {
+        let size = self.mapping.len();
+        let detail =
+            format!("the {len} bytes lie in memory of {size} that was removed; add it again");
+        Error::new(ErrorKind::InvalidInput, detail)
     }
 
     pub(super) fn check_writable(&self, len: usize) -> Result<()> {

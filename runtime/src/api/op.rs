@@ -186,6 +186,11 @@ impl<'a> Op<'a> {
         Self::refusal(request, cause, Reason::ReplyFailed)
     }
 
+    /// Gives up an offer that the application never saw, which then counts as not sent.
+    pub(crate) fn drop_offer(offer: Offer) -> Self {
+        Self::new(Opcode::DropOffer, offer.connection).with_numbers(offer.name, 0)
+    }
+
     pub(crate) fn refusal(request: Request, cause: ErrorKind, reason: Reason) -> Self {
         let op =
             Self::new(Opcode::Refuse, request.connection).with_numbers(request.id, request.session);
@@ -456,6 +461,10 @@ impl<'a> Op<'a> {
             self.entry.timeout = least.wrapping_add(1);
         }
         self
+    }
+
+    pub(crate) fn is_placing(&self) -> bool {
+        self.entry.flags & sqe_flags::PLACING != 0
     }
 
     pub(crate) fn reconnects(&self) -> bool {

@@ -4,6 +4,7 @@ use super::buf::Buf;
 use super::completion::{Completion, Event, Timing};
 use super::handles::{Connection, Offer, RegionHandle, Request};
 use super::pool_inner::{Block, Origin};
+use super::prepare::Prepared;
 use super::region::Region;
 use super::ring_state::RingState;
 use super::slots::{Role, Slot, State};
@@ -124,10 +125,20 @@ impl RingState {
                 is_wanted = is_wanted && self.slots.count_replica(fan_out, place, out);
             }
             if entry.flags & HELD == 0 {
+                let placed = if let Ok(Event::Request(it)) = out.result { Some(it) } else { None };
                 self.slots.hand_back(entry.slot, out);
+                // Its body could not be copied out, so the application will not see the request.
+                if let (Some(request), Err(error)) = (placed, &out.result) {
+                    self.refuse_call(request, error.kind(), Reason::ReceiveDropped);
+                    self.flush_alone();
+                }
             }
         }
         if !is_wanted {
+            if let Ok(Event::MemoryAdded(memory)) = &out.result {
+                self.enqueue(Prepared::removal(memory), &[]);
+                self.flush_alone();
+            }
             *out = Completion::default();
         }
         is_wanted

@@ -12,8 +12,8 @@ use crate::layout::{Opcode, RESERVED, RESERVED_FOR_LEVEL, RESERVED_FOR_REPLIES, 
 use crate::level::{self, DEEPEST_REQUEST, FIRST_REPLY, LEVELS};
 use crate::sys::monotonic;
 use std::mem;
-use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, PoisonError};
 
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub(super) enum State {
@@ -66,7 +66,9 @@ impl Extras {
         let succeeded = out.result.is_ok();
         if let (true, [_, Some(stand_in)]) = (self.has_stand_in && succeeded, &self.tables) {
             let len = if let Ok(Event::Reply(len)) = out.result { len } else { stand_in.len() };
-            out.destination.fill_from(stand_in.block.span().take(len));
+            if let Err(error) = out.destination.fill_from(stand_in.block.span().take(len)) {
+                out.result = Err(error);
+            }
         }
         match self.role {
             Role::Replica { fan_out, .. } => return Some(fan_out),
@@ -78,10 +80,15 @@ impl Extras {
                 added.name.forgotten.store(!succeeded, Relaxed);
                 if succeeded {
                     out.result = Ok(Event::MemoryAdded(Memory(added)));
+                } else if let Ok(pages) = Memory(added).into_mapping() {
+                    out.sent = pages.into();
                 }
             }
-            // Relaxed: as above. A removal that timed out has ended by the time it is released.
-            Role::RemoveMemory(added) => added.name.forgotten.store(true, Relaxed),
+            Role::RemoveMemory(added) => {
+                // Relaxed: as above. A removal that timed out has ended by the time it is released.
+                added.name.forgotten.store(true, Relaxed);
+                *added.is_gone.write().unwrap_or_else(PoisonError::into_inner) = true;
+            }
             _ => {}
         }
         None

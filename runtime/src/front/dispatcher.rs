@@ -4,6 +4,7 @@
 use super::operations::{Operation, Operations, Role};
 use super::scope::Scope;
 use crate::error::Reason;
+use crate::memory::PostponedDrops;
 use crate::sys::{Maker, ParentFd, lock};
 use crate::{
     Buffers, Client, Completion, Connection, Error, ErrorKind, Event, Op, Outcome, Result, Ring,
@@ -91,7 +92,9 @@ impl Dispatcher {
     /// Gives the final completion, or else the first `Connected` of a connect that reconnects.
     pub(super) async fn run(&self, op: Op<'_>) -> Result<Completion, SubmitError> {
         let reconnects = op.reconnects();
-        let Some(mut claim) = self.start(op, true)? else { return Ok(Completion::default()) };
+        let Some(mut claim) = self.start_for_outcome(op, true)? else {
+            return Ok(Completion::default());
+        };
         Ok(poll_fn(|task| claim.poll_outcome(reconnects, task.waker())).await)
     }
 
@@ -109,14 +112,24 @@ impl Dispatcher {
         }
     }
 
-    /// Starts an application's operation, which has no claim if it has no completion. Unless this
-    /// `flushes`, the caller has to.
+    /// As [`Self::start`], for a caller that will skip the events.
     #[inline]
-    pub(super) fn start(
+    pub(super) fn start_for_outcome(
         &self,
         op: Op<'_>,
         flushes: bool,
     ) -> Result<Option<Claim<&Self>>, SubmitError> {
+        if op.is_placing() {
+            let detail = "nobody would answer this operation's offers; use `run_each`, or a ring";
+            return Err(op.refuse(Error::new(ErrorKind::InvalidInput, detail)));
+        }
+        self.start(op, flushes)
+    }
+
+    /// Starts an application's operation, which has no claim if it has no completion. Unless this
+    /// `flushes`, the caller has to.
+    #[inline]
+    fn start(&self, op: Op<'_>, flushes: bool) -> Result<Option<Claim<&Self>>, SubmitError> {
         if !op.has_completion() {
             return self.forget(op).map(|()| None);
         }
@@ -170,6 +183,7 @@ impl Dispatcher {
             return Err(make().refuse(error));
         }
         let (level, timeout) = Scope::bounds(self.client.clock());
+        let _postponed = PostponedDrops::start();
         let state = &mut *lock(&self.state);
         let Some(ring) = &mut state.ring else {
             let error = ended();
@@ -192,6 +206,7 @@ impl Dispatcher {
 
     pub(super) fn flush(&self) {
         if !self.maker.has_forked() {
+            let _postponed = PostponedDrops::start();
             lock(&self.state).send_off();
         }
     }
@@ -201,6 +216,7 @@ impl Dispatcher {
         if let Err(error) = self.maker.check() {
             return Err(op.refuse(error));
         }
+        let _postponed = PostponedDrops::start();
         let state = &mut *lock(&self.state);
         let Some(ring) = &mut state.ring else { return Err(op.refuse(ended())) };
         let pushed = ring.push_in_turn(op.user_data(NOBODY));
@@ -235,6 +251,7 @@ impl Dispatcher {
 
     /// The pump's work.
     pub(super) fn turn(&self, pump: &Waker, if_empty: IfEmpty) -> Turn {
+        let _postponed = PostponedDrops::start();
         let state = &mut *lock(&self.state);
         state.pump.clone_from(pump);
         let Some(ring) = &mut state.ring else { return Turn::Ended };
@@ -265,6 +282,7 @@ impl Dispatcher {
         if self.maker.has_forked() {
             return;
         }
+        let _postponed = PostponedDrops::start();
         let state = &mut *lock(&self.state);
         state.ring = None;
         state.pump.wake_by_ref();
@@ -438,6 +456,7 @@ impl<D: Deref<Target = Dispatcher>> Claim<D> {
 
     #[inline(never)]
     fn abandon(&self, user_data: u64) {
+        let _postponed = PostponedDrops::start();
         let state = &mut *lock(&self.dispatcher.state);
         let operation = state.operations.get(user_data);
         (operation.role, operation.waker) = (Role::Unwanted, None);
@@ -469,11 +488,12 @@ pub(super) fn succeed(completion: Completion) -> Result<Completion> {
     }
 }
 
-/// What gives up the connection or call that an unwanted completion brought.
-fn undo(completion: &Completion) -> Option<Op<'static>> {
+/// What gives up the connection, call or memory that an unwanted completion brought.
+fn undo(completion: &Completion) -> Option<Op<'_>> {
     match completion.result {
+        Ok(Event::MemoryAdded(ref memory)) => Some(Op::remove_memory(memory)),
         Ok(Event::Connected) => Some(Op::close(completion.connection)),
-        Ok(Event::Offer(offer)) => Some(Op::decline(offer)),
+        Ok(Event::Offer(offer)) => Some(Op::drop_offer(offer)),
         Ok(Event::Incoming) => Some(Op::reject(completion.connection)),
         Ok(Event::Request(request)) => {
             Some(Op::refusal(request, ErrorKind::Cancelled, Reason::ReceiveDropped))

@@ -1,7 +1,9 @@
 //! Bytes of the application's own, whose owner is kept for as long as they may be touched.
 
 use std::any::TypeId;
+use std::cell::Cell;
 use std::fmt;
+use std::mem::{self, ManuallyDrop};
 use std::ops::Deref;
 use std::ptr::NonNull;
 use std::slice;
@@ -70,7 +72,7 @@ impl HeapBuf {
         if !self.is::<O>() {
             return Err(self);
         }
-        let owned = std::mem::ManuallyDrop::new(self).0.cast::<Owned<O>>();
+        let owned = ManuallyDrop::new(self).0.cast::<Owned<O>>();
         // SAFETY: it came from a box of this type, and nothing else refers to it.
         Ok(unsafe { Box::from_raw(owned.as_ptr()) }.owner)
     }
@@ -129,7 +131,43 @@ impl Deref for HeapBuf {
 impl Drop for HeapBuf {
     fn drop(&mut self) {
         // SAFETY: it came from a box, and this is its last use.
-        drop(unsafe { Box::from_raw(self.0.as_ptr()) });
+        let owned = unsafe { Box::from_raw(self.0.as_ptr()) };
+        match ManuallyDrop::into_inner(POSTPONED.take()) {
+            Some(mut all) => {
+                all.push(owned);
+                POSTPONED.set(ManuallyDrop::new(Some(all)));
+            }
+            None => drop(owned),
+        }
+    }
+}
+
+type Postponed = ManuallyDrop<Option<Vec<Box<Owned<dyn Send>>>>>;
+
+thread_local! {
+    /// It has no destructor, so that it can be used while a thread ends.
+    static POSTPONED: Cell<Postponed> = const { Cell::new(ManuallyDrop::new(None)) };
+}
+
+/// Until this is dropped, so are none of the owners of the buffers that its thread drops. They are the
+/// application's code, and may want a lock that is held meanwhile. Such guards must nest.
+pub(crate) struct PostponedDrops(Postponed);
+
+impl PostponedDrops {
+    #[inline(always)]
+    pub(crate) fn start() -> Self {
+        Self(POSTPONED.replace(ManuallyDrop::new(Some(Vec::new()))))
+    }
+}
+
+impl Drop for PostponedDrops {
+    #[inline(always)]
+    fn drop(&mut self) {
+        let owners = ManuallyDrop::into_inner(POSTPONED.replace(mem::take(&mut self.0)));
+        // An outer guard takes them over.
+        for owned in owners.into_iter().flatten() {
+            drop(HeapBuf(NonNull::from(Box::leak(owned))));
+        }
     }
 }
 

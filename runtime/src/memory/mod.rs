@@ -15,7 +15,7 @@ mod words;
 
 pub(crate) use backing::FdKind;
 pub use heap::HeapBuf;
-pub(crate) use heap::Retained;
+pub(crate) use heap::{PostponedDrops, Retained};
 pub(crate) use hints::{HintSlot, Hints, MAX_HINTS, Notifier};
 pub(crate) use mapping::{Mapping, Placement};
 pub(crate) use pages::{Arena, Pages, STRIDE};

@@ -121,12 +121,12 @@ impl Commands<'_> {
             // The ring has itself ended `operand` that had no slot yet.
             Opcode::Cancel => operand.wrapping_add(self.cancel(
                 |ops, found| ops.find_by_user_data((ring, argument), found),
-                |op| !matches!(op.opcode, Opcode::Cancel | Opcode::Timer),
+                |op, _| !matches!(op.opcode, Opcode::Cancel | Opcode::Timer),
             )),
             Opcode::CancelAllOn => {
                 connection?;
                 operand.wrapping_add(
-                    self.cancel(|ops, found| ops.find_transfers(handle, found), |_| true),
+                    self.cancel(|ops, found| ops.find_transfers(handle, found), |_, _| true),
                 )
             }
             Opcode::Abandon => {
@@ -135,7 +135,13 @@ impl Commands<'_> {
                 // Closing in good order needs no ring.
                 self.cancel(
                     |ops, found| found.extend(ops.used_of(ring)),
-                    |op| !matches!(op.opcode, Opcode::Abandon | Opcode::Close | Opcode::Shutdown),
+                    |op, connections| match op.opcode {
+                        Opcode::Abandon | Opcode::Close | Opcode::Shutdown => false,
+                        Opcode::Connect => {
+                            !connections.find(op.connection).is_some_and(|it| it.is_closing)
+                        }
+                        _ => true,
+                    },
                 )
             }
             _ if handle == LOCAL_CONNECTION => return own.local.run_locally(&mut res.state, index),
@@ -205,7 +211,7 @@ impl Commands<'_> {
         let waiter = waiter.inspect(|&waiter| self.start_grace(waiter));
         let waiter = waiter.or(self.own.shutdown.and_then(|earlier| earlier.waiter));
         self.own.shutdown = Some(Shutdown { waiter, is_serving: true });
-        self.cancel(|ops, found| found.extend(ops.live()), |op| op.opcode == Opcode::Listen);
+        self.cancel(|ops, found| found.extend(ops.live()), |op, _| op.opcode == Opcode::Listen);
         self.connections
             .iter_mut()
             .for_each(|connection| connection.stop_calls(self.res, self.env));
@@ -230,7 +236,10 @@ impl Commands<'_> {
         let is_over = self.connections.is_empty() && self.listeners.is_empty();
         if let Some(waiter) = shutdown.waiter.filter(|_| is_over) {
             self.own.shutdown = None;
-            self.cancel(|ops, found| found.extend(ops.live()), |op| op.opcode == Opcode::Receive);
+            self.cancel(
+                |ops, found| found.extend(ops.live()),
+                |op, _| op.opcode == Opcode::Receive,
+            );
             self.res.state.ops.succeed(waiter);
         }
     }
@@ -239,13 +248,13 @@ impl Commands<'_> {
     fn cancel(
         &mut self,
         find: impl FnOnce(&mut OpTable, &mut Vec<OpIndex>),
-        test: impl Fn(&Op) -> bool,
+        test: impl Fn(&Op, &mut Connections) -> bool,
     ) -> u64 {
         let (mut found, mut count) = (std::mem::take(&mut self.own.found), 0);
         find(&mut self.res.state.ops, &mut found);
         for index in found.drain(..) {
             let op = &self.res.state.ops[index];
-            if op.stage == Stage::Active && test(op) {
+            if op.stage == Stage::Active && test(op, self.connections) {
                 self.abort(index, ErrorKind::Cancelled);
                 count += 1;
             }

@@ -49,7 +49,7 @@ pub(super) struct Connection {
     has_opened: bool,
     seems_open: bool,
     /// This side has asked for its end.
-    is_closing: bool,
+    pub is_closing: bool,
     /// And will not wait for its application to take what has arrived.
     is_cut: bool,
     /// Its device has yet to say that the link is closed.

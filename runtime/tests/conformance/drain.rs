@@ -9,6 +9,7 @@ cases! {
     shutdown_lets_a_call_be_passed_on,
     close_takes_what_is_sent_within_a_call,
     close_does_not_wait_for_a_call_that_was_given_up,
+    close_outlives_the_ring_of_a_connect_that_reconnects,
     close_loses_no_message_that_was_done,
     close_delivers_what_a_peer_has_left_behind,
     shutdown_is_not_hurried_by_a_second_answer,
@@ -46,6 +47,23 @@ fn calls_that_were_not_delivered_are_not_sent(net: &Net) {
     for (nth, call) in calls.into_iter().enumerate() {
         assert_eq!(a.finish(call).failed(ErrorKind::Closed, Outcome::NotSent).sent.len(), len(nth));
     }
+}
+
+fn close_outlives_the_ring_of_a_connect_that_reconnects(net: &Net) {
+    let (a, b) = (net.end(), net.end());
+    let (doomed, listener) = (a.sibling(), b.listen());
+    let connect = doomed.submit(Op::connect(&listener.address).reconnect());
+    let accepted = b.accept(&listener);
+    let (a, b) =
+        (Side::new(a, doomed.next(connect).connected().connection), Side::new(b, accepted));
+    let call = b.submit(b.call());
+    let request = a.receive().request();
+    doomed.submit(Op::close(a.connection));
+    doomed.vanish();
+    net.pass(MOMENT);
+    a.answer(request, Bytes::new(7, 0));
+    b.finish(call).reply(7);
+    assert_eq!(b.receive().disconnected().kind(), ErrorKind::Closed);
 }
 
 fn shutdown_lets_a_call_be_passed_on(net: &Net) {

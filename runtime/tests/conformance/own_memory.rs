@@ -2,13 +2,14 @@
 
 use crate::deadlines::{LARGE, PHASES, give_up, settle, with_freezable_peer};
 use crate::support::{
-    Bytes, Expect, Heap, KIB, MIB, Net, PAGE, Place, SMALL, Setup, Side, anonymous, file_on_disk,
-    mapped,
+    Bytes, Expect, Heap, KIB, MIB, MOMENT, Net, PAGE, Place, SMALL, Setup, Side, anonymous,
+    file_on_disk, mapped,
 };
 use std::fs::File;
 use std::os::fd::AsFd;
 use std::os::unix::fs::FileExt;
-use verbring::{Buffers, ErrorKind, HeapBuf, Op, Part, Rights};
+use std::sync::Arc;
+use verbring::{Buffers, ErrorKind, HeapBuf, Op, Outcome, Part, Rights};
 
 cases! {
     heap_is_sent_and_filled,
@@ -18,6 +19,8 @@ cases! {
     mapping_is_lent_out_and_given_back,
     files_are_sent_and_filled,
     read_only_and_removed_memory_is_refused,
+    memory_is_not_filled_once_it_is_removed,
+    memory_that_nobody_hears_of_is_removed,
 }
 
 #[track_caller]
@@ -187,4 +190,42 @@ fn read_only_and_removed_memory_is_refused(net: &Net) {
         &[77_777, all.len],
     );
     a.ping(&b);
+}
+
+fn memory_is_not_filled_once_it_is_removed(net: &Net) {
+    let ((a, b), [before, answer]) = (net.pair(), [0, 1].map(|seed| Bytes::new(PAGE, seed)));
+    let memory = a.add(Op::add_mapping(anonymous(before)));
+    let call = a.submit(a.call().destination(memory.slice(0, PAGE).unwrap()));
+    let request = b.receive().request();
+    let removal = a.submit(Op::remove_memory(&memory));
+    if memory.is_copied() {
+        a.finish(removal).done();
+        b.answer(request, answer);
+        drop(a.finish(call).failed(ErrorKind::InvalidInput, Outcome::Unknown));
+        before.check(&memory.into_mapping().unwrap());
+    } else {
+        net.pass(MOMENT);
+        assert!(!a.has(removal));
+        b.answer(request, answer);
+        drop(a.finish(call).reply(PAGE));
+        a.finish(removal).done();
+        answer.check(&memory.into_mapping().unwrap());
+    }
+    a.ping(&b);
+}
+
+fn memory_that_nobody_hears_of_is_removed(net: &Net) {
+    let (a, pages) = (net.end(), Arc::new(memmap2::MmapMut::map_anon(PAGE).unwrap()));
+    struct Pages(Arc<memmap2::MmapMut>);
+    impl AsRef<[u8]> for Pages {
+        fn as_ref(&self) -> &[u8] {
+            &self.0
+        }
+    }
+    let doomed = a.sibling();
+    doomed.pause();
+    doomed.submit(Op::add_mapping(HeapBuf::read_only(Pages(Arc::clone(&pages)))));
+    net.pass(MOMENT);
+    doomed.vanish();
+    net.until("its pages are dropped", || Arc::strong_count(&pages) == 1);
 }

@@ -1,10 +1,12 @@
 use crate::{MODES, PATIENCE, Peer, address, config, shallow_config};
+use std::cell::Cell;
 use std::sync::{Barrier, mpsc};
 use std::thread;
 use std::time::Duration;
 use verbring::blocking::{Channel, Server, SharedRing};
 use verbring::{
-    Call, Client, ContextConfig, ErrorKind, Event, HandlerResult, Mode, Op, Outcome, Reply, Runtime,
+    Call, Client, Connection, ContextConfig, ErrorKind, Event, Flush, HandlerResult, HeapBuf, Mode,
+    Op, Outcome, Reply, Rights, Runtime,
 };
 
 const WORKERS: u8 = 64;
@@ -127,6 +129,81 @@ fn a_batch_is_under_way_all_at_once_and_ends_in_its_own_order() {
 }
 
 #[test]
+fn a_flush_waits_for_the_writes_that_wait_for_slots() {
+    const WRITES: u8 = 200;
+    for mode in MODES {
+        let ring = SharedRing::new(&Client::attach(mode, shallow_config()).unwrap()).unwrap();
+        let expose = Op::expose(Connection::LOCAL, ring.pool().copy(&[0]).unwrap(), Rights::ALL);
+        let Ok(Event::Exposed(region)) = ring.run(expose).unwrap().result else { panic!() };
+        let (to, handle, mut batch) = (Connection::LOCAL, region.handle(), ring.batch());
+        for nth in 1..=WRITES {
+            batch.push(Op::write(to, handle, 0, vec![nth])).unwrap();
+        }
+        // A deeper level has slots of its own.
+        let flush = Op::flush(to, handle, 0, 1, Flush::Visible).within_level(2);
+        ring.run(flush).unwrap().result.unwrap();
+        let mut last = [0];
+        region.read_at(0, &mut last).unwrap();
+        assert_eq!(last, [WRITES]);
+    }
+}
+
+#[test]
+fn a_placing_call_is_refused_where_nobody_would_see_its_offer() {
+    let ring = attach(&Mode::Embedded);
+    let call = Op::call(ring.connect(&Peer::spawn_echo()).unwrap()).placing();
+    let refused = ring.run(call).unwrap_err();
+    assert!(refused.error.to_string().contains("run_each"), "{refused}");
+}
+
+/// Uses its ring when it is dropped.
+struct Busybody(SharedRing, mpsc::Sender<()>, [u8; 1]);
+
+impl AsRef<[u8]> for Busybody {
+    fn as_ref(&self) -> &[u8] {
+        &self.2
+    }
+}
+
+impl Drop for Busybody {
+    fn drop(&mut self) {
+        self.0.batch().push(Op::nop()).unwrap();
+        self.1.send(()).unwrap();
+    }
+}
+
+#[test]
+fn the_owner_of_a_body_may_use_the_ring_as_it_is_dropped() {
+    for mode in MODES {
+        let (ring, (dropped, drops)) = (attach(&mode), mpsc::channel());
+        let connection = ring.connect(&Peer::spawn_echo()).unwrap();
+        let body = HeapBuf::read_only(Busybody(ring.clone(), dropped, [0]));
+        let abandoner = ring.clone();
+        thread::spawn(move || abandoner.batch().push(Op::call(connection).body(body)).unwrap());
+        drops.recv_timeout(PATIENCE).unwrap();
+        ring.call(connection, b"", None).unwrap();
+    }
+}
+
+#[test]
+fn a_thread_can_call_while_it_ends() {
+    struct Parting(SharedRing, mpsc::Sender<bool>);
+    impl Drop for Parting {
+        fn drop(&mut self) {
+            self.1.send(self.0.run(Op::nop()).unwrap().result.is_ok()).unwrap();
+        }
+    }
+    thread_local!(static PARTING: Cell<Option<Parting>> = const { Cell::new(None) });
+    let (ring, (said, heard)) = (attach(&Mode::Thread), mpsc::channel());
+    thread::spawn(move || {
+        // What a thread makes first, it drops last.
+        PARTING.set(Some(Parting(ring.clone(), said)));
+        ring.run(Op::nop()).unwrap();
+    });
+    assert_eq!(heard.recv_timeout(PATIENCE), Ok(true));
+}
+
+#[test]
 fn a_connect_that_reconnects_returns_and_outlives_its_server() {
     for mode in MODES {
         let (ring, serving, address) = (attach(&mode), attach(&mode), address());
@@ -180,6 +257,11 @@ fn a_server_runs_its_threads_at_once_forwards_to_itself_and_outlives_panics() {
 
 #[test]
 fn a_shutdown_that_runs_out_of_time_cancels_its_handlers_and_waits_for_them() {
+    // With no time at all, it has not even stopped listening.
+    [0, 20].map(Duration::from_millis).into_iter().for_each(run_out_of_time);
+}
+
+fn run_out_of_time(timeout: Duration) {
     let (ring, (arrived, arrivals)) = (attach(&Mode::Thread), mpsc::channel());
     let stubborn = move |call: Call| {
         arrived.send("started")?;
@@ -193,7 +275,7 @@ fn a_shutdown_that_runs_out_of_time_cancels_its_handlers_and_waits_for_them() {
     let channel = Channel::new(&attach(&Mode::Thread), server.addresses());
     let caller = thread::spawn(move || channel.call(b"", None).unwrap_err());
     assert_eq!(arrivals.recv_timeout(PATIENCE), Ok("started"));
-    let error = server.shutdown(Duration::from_millis(20)).unwrap_err();
+    let error = server.shutdown(timeout).unwrap_err();
     assert_eq!((error.kind(), arrivals.try_recv()), (ErrorKind::TimedOut, Ok("ended")));
     assert_eq!(caller.join().unwrap().outcome(), Outcome::Unknown);
 }

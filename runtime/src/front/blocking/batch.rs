@@ -37,7 +37,9 @@ impl Batch<'_> {
     /// has slots for. One that is refused is not part of the batch.
     pub fn push(&mut self, op: Op<'_>) -> Result<(), SubmitError> {
         let reconnects = op.reconnects();
-        self.dispatcher.start(op, false).map(|claim| self.claims.push((claim, reconnects)))
+        self.dispatcher
+            .start_for_outcome(op, false)
+            .map(|claim| self.claims.push((claim, reconnects)))
     }
 
     /// Gives what [`SharedRing::run`] would for each, in the order that they were pushed.

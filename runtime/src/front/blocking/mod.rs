@@ -146,19 +146,20 @@ impl Wake for Unpark {
 }
 
 fn block_on<T>(future: impl Future<Output = T>) -> T {
-    thread_local! {
-        static SLEEPER: (Waker, Parker) = {
-            let parker = Parker::new();
-            (Arc::new(Unpark(parker.unparker().clone())).into(), parker)
-        };
+    fn sleeper() -> (Waker, Parker) {
+        let parker = Parker::new();
+        (Arc::new(Unpark(parker.unparker().clone())).into(), parker)
     }
+    thread_local!(static SLEEPER: (Waker, Parker) = sleeper());
     let mut future = pin!(future);
-    SLEEPER.with(|(waker, parker)| {
+    let mut run = |(waker, parker): &(Waker, Parker)| {
         loop {
             match future.as_mut().poll(&mut Context::from_waker(waker)) {
                 Poll::Ready(output) => return output,
                 Poll::Pending => parker.park(),
             }
         }
-    })
+    };
+    // It has gone by the time of `atexit`, and of some other destructors of the thread's.
+    SLEEPER.try_with(&mut run).unwrap_or_else(|_| run(&sleeper()))
 }

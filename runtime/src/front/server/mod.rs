@@ -146,8 +146,10 @@ impl Server {
 
     /// Keeps the first error. An operation that a shutdown of the whole client has ended is none.
     fn note(&mut self, error: Error) {
-        if error.kind() != ErrorKind::Cancelled {
-            self.failure.get_or_insert(error);
+        if error.kind() != ErrorKind::Cancelled && self.failure.is_none() {
+            // Nobody may be waiting for the server's result.
+            tracing::warn!(addresses = self.listener.addresses, "a server has failed: {error}");
+            self.failure = Some(error);
         }
     }
 
@@ -284,6 +286,11 @@ impl Server {
         Poll::Ready(())
     }
 
+    /// Dropping one cuts its connection.
+    fn start_closes(&mut self) -> Vec<Own> {
+        self.listener.closes().map(|op| self.start(op.timeout(Duration::MAX))).collect()
+    }
+
     async fn drain(mut self, timeout: Duration, spawn: &mut impl FnMut(Job)) -> Result<()> {
         let mut timer = self.start(Op::sleep(timeout));
         self.listener.listen.iter().for_each(Claim::cancel);
@@ -294,10 +301,7 @@ impl Server {
             let is_idle = self.work(waker, spawn);
             // Closing waits for a receive, so that it has one to deliver the rest to.
             if is_unlistened && self.intake != Intake::Paused {
-                let closes = closes.get_or_insert_with(|| {
-                    // The timer cuts them.
-                    self.listener.closes().map(|op| self.start(op.timeout(Duration::MAX))).collect()
-                });
+                let closes = closes.get_or_insert_with(|| self.start_closes());
                 // One that fails is gone all the same.
                 while closes.pop_if(|it| it.is_none() || poll_own(it, waker).is_ready()).is_some() {
                 }
@@ -319,6 +323,8 @@ impl Server {
         let is_done = is_done.await;
         let unfinished = self.waiting.len() + self.running.load().by_level.iter().sum::<usize>();
         self.shed(0, ErrorKind::Cancelled);
+        // Whatever is still open is cut before the handlers hear of it, and answer.
+        drop((closes, self.start_closes()));
         // A client has one at a time, and the next server may be on another ring.
         self.cancels.iter().for_each(Claim::cancel);
         while self.cancels.is_some() {
