@@ -1,6 +1,7 @@
 //! Runs verbring in alternation with its peers and with the hardware's limits; `scripts/compare`
 //! builds and starts it.
 
+mod credentials;
 mod figures;
 mod front_ends;
 mod limits;

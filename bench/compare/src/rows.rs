@@ -1,6 +1,7 @@
 //! The table: what is compared with what, and what it must reach. Neighbouring rows that share a
 //! subject share its runs.
 
+use crate::credentials::Credentials;
 use crate::figures::Metric::{self, *};
 use crate::peers::Ucx;
 use crate::storage::Kind::{Read, Small, Write};
@@ -257,6 +258,29 @@ fn own_memory(link: &str) -> Vec<Row> {
     ]
 }
 
+/// Each against the same with no credentials.
+fn security() -> Vec<Row> {
+    use Credentials::{MutualTls, Secret};
+    let connect = ("connect", ", 1,000 connections: time until all are up", SetUp);
+    let many = "--connections 1000 -n 1000 -s 64";
+    let rows = [
+        (Secret, "shm", connect, many, AtMost(1.2)),
+        (Secret, "tcp", connect, many, AtMost(1.2)),
+        (MutualTls, "tcp", connect, many, Target::None),
+        (MutualTls, "tcp", ("call-4k", " call, 4 KiB: round trip", P50), "-s 4k", Target::None),
+        (MutualTls, "tcp", ("call-4m", " call, 4 MiB: rate", Rate), "-s 4M -q 2", Target::None),
+    ];
+    let rows = rows.map(|(credentials, link, (name, case, metric), options, target)| {
+        let options = format!("--mode embedded --idle busy --transport {link} {options}");
+        let (group, with) =
+            if credentials == Secret { ("secret", "A secret") } else { ("tls", "Mutual TLS") };
+        let (name, case) = (format!("{group}-{name}-{link}"), format!("{with}, {link}{case}"));
+        ours(&name, &case, Subject::Secured(options.clone(), credentials), metric)
+            .against(("none", "without", Subject::Bench(options)), target)
+    });
+    rows.into()
+}
+
 /// What other traffic and other connections cost.
 fn neighbours(link: &str) -> Vec<Row> {
     let row = |name: &str, case: &str, arguments: &str, metric| {
@@ -358,6 +382,7 @@ pub fn all() -> Vec<Row> {
         tcp(),
         own_memory("shm"),
         own_memory("tcp"),
+        security(),
         neighbours("shm"),
         neighbours("tcp"),
         idleness(),

@@ -1,12 +1,13 @@
 //! The things that are measured. Each run is a fresh process.
 
 use crate::Result;
+use crate::credentials::Credentials;
 use crate::figures::{Figures, Metric};
 use crate::peers::{self, Ucx};
 use crate::storage::Load;
 use rustix::process::Signal;
 use std::fmt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::mpsc;
 use std::time::Duration;
@@ -50,6 +51,8 @@ impl Setting {
 pub enum Subject {
     /// `verbring-bench run` with these options.
     Bench(String),
+    /// The same, with credentials.
+    Secured(String, Credentials),
     /// This program with these arguments: a limit or a probe.
     Own(String),
     Ucx(Ucx),
@@ -63,7 +66,12 @@ pub enum Subject {
 impl Subject {
     pub fn run(&self, setting: &Setting) -> Result<Figures> {
         match self {
-            Self::Bench(options) => bench(options, setting),
+            Self::Bench(options) => bench(options, Path::new("."), setting),
+            Self::Secured(options, credentials) => {
+                let folder = tempfile::tempdir()?;
+                credentials.write_to(folder.path(), setting.deadline())?;
+                bench(&format!("{options} {}", credentials.options()), folder.path(), setting)
+            }
             Self::Own(arguments) => {
                 let mut command = Command::new(std::env::current_exe()?);
                 command.args(["--time", &setting.time.as_secs_f64().to_string()]);
@@ -82,6 +90,9 @@ impl fmt::Display for Subject {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Bench(options) => write!(out, "verbring-bench run {options}"),
+            Self::Secured(options, credentials) => {
+                write!(out, "verbring-bench run {options} {}", credentials.options())
+            }
             Self::Own(arguments) => write!(out, "compare {arguments}"),
             Self::Ucx(ucx) => {
                 write!(out, "UCX_TLS={} ucx_perftest {}", ucx.transports, ucx.options)
@@ -95,9 +106,12 @@ impl fmt::Display for Subject {
     }
 }
 
-fn bench(options: &str, setting: &Setting) -> Result<Figures> {
+fn bench(options: &str, folder: &Path, setting: &Setting) -> Result<Figures> {
     let mut command = Command::new(&setting.bench);
-    command.args(["run", "--json"]).args(setting.options(options).split_whitespace());
+    command
+        .current_dir(folder)
+        .args(["run", "--json"])
+        .args(setting.options(options).split_whitespace());
     let report: serde_json::Value =
         serde_json::from_str(&output(&mut command, setting.deadline())?)?;
     let keys = [
@@ -105,6 +119,7 @@ fn bench(options: &str, setting: &Setting) -> Result<Figures> {
         (Metric::P99, "/latency_ns/p99"),
         (Metric::Rate, "/ops_per_s"),
         (Metric::Bandwidth, "/bytes_per_s"),
+        (Metric::SetUp, "/connect_ns"),
     ];
     let figure = |(metric, key)| Some((metric, report.pointer(key)?.as_f64()?));
     Ok(keys.into_iter().filter_map(figure).collect())

@@ -122,9 +122,9 @@ fn later_version_is_accepted() {
         let bytes = [greeting(1, 9, 0), hello(b"verbring", 1, 9, &[7, 7])].concat();
         let socket = socket.insert(dial(&listener.address, &bytes));
         assert_eq!(server.info(server.accept(&listener)).max_message, 65_536);
-        let mut answer = [0; 16 + 64];
+        let mut answer = [0; 16 + 72];
         socket.read_exact(&mut answer).unwrap();
-        assert_eq!((answer[16], answer[20]), (64, 2), "an `Accept` of six words");
+        assert_eq!((answer[16], answer[20]), (72, 2), "an `Accept` of seven words");
         socket.shutdown(Shutdown::Both).unwrap();
         server.next(inbox).disconnected();
     });
