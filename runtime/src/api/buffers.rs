@@ -3,7 +3,7 @@
 use super::buf::{Buf, SharedBuf};
 use super::memory::{Added, Lease, MemorySlice};
 use crate::error::{Outcome, Result};
-use crate::memory::{HEAP, HeapBuf, Span};
+use crate::memory::{HEAP, HeapBuf, Span, copy_for_peer};
 use std::slice;
 use std::sync::{Arc, PoisonError};
 
@@ -130,7 +130,7 @@ impl Buffers {
     /// `into` has room for all.
     pub(super) fn copy_to(&self, mut into: Span) {
         for part in self.parts() {
-            into.copy_from(part.span());
+            copy_for_peer(part.span(), into);
             into = into.skip(part.len());
         }
     }

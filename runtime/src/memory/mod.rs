@@ -10,6 +10,7 @@ mod prefetch;
 mod shared_bytes;
 mod sleep;
 mod span;
+mod streaming;
 mod watch;
 mod words;
 
@@ -23,6 +24,7 @@ pub(crate) use prefetch::{prefetch_for_read, prefetch_for_write};
 pub(crate) use shared_bytes::SharedBytes;
 pub(crate) use sleep::SleepFlag;
 pub(crate) use span::Span;
+pub(crate) use streaming::copy_for_peer;
 pub(crate) use watch::Watch;
 pub(crate) use words::{Word, Words};
 

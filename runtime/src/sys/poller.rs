@@ -22,7 +22,13 @@ impl Poller {
 
     /// Reports `token` for as long as `fd` is readable.
     pub(crate) fn add(&self, fd: impl AsFd, token: u64) -> Result<()> {
-        self.watch(fd, token, EventFlags::IN)
+        self.add_for(fd, token, EventFlags::IN)
+    }
+
+    /// As [`Self::watch`], but quicker for an fd that is new.
+    pub(crate) fn add_for(&self, fd: impl AsFd, token: u64, flags: EventFlags) -> Result<()> {
+        epoll::add(&self.0, &fd, EventData::new_u64(token), flags)
+            .or_else(|_| self.watch(&fd, token, flags))
     }
 
     /// Adds `fd`, or changes what it is watched for.

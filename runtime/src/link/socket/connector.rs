@@ -9,11 +9,11 @@ use crate::link::setup::{
 };
 use crate::sys::interfaces::ScopeWatch;
 use crate::sys::{ParentFd, Poller};
-use crate::trust::Tls;
+use crate::trust::{Nonce, Tls};
 use rustix::event::epoll::EventFlags;
 use rustix::io::Errno;
 use rustix::net::{self, Shutdown, SocketFlags};
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::time::Duration;
@@ -47,10 +47,14 @@ pub(crate) struct SocketConnector<L: SocketLink> {
     dials: BTreeMap<Ticket, Box<Pending<L::Dialled>>>,
     /// Oldest first.
     strangers: BTreeMap<Ticket, Box<Pending<L::Dialled>>>,
+    /// The nonces of those that have claimed a secret.
+    claims: BTreeSet<Nonce>,
     conn_requests: BTreeMap<Ticket, Greeted>,
     accepted: Vec<Setup>,
     next_conn_request: Ticket,
     resting_until: Option<u64>,
+    /// Whether that rest is for want of places for strangers, and so ends early once there are some.
+    is_crowded: bool,
     besieged_until: u64,
 }
 
@@ -62,10 +66,12 @@ impl<L: SocketLink> SocketConnector<L> {
             listeners: BTreeMap::new(),
             dials: BTreeMap::new(),
             strangers: BTreeMap::new(),
+            claims: BTreeSet::new(),
             conn_requests: BTreeMap::new(),
             accepted: Vec::new(),
             next_conn_request: MAX_CONN_REQUESTS,
             resting_until: None,
+            is_crowded: false,
             besieged_until: 0,
         })
     }
@@ -76,11 +82,21 @@ impl<L: SocketLink> SocketConnector<L> {
 
     fn track(&mut self, ticket: Ticket, mut pending: Box<Pending<L::Dialled>>) -> Result<()> {
         let flags = pending.handshake.flush();
-        if std::mem::replace(&mut pending.watched, flags) != flags {
-            self.poller.watch(&pending.handshake.stream.socket, ticket, flags)?;
+        let socket = &pending.handshake.stream.socket;
+        match std::mem::replace(&mut pending.watched, flags) {
+            before if before.is_empty() => self.poller.add_for(socket, ticket, flags)?,
+            before if before != flags => self.poller.watch(socket, ticket, flags)?,
+            _ => {}
         }
+        self.claims.extend(pending.handshake.claimed());
         self.pending(ticket).insert(ticket, pending);
         Ok(())
+    }
+
+    fn untrack(&mut self, ticket: Ticket) -> Option<Box<Pending<L::Dialled>>> {
+        let pending = self.pending(ticket).remove(&ticket)?;
+        pending.handshake.claimed().map(|nonce| self.claims.remove(&nonce));
+        Some(pending)
     }
 
     /// Returns whether there is room for one more stranger, if need be in the place of a slow one.
@@ -119,7 +135,7 @@ impl<L: SocketLink> SocketConnector<L> {
                     self.listeners
                         .values()
                         .for_each(|(listening, _)| self.poller.remove(listening));
-                    self.resting_until = Some(now + REST);
+                    (self.resting_until, self.is_crowded) = (Some(now + REST), !has_room);
                     return;
                 }
             }
@@ -127,8 +143,7 @@ impl<L: SocketLink> SocketConnector<L> {
     }
 
     fn advance(&mut self, ticket: Ticket, mut pending: Box<Pending<L::Dialled>>) -> Option<Setup> {
-        let is_claimed =
-            |nonce| self.strangers.values().any(|other| other.handshake.claimed() == Some(nonce));
+        let is_claimed = |nonce| self.claims.contains(&nonce);
         let Some(outcome) = pending.handshake.advance(&mut self.link, is_claimed).transpose()
         else {
             return self.track(ticket, pending).err().map(|error| Setup::Failed { ticket, error });
@@ -231,7 +246,7 @@ impl<L: SocketLink> Connector for SocketConnector<L> {
 
     fn forget(&mut self, ticket: Ticket) {
         self.conn_requests.remove(&ticket);
-        let handshake = self.pending(ticket).remove(&ticket).map(|it| it.handshake.stream.socket);
+        let handshake = self.untrack(ticket).map(|it| it.handshake.stream.socket);
         let listener = || self.listeners.remove(&ticket).map(|(listening, _)| listening.socket);
         if let Some(socket) = handshake.or_else(listener) {
             self.poller.remove(&socket);
@@ -242,13 +257,8 @@ impl<L: SocketLink> Connector for SocketConnector<L> {
 
     fn poll(&mut self, now: u64, events: &mut Vec<Setup>) -> Option<u64> {
         events.append(&mut self.accepted);
-        if self.resting_until.take_if(|until| *until <= now).is_some() {
-            self.listeners
-                .iter()
-                .for_each(|(&ticket, (listening, _))| _ = self.poller.add(listening, ticket));
-        }
         for ticket in self.poller.wait(Some(Duration::ZERO)) {
-            if let Some(pending) = self.pending(ticket).remove(&ticket) {
+            if let Some(pending) = self.untrack(ticket) {
                 events.extend(self.advance(ticket, pending));
             } else if let Some((listening, _)) = self.listeners.get(&ticket) {
                 if let Some(Err(error)) = listening.scope.as_ref().map(ScopeWatch::check) {
@@ -258,6 +268,12 @@ impl<L: SocketLink> Connector for SocketConnector<L> {
                     self.let_in(ticket, now, events);
                 }
             }
+        }
+        let has_room = self.is_crowded && self.strangers.len() + ACCEPT_BATCH <= MAX_STRANGERS;
+        if self.resting_until.take_if(|until| has_room || *until <= now).is_some() {
+            self.listeners
+                .iter()
+                .for_each(|(&ticket, (listening, _))| _ = self.poller.add(listening, ticket));
         }
         self.turn_away_silent(now).into_iter().chain(self.resting_until).min()
     }
