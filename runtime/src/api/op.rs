@@ -385,8 +385,12 @@ impl<'a> Op<'a> {
 
     /// The body of a message. It comes back in the completion's `sent`.
     #[inline(always)]
-    pub fn body(self, body: impl Into<Buffers>) -> Self {
-        Self { body: body.into(), ..self }
+    pub fn body(mut self, body: impl Into<Buffers>) -> Self {
+        // Dropping nothing would still be a call, for which the whole operation is put in memory.
+        if let empty @ Buffers::None = std::mem::replace(&mut self.body, body.into()) {
+            std::mem::forget(empty);
+        }
+        self
     }
 
     /// Where a call's reply goes instead of a buffer of the receive arena. A longer reply fails

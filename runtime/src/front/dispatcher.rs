@@ -1,7 +1,8 @@
 //! One ring behind a lock, and a future for each operation on it. A *pump*, which is a thread or
 //! a task, sleeps on the ring's fd and deals the completions out.
 
-use super::operations::{Operation, Operations, Role};
+use super::batching::Batching;
+use super::operations::{Last, Operation, Operations, Role};
 use super::scope::Scope;
 use crate::error::Reason;
 use crate::memory::PostponedDrops;
@@ -14,14 +15,12 @@ use std::future::poll_fn;
 use std::mem;
 use std::ops::Deref;
 use std::os::fd::AsFd;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::task::{Poll, Waker};
 use std::time::Duration;
 
 /// Completions dealt out under one hold of the lock.
 const BATCH: usize = 64;
-/// Tasks' operations leave in batches of at most this many, so that the peer works meanwhile.
-const FLUSH_EVERY: usize = 16;
 /// The `user_data` of operations that nobody waits for.
 const NOBODY: u64 = u64::MAX;
 
@@ -38,10 +37,7 @@ struct State {
     pump: Waker,
     /// A task is cheap to wake. A thread is not, so submitters arm the ring in its stead.
     pump_is_task: bool,
-    /// What tasks have submitted since the pump's last turn, which they have woken it for.
-    submitted: usize,
-    /// What that turn dealt out, and nobody has taken yet. More operations are likely to follow.
-    untaken: usize,
+    batching: Batching,
     operations: Operations,
 }
 
@@ -58,7 +54,7 @@ pub(super) enum IfEmpty {
 /// What the pump is to do after a turn.
 #[derive(PartialEq, Eq)]
 pub(super) enum Turn {
-    /// Turn again: completions were dealt out.
+    /// Turn again, after those that completions were dealt out to.
     Worked,
     /// Turn again.
     Empty,
@@ -76,8 +72,7 @@ impl Dispatcher {
             ring: Some(ring),
             pump: Waker::noop().clone(),
             pump_is_task,
-            submitted: 0,
-            untaken: 0,
+            batching: Batching::default(),
             operations: Operations::default(),
         };
         let (maker, state) = (Maker::this_process(), Mutex::new(state));
@@ -237,10 +232,12 @@ impl Dispatcher {
     ) -> impl Future<Output = Result<Completion>> {
         let mut claim: Option<Claim<&Self>> = None;
         poll_fn(move |task| match &mut claim {
-            Some(claim) => match claim.take_success() {
-                Some(reply) => Poll::Ready(Ok(reply)),
-                None => claim.poll_completion(task.waker()).map(succeed),
-            },
+            Some(claim) => {
+                if let Some(reply) = claim.success() {
+                    return reply.take();
+                }
+                claim.poll_completion(task.waker()).map(succeed)
+            }
             None => {
                 let make = || Op::call(connection).header(header).body(mem::take(&mut body));
                 claim = Some(self.transfer(make, task.waker())?);
@@ -255,7 +252,9 @@ impl Dispatcher {
         let state = &mut *lock(&self.state);
         state.pump.clone_from(pump);
         let Some(ring) = &mut state.ring else { return Turn::Ended };
-        (state.submitted, state.untaken) = (0, 0);
+        if state.pump_is_task && !state.batching.start_turn() {
+            return Turn::Worked;
+        }
         ring.flush();
         let is_waiting = ring.in_flight() > 0;
         let mut next = Completion::default();
@@ -306,11 +305,10 @@ impl State {
                 self.pump.wake_by_ref()
             };
         }
-        self.submitted += 1;
-        if self.submitted + self.untaken == 1 || self.submitted.is_multiple_of(FLUSH_EVERY) {
+        if self.batching.note_submitted() {
             ring.flush();
         }
-        if self.submitted == 1 {
+        if self.batching.should_wake_pump() {
             self.pump.wake_by_ref();
         }
     }
@@ -326,7 +324,7 @@ impl State {
     fn deal_out_next(&mut self) -> bool {
         let Some(ring) = &mut self.ring else { return false };
         let Some(guess) = ring.peek_user_data() else { return false };
-        let Some(Operation { role: Role::Plain, waker, last: last @ None, .. }) =
+        let Some(Operation { role: Role::Plain, waker, last: last @ Last(Poll::Pending), .. }) =
             self.operations.find(guess)
         else {
             return self.reap_and_deal_out();
@@ -335,7 +333,7 @@ impl State {
         let has_any = ring.complete_into(next);
         if has_any && next.user_data == guess && !next.more {
             waker.take().into_iter().for_each(Waker::wake);
-            self.untaken += 1;
+            self.batching.note_dealt();
         } else if let Some(other) = last.take().filter(|_| has_any) {
             self.deal_out(other);
         }
@@ -367,7 +365,8 @@ impl State {
             }
             Role::Plain | Role::Accepts(_) => {
                 if is_last {
-                    (operation.last, self.untaken) = (Some(completion), self.untaken + 1);
+                    operation.last.insert(completion);
+                    self.batching.note_dealt();
                 } else {
                     operation.events.push_back(completion);
                 }
@@ -382,6 +381,18 @@ impl State {
     }
 }
 
+/// A completion that is still in its record, which is free once the lock is.
+#[must_use = "the next operation would find it there"]
+pub(super) struct Success<'a>(MutexGuard<'a, State>, u64);
+
+impl Success<'_> {
+    /// It is copied once, where [`Claim::poll_completion`] takes several times.
+    #[inline(always)]
+    pub(super) fn take(mut self) -> Poll<Result<Completion>> {
+        mem::replace(&mut self.0.operations.get(self.1).last.0, Poll::Pending)
+    }
+}
+
 /// The operation that a future waits for, until its final completion has been taken.
 pub(super) struct Claim<D: Deref<Target = Dispatcher>> {
     dispatcher: D,
@@ -389,15 +400,16 @@ pub(super) struct Claim<D: Deref<Target = Dispatcher>> {
 }
 
 impl<D: Deref<Target = Dispatcher>> Claim<D> {
-    /// The final completion, if that is a success that has come with no events before it. It is copied
-    /// once, where [`Self::poll_completion`] takes several times.
+    /// The final completion, if that is a success that has come with no events before it.
     #[inline(always)]
-    pub(super) fn take_success(&mut self) -> Option<Completion> {
+    pub(super) fn success(&mut self) -> Option<Success<'_>> {
         let user_data = self.user_data.filter(|_| !self.dispatcher.maker.has_forked())?;
-        let state = &mut *lock(&self.dispatcher.state);
-        let last = state.operations.remove_if_succeeded(user_data)?;
-        (self.user_data, state.untaken) = (None, state.untaken.saturating_sub(1));
-        last.take()
+        let mut state = lock(&self.dispatcher.state);
+        state.operations.remove_if_succeeded(user_data).then(|| {
+            self.user_data = None;
+            state.batching.note_taken();
+            Success(state, user_data)
+        })
     }
 
     /// Not to be called after the final one.
@@ -411,14 +423,15 @@ impl<D: Deref<Target = Dispatcher>> Claim<D> {
         if !operation.events.is_empty() {
             return operation.events.pop_front().map_or(Poll::Pending, Poll::Ready);
         }
-        if operation.last.is_none() && state.ring.is_some() {
+        if operation.last.0.is_pending() && state.ring.is_some() {
             if !operation.waker.as_ref().is_some_and(|known| known.will_wake(waker)) {
                 operation.waker = Some(waker.clone());
             }
             return Poll::Pending;
         }
         let last = operation.last.take().unwrap_or_else(cut_short);
-        (self.user_data, state.untaken) = (None, state.untaken.saturating_sub(1));
+        self.user_data = None;
+        state.batching.note_taken();
         state.operations.remove(user_data);
         Poll::Ready(last)
     }
@@ -442,7 +455,7 @@ impl<D: Deref<Target = Dispatcher>> Claim<D> {
         let Some(user_data) = self.user_data.take() else { return };
         let operations = &mut lock(&self.dispatcher.state).operations;
         match operations.get(user_data) {
-            Operation { last: Some(_), .. } => operations.remove(user_data),
+            Operation { last: Last(Poll::Ready(_)), .. } => operations.remove(user_data),
             going => {
                 *going = Operation { role: Role::Watched(Box::new(drop)), ..Default::default() }
             }

@@ -1,6 +1,7 @@
 //! Front ends that share one ring among many threads or tasks. They sit on the application API.
 //! Channels and servers are written once, as futures, which the threads' front end blocks on.
 
+mod batching;
 pub mod blocking;
 mod channel;
 mod dispatcher;

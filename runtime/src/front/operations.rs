@@ -1,9 +1,9 @@
 //! A shared ring's records of its operations. They are large, and so are used again in place.
 
-use crate::{Completion, Connection};
+use crate::{Completion, Connection, Result};
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::{Arc, Mutex};
-use std::task::Waker;
+use std::task::{Poll, Waker};
 
 /// The last connection that a listen accepted at each place of the client's table.
 pub(super) type Accepted = Arc<Mutex<BTreeMap<u16, Connection>>>;
@@ -27,7 +27,30 @@ pub(super) struct Operation {
     pub role: Role,
     pub waker: Option<Waker>,
     pub events: VecDeque<Completion>,
-    pub last: Option<Completion>,
+    pub last: Last,
+}
+
+/// An operation's final completion, in the very type that a call's future gives, which spares a copy.
+/// A failure is inside the completion.
+pub(super) struct Last(pub Poll<Result<Completion>>);
+
+impl Default for Last {
+    fn default() -> Self {
+        Self(Poll::Pending)
+    }
+}
+
+impl Last {
+    #[inline(always)]
+    pub(super) fn insert(&mut self, completion: Completion) -> &mut Completion {
+        self.0 = Poll::Ready(Ok(completion));
+        let Poll::Ready(Ok(completion)) = &mut self.0 else { unreachable!("it was just set") };
+        completion
+    }
+
+    pub(super) fn take(&mut self) -> Option<Completion> {
+        if let Poll::Ready(last) = std::mem::take(self).0 { last.ok() } else { None }
+    }
 }
 
 #[derive(Default)]
@@ -70,19 +93,16 @@ impl Operations {
 
     /// Frees a record that has nothing but a success, which the caller has to take out of it.
     #[inline(always)]
-    pub(super) fn remove_if_succeeded(
-        &mut self,
-        user_data: u64,
-    ) -> Option<&mut Option<Completion>> {
-        match &mut self.records[user_data as u32 as usize] {
-            Operation { role: Role::Plain, waker: None, events, last }
-                if events.is_empty() && last.as_ref().is_some_and(|it| it.result.is_ok()) =>
-            {
-                self.free.push(user_data as u32);
-                Some(last)
-            }
-            _ => None,
+    pub(super) fn remove_if_succeeded(&mut self, user_data: u64) -> bool {
+        let has_succeeded = matches!(
+            &self.records[user_data as u32 as usize],
+            Operation { role: Role::Plain, waker: None, events, last: Last(Poll::Ready(Ok(last))) }
+                if events.is_empty() && last.result.is_ok()
+        );
+        if has_succeeded {
+            self.free.push(user_data as u32);
         }
+        has_succeeded
     }
 
     /// The blank ones too.

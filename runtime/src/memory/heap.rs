@@ -1,9 +1,10 @@
 //! Bytes of the application's own, whose owner is kept for as long as they may be touched.
 
 use std::any::TypeId;
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
 use std::fmt;
-use std::mem::{self, ManuallyDrop};
+use std::marker::PhantomData;
+use std::mem::ManuallyDrop;
 use std::ops::Deref;
 use std::ptr::NonNull;
 use std::slice;
@@ -132,41 +133,48 @@ impl Drop for HeapBuf {
     fn drop(&mut self) {
         // SAFETY: it came from a box, and this is its last use.
         let owned = unsafe { Box::from_raw(self.0.as_ptr()) };
-        match ManuallyDrop::into_inner(POSTPONED.take()) {
-            Some(mut all) => {
-                all.push(owned);
-                POSTPONED.set(ManuallyDrop::new(Some(all)));
-            }
-            None => drop(owned),
+        if GUARDS.get() != 0 {
+            GUARDS.set(GUARDS.get() | HAS_POSTPONED);
+            POSTPONED.with_borrow_mut(|all| all.push(owned));
         }
     }
 }
 
-type Postponed = ManuallyDrop<Option<Vec<Box<Owned<dyn Send>>>>>;
+const HAS_POSTPONED: usize = 1;
+const GUARD: usize = 2;
 
+// Neither has a destructor, so that they can be used while a thread ends.
 thread_local! {
-    /// It has no destructor, so that it can be used while a thread ends.
-    static POSTPONED: Cell<Postponed> = const { Cell::new(ManuallyDrop::new(None)) };
+    /// A `GUARD` for each of the thread's [`PostponedDrops`], and perhaps `HAS_POSTPONED`.
+    static GUARDS: Cell<usize> = const { Cell::new(0) };
+    static POSTPONED: RefCell<ManuallyDrop<Vec<Box<Owned<dyn Send>>>>> =
+        const { RefCell::new(ManuallyDrop::new(Vec::new())) };
 }
 
-/// Until this is dropped, so are none of the owners of the buffers that its thread drops. They are the
-/// application's code, and may want a lock that is held meanwhile. Such guards must nest.
-pub(crate) struct PostponedDrops(Postponed);
+/// While a thread has one, the owners of the buffers that it drops are kept. Their destructors are the
+/// application's code, and may want a lock that is held meanwhile.
+pub(crate) struct PostponedDrops(PhantomData<*const ()>);
 
 impl PostponedDrops {
     #[inline(always)]
     pub(crate) fn start() -> Self {
-        Self(POSTPONED.replace(ManuallyDrop::new(Some(Vec::new()))))
+        GUARDS.set(GUARDS.get() + GUARD);
+        Self(PhantomData)
+    }
+
+    #[cold]
+    fn catch_up() {
+        GUARDS.set(0);
+        drop(ManuallyDrop::into_inner(POSTPONED.take()));
     }
 }
 
 impl Drop for PostponedDrops {
     #[inline(always)]
     fn drop(&mut self) {
-        let owners = ManuallyDrop::into_inner(POSTPONED.replace(mem::take(&mut self.0)));
-        // An outer guard takes them over.
-        for owned in owners.into_iter().flatten() {
-            drop(HeapBuf(NonNull::from(Box::leak(owned))));
+        GUARDS.set(GUARDS.get() - GUARD);
+        if GUARDS.get() == HAS_POSTPONED {
+            Self::catch_up();
         }
     }
 }

@@ -126,8 +126,8 @@ impl<const IS_CALL: bool> Future for Transfer<'_, IS_CALL> {
                 return Poll::Pending;
             }
             Stage::Sent(claim) => {
-                if let Some(done) = claim.take_success() {
-                    return Poll::Ready(Ok(done));
+                if let Some(done) = claim.success() {
+                    return done.take();
                 }
             }
             Stage::Connecting(_) => {}
