@@ -278,7 +278,12 @@ fn security() -> Vec<Row> {
         ours(&name, &case, Subject::Secured(options.clone(), credentials), metric)
             .against(("none", "without", Subject::Bench(options)), target)
     });
-    rows.into()
+    let plain = busy("embedded", &format!("--transport tcp {many}"));
+    let again = ("itself", "itself", Subject::Again(plain.clone().into()));
+    let control = ours("secret-control", &format!("control: tcp{}", connect.1), plain, SetUp);
+    let mut rows = Vec::from(rows);
+    rows.insert(2, control.against(again, Target::None));
+    rows
 }
 
 /// What other traffic and other connections cost.
