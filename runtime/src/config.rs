@@ -2,12 +2,17 @@
 
 use crate::error::{Error, ErrorKind, Result};
 use crate::trust::{Secret, Tls};
-use crate::wire::{LONGEST_HEADER, MAX_HEADER};
 use serde::{Deserialize, Serialize};
 use std::fmt::Debug;
 use std::net::IpAddr;
 use std::ops::RangeInclusive;
 use std::time::Duration;
+
+/// The longest header that every connection carries, and the default of `Config::max_header`.
+pub const MAX_HEADER: usize = 64;
+
+/// The most that `Config::max_header` can be.
+pub const LONGEST_HEADER: usize = 256;
 
 const MIB: usize = 1 << 20;
 

@@ -68,7 +68,7 @@ pub use api::{
 };
 #[doc(no_inline)]
 pub use bytes::Bytes;
-pub use config::{Bulk, Config, ContextConfig, Idle, RelaxedOrdering};
+pub use config::{Bulk, Config, ContextConfig, Idle, LONGEST_HEADER, MAX_HEADER, RelaxedOrdering};
 pub use daemon::{Daemon, DaemonConfig};
 pub use error::{Error, ErrorKind, Outcome, Result};
 pub use front::blocking;
@@ -88,4 +88,3 @@ pub use stats::{ClientStats, ConnectionStats, ReactorStats, Stall, Stats, Traffi
 pub use sys::cgroup::{MemoryLimit, memory_limit};
 pub use sys::cpu::{allowed_cpus, pin_to_cpu};
 pub use trust::{Secret, Tls, TlsFiles};
-pub use wire::{LONGEST_HEADER, MAX_HEADER};

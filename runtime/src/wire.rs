@@ -7,6 +7,7 @@
 //! its length, head included and padding not. The next two are written as zeros and are the link's
 //! to use. The rest is opaque to it.
 
+pub(crate) use crate::config::{LONGEST_HEADER, MAX_HEADER};
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::{MemoryId, Span};
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
@@ -29,12 +30,6 @@ pub(crate) fn check_version(who: &str, oldest: u32, newest: u32) -> Result<()> {
 }
 
 pub(crate) const HEAD: usize = 16;
-
-/// The longest header that every connection carries, and the default of `Config::max_header`.
-pub const MAX_HEADER: usize = 64;
-
-/// The most that `Config::max_header` can be.
-pub const LONGEST_HEADER: usize = 256;
 
 /// The largest body that travels inside a frame.
 pub(crate) const MAX_SMALL: usize = 8192;

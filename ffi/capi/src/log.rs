@@ -60,6 +60,8 @@ pub extern "C" fn vr_log_to(
     status(|| {
         let write = required(write, "the function")?;
         let lines = tracing_subscriber::fmt().without_time().with_target(false).with_level(false);
+        // Another crate of the build may have turned colours on.
+        let lines = lines.with_ansi(false);
         let logger = lines.with_writer(Sink { write, priority: libc::LOG_INFO, argument }).finish();
         logger.try_init().map_err(|_| invalid("the log has a function already; set it once"))
     })

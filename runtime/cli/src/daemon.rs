@@ -105,7 +105,7 @@ impl Options {
 
 pub(crate) fn run(options: Options) -> Result<()> {
     let log = tracing_subscriber::fmt().with_max_level(options.log).with_target(false);
-    log.log_internal_errors(false).with_writer(io::stderr).init();
+    log.with_ansi(false).log_internal_errors(false).with_writer(io::stderr).init();
     // A daemon that has lost a thread is better restarted than left limping.
     let report = panic::take_hook();
     panic::set_hook(Box::new(move |panic| {

@@ -13,6 +13,7 @@ use super::ring_state::RingState;
 use super::slots::{self, Extras, Role, Slot, State};
 use crate::error::{Error, ErrorKind, Reason, Result};
 use crate::excess::{Excess, Measure};
+use crate::info::BulkPath;
 use crate::layout::sqe_flags::{BODY_LIST, DESTINATION_LIST, PLACING, TIMED};
 use crate::layout::{Extent, Header, MAX_ADDRESS, Opcode, Sqe, rights};
 use crate::memory::{Mapping, POOL};
@@ -175,7 +176,7 @@ impl RingState {
     fn prepare(&self, pool: &Pool, op: &mut Op<'_>, may_wait: bool) -> Result<(Header, Extras)> {
         pool.0.check_attached()?;
         let mut header = header_of(op, pool.0.config.max_header)?;
-        let mut role = Role::Plain;
+        let (mut role, mut first_peer) = (Role::Plain, op.entry.connection);
         let slots = 1 + op.replicas().len();
         if let Extra::Replicas(replicas, needed, awaits_all) = op.extra {
             if op.entry.flags & PLACING != 0 {
@@ -184,6 +185,7 @@ impl RingState {
                 ));
             }
             role = Role::FanOut(FanOut::new(replicas.len(), needed, awaits_all)?);
+            first_peer = replicas.first().map_or(first_peer, |first| first.0);
         }
         if slots > pool.0.config.ring_depth {
             return Err(invalid(
@@ -198,7 +200,7 @@ impl RingState {
             Extra::Expose | Extra::ExposeAgain(_) | Extra::AddFd(..) | Extra::AddMapping => {
                 Extras::default()
             }
-            _ => describe_buffers(pool, op)?,
+            _ => describe_buffers(pool, op, pool.0.info.bulk_path(first_peer))?,
         };
         let entry = &mut op.entry;
         match &mut op.extra {
@@ -331,9 +333,7 @@ fn name_memory(entry: &mut Sqe, added: &Added) {
 }
 
 /// Fills in the entry's extents, and returns what has to be kept for them.
-fn describe_buffers(pool: &Pool, op: &mut Op<'_>) -> Result<Extras> {
-    let path =
-        pool.0.info.bulk_path(op.replicas().first().map_or(op.entry.connection, |first| first.0));
+fn describe_buffers(pool: &Pool, op: &mut Op<'_>, path: BulkPath) -> Result<Extras> {
     let (opcode, entry) = (Opcode::from_number(op.entry.opcode), &mut op.entry);
     // The destination of a read or place travels in the entry's body, where nothing read-only may stand.
     if matches!(opcode, Some(Opcode::Read | Opcode::Place)) && !op.body.is_none() {

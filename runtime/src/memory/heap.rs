@@ -140,6 +140,8 @@ impl Drop for HeapBuf {
     }
 }
 
+type Owners = Vec<Box<Owned<dyn Send>>>;
+
 const HAS_POSTPONED: usize = 1;
 const GUARD: usize = 2;
 
@@ -147,8 +149,7 @@ const GUARD: usize = 2;
 thread_local! {
     /// A `GUARD` for each of the thread's [`PostponedDrops`], and perhaps `HAS_POSTPONED`.
     static GUARDS: Cell<usize> = const { Cell::new(0) };
-    static POSTPONED: RefCell<ManuallyDrop<Vec<Box<Owned<dyn Send>>>>> =
-        const { RefCell::new(ManuallyDrop::new(Vec::new())) };
+    static POSTPONED: RefCell<ManuallyDrop<Owners>> = const { RefCell::new(ManuallyDrop::new(Vec::new())) };
 }
 
 /// While a thread has one, the owners of the buffers that it drops are kept. Their destructors are the

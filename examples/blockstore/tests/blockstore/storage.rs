@@ -171,24 +171,17 @@ fn a_disk_whose_nodes_are_all_full_opens_reads_and_trims() {
 #[test]
 #[ignore = "needs strace"]
 fn a_migration_that_is_killed_at_any_step_is_done_again() {
+    // An address that is taken ends the node just after its migration.
+    let taken = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    let address = format!("tcp://{}", taken.local_addr().unwrap());
     for call in ["write", "pwrite64", "/^rename"] {
         let mut kills = 0;
         loop {
             let mut cluster = golden::unpack("1", 3);
             let inject = format!("inject={call}:signal=KILL:when={}", kills + 1);
-            // An address that is refused ends the node just after its migration.
             let mut node = Command::new("strace");
-            node.args([
-                "-o",
-                "/dev/null",
-                "-e",
-                &inject,
-                PROGRAM,
-                "node",
-                "--listen",
-                "x",
-                "--dir",
-            ]);
+            node.args(["-o", "/dev/null", "-e", &inject, PROGRAM]);
+            node.args(["node", "--listen", &address, "--dir"]);
             let output = node.arg(cluster.dir(1)).output().unwrap();
             if output.status.code().is_some() || cluster.dir(1).join("reserve").exists() {
                 break;
