@@ -149,16 +149,21 @@ impl RingState {
         let record = || self.pool.segment.info_table().look_up(entry.value);
         let error = || {
             let kind = ErrorKind::from_code(entry.error);
+            let reason = Reason::from_number(entry.detail).unwrap_or_default();
             let is_explained = entry.flags & EXPLAINED != 0;
             let measure = Measure::from_number(entry.value as u8)
                 .filter(|&it| !is_explained && it != Measure::None && it.kind() == kind);
             let error = match (is_explained.then(record).flatten(), measure) {
+                _ if (kind, reason) == (ErrorKind::InvalidInput, Reason::default())
+                    && let Some(error) = self.slots.all[usize::from(entry.slot)].lost_memory() =>
+                {
+                    error
+                }
                 (Some(Record::Failure(detail)), _) => Error::new(kind, detail),
                 (_, Some(measure)) => {
                     Excess { measure, asked: entry.len, limit: entry.page, held: 0 }.into()
                 }
-                _ => Error::from(kind)
-                    .with_reason(Reason::from_number(entry.detail).unwrap_or_default()),
+                _ => Error::from(kind).with_reason(reason),
             };
             let unknown = entry.flags & OUTCOME_UNKNOWN != 0;
             error.with_outcome(if unknown { Outcome::Unknown } else { Outcome::NotSent })

@@ -7,6 +7,7 @@ use super::completion::{Completion, Event};
 use super::fan_out::FanOut;
 use super::memory::{Added, Memory};
 use super::region::Exposed;
+use crate::error::Error;
 use crate::layout::sqe_flags::TIMED;
 use crate::layout::{Opcode, RESERVED, RESERVED_FOR_LEVEL, RESERVED_FOR_REPLIES, Sqe};
 use crate::level::{self, DEEPEST_REQUEST, FIRST_REPLY, LEVELS};
@@ -108,6 +109,15 @@ pub(super) struct Slot {
 }
 
 impl Slot {
+    /// Another ring's removal of memory may reach the reactor before an operation that uses it.
+    pub(super) fn lost_memory(&self) -> Option<Error> {
+        let mut parts = self.sent.parts().iter().chain(self.extras.destination.parts());
+        // Relaxed: it guards no data.
+        parts.find_map(|part| {
+            Some(part.added().filter(|added| added.removed.load(Relaxed))?.was_removed(part.len()))
+        })
+    }
+
     pub(super) fn set_extras(&mut self, extras: Extras) {
         self.extras = Extras { submitted_at: self.extras.submitted_at, ..extras };
         self.has_extras = true;

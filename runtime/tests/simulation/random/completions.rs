@@ -51,7 +51,9 @@ impl Run {
             (Task::Receive | Task::Call, &Ok(Event::Offer(offer))) => {
                 self.on_offer(at, offer, &completion)
             }
-            (Task::Place { message }, _) => self.on_placed(at, &pending, message, &completion),
+            (Task::Place { message, offer }, _) => {
+                self.on_placed(at, &pending, (offer, message), &completion)
+            }
             (Task::Receive, Ok(Event::Request(_) | Event::Message)) => {
                 self.on_arrival(at, &mut completion)
             }

@@ -86,6 +86,7 @@ pub enum Task {
     /// Without a destination, it declines.
     Place {
         message: Id,
+        offer: Offer,
     },
     Expose,
     Revoke {

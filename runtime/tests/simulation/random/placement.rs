@@ -3,7 +3,7 @@
 use super::ledger::id_in;
 use super::peer::{Pending, Task};
 use super::{Id, Run};
-use verbring::{Completion, Event, Offer, Op};
+use verbring::{Completion, ErrorKind, Event, Offer, Op};
 
 impl Run {
     pub fn maybe_placing<'a>(&mut self, op: Op<'a>) -> Op<'a> {
@@ -30,7 +30,8 @@ impl Run {
     }
 
     fn answer_offer(&mut self, at: usize, offer: Offer, message: Id) -> Option<Id> {
-        let pending = self.on_data_ring(Pending::on(Task::Place { message }, offer.connection()));
+        let pending =
+            self.on_data_ring(Pending::on(Task::Place { message, offer }, offer.connection()));
         if self.whim(6) {
             return self.submit(at, Op::decline(offer), pending);
         }
@@ -45,9 +46,16 @@ impl Run {
         &mut self,
         at: usize,
         pending: &Pending,
-        message: Id,
+        (offer, message): (Offer, Id),
         completion: &Completion,
     ) {
+        // Its destination was removed under it, which leaves the offer open.
+        if let Err(error) = &completion.result
+            && error.kind() == ErrorKind::InvalidInput
+        {
+            assert!(error.to_string().contains("was removed"), "{error}");
+            return self.peers[at].offers.push((offer, message));
+        }
         let (Some(sink), Ok(event)) = (&pending.sink, &completion.result) else { return };
         assert_eq!(id_in(&completion.header), message, "another message was placed");
         let (_, bytes) =

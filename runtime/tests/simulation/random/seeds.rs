@@ -25,6 +25,11 @@ fn seeds_100_to_199_keep_the_promises() {
 }
 
 #[test]
+fn an_offer_stays_open_when_its_destination_is_removed_first() {
+    run(2_000_318, false);
+}
+
+#[test]
 fn a_seed_replays_exactly() {
     let digests =
         |seeds: std::ops::Range<u64>| seeds.map(|seed| run(seed, false)).collect::<Vec<_>>();
