@@ -20,6 +20,7 @@ impl Run {
                     peer.open.iter().for_each(|(id, pending)| eprintln!("  {id}: {pending:?}"));
                     eprintln!("{:?}", self.world.stats(self.hosts[peer.host][0]));
                 }
+                self.ledger.missing().inspect(|id| eprintln!("message {id} has not arrived"));
                 panic!("it never came about that {what}");
             }
             self.tick();

@@ -2,7 +2,7 @@
 
 use super::Id;
 use crate::support::Bytes;
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
 /// One end of a connection, named by the connect that made it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -39,6 +39,8 @@ struct Message {
     kind: Kind,
     header: Vec<u8>,
     body: Bytes,
+    /// At least this, and just this once it has arrived.
+    level: u8,
     /// By the sender's end; a fan-out has several.
     fates: BTreeMap<Route, Fate>,
 }
@@ -60,7 +62,11 @@ pub fn id_in(header: &[u8]) -> Id {
 impl Ledger {
     pub fn record(&mut self, kind: Kind, header: Vec<u8>, body: Bytes, routes: &[Route]) {
         let fates = routes.iter().map(|&route| (route, Fate::default())).collect();
-        self.messages.insert(id_in(&header), Message { kind, header, body, fates });
+        self.messages.insert(id_in(&header), Message { kind, header, body, level: 0, fates });
+    }
+
+    pub fn set_level(&mut self, id: Id, level: u8) {
+        self.messages.get_mut(&id).unwrap().level = level;
     }
 
     pub fn kind_of(&self, id: Id) -> Kind {
@@ -117,15 +123,16 @@ impl Ledger {
     }
 
     /// A message that had to arrive and has not: one with a receipt, say, or one that left its
-    /// buffers before another that did arrive.
+    /// buffers before another that did arrive and is no deeper.
     pub fn missing(&self) -> Option<Id> {
-        let mut streams_with_later_arrival = BTreeSet::new();
+        let mut shallowest_later_arrival = BTreeMap::new();
         for (&id, message) in self.messages.iter().rev() {
             let Kind::OneWay { ring, .. } = message.kind else { continue };
             let (&route, fate) = message.fates.first_key_value()?;
-            let is_gap = !route.reconnects && streams_with_later_arrival.contains(&(route, ring));
+            let later = shallowest_later_arrival.entry((route, ring)).or_insert(u8::MAX);
+            let is_gap = !route.reconnects && *later <= message.level;
             if fate.delivered || fate.offered {
-                streams_with_later_arrival.insert((route, ring));
+                *later = message.level.min(*later);
             } else if fate.must_arrive || (fate.succeeded && is_gap) {
                 return Some(id);
             }

@@ -111,10 +111,12 @@ impl Run {
         let longest = info.map_or(0, |info| info.max_header).max(MAX_HEADER);
         let header = header_for(self.next_id(), self.rng.usize(..=longest - size_of::<Id>()));
         pending.body = Some(bytes);
-        let op = if self.whim(4) { op.within_level(self.rng.u8(..5)) } else { op };
+        let cause = self.whim(4).then(|| self.rng.u8(..5));
+        let op = if let Some(level) = cause { op.within_level(level) } else { op };
         let id = self.submit(at, op.header(&header).body(body), pending)?;
         let routes: Vec<_> = connections.iter().map(|it| self.peers[at].routes[it]).collect();
         self.ledger.record(kind, header, bytes, &routes);
+        self.ledger.set_level(id, cause.map_or(0, |level| (level + 1).min(4)));
         Some(id)
     }
 
@@ -138,6 +140,7 @@ impl Run {
     pub fn check_order(&mut self, at: usize, kind: Kind, completion: &Completion) {
         let Kind::OneWay { ring, .. } = kind else { return };
         let (id, level) = (id_in(&completion.header), completion.level().into());
+        self.ledger.set_level(id, completion.level());
         let seen = self.peers[at].last_seen.entry((completion.connection, ring)).or_default();
         assert!(seen[..=level].iter().all(|&it| it < id), "{id} was overtaken: {seen:?}");
         seen[level] = id;

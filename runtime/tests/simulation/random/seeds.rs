@@ -30,6 +30,11 @@ fn an_offer_stays_open_when_its_destination_is_removed_first() {
 }
 
 #[test]
+fn a_message_that_was_passed_in_a_jam_may_be_lost_with_its_connection() {
+    run(4_002_590, false);
+}
+
+#[test]
 fn a_seed_replays_exactly() {
     let digests =
         |seeds: std::ops::Range<u64>| seeds.map(|seed| run(seed, false)).collect::<Vec<_>>();
