@@ -54,7 +54,8 @@ impl Graph {
             config.small_buffers = pick(&[2, 8, 64]);
             config.credits = pick(&[1, 4, 128]);
             config.bulk = [Bulk::Auto, Bulk::Fragments][pick(&[0, 1])];
-            config.keepalive = KEEPALIVE;
+            // A dial whose request was lost in a storm takes that long to be given up.
+            (config.keepalive, config.handshake_timeout) = (KEEPALIVE, PATIENCE / 2);
             Node::new(world.attach(hosts[place], config).unwrap(), place, &hosts)
         };
         let nodes = (0..hosts.len()).map(&mut start).collect();
@@ -144,7 +145,7 @@ pub fn check(seed: u64) {
 
 #[test]
 fn all_work_finishes_with_no_timeout() {
-    (0..60).for_each(check);
+    (0..60).chain([6_000_817]).for_each(check);
 }
 
 #[test]
