@@ -140,10 +140,13 @@ impl Node {
         let header = Header::try_read_from_bytes(header).map_err(|_| Fault::Invalid)?;
         let replica = self.gateways.entry(request.connection()).or_default().clone();
         let (offset, len) = (header.offset.get(), u64::from(header.len.get()));
-        let job = Job { request, header, replica, body, reply: None };
+        if !(offset | len).is_multiple_of(BLOCK) || header.verb.cut(offset, len) != len {
+            return Err(Fault::Invalid);
+        }
+        // Here the body is still in this core's cache. A worker would take far longer to sum it.
+        let sums = replica::sums_of(&header, body.as_deref().unwrap_or_default());
+        let job = Job { request, header, replica, body, sums, reply: None };
         match header.verb {
-            _ if !(offset | len).is_multiple_of(BLOCK) => return Err(Fault::Invalid),
-            _ if header.verb.cut(offset, len) != len => return Err(Fault::Invalid),
             Verb::Control => self.starved.push_back(job),
             _ if self.backlog > MAX_BACKLOG => return Err(Fault::Unavailable),
             Verb::Read | Verb::Tags | Verb::List => self.starved.push_back(job),

@@ -45,6 +45,16 @@ struct State {
     sync_failed: bool,
 }
 
+/// The checksums that a call gives to its blocks, if it writes.
+pub(super) fn sums_of(header: &Header, body: &[u8]) -> Vec<Sum> {
+    match header.verb {
+        Verb::Write => block::sums(body),
+        Verb::Stamp => block::to_words(body),
+        verb if verb.writes() => vec![*ZEROS; header.blocks().count()],
+        _ => Vec::new(),
+    }
+}
+
 impl Replica {
     /// Recovers from whatever ended the last process. `None` if the tags are lost.
     pub(super) fn open(
@@ -106,7 +116,7 @@ impl Replica {
     pub(super) fn apply(
         &self,
         header: &Header,
-        body: &[u8],
+        (body, sums): (&[u8], &[Sum]),
         reply: &mut [u8],
     ) -> Result<usize, Fault> {
         let (offset, len) = (header.offset.get(), u64::from(header.len.get()));
@@ -124,7 +134,7 @@ impl Replica {
         }
         let done = match header.verb {
             Verb::Read => self.objects.read(offset, reply).map(|()| reply.len()),
-            _ if header.verb.writes() => return self.write(header, body).map(|()| 0),
+            _ if header.verb.writes() => return self.write(header, body, sums).map(|()| 0),
             _ if !self.is_intact() => return Err(Fault::Lost),
             Verb::Tags => self.report_tags(header, reply),
             Verb::List => self.list(header.object(), reply),
@@ -133,14 +143,9 @@ impl Replica {
         done.map_err(|error| fault(&self.folder, error))
     }
 
-    fn write(&self, header: &Header, body: &[u8]) -> Result<(), Fault> {
+    fn write(&self, header: &Header, body: &[u8], sums: &[Sum]) -> Result<(), Fault> {
         let (object, failed) = (header.object(), |error| fault(&self.folder, error));
-        let sums = match header.verb {
-            Verb::Write => block::sums(body),
-            Verb::Stamp => block::to_words(body),
-            _ => vec![*ZEROS; header.blocks().count()],
-        };
-        if block::digest(&sums) != header.digest.get() {
+        if block::digest(sums) != header.digest.get() {
             return Err(Fault::Garbled);
         }
         let old = self.tags.get(header.blocks()).map_err(failed)?;
@@ -150,9 +155,9 @@ impl Replica {
 
         self.state().writing.insert(object);
         let done = match header.verb {
-            Verb::Stamp => self.reserve.with_room(|| self.stamp(header, &sums, &old)),
-            Verb::Punch => self.reserve.with_room(|| self.change(header, body, &sums)),
-            _ => self.change(header, body, &sums),
+            Verb::Stamp => self.reserve.with_room(|| self.stamp(header, sums, &old)),
+            Verb::Punch => self.reserve.with_room(|| self.change(header, body, sums)),
+            _ => self.change(header, body, sums),
         };
         let mut state = self.state();
         state.written.insert(object);

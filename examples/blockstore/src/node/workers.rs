@@ -6,6 +6,7 @@
 use super::replica::Replica;
 use super::store::Store;
 use super::tags::LANES;
+use crate::block::Sum;
 use crate::protocol::{Fault, Header, Verb};
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::sync::{Arc, Mutex};
@@ -17,6 +18,7 @@ pub(super) struct Job {
     pub header: Header,
     pub replica: Option<Arc<Replica>>,
     pub body: Option<Buf>,
+    pub sums: Vec<Sum>,
     /// The buffer to answer in, if the verb has an answer.
     pub reply: Option<Buf>,
 }
@@ -76,7 +78,7 @@ impl Workers {
 }
 
 fn transfer(mut job: Job) -> Answer {
-    let body = job.body.as_deref().unwrap_or_default();
+    let body = (job.body.as_deref().unwrap_or_default(), &*job.sums);
     let reply = job.reply.as_deref_mut().unwrap_or_default();
     let done = job.replica.ok_or(Fault::Lost).and_then(|it| it.apply(&job.header, body, reply));
     let result = done.map(|len| {
