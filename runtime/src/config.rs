@@ -114,6 +114,10 @@ pub struct Config {
     pub grace: Duration,
     /// How long each address gets to answer, and a connection to be accepted. Default 10 s.
     pub handshake_timeout: Duration,
+    /// How long one path of several may be silent, while another is not, before it is given up:
+    /// 20 ms to 10 minutes. The lower of the two ends' holds, and at most a quarter of `grace`.
+    /// Default 1 s.
+    pub path_timeout: Duration,
     /// How much memory peers may reach.
     pub bulk: Bulk,
     /// Talk to other users over shm. They never see the pool. Default off.
@@ -166,6 +170,7 @@ impl Default for Config {
             keepalive: Duration::from_secs(4),
             grace: Duration::from_secs(10),
             handshake_timeout: Duration::from_secs(10),
+            path_timeout: Duration::from_secs(1),
             bulk: Bulk::Auto,
             shm_any_user: false,
             shared_receive_queue: true,
@@ -197,6 +202,7 @@ impl Config {
         within("`keepalive`", self.keepalive, MIN_KEEPALIVE..=MAX_KEEPALIVE)?;
         within("`grace`", self.grace, moment..=day)?;
         within("`handshake_timeout`", self.handshake_timeout, moment..=day)?;
+        within("`path_timeout`", self.path_timeout, MIN_KEEPALIVE..=MAX_KEEPALIVE)?;
         within("`ack_timeout`", self.ack_timeout, 1..=31)?;
         within("`retry_count`", self.retry_count, 0..=7)?;
         if self.secret.is_none() && self.second_secret.is_some() {
@@ -206,6 +212,11 @@ impl Config {
         let arena = 2 * self.max_message..=1 << 40;
         within("`send_bytes`, at least twice `max_message`,", self.send_bytes, arena.clone())?;
         within("`receive_bytes`, at least twice `max_message`,", self.receive_bytes, arena)
+    }
+
+    /// A failover has to end before whoever waits for it loses patience.
+    pub(crate) fn effective_path_timeout(&self) -> Duration {
+        self.path_timeout.min(self.grace / 4)
     }
 }
 

@@ -52,11 +52,78 @@ impl fmt::Display for BulkPath {
     }
 }
 
+/// The most addresses that one connection uses at once.
+pub const MAX_PATHS: usize = 8;
+
+/// Whether a path can be used.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum PathState {
+    /// It has neither joined nor failed yet.
+    #[default]
+    Connecting,
+    /// It carries traffic, or would if a standby were needed.
+    Up,
+    /// It is dialled again and again.
+    Down,
+    /// Its address leads to another server. It is sent no message, and is dialled again.
+    WrongServer,
+}
+
+impl fmt::Display for PathState {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.pad(match self {
+            Self::Connecting => "connecting",
+            Self::Up => "up",
+            Self::Down => "down",
+            Self::WrongServer => "wrong_server",
+        })
+    }
+}
+
+/// What a path has carried, over all its links. Bytes are those of bodies and of the frames of messages.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct PathCounters {
+    /// Those that were sent again included.
+    pub bytes_sent: u64,
+    /// Likewise.
+    pub bytes_received: u64,
+    /// Bytes a second while it has large bodies to carry, as the peer last measured it; 0 before that.
+    pub send_rate: u64,
+    /// The same for the other direction, as this side last measured it.
+    pub receive_rate: u64,
+}
+
+/// One path of a connection that was made with [`Op::all_paths`](crate::Op::all_paths).
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct PathInfo {
+    /// The address that is dialled, or where it last came from; empty if it has never come.
+    pub peer: String,
+    /// The RDMA device; empty on tcp.
+    pub device: String,
+    /// Whether it is used only while no other kind of path is up.
+    pub standby: bool,
+    /// Whether it can be used.
+    pub state: PathState,
+    /// Why it is not up.
+    pub cause: String,
+    /// How often it was lost.
+    pub losses: u64,
+    /// What it has carried.
+    #[serde(flatten)]
+    pub counters: PathCounters,
+}
+
 /// The facts of a connection, every fallback among them.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct ConnectionInfo {
-    /// The link in use.
+    /// The link in use. With several paths, this and the next five describe the one that opened it.
     pub transport: Transport,
     /// The other end: the address that was reached, or where an incoming connection came from.
     pub peer: String,
@@ -85,6 +152,9 @@ pub struct ConnectionInfo {
     /// it showed none.
     #[serde(default)]
     pub identity: String,
+    /// Its paths, in the order of the dialler's addresses; empty unless it was made with `all_paths`.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub paths: Vec<PathInfo>,
 }
 
 impl ConnectionInfo {
@@ -102,6 +172,7 @@ impl ConnectionInfo {
             secret: false,
             tls: false,
             identity: String::new(),
+            paths: Vec::new(),
         }
     }
 }

@@ -43,6 +43,17 @@ pub(crate) const TIMEOUT_LEN: usize = 8;
 /// The unit in which large messages move, and so the most that a small one waits behind.
 pub(crate) const PIECE: usize = 256 << 10;
 
+/// Kinds of frame from here on are those of a connection's paths, and not the protocol's.
+pub(crate) const FIRST_PATH_KIND: u8 = 48;
+
+/// A first frame with which a link asks to be one path of several.
+#[derive(Clone, Copy)]
+pub(crate) struct PathRequest {
+    pub kind: u8,
+    pub id: u64,
+    pub words: [u64; 4],
+}
+
 /// A frame's head, as two little-endian words.
 pub(crate) type Head = [u64; 2];
 

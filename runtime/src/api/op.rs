@@ -72,6 +72,15 @@ impl<'a> Op<'a> {
         self
     }
 
+    /// For a flag whose bit means something else to another kind of operation.
+    #[inline(always)]
+    fn with_flag_of(self, opcode: Opcode, flag: u8) -> Self {
+        // Every other kind refuses one of these two.
+        let wrong = sqe_flags::GROUP | sqe_flags::RECONNECT;
+        let is_meant = self.entry.opcode == opcode as u8;
+        self.with_flag(if is_meant { flag } else { wrong })
+    }
+
     fn with_extra(self, extra: Extra<'a>) -> Self {
         Self { extra, ..self }
     }
@@ -437,7 +446,7 @@ impl<'a> Op<'a> {
     /// For a send: completes only once the message is in the peer application's ring.
     #[inline(always)]
     pub fn receipt(self) -> Self {
-        self.with_flag(sqe_flags::RECEIPT)
+        self.with_flag_of(Opcode::Send, sqe_flags::RECEIPT)
     }
 
     /// For a connect: dials until it succeeds, and again whenever the connection is lost, with
@@ -447,6 +456,14 @@ impl<'a> Op<'a> {
     /// reject. Nothing is replayed, and operations fail as not sent while it is down.
     pub fn reconnect(self) -> Self {
         self.with_flag(sqe_flags::RECONNECT)
+    }
+
+    /// For a connect: uses all of its rdma and tcp addresses at once, as up to
+    /// [`MAX_PATHS`](crate::MAX_PATHS) paths of one connection. Large bodies are striped over them, and
+    /// what is under way on a path that is lost completes on the others. An address that ends in
+    /// `+standby` is used only while no other is up. It is `Connected` as soon as one path is.
+    pub fn all_paths(self) -> Self {
+        self.with_flag_of(Opcode::Connect, sqe_flags::ALL_PATHS)
     }
 
     /// For a connect that reconnects: each dial that fails is a `Disconnected` too.

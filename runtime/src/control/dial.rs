@@ -1,12 +1,12 @@
 //! Working down an address list until one answers.
 
-use super::mail::{ControlEvent, Linked, Member};
+use super::mail::{ControlEvent, Linked, Manner, Member};
 use super::plane::Plane;
 use crate::error::{Error, ErrorKind};
 use crate::info::Transport;
 use crate::link::address::{Address, Found};
-use crate::link::setup::{Refusal, Target, Ticket};
-use crate::sys::NEVER;
+use crate::link::setup::{Refusal, Route, Target, Ticket};
+use crate::sys::{NEVER, nanos};
 use crate::trust::Tls;
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -21,7 +21,10 @@ pub(super) struct Dial {
     pub member: Arc<Member>,
     pub key: u64,
     pub due: u64,
+    manner: Manner,
+    /// The list, and then any of it that get a second, longer try.
     addresses: Vec<Address>,
+    listed: usize,
     /// How many of them have been reached. A name is looked up only then.
     reached: usize,
     /// `None` while it waits for a name, or for its turn.
@@ -38,6 +41,16 @@ impl Dial {
         &self.addresses[self.reached - 1]
     }
 
+    fn is_hasty(&self) -> bool {
+        self.manner == Manner::FirstPath && self.listed > 1 && self.reached <= self.listed
+    }
+
+    fn route(&self) -> Route {
+        let source = self.address().source.or(self.member.params.config.source_address);
+        let affinity = if let Manner::FurtherPath(affinity) = self.manner { affinity } else { 0 };
+        Route { source, affinity }
+    }
+
     fn transport(&self) -> Option<Transport> {
         self.trying.as_ref().map(|_| self.address().transport)
     }
@@ -51,6 +64,13 @@ impl Dial {
     }
 
     fn failed(&mut self, mut error: Error) {
+        let is_again = |it: &Address| it.rank == self.address().rank;
+        if self.is_hasty()
+            && error.kind() == ErrorKind::TimedOut
+            && !self.addresses[self.listed..].iter().any(is_again)
+        {
+            self.addresses.push(self.address().clone());
+        }
         let config = &self.member.params.config;
         self.was_denied |= match config.secret.is_some() || config.tls.is_some() {
             true => error.kind() == ErrorKind::PermissionDenied,
@@ -73,7 +93,7 @@ impl Dial {
 
     /// Connecting again starts after the address that was lost, and so passes earlier ones over.
     fn note_skipped(&mut self) {
-        let skipped = self.addresses[self.reached..].iter();
+        let skipped = self.addresses[self.reached.min(self.listed)..self.listed].iter();
         let skipped = skipped.filter(|address| address.rank < self.address().rank);
         let why = Error::new(ErrorKind::PeerLost, "tried last, since a connection was lost");
         let skipped: Vec<_> = skipped.map(|address| why.clone().about(address)).collect();
@@ -95,7 +115,13 @@ impl Dial {
 }
 
 impl Plane {
-    pub(super) fn dial(&mut self, member: Arc<Member>, key: u64, addresses: Vec<Address>) {
+    pub(super) fn dial(
+        &mut self,
+        member: Arc<Member>,
+        key: u64,
+        addresses: Vec<Address>,
+        manner: Manner,
+    ) {
         member.take_up_dial();
         if let Err(error) = member.check_tls(&addresses, Tls::check_dials) {
             return member.tell(ControlEvent::Dialled { key, result: Err(error) });
@@ -107,6 +133,8 @@ impl Plane {
             member,
             key,
             due: NEVER,
+            manner,
+            listed: addresses.len(),
             addresses,
             reached: 0,
             trying: None,
@@ -136,12 +164,19 @@ impl Plane {
     fn try_next(&mut self, mut dial: Dial) {
         loop {
             let ticket = self.new_ticket();
-            dial.due = self.start_handshake(&dial.member);
+            let config = &dial.member.params.config;
+            let most = if dial.is_hasty() && !dial.untried.is_empty() {
+                config.effective_path_timeout()
+            } else {
+                config.handshake_timeout
+            };
+            dial.due = self.start_handshake(nanos(most.min(config.handshake_timeout)));
             if let Some(target) = dial.untried.pop_front() {
                 let connector = self.connector(dial.address().transport);
-                let (host, params) = (dial.address().host(), &dial.member.params);
-                let started =
-                    connector.and_then(|connector| connector.dial(ticket, &target, host, params));
+                let (host, route) = (dial.address().host(), dial.route());
+                let started = connector.and_then(|connector| {
+                    connector.dial(ticket, &target, host, route, &dial.member.params)
+                });
                 dial.trying = Some(target);
                 match started {
                     Ok(()) => return drop(self.dials.insert(ticket, dial)),
@@ -162,7 +197,8 @@ impl Plane {
 
     pub(super) fn dial_succeeded(&mut self, ticket: Ticket, mut linked: Linked) {
         let Some(mut dial) = self.dials.remove(&ticket) else { return };
-        let place = dial.reached - 1;
+        let is_reached = |address: &Address| address.rank == dial.address().rank;
+        let place = dial.addresses.iter().position(is_reached).expect("it is in the list");
         linked.info.peer = dial.address().to_string();
         dial.member.note_secret(&mut linked);
         dial.note_skipped();

@@ -7,6 +7,7 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::info::Transport;
 use crate::link::address::{Address, Found};
 use crate::link::setup::{Policy, Refusal, Target, Ticket};
+use crate::sys::nanos;
 use crate::trust::Tls;
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
@@ -216,12 +217,23 @@ impl Plane {
         has_left
     }
 
-    pub(super) fn requested(&mut self, transport: Transport, socket: Ticket, conn_request: Ticket) {
+    pub(super) fn requested(
+        &mut self,
+        transport: Transport,
+        socket: Ticket,
+        conn_request: Ticket,
+        affinity: u8,
+    ) {
         let members = self.listener_of(socket).and_then(|ticket| self.listeners.get_mut(&ticket));
         let Some(members) = members.map(|listener| &mut listener.members) else {
             return self.forget(transport, conn_request);
         };
-        let chosen = members.iter().position(|(member, _)| member.add_connection()).map(|turn| {
+        // If none has the affinity, any will say that it does not know the session.
+        let is_asked = |member: &Member| member.params.affinity() == affinity;
+        let is_open_to_all = !members.iter().any(|(member, _)| is_asked(member));
+        let takes =
+            |member: &Member| (is_open_to_all || is_asked(member)) && member.add_connection();
+        let chosen = members.iter().position(|(member, _)| takes(member)).map(|turn| {
             let chosen = members[turn].clone();
             members.rotate_left(turn + 1);
             chosen
@@ -232,7 +244,7 @@ impl Plane {
         };
         match connector.accept(conn_request, &member.params) {
             Ok(()) => {
-                let due = self.start_handshake(&member);
+                let due = self.start_handshake(nanos(member.params.config.handshake_timeout));
                 self.conn_requests.insert(
                     (transport as u8, conn_request),
                     ConnRequest { transport, member, key, due },

@@ -169,6 +169,16 @@ impl Member {
     }
 }
 
+/// What a dial is for.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Manner {
+    OnlyPath,
+    /// The other addresses are as good, so one that is slow to answer is left until last.
+    FirstPath,
+    /// With the affinity of the client that has the session.
+    FurtherPath(u8),
+}
+
 /// For the control plane. A `key` is the reactor's own name for the dial, listener or operation.
 pub(crate) enum Request {
     /// How to flag the next reactor, in the order of their numbers.
@@ -183,6 +193,7 @@ pub(crate) enum Request {
         member: Arc<Member>,
         key: u64,
         addresses: Vec<Address>,
+        manner: Manner,
     },
     CancelDial {
         member: u64,

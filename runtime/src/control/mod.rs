@@ -9,7 +9,7 @@ mod mail;
 mod persister;
 mod plane;
 
-pub(crate) use mail::{ControlEvent, Inbox, Linked, Member, Request};
+pub(crate) use mail::{ControlEvent, Inbox, Linked, Manner, Member, Request};
 pub(crate) use persister::Job as PersistJob;
 pub(crate) use plane::Plane;
 

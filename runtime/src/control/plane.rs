@@ -143,9 +143,9 @@ impl Plane {
             .fold(NEVER, u64::min);
     }
 
-    /// The deadline of a handshake of `member`'s that starts now.
-    pub(super) fn start_handshake(&mut self, member: &Member) -> u64 {
-        let due = self.clock.now() + nanos(member.params.config.handshake_timeout);
+    /// The deadline of a handshake that starts now.
+    pub(super) fn start_handshake(&mut self, timeout: u64) -> u64 {
+        let due = self.clock.now() + timeout;
         self.next_expiry = self.next_expiry.min(due);
         due
     }
@@ -168,7 +168,9 @@ impl Plane {
                     .flatten()
                     .for_each(|connector| connector.remove_client(id));
             }
-            Request::Dial { member, key, addresses } => self.dial(member, key, addresses),
+            Request::Dial { member, key, addresses, manner } => {
+                self.dial(member, key, addresses, manner)
+            }
             Request::CancelDial { member, key } => {
                 self.cancel_dials(|dial| dial.member.params.id == member && dial.key == key);
             }
@@ -212,8 +214,8 @@ impl Plane {
 
     fn hear(&mut self, transport: Transport, setup: Setup) {
         match setup {
-            Setup::ConnRequest { listener, conn_request } => {
-                self.requested(transport, listener, conn_request)
+            Setup::ConnRequest { listener, conn_request, affinity } => {
+                self.requested(transport, listener, conn_request, affinity)
             }
             Setup::Denied { peer, error } => {
                 self.denials.note(self.clock.now(), peer.as_deref(), &error)

@@ -88,6 +88,8 @@ pub(crate) mod sqe_flags {
     /// The destination is a table of extents.
     pub(crate) const DESTINATION_LIST: u8 = 2;
     pub(crate) const RECEIPT: u8 = 4;
+    /// The same bit, for a connect.
+    pub(crate) const ALL_PATHS: u8 = 4;
     pub(crate) const RECONNECT: u8 = 8;
     pub(crate) const GROUP: u8 = 16;
     pub(crate) const TIMED: u8 = 32;

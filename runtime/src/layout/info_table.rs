@@ -1,23 +1,28 @@
 //! What the reactor posts for its client to look up: facts about each connection and listener,
 //! and which requests were cancelled. The reactor never reads any of it back.
 
-use crate::info::{BulkPath, ConnectionInfo};
+use crate::info::{BulkPath, ConnectionInfo, MAX_PATHS, PathCounters};
 use crate::memory::Words;
 use serde::{Deserialize, Serialize};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU64, fence};
+use std::time::{Duration, Instant};
 use zerocopy::IntoBytes;
 
-pub(super) const RECORD_WORDS: usize = 128;
+pub(super) const RECORD_WORDS: usize = 256;
 pub(super) const CANCELLED_WORDS: usize = 4096;
 
 // A record's words: the session that is open on it, the handle, the text's length, the session's bulk
-// path, the text.
+// path, the text, and each path's counters.
 const SESSION: usize = 0;
 const HANDLE: usize = 1;
 const LEN: usize = 2;
 const BULK_PATH: usize = 3;
 const TEXT: usize = 4;
+const COUNTERS: usize = RECORD_WORDS - 4 * MAX_PATHS;
+
+/// How long a reader waits for a reactor that is in the middle of a record.
+const PATIENCE: Duration = Duration::from_secs(1);
 
 const BULK_PATHS: [BulkPath; 4] =
     [BulkPath::Fragments, BulkPath::SharedPool, BulkPath::Window, BulkPath::PoolKey];
@@ -34,20 +39,40 @@ pub(crate) enum Record {
 }
 
 impl Record {
+    fn from_words(words: &[u64], len: usize) -> Option<Self> {
+        let mut record = serde_json::from_slice(words[TEXT..].as_bytes().get(..len)?).ok()?;
+        if let Self::Connection(info) = &mut record {
+            for (path, counts) in info.paths.iter_mut().zip(words[COUNTERS..].as_chunks().0) {
+                let [bytes_sent, bytes_received, send_rate, receive_rate] = *counts;
+                path.counters =
+                    PathCounters { bytes_sent, bytes_received, send_rate, receive_rate };
+            }
+        }
+        Some(record)
+    }
+
     /// Shortens the free text until the record fits.
     fn into_json(mut self) -> Vec<u8> {
         loop {
             let json = serde_json::to_vec(&self).expect("a record is plain data");
-            let text = match &mut self {
-                Self::Connection(info) => &mut info.passed_over,
-                Self::Listener(text) | Self::Failure(text) => text,
-            };
-            let excess = json.len().saturating_sub((RECORD_WORDS - TEXT) * 8);
-            if excess == 0 || text.is_empty() {
-                return json;
-            }
+            let excess = json.len().saturating_sub((COUNTERS - TEXT) * 8);
+            let Some(text) = self.free_text().filter(|_| excess != 0) else { return json };
             (0..excess).for_each(|_| _ = text.pop());
         }
+    }
+
+    /// The text that matters least, of those that are not empty.
+    fn free_text(&mut self) -> Option<&mut String> {
+        let texts: Vec<&mut String> = match self {
+            Self::Listener(text) | Self::Failure(text) => vec![text],
+            Self::Connection(info) => {
+                let paths = info.paths.iter_mut().rev();
+                let (causes, peers): (Vec<_>, Vec<_>) =
+                    paths.map(|path| (&mut path.cause, &mut path.peer)).unzip();
+                [&mut info.passed_over].into_iter().chain(causes).chain(peers).collect()
+            }
+        };
+        texts.into_iter().find(|text| !text.is_empty())
     }
 }
 
@@ -79,7 +104,7 @@ impl InfoTable {
         // Release: a reader that sees any new word also sees the length change.
         fence(Release);
         words[HANDLE].store(handle, Relaxed);
-        for (word, bytes) in words[TEXT..].iter().zip(json.chunks(8)) {
+        for (word, bytes) in words[TEXT..COUNTERS].iter().zip(json.chunks(8)) {
             let mut padded = [0; 8];
             padded[..bytes.len()].copy_from_slice(bytes);
             word.store(u64::from_ne_bytes(padded), Relaxed);
@@ -88,19 +113,40 @@ impl InfoTable {
         words[LEN].store(u64::from(version) << 32 | json.len() as u64, Release);
     }
 
-    /// `None` once the record is another handle's, or while it is being replaced.
+    /// They change too often to be part of the text.
+    pub(crate) fn set_counters(&self, handle: u64, path: usize, counters: PathCounters) {
+        let words = self.record(handle).expect("the reactor made the handle");
+        let PathCounters { bytes_sent, bytes_received, send_rate, receive_rate } = counters;
+        let counts = [bytes_sent, bytes_received, send_rate, receive_rate];
+        // Relaxed: statistics.
+        words[COUNTERS + 4 * path..]
+            .iter()
+            .zip(counts)
+            .for_each(|(word, it)| word.store(it, Relaxed));
+    }
+
+    /// `None` once the record is another handle's.
     pub(crate) fn look_up(&self, handle: u64) -> Option<Record> {
-        let words = self.record(handle)?;
-        // Acquire: pairs with the last store of `post`.
-        let before = words[LEN].load(Acquire);
-        let owner = words[HANDLE].load(Relaxed);
-        let text: Vec<u64> = words[TEXT..].iter().map(|word| word.load(Relaxed)).collect();
-        // Acquire: pairs with the fence in `post`.
-        fence(Acquire);
-        if owner != handle || words[LEN].load(Relaxed) != before {
-            return None;
+        let (words, mut since) = (self.record(handle)?, None);
+        loop {
+            // Acquire: pairs with the last store of `post`.
+            let before = words[LEN].load(Acquire);
+            let owner = words[HANDLE].load(Relaxed);
+            let copy: Vec<u64> = words.iter().map(|word| word.load(Relaxed)).collect();
+            // Acquire: pairs with the fence in `post`.
+            fence(Acquire);
+            if owner != handle || handle == 0 {
+                return None;
+            }
+            if before != 0 && words[LEN].load(Relaxed) == before {
+                return Record::from_words(&copy, before as u32 as usize);
+            }
+            // A connection's record is replaced whenever one of its paths comes or goes.
+            if since.get_or_insert_with(Instant::now).elapsed() > PATIENCE {
+                return None;
+            }
+            std::thread::yield_now();
         }
-        serde_json::from_slice(text.as_bytes().get(..before as u32 as usize)?).ok()
     }
 
     /// As a rule, that of the connection: it is not checked that the record is still the handle's.

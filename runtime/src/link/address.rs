@@ -1,13 +1,14 @@
 //! Addresses as people write them: `shm://name`, `shm:///a/path`, `rdma://host:port`,
-//! `tcp://host:port`, and lists of those with commas between.
+//! `tcp://host:port`, and lists of those with commas between. The last two may end in `+standby`
+//! and `+from=IP`.
 
 use super::setup::Target;
 use crate::error::{Error, ErrorKind, Result};
-use crate::info::Transport;
+use crate::info::{MAX_PATHS, Transport};
 use crate::sys::interfaces::index_of;
 use crate::sys::socket_file::MAX_PATH;
 use std::fmt;
-use std::net::{Ipv4Addr, SocketAddr, SocketAddrV6, ToSocketAddrs};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr, SocketAddrV6, ToSocketAddrs};
 
 const MAX_IN_LIST: usize = 16;
 /// What is left of an abstract socket's name after our prefix, in round figures.
@@ -64,11 +65,22 @@ pub(crate) struct Address {
     /// Where it stood in the list as that was written.
     pub rank: usize,
     place: Place,
+    pub is_standby: bool,
+    /// The local address to dial it from.
+    pub source: Option<IpAddr>,
+}
+
+/// What a list is for.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Purpose {
+    Listen,
+    Connect,
+    AllPaths,
 }
 
 impl Address {
     pub(crate) fn new(transport: Transport, target: Target) -> Self {
-        Self { transport, rank: 0, place: Place::Known(target) }
+        Self { transport, rank: 0, place: Place::Known(target), is_standby: false, source: None }
     }
 
     pub(crate) fn parse_list(text: &str) -> Result<Vec<Self>> {
@@ -82,11 +94,56 @@ impl Address {
             let shown: String = entry.chars().take(120).collect();
             Error::new(ErrorKind::InvalidInput, format_args!("bad address \"{shown}\"; {remedy}"))
         };
-        let parse = |(rank, entry)| {
-            let (transport, place) = parse(entry).map_err(|remedy| bad(entry, remedy))?;
-            Ok(Self { transport, rank, place })
-        };
+        let parse = |(rank, entry)| Self::parse(rank, entry).map_err(|remedy| bad(entry, remedy));
         entries.enumerate().map(parse).collect()
+    }
+
+    /// As [`Self::parse_list`], and refuses what makes no sense for the purpose.
+    pub(crate) fn parse_for(purpose: Purpose, text: &str) -> Result<Vec<Self>> {
+        let list = Self::parse_list(text)?;
+        let invalid = |detail: &str| Error::new(ErrorKind::InvalidInput, detail);
+        if purpose == Purpose::AllPaths && list.len() > MAX_PATHS {
+            let count = list.len();
+            return Err(invalid(&format!(
+                "{count} paths are over the limit of {MAX_PATHS}; name fewer"
+            )));
+        }
+        for address in &list {
+            let detail = match purpose {
+                Purpose::Listen if address.is_standby || address.source.is_some() => {
+                    "`+standby` and `+from` are for the side that connects; leave them out"
+                }
+                Purpose::Connect if address.is_standby => {
+                    "only a connect with all paths has standbys; ask for that, or leave `+standby` out"
+                }
+                Purpose::AllPaths if address.transport == Transport::Shm => {
+                    "only rdma and tcp addresses can be paths; leave this one out"
+                }
+                _ => continue,
+            };
+            return Err(invalid(detail).about(address));
+        }
+        Ok(list)
+    }
+
+    fn parse(rank: usize, entry: &str) -> Result<Self, &'static str> {
+        const OPTIONS: &str = "end it with nothing but +standby and +from=IP";
+        // A name on shm may have a plus in it.
+        let is_shm = entry.get(..4).is_some_and(|scheme| scheme.eq_ignore_ascii_case("shm:"));
+        let mut parts = entry.splitn(if is_shm { 1 } else { usize::MAX }, '+').map(str::trim);
+        let (transport, place) = parse(parts.next().unwrap_or_default())?;
+        let mut address = Self { transport, rank, place, is_standby: false, source: None };
+        for option in parts.map(str::to_ascii_lowercase) {
+            match option.split_once('=').map(|(name, value)| (name.trim(), value.trim())) {
+                None if option == "standby" => address.is_standby = true,
+                Some(("from", ip)) if address.source.is_none() => {
+                    let ip = ip.strip_prefix('[').and_then(|ip| ip.strip_suffix(']')).unwrap_or(ip);
+                    address.source = Some(without_prefix_length(ip, 128).parse().or(Err(OPTIONS))?);
+                }
+                _ => return Err(OPTIONS),
+            }
+        }
+        Ok(address)
     }
 
     /// The name that has to be [looked up](look_up), if any.

@@ -58,6 +58,11 @@ pub(crate) trait Link: Wire {
     /// Once this is done, nothing touches the client's memory for this link. If it is `Pending`,
     /// [`DeviceEvents::closed`] says when.
     fn close(&mut self) -> Progress;
+
+    /// As [`Self::close`], without waiting for what was sent to arrive.
+    fn abort(&mut self) -> Progress {
+        self.close()
+    }
 }
 
 /// What carries many links of one client and is polled for all of them: a NIC. Dropping it stops

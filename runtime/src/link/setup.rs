@@ -9,7 +9,7 @@ use crate::info::ConnectionInfo;
 use crate::memory::{Mapping, MemoryId};
 use crate::sys::ParentFd;
 use crate::trust::{Secret, Tls};
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
@@ -35,6 +35,22 @@ pub(crate) struct ClientParams {
     pub hints: Arc<SharedHints>,
     /// The node of the client's reactor, where its link buffers belong.
     pub numa_node: Option<u32>,
+}
+
+impl ClientParams {
+    /// Never 0. A further path of a connection names it, and so reaches that client of a group.
+    pub(crate) fn affinity(&self) -> u8 {
+        (self.id % 255) as u8 + 1
+    }
+}
+
+/// How to dial a target.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Route {
+    /// The local address.
+    pub source: Option<IpAddr>,
+    /// That of the listener's client to reach, or 0 for any.
+    pub affinity: u8,
 }
 
 /// The memfd of a reactor's hints, and whether anyone else was ever given it.
@@ -155,7 +171,7 @@ impl From<Refusal> for Error {
 /// News from a [`Connector`].
 pub(crate) enum Setup {
     /// Someone with a valid link handshake, who meets the [`Policy`], waits for `accept` or `refuse`.
-    ConnRequest { listener: Ticket, conn_request: Ticket },
+    ConnRequest { listener: Ticket, conn_request: Ticket, affinity: u8 },
     /// A listener has turned someone away, who never became a connection request.
     Denied { peer: Option<String>, error: Error },
     /// A dial or an accepted connection request has succeeded.
@@ -184,6 +200,7 @@ pub(crate) trait Connector: Send {
         ticket: Ticket,
         target: &Target,
         host: Option<&str>,
+        route: Route,
         client: &Arc<ClientParams>,
     ) -> Result<()>;
 

@@ -62,7 +62,7 @@ impl Span {
     }
 
     #[inline]
-    pub(super) fn is_contended(self) -> bool {
+    pub(crate) fn is_contended(self) -> bool {
         self.memory & CONTENDED != 0
     }
 

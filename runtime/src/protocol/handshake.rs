@@ -7,7 +7,7 @@ use crate::config::{Config, MAX_KEEPALIVE, MIN_KEEPALIVE};
 use crate::error::{ErrorKind, Result};
 use crate::layout::Header;
 use crate::sys::nanos;
-use crate::wire::{MAX_HEADER, MAX_SMALL, VERSION, check_version};
+use crate::wire::{FIRST_PATH_KIND, MAX_HEADER, MAX_SMALL, PathRequest, VERSION, check_version};
 
 const MAGIC: u64 = u64::from_le_bytes(*b"verbring");
 
@@ -80,6 +80,8 @@ pub(super) struct Handshake {
     pub greeting: Box<Header>,
     /// The frame that waits for room on the link. Both are boxed to keep the endpoint compact.
     unsent: Option<Box<(FrameKind, Header)>>,
+    /// What came in place of a `Hello`, until the reactor has taken it.
+    pub path_request: Option<Box<PathRequest>>,
 }
 
 impl Handshake {
@@ -90,6 +92,7 @@ impl Handshake {
             agreed: own,
             greeting: Box::default(),
             unsent: hello.map(|header| Box::new((FrameKind::Hello, header))),
+            path_request: None,
         }
     }
 
@@ -129,6 +132,11 @@ impl Handshake {
     #[cold]
     pub(super) fn on_frame(&mut self, frame: Frame<'_>) -> Result<()> {
         match (self.state, FrameKind::from_number(frame.code)) {
+            _ if self.path_request.is_some() => return Err(violation("a frame out of turn")),
+            (State::AwaitingHello, None) if frame.code >= FIRST_PATH_KIND => {
+                let request = PathRequest { kind: frame.code, id: frame.id, words: frame.words()? };
+                self.path_request = Some(Box::new(request));
+            }
             (State::AwaitingHello, Some(FrameKind::Hello)) => match self.agree(&frame) {
                 Ok(()) => self.state = State::Incoming,
                 // The reject carries this side's versions, from which the peer learns why.

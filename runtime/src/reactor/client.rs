@@ -2,7 +2,7 @@
 
 use super::added_memory;
 use super::commands::{CommandState, Commands};
-use super::connection::Connection;
+use super::connection::{Connection, Phase};
 use super::connections::Connections;
 use super::listeners::Listeners;
 use super::persistence;
@@ -15,6 +15,7 @@ use crate::error::ErrorKind;
 use crate::layout::{Consumer, Geometry, Opcode, Release, ReleaseReader, Segment, SqeHead};
 use crate::link::data::Device;
 use crate::memory::{HintSlot, SleepFlag, Watch};
+use crate::multipath::Session;
 use crate::protocol::{BATCH, ClientState, ConnIndex, Endpoint, OpIndex, Refusal};
 use crate::stats::ClientStats;
 use crate::sys::{Clock, Doorbell, NEVER, nanos};
@@ -92,7 +93,9 @@ impl ClientCtx {
     pub(crate) fn footprint(config: &Config, geometry: &Geometry) -> usize {
         let connection = Endpoint::footprint(config.max_regions) + size_of::<Connection>();
         let commands = geometry.rings * geometry.slots * CommandState::BYTES_A_SLOT;
-        ClientState::footprint(geometry) + commands + config.max_connections * connection
+        // A session of several paths counts as a connection itself, whose share holds all else of it.
+        let offers = config.max_connections / 2 * config.max_regions * Session::BYTES_A_REGION;
+        ClientState::footprint(geometry) + commands + config.max_connections * connection + offers
     }
 
     /// # Safety
@@ -136,8 +139,9 @@ impl ClientCtx {
     /// Says goodbye where there is room to, and undoes [`Self::register`].
     pub(super) fn unregister(&mut self, env: &mut Env) {
         for connection in self.connections.iter_mut() {
-            connection.say_goodbye(&mut self.res);
-            connection.link.iter_mut().for_each(|link| link.unwatch(&mut self.res, env));
+            connection.say_goodbye(&mut self.res, env);
+            connection.live_paths().into_iter().for_each(|(_, paths)| paths.say_bye(&mut self.res));
+            connection.links().for_each(|link| link.unwatch(&mut self.res, env));
         }
         self.res
             .devices
@@ -259,11 +263,18 @@ impl ClientCtx {
         BATCH - self.rings[usize::from(ring)].submissions.left
     }
 
-    /// Takes an entry that no open connection does.
+    /// Takes an entry that no open connection with one link does.
     #[inline(never)]
     fn run_command(&mut self, env: &mut Env, ring: u8, entry: (SqeHead, u64)) -> Result<(), Fault> {
         let (queue, state) = (&mut self.rings[usize::from(ring)].submissions, &mut self.res.state);
         let opcode = entry.0.opcode().ok_or(Fault::Garbage)?;
+        let open = self.connections.find(entry.1).filter(|it| it.phase == Phase::Open);
+        if let Some((endpoint, paths)) =
+            open.and_then(Connection::live_paths).filter(|_| opcode.is_transfer())
+        {
+            state.schedule.due.push(entry.1 as ConnIndex);
+            return queue.submit_to(state, endpoint, &mut paths.session, entry.1);
+        }
         if opcode == Opcode::Reaped {
             state.schedule.application_is_ready();
             if !state.ops.completions.events_reaped(ring, queue.queue.word(7)) {
@@ -398,6 +409,13 @@ impl ClientCtx {
                     None => self.serve(env, queue),
                 }
             }
+            Queue::Path(conn, path) => {
+                self.refresh_time(env);
+                let connection = self.connections.at(conn);
+                connection
+                    .into_iter()
+                    .for_each(|it| it.receive_on(&mut self.res, env, path.into()));
+            }
             Queue::Device(device) => {
                 _ = self.res.devices.get_mut(usize::from(device)).map(|it| it.clear_fd())
             }
@@ -464,8 +482,9 @@ impl ClientCtx {
 
     fn tick_period(&self) -> u64 {
         let config = &self.res.member.params.config;
-        LONGEST_TICK
-            .min(nanos(config.keepalive.min(config.grace).min(config.handshake_timeout)) / 8)
+        let shortest = config.keepalive.min(config.grace).min(config.handshake_timeout);
+        let for_paths = self.connections.has_paths.then(|| config.effective_path_timeout());
+        LONGEST_TICK.min(nanos(for_paths.map_or(shortest, |it| it.min(shortest))) / 8)
     }
 
     fn needs_ticks(&self) -> bool {
@@ -558,7 +577,7 @@ fn wake(port: &RingPort) {
 impl Drop for ClientCtx {
     /// Nothing touches the client's buffers by the time that it hears of this.
     fn drop(&mut self) {
-        let links = self.connections.iter_mut().filter_map(|connection| connection.link.as_mut());
+        let links = self.connections.iter_mut().flat_map(Connection::links);
         links.for_each(|link| link.handle.close_own());
         self.res.devices.clear();
         self.segment.set_stopped();

@@ -3,11 +3,12 @@
 
 use super::dial::Dial;
 use super::listeners::Listeners;
+use super::paths::{Paths, Places};
 use super::resources::{Env, Resources};
 use super::watched_link::WatchedLink;
-use crate::control::Linked;
+use crate::control::{Linked, Manner};
 use crate::error::{Error, ErrorKind, Result, printable};
-use crate::info::ConnectionInfo;
+use crate::info::{ConnectionInfo, PathCounters, PathInfo};
 use crate::layout::sqe_flags::{EVERY_FAILURE, RECONNECT};
 use crate::layout::{Cqe, Header, HeaderView, Kind, Opcode, Record};
 use crate::link::data::{LinkHandle, Signal};
@@ -37,7 +38,11 @@ pub(super) struct Connection {
     pub failure: Option<Box<Error>>,
     pub link: Option<WatchedLink>,
     pub endpoint: Option<Endpoint>,
-    info: Option<ConnectionInfo>,
+    /// In the place of `link`, until all of their links are closed.
+    pub paths: Option<Box<Paths>>,
+    /// Of a dialler with several paths.
+    pub places: Option<Places>,
+    pub info: Option<ConnectionInfo>,
     dial: Option<Box<Dial>>,
     /// The key of the listener that has yet to hear of it.
     pub listener: Option<u64>,
@@ -64,6 +69,8 @@ impl Connection {
             failure: None,
             link: None,
             endpoint: None,
+            paths: None,
+            places: None,
             info: None,
             dial: None,
             listener: None,
@@ -86,6 +93,20 @@ impl Connection {
     pub(super) fn open_parts(&mut self) -> Option<(&mut Endpoint, &mut LinkHandle)> {
         let parts = (self.endpoint.as_mut()?, &mut self.link.as_mut()?.handle);
         (self.phase == Phase::Open).then_some(parts)
+    }
+
+    pub(super) fn open_endpoint(&mut self) -> Option<&mut Endpoint> {
+        self.endpoint.as_mut().filter(|_| self.phase == Phase::Open)
+    }
+
+    /// Its paths, unless it has just one link or is ending.
+    pub(super) fn live_paths(&mut self) -> Option<(&mut Endpoint, &mut Paths)> {
+        let parts = (self.endpoint.as_mut()?, self.paths.as_deref_mut()?);
+        (self.phase != Phase::Ending).then_some(parts)
+    }
+
+    pub(super) fn links(&mut self) -> impl Iterator<Item = &mut WatchedLink> {
+        self.link.iter_mut().chain(self.paths.iter_mut().flat_map(|paths| paths.links()))
     }
 
     /// Why it takes no transfers.
@@ -123,12 +144,23 @@ impl Connection {
         true
     }
 
+    /// As [`Self::receive`], for one of several paths.
+    pub(super) fn receive_on(&mut self, res: &mut Resources, env: &mut Env, path: usize) {
+        let Some((endpoint, paths)) = self.live_paths() else { return };
+        let received = paths.receive(path, (endpoint, &mut res.state), |link, sink| {
+            link.handle.get(&mut res.devices).receive(sink).map(drop)
+        });
+        if let Err(error) = received {
+            self.end(res, env, error);
+        }
+    }
+
     /// Lets the endpoint do what it can, and sends what that made.
     #[inline]
     pub(super) fn advance(&mut self, res: &mut Resources, env: &mut Env) -> Result<()> {
         let conn = self.index();
         let (Some(endpoint), Some(watched)) = (&mut self.endpoint, &mut self.link) else {
-            return Ok(());
+            return self.advance_paths(res, env);
         };
         if let Some(error) = self.failure.take() {
             return Err(*error);
@@ -147,6 +179,35 @@ impl Connection {
             watched.note_traffic(env, endpoint.activity());
             watched.watch(res, env, conn)?;
         }
+        Ok(())
+    }
+
+    #[inline(never)]
+    fn advance_paths(&mut self, res: &mut Resources, env: &mut Env) -> Result<()> {
+        if self.live_paths().is_some()
+            && let Some(error) = self.failure.take()
+        {
+            return Err(*error);
+        }
+        let Some((endpoint, paths)) = self.live_paths() else { return Ok(()) };
+        paths.advance(res, env, endpoint)?;
+        if std::mem::take(&mut paths.has_news) && self.phase == Phase::Open {
+            self.publish_info(&mut res.state);
+        }
+        Ok(())
+    }
+
+    /// Makes its link the first path of those that `start` makes.
+    pub(super) fn start_paths(
+        &mut self,
+        res: &mut Resources,
+        started: Result<(Box<Paths>, usize)>,
+    ) -> Result<()> {
+        let (mut paths, first) = started?;
+        if let (Some(link), Some(info)) = (self.link.take(), &self.info) {
+            paths.attach(res, first, link, info);
+        }
+        self.paths = Some(paths);
         Ok(())
     }
 
@@ -185,7 +246,11 @@ impl Connection {
             .and_then(|()| Endpoint::new(&mut res.state, self.handle, hello))
         {
             Ok(endpoint) => self.endpoint.insert(endpoint).set_receive(self.receive),
-            Err(error) => self.end(res, env, error),
+            Err(error) => return self.end(res, env, error),
+        }
+        if let Some(dial) = self.dial.as_deref().filter(|dial| dial.manner == Manner::FirstPath) {
+            let started = Paths::open(res, env, self.handle, dial);
+            self.start_paths(res, started).unwrap_or_else(|error| self.end(res, env, error));
         }
         res.state.schedule.due.push(conn);
     }
@@ -210,10 +275,32 @@ impl Connection {
                 Some(_) => state.schedule.for_application.push(self.index()),
             },
             (State::Open | State::Draining, _, Some(opener)) => {
-                self.open(state, opener, header.view())
+                self.open(state, opener, header.view());
+                self.dial_paths(res, env);
             }
             _ => {}
         }
+    }
+
+    pub(super) fn dial_paths(&mut self, res: &mut Resources, env: &Env) {
+        if let (Phase::Open, Some(paths)) = (self.phase, &mut self.paths) {
+            paths.dial(res, env);
+        }
+    }
+
+    /// Comes before its endpoint's tick.
+    pub(super) fn tick_paths(&mut self, res: &mut Resources, env: &mut Env, elapsed: u64) {
+        let Some((endpoint, paths)) = self.live_paths() else { return };
+        // The peer's keepalives may be stuck on a path that is about to be given up.
+        if paths.session.has_heard() {
+            endpoint.hear_from_link();
+        }
+        match paths.session.tick(elapsed) {
+            Ok(true) => res.state.schedule.due.push(self.index()),
+            Ok(false) => {}
+            Err(error) => self.end(res, env, error),
+        }
+        self.dial_paths(res, env);
     }
 
     fn event(&self, kind: Kind) -> Cqe {
@@ -244,7 +331,13 @@ impl Connection {
         let (Some(endpoint), Some(info)) = (&self.endpoint, &mut self.info) else { return };
         (info.max_message, info.max_header) = (endpoint.max_message(), endpoint.max_header());
         state.info.set_session(self.handle, endpoint.session_number());
-        state.post_record(self.handle, Record::Connection(info.clone()));
+        let mut info = info.clone();
+        if let Some(paths) = &self.paths {
+            // The table has words of its own for the counters.
+            let bare = |path| PathInfo { counters: PathCounters::default(), ..path };
+            info.paths = paths.infos().into_iter().map(bare).collect();
+        }
+        state.post_record(self.handle, Record::Connection(info));
     }
 
     /// An accept or a reject.
@@ -306,7 +399,7 @@ impl Connection {
         env: &mut Env,
         work: impl FnOnce(&mut Endpoint, &mut ClientState) -> Result<()>,
     ) {
-        let Some((endpoint, _)) = self.open_parts() else { return };
+        let Some(endpoint) = self.open_endpoint() else { return };
         if let Err(error) = work(endpoint, &mut res.state) {
             self.end(res, env, error);
         }
@@ -316,8 +409,8 @@ impl Connection {
     /// The first half of a shutdown, during which it can still serve calls that came by another.
     pub(super) fn stop_calls(&mut self, res: &mut Resources, env: &mut Env) {
         res.state.schedule.due.push(self.index());
-        match self.open_parts() {
-            Some((endpoint, _)) => endpoint.stop_calls(),
+        match self.open_endpoint() {
+            Some(endpoint) => endpoint.stop_calls(),
             None => _ = self.close(res, env, None),
         }
     }
@@ -352,12 +445,15 @@ impl Connection {
     }
 
     /// Best effort, for a connection that is about to be cut.
-    pub(super) fn say_goodbye(&mut self, res: &mut Resources) {
+    pub(super) fn say_goodbye(&mut self, res: &mut Resources, env: &mut Env) {
         let conn = self.index();
         if let (Some(endpoint), Some(link)) = (&mut self.endpoint, &mut self.link) {
             let link = link.handle.get(&mut res.devices);
             endpoint.say_goodbye(&mut res.state, &mut FrameWriter::new(link, conn));
             link.flush();
+        } else if let Some((endpoint, paths)) = self.live_paths() {
+            endpoint.say_goodbye(&mut res.state, &mut FrameWriter::new(&mut paths.session, conn));
+            _ = paths.send(res, env);
         }
     }
 
@@ -367,7 +463,7 @@ impl Connection {
         self.opener.take_if(|opener| Some(*opener) == aborted);
         self.closer.take_if(|closer| Some(*closer) == aborted);
         (self.is_closing, self.is_cut) = (true, true);
-        self.say_goodbye(res);
+        self.say_goodbye(res, env);
         self.end(res, env, ErrorKind::Closed.into());
     }
 
@@ -386,7 +482,8 @@ impl Connection {
             }
             _ => {}
         }
-        self.is_draining = self.link.take().is_some_and(|link| link.close(res, env));
+        self.is_draining = self.link.take().is_some_and(|link| link.close(res, env))
+            || self.paths.as_mut().is_some_and(|paths| paths.close(res, env));
         if let Some(endpoint) = &mut self.endpoint {
             endpoint.end(&mut res.state, error.kind(), !self.is_draining);
         }
@@ -434,6 +531,7 @@ impl Connection {
         if self.is_draining {
             return false;
         }
+        self.paths = None;
         self.endpoint.take().into_iter().for_each(|endpoint| endpoint.dissolve(state));
         if let (true, Some(dial), Some(opener)) = (reconnects, &mut self.dial, self.opener) {
             if state.ops[opener].flags & EVERY_FAILURE != 0 && state.ops.can_emit(opener) {
@@ -518,6 +616,11 @@ impl Connection {
         true
     }
 
+    /// For one whose link has joined another, and of which no application has heard.
+    pub(super) fn dissolve(self, state: &mut ClientState) {
+        self.endpoint.into_iter().for_each(|endpoint| endpoint.dissolve(state));
+    }
+
     /// Ends the close that waited for a connection which is over.
     pub(super) fn bury(self, state: &mut ClientState) {
         let error = self.failure.map_or(ErrorKind::Closed.into(), |error| *error);
@@ -543,7 +646,13 @@ impl Connection {
     pub(super) fn stats(&self, state: &ClientState) -> Option<ConnectionStats> {
         let endpoint = self.endpoint.as_ref().filter(|_| self.phase == Phase::Open)?;
         let [queued, parked, credit_window] = endpoint.depths(state);
-        let (handle, info, traffic) = (self.handle, self.info.clone()?, endpoint.traffic());
+        let (handle, mut info, mut traffic) = (self.handle, self.info.clone()?, endpoint.traffic());
+        if let Some(paths) = &self.paths {
+            info.paths = paths.infos();
+            // To the protocol, all that the session brings is read directly.
+            traffic.direct_bytes = paths.session.written_bytes;
+            traffic.fragment_bytes += paths.session.fragment_bytes;
+        }
         Some(ConnectionStats { handle, info, queued, parked, credit_window, traffic })
     }
 }

@@ -4,15 +4,19 @@
 use super::connection::{Connection, Phase};
 use super::dial::Dial;
 use super::listeners::Listeners;
+use super::paths::{Paths, Places};
 use super::resources::{Env, Resources};
-use super::watched_link::WatchedLink;
-use crate::control::Linked;
+use super::watched_link::{WatchedLink, path_of};
+use crate::control::{Linked, Manner};
 use crate::error::{Error, ErrorKind, Result};
 use crate::excess::Measure;
-use crate::link::address::Address;
-use crate::link::data::DeviceEvents;
+use crate::layout::sqe_flags::ALL_PATHS;
+use crate::link::address::{Address, Purpose};
+use crate::link::data::{DeviceEvents, Signal};
 use crate::memory::Span;
+use crate::multipath::{Claim, Refusal, Request, Session};
 use crate::protocol::{ClientState, ConnIndex, Endpoint, OpIndex};
+use crate::wire::{PathRequest, Sink};
 use std::collections::VecDeque;
 
 /// In one tick. Many at once have one cause, and all are in the statistics.
@@ -22,11 +26,14 @@ pub(super) struct Connections {
     table: Box<[Option<Box<Connection>>]>,
     /// The longest vacant is used first, so that a record in the info table outlasts its connection.
     vacant: VecDeque<ConnIndex>,
+    /// Whether any had several paths at the last tick.
+    pub has_paths: bool,
 }
 
 impl Connections {
     pub(super) fn new(len: usize) -> Self {
-        Self { table: (0..len).map(|_| None).collect(), vacant: (0..len as ConnIndex).collect() }
+        let (table, vacant) = ((0..len).map(|_| None).collect(), (0..len as ConnIndex).collect());
+        Self { table, vacant, has_paths: false }
     }
 
     pub(super) fn is_empty(&self) -> bool {
@@ -67,14 +74,21 @@ impl Connections {
         if !res.member.may_dial() {
             return Err(ErrorKind::Exhausted);
         }
-        if !res.member.add_connection() {
+        let (purpose, manner) = match res.state.ops[index].flags & ALL_PATHS {
+            0 => (Purpose::Connect, Manner::OnlyPath),
+            _ => (Purpose::AllPaths, Manner::FirstPath),
+        };
+        let list = Address::parse_for(purpose, &res.state.address(index));
+        let more = list.as_ref().ok().filter(|_| purpose == Purpose::AllPaths).map_or(0, Vec::len);
+        let places = Places::take(&res.member, more).filter(|_| res.member.add_connection());
+        if places.is_none() {
             let limit = res.member.params.config.max_connections;
-            return Err(res.state.ops.exceed(index, Measure::Connections, 1, limit));
+            return Err(res.state.ops.exceed(index, Measure::Connections, 1 + more, limit));
         }
-        let header = res.state.ops.headers.get(index);
-        let dial =
-            Address::parse_list(&res.state.address(index)).map(|list| Dial::new(list, header));
-        self.insert(&mut res.state).connect(res, env, index, dial);
+        let dial = list.map(|list| Dial::new(list, res.state.ops.headers.get(index), manner));
+        let connection = self.insert(&mut res.state);
+        connection.places = places;
+        connection.connect(res, env, index, dial);
         Ok(())
     }
 
@@ -85,7 +99,12 @@ impl Connections {
         key: u64,
         result: Result<(Linked, usize)>,
     ) {
-        let connection = self.table[usize::from(key as ConnIndex)].as_deref_mut();
+        let mut connection = self.table[usize::from(key as ConnIndex)].as_deref_mut();
+        if let Some((_, paths)) = connection.as_mut().and_then(|it| it.live_paths())
+            && let Some(path) = paths.dialler_of(key)
+        {
+            return paths.dialled(res, env, path, result.map(|(linked, _)| linked));
+        }
         let connection = connection
             .and_then(|connection| connection.attempt(key).is_some().then_some(connection));
         match (connection, result) {
@@ -142,6 +161,10 @@ impl Connections {
         listeners: &mut Listeners,
         conn: ConnIndex,
     ) {
+        let greeter = self.at(conn).filter(|connection| connection.phase == Phase::Greeting);
+        if let Some(request) = greeter.and_then(|it| it.endpoint.as_mut()?.take_path_request()) {
+            return self.take_path(res, env, conn, request);
+        }
         let place = &mut self.table[usize::from(conn)];
         if let Some(connection) =
             place.as_mut().filter(|connection| connection.phase == Phase::Greeting)
@@ -154,6 +177,59 @@ impl Connections {
             res.member.remove_connection();
             over.bury(&mut res.state);
         }
+    }
+
+    /// For a link that has asked to be a path, and so is no connection of its own, or not yet.
+    fn take_path(
+        &mut self,
+        res: &mut Resources,
+        env: &mut Env,
+        conn: ConnIndex,
+        request: PathRequest,
+    ) {
+        let mut asker = self.table[usize::from(conn)].take().expect("it has just asked");
+        let is_network = asker.link.as_ref().is_some_and(|link| link.signal != Signal::Hint);
+        let taken = match Request::parse(request).ok().filter(|_| is_network) {
+            None => Err(Refusal::Unknown),
+            Some(Request::Open(opening)) => {
+                let started = Paths::welcome(res, env, asker.handle, opening);
+                asker.start_paths(res, started).or(Err(Refusal::Full))
+            }
+            Some(Request::Join(claim)) => match self.join(res, env, &mut asker, claim) {
+                Ok(()) => {
+                    asker.dissolve(&mut res.state);
+                    return self.vacant.push_back(conn);
+                }
+                refused => refused,
+            },
+        };
+        if let Err(refusal) = taken {
+            if let Some(link) = asker.link.as_mut().map(|link| link.handle.get(&mut res.devices)) {
+                refusal.send(link);
+                link.flush();
+            }
+            asker.end(res, env, refusal.into());
+        }
+        self.table[usize::from(conn)] = Some(asker);
+    }
+
+    /// Moves the asker's link to the session that it claims.
+    fn join(
+        &mut self,
+        res: &mut Resources,
+        env: &mut Env,
+        asker: &mut Connection,
+        claim: Claim,
+    ) -> Result<(), Refusal> {
+        let info = asker.info.as_ref().ok_or(Refusal::Unknown)?;
+        // The application has judged the peer by its first certificate.
+        let is_same =
+            |it: &&mut Connection| it.info.as_ref().is_some_and(|it| it.identity == info.identity);
+        let session = self.at(claim.index()).filter(is_same).and_then(Connection::live_paths);
+        let (_, paths) = session.ok_or(Refusal::Unknown)?;
+        paths.admit(res, env, claim)?;
+        paths.attach(res, claim.path(), asker.link.take().expect("it has just asked"), info);
+        Ok(())
     }
 
     /// Returns whether any had work.
@@ -173,6 +249,7 @@ impl Connections {
         was_paused: bool,
     ) -> u64 {
         let mut stalls = 0;
+        self.has_paths = false;
         for conn in 0..self.table.len() as ConnIndex {
             let is_overdue = |it: &&mut Connection| {
                 it.endpoint.as_ref().is_some_and(|end| end.is_overdue(elapsed))
@@ -180,13 +257,17 @@ impl Connections {
             // A reactor that is behind may not have read the keepalive yet.
             if let Some(connection) = self.at(conn).filter(is_overdue) {
                 connection.receive(res, env);
+                let paths = connection.paths.as_ref().map_or(0, |paths| paths.count());
+                (0..paths).for_each(|path| connection.receive_on(res, env, path));
                 self.poll_devices(res);
             }
-            let Some(connection) = self.at(conn).filter(|connection| connection.link.is_some())
-            else {
+            let Some(connection) = self.table[usize::from(conn)].as_deref_mut() else { continue };
+            self.has_paths |= connection.paths.is_some();
+            connection.tick_paths(res, env, elapsed);
+            if connection.link.is_none() && connection.live_paths().is_none() {
                 continue;
-            };
-            if connection.open_parts().is_some_and(|(it, _)| it.watch(&mut res.state, elapsed)) {
+            }
+            if connection.open_endpoint().is_some_and(|it| it.watch(&mut res.state, elapsed)) {
                 stalls += 1;
                 if stalls <= STALLS_LOGGED {
                     connection.log_stall(res);
@@ -236,20 +317,53 @@ impl Events<'_> {
         }
         outcome.map_err(|error| *failure = Some(Box::new(error))).is_ok()
     }
+
+    /// As [`Self::with_endpoint`], for one of several paths.
+    #[inline(never)]
+    fn on_path(
+        &mut self,
+        conn: u32,
+        path: usize,
+        work: impl FnOnce(&mut dyn Sink) -> Result<()>,
+    ) -> bool {
+        let Some(connection) = self.connections.at(conn as ConnIndex) else { return false };
+        let is_sound = connection.failure.is_none();
+        let Some((endpoint, paths)) = connection.live_paths().filter(|_| is_sound) else {
+            return false;
+        };
+        let received = paths.receive(path, (endpoint, self.state), |_, sink| work(sink));
+        received.map_err(|error| connection.failure = Some(Box::new(error))).unwrap_or(false)
+    }
+
+    fn session(&mut self, conn: u32) -> Option<&mut Session> {
+        Some(&mut self.connections.at(conn as ConnIndex)?.live_paths()?.1.session)
+    }
 }
 
 // A link that was discarded has a number that is no connection's.
 impl DeviceEvents for Events<'_> {
     fn frames(&mut self, conn: u32, frames: Span) -> bool {
-        self.with_endpoint(conn, |endpoint, state| endpoint.on_frames(state, frames, None))
+        match path_of(conn) {
+            None => {
+                self.with_endpoint(conn, |endpoint, state| endpoint.on_frames(state, frames, None))
+            }
+            Some(path) => self.on_path(conn, path, |sink| sink.frames(frames, None)),
+        }
     }
 
     fn heard(&mut self, conn: u32) {
+        if let Some(path) = path_of(conn) {
+            return self.session(conn).into_iter().for_each(|it| it.hear_from_link(path));
+        }
         let connection = self.connections.at(conn as ConnIndex);
         connection.into_iter().flat_map(|it| &mut it.endpoint).for_each(Endpoint::hear_from_link);
     }
 
     fn finished(&mut self, conn: u32, tag: u64) {
+        if let Some(path) = path_of(conn) {
+            self.session(conn).into_iter().for_each(|it| it.on_finished(path, tag));
+            return self.writable(conn);
+        }
         self.with_endpoint(conn, |endpoint, state| endpoint.on_finished(state, tag));
     }
 
@@ -258,10 +372,19 @@ impl DeviceEvents for Events<'_> {
     }
 
     fn failed(&mut self, conn: u32, error: Error) {
-        self.with_endpoint(conn, |_, _| Err(error));
+        match path_of(conn) {
+            None => self.with_endpoint(conn, |_, _| Err(error)),
+            Some(path) => self.on_path(conn, path, |_| Err(error)),
+        };
     }
 
     fn closed(&mut self, conn: u32) {
-        self.connections.at(conn as ConnIndex).into_iter().for_each(|it| it.drained(self.state));
+        let Some(connection) = self.connections.at(conn as ConnIndex) else { return };
+        let path = path_of(conn).zip(connection.paths.as_mut());
+        let is_last = path.is_none_or(|(path, paths)| paths.closed(path));
+        if is_last && connection.phase == Phase::Ending {
+            connection.drained(self.state);
+        }
+        self.writable(conn);
     }
 }

@@ -1,7 +1,7 @@
 //! What it takes to connect, and to connect again.
 
 use super::resources::{Env, Resources};
-use crate::control::Request;
+use crate::control::{Manner, Request};
 use crate::error::{Error, ErrorKind};
 use crate::layout::Header;
 use crate::link::address::Address;
@@ -18,6 +18,7 @@ pub(super) struct Dial {
     /// Starting with the one to try first.
     addresses: Vec<Address>,
     pub header: Header,
+    pub manner: Manner,
     /// The control plane's name for the present attempt. Its low bits are the connection's index.
     pub key: u64,
     /// Attempts since it was last open.
@@ -30,10 +31,11 @@ pub(super) struct Dial {
 }
 
 impl Dial {
-    pub(super) fn new(addresses: Vec<Address>, header: Header) -> Self {
+    pub(super) fn new(addresses: Vec<Address>, header: Header, manner: Manner) -> Self {
         Self {
             addresses,
             header,
+            manner,
             key: 0,
             failures: 0,
             deadline: None,
@@ -46,11 +48,23 @@ impl Dial {
         self.key = res.state.next_serial() << 16 | u64::from(conn);
         res.member.count_dial();
         let (member, addresses) = (Arc::clone(&res.member), self.addresses.clone());
-        env.control.send(Request::Dial { member, key: self.key, addresses });
+        env.control.send(Request::Dial { member, key: self.key, addresses, manner: self.manner });
     }
 
     pub(super) fn cancel(&self, res: &Resources, env: &Env) {
         env.control.send(Request::CancelDial { member: res.member.params.id, key: self.key });
+    }
+
+    /// In the order that they were written.
+    pub(super) fn addresses(&self) -> Vec<Address> {
+        let mut addresses = self.addresses.clone();
+        addresses.sort_by_key(|address| address.rank);
+        addresses
+    }
+
+    /// The rank of the address that last [succeeded](Self::succeeded).
+    pub(super) fn reached(&self) -> usize {
+        self.addresses.last().map_or(0, |address| address.rank)
     }
 
     /// Should the address at `place` be lost, the next attempt starts with the one after it.

@@ -6,7 +6,7 @@ use crate::error::{Error, ErrorKind};
 use crate::excess::Measure;
 use crate::layout::sqe_flags::GROUP;
 use crate::layout::{Cqe, HeaderView, Kind, MAX_LISTENERS, Record};
-use crate::link::address::Address;
+use crate::link::address::{Address, Purpose};
 use crate::protocol::{ClientState, OpIndex, Stage};
 use std::sync::Arc;
 
@@ -62,7 +62,7 @@ impl Listeners {
         self.table[place] = Some(Listener { key, listen, is_untold: false });
         state.ops[listen].holds = 1;
         let text = state.address(listen);
-        match Address::parse_list(&text) {
+        match Address::parse_for(Purpose::Listen, &text) {
             Ok(addresses) => {
                 let group = (state.ops[listen].flags & GROUP != 0).then_some(text);
                 env.control.send(Request::Listen {

@@ -2,6 +2,7 @@
 //!
 //! A `Reactor` asks its `PollSet` which queues have work, and hands each to its `ClientCtx`. That
 //! takes entries from a `SubmissionQueue` to a `Connection`, and frames from its link back.
+//! A connection with several links has `Paths` in the place of one.
 
 mod added_memory;
 mod client;
@@ -12,6 +13,8 @@ mod device_set;
 mod dial;
 mod event_loop;
 mod listeners;
+mod path;
+mod paths;
 mod persistence;
 mod poll_set;
 mod resources;

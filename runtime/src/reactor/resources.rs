@@ -12,6 +12,8 @@ use std::sync::Arc;
 pub(super) enum Queue {
     Ring(u8),
     Link(ConnIndex),
+    /// The link of one of a connection's paths.
+    Path(ConnIndex, u8),
     /// Its release queue, and whatever a poll left for the next.
     Client,
     Device(u16),
@@ -32,6 +34,7 @@ impl Source {
             Queue::Link(conn) => (1, conn),
             Queue::Device(device) => (2, device),
             Queue::Client => (3, 0),
+            Queue::Path(conn, path) => (4 + u64::from(path), conn),
         };
         u64::from(self.client) << 24 | kind << 16 | u64::from(index)
     }
@@ -41,7 +44,8 @@ impl Source {
             0 => Queue::Ring(token as u8),
             1 => Queue::Link(token as u16),
             2 => Queue::Device(token as u16),
-            _ => Queue::Client,
+            3 => Queue::Client,
+            kind => Queue::Path(token as u16, kind - 4),
         };
         Self { client: (token >> 24) as u32, queue }
     }

@@ -2,7 +2,8 @@
 
 use crate::error::{Error, ErrorKind};
 use crate::layout::sqe_flags::{
-    BODY_LIST, DESTINATION_LIST, EVERY_FAILURE, GROUP, PLACING, RECEIPT, RECONNECT, TIMED,
+    ALL_PATHS, BODY_LIST, DESTINATION_LIST, EVERY_FAILURE, GROUP, PLACING, RECEIPT, RECONNECT,
+    TIMED,
 };
 use crate::layout::{Consumer, Extent, MAX_ADDRESS, Opcode, SqeHead, rights};
 use crate::protocol::{ClientState, ConnIndex, Endpoint, FrameWriter, NewOp, OpIndex};
@@ -39,7 +40,7 @@ fn limits(opcode: Opcode, max_header: usize) -> (u8, usize, usize) {
         Opcode::CompareSwap | Opcode::FetchAdd | Opcode::Flush => (0, 16, 0),
         Opcode::Expose => (0, 0, usize::MAX),
         Opcode::Listen => (GROUP, 0, MAX_ADDRESS),
-        Opcode::Connect => (RECONNECT | EVERY_FAILURE, MAX_HEADER, MAX_ADDRESS),
+        Opcode::Connect => (RECONNECT | EVERY_FAILURE | ALL_PATHS, MAX_HEADER, MAX_ADDRESS),
         Opcode::Accept | Opcode::Reject | Opcode::Refuse => (0, MAX_HEADER, 0),
         _ => (0, 0, 0),
     }

@@ -3,7 +3,7 @@
 use super::resources::{Env, Queue, Resources};
 use crate::control::Request;
 use crate::error::Result;
-use crate::link::data::{LinkHandle, Signal};
+use crate::link::data::{Link, LinkHandle, Signal};
 use crate::protocol::ConnIndex;
 use crate::wire::Progress;
 use rustix::event::epoll::EventFlags;
@@ -11,9 +11,17 @@ use rustix::event::epoll::EventFlags;
 /// Stands for the connection of a link that is adopted only to be closed.
 const NOBODY: u32 = u32::MAX;
 
+/// The path that a device's event is for, unless its connection has just one link.
+#[inline]
+pub(super) fn path_of(connection: u32) -> Option<usize> {
+    (connection as usize >> ConnIndex::BITS).checked_sub(1)
+}
+
 pub(super) struct WatchedLink {
     pub handle: LinkHandle,
     pub signal: Signal,
+    /// Which of its connection's paths it is, if there are several.
+    path: Option<u8>,
     /// What the poller watches its fd for.
     watched: EventFlags,
     /// In the poll set, if it signals by hint.
@@ -35,7 +43,14 @@ impl WatchedLink {
         let signal = link.signal();
         let key = (signal == Signal::Hint).then(|| env.poll_set.insert(source));
         link.adopt(conn.into(), key);
-        Self { handle, signal, watched: EventFlags::empty(), key, activity: 0 }
+        Self { handle, signal, path: None, watched: EventFlags::empty(), key, activity: 0 }
+    }
+
+    /// Makes it a path, perhaps of another connection. [`Self::watch`] has to follow.
+    pub(super) fn into_path(mut self, res: &mut Resources, conn: ConnIndex, path: usize) -> Self {
+        let number = (path as u32 + 1) << ConnIndex::BITS | u32::from(conn);
+        self.handle.get(&mut res.devices).adopt(number, None);
+        Self { path: Some(path as u8), watched: EventFlags::empty(), ..self }
     }
 
     /// For a link that nobody wants any more.
@@ -47,7 +62,8 @@ impl WatchedLink {
 
     /// Has the poller watch the fd for whatever the link waits for now.
     pub(super) fn watch(&mut self, res: &mut Resources, env: &Env, conn: ConnIndex) -> Result<()> {
-        let token = res.source(Queue::Link(conn)).token();
+        let queue = self.path.map_or(Queue::Link(conn), |path| Queue::Path(conn, path));
+        let token = res.source(queue).token();
         let link = self.handle.get(&mut res.devices);
         let flags =
             if link.awaits_writable() { EventFlags::IN | EventFlags::OUT } else { EventFlags::IN };
@@ -68,9 +84,23 @@ impl WatchedLink {
     }
 
     /// Returns whether its device has yet to let go of the client's memory.
-    pub(super) fn close(mut self, res: &mut Resources, env: &mut Env) -> bool {
+    pub(super) fn close(self, res: &mut Resources, env: &mut Env) -> bool {
+        self.end(res, env, |link| link.close())
+    }
+
+    /// As [`Self::close`], for a link whose last frames do not matter.
+    pub(super) fn abort(self, res: &mut Resources, env: &mut Env) -> bool {
+        self.end(res, env, |link| link.abort())
+    }
+
+    fn end(
+        mut self,
+        res: &mut Resources,
+        env: &mut Env,
+        end: fn(&mut dyn Link) -> Progress,
+    ) -> bool {
         self.unwatch(res, env);
-        let is_draining = self.handle.get(&mut res.devices).close() == Progress::Pending;
+        let is_draining = end(self.handle.get(&mut res.devices)) == Progress::Pending;
         if !is_draining {
             env.control.send(Request::Dispose(Box::new(self.handle)));
         }

@@ -9,7 +9,7 @@ use crate::config::Config;
 use crate::error::{Error, ErrorKind, Result};
 use crate::info::{BulkPath, ConnectionInfo, Transport};
 use crate::link::data::LinkHandle;
-use crate::link::setup::{ClientParams, Refusal, Target};
+use crate::link::setup::{ClientParams, Refusal, Route, Target};
 use crate::link::socket::{Greet, Greeted, Listening, SocketLink};
 use crate::memory::{Hints, MAX_ADDED, Mapping, Placement};
 use crate::sys::ParentFd;
@@ -118,7 +118,7 @@ impl SocketLink for Shm {
         Ok((rendezvous::listen(target)?, target.clone()))
     }
 
-    fn connect(&self, target: &Target, _: &Config) -> Result<ParentFd> {
+    fn connect(&self, target: &Target, _: Route) -> Result<ParentFd> {
         rendezvous::connect(target)
     }
 
@@ -134,6 +134,7 @@ impl SocketLink for Shm {
         &mut self,
         socket: BorrowedFd<'_>,
         client: &ClientParams,
+        _: Route,
         greet: Greet<'_>,
     ) -> Result<Mapping> {
         let process = Peer::of(socket)?;

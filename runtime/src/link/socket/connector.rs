@@ -5,7 +5,7 @@ use super::{ActsFor, Greeted, Listening, SocketLink, Stream};
 use crate::config::Config;
 use crate::error::{Error, ErrorKind, Result};
 use crate::link::setup::{
-    ClientParams, Connector, MAX_CONN_REQUESTS, Policy, Refusal, Setup, Target, Ticket,
+    ClientParams, Connector, MAX_CONN_REQUESTS, Policy, Refusal, Route, Setup, Target, Ticket,
 };
 use crate::sys::interfaces::ScopeWatch;
 use crate::sys::{ParentFd, Poller};
@@ -155,7 +155,11 @@ impl<L: SocketLink> SocketConnector<L> {
         match (outcome, pending.origin) {
             (Ok(acts_for), Some((listener, _))) => {
                 self.conn_requests.insert(ticket, pending.handshake.finish(acts_for).0);
-                Some(Setup::ConnRequest { listener, conn_request: ticket })
+                Some(Setup::ConnRequest {
+                    listener,
+                    conn_request: ticket,
+                    affinity: L::affinity(acts_for),
+                })
             }
             (Err(error), Some(_)) => {
                 matches!(error.kind(), ErrorKind::PermissionDenied | ErrorKind::VersionMismatch)
@@ -212,6 +216,7 @@ impl<L: SocketLink> Connector for SocketConnector<L> {
         ticket: Ticket,
         target: &Target,
         host: Option<&str>,
+        route: Route,
         client: &Arc<ClientParams>,
     ) -> Result<()> {
         let start = |tls: &Tls| match (host, target) {
@@ -220,9 +225,9 @@ impl<L: SocketLink> Connector for SocketConnector<L> {
             (None, Target::Name(_)) => Err(Error::from(ErrorKind::InvalidInput)),
         };
         let tls = client.config.tls.as_ref().map(start).transpose()?.map(Box::new);
-        let socket = self.link.connect(target, &client.config)?;
+        let socket = self.link.connect(target, route)?;
         let is_connected = net::getpeername(&socket).is_ok();
-        let mut handshake = Handshake::dial(Stream { socket, tls }, Arc::clone(client));
+        let mut handshake = Handshake::dial(Stream { socket, tls }, Arc::clone(client), route);
         // Speak at once if possible: a crowded listener does not wait for a long batch of dials.
         if is_connected {
             handshake.advance(&mut self.link, |_| false)?;

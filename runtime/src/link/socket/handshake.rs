@@ -4,7 +4,7 @@ use super::exchange::{Exchange, LONGEST, Step};
 use super::stream::{Stream, say};
 use super::{ActsFor, Greeted, Greeting, SocketLink};
 use crate::error::{Error, ErrorKind, Result};
-use crate::link::setup::{ClientParams, Policy, Refusal};
+use crate::link::setup::{ClientParams, Policy, Refusal, Route};
 use crate::trust::{Nonce, nonce};
 use rustix::event::epoll::EventFlags;
 use rustix::net::sockopt;
@@ -28,15 +28,17 @@ enum Phase {
 pub(super) struct Handshake<D> {
     pub stream: Stream,
     side: Side<D>,
+    route: Route,
     phase: Phase,
     fds: Vec<OwnedFd>,
 }
 
 impl<D> Handshake<D> {
-    pub(super) fn dial(stream: Stream, client: Arc<ClientParams>) -> Self {
+    pub(super) fn dial(stream: Stream, client: Arc<ClientParams>, route: Route) -> Self {
         Self {
             stream,
             side: Side::Dialler(client, None),
+            route,
             phase: Phase::Connecting,
             fds: Vec::new(),
         }
@@ -47,7 +49,13 @@ impl<D> Handshake<D> {
             Some(_) => Phase::AwaitingTls,
             None => Phase::Exchanging(Exchange::listen(&policy.secrets, L::TRANSPORT, None)),
         };
-        Self { stream, side: Side::Listener(policy), phase, fds: Vec::new() }
+        Self {
+            stream,
+            side: Side::Listener(policy),
+            route: Route::default(),
+            phase,
+            fds: Vec::new(),
+        }
     }
 
     pub(super) fn claimed(&self) -> Option<Nonce> {
@@ -177,7 +185,7 @@ impl<D> Handshake<D> {
         let mut greet = |acts_for, fds: &[BorrowedFd<'_>]| {
             say(socket, tls.as_deref_mut(), &exchange.greeting(acts_for), fds)
         };
-        *dialled = Some(link.open(socket, client, &mut greet)?);
+        *dialled = Some(link.open(socket, client, self.route, &mut greet)?);
         Ok(())
     }
 }

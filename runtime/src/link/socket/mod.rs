@@ -14,8 +14,7 @@ pub(crate) use greeting::{ActsFor, Greeting};
 pub(crate) use stream::Stream;
 
 use super::data::LinkHandle;
-use super::setup::{ClientParams, Target};
-use crate::config::Config;
+use super::setup::{ClientParams, Route, Target};
 use crate::error::{Error, Result};
 use crate::info::{ConnectionInfo, Transport};
 use crate::sys::ParentFd;
@@ -74,7 +73,7 @@ pub(crate) trait SocketLink: Send {
     fn listen(&self, target: &Target) -> Result<(Listening, Target)>;
 
     /// Starts to connect, without waiting.
-    fn connect(&self, target: &Target, config: &Config) -> Result<ParentFd>;
+    fn connect(&self, target: &Target, route: Route) -> Result<ParentFd>;
 
     /// Names the other end, for the log.
     fn describe(&self, socket: BorrowedFd<'_>) -> Option<String>;
@@ -89,8 +88,14 @@ pub(crate) trait SocketLink: Send {
         &mut self,
         socket: BorrowedFd<'_>,
         client: &ClientParams,
+        route: Route,
         greet: Greet<'_>,
     ) -> Result<Self::Dialled>;
+
+    /// That of the dialler's [`Route`].
+    fn affinity(_greeting: ActsFor) -> u8 {
+        0
+    }
 
     fn finish(
         &mut self,

@@ -5,7 +5,7 @@ use crate::config::Config;
 use crate::error::{Error, ErrorKind, Result};
 use crate::info::{BulkPath, ConnectionInfo, Transport};
 use crate::link::data::LinkHandle;
-use crate::link::setup::{ClientParams, Refusal, Target};
+use crate::link::setup::{ClientParams, Refusal, Route, Target};
 use crate::link::socket::{ActsFor, Greet, Greeted, Listening, SocketLink, Stream};
 use crate::sys::ParentFd;
 use crate::sys::interfaces::ScopeWatch;
@@ -82,15 +82,18 @@ impl SocketLink for Tcp {
         Ok((listening, Target::Socket(bound)))
     }
 
-    fn connect(&self, target: &Target, config: &Config) -> Result<ParentFd> {
+    fn connect(&self, target: &Target, route: Route) -> Result<ParentFd> {
         let (socket, address) = socket_for(target)?;
-        if let Some(source) = config.source_address {
+        if let Some(source) = route.source {
             let mut local = SocketAddr::new(source.to_canonical(), 0);
             if let (SocketAddr::V6(local), SocketAddr::V6(remote)) = (&mut local, address) {
                 local.set_scope_id(remote.scope_id());
             }
             net::bind(&socket, &local).map_err(|cause| {
-                Error::system(format_args!("use `source_address` {source}"), cause)
+                Error::system(
+                    format_args!("connect from {source} (`source_address`, or `+from`)"),
+                    cause,
+                )
             })?;
         }
         match net::connect(&socket, &address) {
@@ -103,8 +106,19 @@ impl SocketLink for Tcp {
         Some(format!("tcp://{}", SocketAddr::try_from(net::getpeername(socket).ok()??).ok()?))
     }
 
-    fn open(&mut self, _: BorrowedFd<'_>, _: &ClientParams, greet: Greet<'_>) -> Result<()> {
-        greet(ActsFor::NOBODY, &[])
+    fn open(
+        &mut self,
+        _: BorrowedFd<'_>,
+        _: &ClientParams,
+        route: Route,
+        greet: Greet<'_>,
+    ) -> Result<()> {
+        // There is no user to name, so the affinity takes that place.
+        greet(ActsFor::HostUser(route.affinity.into()), &[])
+    }
+
+    fn affinity(greeting: ActsFor) -> u8 {
+        if let ActsFor::HostUser(affinity) = greeting { affinity as u8 } else { 0 }
     }
 
     fn finish(

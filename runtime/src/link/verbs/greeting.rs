@@ -43,6 +43,8 @@ pub(crate) struct Greeting {
     pub reads_answered: u8,
     /// The longest READ or WRITE.
     pub max_transfer: u32,
+    /// A dialler's; see `Route`.
+    pub affinity: u8,
 }
 
 /// Later releases may make it longer. The first five fields are the same in every version.
@@ -54,7 +56,7 @@ struct Encoded {
     oldest: u8,
     newest: u8,
     len: u8,
-    /// A [`Refusal`]'s number, in a rejection.
+    /// A [`Refusal`]'s number, in a rejection, and the affinity in a request.
     refusal: u8,
     reads_answered: u8,
     credits: U16,
@@ -82,6 +84,7 @@ impl Encoded {
 impl Greeting {
     pub(crate) fn encode(self) -> Vec<u8> {
         let encoded = Encoded {
+            refusal: self.affinity,
             reads_answered: self.reads_answered,
             credits: self.credits.into(),
             lends: self.lends.into(),
@@ -110,6 +113,7 @@ impl Greeting {
             takes_offers: encoded.takes_offers != 0,
             reads_answered: encoded.reads_answered,
             max_transfer: encoded.max_transfer.get(),
+            affinity: encoded.refusal,
         })
     }
 }
@@ -261,6 +265,7 @@ mod tests {
     use super::*;
 
     const SAMPLE: Greeting = Greeting {
+        affinity: 0,
         credits: 300,
         lends: true,
         takes_offers: false,

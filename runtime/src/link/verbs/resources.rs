@@ -223,6 +223,7 @@ impl DeviceResources {
         self.qp_indexes[at].occupant = Some(endpoint);
         self.notify(Notice::Placed(Box::new(pair)));
         let greeting = Greeting {
+            affinity: 0,
             credits,
             lends: uses_srq,
             takes_offers: self.memories.moves_pool_by_rdma() && self.reads().outgoing > 0,

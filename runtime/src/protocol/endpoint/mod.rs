@@ -30,6 +30,7 @@ use crate::excess::Measure;
 use crate::layout::{Header, Opcode};
 use crate::level;
 use crate::stats::{Stall, Traffic};
+use crate::wire::PathRequest;
 
 /// In the order that a small message touches it, so that it takes few cache lines.
 #[repr(C)]
@@ -106,6 +107,10 @@ impl Endpoint {
     /// The header of the peer's `Hello`, `Accept` or `Reject`.
     pub(crate) fn greeting(&self) -> Header {
         *self.handshake.greeting
+    }
+
+    pub(crate) fn take_path_request(&mut self) -> Option<PathRequest> {
+        self.handshake.path_request.take().map(|request| *request)
     }
 
     pub(crate) fn max_message(&self) -> usize {

@@ -3,7 +3,7 @@
 use super::Control;
 use crate::config::Config;
 use crate::error::Result;
-use crate::link::setup::{ClientParams, Connector, Refusal, Setup, Target, Ticket};
+use crate::link::setup::{ClientParams, Connector, Refusal, Route, Setup, Target, Ticket};
 use crate::link::verbs::device::{Provider, Window};
 use crate::link::verbs::lock;
 use crate::link::verbs::nic::Owner;
@@ -106,9 +106,10 @@ impl Connector for VerbsConnector {
         ticket: Ticket,
         target: &Target,
         _: Option<&str>,
+        route: Route,
         client: &Arc<ClientParams>,
     ) -> Result<()> {
-        self.locked(|control| control.dial(ticket, target, client))
+        self.locked(|control| control.dial(ticket, target, route, client))
     }
 
     fn accept(&mut self, conn_request: Ticket, client: &Arc<ClientParams>) -> Result<()> {

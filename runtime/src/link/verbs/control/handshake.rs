@@ -5,7 +5,7 @@ use super::{Connection, Control, Dial, Phase, Place, cm_error, socket_address};
 use crate::error::{Error, ErrorKind, Result};
 use crate::info::{BulkPath, ConnectionInfo, Transport};
 use crate::link::data::LinkHandle;
-use crate::link::setup::{ClientParams, Refusal, Setup, Target, Ticket};
+use crate::link::setup::{ClientParams, Refusal, Route, Setup, Target, Ticket};
 use crate::link::verbs::device::{Endpoint, Proposal, ReadDepths, RejectReason};
 use crate::link::verbs::greeting::{
     Challenge, Greeting, ask, decode_refusal, encode_mtu_refusal, encode_refusal,
@@ -31,24 +31,27 @@ impl Control {
         &mut self,
         ticket: Ticket,
         target: &Target,
+        route: Route,
         client: &Arc<ClientParams>,
     ) -> Result<()> {
         let redials = REDIALS + client.config.secret.as_ref().map_or(0, |_| CHALLENGE_REDIALS);
-        self.start_dial(ticket, socket_address(target)?, client, redials)
+        self.start_dial(ticket, socket_address(target)?, route, client, redials)
     }
 
     fn start_dial(
         &mut self,
         ticket: Ticket,
         peer: SocketAddr,
+        route: Route,
         client: &Arc<ClientParams>,
         redials: u8,
     ) -> Result<()> {
-        let source = client.config.source_address.map(|ip| ip.to_canonical());
+        let source = route.source.map(|ip| ip.to_canonical());
         let endpoint = self.provider.resolve_address(source, peer);
         let endpoint = endpoint.map_err(|cause| cm_error("connect", cause))?;
         self.begin(ticket, endpoint, peer, Phase::Resolving(Arc::clone(client)));
-        self.dials.insert(ticket, Dial { client: Arc::clone(client), redials, answered: None });
+        self.dials
+            .insert(ticket, Dial { client: Arc::clone(client), route, redials, answered: None });
         Ok(())
     }
 
@@ -56,7 +59,7 @@ impl Control {
         let mut error = explain_rejection(reason, data);
         if let Some(&Connection { ticket: Some(ticket), peer, .. }) =
             self.connections.get(&endpoint)
-            && let Some(Dial { client, redials, answered }) = self.dials.remove(&ticket)
+            && let Some(Dial { client, route, redials, answered }) = self.dials.remove(&ticket)
         {
             // The very challenge that was answered comes back only with a refusal.
             let challenge = Challenge::decode(data)
@@ -67,7 +70,7 @@ impl Control {
             }
             if (challenge.is_some() || reason == RejectReason::STALE) && redials > 0 {
                 self.forget(ticket, Refusal::Failed);
-                if let Err(error) = self.start_dial(ticket, peer, &client, redials - 1) {
+                if let Err(error) = self.start_dial(ticket, peer, route, &client, redials - 1) {
                     self.events.push(Setup::Failed { ticket, error });
                 }
                 return;
@@ -187,7 +190,12 @@ impl Control {
                         let phase = Phase::Requested(greeting, proposal.reads);
                         self.begin(conn_request, endpoint, peer, phase);
                         self.connection(endpoint).reply = reply.map(Box::new);
-                        return self.events.push(Setup::ConnRequest { listener, conn_request });
+                        let affinity = greeting.affinity;
+                        return self.events.push(Setup::ConnRequest {
+                            listener,
+                            conn_request,
+                            affinity,
+                        });
                     }
                     Ok(Verdict::Challenge(challenge)) => challenge.encode(None),
                     Ok(Verdict::Refuse(why, challenge)) => {
@@ -263,6 +271,8 @@ impl Control {
         let most_retries = 7 - u8::from(resources.capabilities.quirks.seven_retries_never_end);
         let retries = client.config.retry_count.min(most_retries);
         self.by_qp.insert(qp, endpoint);
+        let dial = self.connection(endpoint).ticket.and_then(|ticket| self.dials.get(&ticket));
+        greeting.affinity = dial.map_or(0, |dial| dial.route.affinity);
         let connection = self.connection(endpoint);
         connection.place = Some(Place { resources: id, qp_index, qp });
         connection.phase = Phase::Connecting(reads, dialler.map(|dialler| dialler.0));

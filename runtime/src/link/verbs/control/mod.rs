@@ -14,7 +14,7 @@ use super::mailbox::Request;
 use super::queue_pair::Fault;
 use super::resources::{DeviceResources, ResourcesId};
 use crate::error::{Error, ErrorKind, Result};
-use crate::link::setup::{ClientParams, MAX_CONN_REQUESTS, Setup, Target, Ticket};
+use crate::link::setup::{ClientParams, MAX_CONN_REQUESTS, Route, Setup, Target, Ticket};
 use challenges::{Challenger, Challenges};
 use clients::ClientDevices;
 use listeners::{Listener, Recheck};
@@ -62,6 +62,7 @@ struct Connection {
 
 struct Dial {
     client: Arc<ClientParams>,
+    route: Route,
     /// How many more times it may start again.
     redials: u8,
     /// The challenge that its request answered.

@@ -37,6 +37,14 @@ impl Nic {
         self.linger(qp_index);
     }
 
+    /// As [`Self::close_qp`], without lingering.
+    pub(super) fn abort_qp(&mut self, qp_index: QpIndex) {
+        self.close_qp(qp_index);
+        if matches!(placed(&mut self.pairs, qp_index).stage, Stage::Lingering { .. }) {
+            self.stop(qp_index);
+        }
+    }
+
     /// Stops a lingering pair once all that it sent has arrived, or never will.
     pub(super) fn linger(&mut self, qp_index: QpIndex) {
         let mut wire = self.wire_at(qp_index);

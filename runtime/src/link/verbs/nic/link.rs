@@ -33,6 +33,11 @@ impl Link for Nic {
         self.close_qp(self.selected);
         Progress::Pending
     }
+
+    fn abort(&mut self) -> Progress {
+        self.abort_qp(self.selected);
+        Progress::Pending
+    }
 }
 
 impl Wire for Nic {

@@ -4,7 +4,7 @@ use crate::config::Config;
 use crate::error::{Error, Result};
 use crate::info::ConnectionInfo;
 use crate::link::data::{self, Device, DeviceEvents, LinkHandle};
-use crate::link::setup::{ClientParams, Connector, Setup, SharedHints, Target};
+use crate::link::setup::{ClientParams, Connector, Route, Setup, SharedHints, Target};
 use crate::link::verbs::connector;
 use crate::memory::{Hints, Mapping, POOL, Placement, Span};
 use crate::wire::whole_words;
@@ -235,7 +235,11 @@ impl Rig {
 
     pub(super) fn dial(&mut self) -> u64 {
         self.dials += 1;
-        self.client.connector.dial(self.dials, &self.target, None, &self.client.params).unwrap();
+        let route = Route { source: self.client.params.config.source_address, affinity: 0 };
+        self.client
+            .connector
+            .dial(self.dials, &self.target, None, route, &self.client.params)
+            .unwrap();
         self.dials
     }
 

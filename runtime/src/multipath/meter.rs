@@ -1,0 +1,54 @@
+//! How fast a path brings bytes while it has some to bring.
+
+/// The shortest slice that is cut from a read, and the first that a path is trusted with.
+pub(super) const PROBE: usize = 4096;
+
+/// A sample counts half after this many nanoseconds, if later ones have not outweighed it before.
+const HALF_LIFE: f64 = 100e6;
+const MOST_WEIGHT: f64 = 15.0 / 16.0;
+
+#[derive(Clone, Copy, Default)]
+pub(super) struct Meter {
+    /// Bytes that it was given, and that have not landed.
+    pub backlog: usize,
+    /// Recent samples, added up. Dividing sums makes nothing of slices that land together.
+    bytes: f64,
+    nanos: f64,
+    /// When the present sample began, and when the last one ended.
+    since: u64,
+    pub sampled_at: u64,
+    landed: usize,
+}
+
+impl Meter {
+    /// In bytes a nanosecond.
+    pub(super) fn rate(&self) -> Option<f64> {
+        (self.bytes > 0.0).then(|| self.bytes / self.nanos)
+    }
+
+    pub(super) fn bytes_per_second(&self) -> u64 {
+        self.rate().map_or(0, |rate| (rate * 1e9) as u64)
+    }
+
+    /// What it may still be given. That grows with what it has brought, since the first bytes of a
+    /// slow path often pass in a burst.
+    pub(super) fn allowance(&self) -> usize {
+        self.landed.saturating_mul(3).saturating_add(PROBE).saturating_sub(self.backlog)
+    }
+
+    pub(super) fn give(&mut self, len: usize, now: u64) {
+        if self.backlog == 0 {
+            self.since = now;
+        }
+        self.backlog += len;
+    }
+
+    pub(super) fn land(&mut self, len: usize, now: u64) {
+        let age = now.saturating_sub(self.sampled_at) as f64;
+        let weight = (HALF_LIFE / (HALF_LIFE + age)).min(MOST_WEIGHT);
+        self.bytes = self.bytes * weight + len as f64;
+        self.nanos = self.nanos * weight + now.saturating_sub(self.since).max(1) as f64;
+        (self.since, self.sampled_at) = (now, now);
+        (self.backlog, self.landed) = (self.backlog - len, self.landed.saturating_add(len));
+    }
+}

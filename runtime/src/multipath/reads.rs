@@ -1,0 +1,126 @@
+//! The protocol's reads, cut into slices and dealt out to the paths.
+
+use super::meter::{Meter, PROBE};
+use super::path::Path;
+use super::requester::MAX_GETS;
+use crate::info::MAX_PATHS;
+use crate::memory::Span;
+use crate::wire::{Progress, Remote};
+use slab::Slab;
+use std::collections::VecDeque;
+
+const MAX_READS: usize = 64;
+
+/// A slice of the quickest path. The others get what takes them as long.
+const SLICE: usize = 128 << 10;
+
+/// A path that has been passed over for this many nanoseconds is measured afresh.
+const STALE: u64 = 1_000_000_000;
+
+/// Some of a read.
+#[derive(Clone, Copy)]
+pub(super) struct Part {
+    read: usize,
+    pub from: Remote,
+    pub into: Span,
+}
+
+struct Read {
+    tag: u64,
+    /// Bytes that have not landed, or that a peer could still write.
+    left: usize,
+}
+
+pub(super) struct Reads {
+    reads: Slab<Read>,
+    /// What no path has been given.
+    waiting: VecDeque<Part>,
+    /// The tags of those that are over.
+    pub finished: VecDeque<u64>,
+}
+
+const MAX_WAITING: usize = MAX_READS + MAX_PATHS * MAX_GETS;
+
+impl Reads {
+    pub(super) const HEAP: usize = MAX_READS * 32 + MAX_WAITING * size_of::<Part>();
+
+    pub(super) fn new() -> Self {
+        Self {
+            reads: Slab::with_capacity(MAX_READS),
+            waiting: VecDeque::with_capacity(MAX_WAITING),
+            finished: VecDeque::with_capacity(MAX_READS),
+        }
+    }
+
+    pub(super) fn is_empty(&self) -> bool {
+        self.reads.is_empty()
+    }
+
+    pub(super) fn has_waiting(&self) -> bool {
+        !self.waiting.is_empty()
+    }
+
+    pub(super) fn start(&mut self, from: Remote, into: Span, tag: u64) -> Progress {
+        if into.len() == 0 {
+            return Progress::Done;
+        }
+        if self.reads.len() == MAX_READS {
+            return Progress::Full;
+        }
+        let read = self.reads.insert(Read { tag, left: into.len() });
+        self.waiting.push_back(Part { read, from, into });
+        Progress::Pending
+    }
+
+    /// Its bytes are there, and nothing can touch them any more.
+    pub(super) fn finish(&mut self, part: Part) {
+        self.reads[part.read].left -= part.into.len();
+        if self.reads[part.read].left == 0 {
+            self.finished.push_back(self.reads.remove(part.read).tag);
+        }
+    }
+
+    /// Its path is gone, and fenced.
+    pub(super) fn put_back(&mut self, part: Part) {
+        self.waiting.push_front(part);
+    }
+
+    /// Gives each slice to the path that will have it first, and waits if that one can take no more. So
+    /// all of them end a transfer together. `usable` has a bit for each path.
+    pub(super) fn deal(&mut self, paths: &mut [Path], usable: u32, now: u64) {
+        let usable = || (0..MAX_PATHS).filter(move |path| usable >> path & 1 == 1);
+        let meter = |paths: &[Path], path: usize| paths[path].requester.meter;
+        let newest = usable().map(|path| meter(paths, path).sampled_at).max().unwrap_or(0);
+        for path in usable() {
+            let meter = &mut paths[path].requester.meter;
+            if meter.backlog == 0 && meter.sampled_at + STALE < newest {
+                *meter = Meter::default();
+            }
+        }
+        let best = usable().filter_map(|path| meter(paths, path).rate()).fold(0.0, f64::max);
+        while let Some(part) = self.waiting.front_mut() {
+            let bid = |path: usize| {
+                let (meter, left) = (meter(paths, path), part.into.len());
+                let Some(rate) = meter.rate() else {
+                    return (meter.backlog == 0).then_some((0.0, path, left.min(PROBE)));
+                };
+                let len = left
+                    .min(((SLICE as f64 * rate / best) as usize).max(1).next_multiple_of(PROBE));
+                Some(((meter.backlog + len) as f64 / rate, path, len))
+            };
+            let first = usable().filter_map(bid).min_by(|one, other| one.0.total_cmp(&other.0));
+            let Some((_, path, len)) = first else { return };
+            let requester = &mut paths[path].requester;
+            let len = len.min(requester.meter.allowance() / PROBE * PROBE);
+            if len == 0 || requester.is_full() {
+                return;
+            }
+            requester
+                .give(Part { from: part.from.take(len), into: part.into.take(len), ..*part }, now);
+            (part.from, part.into) = (part.from.skip(len), part.into.skip(len));
+            if part.into.len() == 0 {
+                self.waiting.pop_front();
+            }
+        }
+    }
+}
