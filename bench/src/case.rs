@@ -97,6 +97,8 @@ pub struct Case {
     pub body: BodyKind,
     /// Whether receivers name the destinations of large payloads.
     pub place: bool,
+    /// Whether each connection uses all of the addresses at once.
+    pub all_paths: bool,
     /// Operations in flight, over all connections.
     pub depth: usize,
     /// 0 for a nop.

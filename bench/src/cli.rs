@@ -76,6 +76,9 @@ pub struct Run {
     /// Where `verbring-bench serve` listens [default: a server of its own]
     #[arg(conflicts_with_all = ["transport", "bind"])]
     address: Option<String>,
+    /// Each connection uses all of ADDRESS's list at once; an entry that ends in +standby is a spare
+    #[arg(long, requires = "address")]
+    all_paths: bool,
     /// For its own server [default: shm; with --bind, rdma if there is a device, else tcp; with TLS, tcp]
     #[arg(long)]
     transport: Option<Transport>,
@@ -244,6 +247,7 @@ impl Run {
             header: self.header_size.map_or(0, usize::from),
             body: self.body,
             place: self.place,
+            all_paths: self.all_paths,
             order: self.order,
             clients: self.clients.into(),
             rings: self.rings.into(),

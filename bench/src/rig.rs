@@ -14,7 +14,7 @@ use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::Duration;
-use verbring::{Client, Config, LONGEST_HEADER, Result};
+use verbring::{Client, Config, LONGEST_HEADER, MAX_PATHS, Result};
 
 /// The most that the bench's own server exposes for one case.
 const MAX_EXPOSED: usize = 1 << 30;
@@ -73,7 +73,9 @@ fn config_for(name: &str, connections: usize) -> Config {
 }
 
 fn client_config(case: &Case, has_own_server: bool) -> Config {
-    let mut config = config_for("verbring-bench", case.connections);
+    // A connection with several paths counts as one more than it has.
+    let each = if case.all_paths { 1 + MAX_PATHS } else { 1 };
+    let mut config = config_for("verbring-bench", (each * case.connections).min(60_000));
     config.max_rings = config.max_rings.max(case.rings);
     config.max_header = config.max_header.max(case.header);
     // All connections come up at once.

@@ -1,8 +1,10 @@
-//! The settings that reach an RDMA device.
+//! The settings that reach an RDMA device, or bound a failover.
 
 use crate::case::name;
+use crate::units;
 use clap::{Args, ValueEnum, value_parser};
-use serde::Serialize;
+use serde::{Serialize, Serializer};
+use std::time::Duration;
 use verbring::Config;
 
 #[derive(Clone, Copy, Debug, ValueEnum, Serialize)]
@@ -30,6 +32,14 @@ pub(crate) struct Tuning {
     #[arg(long, value_name = "N", default_value_t = Config::default().retry_count)]
     #[arg(value_parser = value_parser!(u8).range(0..=7))]
     retry_count: u8,
+    /// How long one path of several may be silent before it is given up
+    #[arg(long, value_name = "T", default_value = "1s", value_parser = units::parse_span)]
+    #[serde(rename = "path_timeout_ns", serialize_with = "as_nanos")]
+    path_timeout: Duration,
+}
+
+fn as_nanos<S: Serializer>(time: &Duration, out: S) -> Result<S::Ok, S::Error> {
+    out.serialize_u64(time.as_nanos() as u64)
 }
 
 impl Tuning {
@@ -40,14 +50,16 @@ impl Tuning {
             RelaxedOrdering::On => verbring::RelaxedOrdering::On,
         };
         (config.ack_timeout, config.retry_count) = (self.ack_timeout, self.retry_count);
+        config.path_timeout = self.path_timeout;
     }
 
     /// For the bench's own server.
-    pub(crate) fn arguments(self) -> [String; 3] {
+    pub(crate) fn arguments(self) -> [String; 4] {
         [
             format!("--relaxed-ordering={}", name(self.relaxed_ordering)),
             format!("--ack-timeout={}", self.ack_timeout),
             format!("--retry-count={}", self.retry_count),
+            format!("--path-timeout={}", self.path_timeout.as_secs_f64()),
         ]
     }
 }

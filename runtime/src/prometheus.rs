@@ -1,5 +1,6 @@
 //! Prometheus's text format. The names and labels are an interface: add, but never change.
 
+use crate::info::{PathInfo, PathState};
 use crate::stats::{ClientStats, ConnectionStats, ReactorStats, Stats};
 use std::fmt::Display;
 
@@ -41,6 +42,16 @@ const CONNECTION: &[Metric<ConnectionStats>] = &[
     ("fragment_bytes_total", "Bytes received as fragments", |c| c.traffic.fragment_bytes),
 ];
 
+const PATH: &[Metric<PathInfo>] = &[
+    ("up", "1 if it can be used", |p| (p.state == PathState::Up).into()),
+    ("standby", "1 if it is used only while no other kind is up", |p| p.standby.into()),
+    ("losses_total", "Times that it was lost", |p| p.losses),
+    ("sent_bytes_total", "Bytes sent", |p| p.counters.bytes_sent),
+    ("received_bytes_total", "Bytes received", |p| p.counters.bytes_received),
+    ("send_bytes_per_second", "Its last measured rate to the peer", |p| p.counters.send_rate),
+    ("receive_bytes_per_second", "The same from the peer", |p| p.counters.receive_rate),
+];
+
 impl Stats {
     /// The counters in Prometheus's text format, under the names that `verbring stats --prometheus`
     /// gives them.
@@ -51,6 +62,7 @@ impl Stats {
 
 fn prometheus(stats: &Stats) -> String {
     let (mut reactors, mut clients, mut connections) = (Vec::new(), Vec::new(), Vec::new());
+    let mut paths = Vec::new();
     for (number, reactor) in stats.reactors.iter().enumerate() {
         reactors.push((label("reactor", number), reactor));
         for client in &reactor.clients {
@@ -69,6 +81,10 @@ fn prometheus(stats: &Stats) -> String {
                     label("bulk_path", connection.info.bulk_path),
                     label("peer", &connection.info.peer),
                 ];
+                for (number, path) in connection.info.paths.iter().enumerate() {
+                    let own = [label("path", number), label("device", &path.device)];
+                    paths.push(([&labels[..2], &own].concat().join(","), path));
+                }
                 connections.push((labels.join(","), connection));
             }
             clients.push((of_client, client));
@@ -77,6 +93,7 @@ fn prometheus(stats: &Stats) -> String {
     families("reactor", REACTOR, &reactors)
         + &families("client", CLIENT, &clients)
         + &families("connection", CONNECTION, &connections)
+        + &families("path", PATH, &paths)
 }
 
 fn label(name: &str, value: impl Display) -> String {

@@ -9,6 +9,7 @@ mod peers;
 mod plot;
 mod probes;
 mod rows;
+mod shaped;
 mod storage;
 mod subject;
 mod table;

@@ -4,6 +4,7 @@
 use crate::credentials::Credentials;
 use crate::figures::Metric::{self, *};
 use crate::peers::Ucx;
+use crate::shaped::{FAST, SLOW};
 use crate::storage::Kind::{Read, Small, Write};
 use crate::storage::Load;
 use crate::subject::Subject;
@@ -377,6 +378,23 @@ fn verbs() -> Vec<Row> {
     ]
 }
 
+fn paths() -> Vec<Row> {
+    let row = |(name, case, options): (&str, &str, &str)| {
+        let run = |addresses: &str| format!("{addresses} --mode embedded -s 4M {options}");
+        let both = Subject::Shaped(vec![run(&format!("{FAST},{SLOW} --all-paths"))]);
+        let alone = ("sum", "each alone, added", Subject::Shaped(vec![run(FAST), run(SLOW)]));
+        let case = format!("4 MiB {case} over two tcp paths of 2 and 1 Gbit/s: bandwidth");
+        ours(name, &case, both, Bandwidth).against(alone, AtLeast(0.85))
+    };
+    let loads = [
+        ("paths-call", "calls", "-q 1"),
+        ("paths-call-q4", "calls, depth 4,", "-q 4"),
+        ("paths-read", "reads", "--op read"),
+        ("paths-write", "writes", "--op write"),
+    ];
+    loads.map(row).into()
+}
+
 pub fn all() -> Vec<Row> {
     let parts = [
         storage_loads(),
@@ -388,6 +406,7 @@ pub fn all() -> Vec<Row> {
         own_memory("shm"),
         own_memory("tcp"),
         security(),
+        paths(),
         neighbours("shm"),
         neighbours("tcp"),
         idleness(),

@@ -4,6 +4,7 @@ use crate::Result;
 use crate::credentials::Credentials;
 use crate::figures::{Figures, Metric};
 use crate::peers::{self, Ucx};
+use crate::shaped;
 use crate::storage::Load;
 use rustix::process::Signal;
 use std::fmt;
@@ -55,6 +56,8 @@ pub enum Subject {
     Secured(String, Credentials),
     /// This program with these arguments: a limit or a probe.
     Own(String),
+    /// `verbring-bench run` with each of these options in turn, over rate-limited paths.
+    Shaped(Vec<String>),
     Ucx(Ucx),
     /// The storage load on UCX.
     UcxLoad(Load),
@@ -78,6 +81,7 @@ impl Subject {
                 let printed = output(command.args(arguments.split(' ')), setting.deadline())?;
                 Ok(serde_json::from_str(&printed)?)
             }
+            Self::Shaped(runs) => shaped::run(runs, setting),
             Self::Ucx(ucx) => ucx.run(setting),
             Self::UcxLoad(load) => load.run_on_ucx(setting),
             Self::SendLat => peers::send_lat(setting),
@@ -94,6 +98,9 @@ impl fmt::Display for Subject {
                 write!(out, "verbring-bench run {options} {}", credentials.options())
             }
             Self::Own(arguments) => write!(out, "compare {arguments}"),
+            Self::Shaped(runs) => {
+                write!(out, "under tc: verbring-bench run {}", runs.join(", plus "))
+            }
             Self::Ucx(ucx) => {
                 write!(out, "UCX_TLS={} ucx_perftest {}", ucx.transports, ucx.options)
             }

@@ -41,7 +41,10 @@ impl Session {
         let (mut ring, first) = (client.ring()?, nonce());
         let hellos: Vec<_> =
             (first..).take(case.connections).map(|n| Hello::new(case, n)).collect();
-        let connect = |turn: usize| Op::connect(address).header(hellos[turn].as_bytes());
+        let connect = |turn: usize| {
+            let connect = Op::connect(address).header(hellos[turn].as_bytes());
+            if case.all_paths { connect.all_paths() } else { connect }
+        };
         let patience =
             client.config().handshake_timeout * (2 + address.matches(',').count() as u32);
         let since = Instant::now();
@@ -96,6 +99,11 @@ impl Session {
             }
         };
         watch.end();
+        if let (Some(info), Some(&first)) = (&mut self.info, connections.first())
+            && let Ok(latest) = self.ring.client().connection_info(first)
+        {
+            info.paths = latest.paths;
+        }
         if case.op == Operation::Send && measured.errors == 0 {
             self.check_messages(started, &mut measured);
         }

@@ -11,7 +11,7 @@ use crate::load::{Latencies, Measured, Session};
 use crate::placement::Placement;
 use crate::tuning::Tuning;
 use serde::Serialize;
-use verbring::BulkPath;
+use verbring::{BulkPath, PathInfo};
 
 /// Stands for a transport or device where there is none.
 const NONE: &str = "none";
@@ -59,6 +59,9 @@ pub(crate) struct Report {
     #[serde(flatten)]
     tuning: Tuning,
     bulk_path: Option<BulkPath>,
+    /// Those of the first connection, as the case ended.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    paths: Vec<PathInfo>,
     secret: bool,
     tls: bool,
     op: Operation,
@@ -115,6 +118,7 @@ impl Report {
             placement: placement.clone(),
             tuning,
             bulk_path: info.map(|info| info.bulk_path),
+            paths: info.map_or(Vec::new(), |info| info.paths.clone()),
             secret: info.is_some_and(|info| info.secret),
             tls: info.is_some_and(|info| info.tls),
             op: case.op,

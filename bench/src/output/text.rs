@@ -3,6 +3,7 @@
 use super::{Percentiles, Report};
 use crate::case::Order;
 use crate::units::{bytes, count, nanos};
+use verbring::PathInfo;
 
 /// Everything that the figures depend on, as labels and values.
 pub(super) fn facts(report: &Report) -> Vec<(&'static str, String)> {
@@ -34,7 +35,16 @@ pub(super) fn facts(report: &Report) -> Vec<(&'static str, String)> {
         let time = nanos(report.connect_ns as f64);
         facts.push(("connections", format!("{}, all up in {time}", report.connections)));
     }
+    facts.extend(report.paths.iter().map(|path| ("path", describe(path))));
     facts
+}
+
+fn describe(path: &PathInfo) -> String {
+    let PathInfo { peer, state, losses, counters, .. } = path;
+    let [sent, received] =
+        [counters.bytes_sent, counters.bytes_received].map(|it| bytes(it as f64));
+    let kind = if path.standby { " (standby)" } else { "" };
+    format!("{peer}{kind}: {state}, {sent} sent, {received} received, losses: {losses}")
 }
 
 fn labelled(facts: &[(&str, String)]) -> String {

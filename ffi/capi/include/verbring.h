@@ -365,6 +365,13 @@
 #define VR_OP_PLACING 32
 
 /**
+ * For a connect: uses all of its rdma and tcp addresses at once, as up to VR_MAX_PATHS paths of one
+ * connection. Large bodies are striped over them, and what is under way on a path that is lost
+ * completes on the others. An address that ends in `+standby` is used only while no other is up.
+ */
+#define VR_OP_ALL_PATHS 64
+
+/**
  * A flush takes the bytes into their owner's memory, where every thread sees them.
  */
 #define VR_FLUSH_VISIBLE 0
@@ -398,6 +405,11 @@
  * The most connections of one fan-out.
  */
 #define VR_MAX_REPLICAS 32
+
+/**
+ * The most addresses that one connection uses at once.
+ */
+#define VR_MAX_PATHS 8
 
 /**
  * A body or destination: a page-aligned buffer of the pool, a shared one, a slice of added
@@ -717,6 +729,11 @@ typedef struct vr_config {
      * The longest header of a message, VR_MAX_HEADER to VR_LONGEST_HEADER. Two ends agree on the lower.
      */
     size_t max_header;
+    /**
+     * How long one path of several may be silent, while another is not, before it is given up. The
+     * lower of the two ends' holds, and at most a quarter of `grace_ns`. Default 1 s.
+     */
+    uint64_t path_timeout_ns;
 } vr_config;
 
 /**
@@ -763,6 +780,10 @@ typedef struct vr_connection_info {
      * The longest header that both ends accept; 0 until the connection is accepted.
      */
     size_t max_header;
+    /**
+     * How many paths it has for vr_client_path_info(); 0 unless it was made with VR_OP_ALL_PATHS.
+     */
+    size_t paths;
 } vr_connection_info;
 
 /**
@@ -870,6 +891,56 @@ typedef struct vr_op {
      */
     uint64_t reserved[3];
 } vr_op;
+
+/**
+ * One path of a connection that was made with VR_OP_ALL_PATHS. Text that does not fit is cut.
+ */
+typedef struct vr_path_info {
+    /**
+     * The size of this struct, as the caller was compiled with it.
+     */
+    size_t size;
+    /**
+     * 1 if it is used only while no other kind of path is up.
+     */
+    uint64_t standby;
+    /**
+     * How often it was lost.
+     */
+    uint64_t losses;
+    /**
+     * Those that were sent again included.
+     */
+    uint64_t bytes_sent;
+    /**
+     * Likewise.
+     */
+    uint64_t bytes_received;
+    /**
+     * Bytes a second while it has large bodies to carry, as last measured; 0 before that.
+     */
+    uint64_t send_rate;
+    /**
+     * The same for the other direction.
+     */
+    uint64_t receive_rate;
+    /**
+     * "connecting", "up", "down" or "wrong_server".
+     */
+    char state[16];
+    /**
+     * The RDMA device; empty on tcp.
+     */
+    char device[64];
+    /**
+     * The address that is dialled, or where it last came from; empty if it has never come.
+     */
+    char peer[320];
+    /**
+     * Why it is not up.
+     */
+    char cause[512];
+} vr_path_info;
 
 /**
  * Where an operation with VR_OP_RECORD_TIMING spent its time.
@@ -1054,6 +1125,13 @@ int vr_buf_drop(struct vr_buf *buf);
 int vr_channel_new(const struct vr_shared_ring *ring,
                    const char *addresses,
                    struct vr_channel **channel);
+
+/**
+ * As vr_channel_new(), for a connection with VR_OP_ALL_PATHS.
+ */
+int vr_channel_new_all_paths(const struct vr_shared_ring *ring,
+                             const char *addresses,
+                             struct vr_channel **channel);
 
 /**
  * Makes a call, with a `body` that is given away or null, and waits for its end. On 0, look at the
@@ -1554,6 +1632,16 @@ void vr_op_add_dmabuf(struct vr_op *op, int dmabuf);
  * still to be dropped.
  */
 void vr_op_remove_memory(struct vr_op *op, const struct vr_memory *memory);
+
+/**
+ * Describes the path with this `number`, which is below vr_connection_info's `paths`. They are in the
+ * order of the dialler's addresses. `size` is sizeof *info.
+ */
+int vr_client_path_info(const struct vr_client *client,
+                        vr_connection connection,
+                        size_t number,
+                        struct vr_path_info *info,
+                        size_t size);
 
 /**
  * As vr_client_stats(), in Prometheus's text format, under the names that

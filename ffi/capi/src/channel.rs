@@ -37,6 +37,20 @@ pub unsafe extern "C" fn vr_channel_new(
     })
 }
 
+/// As vr_channel_new(), for a connection with VR_OP_ALL_PATHS.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn vr_channel_new_all_paths(
+    ring: Option<&vr_shared_ring>,
+    addresses: *const c_char,
+    channel: Option<&mut MaybeUninit<*mut vr_channel>>,
+) -> c_int {
+    status(|| {
+        // SAFETY: C passes a string.
+        let addresses = unsafe { string(addresses, "the address list") }?;
+        create(channel, || Ok(Channel::with_all_paths(get(ring)?, addresses)))
+    })
+}
+
 /// Makes a call, with a `body` that is given away or null, and waits for its end. On 0, look at the
 /// completion's `result`, and let go of it with vr_completion_drop(). On an error, the body is still
 /// yours.

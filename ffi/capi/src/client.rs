@@ -117,6 +117,8 @@ pub struct vr_connection_info {
     pub passed_over: [c_char; 1024],
     /// The longest header that both ends accept; 0 until the connection is accepted.
     pub max_header: usize,
+    /// How many paths it has for vr_client_path_info(); 0 unless it was made with VR_OP_ALL_PATHS.
+    pub paths: usize,
 }
 
 // SAFETY: numbers, laid out without gaps.
@@ -145,13 +147,14 @@ pub unsafe extern "C" fn vr_client_connection_info(
             peer: characters(&known.peer),
             passed_over: characters(&known.passed_over),
             max_header: known.max_header,
+            paths: known.paths.len(),
         };
         // SAFETY: C passes the struct's size.
         unsafe { write_growable(&ours, info, size) }
     })
 }
 
-fn characters<const N: usize>(text: &str) -> [c_char; N] {
+pub(crate) fn characters<const N: usize>(text: &str) -> [c_char; N] {
     let mut bytes = [0; N];
     copy_text(text, &mut bytes);
     bytes.map(|byte| c_char::from_ne_bytes([byte]))

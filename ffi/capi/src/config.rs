@@ -122,6 +122,9 @@ pub struct vr_config {
     pub tls_mutual: u64,
     /// The longest header of a message, VR_MAX_HEADER to VR_LONGEST_HEADER. Two ends agree on the lower.
     pub max_header: usize,
+    /// How long one path of several may be silent, while another is not, before it is given up. The
+    /// lower of the two ends' holds, and at most a quarter of `grace_ns`. Default 1 s.
+    pub path_timeout_ns: u64,
 }
 
 // SAFETY: numbers and raw pointers, laid out without gaps.
@@ -171,6 +174,7 @@ impl Default for vr_config {
             tls_server_name: ptr::null(),
             tls_mutual: 0,
             max_header: config.max_header,
+            path_timeout_ns: config.path_timeout.as_nanos() as u64,
         }
     }
 }
@@ -198,6 +202,7 @@ pub(crate) unsafe fn read_config(theirs: *const vr_config) -> Result<Config, Fai
     config.keepalive = Duration::from_nanos(theirs.keepalive_ns);
     config.grace = Duration::from_nanos(theirs.grace_ns);
     config.handshake_timeout = Duration::from_nanos(theirs.handshake_timeout_ns);
+    config.path_timeout = Duration::from_nanos(theirs.path_timeout_ns);
     if let Some(address) = text(theirs.source_address, "`source_address`").transpose()? {
         let not_ip = |_| invalid("`source_address` is not an IP address; give one with no port");
         config.source_address = Some(address.parse().map_err(not_ip)?);

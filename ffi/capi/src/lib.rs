@@ -15,6 +15,7 @@ mod handle;
 mod kept_headers;
 mod log;
 mod op;
+mod paths;
 mod prepare;
 mod prometheus;
 mod region;

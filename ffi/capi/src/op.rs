@@ -23,6 +23,10 @@ pub const VR_OP_EVERY_REPLICA: u32 = 16;
 /// as VR_EVENT_OFFER, with its header, and takes no room here until it is placed. Shorter bodies come as
 /// usual, and so does one that was on its way in before the receive began.
 pub const VR_OP_PLACING: u32 = 32;
+/// For a connect: uses all of its rdma and tcp addresses at once, as up to VR_MAX_PATHS paths of one
+/// connection. Large bodies are striped over them, and what is under way on a path that is lost
+/// completes on the others. An address that ends in `+standby` is used only while no other is up.
+pub const VR_OP_ALL_PATHS: u32 = 64;
 
 /// A flush takes the bytes into their owner's memory, where every thread sees them.
 pub const VR_FLUSH_VISIBLE: u32 = 0;

@@ -166,7 +166,8 @@ impl Parts<'_> {
                 | VR_OP_GROUP
                 | VR_OP_RECORD_TIMING
                 | VR_OP_EVERY_REPLICA
-                | VR_OP_PLACING)
+                | VR_OP_PLACING
+                | VR_OP_ALL_PATHS)
             != 0
         {
             return Err(invalid("the entry has a flag that this library lacks; use VR_OP_ flags"));
@@ -185,6 +186,7 @@ impl Parts<'_> {
             (VR_OP_GROUP, Op::group),
             (VR_OP_EVERY_REPLICA, Op::every_replica),
             (VR_OP_PLACING, Op::placing),
+            (VR_OP_ALL_PATHS, Op::all_paths),
         ];
         for (_, set) in flags.iter().filter(|(flag, _)| entry.flags & flag != 0) {
             op = set(op);

@@ -42,12 +42,12 @@ impl Dial {
     }
 
     fn is_hasty(&self) -> bool {
-        self.manner == Manner::FirstPath && self.listed > 1 && self.reached <= self.listed
+        self.manner == Manner::Opening && self.listed > 1 && self.reached <= self.listed
     }
 
     fn route(&self) -> Route {
         let source = self.address().source.or(self.member.params.config.source_address);
-        let affinity = if let Manner::FurtherPath(affinity) = self.manner { affinity } else { 0 };
+        let affinity = if let Manner::Joining(affinity) = self.manner { affinity } else { 0 };
         Route { source, affinity }
     }
 

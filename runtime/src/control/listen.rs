@@ -7,12 +7,15 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::info::Transport;
 use crate::link::address::{Address, Found};
 use crate::link::setup::{Policy, Refusal, Target, Ticket};
-use crate::sys::nanos;
+use crate::sys::{NEVER, nanos};
 use crate::trust::Tls;
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
 const PORT_TRIES: usize = 8;
+
+/// Nanoseconds between tries to listen again on an address that was lost.
+const REBIND_EVERY: u64 = 500_000_000;
 
 pub(super) struct Listener {
     /// The user and the address text, if others may join.
@@ -22,7 +25,9 @@ pub(super) struct Listener {
     addresses: Vec<Address>,
     /// The host names that have been looked up.
     found: BTreeMap<String, Found>,
-    sockets: Vec<(Transport, Ticket)>,
+    sockets: Vec<(Transport, Ticket, Target)>,
+    /// Those whose device or interface has gone, while others of the list have not.
+    lost: Vec<(Transport, Target)>,
     /// What was bound, once all of it is.
     bound: Option<String>,
 }
@@ -87,8 +92,10 @@ impl Plane {
         names.for_each(|name| self.lookups.start(ticket, member.params.id, name));
         let members = VecDeque::from([(member, key)]);
         let (found, sockets) = (BTreeMap::new(), Vec::new());
-        self.listeners
-            .insert(ticket, Listener { group, members, addresses, found, sockets, bound: None });
+        self.listeners.insert(
+            ticket,
+            Listener { group, members, addresses, found, sockets, lost: Vec::new(), bound: None },
+        );
         self.bind_once_resolved(ticket);
     }
 
@@ -107,7 +114,7 @@ impl Plane {
         let bind = |(address, targets): (&Address, Result<Vec<Target>>)| {
             let sockets = targets.and_then(|targets| self.bind(address, &targets, &first.config));
             for (socket, target) in sockets.map_err(|error| error.about(address))? {
-                listener.sockets.push((address.transport, socket));
+                listener.sockets.push((address.transport, socket, target.clone()));
                 bound.push(Address::new(address.transport, target).to_string());
             }
             Ok(())
@@ -182,7 +189,10 @@ impl Plane {
     fn end_listener(&mut self, ticket: Ticket, error: Option<&Error>) {
         let Some(listener) = self.listeners.remove(&ticket) else { return };
         self.lookups.cancel(ticket);
-        listener.sockets.into_iter().for_each(|(transport, socket)| self.forget(transport, socket));
+        listener
+            .sockets
+            .into_iter()
+            .for_each(|(transport, socket, _)| self.forget(transport, socket));
         for (member, key) in listener.members {
             member.tell(ControlEvent::Unlistened { key, error: error.cloned() });
         }
@@ -190,14 +200,48 @@ impl Plane {
 
     fn listener_of(&self, socket: Ticket) -> Option<Ticket> {
         let has_socket =
-            |listener: &Listener| listener.sockets.iter().any(|&(_, ticket)| ticket == socket);
+            |listener: &Listener| listener.sockets.iter().any(|(_, ticket, _)| *ticket == socket);
         self.listeners.iter().find_map(|(&ticket, listener)| has_socket(listener).then_some(ticket))
     }
 
     pub(super) fn socket_failed(&mut self, socket: Ticket, error: Error) {
-        if let Some(ticket) = self.listener_of(socket) {
-            self.end_listener(ticket, Some(&error));
+        let Some(ticket) = self.listener_of(socket) else { return };
+        let listener = self.listeners.get_mut(&ticket).expect("it was just found");
+        if listener.sockets.len() == 1 {
+            return self.end_listener(ticket, Some(&error));
         }
+        for (transport, _, target) in listener.sockets.extract_if(.., |it| it.1 == socket) {
+            let address = Address::new(transport, target.clone());
+            tracing::warn!("listening without {address} until it is back: {error}");
+            listener.lost.push((transport, target));
+        }
+        self.next_rebind = self.next_rebind.min(self.clock.now() + REBIND_EVERY);
+    }
+
+    /// Listens again on the lost addresses that are back.
+    pub(super) fn rebind(&mut self, now: u64) {
+        let mut listeners = std::mem::take(&mut self.listeners);
+        for Listener { members, sockets, lost, .. } in listeners.values_mut() {
+            for (transport, target) in std::mem::take(lost) {
+                let (socket, config) = (self.new_ticket(), &members[0].0.params.config);
+                if self
+                    .connector(transport)
+                    .and_then(|it| it.listen(socket, &target, config))
+                    .is_ok()
+                {
+                    tracing::warn!(
+                        "listening on {} again",
+                        Address::new(transport, target.clone())
+                    );
+                    sockets.push((transport, socket, target));
+                } else {
+                    lost.push((transport, target));
+                }
+            }
+        }
+        let has_lost = listeners.values().any(|listener| !listener.lost.is_empty());
+        self.listeners = listeners;
+        self.next_rebind = if has_lost { now + REBIND_EVERY } else { NEVER };
     }
 
     /// Takes a member out of one listener, or of all; returns whether it was in any.

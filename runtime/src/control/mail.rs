@@ -172,11 +172,12 @@ impl Member {
 /// What a dial is for.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Manner {
-    OnlyPath,
-    /// The other addresses are as good, so one that is slow to answer is left until last.
-    FirstPath,
-    /// With the affinity of the client that has the session.
-    FurtherPath(u8),
+    /// The only link of its connection.
+    Alone,
+    /// The first of several paths. The others are as good, so one that is slow to answer is left until last.
+    Opening,
+    /// A further path, with the affinity of the client that has the session.
+    Joining(u8),
 }
 
 /// For the control plane. A `key` is the reactor's own name for the dial, listener or operation.

@@ -28,7 +28,7 @@ const TRANSPORTS: [Transport; 3] = [Transport::Rdma, Transport::Shm, Transport::
 
 pub(crate) struct Plane {
     pub(super) control: Control,
-    clock: Clock,
+    pub(super) clock: Clock,
     /// In the order of `TRANSPORTS`; each is opened on first use.
     connectors: [Option<Box<dyn Connector>>; 3],
     reactors: Vec<Box<dyn Fn() + Send>>,
@@ -44,6 +44,8 @@ pub(crate) struct Plane {
     last_ticket: Ticket,
     /// No dial or connection request runs out of time before this, so a step need not look at them all.
     next_expiry: u64,
+    /// When listeners next try the addresses that they have lost.
+    pub(super) next_rebind: u64,
     /// The member of an embedded reactor, and when its next pulse is due.
     pulse: Option<(Arc<Member>, u64)>,
     /// Fallbacks that have been logged.
@@ -73,6 +75,7 @@ impl Plane {
             conn_requests: BTreeMap::new(),
             last_ticket: 0,
             next_expiry: NEVER,
+            next_rebind: NEVER,
             pulse: None,
             logged: Vec::new(),
             denials: Denials::default(),
@@ -108,6 +111,9 @@ impl Plane {
         if now >= self.next_expiry {
             self.expire(now);
         }
+        if now >= self.next_rebind {
+            self.rebind(now);
+        }
         let mut due = if self.ready_dials.is_empty() { NEVER } else { now };
         for (index, transport) in TRANSPORTS.into_iter().enumerate() {
             let mut events = Vec::new();
@@ -118,7 +124,10 @@ impl Plane {
             due = due.min(if events.is_empty() { wanted.unwrap_or(NEVER) } else { now });
             events.into_iter().for_each(|setup| self.hear(transport, setup));
         }
-        due.min(self.next_expiry).min(self.beat(now)).min(self.denials.summarise(now))
+        due.min(self.next_expiry)
+            .min(self.next_rebind)
+            .min(self.beat(now))
+            .min(self.denials.summarise(now))
     }
 
     /// Returns when the next pulse is due.

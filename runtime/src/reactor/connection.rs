@@ -248,7 +248,7 @@ impl Connection {
             Ok(endpoint) => self.endpoint.insert(endpoint).set_receive(self.receive),
             Err(error) => return self.end(res, env, error),
         }
-        if let Some(dial) = self.dial.as_deref().filter(|dial| dial.manner == Manner::FirstPath) {
+        if let Some(dial) = self.dial.as_deref().filter(|dial| dial.manner == Manner::Opening) {
             let started = Paths::open(res, env, self.handle, dial);
             self.start_paths(res, started).unwrap_or_else(|error| self.end(res, env, error));
         }

@@ -75,8 +75,8 @@ impl Connections {
             return Err(ErrorKind::Exhausted);
         }
         let (purpose, manner) = match res.state.ops[index].flags & ALL_PATHS {
-            0 => (Purpose::Connect, Manner::OnlyPath),
-            _ => (Purpose::AllPaths, Manner::FirstPath),
+            0 => (Purpose::Connect, Manner::Alone),
+            _ => (Purpose::AllPaths, Manner::Opening),
         };
         let list = Address::parse_for(purpose, &res.state.address(index));
         let more = list.as_ref().ok().filter(|_| purpose == Purpose::AllPaths).map_or(0, Vec::len);

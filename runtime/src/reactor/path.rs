@@ -41,7 +41,7 @@ pub(super) struct Path {
 impl Path {
     pub(super) fn new(address: Option<Address>, standby: bool) -> Self {
         let peer = address.as_ref().map(Address::to_string).unwrap_or_default();
-        let dial = |address| Dial::new(vec![address], Header::default(), Manner::OnlyPath);
+        let dial = |address| Dial::new(vec![address], Header::default(), Manner::Alone);
         let info = PathInfo { peer, standby, ..PathInfo::default() };
         Self { stage: Stage::Idle(0), dial: address.map(dial), info, up_since: 0, flaps: 0 }
     }
@@ -71,7 +71,7 @@ impl Path {
             && due <= env.clock.now()
             && res.member.may_dial()
         {
-            dial.manner = Manner::FurtherPath(affinity);
+            dial.manner = Manner::Joining(affinity);
             dial.start(res, env, conn);
             self.stage = Stage::Dialling;
         }

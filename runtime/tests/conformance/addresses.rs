@@ -5,14 +5,14 @@ use verbring::{ErrorKind, Op, Outcome, Rights, Transport};
 
 cases! {
     listener_holds_its_address_until_it_ends,
-    connect_takes_the_first_address_that_works,
-    listener_takes_every_address_or_none if |setup| !setup.tls,
+    connect_takes_the_first_address_that_works if |setup| !setup.all_paths,
+    listener_takes_every_address_or_none if |setup| !setup.tls && !setup.all_paths,
     group_deals_peers_out_in_turn if Setup::shares_reactors,
     ipv6 if |setup| setup.ipv6_host().is_some(),
     host_name if |setup| setup.host_name().is_some(),
     source_address_and_type_of_service if |setup| matches!(setup.link, Link::Tcp | Link::Rdma(_)),
     reconnect_keeps_the_handle_and_replays_nothing,
-    reconnect_fails_over_along_the_list,
+    reconnect_fails_over_along_the_list if |setup| !setup.all_paths,
     reconnect_ends_with_close_or_cancel,
     reconnect_retries_its_first_dial,
 }

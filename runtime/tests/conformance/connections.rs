@@ -4,7 +4,7 @@ use crate::support::{Bytes, Expect, KIB, MOMENT, Net, Side};
 use verbring::{Connection, ErrorKind, MAX_HEADER, Op, Rights};
 
 cases! {
-    headers_pass_in_the_handshake,
+    headers_pass_in_the_handshake if |setup| !setup.all_paths,
     rejection_carries_its_reason,
     unanswered_connect_times_out,
     connect_is_cancelled,

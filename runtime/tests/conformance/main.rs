@@ -75,6 +75,7 @@ fn host_setups() -> Vec<Setup> {
     }
     setups.extend([Link::Shm, Link::Tcp].map(|link| Setup::new(link, Place::Daemon)));
     setups.push(Setup::new(Link::Shm, Place::Context));
+    setups.push(Setup { all_paths: true, ..Setup::new(Link::Tcp, Place::Thread) });
     if cfg!(feature = "tls") {
         setups.push(Setup { tls: true, ..Setup::new(Link::Tcp, Place::Thread) });
     }
@@ -137,7 +138,9 @@ fn main() -> ExitCode {
     support::serve_if_asked();
     let simulated = [Profile::Mlx5, Profile::Iwarp, Profile::Minimal]
         .map(|profile| verbs_setups(Link::Sim(profile), [Place::Context, Place::Embedded]));
-    let setups = [host_setups(), simulated.concat()].concat();
+    let paths = [(Profile::Mlx5, Place::Context), (Profile::Minimal, Place::Embedded)]
+        .map(|(profile, place)| Setup { all_paths: true, ..Setup::new(Link::Sim(profile), place) });
+    let setups = [host_setups(), simulated.concat(), paths.into()].concat();
     let mut all: Vec<_> = setups.into_iter().flat_map(trials).collect();
     if !cfg!(feature = "tls") {
         let lack = || Ok(Completion::ignored_with("needs `--features tls`"));
@@ -151,6 +154,7 @@ fn main() -> ExitCode {
             };
             let mut setups = verbs_setups(Link::Rdma(host), [Place::Thread, Place::Embedded]);
             setups.push(Setup::new(Link::Rdma(host), Place::Daemon));
+            setups.push(Setup { all_paths: true, ..Setup::new(Link::Rdma(host), Place::Thread) });
             all.extend(sample(&setups));
         }
         Err(_) => all.push(Trial::ignorable_test("rdma/", || {

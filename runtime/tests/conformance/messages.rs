@@ -10,7 +10,7 @@ cases! {
     nop_completes,
     timed_operation_reports_its_time,
     connection_reports_its_link,
-    reported_bulk_path_is_used,
+    reported_bulk_path_is_used if |setup| !setup.all_paths,
     one_cautious_end_keeps_its_memory_closed,
     calls_of_every_size,
     messages_of_every_size,

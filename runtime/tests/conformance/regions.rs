@@ -6,7 +6,7 @@ use verbring::{Buffers, BulkPath, Connection, ErrorKind, Op, Region, RegionHandl
 
 cases! {
     reads_and_writes_of_every_size,
-    nic_does_the_reads_and_writes,
+    nic_does_the_reads_and_writes if |setup| !setup.all_paths,
     more_reads_than_the_nic_has_slots,
     atomics_return_the_word_before,
     wrong_handle_range_or_right_leaves_the_connection_up,

@@ -7,7 +7,7 @@ cases! {
     both_ends_prove_the_secret,
     wrong_or_missing_secret_is_denied_and_takes_no_place,
     either_of_two_secrets_is_accepted,
-    list_never_falls_back_to_a_listener_with_no_secret,
+    list_never_falls_back_to_a_listener_with_no_secret if |setup| !setup.all_paths,
     many_dials_at_once_fill_every_place,
     group_has_one_set_of_secrets if Setup::shares_reactors,
 }

@@ -1,7 +1,7 @@
 //! Two bare rings, for tests in which the test bed's own work would be counted.
 
 use crate::support::{Expect, Link, Place, Setup};
-use verbring::{Client, Completion, Config, Connection, Event, Mode, Op, Ring};
+use verbring::{Client, Completion, Config, Connection, Event, Mode, Op, PathState, Ring};
 
 pub fn config() -> Config {
     Setup::new(Link::Shm, Place::Thread).config()
@@ -55,6 +55,24 @@ impl Echo {
         echo.on_server(Op::accept(echo.accepted)).connected();
         echo.connection = echo.at_client().connected().connection;
         echo
+    }
+
+    /// Goes on with a new connection, over two tcp paths.
+    pub fn with_paths(mut self) -> Self {
+        let listening = self.on_server(Op::listen("tcp://127.0.0.1:0,tcp://127.0.0.1:0"));
+        let Ok(Event::Listening(addresses)) = listening.result else { panic!("no listener") };
+        self.client.submit(Op::connect(&addresses).all_paths()).unwrap();
+        self.accepted = self.at_server().incoming().connection;
+        self.on_server(Op::accept(self.accepted)).connected();
+        self.connection = self.at_client().connected().connection;
+        let is_up = |ring: &Ring, connection| {
+            let paths = ring.client().connection_info(connection).unwrap().paths;
+            paths.iter().all(|path| path.state == PathState::Up)
+        };
+        while !(is_up(&self.client, self.connection) && is_up(&self.server, self.accepted)) {
+            self.call(0);
+        }
+        self
     }
 
     pub fn at_client(&mut self) -> Completion {

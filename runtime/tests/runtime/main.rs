@@ -20,6 +20,7 @@ mod errors;
 mod flow;
 mod frames;
 mod memory;
+mod paths;
 mod process;
 mod secrets;
 mod steady_state;
@@ -50,6 +51,7 @@ const TESTS: &[&[Test]] = &[
     strangers::TESTS,
     errors::TESTS,
     frames::TESTS,
+    paths::TESTS,
     secrets::TESTS,
     #[cfg(feature = "tls")]
     tls::TESTS,

@@ -82,12 +82,17 @@ fn each_path(mut test: impl FnMut(Echo, String)) {
 }
 
 fn nothing_is_allocated_from_the_first_request_on() {
-    each_path(|echo, path| {
+    let check = |echo, path: String| {
         let mut workload = Workload::new(echo);
+        await_idle_control_threads();
         let before = allocations();
         (0..100).for_each(|_| workload.round());
         assert_eq!(allocations() - before, 0, "allocations over {path}");
-    });
+    };
+    each_path(check);
+    let mut config = config();
+    config.path_timeout = PATIENCE;
+    check(Echo::attach(Link::Tcp, &Mode::Embedded, &config).with_paths(), "two paths".into());
 }
 
 fn first_request_faults_no_buffer_in() {

@@ -8,6 +8,7 @@ mod addresses;
 mod devices;
 mod forwarding;
 mod gathering;
+mod paths;
 mod peers;
 mod queues;
 mod quirks;

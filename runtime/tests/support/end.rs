@@ -8,7 +8,7 @@ use std::net::IpAddr;
 use std::rc::Rc;
 use verbring::{
     Buf, Buffers, Client, ClientStats, Completion, Connection, ConnectionInfo, ConnectionStats,
-    Error, ErrorKind, Event, Op, Outcome, Ring, SubmitError,
+    Error, ErrorKind, Event, Op, Outcome, PathState, Ring, SubmitError,
 };
 
 /// The `user_data` of a submission.
@@ -220,7 +220,8 @@ impl<'net> End<'net> {
 
     #[track_caller]
     pub fn listen(&self) -> Listener {
-        self.listen_with(Op::listen(&self.any_address()))
+        let addresses = vec![self.any_address(); if self.net.setup.all_paths { 2 } else { 1 }];
+        self.listen_with(Op::listen(&addresses.join(",")))
     }
 
     #[track_caller]
@@ -242,9 +243,36 @@ impl<'net> End<'net> {
     /// Returns this end's handle, and the server's.
     #[track_caller]
     pub fn connect(&self, server: &End<'_>, listener: &Listener) -> (Connection, Connection) {
+        if self.net.setup.all_paths {
+            return self.connect_all_paths(server, listener, &listener.address);
+        }
         let connect = self.submit(Op::connect(&listener.address));
         let accepted = server.accept(listener);
         (self.finish(connect).connected().connection, accepted)
+    }
+
+    /// As [`Self::connect`], and waits until every path is up.
+    #[track_caller]
+    pub fn connect_all_paths(
+        &self,
+        server: &End<'_>,
+        listener: &Listener,
+        addresses: &str,
+    ) -> (Connection, Connection) {
+        let connect = self.submit(Op::connect(addresses).all_paths());
+        let accepted = server.accept(listener);
+        let dialled = self.finish(connect).connected().connection;
+        let up = vec![PathState::Up; addresses.split(',').count()];
+        self.await_paths(dialled, &up);
+        server.await_paths(accepted, &up);
+        (dialled, accepted)
+    }
+
+    #[track_caller]
+    pub fn await_paths(&self, connection: Connection, states: &[PathState]) {
+        self.net.until(&format!("the paths are {states:?}"), || {
+            self.info(connection).paths.iter().map(|path| &path.state).eq(states)
+        });
     }
 
     /// Another ring of the same client.

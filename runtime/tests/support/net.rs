@@ -69,6 +69,7 @@ impl Net {
     fn config(&self, tune: impl FnOnce(&mut Config)) -> Config {
         let mut config = self.setup.config();
         tune(&mut config);
+        config.max_connections *= if self.setup.all_paths { 3 } else { 1 };
         config.name = unique_name();
         config
     }

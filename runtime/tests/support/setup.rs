@@ -39,11 +39,20 @@ pub struct Setup {
     pub shared_receive_queue: bool,
     /// Mutual TLS, and a secret inside it.
     pub tls: bool,
+    /// Whether listeners have two addresses, and `End::connect` uses both.
+    pub all_paths: bool,
 }
 
 impl Setup {
     pub fn new(link: Link, place: Place) -> Self {
-        Self { link, place, bulk: Bulk::Auto, shared_receive_queue: true, tls: false }
+        Self {
+            link,
+            place,
+            bulk: Bulk::Auto,
+            shared_receive_queue: true,
+            tls: false,
+            all_paths: false,
+        }
     }
 
     /// A small client, whose timers are too long to rescue anything.
@@ -180,6 +189,7 @@ impl fmt::Display for Setup {
             _ if self.tls => "tls-tcp".into(),
             _ => self.transport().to_string(),
         };
+        let link = if self.all_paths { format!("paths-{link}") } else { link };
         write!(out, "{link}/{place}/{}", self.bulk_path())?;
         if self.transport() == Transport::Rdma {
             out.write_str(if self.has_shared_receive_queue() { "/srq" } else { "/no-srq" })?;

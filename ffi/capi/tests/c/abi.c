@@ -47,6 +47,7 @@ FIELD(vr_config, tls_key_file, 208, 8);
 FIELD(vr_config, tls_server_name, 216, 8);
 FIELD(vr_config, tls_mutual, 224, 8);
 FIELD(vr_config, max_header, 232, 8);
+FIELD(vr_config, path_timeout_ns, 240, 8);
 
 MAY_GROW(vr_connection_security, 272);
 FIELD(vr_connection_security, size, 0, 8);
@@ -71,6 +72,11 @@ FIELD(vr_connection_info, device, 64, 64);
 FIELD(vr_connection_info, peer, 128, 320);
 FIELD(vr_connection_info, passed_over, 448, 1024);
 FIELD(vr_connection_info, max_header, 1472, 8);
+FIELD(vr_connection_info, paths, 1480, 8);
+FIELD(vr_path_info, standby, 8, 8);
+FIELD(vr_path_info, receive_rate, 48, 8);
+FIELD(vr_path_info, state, 56, 16);
+FIELD(vr_path_info, cause, 456, 512);
 
 MAY_GROW(vr_completion, 112);
 FIELD(vr_completion, user_data, 0, 8);

@@ -1,10 +1,10 @@
-//! A table each of reactors, stalls, clients and connections. Free text comes last in its row.
+//! A table each of reactors, stalls, clients, connections and paths. Free text comes last in its row.
 
 use super::plain;
 use std::cmp::Reverse;
 use std::collections::HashMap;
 use std::time::Duration;
-use verbring::{ClientStats, ConnectionStats, ReactorStats, Stall, Stats};
+use verbring::{ClientStats, ConnectionStats, PathInfo, ReactorStats, Stall, Stats};
 use verbring_cli::units;
 
 /// A `*` marks a count, which is shown as a rate when there is an earlier snapshot.
@@ -12,6 +12,7 @@ const REACTORS: &str = "REACTOR CPU BUSY SLEEPS* CLIENTS MEMORY IDLE";
 const STALLS: &str = "CLIENT STALLED WHY";
 const CLIENTS: &str = "CLIENT PID USER OPS* IN-FLIGHT FAILED TIMEOUT SEND-MAX RECV-MAX NAME";
 const CONNECTIONS: &str = "CLIENT LINK MSGS* SENT* RECEIVED* QUEUED PARKED STALLS BULK PEER";
+const PATHS: &str = "CLIENT PATH STATE SENT* RECEIVED* SEND-RATE RECV-RATE LOSSES PEER";
 
 pub(crate) fn is_heading(line: &str) -> bool {
     ["REACTOR ", "CLIENT "].iter().any(|first| line.trim_start().starts_with(first))
@@ -31,15 +32,23 @@ pub(crate) fn tables(stats: &Stats, earlier: Option<(&Stats, Duration)>) -> Stri
         clients(stats).flat_map(|client| client.stalled.iter().map(|it| stall_row(client, it)));
     let clients = clients(stats)
         .map(|now| client_row(Change { now, before: old_clients.get(&now.id).copied(), seconds }));
+    let paths = connections(stats).flat_map(|(id, connection)| {
+        let before = old_connections.get(&(id, connection.handle)).map(|it| &it.info.paths);
+        connection.info.paths.iter().enumerate().map(move |(number, now)| {
+            let before = before.and_then(|paths| paths.get(number));
+            path_row(id, number, Change { now, before, seconds })
+        })
+    });
     let connections = connections(stats).map(|(id, now)| {
         let before = old_connections.get(&(id, now.handle)).copied();
         connection_row(id, Change { now, before, seconds })
     });
-    let parts: [(_, Vec<Row>); 4] = [
+    let parts: [(_, Vec<Row>); 5] = [
         (REACTORS, reactors.collect()),
         (STALLS, stalls.collect()),
         (CLIENTS, clients.collect()),
         (CONNECTIONS, connections.collect()),
+        (PATHS, paths.collect()),
     ];
     let render = |(heading, mut rows): (&str, Vec<Row>)| {
         rows.sort_by_key(|row| Reverse(earlier.map(|_| row.activity as u64)));
@@ -149,6 +158,25 @@ fn connection_row(client: u64, change: Change<'_, ConnectionStats>) -> Row {
     Row { activity, cells }
 }
 
+/// A connection's paths stay together, and in their order.
+fn path_row(client: u64, number: usize, change: Change<'_, PathInfo>) -> Row {
+    let PathInfo { peer, device, standby, state, cause, losses, counters, .. } = change.now;
+    let notes = [device.as_str(), if *standby { "standby" } else { "" }, cause];
+    let notes = notes.iter().filter(|note| !note.is_empty()).map(|note| format!(", {note}"));
+    let cells = vec![
+        client.to_string(),
+        number.to_string(),
+        state.to_string(),
+        units::bytes(change.rate(|path| path.counters.bytes_sent)),
+        units::bytes(change.rate(|path| path.counters.bytes_received)),
+        bytes(counters.send_rate) + "/s",
+        bytes(counters.receive_rate) + "/s",
+        count(*losses),
+        plain(&format!("{peer}{}", notes.collect::<String>())),
+    ];
+    Row { activity: 0.0, cells }
+}
+
 fn align(heading: &str, rows: &[Row]) -> String {
     let heading: Vec<String> = heading.split(' ').map(String::from).collect();
     let lines = || [&heading].into_iter().chain(rows.iter().map(|row| &row.cells));
@@ -186,5 +214,30 @@ CLIENT PID USER  OPS/s IN-FLIGHT FAILED TIMEOUT SEND-MAX RECV-MAX  NAME
      0   -    0     10         0      0       0      0 B      0 B  c
 ";
         assert_eq!(tables(&after, Some((&before, Duration::from_secs(2)))), expected);
+    }
+
+    #[test]
+    fn each_path_has_a_row_with_its_state_bytes_and_rate() {
+        let paths = json!([
+            { "peer": "rdma://a:1", "device": "mlx5_0", "state": "down", "losses": 2, "cause": "cut\n" },
+            { "peer": "tcp://b:1", "standby": true, "state": "up", "bytes_sent": 2048, "send_rate": 4096 },
+        ]);
+        let info = json!({
+            "transport": "rdma", "peer": "rdma://a:1", "device": "", "bulk_path": "window", "paths": paths,
+            "shared_receive_queue": true, "max_message": 1, "max_header": 1, "passed_over": "",
+        });
+        let connection = json!({
+            "handle": "9", "info": info, "queued": 0, "parked": 0, "credit_window": 0, "traffic": {},
+        });
+        let clients = json!([{ "id": 7, "connections": [connection] }]);
+        let stats: Stats = from_value(json!({ "reactors": [{ "clients": clients }] })).unwrap();
+        let expected = "\
+CLIENT PATH STATE     SENT RECEIVED  SEND-RATE RECV-RATE LOSSES  PEER
+     7    0  down      0 B      0 B      0 B/s     0 B/s      2  rdma://a:1, mlx5_0, cut\\n
+     7    1    up 2.00 KiB      0 B 4.00 KiB/s     0 B/s      0  tcp://b:1, standby
+";
+        assert!(tables(&stats, None).ends_with(expected), "{}", tables(&stats, None));
+        let series = r#"verbring_path_up{reactor="0",client="7",user="0",name="",connection="9",path="0",device="mlx5_0"} 0"#;
+        assert!(stats.to_prometheus().contains(series));
     }
 }

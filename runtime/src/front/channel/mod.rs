@@ -18,6 +18,7 @@ use std::time::Duration;
 struct Shared {
     dispatcher: Arc<Dispatcher>,
     addresses: String,
+    all_paths: bool,
     link: Arc<Link>,
 }
 
@@ -43,10 +44,10 @@ pub(super) struct Channel {
 }
 
 impl Channel {
-    pub(super) fn new(dispatcher: &Arc<Dispatcher>, addresses: &str) -> Self {
+    pub(super) fn new(dispatcher: &Arc<Dispatcher>, addresses: &str, all_paths: bool) -> Self {
         let (dispatcher, addresses) = (Arc::clone(dispatcher), addresses.to_owned());
         Self {
-            shared: Arc::new(Shared { dispatcher, addresses, link: Arc::default() }),
+            shared: Arc::new(Shared { dispatcher, addresses, all_paths, link: Arc::default() }),
             timeout: None,
         }
     }
@@ -119,9 +120,10 @@ impl Channel {
     }
 
     fn dial(&self, ends: u64) {
-        let Shared { dispatcher, addresses, link } = &*self.shared;
+        let Shared { dispatcher, addresses, all_paths, link } = &*self.shared;
         // Work of any level may be waiting for it.
         let connect = Op::connect(addresses).reconnect().every_failure().within_level(u8::MAX);
+        let connect = if *all_paths { connect.all_paths() } else { connect };
         let heard = Arc::clone(link);
         lock(&link.state).failure = None;
         match dispatcher.watch(connect, move |completion| heard.hear(completion)) {

@@ -21,7 +21,18 @@ pub struct Channel {
 impl Channel {
     /// Takes a list of addresses, as [`Op::connect`](crate::Op::connect) does. Nothing is dialled until it is used.
     pub fn new(ring: &SharedRing, addresses: &str) -> Self {
-        Self { inner: channel::Channel::new(ring.dispatcher(), addresses), ring: ring.clone() }
+        Self {
+            inner: channel::Channel::new(ring.dispatcher(), addresses, false),
+            ring: ring.clone(),
+        }
+    }
+
+    /// As [`Self::new`], for a connection over [all of the addresses at once](crate::Op::all_paths).
+    pub fn with_all_paths(ring: &SharedRing, addresses: &str) -> Self {
+        Self {
+            inner: channel::Channel::new(ring.dispatcher(), addresses, true),
+            ring: ring.clone(),
+        }
     }
 
     /// The same channel, with a timeout for each operation, its wait for the connection included.

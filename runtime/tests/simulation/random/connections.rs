@@ -1,6 +1,7 @@
 //! Listening, dialling, accepting and closing.
 
 use super::ledger::{Route, header_for, id_in};
+use super::paths::MOST_CONNECTS;
 use super::peer::{Pending, Task};
 use super::{Id, Mood, Run};
 use std::time::Duration;
@@ -51,7 +52,13 @@ impl Run {
     pub fn dial_anyone(&mut self, at: usize) {
         let target = self.rng.usize(..self.peers.len());
         let reconnects = self.one_in(3) && self.reconnecting(at).is_none();
-        self.dial(at, target, reconnects);
+        let connects =
+            self.peers[at].open.values().filter(|it| matches!(it.task, Task::Connect { .. }));
+        let dialled = self.peers[at].routes.values().filter(|route| route.is_dialler);
+        if !(self.has_paths && self.is_calm && connects.count() + dialled.count() >= MOST_CONNECTS)
+        {
+            self.dial(at, target, reconnects);
+        }
     }
 
     /// The peer's one connect that reconnects.
@@ -64,10 +71,14 @@ impl Run {
     pub fn dial(&mut self, at: usize, target: usize, reconnects: bool) -> Option<Id> {
         let mut devices = self.hosts[self.peers[target].host].clone();
         self.rng.shuffle(&mut devices);
-        let list: Vec<_> =
+        let mut list: Vec<_> =
             devices.iter().map(|ip| format!("rdma://{ip}:{}", FIRST_PORT + target)).collect();
+        if self.has_paths && self.one_in(4) {
+            list[self.rng.usize(..devices.len())] += "+standby";
+        }
         let (list, header) = (list.join(","), header_for(self.next_id(), reconnects.into()));
         let op = Op::connect(&list).header(&header);
+        let op = if self.has_paths { op.all_paths() } else { op };
         let is_hasty = self.mood == Mood::Stormy && self.one_in(4);
         let timeout = is_hasty.then(|| self.duration_up_to(Duration::from_millis(2)));
         let pending = Pending { timeout, ..Pending::new(Task::Connect { reconnects }) };

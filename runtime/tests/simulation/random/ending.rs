@@ -1,5 +1,6 @@
 //! After the faults: everything ends, everything works again, and nothing is left over.
 
+use super::paths::PLACES;
 use super::peer::{Habits, Peer, Pending, Task};
 use super::{Mood, Run};
 use std::time::Duration;
@@ -11,7 +12,7 @@ const PATIENCE: Duration = Duration::from_secs(30);
 
 impl Run {
     #[track_caller]
-    fn until(&mut self, what: &str, mut holds: impl FnMut(&mut Self) -> bool) {
+    pub fn until(&mut self, what: &str, mut holds: impl FnMut(&mut Self) -> bool) {
         let end = self.world.now() + PATIENCE;
         while !holds(self) {
             if self.world.now() > end {
@@ -55,6 +56,9 @@ impl Run {
         });
         self.drain();
         self.exposures.values_mut().for_each(|exposure| exposure.region = None);
+        if self.is_calm && self.has_paths {
+            self.await_paths();
+        }
         if !self.is_calm {
             // Whatever the faults have doomed has to show itself by then.
             let keepalives = self.peers.iter().map(|peer| peer.client.config().keepalive);
@@ -70,7 +74,8 @@ impl Run {
         self.prove_connections();
         self.close_all(false);
         let peers = self.peers.len();
-        if self.peers.iter().all(|peer| peer.client.config().max_connections > peers) {
+        let places = if self.has_paths { PLACES } else { 1 };
+        if self.peers.iter().all(|peer| peer.client.config().max_connections / places > peers) {
             self.until("every reconnecting connection was up", |run| {
                 (0..peers).all(|at| {
                     run.reconnecting(at).is_none_or(|(_, it)| run.peers[at].up.contains(&it))

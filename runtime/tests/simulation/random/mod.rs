@@ -7,6 +7,7 @@ mod connections;
 mod ending;
 mod ledger;
 mod messages;
+mod paths;
 mod peer;
 mod placement;
 mod regions;
@@ -52,6 +53,11 @@ struct Run {
     mood: Mood,
     /// Whether the run began calm, so that no connection may be lost until it is closed.
     is_calm: bool,
+    /// Whether every host has several devices, and every connect uses them all.
+    has_paths: bool,
+    /// In a calm run with paths, the one device that is not sound; and how many have been.
+    broken_device: Option<IpAddr>,
+    paths_broken: usize,
     last_id: Id,
     ledger: Ledger,
     heap: Heap,
@@ -64,7 +70,16 @@ struct Run {
 
 /// Runs one seed, and returns a digest of all that happened. A broken promise panics.
 fn run(seed: u64, is_traced: bool) -> u64 {
-    let mut run = Run::new(seed, is_traced);
+    play(Run::new(seed, false, is_traced)).digest.finish()
+}
+
+/// As [`run`], over several paths. Returns how many faults its connections had to outlive, too.
+fn run_with_paths(seed: u64, is_traced: bool) -> (u64, usize) {
+    let run = play(Run::new(seed, true, is_traced));
+    (run.digest.finish(), run.paths_broken)
+}
+
+fn play(mut run: Run) -> Run {
     for _ in 0..ACTIONS {
         run.act();
         run.pause();
@@ -72,11 +87,11 @@ fn run(seed: u64, is_traced: bool) -> u64 {
     run.heal();
     run.demand_progress();
     run.wind_up();
-    run.digest.finish()
+    run
 }
 
 impl Run {
-    fn new(seed: u64, is_traced: bool) -> Self {
+    fn new(seed: u64, has_paths: bool, is_traced: bool) -> Self {
         let (mut rng, mut world) = (Rng::with_seed(seed).fork(), World::new(seed));
         let profiles: &[Profile] = match rng.u8(..6) {
             0 => &[Profile::Iwarp],
@@ -84,21 +99,24 @@ impl Run {
             2 | 3 => &[Profile::Mlx5],
             _ => &[Profile::Mlx5, Profile::Minimal],
         };
-        let mut hosts = Vec::new();
+        let (mut hosts, paths) = (Vec::new(), has_paths.then(|| rng.usize(2..paths::PLACES)));
         for _ in 0..rng.usize(2..=3) {
             let mut devices = vec![world.add_host(*rng.choice(profiles).unwrap()).unwrap()];
-            if rng.u8(..4) == 0 {
+            for _ in 1..paths.unwrap_or_else(|| 1 + usize::from(rng.u8(..4) == 0)) {
                 devices.push(world.add_device(devices[0], *rng.choice(profiles).unwrap()));
             }
             hosts.push(devices);
         }
-        let is_calm = rng.u8(..4) == 0;
+        let is_calm = rng.u8(..4) == 0 || (has_paths && rng.bool());
         let mut run = Self {
             rng,
             peers: Vec::new(),
             hosts,
             mood: if is_calm { Mood::Calm } else { Mood::Stormy },
             is_calm,
+            has_paths,
+            broken_device: None,
+            paths_broken: 0,
             last_id: 0,
             ledger: Ledger::default(),
             heap: Heap::default(),
@@ -131,6 +149,7 @@ impl Run {
             85 => self.receive_from_one(at),
             86 => _ = self.submit(at, Op::nop(), Pending::new(Task::Local)),
             87..=93 => self.change_habit(at),
+            _ if self.mood == Mood::Calm && self.has_paths => self.vex_paths(at),
             _ if self.mood == Mood::Calm => {}
             94 => self.close_any(at),
             _ => self.strike(at),

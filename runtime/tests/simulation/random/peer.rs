@@ -2,6 +2,7 @@
 
 use super::buffers::{OwnMemory, Sink};
 use super::ledger::Route;
+use super::paths::PLACES;
 use super::{Id, Run};
 use crate::support::{Bytes, KIB};
 use std::collections::{BTreeMap, BTreeSet};
@@ -190,6 +191,11 @@ impl Run {
         if !self.is_calm {
             config.handshake_timeout = millis(&[40, 300, 700]);
             config.grace = millis(&[40, 300, 700]);
+        }
+        if self.has_paths {
+            config.path_timeout = millis(&[20, 100, 700]);
+            config.max_connections =
+                PLACES * if self.is_calm { 16 } else { config.max_connections };
         }
         config
     }

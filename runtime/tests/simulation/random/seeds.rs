@@ -1,17 +1,29 @@
 //! Which seeds are run.
 
-use super::run;
+use super::{run, run_with_paths};
 use std::env;
-use std::panic::catch_unwind;
+use std::panic::{UnwindSafe, catch_unwind};
 use std::time::{Duration, Instant};
 
 /// Runs seeds until one fails, and says how to replay that one. Returns how many there were.
 fn run_all(seeds: impl Iterator<Item = u64>) -> usize {
-    let check = |&seed: &u64| {
-        let passed = catch_unwind(|| run(seed, false)).is_ok();
-        assert!(passed, "seed {seed} failed; replay it with: just replay {seed}");
-    };
-    seeds.inspect(check).count()
+    seeds.inspect(|&seed| _ = checked(seed, || run(seed, false))).count()
+}
+
+fn checked<T>(seed: u64, run: impl FnOnce() -> T + UnwindSafe) -> T {
+    catch_unwind(run)
+        .unwrap_or_else(|_| panic!("seed {seed} failed; replay it with: just replay {seed}"))
+}
+
+/// Returns how many faults the connections outlived.
+fn check_paths(seed: u64) -> usize {
+    checked(seed, || run_with_paths(seed, false).1)
+}
+
+#[test]
+fn seeds_0_to_59_keep_the_promises_while_paths_are_cut_frozen_and_restored() {
+    let faults: usize = (0..60).map(check_paths).sum();
+    assert!(faults >= 100, "only {faults} faults were outlived");
 }
 
 #[test]
@@ -41,6 +53,7 @@ fn a_seed_replays_exactly() {
     let first = digests(1000..1005);
     assert_eq!(first, digests(1000..1005));
     assert!(first.windows(2).all(|pair| pair[0] != pair[1]));
+    assert!((1000..1003).all(|seed| run_with_paths(seed, false) == run_with_paths(seed, false)));
 }
 
 fn setting(name: &str) -> Option<u64> {
@@ -57,7 +70,10 @@ fn as_many_as_asked() {
     assert!(count < u64::MAX || limit < Duration::MAX, "set SIMULATE_SEEDS or SIMULATE_SECONDS");
     let started = Instant::now();
     let seeds = (first..first.saturating_add(count)).take_while(|_| started.elapsed() < limit);
-    let passed = run_all(seeds.inspect(|&seed| crate::forwarding::check(seed)));
+    let passed = run_all(seeds.inspect(|&seed| {
+        crate::forwarding::check(seed);
+        check_paths(seed);
+    }));
     println!("{passed} seeds from {first} on passed in {:.0?}", started.elapsed());
 }
 
@@ -67,4 +83,6 @@ fn replay() {
     let seed = setting("SIMULATE_FROM").expect("SIMULATE_FROM is the seed");
     crate::forwarding::check(seed);
     run(seed, true);
+    eprintln!("The same seed, over several paths:");
+    run_with_paths(seed, true);
 }

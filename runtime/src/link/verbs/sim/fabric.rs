@@ -62,6 +62,9 @@ pub(super) struct Port {
     pub capabilities: Capabilities,
     pub link_up: bool,
     pub mtu: u32,
+    /// In bytes a second, if it is limited; and when its cable is free again.
+    pub bandwidth: Option<u64>,
+    pub free_at: u64,
     pub device: Option<Device>,
 }
 
@@ -175,7 +178,17 @@ impl Fabric {
         let capabilities = profile.capabilities(index);
         self.hosts[host].ports.push(self.ports.len());
         let (link_up, mtu) = (true, MAX_MTU);
-        self.ports.push(Port { host, address, profile, capabilities, link_up, mtu, device: None });
+        self.ports.push(Port {
+            host,
+            address,
+            profile,
+            capabilities,
+            link_up,
+            mtu,
+            bandwidth: None,
+            free_at: 0,
+            device: None,
+        });
         self.plug_in(self.ports.len() - 1);
         address
     }

@@ -35,6 +35,9 @@ pub enum Fault {
     /// The device drops packets with more bytes than this. It starts at 4,096, and a connection
     /// uses its dialler's.
     Mtu(u32),
+    /// The device's cable carries this many bytes a second, of both directions together. At first
+    /// bytes take no time.
+    Bandwidth(u64),
     /// The host's process has `MLX5_SINGLE_THREADED=1` set from now on. Making a queue pair on
     /// that device, which takes a second thread, breaks a rule.
     SingleThreaded,
@@ -164,6 +167,7 @@ impl Fabric {
                 port.capabilities.quirks.is_single_threaded = port.profile == Profile::Mlx5;
             }
             Fault::Mtu(bytes) => self.ports[port].mtu = bytes,
+            Fault::Bandwidth(rate) => self.ports[port].bandwidth = Some(rate.max(1)),
             Fault::StaleConnections(count) => host.stale_connections = count,
             Fault::BreakQueuePair => {
                 if let Some(qp) = self.pick(self.qps.select(|qp| is_here(qp.owner))) {
@@ -192,6 +196,7 @@ impl Fabric {
                 *host = Host { ports: ports.clone(), activity: host.activity, ..Host::default() };
                 for port in ports {
                     (self.ports[port].link_up, self.ports[port].mtu) = (true, MAX_MTU);
+                    (self.ports[port].bandwidth, self.ports[port].free_at) = (None, 0);
                     self.ports[port].capabilities.quirks.is_single_threaded = false;
                     self.plug_in(port);
                 }

@@ -26,6 +26,15 @@ const ACK_TIME: u64 = 8000;
 /// The usual nanoseconds from a message's arrival until its completion can be polled.
 const ARRIVAL_TIME: u64 = 1000;
 
+fn len_of(verb: Verb) -> u32 {
+    match verb {
+        Verb::Send { from, .. } | Verb::Write { from, .. } => from.len,
+        Verb::Gather { from } => from[0].len + from[1].len,
+        Verb::Read { into, .. } => into.len,
+        _ => 0,
+    }
+}
+
 impl Fabric {
     pub(super) fn qp_at(&self, end: End) -> Option<Qp> {
         self.endpoints.get(self.ends.get(&end)?.0).ok()?.qp
@@ -62,13 +71,22 @@ impl Fabric {
     }
 
     fn fits_mtu(&self, end: End, verb: Verb) -> Verdict<bool> {
-        let len = match verb {
-            Verb::Send { from, .. } | Verb::Write { from, .. } => from.len,
-            Verb::Gather { from } => from[0].len + from[1].len,
-            Verb::Read { into, .. } => into.len,
-            _ => 0,
-        };
-        Ok(self.mtus(self.ends[&end])?.is_none_or(|mtus| len.min(mtus.path) <= mtus.port))
+        Ok(self.mtus(self.ends[&end])?.is_none_or(|mtus| len_of(verb).min(mtus.path) <= mtus.port))
+    }
+
+    /// Takes both cables for a request's bytes, or else returns when they are free.
+    fn occupy(&mut self, ports: [usize; 2], verb: Verb) -> Option<u64> {
+        let free_at = ports.map(|port| self.ports[port].free_at).into_iter().max();
+        if free_at > Some(self.now) {
+            return free_at;
+        }
+        for port in ports {
+            let port = &mut self.ports[port];
+            let time =
+                port.bandwidth.map_or(0, |rate| u64::from(len_of(verb)) * 1_000_000_000 / rate);
+            port.free_at = self.now + time;
+        }
+        None
     }
 
     /// The peer's queue pair, if it answers.
@@ -86,14 +104,20 @@ impl Fabric {
             let Some(request) = state.sends.get(at).filter(|it| it.due <= self.now) else {
                 return Ok(true);
             };
-            let mut over = self.now;
-            match (request.work.verb, self.responder(qp)?) {
+            let (verb, end, mut over) = (request.work.verb, state.end, self.now);
+            if let Some(free_at) =
+                self.occupy([self.port_index(owner.device), state.peer_port], verb)
+            {
+                self.timers.insert((free_at, end));
+                return Ok(true);
+            }
+            match (verb, self.responder(qp)?) {
                 (Verb::Bind { window, region, range, access }, _) => {
                     self.bind(window, Binding { qp, region, range, access })?;
                 }
                 (Verb::Invalidate { key }, _) => self.invalidate(qp, key)?,
                 (_, None) => return Ok(false),
-                (verb, _) if !self.fits_mtu(state.end, verb)? => return Ok(false),
+                (verb, _) if !self.fits_mtu(end, verb)? => return Ok(false),
                 (Verb::Marker, _) => {}
                 (Verb::Read { from, .. }, Some(peer)) => _ = self.remote(peer, from, false)?,
                 (Verb::Write { from, into }, Some(peer)) => {
