@@ -29,3 +29,7 @@ mod session;
 pub(crate) use arrivals::{Arrivals, Fault};
 pub(crate) use join::{Claim, Opening, Refusal, Request};
 pub(crate) use session::Session;
+
+#[cfg(doctest)]
+#[doc = include_str!("../../../docs/paths.md")]
+struct Manual;

@@ -39,6 +39,7 @@ pub(super) struct Path {
     /// A `Ping` or a `Pong`.
     pub owed: Option<Kind>,
     silence: u64,
+    /// The rate of receiving here is the last that the peer was told.
     pub counters: PathCounters,
 }
 
@@ -83,17 +84,25 @@ impl Path {
     /// Returns for how long it has been silent. `blame` is the part of the tick that counts.
     pub(super) fn tick(&mut self, blame: u64) -> u64 {
         let (has_heard, has_spoken) = (take(&mut self.has_heard), take(&mut self.has_spoken));
-        if self.stage == Stage::Up && !(has_heard && has_spoken) {
-            self.owed = Some(Kind::Ping);
+        if self.stage != Stage::Up {
+            self.silence += blame;
+            return self.silence;
         }
-        self.silence = if has_heard && self.stage == Stage::Up { 0 } else { self.silence + blame };
+        if !(has_heard && has_spoken) {
+            self.owed = Some(Kind::Ping);
+        } else if self.counters.receive_rate != self.requester.meter.bytes_per_second() {
+            self.owed = Some(Kind::Pong);
+        }
+        self.silence = if has_heard { 0 } else { self.silence + blame };
         self.silence
     }
 
     /// Either frame acknowledges what was `delivered`.
     pub(super) fn keep_alive(&mut self, link: &mut dyn Wire, delivered: u64) {
+        let Some(kind) = self.owed else { return };
         let rate = self.requester.meter.bytes_per_second();
-        let sent = self.owed.take_if(|kind| frame::send(link, *kind, delivered, &[rate]));
-        self.has_spoken |= sent.is_some();
+        if frame::send(link, kind, delivered, &[rate]) {
+            (self.owed, self.has_spoken, self.counters.receive_rate) = (None, true, rate);
+        }
     }
 }

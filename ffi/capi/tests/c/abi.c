@@ -8,7 +8,7 @@
     _Static_assert(offsetof(type, field) == offset && sizeof(((type *)0)->field) == size, #field)
 #define NUMBER(name, value) _Static_assert(name == value, #name)
 
-MAY_GROW(vr_config, 240);
+MAY_GROW(vr_config, 248);
 FIELD(vr_config, size, 0, 8);
 FIELD(vr_config, name, 8, 8);
 FIELD(vr_config, max_message, 16, 8);
@@ -61,7 +61,7 @@ FIELD(vr_request, bits, 0, 24);
 FIXED(vr_offer, 24);
 FIELD(vr_offer, bits, 0, 24);
 
-MAY_GROW(vr_connection_info, 1480);
+MAY_GROW(vr_connection_info, 1488);
 FIELD(vr_connection_info, size, 0, 8);
 FIELD(vr_connection_info, max_message, 8, 8);
 FIELD(vr_connection_info, ece, 16, 8);
@@ -73,6 +73,7 @@ FIELD(vr_connection_info, peer, 128, 320);
 FIELD(vr_connection_info, passed_over, 448, 1024);
 FIELD(vr_connection_info, max_header, 1472, 8);
 FIELD(vr_connection_info, paths, 1480, 8);
+MAY_GROW(vr_path_info, 968);
 FIELD(vr_path_info, standby, 8, 8);
 FIELD(vr_path_info, receive_rate, 48, 8);
 FIELD(vr_path_info, state, 56, 16);

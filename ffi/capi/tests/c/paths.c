@@ -29,7 +29,7 @@ int main(int count, char **arguments)
     snprintf(addresses, sizeof addresses, "%s+standby",
              vr_completion_text(EXPECT(listening, VR_EVENT_LISTENING)));
 
-    vr_entry *entry = vr_ring_entry(ring);
+    vr_op *entry = vr_ring_entry(ring);
     vr_op_connect(entry, addresses);
     entry->flags |= VR_OP_ALL_PATHS;
     OK(vr_ring_submit(ring));
