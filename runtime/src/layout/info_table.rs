@@ -1,7 +1,7 @@
 //! What the reactor posts for its client to look up: facts about each connection and listener,
 //! and which requests were cancelled. The reactor never reads any of it back.
 
-use crate::info::{BulkPath, ConnectionInfo, MAX_PATHS, PathCounters};
+use crate::info::{BulkPath, ConnectionInfo, MAX_PATHS, PathCounters, PathInfo};
 use crate::memory::Words;
 use serde::{Deserialize, Serialize};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
@@ -54,11 +54,30 @@ impl Record {
     /// Shortens the free text until the record fits.
     fn into_json(mut self) -> Vec<u8> {
         loop {
-            let json = serde_json::to_vec(&self).expect("a record is plain data");
+            let json = self.to_terse_json();
             let excess = json.len().saturating_sub((COUNTERS - TEXT) * 8);
             let Some(text) = self.free_text().filter(|_| excess != 0) else { return json };
             (0..excess).for_each(|_| _ = text.pop());
         }
+    }
+
+    /// Leaves out what a path has by default, and its counters, which have words of their own.
+    fn to_terse_json(&self) -> Vec<u8> {
+        let plain = "a record is plain data";
+        if !matches!(self, Self::Connection(info) if !info.paths.is_empty()) {
+            return serde_json::to_vec(self).expect(plain);
+        }
+        let [mut record, usual, counters] = [
+            serde_json::to_value(self),
+            serde_json::to_value(PathInfo::default()),
+            serde_json::to_value(PathCounters::default()),
+        ]
+        .map(|value| value.expect(plain));
+        let paths = record["connection"]["paths"].as_array_mut().into_iter().flatten();
+        for path in paths.filter_map(serde_json::Value::as_object_mut) {
+            path.retain(|key, value| usual[key] != *value && counters.get(key).is_none());
+        }
+        serde_json::to_vec(&record).expect(plain)
     }
 
     /// The text that matters least, of those that are not empty.
@@ -179,5 +198,41 @@ impl InfoTable {
     fn mark(&self, session: u64, request: u64) -> (&AtomicU64, u64) {
         let mark = (session ^ request).wrapping_mul(0x9e37_79b9_7f4a_7c15);
         (&self.cancelled[(mark >> 52) as usize % CANCELLED_WORDS], mark)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::info::{PathState, Transport};
+
+    fn round_trip(peer: &str, identity: usize, cause: &str) -> (ConnectionInfo, ConnectionInfo) {
+        let table = InfoTable::new(Words::leaked(RECORD_WORDS), Words::leaked(1));
+        let mut info = ConnectionInfo::new(Transport::Rdma, peer.into(), BulkPath::Window);
+        let counters = PathCounters { bytes_sent: u64::MAX, send_rate: 7, ..Default::default() };
+        let (peer, device, cause) = (peer.into(), "mlx5_bond_0".into(), cause.into());
+        let path = PathInfo {
+            peer,
+            device,
+            cause,
+            counters,
+            state: PathState::Down,
+            losses: 3,
+            standby: false,
+        };
+        (info.paths, info.identity) = (vec![path; MAX_PATHS], "i".repeat(identity));
+        (0..MAX_PATHS).for_each(|path| table.set_counters(1 << 16, path, counters));
+        table.post(1 << 16, 1, Record::Connection(info.clone()));
+        let Some(Record::Connection(read)) = table.look_up(1 << 16) else { panic!("no record") };
+        (info, read)
+    }
+
+    #[test]
+    fn the_most_paths_fit_with_their_causes_and_long_names_lose_only_text() {
+        let (posted, read) = round_trip("rdma://192.168.100.200:7471", 0, &"c".repeat(80));
+        assert_eq!(posted, read);
+        let (posted, read) = round_trip(&"p".repeat(270), 255, &"\u{1}".repeat(200));
+        let numbers = |it: &PathInfo| (it.state, it.losses, it.counters);
+        assert!(posted.paths.iter().map(numbers).eq(read.paths.iter().map(numbers)));
     }
 }

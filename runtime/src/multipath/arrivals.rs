@@ -30,11 +30,9 @@ impl<'a> Arrivals<'a> {
 
     /// Garbage costs the session only if it comes from a path that has proved itself.
     fn judge<T>(&mut self, work: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
-        let path = &mut self.session.paths[self.path];
-        if !path.is_live() {
+        if !self.session.paths[self.path].is_live() {
             return Err(ErrorKind::PeerLost.into());
         }
-        path.has_heard = true;
         work(self).inspect_err(|_| {
             if self.session.is_up(self.path) {
                 self.fault = Fault::Session;
@@ -43,6 +41,7 @@ impl<'a> Arrivals<'a> {
     }
 
     fn on_frames(&mut self, mut frames: Span) -> Result<()> {
+        self.session.hear_from_link(self.path);
         while frames.len() != 0 && self.session.paths[self.path].is_live() {
             let first = frame::measure(frames).ok_or_else(|| violation("an impossible length"))?;
             let len = match first {
@@ -85,7 +84,7 @@ impl<'a> Arrivals<'a> {
         }
         match frame.kind {
             Kind::Resume if frame.id <= session.delivered => {
-                (path.position, session.acknowledged) = (Some(frame.id), None)
+                (path.position, session.ack_sent) = (Some(frame.id), None)
             }
             Kind::Ack => session.window.acknowledge(frame.id)?,
             Kind::Ping | Kind::Pong => {
@@ -108,26 +107,21 @@ impl<'a> Arrivals<'a> {
             Kind::Get => path.responder.on_get(frame)?,
             Kind::Data => {
                 path.requester.target(frame.body.len())?.copy_from(frame.body);
-                self.land(frame.body.len())?;
+                self.land(frame.body.len());
             }
-            Kind::Written => {
-                let len = path.requester.on_written(|| session.clock.now())? as u64;
-                path.counters.bytes_received += len;
-                session.written_bytes += len;
-            }
+            Kind::Key => path.requester.on_key(frame)?,
             _ => return Err(violation("a frame out of turn")),
         }
         Ok(())
     }
 
-    fn land(&mut self, len: usize) -> Result<()> {
+    fn land(&mut self, len: usize) {
         let session = &mut *self.session;
         let path = &mut session.paths[self.path];
-        path.requester.land(len, || session.clock.now())?;
-        path.requester.retire(&mut session.reads);
+        path.requester.on_copied(len, &mut session.reads, || session.clock.now());
+        path.has_heard = true;
         path.counters.bytes_received += len as u64;
         session.fragment_bytes += len as u64;
-        Ok(())
     }
 }
 
@@ -144,6 +138,7 @@ impl Sink for Arrivals<'_> {
     }
 
     fn body_landed(&mut self, _: Head, len: usize) -> Result<()> {
-        self.judge(|this| this.land(len))
+        self.land(len);
+        Ok(())
     }
 }

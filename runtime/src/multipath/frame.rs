@@ -27,8 +27,8 @@ numbered! {
         Get = 60,
         /// The next bytes of the oldest `Get`.
         Data = 61,
-        /// The oldest `Get` was answered by RDMA WRITE.
-        Written = 62,
+        /// Where to read the oldest `Get`'s bytes.
+        Key = 62,
     }
 }
 
@@ -53,7 +53,7 @@ pub(super) fn kind_of(head: Head) -> Option<Kind> {
 pub(super) fn measure(frames: Span) -> Option<(usize, bool)> {
     let first = frames.get(0, HEAD)?.load::<u64>(0);
     let len = whole_words(usize::from(first as u16));
-    let is_own = (FIRST_PATH_KIND..=Kind::Written as u8).contains(&((first >> KIND_SHIFT) as u8));
+    let is_own = (FIRST_PATH_KIND..=Kind::Key as u8).contains(&((first >> KIND_SHIFT) as u8));
     (HEAD..=frames.len()).contains(&len).then_some((len, !is_own))
 }
 

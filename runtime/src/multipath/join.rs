@@ -8,8 +8,8 @@
 //!              Proof                     ──►
 //! ```
 //!
-//! The key never crosses a further path, so a server that is reached by mistake learns nothing
-//! that it could use, and is sent nothing else.
+//! The key never crosses a further path, so a server that is reached by mistake cannot prove itself,
+//! and is sent nothing else. Only TLS stops one that relays the real server's proof.
 
 use super::frame::{self, Frame, Kind, violation};
 use crate::error::{Error, ErrorKind, Result};
@@ -98,14 +98,14 @@ pub(crate) enum Request {
 }
 
 impl Request {
-    pub(crate) fn parse(PathRequest { kind, id, words }: PathRequest) -> Result<Self> {
+    pub(crate) fn parse(PathRequest { kind, id, words }: PathRequest) -> Option<Self> {
         let [a, b, c, d] = words;
         if kind == Kind::Join as u8 {
-            return Ok(Self::Join(Claim { id, nonce: [a, b], proof: [c, d] }));
+            return Some(Self::Join(Claim { id, nonce: [a, b], proof: [c, d] }));
         }
         let is_possible = kind == Kind::Open as u8 && id < a && a <= MAX_PATHS as u64;
         let opening = Opening { count: a as usize, standbys: b, first: id as usize };
-        is_possible.then_some(Self::Open(opening)).ok_or_else(|| violation("impossible paths"))
+        is_possible.then_some(Self::Open(opening))
     }
 }
 

@@ -10,7 +10,7 @@
 //! | `Offers`, `Responder` | Bytes that the peer may ask for, and sending them |
 //! | `Reads`, `Requester`, `Meter` | Cutting reads into slices by each path's rate, and asking for them |
 //!
-//! The receiver asks for each slice on a path of its choice, and is the only one to give out a key.
+//! The receiver asks for each slice on a path of its choice, and a key is good on that path alone.
 //! So either side fences a path on its own, by destroying its queue pair. Like the protocol, this
 //! does no I/O.
 

@@ -15,7 +15,7 @@ struct Offer {
     key: u32,
     /// `None` once it is withdrawn.
     bytes: Option<Span>,
-    /// For each path, the work of its link's that reads them. A send queue bounds that.
+    /// How many holds each path has on them. A send queue bounds that.
     uses: [u8; MAX_PATHS],
     /// What to report once nothing does.
     tag: u64,
@@ -23,40 +23,45 @@ struct Offer {
 
 pub(super) struct Offers {
     table: Box<[Offer]>,
-    free: Vec<u16>,
+    /// Those for messages, and those for regions.
+    free: [Vec<u16>; 2],
     /// The tags of withdrawals that are over.
     pub finished: Vec<u64>,
 }
 
-fn index(key: u32) -> usize {
+pub(super) fn index(key: u32) -> usize {
     (key % (1 << INDEX_BITS)) as usize
 }
 
 impl Offers {
     pub(super) const BYTES_EACH: usize = size_of::<Offer>() + size_of::<u16>() + size_of::<u64>();
-    pub(super) const HEAP: usize = FOR_MESSAGES * Self::BYTES_EACH;
 
-    pub(super) fn new(max_regions: usize) -> Self {
-        let len = FOR_MESSAGES + max_regions;
+    pub(super) const fn count(max_regions: usize) -> usize {
+        FOR_MESSAGES + max_regions
+    }
+
+    pub(super) fn new(len: usize) -> Self {
         let blank = |key| Offer { key, bytes: None, uses: [0; MAX_PATHS], tag: 0 };
         Self {
             table: (0..len as u32).map(blank).collect(),
-            free: (0..len as u16).rev().collect(),
+            free: [0..FOR_MESSAGES as u16, FOR_MESSAGES as u16..len as u16]
+                .map(|it| it.rev().collect()),
             finished: Vec::with_capacity(len),
         }
     }
 
     pub(super) fn insert(&mut self, bytes: Span) -> Option<Remote> {
         let len = bytes.len().try_into().ok()?;
-        let offer = &mut self.table[usize::from(self.free.pop()?)];
+        // Only a region's bytes are contended.
+        let free = &mut self.free[usize::from(bytes.is_contended())];
+        let offer = &mut self.table[usize::from(free.pop()?)];
         (offer.key, offer.bytes) = (offer.key.wrapping_add(1 << INDEX_BITS), Some(bytes));
         Some(Remote { address: 0, key: offer.key, len })
     }
 
-    /// For numbers that the peer chose.
-    pub(super) fn get(&self, part: Remote) -> Option<Span> {
-        let offer = self.table.get(index(part.key)).filter(|offer| offer.key == part.key)?;
-        offer.bytes?.get(part.address as usize, part.len as usize)
+    /// For a key that the peer chose.
+    pub(super) fn whole(&self, key: u32) -> Option<Span> {
+        self.table.get(index(key)).filter(|offer| offer.key == key)?.bytes
     }
 
     pub(super) fn is_withdrawn(&self, key: u32) -> bool {
@@ -69,8 +74,12 @@ impl Offers {
         if offer.uses != [0; MAX_PATHS] {
             return Progress::Pending;
         }
-        self.free.push(index(key) as u16);
+        self.release(key);
         Progress::Done
+    }
+
+    fn release(&mut self, key: u32) {
+        self.free[usize::from(index(key) >= FOR_MESSAGES)].push(index(key) as u16);
     }
 
     pub(super) fn hold(&mut self, key: u32, path: usize) {
@@ -82,7 +91,7 @@ impl Offers {
         offer.uses[path] -= 1;
         if offer.bytes.is_none() && offer.uses == [0; MAX_PATHS] {
             self.finished.push(offer.tag);
-            self.free.push(index(key) as u16);
+            self.release(key);
         }
     }
 

@@ -39,6 +39,8 @@ pub(super) struct Path {
     /// A `Ping` or a `Pong`.
     pub owed: Option<Kind>,
     silence: u64,
+    /// For how long it has had slices that an idle path would soon have brought.
+    pub lag: u64,
     /// The rate of receiving here is the last that the peer was told.
     pub counters: PathCounters,
 }
@@ -46,7 +48,7 @@ pub(super) struct Path {
 impl Path {
     pub(super) const HEAP: usize = size_of::<Self>() + Requester::HEAP + Responder::HEAP;
 
-    pub(super) fn new(number: usize, is_standby: bool) -> Self {
+    pub(super) fn new(number: usize, is_standby: bool, offers: usize) -> Self {
         Self {
             stage: Stage::Down,
             is_standby,
@@ -54,13 +56,14 @@ impl Path {
             handshake: Handshake::default(),
             position: None,
             requester: Requester::new(),
-            responder: Responder::new(number),
+            responder: Responder::new(number, offers),
             failure: None,
             untold: None,
             has_heard: false,
             has_spoken: false,
             owed: None,
             silence: 0,
+            lag: 0,
             counters: PathCounters::default(),
         }
     }

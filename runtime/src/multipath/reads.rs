@@ -11,7 +11,7 @@ use std::collections::VecDeque;
 
 const MAX_READS: usize = 64;
 
-/// A slice of the quickest path. The others get what takes them as long.
+/// The longest slice of the quickest path. The others get what takes them as long.
 const SLICE: usize = 128 << 10;
 
 /// A path that has been passed over for this many nanoseconds is measured afresh.
@@ -27,7 +27,7 @@ pub(super) struct Part {
 
 struct Read {
     tag: u64,
-    /// Bytes that have not landed, or that a peer could still write.
+    /// Bytes that have not landed.
     left: usize,
 }
 
@@ -72,7 +72,7 @@ impl Reads {
         Progress::Pending
     }
 
-    /// Its bytes are there, and nothing can touch them any more.
+    /// Its bytes are there.
     pub(super) fn finish(&mut self, part: Part) {
         self.reads[part.read].left -= part.into.len();
         if self.reads[part.read].left == 0 {
@@ -98,6 +98,10 @@ impl Reads {
             }
         }
         let best = usable().filter_map(|path| meter(paths, path).rate()).fold(0.0, f64::max);
+        // A short transfer is cut finer, or one path would be left with much of it at the end.
+        let backlog: usize = usable().map(|path| meter(paths, path).backlog).sum();
+        let all = backlog + self.waiting.iter().map(|part| part.into.len()).sum::<usize>();
+        let longest = if usable().count() > 1 { (all / 8).clamp(SLICE / 4, SLICE) } else { SLICE };
         while let Some(part) = self.waiting.front_mut() {
             let bid = |path: usize| {
                 let (meter, left) = (meter(paths, path), part.into.len());
@@ -105,7 +109,7 @@ impl Reads {
                     return (meter.backlog == 0).then_some((0.0, path, left.min(PROBE)));
                 };
                 let len = left
-                    .min(((SLICE as f64 * rate / best) as usize).max(1).next_multiple_of(PROBE));
+                    .min(((longest as f64 * rate / best) as usize).max(1).next_multiple_of(PROBE));
                 Some(((meter.backlog + len) as f64 / rate, path, len))
             };
             let first = usable().filter_map(bid).min_by(|one, other| one.0.total_cmp(&other.0));

@@ -1,37 +1,47 @@
-//! The slices that one path is to bring. They come in the order of their `Get`s, and so need no names.
+//! The slices that one path is to bring. They are answered in the order of their `Get`s, and so the
+//! answers need no names.
 
-use super::frame::{self, Kind, violation};
+use super::frame::{self, Frame, Kind, violation};
 use super::meter::Meter;
 use super::reads::{Part, Reads};
 use crate::error::Result;
 use crate::memory::Span;
-use crate::wire::{Access, HEAD, MAX_SMALL, Progress, Remote, Wire};
+use crate::wire::{MAX_SMALL, Progress, Remote, Wire};
 use std::collections::VecDeque;
 use zerocopy::transmute;
 
 pub(super) const MAX_GETS: usize = 32;
 
-/// Set in the tag of a window's withdrawal, below which is its slice's number.
-pub(super) const WITHDRAWAL: u64 = 1 << 63;
+/// Set in the tag of a READ. Below it are its length, and 32 bits of its slice's number.
+pub(super) const READ: u64 = 1 << 63;
 
-/// Up to this, copying costs less than binding a window and invalidating it.
-const WINDOW_ABOVE: usize = 2 * MAX_SMALL;
+/// Up to this, a copy costs less than the further round trip of a READ.
+const READ_ABOVE: usize = 2 * MAX_SMALL;
 
 struct Slice {
     part: Part,
-    /// Through which the peer may write it, until that is withdrawn.
-    window: Option<Remote>,
+    given_at: u64,
+    /// Whether its `Get` said that it could be read.
+    is_readable: bool,
+    /// What is left to post READs for.
+    unread: Remote,
     landed: usize,
 }
 
-/// Slices are numbered as they are given. Each count is the number of the next to reach that stage.
+impl Slice {
+    fn is_whole(&self) -> bool {
+        self.landed == self.part.into.len()
+    }
+}
+
 #[derive(Default)]
 pub(super) struct Requester {
     slices: VecDeque<Slice>,
-    retired: u64,
-    withdrawn: u64,
-    landed: u64,
-    asked: u64,
+    /// The number of the first. It wraps.
+    first: u32,
+    /// How many of them have been asked for, and how many answered.
+    asked: usize,
+    answered: usize,
     pub meter: Meter,
 }
 
@@ -48,24 +58,27 @@ impl Requester {
 
     pub(super) fn give(&mut self, part: Part, now: u64) {
         self.meter.give(part.into.len(), now);
-        self.slices.push_back(Slice { part, window: None, landed: 0 });
+        self.slices.push_back(Slice {
+            part,
+            given_at: now,
+            is_readable: false,
+            unread: Remote::default(),
+            landed: 0,
+        });
     }
 
-    fn slice(&mut self, number: u64) -> Option<&mut Slice> {
-        self.slices.get_mut((number - self.retired) as usize)
+    /// For how long its oldest slice has waited.
+    pub(super) fn age(&self, now: u64) -> u64 {
+        self.slices.front().map_or(0, |slice| now.saturating_sub(slice.given_at))
     }
 
     /// Returns whether it asked for anything.
     pub(super) fn ask(&mut self, link: &mut dyn Wire) -> bool {
-        const LEN: usize = HEAD + 2 * size_of::<Remote>();
         let before = self.asked;
-        // A link that cannot bind a window just now has no room either, and is asked again.
-        while let Some(slice) = self.slice(self.asked).filter(|_| link.reserve(LEN).is_some()) {
-            if slice.window.is_none() && slice.part.into.len() > WINDOW_ABOVE {
-                slice.window = link.offer(slice.part.into, Access { read: false, write: true });
-            }
-            let words: [u64; 4] = transmute!([slice.part.from, slice.window.unwrap_or_default()]);
-            if !frame::send(link, Kind::Get, 0, &words) {
+        while let Some(Slice { part, is_readable, .. }) = self.slices.get_mut(self.asked) {
+            *is_readable = part.into.len() > READ_ABOVE && link.can_read_into(part.into.memory());
+            let words: [u64; 2] = transmute!(part.from);
+            if !frame::send(link, Kind::Get, (*is_readable).into(), &words) {
                 break;
             }
             self.asked += 1;
@@ -73,67 +86,82 @@ impl Requester {
         self.asked != before
     }
 
-    fn arriving(&mut self) -> Result<&mut Slice> {
-        let is_asked = self.landed < self.asked;
-        let slice = self.slice(self.landed).filter(|_| is_asked);
+    fn awaited(&mut self) -> Result<&mut Slice> {
+        let slice = self.slices.get_mut(self.answered).filter(|_| self.answered < self.asked);
         slice.ok_or_else(|| violation("bytes that were not asked for"))
     }
 
-    /// Where the next `len` bytes go.
+    /// Where the next `len` bytes of a `Data` frame go.
     pub(super) fn target(&mut self, len: usize) -> Result<Span> {
-        let slice = self.arriving()?;
+        let slice = self.awaited()?;
         slice.part.into.get(slice.landed, len).ok_or_else(|| violation("too many bytes"))
     }
 
     /// For bytes that were copied to the last target.
-    pub(super) fn land(&mut self, len: usize, now: impl FnOnce() -> u64) -> Result<()> {
-        let slice = self.arriving()?;
-        slice.landed += len;
-        if let whole = slice.part.into.len()
-            && slice.landed == whole
-        {
-            self.landed += 1;
-            self.meter.land(whole, now());
+    pub(super) fn on_copied(&mut self, len: usize, reads: &mut Reads, now: impl FnOnce() -> u64) {
+        let at = self.answered;
+        self.answered +=
+            usize::from(self.slices[at].landed + len == self.slices[at].part.into.len());
+        self.land(at, len, reads, now);
+    }
+
+    pub(super) fn on_key(&mut self, frame: &Frame) -> Result<()> {
+        let (slice, from): (_, Remote) = (self.awaited()?, transmute!(frame.words::<2>()?));
+        if !slice.is_readable || slice.landed != 0 || from.len != slice.part.from.len {
+            return Err(violation("a key that was not asked for"));
+        }
+        slice.unread = from;
+        self.answered += 1;
+        Ok(())
+    }
+
+    /// Posts the READs that there is room for. An error costs only the path.
+    pub(super) fn read(&mut self, link: &mut dyn Wire) -> Result<()> {
+        for (nth, slice) in (0..).zip(self.slices.range_mut(..self.answered)) {
+            while slice.unread.len != 0 {
+                let rest = slice.part.into.skip(slice.part.into.len() - slice.unread.len as usize);
+                let into = rest.take(link.max_piece());
+                let tag =
+                    READ | (into.len() as u64) << 32 | u64::from(self.first.wrapping_add(nth));
+                // No link that can be a path reads on the spot.
+                if link.read(slice.unread.take(into.len()), into, tag)? == Progress::Full {
+                    return Ok(());
+                }
+                slice.unread = slice.unread.skip(into.len());
+            }
         }
         Ok(())
     }
 
-    /// Returns how many bytes the peer's NIC has written.
-    pub(super) fn on_written(&mut self, now: impl FnOnce() -> u64) -> Result<usize> {
-        let slice = self.arriving()?;
-        let window = slice.window.filter(|_| slice.landed == 0);
-        let len = window.ok_or_else(|| violation("a write to nowhere"))?.len as usize;
-        self.land(len, now).map(|()| len)
+    /// Returns how many bytes the READ brought.
+    pub(super) fn on_read(
+        &mut self,
+        tag: u64,
+        reads: &mut Reads,
+        now: impl FnOnce() -> u64,
+    ) -> usize {
+        let len = ((tag ^ READ) >> 32) as usize;
+        self.land((tag as u32).wrapping_sub(self.first) as usize, len, reads, now);
+        len
     }
 
-    /// Closes the windows of the slices that have landed.
-    pub(super) fn withdraw(&mut self, link: &mut dyn Wire) {
-        for number in self.withdrawn..self.landed {
-            let window = &mut self.slice(number).expect("it has not retired").window;
-            window.take_if(|it| link.withdraw(*it, WITHDRAWAL | number) == Progress::Done);
-        }
-        self.withdrawn = self.landed;
-    }
-
-    pub(super) fn on_withdrawn(&mut self, tag: u64) {
-        self.slice(tag ^ WITHDRAWAL).expect("it has not retired").window = None;
-    }
-
-    pub(super) fn retire(&mut self, reads: &mut Reads) {
-        while self.retired < self.landed
-            && let Some(slice) = self.slices.pop_front_if(|slice| slice.window.is_none())
-        {
-            self.retired += 1;
+    fn land(&mut self, at: usize, len: usize, reads: &mut Reads, now: impl FnOnce() -> u64) {
+        let slice = &mut self.slices[at];
+        slice.landed += len;
+        if slice.is_whole() {
+            self.meter.land(slice.landed, now());
             reads.finish(slice.part);
         }
-        self.withdrawn = self.withdrawn.max(self.retired);
+        while self.slices.pop_front_if(|slice| slice.is_whole()).is_some() {
+            self.first = self.first.wrapping_add(1);
+            (self.asked, self.answered) = (self.asked - 1, self.answered - 1);
+        }
     }
 
     /// Nothing writes for the path any more. What it did not bring is for the others.
     pub(super) fn fenced(&mut self, reads: &mut Reads) {
-        let whole = (self.landed - self.retired) as usize;
-        self.slices.drain(..whole).for_each(|slice| reads.finish(slice.part));
-        self.slices.drain(..).rev().for_each(|slice| reads.put_back(slice.part));
+        let lost = self.slices.drain(..).rev().filter(|slice| !slice.is_whole());
+        lost.for_each(|slice| reads.put_back(slice.part));
         *self = Self { slices: std::mem::take(&mut self.slices), ..Self::default() };
     }
 }

@@ -1,106 +1,148 @@
-//! Answering the `Get`s of one path, in the order that they came.
+//! Answering the `Get`s of one path, in the order that they came: with a key, or else with the bytes.
 
 use super::frame::{self, Frame, Kind, violation};
-use super::offers::Offers;
+use super::offers::{Offers, index};
 use super::requester::MAX_GETS;
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::Span;
-use crate::wire::{PIECE, Progress, Remote, Wire};
+use crate::wire::{Access, HEAD, PIECE, Progress, Remote, Wire};
 use std::collections::VecDeque;
 use zerocopy::transmute;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Answer {
+    /// The peer can read, and the link has yet to be asked for a window.
+    Undecided,
+    Key,
+    Data,
+}
 
 #[derive(Clone, Copy)]
 struct Get {
     /// What is left to send.
     from: Remote,
-    /// Where to write that; of length 0 if it goes in frames.
-    into: Remote,
+    answer: Answer,
 }
 
+/// Each window, lent body and `last_sent` holds its offer.
 pub(super) struct Responder {
     path: usize,
     gets: VecDeque<Get>,
-    /// The offer whose bytes the link was last given to send, and may still be reading. This holds it.
+    /// For each offer, how this path's link has opened all of it; of length 0 if it has not.
+    windows: Box<[Remote]>,
+    /// The offers whose windows are to be closed.
+    closing: Vec<u32>,
+    /// The offer whose bytes the link was last given to send, and may still be reading.
     last_sent: Option<u32>,
+}
+
+/// For a path that the peer has given up, and whose last `Get`s come late.
+fn gone() -> Error {
+    Error::new(ErrorKind::PeerLost, "the peer asked for bytes that are gone; it is dialled again")
 }
 
 impl Responder {
     pub(super) const HEAP: usize = MAX_GETS * size_of::<Get>();
+    pub(super) const BYTES_AN_OFFER: usize = size_of::<Remote>() + size_of::<u32>();
 
-    pub(super) fn new(path: usize) -> Self {
-        Self { path, gets: VecDeque::with_capacity(MAX_GETS), last_sent: None }
+    pub(super) fn new(path: usize, offers: usize) -> Self {
+        Self {
+            path,
+            gets: VecDeque::with_capacity(MAX_GETS),
+            windows: vec![Remote::default(); offers].into(),
+            closing: Vec::with_capacity(offers),
+            last_sent: None,
+        }
     }
 
     pub(super) fn on_get(&mut self, frame: &Frame) -> Result<()> {
-        let [from, into]: [Remote; 2] = transmute!(frame.words::<4>()?);
-        let is_possible =
-            (1..=PIECE as u32).contains(&from.len) && [0, from.len].contains(&into.len);
-        if self.gets.len() == MAX_GETS || !is_possible {
+        let from: Remote = transmute!(frame.words::<2>()?);
+        if self.gets.len() == MAX_GETS || !(1..=PIECE as u32).contains(&from.len) {
             return Err(violation("too many or too large gets"));
         }
-        self.gets.push_back(Get { from, into });
+        let answer = if frame.id == 0 { Answer::Data } else { Answer::Undecided };
+        self.gets.push_back(Get { from, answer });
         Ok(())
+    }
+
+    /// The peer has let go of an offer.
+    pub(super) fn on_withdrawn(&mut self, key: u32) {
+        if self.windows[index(key)].len != 0 {
+            self.closing.push(key);
+        }
     }
 
     /// Its holds have gone with the link.
     pub(super) fn clear(&mut self) {
         self.gets.clear();
+        self.windows.fill(Remote::default());
+        self.closing.clear();
         self.last_sent = None;
     }
 
-    /// Returns the bytes sent, which are a [`PIECE`] or more if it is worth calling again. An error
-    /// costs only the path.
-    pub(super) fn serve(&mut self, link: &mut dyn Wire, offers: &mut Offers) -> Result<usize> {
-        // The peer has let go of it, so either it has all these bytes or it no longer reads this path.
+    /// Lets go of the offers that are withdrawn, and opens those that are to be read. An error costs
+    /// only the path.
+    pub(super) fn tend_windows(&mut self, link: &mut dyn Wire, offers: &mut Offers) -> Result<()> {
+        for key in self.closing.drain(..) {
+            let window = std::mem::take(&mut self.windows[index(key)]);
+            if link.withdraw(window, key.into()) == Progress::Done {
+                offers.unhold(key, self.path);
+            }
+        }
+        // Either the peer has all these bytes, or it no longer reads this path.
         if let Some(key) = self.last_sent.take_if(|key| offers.is_withdrawn(*key)) {
             link.abandon_body();
             offers.unhold(key, self.path);
         }
-        let mut total = 0;
-        while let Some(&Get { from, into }) = self.gets.front().filter(|_| total < PIECE) {
-            if from.len == 0 {
-                if !frame::send(link, Kind::Written, 0, &[]) {
-                    break;
-                }
-                self.gets.pop_front();
-                continue;
+        // A link that cannot bind a window just now has no room either, and is asked again.
+        let has_room = |link: &mut dyn Wire| link.reserve(HEAD + size_of::<Remote>()).is_some();
+        for Get { from, answer } in self.gets.iter_mut().filter(|it| it.answer == Answer::Undecided)
+        {
+            let whole = offers.whole(from.key).ok_or_else(gone)?;
+            let window = &mut self.windows[index(from.key)];
+            if window.len == 0 && has_room(link) {
+                let opened = link.offer(whole, Access { read: true, write: false });
+                *window = opened.inspect(|_| offers.hold(from.key, self.path)).unwrap_or_default();
             }
-            let bytes = offers.get(from).ok_or_else(|| {
-                let detail = "the peer asked for bytes that are gone; it is dialled again";
-                Error::new(ErrorKind::PeerLost, detail)
-            })?;
-            let writes = into.len != 0 && link.can_write_from(bytes.memory());
-            let sent = match writes {
-                true => self.write(link, offers, (from.key, bytes), into)?,
-                false => self.send(link, offers, (from.key, bytes)),
+            *answer = match window.len {
+                0 if has_room(link) => Answer::Data,
+                0 => break,
+                _ => Answer::Key,
+            };
+        }
+        Ok(())
+    }
+
+    /// Returns the bytes that it sent or gave a key to, and whether it is worth calling again. An
+    /// error costs only the path.
+    pub(super) fn serve(
+        &mut self,
+        link: &mut dyn Wire,
+        offers: &mut Offers,
+    ) -> Result<(usize, bool)> {
+        let (mut total, mut copied) = (0, 0);
+        while let Some(&Get { from, answer }) = self.gets.front().filter(|_| copied < PIECE) {
+            let whole = offers.whole(from.key);
+            let bytes = whole.and_then(|it| it.get(from.address as usize, from.len as usize));
+            let bytes = bytes.ok_or_else(gone)?;
+            let sent = match answer {
+                Answer::Undecided => 0,
+                Answer::Key => {
+                    let window = self.windows[index(from.key)].skip(from.address as usize);
+                    let words: [u64; 2] = transmute!(window.take(bytes.len()));
+                    if frame::send(link, Kind::Key, 0, &words) { bytes.len() } else { 0 }
+                }
+                Answer::Data => self.send(link, offers, (from.key, bytes)),
             };
             if sent == 0 {
                 break;
             }
-            total += sent;
-            let into = if writes { into.skip(sent) } else { Remote::default() };
-            self.gets[0] = Get { from: from.skip(sent), into };
-            if sent == bytes.len() && !writes {
-                self.gets.pop_front();
-            }
+            (total, copied) =
+                (total + sent, copied + if answer == Answer::Data { sent } else { 0 });
+            self.gets[0].from = from.skip(sent);
+            self.gets.pop_front_if(|get| get.from.len == 0);
         }
-        Ok(total)
-    }
-
-    fn write(
-        &self,
-        link: &mut dyn Wire,
-        offers: &mut Offers,
-        (key, bytes): (u32, Span),
-        into: Remote,
-    ) -> Result<usize> {
-        let bytes = bytes.take(link.max_piece());
-        match link.write(bytes, into.take(bytes.len()), key.into())? {
-            Progress::Full => return Ok(0),
-            Progress::Pending => offers.hold(key, self.path),
-            Progress::Done => {}
-        }
-        Ok(bytes.len())
+        Ok((total, copied >= PIECE))
     }
 
     fn send(
@@ -111,11 +153,12 @@ impl Responder {
     ) -> usize {
         let head = frame::head(Kind::Data, 0);
         // A region is not lent, since its owner may be changing it.
-        let lent = (!bytes.is_contended()).then(|| link.lend_body(head, bytes, key.into()));
-        let sent = lent.flatten().unwrap_or_else(|| link.send_body(head, bytes));
+        let lent =
+            (!bytes.is_contended()).then(|| link.lend_body(head, bytes, key.into())).flatten();
+        let sent = lent.unwrap_or_else(|| link.send_body(head, bytes));
         if sent != 0 {
             offers.hold(key, self.path);
-            if lent.flatten().is_none() {
+            if lent.is_none() {
                 self.last_sent.replace(key).inspect(|&last| offers.unhold(last, self.path));
             }
         }

@@ -2,17 +2,19 @@
 
 use super::frame::{self, Kind};
 use super::join::{Claim, Handshake, Opening, Refusal, Ticket};
+use super::meter::PROBE;
 use super::offers::Offers;
 use super::path::{Path, Stage};
 use super::reads::Reads;
-use super::requester::WITHDRAWAL;
+use super::requester::READ;
+use super::responder::Responder;
 use super::send_window::{SendWindow, WINDOW};
 use crate::config::Config;
 use crate::error::{Error, ErrorKind, Result};
 use crate::info::PathCounters;
 use crate::memory::{MemoryId, Span};
 use crate::sys::{Clock, nanos};
-use crate::wire::{Access, PIECE, Progress, Remote, Wire};
+use crate::wire::{Access, Progress, Remote, Wire};
 
 /// A path that is idle is heard from in every second tick.
 const TICKS_OF_TRUST: u32 = 2;
@@ -26,15 +28,16 @@ pub(crate) struct Session {
     carrier: Option<(usize, u32)>,
     /// How far the peer's frames have come, and how far it knows that they have.
     pub(super) delivered: u64,
-    pub(super) acknowledged: Option<u64>,
+    pub(super) ack_sent: Option<u64>,
     offers: Offers,
     pub(super) reads: Reads,
     /// Whether the peer has ended the session.
     pub has_peer_left: bool,
-    /// Bulk bytes that have come in frames, and by the NIC.
+    /// Bulk bytes that have come in frames, that have come by the NIC, and that have gone.
     pub fragment_bytes: u64,
-    pub written_bytes: u64,
-    /// Their sum as of the last tick, and for how long reads have waited without it changing.
+    pub direct_bytes: u64,
+    served_bytes: u64,
+    /// The sum of the first two as of the last tick, and for how long reads have waited without it changing.
     stall: (u64, u64),
     /// Ticks since any path was heard.
     quiet_ticks: u32,
@@ -46,26 +49,29 @@ pub(crate) struct Session {
 }
 
 impl Session {
-    /// The heap of a session, of each path, and for each region.
-    pub(crate) const HEAP: usize =
-        size_of::<Self>() + SendWindow::HEAP + Offers::HEAP + Reads::HEAP;
-    pub(crate) const BYTES_A_PATH: usize = Path::HEAP;
-    pub(crate) const BYTES_A_REGION: usize = Offers::BYTES_EACH;
+    /// The heap that one takes.
+    pub(crate) const fn footprint(paths: usize, max_regions: usize) -> usize {
+        let an_offer = Offers::BYTES_EACH + paths * Responder::BYTES_AN_OFFER;
+        let own = size_of::<Self>() + SendWindow::HEAP + Reads::HEAP;
+        own + paths * Path::HEAP + Offers::count(max_regions) * an_offer
+    }
 
     fn new(config: &Config, clock: &Clock, opening: Opening) -> Self {
-        let path = |number| Path::new(number, opening.standbys >> number & 1 == 1);
+        let offers = Offers::count(config.max_regions);
+        let path = |number| Path::new(number, opening.standbys >> number & 1 == 1, offers);
         Self {
             paths: (0..opening.count).map(path).collect(),
             ticket: None,
             window: SendWindow::new(),
             carrier: None,
             delivered: 0,
-            acknowledged: Some(0),
-            offers: Offers::new(config.max_regions),
+            ack_sent: Some(0),
+            offers: Offers::new(offers),
             reads: Reads::new(),
             has_peer_left: false,
             fragment_bytes: 0,
-            written_bytes: 0,
+            direct_bytes: 0,
+            served_bytes: 0,
             stall: (0, 0),
             quiet_ticks: 0,
             path_timeout: nanos(config.effective_path_timeout()),
@@ -150,10 +156,9 @@ impl Session {
         PathCounters { receive_rate: requester.meter.bytes_per_second(), ..*counters }
     }
 
-    /// Changes whenever something other than a keepalive passes on the path.
-    pub(crate) fn activity(&self, path: usize) -> u64 {
-        let Path { counters, requester, .. } = &self.paths[path];
-        counters.bytes_sent + counters.bytes_received + requester.meter.backlog as u64
+    /// Changes whenever bulk passes.
+    pub(crate) fn activity(&self) -> u64 {
+        self.fragment_bytes + self.served_bytes
     }
 
     /// The peer's reactor spoke to the link.
@@ -181,14 +186,15 @@ impl Session {
         (path.stage, path.counters.send_rate) = (Stage::Down, 0);
     }
 
-    /// A path's link has finished a write or a withdrawal.
+    /// A path's link has finished a READ, or let go of an offer.
     pub(crate) fn on_finished(&mut self, number: usize, tag: u64) {
-        let requester = &mut self.paths[number].requester;
-        if tag & WITHDRAWAL == 0 {
+        if tag & READ == 0 {
             return self.offers.unhold(tag as u32, number);
         }
-        requester.on_withdrawn(tag);
-        requester.retire(&mut self.reads);
+        let path = &mut self.paths[number];
+        let len = path.requester.on_read(tag, &mut self.reads, || self.clock.now()) as u64;
+        path.counters.bytes_received += len;
+        self.direct_bytes += len;
     }
 
     /// The tag of a read or withdrawal of the protocol's that is over.
@@ -197,25 +203,30 @@ impl Session {
     }
 
     /// Whether the reactor has anything to take.
-    pub(crate) fn has_news(&self) -> bool {
+    pub(crate) fn has_output(&self) -> bool {
         !self.reads.finished.is_empty()
             || !self.offers.finished.is_empty()
             || self.paths.iter().any(|path| path.failure.is_some())
     }
 
-    /// Decides what each path is to do. [`Self::send`] has to follow for each.
-    pub(crate) fn plan(&mut self) {
+    /// A bit for each path that may carry something.
+    fn usable(&self) -> u32 {
         let up = |standbys: bool| {
             let paths = self.paths.iter().rev();
             let is_usable = |path: &Path| path.stage == Stage::Up && path.is_standby == standbys;
             paths.fold(0_u32, |bits, path| bits << 1 | u32::from(is_usable(path)))
         };
-        let usable = Some(up(false)).filter(|&bits| bits != 0).unwrap_or_else(|| up(true));
+        Some(up(false)).filter(|&bits| bits != 0).unwrap_or_else(|| up(true))
+    }
+
+    /// Decides what each path is to do. [`Self::send`] has to follow for each.
+    pub(crate) fn plan(&mut self) {
+        let usable = self.usable();
         let first = usable.trailing_zeros() as usize;
         let carrier = self.paths.get(first).map(|path| (first, path.attempt));
         if std::mem::replace(&mut self.carrier, carrier) != carrier {
             self.window.rewind();
-            self.acknowledged = None;
+            self.ack_sent = None;
         }
         if self.reads.has_waiting() {
             self.reads.deal(&mut self.paths, usable, self.clock.now());
@@ -229,18 +240,23 @@ impl Session {
         if !(path.is_live() && path.handshake.send(link) && path.stage == Stage::Up) {
             return Ok(false);
         }
-        path.requester.withdraw(link);
-        path.requester.retire(&mut self.reads);
+        // Binds and READs come first, since some devices post none behind a packet.
+        let posted = path.responder.tend_windows(link, &mut self.offers);
+        if let Err(error) = posted.and_then(|()| path.requester.read(link)) {
+            path.give_up(error);
+            return Ok(false);
+        }
         path.has_spoken |= path.requester.ask(link);
         path.keep_alive(link, self.delivered);
         let is_carrier = self.carrier.is_some_and(|(carrier, _)| carrier == number);
         let framed = if is_carrier { self.carry(link)? } else { 0 };
         let path = &mut self.paths[number];
         let served = path.responder.serve(link, &mut self.offers);
-        let served = served.map_err(|error| path.give_up(error)).unwrap_or(0);
+        let (served, has_more) = served.map_err(|error| path.give_up(error)).unwrap_or_default();
         path.counters.bytes_sent += (framed + served) as u64;
         path.has_spoken |= framed + served != 0;
-        Ok(served >= PIECE)
+        self.served_bytes += served as u64;
+        Ok(has_more)
     }
 
     /// Returns how many bytes of the protocol's frames it sent.
@@ -251,9 +267,9 @@ impl Session {
         }
         // An acknowledgement rides along, and goes alone only before the peer runs out of window.
         let least = if self.window.has_unsent() { 1 } else { WINDOW as u64 / 4 };
-        let is_due = self.acknowledged.is_none_or(|known| self.delivered - known >= least);
+        let is_due = self.ack_sent.is_none_or(|known| self.delivered - known >= least);
         if is_due && frame::send(link, Kind::Ack, self.delivered, &[]) {
-            self.acknowledged = Some(self.delivered);
+            self.ack_sent = Some(self.delivered);
         }
         self.window.send(link)
     }
@@ -285,7 +301,8 @@ impl Session {
                 path.give_up(Error::new(ErrorKind::PeerLost, detail));
             }
         }
-        let landed = self.fragment_bytes + self.written_bytes;
+        self.give_up_laggards(blame);
+        let landed = self.fragment_bytes + self.direct_bytes;
         let is_stuck = landed == self.stall.0 && !self.reads.is_empty();
         self.stall = (landed, if is_stuck { self.stall.1 + elapsed } else { 0 });
         if self.stall.1 > self.grace {
@@ -294,8 +311,27 @@ impl Session {
         }
         Ok(self.paths.iter().any(|path| path.owed.is_some() || path.failure.is_some()))
     }
+
+    /// A path that has turned slow keeps the slices that it was given before, and the reads that wait
+    /// for them leave the others no work. Only a fence takes a slice back.
+    fn give_up_laggards(&mut self, blame: u64) {
+        let (usable, now) = (self.usable(), self.clock.now());
+        let meters = (0..).zip(&self.paths).filter(|(number, _)| usable >> number & 1 == 1);
+        let meters = meters.map(|(_, path)| path.requester.meter);
+        let idle = meters.filter(|meter| meter.backlog == 0).filter_map(|meter| meter.rate());
+        let soon_done = idle.fold(0.0, f64::max) * self.path_timeout as f64 / 4.0;
+        for path in self.paths.iter_mut().filter(|path| path.stage == Stage::Up) {
+            let (backlog, age) = (path.requester.meter.backlog, path.requester.age(now));
+            let lags = backlog > PROBE && (backlog as f64) < soon_done;
+            path.lag = if lags { age.min(path.lag + blame) } else { 0 };
+            if path.lag > self.path_timeout {
+                path.give_up(Error::new(ErrorKind::PeerLost, SLOW));
+            }
+        }
+    }
 }
 
+const SLOW: &str = "it slowed down so much that it held the others up; check its cable and load";
 const SILENT: &str =
     "it was silent while another path was not; check its cable, or raise `path_timeout`";
 const UNANSWERED: &str = "its handshake timed out; check the peer, or raise `handshake_timeout`";
@@ -319,6 +355,7 @@ impl Wire for Session {
     }
 
     fn withdraw(&mut self, offer: Remote, tag: u64) -> Progress {
+        self.paths.iter_mut().for_each(|path| path.responder.on_withdrawn(offer.key));
         self.offers.withdraw(offer.key, tag)
     }
 

@@ -93,8 +93,9 @@ impl ClientCtx {
     pub(crate) fn footprint(config: &Config, geometry: &Geometry) -> usize {
         let connection = Endpoint::footprint(config.max_regions) + size_of::<Connection>();
         let commands = geometry.rings * geometry.slots * CommandState::BYTES_A_SLOT;
-        // A session of several paths counts as a connection itself, whose share holds all else of it.
-        let offers = config.max_connections / 2 * config.max_regions * Session::BYTES_A_REGION;
+        // A session of several paths counts as a connection itself, whose link's share holds the rest.
+        let for_regions = Session::footprint(1, config.max_regions) - Session::footprint(1, 0);
+        let offers = config.max_connections / 2 * for_regions;
         ClientState::footprint(geometry) + commands + config.max_connections * connection + offers
     }
 

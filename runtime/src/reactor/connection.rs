@@ -8,7 +8,7 @@ use super::resources::{Env, Resources};
 use super::watched_link::WatchedLink;
 use crate::control::{Linked, Manner};
 use crate::error::{Error, ErrorKind, Result, printable};
-use crate::info::{ConnectionInfo, PathCounters, PathInfo};
+use crate::info::ConnectionInfo;
 use crate::layout::sqe_flags::{EVERY_FAILURE, RECONNECT};
 use crate::layout::{Cqe, Header, HeaderView, Kind, Opcode, Record};
 use crate::link::data::{LinkHandle, Signal};
@@ -146,7 +146,8 @@ impl Connection {
 
     /// As [`Self::receive`], for one of several paths.
     pub(super) fn receive_on(&mut self, res: &mut Resources, env: &mut Env, path: usize) {
-        let Some((endpoint, paths)) = self.live_paths() else { return };
+        let is_sound = self.failure.is_none();
+        let Some((endpoint, paths)) = self.live_paths().filter(|_| is_sound) else { return };
         let received = paths.receive(path, (endpoint, &mut res.state), |link, sink| {
             link.handle.get(&mut res.devices).receive(sink).map(drop)
         });
@@ -191,13 +192,13 @@ impl Connection {
         }
         let Some((endpoint, paths)) = self.live_paths() else { return Ok(()) };
         paths.advance(res, env, endpoint)?;
-        if std::mem::take(&mut paths.has_news) && self.phase == Phase::Open {
+        if std::mem::take(&mut paths.has_changed) && self.phase == Phase::Open {
             self.publish_info(&mut res.state);
         }
         Ok(())
     }
 
-    /// Makes its link the first path of those that `start` makes.
+    /// Makes its link the first path of those that were `started`.
     pub(super) fn start_paths(
         &mut self,
         res: &mut Resources,
@@ -331,13 +332,9 @@ impl Connection {
         let (Some(endpoint), Some(info)) = (&self.endpoint, &mut self.info) else { return };
         (info.max_message, info.max_header) = (endpoint.max_message(), endpoint.max_header());
         state.info.set_session(self.handle, endpoint.session_number());
-        let mut info = info.clone();
-        if let Some(paths) = &self.paths {
-            // The table has words of its own for the counters.
-            let bare = |path| PathInfo { counters: PathCounters::default(), ..path };
-            info.paths = paths.infos().into_iter().map(bare).collect();
-        }
-        state.post_record(self.handle, Record::Connection(info));
+        let paths = self.paths.as_ref().map_or(Vec::new(), |paths| paths.infos());
+        state
+            .post_record(self.handle, Record::Connection(ConnectionInfo { paths, ..info.clone() }));
     }
 
     /// An accept or a reject.
@@ -453,7 +450,7 @@ impl Connection {
             link.flush();
         } else if let Some((endpoint, paths)) = self.live_paths() {
             endpoint.say_goodbye(&mut res.state, &mut FrameWriter::new(&mut paths.session, conn));
-            _ = paths.send(res, env);
+            _ = paths.send(res, env, endpoint);
         }
     }
 
@@ -650,7 +647,7 @@ impl Connection {
         if let Some(paths) = &self.paths {
             info.paths = paths.infos();
             // To the protocol, all that the session brings is read directly.
-            traffic.direct_bytes = paths.session.written_bytes;
+            traffic.direct_bytes = paths.session.direct_bytes;
             traffic.fragment_bytes += paths.session.fragment_bytes;
         }
         Some(ConnectionStats { handle, info, queued, parked, credit_window, traffic })

@@ -100,10 +100,10 @@ impl Connections {
         result: Result<(Linked, usize)>,
     ) {
         let mut connection = self.table[usize::from(key as ConnIndex)].as_deref_mut();
-        if let Some((_, paths)) = connection.as_mut().and_then(|it| it.live_paths())
+        if let Some(Connection { paths: Some(paths), info: Some(info), .. }) = &mut connection
             && let Some(path) = paths.dialler_of(key)
         {
-            return paths.dialled(res, env, path, result.map(|(linked, _)| linked));
+            return paths.dialled(res, env, path, result.map(|(linked, _)| linked), &info.identity);
         }
         let connection = connection
             .and_then(|connection| connection.attempt(key).is_some().then_some(connection));
@@ -189,11 +189,14 @@ impl Connections {
     ) {
         let mut asker = self.table[usize::from(conn)].take().expect("it has just asked");
         let is_network = asker.link.as_ref().is_some_and(|link| link.signal != Signal::Hint);
-        let taken = match Request::parse(request).ok().filter(|_| is_network) {
+        let taken = match Request::parse(request).filter(|_| is_network) {
             None => Err(Refusal::Unknown),
             Some(Request::Open(opening)) => {
                 let started = Paths::welcome(res, env, asker.handle, opening);
-                asker.start_paths(res, started).or(Err(Refusal::Full))
+                asker.start_paths(res, started).map_err(|error| {
+                    tracing::warn!(%error, "turned a peer away");
+                    Refusal::Full
+                })
             }
             Some(Request::Join(claim)) => match self.join(res, env, &mut asker, claim) {
                 Ok(()) => {

@@ -48,28 +48,24 @@ pub(super) struct Paths {
     /// At the listener, where a path has a place only while it has a link.
     places: Option<Places>,
     /// Whether [`Self::infos`] has changed, other than in its counters.
-    pub has_news: bool,
+    pub has_changed: bool,
     /// Why the last path to be lost was.
     last_loss: Error,
     _room: limits::Claim,
 }
 
 impl Paths {
-    /// A bound on the heap that one takes, its regions aside.
-    pub(crate) const fn footprint(paths: usize) -> usize {
-        Session::HEAP + paths * (Session::BYTES_A_PATH + size_of::<Path>())
-    }
-
     fn new(
+        res: &Resources,
         session: Session,
         handle: u64,
         paths: Box<[Path]>,
         places: Option<Places>,
     ) -> Result<Box<Self>> {
-        let bytes = Self::footprint(paths.len());
+        let bytes = Session::footprint(paths.len(), res.member.params.config.max_regions);
         let _room = check_heap(bytes).and_then(|()| limits::Claim::new(bytes))?;
         let last_loss = ErrorKind::PeerLost.into();
-        Ok(Box::new(Self { session, handle, paths, places, has_news: false, last_loss, _room }))
+        Ok(Box::new(Self { session, handle, paths, places, has_changed: false, last_loss, _room }))
     }
 
     /// At the dialler. Returns the number of the path whose link has to be [attached](Self::attach).
@@ -85,7 +81,7 @@ impl Paths {
         let session = Session::open(&res.member.params.config, &env.clock, opening);
         let path = |address: Address| Path::new(Some(address.clone()), address.is_standby);
         Ok((
-            Self::new(session, handle, addresses.into_iter().map(path).collect(), None)?,
+            Self::new(res, session, handle, addresses.into_iter().map(path).collect(), None)?,
             opening.first,
         ))
     }
@@ -103,7 +99,7 @@ impl Paths {
         let session = Session::welcome(&params.config, &env.clock, opening, name)?;
         let paths =
             (0..opening.count).map(|path| Path::new(None, session.is_standby(path))).collect();
-        Ok((Self::new(session, handle, paths, Some(places))?, opening.first))
+        Ok((Self::new(res, session, handle, paths, Some(places))?, opening.first))
     }
 
     fn conn(&self) -> ConnIndex {
@@ -149,9 +145,15 @@ impl Paths {
         env: &mut Env,
         path: usize,
         result: Result<Linked>,
+        identity: &str,
     ) {
-        let joined = result.and_then(|Linked { link, info }| match self.session.join(path) {
-            Ok(()) => Ok((WatchedLink::adopt(res, env, link, self.conn()), info)),
+        // Another server could relay the proofs, but not show the first one's certificate.
+        let mut join = |info: &ConnectionInfo| match info.identity == identity {
+            true => self.session.join(path),
+            false => Err(Refusal::Unknown.into()),
+        };
+        let joined = result.and_then(|Linked { link, info }| match join(&info) {
+            Ok(()) => Ok((WatchedLink::adopt(res, env, link, self.handle as ConnIndex), info)),
             Err(error) => {
                 WatchedLink::discard(res, link);
                 Err(error)
@@ -160,7 +162,7 @@ impl Paths {
         match joined {
             Ok((link, info)) => self.attach(res, path, link, &info),
             Err(error) => {
-                self.has_news |= self.paths[path].note_down(res, env, &error, false);
+                self.has_changed |= self.paths[path].note_down(res, env, &error, false);
                 self.paths[path].rest(res, env);
                 res.state.schedule.due.push(self.conn());
             }
@@ -203,7 +205,7 @@ impl Paths {
             let is_ending = is_parting || self.session.has_peer_left || !self.session.is_alive();
             let path = &mut self.paths[number];
             let was_in_use = path.info.state == PathState::Up || self.session.is_opening(number);
-            self.has_news |= path.note_down(res, env, &error, is_ending);
+            self.has_changed |= path.note_down(res, env, &error, is_ending);
             if was_in_use {
                 self.last_loss = error;
             }
@@ -238,20 +240,22 @@ impl Paths {
                 self.fenced(res, env, number);
             } else if path.info.state != PathState::Up && self.session.is_up(number) {
                 path.note_up(res, env);
-                self.has_news = true;
+                self.has_changed = true;
             }
         }
         self.fence_lost(res, env, endpoint.state() == State::Parting);
         while let Some(tag) = self.session.pop_finished() {
             endpoint.on_finished(&mut res.state, tag)?;
         }
-        if !self.session.is_alive() {
+        // After a goodbye, hanging up is the answer, on whichever path.
+        let is_answered = self.session.has_peer_left && endpoint.state() == State::Parting;
+        if is_answered || !self.session.is_alive() {
             return Err(self.last_loss.clone());
         }
         if endpoint.needs_advance(&mut res.state) {
             endpoint.advance(&mut res.state, &mut FrameWriter::new(&mut self.session, conn))?;
         }
-        if self.send(res, env)? || self.session.has_news() {
+        if self.send(res, env, endpoint)? || self.session.has_output() {
             res.state.schedule.due.push(conn);
         }
         if let Some(places) = &mut self.places {
@@ -262,7 +266,12 @@ impl Paths {
     }
 
     /// Returns whether there is more to send at once.
-    pub(super) fn send(&mut self, res: &mut Resources, env: &mut Env) -> Result<bool> {
+    pub(super) fn send(
+        &mut self,
+        res: &mut Resources,
+        env: &mut Env,
+        endpoint: &Endpoint,
+    ) -> Result<bool> {
         let (conn, session, mut has_more) = (self.handle as ConnIndex, &mut self.session, false);
         session.plan();
         for (number, path) in self.paths.iter_mut().enumerate() {
@@ -270,7 +279,7 @@ impl Paths {
                 let link: &mut dyn Link = watched.handle.get(&mut res.devices);
                 has_more |= session.send(number, link)? | link.flush();
                 if watched.signal == Signal::Fd {
-                    watched.note_traffic(env, session.activity(number));
+                    watched.note_traffic(env, endpoint.activity() + session.activity());
                     watched.watch(res, env, conn).unwrap_or_else(|it| session.give_up(number, it));
                 }
             }

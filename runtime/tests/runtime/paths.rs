@@ -9,11 +9,13 @@ use std::io::{Read, Write};
 use std::net::TcpStream;
 use std::time::Duration;
 use verbring::PathState::{Down, Up};
-use verbring::{Config, Op};
+use verbring::{Config, ErrorKind, Op};
 
 tests! {
     what_is_in_flight_on_a_cut_or_frozen_path_completes_on_the_other,
     a_slow_path_is_given_little,
+    a_close_does_not_wait_for_a_path_that_has_just_frozen,
+    a_peer_that_freezes_amid_a_body_is_given_up_by_the_keepalive,
     a_guess_or_a_replay_joins_no_session,
     further_paths_reach_the_member_of_a_group_that_has_the_session,
     each_path_can_have_its_own_source_address,
@@ -72,6 +74,29 @@ fn a_slow_path_is_given_little() {
         let [fast, slow] = [0, 1].map(|path| b.info(b.connection).paths[path].counters);
         assert!(slow.bytes_received > 0 && slow.bytes_received < fast.bytes_received / 10);
         assert!(slow.receive_rate < 250_000, "{slow:?}");
+    });
+}
+
+fn a_close_does_not_wait_for_a_path_that_has_just_frozen() {
+    Net::run(Setup::new(Link::Tcp, Place::Thread), |net| {
+        let (a, _, _, relays) = over_relays(net, |config| config.path_timeout *= 600);
+        relays[1].freeze();
+        a.run(Op::close(a.connection)).done();
+    });
+}
+
+fn a_peer_that_freezes_amid_a_body_is_given_up_by_the_keepalive() {
+    Net::run(Setup::new(Link::Tcp, Place::Thread), |net| {
+        let (a, b, _, relays) =
+            over_relays(net, |config| config.keepalive = Duration::from_secs(2));
+        (0..4).for_each(|_| a.exchange(&b, MAX_MESSAGE, 0));
+        relays.iter().for_each(|relay| relay.slow_down(Duration::from_millis(10)));
+        let landed = || b.connection_stats(b.connection).traffic.fragment_bytes;
+        let (before, send) = (landed(), a.submit(a.send().body(a.alloc(MAX_MESSAGE))));
+        net.until("the body has begun to land", || landed() > before);
+        relays.iter().for_each(Relay::freeze);
+        assert_eq!(b.receive().disconnected().kind(), ErrorKind::PeerLost);
+        a.finish(send).result.unwrap_err();
     });
 }
 

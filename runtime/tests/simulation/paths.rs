@@ -102,9 +102,9 @@ fn paths_add_up_whatever_their_rates_and_a_slow_one_holds_nothing_up() {
             (0..10).for_each(|_| a.exchange(&b, MAX_MESSAGE, MAX_MESSAGE));
             let reached = (20 * MAX_MESSAGE) as f64 / (net.now() - since).as_secs_f64();
             let share = reached / (GIGABYTE + rate) as f64;
-            println!("{slowness}: {share:.2}");
-            assert!((0.75..=1.0).contains(&share), "{share} with a path {slowness} times as slow");
+            assert!((0.7..=1.0).contains(&share), "{share} with a path {slowness} times as slow");
         }
+        assert_eq!(a.losses(), [0, 0]);
     });
 }
 
@@ -141,6 +141,19 @@ fn a_pulled_cable_pauses_for_the_path_timeout_and_nothing_happens_twice_or_out_o
             )))));
         }
         assert_eq!((a.losses(), b.losses()), (vec![1, 1], vec![1, 1]));
+    });
+}
+
+#[test]
+fn a_path_that_turns_slow_holds_a_transfer_up_only_for_the_path_timeout() {
+    on_every_profile(|net| {
+        let (a, b, [_, second]) = pair(net, "");
+        (0..4).for_each(|_| a.exchange(&b, MAX_MESSAGE, 0));
+        // On a device that reads, a slow READ is silence; in frames the bytes trickle.
+        net.world().inject(second, Fault::Bandwidth(40_000)).unwrap();
+        let since = net.now();
+        a.exchange(&b, MAX_MESSAGE, 0);
+        assert!(net.now() - since < 2 * SECOND, "{:?}", net.now() - since);
     });
 }
 

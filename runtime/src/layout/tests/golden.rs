@@ -42,7 +42,7 @@ fn pool_and_segment() {
     let (segment, geometry) = (&watched.segment, watched.segment.geometry);
     assert_eq!((geometry.small_start(), geometry.receive_start()), (64 << 20, 80 << 20));
     let signature =
-        [(0, u64::from_le_bytes(*b"verbring")), (8, 2), (16, 14_916_608), (24, 192 << 20)];
+        [(0, u64::from_le_bytes(*b"verbring")), (8, 2), (16, 15_244_288), (24, 192 << 20)];
     assert_eq!(watched.take(), signature);
 
     segment.set_stopped();
@@ -79,9 +79,9 @@ fn info_table() {
     let text = br#"{"listener":"shm://a"}"#.chunks(8);
     let text =
         text.map(|bytes| bytes.iter().rev().fold(0, |word, &byte| word << 8 | u64::from(byte)));
-    let head = (14_557_184..).step_by(8).zip([9, 0x7_0001, 3 << 32 | 22]);
-    let record = head.chain((14_557_216..).step_by(8).zip(text));
-    let mark = (14_897_480, 0x6a99_b4b1_f77d_d0fc);
+    let head = (14_558_208..).step_by(8).zip([9, 0x7_0001, 3 << 32 | 22]);
+    let record = head.chain((14_558_240..).step_by(8).zip(text));
+    let mark = (15_225_160, 0x6a99_b4b1_f77d_d0fc);
     assert_eq!(watched.take(), record.chain([mark]).collect::<Vec<_>>());
 }
 
