@@ -156,6 +156,11 @@ fn send_one(
             sender.count_sent(state, op, is_unpromised);
         }
         _ => {
+            // A small body was offered for a lane if the link then had no room for the frame.
+            // No answer will close that offer.
+            if state.ops[index].lent && !goes_by_rendezvous(kind, body_len, argument) {
+                sender.withdraw(&mut state.ops, out, index);
+            }
             sender.outbox.remove(&mut state.ops, index);
             let has_left = sender.write(state, out, peer, op, is_unpromised);
             if has_left != Ok(true) {
