@@ -60,6 +60,10 @@ instructions *CASES:
 fuzz DURATION="60s" *TARGETS:
     @scripts/fuzz "$@"
 
+# Report the lines that the fuzzers' inputs reach, for all targets or the named ones
+fuzz-coverage *TARGETS:
+    @scripts/fuzz --coverage "$@"
+
 # Run the seeded simulation for a time (10m) or a count (10000seeds), optionally from a first seed
 simulate DURATION *FIRST:
     @scripts/simulate "$@"

@@ -60,8 +60,12 @@ pub(super) fn as_span<T>(words: &mut [u64], visit: impl FnOnce(Span) -> T) -> T 
     visit(unsafe { Span::new(words.as_mut_ptr().cast(), size_of_val(words), Span::PRIVATE) })
 }
 
-pub(super) fn contents(span: Span) -> Vec<u8> {
-    let mut bytes = vec![0; span.len()];
-    span.read(0, &mut bytes);
-    bytes
+/// Shows `look` the bytes where they are, since a copy would cost more than most checks.
+pub(super) fn inspect<T>(span: Span, look: impl FnOnce(&[u8]) -> T) -> T {
+    // SAFETY: the span is mapped, a harness has one thread, and no `look` writes through a span.
+    look(unsafe { std::slice::from_raw_parts(span.as_ptr(), span.len()) })
+}
+
+pub(super) fn starts(span: Span, expected: &[u8]) -> bool {
+    inspect(span, |bytes| expected.starts_with(bytes))
 }

@@ -43,7 +43,8 @@ struct Client {
     admission: Admission,
 }
 
-pub(super) fn run(input: &[u8]) {
+/// Plays one input.
+pub fn run(input: &[u8]) {
     let dice = &mut Dice(input);
     let mut client = Client::attach(dice);
     if !dice.one_in(4) {

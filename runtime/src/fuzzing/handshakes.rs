@@ -13,11 +13,11 @@ use crate::wire::{HEAD, MAX_FRAME, MAX_SMALL, Sink};
 
 const MAGIC: u64 = u64::from_le_bytes(*b"verbring");
 
-pub(super) fn run(input: &[u8]) {
+/// Plays one input.
+pub fn run(input: &[u8]) {
     let dice = &mut Dice(input);
-    socket_greeting(dice);
-    private_data(dice);
-    first_frames(dice);
+    // One at a time, so that a change to one's choices does not shift the others'.
+    [socket_greeting, private_data, first_frames][dice.below(3)](dice);
 }
 
 fn alter(bytes: &mut [u8], dice: &mut Dice) {

@@ -1,62 +1,26 @@
 //! Harnesses that read any bytes as a scenario, and panic if a promise is broken.
 //!
-//! `scripts/fuzz` feeds them from libFuzzer, and the tests below from a fixed seed.
+//! `scripts/fuzz` feeds them from libFuzzer, and the tests from the corpus and from fixed seeds.
 
 mod dice;
-mod entries;
-mod frames;
-mod handshakes;
-mod secrets;
+pub mod entries;
+pub mod frames;
+pub mod handshakes;
+pub mod secrets;
 mod slots;
-mod stream;
-
-/// Plays one input.
-pub type Harness = fn(&[u8]);
-
-/// Each harness, by the name that `scripts/fuzz` knows it by.
-pub const TARGETS: [(&str, Harness); 5] = [
-    ("frames", frames::run),
-    ("handshakes", handshakes::run),
-    ("secrets", secrets::run),
-    ("stream", stream::run),
-    ("entries", entries::run),
-];
-
+pub mod stream;
 #[cfg(test)]
-mod tests {
-    fn holds(name: &str, seeds: u64) {
-        let (_, harness) = super::TARGETS.into_iter().find(|target| target.0 == name).unwrap();
-        for seed in 0..seeds {
-            let mut random = fastrand::Rng::with_seed(seed);
-            let mut input = vec![0; random.usize(..1024)];
-            random.fill(&mut input);
-            let outcome = std::panic::catch_unwind(|| harness(&input));
-            assert!(outcome.is_ok(), "{name} fails with seed {seed}");
-        }
-    }
+mod tests;
 
-    #[test]
-    fn any_frames_leave_a_session_sound() {
-        holds("frames", 500);
+/// Plays one of a fuzzer's inputs, in the shared memory of earlier ones unless
+/// `VERBRING_FUZZ_FRESH` is set. Only fresh memory faults when it is touched after its unmapping.
+#[cfg(fuzzing)]
+pub fn play(harness: fn(&[u8]), input: &[u8]) {
+    use std::sync::LazyLock;
+    static IS_FRESH: LazyLock<bool> =
+        LazyLock::new(|| std::env::var_os("VERBRING_FUZZ_FRESH").is_some());
+    if !*IS_FRESH {
+        crate::memory::recycled::start_input();
     }
-
-    #[test]
-    fn any_handshake_is_refused_or_within_limits() {
-        holds("handshakes", 1000);
-    }
-
-    #[test]
-    fn any_change_to_a_proof_or_what_it_covers_is_refused() {
-        holds("secrets", 2000);
-    }
-
-    #[test]
-    fn any_cutting_of_a_stream_gives_its_frames() {
-        holds("stream", 200);
-    }
-
-    #[test]
-    fn any_entries_leave_a_reactor_sound() {
-        holds("entries", 300);
-    }
+    harness(input);
 }

@@ -7,14 +7,22 @@ use crate::link::socket::ActsFor;
 use crate::link::socket::exchange::{Exchange, Step};
 use crate::link::verbs::greeting::{Challenge, Credential, Greeting, ask, decode_refusal};
 use crate::trust::{Nonce, Secret};
+use std::sync::LazyLock;
 
-pub(super) fn run(input: &[u8]) {
+/// A listener accepts the first two. They are told apart by their places, since `==` makes proofs.
+static SECRETS: LazyLock<[Secret; 3]> =
+    LazyLock::new(|| ["a", "b", "c"].map(|letter| Secret::new(letter.repeat(32)).unwrap()));
+
+/// Plays one input.
+pub fn run(input: &[u8]) {
     let dice = &mut Dice(input);
-    let secrets = ["a", "b", "c"].map(|letter| Secret::new(letter.repeat(32)).unwrap());
-    let dialler = &secrets[dice.below(3)];
-    on_a_socket(dialler, &secrets[..2], dice);
-    in_private_data(dialler, &secrets[0], dice);
-    strangers(&secrets[..dice.below(3)], dice);
+    let nth = dice.below(3);
+    // One at a time, so that a change to one's choices does not shift the others'.
+    match dice.below(3) {
+        0 => on_a_socket(nth, dice),
+        1 => in_private_data(nth, dice),
+        _ => strangers(&SECRETS[..nth], dice),
+    }
 }
 
 fn nonce(dice: &mut Dice) -> Nonce {
@@ -43,13 +51,13 @@ fn deliver(mut message: &[u8], to: &mut Exchange, dice: &mut Dice) -> Option<Ste
     Some(Step::Wait)
 }
 
-fn on_a_socket(secret: &Secret, accepted: &[Secret], dice: &mut Dice) {
+fn on_a_socket(nth: usize, dice: &mut Dice) {
+    let (secret, accepted) = (&SECRETS[nth], &SECRETS[..2]);
     let sessions = [(); 2].map(|()| dice.one_in(8).then_some([1; 32]));
     let link = if dice.one_in(16) { Transport::Shm } else { Transport::Tcp };
     let (mut dialler, mut claim) = Exchange::claim(secret, link, sessions[0], nonce(dice));
     let mut listener = Exchange::listen(accepted, Transport::Tcp, sessions[1]);
-    let is_alike =
-        accepted.contains(secret) && sessions[0] == sessions[1] && link == Transport::Tcp;
+    let is_alike = nth < accepted.len() && sessions[0] == sessions[1] && link == Transport::Tcp;
 
     let is_good = !alter(&mut claim, dice) && is_alike;
     assert_eq!(deliver(&claim, &mut listener, dice) == Some(Step::Challenge), is_good);
@@ -71,7 +79,8 @@ fn on_a_socket(secret: &Secret, accepted: &[Secret], dice: &mut Dice) {
     }
 }
 
-fn in_private_data(secret: &Secret, accepted: &Secret, dice: &mut Dice) {
+fn in_private_data(nth: usize, dice: &mut Dice) {
+    let (secret, accepted) = (&SECRETS[nth], &SECRETS[0]);
     let greeting = Greeting { max_transfer: 1 << 20, ..Default::default() };
     assert_eq!(Credential::decode(&ask(greeting)), Ok(Credential::Asks));
     let issued = Challenge(nonce(dice));
@@ -83,7 +92,7 @@ fn in_private_data(secret: &Secret, accepted: &Secret, dice: &mut Dice) {
 
     let (mut request, awaited) = heard.answer(secret, greeting, nonce(dice));
     assert!(request.len() <= 56 && !awaited.is_proved(&request));
-    let is_good = !alter(&mut request, dice) && heard == issued && secret == accepted;
+    let is_good = !alter(&mut request, dice) && heard == issued && nth == 0;
     let is_proof = matches!(Credential::decode(&request), Ok(Credential::Proof { .. }));
     let Some(reply) = issued.check(accepted, &request) else { return assert!(!is_good) };
     assert!(is_good && is_proof);
@@ -105,6 +114,15 @@ fn strangers(secrets: &[Secret], dice: &mut Dice) {
         _ => Exchange::listen(secrets, Transport::Shm, None),
     };
     let step = deliver(&bytes, &mut side, dice);
-    assert!(matches!(step, None | Some(Step::Wait | Step::Refuse(_))), "{step:?}");
+    // A fuzzer can copy a real claim from a comparison. By design that earns a challenge.
+    let is_replay = |nonce: Nonce| {
+        let claim = |secret| Exchange::claim(secret, Transport::Shm, None, nonce).1;
+        secrets.iter().any(|secret| bytes.starts_with(&claim(secret)))
+    };
+    match step {
+        None | Some(Step::Wait | Step::Refuse(_)) => {}
+        Some(Step::Challenge) => assert!(side.claimed().is_some_and(is_replay), "a forged claim"),
+        Some(step) => panic!("a stranger got as far as {step:?}"),
+    }
     _ = (Credential::decode(&bytes), Challenge::decode(&bytes));
 }

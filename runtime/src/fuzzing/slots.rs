@@ -18,6 +18,8 @@ pub(super) struct Slots {
     pub buffers: Vec<u32>,
     /// Events whose room the reactor has not been given back.
     pub events: usize,
+    /// No slot from this one on has been taken.
+    used: usize,
     completions: Consumer,
 }
 
@@ -28,13 +30,14 @@ impl Slots {
             states: vec![Slot::Free; segment.geometry.slots],
             buffers: Vec::new(),
             events: 0,
+            used: 0,
             completions: Consumer::new(segment.ring(ring).completions),
         }
     }
 
     pub(super) fn take(&mut self, mut among: Range<usize>) -> Option<u16> {
         let slot = among.find(|&slot| self.states[slot] == Slot::Free)?;
-        self.states[slot] = Slot::Awaited;
+        (self.states[slot], self.used) = (Slot::Awaited, self.used.max(slot + 1));
         Some(slot as u16)
     }
 
@@ -43,7 +46,7 @@ impl Slots {
     }
 
     pub(super) fn taken(&self) -> Vec<usize> {
-        (0..self.states.len()).filter(|&slot| self.states[slot] != Slot::Free).collect()
+        (0..self.used).filter(|&slot| self.states[slot] != Slot::Free).collect()
     }
 
     /// Every submission's `user_data` is its slot.

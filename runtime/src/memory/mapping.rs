@@ -40,13 +40,17 @@ unsafe impl Send for Mapping {}
 unsafe impl Sync for Mapping {}
 
 #[derive(Debug)]
-enum Owner {
+pub(super) enum Owner {
     Own {
         _in_child: ZerosInChild,
         map: MmapRaw,
     },
     /// `None` once it has been given back.
     Application(Option<HeapBuf>),
+    #[cfg(fuzzing)]
+    Recycled {
+        _map: std::sync::Arc<MmapRaw>,
+    },
 }
 
 fn not_mapped(len: usize, cause: io::Error) -> Error {
@@ -84,6 +88,10 @@ impl Mapping {
     /// As [`Self::create`], but no page is resident until [`Self::commit`].
     pub(crate) fn allocate(name: &str, len: usize, place: Placement) -> Result<(Self, OwnedFd)> {
         let len = len.next_multiple_of(if place.huge_pages { HUGE_PAGE } else { PAGE });
+        #[cfg(fuzzing)]
+        if let Some(recycled) = super::recycled::allocate(len) {
+            return Ok(recycled);
+        }
         check_file_size(len)?;
         check_address_space(len)?;
         let mut flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
@@ -133,6 +141,10 @@ impl Mapping {
     /// Fixes the seals for good. With `read_only`, nobody can map or write the file afresh, even
     /// by reopening it through /proc; mappings that exist stay writable.
     pub(crate) fn seal(fd: BorrowedFd<'_>, read_only: bool) -> Result<()> {
+        #[cfg(fuzzing)]
+        if super::recycled::is_on() {
+            return Ok(());
+        }
         let mut seals = SealFlags::SEAL;
         seals.set(SealFlags::FUTURE_WRITE, read_only);
         fs::fcntl_add_seals(fd, seals).map_err(|cause| Error::system("seal shared memory", cause))
@@ -157,6 +169,10 @@ impl Mapping {
     }
 
     pub(super) fn map_fd(fd: BorrowedFd<'_>, len: usize, writable: bool) -> Result<Self> {
+        #[cfg(fuzzing)]
+        if let Some(recycled) = super::recycled::find(fd) {
+            return Ok(recycled);
+        }
         let mut options = MmapOptions::new();
         options.len(len);
         let raw = fd.as_raw_fd();
@@ -176,7 +192,7 @@ impl Mapping {
         Self::over(buf.range(), Owner::Application(Some(buf)), false)
     }
 
-    fn over((start, len): (*mut u8, usize), owner: Owner, huge_pages: bool) -> Self {
+    pub(super) fn over((start, len): (*mut u8, usize), owner: Owner, huge_pages: bool) -> Self {
         let (backing, _holes) = Default::default();
         Self { start, len, owner: ParentOnly::new(owner), huge_pages, backing, _holes }
     }

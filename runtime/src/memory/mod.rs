@@ -7,6 +7,8 @@ mod hints;
 mod mapping;
 mod pages;
 mod prefetch;
+#[cfg(fuzzing)]
+pub(crate) mod recycled;
 mod shared_bytes;
 mod sleep;
 mod span;

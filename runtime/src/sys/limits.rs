@@ -56,7 +56,8 @@ impl Drop for Claim {
 }
 
 fn claim_in_cgroup(bytes: usize) -> Result<()> {
-    let cgroup = memory_limit();
+    // A fuzzer would read it for nearly every input.
+    let cgroup = if cfg!(fuzzing) { None } else { memory_limit() };
     let room = cgroup.as_ref().map_or(usize::MAX, |cgroup| cgroup.room.saturating_sub(MARGIN));
     // Page tables and the index of a memfd's pages are charged too.
     let cost = |bytes: usize| bytes + bytes / 128;

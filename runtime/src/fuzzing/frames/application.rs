@@ -1,7 +1,7 @@
 //! One side's application: it makes operations whose bytes can be checked, checks them, and
 //! overwrites each buffer the moment that it is handed back.
 
-use crate::fuzzing::dice::{Dice, NOISE, contents};
+use crate::fuzzing::dice::{Dice, NOISE, starts};
 use crate::fuzzing::slots::Slots;
 use crate::layout::cqe_flags::{BODY, MORE, OUTCOME_UNKNOWN};
 use crate::layout::sqe_flags::{BODY_LIST, DESTINATION_LIST, RECEIPT};
@@ -54,6 +54,8 @@ struct Plan {
 pub(super) struct Application {
     pub slots: Slots,
     pub requests: Vec<u64>,
+    /// No slot from this one on has had a plan.
+    pub planned: u16,
     side: usize,
     pub pool: Span,
     plans: [Plan; SLOTS],
@@ -63,7 +65,7 @@ pub(super) struct Application {
 impl Application {
     pub(super) fn new(side: usize, segment: &Segment, pool: Span) -> Self {
         let (slots, plans) = (Slots::new(segment, 0), [Plan::default(); SLOTS]);
-        Self { slots, requests: Vec::new(), side, pool, plans, last_one_way: 0 }
+        Self { slots, requests: Vec::new(), planned: 0, side, pool, plans, last_one_way: 0 }
     }
 
     fn area(&self, slot: u16, which: usize) -> Span {
@@ -106,6 +108,7 @@ impl Application {
         }
         let slot = self.slots.take(0..SLOTS)?;
         self.check_poison(slot);
+        self.planned = self.planned.max(slot + 1);
         let mut entry = Sqe { opcode: opcode as u8, slot, ..Sqe::default() };
         let (mut len, shape) = (dice.pick(&SIZES), usize::from(dice.byte()));
         let (mut start, mut header, mut destination) = (shape, Header::default(), 0);
@@ -177,7 +180,7 @@ impl Application {
     }
 
     fn check(&mut self, report: &Cqe, header: &Header, plan: Plan, truth: &mut Truth) {
-        let holds = |span: Span, start: usize| contents(span) == NOISE[start..][..span.len()];
+        let holds = |span: Span, start: usize| starts(span, &NOISE[start..]);
         match (report.kind, plan.opcode) {
             (Kind::Request | Kind::Message | Kind::Reply, _) => {
                 let [serial, start, len, ..] = header.words;
@@ -209,7 +212,7 @@ impl Application {
     /// Not even a liar may write a buffer that was handed back.
     pub(super) fn check_poison(&self, slot: u16) {
         for area in [0, 1].map(|which| self.area(slot, which)) {
-            assert!(contents(area) == POISON[..area.len()], "a late byte landed");
+            assert!(starts(area, &POISON), "a late byte landed");
         }
     }
 }

@@ -25,7 +25,8 @@ struct Pair {
     seen: Vec<u64>,
 }
 
-pub(super) fn run(input: &[u8]) {
+/// Plays one input.
+pub fn run(input: &[u8]) {
     let dice = &mut Dice(input);
     let mut pair = Pair::connect(dice);
     // A lie soon ends the session, so the input says how rare they are.
@@ -166,8 +167,15 @@ impl Pair {
         self.on(me, |side, _| {
             side.state.tick(elapsed);
             side.endpoint.watch(&mut side.state, elapsed);
-            if side.endpoint.tick(&mut side.state, elapsed, false)? {
-                side.state.schedule.due.push(0);
+            let is_parting = side.endpoint.state() == State::Parting;
+            match side.endpoint.tick(&mut side.state, elapsed, false) {
+                Ok(true) => side.state.schedule.due.push(0),
+                Ok(false) => {}
+                // The input can keep an honest peer from hanging up for longer than that is awaited.
+                Err(error) if is_parting && error.kind() == ErrorKind::TimedOut => {
+                    return Err(ErrorKind::Closed.into());
+                }
+                Err(error) => return Err(error),
             }
             Ok(())
         });
@@ -236,7 +244,7 @@ impl Pair {
             side.toggle_receive();
         }
         let queued = side.endpoint.depths(&side.state);
-        (0..SLOTS as OpIndex).for_each(|index| _ = side.revoke(index));
+        (0..side.application.planned).for_each(|slot| _ = side.revoke(slot.into()));
         if side.endpoint.depths(&side.state) != queued {
             side.state.schedule.due.push(0);
         }

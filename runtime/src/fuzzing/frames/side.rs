@@ -184,6 +184,6 @@ impl Side {
             assert!(self.state.release_buffer(page.into()));
         }
         assert!(self.state.rx.is_all_home(&self.segment.geometry), "buffers or promises leaked");
-        (0..SLOTS as u16).for_each(|slot| self.application.check_poison(slot));
+        (0..self.application.planned).for_each(|slot| self.application.check_poison(slot));
     }
 }
