@@ -8,6 +8,10 @@ default:
 test *STEPS:
     @scripts/test "$@"
 
+# Run the lints and a part of the tests, as before each commit; it installs nothing
+quick:
+    @scripts/test --quick
+
 # Run a command in a QEMU guest that has a Soft-RoCE device at 192.0.2.1
 guest +COMMAND:
     @scripts/guest "$@"
