@@ -12,6 +12,10 @@ test *STEPS:
 quick:
     @scripts/test --quick
 
+# Run the examples of the last release, unchanged, with today's crate and C library
+release-examples:
+    @scripts/release-examples
+
 # Run a command in a QEMU guest that has a Soft-RoCE device at 192.0.2.1
 guest +COMMAND:
     @scripts/guest "$@"
