@@ -64,7 +64,7 @@ bench-bindings *ARGUMENTS:
 instructions *CASES:
     @scripts/instructions "$@"
 
-# Fuzz frames, handshakes, secrets, the tcp stream and ring entries, all at once; or only the named targets
+# Fuzz frames, handshakes, secrets, the tcp stream, paths and ring entries, all at once; or only the named targets
 fuzz DURATION="60s" *TARGETS:
     @scripts/fuzz "$@"
 

@@ -148,6 +148,11 @@ pub(crate) trait Wire {
         None
     }
 
+    /// As [`Self::offer`], for a region, which stays open far longer than a body.
+    fn offer_region(&mut self, span: Span, access: Access) -> Option<Remote> {
+        self.offer(span, access)
+    }
+
     /// Closes an offer that the peer has finished with. Never [`Progress::Full`].
     fn withdraw(&mut self, _offer: Remote, _tag: u64) -> Progress {
         Progress::Done

@@ -166,9 +166,16 @@ impl Memory {
 
     /// What [`Op::add_mapping`](crate::Op::add_mapping) was given, once it has been removed and no
     /// slice, buffer or region of it is left.
-    pub fn into_mapping(mut self) -> Result<HeapBuf, Self> {
-        let mapping = Arc::get_mut(&mut self.0).and_then(|added| Arc::get_mut(&mut added.mapping));
-        mapping.and_then(Mapping::take_lent).ok_or(self)
+    pub fn into_mapping(self) -> Result<HeapBuf, Self> {
+        let mut added = Arc::try_unwrap(self.0).map_err(Self)?;
+        added.mapping = match Arc::try_unwrap(added.mapping) {
+            Ok(mut mapping) => match mapping.take_lent() {
+                Some(pages) => return Ok(pages),
+                None => Arc::new(mapping),
+            },
+            Err(shared) => shared,
+        };
+        Err(Self(Arc::new(added)))
     }
 
     fn shared_span(&self, offset: usize, len: usize) -> Result<Span> {

@@ -344,7 +344,8 @@ impl<'a> Op<'a> {
     }
 
     /// As [`Self::add_memory`], for pages that the application has mapped: anonymous ones, a file or
-    /// huge pages. They start on a page boundary. [`Memory::into_mapping`] gives them back.
+    /// huge pages. They start on a page boundary, and their length is a multiple of 8.
+    /// [`Memory::into_mapping`] gives them back.
     pub fn add_mapping(mapping: HeapBuf) -> Self {
         Self::new(Opcode::AddMemory, Connection::NONE).with_extra(Extra::AddMapping).body(mapping)
     }

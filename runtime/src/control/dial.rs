@@ -233,7 +233,11 @@ impl Plane {
         for (ticket, transport) in self.dials_where(|dial| dial.due <= now) {
             let detail = if let Some(transport) = transport {
                 self.forget(transport, ticket);
-                "no answer in time; check the server, or raise `handshake_timeout`"
+                if self.dials[&ticket].is_hasty() {
+                    "no answer in time; check the server, or raise `path_timeout`"
+                } else {
+                    "no answer in time; check the server, or raise `handshake_timeout`"
+                }
             } else {
                 self.lookups.cancel(ticket);
                 "the name was not found in time; check the name server, or give an IP address"

@@ -12,7 +12,7 @@ use crate::trust::Tls;
 use rustix::process::geteuid;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, Weak};
 
 /// Connects of one client that were given up and that the control plane has yet to hear of.
 const MAX_STALE_DIALS: usize = 4096;
@@ -77,7 +77,7 @@ pub(crate) struct Member {
     /// Dials that the control plane has yet to take up. `Relaxed`, likewise.
     queued_dials: AtomicUsize,
     /// Memory that the client has offered and not yet added, by id.
-    offered: Mutex<[Option<Arc<Mapping>>; MAX_MEMORIES]>,
+    offered: Mutex<[Option<Offered>; MAX_MEMORIES]>,
     /// See [`Request::Pulse`].
     pub pulse: Arc<AtomicBool>,
     tell: Box<dyn Fn(ControlEvent) + Send + Sync>,
@@ -160,13 +160,27 @@ impl Member {
     /// An id out of range is ignored, and then adding it fails.
     pub(crate) fn offer_memory(&self, id: MemoryId, memory: Arc<Mapping>) {
         if let Some(place) = lock(&self.offered).get_mut(usize::from(id)) {
-            *place = Some(memory);
+            let is_lent = memory.is_lent();
+            *place = Some(if is_lent {
+                Offered::Lent(Arc::downgrade(&memory))
+            } else {
+                Offered::Held(memory)
+            });
         }
     }
 
     pub(super) fn take_offered(&self, id: MemoryId) -> Option<Arc<Mapping>> {
-        lock(&self.offered).get_mut(usize::from(id))?.take()
+        match lock(&self.offered).get_mut(usize::from(id))?.take()? {
+            Offered::Held(memory) => Some(memory),
+            Offered::Lent(pages) => pages.upgrade(),
+        }
     }
+}
+
+enum Offered {
+    Held(Arc<Mapping>),
+    /// The application's pages stay with their operation, which hands them back if it is never sent.
+    Lent(Weak<Mapping>),
 }
 
 /// What a dial is for.

@@ -6,6 +6,7 @@ mod dice;
 pub mod entries;
 pub mod frames;
 pub mod handshakes;
+pub mod paths;
 pub mod secrets;
 mod slots;
 pub mod stream;

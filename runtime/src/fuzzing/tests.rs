@@ -1,6 +1,6 @@
 //! Each harness plays its corpus, which has an input a line in hexadecimal, and then random bytes.
 
-use super::{entries, frames, handshakes, secrets, stream};
+use super::{entries, frames, handshakes, paths, secrets, stream};
 use std::panic::catch_unwind;
 
 fn unhex(line: &str) -> Vec<u8> {
@@ -40,6 +40,11 @@ fn any_change_to_a_proof_or_what_it_covers_is_refused() {
 #[test]
 fn any_cutting_of_a_stream_gives_its_frames() {
     holds(stream::run, include_str!("corpus/stream.hex"), 200);
+}
+
+#[test]
+fn any_cuts_and_joins_of_paths_deliver_each_frame_once() {
+    holds(paths::run, include_str!("corpus/paths.hex"), 500);
 }
 
 #[test]

@@ -136,7 +136,8 @@ impl Attacher {
         let go_on = || stranger.map_or(Ok(()), |stranger| (stranger.is_there)());
         let numa_node = cpu::numa_node(self.cpu.unwrap_or_else(cpu::current));
         let place = Placement { huge_pages: config.huge_pages, numa_node };
-        let (pool, pool_fd) = if config.prefaults() {
+        // A page fault takes no virtual time.
+        let (pool, pool_fd) = if config.prefaults() && self.clock.virtual_time.is_none() {
             Mapping::create_while("verbring-pool", geometry.pool_len(), place, &go_on)?
         } else {
             Mapping::reserve("verbring-pool", geometry.pool_len(), place)?

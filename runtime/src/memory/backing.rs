@@ -1,6 +1,6 @@
 //! What lies behind memory that an application adds, and so what may be done with it.
 
-use super::{HeapBuf, MAX_ADDED, Mapping, PAGE};
+use super::{HeapBuf, MAX_ADDED, Mapping};
 use crate::error::{Error, ErrorKind, Result};
 use crate::sys::ParentFd;
 use crate::sys::limits::check_address_space;
@@ -149,10 +149,16 @@ fn examine(buf: &HeapBuf) -> Result<Backing> {
     let (start, len) = (buf.range().0.addr(), buf.range().1);
     check_len(len)?;
     // Registering it withholds whole pages from a forked child.
-    if !start.is_multiple_of(PAGE) {
-        let offset = start % PAGE;
+    let offset = start % rustix::param::page_size();
+    if offset != 0 {
         return Err(invalid(format_args!(
             "the {len} bytes start {offset} into a page; add whole pages, or send them without adding"
+        )));
+    }
+    // Its bytes are copied a word at a time, and the rest of a last word would be someone else's.
+    if !len.is_multiple_of(8) {
+        return Err(invalid(format_args!(
+            "the {len} bytes end inside a word; add a multiple of 8, such as whole pages"
         )));
     }
     let maps = std::fs::read("/proc/self/maps")

@@ -133,7 +133,8 @@ impl From<Refusal> for Error {
         let (kind, detail) = match why {
             Refusal::Unknown => (
                 ErrorKind::UnknownConnection,
-                "it leads to another server than the connection's other paths; correct the address",
+                "it leads to another server than the connection's other paths; correct the address, \
+                 or have that server listen there again",
             ),
             Refusal::Busy => (ErrorKind::Refused, "the server is closing its last link; wait"),
             Refusal::Full => (

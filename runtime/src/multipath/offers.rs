@@ -33,6 +33,10 @@ pub(super) fn index(key: u32) -> usize {
     (key % (1 << INDEX_BITS)) as usize
 }
 
+pub(super) fn is_region(key: u32) -> bool {
+    index(key) >= FOR_MESSAGES
+}
+
 impl Offers {
     pub(super) const BYTES_EACH: usize = size_of::<Offer>() + size_of::<u16>() + size_of::<u64>();
 
@@ -50,10 +54,9 @@ impl Offers {
         }
     }
 
-    pub(super) fn insert(&mut self, bytes: Span) -> Option<Remote> {
+    pub(super) fn insert(&mut self, bytes: Span, is_region: bool) -> Option<Remote> {
         let len = bytes.len().try_into().ok()?;
-        // Only a region's bytes are contended.
-        let free = &mut self.free[usize::from(bytes.is_contended())];
+        let free = &mut self.free[usize::from(is_region)];
         let offer = &mut self.table[usize::from(free.pop()?)];
         (offer.key, offer.bytes) = (offer.key.wrapping_add(1 << INDEX_BITS), Some(bytes));
         Some(Remote { address: 0, key: offer.key, len })
@@ -79,7 +82,7 @@ impl Offers {
     }
 
     fn release(&mut self, key: u32) {
-        self.free[usize::from(index(key) >= FOR_MESSAGES)].push(index(key) as u16);
+        self.free[usize::from(is_region(key))].push(index(key) as u16);
     }
 
     pub(super) fn hold(&mut self, key: u32, path: usize) {

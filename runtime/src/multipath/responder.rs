@@ -153,8 +153,9 @@ impl Responder {
     ) -> usize {
         let head = frame::head(Kind::Data, 0);
         // A region is not lent, since its owner may be changing it.
-        let lent =
-            (!bytes.is_contended()).then(|| link.lend_body(head, bytes, key.into())).flatten();
+        let lent = (!super::offers::is_region(key))
+            .then(|| link.lend_body(head, bytes, key.into()))
+            .flatten();
         let sent = lent.unwrap_or_else(|| link.send_body(head, bytes));
         if sent != 0 {
             offers.hold(key, self.path);

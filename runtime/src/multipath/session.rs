@@ -351,7 +351,11 @@ impl Wire for Session {
     }
 
     fn offer(&mut self, span: Span, access: Access) -> Option<Remote> {
-        access.read.then(|| self.offers.insert(span))?
+        access.read.then(|| self.offers.insert(span, false))?
+    }
+
+    fn offer_region(&mut self, span: Span, access: Access) -> Option<Remote> {
+        access.read.then(|| self.offers.insert(span, true))?
     }
 
     fn withdraw(&mut self, offer: Remote, tag: u64) -> Progress {

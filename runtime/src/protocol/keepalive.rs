@@ -21,8 +21,10 @@ pub(super) struct Activity {
 pub(super) struct Keepalive {
     /// A ping, or the return of spare credits, is due.
     pub is_due: bool,
-    pub silence: u64,
+    silence: u64,
     own_silence: u64,
+    /// For how long it has been greeting, or parting.
+    unopen: u64,
     /// For how long fragments were asked for and none landed, and the bytes landed before that.
     stall: u64,
     fragment_bytes: u64,
@@ -32,6 +34,10 @@ pub(super) struct Keepalive {
 }
 
 impl Keepalive {
+    pub(super) fn restart(&mut self) {
+        (self.silence, self.unopen) = (0, 0);
+    }
+
     /// Whether the next tick would give the peer up for its silence.
     pub(super) fn is_overdue(&self, handshake: &Handshake, elapsed: u64) -> bool {
         self.silence_after(handshake, elapsed) > handshake.agreed.keepalive
@@ -39,8 +45,8 @@ impl Keepalive {
 
     /// One tick alone never condemns a peer: this host may have been paused, and the peer with it.
     fn silence_after(&self, handshake: &Handshake, elapsed: u64) -> u64 {
-        let is_open = handshake.state.carries_messages();
-        self.silence + if is_open { elapsed.min(handshake.agreed.keepalive) } else { elapsed }
+        let has_greeted = handshake.state.carries_messages() || handshake.state == State::Parting;
+        if has_greeted { self.silence + elapsed.min(handshake.agreed.keepalive) } else { 0 }
     }
 
     /// `elapsed` is the time since the last tick.
@@ -51,16 +57,16 @@ impl Keepalive {
         activity: Activity,
         elapsed: u64,
     ) -> Result<()> {
-        let has_heard = activity.has_heard && handshake.state != State::Parting;
-        self.silence = if has_heard { 0 } else { self.silence_after(handshake, elapsed) };
-        if !handshake.state.carries_messages() {
-            let detail = "the handshake timed out; see that the server accepts, or raise `handshake_timeout`";
-            let is_late = self.silence > limits.handshake_timeout;
-            return if is_late { Err(Error::new(ErrorKind::TimedOut, detail)) } else { Ok(()) };
-        }
+        self.silence = if activity.has_heard { 0 } else { self.silence_after(handshake, elapsed) };
         if self.silence > handshake.agreed.keepalive {
             return Err(ErrorKind::PeerLost.into());
         }
+        if !handshake.state.carries_messages() {
+            let has_advanced = activity.has_heard && handshake.state != State::Parting;
+            self.unopen = if has_advanced { 0 } else { self.unopen + elapsed };
+            return self.check_unopen(handshake.state, limits);
+        }
+        self.unopen = 0;
         let since = |time: u64, is_reset: bool| if is_reset { 0 } else { time + elapsed };
         let has_changed = |count: &mut u64, now: u64| replace(count, now) != now;
         let has_landed = has_changed(&mut self.fragment_bytes, activity.fragment_bytes);
@@ -75,5 +81,20 @@ impl Keepalive {
         self.is_due |=
             self.own_silence >= patience || (self.lull >= patience && activity.has_spare_credit);
         Ok(())
+    }
+
+    fn check_unopen(&self, state: State, limits: &Limits) -> Result<()> {
+        let (most, detail) = match state {
+            // A goodbye has to outlast the failover of its path, which takes under half of `grace`.
+            State::Parting => (
+                limits.handshake_timeout.max(limits.grace / 2),
+                "the peer is alive but did not hang up after the close; see that it polls its reactor",
+            ),
+            _ => (
+                limits.handshake_timeout,
+                "the handshake timed out; see that the server accepts, or raise `handshake_timeout`",
+            ),
+        };
+        if self.unopen > most { Err(Error::new(ErrorKind::TimedOut, detail)) } else { Ok(()) }
     }
 }

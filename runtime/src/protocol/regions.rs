@@ -166,7 +166,8 @@ impl Exposures {
             .contiguous()
             .filter(|span| span.len() != 0 && (access.read || access.write));
         if !op.lent
-            && let Some(offer) = region.and_then(|span| out.wire().offer(span.contended(), access))
+            && let Some(offer) =
+                region.and_then(|span| out.wire().offer_region(span.contended(), access))
         {
             (detail.offers[0], detail.offer_count) = (offer, 1);
             op.lend();

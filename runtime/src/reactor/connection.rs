@@ -247,7 +247,12 @@ impl Connection {
             .and_then(|()| Endpoint::new(&mut res.state, self.handle, hello))
         {
             Ok(endpoint) => self.endpoint.insert(endpoint).set_receive(self.receive),
-            Err(error) => return self.end(res, env, error),
+            Err(error) => {
+                if self.dial.is_none() {
+                    tracing::warn!(client = res.member.params.id, "turned a peer away: {error}");
+                }
+                return self.end(res, env, error);
+            }
         }
         if let Some(dial) = self.dial.as_deref().filter(|dial| dial.manner == Manner::Opening) {
             let started = Paths::open(res, env, self.handle, dial);

@@ -125,7 +125,9 @@ impl Path {
             ErrorKind::UnknownConnection => PathState::WrongServer,
             _ => PathState::Down,
         };
-        let (before, cause) = (std::mem::replace(&mut self.info.state, state), error.to_string());
+        let before = std::mem::replace(&mut self.info.state, state);
+        // A link's remedy is for a connection that has no other.
+        let cause = error.to_string().replace("connect again", "the path is dialled again");
         if before == PathState::Up {
             let timeout = nanos(res.member.params.config.effective_path_timeout());
             let was_short = env.clock.now() - self.up_since < SHORT_LIFE * timeout;

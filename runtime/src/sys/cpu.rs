@@ -1,7 +1,6 @@
 //! CPUs: which are allowed, pinning to one, and its NUMA node.
 
 use crate::error::{Error, ErrorKind, Result};
-use core_affinity::CoreId;
 use rustix::process::getpid;
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 use std::sync::OnceLock;
@@ -70,8 +69,12 @@ pub fn allowed_cpus() -> Vec<usize> {
 
 /// Pins the calling thread to one CPU of the process's cpuset.
 pub fn pin_to_cpu(cpu: usize) -> Result<()> {
-    if cpu < CpuSet::MAX_CPU && core_affinity::set_for_current(CoreId { id: cpu }) {
-        return Ok(());
+    if cpu < CpuSet::MAX_CPU {
+        let mut only = CpuSet::new();
+        only.set(cpu);
+        if sched_setaffinity(None, &only).is_ok() {
+            return Ok(());
+        }
     }
     let allowed = allowed_cpus();
     let detail = format!("CPU {cpu} is outside this process's cpuset; choose from {allowed:?}");

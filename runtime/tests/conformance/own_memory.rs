@@ -127,6 +127,8 @@ fn mapping_is_lent_out_and_given_back(net: &Net) {
     let misaligned =
         HeapBuf::read_only(&[0_u64; 2].map(u64::to_ne_bytes).as_flattened().to_vec().leak()[1..]);
     assert_eq!(a.refuses(Op::add_mapping(misaligned), ErrorKind::InvalidInput).sent.len(), 15);
+    let ragged = anonymous(Bytes::new(4099, 0));
+    assert_eq!(a.refuses(Op::add_mapping(ragged), ErrorKind::InvalidInput).sent.len(), 4099);
     let memory = a.add(Op::add_mapping(anonymous(all)));
     assert_eq!(
         (memory.is_copied(), memory.is_persistent()),

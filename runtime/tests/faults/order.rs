@@ -23,6 +23,10 @@ pub enum Verb {
     Expose,
     /// Reply once that region is revoked and its buffer overwritten.
     Revoke,
+    /// Pass the body on to another node as an `Echo`, and pass its reply back.
+    Forward,
+    /// The same, as a `Forward`. Three nodes can make a cycle of it.
+    ForwardTwice,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -53,7 +57,8 @@ impl Order {
 
     pub fn parse(header: &[u8]) -> Option<Self> {
         let (&[verb, len, seed], []) = header.as_chunks() else { return None };
-        let verbs = [Verb::Echo, Verb::Fetch, Verb::Hold, Verb::Expose, Verb::Revoke];
+        use Verb::*;
+        let verbs = [Echo, Fetch, Hold, Expose, Revoke, Forward, ForwardTwice];
         let verb = verbs.get(usize::from_le_bytes(verb))?;
         Some(verb.of(usize::from_le_bytes(len), usize::from_le_bytes(seed)))
     }

@@ -1,8 +1,9 @@
-//! Three nodes load each other over shm and tcp, and are killed, frozen and restarted at random.
+//! Three nodes load each other over shm, tcp and two paths at once, and forward each other's calls.
+//! They are killed, frozen and restarted at random, and their paths are cut and frozen.
 
 use crate::node::{Breach, Report, Role};
 use crate::peer::{Peer, role};
-use crate::support::{Link, Net, PATIENCE, Place, Setup};
+use crate::support::{Link, Net, PATIENCE, Place, Relay, Setup};
 use std::os::unix::process::ExitStatusExt;
 use std::process::ExitCode;
 use std::thread::sleep;
@@ -18,8 +19,10 @@ struct Tally {
     freezes: u64,
     /// Closed in good order, or dropped with work in flight; both check for leaks.
     stops: u64,
+    path_faults: u64,
     completions: u64,
     successes: u64,
+    forwarded: u64,
     failures: u64,
     lost: u64,
     /// By `Breach`, then crashes.
@@ -29,6 +32,8 @@ struct Tally {
 struct Soak {
     nodes: Vec<Peer>,
     addresses: Vec<String>,
+    /// The two paths to each node.
+    relays: Vec<[Relay; 2]>,
     dice: fastrand::Rng,
     tally: Tally,
 }
@@ -40,8 +45,11 @@ impl Soak {
             let listen = setups.map(|setup| setup.private_address(setup.host())).join(",");
             Peer::start(&Role { listen: Some(listen), ..role(&setups[0]) }).address.clone()
         };
-        let (addresses, dice) = ((0..NODES).map(bind).collect(), fastrand::Rng::with_seed(seed));
-        let mut soak = Self { nodes: Vec::new(), addresses, dice, tally: Tally::default() };
+        let addresses: Vec<String> = (0..NODES).map(bind).collect();
+        let paths_to = |list: &String| [0, 1].map(|_| Relay::to(list.split_once(',').unwrap().1));
+        let (relays, dice) =
+            (addresses.iter().map(paths_to).collect(), fastrand::Rng::with_seed(seed));
+        let mut soak = Self { nodes: Vec::new(), addresses, relays, dice, tally: Tally::default() };
         soak.nodes = (0..NODES).map(|nth| soak.start(nth)).collect();
         soak
     }
@@ -50,9 +58,11 @@ impl Soak {
         let next = |step: usize| &self.addresses[(nth + step) % NODES];
         // Each link of the next node; and all of the one after it, to fail over along.
         let dial = next(1).split(',').chain([next(2).as_str()]).map(str::to_owned).collect();
+        let [first, second] = &self.relays[(nth + 1) % NODES];
         let mut role = Role {
             listen: Some(self.addresses[nth].clone()),
             dial,
+            dial_all_paths: vec![format!("{},{}", first.address, second.address)],
             is_embedded: self.dice.bool(),
             is_rough: true,
             pause: Duration::from_millis(50),
@@ -62,6 +72,7 @@ impl Soak {
         let config = &mut role.config;
         (config.keepalive, config.grace, config.handshake_timeout) =
             (KEEPALIVE, KEEPALIVE, 2 * KEEPALIVE);
+        (config.path_timeout, config.max_connections) = (KEEPALIVE / 3, 32);
         config.credits = self.dice.choice([1, 4, 64]).unwrap();
         config.bulk = self
             .dice
@@ -73,10 +84,11 @@ impl Soak {
     /// Counts what a node has done, lets `harm` end it, and sees how it went.
     fn end(&mut self, nth: usize, harm: impl FnOnce(&mut Peer)) {
         let (node, tally) = (&mut self.nodes[nth], &mut self.tally);
-        let Report { completions, successes, failures, lost, .. } =
+        let Report { completions, successes, forwarded, failures, lost, .. } =
             node.command(b'r').unwrap_or_default();
         tally.completions += completions;
         tally.successes += successes.iter().sum::<u64>();
+        tally.forwarded += forwarded;
         tally.failures += failures;
         tally.lost += lost;
         harm(node);
@@ -90,7 +102,7 @@ impl Soak {
 
     fn strike(&mut self) {
         let (nth, time) = (self.dice.usize(..NODES), self.dice.u64(10..800));
-        let (fault, time) = (self.dice.u8(..10), Duration::from_millis(time));
+        let (fault, time) = (self.dice.u8(..16), Duration::from_millis(time));
         let freeze = |node: &mut Peer| {
             node.freeze();
             sleep(time);
@@ -107,18 +119,30 @@ impl Soak {
                 node.kill();
             }),
             8 => self.end(nth, |node| drop(node.command(b'd'))),
-            _ => self.end(nth, |_| ()),
+            9 => self.end(nth, |_| ()),
+            _ => {
+                let relay = self.dice.choice(&self.relays[nth]).unwrap();
+                if self.dice.bool() {
+                    relay.cut()
+                } else {
+                    relay.freeze()
+                }
+                sleep(time);
+                self.tally.path_faults += 1;
+                return relay.mend();
+            }
         }
         *(if fault < 8 { &mut self.tally.kills } else { &mut self.tally.stops }) += 1;
         self.nodes[nth] = self.start(nth);
     }
 
-    /// Once the faults have stopped, every connection must work again.
+    /// Once the faults have stopped, every connection must work again, and so must forwarding.
     fn heal(&mut self) {
         for node in &mut self.nodes {
             let Some(before) = node.command(b'r') else { continue };
             let has_got_on = |now: &Report| {
                 now.successes.iter().zip(&before.successes).all(|(now, then)| *now > then + 10)
+                    && now.forwarded > before.forwarded
             };
             if let Err(Some(report)) = node.watch(has_got_on) {
                 eprintln!("soak: a connection never came back: {report:?}");
@@ -144,7 +168,7 @@ impl Soak {
 
 pub fn a_few_seconds(_: &Net) {
     let tally = Soak::new(1).run(Duration::from_secs(5));
-    assert!(tally.breaches == [0; 5] && tally.successes > 0, "{tally:?}");
+    assert!(tally.breaches == [0; 5] && tally.forwarded > 0, "{tally:?}");
 }
 
 fn parse(duration: &str) -> Option<u64> {
@@ -161,15 +185,25 @@ pub fn command(duration: &str) -> ExitCode {
         return ExitCode::from(2);
     };
     crate::bound_exit(seconds + 8 * PATIENCE.as_secs());
-    let Tally { kills, freezes, stops, completions, successes, failures, lost, breaches } =
-        Soak::new(fastrand::u64(..)).run(Duration::from_secs(seconds));
+    let Tally {
+        kills,
+        freezes,
+        stops,
+        path_faults,
+        completions,
+        successes,
+        forwarded,
+        failures,
+        lost,
+        breaches,
+    } = Soak::new(fastrand::u64(..)).run(Duration::from_secs(seconds));
     let [wrong, doubled, hangs, leaks, crashes] = breaches;
     println!(
-        "{} faults in {seconds} s: {kills} kills, {freezes} freezes, {stops} stops\n\
-         {completions} completions; of the load {successes} succeeded and {failures} failed; \
+        "{} faults in {seconds} s: {kills} kills, {freezes} freezes, {stops} stops, {path_faults} of paths\n\
+         {completions} completions; of the load {successes} succeeded ({forwarded} forwarded) and {failures} failed; \
          {lost} connections lost\n\
          wrong bytes {wrong}, doubled completions {doubled}, hangs {hangs}, leaks {leaks}, crashes {crashes}",
-        kills + freezes + stops,
+        kills + freezes + stops + path_faults,
     );
     if breaches == [0; 5] { ExitCode::SUCCESS } else { ExitCode::FAILURE }
 }

@@ -218,6 +218,14 @@ fn a_timeout_runs_while_its_operation_waits_for_a_slot() {
             let error = late.result.unwrap_err();
             assert_eq!((error.kind(), error.outcome()), (ErrorKind::TimedOut, Outcome::NotSent));
             assert_eq!((late.sent.len(), blockers.try_join_next().is_none()), (7, true));
+
+            let pages = verbring::HeapBuf::new(memmap2::MmapMut::map_anon(4096).unwrap());
+            let late = client.run(Op::add_mapping(pages).timeout(Duration::from_millis(1)));
+            let late = late.await.unwrap();
+            assert_eq!(
+                (late.result.unwrap_err().kind(), late.sent.len()),
+                (ErrorKind::TimedOut, 4096)
+            );
         }
     });
 }

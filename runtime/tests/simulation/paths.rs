@@ -1,6 +1,6 @@
 //! One connection over two devices at each end.
 
-use crate::support::{Bytes, End, Expect, KIB, Listener, MAX_MESSAGE, Net, Side};
+use crate::support::{Bytes, End, Expect, KIB, Listener, MAX_MESSAGE, Net, Side, anonymous};
 use crate::{SECOND, on, on_every_profile};
 use std::net::IpAddr;
 use std::time::Duration;
@@ -86,6 +86,24 @@ fn bodies_reads_and_writes_are_striped_and_small_messages_are_not() {
         let paths = a.info(a.connection).paths;
         assert!(paths.iter().all(|it| it.counters.send_rate > 0 && it.counters.receive_rate > 0));
         assert_ne!(paths[0].device, paths[1].device);
+    });
+}
+
+#[test]
+fn bodies_in_added_memory_are_striped_however_many_regions_there_are() {
+    on(Profile::Mlx5, |net| {
+        let (a, b, _) = pair(net, "");
+        let expose = |_| a.expose(&b, Bytes::new(KIB, 0), Rights::ALL);
+        let _regions: Vec<_> = (0..a.client.config().max_regions).map(expose).collect();
+        let bytes = Bytes::new(MAX_MESSAGE, 1);
+        let memory = a.add(Op::add_mapping(anonymous(bytes)));
+        let send = || {
+            let sent = a.submit(a.send().body(memory.slice(0, MAX_MESSAGE).unwrap()));
+            b.receive().message().carrying(bytes);
+            a.finish(sent).done();
+        };
+        let carried = a.carried(|| (0..4).for_each(|_| send()));
+        assert!(are_both_used(&carried), "{carried:?}");
     });
 }
 

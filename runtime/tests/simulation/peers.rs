@@ -45,6 +45,20 @@ fn a_dead_peer_is_noticed_in_time_in_every_phase() {
 }
 
 #[test]
+fn a_close_succeeds_in_time_though_its_peer_dies() {
+    for (fault, limit) in deaths() {
+        on_every_profile(|net| {
+            let (a, b) = net.pair_with(default_keepalive);
+            let died = net.now();
+            b.inject(fault.clone());
+            a.run(Op::close(a.connection)).done();
+            assert!(net.now() - died <= limit, "{fault:?} took {:?}", net.now() - died);
+            b.end.vanish();
+        });
+    }
+}
+
+#[test]
 fn a_peer_that_dies_during_the_handshake_fails_the_connect() {
     for (fault, _) in deaths() {
         for moment in (0..200).step_by(40) {

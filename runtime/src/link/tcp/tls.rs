@@ -56,7 +56,8 @@ impl Pipe for Records<'_> {
     fn read(&mut self, first: Span, _: Span) -> Result<usize> {
         let bytes = self.session.plaintext()?;
         let len = bytes.len().min(first.len());
-        first.write(0, &bytes[..len]);
+        // SAFETY: the bytes are borrowed until the copy is over, and are only read.
+        first.copy_from(unsafe { Span::new(bytes.as_ptr().cast_mut(), len, Span::PRIVATE) });
         self.session.consume(len);
         Ok(len)
     }

@@ -35,7 +35,7 @@ impl Endpoint {
         if !self.state().carries_messages() {
             if self.handshake.send(state.limits.params, &mut state.rx, out) {
                 // The time that this side took to decide was not the peer's silence.
-                self.keepalive.silence = 0;
+                self.keepalive.restart();
             }
             return Ok(());
         }

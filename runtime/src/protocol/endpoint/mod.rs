@@ -306,7 +306,7 @@ impl Endpoint {
 
     /// The peer's reactor spoke to the link. That must not prolong a handshake.
     pub(crate) fn hear_from_link(&mut self) {
-        self.has_heard |= self.state().carries_messages();
+        self.has_heard |= self.state().carries_messages() || self.state() == State::Parting;
     }
 
     /// Whether the next tick would give the peer up for its silence.
@@ -383,7 +383,8 @@ impl Endpoint {
     /// If there is room, and whatever is under way.
     pub(crate) fn say_goodbye(&mut self, state: &mut ClientState, out: &mut FrameWriter<'_>) {
         if self.handshake.say_goodbye(&mut state.rx, out) {
-            (self.keepalive.silence, self.is_pending) = (0, true);
+            self.keepalive.restart();
+            self.is_pending = true;
         }
     }
 

@@ -38,6 +38,8 @@ pub enum Purpose {
     Serve,
     /// An expose or revoke, after which the request is answered.
     Answer(Request),
+    /// A call to another node, whose reply answers the request.
+    PassBack(Request),
     Load(usize, Work),
 }
 

@@ -24,6 +24,7 @@ pub enum Work {
 #[derive(Default)]
 struct Target {
     addresses: String,
+    has_all_paths: bool,
     connect: Option<u64>,
     dialled_at: Option<Instant>,
     connection: Option<Connection>,
@@ -46,10 +47,13 @@ pub struct Load {
 
 impl Load {
     pub fn new(role: &Role) -> Self {
-        let target =
-            |addresses: &String| Target { addresses: addresses.clone(), ..Target::default() };
+        let target = |addresses: &String| Target {
+            addresses: addresses.clone(),
+            has_all_paths: role.dial_all_paths.contains(addresses),
+            ..Target::default()
+        };
         Self {
-            targets: role.dial.iter().map(target).collect(),
+            targets: role.dial.iter().chain(&role.dial_all_paths).map(target).collect(),
             is_rough: role.is_rough,
             pause: role.pause,
             next_burst: (!role.dial.is_empty()).then(Instant::now),
@@ -66,6 +70,10 @@ impl Load {
         self.targets.iter().map(|target| target.successes).collect()
     }
 
+    pub fn any_connection(&mut self) -> Option<Connection> {
+        self.dice.choice(&self.targets)?.connection
+    }
+
     /// Returns how long it has nothing more to do.
     pub fn top_up(&mut self, books: &mut Books) -> Duration {
         let now = Instant::now();
@@ -79,6 +87,7 @@ impl Load {
                 && target.dialled_at.is_none_or(|at| now > at + REDIAL_AFTER)
             {
                 let connect = Op::connect(&target.addresses).reconnect();
+                let connect = if target.has_all_paths { connect.all_paths() } else { connect };
                 target.connect = books.submit(connect, Purpose::Load(nth, Work::Connect), None);
                 target.dialled_at = Some(now);
             }
@@ -98,10 +107,11 @@ impl Load {
             (Verb::Echo.of(len, self.last_seed), Verb::Fetch.of(len, self.last_seed));
         let offset = dice.usize(..=REGION_LEN.saturating_sub(len));
         let (at, there) = (offset as u64, region_bytes(offset, len.min(REGION_LEN)));
-        let headers = [echo.header(), fetch.header(), Verb::Expose.header()];
+        let forward = Order { verb: dice.choice([Verb::Forward, Verb::ForwardTwice])?, ..echo };
+        let headers = [echo.header(), fetch.header(), Verb::Expose.header(), forward.header()];
         let (call, send) = (Op::call(connection), Op::send(connection).header(&headers[0]));
         let room = |len: usize| books.ring.pool().alloc(len).ok();
-        let (op, work) = match (dice.u8(..10), target.region) {
+        let (op, work) = match (dice.u8(..12), target.region) {
             (_, None) if !books.is_open(target.expose) => {
                 (call.header(&headers[2]), Work::Call(Verb::Expose.of(0, 0)))
             }
@@ -125,6 +135,9 @@ impl Load {
                 let half = |start, len| books.buf(echo.bytes().cut(start, len)).map(Part::from);
                 let list = vec![half(0, len / 2)?, half(len / 2, len - len / 2)?];
                 (call.header(&headers[0]).body(list), Work::Call(echo))
+            }
+            (8..=10, _) if self.is_rough => {
+                (call.header(&headers[3]).body(books.buf(echo.bytes())?), Work::Call(forward))
             }
             _ => (call.header(&headers[0]).body(books.buf(echo.bytes())?), Work::Call(echo)),
         };
@@ -161,7 +174,11 @@ impl Load {
                 let handle = u64::from_le_bytes(header[..].try_into().unwrap());
                 (target.region, target.counted) = (Some(RegionHandle::from_bits(handle)), 0);
             }
-            (Work::Call(order), Event::Reply(len)) => verify(order.bytes(), &found[..len], order),
+            (Work::Call(order), Event::Reply(len)) => {
+                verify(order.bytes(), &found[..len], order);
+                books.report.forwarded +=
+                    u64::from(matches!(order.verb, Verb::Forward | Verb::ForwardTwice));
+            }
             (Work::Read(bytes), _) => verify(bytes, found, work),
             (Work::Count(asked), Event::Value(before)) if before >= asked => {
                 Breach::WrongBytes.exit("an atomic took effect twice");

@@ -34,7 +34,9 @@ pub struct Role {
     pub listen: Option<String>,
     /// Address lists to keep connected to, and under load.
     pub dial: Vec<String>,
-    /// Whether the load also has deadlines that pass, and cancels.
+    /// The same, with all the addresses of a list at once.
+    pub dial_all_paths: Vec<String>,
+    /// Whether the load also has deadlines that pass, cancels, and calls to be forwarded.
     pub is_rough: bool,
     /// The rest between bursts of load.
     pub pause: Duration,
@@ -48,6 +50,8 @@ pub struct Report {
     /// Operations of the load that succeeded, for each address list; and those that failed.
     pub successes: Vec<u64>,
     pub failures: u64,
+    /// Its calls that other nodes forwarded, and that came back with their bytes.
+    pub forwarded: u64,
     /// Connections that the other side closed in good order, and that ended otherwise.
     pub closed: u64,
     pub lost: u64,
@@ -120,7 +124,7 @@ impl Node {
                 Purpose::Load(target, work) => {
                     self.load.handle(&mut self.books, target, work, completion)
                 }
-                _ => self.server.handle(&mut self.books, purpose, completion),
+                _ => self.server.handle(&mut self.books, &mut self.load, purpose, completion),
             }
         }
         self.books.look_for_hangs();

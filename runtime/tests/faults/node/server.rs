@@ -1,6 +1,7 @@
 //! Carrying out orders.
 
 use super::books::{Books, Breach, POISON, Purpose, verify};
+use super::load::Load;
 use crate::order::{COUNTER, Order, REGION_LEN, Verb, region_bytes};
 use crate::support::PATIENCE;
 use std::collections::BTreeMap;
@@ -42,7 +43,13 @@ impl Server {
         self.0.clear();
     }
 
-    pub fn handle(&mut self, books: &mut Books, purpose: Purpose, completion: Completion) {
+    pub fn handle(
+        &mut self,
+        books: &mut Books,
+        load: &mut Load,
+        purpose: Purpose,
+        completion: Completion,
+    ) {
         let Completion { connection, header, mut body, result, .. } = completion;
         let order = || Order::parse(&header).unwrap_or_else(|| Breach::WrongBytes.exit("a header"));
         match (result, purpose) {
@@ -52,7 +59,11 @@ impl Server {
             }
             (Ok(Event::Connected), _) => _ = self.0.insert(connection, Guest::default()),
             (Ok(Event::Disconnected(_)), _) => _ = self.0.remove(&connection).inspect(Guest::check),
-            (Ok(Event::Request(request)), _) => self.obey(books, request, order(), body),
+            (Ok(Event::Request(request)), _) => self.obey(books, load, request, order(), body),
+            (Ok(Event::Reply(_)), Purpose::PassBack(request)) => {
+                reply(books, request, &header, body.into())
+            }
+            (Err(_), Purpose::PassBack(request)) => reply(books, request, b"later", Buffers::None),
             (Ok(Event::Message), _) => {
                 verify(order().bytes(), body.as_deref().unwrap_or_default(), order());
                 let last = &mut self.0.get_mut(&connection).expect("it is open").last_one_way;
@@ -78,7 +89,14 @@ impl Server {
         }
     }
 
-    fn obey(&mut self, books: &mut Books, request: Request, order: Order, body: Option<Buf>) {
+    fn obey(
+        &mut self,
+        books: &mut Books,
+        load: &mut Load,
+        request: Request,
+        order: Order,
+        body: Option<Buf>,
+    ) {
         let guest = self.0.get_mut(&request.connection()).expect("it is open");
         if order.verb != Verb::Fetch {
             verify(order.bytes(), body.as_deref().unwrap_or_default(), order);
@@ -95,11 +113,33 @@ impl Server {
                 Op::expose(request.connection(), buf, Rights::ALL)
             }),
             Verb::Revoke => guest.region.take().map(Op::revoke),
+            Verb::Forward | Verb::ForwardTwice => {
+                return forward(books, load.any_connection(), request, order, body);
+            }
         };
         match op {
             Some(op) => _ = books.submit(op, Purpose::Answer(request), Some(PATIENCE)),
             None => reply(books, request, b"later", Buffers::None),
         }
+    }
+}
+
+fn forward(
+    books: &mut Books,
+    to: Option<Connection>,
+    request: Request,
+    order: Order,
+    body: Option<Buf>,
+) {
+    let verb = if order.verb == Verb::Forward { Verb::Echo } else { Verb::Forward };
+    let header = Order { verb, ..order }.header();
+    // With no timeout, so that a jam shows as a hang.
+    let call = to.map(|to| Op::call(to).header(&header).body(body).within(request));
+    if call
+        .and_then(|call| books.submit(call, Purpose::PassBack(request), Some(PATIENCE)))
+        .is_none()
+    {
+        reply(books, request, b"later", Buffers::None);
     }
 }
 

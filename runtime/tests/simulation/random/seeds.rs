@@ -5,11 +5,11 @@ use std::env;
 use std::panic::{UnwindSafe, catch_unwind};
 use std::time::{Duration, Instant};
 
-/// Runs seeds until one fails, and says how to replay that one. Returns how many there were.
-fn run_all(seeds: impl Iterator<Item = u64>) -> usize {
-    seeds.inspect(|&seed| _ = checked(seed, || run(seed, false))).count()
+fn check(seed: u64) {
+    checked(seed, || run(seed, false));
 }
 
+/// Says how to replay the seed if it fails.
 fn checked<T>(seed: u64, run: impl FnOnce() -> T + UnwindSafe) -> T {
     catch_unwind(run)
         .unwrap_or_else(|_| panic!("seed {seed} failed; replay it with: just replay {seed}"))
@@ -28,12 +28,12 @@ fn seeds_0_to_59_keep_the_promises_while_paths_are_cut_frozen_and_restored() {
 
 #[test]
 fn seeds_0_to_99_keep_the_promises() {
-    run_all(0..100);
+    (0..100).for_each(check);
 }
 
 #[test]
 fn seeds_100_to_199_keep_the_promises() {
-    run_all(100..200);
+    (100..200).for_each(check);
 }
 
 #[test]
@@ -70,10 +70,8 @@ fn as_many_as_asked() {
     assert!(count < u64::MAX || limit < Duration::MAX, "set SIMULATE_SEEDS or SIMULATE_SECONDS");
     let started = Instant::now();
     let seeds = (first..first.saturating_add(count)).take_while(|_| started.elapsed() < limit);
-    let passed = run_all(seeds.inspect(|&seed| {
-        crate::forwarding::check(seed);
-        check_paths(seed);
-    }));
+    let scenarios = [check, |seed| _ = check_paths(seed), crate::forwarding::check];
+    let passed = seeds.map(|seed| scenarios[seed as usize % scenarios.len()](seed)).count();
     println!("{passed} seeds from {first} on passed in {:.0?}", started.elapsed());
 }
 

@@ -1,0 +1,7 @@
+//! libFuzzer around `verbring::fuzzing::paths`.
+
+#![no_main]
+
+use verbring::fuzzing::{play, paths};
+
+libfuzzer_sys::fuzz_target!(|input: &[u8]| play(paths::run, input));
