@@ -1380,7 +1380,7 @@ int vr_runtime_drop(struct vr_runtime *runtime);
 const char *vr_last_error(void);
 
 /**
- * The library's version, such as "0.1.0".
+ * The library's version, such as "0.2.0".
  */
 const char *vr_version(void);
 
@@ -1894,7 +1894,7 @@ int vr_waker_drop(struct vr_waker *waker);
  * Makes `len` bytes of yours a body or destination, with no set-up. You may use them while you have
  * their handle, or a completion that holds it, and again once `release` has run. Do not otherwise:
  * after a failure with `outcome_unknown` they can still be in use. So `release` may be null only if
- * they outlast the client. It does not run if this call fails.
+ * they outlast the client, and its context or runtime. It does not run if this call fails.
  */
 int vr_buf_wrap(void *bytes, size_t len, vr_release release, void *argument, struct vr_buf **buf);
 

@@ -193,7 +193,7 @@ pub extern "C" fn vr_last_error() -> *const c_char {
     LAST.with_borrow(Text::as_ptr)
 }
 
-/// The library's version, such as "0.1.0".
+/// The library's version, such as "0.2.0".
 #[unsafe(no_mangle)]
 pub extern "C" fn vr_version() -> *const c_char {
     concat!(env!("CARGO_PKG_VERSION"), "\0").as_ptr().cast()

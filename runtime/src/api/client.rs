@@ -238,7 +238,7 @@ impl Client {
         &self.0
     }
 
-    /// The time by its reactor's clock: `CLOCK_MONOTONIC`, or a simulation's virtual time.
+    /// The time by the clock of its deadlines: `CLOCK_MONOTONIC`, or a simulation's virtual time.
     pub fn now(&self) -> Duration {
         Duration::from_nanos(self.clock().now())
     }

@@ -43,7 +43,7 @@ impl RingState {
             Some(Kind::Request) => {
                 let request = Request { connection, session: queue.word(5), id: queue.word(3) };
                 overwrite(&mut out.result, Ok(Event::Request(request)));
-                out.id = queue.word(6);
+                out.id = self.pool.clock.convert(queue.word(6));
             }
             _ => {
                 overwrite(&mut out.result, self.rare_result(self.peek()));
@@ -110,11 +110,12 @@ impl RingState {
                 let between = |from: u64, to: u64| Duration::from_nanos(to.saturating_sub(from));
                 // A placed request has its deadline in that word.
                 let is_request = entry.kind == Kind::Request;
-                let taken_at = if is_request { slot.extras.submitted_at } else { entry.times[0] };
+                let [taken_at, ended_at] = entry.times.map(|time| self.pool.clock.convert(time));
+                let taken_at = if is_request { slot.extras.submitted_at } else { taken_at };
                 self.timing = Timing {
                     submission_ring: between(slot.extras.submitted_at, taken_at),
-                    in_flight: between(taken_at, entry.times[1]),
-                    completion_ring: between(entry.times[1], monotonic()),
+                    in_flight: between(taken_at, ended_at),
+                    completion_ring: between(ended_at, monotonic()),
                 };
             }
             if let Role::Timer = slot.extras.role {

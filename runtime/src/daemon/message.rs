@@ -78,6 +78,8 @@ pub(super) enum Answer {
     /// With the control segment's memfd, the pool's, the hints', and a doorbell for each ring.
     Attached {
         config: Box<Config>,
+        /// The daemon's monotonic clock, in nanoseconds.
+        now: u64,
     },
     Done {},
     /// The daemon will not map what was offered, so the client is to copy it.

@@ -11,7 +11,7 @@ use crate::layout::{Geometry, Segment};
 use crate::memory::{FdKind, Hints, MAX_ADDED, Mapping, MemoryId};
 use crate::stats::Stats;
 use crate::sys::socket_file::socket_for;
-use crate::sys::{Clock, Doorbell, lock};
+use crate::sys::{Clock, Doorbell, lock, monotonic};
 use rustix::event::PollFlags;
 use rustix::io::Errno;
 use rustix::net::{self, Shutdown};
@@ -95,9 +95,12 @@ fn ask_to_attach(channel: &Channel, config: Config) -> Result<Attached> {
     let patience = PATIENCE + Duration::from_secs((config.footprint() / BYTES_A_SECOND) as u64);
     let credentials = Credentials::of(&config);
     let request = Request::Attach { config: without_credentials(config.clone()), credentials };
-    let (Answer::Attached { config: granted }, fds) = ask(channel, &request, &[], patience)? else {
+    let asked_at = monotonic();
+    let (Answer::Attached { config: granted, now }, fds) = ask(channel, &request, &[], patience)?
+    else {
         return Err(ErrorKind::Protocol.into());
     };
+    let clock = Clock::beside(now, asked_at);
     let Config { secret, second_secret, tls, .. } = config;
     let config = Config { secret, second_secret, tls, ..*granted };
     config.check()?;
@@ -129,7 +132,7 @@ fn ask_to_attach(channel: &Channel, config: Config) -> Result<Attached> {
         pool,
         hints,
         doorbells,
-        clock: Clock::default(),
+        clock,
         pulse: Arc::default(),
         retained: None,
     })

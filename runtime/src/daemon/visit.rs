@@ -93,7 +93,14 @@ fn host(house: &House, channel: &Channel, admission: Admission) {
         let (memfds, doorbells): (_, Vec<_>) = (memfds, doorbells.collect());
         let doorbells = [first_doorbell].into_iter().chain(&doorbells).map(AsFd::as_fd);
         let fds: Vec<_> = memfds.iter().flatten().map(AsFd::as_fd).chain(doorbells).collect();
-        channel.send(&Answer::Attached { config: without_credentials(attached.config) }, &fds, None)
+        channel.send(
+            &Answer::Attached {
+                config: without_credentials(attached.config),
+                now: crate::sys::monotonic(),
+            },
+            &fds,
+            None,
+        )
     };
     let mut guest = Guest { house, port, added: Vec::new() };
     if let Err(error) = greeted.and_then(|()| guest.answer_all(channel)) {

@@ -87,7 +87,7 @@ impl Client {
             ..Config::default()
         };
         let time = Arc::new(AtomicU64::new(1));
-        let clock = Clock { virtual_time: Some(Arc::clone(&time)) };
+        let clock = Clock::simulated(&time);
         let (reactor, admission) = Bare::new(clock, config).expect("the client attaches");
         let segment = &admission.attached.segment;
         // SAFETY: the admission, which is kept, has the mapping.

@@ -135,7 +135,7 @@ fn link(path: usize) -> Option<Link> {
 impl Game {
     fn new(standbys: u64) -> Self {
         let (config, time) = (Config::default(), Arc::<AtomicU64>::default());
-        let clock = Clock { virtual_time: Some(Arc::clone(&time)) };
+        let clock = Clock::simulated(&time);
         let side = |session| {
             let (counter, reads) = Default::default();
             Side {

@@ -137,14 +137,17 @@ impl Attacher {
         let numa_node = cpu::numa_node(self.cpu.unwrap_or_else(cpu::current));
         let place = Placement { huge_pages: config.huge_pages, numa_node };
         // A page fault takes no virtual time.
-        let (pool, pool_fd) = if config.prefaults() && self.clock.virtual_time.is_none() {
-            Mapping::create_while("verbring-pool", geometry.pool_len(), place, &go_on)?
-        } else {
-            Mapping::reserve("verbring-pool", geometry.pool_len(), place)?
+        let make = |name: &str, len: usize, place: Placement, prefaults: bool| {
+            if prefaults && self.clock.virtual_time.is_none() {
+                Mapping::create_while(name, len, place, &go_on)
+            } else {
+                Mapping::reserve(name, len, place)
+            }
         };
+        let (pool, pool_fd) =
+            make("verbring-pool", geometry.pool_len(), place, config.prefaults())?;
         let place = Placement { huge_pages: false, ..place };
-        let (control, control_fd) =
-            Mapping::create_while("verbring-rings", geometry.control_len(), place, &go_on)?;
+        let (control, control_fd) = make("verbring-rings", geometry.control_len(), place, true)?;
         check_heap(tables)?;
         // Without the spare ones, so that a small client fits the table that a process starts with.
         grow_fd_table(control_fd.as_fd(), fds - SPARE_FDS);

@@ -188,7 +188,7 @@ impl Mapping {
         Ok(Self::over((start, len), owner, huge_pages))
     }
 
-    pub(super) fn lent(buf: HeapBuf) -> Self {
+    pub(crate) fn lent(buf: HeapBuf) -> Self {
         Self::over(buf.range(), Owner::Application(Some(buf)), false)
     }
 

@@ -25,6 +25,7 @@ pub(super) struct Keepalive {
     own_silence: u64,
     /// For how long it has been greeting, or parting.
     unopen: u64,
+    pub has_said_goodbye: bool,
     /// For how long fragments were asked for and none landed, and the bytes landed before that.
     stall: u64,
     fragment_bytes: u64,
@@ -45,7 +46,7 @@ impl Keepalive {
 
     /// One tick alone never condemns a peer: this host may have been paused, and the peer with it.
     fn silence_after(&self, handshake: &Handshake, elapsed: u64) -> u64 {
-        let has_greeted = handshake.state.carries_messages() || handshake.state == State::Parting;
+        let has_greeted = handshake.state.carries_messages() || self.has_said_goodbye;
         if has_greeted { self.silence + elapsed.min(handshake.agreed.keepalive) } else { 0 }
     }
 
@@ -64,7 +65,7 @@ impl Keepalive {
         if !handshake.state.carries_messages() {
             let has_advanced = activity.has_heard && handshake.state != State::Parting;
             self.unopen = if has_advanced { 0 } else { self.unopen + elapsed };
-            return self.check_unopen(handshake.state, limits);
+            return self.check_unopen(limits);
         }
         self.unopen = 0;
         let since = |time: u64, is_reset: bool| if is_reset { 0 } else { time + elapsed };
@@ -83,14 +84,14 @@ impl Keepalive {
         Ok(())
     }
 
-    fn check_unopen(&self, state: State, limits: &Limits) -> Result<()> {
-        let (most, detail) = match state {
+    fn check_unopen(&self, limits: &Limits) -> Result<()> {
+        let (most, detail) = match self.has_said_goodbye {
             // A goodbye has to outlast the failover of its path, which takes under half of `grace`.
-            State::Parting => (
+            true => (
                 limits.handshake_timeout.max(limits.grace / 2),
                 "the peer is alive but did not hang up after the close; see that it polls its reactor",
             ),
-            _ => (
+            false => (
                 limits.handshake_timeout,
                 "the handshake timed out; see that the server accepts, or raise `handshake_timeout`",
             ),

@@ -224,7 +224,7 @@ impl World {
 
     fn start_context(&self, host: usize) -> Result<(Context, Plane)> {
         let connector = connector_over(Box::new(Verbs::open(&self.fabric, host)));
-        let clock = Clock { virtual_time: Some(Arc::clone(&self.time)) };
+        let clock = Clock::simulated(&self.time);
         let plane = Plane::new(clock.clone(), Some(connector))?;
         Ok((Context::simulated(&plane, clock)?, plane))
     }

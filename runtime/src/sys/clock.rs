@@ -31,12 +31,32 @@ pub(crate) fn monotonic() -> u64 {
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Clock {
     pub virtual_time: Option<Arc<AtomicU64>>,
+    /// How far the reactor's clock is ahead, as a daemon's is in another time namespace.
+    lead: i64,
 }
 
 impl Clock {
+    #[cfg(any(test, fuzzing, feature = "sim"))]
+    pub(crate) fn simulated(time: &Arc<AtomicU64>) -> Self {
+        Self { virtual_time: Some(Arc::clone(time)), lead: 0 }
+    }
+
+    /// For a reactor in another process, which has just said that it read `theirs` after our `asked_at`.
+    pub(crate) fn beside(theirs: u64, asked_at: u64) -> Self {
+        let now = monotonic();
+        let is_ours = (asked_at..=now).contains(&theirs);
+        Self { virtual_time: None, lead: if is_ours { 0 } else { theirs.wrapping_sub(now) as i64 } }
+    }
+
     #[inline]
     pub(crate) fn now(&self) -> u64 {
         self.virtual_time.as_ref().map_or_else(monotonic, |time| time.load(Relaxed))
+    }
+
+    /// A time of the reactor's, on this clock. 0 stands for none.
+    #[inline(always)]
+    pub(crate) fn convert(&self, theirs: u64) -> u64 {
+        if theirs == 0 { 0 } else { theirs.wrapping_sub_signed(self.lead) }
     }
 
     /// Changes every few milliseconds, and costs a fraction of `now`.

@@ -3,7 +3,8 @@
 use crate::actor::{Place, listen};
 use crate::stage::{Actor, assert_fails, in_each_mode, path, run, shm_path, small};
 use std::fs;
-use verbring::{Client, Mode, Op};
+use std::time::Duration;
+use verbring::{Client, Event, Mode, Op};
 
 const CONTAINER: &str =
     "unshare --map-root-user --net --ipc --uts --mount --cgroup --pid --kill-child";
@@ -39,6 +40,30 @@ pub fn a_path_is_taken_only_if_it_is_stale() {
     assert_eq!(fs::read(path("file")).unwrap(), b"kept");
     second.listen("shm:///only-a-name").unwrap();
     assert!(!fs::exists("/only-a-name").unwrap());
+}
+
+pub fn deadlines_hold_across_time_namespaces() {
+    const TIMEOUT: Duration = Duration::from_secs(500);
+    let (_daemon, place) = Actor::daemon("unshare --time --monotonic 9000 --kill-child", None);
+    let Place::Daemon(socket) = place else { unreachable!() };
+    let client = Client::attach(Mode::Daemon(socket), small(|_| ())).unwrap();
+    let (mut ring, address) = (client.ring().unwrap(), shm_path("timed"));
+    listen(&mut ring, &address).unwrap();
+    let mut next = Some(Op::connect(&address).user_data(7));
+    let deadline = loop {
+        next.take().into_iter().for_each(|op| ring.submit(op).unwrap());
+        let done = ring.wait().unwrap();
+        next = match done.result.as_ref().unwrap() {
+            Event::Incoming => Some(Op::accept(done.connection)),
+            Event::Connected if done.user_data == 7 => {
+                Some(Op::call(done.connection).timeout(TIMEOUT))
+            }
+            Event::Connected => Some(Op::receive()),
+            _ => break done.deadline().unwrap(),
+        };
+    };
+    let left = deadline.saturating_sub(client.now());
+    assert!((TIMEOUT / 2..2 * TIMEOUT).contains(&left), "{left:?}");
 }
 
 pub fn refusals_name_the_namespace() {

@@ -57,6 +57,7 @@ tests! {
         users::a_daemon_admits_nobody_whom_it_cannot_name, users::a_daemon_lends_no_rights_to_files;
     PeerPidfd: users::nobody_knows_itself;
     TwoCpus:
+        containers::deadlines_hold_across_time_namespaces,
         cpus::threads_stay_inside_taskset, cpus::a_threads_own_pin_is_not_inherited,
         cpus::default_reactors_avoid_each_other, cpus::reactors_can_be_unpinned,
         cpus::a_lost_pin_shows_and_is_taken_again;

@@ -45,13 +45,14 @@ fn a_dead_peer_is_noticed_in_time_in_every_phase() {
 }
 
 #[test]
-fn a_close_succeeds_in_time_though_its_peer_dies() {
+fn a_close_ends_in_time_though_its_peer_dies() {
     for (fault, limit) in deaths() {
         on_every_profile(|net| {
             let (a, b) = net.pair_with(default_keepalive);
             let died = net.now();
             b.inject(fault.clone());
-            a.run(Op::close(a.connection)).done();
+            let closed = a.run(Op::close(a.connection)).result.map_err(|error| error.kind());
+            assert!(matches!(closed, Ok(_) | Err(ErrorKind::PeerLost)), "{fault:?}: {closed:?}");
             assert!(net.now() - died <= limit, "{fault:?} took {:?}", net.now() - died);
             b.end.vanish();
         });

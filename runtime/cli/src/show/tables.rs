@@ -232,9 +232,9 @@ CLIENT PID USER  OPS/s IN-FLIGHT FAILED TIMEOUT SEND-MAX RECV-MAX  NAME
         let clients = json!([{ "id": 7, "connections": [connection] }]);
         let stats: Stats = from_value(json!({ "reactors": [{ "clients": clients }] })).unwrap();
         let expected = "\
-CLIENT PATH STATE     SENT RECEIVED  SEND-RATE RECV-RATE LOSSES  PEER
-     7    0  down      0 B      0 B      0 B/s     0 B/s      2  rdma://a:1, mlx5_0, cut\\n
-     7    1    up 2.00 KiB      0 B 4.00 KiB/s     0 B/s      0  tcp://b:1, standby
+CLIENT PATH STATE  SENT RECEIVED SEND-RATE RECV-RATE LOSSES  PEER
+     7    0  down   0 B      0 B     0 B/s     0 B/s      2  rdma://a:1, mlx5_0, cut\\n
+     7    1    up 2 KiB      0 B   4 KiB/s     0 B/s      0  tcp://b:1, standby
 ";
         assert!(tables(&stats, None).ends_with(expected), "{}", tables(&stats, None));
         let series = r#"verbring_path_up{reactor="0",client="7",user="0",name="",connection="9",path="0",device="mlx5_0"} 0"#;

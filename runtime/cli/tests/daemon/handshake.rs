@@ -15,7 +15,8 @@ const SETTINGS: &str = r#"{"name":"golden","max_message":8192,"max_header":64,
 "small_buffers":6,
 "credits":7,"huge_pages":false,"idle":"sleep","cpu":null,"unpinned":false,
 "keepalive":{"secs":8,"nanos":0},
-"grace":{"secs":9,"nanos":0},"handshake_timeout":{"secs":10,"nanos":0},"bulk":"fragments",
+"grace":{"secs":9,"nanos":0},"handshake_timeout":{"secs":10,"nanos":0},
+"path_timeout":{"secs":1,"nanos":0},"bulk":"fragments",
 "shm_any_user":false,"shared_receive_queue":true,"type_of_service":11,
 "source_address":"127.0.0.1","relaxed_ordering":"auto","ack_timeout":17,"retry_count":6}"#;
 
@@ -41,10 +42,11 @@ fn the_daemon_answers_version_2_as_it_always_has() {
     let raw = Raw::connect(&daemon.socket);
     let attached = raw.ask(&golden("attach"), &[]);
     assert_eq!(attached.prefix[..12], *b"verbrngd\x02\0\x02\0");
-    assert_eq!(attached.text, golden("attached"));
+    let now = attached.json()["attached"]["now"].as_u64().unwrap();
+    assert_eq!(attached.text.replace(&format!(r#","now":{now}"#), ""), golden("attached"));
     assert_eq!(attached.fds.len(), 3 + 3);
     let sizes = [0, 1].map(|nth| rustix::fs::fstat(&attached.fds[nth]).unwrap().st_size);
-    assert_eq!(sizes, [471_040, 2_162_688]);
+    assert_eq!(sizes, [540_672, 2_162_688]);
     let offer = raw.ask(r#"{"offer_memory":{"id":1}}"#, &[sealed_memfd(4096).as_fd()]);
     assert_eq!(offer.text, r#"{"done":{}}"#);
     let stats = raw.ask(r#"{"stats":{}}"#, &[]).json();

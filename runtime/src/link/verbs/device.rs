@@ -6,7 +6,7 @@
 //! reliable-connected, and every request but a gather has one scatter-gather element.
 
 use super::rdma_core::RdmaQueues;
-use crate::memory::Mapping;
+use crate::memory::{Mapping, Placement};
 use crate::wire::{Access, Remote};
 use std::io::Result;
 use std::net::{IpAddr, SocketAddr};
@@ -238,6 +238,10 @@ pub(crate) trait Provider: Send {
     fn next_event(&mut self) -> Option<Event>;
     /// The bytes that this process may register, if there is a limit.
     fn memlock_limit(&self) -> Option<u64>;
+    /// Memory for the link's own buffers.
+    fn allocate(&self, len: usize, place: Placement) -> crate::error::Result<Mapping> {
+        Ok(Mapping::create("verbring-link", len, place)?.0)
+    }
 
     /// From the first call on, `AddressesChanged` says when the answer may differ.
     fn locate(&mut self, address: SocketAddr) -> Location;

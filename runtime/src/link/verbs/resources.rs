@@ -355,7 +355,7 @@ impl DeviceResources {
         count: usize,
     ) -> Result<Vec<Buffer>> {
         let place = Placement { huge_pages: false, numa_node: self.numa_node };
-        let memory = Arc::new(Mapping::create("verbring-link", count * BUFFER, place)?.0);
+        let memory = Arc::new(provider.allocate(count * BUFFER, place)?);
         let rights = self.memories.sink_rights();
         let registration = provider.register(self.domain, &memory, rights).map_err(|cause| {
             let need = memory.len() + self.blocks.iter().map(|block| block.1.len()).sum::<usize>();

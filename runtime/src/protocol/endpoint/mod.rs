@@ -306,7 +306,7 @@ impl Endpoint {
 
     /// The peer's reactor spoke to the link. That must not prolong a handshake.
     pub(crate) fn hear_from_link(&mut self) {
-        self.has_heard |= self.state().carries_messages() || self.state() == State::Parting;
+        self.has_heard |= self.state().carries_messages() || self.keepalive.has_said_goodbye;
     }
 
     /// Whether the next tick would give the peer up for its silence.
@@ -384,7 +384,7 @@ impl Endpoint {
     pub(crate) fn say_goodbye(&mut self, state: &mut ClientState, out: &mut FrameWriter<'_>) {
         if self.handshake.say_goodbye(&mut state.rx, out) {
             self.keepalive.restart();
-            self.is_pending = true;
+            (self.keepalive.has_said_goodbye, self.is_pending) = (true, true);
         }
     }
 

@@ -27,7 +27,11 @@ impl Run {
 
     /// Every path that was lost has to come back.
     pub fn await_paths(&mut self) {
-        self.until("every path was up", |run| run.paths().all(|it| it.state == PathState::Up));
+        self.until("every path was up", |run| {
+            // A look costs far more than a tick.
+            (0..16).for_each(|_| run.tick());
+            run.paths().all(|it| it.state == PathState::Up)
+        });
     }
 
     fn paths(&self) -> impl Iterator<Item = PathInfo> {

@@ -7,7 +7,7 @@ use crate::link::verbs::device::{
     MAX_BATCH, Mtus, NewQp, Proposal, Provider, Qp, QpRequest, Queues, Receive, ReceiveQueue,
     Region, Registration, Rights, Srq, Window, Work,
 };
-use crate::memory::Mapping;
+use crate::memory::{HeapBuf, Mapping, PAGE, Placement};
 use crate::sys::lock;
 use std::collections::VecDeque;
 use std::io::Result;
@@ -47,7 +47,21 @@ impl Verbs {
     }
 }
 
+/// Bytes that are aligned for frames.
+struct Words(Vec<u64>);
+
+impl AsMut<[u8]> for Words {
+    fn as_mut(&mut self) -> &mut [u8] {
+        zerocopy::IntoBytes::as_mut_bytes(&mut self.0[..])
+    }
+}
+
 impl Provider for Verbs {
+    /// From the heap, since making and freeing a memfd's pages would be a third of a short run.
+    fn allocate(&self, len: usize, _: Placement) -> crate::error::Result<Mapping> {
+        Ok(Mapping::lent(HeapBuf::new(Words(vec![0; len.next_multiple_of(PAGE) / 8]))))
+    }
+
     fn fd(&self) -> Option<Arc<OwnedFd>> {
         None
     }
