@@ -25,6 +25,11 @@ use std::ops::{Index, IndexMut, Range};
 /// Its ring's number times the slots of a ring, plus its slot.
 pub(crate) type OpIndex = u32;
 
+#[inline(always)]
+pub(super) fn index_of(id: u64) -> OpIndex {
+    id as OpIndex % (1 << INDEX_BITS)
+}
+
 const INDEX_BITS: u32 = 24;
 /// What an id says of its operation. The generation lies above.
 const ID_TRAITS: u64 = level::ID_MASK | UNPROMISED;
@@ -289,7 +294,7 @@ impl OpTable {
     /// The operation with an id that someone else chose, unless it has ended.
     #[inline]
     pub(crate) fn find(&self, id: u64) -> Option<OpIndex> {
-        let index = id as OpIndex % (1 << INDEX_BITS);
+        let index = index_of(id);
         self.ops
             .get(index as usize)
             .filter(|op| op.id == id && op.stage != Stage::Free)

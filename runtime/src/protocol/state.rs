@@ -7,7 +7,7 @@ use super::handshake::Params;
 use super::headers::Headers;
 use super::inbound::InboundTable;
 use super::memories::{Buffers, Memories};
-use super::ops::{NewOp, Op, OpIndex, OpTable};
+use super::ops::{NewOp, Op, OpIndex, OpTable, index_of};
 use super::ready::Schedule;
 use super::refusals::Refusals;
 use super::rx_arena::RxArena;
@@ -71,6 +71,8 @@ pub(crate) struct ClientState {
     pub jams: usize,
     /// Whether any work that was passed on is under way, if that was asked since the last tick.
     is_forwarding: Option<bool>,
+    /// The id of a reply that was under way when that was last asked.
+    watched_reply: Option<u64>,
     serial: u64,
 }
 
@@ -100,6 +102,7 @@ impl ClientState {
             tell_time: Box::new(|| 0),
             jams: 0,
             is_forwarding: None,
+            watched_reply: None,
             // A random start keeps one client's handles from meaning anything to another.
             serial: RandomState::new().hash_one(()) >> 18,
         }
@@ -218,10 +221,27 @@ impl ClientState {
         self.rx.arena.tick(elapsed, self.limits.grace, &mut self.schedule.due);
     }
 
+    /// Work that waits in the application for a slot or a buffer cannot be seen from here. But then
+    /// deeper work holds those: either more that was passed on, or replies that are stuck.
     pub(super) fn is_forwarding(&mut self) -> bool {
         let is_forwarded = |op: &Op| !op.opcode.ends_call() && level::of_request(op.id) != 0;
-        let ops = &self.ops;
-        *self.is_forwarding.get_or_insert_with(|| ops.live().any(|index| is_forwarded(&ops[index])))
+        let answer = self.is_forwarding.unwrap_or_else(|| {
+            self.ops.live().any(|index| is_forwarded(&self.ops[index])) || self.has_stuck_reply()
+        });
+        *self.is_forwarding.insert(answer)
+    }
+
+    /// Watches one reply after another, each from one tick to the next.
+    fn has_stuck_reply(&mut self) -> bool {
+        let (ops, last) = (&self.ops, self.watched_reply);
+        if last.is_some_and(|id| ops.find(id).is_some()) {
+            return true;
+        }
+        let replies = ops.live().filter(|&index| ops[index].opcode.ends_call());
+        let place = last.map(index_of);
+        let next = replies.min_by_key(|&index| (Some(index) <= place, index));
+        self.watched_reply = next.map(|index| ops[index].id);
+        false
     }
 
     pub(crate) fn post_record(&mut self, handle: u64, record: Record) {

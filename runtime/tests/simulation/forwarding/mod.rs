@@ -145,7 +145,7 @@ pub fn check(seed: u64) {
 
 #[test]
 fn all_work_finishes_with_no_timeout() {
-    (0..60).chain([6_000_817]).for_each(check);
+    (0..60).chain([689, 6_000_817]).for_each(check);
 }
 
 #[test]

@@ -4,6 +4,7 @@
 use super::Run;
 use super::peer::Task;
 use std::net::IpAddr;
+use std::time::Duration;
 use verbring::sim::{Fault, Flushes};
 use verbring::{PathInfo, PathState};
 
@@ -19,6 +20,8 @@ impl Run {
             self.trace(at, format_args!("mends {device}"));
             self.world.inject(device, Fault::LinkUp).unwrap();
             self.world.inject(device, Fault::RestoreDevice).unwrap();
+            // A path whose queue pair has just broken still shows as up.
+            self.pass(Duration::from_millis(1));
             self.await_paths();
         } else if self.are_all_paths_up() {
             self.break_device(at);
