@@ -2,6 +2,6 @@
 
 #![no_main]
 
-use verbring::fuzzing::{play, paths};
+use verbring::fuzzing::{paths, play};
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| play(paths::run, input));
