@@ -139,6 +139,9 @@ impl Run {
             self.until("no queue pair or window was left", |run| {
                 run.hosts.iter().all(|host| run.world.objects(host[0]).queue_pairs == 0)
             });
+            // A connection counts until its reactor has heard of that. One step may skip a reactor
+            // that has work, but two idle ones in a row cannot.
+            self.until("the reactors were idle", |run| !run.tick() && !run.tick());
         }
     }
 

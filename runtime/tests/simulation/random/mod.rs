@@ -163,7 +163,7 @@ impl Run {
             let pause = self.duration_up_to(Duration::from_millis(800));
             self.pass(pause);
         } else if self.one_in(2) {
-            (0..self.rng.usize(..16)).for_each(|_| self.tick());
+            (0..self.rng.usize(..16)).for_each(|_| _ = self.tick());
         }
     }
 
@@ -174,7 +174,8 @@ impl Run {
         }
     }
 
-    fn tick(&mut self) {
+    /// Returns whether a reactor found work.
+    fn tick(&mut self) -> bool {
         let found_work = self.world.step();
         for at in 0..self.peers.len() {
             self.peers[at].may_have_news |= found_work;
@@ -189,6 +190,7 @@ impl Run {
                 self.check_held(at);
             }
         }
+        found_work
     }
 
     fn is_random(&self) -> bool {

@@ -32,7 +32,7 @@ impl Run {
     pub fn await_paths(&mut self) {
         self.until("every path was up", |run| {
             // A look costs far more than a tick.
-            (0..16).for_each(|_| run.tick());
+            (0..16).for_each(|_| _ = run.tick());
             run.paths().all(|it| it.state == PathState::Up)
         });
     }
@@ -60,7 +60,7 @@ impl Run {
             self.send_anything(at);
             self.use_region(at);
         }
-        (0..self.rng.usize(..60)).for_each(|_| self.tick());
+        (0..self.rng.usize(..60)).for_each(|_| _ = self.tick());
         let host = self.rng.usize(..self.hosts.len());
         let device: IpAddr = *self.rng.choice(&self.hosts[host]).unwrap();
         let flushes = [Flushes::Purged, Flushes::Kept, Flushes::Withheld][self.rng.usize(..3)];
