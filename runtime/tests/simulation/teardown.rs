@@ -40,6 +40,22 @@ fn a_shared_receive_queue_survives_a_thousand_connections_cut_under_load() {
 }
 
 #[test]
+fn a_connection_that_its_peer_ended_stops_counting_by_the_time_a_close_completes() {
+    on_every_profile(|net| {
+        let (full, server) = (net.end_with(|config| config.max_connections = 1), net.end());
+        let (listener, inbox) = (server.listen(), full.watch(Op::receive()));
+        let mut closes_that_waited = 0;
+        for _ in 0..50 {
+            let (dialled, accepted) = full.connect(&server, &listener);
+            server.submit(Op::close(accepted));
+            full.next(inbox).disconnected();
+            closes_that_waited += usize::from(full.run(Op::close(dialled)).result.is_ok());
+        }
+        assert_ne!(closes_that_waited, 0, "no link outlasted the news of its end");
+    });
+}
+
+#[test]
 fn completion_queues_hold_every_flush_when_all_peers_die_at_once() {
     // More than the first completion queue serves.
     const PEERS: usize = 40;

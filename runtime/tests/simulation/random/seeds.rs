@@ -47,12 +47,6 @@ fn a_message_that_was_passed_in_a_jam_may_be_lost_with_its_connection() {
 }
 
 #[test]
-fn a_full_server_can_dial_once_its_peers_have_closed() {
-    run_with_paths(45_691, false);
-    run_with_paths(95_155, false);
-}
-
-#[test]
 fn a_seed_replays_exactly() {
     let digests =
         |seeds: std::ops::Range<u64>| seeds.map(|seed| run(seed, false)).collect::<Vec<_>>();
