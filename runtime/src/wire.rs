@@ -9,7 +9,7 @@
 
 pub(crate) use crate::config::{LONGEST_HEADER, MAX_HEADER};
 use crate::error::{Error, ErrorKind, Result};
-use crate::memory::{MemoryId, Span};
+use crate::memory::{MemoryId, Run, Span};
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
 use std::sync::atomic::fence;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
@@ -112,7 +112,7 @@ pub(crate) enum Progress {
 pub(crate) trait Wire {
     /// Room for frames: at least `len` bytes, and whole words as `len` is. `None` until the link
     /// has room again. The reservation lapses if anything but [`Self::commit`] is called next.
-    fn reserve(&mut self, len: usize) -> Option<Span>;
+    fn reserve(&mut self, len: usize) -> Option<Run>;
 
     /// Queues the first `len` bytes of the reservation, which are one or more frames.
     fn commit(&mut self, len: usize);
@@ -193,7 +193,7 @@ pub(crate) trait Wire {
 pub(crate) fn copy_body(wire: &mut (impl Wire + ?Sized), head: Head, body: Span) -> usize {
     let body = body.take(MAX_SMALL);
     let (len, padded) = (HEAD + body.len(), whole_words(HEAD + body.len()));
-    let Some(frame) = wire.reserve(padded) else { return 0 };
+    let Some(frame) = wire.reserve(padded).map(Run::span) else { return 0 };
     // The padding would otherwise show the peer what was last sent to another.
     frame.store(padded - 8, &0_u64);
     frame.skip(HEAD).copy_from(body);
@@ -240,7 +240,7 @@ impl PeerPool {
 /// Where a link puts what arrives. An error ends the connection.
 pub(crate) trait Sink {
     /// What should be whole frames: aligned whole words, valid during this call only.
-    fn frames(&mut self, frames: Span, peer: Option<&PeerPool>) -> Result<()>;
+    fn frames(&mut self, frames: Run, peer: Option<&PeerPool>) -> Result<()>;
 
     /// For a frame over [`MAX_FRAME`], which only [`Wire::send_body`] makes: where its next
     /// bytes go, at most `left` of them, or `None` to discard them. Asked again before each copy.

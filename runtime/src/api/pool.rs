@@ -20,14 +20,14 @@ impl Pool {
     /// [`ErrorKind::Exhausted`] means "not now": buffers come home as they are dropped and as
     /// completions are reaped, and go first to any [`Op::alloc`](crate::Op::alloc) that waits.
     /// [`ErrorKind::TooLarge`] means "never".
-    #[inline]
+    #[inline(always)]
     pub fn alloc(&self, len: usize) -> Result<Buf> {
         self.take(len, false)
     }
 
     /// As [`Self::alloc`], but may use the room that is kept for replies, so that a client whose
     /// own requests fill the arena can still answer.
-    #[inline]
+    #[inline(always)]
     pub fn alloc_reply(&self, len: usize) -> Result<Buf> {
         self.take(len, true)
     }
@@ -56,21 +56,34 @@ impl Pool {
     }
 
     #[inline]
-    pub(super) fn check_length(&self, len: usize) -> Result<()> {
-        let limit = self.0.pool.segment.geometry.send_general.min(MAX_LEN);
-        if len > limit { Err(too_large(len, limit)) } else { Ok(()) }
+    fn longest(&self) -> usize {
+        self.0.pool.segment.geometry.send_general.min(MAX_LEN)
     }
 
-    #[inline]
+    pub(super) fn check_length(&self, len: usize) -> Result<()> {
+        if len > self.longest() { Err(too_large(len, self.longest())) } else { Ok(()) }
+    }
+
+    /// The buffer is made in its caller: one that a call had just written could not be moved on at once.
+    #[inline(always)]
     fn take(&self, len: usize, for_reply: bool) -> Result<Buf> {
-        self.check_length(len)?;
-        self.0.check_attached()?;
+        match self.take_pages(len, for_reply) {
+            Some(page) => Ok(self.0.pool.buf_at(page, len)),
+            None => Err(self.why_not(len, for_reply)),
+        }
+    }
+
+    #[inline(never)]
+    fn take_pages(&self, len: usize, for_reply: bool) -> Option<usize> {
         let (pool, pages) = (&self.0.pool, len.div_ceil(PAGE).max(1));
+        if len > self.longest() || !pool.is_attached() {
+            return None;
+        }
         let page = if pool.line.is_waiting() { None } else { pool.arena.general.take(pages) };
-        let page = page.or_else(|| self.take_when_short(pages, for_reply));
-        let buf = pool.new_buf(page.ok_or_else(|| self.no_room(len, for_reply))?, len);
+        let page = page.or_else(|| self.take_when_short(pages, for_reply))?;
+        pool.note_taken(page, pages);
         pool.note_length(len);
-        Ok(buf)
+        Some(page)
     }
 
     /// For what is merely quicker with a buffer: only from the first half of the arena, and only while
@@ -83,7 +96,10 @@ impl Pool {
     }
 
     #[cold]
-    fn no_room(&self, len: usize, for_reply: bool) -> Error {
+    fn why_not(&self, len: usize, for_reply: bool) -> Error {
+        if let Err(error) = self.check_length(len).and_then(|()| self.0.check_attached()) {
+            return error;
+        }
         let arena = &self.0.pool.arena;
         let parts = &[&arena.general, &arena.reserve][..1 + usize::from(for_reply)];
         let kib = |pages: fn(&Pages) -> usize| parts.iter().map(|it| pages(it) * PAGE / 1024).sum();

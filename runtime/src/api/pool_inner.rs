@@ -8,7 +8,7 @@ use super::high_water::HighWater;
 use crate::error::Result;
 use crate::layout::{Release, ReleaseWriter, Segment};
 use crate::level::{self, DEEPEST_REPLY};
-use crate::memory::{Arena, Hints, Mapping, Notifier, PAGE, POOL, Span, prefetch_for_write};
+use crate::memory::{Arena, Hints, Mapping, Notifier, PAGE, POOL, Span, warm};
 use crate::sys::{Clock, Doorbell, ForkGuard};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
@@ -76,10 +76,20 @@ impl PoolInner {
     }
 
     /// For pages that have just been taken from the send arena.
-    #[inline]
     pub(super) fn new_buf(self: &Arc<Self>, page: usize, len: usize) -> Buf {
-        let pages = len.div_ceil(PAGE).max(1);
+        self.note_taken(page, len.div_ceil(PAGE).max(1));
+        self.buf_at(page, len)
+    }
+
+    #[inline]
+    pub(super) fn note_taken(&self, page: usize, pages: usize) {
         self.high_water.note(page, pages, &self.segment);
+    }
+
+    /// As [`Self::new_buf`], for pages that have been noted.
+    #[inline(always)]
+    pub(super) fn buf_at(self: &Arc<Self>, page: usize, len: usize) -> Buf {
+        let pages = len.div_ceil(PAGE).max(1);
         Buf { block: Block::new(self, page as u32, pages as u32, Origin::OWN), len: len as u32 }
     }
 
@@ -96,9 +106,7 @@ impl PoolInner {
         if (1..=MAX_WARMED).contains(&len) {
             self.note_length(0);
             let Some(page) = self.arena.pick_next(len.div_ceil(PAGE)) else { return };
-            // SAFETY: the span is only prefetched from, while the mapping is borrowed.
-            let start = unsafe { self.mapping.span(POOL) }.as_ptr().wrapping_add(page * PAGE);
-            (0..len.div_ceil(64)).for_each(|nth| prefetch_for_write(start.wrapping_add(64 * nth)));
+            warm(self.mapping.as_ptr().wrapping_add(page * PAGE), len);
         }
     }
 
@@ -203,7 +211,7 @@ impl Clone for Block {
 }
 
 impl Drop for Block {
-    #[inline]
+    #[inline(never)]
     fn drop(&mut self) {
         // Acquire and AcqRel: every owner's accesses come before the pages are used again.
         if self.sharers().load(Acquire) != 0 {

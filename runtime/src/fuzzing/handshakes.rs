@@ -71,7 +71,7 @@ fn first_frames(dice: &mut Dice) {
             _ => {
                 let mut words = first_frame(dice, if me == 0 { 2 } else { 1 });
                 has_heard_magic |= words.contains(&MAGIC);
-                as_span(&mut words, |all| side.sink().frames(all, None))
+                as_span(&mut words, |all| side.sink().frames(all.into(), None))
             }
         };
         assert!(side.endpoint.state() != State::Open || (is_welcome && has_heard_magic));

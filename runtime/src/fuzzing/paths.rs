@@ -7,7 +7,7 @@
 use super::dice::{Dice, NOISE, as_span, inspect};
 use crate::config::Config;
 use crate::error::{ErrorKind, Result};
-use crate::memory::{MemoryId, Span};
+use crate::memory::{MemoryId, Run, Span};
 use crate::multipath::{Arrivals, Fault, Opening, Request, Session};
 use crate::sys::Clock;
 use crate::wire::{
@@ -39,10 +39,10 @@ struct Link {
 }
 
 impl Wire for Link {
-    fn reserve(&mut self, _: usize) -> Option<Span> {
+    fn reserve(&mut self, _: usize) -> Option<Run> {
         // SAFETY: the vector is never resized, and is copied only once the span has lapsed.
         let room = unsafe { Span::new(self.room.as_mut_ptr().cast(), MAX_FRAME, Span::PRIVATE) };
-        (self.packets.len() < DEPTH).then_some(room)
+        (self.packets.len() < DEPTH).then_some(room.into())
     }
 
     fn commit(&mut self, len: usize) {
@@ -84,7 +84,8 @@ struct Counter {
 }
 
 impl Sink for Counter {
-    fn frames(&mut self, mut frames: Span, _: Option<&PeerPool>) -> Result<()> {
+    fn frames(&mut self, frames: Run, _: Option<&PeerPool>) -> Result<()> {
+        let mut frames = frames.span();
         while frames.len() != 0 && !self.is_altered {
             let [first, id] = frames.load::<Head>(0);
             assert_eq!(id, self.next, "a frame came twice, or out of order");
@@ -195,7 +196,10 @@ impl Game {
         }
         if let Some(mut packet) = packet.filter(|_| far.links[path].is_some()) {
             let mut arrivals = Arrivals::new(&mut far.session, path, &mut far.counter);
-            match (as_span(&mut packet, |frames| arrivals.frames(frames, None)), arrivals.fault) {
+            match (
+                as_span(&mut packet, |frames| arrivals.frames(frames.into(), None)),
+                arrivals.fault,
+            ) {
                 (Ok(()), _) => {}
                 (Err(error), Fault::Path) => far.session.give_up(path, error),
                 (Err(error), Fault::Session) => return Err(error),
@@ -222,7 +226,7 @@ impl Game {
 
     fn write(&mut self, at: usize, len: usize) {
         let side = &mut self.sides[at];
-        if let Some(room) = side.session.reserve(len) {
+        if let Some(room) = side.session.reserve(len).map(Run::span) {
             room.write(0, [len as u64 | 34 << 32, side.written].as_bytes());
             side.session.commit(len);
             side.written += 1;

@@ -7,7 +7,7 @@ use super::dice::{Dice, NOISE, as_span, inspect};
 use crate::error::Result;
 use crate::link::data::Link;
 use crate::link::tcp::TcpLink;
-use crate::memory::Span;
+use crate::memory::{Run, Span};
 use crate::wire::{HEAD, Head, MAX_FRAME, MAX_SMALL, PIECE, PeerPool, Sink, Wire, whole_words};
 use std::cell::Cell;
 use std::collections::VecDeque;
@@ -73,7 +73,8 @@ impl Checker {
 }
 
 impl Sink for Checker {
-    fn frames(&mut self, mut frames: Span, _: Option<&PeerPool>) -> Result<()> {
+    fn frames(&mut self, frames: Run, _: Option<&PeerPool>) -> Result<()> {
+        let mut frames = frames.span();
         while frames.len() != 0 {
             let len = frames.load::<u32>(0) as usize;
             assert!((HEAD..=MAX_FRAME).contains(&len) && frames.as_ptr().addr().is_multiple_of(8));
@@ -158,7 +159,9 @@ fn play(
         match start % 8 {
             7 => {
                 let len = dice.pick(&[MAX_FRAME - HEAD, 4001, 9, 1, 0]);
-                let Some(frame) = sender.reserve(whole_words(HEAD + len)) else { continue };
+                let Some(frame) = sender.reserve(whole_words(HEAD + len)).map(Run::span) else {
+                    continue;
+                };
                 frame.store(0, &((HEAD + len) as u64));
                 frame.skip(HEAD).copy_from(noise.cut(start, len));
                 sender.commit(whole_words(HEAD + len));

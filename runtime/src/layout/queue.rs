@@ -12,7 +12,7 @@ use super::entry::{Fields, LONG_HEADER, cqe_flags};
 #[cfg(any(test, fuzzing))]
 use super::header::Header;
 use super::header::HeaderView;
-use crate::memory::{Span, Word, Words, prefetch_for_write};
+use crate::memory::{Span, Watch, Word, Words, prefetch_for_write};
 use crate::wire::{LONGEST_HEADER, MAX_HEADER};
 use std::hint::cold_path;
 use std::ops::Range;
@@ -280,8 +280,10 @@ impl Consumer {
         Self(Cursor { long_headers, ..self.0 })
     }
 
-    pub(crate) fn next_word(&self) -> &AtomicU64 {
-        &self.0.entry()[0]
+    /// For the next entry, unless that is there.
+    #[inline]
+    pub(crate) fn watch(&self) -> Option<Watch> {
+        (!self.is_ready()).then(|| Watch::for_stamp(&self.0.entry()[0], 0xff, self.0.stamp.into()))
     }
 
     /// The next entry's header; `None` if it cannot be that long.

@@ -3,10 +3,10 @@
 //! It cannot fill: it has a word for every page of the pool, and each entry stands for a buffer
 //! that is not used again until the reactor has read the entry.
 
-use crate::memory::Words;
+use crate::memory::{Watch, Words};
 use crossbeam_utils::CachePadded;
+use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release as Publish};
-use std::sync::atomic::{AtomicU64, AtomicUsize};
 
 const REGION: u64 = 1 << 63;
 const GRANTED: u64 = 1 << 62;
@@ -62,14 +62,12 @@ impl ReleaseReader {
         Self { words, head: 0 }
     }
 
-    #[inline(always)]
-    pub(crate) fn is_empty(&self) -> bool {
+    /// For the next entry, unless that is there.
+    #[inline]
+    pub(crate) fn watch(&self) -> Option<Watch> {
+        let word = &self.words[self.head];
         // Relaxed: nothing is read on the strength of it.
-        self.words[self.head].load(Relaxed) == 0
-    }
-
-    pub(crate) fn next_word(&self) -> &AtomicU64 {
-        &self.words[self.head]
+        (word.load(Relaxed) == 0).then(|| Watch::for_any_bit(word))
     }
 
     #[inline]

@@ -1,10 +1,9 @@
 //! The fast half of a link: the operations through which a reactor drives any kind of it.
 
 use crate::error::{Error, Result};
-use crate::memory::Span;
+use crate::memory::{Span, Watch};
 use crate::wire::{Progress, Sink, Wire};
 use std::os::fd::BorrowedFd;
-use std::sync::atomic::AtomicU64;
 
 /// How a reactor learns that a link has something for it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -28,13 +27,9 @@ pub(crate) trait Link: Wire {
     /// something that was refused. A failure shows on receiving.
     fn flush(&mut self) -> bool;
 
-    /// Whether [`Self::receive`] is known to have something to do. It makes no system call.
-    fn is_ready(&mut self) -> bool {
-        false
-    }
-
-    /// The word of memory that the next frame will change, if there is one.
-    fn next_word(&self) -> Option<&AtomicU64> {
+    /// For a link that signals by hint: what shows when [`Self::receive`] next has something to do, or
+    /// `None` if it may have now. It makes no system call.
+    fn watch(&mut self) -> Option<Watch> {
         None
     }
 

@@ -94,6 +94,15 @@ impl<W: Word> Hints<W> {
     }
 }
 
+/// Returns whether it was set. On its own this is one instruction on x86-64; inlined, it reads the
+/// word first, and so fetches its line twice.
+#[inline(never)]
+fn set_bit(word: &impl Word, bit: usize) -> bool {
+    let mask = 1 << (bit % 64);
+    // Release: pairs with `Hints::clear`.
+    word.fetch_or(mask, Release) & mask != 0
+}
+
 /// A word beside a queue, where its reactor says which bit is the queue's: 0 for none, or
 /// one more than the bit's number. `Relaxed`: a producer that misses it rings instead.
 #[derive(Clone)]
@@ -147,6 +156,13 @@ impl<W: Word + From<u64>> Notifier<W> {
     /// For after publishing. Returns whether the doorbell has to be rung too.
     #[inline]
     pub(crate) fn notify(&self) -> bool {
+        // Relaxed: a fence in `set_hint` orders it.
+        self.set_hint() || self.slot.0[0].load(Relaxed) == 0
+    }
+
+    /// As [`Self::notify`], for a queue whose hint is never withdrawn.
+    #[inline]
+    pub(crate) fn set_hint(&self) -> bool {
         let mut assigned = self.assigned.load(Relaxed);
         if assigned == 0 {
             std::hint::cold_path();
@@ -163,15 +179,13 @@ impl<W: Word + From<u64>> Notifier<W> {
         };
         // Reading a line that then has to be written would fetch it twice.
         if self.is_unpolled() || !stays_set() {
-            // Release: pairs with `clear`.
-            let was_clear = word.fetch_or(mask, Release) & mask == 0;
-            self.was_clear.store(was_clear.into(), Relaxed);
+            self.was_clear.store(u64::from(!set_bit(word, bit)), Relaxed);
             // SeqCst: the bit is visible before the epoch is read.
             W::fence(SeqCst);
         }
-        // Relaxed: a fence above orders them.
-        let (epoch, slot) = (self.hints.words[0].load(Relaxed), self.slot.0[0].load(Relaxed));
-        slot == 0 || (epoch != 0 && self.rung_for.swap(epoch, Relaxed) != epoch)
+        // Relaxed: a fence above orders it.
+        let epoch = self.hints.words[0].load(Relaxed);
+        epoch != 0 && self.rung_for.swap(epoch, Relaxed) != epoch
     }
 }
 

@@ -2,7 +2,7 @@
 
 use super::{MemoryId, shared_bytes};
 use std::hint::cold_path;
-use std::ptr;
+use std::ptr::{self, NonNull};
 use std::sync::atomic::AtomicU64;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
@@ -23,6 +23,35 @@ const CONTENDED: usize = 1 << MemoryId::BITS;
 unsafe impl Send for Span {}
 // SAFETY: as above, and no method hands out a plain reference.
 unsafe impl Sync for Span {}
+
+/// A [`Span`] of a link's own memory. It fits two registers, where a span goes through the stack.
+#[derive(Clone, Copy)]
+pub(crate) struct Run {
+    start: NonNull<u8>,
+    len: usize,
+}
+
+impl Run {
+    pub(crate) const EMPTY: Self = Self { start: NonNull::<u64>::dangling().cast(), len: 0 };
+
+    #[inline(always)]
+    pub(crate) fn len(self) -> usize {
+        self.len
+    }
+
+    #[inline(always)]
+    pub(crate) fn span(self) -> Span {
+        Span { start: self.start.as_ptr(), len: self.len, memory: Span::PRIVATE.into() }
+    }
+}
+
+impl From<Span> for Run {
+    #[inline(always)]
+    fn from(span: Span) -> Self {
+        debug_assert!(!span.is_contended());
+        Self { start: NonNull::new(span.start).expect("a span is never null"), len: span.len }
+    }
+}
 
 impl Span {
     /// Marks memory that is none of a client's mappings, such as a link's own buffers.

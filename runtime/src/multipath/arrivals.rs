@@ -4,7 +4,7 @@ use super::frame::{self, Frame, Kind, violation};
 use super::path::Stage;
 use super::session::{Session, given_up_by_peer};
 use crate::error::{ErrorKind, Result};
-use crate::memory::Span;
+use crate::memory::{Run, Span};
 use crate::wire::{Head, PeerPool, Sink};
 
 /// What an error of a link's costs.
@@ -67,7 +67,7 @@ impl<'a> Arrivals<'a> {
         path.counters.bytes_received += len as u64;
         if is_new {
             *delivered += len as u64;
-            self.protocol.frames(frames.take(len), None)?;
+            self.protocol.frames(frames.take(len).into(), None)?;
         } else if position + len as u64 > *delivered {
             return Err(violation("a frame that changed when it was sent again"));
         }
@@ -126,7 +126,8 @@ impl<'a> Arrivals<'a> {
 }
 
 impl Sink for Arrivals<'_> {
-    fn frames(&mut self, frames: Span, _: Option<&PeerPool>) -> Result<()> {
+    fn frames(&mut self, frames: Run, _: Option<&PeerPool>) -> Result<()> {
+        let frames = frames.span();
         self.judge(|this| this.on_frames(frames))
     }
 

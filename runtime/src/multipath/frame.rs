@@ -1,7 +1,7 @@
 //! The frames that a session's paths exchange among the protocol's. docs/formats.md lists them.
 
 use crate::error::{Error, ErrorKind, Result};
-use crate::memory::Span;
+use crate::memory::{Run, Span};
 use crate::wire::{FIRST_PATH_KIND, HEAD, Head, Wire, whole_words, write_head};
 use zerocopy::IntoBytes;
 
@@ -81,7 +81,7 @@ impl Frame {
 /// Returns whether there was room.
 pub(super) fn send(link: &mut dyn Wire, kind: Kind, id: u64, words: &[u64]) -> bool {
     let len = HEAD + size_of_val(words);
-    let Some(room) = link.reserve(len) else { return false };
+    let Some(room) = link.reserve(len).map(Run::span) else { return false };
     room.write(HEAD, words.as_bytes());
     let [first, id] = head(kind, id);
     write_head(room, [first | len as u64, id]);

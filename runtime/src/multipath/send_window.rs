@@ -3,7 +3,7 @@
 
 use super::frame::{self, Kind, violation};
 use crate::error::Result;
-use crate::memory::Span;
+use crate::memory::{Run, Span};
 use crate::wire::{MAX_FRAME, Wire};
 
 /// The most bytes that await an acknowledgement.
@@ -85,7 +85,7 @@ impl SendWindow {
             let unsent = self.ring().skip(at).take((self.written - self.sent) as usize);
             let first = frame::measure(unsent).filter(|&(len, _)| len <= MAX_FRAME);
             let (mut len, _) = first.ok_or_else(|| violation("an acknowledgement amid a frame"))?;
-            let Some(room) = link.reserve(len) else { break };
+            let Some(room) = link.reserve(len).map(Run::span) else { break };
             while at + len < WINDOW
                 && let Some((next, _)) = frame::measure(unsent.take(room.len()).skip(len))
             {

@@ -12,7 +12,7 @@ use super::send_window::{SendWindow, WINDOW};
 use crate::config::Config;
 use crate::error::{Error, ErrorKind, Result};
 use crate::info::PathCounters;
-use crate::memory::{MemoryId, Span};
+use crate::memory::{MemoryId, Run, Span};
 use crate::sys::{Clock, nanos};
 use crate::wire::{Access, Progress, Remote, Wire};
 
@@ -342,8 +342,8 @@ pub(super) fn given_up_by_peer() -> Error {
 
 /// The reactor gives the protocol another turn after whatever can make room here.
 impl Wire for Session {
-    fn reserve(&mut self, len: usize) -> Option<Span> {
-        self.window.reserve(len)
+    fn reserve(&mut self, len: usize) -> Option<Run> {
+        self.window.reserve(len).map(Run::from)
     }
 
     fn commit(&mut self, len: usize) {

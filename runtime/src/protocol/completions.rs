@@ -6,13 +6,14 @@ struct CqProducer {
     queue: Producer,
     /// For the events of multishot operations. Final completions always have room.
     event_room: usize,
-    is_posted: bool,
+    /// Its own bit of `posted`.
+    bit: u128,
 }
 
 pub(crate) struct Completions {
     queues: Box<[CqProducer]>,
-    /// The rings that have had a completion since they were last taken from here.
-    posted: Vec<u8>,
+    /// A bit for each ring that has had a completion since they were last taken from here.
+    posted: u128,
 }
 
 impl Completions {
@@ -21,19 +22,16 @@ impl Completions {
         let queue = |ring: usize| {
             let parts = segment.ring(ring);
             let queue = Producer::new(parts.completions).with_long_headers(parts.long_headers[1]);
-            CqProducer { queue, event_room: EVENTS, is_posted: false }
+            CqProducer { queue, event_room: EVENTS, bit: 1 << ring }
         };
-        Self { queues: (0..rings).map(queue).collect(), posted: Vec::with_capacity(rings) }
+        Self { queues: (0..rings).map(queue).collect(), posted: 0 }
     }
 
     #[inline(always)]
     pub(super) fn post(&mut self, ring: u8, cqe: Cqe, header: HeaderView<'_>) {
         let producer = &mut self.queues[usize::from(ring)];
         producer.queue.push_view(&cqe.encode()[..cqe.words_used()], header);
-        if !producer.is_posted {
-            producer.is_posted = true;
-            self.posted.push(ring);
-        }
+        self.posted |= producer.bit;
     }
 
     #[inline]
@@ -63,12 +61,15 @@ impl Completions {
         self.queues[usize::from(ring)].queue.read_back(place).map(|fields| Cqe::decode(&fields))
     }
 
+    #[inline]
     pub(crate) fn has_posted(&self) -> bool {
-        !self.posted.is_empty()
+        self.posted != 0
     }
 
+    /// Leaves out the bit of the ring that is `awake`.
     #[inline]
-    pub(crate) fn pop_posted(&mut self) -> Option<u8> {
-        self.posted.pop().inspect(|&ring| self.queues[usize::from(ring)].is_posted = false)
+    pub(crate) fn take_posted(&mut self, awake: Option<u8>) -> u128 {
+        std::mem::take(&mut self.posted)
+            & !awake.map_or(0, |ring| self.queues[usize::from(ring)].bit)
     }
 }

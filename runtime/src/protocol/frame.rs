@@ -3,7 +3,7 @@
 
 use crate::error::{Error, ErrorKind, Result};
 use crate::layout::HeaderView;
-use crate::memory::Span;
+use crate::memory::{Run, Span};
 use crate::wire::{HEAD, Head, MAX_SMALL, PeerPool, Remote, TIMEOUT_LEN, whole_words};
 use zerocopy::IntoBytes;
 
@@ -161,7 +161,8 @@ impl Frame<'_> {
     /// Takes the first frame off a run of them, unless its lengths are impossible. One that has a
     /// timeout has to be told when it `arrived`.
     #[inline(always)]
-    pub(super) fn take(frames: &mut Span, max_header: usize, arrived: Option<u64>) -> Option<Self> {
+    pub(super) fn take(run: &mut Run, max_header: usize, arrived: Option<u64>) -> Option<Self> {
+        let frames = run.span();
         let head = frames.get(0, HEAD)?;
         let (first, id) = (head.load::<u64>(0), head.load::<u64>(8));
         let first = if arrived.is_some() { first & !HAS_TIMEOUT } else { first };
@@ -179,7 +180,7 @@ impl Frame<'_> {
         };
         let (code, credits) = ((first >> KIND_SHIFT) as u8, first >> CREDITS_SHIFT);
         (body.len() <= MAX_SMALL).then(|| {
-            *frames = rest;
+            *run = rest.into();
             Self { code, credits, id, header, body, deadline }
         })
     }
@@ -286,7 +287,7 @@ mod tests {
             let mut words: Vec<u64> = heads.iter().map(|(len, header)| len | header << 40).collect();
             let whole = 8 * words.len();
             // SAFETY: the words outlive the span, and are not borrowed meanwhile.
-            let mut rest = unsafe { Span::new(words.as_mut_ptr().cast(), whole, Span::PRIVATE) };
+            let mut rest = unsafe { Span::new(words.as_mut_ptr().cast(), whole, Span::PRIVATE) }.into();
             let mut used = 0;
             while let Some(Frame { header, body, .. }) = Frame::take(&mut rest, MAX_HEADER, None) {
                 prop_assert!(header.len() <= MAX_HEADER && body.len() <= MAX_SMALL);

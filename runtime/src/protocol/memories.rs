@@ -133,13 +133,16 @@ impl Memories {
         self.resolve(extent, self.open)
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn check(&self, extent: Extent, is_list: bool) -> Option<Buffers> {
         let span = self.resolve_open(extent)?;
-        if is_list { self.check_list(span) } else { Some(Buffers::of(span)) }
+        let (len, listed) = if is_list { self.check_list(span)? } else { (span.len(), 0) };
+        Some(Buffers { span, len, listed })
     }
 
-    fn check_list(&self, table: Span) -> Option<Buffers> {
+    /// Returns its length, and the memories that it names.
+    #[cold]
+    fn check_list(&self, table: Span) -> Option<(usize, u64)> {
         let rows = table.len() / Extent::SIZE;
         if !(1..=MAX_PARTS).contains(&rows)
             || table.memory() != POOL
@@ -147,12 +150,12 @@ impl Memories {
         {
             return None;
         }
-        let mut list = Buffers { span: table, len: 0, listed: 1 << POOL };
+        let (mut len, mut listed) = (0, 1 << POOL);
         for extent in rows_of(table) {
-            list.len += self.resolve_open(extent)?.len();
-            list.listed |= 1_u64.checked_shl(extent.memory().into()).unwrap_or(0);
+            len += self.resolve_open(extent)?.len();
+            listed |= 1_u64.checked_shl(extent.memory().into()).unwrap_or(0);
         }
-        Some(list)
+        Some((len, listed))
     }
 
     /// Where the bytes lie in the pool, if they are one run of it.

@@ -280,12 +280,16 @@ impl OpTable {
         self.deferred.push([self[index].id, timeout]);
     }
 
-    /// Ends a batch.
     #[inline]
-    pub(crate) fn start_deadlines(&mut self, now: impl FnOnce() -> u64) {
-        let now = if self.deferred.is_empty() { return } else { now() };
+    pub(super) fn has_deferred_deadlines(&self) -> bool {
+        !self.deferred.is_empty()
+    }
+
+    #[inline(never)]
+    pub(super) fn start_deadlines(&mut self, tell_time: &dyn Fn() -> u64) {
+        let now = tell_time();
         while let Some([id, timeout]) = self.deferred.pop() {
-            if let Some(index) = self.find(id).filter(|&index| self[index].stage == Stage::Active) {
+            if let Some(index) = self.find(id).filter(|&index| self[index].stage != Stage::Held) {
                 self.set_deadline(index, now.saturating_add(timeout));
             }
         }

@@ -179,6 +179,14 @@ impl ClientState {
         self.ops.headers.set(index, place.view());
     }
 
+    /// Starts the timeouts of the operations that have begun since the last time.
+    #[inline(always)]
+    pub(crate) fn start_deadlines(&mut self) {
+        if self.ops.has_deferred_deadlines() {
+            self.ops.start_deadlines(&*self.tell_time);
+        }
+    }
+
     /// Copies out the address of a listen or connect.
     pub(crate) fn address(&self, index: OpIndex) -> String {
         let body = self.ops.detail(index).body;

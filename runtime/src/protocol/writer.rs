@@ -4,7 +4,7 @@ use super::ConnIndex;
 use super::frame::{self, FrameKind, HAS_TIMEOUT};
 use super::rx_pool::RxPool;
 use crate::layout::HeaderView;
-use crate::memory::Span;
+use crate::memory::{Run, Span};
 use crate::wire::{HEAD, TIMEOUT_LEN, Wire, whole_words, write_head};
 use zerocopy::IntoBytes;
 
@@ -13,7 +13,7 @@ pub(crate) struct FrameWriter<'a> {
     wire: &'a mut dyn Wire,
     conn: ConnIndex,
     /// What is left of the reservation, and how long that was at first.
-    room: Span,
+    room: Run,
     reserved: usize,
 }
 
@@ -29,7 +29,7 @@ pub(super) struct Draft<'h> {
 impl<'a> FrameWriter<'a> {
     #[inline]
     pub(crate) fn new(wire: &'a mut dyn Wire, conn: ConnIndex) -> Self {
-        Self { wire, conn, room: Span::EMPTY, reserved: 0 }
+        Self { wire, conn, room: Run::EMPTY, reserved: 0 }
     }
 
     /// The link, for anything but frames. What was written so far comes first.
@@ -42,7 +42,7 @@ impl<'a> FrameWriter<'a> {
     #[inline]
     fn commit(&mut self) {
         let len = self.reserved - self.room.len();
-        (self.room, self.reserved) = (Span::EMPTY, 0);
+        (self.room, self.reserved) = (Run::EMPTY, 0);
         if len != 0 {
             self.wire.commit(len);
         }
@@ -50,7 +50,7 @@ impl<'a> FrameWriter<'a> {
 
     #[inline(always)]
     fn reserve(&mut self, len: usize) {
-        self.room = self.wire().reserve(len).unwrap_or(Span::EMPTY);
+        self.room = self.wire().reserve(len).unwrap_or(Run::EMPTY);
         self.reserved = self.room.len();
     }
 
@@ -66,7 +66,7 @@ impl<'a> FrameWriter<'a> {
         if self.room.len() < len {
             self.reserve(len);
         }
-        let frame = self.room.split(len)?.0;
+        let frame = self.room.span().split(len)?.0;
         if !body_len.is_multiple_of(8) {
             // The padding would otherwise show the peer what was last sent to another.
             frame.store(len - 8, &0_u64);
@@ -94,7 +94,7 @@ impl<'a> FrameWriter<'a> {
     #[inline(always)]
     pub(super) fn push(&mut self, rx: &mut RxPool, draft: Draft<'_>, code: u8, id: u64) {
         let Draft { frame, header, has_timeout, body } = draft;
-        self.room = self.room.skip(frame.len());
+        self.room = self.room.span().skip(frame.len()).into();
         let len = HEAD + whole_words(header.len()) + body.len();
         let [first, id] = frame::head(code, header.len(), rx.take_credits(self.conn), id);
         let (first, len) =

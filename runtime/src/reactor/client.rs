@@ -161,57 +161,41 @@ impl ClientCtx {
         Commands { own, res, env, connections, listeners }
     }
 
-    /// It makes no system call.
     #[inline(always)]
-    pub(super) fn is_ready(&mut self, queue: Queue) -> bool {
+    pub(super) fn has_submissions(&self, ring: u8) -> bool {
+        self.rings[usize::from(ring)].submissions.queue.is_ready()
+    }
+
+    /// What shows when a queue next has work; `None` if it may have some now. It makes no system call.
+    #[inline(never)]
+    pub(super) fn watch(&mut self, queue: Queue) -> Option<Watch> {
         match queue {
-            Queue::Ring(ring) => {
-                self.rings.get(usize::from(ring)).is_some_and(|it| it.submissions.queue.is_ready())
-            }
+            Queue::Ring(ring) => self.rings[usize::from(ring)].submissions.queue.watch(),
             Queue::Link(conn) => {
-                let link =
-                    self.connections.at(conn).and_then(|connection| connection.link.as_mut());
-                link.is_some_and(|link| link.handle.get(&mut self.res.devices).is_ready())
+                self.connections.at(conn)?.link.as_mut()?.handle.get(&mut self.res.devices).watch()
             }
-            _ => !self.releases.is_empty() || !self.res.state.schedule.due.is_empty(),
+            _ => self.releases.watch().filter(|_| self.res.state.schedule.due.is_empty()),
         }
     }
 
-    /// For a queue that is not ready: the word that changes when it next is, as a rule.
-    #[inline]
-    pub(super) fn watch(&mut self, queue: Queue) -> Option<Watch> {
-        let watch = Watch::new(match queue {
-            Queue::Ring(ring) => self.rings.get(usize::from(ring))?.submissions.queue.next_word(),
-            Queue::Link(conn) => self
-                .connections
-                .at(conn)?
-                .link
-                .as_mut()?
-                .handle
-                .get(&mut self.res.devices)
-                .next_word()?,
-            _ => self.releases.next_word(),
-        });
-        (!self.is_ready(queue)).then_some(watch)
-    }
-
-    /// Takes a bounded batch from a queue that is ready.
-    #[inline]
-    pub(super) fn serve(&mut self, env: &mut Env, queue: Queue) {
+    /// Takes a bounded batch from a queue. Returns whether there was work.
+    #[inline(always)]
+    pub(super) fn serve(&mut self, env: &mut Env, queue: Queue) -> bool {
         self.refresh_time(env);
         match queue {
             Queue::Ring(ring) => {
                 // Many operations complete at once, and the line can be on its way meanwhile.
                 self.res.state.ops.completions.prefetch(ring);
                 self.drain(env, ring);
+                true
             }
             Queue::Link(conn) => {
-                _ = self
-                    .connections
-                    .at(conn)
-                    .map(|connection| connection.receive(&mut self.res, env))
+                self.connections.at(conn).is_some_and(|it| it.receive(&mut self.res, env))
             }
-            _ => self.take_releases(env),
+            _ => {
+                self.take_releases(env);
+                true
+            }
         }
     }
 
@@ -222,23 +206,21 @@ impl ClientCtx {
         }
     }
 
-    /// Always takes what is there: it is the application's `submit` that refuses.
+    /// Always takes what is there: it is the application's `submit` that refuses. Returns how many
+    /// entries that was.
     #[inline(never)]
-    fn drain(&mut self, env: &mut Env, ring: u8) {
-        let queue = &mut self.rings[usize::from(ring)].submissions;
-        queue.left = BATCH;
-        // A client that rewrites an entry between two looks must not keep the reactor.
-        for _ in 0..BATCH {
-            let Self { res, rings, connections, .. } = self;
-            let queue = &mut rings[usize::from(ring)].submissions;
-            let Some(entry @ (head, handle)) = queue.peek() else { break };
+    pub(super) fn drain(&mut self, env: &mut Env, ring: u8) -> usize {
+        self.refresh_time(env);
+        self.res.state.start_deadlines();
+        let mut port = &mut self.rings[usize::from(ring)];
+        port.submissions.left = BATCH;
+        while let Some(entry @ (head, handle)) = port.submissions.peek() {
+            let (queue, res) = (&mut port.submissions, &mut self.res);
             let is_transfer = head.opcode().is_some_and(Opcode::is_transfer);
-            let outcome = match connections.find(handle).and_then(Connection::open_parts) {
+            let outcome = match self.connections.find(handle).and_then(Connection::open_parts) {
                 Some((endpoint, link)) if is_transfer => {
-                    let wire = link.get(&mut res.devices);
-                    let outcome = queue.submit_to(&mut res.state, endpoint, wire, handle);
                     res.state.schedule.due.push(handle as ConnIndex);
-                    outcome
+                    queue.submit_to(&mut res.state, endpoint, link.get(&mut res.devices), entry)
                 }
                 _ if head.code() == Opcode::Nop as u8 => {
                     let shape = (Opcode::Nop, queue.queue.word(5), queue.queue.word(3));
@@ -247,21 +229,22 @@ impl ClientCtx {
                         Ok(())
                     })
                 }
-                _ => self.run_command(env, ring, entry),
+                _ => {
+                    let outcome = self.run_command(env, ring, entry);
+                    port = &mut self.rings[usize::from(ring)];
+                    outcome
+                }
             };
             if let Err(fault) = outcome {
                 self.handle_fault(env, handle, fault);
+                port = &mut self.rings[usize::from(ring)];
                 break;
             }
         }
-        self.submitted = self.submitted.wrapping_add(self.last_batch(ring) as u64);
-        // The clock is read once, and after the messages have left.
-        self.res.state.ops.start_deadlines(|| env.clock.now());
-    }
-
-    #[inline]
-    pub(super) fn last_batch(&self, ring: u8) -> usize {
-        BATCH - self.rings[usize::from(ring)].submissions.left
+        env.poll_set.forget_watch(port.key);
+        let taken = BATCH - port.submissions.left;
+        self.submitted = self.submitted.wrapping_add(taken as u64);
+        taken
     }
 
     /// Takes an entry that no open connection with one link does.
@@ -274,7 +257,7 @@ impl ClientCtx {
             open.and_then(Connection::live_paths).filter(|_| opcode.is_transfer())
         {
             state.schedule.due.push(entry.1 as ConnIndex);
-            return queue.submit_to(state, endpoint, &mut paths.session, entry.1);
+            return queue.submit_to(state, endpoint, &mut paths.session, entry);
         }
         if opcode == Opcode::Reaped {
             state.schedule.application_is_ready();
@@ -297,6 +280,7 @@ impl ClientCtx {
             Ok(())
         })?;
         command.inspect(|&index| self.commands(env).run(index));
+        self.res.state.start_deadlines();
         self.start_ticking(env);
         Ok(())
     }
@@ -348,28 +332,35 @@ impl ClientCtx {
 
     /// Sends what has been queued, and wakes the rings that have completions, but for one that is
     /// known to be `awake`. Returns whether there was any of either.
-    #[inline]
+    #[inline(always)]
     pub(super) fn finish(&mut self, env: &mut Env, awake: Option<u8>) -> bool {
-        let ClientState { schedule, ops, .. } = &self.res.state;
+        let ClientState { schedule, ops, to_persist, .. } = &mut self.res.state;
         let is_busy = !schedule.due.is_empty() || ops.completions.has_posted();
-        if schedule.has_any() {
-            self.connections.serve_due(&mut self.res, env, &mut self.listeners);
+        if schedule.has_any() || !to_persist.is_empty() || self.commands.is_waiting() {
+            self.follow_up(env);
         }
+        // The clock is read once for a batch, and after its messages have left.
+        self.res.state.start_deadlines();
+        let mut posted = self.res.state.ops.completions.take_posted(awake);
+        while posted != 0 {
+            wake(&self.rings[posted.trailing_zeros() as usize]);
+            posted &= posted - 1;
+        }
+        is_busy
+    }
+
+    #[inline(never)]
+    fn follow_up(&mut self, env: &mut Env) {
+        self.connections.serve_due(&mut self.res, env, &mut self.listeners);
         if !self.res.state.to_persist.is_empty() {
             persistence::start(&mut self.res, env);
         }
         if self.commands.is_waiting() {
             self.finish_commands(env);
         }
-        while let Some(ring) = self.res.state.ops.completions.pop_posted() {
-            if Some(ring) != awake {
-                wake(&self.rings[usize::from(ring)]);
-            }
-        }
         if !self.res.state.schedule.due.is_empty() {
             env.poll_set.add(self.key);
         }
-        is_busy
     }
 
     #[cold]
@@ -407,7 +398,7 @@ impl ClientCtx {
                 link.handle.get(&mut self.res.devices).clear_fd();
                 match link.key {
                     Some(key) => env.poll_set.add(key),
-                    None => self.serve(env, queue),
+                    None => _ = self.serve(env, queue),
                 }
             }
             Queue::Path(conn, path) => {
@@ -525,12 +516,8 @@ impl ClientCtx {
     /// For a context's shutdown: what the rings hold already counts as under way.
     pub(super) fn drain_and_close(&mut self, env: &mut Env) {
         let batches = (self.segment.geometry.slots + 2).div_ceil(BATCH);
-        for ring in (0..self.rings.len()).map(|ring| Queue::Ring(ring as u8)) {
-            for _ in 0..batches {
-                if self.is_ready(ring) {
-                    self.serve(env, ring);
-                }
-            }
+        for ring in 0..self.rings.len() {
+            (0..batches).for_each(|_| _ = self.drain(env, ring as u8));
         }
         self.commands(env).close_all(None);
     }

@@ -126,7 +126,7 @@ impl Connection {
     }
 
     /// Takes what a link of its own has; returns whether there was anything.
-    #[inline]
+    #[inline(always)]
     pub(super) fn receive(&mut self, res: &mut Resources, env: &mut Env) -> bool {
         let conn = self.index();
         let (Some(endpoint), Some(link)) = (&mut self.endpoint, &mut self.link) else {
@@ -167,11 +167,15 @@ impl Connection {
             return Err(*error);
         }
         let (state, link) = (&mut res.state, watched.handle.get(&mut res.devices));
-        if endpoint.needs_advance(state) {
+        let advances = endpoint.needs_advance(state);
+        if advances {
             endpoint.advance(state, &mut FrameWriter::new(link, conn))?;
         }
         if link.flush() {
             state.schedule.due.push(conn);
+        }
+        if advances {
+            watched.forget_watch(env);
         }
         if endpoint.awaits_reply() {
             env.poll_set.expected = watched.key;

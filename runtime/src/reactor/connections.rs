@@ -132,7 +132,7 @@ impl Connections {
     }
 
     /// Serves each connection that is due now, once, and those that there is room for again.
-    #[inline(never)]
+    #[inline(always)]
     pub(super) fn serve_due(
         &mut self,
         res: &mut Resources,
@@ -260,6 +260,7 @@ impl Connections {
             // A reactor that is behind may not have read the keepalive yet.
             if let Some(connection) = self.at(conn).filter(is_overdue) {
                 connection.receive(res, env);
+                connection.link.iter().for_each(|link| link.forget_watch(env));
                 let paths = connection.paths.as_ref().map_or(0, |paths| paths.count());
                 (0..paths).for_each(|path| connection.receive_on(res, env, path));
                 self.poll_devices(res);
@@ -347,10 +348,10 @@ impl Events<'_> {
 impl DeviceEvents for Events<'_> {
     fn frames(&mut self, conn: u32, frames: Span) -> bool {
         match path_of(conn) {
-            None => {
-                self.with_endpoint(conn, |endpoint, state| endpoint.on_frames(state, frames, None))
-            }
-            Some(path) => self.on_path(conn, path, |sink| sink.frames(frames, None)),
+            None => self.with_endpoint(conn, |endpoint, state| {
+                endpoint.on_frames(state, frames.into(), None)
+            }),
+            Some(path) => self.on_path(conn, path, |sink| sink.frames(frames.into(), None)),
         }
     }
 

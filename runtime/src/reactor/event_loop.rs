@@ -2,8 +2,8 @@
 
 use super::client::ClientCtx;
 use super::device_set::DeviceSet;
-use super::poll_set::PollSet;
-use super::resources::{Env, Queue, Source};
+use super::poll_set::{Cursor, PollSet};
+use super::resources::{Env, Source};
 use super::usage::Usage;
 use crate::config::Idle;
 use crate::control::{Control, ControlEvent, Inbox, Request};
@@ -139,28 +139,20 @@ impl Reactor {
 
     /// Does a bounded amount of work, and returns whether there was any. While there is none, it
     /// tries up to `tries` times, which may be 0. `caller` is the ring that drives an embedded reactor.
-    #[inline(never)]
+    #[inline(always)]
     pub(crate) fn poll(&mut self, caller: Option<u8>, tries: u32) -> bool {
         self.caller = caller;
         let mut is_busy = false;
         // An embedded reactor has one client. What that has just submitted goes out first.
-        while let Some(ring) = caller
-            && self.serve(Source { client: 0, queue: Queue::Ring(ring) })
+        while let (Some(ring), Some(client)) = (caller, self.clients.get_mut(0))
+            && client.has_submissions(ring)
         {
             is_busy = true;
-            self.unpolled += self.clients[0].last_batch(ring);
+            self.unpolled += client.drain(&mut self.env, ring);
             self.finish(0);
         }
         if tries != 0 || self.unpolled >= ENTRIES_PER_POLL || self.housekeeping_is_due() {
-            self.unpolled = 0;
-            is_busy |= self.poll_sources();
-            // After the sources, so that no message waits for it.
-            is_busy |= self.housekeeping_is_due() && self.do_housekeeping();
-            let mut spins = if caller.is_some() { (!is_busy).into() } else { SPINS_PER_POLL };
-            while spins != 0 && tries > 1 && self.may_spin() && self.spin(tries) {
-                (is_busy, spins) = (true, spins - 1);
-                self.usage.count(true);
-            }
+            is_busy = self.poll_all(is_busy, tries);
         }
         self.usage.count(is_busy);
         match (self.is_armed, is_busy) {
@@ -170,6 +162,20 @@ impl Reactor {
             _ => {}
         }
         self.caller = None;
+        is_busy
+    }
+
+    #[inline(never)]
+    fn poll_all(&mut self, mut is_busy: bool, tries: u32) -> bool {
+        self.unpolled = 0;
+        is_busy |= self.poll_sources();
+        // After the sources, so that no message waits for it.
+        is_busy |= self.housekeeping_is_due() && self.do_housekeeping();
+        let mut spins = if self.caller.is_some() { (!is_busy).into() } else { SPINS_PER_POLL };
+        while spins != 0 && tries > 1 && self.may_spin() && self.spin(tries) {
+            (is_busy, spins) = (true, spins - 1);
+            self.usage.count(true);
+        }
         is_busy
     }
 
@@ -190,30 +196,23 @@ impl Reactor {
                 }
             });
         }
-        let (clients, mut left) = (&mut self.clients, most);
-        let watch = |Source { client, queue }| clients[client as usize].watch(queue);
-        // SAFETY: the words are the clients', which are borrowed throughout.
-        let found = unsafe { self.env.poll_set.spin(&mut left, watch) };
+        let (mut left, mut served) = (most, None);
+        while served.is_none()
+            && let Some(mut cursor) = self.env.poll_set.spin(&mut left)
+        {
+            served = self.serve_next(&mut cursor);
+        }
         self.usage.polls += most - left;
-        let Some((cursor, source)) = found else { return false };
-        self.clients[source.client as usize].serve(&mut self.env, source.queue);
-        self.env.poll_set.found_work(&cursor);
-        self.finish(source.client);
-        true
+        served.inspect(|&client| _ = self.finish(client)).is_some()
     }
 
     #[inline(never)]
     fn poll_sources(&mut self) -> bool {
         let (mut cursor, mut served) = (self.env.poll_set.begin(), None);
-        while let Some(source) = self.env.poll_set.next(&mut cursor) {
-            if self.serve(source) {
-                self.env.poll_set.found_work(&cursor);
-                // A client's queues that are ready together share their doorbells and system calls.
-                if let Some(last) =
-                    served.replace(source.client).filter(|&last| last != source.client)
-                {
-                    self.finish(last);
-                }
+        while let Some(client) = self.serve_next(&mut cursor) {
+            // A client's queues that are ready together share their doorbells and system calls.
+            if let Some(last) = served.replace(client).filter(|&last| last != client) {
+                self.finish(last);
             }
         }
         let mut is_busy = served.inspect(|&client| _ = self.finish(client)).is_some();
@@ -225,15 +224,18 @@ impl Reactor {
         is_busy | (self.polls_sockets && self.take_events(Some(Duration::ZERO)))
     }
 
-    /// Returns whether the source had work. If so, its client has to be finished.
+    /// Serves the next queue that has work. Returns its client, which has to be finished.
     #[inline(always)]
-    fn serve(&mut self, Source { client, queue }: Source) -> bool {
-        let Some(client) = self.clients.get_mut(client as usize) else { return false };
-        let is_ready = client.is_ready(queue);
-        if is_ready {
-            client.serve(&mut self.env, queue);
+    fn serve_next(&mut self, cursor: &mut Cursor) -> Option<u32> {
+        loop {
+            let ask = |Source { client, queue }| self.clients[client as usize].watch(queue);
+            // SAFETY: a queue is removed from the poll set before its link or client is dropped.
+            let Source { client, queue } = unsafe { self.env.poll_set.next(cursor, ask) }?;
+            if self.clients[client as usize].serve(&mut self.env, queue) {
+                self.env.poll_set.found_work(cursor);
+                return Some(client);
+            }
         }
-        is_ready
     }
 
     #[inline]
@@ -249,12 +251,12 @@ impl Reactor {
     }
 
     /// Follows any work of a client's. Returns whether that had left anything to do.
-    #[inline]
+    #[inline(always)]
     fn finish(&mut self, place: u32) -> bool {
         self.finish_with(place, true)
     }
 
-    #[inline(never)]
+    #[inline(always)]
     fn finish_with(&mut self, place: u32, was_active: bool) -> bool {
         let Some(client) = self.clients.get_mut(place as usize) else { return false };
         let is_busy = client.finish(&mut self.env, self.caller);
@@ -351,8 +353,7 @@ impl Reactor {
             self.clients.iter_mut().for_each(|(_, client)| client.withdraw_hints());
             self.due.sweep = NEVER;
         }
-        let is_ready = |Source { client, queue }| self.clients[client as usize].is_ready(queue);
-        self.env.poll_set.sweep(is_ready)
+        self.env.poll_set.sweep() && self.poll_sources()
     }
 
     fn start_sweeping(&mut self) {

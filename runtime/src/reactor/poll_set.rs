@@ -2,7 +2,6 @@
 //! producers have set their hints. So a poll costs about the same however many queues there are.
 
 use crate::memory::{Hints, MAX_HINTS, Watch, Word};
-use slab::Slab;
 use std::cmp::Reverse;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
@@ -10,6 +9,26 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 /// The queues that stay polled while they are empty. That spares each of their messages a trip of
 /// the hints' cache line, and costs every poll a look.
 const KEPT: usize = 4;
+
+#[derive(Clone, Copy)]
+struct Entry<Q> {
+    /// `None` if the queue has to be asked: it may have work that no watch would show.
+    watch: Option<Watch>,
+    /// `None` if the key is vacant.
+    queue: Option<Q>,
+}
+
+impl<Q> Entry<Q> {
+    fn vacant() -> Self {
+        Self { watch: Some(Watch::never()), queue: None }
+    }
+
+    #[inline(always)]
+    fn is_idle(&self) -> bool {
+        // SAFETY: `PollSet::next` was promised that the word is mapped until the key is removed.
+        self.watch.as_ref().is_some_and(|watch| !unsafe { watch.has_fired() })
+    }
+}
 
 #[derive(Clone, Copy)]
 struct Polled {
@@ -21,7 +40,9 @@ struct Polled {
 /// A queue's key is also its bit of the hints.
 pub(super) struct PollSet<Q, W = AtomicU64> {
     hints: Hints<W>,
-    queues: Slab<Q>,
+    /// One for each bit of `is_polled`, since any hint may be set by mistake.
+    entries: Vec<Entry<Q>>,
+    vacant: Vec<u32>,
     /// Those that are kept, then those that have work now.
     polled: Vec<Polled>,
     /// A bit for each key in `polled`.
@@ -38,35 +59,47 @@ pub(super) struct PollSet<Q, W = AtomicU64> {
 
 impl<Q: Copy, W: Word> PollSet<Q, W> {
     pub(super) fn new(hints: Hints<W>) -> Self {
-        let (polled, is_polled, leaving) = Default::default();
+        let (entries, vacant, polled, is_polled, leaving) = Default::default();
+        let (kept, expected) = (KEPT, None);
         Self {
             hints,
-            queues: Slab::new(),
+            entries,
+            vacant,
             polled,
             is_polled,
             leaving,
-            kept: KEPT,
+            kept,
             finds: 0,
-            expected: None,
+            expected,
             epoch: 0,
         }
     }
 
     /// Returns the queue's key. Beyond `MAX_HINTS` there is no such bit, and its producer rings.
     pub(super) fn insert(&mut self, queue: Q) -> u32 {
-        let key = self.queues.insert(queue);
-        self.is_polled.resize(self.is_polled.len().max(key / 64 + 1), 0);
-        // Any bit may be set by mistake, and polling must not allocate.
-        let most = 64 * self.is_polled.len();
-        self.polled.reserve(most - self.polled.len());
-        self.leaving.reserve(most.saturating_sub(self.leaving.len()));
-        self.add(key as u32);
-        key as u32
+        let key = self.vacant.pop().unwrap_or_else(|| self.grow());
+        self.entries[key as usize].queue = Some(queue);
+        self.add(key);
+        key
+    }
+
+    /// Adds a word's worth of keys, and returns the first.
+    fn grow(&mut self) -> u32 {
+        let (first, len) = (self.entries.len() as u32, self.entries.len() + 64);
+        self.entries.resize(len, Entry::vacant());
+        self.is_polled.push(0);
+        // Polling must not allocate.
+        self.polled.reserve(len - self.polled.len());
+        self.leaving.reserve(len - self.leaving.len());
+        self.vacant.reserve(len);
+        self.vacant.extend((first + 1..len as u32).rev());
+        first
     }
 
     /// Its key leaves the list as any other does that has no work.
     pub(super) fn remove(&mut self, key: u32) {
-        self.queues.remove(key as usize);
+        self.entries[key as usize] = Entry::vacant();
+        self.vacant.push(key);
     }
 
     /// Whether only those that are kept are polled.
@@ -80,9 +113,21 @@ impl<Q: Copy, W: Word> PollSet<Q, W> {
         self.polled.is_empty()
     }
 
-    /// Has the next poll look at a queue.
+    /// Has the next poll ask a queue for its work.
     #[inline]
     pub(super) fn add(&mut self, key: u32) {
+        self.forget_watch(key);
+        self.list(key);
+    }
+
+    /// For a queue whose consumer has moved on, or that waits for more than its next entry.
+    #[inline]
+    pub(super) fn forget_watch(&mut self, key: u32) {
+        self.entries[key as usize].watch = None;
+    }
+
+    #[inline]
+    fn list(&mut self, key: u32) {
         let (word, bit) = (&mut self.is_polled[key as usize / 64], 1 << (key % 64));
         if *word & bit == 0 {
             *word |= bit;
@@ -103,22 +148,32 @@ impl<Q: Copy, W: Word> PollSet<Q, W> {
     #[inline(always)]
     fn take_hints(&mut self) {
         let hints = self.hints.bitmap(self.is_polled.len().min(MAX_HINTS / 64));
-        for (first, (hints, is_polled)) in
-            (0..).step_by(64).zip(hints.iter().zip(&mut self.is_polled))
-        {
+        for (word, (hints, is_polled)) in hints.iter().zip(&mut self.is_polled).enumerate() {
             // Relaxed: see `Hints::bitmap`.
             let mut new = hints.load(Relaxed) & !*is_polled;
             while new != 0 {
-                *is_polled |= new;
-                self.polled.push(Polled { key: first + new.trailing_zeros(), finds: 1 });
-                new &= new - 1;
+                std::hint::cold_path();
+                let key = 64 * word as u32 + new.trailing_zeros();
+                // So that the misses of many queues overlap.
+                self.entries[key as usize].watch.as_ref().inspect(|watch| watch.prefetch());
+                self.polled.push(Polled { key, finds: 1 });
+                (*is_polled, new) = (*is_polled | new, new & (new - 1));
             }
         }
     }
 
-    /// The next queue to look at. If it has work, the caller says [`Self::found_work`].
-    #[inline]
-    pub(super) fn next(&mut self, cursor: &mut Cursor) -> Option<Q> {
+    /// The next queue that may have work. If it has, the caller says [`Self::found_work`]. `ask` gives
+    /// the watch of a queue that has none, or `None` if it may.
+    ///
+    /// # Safety
+    ///
+    /// The words that `ask` names must stay mapped until their queues are removed.
+    #[inline(always)]
+    pub(super) unsafe fn next(
+        &mut self,
+        cursor: &mut Cursor,
+        mut ask: impl FnMut(Q) -> Option<Watch>,
+    ) -> Option<Q> {
         loop {
             cursor.key = match self.polled.get(cursor.place) {
                 Some(polled) => polled.key,
@@ -129,8 +184,15 @@ impl<Q: Copy, W: Word> PollSet<Q, W> {
                 }
             };
             cursor.place += 1;
-            if let Some(&queue) = self.queues.get(cursor.key as usize) {
-                return Some(queue);
+            let entry = &mut self.entries[cursor.key as usize];
+            if entry.watch.is_none() {
+                entry.watch = entry.queue.map_or(Some(Watch::never()), &mut ask);
+                if entry.watch.is_none() {
+                    return entry.queue;
+                }
+            } else if !entry.is_idle() {
+                entry.watch = None;
+                return entry.queue;
             }
         }
     }
@@ -142,69 +204,51 @@ impl<Q: Copy, W: Word> PollSet<Q, W> {
         self.expected.take_if(|key| *key == cursor.key);
         match self.polled.get_mut(cursor.place - 1) {
             Some(polled) => polled.finds += 1,
-            None => self.add(cursor.key),
+            None => self.list(cursor.key),
         }
     }
 
-    /// After a poll that found nothing: spins for up to `spins`, which it counts down, and returns
-    /// the first queue that may have work. `watch` gives `None` for one that has already.
-    ///
-    /// # Safety
-    ///
-    /// The words that `watch` names must stay mapped until this returns.
+    /// After a poll that found nothing: spins for up to `spins`, which it counts down. Returns a cursor
+    /// from which [`Self::next`] is likely to find work.
     #[inline(always)]
-    pub(super) unsafe fn spin(
-        &mut self,
-        spins: &mut u32,
-        mut watch: impl FnMut(Q) -> Option<Watch>,
-    ) -> Option<(Cursor, Q)> {
-        let mut watches = [None; KEPT + 1];
-        if let Some(key) = self.expected {
-            self.add(key);
-        }
-        let place = 'found: {
-            for (place, (polled, slot)) in self.polled.iter().zip(&mut watches).enumerate() {
-                let Some(&queue) = self.queues.get(polled.key as usize) else { continue };
-                *slot = watch(queue);
-                if slot.is_none() {
-                    break 'found place;
-                }
+    pub(super) fn spin(&mut self, spins: &mut u32) -> Option<Cursor> {
+        self.expected.inspect(|&key| self.list(key));
+        let count = self.polled.len();
+        let place = loop {
+            *spins = spins.checked_sub(1)?;
+            let is_busy = |polled: &Polled| !self.entries[polled.key as usize].is_idle();
+            if let Some(place) = self.polled.iter().position(is_busy) {
+                break place;
             }
-            let (count, watches) = (self.polled.len(), &watches[..self.polled.len().min(KEPT + 1)]);
-            loop {
-                // SAFETY: the caller's promise.
-                let has_changed =
-                    |it: &Option<Watch>| it.is_some_and(|it| unsafe { it.has_changed() });
-                if let Some(place) = watches.iter().position(has_changed) {
-                    break place;
-                }
-                self.take_hints();
-                if self.polled.len() > count {
-                    break count;
-                }
-                *spins = spins.checked_sub(1)?;
-                // The other side may be this core's second thread.
-                std::hint::spin_loop();
+            self.take_hints();
+            if self.polled.len() > count {
+                break count;
             }
+            // The other side may be this core's second thread.
+            std::hint::spin_loop();
         };
-        let mut cursor = Cursor { place, key: 0 };
-        self.next(&mut cursor).map(|queue| (cursor, queue))
+        Some(Cursor { place, key: 0 })
     }
 
-    /// Stops polling all but the first `kept`, with one atomic for each word of the hints.
+    /// Stops polling all but the first `kept`, with one atomic for each run of keys in a word of the hints.
     #[inline(never)]
     fn shed(&mut self, kept: usize) {
-        for run in self.polled[kept..].chunk_by(|one, next| one.key / 64 == next.key / 64) {
-            let word = run[0].key as usize / 64;
-            let bits = run.iter().fold(0, |bits, polled| bits | 1 << (polled.key % 64));
-            self.is_polled[word] &= !bits;
-            if word < MAX_HINTS / 64 {
-                self.hints.clear(word, bits);
+        let mut bits = 0;
+        while let Some(&Polled { key, .. }) = self.polled[kept..].last() {
+            self.polled.pop();
+            self.leaving.push(key);
+            bits |= 1 << (key % 64);
+            if self.polled[kept..].last().is_none_or(|next| next.key / 64 != key / 64) {
+                let word = key as usize / 64;
+                self.is_polled[word] &= !bits;
+                if word < MAX_HINTS / 64 {
+                    self.hints.clear(word, bits);
+                }
+                bits = 0;
             }
         }
         // SeqCst: the hints are clear before the queues are looked at.
         W::fence(SeqCst);
-        self.leaving.extend(self.polled.drain(kept..).map(|polled| polled.key));
     }
 
     /// Drops the queues that have had little of the work since the last review. Where work is spread
@@ -221,13 +265,13 @@ impl<Q: Copy, W: Word> PollSet<Q, W> {
         self.polled.iter_mut().for_each(|polled| polled.finds = 0);
     }
 
-    /// Looks at every queue, since whoever shares the hints can hide another's. Returns whether it
-    /// found work that no poll was about to.
-    pub(super) fn sweep(&mut self, mut has_work: impl FnMut(Q) -> bool) -> bool {
+    /// Looks at every queue, since whoever shares the hints can hide another's. Returns whether the
+    /// next poll may find work that it was not about to.
+    pub(super) fn sweep(&mut self) -> bool {
         let before = self.polled.len();
-        for key in 0..64 * self.is_polled.len() {
-            if self.queues.get(key).is_some_and(|&queue| has_work(queue)) {
-                self.add(key as u32);
+        for key in 0..self.entries.len() {
+            if !self.entries[key].is_idle() {
+                self.list(key as u32);
             }
         }
         self.polled.len() > before
@@ -271,7 +315,8 @@ mod tests {
         mut take: impl FnMut(usize) -> bool,
     ) -> (usize, bool) {
         let (mut cursor, mut looks, mut is_busy) = (set.begin(), 0, false);
-        while let Some(queue) = set.next(&mut cursor) {
+        // SAFETY: no word is named.
+        while let Some(queue) = unsafe { set.next(&mut cursor, |_| None) } {
             looks += 1;
             if take(queue) {
                 set.found_work(&cursor);
@@ -329,6 +374,52 @@ mod tests {
 
     proptest! {
         #![proptest_config(seeded(32))]
+
+        /// Each queue is one word, which its consumer empties, and keys are used again.
+        #[test]
+        fn watches_hide_no_work_and_spare_the_questions(
+            count in 1..200_usize,
+            steps in prop::collection::vec((0..8_u8, any::<usize>()), 1..300),
+        ) {
+            let hints = Hints::create(None).unwrap().0;
+            let mut set = PollSet::new(hints.clone());
+            let words: Vec<AtomicU64> = (0..count).map(|_| 0.into()).collect();
+            let mut keys: Vec<u32> = (0..count).map(|nth| set.insert(nth)).collect();
+            // Returns how many queues it asked.
+            let poll = |set: &mut PollSet<usize>| {
+                let (mut cursor, mut asked) = (set.begin(), 0);
+                let mut ask = |nth: usize| {
+                    asked += 1;
+                    (words[nth].load(Relaxed) == 0).then(|| Watch::for_any_bit(&words[nth]))
+                };
+                // SAFETY: the words outlive every poll.
+                while let Some(nth) = unsafe { set.next(&mut cursor, &mut ask) } {
+                    assert_ne!(words[nth].swap(0, Relaxed), 0, "an empty queue is served");
+                    set.found_work(&cursor);
+                }
+                asked
+            };
+            for (step, nth) in steps.into_iter().map(|(step, nth)| (step, nth % count)) {
+                match step {
+                    0..3 => {
+                        words[nth].store(1, Relaxed);
+                        // A scribbler may hide the hint.
+                        if step == 0 { _ = set.sweep() } else { _ = notifier(&hints, keys[nth]).notify() }
+                    }
+                    3 => set.review(),
+                    4 => {
+                        set.remove(keys[nth]);
+                        keys[nth] = set.insert(nth);
+                    }
+                    _ => {
+                        poll(&mut set);
+                        prop_assert!(words.iter().all(|word| word.load(Relaxed) == 0));
+                        poll(&mut set);
+                        prop_assert_eq!(poll(&mut set), 0);
+                    }
+                }
+            }
+        }
 
         #[test]
         fn one_poll_finds_all_work_and_looks_at_little_else(

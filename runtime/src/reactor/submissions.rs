@@ -58,7 +58,7 @@ pub(crate) struct SubmissionQueue {
 impl SubmissionQueue {
     /// The next entry's first word, and its connection.
     #[inline]
-    pub(super) fn peek(&self) -> Option<(SqeHead, u64)> {
+    pub(crate) fn peek(&self) -> Option<(SqeHead, u64)> {
         let first = self.queue.first()?;
         if self.left == 0 { None } else { Some((SqeHead(first), self.queue.word(2))) }
     }
@@ -133,17 +133,18 @@ impl SubmissionQueue {
         if opcode.ends_call() { Err(unanswered) } else { Ok(()) }
     }
 
-    /// Hands an endpoint the next entries for as long as they are its transfers.
+    /// Hands an endpoint the transfer that was peeked at, and the entries that follow for as long as
+    /// they are its transfers too.
     #[inline(always)]
     pub(crate) fn submit_to(
         &mut self,
         state: &mut ClientState,
         endpoint: &mut Endpoint,
         wire: &mut dyn Wire,
-        handle: u64,
+        (mut head, handle): (SqeHead, u64),
     ) -> Result<(), Fault> {
         let out = &mut FrameWriter::new(wire, handle as ConnIndex);
-        while let Some((head, _)) = self.peek().filter(|entry| entry.1 == handle) {
+        loop {
             // The one path is compiled for each kind of message, without the others' branches.
             let submit_run = match (head.code(), self.queue.word(5) != 0) {
                 (CALL, false) if self.queue.word(3) == 0 => Self::submit_run::<CALL, false, false>,
@@ -156,11 +157,14 @@ impl SubmissionQueue {
                 _ if head.opcode().is_some_and(Opcode::is_transfer) => {
                     Self::submit_run::<ANY, true, true>
                 }
-                _ => break,
+                _ => return Ok(()),
             };
             submit_run(self, state, endpoint, out, (head, handle))?;
+            match self.peek() {
+                Some((next, to)) if to == handle => head = next,
+                _ => return Ok(()),
+            }
         }
-        Ok(())
     }
 
     /// Takes the entry that was peeked at, and those like it that follow.

@@ -73,6 +73,12 @@ impl WatchedLink {
         }
     }
 
+    /// For when frames were taken outside a poll, or the link may have come to wait for room.
+    #[inline]
+    pub(super) fn forget_watch(&self, env: &mut Env) {
+        self.key.inspect(|&key| env.poll_set.forget_watch(key));
+    }
+
     /// Keepalives alone, which do not count as `activity`, are not worth polling the fds for.
     pub(super) fn note_traffic(&mut self, env: &mut Env, activity: u64) {
         env.has_fd_traffic |= std::mem::replace(&mut self.activity, activity) != activity;

@@ -206,7 +206,7 @@ impl Pair {
             _ => {
                 let (mut words, peer) = (forge(dice, &self.seen), self.peer_pool(me));
                 self.on(me, |side, _| {
-                    as_span(&mut words, |all| side.sink().frames(all, peer.as_ref()))
+                    as_span(&mut words, |all| side.sink().frames(all.into(), peer.as_ref()))
                 });
                 self.sides[me].state.schedule.due.push(0);
             }

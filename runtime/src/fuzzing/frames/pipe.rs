@@ -2,7 +2,7 @@
 
 use crate::error::{ErrorKind, Result};
 use crate::fuzzing::dice::as_span;
-use crate::memory::{MemoryId, Span};
+use crate::memory::{MemoryId, Run, Span};
 use crate::protocol::frame::FrameKind;
 use crate::wire::{
     Access, HEAD, Head, MAX_FRAME, PIECE, PeerPool, Progress, Remote, Sink, Wire, copy_body,
@@ -60,7 +60,9 @@ impl Pipe {
         most: usize,
     ) -> Result<()> {
         match self.items.pop_front() {
-            Some(Item::Frame(mut words)) => as_span(&mut words, |all| sink.frames(all, peer)),
+            Some(Item::Frame(mut words)) => {
+                as_span(&mut words, |all| sink.frames(all.into(), peer))
+            }
             Some(Item::Body(head, body)) => {
                 let target = sink.body_target(head, body.len())?;
                 let bytes = body.take(most.min(target.map_or(most, Span::len)));
@@ -141,12 +143,12 @@ impl End<'_> {
 }
 
 impl Wire for End<'_> {
-    fn reserve(&mut self, len: usize) -> Option<Span> {
+    fn reserve(&mut self, len: usize) -> Option<Run> {
         assert!((HEAD..=MAX_FRAME).contains(&len) && len.is_multiple_of(8));
         self.0.has_room(self.0.items.len()).then(|| {
             self.0.reserved = vec![0; len / 8];
             // SAFETY: the vector is left alone until the reservation is committed or lapses.
-            unsafe { Span::new(self.0.reserved.as_mut_ptr().cast(), len, Span::PRIVATE) }
+            unsafe { Span::new(self.0.reserved.as_mut_ptr().cast(), len, Span::PRIVATE) }.into()
         })
     }
 

@@ -97,7 +97,9 @@ impl Side {
         self.submissions.0.push(self.addressed(entry).encode(), header);
         self.state.schedule.due.push(0);
         self.submissions.1.left = 1;
-        match self.submissions.1.submit_to(&mut self.state, &mut self.endpoint, wire, HANDLE) {
+        let queue = &mut self.submissions.1;
+        let first = queue.peek().expect("it was just pushed");
+        match queue.submit_to(&mut self.state, &mut self.endpoint, wire, first) {
             Ok(()) => Ok(self.state.ops[entry.slot.into()].id),
             Err(Fault::Connection(error)) => Err(error),
             Err(Fault::Garbage | Fault::Reply(..)) => panic!("{entry:?} was taken for garbage"),

@@ -5,7 +5,9 @@
 //! packet that starts near the end runs on into spare room, and the next starts a new lap. Neither
 //! side trusts the other's words.
 
-use crate::memory::{HintSlot, SleepFlag, Span, Words, prefetch_for_read, prefetch_for_write};
+use crate::memory::{
+    HintSlot, SleepFlag, Span, Watch, Words, prefetch_for_read, prefetch_for_write,
+};
 use crate::wire::MAX_FRAME;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicU64, fence};
@@ -93,11 +95,13 @@ pub(super) struct Writer {
     read_up_to: u64,
     /// What the reader had reported when a packet first found no room.
     blocked_at: Option<u64>,
+    /// The lines that the next packet is likely to take.
+    lines: usize,
 }
 
 impl Writer {
     pub(super) fn new(ring: Span) -> Self {
-        Self { cursor: Cursor::new(ring), read_up_to: 0, blocked_at: None }
+        Self { cursor: Cursor::new(ring), read_up_to: 0, blocked_at: None, lines: 2 }
     }
 
     pub(super) fn reader_hint(&self) -> HintSlot {
@@ -125,7 +129,7 @@ impl Writer {
     #[inline]
     pub(super) fn prefetch(&self) {
         let next = self.cursor.packet().as_ptr();
-        (0..2).for_each(|line| prefetch_for_write(next.wrapping_add(line * LINE)));
+        (0..self.lines).for_each(|line| prefetch_for_write(next.wrapping_add(line * LINE)));
     }
 
     /// If there is none, the reader is asked to say when it has made some.
@@ -154,18 +158,21 @@ impl Writer {
         let word = self.cursor.first_word(packet);
         // Relaxed: this side wrote it. Release: whoever sees the stamp sees the packet.
         word.store(word.load(Relaxed) | stamp, Release);
+        // It falls slowly, since a batch that fills packets ends in a short one.
+        self.lines = len.div_ceil(LINE).max(self.lines - 1).clamp(2, PACKET / LINE);
         // As many lines as this packet took, past the two that the reader spins on.
         let ahead = self.cursor.packet().as_ptr().wrapping_add(2 * LINE);
         (0..len.div_ceil(LINE)).for_each(|nth| prefetch_for_write(ahead.wrapping_add(nth * LINE)));
     }
 
     #[inline]
-    pub(super) fn has_room_again(&self) -> bool {
-        self.blocked_at.is_some_and(|blocked_at| self.reported() != blocked_at)
+    pub(super) fn is_blocked(&self) -> bool {
+        self.blocked_at.is_some()
     }
 
+    #[inline]
     pub(super) fn notice_room(&mut self) -> bool {
-        let has_room = self.has_room_again();
+        let has_room = self.blocked_at.is_some_and(|blocked_at| self.reported() != blocked_at);
         self.blocked_at.take_if(|_| has_room);
         has_room
     }
@@ -197,15 +204,12 @@ impl Reader {
         self.cursor.ring.cut(WRITER_CLOSED, 8)
     }
 
+    /// For the next packet, unless that is there.
     #[inline]
-    pub(super) fn is_ready(&self) -> bool {
-        // A frame often ends in the second line, which is then fetched alongside.
-        prefetch_for_read(self.cursor.packet().as_ptr().wrapping_add(LINE));
-        self.cursor.stamped().is_some()
-    }
-
-    pub(super) fn next_word(&self) -> &AtomicU64 {
-        self.cursor.first_word(self.cursor.packet())
+    pub(super) fn watch(&self) -> Option<Watch> {
+        let word = self.cursor.first_word(self.cursor.packet());
+        let watch = || Watch::for_stamp(word, LAP_MASK as u32, self.cursor.lap as u32);
+        self.cursor.stamped().is_none().then(watch)
     }
 
     /// The packet stays put until [`Self::report_room`]. One of impossible length is cut to a
@@ -288,7 +292,7 @@ mod tests {
                     writer.reserve(len).unwrap().write(0, &packet);
                     writer.commit(len);
                     assert_eq!(reader.next().map(Span::len), Some(len));
-                    assert!(!reader.is_ready());
+                    assert!(reader.watch().is_some());
                     reader.report_room();
                 }
             });

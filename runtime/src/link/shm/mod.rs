@@ -10,14 +10,13 @@ pub(crate) use connect::Shm;
 
 use super::data::{Link, Signal};
 use crate::error::{ErrorKind, Result};
-use crate::memory::{Hints, Mapping, MemoryId, Notifier, POOL, Span};
+use crate::memory::{Hints, Mapping, MemoryId, Notifier, POOL, Run, Span, Watch};
 use crate::sys::Doorbell;
 use crate::wire::{Access, PeerPool, Progress, Remote, Sink, Wire};
 use frame_ring::{RING_LEN, Reader, Writer};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
 
 /// The dialler's ring, then the listener's.
 pub(crate) const FOOTPRINT: usize = 2 * RING_LEN;
@@ -35,17 +34,19 @@ struct PeerParts {
     pool: Option<Arc<Mapping>>,
 }
 
+/// What a small message touches comes first.
+#[repr(C, align(64))]
 struct ShmLink {
-    writer: Writer,
     reader: Reader,
+    peer_pool: Option<PeerPool>,
     /// Whether the peer has yet to be told of a packet.
     has_written: bool,
     /// Whether a look has found nothing since the last packet.
     was_dry: bool,
     has_said_goodbye: bool,
     peer_is_gone: bool,
+    writer: Writer,
     notifier: Notifier,
-    peer_pool: Option<PeerPool>,
     /// The address of this side's pool, if the peer was given it.
     pool_start: Option<usize>,
     doorbell: Doorbell,
@@ -77,7 +78,7 @@ impl ShmLink {
 
     #[inline]
     fn notify(&self) {
-        if self.notifier.notify() {
+        if self.notifier.set_hint() {
             self.doorbell.ring();
         }
     }
@@ -99,14 +100,10 @@ impl Link for ShmLink {
         false
     }
 
-    fn is_ready(&mut self) -> bool {
-        let has_packet = self.reader.is_ready();
-        self.was_dry |= !has_packet;
-        has_packet || self.writer.has_room_again() || self.peer_is_gone
-    }
-
-    fn next_word(&self) -> Option<&AtomicU64> {
-        Some(self.reader.next_word())
+    fn watch(&mut self) -> Option<Watch> {
+        let watch = self.reader.watch()?;
+        self.was_dry = true;
+        (!self.writer.is_blocked() && !self.peer_is_gone).then_some(watch)
     }
 
     fn receive(&mut self, sink: &mut dyn Sink) -> Result<bool> {
@@ -115,7 +112,7 @@ impl Link for ShmLink {
         while count < most
             && let Some(packet) = self.reader.next()
         {
-            sink.frames(packet, self.peer_pool.as_ref())?;
+            sink.frames(packet.into(), self.peer_pool.as_ref())?;
             count += 1;
         }
         if self.reader.report_room() {
@@ -144,9 +141,9 @@ impl Link for ShmLink {
 }
 
 impl Wire for ShmLink {
-    fn reserve(&mut self, len: usize) -> Option<Span> {
+    fn reserve(&mut self, len: usize) -> Option<Run> {
         self.writer.prefetch();
-        self.writer.reserve(len)
+        self.writer.reserve(len).map(Run::from)
     }
 
     fn commit(&mut self, len: usize) {

@@ -68,7 +68,7 @@ impl Incoming {
             }
             let (len, whole) = (rest.load::<u32>(0) as usize, whole_frames(rest));
             if whole != 0 {
-                sink.frames(rest.take(whole), None)?;
+                sink.frames(rest.take(whole).into(), None)?;
                 rest = rest.skip(whole);
             } else if (HEAD..=MAX_FRAME).contains(&len) {
                 break;

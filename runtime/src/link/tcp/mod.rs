@@ -11,7 +11,7 @@ pub(crate) use tls::TlsLink;
 
 use super::data::{Link, Signal};
 use crate::error::Result;
-use crate::memory::Span;
+use crate::memory::{Run, Span};
 use crate::sys::ParentFd;
 use crate::sys::limits::Claim;
 use crate::wire::{Head, MAX_SMALL, Progress, Sink, Wire, copy_body};
@@ -113,8 +113,8 @@ impl Link for TcpLink {
 
 impl Wire for TcpLink {
     #[inline]
-    fn reserve(&mut self, len: usize) -> Option<Span> {
-        self.outgoing.reserve(len)
+    fn reserve(&mut self, len: usize) -> Option<Run> {
+        self.outgoing.reserve(len).map(Run::from)
     }
 
     #[inline]

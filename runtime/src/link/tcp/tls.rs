@@ -5,7 +5,7 @@
 use super::{Pipe, TcpLink};
 use crate::error::{ErrorKind, Result};
 use crate::link::data::{Link, Signal};
-use crate::memory::Span;
+use crate::memory::{Run, Span};
 use crate::trust::tls::{BATCH, Session};
 use crate::wire::{Head, Progress, Sink, Wire};
 use rustix::io::Errno;
@@ -135,7 +135,7 @@ impl Link for TlsLink {
 }
 
 impl Wire for TlsLink {
-    fn reserve(&mut self, len: usize) -> Option<Span> {
+    fn reserve(&mut self, len: usize) -> Option<Run> {
         self.plain.reserve(len)
     }
 

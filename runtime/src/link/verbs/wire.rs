@@ -6,7 +6,7 @@ use super::fence::Fence;
 use super::queue_pair::{Entry, QueuePair, Tag};
 use super::send::{Sender, Signal};
 use crate::error::{ErrorKind, Result};
-use crate::memory::{MemoryId, POOL, Span};
+use crate::memory::{MemoryId, POOL, Run, Span};
 use crate::wire::{Access, HEAD, Head, MAX_SMALL, Progress, Remote, Wire, write_head};
 
 const HEADER: usize = size_of::<Header>();
@@ -147,8 +147,8 @@ impl VerbsWire<'_> {
 
 impl Wire for VerbsWire<'_> {
     #[inline]
-    fn reserve(&mut self, len: usize) -> Option<Span> {
-        (self.pair.room.len() >= len || self.next_packet(len)).then_some(self.pair.room)
+    fn reserve(&mut self, len: usize) -> Option<Run> {
+        (self.pair.room.len() >= len || self.next_packet(len)).then(|| self.pair.room.into())
     }
 
     #[inline]
@@ -165,6 +165,7 @@ impl Wire for VerbsWire<'_> {
         let Some(room) = (!self.gives_way()).then(|| self.reserve(HEAD + len)).flatten() else {
             return Some(0);
         };
+        let room = room.span();
         write_head(room, [head[0] | (HEAD + len) as u64, head[1]]);
         if len < body.len() {
             // So that this packet tells the peer, if the next will find no credit.

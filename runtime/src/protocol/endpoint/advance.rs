@@ -28,6 +28,8 @@ impl Endpoint {
         out: &mut FrameWriter<'_>,
     ) -> Result<()> {
         let session = self.session();
+        // A call that has had to wait tells its server what is left of its time.
+        state.start_deadlines();
         while let Some(index) = self.sender.outbox.front(Queue::WITHDRAWALS) {
             self.fragments.forget(out, index);
             self.sender.withdraw(&mut state.ops, out, index);

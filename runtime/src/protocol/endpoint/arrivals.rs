@@ -3,7 +3,7 @@
 use super::Endpoint;
 use crate::error::{ErrorKind, Reason, Result};
 use crate::layout::HeaderView;
-use crate::memory::Span;
+use crate::memory::{Run, Span};
 use crate::protocol::backlog;
 use crate::protocol::drain::Scope;
 use crate::protocol::flushes::MAX_PERSISTS;
@@ -29,14 +29,15 @@ impl Endpoint {
     pub(crate) fn on_frames(
         &mut self,
         state: &mut ClientState,
-        frames: Span,
+        frames: Run,
         peer: Option<&PeerPool>,
     ) -> Result<()> {
         let mut rest = frames;
         self.has_heard = true;
         while rest.len() != 0 {
             // The one path is compiled for each kind of message, without the others' branches.
-            let on_run = match Frame::peek(rest).filter(|_| self.state().carries_messages()) {
+            let on_run = match Frame::peek(rest.span()).filter(|_| self.state().carries_messages())
+            {
                 Some((CALL, false)) => Self::on_run::<CALL, false>,
                 Some((CALL, true)) => Self::on_run::<CALL, true>,
                 Some((REPLY, false)) => Self::on_run::<REPLY, false>,
@@ -57,12 +58,12 @@ impl Endpoint {
     fn on_run<const CODE: u32, const HAS_BODY: bool>(
         &mut self,
         state: &mut ClientState,
-        frames: &mut Span,
+        frames: &mut Run,
         peer: Option<&PeerPool>,
     ) -> Result<()> {
         let kind = const { FrameKind::from_number(CODE as u8).unwrap() };
         let arrived = (CODE & WITH_TIMEOUT != 0).then(|| (state.tell_time)());
-        let shape = Frame::shape(*frames);
+        let shape = Frame::shape(frames.span());
         loop {
             let Some(mut frame) = Frame::take(frames, MAX_HEADER, arrived) else {
                 cold_path();
@@ -73,7 +74,7 @@ impl Endpoint {
             }
             self.sender.credits = self.sender.credits.wrapping_add(frame.credits);
             self.on_message(state, kind, frame, peer)?;
-            if Frame::shape(*frames) != shape {
+            if Frame::shape(frames.span()) != shape {
                 return Ok(());
             }
         }
@@ -106,11 +107,12 @@ impl Endpoint {
     fn on_other(
         &mut self,
         state: &mut ClientState,
-        frames: &mut Span,
+        frames: &mut Run,
         peer: Option<&PeerPool>,
     ) -> Result<()> {
         use FrameKind as K;
-        let has_timeout = Frame::peek(*frames).is_some_and(|(code, _)| code & WITH_TIMEOUT != 0);
+        let has_timeout =
+            Frame::peek(frames.span()).is_some_and(|(code, _)| code & WITH_TIMEOUT != 0);
         let frame =
             Frame::take(frames, self.max_header(), has_timeout.then(|| (state.tell_time)()))
                 .ok_or_else(|| violation("a frame of impossible length"))?;
@@ -274,7 +276,7 @@ pub(crate) struct Arrivals<'a> {
 }
 
 impl Sink for Arrivals<'_> {
-    fn frames(&mut self, frames: Span, peer: Option<&PeerPool>) -> Result<()> {
+    fn frames(&mut self, frames: Run, peer: Option<&PeerPool>) -> Result<()> {
         self.endpoint.on_frames(self.state, frames, peer)
     }
 

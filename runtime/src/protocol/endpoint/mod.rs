@@ -32,9 +32,16 @@ use crate::level;
 use crate::stats::{Stall, Traffic};
 use crate::wire::PathRequest;
 
+/// Has more spare values than any other field, so that an `Option` keeps its tag in this one's line.
+#[repr(u64)]
+enum Niche {
+    Present,
+}
+
 /// In the order that a small message touches it, so that it takes few cache lines.
 #[repr(C)]
 pub(crate) struct Endpoint {
+    _niche: Niche,
     /// Whether [`Self::advance`] may have something to do. Whatever leaves work behind sets it.
     is_pending: bool,
     /// Whether anything has come since the last tick.
@@ -66,6 +73,7 @@ impl Endpoint {
         let number = state.next_serial().wrapping_mul(0xd134_2543_de82_ef95);
         let (session, own) = (SessionId { handle, number }, state.limits.params);
         Ok(Self {
+            _niche: Niche::Present,
             is_pending: true,
             has_heard: false,
             sender: Sender::default(),

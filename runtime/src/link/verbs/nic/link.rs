@@ -4,7 +4,7 @@ use super::Nic;
 use crate::error::Result;
 use crate::link::data::{Link, Signal};
 use crate::link::verbs::VerbsWire;
-use crate::memory::{MemoryId, Span};
+use crate::memory::{MemoryId, Run, Span};
 use crate::wire::{Access, Head, Progress, Remote, Wire};
 
 impl Nic {
@@ -41,7 +41,7 @@ impl Link for Nic {
 }
 
 impl Wire for Nic {
-    fn reserve(&mut self, len: usize) -> Option<Span> {
+    fn reserve(&mut self, len: usize) -> Option<Run> {
         self.wire().reserve(len)
     }
 

@@ -6,7 +6,7 @@ use crate::info::ConnectionInfo;
 use crate::link::data::{self, Device, DeviceEvents, LinkHandle};
 use crate::link::setup::{ClientParams, Connector, Route, Setup, SharedHints, Target};
 use crate::link::verbs::connector;
-use crate::memory::{Hints, Mapping, POOL, Placement, Span};
+use crate::memory::{Hints, Mapping, POOL, Placement, Run, Span};
 use crate::wire::whole_words;
 use std::net::IpAddr;
 use std::sync::Arc;
@@ -172,7 +172,7 @@ impl Host {
             return false;
         }
         let wire = self.wire(connection);
-        let Some(frame) = wire.reserve(whole_words(len)) else {
+        let Some(frame) = wire.reserve(whole_words(len)).map(Run::span) else {
             self.links.0[connection].writable = false;
             return false;
         };
