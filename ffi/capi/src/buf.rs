@@ -2,12 +2,12 @@
 
 use crate::client::vr_client;
 use crate::error::{Failure, attempt, invalid, number, status};
-use crate::foreign::array;
-use crate::handle::{create, find, get, get_mut, handle, take};
+use crate::foreign::{Out, array, required};
+use crate::handle::{create, find, get, get_mut, handle, insert, take};
 use std::ffi::{c_int, c_void};
 use std::mem::{self, MaybeUninit};
 use std::ptr;
-use verbring::{Buffers, Error, ErrorKind, Part};
+use verbring::{Buf, Buffers, Error, ErrorKind, Part, Pool};
 
 /// The most bytes in a header, unless both ends have raised `max_header`.
 pub const VR_MAX_HEADER: usize = 64;
@@ -33,7 +33,7 @@ pub extern "C" fn vr_pool_alloc(
     len: usize,
     buf: Option<&mut MaybeUninit<*mut vr_buf>>,
 ) -> c_int {
-    status(|| create(buf, || Ok(get(client)?.pool().alloc(len)?.into())))
+    allocate(client, buf, |pool| pool.alloc(len))
 }
 
 /// As vr_pool_alloc(), but may use the room that is kept for replies.
@@ -43,7 +43,20 @@ pub extern "C" fn vr_pool_alloc_reply(
     len: usize,
     buf: Option<&mut MaybeUninit<*mut vr_buf>>,
 ) -> c_int {
-    status(|| create(buf, || Ok(get(client)?.pool().alloc_reply(len)?.into())))
+    allocate(client, buf, |pool| pool.alloc_reply(len))
+}
+
+/// Unlike `create`, it never has the buffer in a `Result` with C's error, which would cost it a stall.
+#[inline(always)]
+fn allocate(
+    client: Option<&vr_client>,
+    out: Out<'_, *mut vr_buf>,
+    take: impl FnOnce(&Pool) -> verbring::Result<Buf>,
+) -> c_int {
+    status(|| {
+        let (out, pool) = (required(out, "the output")?, get(client)?.pool());
+        Ok(take(pool).map(|buf| _ = out.write(insert(buf.into())))?)
+    })
 }
 
 /// A buffer that holds a copy of `len` bytes.

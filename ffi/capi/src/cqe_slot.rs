@@ -16,7 +16,9 @@ use verbring::{Buf, Buffers, Completion, Event, Header, Offer, Outcome};
 struct Holder;
 handle!(Holder => Held, tag 7);
 
+/// Aligned so that the view lies in one page: a store that crosses one takes tens of cycles.
 #[derive(Default)]
+#[repr(C, align(128))]
 pub(crate) struct Held {
     view: vr_completion,
     shown: Shown,
@@ -29,6 +31,8 @@ pub(crate) struct Held {
     /// Whether C owns it, rather than a `CqeSlot`.
     is_handed_over: bool,
 }
+
+const _: () = assert!(size_of::<vr_completion>() <= align_of::<Held>());
 
 #[derive(Clone, Copy, Default, PartialEq)]
 enum Shown {

@@ -5,11 +5,12 @@ use crate::client::vr_connection;
 use crate::config::check_reserved;
 use crate::error::{Failure, invalid};
 use crate::foreign::{array, string};
-use crate::handle::{find, take};
+use crate::handle::{Handle, find, take};
 use crate::op::opcode::*;
 use crate::op::*;
 use crate::region::{vr_memory, vr_region};
 use std::collections::VecDeque;
+use std::mem::ManuallyDrop;
 use std::ops::BitOr;
 use std::os::fd::BorrowedFd;
 use std::time::Duration;
@@ -76,8 +77,11 @@ fn push_message(
     if entry.body.is_null() {
         ring.push(with_options(message(opcode, entry), entry, header)).unwrap_or_else(on_refusal);
     } else {
-        let Ok(body) = take(entry.body) else { return false };
-        let op = with_options(message(opcode, entry), entry, header).body(body);
+        let op = with_options(message(opcode, entry), entry, header);
+        // Nothing is lost: the operation owns nothing yet, and forgetting it keeps it out of memory.
+        let op = ManuallyDrop::new(op);
+        let Some(body) = vr_buf::table().remove(entry.body.addr() as u64) else { return false };
+        let op = ManuallyDrop::into_inner(op).body(body);
         ring.push(op).unwrap_or_else(on_refusal);
     }
     true

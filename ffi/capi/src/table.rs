@@ -3,7 +3,7 @@
 
 use std::cell::UnsafeCell;
 use std::hint::cold_path;
-use std::mem::MaybeUninit;
+use std::mem::{ManuallyDrop, MaybeUninit};
 use std::ptr::NonNull;
 use std::sync::OnceLock;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
@@ -67,11 +67,13 @@ impl<T> Table<T> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn insert(&self, value: T) -> u64 {
+        // It would otherwise have to lie in memory, for a panic to drop.
+        let value = ManuallyDrop::new(value);
         let (index, cell) = self.pop_free().unwrap_or_else(|| self.grow());
         // SAFETY: the cell is free, and this thread alone has taken it.
-        unsafe { (*cell.value.get()).write(value) };
+        unsafe { (*cell.value.get()).write(ManuallyDrop::into_inner(value)) };
         // Relaxed: taking the cell ordered this after its last change.
         let key = self.tag | cell.key.load(Relaxed) | u64::from(index);
         // Release: whoever finds the key finds the value.
@@ -98,6 +100,7 @@ impl<T> Table<T> {
     }
 
     /// Of several threads that remove one key, one gets the value.
+    #[inline(always)]
     pub(crate) fn remove(&self, key: u64) -> Option<T> {
         let cell = self.cell(key as u32)?;
         // Acquire: pairs with `insert`. A free cell cannot match: it has index 0.

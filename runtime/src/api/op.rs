@@ -10,6 +10,7 @@ use crate::layout::{Opcode, Sqe, sqe_flags};
 use crate::level::{self, DEEPEST_REPLY};
 use crate::memory::{FdKind, HeapBuf};
 use crate::sys::nanos;
+use std::mem::ManuallyDrop;
 use std::os::fd::BorrowedFd;
 use std::time::Duration;
 
@@ -395,12 +396,14 @@ impl<'a> Op<'a> {
 
     /// The body of a message. It comes back in the completion's `sent`.
     #[inline(always)]
-    pub fn body(mut self, body: impl Into<Buffers>) -> Self {
-        // Dropping nothing would still be a call, for which the whole operation is put in memory.
-        if let empty @ Buffers::None = std::mem::replace(&mut self.body, body.into()) {
-            std::mem::forget(empty);
+    pub fn body(self, body: impl Into<Buffers>) -> Self {
+        // Whatever a panic would have to drop is put in memory, and here that is the whole operation.
+        let mut op = ManuallyDrop::new(self);
+        match std::mem::replace(&mut op.body, body.into()) {
+            empty @ Buffers::None => std::mem::forget(empty),
+            replaced => discard(replaced),
         }
-        self
+        ManuallyDrop::into_inner(op)
     }
 
     /// Where a call's reply goes instead of a buffer of the receive arena. A longer reply fails
@@ -526,6 +529,10 @@ impl<'a> Op<'a> {
         SubmitError { error, sent: self.body, destination: self.destination }
     }
 }
+
+#[cold]
+#[inline(never)]
+fn discard(_: Buffers) {}
 
 /// An operation that the ring did not take: there will be no completion, and here are its
 /// buffers. A region that was to be revoked is dropped, which revokes it all the same.
