@@ -3,6 +3,7 @@
 use crate::excess::{Excess, Measure};
 use std::fmt::{self, Display};
 use std::io;
+use std::num::NonZeroU64;
 
 /// The result of anything in this crate that can fail.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -135,13 +136,28 @@ pub enum Outcome {
 /// Errors of the data path allocate nothing.
 #[derive(Clone, PartialEq, Eq, thiserror::Error)]
 pub struct Error {
+    /// Its `Facts`. As fields, the tag of a `Result` would lie in one byte of this word, and whatever
+    /// shares a `Result` with an error would be moved in pieces that stall the CPU.
+    facts: NonZeroU64,
+    detail: Detail,
+}
+
+#[derive(Clone, Copy)]
+struct Facts {
     kind: ErrorKind,
     outcome: Outcome,
     reason: Reason,
     /// An `Excess`, spread out so that a `Result` stays three words long.
     measure: Measure,
     asked: u32,
-    detail: Detail,
+}
+
+impl Facts {
+    fn pack(self) -> NonZeroU64 {
+        let Self { kind, outcome, reason, measure, asked } = self;
+        let codes = u32::from_le_bytes([kind as u8, outcome as u8, reason as u8, measure as u8]);
+        NonZeroU64::new(u64::from(asked) << 32 | u64::from(codes)).expect("no kind is 0")
+    }
 }
 
 #[derive(Clone, PartialEq, Eq)]
@@ -155,19 +171,20 @@ const _: () = assert!(size_of::<Result<()>>() == 24);
 /// With its line, since this is what `main` and `unwrap` print.
 impl fmt::Debug for Error {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(out, "{:?} ({:?}): {self}", self.kind, self.outcome)
+        write!(out, "{:?} ({:?}): {self}", self.kind(), self.outcome())
     }
 }
 
 impl Display for Error {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match (&self.detail, self.measure) {
+        let Facts { kind, reason, measure, asked, .. } = self.facts();
+        match (&self.detail, measure) {
             (Detail::Text(text), _) => out.write_str(text),
             (_, Measure::None) => {
-                self.reason.describe(self.kind).into_iter().try_for_each(|it| out.write_str(it))
+                reason.describe(kind).into_iter().try_for_each(|it| out.write_str(it))
             }
             (&Detail::Numbers { limit, held }, measure) => {
-                Excess { measure, asked: self.asked, limit, held }.fmt(out)
+                Excess { measure, asked, limit, held }.fmt(out)
             }
         }
     }
@@ -181,27 +198,42 @@ impl Error {
         Self { detail, ..kind.into() }
     }
 
+    fn facts(&self) -> Facts {
+        let [kind, outcome, reason, measure, ..] = self.facts.get().to_le_bytes();
+        Facts {
+            kind: ErrorKind::from_code(kind),
+            outcome: if outcome == Outcome::NotSent as u8 {
+                Outcome::NotSent
+            } else {
+                Outcome::Unknown
+            },
+            reason: Reason::from_number(reason).unwrap_or_default(),
+            measure: Measure::from_number(measure).unwrap_or_default(),
+            asked: (self.facts.get() >> 32) as u32,
+        }
+    }
+
     /// The cause.
     pub fn kind(&self) -> ErrorKind {
-        self.kind
+        self.facts().kind
     }
 
     /// Whether the operation may have reached the peer.
     pub fn outcome(&self) -> Outcome {
-        self.outcome
+        self.facts().outcome
     }
 
     pub(crate) fn with_outcome(self, outcome: Outcome) -> Self {
-        Self { outcome, ..self }
+        Self { facts: Facts { outcome, ..self.facts() }.pack(), ..self }
     }
 
     pub(crate) fn with_reason(self, reason: Reason) -> Self {
-        Self { reason, ..self }
+        Self { facts: Facts { reason, ..self.facts() }.pack(), ..self }
     }
 
     /// Puts what was being worked on in front of the message.
     pub(crate) fn about(self, subject: impl Display) -> Self {
-        Self::new(self.kind, format_args!("{subject}: {self}")).with_outcome(self.outcome)
+        Self::new(self.kind(), format_args!("{subject}: {self}")).with_outcome(self.outcome())
     }
 
     /// Classifies a failed system call; `doing` reads as in "cannot {doing}".
@@ -229,13 +261,15 @@ impl Error {
 impl From<ErrorKind> for Error {
     fn from(kind: ErrorKind) -> Self {
         let (outcome, detail) = (Outcome::NotSent, Detail::Numbers { limit: 0, held: 0 });
-        Self { kind, outcome, reason: Reason::None, measure: Measure::None, asked: 0, detail }
+        let facts = Facts { kind, outcome, reason: Reason::None, measure: Measure::None, asked: 0 };
+        Self { facts: facts.pack(), detail }
     }
 }
 
 impl From<Excess> for Error {
     fn from(Excess { measure, asked, limit, held }: Excess) -> Self {
-        Self { measure, asked, detail: Detail::Numbers { limit, held }, ..measure.kind().into() }
+        let facts = Facts { measure, asked, ..Self::from(measure.kind()).facts() };
+        Self { facts: facts.pack(), detail: Detail::Numbers { limit, held } }
     }
 }
 

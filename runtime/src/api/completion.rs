@@ -8,6 +8,7 @@ use super::memory::Memory;
 use super::region::Region;
 use crate::error::{Error, Result};
 use crate::layout::Header;
+use std::mem;
 use std::time::Duration;
 
 /// The end of an operation, or one event of a multishot one.
@@ -77,13 +78,53 @@ impl Completion {
     fn drop_parts(&mut self) {
         self.body = None;
         if let Buffers::One(Part::Buf(_)) = self.sent
-            && let Buffers::One(Part::Buf(buf)) = std::mem::take(&mut self.sent)
+            && let Buffers::One(Part::Buf(buf)) = mem::take(&mut self.sent)
         {
             drop(buf);
         }
         if !self.sent.is_none() || self.owns_more() {
             (self.result, self.sent, self.destination) =
                 (Ok(Event::Done), Buffers::None, Buffers::None);
+        }
+    }
+
+    /// Moves it out field by field. Moved whole, its padding goes too, in pieces that stall the CPU.
+    #[inline(always)]
+    pub(crate) fn take(&mut self) -> Self {
+        let result = mem::replace(&mut self.result, Ok(Event::Done));
+        let (sent, destination) = (mem::take(&mut self.sent), mem::take(&mut self.destination));
+        Self {
+            result,
+            body: self.body.take(),
+            sent,
+            destination,
+            header: self.header.in_pieces(),
+            ..*self
+        }
+    }
+
+    /// Whether it is a reply with a short header, for a call that had no destination.
+    #[inline(always)]
+    pub(crate) fn is_plain_reply(&self) -> bool {
+        matches!(self.result, Ok(Event::Reply(_)))
+            && self.destination.is_none()
+            && !self.header.view().is_long()
+    }
+
+    /// Moves such a reply out, copying only the parts that it uses.
+    #[inline(always)]
+    pub(crate) fn take_plain_reply(&mut self) -> Self {
+        let len = if let Ok(Event::Reply(len)) = self.result { len } else { 0 };
+        Self {
+            user_data: self.user_data,
+            connection: self.connection,
+            more: false,
+            result: Ok(Event::Reply(len)),
+            header: self.header.short(),
+            body: self.body.take(),
+            sent: mem::take(&mut self.sent),
+            destination: Buffers::None,
+            id: 0,
         }
     }
 

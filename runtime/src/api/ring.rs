@@ -132,6 +132,7 @@ impl Ring {
         if self.state.backlog.len() == 0 && self.state.slots.has_room(0, 1 + op.replicas().len()) {
             self.push(op)
         } else {
+            std::hint::cold_path();
             self.state.prepare_and_push(self.client.pool(), op, true)
         }
     }
@@ -141,6 +142,13 @@ impl Ring {
     pub(crate) fn peek_user_data(&self) -> Option<u64> {
         let queue = &self.state.completions;
         (self.state.pool.fork_guard.is_parent() && queue.is_ready()).then(|| queue.word(1))
+    }
+
+    /// For after [`Self::peek_user_data`]: takes that entry into `blank`, which owns nothing. Returns
+    /// whether it was for the application's eyes.
+    #[inline(always)]
+    pub(crate) fn reap_peeked(&mut self, blank: &mut Completion) -> bool {
+        self.state.reap(blank)
     }
 
     /// Makes sure that the reactor sees what was pushed.

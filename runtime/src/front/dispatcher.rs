@@ -2,7 +2,7 @@
 //! a task, sleeps on the ring's fd and deals the completions out.
 
 use super::batching::Batching;
-use super::operations::{Last, Operation, Operations, Role};
+use super::operations::{Operation, Operations, Role};
 use super::scope::Scope;
 use crate::error::Reason;
 use crate::memory::PostponedDrops;
@@ -158,12 +158,12 @@ impl Dispatcher {
         make: impl FnOnce() -> Op<'a>,
         waker: &Waker,
     ) -> Result<Claim<&Self>> {
-        let user_data = Some(self.push_and(make, true, |it| it.waker = Some(waker.clone()))?);
+        let user_data = Some(self.push_and(make, true, |it| it.set_waker(waker))?);
         Ok(Claim { dispatcher: self, user_data })
     }
 
     fn push(&self, op: Op<'_>, role: Role, flushes: bool) -> Result<u64, SubmitError> {
-        self.push_and(|| op, flushes, |operation| operation.role = role)
+        self.push_and(|| op, flushes, |it| (it.role, it.waker) = (role, None))
     }
 
     /// The operation is made last, so that one of a known kind is built straight into the ring.
@@ -233,7 +233,7 @@ impl Dispatcher {
         let mut claim: Option<Claim<&Self>> = None;
         poll_fn(move |task| match &mut claim {
             Some(claim) => {
-                if let Some(reply) = claim.success() {
+                if let Some(reply) = claim.plain_reply() {
                     return reply.take();
                 }
                 claim.poll_completion(task.waker()).map(succeed)
@@ -272,6 +272,7 @@ impl Dispatcher {
         } else if (if_empty != IfEmpty::Arm && is_waiting) || !ring.arm() {
             Turn::Empty
         } else {
+            state.operations.drop_spare_wakers();
             Turn::Armed
         }
     }
@@ -286,7 +287,7 @@ impl Dispatcher {
         state.ring = None;
         state.pump.wake_by_ref();
         for operation in state.operations.iter_mut() {
-            operation.waker.iter().for_each(Waker::wake_by_ref);
+            operation.waker.take().into_iter().for_each(Waker::wake);
             if let Role::Watched(mut hear) = mem::take(&mut operation.role) {
                 hear(cut_short());
             }
@@ -297,7 +298,7 @@ impl Dispatcher {
 impl State {
     /// Sees to it that what was pushed leaves, and that the pump looks out for its end. A task's
     /// operation goes at once if it is alone, and otherwise with the pump's next turn.
-    #[inline]
+    #[inline(always)]
     fn send_off(&mut self) {
         let Some(ring) = &mut self.ring else { return };
         if !self.pump_is_task {
@@ -324,20 +325,23 @@ impl State {
     fn deal_out_next(&mut self) -> bool {
         let Some(ring) = &mut self.ring else { return false };
         let Some(guess) = ring.peek_user_data() else { return false };
-        let Some(Operation { role: Role::Plain, waker, last: last @ Last(Poll::Pending), .. }) =
+        let Some(operation @ Operation { role: Role::Plain, has_ended: false, .. }) =
             self.operations.find(guess)
         else {
             return self.reap_and_deal_out();
         };
-        let next = last.insert(Completion::default());
-        let has_any = ring.complete_into(next);
+        let next = &mut operation.last;
+        let has_any = ring.reap_peeked(next);
         if has_any && next.user_data == guess && !next.more {
-            waker.take().into_iter().for_each(Waker::wake);
+            operation.has_ended = true;
+            operation.wake();
             self.batching.note_dealt();
-        } else if let Some(other) = last.take().filter(|_| has_any) {
+        } else if has_any {
+            std::hint::cold_path();
+            let other = mem::take(next);
             self.deal_out(other);
         }
-        has_any
+        true
     }
 
     #[inline(never)]
@@ -365,11 +369,12 @@ impl State {
             }
             Role::Plain | Role::Accepts(_) => {
                 if is_last {
-                    operation.last.insert(completion);
+                    (operation.last, operation.has_ended) = (completion, true);
                     self.batching.note_dealt();
-                } else {
-                    operation.events.push_back(completion);
+                    return operation.wake();
                 }
+                operation.events.push_back(completion);
+                // One wake-up does for all the events until its reader next finds none.
                 return operation.waker.take().into_iter().for_each(Waker::wake);
             }
             Role::Watched(hear) => hear(completion),
@@ -381,15 +386,15 @@ impl State {
     }
 }
 
-/// A completion that is still in its record, which is free once the lock is.
+/// A reply that is still in its record, which is free once the lock is.
 #[must_use = "the next operation would find it there"]
-pub(super) struct Success<'a>(MutexGuard<'a, State>, u64);
+pub(super) struct PlainReply<'a>(MutexGuard<'a, State>, u64);
 
-impl Success<'_> {
-    /// It is copied once, where [`Claim::poll_completion`] takes several times.
+impl PlainReply<'_> {
+    /// It is built in the caller, where [`Claim::poll_completion`] copies all of one several times.
     #[inline(always)]
     pub(super) fn take(mut self) -> Poll<Result<Completion>> {
-        mem::replace(&mut self.0.operations.get(self.1).last.0, Poll::Pending)
+        Poll::Ready(Ok(self.0.operations.get(self.1).last.take_plain_reply()))
     }
 }
 
@@ -400,16 +405,22 @@ pub(super) struct Claim<D: Deref<Target = Dispatcher>> {
 }
 
 impl<D: Deref<Target = Dispatcher>> Claim<D> {
-    /// The final completion, if that is a success that has come with no events before it.
+    /// The final completion, if that has come and is a plain reply.
     #[inline(always)]
-    pub(super) fn success(&mut self) -> Option<Success<'_>> {
+    pub(super) fn plain_reply(&mut self) -> Option<PlainReply<'_>> {
         let user_data = self.user_data.filter(|_| !self.dispatcher.maker.has_forked())?;
         let mut state = lock(&self.dispatcher.state);
-        state.operations.remove_if_succeeded(user_data).then(|| {
+        state.operations.remove_if_answered(user_data).then(|| {
             self.user_data = None;
             state.batching.note_taken();
-            Success(state, user_data)
+            PlainReply(state, user_data)
         })
+    }
+
+    /// Whether the final completion has been taken, so that dropping it does nothing.
+    #[inline(always)]
+    pub(super) fn has_ended(&self) -> bool {
+        self.user_data.is_none()
     }
 
     /// Not to be called after the final one.
@@ -423,13 +434,11 @@ impl<D: Deref<Target = Dispatcher>> Claim<D> {
         if !operation.events.is_empty() {
             return operation.events.pop_front().map_or(Poll::Pending, Poll::Ready);
         }
-        if operation.last.0.is_pending() && state.ring.is_some() {
-            if !operation.waker.as_ref().is_some_and(|known| known.will_wake(waker)) {
-                operation.waker = Some(waker.clone());
-            }
+        if !operation.has_ended && state.ring.is_some() {
+            operation.set_waker(waker);
             return Poll::Pending;
         }
-        let last = operation.last.take().unwrap_or_else(cut_short);
+        let last = operation.take_last().unwrap_or_else(cut_short);
         self.user_data = None;
         state.batching.note_taken();
         state.operations.remove(user_data);
@@ -455,7 +464,7 @@ impl<D: Deref<Target = Dispatcher>> Claim<D> {
         let Some(user_data) = self.user_data.take() else { return };
         let operations = &mut lock(&self.dispatcher.state).operations;
         match operations.get(user_data) {
-            Operation { last: Last(Poll::Ready(_)), .. } => operations.remove(user_data),
+            Operation { has_ended: true, .. } => operations.remove(user_data),
             going => {
                 *going = Operation { role: Role::Watched(Box::new(drop)), ..Default::default() }
             }
@@ -473,7 +482,7 @@ impl<D: Deref<Target = Dispatcher>> Claim<D> {
         let state = &mut *lock(&self.dispatcher.state);
         let operation = state.operations.get(user_data);
         (operation.role, operation.waker) = (Role::Unwanted, None);
-        let (events, last) = (mem::take(&mut operation.events), operation.last.take());
+        let (events, last) = (mem::take(&mut operation.events), operation.take_last());
         if last.is_some() {
             state.operations.remove(user_data);
         } else {

@@ -1,9 +1,10 @@
 //! A shared ring's records of its operations. They are large, and so are used again in place.
 
-use crate::{Completion, Connection, Result};
+use crate::{Completion, Connection};
 use std::collections::{BTreeMap, VecDeque};
+use std::mem;
 use std::sync::{Arc, Mutex};
-use std::task::{Poll, Waker};
+use std::task::Waker;
 
 /// The last connection that a listen accepted at each place of the client's table.
 pub(super) type Accepted = Arc<Mutex<BTreeMap<u16, Connection>>>;
@@ -23,33 +24,33 @@ pub(super) enum Role {
 }
 
 #[derive(Default)]
+#[repr(C)]
 pub(super) struct Operation {
     pub role: Role,
+    /// A call leaves it here, since its task is the likeliest to take the record next.
     pub waker: Option<Waker>,
     pub events: VecDeque<Completion>,
-    pub last: Last,
+    /// Whether `last` is the final completion. If not, that owns nothing.
+    pub has_ended: bool,
+    pub last: Completion,
 }
 
-/// An operation's final completion, in the very type that a call's future gives, which spares a copy.
-/// A failure is inside the completion.
-pub(super) struct Last(pub Poll<Result<Completion>>);
-
-impl Default for Last {
-    fn default() -> Self {
-        Self(Poll::Pending)
-    }
-}
-
-impl Last {
+impl Operation {
     #[inline(always)]
-    pub(super) fn insert(&mut self, completion: Completion) -> &mut Completion {
-        self.0 = Poll::Ready(Ok(completion));
-        let Poll::Ready(Ok(completion)) = &mut self.0 else { unreachable!("it was just set") };
-        completion
+    pub(super) fn set_waker(&mut self, waker: &Waker) {
+        if !self.waker.as_ref().is_some_and(|known| known.will_wake(waker)) {
+            std::hint::cold_path();
+            self.waker = Some(waker.clone());
+        }
     }
 
-    pub(super) fn take(&mut self) -> Option<Completion> {
-        if let Poll::Ready(last) = std::mem::take(self).0 { last.ok() } else { None }
+    #[inline(always)]
+    pub(super) fn wake(&self) {
+        self.waker.iter().for_each(Waker::wake_by_ref);
+    }
+
+    pub(super) fn take_last(&mut self) -> Option<Completion> {
+        mem::take(&mut self.has_ended).then(|| mem::take(&mut self.last))
     }
 }
 
@@ -59,6 +60,8 @@ pub(super) struct Operations {
     free: Vec<u32>,
     /// Goes into `user_data`, so that a late cancel cannot hit the next holder of a record.
     serial: u32,
+    /// How many at the start of `free` are known to have no waker.
+    wakerless: usize,
 }
 
 impl Operations {
@@ -67,6 +70,7 @@ impl Operations {
     pub(super) fn insert(&mut self) -> u64 {
         self.serial = self.serial.wrapping_add(1);
         let index = self.free.pop().unwrap_or_else(|| self.grow());
+        self.wakerless = self.wakerless.min(self.free.len());
         u64::from(self.serial) << 32 | u64::from(index)
     }
 
@@ -91,18 +95,23 @@ impl Operations {
         self.free.push(user_data as u32);
     }
 
-    /// Frees a record that has nothing but a success, which the caller has to take out of it.
+    /// Frees a record that has nothing but a plain reply, which the caller has to take out of it.
     #[inline(always)]
-    pub(super) fn remove_if_succeeded(&mut self, user_data: u64) -> bool {
-        let has_succeeded = matches!(
-            &self.records[user_data as u32 as usize],
-            Operation { role: Role::Plain, waker: None, events, last: Last(Poll::Ready(Ok(last))) }
-                if events.is_empty() && last.result.is_ok()
-        );
-        if has_succeeded {
+    pub(super) fn remove_if_answered(&mut self, user_data: u64) -> bool {
+        let Operation { role, events, has_ended, last, .. } = self.get(user_data);
+        let is_answered =
+            *has_ended && matches!(role, Role::Plain) && events.is_empty() && last.is_plain_reply();
+        if is_answered {
+            *has_ended = false;
             self.free.push(user_data as u32);
         }
-        has_succeeded
+        is_answered
+    }
+
+    /// Drops the wakers that calls have left behind, each of which keeps a task's memory.
+    pub(super) fn drop_spare_wakers(&mut self) {
+        let from = mem::replace(&mut self.wakerless, self.free.len());
+        self.free[from..].iter().for_each(|&index| self.records[index as usize].waker = None);
     }
 
     /// The blank ones too.

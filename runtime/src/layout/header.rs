@@ -3,27 +3,36 @@
 use crate::memory::Span;
 use crate::wire::{LONGEST_HEADER, MAX_HEADER, whole_words};
 use std::fmt;
+use std::hint::black_box;
 use std::marker::PhantomData;
 use std::mem::{MaybeUninit, offset_of};
 use std::ops::Deref;
 use std::{ptr, slice};
 use zerocopy::IntoBytes;
 
+/// 16 bytes that one instruction moves.
+#[cfg(target_arch = "x86_64")]
+type Vector = std::arch::x86_64::__m128i;
+#[cfg(not(target_arch = "x86_64"))]
+type Vector = u128;
+
 /// The few bytes that travel with a message without a buffer. It reads as a `[u8]`.
 #[derive(Clone, Copy)]
-#[repr(C)]
+#[repr(C, align(16))]
 pub struct Header {
     /// A byte in a queue. Here it is wide, since a wide load stalls behind the store of a byte.
     pub(crate) len: usize,
+    /// Aligns the words, since a wide store that crosses a page takes tens of cycles.
+    _gap: u64,
     pub(crate) words: [u64; MAX_HEADER / 8],
     /// Written as far as the word that `len` ends in, so a short header never pays for it.
-    tail: MaybeUninit<[u64; (LONGEST_HEADER - MAX_HEADER) / 8]>,
+    tail: [MaybeUninit<Vector>; (LONGEST_HEADER - MAX_HEADER) / 16],
 }
 
 impl Default for Header {
     #[inline(always)]
     fn default() -> Self {
-        Self { len: 0, words: [0; MAX_HEADER / 8], tail: MaybeUninit::uninit() }
+        Self { len: 0, _gap: 0, words: [0; MAX_HEADER / 8], tail: [MaybeUninit::uninit(); _] }
     }
 }
 
@@ -40,6 +49,19 @@ impl Header {
 
     pub(crate) fn from_words(words: &[u64]) -> Self {
         Self::new(words.as_bytes()).expect("the words fit a header")
+    }
+
+    /// A copy of one that is not long, which leaves the tail alone.
+    #[inline(always)]
+    pub(crate) fn short(&self) -> Self {
+        Self { len: self.len.min(MAX_HEADER), words: self.words, ..Self::default() }
+    }
+
+    /// A copy whose tail is many values and not one block, so that a caller who also has short
+    /// headers does not copy the block with each move of those.
+    #[inline(always)]
+    pub(crate) fn in_pieces(&self) -> Self {
+        Self { tail: self.tail.map(black_box), ..*self }
     }
 
     /// To be written before the header is next used.

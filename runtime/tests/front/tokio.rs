@@ -1,14 +1,15 @@
 use crate::{MODES, PATIENCE, Peer, address, config, shallow_config};
 use std::pin::pin;
-use std::sync::mpsc;
-use std::task::{Context, Waker};
+use std::sync::{Arc, mpsc};
+use std::task::{Context, Wake, Waker};
 use std::thread;
 use std::time::{Duration, Instant};
 use tokio::runtime::{Builder, Runtime};
 use tokio::task::{JoinSet, yield_now};
-use verbring::tokio::{Requests, SharedRing};
+use verbring::tokio::{Channel, Requests, SharedRing};
 use verbring::{
-    Client, Config, Connection, Daemon, DaemonConfig, ErrorKind, Event, Idle, Mode, Op, Outcome,
+    Client, Config, Connection, Daemon, DaemonConfig, ErrorKind, Event, Idle, LONGEST_HEADER, Mode,
+    Op, Outcome,
 };
 
 /// With no timers at all.
@@ -275,5 +276,79 @@ fn a_server_that_reads_nothing_still_accepts() {
             client.run(Op::send(first).receipt()).await.unwrap().result.unwrap();
         }
         assert_ne!(client.connect(requests.addresses()).await.unwrap(), first);
+    });
+}
+
+#[test]
+fn replies_of_every_header_length_come_whole_with_their_buffers() {
+    run(1, async || {
+        let mut config = config();
+        config.max_header = LONGEST_HEADER;
+        let [ring, server] = [(); 2].map(|()| attach(&Mode::Embedded, config.clone()));
+        let requests = server.serve(&address()).await.unwrap();
+        let channel = Channel::new(&ring, requests.addresses());
+        tokio::spawn(echo(server, requests));
+        let connection = channel.connect().await.unwrap();
+        // Long and short in turn, so that each finds the other's bytes in the record.
+        for len in (0..=LONGEST_HEADER / 2).flat_map(|len| [len, LONGEST_HEADER - len]) {
+            let header: Vec<u8> = (0..len).map(|at| (at * 7 + len) as u8).collect();
+            let body = || ring.pool().copy(&[len as u8; 700]).unwrap();
+            let replies =
+                [channel.call(&header, body()).await, ring.call(connection, &header, body()).await];
+            for reply in replies.map(Result::unwrap) {
+                assert!(matches!(reply.result, Ok(Event::Reply(700))) && !reply.more);
+                assert_eq!((&*reply.header, reply.connection), (&header[..], connection));
+                assert_eq!(*reply.body.unwrap(), [len as u8; 700]);
+                assert_eq!(*reply.sent.into_buf().unwrap(), [len as u8; 700]);
+            }
+        }
+        assert_eq!(ring.pool().in_use(), 0);
+    });
+}
+
+#[test]
+fn a_call_that_is_dropped_before_it_is_sent_drops_its_body() {
+    run(1, async || {
+        let ring = attach(&Mode::Embedded, config());
+        let nobody = Channel::new(&ring, &address());
+        for polls in 0..3 {
+            let mut call = Box::pin(nobody.call(b"", ring.pool().alloc(50_000).unwrap()));
+            for _ in 0..polls {
+                assert!(call.as_mut().poll(&mut Context::from_waker(Waker::noop())).is_pending());
+            }
+            assert!(ring.pool().in_use() >= 50_000);
+            drop(call);
+            assert!(ring.pool().in_use() < 50_000, "after {polls} polls");
+        }
+    });
+}
+
+#[test]
+fn a_ring_that_falls_asleep_keeps_no_waker_of_a_call_that_has_ended() {
+    struct Task;
+    impl Wake for Task {
+        fn wake(self: Arc<Self>) {}
+    }
+    run(1, async || {
+        let [ring, server] = [(); 2].map(|()| attach(&Mode::Embedded, config()));
+        let requests = server.serve(&address()).await.unwrap();
+        let connection = ring.connect(requests.addresses()).await.unwrap();
+        tokio::spawn(echo(server, requests));
+        let task = Arc::new(Task);
+        let waker = Waker::from(Arc::clone(&task));
+        let mut calls = [(); 3].map(|()| Box::pin(ring.call(connection, b"", None)));
+        let mut poll = |nth: usize| calls[nth].as_mut().poll(&mut Context::from_waker(&waker));
+        assert!((0..3).all(|nth| poll(nth).is_pending()));
+        for nth in 0..3 {
+            while poll(nth).is_pending() {
+                yield_now().await;
+            }
+        }
+        drop(waker);
+        // The pump may have gone to sleep before the reply was taken.
+        ring.run(Op::nop()).await.unwrap();
+        while Arc::strong_count(&task) > 1 {
+            yield_now().await;
+        }
     });
 }

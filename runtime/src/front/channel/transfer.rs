@@ -5,7 +5,8 @@ use super::link::Session;
 use crate::front::dispatcher::{Claim, Dispatcher};
 use crate::sys::NEVER;
 use crate::{Buffers, Completion, Error, ErrorKind, Op, Outcome, Result};
-use std::mem;
+use std::mem::{self, ManuallyDrop};
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::pin::Pin;
 use std::task::{Context, Poll, Waker, ready};
 use std::time::Duration;
@@ -18,7 +19,8 @@ impl Channel {
         header: &'a [u8],
         body: Buffers,
     ) -> Transfer<'a, IS_CALL> {
-        let (has_body, stage) = (!body.parts().is_empty(), Stage::New);
+        let has_body = !body.parts().is_empty();
+        let (body, stage) = (ManuallyDrop::new(body), ManuallyDrop::new(Stage::New));
         Transfer {
             channel: self,
             header,
@@ -38,14 +40,14 @@ pub(in crate::front) struct Transfer<'a, const IS_CALL: bool> {
     channel: &'a Channel,
     header: &'a [u8],
     /// Empty while the ring has it.
-    body: Buffers,
+    body: ManuallyDrop<Buffers>,
     has_body: bool,
     deadline: u64,
     /// Until when it waits for a connection; 0 before its first wait.
     patience: u64,
     /// The last that it was tried on.
     session: u64,
-    stage: Stage<'a>,
+    stage: ManuallyDrop<Stage<'a>>,
 }
 
 enum Stage<'a> {
@@ -55,7 +57,7 @@ enum Stage<'a> {
 }
 
 impl<const IS_CALL: bool> Transfer<'_, IS_CALL> {
-    #[inline]
+    #[inline(never)]
     fn start(&mut self, waker: &Waker) -> Result<()> {
         self.deadline = self.channel.deadline();
         match self.channel.shared.link.last_session() {
@@ -65,20 +67,20 @@ impl<const IS_CALL: bool> Transfer<'_, IS_CALL> {
         Ok(())
     }
 
-    #[inline(never)]
+    #[inline(always)]
     fn send(&mut self, (connection, session): Session, waker: &Waker) -> Result<()> {
         let left =
             (self.deadline != NEVER).then(|| self.deadline.saturating_sub(self.channel.now()));
         if left == Some(0) {
             return Err(ErrorKind::TimedOut.into());
         }
-        let (header, body) = (self.header, &mut self.body);
+        let (header, body) = (self.header, &mut *self.body);
         let make = || {
             let op = if IS_CALL { Op::call(connection) } else { Op::send(connection) };
             op.header(header).timeout(left.map(Duration::from_nanos)).body(mem::take(body))
         };
         let claim = self.channel.shared.dispatcher.transfer(make, waker)?;
-        (self.session, self.stage) = (session, Stage::Sent(claim));
+        (self.session, *self.stage) = (session, Stage::Sent(claim));
         Ok(())
     }
 
@@ -87,52 +89,75 @@ impl<const IS_CALL: bool> Transfer<'_, IS_CALL> {
         if self.patience == 0 {
             self.patience = self.channel.patience(self.deadline);
         }
-        self.stage =
+        *self.stage =
             Stage::Connecting(Box::pin(self.channel.await_session(self.session, self.patience)));
         waker.wake_by_ref();
     }
 
+    /// Leaves a success in `done`.
     #[inline(never)]
-    fn poll_rest(&mut self, task: &mut Context<'_>) -> Poll<Result<Completion>> {
-        match &mut self.stage {
+    fn poll_rest(&mut self, task: &mut Context<'_>, done: &mut Completion) -> Poll<Result<()>> {
+        match &mut *self.stage {
             Stage::New => self.start(task.waker())?,
             Stage::Connecting(session) => {
                 let open = ready!(session.as_mut().poll(task))?;
                 self.send(open, task.waker())?
             }
             Stage::Sent(claim) => {
-                let done = ready!(claim.poll_completion(task.waker()));
-                let Err(error) = done.result else { return Poll::Ready(Ok(done)) };
-                if !is_turned_back(&error) || done.sent.parts().is_empty() == self.has_body {
-                    return Poll::Ready(Err(explain(error, &done.header)));
+                *done = ready!(claim.poll_completion(task.waker()));
+                let Err(error) = &done.result else { return Poll::Ready(Ok(())) };
+                if !is_turned_back(error) || done.sent.parts().is_empty() == self.has_body {
+                    return Poll::Ready(Err(explain(error.clone(), &done.header)));
                 }
-                self.body = done.sent;
+                *self.body = mem::take(&mut done.sent);
                 self.await_next_session(task.waker());
             }
         }
         Poll::Pending
+    }
+
+    /// If this could unwind, every `await` would first have to copy its reply to where that could drop it.
+    /// Only the destructor of a body's owner can panic here, and the panic hook reports that.
+    #[cold]
+    #[inline(never)]
+    fn give_up(&mut self) {
+        let drop_parts = || (*self.stage, *self.body) = (Stage::New, Buffers::None);
+        mem::forget(catch_unwind(AssertUnwindSafe(drop_parts)));
+    }
+}
+
+impl<const IS_CALL: bool> Drop for Transfer<'_, IS_CALL> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        // The ring has had the body of one that was sent.
+        if !matches!(&*self.stage, Stage::Sent(claim) if claim.has_ended()) {
+            self.give_up();
+        }
     }
 }
 
 impl<const IS_CALL: bool> Future for Transfer<'_, IS_CALL> {
     type Output = Result<Completion>;
 
-    #[inline]
+    #[inline(always)]
     fn poll(self: Pin<&mut Self>, task: &mut Context<'_>) -> Poll<Self::Output> {
         let this = self.get_mut();
-        match &mut this.stage {
+        match &mut *this.stage {
             Stage::New => {
                 this.start(task.waker())?;
                 return Poll::Pending;
             }
             Stage::Sent(claim) => {
-                if let Some(done) = claim.success() {
-                    return done.take();
+                if let Some(reply) = claim.plain_reply() {
+                    return reply.take();
                 }
             }
             Stage::Connecting(_) => {}
         }
-        this.poll_rest(task)
+        std::hint::cold_path();
+        let mut done = Completion::default();
+        ready!(this.poll_rest(task, &mut done))?;
+        Poll::Ready(Ok(done.take()))
     }
 }
 
