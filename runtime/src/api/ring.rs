@@ -144,8 +144,8 @@ impl Ring {
         (self.state.pool.fork_guard.is_parent() && queue.is_ready()).then(|| queue.word(1))
     }
 
-    /// For after [`Self::peek_user_data`]: takes that entry into `blank`, which owns nothing. Returns
-    /// whether it was for the application's eyes.
+    /// For after [`Self::peek_user_data`]: takes that entry, or news that comes before it, into `blank`,
+    /// which owns nothing. Returns whether it was for the application's eyes.
     #[inline(always)]
     pub(crate) fn reap_peeked(&mut self, blank: &mut Completion) -> bool {
         self.state.reap(blank)

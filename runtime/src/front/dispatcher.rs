@@ -158,12 +158,12 @@ impl Dispatcher {
         make: impl FnOnce() -> Op<'a>,
         waker: &Waker,
     ) -> Result<Claim<&Self>> {
-        let user_data = Some(self.push_and(make, true, |it| it.set_waker(waker))?);
+        let user_data = Some(self.push_and(make, true, Some(waker), |_| {})?);
         Ok(Claim { dispatcher: self, user_data })
     }
 
     fn push(&self, op: Op<'_>, role: Role, flushes: bool) -> Result<u64, SubmitError> {
-        self.push_and(|| op, flushes, |it| (it.role, it.waker) = (role, None))
+        self.push_and(|| op, flushes, None, |operation| operation.role = role)
     }
 
     /// The operation is made last, so that one of a known kind is built straight into the ring.
@@ -172,12 +172,15 @@ impl Dispatcher {
         &self,
         make: impl FnOnce() -> Op<'a>,
         flushes: bool,
+        waker: Option<&Waker>,
         fill: impl FnOnce(&mut Operation),
     ) -> Result<u64, SubmitError> {
         if let Err(error) = self.maker.check() {
             return Err(make().refuse(error));
         }
         let (level, timeout) = Scope::bounds(self.client.clock());
+        // It goes after the lock.
+        let _displaced: Option<Waker>;
         let _postponed = PostponedDrops::start();
         let state = &mut *lock(&self.state);
         let Some(ring) = &mut state.ring else {
@@ -185,6 +188,7 @@ impl Dispatcher {
             return Err(make().refuse(error));
         };
         let user_data = state.operations.insert();
+        _displaced = state.operations.get(user_data).set_waker(waker);
         if let Err(refused) = ring.push_in_turn(make().bounded(level, timeout).user_data(user_data))
         {
             state.operations.remove(user_data);
@@ -272,9 +276,15 @@ impl Dispatcher {
         } else if (if_empty != IfEmpty::Arm && is_waiting) || !ring.arm() {
             Turn::Empty
         } else {
-            state.operations.drop_spare_wakers();
             Turn::Armed
         }
+    }
+
+    /// Lets go of the tasks whose calls have ended, outside the lock. `room` is empty.
+    #[cfg(feature = "nonblocking")]
+    pub(super) fn drop_spare_wakers(&self, room: &mut Vec<Waker>) {
+        room.extend(lock(&self.state).operations.take_spare_wakers());
+        room.clear();
     }
 
     /// Drops the ring, which ends the pump, and fails what is under way.
@@ -435,7 +445,7 @@ impl<D: Deref<Target = Dispatcher>> Claim<D> {
             return operation.events.pop_front().map_or(Poll::Pending, Poll::Ready);
         }
         if !operation.has_ended && state.ring.is_some() {
-            operation.set_waker(waker);
+            operation.set_waker(Some(waker));
             return Poll::Pending;
         }
         let last = operation.take_last().unwrap_or_else(cut_short);

@@ -36,12 +36,13 @@ pub(super) struct Operation {
 }
 
 impl Operation {
+    /// Returns the waker that it displaces. That may own a task, whose destructor may want the lock.
     #[inline(always)]
-    pub(super) fn set_waker(&mut self, waker: &Waker) {
-        if !self.waker.as_ref().is_some_and(|known| known.will_wake(waker)) {
-            std::hint::cold_path();
-            self.waker = Some(waker.clone());
+    pub(super) fn set_waker(&mut self, waker: Option<&Waker>) -> Option<Waker> {
+        if self.waker.as_ref().zip(waker).is_some_and(|(known, waker)| known.will_wake(waker)) {
+            return None;
         }
+        mem::replace(&mut self.waker, waker.cloned())
     }
 
     #[inline(always)]
@@ -65,7 +66,7 @@ pub(super) struct Operations {
 }
 
 impl Operations {
-    /// Takes a blank record, and gives the `user_data` that names it.
+    /// Takes a record that is blank but for a spare waker, and gives the `user_data` that names it.
     #[inline(always)]
     pub(super) fn insert(&mut self) -> u64 {
         self.serial = self.serial.wrapping_add(1);
@@ -108,10 +109,11 @@ impl Operations {
         is_answered
     }
 
-    /// Drops the wakers that calls have left behind, each of which keeps a task's memory.
-    pub(super) fn drop_spare_wakers(&mut self) {
+    /// The wakers that calls have left behind.
+    #[cfg(feature = "nonblocking")]
+    pub(super) fn take_spare_wakers(&mut self) -> impl Iterator<Item = Waker> {
         let from = mem::replace(&mut self.wakerless, self.free.len());
-        self.free[from..].iter().for_each(|&index| self.records[index as usize].waker = None);
+        self.free[from..].iter().filter_map(|&index| self.records[index as usize].waker.take())
     }
 
     /// The blank ones too.

@@ -178,7 +178,8 @@ impl ClientCtx {
         }
     }
 
-    /// Takes a bounded batch from a queue. Returns whether there was work.
+    /// Takes a bounded batch from a queue whose watch has fired, or that has none. Returns `false` if
+    /// it is a link that had no work after all.
     #[inline(always)]
     pub(super) fn serve(&mut self, env: &mut Env, queue: Queue) -> bool {
         self.refresh_time(env);
@@ -339,7 +340,7 @@ impl ClientCtx {
         if schedule.has_any() || !to_persist.is_empty() || self.commands.is_waiting() {
             self.follow_up(env);
         }
-        // The clock is read once for a batch, and after its messages have left.
+        // Only now, so that no message of the batch has waited for the clock.
         self.res.state.start_deadlines();
         let mut posted = self.res.state.ops.completions.take_posted(awake);
         while posted != 0 {

@@ -196,13 +196,10 @@ impl Reactor {
                 }
             });
         }
-        let (mut left, mut served) = (most, None);
-        while served.is_none()
-            && let Some(mut cursor) = self.env.poll_set.spin(&mut left)
-        {
-            served = self.serve_next(&mut cursor);
-        }
+        let mut left = most;
+        let found = self.env.poll_set.spin(&mut left);
         self.usage.polls += most - left;
+        let served = found.and_then(|mut cursor| self.serve_next(&mut cursor));
         served.inspect(|&client| _ = self.finish(client)).is_some()
     }
 
@@ -280,8 +277,9 @@ impl Reactor {
     /// Freeing a pool takes milliseconds, so the control thread does it.
     #[cold]
     fn detach(&mut self, place: u32) {
-        let mut client = self.clients.remove(place as usize);
-        client.unregister(&mut self.env);
+        // First, so that not even a panic drops a client whose words are still watched.
+        self.clients[place as usize].unregister(&mut self.env);
+        let client = self.clients.remove(place as usize);
         self.devices.remove(place);
         self.env.control.send(Request::RemoveMember(client.id(), client));
     }

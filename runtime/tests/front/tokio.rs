@@ -352,3 +352,32 @@ fn a_ring_that_falls_asleep_keeps_no_waker_of_a_call_that_has_ended() {
         }
     });
 }
+
+#[test]
+fn a_waker_that_a_call_left_behind_may_use_the_ring_as_it_is_dropped() {
+    /// As the task of an executor whose wakers own their futures.
+    struct Task(SharedRing);
+    impl Wake for Task {
+        fn wake(self: Arc<Self>) {}
+    }
+    impl Drop for Task {
+        fn drop(&mut self) {
+            _ = pin!(self.0.run(Op::nop())).poll(&mut Context::from_waker(Waker::noop()));
+        }
+    }
+    run(1, async || {
+        let [ring, server] = [(); 2].map(|()| attach(&Mode::Embedded, config()));
+        let requests = server.serve(&address()).await.unwrap();
+        let connection = ring.connect(requests.addresses()).await.unwrap();
+        tokio::spawn(echo(server, requests));
+        let task = Arc::new(Task(ring.clone()));
+        let (watched, waker) = (Arc::downgrade(&task), Waker::from(task));
+        let mut call = pin!(ring.call(connection, b"", None));
+        while call.as_mut().poll(&mut Context::from_waker(&waker)).is_pending() {
+            yield_now().await;
+        }
+        drop(waker);
+        ring.call(connection, b"", None).await.unwrap();
+        assert_eq!(watched.strong_count(), 0);
+    });
+}

@@ -117,7 +117,7 @@ impl<const IS_CALL: bool> Transfer<'_, IS_CALL> {
     }
 
     /// If this could unwind, every `await` would first have to copy its reply to where that could drop it.
-    /// Only the destructor of a body's owner can panic here, and the panic hook reports that.
+    /// So a panic ends here, once the panic hook has reported it.
     #[cold]
     #[inline(never)]
     fn give_up(&mut self) {
@@ -154,7 +154,9 @@ impl<const IS_CALL: bool> Future for Transfer<'_, IS_CALL> {
             }
             Stage::Connecting(_) => {}
         }
-        std::hint::cold_path();
+        if IS_CALL {
+            std::hint::cold_path();
+        }
         let mut done = Completion::default();
         ready!(this.poll_rest(task, &mut done))?;
         Poll::Ready(Ok(done.take()))

@@ -78,6 +78,7 @@ pub(super) async fn pump(closer: Closer, fd: AsyncFd<ParentFd>) {
     // Nothing happens in a simulation while this task has the thread.
     let may_spin = spin != 0 && clock.virtual_time.is_none();
     let (mut short_spin, mut quiet_since) = (ShortSpin::default(), None);
+    let mut spare_wakers = Vec::new();
     loop {
         let if_empty = match quiet_since {
             _ if short_spin.turns != 0 => IfEmpty::Spin,
@@ -96,8 +97,13 @@ pub(super) async fn pump(closer: Closer, fd: AsyncFd<ParentFd>) {
                 (if_empty == IfEmpty::Spin).then(|| short_spin.note_hit());
                 tokio::task::yield_now().await
             }
-            Turn::Armed if sleep(&fd).await => {}
-            Turn::Armed | Turn::Ended => return,
+            Turn::Armed => {
+                dispatcher.drop_spare_wakers(&mut spare_wakers);
+                if !sleep(&fd).await {
+                    return;
+                }
+            }
+            Turn::Ended => return,
         }
         quiet_since = None;
         if may_spin {
