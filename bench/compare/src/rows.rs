@@ -348,7 +348,10 @@ fn tokio() -> Vec<Row> {
             },
         )
     });
-    rows.collect()
+    let ring = probe("calls ring 32");
+    let again = ("itself", "itself", Subject::Again(ring.clone().into()));
+    let control = ours("tokio-control", "control: the same through a `Ring`", ring, Rate);
+    rows.chain([control.against(again, Target::None)]).collect()
 }
 
 /// What a command-line tool pays.

@@ -42,6 +42,7 @@ impl Operation {
         if self.waker.as_ref().zip(waker).is_some_and(|(known, waker)| known.will_wake(waker)) {
             return None;
         }
+        std::hint::cold_path();
         mem::replace(&mut self.waker, waker.cloned())
     }
 
