@@ -1,6 +1,6 @@
 //! A range of memory that another agent (a NIC, a peer, a client) may be touching.
 
-use super::{MemoryId, shared_bytes};
+use super::{MemoryId, PAGE, shared_bytes};
 use std::hint::cold_path;
 use std::ptr::{self, NonNull};
 use std::sync::atomic::AtomicU64;
@@ -178,8 +178,25 @@ impl Span {
         if target.is_contended() || source.is_contended() {
             return shared_bytes::copy(source, target);
         }
+        // A large `Vec` starts 16 bytes into a page, and the pool's buffers at 0.
+        let gap = target.start.addr().wrapping_sub(source.start.addr());
+        if (1..32).contains(&(gap % PAGE)) && gap >= source.len {
+            return target.copy_in_pieces(source);
+        }
         // SAFETY: both ranges are in bounds and mapped, and `copy` allows an overlap.
         unsafe { ptr::copy(source.start, target.start, source.len) }
+    }
+
+    /// For a target that lies just past its source within a page. AMD's `rep movsb` is nine times slower
+    /// there, and glibc uses that for all but short copies.
+    #[cold]
+    fn copy_in_pieces(self, source: Self) {
+        const PIECE: usize = 2048;
+        for offset in (0..self.len).step_by(PIECE) {
+            let [from, into] = [source, self].map(|span| span.skip(offset).take(PIECE));
+            // SAFETY: as in `copy_from`, which has made the two equally long.
+            unsafe { ptr::copy(from.start, into.start, into.len) }
+        }
     }
 
     /// Writes a message's header, of at most 64 bytes, and zeroes the rest of its last word. Two

@@ -1,4 +1,4 @@
-use super::{Arena, Mapping, PAGE, Placement, STRIDE};
+use super::{Arena, Mapping, PAGE, Placement, STRIDE, Span};
 use crate::testing::seeded;
 use proptest::prelude::*;
 use std::ops::Range;
@@ -94,4 +94,24 @@ fn a_forked_child_that_drops_a_mapping_keeps_what_it_has_put_there() {
         libc::waitpid(child, &mut status, 0);
     }
     assert_eq!(status, 0, "the child's own page was unmapped");
+}
+
+proptest! {
+    #![proptest_config(seeded(256))]
+
+    #[test]
+    fn a_copy_is_a_memmove_wherever_it_lies_in_its_pages(
+        pages in [0..4_usize, 0..4],
+        offsets in [0..48_usize, 0..48],
+        len in 0..3 * PAGE,
+    ) {
+        let [from, into] = [0, 1].map(|end| pages[end] * PAGE + offsets[end]);
+        let mut bytes: Vec<u8> = (0..7 * PAGE).map(|at| (at % 251) as u8).collect();
+        let mut expected = bytes.clone();
+        expected.copy_within(from..from + len, into);
+        // SAFETY: the bytes outlive the span, and are not borrowed meanwhile.
+        let all = unsafe { Span::new(bytes.as_mut_ptr(), bytes.len(), Span::PRIVATE) };
+        all.skip(into).copy_from(all.cut(from, len));
+        prop_assert!(bytes == expected);
+    }
 }
