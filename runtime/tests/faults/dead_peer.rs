@@ -65,7 +65,9 @@ impl<'a> Scene<'a> {
             self.peer.freeze()
         }
         for &ticket in ends {
-            assert_eq!(self.end.finish(ticket).disconnected().kind(), ErrorKind::PeerLost);
+            let done = self.end.finish(ticket);
+            let error = done.disconnected();
+            assert_eq!(error.kind(), ErrorKind::PeerLost, "{error}");
         }
         noticed_within(limit, struck);
     }
@@ -105,7 +107,7 @@ fn busy(scene: &Scene) {
         let done = scene.end.finish(call);
         match &done.result {
             Ok(_) => drop(done.carrying(Verb::Echo.of(size(nth), nth).bytes())),
-            Err(error) => assert_eq!(error.kind(), ErrorKind::PeerLost),
+            Err(error) => assert_eq!(error.kind(), ErrorKind::PeerLost, "{error}"),
         }
     }
 }

@@ -44,6 +44,29 @@ fn a_dead_peer_is_noticed_in_time_in_every_phase() {
     }
 }
 
+/// The kernel takes a dying process's memory away while its queue pairs still answer.
+#[test]
+fn a_request_that_fails_at_the_far_end_means_that_the_peer_is_lost() {
+    let far = [7, 9, 10, 11, 16, 20, 21].map(|status| (status, ErrorKind::PeerLost));
+    let near = [2, 4, 6].map(|status| (status, ErrorKind::System));
+    for (status, kind) in far.into_iter().chain(near) {
+        on_every_profile(|net| {
+            let (a, b) = net.pair();
+            b.inject(Fault::LinkDown);
+            let calls = a.start_calls(2, 40 * KIB);
+            net.pass(SECOND / 1000);
+            a.inject(Fault::FailRequest(status));
+            let error = a.await_loss();
+            assert_eq!(error.kind(), kind, "{error}");
+            assert!(error.to_string().contains(&format!("ibv_wc_status {status} ")), "{error}");
+            for call in calls {
+                assert_eq!(a.finish(call).result.unwrap_err().kind(), kind);
+            }
+            b.end.vanish();
+        });
+    }
+}
+
 #[test]
 fn a_close_ends_in_time_though_its_peer_dies() {
     for (fault, limit) in deaths() {

@@ -374,9 +374,10 @@ pub(crate) struct Status(pub u32);
 impl Status {
     pub(crate) const SUCCESS: Self = Self(0);
     pub(crate) const LOCAL_LENGTH: Self = Self(1);
+    pub(crate) const LOCAL_OPERATION: Self = Self(2);
+    pub(crate) const LOCAL_PROTECTION: Self = Self(4);
     pub(crate) const FLUSHED: Self = Self(5);
-    pub(crate) const REMOTE_INVALID_REQUEST: Self = Self(9);
-    pub(crate) const REMOTE_ACCESS: Self = Self(10);
+    pub(crate) const BIND: Self = Self(6);
     pub(crate) const RETRIES_EXCEEDED: Self = Self(12);
     pub(crate) const RNR_RETRIES_EXCEEDED: Self = Self(13);
 }

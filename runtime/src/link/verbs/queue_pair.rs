@@ -166,13 +166,22 @@ impl From<Fault> for Error {
                     "the peer died or stopped answering; connect again, and if only large \
                      messages fail, check the MTU of every hop",
                 ),
-                Status::LOCAL_LENGTH | Status::REMOTE_INVALID_REQUEST | Status::REMOTE_ACCESS => {
-                    Protocol.into()
-                }
-                Status(status) => Error::new(
+                Status::LOCAL_LENGTH => Protocol.into(),
+                Status::LOCAL_OPERATION | Status::LOCAL_PROTECTION | Status::BIND => Error::new(
                     System,
                     format_args!(
-                        "the NIC reported ibv_wc_status {status} (vendor error {vendor_error:#x}); connect again"
+                        "the NIC refused a request with ibv_wc_status {} (vendor error \
+                         {vendor_error:#x}); see `dmesg`, then connect again",
+                        status.0
+                    ),
+                ),
+                // A dying process loses its regions and windows before its queue pairs, so even
+                // a refused key does not show that the peer broke the protocol.
+                Status(status) => Error::new(
+                    PeerLost,
+                    format_args!(
+                        "the peer is going away, or its NIC failed: ibv_wc_status {status} (vendor \
+                         error {vendor_error:#x}); connect again"
                     ),
                 ),
             },

@@ -73,6 +73,7 @@ impl Run {
             0..=3 => Fault::LinkDown,
             4 => Fault::RemoveDevice,
             5 => Fault::BreakCompletionQueue,
+            6 => Fault::FailRequest(self.rng.u32(9..=11)),
             _ => Fault::BreakQueuePair,
         };
         self.trace(host, format_args!("(its host) at {device}: {fault:?}, {flushes:?}"));

@@ -60,6 +60,7 @@ impl Run {
             18 | 19 => Fault::Flushes(Flushes::Kept),
             20 => Fault::Memlock(1 << self.rng.u32(16..23)),
             21 => return self.restart(at),
+            22 => Fault::FailRequest(self.rng.u32(9..=11)),
             _ => return (0..self.hosts.len()).for_each(|host| self.mend(host)),
         };
         self.inject(self.peers[at].host, fault);

@@ -2,7 +2,7 @@
 
 use super::fabric::{Fabric, Failure, Host, MAX_MTU, Owner, Verdict};
 use super::profile::Profile;
-use crate::link::verbs::device::{Cq, Endpoint, Event, Qp, Srq};
+use crate::link::verbs::device::{Cq, Endpoint, Event, Qp, Srq, Status};
 use crate::sys::nanos;
 use std::net::IpAddr;
 use std::time::Duration;
@@ -49,6 +49,9 @@ pub enum Fault {
     BreakCompletionQueue,
     /// So has one of its shared receive queues, and every queue pair that uses it.
     BreakSharedReceiveQueue,
+    /// One of the device's queue pairs that have work under way, chosen by the seed, ends its
+    /// oldest request with this `ibv_wc_status`, which is not 0. A dying peer can cause 9, 10 or 11.
+    FailRequest(u32),
     /// One call of the host fails. For a post, work requests are counted rather than calls, so
     /// that a chain fails part-way.
     Fail {
@@ -183,6 +186,13 @@ impl Fabric {
             Fault::BreakSharedReceiveQueue => {
                 if let Some(srq) = self.pick(self.srqs.select(|srq| is_here(srq.owner))) {
                     self.break_srq(Srq(srq))?;
+                }
+            }
+            Fault::FailRequest(status) => {
+                assert_ne!(Status(status), Status::SUCCESS, "0 is the status of success");
+                let busy = self.qps.select(|qp| is_here(qp.owner) && qp.completed < qp.sends.len());
+                if let Some(qp) = self.pick(busy) {
+                    self.fail_qp(Qp(qp), Status(status))?;
                 }
             }
             Fault::Fail { call, after } => host.doomed.push((call, after)),
