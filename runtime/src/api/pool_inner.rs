@@ -16,6 +16,8 @@ use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize};
 
 /// Half of a first-level cache.
 const MAX_WARMED: usize = 16 << 10;
+/// The pages of all the buffers that one wait warms: a part of a second-level cache.
+const MAX_WARMED_PAGES: usize = 32;
 
 /// The part of a client that its buffers keep alive, so that any drop order is safe.
 pub(super) struct PoolInner {
@@ -38,7 +40,8 @@ pub(super) struct PoolInner {
     /// By a block's first page: its owners, less one.
     sharers: Box<[AtomicU32]>,
     send_pages: u32,
-    /// Of the last buffer that was allocated since a ring waited. `Relaxed`: a guess.
+    /// How many buffers were allocated since a ring waited, and the last one's length. `Relaxed`: a guess.
+    batch: AtomicUsize,
     last_len: AtomicUsize,
     releases: ReleaseWriter,
     notifier: Notifier,
@@ -61,6 +64,7 @@ impl PoolInner {
             mapping,
             sharers: (0..geometry.pool_len() / PAGE).map(|_| AtomicU32::new(0)).collect(),
             send_pages: (geometry.small_start() / PAGE) as u32,
+            batch: AtomicUsize::new(0),
             last_len: AtomicUsize::new(0),
             releases: segment.release_writer(),
             notifier: Notifier::new(hints.clone(), segment.release_hint()),
@@ -95,19 +99,26 @@ impl PoolInner {
 
     #[inline]
     pub(super) fn note_length(&self, len: usize) {
+        self.batch.store(self.batch.load(Relaxed).wrapping_add(1), Relaxed);
         self.last_len.store(len, Relaxed);
     }
 
-    /// For a thread that is about to wait. A free buffer's lines lie in the cache of the peer that
-    /// last read it, and filling it would wait for each, so the next one is fetched now.
+    /// For a thread that is about to wait: picks the buffers for another batch like its last. If that is
+    /// a small part of what is `in_flight`, the wait will be short, and there is time for only one.
     #[inline]
-    pub(super) fn warm_next_buffer(&self) {
-        let len = self.last_len.load(Relaxed);
-        if (1..=MAX_WARMED).contains(&len) {
-            self.note_length(0);
-            let Some(page) = self.arena.pick_next(len.div_ceil(PAGE)) else { return };
-            warm(self.mapping.as_ptr().wrapping_add(page * PAGE), len);
+    pub(super) fn next_batch(&self, in_flight: usize) -> ColdBuffers {
+        let (batch, len) = (self.batch.load(Relaxed), self.last_len.load(Relaxed));
+        if batch == 0 || !(1..=MAX_WARMED).contains(&len) {
+            return ColdBuffers::NONE;
         }
+        self.batch.store(0, Relaxed);
+        let pages = len.div_ceil(PAGE);
+        let left = if 2 * batch > in_flight { batch.min(MAX_WARMED_PAGES / pages) } else { 1 };
+        self.arena.pick_next(left * pages).map_or(ColdBuffers::NONE, |page| ColdBuffers {
+            next: self.mapping.as_ptr().wrapping_add(page * PAGE),
+            len,
+            left,
+        })
     }
 
     #[inline]
@@ -119,6 +130,29 @@ impl PoolInner {
                 self.doorbells[0].ring();
             }
         }
+    }
+}
+
+/// Free buffers that are about to be allocated. Their lines lie in the cache of the peer that last
+/// read them, and filling them would wait for each.
+pub(super) struct ColdBuffers {
+    next: *const u8,
+    len: usize,
+    left: usize,
+}
+
+impl ColdBuffers {
+    const NONE: Self = Self { next: std::ptr::null(), len: 0, left: 0 };
+
+    /// Fetches one, and returns whether more are left.
+    #[inline]
+    pub(super) fn warm_one(&mut self) -> bool {
+        if self.left != 0 {
+            warm(self.next, self.len);
+            self.next = self.next.wrapping_add(self.len.next_multiple_of(PAGE));
+            self.left -= 1;
+        }
+        self.left != 0
     }
 }
 

@@ -174,6 +174,13 @@ impl Ring {
         polled
     }
 
+    /// Whether the ring holds a completion already. Unlike [`Self::complete`], this neither flushes
+    /// nor has an embedded reactor look for more.
+    #[inline]
+    pub fn has_completion(&self) -> bool {
+        self.state.pool.fork_guard.is_parent() && self.state.is_ready()
+    }
+
     /// The next completion, if there is one now. It never waits.
     #[inline(always)]
     pub fn complete(&mut self) -> Option<Completion> {
@@ -301,7 +308,13 @@ impl Ring {
     fn idle(&mut self, patience: &mut Patience) -> bool {
         self.idler.reset();
         if self.state.unflushed.is_none() {
-            self.state.pool.warm_next_buffer();
+            let mut next_batch = self.state.pool.next_batch(self.state.slots.awaited);
+            while next_batch.warm_one() {
+                self.drive(1);
+                if self.state.completions.is_ready() {
+                    return true;
+                }
+            }
         }
         loop {
             let tries = self.idler.polls_at_a_time();

@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
 use std::sync::atomic::{AtomicU64, AtomicUsize};
 
 const WORD_PAGES: usize = 64;
-const NONE: usize = usize::MAX;
+const PICKED_PAGE: usize = 2 * WORD_PAGES;
 
 /// The bytes that one bitmap word covers; arenas are multiples of it.
 pub(crate) const STRIDE: usize = WORD_PAGES * PAGE;
@@ -29,10 +29,11 @@ impl Arena {
         self.general.take(count).or_else(|| for_reply.then(|| self.reserve.take(count))?)
     }
 
-    /// Picks the free run, of at most a word's pages, that the next [`Self::take`] will try first.
+    /// Picks the free run, of at most a word's pages, that the next calls of [`Self::take`] will
+    /// use up first.
     pub(crate) fn pick_next(&self, count: usize) -> Option<usize> {
         let page = self.general.find_short(count, self.general.used.len())?;
-        self.general.next.store(page, Relaxed);
+        self.general.picked.store(page * PICKED_PAGE + count, Relaxed);
         Some(self.general.first + page)
     }
 
@@ -54,20 +55,15 @@ pub(crate) struct Pages {
     used: Box<[AtomicU64]>,
     /// Where to start looking for a short run. Only a hint, so always `Relaxed`.
     lowest: AtomicUsize,
-    /// The page to try first, or `NONE`. A hint as well.
-    next: AtomicUsize,
+    /// The run to try first: its page times `PICKED_PAGE`, plus its length. A hint as well.
+    picked: AtomicUsize,
 }
 
 impl Pages {
     /// Both are in bytes, and `len` is a multiple of [`STRIDE`].
     pub(crate) fn new(start: usize, len: usize) -> Self {
         let used = (0..len / STRIDE).map(|_| AtomicU64::new(0)).collect();
-        Self {
-            first: start / PAGE,
-            used,
-            lowest: AtomicUsize::new(0),
-            next: AtomicUsize::new(NONE),
-        }
+        Self { first: start / PAGE, used, lowest: AtomicUsize::new(0), picked: AtomicUsize::new(0) }
     }
 
     pub(crate) fn len(&self) -> usize {
@@ -104,17 +100,18 @@ impl Pages {
 
     #[inline]
     fn take_short(&self, count: usize, words: usize) -> Option<usize> {
-        let mut page = self.next.load(Relaxed);
-        loop {
-            // The hint is to be tried once, and may have been for a shorter run.
-            if page % WORD_PAGES + count <= WORD_PAGES && page / WORD_PAGES < words {
-                self.next.store(NONE, Relaxed);
-                if self.claim(page / WORD_PAGES, low_bits(count) << (page % WORD_PAGES)) {
-                    return Some(page);
-                }
-            }
+        let picked = self.picked.load(Relaxed);
+        let (first, left) = (picked / PICKED_PAGE, picked % PICKED_PAGE);
+        let mut page = if count <= left && first / WORD_PAGES < words {
+            self.picked.store((first + count) * PICKED_PAGE + left - count, Relaxed);
+            first
+        } else {
+            self.find_short(count, words)?
+        };
+        while !self.claim(page / WORD_PAGES, low_bits(count) << (page % WORD_PAGES)) {
             page = self.find_short(count, words)?;
         }
+        Some(page)
     }
 
     #[inline]

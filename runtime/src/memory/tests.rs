@@ -15,6 +15,7 @@ fn arena() -> Arena {
 enum Step {
     Take { pages: usize, for_reply: bool },
     Give(prop::sample::Index),
+    Pick(usize),
 }
 
 fn step() -> impl Strategy<Value = Step> {
@@ -22,6 +23,7 @@ fn step() -> impl Strategy<Value = Step> {
     prop_oneof![
         3 => (pages, any::<bool>()).prop_map(|(pages, for_reply)| Step::Take { pages, for_reply }),
         2 => any::<prop::sample::Index>().prop_map(Step::Give),
+        1 => (1..=64_usize).prop_map(Step::Pick),
     ]
 }
 
@@ -53,6 +55,7 @@ proptest! {
                     used[page - FIRST..][..pages].fill(true);
                     held.push((page, pages));
                 }
+                Step::Pick(pages) => _ = arena.pick_next(pages),
                 Step::Give(_) if held.is_empty() => {}
                 Step::Give(which) => {
                     let (page, pages) = held.swap_remove(which.index(held.len()));
@@ -65,6 +68,16 @@ proptest! {
         held.into_iter().for_each(|(page, pages)| arena.give(page, pages));
         prop_assert_eq!(arena.take(GENERAL, false), Some(FIRST));
     }
+}
+
+#[test]
+fn a_picked_run_is_used_up_before_pages_that_were_freed_since() {
+    let arena = arena();
+    let held = arena.take(3, false).unwrap();
+    let picked = arena.pick_next(5).unwrap();
+    arena.give(held, 3);
+    let taken = [2, 2, 2, 1, 1].map(|pages| arena.take(pages, false).unwrap());
+    assert_eq!(taken, [picked, picked + 2, held, picked + 4, held + 2]);
 }
 
 #[test]
