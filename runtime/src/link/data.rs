@@ -33,7 +33,8 @@ pub(crate) trait Link: Wire {
         None
     }
 
-    /// Takes a bounded batch. Returns whether frames came, or room was made.
+    /// Takes a bounded batch: after [`Self::watch`] gave a watch, only the packet that fires it.
+    /// Returns whether frames came, or room was made.
     fn receive(&mut self, _sink: &mut dyn Sink) -> Result<bool> {
         Ok(false)
     }

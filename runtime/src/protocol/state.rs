@@ -67,6 +67,10 @@ pub(crate) struct ClientState {
     pub subscriptions: Subscriptions,
     /// Asked only about calls that have a timeout, once for a run of them.
     pub tell_time: Box<dyn Fn() -> u64 + Send>,
+    /// Whether the frames that are being taken had arrived when this poll began. Any reading of the
+    /// clock since then will do for them.
+    pub were_waiting: bool,
+    last_arrival: Option<u64>,
     /// Connections whose peers are jammed.
     pub jams: usize,
     /// Whether any work that was passed on is under way, if that was asked since the last tick.
@@ -100,6 +104,8 @@ impl ClientState {
             advice: Refusals::new(2 * geometry.slots),
             subscriptions: Subscriptions::new(geometry),
             tell_time: Box::new(|| 0),
+            were_waiting: false,
+            last_arrival: None,
             jams: 0,
             is_forwarding: None,
             watched_reply: None,
@@ -185,6 +191,19 @@ impl ClientState {
         if self.ops.has_deferred_deadlines() {
             self.ops.start_deadlines(&*self.tell_time);
         }
+    }
+
+    /// For frames that have just been taken: a time by which they had arrived.
+    #[inline(always)]
+    pub(super) fn arrival_time(&mut self) -> u64 {
+        let shared = self.last_arrival.filter(|_| self.were_waiting);
+        *self.last_arrival.insert(shared.unwrap_or_else(|| (self.tell_time)()))
+    }
+
+    /// Comes before the next poll begins.
+    #[inline(always)]
+    pub(crate) fn end_arrivals(&mut self) {
+        (self.were_waiting, self.last_arrival) = (false, None);
     }
 
     /// Copies out the address of a listen or connect.

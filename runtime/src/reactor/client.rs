@@ -179,10 +179,11 @@ impl ClientCtx {
     }
 
     /// Takes a bounded batch from a queue whose watch has fired, or that has none. Returns `false` if
-    /// it is a link that had no work after all.
+    /// it is a link that had no work after all. `was_waiting` is as for `ClientState::were_waiting`.
     #[inline(always)]
-    pub(super) fn serve(&mut self, env: &mut Env, queue: Queue) -> bool {
+    pub(super) fn serve(&mut self, env: &mut Env, queue: Queue, was_waiting: bool) -> bool {
         self.refresh_time(env);
+        self.res.state.were_waiting = was_waiting;
         match queue {
             Queue::Ring(ring) => {
                 // Many operations complete at once, and the line can be on its way meanwhile.
@@ -335,6 +336,7 @@ impl ClientCtx {
     /// known to be `awake`. Returns whether there was any of either.
     #[inline(always)]
     pub(super) fn finish(&mut self, env: &mut Env, awake: Option<u8>) -> bool {
+        self.res.state.end_arrivals();
         let ClientState { schedule, ops, to_persist, .. } = &mut self.res.state;
         let is_busy = !schedule.due.is_empty() || ops.completions.has_posted();
         if schedule.has_any() || !to_persist.is_empty() || self.commands.is_waiting() {
@@ -399,7 +401,7 @@ impl ClientCtx {
                 link.handle.get(&mut self.res.devices).clear_fd();
                 match link.key {
                     Some(key) => env.poll_set.add(key),
-                    None => _ = self.serve(env, queue),
+                    None => _ = self.serve(env, queue, false),
                 }
             }
             Queue::Path(conn, path) => {

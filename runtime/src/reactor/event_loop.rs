@@ -228,7 +228,8 @@ impl Reactor {
             let ask = |Source { client, queue }| self.clients[client as usize].watch(queue);
             // SAFETY: a queue is removed from the poll set before its link or client is dropped.
             let Source { client, queue } = unsafe { self.env.poll_set.next(cursor, ask) }?;
-            if self.clients[client as usize].serve(&mut self.env, queue) {
+            if self.clients[client as usize].serve(&mut self.env, queue, cursor.had_work_at_start())
+            {
                 self.env.poll_set.found_work(cursor);
                 return Some(client);
             }

@@ -3,6 +3,7 @@
 
 use crate::memory::{Hints, MAX_HINTS, Watch, Word};
 use std::cmp::Reverse;
+use std::ops::Range;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
@@ -141,8 +142,14 @@ impl<Q: Copy, W: Word> PollSet<Q, W> {
         if self.polled.len() > self.kept && self.leaving.is_empty() {
             self.shed(self.kept);
         }
+        let hinted = self.polled.len();
         self.take_hints();
-        Cursor { place: 0, key: 0 }
+        let has_fired = |polled: &&Polled| {
+            let entry = &self.entries[polled.key as usize];
+            entry.watch.is_some() && !entry.is_idle()
+        };
+        let seen = self.polled[hinted..].iter().take_while(has_fired).count();
+        Cursor { place: 0, key: 0, seen: hinted..hinted + seen }
     }
 
     #[inline(always)]
@@ -227,7 +234,7 @@ impl<Q: Copy, W: Word> PollSet<Q, W> {
             // The other side may be this core's second thread.
             std::hint::spin_loop();
         };
-        Some(Cursor { place, key: 0 })
+        Some(Cursor { place, key: 0, seen: 0..0 })
     }
 
     /// Stops polling all but the first `kept`, with one atomic for each run of keys in a word of the hints.
@@ -292,6 +299,16 @@ impl<Q: Copy, W: Word> PollSet<Q, W> {
 pub(super) struct Cursor {
     place: usize,
     key: u32,
+    /// The places of hinted queues whose watches had fired when the poll began.
+    seen: Range<usize>,
+}
+
+impl Cursor {
+    /// Whether the first entry of the queue that was last found is known to be older than the poll.
+    #[inline]
+    pub(super) fn had_work_at_start(&self) -> bool {
+        self.seen.contains(&(self.place - 1))
+    }
 }
 
 #[cfg(test)]
@@ -370,6 +387,31 @@ mod tests {
     #[test]
     fn producers_that_share_a_word_of_hints_lose_no_wake_up() {
         model(2, 1);
+    }
+
+    #[test]
+    fn work_that_comes_during_a_poll_is_not_taken_for_older() {
+        let hints = Hints::create(None).unwrap().0;
+        let mut set = PollSet::new(hints.clone());
+        let words = [0, 0].map(AtomicU64::new);
+        let keys = [0, 1].map(|nth: usize| set.insert(nth));
+        // SAFETY: the words outlive every poll.
+        let next = |set: &mut PollSet<usize>, cursor: &mut Cursor| unsafe {
+            let found = set.next(cursor, |nth| Some(Watch::for_any_bit(&words[nth])));
+            found.map(|nth| (nth, cursor.had_work_at_start()))
+        };
+        for _ in 0..2 {
+            (0..2).for_each(|_| set.review());
+            let cursor = &mut set.begin();
+            assert_eq!(next(&mut set, cursor), None);
+        }
+        words[0].store(1, Relaxed);
+        // The second hint is left over from an entry that was taken.
+        keys.into_iter().for_each(|key| _ = notifier(&hints, key).notify());
+        let cursor = &mut set.begin();
+        assert_eq!(next(&mut set, cursor), Some((0, true)));
+        words[1].store(1, Relaxed);
+        assert_eq!(next(&mut set, cursor), Some((1, false)));
     }
 
     proptest! {

@@ -6,6 +6,7 @@ use verbring::{Completion, ErrorKind, Op, Outcome, Rights};
 cases! {
     deadline_that_is_met_changes_nothing,
     responder_sees_the_deadline,
+    deadlines_on_many_connections_are_never_early,
     unanswered_call_times_out,
     queued_operations_are_not_sent,
     late_reply_is_dropped,
@@ -68,6 +69,25 @@ fn responder_sees_the_deadline(net: &Net) {
     for call in calls.iter().enumerate().map(submit) {
         check(b.receive());
         a.finish(call).reply(0);
+    }
+}
+
+/// Calls that arrive together share a reading of the clock, which the next burst must not get.
+fn deadlines_on_many_connections_are_never_early(net: &Net) {
+    let (a, b) = net.pair_with(|config| config.max_connections = 12);
+    let listener = b.listen();
+    let bursts = [[(); 3]; 3].map(|burst| burst.map(|()| a.connect(&b, &listener).0));
+    for connections in bursts {
+        net.pass(MOMENT / 4);
+        let before = a.client.now();
+        let calls = connections.map(|to| a.push(Op::call(to).timeout(PATIENCE)));
+        for _ in calls {
+            let request = b.receive();
+            let possible = before + PATIENCE..=b.client.now() + PATIENCE;
+            assert!(possible.contains(&request.deadline().unwrap()));
+            b.submit(Op::reply(request.request()));
+        }
+        calls.into_iter().for_each(|call| _ = a.finish(call).reply(0));
     }
 }
 

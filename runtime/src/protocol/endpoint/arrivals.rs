@@ -62,7 +62,7 @@ impl Endpoint {
         peer: Option<&PeerPool>,
     ) -> Result<()> {
         let kind = const { FrameKind::from_number(CODE as u8).unwrap() };
-        let arrived = (CODE & WITH_TIMEOUT != 0).then(|| (state.tell_time)());
+        let arrived = (CODE & WITH_TIMEOUT != 0).then(|| state.arrival_time());
         let shape = Frame::shape(frames.span());
         loop {
             let Some(mut frame) = Frame::take(frames, MAX_HEADER, arrived) else {
@@ -114,7 +114,7 @@ impl Endpoint {
         let has_timeout =
             Frame::peek(frames.span()).is_some_and(|(code, _)| code & WITH_TIMEOUT != 0);
         let frame =
-            Frame::take(frames, self.max_header(), has_timeout.then(|| (state.tell_time)()))
+            Frame::take(frames, self.max_header(), has_timeout.then(|| state.arrival_time()))
                 .ok_or_else(|| violation("a frame of impossible length"))?;
         self.sender.credits = self.sender.credits.wrapping_add(frame.credits);
         if !self.state().carries_messages() {
