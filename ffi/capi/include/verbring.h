@@ -1743,7 +1743,8 @@ int vr_ring_submit(struct vr_ring *ring);
 
 /**
  * Shows the next completion, or returns VR_ERROR_EMPTY. It never waits. Until vr_ring_advance(),
- * peeking and waiting show the same one.
+ * peeking and waiting show the same one. With entries prepared, a loop that peeks and advances
+ * ends at what the ring holds, so that they go out soon; the next peek looks for more.
  */
 int vr_ring_peek(struct vr_ring *ring, struct vr_completion **completion);
 

@@ -30,6 +30,8 @@ pub(crate) struct Queues {
     entries: Box<[vr_op]>,
     /// How many of the entries are handed out.
     prepared: usize,
+    /// Whether some were, at an advance that no peek or submit has followed yet.
+    is_gathering: bool,
     kept_headers: KeptHeaders,
     /// Failures at submission, which come out as completions. Each stands in for an entry.
     unsent: VecDeque<Unsent>,
@@ -57,6 +59,7 @@ impl Queues {
         // So that an entry that is left unprepared repeats nothing. Nothing waits for this now.
         self.entries[..prepared].fill(vr_op::default());
         self.kept_headers.reset();
+        self.is_gathering = false;
         prepared
     }
 
@@ -69,8 +72,16 @@ impl Queues {
     #[cold]
     #[inline(never)]
     fn advance_with_entries(&mut self) -> bool {
+        self.is_gathering = true;
         self.kept_headers.keep(self.cqe_slot.header(), &mut self.entries[..self.prepared]);
         self.cqe_slot.clear()
+    }
+
+    /// Whether a peek should stop at what the ring holds. If it had an embedded reactor look for more,
+    /// prepared replies would wait for later requests, and the two sides would take turns to be idle.
+    #[inline(always)]
+    fn ends_batch(&mut self) -> bool {
+        mem::take(&mut self.is_gathering) && !self.ring.has_completion()
     }
 
     /// Shows the completion that has not been advanced past, or else the next, if `reap` puts one
@@ -135,6 +146,7 @@ pub extern "C" fn vr_client_ring(
                 ring: client.ring()?,
                 entries: vec![vr_op::default(); entries].into(),
                 prepared: 0,
+                is_gathering: false,
                 kept_headers: KeptHeaders::new(entries),
                 unsent: VecDeque::new(),
                 cqe_slot: CqeSlot::new(),
@@ -175,13 +187,20 @@ pub unsafe extern "C" fn vr_ring_submit(ring: Option<&mut vr_ring>) -> c_int {
 }
 
 /// Shows the next completion, or returns VR_ERROR_EMPTY. It never waits. Until vr_ring_advance(),
-/// peeking and waiting show the same one.
+/// peeking and waiting show the same one. With entries prepared, a loop that peeks and advances
+/// ends at what the ring holds, so that they go out soon; the next peek looks for more.
 #[unsafe(no_mangle)]
 pub extern "C" fn vr_ring_peek(
     ring: Option<&mut vr_ring>,
     completion: Option<&mut MaybeUninit<*mut vr_completion>>,
 ) -> c_int {
-    show_front(ring, completion, Ring::complete_into, |_| Err(Failure(VR_ERROR_EMPTY)))
+    status(|| {
+        let (queues, out) = (get_mut(ring)?, required(completion, "the output")?);
+        let ends_batch = queues.ends_batch();
+        let reap = |ring: &mut Ring, next: &mut Completion| !ends_batch && ring.complete_into(next);
+        out.write(queues.front(reap).ok_or(Failure(VR_ERROR_EMPTY))?);
+        Ok(())
+    })
 }
 
 /// Waits for the next completion, as the client's `idle` says; a signal does not end the wait. It

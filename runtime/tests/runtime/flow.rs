@@ -10,6 +10,7 @@ use verbring::{Client, Config, Context, ContextConfig, ErrorKind, Mode, Op, Requ
 tests! {
     defaults_carry_4096_calls_in_a_pool_of_192_mib,
     slow_embedded_consumer_stays_connected,
+    asking_for_a_completion_drives_nothing,
     runtime_shutdown_lets_a_delivered_call_finish,
     stats_work_on_the_thread_that_drives_the_context,
     stall_is_logged_once,
@@ -41,6 +42,16 @@ fn defaults_carry_4096_calls_in_a_pool_of_192_mib() {
         let replies: Vec<_> = (0..4096).map(|_| echo.at_client().reply(5)).collect();
         assert!(replies.iter().all(|reply| reply.body.as_deref() == Some(b"block")));
     }
+}
+
+fn asking_for_a_completion_drives_nothing() {
+    let mut ring = Client::attach(Mode::Embedded, config()).unwrap().ring().unwrap();
+    ring.push(Op::nop()).unwrap();
+    assert!(!ring.has_completion());
+    ring.flush();
+    assert!(ring.has_completion());
+    ring.complete().unwrap().done();
+    assert!(!ring.has_completion());
 }
 
 fn slow_embedded_consumer_stays_connected() {

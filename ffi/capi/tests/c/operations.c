@@ -193,6 +193,25 @@ static void headers_are_passed_on_in_batches(void)
         EXPECT(server, VR_EVENT_DONE);
 }
 
+/* With a reply prepared, a peek stops at what the ring holds, but only once. */
+static void peeking_goes_on_while_replies_are_prepared(void)
+{
+    vr_completion *got = call(NULL, NULL);
+    vr_op_reply(vr_ring_entry(server), got->request);
+    OK(vr_ring_advance(server));
+    CHECK(vr_ring_peek(server, &got) == VR_ERROR_EMPTY);
+    vr_op_call(vr_ring_entry(caller), near);
+    OK(vr_ring_submit(caller));
+    for (uint64_t end = now(CLOCK_MONOTONIC) + 60 * SECOND; vr_ring_peek(server, &got) < 0;)
+        CHECK(now(CLOCK_MONOTONIC) < end);
+    CHECK(got->event == VR_EVENT_REQUEST);
+    vr_op_reply(vr_ring_entry(server), got->request);
+    for (int nth = 0; nth < 2; nth++) {
+        EXPECT(server, VR_EVENT_DONE);
+        EXPECT(caller, VR_EVENT_REPLY);
+    }
+}
+
 static void fan_out(void)
 {
     vr_connection replicas[] = {VR_CONNECTION_NONE + 12345, near};
@@ -375,6 +394,7 @@ int main(int argc, char **argv)
     lists_and_destinations();
     advancing_drops();
     headers_are_passed_on_in_batches();
+    peeking_goes_on_while_replies_are_prepared();
     fan_out();
     flow_control();
     one_sided();
