@@ -144,12 +144,18 @@ impl<Q: Copy, W: Word> PollSet<Q, W> {
         }
         let hinted = self.polled.len();
         self.take_hints();
+        let seen = if self.polled.len() > hinted + 1 { self.fired_from(hinted) } else { 0..0 };
+        Cursor { place: 0, key: 0, seen }
+    }
+
+    /// The places from `first` on, up to one whose watch has not fired.
+    #[inline(never)]
+    fn fired_from(&self, first: usize) -> Range<usize> {
         let has_fired = |polled: &&Polled| {
             let entry = &self.entries[polled.key as usize];
             entry.watch.is_some() && !entry.is_idle()
         };
-        let seen = self.polled[hinted..].iter().take_while(has_fired).count();
-        Cursor { place: 0, key: 0, seen: hinted..hinted + seen }
+        first..first + self.polled[first..].iter().take_while(has_fired).count()
     }
 
     #[inline(always)]
@@ -299,7 +305,7 @@ impl<Q: Copy, W: Word> PollSet<Q, W> {
 pub(super) struct Cursor {
     place: usize,
     key: u32,
-    /// The places of hinted queues whose watches had fired when the poll began.
+    /// If several queues were hinted, the places of some whose watches had fired when the poll began.
     seen: Range<usize>,
 }
 
