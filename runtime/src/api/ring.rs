@@ -307,14 +307,8 @@ impl Ring {
     #[inline(always)]
     fn idle(&mut self, patience: &mut Patience) -> bool {
         self.idler.reset();
-        if self.state.unflushed.is_none() {
-            let mut next_batch = self.state.pool.next_batch(self.state.slots.awaited);
-            while next_batch.warm_one() {
-                self.drive(1);
-                if self.state.completions.is_ready() {
-                    return true;
-                }
-            }
+        if self.state.unflushed.is_none() && self.warm_next_batch() {
+            return true;
         }
         loop {
             let tries = self.idler.polls_at_a_time();
@@ -342,6 +336,19 @@ impl Ring {
                 self.state.application_sleeps.lower();
             }
         }
+    }
+
+    /// Returns whether a completion has cut that short.
+    #[inline(never)]
+    fn warm_next_batch(&mut self) -> bool {
+        let mut buffers = self.state.pool.next_batch(self.state.slots.awaited);
+        while buffers.warm_one() {
+            self.drive(1);
+            if self.state.completions.is_ready() {
+                return true;
+            }
+        }
+        false
     }
 
     /// Flushes, and asks for the ring's fd to become readable when there is something to do.
