@@ -93,12 +93,6 @@ fn ask_the_host(favour: &str) {
     }
 }
 
-/// `ip link set eth0 down` would not do: it stops the kernel's own queue pair on Soft-RoCE for good.
-fn set_carrier(is_on: bool) {
-    ask_the_host(if is_on { "link-on" } else { "link-off" });
-    while output_of("ip link show eth0").contains("NO-CARRIER") == is_on {}
-}
-
 pub fn packets_are_lost_then_the_link_then_the_peer(net: &Net) {
     harm("tc qdisc add dev eth0 root netem loss 1%");
     let mut client = Peer::loader(net, FAR_END, default_timers);
@@ -121,9 +115,10 @@ pub fn packets_are_lost_then_the_link_then_the_peer(net: &Net) {
         client.until("the peer is missed", |report| report.lost == count);
         noticed_within(5, since);
     };
-    set_carrier(false);
+    // `ip link set eth0 down` would stop the kernel's own queue pair on Soft-RoCE for good.
+    ask_the_host("link-off");
     notices(&mut client, 1);
-    set_carrier(true);
+    ask_the_host("link-on");
     client.progress(30);
 
     ask_the_host("power-off");
