@@ -140,17 +140,16 @@ impl<W: Word + From<u64>> Notifier<W> {
 
     /// A guess at whether the reactor is looking elsewhere.
     #[inline]
-    fn is_unpolled(&self) -> bool {
+    pub(crate) fn is_unpolled(&self) -> bool {
         self.was_clear.load(Relaxed) != 0
     }
 
-    /// Starts fetching the line that [`Self::notify`] will write, alongside the entry's own.
+    /// For an unpolled queue: starts fetching the line that [`Self::notify`] will write, alongside the
+    /// entry's own.
     #[inline]
     pub(crate) fn prepare(&self) {
-        if self.is_unpolled() {
-            let word = BITMAP + self.assigned.load(Relaxed).wrapping_sub(1) as usize / 64;
-            prefetch_for_write(self.hints.words.as_ptr().wrapping_add(word).cast());
-        }
+        let word = BITMAP + self.assigned.load(Relaxed).wrapping_sub(1) as usize / 64;
+        prefetch_for_write(self.hints.words.as_ptr().wrapping_add(word).cast());
     }
 
     /// For after publishing. Returns whether the doorbell has to be rung too.

@@ -132,6 +132,13 @@ impl Writer {
         (0..self.lines).for_each(|line| prefetch_for_write(next.wrapping_add(line * LINE)));
     }
 
+    /// As [`Self::prefetch`], for a short packet and the line that [`Self::commit`] looks at.
+    #[inline]
+    pub(super) fn prefetch_short(&self) {
+        let next = self.cursor.packet().as_ptr();
+        (0..3).for_each(|line| prefetch_for_write(next.wrapping_add(line * LINE)));
+    }
+
     /// If there is none, the reader is asked to say when it has made some.
     #[cold]
     fn find_room(&mut self, len: usize) -> bool {
@@ -160,7 +167,11 @@ impl Writer {
         word.store(word.load(Relaxed) | stamp, Release);
         // It falls slowly, since a batch that fills packets ends in a short one.
         self.lines = len.div_ceil(LINE).max(self.lines - 1).clamp(2, PACKET / LINE);
-        // As many lines as this packet took, past the two that the reader spins on.
+    }
+
+    /// For after a packet of `len` bytes: fetches as many lines, past the two that the reader spins on.
+    #[inline]
+    pub(super) fn prefetch_ahead(&self, len: usize) {
         let ahead = self.cursor.packet().as_ptr().wrapping_add(2 * LINE);
         (0..len.div_ceil(LINE)).for_each(|nth| prefetch_for_write(ahead.wrapping_add(nth * LINE)));
     }

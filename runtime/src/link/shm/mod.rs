@@ -107,6 +107,10 @@ impl Link for ShmLink {
     }
 
     fn receive(&mut self, sink: &mut dyn Sink) -> Result<bool> {
+        // An answer is likely to follow, and a peer that is looking elsewhere leaves its lines here.
+        if self.notifier.is_unpolled() {
+            self.writer.prefetch_short();
+        }
         // A reader that keeps up would find no second packet, and would wait for the line that says so.
         let (mut count, most) = (0, if std::mem::take(&mut self.was_dry) { 1 } else { BATCH });
         while count < most
@@ -148,7 +152,11 @@ impl Wire for ShmLink {
 
     fn commit(&mut self, len: usize) {
         self.writer.commit(len);
-        self.notifier.prepare();
+        if self.notifier.is_unpolled() {
+            self.notifier.prepare();
+        } else {
+            self.writer.prefetch_ahead(len);
+        }
         self.has_written = true;
     }
 
