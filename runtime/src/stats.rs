@@ -59,7 +59,7 @@ pub struct ClientStats {
     /// Operations that timed out.
     pub timeouts: u64,
     /// The bytes of its send arena that have ever been allocated: the most that were in use at
-    /// once, and what fragmentation added.
+    /// once, what fragmentation added, and up to 2 MiB that blocks on shm take in turn.
     pub send_high_water: u64,
     /// Bytes of received buffers that are in use.
     pub receive_in_use: u64,

@@ -79,7 +79,11 @@ impl Pool {
         if len > self.longest() || !pool.is_attached() {
             return None;
         }
-        let page = if pool.line.is_waiting() { None } else { pool.arena.general.take(pages) };
+        let page = match pool.line.is_waiting() {
+            true => None,
+            false if pool.is_taken_in_turn(len) => pool.arena.take_in_turn(pages),
+            false => pool.arena.general.take(pages),
+        };
         let page = page.or_else(|| self.take_when_short(pages, for_reply))?;
         pool.note_taken(page, pages);
         pool.note_length(len);

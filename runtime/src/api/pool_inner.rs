@@ -10,6 +10,8 @@ use crate::layout::{Release, ReleaseWriter, Segment};
 use crate::level::{self, DEEPEST_REPLY};
 use crate::memory::{Arena, Hints, Mapping, Notifier, PAGE, POOL, Span, warm};
 use crate::sys::{Clock, Doorbell, ForkGuard};
+use crate::wire::MAX_SMALL;
+use std::ops::RangeInclusive;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize};
@@ -18,6 +20,9 @@ use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize};
 const MAX_WARMED: usize = 16 << 10;
 /// The pages of all the buffers that one wait warms: a part of a second-level cache.
 const MAX_WARMED_PAGES: usize = 32;
+
+/// Shorter buffers have too few lines to gain by it, and with longer ones the reader sets the rate.
+const TAKEN_IN_TURN: RangeInclusive<usize> = PAGE / 2 + 1..=MAX_SMALL;
 
 /// The part of a client that its buffers keep alive, so that any drop order is safe.
 pub(super) struct PoolInner {
@@ -79,6 +84,13 @@ impl PoolInner {
         self.fork_guard.is_parent() && !self.segment.is_stopped()
     }
 
+    /// Filling a buffer that another core has just read takes each line back from that core. A while
+    /// later it has let go of them.
+    #[inline(always)]
+    pub(super) fn is_taken_in_turn(&self, len: usize) -> bool {
+        TAKEN_IN_TURN.contains(&len) && self.segment.is_pool_shared()
+    }
+
     /// For pages that have just been taken from the send arena.
     pub(super) fn new_buf(self: &Arc<Self>, page: usize, len: usize) -> Buf {
         self.note_taken(page, len.div_ceil(PAGE).max(1));
@@ -114,7 +126,11 @@ impl PoolInner {
         self.batch.store(0, Relaxed);
         let pages = len.div_ceil(PAGE);
         let left = if 2 * batch > in_flight { batch.min(MAX_WARMED_PAGES / pages) } else { 1 };
-        self.arena.pick_next(left * pages).map_or(ColdBuffers::NONE, |page| ColdBuffers {
+        let first = match batch > 1 && self.is_taken_in_turn(len) {
+            true => Some(self.arena.whose_turn(pages)),
+            false => self.arena.pick_next(left * pages),
+        };
+        first.map_or(ColdBuffers::NONE, |page| ColdBuffers {
             next: self.mapping.as_ptr().wrapping_add(page * PAGE),
             len,
             left,

@@ -152,7 +152,8 @@ pub(crate) struct RingParts {
 #[derive(Clone)]
 pub(crate) struct Segment {
     pub geometry: Geometry,
-    stopped: Words,
+    /// Whether the reactor has stopped, and whether a peer has been given the pool.
+    flags: Words,
     mapping: Arc<Mapping>,
 }
 
@@ -178,8 +179,8 @@ impl Segment {
 
     fn over(mapping: Mapping, geometry: Geometry) -> Self {
         // SAFETY: the words are kept beside the mapping.
-        let stopped = Words::over(unsafe { mapping.span(Span::PRIVATE) }.cut(LINE, 8));
-        Self { geometry, stopped, mapping: Arc::new(mapping) }
+        let flags = Words::over(unsafe { mapping.span(Span::PRIVATE) }.cut(LINE, 16));
+        Self { geometry, flags, mapping: Arc::new(mapping) }
     }
 
     fn signature(&self) -> [u64; 4] {
@@ -198,13 +199,25 @@ impl Segment {
     /// Says that no further completion will come.
     pub(crate) fn set_stopped(&self) {
         // Release: every completion before this is visible to whoever sees it.
-        self.stopped[0].store(1, Release);
+        self.flags[0].store(1, Release);
     }
 
     #[inline]
     pub(crate) fn is_stopped(&self) -> bool {
         // Acquire: pairs with `set_stopped`.
-        self.stopped[0].load(Acquire) != 0
+        self.flags[0].load(Acquire) != 0
+    }
+
+    /// Says that a peer on this host reads bodies from the pool.
+    pub(crate) fn set_pool_shared(&self) {
+        // Relaxed: advice on which pages to use.
+        self.flags[1].store(1, Relaxed);
+    }
+
+    #[inline]
+    pub(crate) fn is_pool_shared(&self) -> bool {
+        // Relaxed: as above.
+        self.flags[1].load(Relaxed) != 0
     }
 
     pub(crate) fn release_hint(&self) -> HintSlot {

@@ -7,6 +7,9 @@ use std::sync::atomic::{AtomicU64, AtomicUsize};
 const WORD_PAGES: usize = 64;
 const PICKED_PAGE: usize = 2 * WORD_PAGES;
 
+/// The most pages that buffers take in turn: several times a core's own cache.
+const CYCLE: usize = 512;
+
 /// The bytes that one bitmap word covers; arenas are multiples of it.
 pub(crate) const STRIDE: usize = WORD_PAGES * PAGE;
 
@@ -15,18 +18,53 @@ pub(crate) const STRIDE: usize = WORD_PAGES * PAGE;
 pub(crate) struct Arena {
     pub general: Pages,
     pub reserve: Pages,
+    /// The first pages of `general`, few enough to leave large buffers their room.
+    cycle: usize,
+    /// Whose turn it is among them. Only a hint, so `Relaxed`.
+    turn: AtomicUsize,
 }
 
 impl Arena {
     /// All three are in bytes; `general` and `reserve` are multiples of [`STRIDE`].
     pub(crate) fn new(start: usize, general: usize, reserve: usize) -> Self {
-        Self { general: Pages::new(start, general), reserve: Pages::new(start + general, reserve) }
+        Self {
+            general: Pages::new(start, general),
+            reserve: Pages::new(start + general, reserve),
+            cycle: CYCLE.min(general / 16 / STRIDE * WORD_PAGES),
+            turn: AtomicUsize::new(0),
+        }
     }
 
     /// Returns the first page of a free run of `count`, which is at least 1.
     #[inline]
     pub(crate) fn take(&self, count: usize, for_reply: bool) -> Option<usize> {
         self.general.take(count).or_else(|| for_reply.then(|| self.reserve.take(count))?)
+    }
+
+    /// As [`Self::take`], but unless a run is picked it prefers the pages that were used longest ago.
+    /// `count` is at most a word's pages.
+    #[inline]
+    pub(crate) fn take_in_turn(&self, count: usize) -> Option<usize> {
+        if !self.general.has_picked(count) && self.cycle != 0 {
+            let page = self.next_turn(count);
+            self.turn.store(page + count, Relaxed);
+            if self.general.claim_run(page, count) {
+                return Some(self.general.first + page);
+            }
+        }
+        self.general.take(count)
+    }
+
+    /// Where [`Self::take_in_turn`] is likely to go on, for a run of at most a word's pages.
+    pub(crate) fn whose_turn(&self, count: usize) -> usize {
+        self.general.first + self.next_turn(count)
+    }
+
+    #[inline]
+    fn next_turn(&self, count: usize) -> usize {
+        let turn = self.turn.load(Relaxed);
+        let page = turn.max((turn + count - 1) / WORD_PAGES * WORD_PAGES);
+        if page < self.cycle { page } else { 0 }
     }
 
     /// Picks the free run, of at most a word's pages, that the next calls of [`Self::take`] will
@@ -99,6 +137,11 @@ impl Pages {
     }
 
     #[inline]
+    fn has_picked(&self, count: usize) -> bool {
+        count <= self.picked.load(Relaxed) % PICKED_PAGE
+    }
+
+    #[inline]
     fn take_short(&self, count: usize, words: usize) -> Option<usize> {
         let picked = self.picked.load(Relaxed);
         let (first, left) = (picked / PICKED_PAGE, picked % PICKED_PAGE);
@@ -108,7 +151,7 @@ impl Pages {
         } else {
             self.find_short(count, words)?
         };
-        while !self.claim(page / WORD_PAGES, low_bits(count) << (page % WORD_PAGES)) {
+        while !self.claim_run(page, count) {
             page = self.find_short(count, words)?;
         }
         Some(page)
@@ -148,6 +191,12 @@ impl Pages {
             }
             self.clear(start * WORD_PAGES, claimed * WORD_PAGES);
         }
+    }
+
+    /// For a run within one word.
+    #[inline]
+    fn claim_run(&self, page: usize, count: usize) -> bool {
+        self.claim(page / WORD_PAGES, low_bits(count) << (page % WORD_PAGES))
     }
 
     fn claim(&self, index: usize, mask: u64) -> bool {

@@ -81,6 +81,49 @@ fn a_picked_run_is_used_up_before_pages_that_were_freed_since() {
 }
 
 #[test]
+fn pages_taken_in_turn_come_round_late_and_keep_to_a_small_part_of_the_arena() {
+    for (mib, cycle) in [(2, 1), (8, 128), (64, 512), (1024, 512)] {
+        let arena = Arena::new(FIRST * PAGE, mib << 20, 0);
+        for nth in 0..2000 {
+            let page = arena.take_in_turn(1).unwrap();
+            assert_eq!(page, FIRST + nth % cycle, "in {mib} MiB");
+            arena.give(page, 1);
+        }
+    }
+}
+
+#[test]
+fn a_picked_run_comes_before_the_turn() {
+    let arena = Arena::new(0, 64 << 20, 0);
+    (0..9).for_each(|_| arena.give(arena.take_in_turn(1).unwrap(), 1));
+    assert_eq!((arena.pick_next(1), arena.whose_turn(1)), (Some(0), 9));
+    assert_eq!([1, 1].map(|pages| arena.take_in_turn(pages).unwrap()), [0, 9]);
+}
+
+proptest! {
+    #![proptest_config(seeded(32))]
+
+    #[test]
+    fn turns_never_overlap_and_reach_every_page(
+        steps in prop::collection::vec((1..4_usize, any::<Option<prop::sample::Index>>()), 0..600),
+    ) {
+        let (arena, mut used, mut held) = (Arena::new(0, 1024 * PAGE, 0), [false; 1024], Vec::new());
+        for (pages, given) in steps {
+            let page = arena.take_in_turn(pages).unwrap();
+            prop_assert!(!used[page..][..pages].contains(&true));
+            used[page..][..pages].fill(true);
+            held.push((page, pages));
+            if let Some((page, pages)) = given.map(|it| held.swap_remove(it.index(held.len()))) {
+                arena.give(page, pages);
+                used[page..][..pages].fill(false);
+            }
+        }
+        let left = std::iter::from_fn(|| arena.take_in_turn(1)).count();
+        prop_assert_eq!(left, used.iter().filter(|&&used| !used).count());
+    }
+}
+
+#[test]
 fn small_buffers_leave_the_room_for_a_large_one_in_one_piece() {
     let arena = arena();
     let large = arena.take(GENERAL / 2, false).unwrap();

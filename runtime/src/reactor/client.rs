@@ -13,7 +13,7 @@ use crate::config::Config;
 use crate::control::{ControlEvent, Member};
 use crate::error::ErrorKind;
 use crate::layout::{Consumer, Geometry, Opcode, Release, ReleaseReader, Segment, SqeHead};
-use crate::link::data::Device;
+use crate::link::data::{Device, LinkHandle};
 use crate::memory::{HintSlot, SleepFlag, Watch};
 use crate::multipath::Session;
 use crate::protocol::{BATCH, ClientState, ConnIndex, Endpoint, OpIndex, Refusal};
@@ -420,6 +420,12 @@ impl ClientCtx {
 
     pub(super) fn hear(&mut self, env: &mut Env, event: ControlEvent) {
         self.refresh_time(env);
+        if let ControlEvent::Accepted { linked, .. }
+        | ControlEvent::Dialled { result: Ok((linked, _)), .. } = &event
+            && matches!(&linked.link, LinkHandle::Own(link) if link.has_peer_pool())
+        {
+            self.segment.set_pool_shared();
+        }
         let Self { res, connections, listeners, .. } = self;
         match event {
             ControlEvent::Dialled { key, result } => connections.dialled(res, env, key, result),

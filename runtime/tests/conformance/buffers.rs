@@ -2,10 +2,11 @@
 
 use crate::support::{Bytes, End, Expect, KIB, MAX_MESSAGE, MIB, MOMENT, Net, PAGE, SMALL};
 use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, ftruncate, memfd_create};
+use std::collections::HashSet;
 use std::fs::File;
 use std::os::fd::AsFd;
 use std::os::unix::fs::FileExt;
-use verbring::{Buffers, ErrorKind, MAX_PARTS, Memory, Op, Outcome, Part, Rights};
+use verbring::{Buffers, BulkPath, ErrorKind, MAX_PARTS, Memory, Op, Outcome, Part, Rights};
 
 cases! {
     list_is_one_run_of_bytes,
@@ -14,6 +15,7 @@ cases! {
     longer_reply_than_its_destination_fails,
     one_sided_operations_take_lists,
     shared_buffer_is_sent_many_times,
+    blocks_take_pages_in_turn_only_for_a_peer_that_reads_the_pool,
     foreign_buffers_are_refused,
     added_memory_is_sent_and_filled,
     removal_waits_for_the_last_use,
@@ -127,6 +129,13 @@ fn shared_buffer_is_sent_many_times(net: &Net) {
     assert!(shared.slice(1..bytes.len + 1).is_none());
     a.refuses(a.call().destination(shared.clone()), ErrorKind::InvalidInput);
     bytes.check(&shared.into_buf().expect("it has one owner again"));
+}
+
+fn blocks_take_pages_in_turn_only_for_a_peer_that_reads_the_pool(net: &Net) {
+    let (a, _b) = net.pair_with(|config| config.send_bytes = 8 * MIB);
+    let places = |len| HashSet::<_>::from_iter((0..1000).map(|_| a.alloc(len).as_ptr())).len();
+    assert_eq!(places(PAGE) > 1, net.setup.bulk_path() == BulkPath::SharedPool);
+    assert_eq!([64, 64 * KIB].map(places), [1, 1]);
 }
 
 fn foreign_buffers_are_refused(net: &Net) {

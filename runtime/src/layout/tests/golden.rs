@@ -46,6 +46,7 @@ fn pool_and_segment() {
     assert_eq!(watched.take(), signature);
 
     segment.set_stopped();
+    segment.set_pool_shared();
     segment.release_hint().assign(0);
     for ring in [0, 1].map(|ring| segment.ring(ring)) {
         ring.hint.assign(0);
@@ -56,7 +57,7 @@ fn pool_and_segment() {
     let offsets: Vec<_> = watched.take().into_iter().map(|(offset, _)| offset).collect();
     assert_eq!(
         offsets,
-        [128, 256, 4096, 4224, 4352, 556_160, 1_692_032, 1_692_160, 1_692_288, 2_244_096]
+        [128, 136, 256, 4096, 4224, 4352, 556_160, 1_692_032, 1_692_160, 1_692_288, 2_244_096]
     );
 
     let releases = segment.release_writer();
