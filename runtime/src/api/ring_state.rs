@@ -6,7 +6,7 @@ use super::completion::{Completion, Timing};
 use super::pool_inner::PoolInner;
 use super::prepare::Prepared;
 use super::slots::{Slot, Slots};
-use crate::layout::{Consumer, EVENTS, Header, Opcode, Producer, Sqe, Unstamped};
+use crate::layout::{Consumer, EVENT_REPORTS, EVENTS, Header, Opcode, Producer, Sqe, Unstamped};
 use crate::memory::{Notifier, SleepFlag};
 use std::mem;
 use std::sync::Arc;
@@ -105,11 +105,11 @@ impl RingState {
             || (self.slots.has_news && (self.slots.decided.is_some() || self.backlog.has_failure()))
     }
 
-    /// Gives the reactor back its room for events, half at a time.
+    /// Gives the reactor back its room for events, a part at a time.
     #[inline]
     pub(super) fn count_event(&mut self) {
         self.events_reaped += 1;
-        if self.events_reaped == EVENTS / 2 {
+        if self.events_reaped == EVENTS / EVENT_REPORTS {
             self.report_events();
         }
     }

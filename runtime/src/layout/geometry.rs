@@ -31,6 +31,8 @@ pub(crate) const RESERVED: usize =
     DEEPEST_REQUEST as usize * RESERVED_FOR_LEVEL + RESERVED_FOR_REPLIES + RESERVED_FOR_CONTROL;
 /// Events of multishot operations that may wait unreaped in one completion queue.
 pub(crate) const EVENTS: usize = 256;
+/// In how many parts an application gives that room back, each with an entry that has no slot.
+pub(crate) const EVENT_REPORTS: usize = 4;
 
 /// The pages of one small receive buffer.
 pub(crate) const SMALL_PAGES: usize = MAX_SMALL / PAGE;
@@ -97,9 +99,9 @@ impl Geometry {
         Arena::new(0, self.send_general, self.reserve)
     }
 
-    /// One entry for each slot, and the two `Reaped` entries that can be under way.
+    /// One entry for each slot, and the `Reaped` entries that can be under way.
     fn submissions_len(&self) -> usize {
-        (self.slots + 2) * ENTRY
+        (self.slots + EVENT_REPORTS) * ENTRY
     }
 
     /// A final completion and a `Released` for each slot, and the events.

@@ -17,7 +17,7 @@ pub(crate) use entry::{
 };
 pub use geometry::MAX_PARTS;
 pub(crate) use geometry::{
-    EVENTS, Geometry, MAX_ADDRESS, MAX_LISTENERS, RESERVED, RESERVED_FOR_LEVEL,
+    EVENT_REPORTS, EVENTS, Geometry, MAX_ADDRESS, MAX_LISTENERS, RESERVED, RESERVED_FOR_LEVEL,
     RESERVED_FOR_REPLIES, SMALL_PAGES, Segment,
 };
 pub use header::Header;

@@ -50,6 +50,12 @@ impl Completions {
         &mut self.queues[usize::from(ring)].event_room
     }
 
+    /// Whether the ring's application has so many events to reap that more might have to be parked.
+    #[inline(always)]
+    pub(crate) fn is_behind(&self, ring: u8) -> bool {
+        self.queues[usize::from(ring)].event_room <= EVENTS / 2
+    }
+
     /// Returns whether the ring had room for events already.
     pub(crate) fn events_reaped(&mut self, ring: u8, count: u64) -> bool {
         let room = self.event_room(ring);

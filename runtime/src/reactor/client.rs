@@ -12,7 +12,9 @@ use super::watched_link::WatchedLink;
 use crate::config::Config;
 use crate::control::{ControlEvent, Member};
 use crate::error::ErrorKind;
-use crate::layout::{Consumer, Geometry, Opcode, Release, ReleaseReader, Segment, SqeHead};
+use crate::layout::{
+    Consumer, EVENT_REPORTS, Geometry, Opcode, Release, ReleaseReader, Segment, SqeHead,
+};
 use crate::link::data::{Device, LinkHandle};
 use crate::memory::{HintSlot, SleepFlag, Watch};
 use crate::multipath::Session;
@@ -164,6 +166,11 @@ impl ClientCtx {
     #[inline(always)]
     pub(super) fn has_submissions(&self, ring: u8) -> bool {
         self.rings[usize::from(ring)].submissions.queue.is_ready()
+    }
+
+    #[inline(always)]
+    pub(super) fn is_behind(&self, ring: u8) -> bool {
+        self.res.state.ops.completions.is_behind(ring)
     }
 
     /// What shows when a queue next has work; `None` if it may have some now. It makes no system call.
@@ -524,7 +531,7 @@ impl ClientCtx {
 
     /// For a context's shutdown: what the rings hold already counts as under way.
     pub(super) fn drain_and_close(&mut self, env: &mut Env) {
-        let batches = (self.segment.geometry.slots + 2).div_ceil(BATCH);
+        let batches = (self.segment.geometry.slots + EVENT_REPORTS).div_ceil(BATCH);
         for ring in 0..self.rings.len() {
             (0..batches).for_each(|_| _ = self.drain(env, ring as u8));
         }

@@ -151,7 +151,8 @@ impl Reactor {
             self.unpolled += client.drain(&mut self.env, ring);
             self.finish(0);
         }
-        if tries != 0 || self.unpolled >= ENTRIES_PER_POLL || self.housekeeping_is_due() {
+        let is_turn = self.unpolled >= ENTRIES_PER_POLL || self.usage.polls >= POLLS_PER_READING;
+        if tries != 0 || self.housekeeping_is_urgent() || (is_turn && self.caller_keeps_up()) {
             is_busy = self.poll_all(is_busy, tries);
         }
         self.usage.count(is_busy);
@@ -205,20 +206,45 @@ impl Reactor {
 
     #[inline(never)]
     fn poll_sources(&mut self) -> bool {
-        let (mut cursor, mut served) = (self.env.poll_set.begin(), None);
-        while let Some(client) = self.serve_next(&mut cursor) {
-            // A client's queues that are ready together share their doorbells and system calls.
-            if let Some(last) = served.replace(client).filter(|&last| last != client) {
-                self.finish(last);
-            }
+        let mut is_busy = self.env.poll_set.is_paused() && self.resume();
+        if !self.env.poll_set.is_paused() {
+            let cursor = self.env.poll_set.begin();
+            is_busy |= self.serve_from(cursor);
         }
-        let mut is_busy = served.inspect(|&client| _ = self.finish(client)).is_some();
         let mut nth = 0;
         while let Some(client) = self.devices.get(nth) {
             is_busy |= self.poll_devices(client);
             nth += 1;
         }
         is_busy | (self.polls_sockets && self.take_events(Some(Duration::ZERO)))
+    }
+
+    #[cold]
+    fn resume(&mut self) -> bool {
+        self.env.poll_set.resume().is_some_and(|cursor| self.serve_from(cursor))
+    }
+
+    /// Pauses if that puts the caller behind. Messages wait more cheaply in their links than parked.
+    #[inline(always)]
+    fn serve_from(&mut self, mut cursor: Cursor) -> bool {
+        let (may_pause, mut served) = (self.caller_keeps_up(), None);
+        while let Some(client) = self.serve_next(&mut cursor) {
+            // A client's queues that are ready together share their doorbells and system calls.
+            if let Some(last) = served.replace(client).filter(|&last| last != client) {
+                self.finish(last);
+            }
+            if may_pause && !self.caller_keeps_up() {
+                self.env.poll_set.pause(cursor);
+                break;
+            }
+        }
+        served.inspect(|&client| _ = self.finish(client)).is_some()
+    }
+
+    /// Whether a ring is driving this poll, and has few events to reap.
+    #[inline(always)]
+    fn caller_keeps_up(&self) -> bool {
+        self.caller.is_some_and(|ring| self.clients.get(0).is_some_and(|it| !it.is_behind(ring)))
     }
 
     /// Serves the next queue that has work. Returns its client, which has to be finished.
@@ -287,10 +313,12 @@ impl Reactor {
 
     #[inline]
     fn housekeeping_is_due(&self) -> bool {
-        self.is_armed
-            || self.usage.polls >= POLLS_PER_READING
-            || self.inbox.is_flagged()
-            || self.env.clock.coarse() != self.coarse
+        self.usage.polls >= POLLS_PER_READING || self.housekeeping_is_urgent()
+    }
+
+    #[inline]
+    fn housekeeping_is_urgent(&self) -> bool {
+        self.is_armed || self.inbox.is_flagged() || self.env.clock.coarse() != self.coarse
     }
 
     fn read_clock(&mut self, was_asleep: bool) {

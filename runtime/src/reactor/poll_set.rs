@@ -55,6 +55,8 @@ pub(super) struct PollSet<Q, W = AtomicU64> {
     finds: u32,
     /// The queue on which the reply to the last call will come. Spinning on it saves waiting for its hint.
     pub expected: Option<u32>,
+    /// Where a poll that was paused goes on. Starting afresh would starve the last queues.
+    paused: Option<Cursor>,
     epoch: u64,
 }
 
@@ -72,6 +74,7 @@ impl<Q: Copy, W: Word> PollSet<Q, W> {
             kept,
             finds: 0,
             expected,
+            paused: None,
             epoch: 0,
         }
     }
@@ -146,6 +149,21 @@ impl<Q: Copy, W: Word> PollSet<Q, W> {
         self.take_hints();
         let seen = if self.polled.len() > hinted + 1 { self.fired_from(hinted) } else { 0..0 };
         Cursor { place: 0, key: 0, seen }
+    }
+
+    /// Leaves the rest of a poll for later.
+    pub(super) fn pause(&mut self, cursor: Cursor) {
+        self.paused = Some(cursor);
+    }
+
+    #[inline]
+    pub(super) fn is_paused(&self) -> bool {
+        self.paused.is_some()
+    }
+
+    /// The rest of that poll, which may skip some queues: only one from [`Self::begin`] finds all work.
+    pub(super) fn resume(&mut self) -> Option<Cursor> {
+        self.paused.take()
     }
 
     /// The places from `first` on, up to one whose watch has not fired.
@@ -269,6 +287,7 @@ impl<Q: Copy, W: Word> PollSet<Q, W> {
     pub(super) fn review(&mut self) {
         let least = std::mem::take(&mut self.finds) / (4 * KEPT as u32);
         self.polled.sort_unstable_by_key(|polled| Reverse(polled.finds));
+        self.paused.iter_mut().for_each(|cursor| cursor.seen = 0..0);
         let busy = self.polled.partition_point(|polled| polled.finds > least);
         let is_spread = self.polled.get(busy).is_some_and(|polled| polled.finds != 0);
         self.kept = if is_spread { KEPT.min(busy + 1) } else { KEPT };
@@ -466,6 +485,36 @@ mod tests {
                         prop_assert_eq!(poll(&mut set), 0);
                     }
                 }
+            }
+        }
+
+        /// Every queue always has work, and a review comes now and then.
+        #[test]
+        fn polls_that_are_paused_starve_no_queue(
+            count in 1..150_usize,
+            budget in 1..9_usize,
+            review_every in 1..50_usize,
+        ) {
+            let hints = Hints::create(None).unwrap().0;
+            let mut set = PollSet::new(hints.clone());
+            let notifiers: Vec<_> = (0..count).map(|nth| notifier(&hints, set.insert(nth))).collect();
+            let mut served_at = vec![0; count];
+            for turn in 1..20 * count {
+                notifiers.iter().for_each(|notifier| _ = notifier.notify());
+                let mut cursor = set.resume().unwrap_or_else(|| set.begin());
+                let mut serve = || {
+                    // SAFETY: no word is named.
+                    served_at[unsafe { set.next(&mut cursor, |_| None) }?] = turn;
+                    set.found_work(&cursor);
+                    Some(())
+                };
+                if (0..budget).all(|_| serve().is_some()) {
+                    set.pause(cursor);
+                }
+                if turn % review_every == 0 {
+                    set.review();
+                }
+                prop_assert!(served_at.iter().all(|&at| turn - at <= 4 * count), "{served_at:?}");
             }
         }
 

@@ -1,15 +1,17 @@
 //! Many peers at once.
 
+use crate::echo::{self, Echo};
 use crate::support::{Bytes, Expect, Link, Net, Place, Setup, Side, unique_name};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
 use std::thread;
-use verbring::{Connection, Op, Rights};
+use verbring::{Connection, Event, Mode, Op, Rights};
 
 tests! {
     fetch_add_from_everywhere_loses_no_count,
     connect_storm_leaves_an_old_connection_served,
+    embedded_server_takes_a_flood_from_its_links_a_part_at_a_time,
 }
 
 fn fetch_add_from_everywhere_loses_no_count() {
@@ -106,4 +108,39 @@ fn connect_storm_leaves_an_old_connection_served() {
             });
         });
     }
+}
+
+/// A body by reference is done once the server's reactor has taken it. Now and then housekeeping takes all.
+fn embedded_server_takes_a_flood_from_its_links_a_part_at_a_time() {
+    const LINKS: usize = 16;
+    const FLOOD: usize = 32 * LINKS;
+    let mut config = echo::config();
+    (config.max_connections, config.ring_depth) = (LINKS + 1, FLOOD);
+    (config.small_buffers, config.credits) = (8 * FLOOD, 128);
+    let mut echo = Echo::attach(Link::Shm, &Mode::Embedded, &config);
+    let address = format!("shm://{}", unique_name());
+    assert!(matches!(echo.on_server(Op::listen(&address)).result, Ok(Event::Listening(_))));
+    let links = [(); LINKS].map(|()| {
+        echo.client.submit(Op::connect(&address)).unwrap();
+        let accepted = echo.at_server().incoming().connection;
+        echo.on_server(Op::accept(accepted)).connected();
+        echo.at_client().connected().connection
+    });
+    let Echo { mut client, mut server, .. } = echo;
+    let mut ahead = Vec::from_iter((0..40).map(|_| {
+        for nth in 0..FLOOD {
+            let body = client.pool().alloc(1024).unwrap();
+            client.push(Op::send(links[nth % LINKS]).body(body)).unwrap();
+        }
+        client.flush();
+        let mut received = std::iter::from_fn(|| server.complete()).take(100).count();
+        let ahead = std::iter::from_fn(|| client.complete()).count() - received;
+        while received < FLOOD || client.in_flight() != 0 {
+            received += server.complete().map(|it| it.message()).iter().count();
+            client.complete().map(|it| it.done());
+        }
+        ahead
+    }));
+    ahead.sort();
+    assert!((1..=256).contains(&ahead[20]), "{ahead:?}");
 }
