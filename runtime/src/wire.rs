@@ -117,6 +117,11 @@ pub(crate) trait Wire {
     /// Queues the first `len` bytes of the reservation, which are one or more frames.
     fn commit(&mut self, len: usize);
 
+    /// As [`Self::commit`], when more frames may follow before the link is flushed.
+    fn commit_part(&mut self, len: usize) {
+        self.commit(len);
+    }
+
     /// Queues one frame of `head` and a non-empty prefix of `body`, which is at most a [`PIECE`].
     /// Returns that prefix's length, or 0 if there is no room. A link may go on reading the
     /// prefix until it has sent it or is told to [`Self::abandon_body`].

@@ -39,13 +39,25 @@ impl<'a> FrameWriter<'a> {
         self.wire
     }
 
-    #[inline]
-    fn commit(&mut self) {
+    /// Ends the reservation, and has `commit` queue what was written in it.
+    #[inline(always)]
+    fn end_run(&mut self, commit: impl FnOnce(&mut dyn Wire, usize)) {
         let len = self.reserved - self.room.len();
         (self.room, self.reserved) = (Run::EMPTY, 0);
         if len != 0 {
-            self.wire.commit(len);
+            commit(self.wire, len);
         }
+    }
+
+    #[inline]
+    fn commit(&mut self) {
+        self.end_run(|wire, len| wire.commit(len));
+    }
+
+    /// For when the batch goes on with another connection, and may come back to this one.
+    #[inline]
+    pub(crate) fn leave_open(&mut self) {
+        self.end_run(|wire, len| wire.commit_part(len));
     }
 
     #[inline(always)]

@@ -162,7 +162,11 @@ impl SubmissionQueue {
             submit_run(self, state, endpoint, out, (head, handle))?;
             match self.peek() {
                 Some((next, to)) if to == handle => head = next,
-                _ => return Ok(()),
+                Some(_) => {
+                    out.leave_open();
+                    return Ok(());
+                }
+                None => return Ok(()),
             }
         }
     }

@@ -5,6 +5,7 @@ use verbring::{ErrorKind, Op, Outcome};
 
 cases! {
     rings_share_a_connection,
+    batch_that_takes_connections_in_turn_keeps_the_order_of_each,
     rings_have_a_limit,
     wake_ups_reach_their_ring_and_are_never_lost,
     dropped_ring_cancels_what_was_under_way,
@@ -45,6 +46,23 @@ fn rings_share_a_connection(net: &Net) {
     }
     for (nth, call) in calls.into_iter().enumerate() {
         callers[nth % 3].finish(call).carrying(bytes(nth));
+    }
+}
+
+fn batch_that_takes_connections_in_turn_keeps_the_order_of_each(net: &Net) {
+    let (a, b) = net.pair();
+    let (second, accepted) = a.connect(&b, &b.listen());
+    let inboxes = [b.connection, accepted].map(|it| b.start_receive(Op::receive_from(it)));
+    for lens in [&[1, 40][..], &[300, 500, 7], &[100, 600, 5 * KIB, 64, 20 * KIB]].repeat(3) {
+        let bytes = |nth: usize| Bytes::new(lens[nth % lens.len()], nth);
+        let send = |nth| Op::send([a.connection, second][nth % 2]).body(a.buf(bytes(nth)));
+        let sends = Vec::from_iter((0..30).map(|nth| a.push(send(nth))));
+        // No later entry of the batch is for either link.
+        a.run(Op::nop()).done();
+        for (nth, send) in sends.into_iter().enumerate() {
+            b.next(inboxes[nth % 2]).message().carrying(bytes(nth));
+            a.finish(send).done();
+        }
     }
 }
 

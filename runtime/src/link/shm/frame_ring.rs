@@ -97,11 +97,13 @@ pub(super) struct Writer {
     blocked_at: Option<u64>,
     /// The lines that the next packet is likely to take.
     lines: usize,
+    /// The bytes of it that are written already.
+    written: usize,
 }
 
 impl Writer {
     pub(super) fn new(ring: Span) -> Self {
-        Self { cursor: Cursor::new(ring), read_up_to: 0, blocked_at: None, lines: 2 }
+        Self { cursor: Cursor::new(ring), read_up_to: 0, blocked_at: None, lines: 2, written: 0 }
     }
 
     pub(super) fn reader_hint(&self) -> HintSlot {
@@ -119,10 +121,28 @@ impl Writer {
         self.cursor.ring.atomic(READ_UP_TO).load(Acquire)
     }
 
+    /// Starts a packet. None may be open.
     #[inline]
     pub(super) fn reserve(&mut self, len: usize) -> Option<Span> {
         let len = len.max(PACKET);
         (self.fits(len) || self.find_room(len)).then(|| self.cursor.packet().cut(0, len))
+    }
+
+    /// Adds `len` bytes of the reservation to the packet, which stays open until [`Self::commit`].
+    #[inline]
+    pub(super) fn extend(&mut self, len: usize) {
+        self.written += len;
+    }
+
+    #[inline]
+    pub(super) fn is_open(&self) -> bool {
+        self.written != 0
+    }
+
+    /// The rest of the open packet, if that has room for `len` bytes.
+    #[inline]
+    pub(super) fn rest(&self, len: usize) -> Option<Span> {
+        (self.written + len <= PACKET).then(|| self.cursor.packet().take(PACKET).skip(self.written))
     }
 
     /// Starts fetching the next packet's lines, together rather than as the stores come to them.
@@ -151,8 +171,10 @@ impl Writer {
         self.fits(len)
     }
 
+    /// Ends the packet with `len` bytes of the reservation, and returns its whole length.
     #[inline]
-    pub(super) fn commit(&mut self, len: usize) {
+    pub(super) fn commit(&mut self, len: usize) -> usize {
+        let len = std::mem::take(&mut self.written) + len;
         let (packet, stamp) =
             (self.cursor.packet(), self.cursor.lap | (len as u64 / 8) << LEN_SHIFT);
         self.cursor.pass(len);
@@ -167,6 +189,7 @@ impl Writer {
         word.store(word.load(Relaxed) | stamp, Release);
         // It falls slowly, since a batch that fills packets ends in a short one.
         self.lines = len.div_ceil(LINE).max(self.lines - 1).clamp(2, PACKET / LINE);
+        len
     }
 
     /// For after a packet of `len` bytes: fetches as many lines, past the two that the reader spins on.

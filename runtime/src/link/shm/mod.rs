@@ -77,6 +77,13 @@ impl ShmLink {
     }
 
     #[inline]
+    fn end_packet(&mut self) {
+        if self.writer.is_open() {
+            self.commit(0);
+        }
+    }
+
+    #[inline]
     fn notify(&self) {
         if self.notifier.set_hint() {
             self.doorbell.ring();
@@ -94,6 +101,7 @@ impl Link for ShmLink {
     }
 
     fn flush(&mut self) -> bool {
+        self.end_packet();
         if std::mem::take(&mut self.has_written) {
             self.notify();
         }
@@ -138,6 +146,7 @@ impl Link for ShmLink {
 
     /// After this, the peer delivers nothing that it reads from this side's pool.
     fn close(&mut self) -> Progress {
+        self.end_packet();
         self.writer.close(self.has_said_goodbye);
         self.doorbell.hang_up();
         Progress::Done
@@ -146,18 +155,28 @@ impl Link for ShmLink {
 
 impl Wire for ShmLink {
     fn reserve(&mut self, len: usize) -> Option<Run> {
+        if self.writer.is_open() {
+            match self.writer.rest(len) {
+                Some(rest) => return Some(rest.into()),
+                None => self.commit(0),
+            }
+        }
         self.writer.prefetch();
         self.writer.reserve(len).map(Run::from)
     }
 
     fn commit(&mut self, len: usize) {
-        self.writer.commit(len);
+        let len = self.writer.commit(len);
         if self.notifier.is_unpolled() {
             self.notifier.prepare();
         } else {
             self.writer.prefetch_ahead(len);
         }
         self.has_written = true;
+    }
+
+    fn commit_part(&mut self, len: usize) {
+        self.writer.extend(len);
     }
 
     fn note_goodbye(&mut self) {
