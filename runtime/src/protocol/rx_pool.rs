@@ -176,8 +176,10 @@ impl RxPool {
         self.request_promises.saturating_sub(self.vacant)
     }
 
+    /// What all connections can have at once, when the last of them leaves as much free as it borrows.
     fn fair_window(&self) -> u32 {
-        (self.request_buffers / (self.credits.len() - self.vacant).max(1)) as u32
+        let for_lending = self.request_buffers - self.credits.len();
+        1 + (for_lending / (self.credits.len() - self.vacant + 1)) as u32
     }
 
     /// The peer has run out of credit: makes up what the application holds, and widens the window

@@ -1,10 +1,11 @@
 //! Who gets room when it is short, and what is said of those that get none.
 
 use crate::support::{End, Expect, KIB, MAX_MESSAGE, MIB, MOMENT, Net, PAGE};
-use verbring::{Config, ErrorKind, Op, Outcome, Stall, Waiter};
+use verbring::{Config, Connection, ErrorKind, Op, Outcome, Stall, Waiter};
 
 cases! {
     stalled_peers_leave_room_for_one_more,
+    busy_connections_come_to_equal_shares_of_credit,
     small_calls_pass_large_ones_that_wait,
     large_message_is_not_starved_by_small_ones,
     allocations_wait_their_turn,
@@ -30,6 +31,29 @@ fn stalled_peers_leave_room_for_one_more(net: &Net) {
         client.finish(call).reply(0);
         (0..5 * count).for_each(|_| drop(server.next(hoard).message()));
     }
+}
+
+fn busy_connections_come_to_equal_shares_of_credit(net: &Net) {
+    // The buffers that are kept for connections to come are nobody's share.
+    let server = net.end_with(|config| config.max_connections = 64);
+    let (client, listener) = (net.end_with(|config| config.ring_depth = 256), server.listen());
+    let connections = [(); 8].map(|()| client.connect(&server, &listener));
+    let inbox = server.start_receive(Op::receive());
+    let flood = |busy: &[(Connection, Connection)]| {
+        let each = busy.iter().cycle().take(30 * busy.len());
+        for send in Vec::from_iter(each.map(|(dialled, _)| client.push(Op::send(*dialled)))) {
+            server.next(inbox).message();
+            client.finish(send).done();
+        }
+    };
+    // The first comers borrow all that they can.
+    (1..=8).for_each(|count| flood(&connections[..count]));
+    let windows = || connections.map(|(_, it)| server.connection_stats(it).credit_window);
+    let has_evened_out = (0..50).any(|_| {
+        flood(&connections);
+        windows().iter().all(|&window| window >= 64 / 9)
+    });
+    assert!(has_evened_out, "{:?}", windows());
 }
 
 fn small_calls_pass_large_ones_that_wait(net: &Net) {
