@@ -51,10 +51,16 @@ impl Header {
         Self::new(words.as_bytes()).expect("the words fit a header")
     }
 
+    /// The first `len` bytes of `words`.
+    #[inline(always)]
+    pub(crate) fn short_of(len: usize, words: [u64; MAX_HEADER / 8]) -> Self {
+        Self { len: len.min(MAX_HEADER), words, ..Self::default() }
+    }
+
     /// A copy of one that is not long, which leaves the tail alone.
     #[inline(always)]
     pub(crate) fn short(&self) -> Self {
-        Self { len: self.len.min(MAX_HEADER), words: self.words, ..Self::default() }
+        Self::short_of(self.len, self.words)
     }
 
     /// A copy whose tail is many values and not one block, so that a caller who also has short

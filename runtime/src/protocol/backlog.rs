@@ -69,17 +69,18 @@ pub(super) fn send(
     out: &mut FrameWriter<'_>,
     peer: &Params,
 ) -> Result<()> {
-    let mut open = Queue::ALL_MESSAGES;
+    // One reading serves for all: a server may be told of more time than is left, but never of less.
+    let (mut open, now) = (Queue::ALL_MESSAGES, &mut None);
     while let Some(index) = sender.outbox.oldest(&state.ops, open) {
         let queue = state.ops[index].queue.expect("it is in a queue");
         match way_for(sender, &state.ops, index) {
             None => open &= !queue.bit(),
-            Some(way) if send_one(sender, state, out, peer, (index, queue), way)? => {}
+            Some(way) if send_one(sender, state, out, peer, (index, queue), way, now)? => {}
             Some(_) => return Ok(()),
         }
     }
     while let Some((index, lane)) = next_to_pass(sender, &state.ops) {
-        if !send_one(sender, state, out, peer, (index, Queue::ONE_WAY), Way::Lane(lane))? {
+        if !send_one(sender, state, out, peer, (index, Queue::ONE_WAY), Way::Lane(lane), now)? {
             break;
         }
     }
@@ -131,13 +132,15 @@ fn send_one(
     peer: &Params,
     (index, queue): (OpIndex, Queue),
     way: Way,
+    now: &mut Option<u64>,
 ) -> Result<bool> {
     let Op { opcode, flags, .. } = state.ops[index];
     let Detail { body, argument, operand, .. } = *state.ops.detail(index);
     let header = state.ops.headers.get(index);
     let (header, body_len, kind) = (header.view(), body.len, kind_of(opcode, flags));
     let deadline = state.ops.deadline(index).filter(|_| kind == FrameKind::Call);
-    let timeout = deadline.map_or(0, |due| due.saturating_sub((state.tell_time)()).max(1));
+    let left = |due: u64| due.saturating_sub(*now.get_or_insert_with(&state.tell_time)).max(1);
+    let timeout = deadline.map_or(0, left);
     let op = NewOp { index, opcode, flags, header, body_len, argument, operand, timeout };
     let is_unpromised = kind == FrameKind::Call
         && !Outbox::can_promise(state, sender.outbox.calls - sender.outbox.unpromised);

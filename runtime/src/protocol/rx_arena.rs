@@ -109,7 +109,8 @@ impl RxArena {
         let is_next = is_first && self.lines[line].front() == Some(conn);
         let ahead = self.lines[0].front().filter(|_| !(is_next && line == 0));
         let kept = ahead.map_or(0, |first| self.holders[usize::from(first)].claim);
-        let general = (is_entitled || self.is_within_share(&holder, pages))
+        // A search of a full arena would read all of its bitmap.
+        let general = (pages <= self.free && (is_entitled || self.is_within_share(&holder, pages)))
             .then(|| self.general.take_under(pages as usize, (self.size - kept) as usize))
             .flatten();
         let reserve = || {
