@@ -16,7 +16,7 @@ use std::time::Duration;
 const SLOTS: u64 = 16 + 213;
 const ENTRY: u64 = 128;
 const APPLICATION_SLEEPS: u64 = 4096 + 128;
-const SUBMISSIONS: (u64, u64) = (4096 + 256, SLOTS + 2);
+const SUBMISSIONS: (u64, u64) = (4096 + 256, SLOTS + 4);
 const COMPLETIONS: (u64, u64) = (SUBMISSIONS.0 + SUBMISSIONS.1 * ENTRY, 2 * SLOTS + 256);
 const RELEASES: u64 = COMPLETIONS.0 + COMPLETIONS.1 * ENTRY;
 /// In the pool: the address, a list's table, and the rest.
