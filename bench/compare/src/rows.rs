@@ -153,8 +153,32 @@ fn nearby_loads() -> Vec<Row> {
         (Load::shm(Write(BLOCK), 16, 8), 0.75),
         (Load { is_random: true, ..Load::shm(Write(BLOCK), 64, 1) }, 1.5),
     ];
-    let loads = [alone, many, others].into_iter().flatten();
+    let deep = [
+        (Load::shm(Read(BLOCK), 1, 32), 0.85),
+        (Load::shm(Read(BLOCK), 16, 8), 0.75),
+        (Load::shm(Write(512), 1, 32), 0.85),
+        (Load::shm(Write(BLOCK), 4, 32), 0.75),
+        (Load::shm(Write(BLOCK), 64, 256), 0.75),
+    ];
+    let loads = [alone, many, others, deep].into_iter().flatten();
     loads.map(|(load, bound)| against_ucx("near", load, bound)).collect()
+}
+
+/// With more calls in flight than there are credits: whether the rate holds, and none is starved.
+fn overloads() -> Vec<Row> {
+    let rows = [Small, Write(BLOCK), Read(BLOCK)].map(|kind| {
+        let [deep, usual] = [4096, 32].map(|depth| Load::shm(kind, 64, depth));
+        let row = |figure, metric| {
+            let (name, case) = (format!("overload-{}", deep.name()), format!("{deep}: {figure}"));
+            ours(&name, &case, storage(deep, "--idle busy"), metric)
+        };
+        let [shallow, median] = [usual, deep].map(|load| storage(load, "--idle busy"));
+        [
+            row("rate", Rate).against(("q32", "depth 32", shallow), Target::None),
+            row("p99", P99).against_its(P50, ("median", "its median", median), Target::None),
+        ]
+    });
+    rows.into_iter().flatten().collect()
 }
 
 /// What it costs not to spin for ever.
@@ -402,6 +426,7 @@ pub fn all() -> Vec<Row> {
     let parts = [
         storage_loads(),
         nearby_loads(),
+        overloads(),
         idle_policies(),
         nops(),
         shm(),
