@@ -23,7 +23,8 @@ use crate::stats::ClientStats;
 use crate::sys::{Clock, Doorbell, NEVER, nanos};
 use std::sync::Arc;
 
-/// Releases taken in one poll.
+/// Releases other than buffers that are taken in one poll. Buffers are all taken, or the room for what a
+/// poll brings would run out; there can be no more of them than were handed over.
 const RELEASE_BATCH: usize = 256;
 /// A frozen peer is noticed within its keepalive, or one of these if that is longer, and two more.
 const LONGEST_TICK: u64 = 250_000_000;
@@ -310,9 +311,10 @@ impl ClientCtx {
 
     #[inline(never)]
     fn take_releases(&mut self, env: &mut Env) {
-        for _ in 0..RELEASE_BATCH {
+        let mut left = RELEASE_BATCH;
+        while left != 0 {
             match self.releases.pop() {
-                Some(Release::Buffer(page)) if self.res.state.release_buffer(page) => {}
+                Some(Release::Buffer(page)) if self.res.state.release_buffer(page) => continue,
                 Some(Release::Buffer(_)) => return self.expel("a buffer that it did not have"),
                 Some(Release::Region(id)) => {
                     _ = self.res.state.ops.exposure(id).map(|op| self.commands(env).revoke(op))
@@ -329,6 +331,7 @@ impl ClientCtx {
                 Some(Release::Wake(_)) => return self.expel("a wake-up for no ring"),
                 None => return,
             }
+            left -= 1;
         }
     }
 

@@ -11,6 +11,7 @@ use verbring::{Connection, Event, Mode, Op, Rights};
 tests! {
     fetch_add_from_everywhere_loses_no_count,
     connect_storm_leaves_an_old_connection_served,
+    one_poll_takes_back_all_the_buffers_that_were_dropped,
     embedded_server_takes_a_flood_from_its_links_a_part_at_a_time,
 }
 
@@ -143,4 +144,20 @@ fn embedded_server_takes_a_flood_from_its_links_a_part_at_a_time() {
     }));
     ahead.sort();
     assert!((1..=256).contains(&ahead[20]), "{ahead:?}");
+}
+
+fn one_poll_takes_back_all_the_buffers_that_were_dropped() {
+    const HELD: usize = 3000;
+    let mut config = echo::config();
+    config.small_buffers = 5 * HELD;
+    let mut echo = Echo::attach(Link::Shm, &Mode::Embedded, &config);
+    let held = Vec::from_iter((0..HELD).map(|_| {
+        let body = echo.client.pool().alloc(1).unwrap();
+        echo.on_client(Op::send(echo.connection).body(body)).done();
+        echo.at_server().body
+    }));
+    let in_use = || echo.server.client().stats().unwrap().reactors[0].clients[0].receive_in_use;
+    assert_eq!(in_use(), (HELD << 13) as u64);
+    drop(held);
+    assert_eq!(in_use(), 0);
 }
