@@ -10,6 +10,8 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 /// The queues that stay polled while they are empty. That spares each of their messages a trip of
 /// the hints' cache line, and costs every poll a look.
 const KEPT: usize = 4;
+/// The queues that a resumed poll looks ahead at: about as many as it serves before it pauses again.
+const SEEN: usize = 128;
 
 #[derive(Clone, Copy)]
 struct Entry<Q> {
@@ -147,7 +149,8 @@ impl<Q: Copy, W: Word> PollSet<Q, W> {
         }
         let hinted = self.polled.len();
         self.take_hints();
-        let seen = if self.polled.len() > hinted + 1 { self.fired_from(hinted) } else { 0..0 };
+        let end = self.polled.len();
+        let seen = if end > hinted + 1 { self.fired_among(hinted..end) } else { 0..0 };
         Cursor { place: 0, key: 0, seen }
     }
 
@@ -163,17 +166,23 @@ impl<Q: Copy, W: Word> PollSet<Q, W> {
 
     /// The rest of that poll, which may skip some queues: only one from [`Self::begin`] finds all work.
     pub(super) fn resume(&mut self) -> Option<Cursor> {
-        self.paused.take()
+        let cursor = self.paused.take()?;
+        // Since then the queues may have been served, or sorted.
+        let first = cursor.place.min(self.polled.len());
+        Some(Cursor {
+            seen: self.fired_among(first..self.polled.len().min(first + SEEN)),
+            ..cursor
+        })
     }
 
-    /// The places from `first` on, up to one whose watch has not fired.
+    /// The first of these places, up to one whose watch has not fired.
     #[inline(never)]
-    fn fired_from(&self, first: usize) -> Range<usize> {
+    fn fired_among(&self, places: Range<usize>) -> Range<usize> {
         let has_fired = |polled: &&Polled| {
             let entry = &self.entries[polled.key as usize];
             entry.watch.is_some() && !entry.is_idle()
         };
-        first..first + self.polled[first..].iter().take_while(has_fired).count()
+        places.start..places.start + self.polled[places].iter().take_while(has_fired).count()
     }
 
     #[inline(always)]
@@ -287,7 +296,6 @@ impl<Q: Copy, W: Word> PollSet<Q, W> {
     pub(super) fn review(&mut self) {
         let least = std::mem::take(&mut self.finds) / (4 * KEPT as u32);
         self.polled.sort_unstable_by_key(|polled| Reverse(polled.finds));
-        self.paused.iter_mut().for_each(|cursor| cursor.seen = 0..0);
         let busy = self.polled.partition_point(|polled| polled.finds > least);
         let is_spread = self.polled.get(busy).is_some_and(|polled| polled.finds != 0);
         self.kept = if is_spread { KEPT.min(busy + 1) } else { KEPT };
@@ -437,6 +445,13 @@ mod tests {
         assert_eq!(next(&mut set, cursor), Some((0, true)));
         words[1].store(1, Relaxed);
         assert_eq!(next(&mut set, cursor), Some((1, false)));
+        // What was seen before a pause is looked at again.
+        set.pause(Cursor { place: 1, key: 0, seen: 0..2 });
+        let cursor = &mut set.resume().unwrap();
+        words[1].store(0, Relaxed);
+        // SAFETY: no word is named.
+        assert_eq!(unsafe { set.next(cursor, |_| None) }, Some(1));
+        assert!(!cursor.had_work_at_start());
     }
 
     proptest! {
