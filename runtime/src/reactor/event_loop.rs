@@ -352,6 +352,8 @@ impl Reactor {
             is_busy |= self.sweep();
         }
         if now >= self.due.timers {
+            // A reply may lie behind the pause. The caller is behind, so this poll does not pause.
+            is_busy |= self.env.poll_set.is_paused() && self.poll_sources();
             is_busy |= self.fire_timers();
             // A dial that has had no answer has shared the hints too.
             if self.due.timers != NEVER {

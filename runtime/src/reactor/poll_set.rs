@@ -299,7 +299,8 @@ impl<Q: Copy, W: Word> PollSet<Q, W> {
         let busy = self.polled.partition_point(|polled| polled.finds > least);
         let is_spread = self.polled.get(busy).is_some_and(|polled| polled.finds != 0);
         self.kept = if is_spread { KEPT.min(busy + 1) } else { KEPT };
-        if busy < self.polled.len() && self.leaving.is_empty() {
+        // A paused poll that was given more to look at could go on for ever, and no hint be read.
+        if busy < self.polled.len() && self.leaving.is_empty() && !self.is_paused() {
             self.shed(busy);
         }
         self.polled.iter_mut().for_each(|polled| polled.finds = 0);
@@ -503,33 +504,41 @@ mod tests {
             }
         }
 
-        /// Every queue always has work, and a review comes now and then.
+        /// The busy queues always have work. One more has some now and then, and is found by its hint.
         #[test]
         fn polls_that_are_paused_starve_no_queue(
-            count in 1..150_usize,
-            budget in 1..9_usize,
-            review_every in 1..50_usize,
+            busy in prop_oneof![1..4_usize, 4..150_usize],
+            budget in prop_oneof![Just(1), 1..9_usize],
+            review_every in prop_oneof![Just(1), 1..50_usize],
         ) {
-            let hints = Hints::create(None).unwrap().0;
+            let (hints, count) = (Hints::create(None).unwrap().0, busy + 1);
             let mut set = PollSet::new(hints.clone());
             let notifiers: Vec<_> = (0..count).map(|nth| notifier(&hints, set.insert(nth))).collect();
-            let mut served_at = vec![0; count];
-            for turn in 1..20 * count {
-                notifiers.iter().for_each(|notifier| _ = notifier.notify());
-                let mut cursor = set.resume().unwrap_or_else(|| set.begin());
-                let mut serve = || {
+            let mut waits_since = vec![None; count];
+            for turn in 1..40 * count {
+                for nth in 0..busy + usize::from(turn % (10 * count) == 0) {
+                    waits_since[nth].get_or_insert(turn);
+                    _ = notifiers[nth].notify();
+                }
+                let mut left = budget;
+                for is_resumed in [true, false] {
+                    let cursor = if is_resumed { set.resume() } else { (left != 0).then(|| set.begin()) };
+                    let Some(mut cursor) = cursor else { continue };
                     // SAFETY: no word is named.
-                    served_at[unsafe { set.next(&mut cursor, |_| None) }?] = turn;
-                    set.found_work(&cursor);
-                    Some(())
-                };
-                if (0..budget).all(|_| serve().is_some()) {
-                    set.pause(cursor);
+                    while left != 0 && let Some(nth) = unsafe { set.next(&mut cursor, |_| None) } {
+                        if waits_since[nth].take().is_some() {
+                            set.found_work(&cursor);
+                            left -= 1;
+                        }
+                    }
+                    if left == 0 {
+                        set.pause(cursor);
+                    }
                 }
                 if turn % review_every == 0 {
                     set.review();
                 }
-                prop_assert!(served_at.iter().all(|&at| turn - at <= 4 * count), "{served_at:?}");
+                prop_assert!(waits_since.iter().flatten().all(|&at| turn - at <= 4 * count), "{waits_since:?}");
             }
         }
 

@@ -6,13 +6,15 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
 use std::thread;
-use verbring::{Connection, Event, Mode, Op, Rights};
+use std::time::{Duration, Instant};
+use verbring::{Completion, Config, Connection, Event, Mode, Op, Rights, Ring};
 
 tests! {
     fetch_add_from_everywhere_loses_no_count,
     connect_storm_leaves_an_old_connection_served,
     one_poll_takes_back_all_the_buffers_that_were_dropped,
     embedded_server_takes_a_flood_from_its_links_a_part_at_a_time,
+    reply_behind_a_flood_is_read_before_its_call_times_out,
 }
 
 fn fetch_add_from_everywhere_loses_no_count() {
@@ -111,6 +113,73 @@ fn connect_storm_leaves_an_old_connection_served() {
     }
 }
 
+/// Embedded rings for a client and a server, and `N` connections by the handles that each has for them.
+fn joined_on_shm<const N: usize>(config: &Config) -> (Ring, Ring, [[Connection; 2]; N]) {
+    let mut echo = Echo::attach(Link::Shm, &Mode::Embedded, config);
+    let address = format!("shm://{}", unique_name());
+    assert!(matches!(echo.on_server(Op::listen(&address)).result, Ok(Event::Listening(_))));
+    let links = [(); N].map(|()| {
+        echo.client.submit(Op::connect(&address)).unwrap();
+        let accepted = echo.at_server().incoming().connection;
+        echo.on_server(Op::accept(accepted)).connected();
+        [echo.at_client().connected().connection, accepted]
+    });
+    (echo.client, echo.server, links)
+}
+
+fn reply_behind_a_flood_is_read_before_its_call_times_out() {
+    const LINKS: usize = 16;
+    const FLOOD: usize = 24 * LINKS;
+    let mut config = echo::config();
+    (config.max_connections, config.ring_depth) = (LINKS + 2, 2 * FLOOD);
+    (config.small_buffers, config.credits) = (256 * LINKS, 128);
+    let (mut client, mut server, [busy @ .., [_, callee]]) =
+        joined_on_shm::<{ LINKS + 1 }>(&config);
+    let flood = |client: &mut Ring| {
+        (0..FLOOD).for_each(|nth| client.push(Op::send(busy[nth * LINKS / FLOOD][0])).unwrap());
+        client.flush();
+    };
+    // Takes a flood's messages, and keeps the call's completion if that comes among them.
+    let take = |client: &mut Ring, server: &mut Ring, call: &mut Option<Completion>| {
+        let mut left = FLOOD;
+        while left != 0 || client.in_flight() != 1 {
+            client.complete().map(|it| it.done());
+            match server.complete() {
+                Some(next) if next.user_data == 1 => *call = Some(next),
+                next => left -= next.iter().count(),
+            }
+        }
+    };
+    client.submit(Op::receive()).unwrap();
+    // Several rounds, since a sweep would find the reply too.
+    let (mut rounds, mut timeout) = (4, Duration::from_millis(40));
+    while rounds != 0 {
+        let started = Instant::now();
+        server.submit(Op::call(callee).timeout(timeout).user_data(1)).unwrap();
+        let request = client.wait().unwrap().request();
+        // This earns the flood its credits, and leaves the callee's link to its hint.
+        let mut call = None;
+        for _ in 0..3 {
+            thread::sleep(timeout / 8);
+            flood(&mut client);
+            take(&mut client, &mut server, &mut call);
+        }
+        call = call.or_else(|| server.complete());
+        assert!(client.complete().is_none());
+        client.submit(Op::reply(request)).unwrap();
+        flood(&mut client);
+        let is_timely = started.elapsed() < timeout;
+        thread::sleep(timeout);
+        take(&mut client, &mut server, &mut call);
+        let call = call.unwrap_or_else(|| server.wait().unwrap());
+        // A machine that is too slow for this timeout gets a longer one.
+        if is_timely {
+            call.reply(0);
+        }
+        (rounds, timeout) = if is_timely { (rounds - 1, timeout) } else { (rounds, 2 * timeout) };
+    }
+}
+
 /// A body by reference is done once the server's reactor has taken it. Now and then housekeeping takes all.
 fn embedded_server_takes_a_flood_from_its_links_a_part_at_a_time() {
     const LINKS: usize = 16;
@@ -118,20 +187,11 @@ fn embedded_server_takes_a_flood_from_its_links_a_part_at_a_time() {
     let mut config = echo::config();
     (config.max_connections, config.ring_depth) = (LINKS + 1, FLOOD);
     (config.small_buffers, config.credits) = (8 * FLOOD, 128);
-    let mut echo = Echo::attach(Link::Shm, &Mode::Embedded, &config);
-    let address = format!("shm://{}", unique_name());
-    assert!(matches!(echo.on_server(Op::listen(&address)).result, Ok(Event::Listening(_))));
-    let links = [(); LINKS].map(|()| {
-        echo.client.submit(Op::connect(&address)).unwrap();
-        let accepted = echo.at_server().incoming().connection;
-        echo.on_server(Op::accept(accepted)).connected();
-        echo.at_client().connected().connection
-    });
-    let Echo { mut client, mut server, .. } = echo;
+    let (mut client, mut server, links) = joined_on_shm::<LINKS>(&config);
     let mut ahead = Vec::from_iter((0..40).map(|_| {
         for nth in 0..FLOOD {
             let body = client.pool().alloc(1024).unwrap();
-            client.push(Op::send(links[nth % LINKS]).body(body)).unwrap();
+            client.push(Op::send(links[nth % LINKS][0]).body(body)).unwrap();
         }
         client.flush();
         let mut received = std::iter::from_fn(|| server.complete()).take(100).count();
