@@ -18,6 +18,8 @@ pub(super) const REQUEST_LANES: usize = DEEPEST_REQUEST as usize + 1;
 pub(super) const LANES: usize = REQUEST_LANES + LEVELS - FIRST_REPLY as usize;
 const MAX_ACKS: usize = 2 * MAX_UNANSWERED + LANES;
 const MAX_VALUES: usize = MAX_UNANSWERED + REQUEST_LANES;
+/// Few enough to leave most of those for messages that the peer has yet to send.
+const MAX_DEFERRED: usize = MAX_UNANSWERED / 4;
 
 /// Packed, since every connection has room for many.
 #[derive(Clone, Copy)]
@@ -39,6 +41,9 @@ pub(super) struct PendingAcks {
     /// In its other one, of cancels.
     pub advice: List,
     waiting: VecDeque<Ack>,
+    /// How many of those are not worth a packet of their own, and the messages sent before them.
+    deferred: usize,
+    deferred_at: Option<u64>,
     /// What atomics found, where that is not 0.
     values: VecDeque<u64>,
 }
@@ -52,6 +57,8 @@ impl PendingAcks {
             refusals: List::default(),
             advice: List::default(),
             waiting: VecDeque::with_capacity(MAX_ACKS),
+            deferred: 0,
+            deferred_at: None,
             values: VecDeque::with_capacity(MAX_VALUES),
         }
     }
@@ -82,18 +89,42 @@ impl PendingAcks {
         Ok(())
     }
 
+    /// Lets the next answer wait for a message to leave with, which is usually its reply.
+    pub(super) fn defer_next(&mut self) {
+        self.deferred += usize::from(self.deferred < MAX_DEFERRED);
+    }
+
+    /// Has the deferred answers leave too. Returns whether there are any.
+    pub(super) fn hasten(&mut self) -> bool {
+        self.deferred_at = None;
+        std::mem::take(&mut self.deferred) != 0
+    }
+
     /// Tells the peer of a cancel that it need not answer, unless too many wait already.
     pub(super) fn advise_cancel(&mut self, state: &mut ClientState, id: u64) {
         let cancel = Refusal::of_failed_reply(id, ErrorKind::Cancelled);
         _ = state.advice.push(&mut self.advice, &mut state.ops, cancel);
     }
 
-    pub(super) fn send(&mut self, state: &mut ClientState, out: &mut FrameWriter<'_>) {
+    /// `messages` counts those that this side has sent.
+    pub(super) fn send(
+        &mut self,
+        state: &mut ClientState,
+        out: &mut FrameWriter<'_>,
+        messages: u64,
+    ) {
         let rx = &mut state.rx;
         if self.copied != 0 && out.send(rx, FrameKind::Copied, self.copied, &[]) {
             self.copied = 0;
         }
-        while let Some(&Ack { id, kind, status }) = self.waiting.front() {
+        if self.deferred != 0
+            && (self.deferred != self.waiting.len()
+                || self.refusals.len != 0
+                || *self.deferred_at.get_or_insert(messages) != messages)
+        {
+            self.hasten();
+        }
+        while let Some(&Ack { id, kind, status }) = self.waiting.get(self.deferred) {
             let has_value = status == HAS_VALUE;
             let words = if has_value { [0, self.values[0]] } else { [status.into(), 0] };
             if !out.send(rx, kind, id, &words) {

@@ -4,7 +4,7 @@
 
 use super::ConnIndex;
 use super::delivery::Delivery;
-use super::frame::{FrameKind, violation};
+use super::frame::{FrameKind, PUSHED, violation};
 use super::inbound::{Inbound, InboundTable, Target};
 use super::list::List;
 use super::memories::Buffers;
@@ -14,7 +14,7 @@ use super::writer::{FrameWriter, Work};
 use crate::error::Result;
 use crate::level::LEVELS;
 use crate::memory::Span;
-use crate::wire::{PIECE, Progress};
+use crate::wire::{MAX_SMALL, PIECE, Progress};
 use std::collections::VecDeque;
 
 /// Pieces that may be asked for and not have landed.
@@ -22,11 +22,14 @@ pub(super) const MAX_PULLS: usize = 16;
 /// The bytes of those pieces: enough to keep a link busy, and the most that a small message
 /// finds in front of it.
 pub(super) const WINDOW: usize = 4 * PIECE;
+/// Pushes that may be announced and not have landed.
+pub(super) const MAX_PUSHES: usize = 32;
 
-/// A `Pull` that was sent. Fragments come in the order of the pulls, and so need no names.
+/// A `Pull` that was sent, or a push that was announced. The fragments of each sort come in that
+/// order, and so need no names.
 #[derive(Clone, Copy)]
 struct Asked {
-    /// `None` once the transfer is given up: its bytes are discarded.
+    /// `None` if the bytes are discarded: the transfer is given up, or had no room for a push.
     inbound: Option<u32>,
     left: u32,
 }
@@ -46,7 +49,11 @@ pub(super) struct Fetcher {
     /// Whether one has been refused room since the last tick.
     pub was_refused: bool,
     fetching: List,
-    asked: VecDeque<Asked>,
+    /// The pulls, and the pushes.
+    asked: [VecDeque<Asked>; 2],
+    /// Whether bodies find room as they come, so that pushes would too; and what the peer was told.
+    invites: bool,
+    has_invited: bool,
     /// Bytes asked for or being read.
     in_flight: usize,
     pub direct_bytes: u64,
@@ -54,7 +61,7 @@ pub(super) struct Fetcher {
 }
 
 impl Fetcher {
-    pub(super) const HEAP: usize = MAX_PULLS * size_of::<Asked>();
+    pub(super) const HEAP: usize = (MAX_PULLS + MAX_PUSHES) * size_of::<Asked>();
 
     pub(super) fn new(conn: ConnIndex) -> Self {
         Self {
@@ -62,19 +69,25 @@ impl Fetcher {
             unplaced: List::default(),
             was_refused: false,
             fetching: List::default(),
-            asked: VecDeque::with_capacity(MAX_PULLS),
+            asked: [MAX_PULLS, MAX_PUSHES].map(VecDeque::with_capacity),
+            invites: false,
+            has_invited: false,
             in_flight: 0,
             direct_bytes: 0,
             fragment_bytes: 0,
         }
     }
 
-    pub(super) fn is_empty(&self) -> bool {
+    fn is_empty(&self) -> bool {
         self.fetching.len | self.unplaced.len == 0
     }
 
+    pub(super) fn has_work(&self) -> bool {
+        !self.is_empty() || self.invites != self.has_invited
+    }
+
     pub(super) fn awaits_fragments(&self) -> bool {
-        !self.asked.is_empty()
+        self.asked.iter().any(|asked| !asked.is_empty())
     }
 
     pub(super) fn transfers<'a>(
@@ -105,7 +118,36 @@ impl Fetcher {
 
     /// Discards the fragments that are still to come for a transfer.
     pub(super) fn abandon(&mut self, index: u32) {
-        self.asked.iter_mut().for_each(|asked| _ = asked.inbound.take_if(|its| *its == index));
+        let all = self.asked.iter_mut().flatten();
+        all.for_each(|asked| _ = asked.inbound.take_if(|its| *its == index));
+    }
+
+    /// Its fragments are discarded, unless [`Self::accept_push`] follows.
+    pub(super) fn expect_push(&mut self, len: usize) -> Result<()> {
+        if self.asked[PUSHES].len() == MAX_PUSHES {
+            return Err(violation("too many pushes"));
+        }
+        self.asked[PUSHES].push_back(Asked { inbound: None, left: len as u32 });
+        Ok(())
+    }
+
+    /// Takes the last push if its transfer can have room now. If not, it is pulled in its turn.
+    pub(super) fn accept_push(&mut self, state: &mut ClientState, delivery: &Delivery, index: u32) {
+        // A reply that is hopeless stays so until the next `fetch`.
+        _ = self.place(state, delivery, false, Some(index));
+        let inbound = &mut state.inbound[index];
+        match self.asked[PUSHES].back_mut().filter(|_| inbound.is_fetching) {
+            Some(push) => (push.inbound, inbound.asked) = (Some(index), inbound.source.len),
+            None => self.invites = false,
+        }
+    }
+
+    pub(super) fn send_invitation(&mut self, state: &mut ClientState, out: &mut FrameWriter<'_>) {
+        if self.invites != self.has_invited
+            && out.send(&mut state.rx, FrameKind::Invite, self.invites.into(), &[])
+        {
+            self.has_invited = self.invites;
+        }
     }
 
     /// Starts pieces until a transfer ends or no more can start. A copy on shm is done on the
@@ -118,12 +160,12 @@ impl Fetcher {
         budget: &mut usize,
     ) -> Result<Option<Outcome>> {
         while !self.is_empty() {
-            let has_room = self.in_flight < WINDOW && self.asked.len() < MAX_PULLS;
+            let has_room = self.in_flight < WINDOW && self.asked[PULLS].len() < MAX_PULLS;
             if has_room && *budget == 0 {
                 state.schedule.due.push(self.conn);
                 break;
             }
-            if let Some(index) = self.place(state, delivery, has_room) {
+            if let Some(index) = self.place(state, delivery, has_room, None) {
                 return Ok(Some(Outcome::Hopeless(index)));
             }
             let Some(index) = self.next_to_ask(&state.inbound).filter(|_| has_room) else { break };
@@ -151,12 +193,14 @@ impl Fetcher {
 
     /// Finds room for a transfer, no earlier than it is needed: a buffer that was just released is
     /// still in the cache. But those that stand in a line hold others up, and so take their turn
-    /// whenever it comes. Returns a reply that is to wait no longer.
+    /// whenever it comes, and one that is `pushed` needs room now. Returns a reply that is to wait no
+    /// longer.
     fn place(
         &mut self,
         state: &mut ClientState,
         delivery: &Delivery,
         has_room: bool,
+        pushed: Option<u32>,
     ) -> Option<u32> {
         let mut next = Some(self.unplaced.front()?);
         let mut is_idle = has_room && self.next_to_ask(&state.inbound).is_none();
@@ -173,7 +217,10 @@ impl Fetcher {
                 && !(is_placing && inbound.is_parked() && inbound.can_be_offered());
             let is_first = lines_seen >> line & 1 == 0;
             let is_due = (is_first && (is_idle || arena.is_in_line(self.conn, line)))
-                || (wants_short && len <= PIECE && !is_one_way);
+                || (wants_short && len <= PIECE && !is_one_way)
+                || pushed.is_some_and(|it| {
+                    it == index || (is_one_way && state.inbound[it].is_one_way())
+                });
             if is_free && is_due {
                 let want = Want { conn: self.conn, len, line, is_reply, is_first };
                 if let Some(page) = state.rx.take_large(want, &mut state.schedule.due) {
@@ -181,7 +228,9 @@ impl Fetcher {
                     self.unplaced.remove(&mut state.inbound.stage, index);
                     self.add(&mut state.inbound, index);
                     (is_idle, wants_short) = (false, false);
-                    if (0..LEVELS).any(|line| state.rx.arena.is_in_line(self.conn, line)) {
+                    if pushed.is_some()
+                        || (0..LEVELS).any(|line| state.rx.arena.is_in_line(self.conn, line))
+                    {
                         continue;
                     }
                     break;
@@ -234,7 +283,11 @@ impl Fetcher {
             {
                 return Ok((Progress::Full, 0));
             }
-            self.asked.push_back(Asked { inbound: Some(index), left: len as u32 });
+            self.asked[PULLS].push_back(Asked { inbound: Some(index), left: len as u32 });
+            let was_wanted = !(source.is_pushed || inbound.was_refused || inbound.offer != 0);
+            self.invites |= kind == FrameKind::Pull
+                && was_wanted
+                && (MAX_SMALL + 1..=PIECE).contains(&source.len);
             (Progress::Pending, len)
         };
         if progress != Progress::Full {
@@ -257,9 +310,14 @@ impl Fetcher {
         table[index].land(len)
     }
 
-    /// Where the next of a fragment's `left` bytes go.
-    pub(super) fn fragment_target(&self, state: &ClientState, left: usize) -> Result<Option<Span>> {
-        let asked = self.asked.front().filter(|asked| left <= asked.left as usize);
+    /// Where the next `left` bytes of the fragment with this `id` go.
+    pub(super) fn fragment_target(
+        &self,
+        state: &ClientState,
+        id: u64,
+        left: usize,
+    ) -> Result<Option<Span>> {
+        let asked = self.asked[sort_of(id)].front().filter(|asked| left <= asked.left as usize);
         let asked = asked.ok_or_else(|| violation("a fragment that was not asked for"))?;
         let Some(index) = asked.inbound else { return Ok(None) };
         let target =
@@ -267,24 +325,39 @@ impl Fetcher {
         Ok(Some(target.take(left)))
     }
 
-    pub(super) fn fragment_landed(&mut self, table: &mut InboundTable, len: usize) -> Option<u32> {
-        let asked = self.asked.front_mut()?;
+    pub(super) fn fragment_landed(
+        &mut self,
+        table: &mut InboundTable,
+        id: u64,
+        len: usize,
+    ) -> Option<u32> {
+        let sort = sort_of(id);
+        let asked = self.asked[sort].front_mut()?;
         asked.left -= len as u32;
         let Asked { inbound, left } = *asked;
         if left == 0 {
-            self.asked.pop_front();
+            self.asked[sort].pop_front();
         }
         self.fragment_bytes += len as u64;
-        self.in_flight -= len;
+        self.in_flight -= if sort == PULLS { len } else { 0 };
         inbound.filter(|&index| table[index].land(len))
     }
 
-    /// The rest of the oldest pull will not come. Returns the transfer that is to be given up.
-    pub(super) fn skip(&mut self) -> Result<Option<u32>> {
-        let asked = self.asked.pop_front().ok_or_else(|| violation("a skip of nothing"))?;
-        self.in_flight -= asked.left as usize;
+    /// The rest of the oldest pull or push will not come. Returns the transfer that is to be given up.
+    pub(super) fn skip(&mut self, id: u64) -> Result<Option<u32>> {
+        let sort = sort_of(id);
+        let asked = self.asked[sort].pop_front().ok_or_else(|| violation("a skip of nothing"))?;
+        self.in_flight -= if sort == PULLS { asked.left as usize } else { 0 };
         Ok(asked.inbound)
     }
+}
+
+const PULLS: usize = 0;
+const PUSHES: usize = 1;
+
+/// Which of those a fragment or skip with this `id` is for.
+fn sort_of(id: u64) -> usize {
+    usize::from(id & PUSHED != 0)
 }
 
 /// The bytes that a placed transfer fills.

@@ -4,7 +4,7 @@
 use crate::error::{Error, ErrorKind, Result};
 use crate::layout::HeaderView;
 use crate::memory::{Run, Span};
-use crate::wire::{HEAD, Head, MAX_SMALL, PeerPool, Remote, TIMEOUT_LEN, whole_words};
+use crate::wire::{HEAD, Head, MAX_SMALL, PIECE, PeerPool, Remote, TIMEOUT_LEN, whole_words};
 use zerocopy::IntoBytes;
 
 const _: () = assert!(cfg!(target_endian = "little"), "words go on the wire as they are in memory");
@@ -19,6 +19,9 @@ pub(super) const IN_LANE: u8 = RENDEZVOUS | BY_REFERENCE;
 
 /// Set in a call's id if it has no buffer for its reply, whose body then has to go by rendezvous.
 pub(super) const UNPROMISED: u64 = 1 << 28;
+
+/// Set in an RTS's length if the body follows unasked, and in the id of its `Fragment`s or `Skip`.
+pub(super) const PUSHED: u64 = 1 << 63;
 
 /// The most parts that an RTS offers; a longer list travels as fragments.
 pub(super) const MAX_OFFERS: usize = 8;
@@ -51,7 +54,7 @@ numbered! {
         Pull = 11,
         PullRegion = 12,
         Fragment = 13,
-        /// The rest of the oldest pull will not come.
+        /// The rest of the oldest pull, or push, will not come.
         Skip = 14,
         Grant = 15,
         Revoke = 16,
@@ -70,6 +73,8 @@ numbered! {
         Refuse = 24,
         /// Ends a call as the server's application wished.
         Fail = 25,
+        /// Has bodies pushed from now on, or no longer.
+        Invite = 26,
         Call = 32,
         Reply = 33,
         Send = 34,
@@ -222,12 +227,13 @@ impl SmallBody<'_> {
     }
 }
 
-/// A request to send: a large body, described. With no offers it has to be pulled as fragments.
+/// A request to send: a large body, described. With no offers it comes as fragments.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Rts {
     /// The sender's name for the transfer.
     pub transfer: u64,
     pub len: usize,
+    pub is_pushed: bool,
     pub offers: [Remote; MAX_OFFERS],
     pub offer_count: usize,
 }
@@ -237,22 +243,27 @@ impl Rts {
         16 + 16 * offers
     }
 
-    pub(super) fn write(transfer: u64, len: usize, offers: &[Remote], body: Span) {
-        body.store(0, &[transfer, len as u64]);
+    pub(super) fn write(transfer: u64, len: usize, is_pushed: bool, offers: &[Remote], body: Span) {
+        body.store(0, &[transfer, len as u64 | if is_pushed { PUSHED } else { 0 }]);
         body.write(16, offers.as_bytes());
     }
 
     pub(super) fn parse(frame: &Frame<'_>, max_message: usize) -> Result<Self> {
         let [transfer, len] = frame.words()?;
+        let (is_pushed, len) = (len & PUSHED != 0, len & !PUSHED);
         let offer_count = frame.body.len() / 16 - 1;
         let least = u64::from(frame.code & IN_LANE != IN_LANE);
         if offer_count > MAX_OFFERS || !(least..=max_message as u64).contains(&len) {
             return Err(violation("a request to send that is over the agreed limits"));
         }
-        let mut parsed = Self { transfer, len: len as usize, offer_count, ..Self::default() };
+        let len = len as usize;
+        if is_pushed && (offer_count != 0 || !(1..=PIECE).contains(&len)) {
+            return Err(violation("a body that cannot be pushed"));
+        }
+        let mut parsed = Self { transfer, len, is_pushed, offer_count, ..Self::default() };
         let offers = &mut parsed.offers[..offer_count];
         frame.body.read(16, offers.as_mut_bytes());
-        if offer_count > 0 && offers.iter().map(|offer| u64::from(offer.len)).sum::<u64>() != len {
+        if offer_count > 0 && offers.iter().map(|offer| offer.len as usize).sum::<usize>() != len {
             return Err(violation("offers that do not add up"));
         }
         Ok(parsed)

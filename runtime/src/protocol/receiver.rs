@@ -47,7 +47,7 @@ impl Receiver {
 
     pub(super) fn has_work(&self) -> bool {
         self.delivery.parked.len != 0
-            || !self.fetcher.is_empty()
+            || self.fetcher.has_work()
             || !self.acks.is_empty()
             || !self.offers.is_empty()
     }
@@ -223,6 +223,9 @@ impl Receiver {
     ) -> Result<()> {
         let mut inbound = Inbound::new((kind, Backing::Credit), frame.id, source);
         inbound.deadline = frame.deadline;
+        if source.is_pushed {
+            self.fetcher.expect_push(source.len)?;
+        }
         let mut refusal = None;
         if kind == FrameKind::Reply {
             self.count(frame, source.len);
@@ -268,6 +271,9 @@ impl Receiver {
             inbound.target = Target::Pages(state.rx.take_small(self.conn(), inbound.is_reply()));
         }
         let index = self.begin(state, inbound, frame.header);
+        if source.is_pushed && refusal.is_none() {
+            self.fetcher.accept_push(state, &self.delivery, index);
+        }
         refusal.map_or(Ok(()), |kind| self.give_up(state, outbox, index, kind))
     }
 
@@ -312,6 +318,7 @@ impl Receiver {
                 }
             }
         }
+        self.fetcher.send_invitation(state, out);
         if outbox.reads < reads && outbox.has_queued() {
             // A read that waited for one of those to end can go now.
             state.schedule.due.push(self.conn());
@@ -323,13 +330,14 @@ impl Receiver {
         &mut self,
         state: &mut ClientState,
         outbox: &mut Outbox,
+        id: u64,
         mut body: Span,
     ) -> Result<()> {
         while body.len() != 0 {
-            let target = self.fetcher.fragment_target(state, body.len())?;
+            let target = self.fetcher.fragment_target(state, id, body.len())?;
             let len = target.map_or(body.len(), Span::len);
             target.inspect(|target| target.copy_from(body.take(len)));
-            self.fragment_landed(state, outbox, len)?;
+            self.fragment_landed(state, outbox, id, len)?;
             body = body.skip(len);
         }
         Ok(())
@@ -339,9 +347,10 @@ impl Receiver {
         &mut self,
         state: &mut ClientState,
         outbox: &mut Outbox,
+        id: u64,
         len: usize,
     ) -> Result<()> {
-        let ended = self.fetcher.fragment_landed(&mut state.inbound, len);
+        let ended = self.fetcher.fragment_landed(&mut state.inbound, id, len);
         ended.map_or(Ok(()), |index| self.retire(state, outbox, index))
     }
 
@@ -352,6 +361,8 @@ impl Receiver {
         frame: &Frame<'_>,
     ) -> Result<()> {
         let (transfer, [cause]) = (frame.id, frame.words()?);
+        // The sender waits for the answer before it uses the buffer again.
+        self.acks.hasten();
         state.info.mark_cancelled(self.delivery.session.number, transfer);
         state.subscriptions.tell_of_cancel(&mut state.ops, self.delivery.session.handle, transfer);
         let table = &state.inbound;
@@ -450,6 +461,10 @@ impl Receiver {
             false => (FrameKind::Answer, inbound.dropped),
         };
         let (transfer, call) = (inbound.source.transfer, inbound.id);
+        // Its caller is waiting for the reply in any case.
+        if stays && answers_now && inbound.kind == FrameKind::Call && inbound.source.is_pushed {
+            self.acks.defer_next();
+        }
         let reason = match refusal.filter(|_| inbound.kind == FrameKind::Call) {
             // A declined call is failed by the operation that declined it.
             None | Some(ErrorKind::Rejected) => None,

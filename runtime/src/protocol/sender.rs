@@ -2,6 +2,7 @@
 
 use super::acks::MAX_UNANSWERED;
 use super::backlog::Lanes;
+use super::fragments::FragmentServer;
 use super::frame::{
     BY_REFERENCE, Frame, FrameKind, MAX_OFFERS, RENDEZVOUS, Rts, UNPROMISED, violation,
 };
@@ -56,6 +57,7 @@ pub(super) struct Sender {
     pub unanswered: [usize; 2],
     pub lanes: Lanes,
     pub credit_stalls: u64,
+    pub fragments: FragmentServer,
 }
 
 impl Sender {
@@ -202,7 +204,9 @@ impl Sender {
         let count = offer_body(state, out, index)?;
         let (op, detail) = state.ops.both(index);
         Ok(out.draft_with_timeout(header, Rts::len_with(count), timeout).inspect(|draft| {
-            Rts::write(op.id, detail.body.len, &detail.offers[..count], draft.body);
+            let len = detail.body.len;
+            let is_pushed = count == 0 && self.fragments.push(op.id, len, *unanswered);
+            Rts::write(op.id, len, is_pushed, &detail.offers[..count], draft.body);
             *unanswered += 1;
             op.lend();
         }))
@@ -247,6 +251,7 @@ impl Sender {
         out: &mut FrameWriter<'_>,
         index: OpIndex,
     ) {
+        self.fragments.forget(out, index);
         let (op, detail) = ops.both(index);
         op.lent = false;
         for &offer in &detail.offers[..std::mem::take(&mut detail.offer_count)] {

@@ -31,7 +31,6 @@ impl Endpoint {
         // A call that has had to wait tells its server what is left of its time.
         state.start_deadlines();
         while let Some(index) = self.sender.outbox.front(Queue::WITHDRAWALS) {
-            self.fragments.forget(out, index);
             self.sender.withdraw(&mut state.ops, out, index);
         }
         if !self.state().carries_messages() {
@@ -63,10 +62,13 @@ impl Endpoint {
         }
         self.receiver.fetch(state, &mut self.sender.outbox, out)?;
         self.receiver.deliver(state)?;
-        self.receiver.acks.send(state, out);
+        if self.state() != State::Open || self.drain.wanted != Scope::Nothing {
+            self.receiver.acks.hasten();
+        }
+        self.receiver.acks.send(state, out, self.sender.messages);
         self.initiator.confirm_revokes(state, &self.receiver, out);
         self.send_credits(state, out);
-        self.fragments.serve(state, out, session, &self.exposures)?;
+        self.sender.fragments.serve(state, out, session, &self.exposures)?;
         if self.state() != State::Open || self.drain.wanted != Scope::Nothing {
             self.continue_drain(state, out);
         }
@@ -81,7 +83,7 @@ impl Endpoint {
             || self.keepalive.is_due
             || self.drain.has_work()
             || jam != self.told_jam
-            || !self.fragments.is_empty();
+            || !self.sender.fragments.is_empty();
         Ok(())
     }
 

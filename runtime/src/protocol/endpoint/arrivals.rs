@@ -184,13 +184,14 @@ impl Endpoint {
                     receiver.acks.advise_cancel(state, frame.id);
                 }
             }
-            (K::Pull | K::PullRegion, _) => self.fragments.on_pull(&frame)?,
-            (K::Fragment, _) => receiver.on_fragment(state, outbox, frame.body)?,
+            (K::Pull | K::PullRegion, _) => sender.fragments.on_pull(&frame)?,
+            (K::Invite, _) => sender.fragments.is_invited = frame.id != 0,
+            (K::Fragment, _) => receiver.on_fragment(state, outbox, frame.id, frame.body)?,
             (K::Skip, _) => {
                 let why = ErrorKind::from_code(frame.id as u8);
                 receiver
                     .fetcher
-                    .skip()?
+                    .skip(frame.id)?
                     .map_or(Ok(()), |index| receiver.give_up(state, outbox, index, why))?;
             }
             (K::Grant, _) => self.initiator.on_grant(&frame)?,
@@ -286,15 +287,15 @@ impl Sink for Arrivals<'_> {
         if self.endpoint.state() == State::Parting {
             return Ok(None);
         }
-        self.endpoint.receiver.fetcher.fragment_target(self.state, left)
+        self.endpoint.receiver.fetcher.fragment_target(self.state, head[1], left)
     }
 
-    fn body_landed(&mut self, _: Head, len: usize) -> Result<()> {
+    fn body_landed(&mut self, head: Head, len: usize) -> Result<()> {
         let endpoint = &mut *self.endpoint;
         if endpoint.state() == State::Parting {
             return Ok(());
         }
         (endpoint.has_heard, endpoint.is_pending) = (true, true);
-        endpoint.receiver.fragment_landed(self.state, &mut endpoint.sender.outbox, len)
+        endpoint.receiver.fragment_landed(self.state, &mut endpoint.sender.outbox, head[1], len)
     }
 }

@@ -30,7 +30,7 @@ use crate::excess::Measure;
 use crate::layout::{Header, Opcode};
 use crate::level;
 use crate::stats::{Stall, Traffic};
-use crate::wire::PathRequest;
+use crate::wire::{MAX_SMALL, PathRequest};
 
 /// Has more spare values than any other field, so that an `Option` keeps its tag in this one's line.
 #[repr(u64)]
@@ -50,7 +50,6 @@ pub(crate) struct Endpoint {
     sender: Sender,
     receiver: Receiver,
     keepalive: Keepalive,
-    fragments: FragmentServer,
     exposures: Exposures,
     initiator: Initiator,
     lender: Lender,
@@ -80,7 +79,6 @@ impl Endpoint {
             receiver: Receiver::new(session),
             keepalive: Keepalive::default(),
             handshake: Handshake::new(own, hello),
-            fragments: FragmentServer::new(),
             exposures: Exposures::new(own.max_regions),
             initiator: Initiator::new(own.max_regions),
             lender: Lender::default(),
@@ -149,7 +147,7 @@ impl Endpoint {
 
     /// Changes whenever something other than a keepalive passes.
     pub(crate) fn activity(&self) -> u64 {
-        let fragments = self.receiver.fetcher.fragment_bytes + self.fragments.bytes;
+        let fragments = self.receiver.fetcher.fragment_bytes + self.sender.fragments.bytes;
         self.sender.messages + self.receiver.messages + self.initiator.messages + fragments
     }
 
@@ -200,6 +198,8 @@ impl Endpoint {
         if !(is_message && self.sender.transmit(state, out, &self.handshake.agreed, op)?) {
             state.keep(op);
             self.enqueue(state, out, op.index, is_message);
+        } else if op.body_len > MAX_SMALL {
+            self.is_pending |= !self.sender.fragments.is_empty();
         }
         Ok(())
     }
@@ -364,7 +364,8 @@ impl Endpoint {
             fragment_bytes: self.receiver.fetcher.fragment_bytes,
         };
         self.keepalive.tick(&self.handshake, &state.limits, activity, elapsed)?;
-        let is_due = self.keepalive.is_due && self.state().carries_messages();
+        let is_due = (self.keepalive.is_due | self.receiver.acks.hasten())
+            && self.state().carries_messages();
         self.is_pending |= is_due;
         Ok(is_due)
     }
