@@ -91,6 +91,10 @@ fn way_for(sender: &Sender, ops: &OpTable, index: OpIndex) -> Option<Way> {
     let (op, Detail { body, argument, .. }) = (&ops[index], ops.detail(index));
     let (kind, lanes) = (kind_of(op.opcode, op.flags), &sender.lanes);
     let is_large = goes_by_rendezvous(kind, body.len, *argument);
+    // It waits only for the link, and may then be pushed too.
+    if is_large && sender.fragments.is_pushing {
+        return None;
+    }
     let unanswered = sender.unanswered[usize::from(kind.ends_call())];
     let is_over_bound = (is_large || kind.is_always_answered()) && unanswered >= MAX_UNANSWERED;
     let lacks_credit = kind.takes_credit(is_large) && sender.credits == 0;

@@ -4,7 +4,8 @@
 
 use super::ConnIndex;
 use super::delivery::Delivery;
-use super::frame::{FrameKind, PUSHED, violation};
+use super::fragments::can_be_pushed;
+use super::frame::{FrameKind, violation};
 use super::inbound::{Inbound, InboundTable, Target};
 use super::list::List;
 use super::memories::Buffers;
@@ -14,7 +15,7 @@ use super::writer::{FrameWriter, Work};
 use crate::error::Result;
 use crate::level::LEVELS;
 use crate::memory::Span;
-use crate::wire::{MAX_SMALL, PIECE, Progress};
+use crate::wire::{PIECE, Progress};
 use std::collections::VecDeque;
 
 /// Pieces that may be asked for and not have landed.
@@ -22,14 +23,12 @@ pub(super) const MAX_PULLS: usize = 16;
 /// The bytes of those pieces: enough to keep a link busy, and the most that a small message
 /// finds in front of it.
 pub(super) const WINDOW: usize = 4 * PIECE;
-/// Pushes that may be announced and not have landed.
-pub(super) const MAX_PUSHES: usize = 32;
 
-/// A `Pull` that was sent, or a push that was announced. The fragments of each sort come in that
-/// order, and so need no names.
+/// A `Pull` that was sent, or a push, which goes before them all. Fragments come in that order, and so
+/// need no names.
 #[derive(Clone, Copy)]
 struct Asked {
-    /// `None` if the bytes are discarded: the transfer is given up, or had no room for a push.
+    /// `None` if the bytes are discarded: the transfer is given up, or had no room when it was pushed.
     inbound: Option<u32>,
     left: u32,
 }
@@ -49,8 +48,7 @@ pub(super) struct Fetcher {
     /// Whether one has been refused room since the last tick.
     pub was_refused: bool,
     fetching: List,
-    /// The pulls, and the pushes.
-    asked: [VecDeque<Asked>; 2],
+    asked: VecDeque<Asked>,
     /// Whether bodies find room as they come, so that pushes would too; and what the peer was told.
     invites: bool,
     has_invited: bool,
@@ -61,7 +59,7 @@ pub(super) struct Fetcher {
 }
 
 impl Fetcher {
-    pub(super) const HEAP: usize = (MAX_PULLS + MAX_PUSHES) * size_of::<Asked>();
+    pub(super) const HEAP: usize = (MAX_PULLS + 1) * size_of::<Asked>();
 
     pub(super) fn new(conn: ConnIndex) -> Self {
         Self {
@@ -69,7 +67,7 @@ impl Fetcher {
             unplaced: List::default(),
             was_refused: false,
             fetching: List::default(),
-            asked: [MAX_PULLS, MAX_PUSHES].map(VecDeque::with_capacity),
+            asked: VecDeque::with_capacity(MAX_PULLS + 1),
             invites: false,
             has_invited: false,
             in_flight: 0,
@@ -87,7 +85,7 @@ impl Fetcher {
     }
 
     pub(super) fn awaits_fragments(&self) -> bool {
-        self.asked.iter().any(|asked| !asked.is_empty())
+        !self.asked.is_empty()
     }
 
     pub(super) fn transfers<'a>(
@@ -118,28 +116,28 @@ impl Fetcher {
 
     /// Discards the fragments that are still to come for a transfer.
     pub(super) fn abandon(&mut self, index: u32) {
-        let all = self.asked.iter_mut().flatten();
-        all.for_each(|asked| _ = asked.inbound.take_if(|its| *its == index));
+        self.asked.iter_mut().for_each(|asked| _ = asked.inbound.take_if(|its| *its == index));
     }
 
     /// Its fragments are discarded, unless [`Self::accept_push`] follows.
     pub(super) fn expect_push(&mut self, len: usize) -> Result<()> {
-        if self.asked[PUSHES].len() == MAX_PUSHES {
+        if self.asked.len() > MAX_PULLS {
             return Err(violation("too many pushes"));
         }
-        self.asked[PUSHES].push_back(Asked { inbound: None, left: len as u32 });
+        self.asked.push_front(Asked { inbound: None, left: len as u32 });
+        self.in_flight += len;
         Ok(())
     }
 
-    /// Takes the last push if its transfer can have room now. If not, it is pulled in its turn.
+    /// Takes the push if its transfer can have room now. If not, that is pulled in its turn.
     pub(super) fn accept_push(&mut self, state: &mut ClientState, delivery: &Delivery, index: u32) {
         // A reply that is hopeless stays so until the next `fetch`.
         _ = self.place(state, delivery, false, Some(index));
         let inbound = &mut state.inbound[index];
-        match self.asked[PUSHES].back_mut().filter(|_| inbound.is_fetching) {
-            Some(push) => (push.inbound, inbound.asked) = (Some(index), inbound.source.len),
-            None => self.invites = false,
+        if inbound.is_fetching {
+            (self.asked[0].inbound, inbound.asked) = (Some(index), inbound.source.len);
         }
+        self.invites &= inbound.is_fetching;
     }
 
     pub(super) fn send_invitation(&mut self, state: &mut ClientState, out: &mut FrameWriter<'_>) {
@@ -160,7 +158,7 @@ impl Fetcher {
         budget: &mut usize,
     ) -> Result<Option<Outcome>> {
         while !self.is_empty() {
-            let has_room = self.in_flight < WINDOW && self.asked[PULLS].len() < MAX_PULLS;
+            let has_room = self.in_flight < WINDOW && self.asked.len() < MAX_PULLS;
             if has_room && *budget == 0 {
                 state.schedule.due.push(self.conn);
                 break;
@@ -193,8 +191,8 @@ impl Fetcher {
 
     /// Finds room for a transfer, no earlier than it is needed: a buffer that was just released is
     /// still in the cache. But those that stand in a line hold others up, and so take their turn
-    /// whenever it comes, and one that is `pushed` needs room now. Returns a reply that is to wait no
-    /// longer.
+    /// whenever it comes. One that is `pushed` needs room now, and so do the one-way messages that it
+    /// must not pass. Returns a reply that is to wait no longer.
     fn place(
         &mut self,
         state: &mut ClientState,
@@ -207,6 +205,7 @@ impl Fetcher {
         let mut wants_short = has_room;
         let (mut lines_seen, mut barrier) = (0_u8, None);
         let is_placing = delivery.placing_receive(state).is_some();
+        let pushes_one_way = pushed.is_some_and(|index| state.inbound[index].is_one_way());
         while let Some(index) = next {
             next = state.inbound.stage.next(index);
             let (inbound, arena) = (&state.inbound[index], &state.rx.arena);
@@ -218,9 +217,8 @@ impl Fetcher {
             let is_first = lines_seen >> line & 1 == 0;
             let is_due = (is_first && (is_idle || arena.is_in_line(self.conn, line)))
                 || (wants_short && len <= PIECE && !is_one_way)
-                || pushed.is_some_and(|it| {
-                    it == index || (is_one_way && state.inbound[it].is_one_way())
-                });
+                || (pushes_one_way && is_one_way)
+                || pushed == Some(index);
             if is_free && is_due {
                 let want = Want { conn: self.conn, len, line, is_reply, is_first };
                 if let Some(page) = state.rx.take_large(want, &mut state.schedule.due) {
@@ -283,11 +281,9 @@ impl Fetcher {
             {
                 return Ok((Progress::Full, 0));
             }
-            self.asked[PULLS].push_back(Asked { inbound: Some(index), left: len as u32 });
-            let was_wanted = !(source.is_pushed || inbound.was_refused || inbound.offer != 0);
-            self.invites |= kind == FrameKind::Pull
-                && was_wanted
-                && (MAX_SMALL + 1..=PIECE).contains(&source.len);
+            self.asked.push_back(Asked { inbound: Some(index), left: len as u32 });
+            let had_to_wait = source.is_pushed || inbound.was_refused || inbound.offer != 0;
+            self.invites |= kind == FrameKind::Pull && can_be_pushed(source.len) && !had_to_wait;
             (Progress::Pending, len)
         };
         if progress != Progress::Full {
@@ -310,14 +306,9 @@ impl Fetcher {
         table[index].land(len)
     }
 
-    /// Where the next `left` bytes of the fragment with this `id` go.
-    pub(super) fn fragment_target(
-        &self,
-        state: &ClientState,
-        id: u64,
-        left: usize,
-    ) -> Result<Option<Span>> {
-        let asked = self.asked[sort_of(id)].front().filter(|asked| left <= asked.left as usize);
+    /// Where the next of a fragment's `left` bytes go.
+    pub(super) fn fragment_target(&self, state: &ClientState, left: usize) -> Result<Option<Span>> {
+        let asked = self.asked.front().filter(|asked| left <= asked.left as usize);
         let asked = asked.ok_or_else(|| violation("a fragment that was not asked for"))?;
         let Some(index) = asked.inbound else { return Ok(None) };
         let target =
@@ -325,39 +316,24 @@ impl Fetcher {
         Ok(Some(target.take(left)))
     }
 
-    pub(super) fn fragment_landed(
-        &mut self,
-        table: &mut InboundTable,
-        id: u64,
-        len: usize,
-    ) -> Option<u32> {
-        let sort = sort_of(id);
-        let asked = self.asked[sort].front_mut()?;
+    pub(super) fn fragment_landed(&mut self, table: &mut InboundTable, len: usize) -> Option<u32> {
+        let asked = self.asked.front_mut()?;
         asked.left -= len as u32;
         let Asked { inbound, left } = *asked;
         if left == 0 {
-            self.asked[sort].pop_front();
+            self.asked.pop_front();
         }
         self.fragment_bytes += len as u64;
-        self.in_flight -= if sort == PULLS { len } else { 0 };
+        self.in_flight -= len;
         inbound.filter(|&index| table[index].land(len))
     }
 
-    /// The rest of the oldest pull or push will not come. Returns the transfer that is to be given up.
-    pub(super) fn skip(&mut self, id: u64) -> Result<Option<u32>> {
-        let sort = sort_of(id);
-        let asked = self.asked[sort].pop_front().ok_or_else(|| violation("a skip of nothing"))?;
-        self.in_flight -= if sort == PULLS { asked.left as usize } else { 0 };
+    /// The rest of the oldest pull will not come. Returns the transfer that is to be given up.
+    pub(super) fn skip(&mut self) -> Result<Option<u32>> {
+        let asked = self.asked.pop_front().ok_or_else(|| violation("a skip of nothing"))?;
+        self.in_flight -= asked.left as usize;
         Ok(asked.inbound)
     }
-}
-
-const PULLS: usize = 0;
-const PUSHES: usize = 1;
-
-/// Which of those a fragment or skip with this `id` is for.
-fn sort_of(id: u64) -> usize {
-    usize::from(id & PUSHED != 0)
 }
 
 /// The bytes that a placed transfer fills.

@@ -1,11 +1,11 @@
-//! Sending bodies as fragments, in turn: those that the peer pulls, and those that are pushed.
+//! Answering the peer's pulls with fragments, in the order that they came.
 //!
-//! A push saves a round trip, and promises nothing: a peer that has no room for the body discards it,
-//! and pulls it later.
+//! While there are none, a body may be *pushed*: sent right behind its RTS, to save a round trip. That
+//! binds the peer to nothing. If it has no room, it discards the bytes and pulls them later.
 
 use super::SessionId;
-use super::fetcher::{MAX_PULLS, MAX_PUSHES, WINDOW};
-use super::frame::{self, Frame, FrameKind, PUSHED, violation};
+use super::fetcher::{MAX_PULLS, WINDOW};
+use super::frame::{self, Frame, FrameKind, violation};
 use super::ops::{OpIndex, Stage};
 use super::regions::Exposures;
 use super::state::ClientState;
@@ -23,29 +23,32 @@ struct Pull {
     offset: u64,
     left: u32,
     is_region: bool,
-    /// Whether this side made it, on the peer's behalf.
-    is_push: bool,
 }
 
 pub(super) struct FragmentServer {
     pulls: VecDeque<Pull>,
-    /// How many of those are pushes.
-    pushes: usize,
+    /// Whether the first of those is a push.
+    pub is_pushing: bool,
     pub is_invited: bool,
     /// Whose bytes the link may still be reading.
     last_served: Option<OpIndex>,
     pub bytes: u64,
 }
 
+/// Whether a body of this length is one to push, if the peer invites that.
+pub(super) fn can_be_pushed(len: usize) -> bool {
+    (MAX_SMALL + 1..=PIECE).contains(&len)
+}
+
 impl Default for FragmentServer {
     fn default() -> Self {
-        let pulls = VecDeque::with_capacity(MAX_PULLS + MAX_PUSHES);
-        Self { pulls, pushes: 0, is_invited: false, last_served: None, bytes: 0 }
+        let pulls = VecDeque::with_capacity(MAX_PULLS + 1);
+        Self { pulls, is_pushing: false, is_invited: false, last_served: None, bytes: 0 }
     }
 }
 
 impl FragmentServer {
-    pub(super) const HEAP: usize = (MAX_PULLS + MAX_PUSHES) * size_of::<Pull>();
+    pub(super) const HEAP: usize = (MAX_PULLS + 1) * size_of::<Pull>();
 
     pub(super) fn is_empty(&self) -> bool {
         self.pulls.is_empty()
@@ -53,26 +56,24 @@ impl FragmentServer {
 
     pub(super) fn on_pull(&mut self, frame: &Frame<'_>) -> Result<()> {
         let [offset, len] = frame.words()?;
-        if self.pulls.len() - self.pushes == MAX_PULLS || !(1..=PIECE as u64).contains(&len) {
+        if self.pulls.len() == MAX_PULLS + usize::from(self.is_pushing)
+            || !(1..=PIECE as u64).contains(&len)
+        {
             return Err(violation("too many or too large pulls"));
         }
         let is_region = frame.code == FrameKind::PullRegion as u8;
-        let (source, left) = (frame.id, len as u32);
-        self.pulls.push_back(Pull { source, offset, left, is_region, is_push: false });
+        self.pulls.push_back(Pull { source: frame.id, offset, left: len as u32, is_region });
         Ok(())
     }
 
-    /// Returns whether the body of the transfer `source` will follow its RTS. Others are still
-    /// `unanswered`, and so may lie in front of a small message.
+    /// Returns whether the body of the transfer `source` will follow its RTS. The bodies that are
+    /// still `unanswered` may lie in front of a small message, so they are kept to about a window.
     pub(super) fn push(&mut self, source: u64, len: usize, unanswered: usize) -> bool {
-        let may_push = self.is_invited
-            && (MAX_SMALL + 1..=PIECE).contains(&len)
-            && self.pushes < MAX_PUSHES
-            && unanswered * len < WINDOW;
+        let may_push =
+            self.is_invited && self.is_empty() && can_be_pushed(len) && unanswered * len < WINDOW;
         if may_push {
-            let left = len as u32;
-            self.pulls.push_back(Pull { source, offset: 0, left, is_region: false, is_push: true });
-            self.pushes += 1;
+            self.pulls.push_back(Pull { source, offset: 0, left: len as u32, is_region: false });
+            self.is_pushing = true;
         }
         may_push
     }
@@ -84,14 +85,15 @@ impl FragmentServer {
         }
     }
 
+    /// Returns whether it has finished a push.
     pub(super) fn serve(
         &mut self,
         state: &mut ClientState,
         out: &mut FrameWriter<'_>,
         session: SessionId,
         exposures: &Exposures,
-    ) -> Result<()> {
-        let mut budget = PIECE;
+    ) -> Result<bool> {
+        let (mut budget, was_pushing) = (PIECE, self.is_pushing);
         while let Some(pull) = self.pulls.front_mut() {
             if budget == 0 {
                 state.schedule.due.push(session.index());
@@ -107,10 +109,9 @@ impl FragmentServer {
             } else {
                 body_of(state, session, *pull)?.ok_or(ErrorKind::Cancelled)
             };
-            let stream = if pull.is_push { PUSHED } else { 0 };
             let sent = match found {
                 Ok((index, bytes)) => {
-                    let head = frame::head(FrameKind::Fragment as u8, 0, 0, stream);
+                    let head = frame::head(FrameKind::Fragment as u8, 0, 0, 0);
                     // A region is copied now, since its owner may be changing it.
                     let tag = (!pull.is_region).then(|| Work::Withdrawal.tag(index, 0));
                     let lent = tag.and_then(|tag| out.wire().lend_body(head, bytes, tag));
@@ -119,7 +120,7 @@ impl FragmentServer {
                     self.last_served = if sent == 0 { self.last_served } else { Some(index) };
                     sent
                 }
-                Err(why) if out.send(&mut state.rx, FrameKind::Skip, why as u64 | stream, &[]) => {
+                Err(why) if out.send(&mut state.rx, FrameKind::Skip, why as u64, &[]) => {
                     pull.left as usize
                 }
                 Err(_) => 0,
@@ -133,11 +134,11 @@ impl FragmentServer {
             (pull.offset, pull.left) =
                 (pull.offset.wrapping_add(sent as u64), pull.left - sent as u32);
             if pull.left == 0 {
-                self.pushes -= usize::from(pull.is_push);
                 self.pulls.pop_front();
+                self.is_pushing = false;
             }
         }
-        Ok(())
+        Ok(was_pushing && !self.is_pushing)
     }
 }
 

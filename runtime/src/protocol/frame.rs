@@ -20,8 +20,8 @@ pub(super) const IN_LANE: u8 = RENDEZVOUS | BY_REFERENCE;
 /// Set in a call's id if it has no buffer for its reply, whose body then has to go by rendezvous.
 pub(super) const UNPROMISED: u64 = 1 << 28;
 
-/// Set in an RTS's length if the body follows unasked, and in the id of its `Fragment`s or `Skip`.
-pub(super) const PUSHED: u64 = 1 << 63;
+/// Set in an RTS's length if the next fragments are its body, as if that had been pulled first.
+const PUSHED: u64 = 1 << 63;
 
 /// The most parts that an RTS offers; a longer list travels as fragments.
 pub(super) const MAX_OFFERS: usize = 8;
@@ -54,7 +54,7 @@ numbered! {
         Pull = 11,
         PullRegion = 12,
         Fragment = 13,
-        /// The rest of the oldest pull, or push, will not come.
+        /// The rest of the oldest pull will not come.
         Skip = 14,
         Grant = 15,
         Revoke = 16,

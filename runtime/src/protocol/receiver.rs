@@ -330,14 +330,13 @@ impl Receiver {
         &mut self,
         state: &mut ClientState,
         outbox: &mut Outbox,
-        id: u64,
         mut body: Span,
     ) -> Result<()> {
         while body.len() != 0 {
-            let target = self.fetcher.fragment_target(state, id, body.len())?;
+            let target = self.fetcher.fragment_target(state, body.len())?;
             let len = target.map_or(body.len(), Span::len);
             target.inspect(|target| target.copy_from(body.take(len)));
-            self.fragment_landed(state, outbox, id, len)?;
+            self.fragment_landed(state, outbox, len)?;
             body = body.skip(len);
         }
         Ok(())
@@ -347,10 +346,9 @@ impl Receiver {
         &mut self,
         state: &mut ClientState,
         outbox: &mut Outbox,
-        id: u64,
         len: usize,
     ) -> Result<()> {
-        let ended = self.fetcher.fragment_landed(&mut state.inbound, id, len);
+        let ended = self.fetcher.fragment_landed(&mut state.inbound, len);
         ended.map_or(Ok(()), |index| self.retire(state, outbox, index))
     }
 

@@ -92,6 +92,7 @@ impl Sender {
         let is_large = goes_by_rendezvous(kind, op.body_len, op.argument);
         if self.outbox.has_any(Queue::ALL_MESSAGES)
             || (kind.takes_credit(is_large) && self.credits == 0)
+            || (is_large && self.fragments.is_pushing)
             || (kind == FrameKind::Call && !Outbox::can_promise(state, self.outbox.calls))
             || ((is_large || kind.is_always_answered())
                 && self.unanswered[usize::from(kind.ends_call())] >= MAX_UNANSWERED)

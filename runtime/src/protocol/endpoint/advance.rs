@@ -68,7 +68,12 @@ impl Endpoint {
         self.receiver.acks.send(state, out, self.sender.messages);
         self.initiator.confirm_revokes(state, &self.receiver, out);
         self.send_credits(state, out);
-        self.sender.fragments.serve(state, out, session, &self.exposures)?;
+        while self.sender.fragments.serve(state, out, session, &self.exposures)?
+            && self.sender.outbox.has_queued()
+        {
+            self.send_queued(state, out)?;
+            self.sender.ask_for_credit(state, out);
+        }
         if self.state() != State::Open || self.drain.wanted != Scope::Nothing {
             self.continue_drain(state, out);
         }

@@ -186,12 +186,12 @@ impl Endpoint {
             }
             (K::Pull | K::PullRegion, _) => sender.fragments.on_pull(&frame)?,
             (K::Invite, _) => sender.fragments.is_invited = frame.id != 0,
-            (K::Fragment, _) => receiver.on_fragment(state, outbox, frame.id, frame.body)?,
+            (K::Fragment, _) => receiver.on_fragment(state, outbox, frame.body)?,
             (K::Skip, _) => {
                 let why = ErrorKind::from_code(frame.id as u8);
                 receiver
                     .fetcher
-                    .skip(frame.id)?
+                    .skip()?
                     .map_or(Ok(()), |index| receiver.give_up(state, outbox, index, why))?;
             }
             (K::Grant, _) => self.initiator.on_grant(&frame)?,
@@ -287,15 +287,15 @@ impl Sink for Arrivals<'_> {
         if self.endpoint.state() == State::Parting {
             return Ok(None);
         }
-        self.endpoint.receiver.fetcher.fragment_target(self.state, head[1], left)
+        self.endpoint.receiver.fetcher.fragment_target(self.state, left)
     }
 
-    fn body_landed(&mut self, head: Head, len: usize) -> Result<()> {
+    fn body_landed(&mut self, _: Head, len: usize) -> Result<()> {
         let endpoint = &mut *self.endpoint;
         if endpoint.state() == State::Parting {
             return Ok(());
         }
         (endpoint.has_heard, endpoint.is_pending) = (true, true);
-        endpoint.receiver.fragment_landed(self.state, &mut endpoint.sender.outbox, head[1], len)
+        endpoint.receiver.fragment_landed(self.state, &mut endpoint.sender.outbox, len)
     }
 }

@@ -199,7 +199,7 @@ impl Endpoint {
             state.keep(op);
             self.enqueue(state, out, op.index, is_message);
         } else if op.body_len > MAX_SMALL {
-            self.is_pending |= !self.sender.fragments.is_empty();
+            self.is_pending |= self.sender.fragments.is_pushing;
         }
         Ok(())
     }
