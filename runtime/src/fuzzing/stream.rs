@@ -113,7 +113,7 @@ fn sockets() -> [UnixStream; 2] {
 }
 
 fn link(near: &UnixStream) -> TcpLink {
-    TcpLink::new(OwnedFd::from(near.try_clone().unwrap()).into(), Default::default())
+    TcpLink::new(OwnedFd::from(near.try_clone().unwrap()).into(), Default::default(), false)
 }
 
 /// Plays one input.

@@ -35,7 +35,8 @@ impl Config {
             return 0;
         }
         let geometry = Geometry::new(self);
-        let sockets = self.max_connections * shm::FOOTPRINT.max(tcp::TLS_FOOTPRINT);
+        let sockets =
+            self.max_connections * shm::FOOTPRINT.max(tcp::FOOTPRINT).max(tcp::TLS_FOOTPRINT);
         let shared = geometry.pool_len() + geometry.control_len();
         shared + ClientCtx::footprint(self, &geometry) + sockets.max(verbs::footprint(self))
     }

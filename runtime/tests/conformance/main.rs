@@ -28,6 +28,7 @@ mod headers;
 mod messages;
 mod own_memory;
 mod placement;
+mod pushes;
 mod regions;
 mod rings;
 mod room;
@@ -47,7 +48,7 @@ struct Case {
     conditions: &'static [fn(&Setup) -> bool],
 }
 
-const CASES: [&[Case]; 17] = [
+const CASES: [&[Case]; 18] = [
     messages::CASES,
     buffers::CASES,
     regions::CASES,
@@ -63,6 +64,7 @@ const CASES: [&[Case]; 17] = [
     headers::CASES,
     own_memory::CASES,
     placement::CASES,
+    pushes::CASES,
     flush::CASES,
     secrets::CASES,
 ];

@@ -11,6 +11,7 @@ use verbring::{ErrorKind, Op, Outcome, Rights};
 tests! {
     small_messages,
     large_messages,
+    pushes,
     one_sided_operations,
     calls_that_get_no_reply,
     levels_and_lanes,
@@ -38,6 +39,7 @@ const DRAIN: u8 = 22;
 const DRAINED: u8 = 23;
 const REFUSE: u8 = 24;
 const FAIL: u8 = 25;
+const INVITE: u8 = 26;
 const CALL: u8 = 32;
 const REPLY: u8 = 33;
 const SEND: u8 = 34;
@@ -49,6 +51,7 @@ const RENDEZVOUS: u8 = 0x80;
 const IN_LANE: u8 = 0xc0;
 const LEVEL_SHIFT: u32 = 25;
 const UNPROMISED: u64 = 1 << 28;
+const PUSHED: u64 = 1 << 63;
 const HAS_TIMEOUT: u64 = 1 << 49;
 const TAKES_TIMEOUTS: u64 = 2;
 
@@ -230,9 +233,51 @@ fn large_messages() {
 
         peer.say(REPLY | RENDEZVOUS, id, b"", &words(&[55, 9002]));
         assert_eq!(peer.hear(PULL, b"", &words(&[0, 9002])), 55);
+        assert_eq!(peer.hear(INVITE, b"", b""), 1);
         back.to_vec().chunks(9000).for_each(|piece| peer.say(FRAGMENT, 0, b"", piece));
         assert_eq!(peer.hear(TAKEN, b"", &words(&[0, 0])), 55);
         side.finish(call).carrying(back);
+    });
+}
+
+fn pushes() {
+    play(|side, peer| {
+        let (bytes, longer) = (Bytes::new(8200, 1), Bytes::new(9000, 2));
+        peer.say(INVITE, 1, b"", b"");
+        peer.say(SEND | RENDEZVOUS, 55, b"", &words(&[55, 9000]));
+        assert_eq!(peer.hear(PULL, b"", &words(&[0, 9000])), 55);
+        assert_eq!(peer.hear(INVITE, b"", b""), 1);
+        // A push goes before the pulls that it crosses, and its answer waits for a message.
+        peer.say(CALL | RENDEZVOUS, 56, b"", &words(&[56, 8200 | PUSHED]));
+        bytes.to_vec().chunks(8192).for_each(|piece| peer.say(FRAGMENT, 0, b"", piece));
+        let request = side.receive().carrying(bytes).request();
+        let reply = side.submit(Op::reply(request).body(side.buf(bytes)));
+        let body = peer.hear_any(REPLY | RENDEZVOUS).body;
+        let transfer = u64::from_le_bytes(*body.first_chunk().unwrap());
+        assert_eq!(body, words(&[transfer, 8200 | PUSHED]));
+        assert_eq!(peer.hear(ANSWER, b"", &words(&[0, 0])), 56);
+        bytes.to_vec().chunks(8192).for_each(|piece| _ = peer.hear(FRAGMENT, b"", piece));
+        peer.say(TAKEN, transfer, b"", &words(&[0, 0]));
+        side.finish(reply).done();
+        peer.say(FRAGMENT, 0, b"", &longer.to_vec());
+        side.receive().carrying(longer);
+        assert_eq!(peer.hear(ANSWER, b"", &words(&[0, 0])), 55);
+
+        let call = side.submit(side.call().placing());
+        let id = peer.hear(CALL, b"", b"");
+        peer.say(INVITE, 0, b"", b"");
+        peer.say(REPLY | RENDEZVOUS, id, b"", &words(&[57, 8200 | PUSHED]));
+        bytes.to_vec().chunks(8192).for_each(|piece| peer.say(FRAGMENT, 0, b"", piece));
+        assert_eq!(peer.hear(INVITE, b"", b""), 0);
+        side.run(Op::decline(side.next(call).offer())).done();
+        assert_eq!(peer.hear(TAKEN, b"", &words(&[0, 0])), 57);
+        side.finish(call);
+
+        let send = side.submit(side.send().body(side.buf(bytes)));
+        let Frame { id, body, .. } = peer.hear_any(SEND | RENDEZVOUS);
+        assert_eq!(body, words(&[id, 8200]));
+        peer.say(ANSWER, id, b"", &words(&[0, 0]));
+        side.finish(send).done();
     });
 }
 

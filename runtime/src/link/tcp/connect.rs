@@ -52,7 +52,7 @@ fn link(stream: Stream, room: Claim, config: &Config) -> Result<(LinkHandle, Con
     };
     let peer = tune().map_err(|cause| Error::system("set the socket up", cause))?;
     let info = ConnectionInfo::new(Transport::Tcp, format!("tcp://{peer}"), BulkPath::Fragments);
-    let plain = TcpLink::new(socket, room);
+    let plain = TcpLink::new(socket, room, tls.is_some());
     let Some(session) = tls else { return Ok((LinkHandle::Own(Box::new(plain)), info)) };
     let info = ConnectionInfo { tls: true, identity: session.identity()?, ..info };
     Ok((LinkHandle::Own(Box::new(TlsLink::new(plain, session))), info))

@@ -17,8 +17,8 @@ pub(super) struct Incoming {
 }
 
 impl Incoming {
-    pub(super) fn new() -> Self {
-        Self { staging: Staging::new(), len: 0, body: None }
+    pub(super) fn new(staging: Staging) -> Self {
+        Self { staging, len: 0, body: None }
     }
 
     /// Reads once; returns whether bytes came.

@@ -21,11 +21,13 @@ use rustix::io::Errno;
 use rustix::net::{self, Shutdown};
 use std::os::fd::{AsFd, BorrowedFd};
 
-/// For frames in each direction.
-const STAGING: usize = 32 << 10;
+/// For frames in each direction, and so the most that share a system call.
+const STAGING: usize = 64 << 10;
+/// Two records' worth, since TLS has buffers of its own.
+const TLS_STAGING: usize = 32 << 10;
 
 pub(crate) const FOOTPRINT: usize = 2 * STAGING;
-pub(crate) const TLS_FOOTPRINT: usize = FOOTPRINT + crate::trust::tls::FOOTPRINT;
+pub(crate) const TLS_FOOTPRINT: usize = 2 * TLS_STAGING + crate::trust::tls::FOOTPRINT;
 
 /// What carries the bytes: the socket itself, or TLS over it.
 trait Pipe {
@@ -52,15 +54,15 @@ impl Pipe for BorrowedFd<'_> {
 struct Staging(Vec<u64>);
 
 impl Staging {
-    fn new() -> Self {
-        Self(vec![0; STAGING / 8])
+    fn new(len: usize) -> Self {
+        Self(vec![0; len / 8])
     }
 
     /// Not to be kept beyond the link.
     #[inline]
     fn span(&mut self) -> Span {
         // SAFETY: the vector is never resized, and no reference to its contents is made.
-        unsafe { Span::new(self.0.as_mut_ptr().cast(), STAGING, Span::PRIVATE) }
+        unsafe { Span::new(self.0.as_mut_ptr().cast(), 8 * self.0.len(), Span::PRIVATE) }
     }
 }
 
@@ -77,8 +79,14 @@ pub(crate) struct TcpLink {
 }
 
 impl TcpLink {
-    pub(crate) fn new(socket: ParentFd, _room: Claim) -> Self {
-        Self { socket, _room, incoming: Incoming::new(), outgoing: Outgoing::new() }
+    pub(crate) fn new(socket: ParentFd, _room: Claim, is_under_tls: bool) -> Self {
+        let staging = || Staging::new(if is_under_tls { TLS_STAGING } else { STAGING });
+        Self {
+            socket,
+            _room,
+            incoming: Incoming::new(staging()),
+            outgoing: Outgoing::new(staging()),
+        }
     }
 }
 

@@ -1,6 +1,6 @@
 //! Frames on their way to the socket.
 
-use super::{Pipe, STAGING, Staging, io_vector};
+use super::{Pipe, Staging, io_vector};
 use crate::memory::Span;
 use crate::wire::{HEAD, Head, PIECE};
 use rustix::io::Errno;
@@ -20,15 +20,8 @@ pub(super) struct Outgoing {
 }
 
 impl Outgoing {
-    pub(super) fn new() -> Self {
-        Self {
-            staging: Staging::new(),
-            start: 0,
-            end: 0,
-            body: None,
-            was_refused: false,
-            is_broken: false,
-        }
+    pub(super) fn new(staging: Staging) -> Self {
+        Self { staging, start: 0, end: 0, body: None, was_refused: false, is_broken: false }
     }
 
     #[inline]
@@ -48,7 +41,7 @@ impl Outgoing {
     }
 
     pub(super) fn send_body(&mut self, head: Head, body: Span) -> usize {
-        if self.has_body() || self.end + HEAD > STAGING {
+        if self.has_body() || self.end + HEAD > self.staging.span().len() {
             self.was_refused = true;
             return 0;
         }
