@@ -164,6 +164,24 @@ fn nearby_loads() -> Vec<Row> {
     loads.map(|(load, bound)| against_ucx("near", load, bound)).collect()
 }
 
+/// Blocks that go by rendezvous, and tcp's neighbours of its one load.
+fn larger_loads() -> Vec<Row> {
+    let tcp =
+        |kind, connections, depth| Load { link: "tcp", ..Load::shm(kind, connections, depth) };
+    let loads = [
+        (Load::shm(Write(64 << 10), 16, 16), 1.0),
+        (Load::shm(Read(1 << 20), 16, 8), 1.0),
+        (Load::shm(Write(4 << 20), 1, 1), 1.0),
+        (tcp(Write(8 << 10), 64, 1), 1.1),
+        (tcp(Write(16 << 10), 64, 1), 1.1),
+        (tcp(Read(16 << 10), 64, 1), 1.1),
+        (tcp(Write(16 << 10), 1, 32), 0.85),
+        (tcp(Write(64 << 10), 1, 1), 1.0),
+        (tcp(Read(1 << 20), 16, 8), 1.0),
+    ];
+    loads.map(|(load, bound)| against_ucx("block", load, bound)).into()
+}
+
 /// With more calls in flight than there are credits: whether the rate holds, and none is starved.
 fn overloads() -> Vec<Row> {
     let rows = [Small, Write(BLOCK), Read(BLOCK)].map(|kind| {
@@ -426,6 +444,7 @@ pub fn all() -> Vec<Row> {
     let parts = [
         storage_loads(),
         nearby_loads(),
+        larger_loads(),
         overloads(),
         idle_policies(),
         nops(),
