@@ -14,7 +14,7 @@ use crate::error::Result;
 use crate::memory::{Run, Span};
 use crate::sys::ParentFd;
 use crate::sys::limits::Claim;
-use crate::wire::{Head, MAX_SMALL, Progress, Sink, Wire, copy_body};
+use crate::wire::{Head, Progress, Sink, Wire, copy_body};
 use incoming::Incoming;
 use outgoing::Outgoing;
 use rustix::io::Errno;
@@ -131,8 +131,9 @@ impl Wire for TcpLink {
     }
 
     fn send_body(&mut self, head: Head, body: Span) -> usize {
-        // A short body must not get behind a long one either, or `abandon_body` would hit that.
-        if body.len() > 2 * MAX_SMALL || self.outgoing.has_body() {
+        // Short bodies are copied, so that several share a system call. But one must not get behind a
+        // long one, or `abandon_body` would hit that.
+        if body.len() > self.outgoing.capacity() / 2 || self.outgoing.has_body() {
             self.outgoing.send_body(head, body)
         } else {
             copy_body(self, head, body)

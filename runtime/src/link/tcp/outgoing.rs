@@ -36,12 +36,16 @@ impl Outgoing {
         self.end += len;
     }
 
+    pub(super) fn capacity(&mut self) -> usize {
+        self.staging.span().len()
+    }
+
     pub(super) fn has_body(&self) -> bool {
         self.body.is_some()
     }
 
     pub(super) fn send_body(&mut self, head: Head, body: Span) -> usize {
-        if self.has_body() || self.end + HEAD > self.staging.span().len() {
+        if self.has_body() || self.end + HEAD > self.capacity() {
             self.was_refused = true;
             return 0;
         }
