@@ -20,8 +20,8 @@ use std::collections::VecDeque;
 
 /// Pieces that may be asked for and not have landed.
 pub(super) const MAX_PULLS: usize = 16;
-/// The bytes of those pieces: enough to keep a link busy, and the most that a small message
-/// finds in front of it.
+/// The bytes of those pieces: enough to keep a link busy, and few enough for a small message
+/// to wait behind.
 pub(super) const WINDOW: usize = 4 * PIECE;
 
 /// A `Pull` that was sent, or a push, which goes before them all. Fragments come in that order, and so
@@ -52,6 +52,8 @@ pub(super) struct Fetcher {
     /// Whether bodies find room as they come, so that pushes would too; and what the peer was told.
     invites: bool,
     has_invited: bool,
+    /// Whether a push was discarded since the last tick.
+    has_discarded: bool,
     /// Bytes asked for or being read.
     in_flight: usize,
     pub direct_bytes: u64,
@@ -70,6 +72,7 @@ impl Fetcher {
             asked: VecDeque::with_capacity(MAX_PULLS + 1),
             invites: false,
             has_invited: false,
+            has_discarded: false,
             in_flight: 0,
             direct_bytes: 0,
             fragment_bytes: 0,
@@ -136,8 +139,13 @@ impl Fetcher {
         let inbound = &mut state.inbound[index];
         if inbound.is_fetching {
             (self.asked[0].inbound, inbound.asked) = (Some(index), inbound.source.len);
+        } else {
+            (self.invites, self.has_discarded) = (false, true);
         }
-        self.invites &= inbound.is_fetching;
+    }
+
+    pub(super) fn tick(&mut self) {
+        (self.was_refused, self.has_discarded) = (false, false);
     }
 
     pub(super) fn send_invitation(&mut self, state: &mut ClientState, out: &mut FrameWriter<'_>) {
@@ -198,14 +206,13 @@ impl Fetcher {
         state: &mut ClientState,
         delivery: &Delivery,
         has_room: bool,
-        pushed: Option<u32>,
+        mut pushed: Option<u32>,
     ) -> Option<u32> {
         let mut next = Some(self.unplaced.front()?);
         let mut is_idle = has_room && self.next_to_ask(&state.inbound).is_none();
         let mut wants_short = has_room;
         let (mut lines_seen, mut barrier) = (0_u8, None);
         let is_placing = delivery.placing_receive(state).is_some();
-        let pushes_one_way = pushed.is_some_and(|index| state.inbound[index].is_one_way());
         while let Some(index) = next {
             next = state.inbound.stage.next(index);
             let (inbound, arena) = (&state.inbound[index], &state.rx.arena);
@@ -217,8 +224,9 @@ impl Fetcher {
             let is_first = lines_seen >> line & 1 == 0;
             let is_due = (is_first && (is_idle || arena.is_in_line(self.conn, line)))
                 || (wants_short && len <= PIECE && !is_one_way)
-                || (pushes_one_way && is_one_way)
-                || pushed == Some(index);
+                || pushed.is_some_and(|it| {
+                    it == index || (is_one_way && state.inbound[it].is_one_way())
+                });
             if is_free && is_due {
                 let want = Want { conn: self.conn, len, line, is_reply, is_first };
                 if let Some(page) = state.rx.take_large(want, &mut state.schedule.due) {
@@ -238,6 +246,8 @@ impl Fetcher {
                 }
                 (self.was_refused, state.inbound[index].was_refused) = (true, true);
             }
+            // A stream of pushes would starve one that waits for room.
+            pushed.take_if(|_| state.inbound[index].was_refused);
             lines_seen |= u8::from(is_free) << line;
             barrier = barrier.max(is_one_way.then_some(level));
         }
@@ -282,7 +292,8 @@ impl Fetcher {
                 return Ok((Progress::Full, 0));
             }
             self.asked.push_back(Asked { inbound: Some(index), left: len as u32 });
-            let had_to_wait = source.is_pushed || inbound.was_refused || inbound.offer != 0;
+            let had_to_wait =
+                self.was_refused || self.has_discarded || inbound.was_refused || inbound.offer != 0;
             self.invites |= kind == FrameKind::Pull && can_be_pushed(source.len) && !had_to_wait;
             (Progress::Pending, len)
         };

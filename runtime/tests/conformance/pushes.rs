@@ -3,12 +3,13 @@
 
 use crate::deadlines::{PHASES, give_up, settle, with_freezable_peer};
 use crate::support::{Bytes, Expect, KIB, MAX_MESSAGE, MIB, MOMENT, Net, SMALL, Setup, Side};
-use verbring::{BulkPath, Op, Rights};
+use verbring::{BulkPath, Event, Op, Rights};
 
 cases! {
     pushed_and_pulled_bodies_mingle,
     held_calls_hold_up_no_others,
     receiver_without_room_gets_few_bytes_twice,
+    pushed_messages_do_not_starve_an_earlier_call,
     pushed_body_can_still_be_placed,
     pushed_request_is_given_up_in_every_phase if Setup::can_freeze,
     invited_body_needs_no_word_from_its_receiver if can_push,
@@ -61,7 +62,7 @@ fn pushed_and_pulled_bodies_mingle(net: &Net) {
     Bytes::new(BLOCK, 2).check(read.destination_bytes());
 }
 
-/// More calls than may be unacknowledged. The timers are too long to send a deferred answer.
+/// More calls than may be unacknowledged.
 fn held_calls_hold_up_no_others(net: &Net) {
     let (a, b) = invited(net.pair());
     let bytes = Bytes::new(SMALL + 1, 1);
@@ -76,23 +77,53 @@ fn held_calls_hold_up_no_others(net: &Net) {
     }
 }
 
+/// The receiver holds all that it can get, and frees it in batches.
 fn receiver_without_room_gets_few_bytes_twice(net: &Net) {
-    const COUNT: usize = 200;
+    const COUNT: usize = 400;
+    const LEN: usize = 16 * KIB;
     let (a, b) = invited(net.pair_with(|config| {
-        (config.receive_bytes, config.ring_depth) =
-            (MAX_MESSAGE + 3 * BLOCK + MAX_MESSAGE, COUNT + 8);
+        (config.max_message, config.receive_bytes) = (2 * BLOCK, 6 * BLOCK);
+        config.ring_depth = COUNT + 8;
     }));
-    let (before, bytes) = (body_bytes(&b), Bytes::new(BLOCK, 1));
+    let (before, started, bytes) = (body_bytes(&b), net.now(), Bytes::new(LEN, 1));
     let body = a.buf(bytes).share();
     let send = |nth: usize| a.push(a.send().header(&nth.to_le_bytes()).body(body.clone()));
     let sends = Vec::from_iter((0..COUNT).map(send));
-    net.pass(MOMENT);
-    for nth in 0..COUNT {
-        assert_eq!(*b.receive().message().carrying(bytes).header, nth.to_le_bytes());
+    for first in (0..COUNT).step_by(8) {
+        let batch = [(); 8].map(|()| b.receive().message().carrying(bytes));
+        assert_eq!(*batch[0].header, first.to_le_bytes());
+        net.pass(MOMENT / 15);
     }
     sends.into_iter().for_each(|send| drop(a.finish(send).done()));
-    let twice = body_bytes(&b) - before - COUNT * BLOCK;
-    assert!(twice <= 4 * MIB, "{twice} bytes came twice");
+    // After each tick the receiver may try again, with as many as can be unanswered.
+    let tries = 1 + (net.now() - started).as_millis().div_ceil(250) as usize;
+    let twice = (body_bytes(&b) - before) / LEN - COUNT;
+    assert!(twice <= 32 * tries, "{twice} bodies came twice in {tries} tries");
+}
+
+/// The large call fits only while its connection holds nothing.
+fn pushed_messages_do_not_starve_an_earlier_call(net: &Net) {
+    let (a, b) = invited(net.pair());
+    let body = a.alloc(BLOCK).share();
+    let send = || a.submit(a.send().body(body.clone()));
+    a.finish(send()).done();
+    let held = b.receive().message();
+    let call = a.submit(a.call().body(a.alloc(MAX_MESSAGE)));
+    net.until("the call waits", || b.connection_stats(b.connection).parked == 1);
+    let later = send();
+    net.until("the message has come", || {
+        b.has(b.inbox) || b.connection_stats(b.connection).parked == 2
+    });
+    net.pass(MOMENT);
+    assert!(!b.has(b.inbox), "the message took room before the call");
+    drop(held);
+    for arrived in [(); 2].map(|()| b.receive().result) {
+        if let Ok(Event::Request(request)) = arrived {
+            b.run(Op::reply(request)).done();
+        }
+    }
+    a.finish(call).reply(0);
+    a.finish(later).done();
 }
 
 fn pushed_body_can_still_be_placed(net: &Net) {

@@ -5,7 +5,7 @@ use crate::strangers::{dial, greeting, hello};
 use crate::support::{Bytes, Expect, Link, MAX_MESSAGE, Net, Place, Setup, Side};
 use std::io::{Read, Write};
 use std::net::TcpStream;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 use verbring::{ErrorKind, Op, Outcome, Rights};
 
 tests! {
@@ -100,11 +100,14 @@ impl Player {
         Frame { kind: head[4], credits: (len >> 51) as u16, has_timeout, id, header, body }
     }
 
-    /// The next frame but pings, which only carry credits.
+    /// Pings only carry credits.
+    fn next_but_pings(&mut self) -> Frame {
+        std::iter::repeat_with(|| self.next()).find(|frame| frame.kind != PING).unwrap()
+    }
+
     #[track_caller]
     fn hear_any(&mut self, kind: u8) -> Frame {
-        let frame =
-            std::iter::repeat_with(|| self.next()).find(|frame| frame.kind != PING).unwrap();
+        let frame = self.next_but_pings();
         assert_eq!(frame.kind, kind);
         frame
     }
@@ -241,21 +244,26 @@ fn large_messages() {
 }
 
 fn pushes() {
+    let started = Instant::now();
     play(|side, peer| {
         let (bytes, longer) = (Bytes::new(8200, 1), Bytes::new(9000, 2));
         peer.say(INVITE, 1, b"", b"");
         peer.say(SEND | RENDEZVOUS, 55, b"", &words(&[55, 9000]));
         assert_eq!(peer.hear(PULL, b"", &words(&[0, 9000])), 55);
         assert_eq!(peer.hear(INVITE, b"", b""), 1);
-        // A push goes before the pulls that it crosses, and its answer waits for a message.
+        // A push goes before the pulls that it crosses, and its answer waits for a message or a tick.
         peer.say(CALL | RENDEZVOUS, 56, b"", &words(&[56, 8200 | PUSHED]));
         bytes.to_vec().chunks(8192).for_each(|piece| peer.say(FRAGMENT, 0, b"", piece));
         let request = side.receive().carrying(bytes).request();
         let reply = side.submit(Op::reply(request).body(side.buf(bytes)));
-        let body = peer.hear_any(REPLY | RENDEZVOUS).body;
-        let transfer = u64::from_le_bytes(*body.first_chunk().unwrap());
-        assert_eq!(body, words(&[transfer, 8200 | PUSHED]));
-        assert_eq!(peer.hear(ANSWER, b"", &words(&[0, 0])), 56);
+        let mut both = [peer.next_but_pings(), peer.next_but_pings()];
+        if started.elapsed() >= Duration::from_millis(250) {
+            both.sort_by_key(|frame| frame.kind == ANSWER);
+        }
+        let [rts, answer] = both;
+        let transfer = u64::from_le_bytes(*rts.body.first_chunk().unwrap());
+        assert_eq!((rts.kind, rts.body), (REPLY | RENDEZVOUS, words(&[transfer, 8200 | PUSHED])));
+        assert_eq!((answer.kind, answer.id), (ANSWER, 56));
         bytes.to_vec().chunks(8192).for_each(|piece| _ = peer.hear(FRAGMENT, b"", piece));
         peer.say(TAKEN, transfer, b"", &words(&[0, 0]));
         side.finish(reply).done();

@@ -332,7 +332,8 @@ impl Endpoint {
         let mut watchdog = std::mem::take(&mut self.watchdog);
         let jam = watchdog.watch_jam(&self.waits(), state, elapsed);
         let has_stalled = watchdog.watch_stalls(&self.waits(), state, elapsed);
-        (self.watchdog, self.receiver.fetcher.was_refused) = (watchdog, false);
+        self.watchdog = watchdog;
+        self.receiver.fetcher.tick();
         self.receiver.delivery.jam = jam;
         // A peer's share of the small buffers grows as others give theirs back.
         if jam != self.told_jam || self.lender.is_refusing() {
