@@ -146,6 +146,11 @@ pub(crate) trait Wire {
         false
     }
 
+    /// Whether a body of `len` bytes would now arrive sooner in frames than by an offer.
+    fn prefers_frames(&self, _len: usize) -> bool {
+        false
+    }
+
     /// Opens `span`, which is not empty, to the peer from the next frame on; `None` if it cannot
     /// be done now. Then the bytes travel in frames, unless there is no room for the next one
     /// either, in which case it is worth asking again.

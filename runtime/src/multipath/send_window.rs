@@ -38,9 +38,12 @@ impl SendWindow {
         unsafe { Span::new(self.ring.as_mut_ptr().cast(), LEN, Span::PRIVATE) }
     }
 
+    pub(super) fn unacknowledged(&self) -> usize {
+        (self.written - self.acknowledged) as usize
+    }
+
     pub(super) fn reserve(&mut self, len: usize) -> Option<Span> {
-        let (free, at) =
-            (WINDOW - (self.written - self.acknowledged) as usize, offset(self.written));
+        let (free, at) = (WINDOW - self.unacknowledged(), offset(self.written));
         (len <= free).then(|| self.ring().cut(at, free.min(WINDOW - at).max(len)))
     }
 

@@ -14,10 +14,12 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::info::PathCounters;
 use crate::memory::{MemoryId, Run, Span};
 use crate::sys::{Clock, nanos};
-use crate::wire::{Access, Progress, Remote, Wire};
+use crate::wire::{Access, MAX_SMALL, Progress, Remote, Wire};
 
 /// A path that is idle is heard from in every second tick.
 const TICKS_OF_TRUST: u32 = 2;
+/// Up to this, a copy into the send window costs less than the round trip of asking for a slice.
+const LONGEST_UNSTRIPED: usize = 32 << 10;
 
 pub(crate) struct Session {
     pub(super) paths: Box<[Path]>,
@@ -348,6 +350,11 @@ impl Wire for Session {
 
     fn commit(&mut self, len: usize) {
         self.window.commit(len);
+    }
+
+    /// While the carrier is busy, even a short body is offered, so that the other paths share the load.
+    fn prefers_frames(&self, len: usize) -> bool {
+        len <= LONGEST_UNSTRIPED && self.window.unacknowledged() <= MAX_SMALL
     }
 
     fn offer(&mut self, span: Span, access: Access) -> Option<Remote> {

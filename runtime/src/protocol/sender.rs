@@ -347,7 +347,8 @@ fn offer_body(state: &mut ClientState, out: &mut FrameWriter<'_>, index: OpIndex
     let (op, detail) = state.ops.both(index);
     let made = &detail.offers[..detail.offer_count];
     let mut covered: usize = made.iter().map(|offer| offer.len as usize).sum();
-    if !op.lent && detail.body.parts() <= MAX_OFFERS {
+    if !op.lent && detail.body.parts() <= MAX_OFFERS && !out.wire().prefers_frames(detail.body.len)
+    {
         while covered < detail.body.len && detail.offer_count < MAX_OFFERS {
             let part = state.memories.part_at(&detail.body, covered)?;
             let Some(offer) = out.wire().offer(part, Access { read: true, write: false }) else {

@@ -18,12 +18,12 @@ cases! {
 const BLOCK: usize = 64 * KIB;
 
 fn can_push(setup: &Setup) -> bool {
-    setup.can_freeze() && setup.bulk_path() == BulkPath::Fragments && !setup.all_paths
+    setup.can_freeze() && (setup.bulk_path() == BulkPath::Fragments || setup.all_paths)
 }
 
 /// After which both sides push.
 fn invited<'net>((a, b): (Side<'net>, Side<'net>)) -> (Side<'net>, Side<'net>) {
-    a.exchange(&b, BLOCK, BLOCK);
+    a.exchange(&b, 12 * KIB, 12 * KIB);
     (a, b)
 }
 
