@@ -20,8 +20,8 @@
 #include <unistd.h>
 
 enum { LANES = 8, LINE = LANES * sizeof(uint64_t), PAGE = 4096, KEPT_SAMPLES = 1 << 21 };
-// Eager messages are not known to be the best beyond this.
-enum { MAX_BODY = 16 << 10 };
+// Up to the first, eager messages beat the rendezvous that UCX would choose.
+enum { LONGEST_EAGER = 16 << 10, MAX_BODY = 16 << 20 };
 
 static struct {
     size_t connections, depth, header, request, reply;
@@ -33,7 +33,7 @@ struct call {
     uint64_t header[LANES];
     uint64_t started;
     ucp_ep_h endpoint;
-    void *outgoing;
+    void *outgoing, *incoming;
 };
 
 static ucp_worker_h worker;
@@ -105,11 +105,28 @@ static inline void transmit(struct call *call, size_t bytes, uint32_t flags) {
     // Only the fields that the mask names are read, so the rest need not be cleared.
     ucp_request_param_t param;
     param.op_attr_mask = UCP_OP_ATTR_FIELD_FLAGS | UCP_OP_ATTR_FIELD_CALLBACK;
-    // From 8 KiB UCX would choose rendezvous on shm, which takes three to five times as long.
-    param.flags = flags | UCP_AM_SEND_FLAG_EAGER;
+    param.flags = bytes <= LONGEST_EAGER ? flags | UCP_AM_SEND_FLAG_EAGER : flags;
     param.cb.send = on_sent;
     void *request =
         ucp_am_send_nbx(call->endpoint, 0, call->header, load.header, call->outgoing, bytes, &param);
+    if (UCS_PTR_IS_ERR(request)) check(UCS_PTR_STATUS(request));
+}
+
+static void on_fetched(void *request, ucs_status_t status, size_t bytes, void *call) {
+    check(status);
+    ucp_request_free(request);
+    read_words(((struct call *)call)->incoming, bytes);
+    on_message(call);
+}
+
+static void fetch(struct call *call, void *descriptor, size_t bytes) {
+    ucp_request_param_t param = {
+        .op_attr_mask =
+            UCP_OP_ATTR_FIELD_CALLBACK | UCP_OP_ATTR_FIELD_USER_DATA | UCP_OP_ATTR_FLAG_NO_IMM_CMPL,
+        .cb.recv_am = on_fetched,
+        .user_data = call,
+    };
+    void *request = ucp_am_recv_data_nbx(worker, descriptor, call->incoming, bytes, &param);
     if (UCS_PTR_IS_ERR(request)) check(UCS_PTR_STATUS(request));
 }
 
@@ -127,6 +144,10 @@ static ucs_status_t on_arrival(void *context, const void *header, size_t header_
     } else {
         read_words(header, header_bytes);
     }
+    if (param->recv_attr & UCP_AM_RECV_ATTR_FLAG_RNDV) {
+        fetch(call, data, bytes);
+        return UCS_INPROGRESS;
+    }
     read_words(data, bytes);
     on_message(call);
     return UCS_OK;
@@ -141,8 +162,10 @@ static void open_worker(size_t cpu, size_t receives, void (*handler)(struct call
     incoming_bytes = receives;
     on_message = handler;
     calls = pages(load.depth * sizeof *calls);
-    for (size_t index = 0; index < load.depth; index++)
+    for (size_t index = 0; index < load.depth; index++) {
         calls[index].outgoing = pages(load.request + load.reply - receives);
+        if (receives > LONGEST_EAGER) calls[index].incoming = pages(receives);
+    }
 
     ucp_context_h context;
     check(ucp_init(&(ucp_params_t){.field_mask = UCP_PARAM_FIELD_FEATURES, .features = UCP_FEATURE_AM},
