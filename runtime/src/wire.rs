@@ -33,6 +33,8 @@ pub(crate) const HEAD: usize = 16;
 
 /// The largest body that travels inside a frame.
 pub(crate) const MAX_SMALL: usize = 8192;
+/// Up to this, a second copy of a body costs less than following a reference to it.
+pub(crate) const REFERENCE_ABOVE: usize = 512;
 
 /// The longest frame, and so the most that [`Wire::reserve`] is asked for.
 pub(crate) const MAX_FRAME: usize = HEAD + LONGEST_HEADER + TIMEOUT_LEN + MAX_SMALL;

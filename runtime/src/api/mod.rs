@@ -23,6 +23,7 @@ mod ring;
 mod ring_state;
 mod slots;
 mod waker;
+mod warming;
 
 pub use buf::{Buf, SharedBuf};
 pub use buffers::{Buffers, Part};

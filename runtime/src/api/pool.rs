@@ -2,6 +2,7 @@
 
 use super::buf::Buf;
 use super::client::Shared;
+use super::warming;
 use crate::error::{Error, ErrorKind, Result};
 use crate::excess::{Excess, Measure};
 use crate::memory::{PAGE, Pages};
@@ -81,12 +82,12 @@ impl Pool {
         }
         let page = match pool.line.is_waiting() {
             true => None,
-            false if pool.is_taken_in_turn(len) => pool.arena.take_in_turn(pages),
+            false if warming::is_taken_in_turn(pool, len) => warming::take_in_turn(pool, len),
             false => pool.arena.general.take(pages),
         };
         let page = page.or_else(|| self.take_when_short(pages, for_reply))?;
         pool.note_taken(page, pages);
-        pool.note_length(len);
+        pool.batch.note(len);
         Some(page)
     }
 

@@ -5,24 +5,15 @@ use super::buf::Buf;
 use super::bytes::Lent;
 use super::client::Attached;
 use super::high_water::HighWater;
+use super::warming::Batch;
 use crate::error::Result;
 use crate::layout::{Release, ReleaseWriter, Segment};
 use crate::level::{self, DEEPEST_REPLY};
-use crate::memory::{Arena, Hints, Mapping, Notifier, PAGE, POOL, Span, warm};
+use crate::memory::{Arena, Hints, Mapping, Notifier, PAGE, POOL, Span};
 use crate::sys::{Clock, Doorbell, ForkGuard};
-use crate::wire::MAX_SMALL;
-use std::ops::RangeInclusive;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
-use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize};
-
-/// Half of a first-level cache.
-const MAX_WARMED: usize = 16 << 10;
-/// The pages of all the buffers that one wait warms: a part of a second-level cache.
-const MAX_WARMED_PAGES: usize = 32;
-
-/// Shorter buffers have too few lines to gain by it, and with longer ones the reader sets the rate.
-const TAKEN_IN_TURN: RangeInclusive<usize> = PAGE / 2 + 1..=MAX_SMALL;
+use std::sync::atomic::{AtomicBool, AtomicU32};
 
 /// The part of a client that its buffers keep alive, so that any drop order is safe.
 pub(super) struct PoolInner {
@@ -45,9 +36,7 @@ pub(super) struct PoolInner {
     /// By a block's first page: its owners, less one.
     sharers: Box<[AtomicU32]>,
     send_pages: u32,
-    /// How many buffers were allocated since a ring waited, and the last one's length. `Relaxed`: a guess.
-    batch: AtomicUsize,
-    last_len: AtomicUsize,
+    pub batch: Batch,
     releases: ReleaseWriter,
     notifier: Notifier,
 }
@@ -69,8 +58,7 @@ impl PoolInner {
             mapping,
             sharers: (0..geometry.pool_len() / PAGE).map(|_| AtomicU32::new(0)).collect(),
             send_pages: (geometry.small_start() / PAGE) as u32,
-            batch: AtomicUsize::new(0),
-            last_len: AtomicUsize::new(0),
+            batch: Batch::default(),
             releases: segment.release_writer(),
             notifier: Notifier::new(hints.clone(), segment.release_hint()),
             hints,
@@ -82,13 +70,6 @@ impl PoolInner {
     #[inline(always)]
     pub(super) fn is_attached(&self) -> bool {
         self.fork_guard.is_parent() && !self.segment.is_stopped()
-    }
-
-    /// Filling a buffer that another core has just read takes each line back from that core. A while
-    /// later it has let go of them.
-    #[inline(always)]
-    pub(super) fn is_taken_in_turn(&self, len: usize) -> bool {
-        TAKEN_IN_TURN.contains(&len) && self.segment.is_pool_shared()
     }
 
     /// For pages that have just been taken from the send arena.
@@ -110,34 +91,6 @@ impl PoolInner {
     }
 
     #[inline]
-    pub(super) fn note_length(&self, len: usize) {
-        self.batch.store(self.batch.load(Relaxed).wrapping_add(1), Relaxed);
-        self.last_len.store(len, Relaxed);
-    }
-
-    /// For a thread that is about to wait: picks the buffers for another batch like its last. If that is
-    /// a small part of what is `in_flight`, the wait will be short, and there is time for only one.
-    #[inline]
-    pub(super) fn next_batch(&self, in_flight: usize) -> ColdBuffers {
-        let (batch, len) = (self.batch.load(Relaxed), self.last_len.load(Relaxed));
-        if batch == 0 || !(1..=MAX_WARMED).contains(&len) {
-            return ColdBuffers::NONE;
-        }
-        self.batch.store(0, Relaxed);
-        let pages = len.div_ceil(PAGE);
-        let left = if 2 * batch > in_flight { batch.min(MAX_WARMED_PAGES / pages) } else { 1 };
-        let first = match batch > 1 && self.is_taken_in_turn(len) {
-            true => Some(self.arena.whose_turn(pages)),
-            false => self.arena.pick_next(left * pages),
-        };
-        first.map_or(ColdBuffers::NONE, |page| ColdBuffers {
-            next: self.mapping.as_ptr().wrapping_add(page * PAGE),
-            len,
-            left,
-        })
-    }
-
-    #[inline]
     pub(super) fn release(&self, release: Release) {
         // A client that has detached drops buffers that peers may still be reading.
         if self.is_attached() {
@@ -146,29 +99,6 @@ impl PoolInner {
                 self.doorbells[0].ring();
             }
         }
-    }
-}
-
-/// Free buffers that are about to be allocated. Their lines lie in the cache of the peer that last
-/// read them, and filling them would wait for each.
-pub(super) struct ColdBuffers {
-    next: *const u8,
-    len: usize,
-    left: usize,
-}
-
-impl ColdBuffers {
-    const NONE: Self = Self { next: std::ptr::null(), len: 0, left: 0 };
-
-    /// Fetches one, and returns whether more are left.
-    #[inline]
-    pub(super) fn warm_one(&mut self) -> bool {
-        if self.left != 0 {
-            warm(self.next, self.len);
-            self.next = self.next.wrapping_add(self.len.next_multiple_of(PAGE));
-            self.left -= 1;
-        }
-        self.left != 0
     }
 }
 

@@ -8,6 +8,7 @@ use super::prepare::always_waits;
 use super::ring_state::RingState;
 use super::slots::tier;
 use super::waker::RingWaker;
+use super::warming;
 use crate::error::{Error, ErrorKind, Result};
 use crate::sys::{Idler, Poller, monotonic, nanos, spin_until, wait_readable};
 use std::mem::ManuallyDrop;
@@ -341,14 +342,15 @@ impl Ring {
     /// Returns whether a completion has cut that short.
     #[inline(never)]
     fn warm_next_batch(&mut self) -> bool {
-        let mut buffers = self.state.pool.next_batch(self.state.slots.awaited);
-        while buffers.warm_one() {
-            self.drive(1);
-            if self.state.completions.is_ready() {
-                return true;
-            }
-        }
-        false
+        warming::next_batch(&self.state.pool, self.state.slots.awaited).is_some_and(|buffers| {
+            buffers.warm_until(|| {
+                // Either of these also spaces the bursts out.
+                if self.drive(1).is_none() {
+                    std::hint::spin_loop();
+                }
+                self.state.completions.is_ready()
+            })
+        })
     }
 
     /// Flushes, and asks for the ring's fd to become readable when there is something to do.

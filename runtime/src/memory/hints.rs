@@ -74,10 +74,12 @@ impl<W: Word> Hints<W> {
         &self.words[BITMAP..][..count]
     }
 
-    /// The caller looks at the queues of these bits once more, after a `SeqCst` fence.
+    /// The caller looks at the queues of these bits once more.
     pub(crate) fn clear(&self, word: usize, bits: u64) {
         // Acquire: sees the entries of whoever set the bits.
         self.words[BITMAP + word].fetch_and(!bits, Acquire);
+        // The bits are clear before their queues are looked at.
+        W::fence_after_update();
     }
 
     /// `epoch` is not 0, and differs from the last. The caller looks for work once more.
@@ -179,8 +181,8 @@ impl<W: Word + From<u64>> Notifier<W> {
         // Reading a line that then has to be written would fetch it twice.
         if self.is_unpolled() || !stays_set() {
             self.was_clear.store(u64::from(!set_bit(word, bit)), Relaxed);
-            // SeqCst: the bit is visible before the epoch is read.
-            W::fence(SeqCst);
+            // The entry and the bit are visible before the epoch is read.
+            W::fence_after_update();
         }
         // Relaxed: a fence above orders it.
         let epoch = self.hints.words[0].load(Relaxed);

@@ -19,17 +19,11 @@ pub(crate) fn prefetch_for_write(address: *const u8) {
     _ = address;
 }
 
-/// Takes `len` bytes into this core's cache, to be written. A CPU drops the prefetches that find its
-/// miss buffers full, so they go in bursts, and twice.
-#[inline(never)]
+/// Starts taking `len` bytes into this core's cache, to be written. It may touch up to 192 more.
+#[inline]
 pub(crate) fn warm(start: *const u8, len: usize) {
-    const BURST: usize = 16 * LINE;
-    for _ in 0..2 {
-        for from in (0..len).step_by(BURST) {
-            let lines = (from..len.min(from + BURST)).step_by(LINE);
-            lines.for_each(|at| prefetch_for_write(start.wrapping_add(at)));
-            std::hint::spin_loop();
-        }
+    for from in (0..len).step_by(4 * LINE) {
+        (0..4).for_each(|line| prefetch_for_write(start.wrapping_add(from + line * LINE)));
     }
 }
 

@@ -105,9 +105,9 @@ proptest! {
 
     #[test]
     fn turns_never_overlap_and_reach_every_page(
-        steps in prop::collection::vec((1..4_usize, any::<Option<prop::sample::Index>>()), 0..600),
+        steps in prop::collection::vec((1..=16_usize, any::<Option<prop::sample::Index>>()), 0..600),
     ) {
-        let (arena, mut used, mut held) = (Arena::new(0, 1024 * PAGE, 0), [false; 1024], Vec::new());
+        let (arena, mut used, mut held) = (Arena::new(0, 8192 * PAGE, 0), [false; 8192], Vec::new());
         for (pages, given) in steps {
             let page = arena.take_in_turn(pages).unwrap();
             prop_assert!(!used[page..][..pages].contains(&true));

@@ -14,10 +14,15 @@ pub(crate) trait Word: Sync + 'static {
     fn fetch_or(&self, bits: u64, order: Ordering) -> u64;
     fn fetch_and(&self, bits: u64, order: Ordering) -> u64;
     fn fence(order: Ordering);
+
+    /// A `SeqCst` fence straight after a read-modify-write, as Linux's `smp_mb__after_atomic`.
+    fn fence_after_update() {
+        Self::fence(Ordering::SeqCst);
+    }
 }
 
 macro_rules! impl_word {
-    ($atomic:ty, $fence:path) => {
+    ($atomic:ty, $fence:path $(, $more:item)?) => {
         impl Word for $atomic {
             #[inline(always)]
             fn load(&self, order: Ordering) -> u64 {
@@ -43,11 +48,21 @@ macro_rules! impl_word {
             fn fence(order: Ordering) {
                 $fence(order);
             }
+            $($more)?
         }
     };
 }
 
-impl_word!(AtomicU64, std::sync::atomic::fence);
+impl_word!(
+    AtomicU64,
+    std::sync::atomic::fence,
+    /// A locked instruction is a full fence already.
+    #[cfg(target_arch = "x86_64")]
+    #[inline(always)]
+    fn fence_after_update() {
+        std::sync::atomic::compiler_fence(Ordering::SeqCst);
+    }
+);
 #[cfg(test)]
 impl_word!(loom::sync::atomic::AtomicU64, loom::sync::atomic::fence);
 

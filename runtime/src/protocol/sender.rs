@@ -14,10 +14,7 @@ use super::writer::{Draft, FrameWriter, Work};
 use crate::error::{ErrorKind, Reason, Result};
 use crate::layout::sqe_flags::RECEIPT;
 use crate::layout::{HeaderView, Opcode};
-use crate::wire::{Access, MAX_SMALL, Progress};
-
-/// Up to this, a second copy costs less than following a reference.
-const REFERENCE_ABOVE: usize = 512;
+use crate::wire::{Access, MAX_SMALL, Progress, REFERENCE_ABOVE};
 
 #[inline]
 pub(super) fn kind_of(opcode: Opcode, flags: u8) -> FrameKind {

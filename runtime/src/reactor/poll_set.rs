@@ -5,7 +5,7 @@ use crate::memory::{Hints, MAX_HINTS, Watch, Word};
 use std::cmp::Reverse;
 use std::ops::Range;
 use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::Ordering::Relaxed;
 
 /// The queues that stay polled while they are empty. That spares each of their messages a trip of
 /// the hints' cache line, and costs every poll a look.
@@ -287,8 +287,6 @@ impl<Q: Copy, W: Word> PollSet<Q, W> {
                 bits = 0;
             }
         }
-        // SeqCst: the hints are clear before the queues are looked at.
-        W::fence(SeqCst);
     }
 
     /// Drops the queues that have had little of the work since the last review. Where work is spread

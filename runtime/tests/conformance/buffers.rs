@@ -134,8 +134,9 @@ fn shared_buffer_is_sent_many_times(net: &Net) {
 fn blocks_take_pages_in_turn_only_for_a_peer_that_reads_the_pool(net: &Net) {
     let (a, _b) = net.pair_with(|config| config.send_bytes = 8 * MIB);
     let places = |len| HashSet::<_>::from_iter((0..1000).map(|_| a.alloc(len).as_ptr())).len();
-    assert_eq!(places(PAGE) > 1, net.setup.bulk_path() == BulkPath::SharedPool);
-    assert_eq!([64, 64 * KIB].map(places), [1, 1]);
+    let is_shared = net.setup.bulk_path() == BulkPath::SharedPool;
+    assert_eq!([513, PAGE, 64 * KIB].map(|len| places(len) > 1), [is_shared; 3]);
+    assert_eq!([512, 64 * KIB + 1].map(places), [1, 1]);
 }
 
 fn foreign_buffers_are_refused(net: &Net) {
