@@ -34,6 +34,8 @@ pub(super) struct Responder {
     closing: Vec<u32>,
     /// The offer whose bytes the link was last given to send, and may still be reading.
     last_sent: Option<u32>,
+    /// The bytes of the protocol's frames that have gone before the gets, less those served since.
+    overtaken: usize,
 }
 
 /// For a path that the peer has given up, and whose last `Get`s come late.
@@ -52,6 +54,7 @@ impl Responder {
             windows: vec![Remote::default(); offers].into(),
             closing: Vec::with_capacity(offers),
             last_sent: None,
+            overtaken: 0,
         }
     }
 
@@ -77,7 +80,13 @@ impl Responder {
         self.gets.clear();
         self.windows.fill(Remote::default());
         self.closing.clear();
-        self.last_sent = None;
+        (self.last_sent, self.overtaken) = (None, 0);
+    }
+
+    /// Whether the protocol's frames have to wait. They go first, but on a full link they would take all
+    /// the room that comes, so once they are a piece ahead they go byte for byte with the slices.
+    pub(super) fn has_turn(&self) -> bool {
+        self.overtaken >= PIECE
     }
 
     /// Lets go of the offers that are withdrawn, and opens those that are to be read. An error costs
@@ -113,14 +122,15 @@ impl Responder {
         Ok(())
     }
 
-    /// Returns the bytes that it sent or gave a key to, and whether it is worth calling again. An
-    /// error costs only the path.
+    /// Follows `framed` bytes of the protocol's. Returns the bytes that it sent or gave a key to, and
+    /// whether the path is worth another turn at once. An error costs only the path.
     pub(super) fn serve(
         &mut self,
         link: &mut dyn Wire,
         offers: &mut Offers,
+        framed: usize,
     ) -> Result<(usize, bool)> {
-        let (mut total, mut copied) = (0, 0);
+        let (mut total, mut copied, had_turn) = (0, 0, self.has_turn());
         while let Some(&Get { from, answer }) = self.gets.front().filter(|_| copied < PIECE) {
             let whole = offers.whole(from.key);
             let bytes = whole.and_then(|it| it.get(from.address as usize, from.len as usize));
@@ -142,7 +152,9 @@ impl Responder {
             self.gets[0].from = from.skip(sent);
             self.gets.pop_front_if(|get| get.from.len == 0);
         }
-        Ok((total, copied >= PIECE))
+        self.overtaken =
+            if self.gets.is_empty() { 0 } else { (self.overtaken + framed).saturating_sub(total) };
+        Ok((total, copied >= PIECE || (had_turn && !self.has_turn())))
     }
 
     fn send(

@@ -251,9 +251,13 @@ impl Session {
         path.has_spoken |= path.requester.ask(link);
         path.keep_alive(link, self.delivered);
         let is_carrier = self.carrier.is_some_and(|(carrier, _)| carrier == number);
-        let framed = if is_carrier { self.carry(link)? } else { 0 };
+        let may_frame = is_carrier && !path.responder.has_turn();
+        if is_carrier {
+            self.acknowledge(link);
+        }
+        let framed = if may_frame { self.window.send(link)? } else { 0 };
         let path = &mut self.paths[number];
-        let served = path.responder.serve(link, &mut self.offers);
+        let served = path.responder.serve(link, &mut self.offers, framed);
         let (served, has_more) = served.map_err(|error| path.give_up(error)).unwrap_or_default();
         path.counters.bytes_sent += (framed + served) as u64;
         path.has_spoken |= framed + served != 0;
@@ -261,8 +265,8 @@ impl Session {
         Ok(has_more)
     }
 
-    /// Returns how many bytes of the protocol's frames it sent.
-    fn carry(&mut self, link: &mut dyn Wire) -> Result<usize> {
+    /// Tells the peer of the paths that were lost, and of how far its frames have come.
+    fn acknowledge(&mut self, link: &mut dyn Wire) {
         for (number, path) in (0..).zip(&mut self.paths) {
             let id = |attempt: u32| u64::from(attempt) << 32 | number;
             path.untold.take_if(|attempt| frame::send(link, Kind::Lost, id(*attempt), &[]));
@@ -273,7 +277,6 @@ impl Session {
         if is_due && frame::send(link, Kind::Ack, self.delivered, &[]) {
             self.ack_sent = Some(self.delivered);
         }
-        self.window.send(link)
     }
 
     /// Best effort, before a link is closed with the session.

@@ -15,7 +15,7 @@ use super::writer::FrameWriter;
 use crate::error::{ErrorKind, Reason, Result};
 use crate::layout::Opcode;
 use crate::level::{self, FIRST_REPLY};
-use crate::wire::MAX_SMALL;
+use crate::wire::{HEAD, MAX_SMALL};
 
 /// For small messages and one-sided operations. The requests' lanes follow, and then the replies'.
 const FIRST_LANE: usize = 0;
@@ -72,11 +72,17 @@ pub(super) fn send(
     // One reading serves for all: a server may be told of more time than is left, but never of less.
     let (mut open, now) = (Queue::ALL_MESSAGES, &mut None);
     while let Some(index) = sender.outbox.oldest(&state.ops, open) {
+        if sender.fragments.has_turn() {
+            return Ok(());
+        }
         let queue = state.ops[index].queue.expect("it is in a queue");
         match way_for(sender, &state.ops, index) {
             None => open &= !queue.bit(),
             Some(way) if send_one(sender, state, out, peer, (index, queue), way, now)? => {}
-            Some(_) => return Ok(()),
+            Some(_) => {
+                sender.has_filled_link = true;
+                return Ok(());
+            }
         }
     }
     while let Some((index, lane)) = next_to_pass(sender, &state.ops) {
@@ -176,6 +182,9 @@ fn send_one(
             }
         }
     }
+    sender
+        .fragments
+        .give_way(HEAD + header.len() + if body_len > MAX_SMALL { 0 } else { body_len });
     if let Way::Lane(lane) = way {
         sender.lanes.0[lane] = id;
         sender.unanswered[usize::from(kind.ends_call())] -= 1;

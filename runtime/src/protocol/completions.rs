@@ -46,7 +46,7 @@ impl Completions {
     }
 
     #[inline]
-    pub(super) fn event_room(&mut self, ring: u8) -> &mut usize {
+    pub(crate) fn event_room(&mut self, ring: u8) -> &mut usize {
         &mut self.queues[usize::from(ring)].event_room
     }
 

@@ -130,7 +130,7 @@ impl Delivery {
             }
             if let Some(hearer) = hearer {
                 if !(self.is_enabled && state.ops.can_emit(hearer)) {
-                    state.schedule.for_application.push(self.session.index());
+                    state.await_application(self.session.index(), Some(hearer));
                     break;
                 }
                 self.parked.remove(&mut state.inbound.order, index);
@@ -148,7 +148,7 @@ impl Delivery {
             let (header, page, len) = (header.view(), inbound.page(), inbound.source.len);
             let arrival = Arrival { kind, id, deadline, header, page, len, backing };
             if !(self.is_enabled && self.hand_over(state, arrival)) {
-                state.schedule.for_application.push(self.session.index());
+                state.await_application(self.session.index(), self.receive.or(state.receive));
                 break;
             }
             self.unparked = self.unparked.wrapping_add(is_one_way.into());

@@ -30,6 +30,8 @@ pub(super) struct FragmentServer {
     /// Whether the first of those is a push.
     pub is_pushing: bool,
     pub is_invited: bool,
+    /// The bytes of messages that have gone before the pulls, less those of the fragments since.
+    overtaken: u32,
     /// Whose bytes the link may still be reading.
     last_served: Option<OpIndex>,
     pub bytes: u64,
@@ -43,7 +45,8 @@ pub(super) fn can_be_pushed(len: usize) -> bool {
 impl Default for FragmentServer {
     fn default() -> Self {
         let pulls = VecDeque::with_capacity(MAX_PULLS + 1);
-        Self { pulls, is_pushing: false, is_invited: false, last_served: None, bytes: 0 }
+        let (is_pushing, is_invited) = (false, false);
+        Self { pulls, is_pushing, is_invited, overtaken: 0, last_served: None, bytes: 0 }
     }
 }
 
@@ -52,6 +55,17 @@ impl FragmentServer {
 
     pub(super) fn is_empty(&self) -> bool {
         self.pulls.is_empty()
+    }
+
+    /// A frame of `len` bytes has gone first.
+    pub(super) fn give_way(&mut self, len: usize) {
+        self.overtaken += if self.is_empty() { 0 } else { len as u32 };
+    }
+
+    /// Whether messages have to wait. They go first, but on a full link they would take all the room
+    /// that comes, so once they are a piece ahead they go byte for byte with the fragments.
+    pub(super) fn has_turn(&self) -> bool {
+        self.overtaken as usize >= PIECE
     }
 
     pub(super) fn on_pull(&mut self, frame: &Frame<'_>) -> Result<()> {
@@ -85,7 +99,7 @@ impl FragmentServer {
         }
     }
 
-    /// Returns whether it has finished a push.
+    /// Returns whether messages that waited for it may go now.
     pub(super) fn serve(
         &mut self,
         state: &mut ClientState,
@@ -93,7 +107,7 @@ impl FragmentServer {
         session: SessionId,
         exposures: &Exposures,
     ) -> Result<bool> {
-        let (mut budget, was_pushing) = (PIECE, self.is_pushing);
+        let (mut budget, was_pushing, had_turn) = (PIECE, self.is_pushing, self.has_turn());
         while let Some(pull) = self.pulls.front_mut() {
             if budget == 0 {
                 state.schedule.due.push(session.index());
@@ -131,6 +145,7 @@ impl FragmentServer {
             state.rx.credits(session.index()).has_spoken = true;
             self.bytes += sent as u64;
             budget = budget.saturating_sub(sent);
+            self.overtaken = self.overtaken.saturating_sub(sent as u32);
             (pull.offset, pull.left) =
                 (pull.offset.wrapping_add(sent as u64), pull.left - sent as u32);
             if pull.left == 0 {
@@ -138,7 +153,10 @@ impl FragmentServer {
                 self.is_pushing = false;
             }
         }
-        Ok(was_pushing && !self.is_pushing)
+        if self.is_empty() {
+            self.overtaken = 0;
+        }
+        Ok((was_pushing && !self.is_pushing) || (had_turn && !self.has_turn()))
     }
 }
 

@@ -61,7 +61,7 @@ impl Offers {
                 self.unshown.remove(&mut state.inbound.stage, index);
                 self.show(state, session, index, call);
             } else {
-                state.schedule.for_application.push(session.index());
+                state.await_application(session.index(), Some(call));
             }
         }
     }

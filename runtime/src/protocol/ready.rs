@@ -41,6 +41,10 @@ impl ReadyQueue {
         was_queued
     }
 
+    pub(crate) fn remove_at(&mut self, nth: usize) -> Option<ConnIndex> {
+        self.queue.remove(nth).inspect(|&conn| self.is_queued[usize::from(conn)] = false)
+    }
+
     pub(crate) fn contains(&self, conn: ConnIndex) -> bool {
         self.is_queued[usize::from(conn)]
     }
@@ -67,8 +71,10 @@ impl ReadyQueue {
 pub(crate) struct Schedule {
     /// Connections that may have something to send or deliver.
     pub due: ReadyQueue,
-    /// Those that wait for a receive, or for room for its events.
-    pub for_application: ReadyQueue,
+    /// Those that wait for a receive or for room for events, in turn.
+    for_application: ReadyQueue,
+    /// For each of those, a bit for each ring that had no room.
+    full_rings: Box<[u128]>,
     /// Those that wait for a small buffer to lend to their peer.
     pub(super) to_lend: ReadyQueue,
 }
@@ -76,7 +82,7 @@ pub(crate) struct Schedule {
 impl Schedule {
     pub(super) fn new(connections: usize) -> Self {
         let [due, for_application, to_lend] = [connections; 3].map(ReadyQueue::new);
-        Self { due, for_application, to_lend }
+        Self { due, for_application, full_rings: vec![0; connections].into(), to_lend }
     }
 
     /// Whether any is due, or would be if there were small buffers.
@@ -85,8 +91,29 @@ impl Schedule {
         self.due.len() | self.to_lend.len() != 0
     }
 
+    /// It waits for room in `full_ring`, or else for a receive.
+    pub(crate) fn await_application(&mut self, conn: ConnIndex, full_ring: Option<u8>) {
+        self.for_application.push(conn);
+        self.full_rings[usize::from(conn)] |= full_ring.map_or(0, |ring| 1 << ring);
+    }
+
+    /// Takes the connection that has waited longest for room in `ring`. None of the first `passed` does.
+    pub(crate) fn next_for_ring(&mut self, ring: u8, passed: &mut usize) -> Option<ConnIndex> {
+        loop {
+            let conn = self.for_application.get(*passed)?;
+            let rings = &mut self.full_rings[usize::from(conn)];
+            if *rings >> ring & 1 == 1 {
+                *rings = 0;
+                return self.for_application.remove_at(*passed);
+            }
+            *passed += 1;
+        }
+    }
+
+    /// For when the client's receive has changed, or a listen has ended.
     pub(crate) fn application_is_ready(&mut self) {
         while let Some(conn) = self.for_application.pop() {
+            self.full_rings[usize::from(conn)] = 0;
             self.due.push(conn);
         }
     }

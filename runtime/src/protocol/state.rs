@@ -116,7 +116,7 @@ impl ClientState {
 
     /// An itemised bound on the heap that it takes.
     pub(crate) fn footprint(geometry: &Geometry) -> usize {
-        let (per_page, per_connection) = (16, 64 + RxArena::BYTES_A_CONNECTION);
+        let (per_page, per_connection) = (16, 80 + RxArena::BYTES_A_CONNECTION);
         let header = Headers::bytes_each(geometry.max_header);
         geometry.rings * geometry.slots * (OpTable::BYTES_EACH + header)
             + RxPool::backings(geometry) * (InboundTable::BYTES_EACH + header)
@@ -230,6 +230,12 @@ impl ClientState {
     #[inline]
     pub(crate) fn release_buffer(&mut self, page: u64) -> bool {
         self.rx.release(page, &mut self.schedule.due)
+    }
+
+    /// For a connection with something to tell that has no `hearer`, or one that cannot take it now.
+    pub(crate) fn await_application(&mut self, conn: ConnIndex, hearer: Option<OpIndex>) {
+        let full = hearer.filter(|&hearer| !self.ops.can_emit(hearer));
+        self.schedule.await_application(conn, full.map(|hearer| self.ops[hearer].ring));
     }
 
     /// The next connection that was waiting for room, if there is some now.

@@ -270,12 +270,13 @@ impl ClientCtx {
             return queue.submit_to(state, endpoint, &mut paths.session, entry);
         }
         if opcode == Opcode::Reaped {
-            state.schedule.application_is_ready();
-            if !state.ops.completions.events_reaped(ring, queue.queue.word(7)) {
+            let had_room = state.ops.completions.events_reaped(ring, queue.queue.word(7));
+            queue.advance();
+            if !had_room {
                 self.listeners.tell(state);
                 state.subscriptions.catch_up(&mut state.ops, ring);
+                self.connections.serve_waiting_for(&mut self.res, env, &mut self.listeners, ring);
             }
-            queue.advance();
             self.submitted = self.submitted.wrapping_sub(1);
             return Ok(());
         }

@@ -172,13 +172,16 @@ impl Commands<'_> {
         let state = &mut self.res.state;
         match self.connections.find(handle) {
             None if handle != 0 => return Err(ErrorKind::UnknownConnection),
-            None if state.receive.is_none() => state.receive = Some(index),
+            None if state.receive.is_none() => {
+                state.receive = Some(index);
+                state.schedule.application_is_ready();
+            }
             Some(connection) if !connection.has_receive() => {
-                _ = connection.set_receive(Some(index))
+                connection.set_receive(Some(index));
+                state.schedule.due.push(connection.index());
             }
             _ => return Err(ErrorKind::InvalidInput),
         }
-        state.schedule.application_is_ready();
         Ok(())
     }
 
@@ -278,7 +281,11 @@ impl Commands<'_> {
                 }
                 return self.start_grace(index);
             }
-            (Opcode::Listen, _) => return listeners.stop(res, env, index, why),
+            (Opcode::Listen, _) => {
+                // Connections that waited for it to hear of them are turned away.
+                res.state.schedule.application_is_ready();
+                return listeners.stop(res, env, index, why);
+            }
             (Opcode::Receive, Some(connection)) => {
                 connection.set_receive(None);
                 res.state.schedule.due.push(connection.index());

@@ -282,7 +282,7 @@ impl Connection {
                     self.publish_info(state);
                     state.ops.emit(listen, self.event(Kind::Incoming), header.view());
                 }
-                Some(_) => state.schedule.for_application.push(self.index()),
+                listen => state.await_application(self.index(), listen),
             },
             (State::Open | State::Draining, _, Some(opener)) => {
                 self.open(state, opener, header.view());
@@ -320,7 +320,7 @@ impl Connection {
     fn open(&mut self, state: &mut ClientState, opener: OpIndex, header: HeaderView<'_>) {
         let is_multishot = state.ops[opener].flags & RECONNECT != 0;
         if is_multishot && !state.ops.can_emit(opener) {
-            return state.schedule.for_application.push(self.index());
+            return state.await_application(self.index(), Some(opener));
         }
         self.publish_info(state);
         (self.phase, self.has_opened, self.seems_open) = (Phase::Open, true, true);
@@ -530,11 +530,7 @@ impl Connection {
         {
             return false;
         }
-        if !self.tell_of_end(state, &error, reconnects) {
-            state.schedule.for_application.push(self.index());
-            return false;
-        }
-        if self.is_draining {
+        if !self.tell_of_end(state, &error, reconnects) || self.is_draining {
             return false;
         }
         self.paths = None;
@@ -599,6 +595,7 @@ impl Connection {
         let hearer = if reconnects { self.opener } else { any_receive };
         if let Some(hearer) = hearer.filter(|_| self.seems_open) {
             if !state.ops.can_emit(hearer) {
+                state.await_application(self.index(), Some(hearer));
                 return false;
             }
             let cqe = state.explain(self.handle, Kind::Disconnected, error);

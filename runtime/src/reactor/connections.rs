@@ -144,12 +144,41 @@ impl Connections {
             let due = (count != 0).then(|| res.state.schedule.due.pop()).flatten();
             let Some(conn) = due.or_else(|| res.state.next_with_room()) else { return };
             count = count.saturating_sub(1);
-            let Some(connection) = self.at(conn) else { continue };
-            if let Err(error) = connection.advance(res, env) {
-                connection.end(res, env, error);
-            } else if connection.phase != Phase::Open {
-                self.continue_life_cycle(res, env, listeners, conn);
-            }
+            self.serve(res, env, listeners, conn);
+        }
+    }
+
+    /// Gives the room that a ring has for events again to those that have waited longest for it. That
+    /// cannot wait until they are due: a busy connection that is served before would take it all.
+    #[inline(never)]
+    pub(super) fn serve_waiting_for(
+        &mut self,
+        res: &mut Resources,
+        env: &mut Env,
+        listeners: &mut Listeners,
+        ring: u8,
+    ) {
+        let mut passed = 0;
+        while *res.state.ops.completions.event_room(ring) != 0
+            && let Some(conn) = res.state.schedule.next_for_ring(ring, &mut passed)
+        {
+            self.serve(res, env, listeners, conn);
+        }
+    }
+
+    #[inline(always)]
+    fn serve(
+        &mut self,
+        res: &mut Resources,
+        env: &mut Env,
+        listeners: &mut Listeners,
+        conn: ConnIndex,
+    ) {
+        let Some(connection) = self.at(conn) else { return };
+        if let Err(error) = connection.advance(res, env) {
+            connection.end(res, env, error);
+        } else if connection.phase != Phase::Open {
+            self.continue_life_cycle(res, env, listeners, conn);
         }
     }
 

@@ -21,6 +21,7 @@ mod buffers;
 mod connections;
 mod deadlines;
 mod drain;
+mod fairness;
 mod fan_out;
 mod flush;
 mod forwarding;
@@ -48,7 +49,7 @@ struct Case {
     conditions: &'static [fn(&Setup) -> bool],
 }
 
-const CASES: [&[Case]; 18] = [
+const CASES: [&[Case]; 19] = [
     messages::CASES,
     buffers::CASES,
     regions::CASES,
@@ -59,6 +60,7 @@ const CASES: [&[Case]; 18] = [
     deadlines::CASES,
     forwarding::CASES,
     room::CASES,
+    fairness::CASES,
     answers::CASES,
     drain::CASES,
     headers::CASES,

@@ -345,3 +345,45 @@ fn lists_that_make_no_sense_are_refused_with_the_remedy() {
         a.refuses(Op::connect("rdma://10.0.0.9:1").receipt(), ErrorKind::InvalidInput);
     });
 }
+
+#[test]
+fn small_messages_leave_a_short_link_room_for_slices() {
+    on(Profile::Mlx5, |net| {
+        let tune = |config: &mut Config| {
+            usual_timers(config);
+            (config.max_connections, config.ring_depth) = (256, 4096);
+            (config.small_buffers, config.credits) = (8192, 64);
+        };
+        let (client, server) = (net.end_with(tune), net.end_with(tune));
+        net.world().add_device(client.host(), Profile::Mlx5);
+        let second = net.world().add_device(server.host(), Profile::Mlx5);
+        let listener = listen(&server, [server.host(), second]);
+        // So many share the carrier's device that each link has a few packets' credit.
+        let connect = |_| client.connect_all_paths(&server, &listener, &listener.address).0;
+        let connections = Vec::from_iter((0..64).map(connect));
+        let (inbox, body) = (server.start_receive(Op::receive()), client.alloc(8 * KIB).share());
+        let send = |to| (to, client.push(Op::send(to).body(body.clone())));
+        let mut sends = Vec::from_iter(connections.repeat(32).into_iter().map(send));
+        let (mut sent, mut delivered, mut call, mut request) = (sends.len(), 0, None, None);
+        net.until_completed(|| {
+            for it in sends.iter_mut().filter(|it| client.try_next(it.1).is_some()) {
+                (*it, sent) = (send(it.0), sent + 1);
+            }
+            while let Some(arrival) = server.try_next(inbox) {
+                match arrival.result {
+                    Ok(Event::Request(it)) => request = Some(it),
+                    _ => delivered += 1,
+                }
+            }
+            if delivered > 5000 && call.is_none() {
+                call =
+                    Some(client.submit(Op::call(connections[0]).body(client.alloc(MAX_MESSAGE))));
+            }
+            request.is_some() || delivered > 50_000
+        });
+        server.run(Op::reply(request.expect("the large call is not starved"))).done();
+        client.finish(call.unwrap()).reply(0);
+        (delivered..sent).for_each(|_| _ = server.next(inbox).message());
+        assert!(client.info(connections[0]).paths.iter().all(|path| path.losses == 0));
+    });
+}

@@ -57,24 +57,25 @@ impl Endpoint {
         {
             self.told_jam = jam;
         }
+        let is_ending = self.state() != State::Open || self.drain.wanted != Scope::Nothing;
+        // Or else the messages would take all the room again.
+        if std::mem::take(&mut self.sender.has_filled_link) {
+            self.see_to_peer(state, out, is_ending)?;
+            if is_ending {
+                self.send_drain(state, out);
+            }
+        }
         if self.sender.outbox.has_queued() {
             self.send_queued(state, out)?;
         }
-        self.receiver.fetch(state, &mut self.sender.outbox, out)?;
-        self.receiver.deliver(state)?;
-        if self.state() != State::Open || self.drain.wanted != Scope::Nothing {
-            self.receiver.acks.hasten();
-        }
-        self.receiver.acks.send(state, out, self.sender.messages);
-        self.initiator.confirm_revokes(state, &self.receiver, out);
-        self.send_credits(state, out);
+        self.see_to_peer(state, out, is_ending)?;
         while self.sender.fragments.serve(state, out, session, &self.exposures)?
             && self.sender.outbox.has_queued()
         {
             self.send_queued(state, out)?;
             self.sender.ask_for_credit(state, out);
         }
-        if self.state() != State::Open || self.drain.wanted != Scope::Nothing {
+        if is_ending {
             self.continue_drain(state, out);
         }
         if self.sender.outbox.has_any(Queue::WITHDRAWALS.bit()) {
@@ -92,26 +93,53 @@ impl Endpoint {
         Ok(())
     }
 
+    /// Fetches and delivers the peer's messages, and sends the short frames that it waits for.
+    fn see_to_peer(
+        &mut self,
+        state: &mut ClientState,
+        out: &mut FrameWriter<'_>,
+        is_ending: bool,
+    ) -> Result<()> {
+        self.receiver.fetch(state, &mut self.sender.outbox, out)?;
+        self.receiver.deliver(state)?;
+        if is_ending {
+            self.receiver.acks.hasten();
+        }
+        self.receiver.acks.send(state, out, self.sender.messages);
+        self.initiator.confirm_revokes(state, &self.receiver, out);
+        self.send_credits(state, out);
+        Ok(())
+    }
+
+    /// Whether all of this side's requests have ended.
+    fn is_quiet(&self) -> bool {
+        !self.sender.has_requests() && self.initiator.in_flight == 0
+    }
+
     /// This side's requests may need the peer's help, so the peer is asked to stop all else only
     /// once they have ended.
     #[cold]
     fn continue_drain(&mut self, state: &mut ClientState, out: &mut FrameWriter<'_>) {
-        let is_quiet = !self.sender.has_requests() && self.initiator.in_flight == 0;
-        let is_closing = self.state() == State::Closing;
-        if is_closing && is_quiet && !self.is_serving() && self.drain.wanted != Scope::Everything {
+        let may_close = self.state() == State::Closing && self.is_quiet();
+        if may_close && !self.is_serving() && self.drain.wanted != Scope::Everything {
             self.drain.wanted = Scope::Everything;
             state.schedule.due.push(self.session().index());
         }
+        self.send_drain(state, out);
+        let has_finished = self.sender.is_idle() && !self.receiver.has_work();
+        if may_close && has_finished && self.drain.confirmed == Scope::Everything {
+            self.say_goodbye(state, out);
+        }
+    }
+
+    #[cold]
+    fn send_drain(&mut self, state: &mut ClientState, out: &mut FrameWriter<'_>) {
         let ended = match self.sender.outbox.calls {
-            _ if is_quiet => Scope::Everything,
+            _ if self.is_quiet() => Scope::Everything,
             0 => Scope::Calls,
             _ => Scope::Nothing,
         };
         self.drain.send(ended, &mut state.rx, out);
-        let has_finished = is_quiet && self.sender.is_idle() && !self.receiver.has_work();
-        if is_closing && has_finished && self.drain.confirmed == Scope::Everything {
-            self.say_goodbye(state, out);
-        }
     }
 
     fn send_queued(&mut self, state: &mut ClientState, out: &mut FrameWriter<'_>) -> Result<()> {
