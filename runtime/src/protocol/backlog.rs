@@ -124,14 +124,25 @@ fn way_for(sender: &Sender, ops: &OpTable, index: OpIndex) -> Option<Way> {
 }
 
 /// If the peer is jammed: a one-way message that is deeper than all before it, and its lane.
-fn next_to_pass(sender: &Sender, ops: &OpTable) -> Option<(OpIndex, usize)> {
+fn next_to_pass(sender: &mut Sender, ops: &OpTable) -> Option<(OpIndex, usize)> {
     let (mut deepest, first) = (sender.peer_jam?, sender.outbox.front(Queue::ONE_WAY));
-    std::iter::successors(first, |&index| ops.links.next(index)).find_map(|index| {
+    let is_free = |level: &usize| sender.lanes.if_free(*level).is_some();
+    let free = (0..REQUEST_LANES).filter(is_free).fold(0, |levels, level| levels | 1 << level);
+    let mut seen = 0;
+    for index in std::iter::successors(first, |&index| ops.links.next(index)) {
+        // The queue may be long, and this is asked in every turn.
+        let may_pass = sender.one_way_levels & free & u8::MAX << deepest.min(6) << 1;
+        if may_pass == 0 {
+            return None;
+        }
         let level = level::of_request(ops[index].id);
-        let is_deeper = level > deepest;
-        deepest = deepest.max(level);
-        Some((index, sender.lanes.if_free(level.into()).filter(|_| is_deeper)?))
-    })
+        if may_pass >> level & 1 == 1 {
+            return Some((index, level.into()));
+        }
+        (deepest, seen) = (deepest.max(level), seen | 1 << level);
+    }
+    sender.one_way_levels = seen;
+    None
 }
 
 /// Returns whether the link had room.

@@ -55,6 +55,9 @@ pub(super) struct RxArena {
     /// All that wait, in turn, and the place of the next that has not been tried since room grew.
     waiting: ReadyQueue,
     untried: std::ops::Range<usize>,
+    /// The fewest pages for which a search has failed since then. Free pages may lie too far apart, or
+    /// be kept for the first in line.
+    too_long: u32,
 }
 
 impl RxArena {
@@ -73,6 +76,7 @@ impl RxArena {
             stalls: Default::default(),
             waiting: ReadyQueue::new(geometry.connections),
             untried: 0..0,
+            too_long: u32::MAX,
         }
     }
 
@@ -110,9 +114,13 @@ impl RxArena {
         let ahead = self.lines[0].front().filter(|_| !(is_next && line == 0));
         let kept = ahead.map_or(0, |first| self.holders[usize::from(first)].claim);
         // A search of a full arena would read all of its bitmap.
-        let general = (pages <= self.free && (is_entitled || self.is_within_share(&holder, pages)))
-            .then(|| self.general.take_under(pages as usize, (self.size - kept) as usize))
-            .flatten();
+        let searched = (pages <= self.free
+            && (is_entitled || self.is_within_share(&holder, pages)))
+        .then(|| self.general.take_under(pages as usize, (self.size - kept) as usize));
+        if searched == Some(None) {
+            self.too_long = self.too_long.min(pages);
+        }
+        let general = searched.flatten();
         let reserve = || {
             let reserve = self.reserves.get(line.checked_sub(1)?).or(self.reserves.first())?;
             is_next.then(|| reserve.take(pages as usize))?
@@ -153,7 +161,7 @@ impl RxArena {
     }
 
     fn try_all(&mut self, due: &mut ReadyQueue) {
-        self.untried = 0..self.waiting.len();
+        (self.untried, self.too_long) = (0..self.waiting.len(), u32::MAX);
         // Serving any connection goes on to the others.
         self.next_to_try().inspect(|&first| due.push(first));
     }
@@ -190,10 +198,10 @@ impl RxArena {
         while !self.untried.is_empty() {
             let conn = self.waiting.get(self.untried.start)?;
             let holder = &self.holders[usize::from(conn)];
-            if holder.least <= self.free
+            if holder.least <= self.free.min(self.too_long - 1)
                 && (holder.is_entitled || self.is_within_share(holder, holder.least))
             {
-                self.waiting.remove(conn);
+                self.waiting.remove_at(self.untried.start);
                 self.untried.end -= 1;
                 return Some(conn);
             }

@@ -50,6 +50,8 @@ pub(super) struct Sender {
     pub has_filled_link: bool,
     /// What the peer last said of its `Delivery::jam`.
     pub peer_jam: Option<u8>,
+    /// A bit for each level that a one-way message in the outbox may have.
+    pub one_way_levels: u8,
     pub bytes: u64,
     pub outbox: Outbox,
     /// Outside the lanes: messages that wait for an `Answer`, then replies that wait for a `Taken`.

@@ -45,9 +45,9 @@ pub(super) fn added(res: &mut Resources, env: &Env, key: u64, memory: Option<Arc
     }
 }
 
-/// The `RemoveMemory` operations that wait for the last use to end.
+/// The `RemoveMemory` operations that wait for the last use to end, each with the user that was last found.
 #[derive(Default)]
-pub(super) struct Removals(Vec<OpIndex>);
+pub(super) struct Removals(Vec<(OpIndex, OpIndex)>);
 
 impl Removals {
     pub(super) fn is_empty(&self) -> bool {
@@ -59,16 +59,23 @@ impl Removals {
             return Err(ErrorKind::InvalidInput);
         }
         (res.state.ops[index].holds, res.state.ops[index].sent) = (1, true);
-        self.0.push(index);
+        self.0.push((index, index));
         Ok(())
     }
 
     #[cold]
     pub(super) fn finish(&mut self, res: &mut Resources, env: &Env) {
         let (ops, memories) = (&res.state.ops, &mut res.state.memories);
-        let in_use = ops.live().fold(0, |in_use, index| in_use | ops[index].memories);
         let id = |index: OpIndex| ops.detail(index).argument as MemoryId;
-        for index in self.0.extract_if(.., |index| in_use >> id(*index) & 1 == 0) {
+        let is_unused = |(index, user): &mut (OpIndex, OpIndex)| {
+            let uses = |op: &OpIndex| {
+                ops[*op].stage != Stage::Free && ops[*op].memories >> id(*index) & 1 == 1
+            };
+            // This is asked after all work, so the search is made only once that user has ended.
+            let found = Some(*user).filter(uses).or_else(|| ops.live().filter(uses).last());
+            found.map(|found| *user = found).is_none()
+        };
+        for (index, _) in self.0.extract_if(.., is_unused) {
             let (member, memory) = (Arc::clone(&res.member), memories.remove(id(index)));
             env.control.send(Request::RemoveMemory {
                 member,

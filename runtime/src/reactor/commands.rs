@@ -1,21 +1,22 @@
 //! The operations that the reactor carries out itself, and ending any operation early.
 
 use super::added_memory::{self, Removals};
-use super::connection::{Connection, Phase};
+use super::connection::Phase;
 use super::connections::Connections;
 use super::listeners::Listeners;
 use super::resources::{Env, Resources};
 use super::waits::Waits;
 use crate::error::{Error, ErrorKind, Reason};
 use crate::layout::{Geometry, HeaderView, Kind, LOCAL_CONNECTION, Opcode};
-use crate::protocol::{Exposures, Op, OpIndex, OpTable, Refusal, Stage};
+use crate::protocol::{ConnIndex, Exposures, Op, OpIndex, OpTable, Refusal, Stage};
 
 #[derive(Clone, Copy)]
 struct Shutdown {
     /// The operation, if one waits for it.
     waiter: Option<OpIndex>,
-    /// Whether the application still has calls to answer, for which it may need any connection.
-    is_serving: bool,
+    /// While the application still has calls to answer, for which it may need any connection: where one
+    /// was last found.
+    serving: Option<ConnIndex>,
 }
 
 /// What those operations leave behind for later polls.
@@ -213,7 +214,7 @@ impl Commands<'_> {
     pub(super) fn close_all(&mut self, waiter: Option<OpIndex>) {
         let waiter = waiter.inspect(|&waiter| self.start_grace(waiter));
         let waiter = waiter.or(self.own.shutdown.and_then(|earlier| earlier.waiter));
-        self.own.shutdown = Some(Shutdown { waiter, is_serving: true });
+        self.own.shutdown = Some(Shutdown { waiter, serving: Some(0) });
         self.cancel(|ops, found| found.extend(ops.live()), |op, _| op.opcode == Opcode::Listen);
         self.connections
             .iter_mut()
@@ -232,9 +233,11 @@ impl Commands<'_> {
 
     fn continue_shutdown(&mut self) {
         let Some(shutdown) = &mut self.own.shutdown else { return };
-        if shutdown.is_serving && !self.connections.iter().any(Connection::is_serving) {
-            shutdown.is_serving = false;
-            self.connections.iter_mut().for_each(|it| _ = it.close(self.res, self.env, None));
+        if let Some(last) = shutdown.serving {
+            shutdown.serving = self.connections.next_serving(last);
+            if shutdown.serving.is_none() {
+                self.connections.iter_mut().for_each(|it| _ = it.close(self.res, self.env, None));
+            }
         }
         let is_over = self.connections.is_empty() && self.listeners.is_empty();
         if let Some(waiter) = shutdown.waiter.filter(|_| is_over) {

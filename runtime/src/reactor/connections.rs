@@ -58,6 +58,12 @@ impl Connections {
         self.table.iter_mut().flatten().map(Box::as_mut)
     }
 
+    /// One whose calls the application may have to answer. The search goes round from `first`.
+    pub(super) fn next_serving(&self, first: ConnIndex) -> Option<ConnIndex> {
+        let (before, rest) = self.table.split_at(first.into());
+        rest.iter().chain(before).flatten().find(|it| it.is_serving()).map(|it| it.index())
+    }
+
     /// The caller has had the member count it.
     fn insert(&mut self, state: &mut ClientState) -> &mut Connection {
         let conn = self.vacant.pop_front().expect("the member counts the connections");

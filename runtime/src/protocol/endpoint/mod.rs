@@ -226,6 +226,9 @@ impl Endpoint {
     ) {
         self.is_pending = true;
         let limit = self.handshake.agreed.max_regions;
+        if state.ops[op].opcode == Opcode::Send {
+            self.sender.one_way_levels |= 1 << level::of_request(state.ops[op].id);
+        }
         let queue = match state.ops[op].opcode {
             _ if is_message => Ok(backlog::queue_for(&state.ops, op)),
             Opcode::Expose => self.exposures.insert(state, op, limit).map(|()| Queue::CONTROL),
