@@ -35,6 +35,8 @@ pub(crate) struct Queues {
     kept_headers: KeptHeaders,
     /// Failures at submission, which come out as completions. Each stands in for an entry.
     unsent: VecDeque<Unsent>,
+    /// If one of those was shown last, how many were left then.
+    unsent_left: Option<usize>,
     cqe_slot: CqeSlot,
 }
 
@@ -92,20 +94,27 @@ impl Queues {
         reap: impl FnOnce(&mut Ring, &mut Completion) -> bool,
     ) -> Option<*mut vr_completion> {
         if self.cqe_slot.is_showing() || !self.unsent.is_empty() {
-            return Some(self.front_without_reaping());
+            return Some(self.front_without_waiting());
         }
+        self.unsent_left = None;
         self.cqe_slot.show_from(|next| reap(&mut self.ring, next))
     }
 
+    /// Failures at submission come first. But a program that answers each with another must also get to
+    /// reap what makes room for it.
     #[cold]
     #[inline(never)]
-    fn front_without_reaping(&mut self) -> *mut vr_completion {
-        if !self.cqe_slot.is_showing()
-            && let Some(unsent) = self.unsent.pop_front()
-        {
-            self.cqe_slot.show_unsent(unsent);
+    fn front_without_waiting(&mut self) -> *mut vr_completion {
+        let Self { ring, unsent, unsent_left, cqe_slot, .. } = self;
+        if cqe_slot.is_showing() {
+            return cqe_slot.view();
         }
-        self.cqe_slot.view()
+        let has_failed_again = unsent_left.take().is_some_and(|left| unsent.len() > left);
+        if !(has_failed_again && cqe_slot.show_from(|next| ring.complete_into(next)).is_some()) {
+            unsent.pop_front().into_iter().for_each(|failure| cqe_slot.show_unsent(failure));
+            *unsent_left = Some(unsent.len());
+        }
+        cqe_slot.view()
     }
 
     /// For a wait that came back with nothing: this one says why.
@@ -149,6 +158,7 @@ pub extern "C" fn vr_client_ring(
                 is_gathering: false,
                 kept_headers: KeptHeaders::new(entries),
                 unsent: VecDeque::new(),
+                unsent_left: None,
                 cqe_slot: CqeSlot::new(),
             })
         })

@@ -1,5 +1,5 @@
-//! Allocations that wait for the send arena: deeper levels first, and within one in the order that
-//! they came. Whoever frees pages grants them, and the reactor completes the operation.
+//! Allocations that wait for the send arena, in the order that they came, except that a deeper one
+//! passes those that do not fit. Whoever frees pages grants them, and the reactor completes the operation.
 
 use super::buf::Buf;
 use super::pool_inner::PoolInner;
@@ -73,15 +73,40 @@ impl AllocLine {
 
     fn grant(&self, pool: &PoolInner, mut queues: MutexGuard<'_, Queues>) {
         let Queues { waiting, granted, .. } = &mut *queues;
-        for (level, waiting) in waiting.iter_mut().enumerate().rev() {
-            while let Some(first) = waiting.first_entry() {
-                let Some(page) = self.take(pool, first.get().pages, level as u8) else { return };
-                let (ticket, Claim { ring, slot, .. }) = first.remove_entry();
-                granted.insert(ticket, page);
-                pool.release(Release::Granted { ring, slot, ticket: ticket as u32 });
-            }
+        while let Some((level, page)) = self.take_for_next(pool, waiting) {
+            let (ticket, Claim { ring, slot, .. }) = waiting[level].pop_first().expect("it waits");
+            granted.insert(ticket, page);
+            pool.release(Release::Granted { ring, slot, ticket: ticket as u32 });
         }
-        self.is_waiting.store(false, SeqCst);
+        if waiting.iter().all(BTreeMap::is_empty) {
+            self.is_waiting.store(false, SeqCst);
+        }
+    }
+
+    /// Returns the level whose first has its pages now, and the first of those.
+    fn take_for_next(
+        &self,
+        pool: &PoolInner,
+        waiting: &[BTreeMap<u64, Claim>; LEVELS],
+    ) -> Option<(usize, usize)> {
+        let firsts = waiting.iter().enumerate().filter_map(|(level, claims)| {
+            claims.first_key_value().map(|(&ticket, claim)| (ticket, level, claim.pages))
+        });
+        let (mut shallowest, mut last) = (0, None);
+        loop {
+            let later = firsts.clone().filter(|it| Some(it.0) > last && it.1 >= shallowest);
+            let (ticket, level, pages) = later.min()?;
+            // Replies that pass keep to their own room, or the pages would never gather for a long claim.
+            let reserve = &pool.arena.reserve;
+            let page = match last.is_some() && level == usize::from(DEEPEST_REPLY) {
+                true if pages <= reserve.len() => reserve.take(pages),
+                _ => self.take(pool, pages, level as u8),
+            };
+            if let Some(page) = page {
+                return Some((level, page));
+            }
+            (shallowest, last) = (level + 1, Some(ticket));
+        }
     }
 
     fn take(&self, pool: &PoolInner, pages: usize, level: u8) -> Option<usize> {

@@ -4,16 +4,19 @@
 use super::completion::Completion;
 use super::handles::Connection;
 use super::prepare::Prepared;
-use super::slots::{Slots, TIERS};
+use super::slots::{ANSWERS, Slots, TIERS, rank};
 use crate::error::{Error, ErrorKind};
-use crate::layout::Opcode;
+use crate::layout::{Opcode, RESERVED_FOR_LEVEL};
 use crate::level::JAM;
 use crate::sys::NEVER;
+use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::sync::Arc;
 
 pub(super) struct Waiting {
     pub op: Prepared,
     pub replicas: Box<[Connection]>,
+    pub since: u64,
     pub deadline: u64,
 }
 
@@ -76,6 +79,8 @@ pub(super) struct Backlog {
     pub is_jammed: bool,
     /// When each tier last moved, or began to wait.
     moved_at: [u64; TIERS],
+    /// For each tier, a share for each operation under way that went before an overdue one.
+    passes: [Arc<()>; TIERS],
     last_number: u64,
     /// How many have had their turn.
     pub turns: u64,
@@ -103,7 +108,7 @@ impl Backlog {
         self.waiting.range((tier, 0)..(tier + 1, 0)).next()
     }
 
-    pub(super) fn push(&mut self, waiting: Waiting, now: u64) {
+    pub(super) fn push(&mut self, waiting: Waiting) {
         self.last_number += 1;
         self.is_jammed &= !self.waiting.is_empty();
         // A flush waits in the lowest tier of its writes, where it holds up nothing deeper than they do.
@@ -112,7 +117,7 @@ impl Backlog {
         });
         let ticket = (waiting.op.tier().min(lowest_write.unwrap_or(TIERS)), self.last_number);
         if self.first_of(ticket.0).is_none() {
-            self.moved_at[ticket.0] = now;
+            self.moved_at[ticket.0] = waiting.since;
         }
         if !waiting.must_run() {
             self.by_deadline.insert((waiting.deadline, ticket));
@@ -145,14 +150,33 @@ impl Backlog {
         })
     }
 
-    /// The first of any tier that there are slots for.
+    /// The first of any tier that there are slots for, the highest rank first. That would starve the
+    /// others, so once one of them is overdue, only as many pass it as a level needs to make progress.
     pub(super) fn pop_ready(&mut self, slots: &Slots, now: u64) -> Option<Waiting> {
-        let mut firsts = (0..TIERS).rev().filter_map(|tier| self.first_of(tier));
-        let (&ticket, _) = firsts.find(|&(&ticket, it)| {
-            slots.has_room(ticket.0, 1 + it.replicas.len()) && self.is_in_order(ticket, it, now)
-        })?;
+        let firsts: [_; TIERS] = std::array::from_fn(|tier| self.first_of(tier));
+        let firsts = || firsts.into_iter().flatten();
+        let is_overdue = |&(&ticket, it): &(&Ticket, &Waiting)| {
+            now.saturating_sub(it.since) >= JAM
+                && slots.is_within_share(ticket.0)
+                && self.is_in_order(ticket, it, now)
+        };
+        let passes = |(tier, number): Ticket| {
+            let is_passed = |&(&(its, earlier), _): &_| rank(its) < rank(tier) && earlier < number;
+            rank(tier) < ANSWERS && firsts().filter(is_passed).any(|it| is_overdue(&it))
+        };
+        let ready = firsts().filter(|&(&ticket, it)| {
+            slots.has_room(ticket.0, 1 + it.replicas.len())
+                && self.is_in_order(ticket, it, now)
+                && !(Arc::strong_count(&self.passes[ticket.0]) > RESERVED_FOR_LEVEL
+                    && passes(ticket))
+        });
+        let (&ticket, _) =
+            ready.min_by_key(|((tier, number), _)| (Reverse(rank(*tier)), *number))?;
+        let pass = passes(ticket).then(|| Arc::clone(&self.passes[ticket.0]));
         (self.turns, self.moved_at[ticket.0]) = (self.turns + 1, now);
-        self.remove(ticket)
+        let mut waiting = self.remove(ticket)?;
+        waiting.op.extras.pass = pass;
+        Some(waiting)
     }
 
     pub(super) fn pop_overdue(&mut self, now: u64) -> Option<Waiting> {

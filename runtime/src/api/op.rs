@@ -209,7 +209,7 @@ impl<'a> Op<'a> {
 
     /// As [`Pool::alloc`](crate::Pool::alloc), but it waits its turn for room: `Done`, with the buffer
     /// as the completion's `body`. No later allocation passes it, but those for replies and those
-    /// [within](Self::within) a deeper request.
+    /// [within](Self::within) a deeper request. Allocations may have a quarter of a ring's slots.
     pub fn alloc(len: usize) -> Self {
         Self::new(Opcode::Alloc, Connection::NONE).with_extra(Extra::Alloc(len))
     }

@@ -23,7 +23,7 @@ impl RingState {
         let (now, timeout) = (self.pool.clock.now(), op.entry.timeout);
         let deadline = if timeout == 0 { NEVER } else { now.saturating_add(timeout) };
         self.slots.awaited += usize::from(op.is_awaited);
-        self.backlog.push(Waiting { op, replicas: replicas.into(), deadline }, now);
+        self.backlog.push(Waiting { op, replicas: replicas.into(), since: now, deadline });
         self.advance_backlog();
     }
 
@@ -84,7 +84,7 @@ impl RingState {
         // All are taken out first, since failing a reply comes back here with its refusal.
         let overdue = Vec::from_iter(std::iter::from_fn(|| self.backlog.pop_overdue(now)));
         overdue.into_iter().for_each(|it| self.fail_waiting(it, ErrorKind::TimedOut));
-        while let Some(Waiting { mut op, replicas, deadline }) =
+        while let Some(Waiting { mut op, replicas, deadline, .. }) =
             self.backlog.pop_ready(&self.slots, now)
         {
             op.entry.timeout =

@@ -153,12 +153,14 @@ impl RingState {
         if let Role::Alloc(allocation) = &mut extras.role {
             entry.argument = allocation.start(self.index, entry.slot).into();
         }
+        let is_allocation = matches!(extras.role, Role::Alloc(_));
         slot.sent = sent;
         slot.set_extras(extras);
         if !is_awaited {
             slot.state = State::Unwanted;
             self.slots.awaited -= 1;
         }
+        self.slots.allocations += usize::from(is_allocation);
         if replicas.is_empty() {
             return self.publish_any(&entry, &header);
         }
@@ -170,6 +172,18 @@ impl RingState {
             self.slots.take(&mut call).set_extras(extras);
             self.publish_any(&call, &header);
         }
+    }
+
+    fn why_full(&self, pool: &Pool, entry: &Sqe, slots: usize) -> Error {
+        if !self.slots.is_within_share(slots::tier(entry, true)) {
+            let detail = format!(
+                "{} allocations are under way, and they may have only a quarter of the ring; \
+                 reap some, or raise `ring_depth`",
+                self.slots.allocations
+            );
+            return Error::new(ErrorKind::RingFull, detail);
+        }
+        Excess::new(Measure::Slots, slots, pool.0.config.ring_depth, self.slots.taken()).into()
     }
 
     /// Does all that can fail. The operation keeps its buffers unless this succeeds.
@@ -193,8 +207,7 @@ impl RingState {
             ));
         }
         if !may_wait && !self.slots.has_room(slots::tier(&op.entry, true), slots) {
-            let depth = pool.0.config.ring_depth;
-            return Err(Excess::new(Measure::Slots, slots, depth, self.slots.taken()).into());
+            return Err(self.why_full(pool, &op.entry, slots));
         }
         let mut extras = match op.extra {
             Extra::Expose | Extra::ExposeAgain(_) | Extra::AddFd(..) | Extra::AddMapping => {

@@ -10,6 +10,7 @@ use super::slots::tier;
 use super::waker::RingWaker;
 use super::warming;
 use crate::error::{Error, ErrorKind, Result};
+use crate::layout::Opcode;
 use crate::sys::{Idler, Poller, monotonic, nanos, spin_until, wait_readable};
 use std::mem::ManuallyDrop;
 use std::os::fd::{AsFd, BorrowedFd};
@@ -130,7 +131,10 @@ impl Ring {
     /// As [`Self::push`], but the operation waits its turn if the ring is full.
     #[inline(always)]
     pub(crate) fn push_in_turn(&mut self, op: Op<'_>) -> Result<(), SubmitError> {
-        if self.state.backlog.len() == 0 && self.state.slots.has_room(0, 1 + op.replicas().len()) {
+        if self.state.backlog.len() == 0
+            && self.state.slots.has_room(0, 1 + op.replicas().len())
+            && op.entry.opcode != Opcode::Alloc as u8
+        {
             self.push(op)
         } else {
             std::hint::cold_path();

@@ -58,6 +58,8 @@ pub(super) struct Extras {
     pub has_stand_in: bool,
     /// 0 unless the operation is timed.
     pub submitted_at: u64,
+    /// Counts it among those of its tier that have gone before an overdue operation.
+    pub pass: Option<Arc<()>>,
 }
 
 impl Extras {
@@ -129,6 +131,8 @@ pub(super) struct Slots {
     free: Vec<u16>,
     /// Operations whose final completion the application has yet to see.
     pub awaited: usize,
+    /// The slots that allocations have.
+    pub allocations: usize,
     /// Whether a fan-out is decided, or the ring has a backlog.
     pub has_news: bool,
     /// A fan-out whose own completion is next.
@@ -136,10 +140,12 @@ pub(super) struct Slots {
 }
 
 /// Each tier may take slots that those below it may not: the levels of requests, those of replies
-/// with bodies, all other answers, and last whatever ends other operations.
-pub(super) const TIERS: usize = ANSWERS + 2;
+/// with bodies, all other answers, and last whatever ends other operations. Allocations follow, by
+/// level: each ranks with the tier of that number, but waits in a line of its own.
+pub(super) const TIERS: usize = ALLOCATIONS + LEVELS;
+const ALLOCATIONS: usize = ANSWERS + 2;
 const REPLIES: usize = DEEPEST_REQUEST as usize + 1;
-const ANSWERS: usize = REPLIES + LEVELS - FIRST_REPLY as usize;
+pub(super) const ANSWERS: usize = REPLIES + LEVELS - FIRST_REPLY as usize;
 
 /// The lowest tier that an operation can have, which is all that most need to know.
 #[inline(always)]
@@ -158,6 +164,9 @@ pub(super) fn least_tier(opcode: u8) -> usize {
 
 pub(super) fn tier(entry: &Sqe, has_body: bool) -> usize {
     match least_tier(entry.opcode) {
+        0 if entry.opcode == Opcode::Alloc as u8 => {
+            ALLOCATIONS + usize::from(entry.level).min(REPLIES)
+        }
         0 => usize::from(entry.level).min(REPLIES),
         REPLIES if has_body => {
             let level = level::answering(level::of_request(entry.argument)).max(entry.level as u8);
@@ -166,6 +175,11 @@ pub(super) fn tier(entry: &Sqe, has_body: bool) -> usize {
         REPLIES => ANSWERS,
         other => other,
     }
+}
+
+#[inline(always)]
+pub(super) fn rank(tier: usize) -> usize {
+    tier % ALLOCATIONS
 }
 
 /// The slots beyond `ring_depth` that a tier may use.
@@ -183,7 +197,7 @@ impl Slots {
     pub(super) fn new(len: usize) -> Self {
         let (all, free) =
             ((0..len).map(|_| Slot::default()).collect(), (0..len as u16).rev().collect());
-        Self { all, free, awaited: 0, has_news: false, decided: None }
+        Self { all, free, awaited: 0, allocations: 0, has_news: false, decided: None }
     }
 
     pub(super) fn taken(&self) -> usize {
@@ -193,7 +207,16 @@ impl Slots {
     #[inline(always)]
     pub(super) fn has_room(&self, tier: usize, slots: usize) -> bool {
         // One more is kept for `Abandon`, and one for `Timer`.
-        self.free.len() + reserved_for(tier) >= slots + RESERVED + 2
+        self.free.len() + reserved_for(rank(tier)) >= slots + RESERVED + 2
+            && self.is_within_share(tier)
+    }
+
+    /// Allocations may have a quarter of the ring, since the operations that would free their memory
+    /// need slots too.
+    #[inline(always)]
+    pub(super) fn is_within_share(&self, tier: usize) -> bool {
+        let share = || (self.all.len() - RESERVED - 2).div_ceil(4) + rank(tier);
+        tier < ALLOCATIONS || self.allocations < share()
     }
 
     #[inline(always)]
@@ -244,6 +267,7 @@ impl Slots {
     fn hand_back_extras(&mut self, index: u16, out: &mut Completion) {
         let slot = &mut self.all[usize::from(index)];
         slot.has_extras = false;
+        self.allocations -= usize::from(matches!(slot.extras.role, Role::Alloc(_)));
         mem::take(&mut slot.extras)
             .hand_back(out)
             .inspect(|&fan_out| self.release_replica(fan_out));

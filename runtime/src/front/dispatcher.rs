@@ -481,6 +481,12 @@ impl<D: Deref<Target = Dispatcher>> Claim<D> {
         }
     }
 
+    /// How many events have come and have not been taken.
+    pub(super) fn unread(&self) -> usize {
+        let count = |user_data| lock(&self.dispatcher.state).operations.get(user_data).events.len();
+        self.user_data.filter(|_| !self.dispatcher.maker.has_forked()).map_or(0, count)
+    }
+
     /// Ends the operation early. Its completions still come.
     pub(super) fn cancel(&self) {
         _ = self.user_data.map(|user_data| self.dispatcher.forget(Op::cancel(user_data)));

@@ -15,7 +15,7 @@ use super::writer::{FrameWriter, Work};
 use crate::error::Result;
 use crate::level::LEVELS;
 use crate::memory::Span;
-use crate::wire::{PIECE, Progress};
+use crate::wire::{MAX_SMALL, PIECE, Progress};
 use std::collections::VecDeque;
 
 /// Pieces that may be asked for and not have landed.
@@ -48,6 +48,10 @@ pub(super) struct Fetcher {
     /// Whether one has been refused room since the last tick.
     pub was_refused: bool,
     fetching: List,
+    /// Tells which of two transfers came first.
+    turn: u32,
+    /// The bytes of short transfers that have gone before a long one, less those of that one since.
+    overtaken: u32,
     asked: VecDeque<Asked>,
     /// Whether bodies find room as they come, so that pushes would too; and what the peer was told.
     invites: bool,
@@ -69,6 +73,8 @@ impl Fetcher {
             unplaced: List::default(),
             was_refused: false,
             fetching: List::default(),
+            turn: 0,
+            overtaken: 0,
             asked: VecDeque::with_capacity(MAX_PULLS + 1),
             invites: false,
             has_invited: false,
@@ -100,6 +106,11 @@ impl Fetcher {
     }
 
     pub(super) fn add(&mut self, table: &mut InboundTable, index: u32) {
+        (table[index].turn, self.turn) = (self.turn, self.turn.wrapping_add(1));
+        self.file(table, index);
+    }
+
+    fn file(&mut self, table: &mut InboundTable, index: u32) {
         let inbound = &mut table[index];
         inbound.is_fetching = !matches!(inbound.target, Target::None);
         let list = if inbound.is_fetching { &mut self.fetching } else { &mut self.unplaced };
@@ -174,27 +185,36 @@ impl Fetcher {
             if let Some(index) = self.place(state, delivery, has_room, None) {
                 return Ok(Some(Outcome::Hopeless(index)));
             }
-            let Some(index) = self.next_to_ask(&state.inbound).filter(|_| has_room) else { break };
-            match self.ask(state, out, index)? {
-                (Progress::Full, _) => break,
-                (Progress::Pending, _) => {}
-                (Progress::Done, len) => {
-                    *budget = budget.saturating_sub(len);
-                    if self.read_finished(&mut state.inbound, index, len) {
-                        return Ok(Some(Outcome::Ended(index)));
-                    }
+            let Some(first) = self.open(&state.inbound).next().filter(|_| has_room) else { break };
+            let index = self.short_before(&state.inbound).unwrap_or(first);
+            let (progress, len) = self.ask(state, out, index)?;
+            if progress == Progress::Full {
+                break;
+            }
+            let passed = if index == first { -(len as i32) } else { len as i32 };
+            self.overtaken = self.overtaken.saturating_add_signed(passed);
+            if progress == Progress::Done {
+                *budget = budget.saturating_sub(len);
+                if self.read_finished(&mut state.inbound, index, len) {
+                    return Ok(Some(Outcome::Ended(index)));
                 }
             }
         }
         Ok(None)
     }
 
-    /// The oldest transfer, except that one of a single piece goes first.
-    fn next_to_ask(&self, table: &InboundTable) -> Option<u32> {
+    /// The transfers that have room, and bytes left to ask for.
+    fn open<'a>(&self, table: &'a InboundTable) -> impl Iterator<Item = u32> + use<'a> {
         let is_open =
             |inbound: &Inbound| inbound.dropped.is_none() && inbound.asked < inbound.source.len;
-        let open = self.fetching.iter(&table.stage).filter(|&index| is_open(&table[index]));
-        open.min_by_key(|&index| table[index].source.len > PIECE)
+        self.fetching.iter(&table.stage).filter(move |&index| is_open(&table[index]))
+    }
+
+    /// A transfer of a single piece goes first. Once such are a piece ahead, they go byte for byte with
+    /// the long ones.
+    fn short_before(&self, table: &InboundTable) -> Option<u32> {
+        let may_pass = (self.overtaken as usize) < PIECE;
+        may_pass.then(|| self.open(table).find(|&index| table[index].source.len <= PIECE))?
     }
 
     /// Finds room for a transfer, no earlier than it is needed: a buffer that was just released is
@@ -209,9 +229,13 @@ impl Fetcher {
         mut pushed: Option<u32>,
     ) -> Option<u32> {
         let mut next = Some(self.unplaced.front()?);
-        let mut is_idle = has_room && self.next_to_ask(&state.inbound).is_none();
-        let mut wants_short = has_room;
-        let (mut lines_seen, mut barrier) = (0_u8, None);
+        let now = self.turn;
+        let age = |inbound: &Inbound| now.wrapping_sub(inbound.turn);
+        // One is needed once no older one is left to ask for. Later ones that bring their own buffers
+        // may never run out.
+        let oldest = self.open(&state.inbound).map(|index| age(&state.inbound[index])).max();
+        let (mut wants_one, mut lines_seen, mut barrier) = (has_room, 0_u8, None);
+        let mut is_behind_refused = false;
         let is_placing = delivery.placing_receive(state).is_some();
         while let Some(index) = next {
             next = state.inbound.stage.next(index);
@@ -222,8 +246,12 @@ impl Fetcher {
             let is_free = (!is_one_way || delivery.may_pass(level, barrier))
                 && !(is_placing && inbound.is_parked() && inbound.can_be_offered());
             let is_first = lines_seen >> line & 1 == 0;
-            let is_due = (is_first && (is_idle || arena.is_in_line(self.conn, line)))
-                || (wants_short && len <= PIECE && !is_one_way)
+            let is_needed = wants_one && Some(age(inbound)) > oldest;
+            // A request of the first level has no reserve, and room is saved for it only once its
+            // connection holds no other.
+            let longest = if line == 0 && is_behind_refused { MAX_SMALL } else { PIECE };
+            let is_due = (is_first && (is_needed || arena.is_in_line(self.conn, line)))
+                || (wants_one && len <= longest && !is_one_way)
                 || pushed.is_some_and(|it| {
                     it == index || (is_one_way && state.inbound[it].is_one_way())
                 });
@@ -232,8 +260,8 @@ impl Fetcher {
                 if let Some(page) = state.rx.take_large(want, &mut state.schedule.due) {
                     state.inbound[index].target = Target::Pages(page);
                     self.unplaced.remove(&mut state.inbound.stage, index);
-                    self.add(&mut state.inbound, index);
-                    (is_idle, wants_short) = (false, false);
+                    self.file(&mut state.inbound, index);
+                    wants_one = false;
                     if pushed.is_some()
                         || (0..LEVELS).any(|line| state.rx.arena.is_in_line(self.conn, line))
                     {
@@ -248,6 +276,7 @@ impl Fetcher {
             }
             // A stream of pushes would starve one that waits for room.
             pushed.take_if(|_| state.inbound[index].was_refused);
+            is_behind_refused |= line == 0 && state.inbound[index].was_refused;
             lines_seen |= u8::from(is_free) << line;
             barrier = barrier.max(is_one_way.then_some(level));
         }

@@ -43,6 +43,8 @@ pub(super) struct Inbound {
     pub(super) landed: usize,
     /// Reads that the NIC has not finished.
     pub(super) reading: u32,
+    /// When it came to the fetcher.
+    pub(super) turn: u32,
     pub(super) owes_answer: bool,
     pub(super) is_fetching: bool,
     /// Whether it is among the `Offers`.
@@ -68,6 +70,7 @@ impl Inbound {
             asked: 0,
             landed: 0,
             reading: 0,
+            turn: 0,
             owes_answer: kind != FrameKind::PullRegion,
             is_fetching: false,
             is_on_offer: false,

@@ -113,14 +113,15 @@ impl Initiator {
         check_access(grant.rights, grant.size as usize, right, detail.operand, len).map(|()| grant)
     }
 
-    /// Starts the reads, and the pieces of writes, that there is room for.
+    /// Starts the reads, and the pieces of writes, that there is room for. Returns whether a write
+    /// found none.
     pub(super) fn start(
         &mut self,
         state: &mut ClientState,
         outbox: &mut Outbox,
         receiver: &mut Receiver,
         out: &mut FrameWriter<'_>,
-    ) -> Result<()> {
+    ) -> Result<bool> {
         while let Some(index) = outbox.front(Queue::ONE_SIDED) {
             match self.grant_for(&state.ops, index) {
                 Err(kind) => {
@@ -129,7 +130,7 @@ impl Initiator {
                 }
                 Ok(grant) if state.ops[index].opcode == Opcode::Write => {
                     if !self.write_piece(state, outbox, out, index, grant)? {
-                        break;
+                        return Ok(true);
                     }
                 }
                 Ok(_) if outbox.reads == MAX_READS => break,
@@ -146,7 +147,7 @@ impl Initiator {
                 }
             }
         }
-        Ok(())
+        Ok(false)
     }
 
     /// Returns whether there was room.

@@ -46,7 +46,7 @@ pub(super) struct Sender {
     pub has_asked_for_credit: bool,
     /// Whether the peer has answered the last such question with `NoCredit`.
     pub has_heard_no: bool,
-    /// Whether the link had no room for a message that had waited, in the last turn.
+    /// Whether the link had no room for a message or write that had waited, in the last turn.
     pub has_filled_link: bool,
     /// What the peer last said of its `Delivery::jam`.
     pub peer_jam: Option<u8>,

@@ -10,6 +10,8 @@ mod glob;
 mod servers;
 #[cfg(feature = "tokio")]
 mod tokio;
+#[cfg(feature = "nonblocking")]
+mod turns;
 
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;

@@ -167,6 +167,21 @@ static void a_full_ring(int depth)
     CHECK(done == depth && done + full == entries);
 }
 
+static void trying_again_on_a_full_ring(int depth)
+{
+    for (int nop = 0; nop < depth + 3; nop++)
+        vr_op_nop(vr_ring_entry(ring));
+    uint64_t deadline = now(CLOCK_MONOTONIC) + 60 * SECOND;
+    for (int done = 0; done < depth + 3;) {
+        CHECK(now(CLOCK_MONOTONIC) < deadline);
+        if (next(ring)->result == VR_ERROR_RING_FULL)
+            vr_op_nop(vr_ring_entry(ring));
+        else
+            done++;
+    }
+    CHECK(vr_ring_in_flight(ring) == 0);
+}
+
 /* A message that is submitted alone has a way of its own into the ring. */
 static void a_lone_call_on_a_full_ring(int depth)
 {
@@ -225,6 +240,7 @@ int main(void)
     entries();
     refused_revokes();
     a_full_ring((int)config.ring_depth);
+    trying_again_on_a_full_ring((int)config.ring_depth);
     a_lone_call_on_a_full_ring((int)config.ring_depth);
     a_shared_ring();
     CHECK(vr_pool_in_use(client) == 0);

@@ -190,13 +190,19 @@ impl Server {
                     self.intake = Intake::Ended;
                 }
             }
-            if self.intake == Intake::Open && self.waiting.len() >= MAX_WAITING && self.may_pause()
-            {
-                self.intake = Intake::Paused;
-                self.receive.iter().for_each(Claim::cancel);
-            }
+            self.pause_if_full(0);
         }
+        // The pump may be on another thread, and faster than this one.
+        self.pause_if_full(self.receive.as_ref().map_or(0, Claim::unread));
         waker.wake_by_ref();
+    }
+
+    fn pause_if_full(&mut self, unread: usize) {
+        let is_full = self.waiting.len() + unread >= MAX_WAITING;
+        if self.intake == Intake::Open && is_full && self.may_pause() {
+            self.intake = Intake::Paused;
+            self.receive.iter().for_each(Claim::cancel);
+        }
     }
 
     fn take_cancels(&mut self, waker: &Waker) {

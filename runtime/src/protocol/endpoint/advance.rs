@@ -58,7 +58,7 @@ impl Endpoint {
             self.told_jam = jam;
         }
         let is_ending = self.state() != State::Open || self.drain.wanted != Scope::Nothing;
-        // Or else the messages would take all the room again.
+        // Or else the messages and writes would take all the room again.
         if std::mem::take(&mut self.sender.has_filled_link) {
             self.see_to_peer(state, out, is_ending)?;
             if is_ending {
@@ -157,7 +157,7 @@ impl Endpoint {
             }
         }
         backlog::send(sender, state, out, &self.handshake.agreed)?;
-        self.initiator.start(state, &mut sender.outbox, receiver, out)?;
+        sender.has_filled_link |= self.initiator.start(state, &mut sender.outbox, receiver, out)?;
         let conn = receiver.delivery.session.index();
         while sender.outbox.has_any(Queue::FLUSHES.bit())
             && let Some(flush) = state.ops.next_flush(conn)
