@@ -5,7 +5,7 @@ use super::buf::Buf;
 use super::pool_inner::PoolInner;
 use crate::layout::Release;
 use crate::level::{DEEPEST_REPLY, LEVELS};
-use crate::memory::{PAGE, STRIDE};
+use crate::memory::{Arena, PAGE, STRIDE};
 use crate::sys::lock;
 use std::collections::BTreeMap;
 use std::sync::atomic::Ordering::SeqCst;
@@ -92,20 +92,26 @@ impl AllocLine {
         let firsts = waiting.iter().enumerate().filter_map(|(level, claims)| {
             claims.first_key_value().map(|(&ticket, claim)| (ticket, level, claim.pages))
         });
-        let (mut shallowest, mut last) = (0, None);
+        // The last that did not fit: its ticket and level, and the pages that it may use.
+        let mut passed: Option<(u64, usize, usize)> = None;
         loop {
-            let later = firsts.clone().filter(|it| Some(it.0) > last && it.1 >= shallowest);
-            let (ticket, level, pages) = later.min()?;
-            // Replies that pass keep to their own room, or the pages would never gather for a long claim.
-            let reserve = &pool.arena.reserve;
-            let page = match last.is_some() && level == usize::from(DEEPEST_REPLY) {
-                true if pages <= reserve.len() => reserve.take(pages),
+            let is_next =
+                |it: &(u64, usize, usize)| passed.is_none_or(|by| it.0 > by.0 && it.1 > by.1);
+            let (ticket, level, pages) = firsts.clone().filter(is_next).min()?;
+            let Arena { general, reserve, .. } = &pool.arena;
+            let page = match passed {
+                // Replies keep out of its way, or the pages would never gather for a long claim.
+                Some((.., limit))
+                    if level == usize::from(DEEPEST_REPLY) && pages <= reserve.len() =>
+                {
+                    reserve.take(pages).or_else(|| general.take_over(pages, limit))
+                }
                 _ => self.take(pool, pages, level as u8),
             };
             if let Some(page) = page {
                 return Some((level, page));
             }
-            (shallowest, last) = (level + 1, Some(ticket));
+            passed = Some((ticket, level, self.limit(pool, pages, level as u8)));
         }
     }
 
@@ -113,8 +119,13 @@ impl AllocLine {
         if level == DEEPEST_REPLY {
             return pool.arena.take(pages, true);
         }
+        pool.arena.general.take_under(pages, self.limit(pool, pages, level))
+    }
+
+    /// How many of the general part's pages a claim may look among.
+    fn limit(&self, pool: &PoolInner, pages: usize, level: u8) -> usize {
         let limit = pool.arena.general.len() - ZONES.saturating_sub(level.into()) * self.zone;
-        pool.arena.general.take_under(pages, limit.max(pages.next_multiple_of(STRIDE / PAGE)))
+        limit.max(pages.next_multiple_of(STRIDE / PAGE))
     }
 }
 
@@ -122,7 +133,7 @@ impl AllocLine {
 pub(super) struct Allocation {
     pool: Arc<PoolInner>,
     len: usize,
-    level: u8,
+    pub level: u8,
     /// 0 unless it has joined the line.
     ticket: u64,
     page: Option<usize>,

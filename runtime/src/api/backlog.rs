@@ -66,20 +66,30 @@ impl Waiting {
 /// A tier of slots, and a number that ascends.
 type Ticket = (usize, u64);
 
+/// Of a connection's tickets with numbers below `number`, the first in each tier.
+fn firsts_before(
+    tickets: &BTreeSet<(u64, Ticket)>,
+    to: u64,
+    number: u64,
+) -> impl Iterator<Item = Ticket> {
+    let first = move |tier: usize| tickets.range((to, (tier, 0))..(to, (tier, number))).next();
+    (0..TIERS).filter_map(first).map(|&(_, ticket)| ticket)
+}
+
 #[derive(Default)]
 pub(super) struct Backlog {
     waiting: BTreeMap<Ticket, Waiting>,
     by_deadline: BTreeSet<(u64, Ticket)>,
     by_user_data: BTreeSet<(u64, Ticket)>,
-    /// The tiers of the one-way messages, by connection and number. They keep their order across
-    /// the tiers, unless a peer `is_jammed`, or the tier of the first has stood still.
-    one_way: BTreeMap<(u64, u64), usize>,
+    /// The one-way messages, by connection, tier and number. They keep their order, except that one passes
+    /// those of lower tiers if a peer `is_jammed`, or the tier of the first has stood still.
+    one_way: BTreeSet<(u64, Ticket)>,
     /// The writes, by connection, tier and number. No flush passes one.
     writes: BTreeSet<(u64, Ticket)>,
     pub is_jammed: bool,
     /// When each tier last moved, or began to wait.
     moved_at: [u64; TIERS],
-    /// For each tier, a share for each operation under way that went before an overdue one.
+    /// For each tier, a share for each slot that went to an operation before an overdue one.
     passes: [Arc<()>; TIERS],
     last_number: u64,
     /// How many have had their turn.
@@ -123,7 +133,7 @@ impl Backlog {
             self.by_deadline.insert((waiting.deadline, ticket));
             self.by_user_data.insert((waiting.op.entry.user_data, ticket));
         }
-        self.one_way.extend(waiting.one_way().map(|connection| ((connection, ticket.1), ticket.0)));
+        self.one_way.extend(waiting.one_way().map(|connection| (connection, ticket)));
         self.writes.extend(waiting.write().map(|connection| (connection, ticket)));
         self.refusals += usize::from(waiting.is_refusal());
         self.waiting.insert(ticket, waiting);
@@ -133,7 +143,7 @@ impl Backlog {
         let waiting = self.waiting.remove(&ticket)?;
         self.by_deadline.remove(&(waiting.deadline, ticket));
         self.by_user_data.remove(&(waiting.op.entry.user_data, ticket));
-        waiting.one_way().and_then(|connection| self.one_way.remove(&(connection, ticket.1)));
+        waiting.one_way().map(|connection| self.one_way.remove(&(connection, ticket)));
         waiting.write().map(|connection| self.writes.remove(&(connection, ticket)));
         self.refusals -= usize::from(waiting.is_refusal());
         Some(waiting)
@@ -141,12 +151,13 @@ impl Backlog {
 
     fn is_in_order(&self, (tier, number): Ticket, waiting: &Waiting, now: u64) -> bool {
         if let Some(to) = waiting.connection_if(Opcode::Flush) {
-            let earlier = |tier: usize| self.writes.range((to, (tier, 0))..(to, (tier, number)));
-            return (0..TIERS).flat_map(earlier).next().is_none();
+            return firsts_before(&self.writes, to, number).next().is_none();
         }
-        let first_before = |to: u64| self.one_way.range((to, 0)..(to, number)).next();
-        waiting.one_way().and_then(first_before).is_none_or(|(_, &first)| {
-            first < tier && (self.is_jammed || now.saturating_sub(self.moved_at[first]) >= JAM)
+        let Some(to) = waiting.one_way() else { return true };
+        let earlier = || firsts_before(&self.one_way, to, number);
+        earlier().min_by_key(|&(_, number)| number).is_none_or(|(first, _)| {
+            earlier().all(|(its, _)| its < tier)
+                && (self.is_jammed || now.saturating_sub(self.moved_at[first]) >= JAM)
         })
     }
 
@@ -157,7 +168,7 @@ impl Backlog {
         let firsts = || firsts.into_iter().flatten();
         let is_overdue = |&(&ticket, it): &(&Ticket, &Waiting)| {
             now.saturating_sub(it.since) >= JAM
-                && slots.is_within_share(ticket.0)
+                && !slots.has_had_its_share(ticket.0)
                 && self.is_in_order(ticket, it, now)
         };
         let passes = |(tier, number): Ticket| {

@@ -149,25 +149,24 @@ impl RingState {
     /// The caller has checked that there are slots.
     pub(super) fn launch(&mut self, op: Prepared, replicas: &[Connection]) {
         let Prepared { mut entry, header, sent, mut extras, is_awaited } = op;
-        let slot: &mut Slot = self.slots.take(&mut entry);
+        self.slots.count_of(&extras.role).into_iter().for_each(|count| *count += 1);
+        let (slot, pass): (&mut Slot, _) = (self.slots.take(&mut entry), extras.pass.clone());
         if let Role::Alloc(allocation) = &mut extras.role {
             entry.argument = allocation.start(self.index, entry.slot).into();
         }
-        let is_allocation = matches!(extras.role, Role::Alloc(_));
         slot.sent = sent;
         slot.set_extras(extras);
         if !is_awaited {
             slot.state = State::Unwanted;
             self.slots.awaited -= 1;
         }
-        self.slots.allocations += usize::from(is_allocation);
         if replicas.is_empty() {
             return self.publish_any(&entry, &header);
         }
         // To the reactor a fan-out is only its calls.
         for (place, replica) in (0..).zip(replicas) {
-            let extras =
-                Extras { role: Role::Replica { fan_out: entry.slot, place }, ..Extras::default() };
+            let role = Role::Replica { fan_out: entry.slot, place };
+            let extras = Extras { role, pass: pass.clone(), ..Extras::default() };
             let mut call = Sqe { connection: replica.0, ..entry };
             self.slots.take(&mut call).set_extras(extras);
             self.publish_any(&call, &header);
@@ -175,12 +174,9 @@ impl RingState {
     }
 
     fn why_full(&self, pool: &Pool, entry: &Sqe, slots: usize) -> Error {
-        if !self.slots.is_within_share(slots::tier(entry, true)) {
-            let detail = format!(
-                "{} allocations are under way, and they may have only a quarter of the ring; \
-                 reap some, or raise `ring_depth`",
-                self.slots.allocations
-            );
+        if self.slots.has_had_its_share(slots::tier(entry, true)) {
+            let detail = "allocations have a quarter of the ring's slots, which is their share; \
+                          reap some, or raise `ring_depth`";
             return Error::new(ErrorKind::RingFull, detail);
         }
         Excess::new(Measure::Slots, slots, pool.0.config.ring_depth, self.slots.taken()).into()
@@ -217,6 +213,7 @@ impl RingState {
         };
         let entry = &mut op.entry;
         match &mut op.extra {
+            Extra::None if entry.opcode == Opcode::Sleep as u8 => role = Role::Sleep,
             Extra::None | Extra::Replicas(..) => {}
             Extra::Misused => return Err(invalid("only a fan-out can wait for every replica")),
             Extra::Expose | Extra::ExposeAgain(_) => role = self.prepare_exposure(op)?,

@@ -133,7 +133,7 @@ impl Ring {
     pub(crate) fn push_in_turn(&mut self, op: Op<'_>) -> Result<(), SubmitError> {
         if self.state.backlog.len() == 0
             && self.state.slots.has_room(0, 1 + op.replicas().len())
-            && op.entry.opcode != Opcode::Alloc as u8
+            && !matches!(Opcode::from_number(op.entry.opcode), Some(Opcode::Alloc | Opcode::Sleep))
         {
             self.push(op)
         } else {

@@ -44,6 +44,7 @@ pub(super) enum Role {
     AddMemory(Arc<Added>),
     RemoveMemory(Arc<Added>),
     Alloc(Allocation),
+    Sleep,
     Timer,
 }
 
@@ -58,7 +59,7 @@ pub(super) struct Extras {
     pub has_stand_in: bool,
     /// 0 unless the operation is timed.
     pub submitted_at: u64,
-    /// Counts it among those of its tier that have gone before an overdue operation.
+    /// Counts the slot among those of its tier that have gone before an overdue operation.
     pub pass: Option<Arc<()>>,
 }
 
@@ -131,8 +132,9 @@ pub(super) struct Slots {
     free: Vec<u16>,
     /// Operations whose final completion the application has yet to see.
     pub awaited: usize,
-    /// The slots that allocations have.
-    pub allocations: usize,
+    /// The slots that allocations have, by level.
+    allocations: [usize; LEVELS],
+    sleeps: usize,
     /// Whether a fan-out is decided, or the ring has a backlog.
     pub has_news: bool,
     /// A fan-out whose own completion is next.
@@ -141,8 +143,9 @@ pub(super) struct Slots {
 
 /// Each tier may take slots that those below it may not: the levels of requests, those of replies
 /// with bodies, all other answers, and last whatever ends other operations. Allocations follow, by
-/// level: each ranks with the tier of that number, but waits in a line of its own.
-pub(super) const TIERS: usize = ALLOCATIONS + LEVELS;
+/// level: each ranks with the tier of that number, but waits in a line of its own. So do sleeps, at rank 0.
+pub(super) const TIERS: usize = SLEEPS + 1;
+const SLEEPS: usize = ALLOCATIONS + LEVELS;
 const ALLOCATIONS: usize = ANSWERS + 2;
 const REPLIES: usize = DEEPEST_REQUEST as usize + 1;
 pub(super) const ANSWERS: usize = REPLIES + LEVELS - FIRST_REPLY as usize;
@@ -167,6 +170,7 @@ pub(super) fn tier(entry: &Sqe, has_body: bool) -> usize {
         0 if entry.opcode == Opcode::Alloc as u8 => {
             ALLOCATIONS + usize::from(entry.level).min(REPLIES)
         }
+        0 if entry.opcode == Opcode::Sleep as u8 => SLEEPS,
         0 => usize::from(entry.level).min(REPLIES),
         REPLIES if has_body => {
             let level = level::answering(level::of_request(entry.argument)).max(entry.level as u8);
@@ -179,7 +183,7 @@ pub(super) fn tier(entry: &Sqe, has_body: bool) -> usize {
 
 #[inline(always)]
 pub(super) fn rank(tier: usize) -> usize {
-    tier % ALLOCATIONS
+    if tier == SLEEPS { 0 } else { tier % ALLOCATIONS }
 }
 
 /// The slots beyond `ring_depth` that a tier may use.
@@ -197,7 +201,15 @@ impl Slots {
     pub(super) fn new(len: usize) -> Self {
         let (all, free) =
             ((0..len).map(|_| Slot::default()).collect(), (0..len as u16).rev().collect());
-        Self { all, free, awaited: 0, allocations: 0, has_news: false, decided: None }
+        Self {
+            all,
+            free,
+            awaited: 0,
+            allocations: [0; LEVELS],
+            sleeps: 0,
+            has_news: false,
+            decided: None,
+        }
     }
 
     pub(super) fn taken(&self) -> usize {
@@ -206,17 +218,40 @@ impl Slots {
 
     #[inline(always)]
     pub(super) fn has_room(&self, tier: usize, slots: usize) -> bool {
+        let reserved = match tier {
+            ..ALLOCATIONS => reserved_for(tier),
+            _ if self.has_had_its_share(tier) => return false,
+            SLEEPS => 0,
+            // The rest of its level's reserve is for the operations that would free memory.
+            _ if self.allocations[rank(tier)] == 0 => reserved_for(rank(tier)),
+            _ => 0,
+        };
         // One more is kept for `Abandon`, and one for `Timer`.
-        self.free.len() + reserved_for(rank(tier)) >= slots + RESERVED + 2
-            && self.is_within_share(tier)
+        self.free.len() + reserved >= slots + RESERVED + 2
     }
 
-    /// Allocations may have a quarter of the ring, since the operations that would free their memory
-    /// need slots too.
-    #[inline(always)]
-    pub(super) fn is_within_share(&self, tier: usize) -> bool {
-        let share = || (self.all.len() - RESERVED - 2).div_ceil(4) + rank(tier);
-        tier < ALLOCATIONS || self.allocations < share()
+    /// What only waits must leave slots for the operations that would end its wait, and for all others.
+    /// Allocations may have a quarter of the ring, and one slot for each level. Sleeps may have an eighth,
+    /// and end on time without a slot too.
+    pub(super) fn has_had_its_share(&self, tier: usize) -> bool {
+        let depth = self.all.len() - RESERVED - 2;
+        match tier {
+            ..ALLOCATIONS => false,
+            SLEEPS => 8 * self.sleeps >= depth,
+            _ => {
+                self.allocations[rank(tier)] != 0
+                    && 4 * self.allocations.iter().sum::<usize>() >= depth
+            }
+        }
+    }
+
+    /// How many slots the operations of this role have, if they have a share.
+    pub(super) fn count_of(&mut self, role: &Role) -> Option<&mut usize> {
+        match role {
+            Role::Alloc(allocation) => Some(&mut self.allocations[usize::from(allocation.level)]),
+            Role::Sleep => Some(&mut self.sleeps),
+            _ => None,
+        }
     }
 
     #[inline(always)]
@@ -267,10 +302,9 @@ impl Slots {
     fn hand_back_extras(&mut self, index: u16, out: &mut Completion) {
         let slot = &mut self.all[usize::from(index)];
         slot.has_extras = false;
-        self.allocations -= usize::from(matches!(slot.extras.role, Role::Alloc(_)));
-        mem::take(&mut slot.extras)
-            .hand_back(out)
-            .inspect(|&fan_out| self.release_replica(fan_out));
+        let extras = mem::take(&mut slot.extras);
+        self.count_of(&extras.role).into_iter().for_each(|count| *count -= 1);
+        extras.hand_back(out).inspect(|&fan_out| self.release_replica(fan_out));
     }
 
     /// Returns whether the fan-out still reports its replicas.

@@ -1,6 +1,7 @@
 //! A lock-free allocator of page runs. Its bitmap is private to the side that allocates.
 
 use super::PAGE;
+use std::ops::Range;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
 use std::sync::atomic::{AtomicU64, AtomicUsize};
 
@@ -128,11 +129,26 @@ impl Pages {
         self.take_in(count, self.used.len().min(limit / WORD_PAGES))
     }
 
+    /// As [`Self::take`], among the whole words past the first `limit` pages.
+    pub(crate) fn take_over(&self, count: usize, limit: usize) -> Option<usize> {
+        let first = limit.div_ceil(WORD_PAGES);
+        let in_word = |index: usize| {
+            // Relaxed: only a guess, which `claim` confirms.
+            let page = index * WORD_PAGES + free_run(self.used[index].load(Relaxed), count)?;
+            self.claim_run(page, count).then_some(page)
+        };
+        let page = match count <= WORD_PAGES {
+            true => (first..self.used.len()).find_map(in_word),
+            false => self.take_long(count, first..self.used.len()),
+        };
+        page.map(|page| self.first + page)
+    }
+
     #[inline]
     fn take_in(&self, count: usize, words: usize) -> Option<usize> {
         let is_short = count <= WORD_PAGES;
         let page =
-            if is_short { self.take_short(count, words) } else { self.take_long(count, words) };
+            if is_short { self.take_short(count, words) } else { self.take_long(count, 0..words) };
         page.map(|page| self.first + page)
     }
 
@@ -173,11 +189,11 @@ impl Pages {
     }
 
     #[inline(never)]
-    fn take_long(&self, count: usize, among: usize) -> Option<usize> {
+    fn take_long(&self, count: usize, among: Range<usize>) -> Option<usize> {
         let words = count.div_ceil(WORD_PAGES);
         let mask = |nth: usize| low_bits(count - nth * WORD_PAGES);
-        let mut start = among.checked_sub(words)?;
-        loop {
+        let mut start = among.end.checked_sub(words)?;
+        while start >= among.start {
             // Relaxed: only a guess, which `claim` confirms.
             let taken = |nth: &usize| self.used[start + nth].load(Relaxed) & mask(*nth) != 0;
             if let Some(nth) = (0..words).find(taken) {
@@ -191,6 +207,7 @@ impl Pages {
             }
             self.clear(start * WORD_PAGES, claimed * WORD_PAGES);
         }
+        None
     }
 
     /// For a run within one word.

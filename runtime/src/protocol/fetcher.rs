@@ -185,13 +185,17 @@ impl Fetcher {
             if let Some(index) = self.place(state, delivery, has_room, None) {
                 return Ok(Some(Outcome::Hopeless(index)));
             }
-            let Some(first) = self.open(&state.inbound).next().filter(|_| has_room) else { break };
+            let Some(first) = has_room.then(|| self.oldest_open(&state.inbound)).flatten() else {
+                break;
+            };
             let index = self.short_before(&state.inbound).unwrap_or(first);
             let (progress, len) = self.ask(state, out, index)?;
             if progress == Progress::Full {
                 break;
             }
-            let passed = if index == first { -(len as i32) } else { len as i32 };
+            let is_short = |index: u32| state.inbound[index].source.len <= PIECE;
+            let passed =
+                if is_short(index) && !is_short(first) { len as i32 } else { -(len as i32) };
             self.overtaken = self.overtaken.saturating_add_signed(passed);
             if progress == Progress::Done {
                 *budget = budget.saturating_sub(len);
@@ -208,6 +212,14 @@ impl Fetcher {
         let is_open =
             |inbound: &Inbound| inbound.dropped.is_none() && inbound.asked < inbound.source.len;
         self.fetching.iter(&table.stage).filter(move |&index| is_open(&table[index]))
+    }
+
+    fn age(&self, inbound: &Inbound) -> u32 {
+        self.turn.wrapping_sub(inbound.turn)
+    }
+
+    fn oldest_open(&self, table: &InboundTable) -> Option<u32> {
+        self.open(table).max_by_key(|&index| self.age(&table[index]))
     }
 
     /// A transfer of a single piece goes first. Once such are a piece ahead, they go byte for byte with
@@ -229,11 +241,9 @@ impl Fetcher {
         mut pushed: Option<u32>,
     ) -> Option<u32> {
         let mut next = Some(self.unplaced.front()?);
-        let now = self.turn;
-        let age = |inbound: &Inbound| now.wrapping_sub(inbound.turn);
         // One is needed once no older one is left to ask for. Later ones that bring their own buffers
         // may never run out.
-        let oldest = self.open(&state.inbound).map(|index| age(&state.inbound[index])).max();
+        let oldest = self.oldest_open(&state.inbound).map(|index| self.age(&state.inbound[index]));
         let (mut wants_one, mut lines_seen, mut barrier) = (has_room, 0_u8, None);
         let mut is_behind_refused = false;
         let is_placing = delivery.placing_receive(state).is_some();
@@ -246,7 +256,7 @@ impl Fetcher {
             let is_free = (!is_one_way || delivery.may_pass(level, barrier))
                 && !(is_placing && inbound.is_parked() && inbound.can_be_offered());
             let is_first = lines_seen >> line & 1 == 0;
-            let is_needed = wants_one && Some(age(inbound)) > oldest;
+            let is_needed = wants_one && Some(self.age(inbound)) > oldest;
             // A request of the first level has no reserve, and room is saved for it only once its
             // connection holds no other.
             let longest = if line == 0 && is_behind_refused { MAX_SMALL } else { PIECE };

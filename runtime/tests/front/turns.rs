@@ -1,13 +1,13 @@
 //! Tasks that crowd a shared ring or a server all get their turn, in virtual time.
 
-use crate::servers::{Count, Host, MILLISECOND, SECOND};
+use crate::servers::{Count, Host, MILLISECOND, SECOND, call_many, echo};
 use std::future::{pending, poll_fn};
 use std::pin::pin;
 use std::task::Poll;
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 use verbring::sim::World;
-use verbring::{Call, Op, Reply};
+use verbring::{Call, ErrorKind, Op, Reply};
 
 const BLOCK: usize = 256 << 10;
 
@@ -57,29 +57,34 @@ fn deeper_allocations_do_not_keep_the_arena_to_themselves() {
 
 #[test]
 fn forwarded_calls_do_not_keep_the_slots_to_themselves() {
-    World::new(1).block_on(async |world| {
-        let (server, caller) = (Host::new(&world), Host::with(&world, |it| it.ring_depth = 64));
-        let slow = async |call: Call| {
-            sleep((10 + u32::from(call.header[0]) % 7) * MILLISECOND).await;
-            Ok(Reply::default())
-        };
-        let _serving = server.serve(1000, slow).await;
-        let (to, mut tasks) = (caller.ring.connect(&server.address).await.unwrap(), JoinSet::new());
-        for (nth, ring) in (0..200).zip(std::iter::repeat(caller.ring.clone())) {
-            tasks.spawn(async move {
-                while ring.run(Op::call(to).header(&[nth]).within_level(0)).await.is_ok() {}
-            });
-        }
-        sleep(100 * MILLISECOND).await;
-        let calls = JoinSet::from_iter(
-            std::iter::repeat_n(caller.ring, 20)
-                .map(|ring| async move { ring.call(to, &[0], None).await.is_ok() }),
-        );
-        assert_eq!(
-            timeout(SECOND, calls.join_all()).await.expect("they get their turn"),
-            [true; 20]
-        );
-    });
+    for fans_out in [false, true] {
+        World::new(1).block_on(async |world| {
+            let (server, caller) = (Host::new(&world), Host::with(&world, |it| it.ring_depth = 64));
+            let slow = async |call: Call| {
+                sleep((10 + u32::from(call.header[0]) % 7) * MILLISECOND).await;
+                Ok(Reply::default())
+            };
+            let _serving = server.serve(1000, slow).await;
+            let (to, mut tasks) =
+                (caller.ring.connect(&server.address).await.unwrap(), JoinSet::new());
+            for (nth, ring) in (0..200).zip(std::iter::repeat(caller.ring.clone())) {
+                tasks.spawn(async move {
+                    let (header, replicas) = ([nth], [to; 2]);
+                    let op = || if fans_out { Op::fan_out(&replicas, 2) } else { Op::call(to) };
+                    while ring.run(op().header(&header).within_level(0)).await.is_ok() {}
+                });
+            }
+            sleep(100 * MILLISECOND).await;
+            let calls = JoinSet::from_iter(
+                std::iter::repeat_n(caller.ring, 20)
+                    .map(|ring| async move { ring.call(to, &[0], None).await.is_ok() }),
+            );
+            assert_eq!(
+                timeout(SECOND, calls.join_all()).await.expect("they get their turn"),
+                [true; 20]
+            );
+        });
+    }
 }
 
 #[test]
@@ -105,5 +110,78 @@ fn a_server_that_is_slower_than_its_pump_holds_its_senders_back() {
             let received = connection.map_or(0, |it| it.traffic.messages_received) as usize;
             assert!(received < handled.get() + 30_000, "{received} have come");
         }
+    });
+}
+
+#[test]
+fn allocations_leave_reserved_slots_for_the_replies_that_free_their_memory() {
+    World::new(1).block_on(async |world| {
+        let server = Host::with(&world, |it| it.ring_depth = 1024);
+        let (reader, silent, ring) = (Host::new(&world), Host::new(&world), server.ring.clone());
+        let read = move |_| {
+            let ring = ring.clone();
+            async move { Ok(Reply::new(b"", ring.alloc_reply(BLOCK).await?)) }
+        };
+        let (_serving, _bound) = (server.serve(1000, read).await, silent.bind().await);
+        let (reads, blocked) = (reader.channel_to(&server), server.channel_to(&silent));
+        reads.connect().await.and(blocked.connect().await).unwrap();
+        let _blockers = call_many(&blocked, 1024);
+        sleep(10 * MILLISECOND).await;
+        let outcomes = timeout(SECOND, call_many(&reads, 900).join_all()).await;
+        assert_eq!(outcomes.expect("nothing is stuck"), vec![Ok(()); 900]);
+    });
+}
+
+#[test]
+fn a_reply_that_passes_an_allocation_may_use_the_pages_that_this_cannot() {
+    World::new(1).block_on(async |world| {
+        let ring = Host::new(&world).ring;
+        let (mut held, zones) = (Vec::new(), 3);
+        while let Ok(buf) = timeout(MILLISECOND, ring.alloc(BLOCK)).await {
+            held.push(buf);
+        }
+        let waiter = ring.clone();
+        let _waiter = JoinSet::from_iter([async move { waiter.alloc(BLOCK).await }]);
+        sleep(MILLISECOND).await;
+        for _ in 0..1 + zones {
+            held.push(timeout(SECOND, ring.alloc_reply(BLOCK)).await.expect("there is room"));
+        }
+    });
+}
+
+#[test]
+fn calls_that_wait_for_a_dead_server_hold_up_no_others_and_end_on_time() {
+    World::new(1).block_on(async |world| {
+        let (server, dead) = (Host::new(&world), Host::new(&world));
+        let caller = Host::with(&world, |it| it.ring_depth = 64);
+        let _serving = server.serve(1, echo).await;
+        let waiting = call_many(&caller.channel_to(&dead).with_timeout(2 * SECOND), 500);
+        sleep(100 * MILLISECOND).await;
+        caller.channel_to(&server).with_timeout(100 * MILLISECOND).call(b"", None).await.unwrap();
+        let outcomes = timeout(2 * SECOND, waiting.join_all()).await.unwrap();
+        assert!(outcomes.into_iter().all(|it| it.unwrap_err().kind() == ErrorKind::TimedOut));
+    });
+}
+
+#[test]
+fn a_full_server_runs_forwarded_requests_side_by_side() {
+    World::new(1).block_on(async |world| {
+        let (server, caller) = (Host::new(&world), Host::new(&world));
+        let itself = server.channel_to(&server);
+        let handler = move |call: Call| {
+            let itself = itself.clone();
+            async move {
+                match call.header.is_empty() {
+                    true => drop(itself.call(b"forwarded", None).await?),
+                    false => sleep(10 * MILLISECOND).await,
+                }
+                Ok(Reply::default())
+            }
+        };
+        let _serving = server.serve(16, handler).await;
+        // One at a time, they take 4 s.
+        let outcomes =
+            timeout(2 * SECOND, call_many(&caller.channel_to(&server), 400).join_all()).await;
+        assert_eq!(outcomes.expect("several run at once"), vec![Ok(()); 400]);
     });
 }

@@ -25,8 +25,9 @@ impl Waiting {
         self.queues[usize::from(received.level())].push_back((self.arrivals, received));
     }
 
-    /// The oldest that may start while so many are `running` at each level. Past the `limit`, that is
-    /// one that is deeper than them all, so the deepest work can always finish.
+    /// The next that may start while so many are `running` at each level. Past the `limit`, that is one
+    /// that is deeper than them all, so the deepest work can always finish. Levels share the places
+    /// equally, or handlers that wait for deeper ones would leave those a single place.
     pub(super) fn pop(
         &mut self,
         running: &[usize; REQUEST_LEVELS],
@@ -35,8 +36,10 @@ impl Waiting {
         let deepest = running.iter().rposition(|&count| count != 0);
         let is_full = running.iter().sum::<usize>() >= limit;
         let first = deepest.filter(|_| is_full).map_or(0, |deepest| deepest + 1);
-        let queues = self.queues[first..].iter_mut().filter(|queue| !queue.is_empty());
-        queues.min_by_key(|queue| queue[0].0)?.pop_front().map(|(_, received)| received)
+        let levels = self.queues.iter_mut().zip(running).skip(first);
+        let waiting = levels.filter(|(queue, _)| !queue.is_empty());
+        let (queue, _) = waiting.min_by_key(|(queue, running)| (**running, queue[0].0))?;
+        queue.pop_front().map(|(_, received)| received)
     }
 
     /// Takes calls out, the shallowest and newest first, until `keep` wait or only one-way messages do.
