@@ -229,3 +229,24 @@ impl Backlog {
         self.failed.extend(is_awaited.then_some(completion));
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::layout::Sqe;
+
+    #[test]
+    fn a_one_way_message_passes_only_shallower_ones_that_stand_still() {
+        let mut backlog = Backlog::default();
+        for level in [0, 2, 1] {
+            let entry = Sqe { opcode: Opcode::Send as u8, connection: 7, level, ..Sqe::default() };
+            let op = Prepared::hidden(entry);
+            backlog.push(Waiting { op, replicas: [].into(), since: 0, deadline: NEVER });
+        }
+        let may_go = |now| {
+            let waiting = backlog.waiting.iter();
+            Vec::from_iter(waiting.map(|(&ticket, it)| backlog.is_in_order(ticket, it, now)))
+        };
+        assert_eq!([0, JAM].map(may_go), [[true, false, false], [true, false, true]]);
+    }
+}

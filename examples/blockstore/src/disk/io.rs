@@ -23,7 +23,8 @@ pub(super) async fn run(disk: &Shared, piece: Piece) -> Result<Option<Data>, Fau
         }
         Verb::Flush => {
             let nodes = &disk.nodes;
-            let is_repaired = || nodes.roster.borrow().peers.iter().all(|it| !it.forgot_writes);
+            let is_repaired =
+                || nodes.roster.borrow().peers.iter().all(|it| it.forgotten.is_none());
             flush(nodes, deadline).await?;
             let is_safe = nodes.calls.until(Some(deadline), is_repaired).await;
             if is_safe { Ok(None) } else { Err(Fault::Storage) }
@@ -151,8 +152,7 @@ pub(super) async fn flush(nodes: &Nodes, deadline: Instant) -> Result<(), Fault>
         if nodes.roster.borrow().peers[peer].flushed < written {
             let left = deadline.saturating_duration_since(Instant::now());
             nodes.call(peer, nodes.header(Verb::Flush, 0..0), None, left).await?;
-            let flushed = &mut nodes.roster.borrow_mut().peers[peer].flushed;
-            *flushed = written.max(*flushed);
+            nodes.roster.borrow_mut().peers[peer].note_flush(written);
         }
         Ok(())
     };

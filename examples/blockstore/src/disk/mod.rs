@@ -148,6 +148,7 @@ impl<T: 'static> Disk<T> {
     pub fn open(options: &Options) -> Result<Self> {
         let mut disk = Self::claim(options)?;
         disk.spawn(async |disk| sweep::tend(disk).await);
+        disk.spawn(async |disk| sweep::restore_forgotten(disk).await);
         Ok(disk)
     }
 

@@ -6,7 +6,7 @@ use super::roster::Roster;
 use super::{Data, Options};
 use crate::block::{self, Sum};
 use crate::protocol::{Control, Fault, Header, Report, Step, Verb};
-use crate::record::{Layout, Record};
+use crate::record::{Layout, OBJECT, Record};
 use futures::StreamExt;
 use std::cell::{Cell, RefCell};
 use std::ops::Range;
@@ -208,7 +208,9 @@ impl Nodes {
             }
             Err(_) => Err(Fault::Unavailable),
         };
-        node.written += u64::from(result.is_ok() && header.verb.writes() && !header.durable);
+        if result.is_ok() && header.verb.writes() && !header.durable {
+            node.note_write(header.offset.get() / OBJECT);
+        }
         if node.session == session {
             node.observe(result.err());
         }

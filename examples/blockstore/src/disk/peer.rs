@@ -1,6 +1,7 @@
 //! What the gateway knows of the node at one address.
 
 use crate::protocol::{Fault, Report};
+use std::collections::{BTreeMap, BTreeSet};
 use verbring::Connection;
 
 #[derive(Debug, Default)]
@@ -16,6 +17,14 @@ pub(super) enum Standing {
         is_empty: bool,
     },
     Up,
+}
+
+/// Where a node may have lost writes.
+#[derive(Debug, PartialEq, Eq)]
+pub(super) enum Forgotten {
+    Objects(BTreeSet<u64>),
+    /// Until this gateway's first flush, an earlier one may have left writes anywhere.
+    Anywhere,
 }
 
 #[derive(Default)]
@@ -39,8 +48,10 @@ pub(super) struct Peer {
     /// How many writes it has acknowledged, and how many of those a flush has covered.
     pub written: u64,
     pub flushed: u64,
+    /// The objects that it has unflushed writes to, each with `written` as of its last.
+    pub unflushed: BTreeMap<u64, u64>,
     /// Its host restarted with writes that were not flushed, and it has not been repaired since.
-    pub forgot_writes: bool,
+    pub forgotten: Option<Forgotten>,
 }
 
 impl Peer {
@@ -74,10 +85,36 @@ impl Peer {
         }
     }
 
+    /// The objects that it may have lost writes to, if those are known and it is up.
+    pub(super) fn to_restore(&self) -> Option<&BTreeSet<u64>> {
+        match &self.forgotten {
+            Some(Forgotten::Objects(objects)) if self.is_up() => Some(objects),
+            _ => None,
+        }
+    }
+
+    pub(super) fn note_write(&mut self, object: u64) {
+        self.written += 1;
+        self.unflushed.insert(object, self.written);
+    }
+
+    /// A flush has covered its first `written` writes.
+    pub(super) fn note_flush(&mut self, written: u64) {
+        self.flushed = written.max(self.flushed);
+        self.unflushed.retain(|_, last| *last > written);
+    }
+
     pub(super) fn note_boot(&mut self, boot: &str) {
         if boot != self.boot && self.written > self.flushed {
             tracing::warn!("node {:?} rebooted with unflushed writes", self.address);
-            self.forgot_writes = true;
+            let objects = self.unflushed.keys().copied();
+            self.forgotten = Some(match self.forgotten.take() {
+                Some(Forgotten::Objects(earlier)) => {
+                    Forgotten::Objects(objects.chain(earlier).collect())
+                }
+                None if self.flushed != 0 => Forgotten::Objects(objects.collect()),
+                _ => Forgotten::Anywhere,
+            });
         }
         self.boot = boot.into();
     }
@@ -89,10 +126,19 @@ mod tests {
 
     #[test]
     fn only_a_reboot_with_unflushed_writes_forgets_them() {
-        for (boot, flushed, forgets) in [("old", 0, false), ("new", 1, false), ("new", 0, true)] {
-            let mut peer = Peer { boot: "old".into(), written: 1, flushed, ..Peer::default() };
+        let later = || Some(Forgotten::Objects([8].into()));
+        let cases = [
+            ("old", 0, None),
+            ("new", 2, None),
+            ("new", 1, later()),
+            ("new", 0, Some(Forgotten::Anywhere)),
+        ];
+        for (boot, flushed, forgotten) in cases {
+            let mut peer = Peer { boot: "old".into(), ..Peer::default() };
+            [7, 8].into_iter().for_each(|object| peer.note_write(object));
+            peer.note_flush(flushed);
             peer.note_boot(boot);
-            assert_eq!(peer.forgot_writes, forgets);
+            assert_eq!(peer.forgotten, forgotten);
         }
     }
 }

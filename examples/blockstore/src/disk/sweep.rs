@@ -17,6 +17,8 @@ use std::time::{Duration, Instant};
 const WIDTH: usize = 4;
 /// Before objects that could not be put right, such as on a full node, are tried again.
 const PAUSE: Duration = Duration::from_secs(30);
+/// The same, for those that a flush is waiting for.
+const RETRY: Duration = Duration::from_secs(1);
 
 /// What a scrub found.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -72,6 +74,31 @@ pub(super) async fn tend(disk: &Shared) {
             let ragged = disk.known.borrow().ragged.iter().copied().collect();
             visit_all(disk, ragged, false, None).await;
             conclude(disk, joins).await;
+        }
+    }
+}
+
+/// Repairs the writes that a node lost with its power. Flushes wait for that, and could not for a sweep.
+pub(super) async fn restore_forgotten(disk: &Shared) {
+    let nodes = &disk.nodes;
+    let next = || nodes.roster.borrow().peers.iter().position(|peer| peer.to_restore().is_some());
+    loop {
+        nodes.calls.until(None, || next().is_some()).await;
+        let Some(peer) = next() else { continue };
+        let (session, objects) = {
+            let peer = &nodes.roster.borrow().peers[peer];
+            (peer.session, Vec::from_iter(peer.to_restore().into_iter().flatten().copied()))
+        };
+        visit_all(disk, objects.clone(), false, None).await;
+        let is_whole = !objects.iter().any(|object| disk.known.borrow().ragged.contains(object));
+        if is_whole
+            && io::flush(nodes, Instant::now() + nodes.timeout).await.is_ok()
+            && nodes.roster.borrow().peers[peer].session == session
+        {
+            nodes.roster.borrow_mut().peers[peer].forgotten = None;
+            nodes.calls.notify();
+        } else {
+            nodes.calls.until(Some(Instant::now() + RETRY), || false).await;
         }
     }
 }
@@ -175,7 +202,7 @@ async fn conclude(Shared { nodes, known, .. }: &Shared, joins: u64) {
     };
     let is_wanted = {
         let roster = nodes.roster.borrow();
-        roster.peers.iter().any(|peer| peer.forgot_writes)
+        roster.peers.iter().any(|peer| peer.forgotten.is_some())
             || roster.record.members.iter().any(|member| member.state != State::Current)
     };
     let deadline = Instant::now() + nodes.timeout;
@@ -184,7 +211,7 @@ async fn conclude(Shared { nodes, known, .. }: &Shared, joins: u64) {
     }
     {
         let roster = &mut *nodes.roster.borrow_mut();
-        roster.peers.iter_mut().for_each(|peer| peer.forgot_writes = false);
+        roster.peers.iter_mut().for_each(|peer| peer.forgotten = None);
         roster.record.members.iter_mut().for_each(|member| member.state = State::Current);
     }
     nodes.calls.notify();

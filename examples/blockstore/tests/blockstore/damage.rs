@@ -5,6 +5,7 @@ use crate::cluster::{Cluster, Link, assert_refused, eventually, flip_bit, open_f
 use crate::{BLOCK, OBJECT, noise};
 use rustix::process::Signal;
 use std::fs;
+use std::process::Command;
 
 const OBJECTS: u64 = 12;
 
@@ -186,6 +187,31 @@ fn a_power_cut_leaves_unflushed_blocks_readable_and_hides_no_damage_elsewhere() 
     let mut nbd = cluster.open("");
     nbd.assert_holds(0, &[&noise(9, 4 * BLOCK)[..3 * BLOCK as usize], &[0; 4096]].concat());
     assert_eq!(nbd.read(OBJECT, 1), Err(EIO));
+}
+
+#[test]
+fn after_a_power_cut_a_flush_waits_only_for_the_writes_that_were_lost() {
+    let (mut cluster, mut nbd) = filled(2, 2);
+    let boot = cluster.path("boot");
+    fs::write(&boot, "another").unwrap();
+    let script = r#"mount --bind "$0" /proc/sys/kernel/random/boot_id && exec "$@""#;
+    let rebooted = ["unshare", "-Urm", "sh", "-c", script, boot.to_str().unwrap()];
+    if !Command::new("env").args(rebooted).arg("true").status().unwrap().success() {
+        return eprintln!("skipped: another boot id needs a user namespace");
+    }
+    nbd.flush().unwrap();
+    let files = [cluster.file(0, "tags"), cluster.object_file(0, 0)];
+    let flushed = files.clone().map(|file| fs::read(file).unwrap());
+    nbd.write(0, &data(0, 2)).unwrap();
+    cluster.nodes[0] = None;
+    files.iter().zip(flushed).for_each(|(file, bytes)| fs::write(file, bytes).unwrap());
+    // No sweep can finish, since this object has no good copy.
+    fs::remove_file(cluster.object_file(0, 5)).unwrap();
+    flip_bit(&cluster.object_file(1, 5), 0);
+
+    cluster.restart_node(0, &rebooted).unwrap();
+    nbd.flush().unwrap();
+    assert!(cluster.log().contains("rebooted") && holds(&cluster, 0, 0, 2));
 }
 
 #[test]
