@@ -157,7 +157,7 @@ impl Connection {
     }
 
     /// Lets the endpoint do what it can, and sends what that made.
-    #[inline]
+    #[inline(always)]
     pub(super) fn advance(&mut self, res: &mut Resources, env: &mut Env) -> Result<()> {
         let conn = self.index();
         let (Some(endpoint), Some(watched)) = (&mut self.endpoint, &mut self.link) else {
