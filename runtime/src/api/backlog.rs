@@ -97,6 +97,8 @@ pub(super) struct Backlog {
     /// The completions of those that have ended here.
     pub failed: VecDeque<Completion>,
     refusals: usize,
+    /// These wait for their time, and so are no stall.
+    pub sleeps: usize,
     pub has_timer: bool,
 }
 
@@ -136,6 +138,7 @@ impl Backlog {
         self.one_way.extend(waiting.one_way().map(|connection| (connection, ticket)));
         self.writes.extend(waiting.write().map(|connection| (connection, ticket)));
         self.refusals += usize::from(waiting.is_refusal());
+        self.sleeps += usize::from(waiting.connection_if(Opcode::Sleep).is_some());
         self.waiting.insert(ticket, waiting);
     }
 
@@ -146,6 +149,7 @@ impl Backlog {
         waiting.one_way().map(|connection| self.one_way.remove(&(connection, ticket)));
         waiting.write().map(|connection| self.writes.remove(&(connection, ticket)));
         self.refusals -= usize::from(waiting.is_refusal());
+        self.sleeps -= usize::from(waiting.connection_if(Opcode::Sleep).is_some());
         Some(waiting)
     }
 

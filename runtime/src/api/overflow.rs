@@ -97,7 +97,8 @@ impl RingState {
             let timeout =
                 self.backlog.earliest_deadline().saturating_sub(now).clamp(1, TIMER_PERIOD);
             let (opcode, operand) = (Opcode::Timer as u8, self.backlog.turns);
-            let entry = Sqe { opcode, timeout, argument: count, operand, ..Sqe::default() };
+            let argument = count - self.backlog.sleeps as u64;
+            let entry = Sqe { opcode, timeout, argument, operand, ..Sqe::default() };
             let extras = Extras { role: Role::Timer, ..Extras::default() };
             self.launch(Prepared { extras, ..Prepared::hidden(entry) }, &[]);
         }

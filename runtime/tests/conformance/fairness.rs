@@ -46,8 +46,10 @@ impl<'a, 'net> Flood<'a, 'net> {
     fn until(&mut self, mut holds: impl FnMut(&Self) -> bool) {
         let [from, to] = self.sides;
         from.net.until_completed(|| {
-            let ended = self.under_way.extract_if(.., |ticket| from.has(*ticket));
-            self.completed += ended.map(|it| from.finish(it).result.unwrap()).count();
+            for ended in self.under_way.extract_if(.., |ticket| from.has(*ticket)) {
+                from.finish(ended).result.unwrap();
+                self.completed += 1;
+            }
             while self.under_way.len() < self.depth {
                 self.under_way.push(from.push((self.make)()));
             }

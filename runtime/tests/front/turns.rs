@@ -160,6 +160,7 @@ fn calls_that_wait_for_a_dead_server_hold_up_no_others_and_end_on_time() {
         caller.channel_to(&server).with_timeout(100 * MILLISECOND).call(b"", None).await.unwrap();
         let outcomes = timeout(2 * SECOND, waiting.join_all()).await.unwrap();
         assert!(outcomes.into_iter().all(|it| it.unwrap_err().kind() == ErrorKind::TimedOut));
+        assert_eq!(caller.ring.stats().await.unwrap().reactors[0].clients[0].stalls, 0);
     });
 }
 

@@ -13,6 +13,8 @@ pub(super) struct Waiting {
     /// By level, each with its place in the order of arrival.
     queues: [VecDeque<(u64, Completion)>; REQUEST_LEVELS],
     arrivals: u64,
+    /// How many places in a row have gone to a deeper request than the oldest.
+    passed: usize,
 }
 
 impl Waiting {
@@ -26,20 +28,25 @@ impl Waiting {
     }
 
     /// The next that may start while so many are `running` at each level. Past the `limit`, that is one
-    /// that is deeper than them all, so the deepest work can always finish. Levels share the places
-    /// equally, or handlers that wait for deeper ones would leave those a single place.
+    /// that is deeper than them all, so the deepest work can always finish.
     pub(super) fn pop(
         &mut self,
         running: &[usize; REQUEST_LEVELS],
         limit: usize,
     ) -> Option<Completion> {
-        let deepest = running.iter().rposition(|&count| count != 0);
-        let is_full = running.iter().sum::<usize>() >= limit;
-        let first = deepest.filter(|_| is_full).map_or(0, |deepest| deepest + 1);
-        let levels = self.queues.iter_mut().zip(running).skip(first);
-        let waiting = levels.filter(|(queue, _)| !queue.is_empty());
-        let (queue, _) = waiting.min_by_key(|(queue, running)| (**running, queue[0].0))?;
-        queue.pop_front().map(|(_, received)| received)
+        let (deepest, count) = (running.iter().rposition(|&it| it != 0), running.iter().sum());
+        let first = deepest.filter(|_| limit <= count).map_or(0, |deepest| deepest + 1);
+        let waiting = (first..REQUEST_LEVELS).filter(|&level| !self.queues[level].is_empty());
+        let oldest = waiting.clone().min_by_key(|&level| self.queues[level][0].0)?;
+        // Handlers that wait for deeper ones would otherwise leave those a single place.
+        let may_pass = count + self.len() > limit && self.passed < limit;
+        let deeper =
+            waiting.filter(|&level| may_pass && level > oldest && running[level] < running[oldest]);
+        let level = deeper.min_by_key(|&level| running[level]).unwrap_or(oldest);
+        if count < limit {
+            self.passed = if level == oldest { 0 } else { self.passed + 1 };
+        }
+        self.queues[level].pop_front().map(|(_, received)| received)
     }
 
     /// Takes calls out, the shallowest and newest first, until `keep` wait or only one-way messages do.
@@ -58,5 +65,34 @@ impl Waiting {
             queue.append(&mut kept);
         }
         shed
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{Connection, Event, level};
+
+    /// The levels of `count` that start, each while so many are `running`.
+    fn starts(
+        levels: &[u8],
+        running: [usize; REQUEST_LEVELS],
+        limit: usize,
+        count: usize,
+    ) -> Vec<u8> {
+        let mut waiting = Waiting::default();
+        for &level in levels {
+            let id = u64::from(level) << level::ID_SHIFT;
+            let request = Request { connection: Connection::NONE, session: 0, id };
+            waiting.push(Completion::bare(0, Ok(Event::Request(request))));
+        }
+        (0..count).map(|_| waiting.pop(&running, limit).unwrap().level()).collect()
+    }
+
+    #[test]
+    fn only_a_deeper_request_passes_and_only_while_places_are_short_and_not_for_ever() {
+        assert_eq!(starts(&[0, 1], [3, 0, 0, 0, 0], 100, 2), [0, 1]);
+        assert_eq!(starts(&[1, 0], [0, 3, 0, 0, 0], 4, 2), [1, 0]);
+        assert_eq!(starts(&[0, 1, 1, 1, 1, 1, 1], [3, 0, 0, 0, 0], 4, 5), [1, 1, 1, 1, 0]);
     }
 }
