@@ -59,7 +59,7 @@ pub(super) struct Fetcher {
     /// Whether a push was discarded since the last tick.
     has_discarded: bool,
     /// Bytes asked for or being read.
-    in_flight: usize,
+    pub in_flight: usize,
     pub direct_bytes: u64,
     pub fragment_bytes: u64,
 }

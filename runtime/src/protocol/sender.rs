@@ -48,6 +48,8 @@ pub(super) struct Sender {
     pub has_heard_no: bool,
     /// Whether the link had no room for a message or write that had waited, in the last turn.
     pub has_filled_link: bool,
+    /// Whether such a one has left since a fetch last went before them.
+    pub has_passed_fetch: bool,
     /// What the peer last said of its `Delivery::jam`.
     pub peer_jam: Option<u8>,
     /// A bit for each level that a one-way message in the outbox may have.

@@ -60,6 +60,12 @@ impl Endpoint {
         let is_ending = self.state() != State::Open || self.drain.wanted != Scope::Nothing;
         // Or else the messages and writes would take all the room again.
         if std::mem::take(&mut self.sender.has_filled_link) {
+            // By turns, since READs can be in the way of a message's bind, too.
+            if self.sender.has_passed_fetch {
+                let before = self.receiver.fetcher.in_flight;
+                self.receiver.fetch(state, &mut self.sender.outbox, out)?;
+                self.sender.has_passed_fetch = self.receiver.fetcher.in_flight == before;
+            }
             self.see_to_peer(state, out, is_ending)?;
             if is_ending {
                 self.send_drain(state, out);
@@ -68,6 +74,7 @@ impl Endpoint {
         if self.sender.outbox.has_queued() {
             self.send_queued(state, out)?;
         }
+        self.receiver.fetch(state, &mut self.sender.outbox, out)?;
         self.see_to_peer(state, out, is_ending)?;
         while self.sender.fragments.serve(state, out, session, &self.exposures)?
             && self.sender.outbox.has_queued()
@@ -93,14 +100,13 @@ impl Endpoint {
         Ok(())
     }
 
-    /// Fetches and delivers the peer's messages, and sends the short frames that it waits for.
+    /// Delivers the peer's messages, and sends the short frames that it waits for.
     fn see_to_peer(
         &mut self,
         state: &mut ClientState,
         out: &mut FrameWriter<'_>,
         is_ending: bool,
     ) -> Result<()> {
-        self.receiver.fetch(state, &mut self.sender.outbox, out)?;
         self.receiver.deliver(state)?;
         if is_ending {
             self.receiver.acks.hasten();
@@ -156,8 +162,10 @@ impl Endpoint {
                 state.ops.report_exposed(index);
             }
         }
+        let before = (sender.messages, self.initiator.in_flight);
         backlog::send(sender, state, out, &self.handshake.agreed)?;
         sender.has_filled_link |= self.initiator.start(state, &mut sender.outbox, receiver, out)?;
+        sender.has_passed_fetch |= before != (sender.messages, self.initiator.in_flight);
         let conn = receiver.delivery.session.index();
         while sender.outbox.has_any(Queue::FLUSHES.bit())
             && let Some(flush) = state.ops.next_flush(conn)
