@@ -144,7 +144,8 @@ fn main() -> ExitCode {
         .map(|profile| verbs_setups(Link::Sim(profile), [Place::Context, Place::Embedded]));
     let paths = [(Profile::Mlx5, Place::Context), (Profile::Minimal, Place::Embedded)]
         .map(|(profile, place)| Setup { all_paths: true, ..Setup::new(Link::Sim(profile), place) });
-    let setups = [host_setups(), simulated.concat(), paths.into()].concat();
+    let fenced = Setup::new(Link::Sim(Profile::SoftRoce), Place::Context);
+    let setups = [host_setups(), simulated.concat(), paths.into(), vec![fenced]].concat();
     let mut all: Vec<_> = setups.into_iter().flat_map(trials).collect();
     if !cfg!(feature = "tls") {
         let lack = || Ok(Completion::ignored_with("needs `--features tls`"));

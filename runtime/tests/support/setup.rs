@@ -98,12 +98,14 @@ impl Setup {
     }
 
     pub fn has_windows(&self) -> bool {
-        matches!(self.link, Link::Rdma(_) | Link::Sim(Profile::Mlx5))
+        matches!(self.link, Link::Rdma(_) | Link::Sim(Profile::Mlx5 | Profile::SoftRoce))
     }
 
     pub fn has_shared_receive_queue(&self) -> bool {
-        let is_offered =
-            matches!(self.link, Link::Rdma(_) | Link::Sim(Profile::Mlx5 | Profile::Hns));
+        let is_offered = matches!(
+            self.link,
+            Link::Rdma(_) | Link::Sim(Profile::Mlx5 | Profile::Hns | Profile::SoftRoce)
+        );
         self.shared_receive_queue && is_offered
     }
 

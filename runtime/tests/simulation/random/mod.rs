@@ -96,6 +96,7 @@ impl Run {
         let profiles: &[Profile] = match rng.u8(..6) {
             0 => &[Profile::Iwarp],
             1 => &[Profile::Minimal],
+            2 if seed % 2 == 1 => &[Profile::SoftRoce],
             2 | 3 => &[Profile::Mlx5],
             _ => &[Profile::Mlx5, Profile::Minimal],
         };

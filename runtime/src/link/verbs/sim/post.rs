@@ -79,6 +79,15 @@ impl Fabric {
         rule!(may_send || state.failure.is_some(), "on iWARP the dialler must send first");
         let depth = shape.send_depth as usize;
         rule!(state.sends.len() < depth, "a send queue of {depth} overflowed");
+        let may_follow = |earlier: &Request| match (earlier.work.verb, verb) {
+            (Verb::Bind { .. } | Verb::Invalidate { .. }, _) => true,
+            (Verb::Read { .. }, Verb::Read { .. }) => true,
+            (_, verb) => !matches!(verb, Verb::Bind { .. } | Verb::Read { .. }),
+        };
+        rule!(
+            !device.quirks.needs_fence || state.sends.iter().all(may_follow),
+            "a bind or READ follows a packet that may be resent"
+        );
 
         let (local, needs) = match verb {
             Verb::Send { from, inline: true } => {

@@ -21,11 +21,14 @@ pub enum Profile {
     /// RoCE without windows, with the habits of hns: over 32 inline bytes need scatter-gather
     /// elements to lie in, and a poll fails while a queue pair of its CQ is destroyed.
     Hns,
+    /// Like Soft-RoCE, where a bind or READ must not follow a packet that may yet be resent.
+    SoftRoce,
 }
 
 impl Profile {
     /// Every profile.
-    pub const ALL: &[Self] = &[Self::Mlx5, Self::Iwarp, Self::Minimal, Self::Cxgb4, Self::Hns];
+    pub const ALL: &[Self] =
+        &[Self::Mlx5, Self::Iwarp, Self::Minimal, Self::Cxgb4, Self::Hns, Self::SoftRoce];
 
     pub(super) fn capabilities(self, index: usize) -> Capabilities {
         let (name, max_message, max_queue, max_cq_entries, max_srq_entries, max_windows, reads) =
@@ -35,6 +38,7 @@ impl Profile {
                 Self::Minimal => ("minimal", 64 << 10, 128, 4096, 0, 0, 1),
                 Self::Cxgb4 => ("cxgb4", 1 << 30, 8192, 1 << 16, 8192, 0, 8),
                 Self::Hns => ("hns", 1 << 30, 32_768, 1 << 22, 32_767, 0, 16),
+                Self::SoftRoce => ("rxe", 1 << 23, 1 << 20, 32_767, 1 << 20, 1 << 20, 16),
             };
         Capabilities {
             name: format!("sim_{name}_{index}"),
@@ -44,8 +48,13 @@ impl Profile {
             max_cq_entries,
             max_srq_entries,
             max_windows,
-            max_elements: if matches!(self, Self::Mlx5 | Self::Hns) { 30 } else { 2 },
+            max_elements: if matches!(self, Self::Mlx5 | Self::Hns | Self::SoftRoce) {
+                30
+            } else {
+                2
+            },
             quirks: Quirks {
+                needs_fence: self == Self::SoftRoce,
                 needs_gate: matches!(self, Self::Cxgb4 | Self::Hns),
                 inlines_in_elements: self == Self::Hns,
                 ..Quirks::default()
@@ -60,6 +69,7 @@ impl Profile {
             Self::Iwarp | Self::Cxgb4 => 96,
             Self::Hns => 1024,
             Self::Minimal => 48,
+            Self::SoftRoce => 512,
         }
     }
 

@@ -198,6 +198,10 @@ fn keys_rights_and_read_depths_are_checked() {
         |Pair { a, b, .. }: &mut Pair| a.post(Verb::Read { from: b.remote(8), into: a.local(8) });
     breaks(Profile::Iwarp, "not remotely writable", read);
     breaks(Profile::Mlx5, "more READs", |pair| (0..2).for_each(|_| read(pair)));
+    breaks(Profile::SoftRoce, "may be resent", |pair| {
+        pair.a.post(Verb::Marker);
+        read(pair);
+    });
     breaks(Profile::Mlx5, "a key that", |pair| {
         pair.b.keys.remote_key = pair.b.keys.local_key;
         read(pair);
