@@ -5,7 +5,6 @@ use super::peer::Standing;
 use crate::protocol::{Fault, HELLO, Step};
 use crate::record::Held;
 use futures::StreamExt;
-use futures::future::join_all;
 use std::time::{Duration, Instant};
 use verbring::{ErrorKind, Event, Op};
 
@@ -71,9 +70,20 @@ pub(super) async fn admit(nodes: &Nodes) {
     loop {
         let seen = nodes.roster.borrow().surveys;
         nodes.roster.borrow_mut().place_surveyed();
-        // Whoever needs the record to be stored asks again.
-        let _ = publish(nodes).await;
+        begin_round(nodes);
         nodes.calls.until(None, || nodes.roster.borrow().surveys != seen).await;
+    }
+}
+
+/// Sends one node the record in each round, if it lacks it. A node that hangs thus holds up no other.
+pub(super) async fn inform(nodes: &Nodes, peer: usize) {
+    let latest = || nodes.roster.borrow().round;
+    loop {
+        nodes.calls.until(None, || nodes.roster.borrow().peers[peer].round != latest()).await;
+        let round = latest();
+        claim(nodes, peer).await;
+        nodes.roster.borrow_mut().peers[peer].round = round;
+        nodes.calls.notify();
     }
 }
 
@@ -81,22 +91,27 @@ pub(super) async fn admit(nodes: &Nodes) {
 pub(super) async fn checkpoint(nodes: &Nodes) -> Result<(), Fault> {
     for _ in 0..2 {
         nodes.roster.borrow_mut().record.revision += 1;
-        publish(nodes).await?;
+        let (round, age) = (begin_round(nodes), nodes.roster.borrow().record.age());
+        nodes.calls.until(None, || nodes.roster.borrow().has_finished(round)).await;
+        if !nodes.roster.borrow().is_stored(age) {
+            return Err(Fault::Unavailable);
+        }
     }
     Ok(())
 }
 
-/// Sends the record to the nodes that lack it. Succeeds if the next gateway is sure to find it.
+/// Succeeds as soon as the next gateway is sure to find the record as it is now.
 pub(super) async fn publish(nodes: &Nodes) -> Result<(), Fault> {
-    let _turn = nodes.publishing.lock().await;
-    let (count, age) = {
-        let roster = nodes.roster.borrow();
-        (roster.peers.len(), roster.record.age())
-    };
-    join_all((0..count).map(|peer| claim(nodes, peer))).await;
-    let roster = nodes.roster.borrow();
-    let holders = roster.record.members.iter().filter(|member| member.stored >= age).count();
-    if roster.is_enough_nodes(holders) { Ok(()) } else { Err(Fault::Unavailable) }
+    let (round, age) = (begin_round(nodes), nodes.roster.borrow().record.age());
+    let is_stored = || nodes.roster.borrow().is_stored(age);
+    nodes.calls.until(None, || is_stored() || nodes.roster.borrow().has_finished(round)).await;
+    if is_stored() { Ok(()) } else { Err(Fault::Unavailable) }
+}
+
+fn begin_round(nodes: &Nodes) -> u64 {
+    nodes.roster.borrow_mut().round += 1;
+    nodes.calls.notify();
+    nodes.roster.borrow().round
 }
 
 async fn claim(nodes: &Nodes, index: usize) {
@@ -129,6 +144,5 @@ async fn claim(nodes: &Nodes, index: usize) {
             peer.written += 1;
             roster.joins += 1;
         }
-        nodes.calls.notify();
     }
 }

@@ -175,6 +175,7 @@ impl<T: 'static> Disk<T> {
         for peer in 0..options.nodes.len() {
             disk.spawn(async move |disk| join::dial(&disk.nodes, peer).await);
             disk.spawn(async move |disk| join::survey(&disk.nodes, peer).await);
+            disk.spawn(async move |disk| join::inform(&disk.nodes, peer).await);
         }
         let owned = options.clone();
         let opened = disk.block_on(async move |disk| open::open(&disk.nodes, &owned).await);

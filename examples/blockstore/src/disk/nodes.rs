@@ -20,8 +20,6 @@ const CONTROL_TIME: Duration = Duration::from_secs(30);
 pub(super) struct Nodes {
     pub calls: Calls,
     pub roster: RefCell<Roster>,
-    /// Held while the record is being sent out.
-    pub publishing: futures::lock::Mutex<()>,
     pub timeout: Duration,
     disk: String,
     last_write: Cell<u64>,
@@ -36,12 +34,12 @@ impl Nodes {
             trusts_survivors: options.trust_survivors,
             surveys: 0,
             joins: 0,
+            round: 0,
             is_deposed: false,
         };
         Self {
             calls: Calls::new(ring),
             roster: roster.into(),
-            publishing: Default::default(),
             timeout: options.timeout,
             disk: options.name.clone(),
             last_write: Cell::new(0),

@@ -34,6 +34,8 @@ pub(super) struct Peer {
     pub standing: Standing,
     /// Rises whenever the node may have become another, so that late answers are not misread.
     pub session: u64,
+    /// The last of the roster's rounds in which it has stored the record, failed to, or had no need.
+    pub round: u64,
     /// The place that it has, or last had.
     pub place: Option<usize>,
     /// Why it is not up, if more is known than that.

@@ -14,6 +14,8 @@ pub(super) struct Roster {
     /// How often a node has answered a survey, and how often one has come up.
     pub surveys: u64,
     pub joins: u64,
+    /// How often the record was to be sent to the nodes that lack it.
+    pub round: u64,
     pub is_deposed: bool,
 }
 
@@ -57,6 +59,15 @@ impl Roster {
     /// A gateway starts with over half of the nodes, so it finds what half of them have stored.
     pub(super) fn is_enough_nodes(&self, count: usize) -> bool {
         2 * count >= self.peers.len() || (self.trusts_survivors && count > 0)
+    }
+
+    /// Whether the next gateway is sure to find a record of this age, or a later one.
+    pub(super) fn is_stored(&self, age: (u64, u64)) -> bool {
+        self.is_enough_nodes(self.record.members.iter().filter(|it| it.stored >= age).count())
+    }
+
+    pub(super) fn has_finished(&self, round: u64) -> bool {
+        self.peers.iter().all(|peer| peer.round >= round)
     }
 
     /// Notes that these peers alone have stored a decision about an object.

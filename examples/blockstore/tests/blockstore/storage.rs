@@ -3,6 +3,7 @@
 use crate::client::*;
 use crate::cluster::{Cluster, Link, PROGRAM, eventually};
 use crate::{BLOCK, MIB, OBJECT, golden, noise};
+use rustix::process::Signal;
 use std::fs;
 use std::process::Command;
 
@@ -98,6 +99,24 @@ fn a_write_that_hangs_in_storage_blocks_no_other_object_and_undoes_no_later_writ
     let stored = fs::read(cluster.object_file(0, 1)).unwrap();
     assert!(stored.starts_with(b"new"));
     nbd.assert_holds(OBJECT, &stored);
+}
+
+#[test]
+#[ignore = "needs strace"]
+fn a_node_that_hangs_as_it_stores_the_record_holds_up_no_read_and_no_other_node() {
+    let mut cluster = Cluster::on_disk(Link::Shm, 3);
+    let mut nbd = cluster.create("--size 8M --timeout 3s");
+    // So that the read has to settle the block, and to record that.
+    cluster.signal(2, Signal::STOP);
+    assert_eq!(nbd.write(0, b"on two of three"), Err(EIO));
+    trace(&mut cluster, 2, "draft.json", &["-e", "inject=fsync:delay_enter=15s"]);
+    eventually("the hang", || cluster.file(2, "draft.json").exists());
+
+    nbd.assert_holds(0, b"on two of three");
+    cluster.restart_node(1, &[]).unwrap();
+    cluster.await_log("is back");
+    let traced = fs::read_to_string(cluster.path("strace.log")).unwrap();
+    assert!(!traced.contains("(DELAYED)"), "they have waited for the hang to end");
 }
 
 #[test]
