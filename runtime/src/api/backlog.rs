@@ -4,7 +4,7 @@
 use super::completion::Completion;
 use super::handles::Connection;
 use super::prepare::Prepared;
-use super::slots::{ANSWERS, Slots, TIERS, rank};
+use super::slots::{ANSWERS, Slots, TIERS, lasts, rank};
 use crate::error::{Error, ErrorKind};
 use crate::layout::{Opcode, RESERVED_FOR_LEVEL};
 use crate::level::JAM;
@@ -190,7 +190,7 @@ impl Backlog {
         let pass = passes(ticket).then(|| Arc::clone(&self.passes[ticket.0]));
         (self.turns, self.moved_at[ticket.0]) = (self.turns + 1, now);
         let mut waiting = self.remove(ticket)?;
-        waiting.op.extras.pass = pass;
+        waiting.op.extras.pass = pass.filter(|_| !lasts(&waiting.op.entry));
         Some(waiting)
     }
 

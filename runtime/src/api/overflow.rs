@@ -17,7 +17,9 @@ const TIMER_PERIOD: u64 = 10_000_000;
 impl RingState {
     /// Starts an operation in its turn.
     pub(super) fn enqueue(&mut self, op: Prepared, replicas: &[Connection]) {
-        if self.backlog.len() == 0 && self.slots.has_room(op.tier(), 1 + replicas.len()) {
+        if (self.backlog.len() == 0 && self.slots.has_room(op.tier(), 1 + replicas.len()))
+            || self.slots.has_lasting_slot_for(&op.entry)
+        {
             return self.launch(op, replicas);
         }
         let (now, timeout) = (self.pool.clock.now(), op.entry.timeout);

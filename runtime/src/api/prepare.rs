@@ -149,7 +149,7 @@ impl RingState {
     /// The caller has checked that there are slots.
     pub(super) fn launch(&mut self, op: Prepared, replicas: &[Connection]) {
         let Prepared { mut entry, header, sent, mut extras, is_awaited } = op;
-        self.slots.count_of(&extras.role).into_iter().for_each(|count| *count += 1);
+        self.slots.count(&entry, &mut extras);
         let (slot, pass): (&mut Slot, _) = (self.slots.take(&mut entry), extras.pass.clone());
         if let Role::Alloc(allocation) = &mut extras.role {
             entry.argument = allocation.start(self.index, entry.slot).into();

@@ -8,8 +8,8 @@ use super::fan_out::FanOut;
 use super::memory::{Added, Memory};
 use super::region::Exposed;
 use crate::error::Error;
-use crate::layout::sqe_flags::TIMED;
-use crate::layout::{Opcode, RESERVED, RESERVED_FOR_LEVEL, RESERVED_FOR_REPLIES, Sqe};
+use crate::layout::sqe_flags::{RECONNECT, TIMED};
+use crate::layout::{LASTING, Opcode, RESERVED, RESERVED_FOR_LEVEL, RESERVED_FOR_REPLIES, Sqe};
 use crate::level::{self, DEEPEST_REQUEST, FIRST_REPLY, LEVELS};
 use crate::sys::monotonic;
 use std::mem;
@@ -61,6 +61,8 @@ pub(super) struct Extras {
     pub submitted_at: u64,
     /// Counts the slot among those of its tier that have gone before an overdue operation.
     pub pass: Option<Arc<()>>,
+    /// Whether the slot is one of those for operations that last.
+    pub is_lasting: bool,
 }
 
 impl Extras {
@@ -130,6 +132,10 @@ impl Slot {
 pub(super) struct Slots {
     pub all: Box<[Slot]>,
     free: Vec<u16>,
+    depth: usize,
+    /// The free slots that are beyond `depth`: those of the reserves, one for `Abandon`, one for
+    /// `Timer`, and what is left for operations that last.
+    kept: usize,
     /// Operations whose final completion the application has yet to see.
     pub awaited: usize,
     /// The slots that allocations have, by level.
@@ -181,6 +187,16 @@ pub(super) fn tier(entry: &Sqe, has_body: bool) -> usize {
     }
 }
 
+/// Whether a deeper operation goes on until it is stopped. A level's reserve is for those that end.
+pub(super) fn lasts(entry: &Sqe) -> bool {
+    use Opcode::{Cancels, Connect, Expose, Listen, Receive, Wakeups};
+    entry.level != 0
+        && match Opcode::from_number(entry.opcode) {
+            Some(Connect) => entry.flags & RECONNECT != 0,
+            opcode => matches!(opcode, Some(Listen | Receive | Cancels | Wakeups | Expose)),
+        }
+}
+
 #[inline(always)]
 pub(super) fn rank(tier: usize) -> usize {
     if tier == SLEEPS { 0 } else { tier % ALLOCATIONS }
@@ -199,11 +215,14 @@ fn reserved_for(tier: usize) -> usize {
 
 impl Slots {
     pub(super) fn new(len: usize) -> Self {
+        let kept = RESERVED + 2 + LASTING;
         let (all, free) =
             ((0..len).map(|_| Slot::default()).collect(), (0..len as u16).rev().collect());
         Self {
             all,
             free,
+            depth: len - kept,
+            kept,
             awaited: 0,
             allocations: [0; LEVELS],
             sleeps: 0,
@@ -226,27 +245,36 @@ impl Slots {
             _ if self.allocations[rank(tier)] == 0 => reserved_for(rank(tier)),
             _ => 0,
         };
-        // One more is kept for `Abandon`, and one for `Timer`.
-        self.free.len() + reserved >= slots + RESERVED + 2
+        self.free.len() + reserved >= slots + self.kept
+    }
+
+    pub(super) fn has_lasting_slot_for(&self, entry: &Sqe) -> bool {
+        self.kept > RESERVED + 2 && lasts(entry)
+    }
+
+    /// For an operation that is about to take its slot.
+    pub(super) fn count(&mut self, entry: &Sqe, extras: &mut Extras) {
+        extras.is_lasting = self.has_lasting_slot_for(entry);
+        self.kept -= usize::from(extras.is_lasting);
+        self.count_of(&extras.role).into_iter().for_each(|count| *count += 1);
     }
 
     /// What only waits must leave slots for the operations that would end its wait, and for all others.
     /// Allocations may have a quarter of the ring, and one slot for each level. Sleeps may have an eighth,
     /// and end on time without a slot too.
     pub(super) fn has_had_its_share(&self, tier: usize) -> bool {
-        let depth = self.all.len() - RESERVED - 2;
         match tier {
             ..ALLOCATIONS => false,
-            SLEEPS => 8 * self.sleeps >= depth,
+            SLEEPS => 8 * self.sleeps >= self.depth,
             _ => {
                 self.allocations[rank(tier)] != 0
-                    && 4 * self.allocations.iter().sum::<usize>() >= depth
+                    && 4 * self.allocations.iter().sum::<usize>() >= self.depth
             }
         }
     }
 
     /// How many slots the operations of this role have, if they have a share.
-    pub(super) fn count_of(&mut self, role: &Role) -> Option<&mut usize> {
+    fn count_of(&mut self, role: &Role) -> Option<&mut usize> {
         match role {
             Role::Alloc(allocation) => Some(&mut self.allocations[usize::from(allocation.level)]),
             Role::Sleep => Some(&mut self.sleeps),
@@ -303,6 +331,7 @@ impl Slots {
         let slot = &mut self.all[usize::from(index)];
         slot.has_extras = false;
         let extras = mem::take(&mut slot.extras);
+        self.kept += usize::from(extras.is_lasting);
         self.count_of(&extras.role).into_iter().for_each(|count| *count -= 1);
         extras.hand_back(out).inspect(|&fan_out| self.release_replica(fan_out));
     }

@@ -29,6 +29,8 @@ const RESERVED_FOR_CONTROL: usize = 15;
 /// All of those. Two more are kept, for `Abandon` and `Timer`.
 pub(crate) const RESERVED: usize =
     DEEPEST_REQUEST as usize * RESERVED_FOR_LEVEL + RESERVED_FOR_REPLIES + RESERVED_FOR_CONTROL;
+/// Further slots for deeper operations that last, which would keep a level's for good.
+pub(crate) const LASTING: usize = 256;
 /// Events of multishot operations that may wait unreaped in one completion queue.
 pub(crate) const EVENTS: usize = 256;
 /// In how many parts an application gives that room back, each with an entry that has no slot.
@@ -67,7 +69,7 @@ impl Geometry {
         let general = |bytes: usize| (bytes - config.max_message).next_multiple_of(STRIDE);
         Self {
             rings: config.max_rings,
-            slots: config.ring_depth + RESERVED + 2,
+            slots: config.ring_depth + RESERVED + 2 + LASTING,
             connections: config.max_connections,
             max_header: config.max_header,
             reserve,

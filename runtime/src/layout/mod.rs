@@ -17,8 +17,8 @@ pub(crate) use entry::{
 };
 pub use geometry::MAX_PARTS;
 pub(crate) use geometry::{
-    EVENT_REPORTS, EVENTS, Geometry, MAX_ADDRESS, MAX_LISTENERS, RESERVED, RESERVED_FOR_LEVEL,
-    RESERVED_FOR_REPLIES, SMALL_PAGES, Segment,
+    EVENT_REPORTS, EVENTS, Geometry, LASTING, MAX_ADDRESS, MAX_LISTENERS, RESERVED,
+    RESERVED_FOR_LEVEL, RESERVED_FOR_REPLIES, SMALL_PAGES, Segment,
 };
 pub use header::Header;
 pub(crate) use header::HeaderView;

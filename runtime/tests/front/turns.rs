@@ -7,7 +7,7 @@ use std::task::Poll;
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 use verbring::sim::World;
-use verbring::{Call, ErrorKind, Op, Reply};
+use verbring::{Call, Config, ErrorKind, MAX_REPLICAS, Op, Reply};
 
 const BLOCK: usize = 256 << 10;
 
@@ -85,6 +85,26 @@ fn forwarded_calls_do_not_keep_the_slots_to_themselves() {
             );
         });
     }
+}
+
+#[test]
+fn channels_that_connect_on_a_full_ring_leave_forwarded_calls_their_slots() {
+    World::new(1).block_on(async |world| {
+        let tune = |it: &mut Config| (it.ring_depth, it.max_connections) = (64, 80);
+        let [node, replica, silent] = [(); 3].map(|()| Host::with(&world, tune));
+        let (_serving, _bound) = (replica.serve(1000, echo).await, silent.bind().await);
+        let (to, blocked) = (node.ring.connect(&replica.address).await, node.channel_to(&silent));
+        blocked.connect().await.unwrap();
+        let _blockers = call_many(&blocked, 100);
+        sleep(SECOND).await;
+        let channels = [(); 70].map(|()| node.channel_to(&replica));
+        for channel in &channels {
+            timeout(SECOND, channel.connect()).await.expect("it has a slot").unwrap();
+        }
+        let replicas = [to.unwrap(); MAX_REPLICAS];
+        let forwarded = node.ring.run(Op::fan_out(&replicas, MAX_REPLICAS).within_level(0));
+        timeout(SECOND, forwarded).await.expect("its reserve is free").unwrap();
+    });
 }
 
 #[test]

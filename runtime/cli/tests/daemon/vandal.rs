@@ -13,7 +13,7 @@ use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::time::Duration;
 
-const SLOTS: u64 = 16 + 213;
+const SLOTS: u64 = 16 + 469;
 const ENTRY: u64 = 128;
 const APPLICATION_SLEEPS: u64 = 4096 + 128;
 const SUBMISSIONS: (u64, u64) = (4096 + 256, SLOTS + 4);
@@ -137,11 +137,12 @@ impl Vandal {
 
     /// Returns the completion's slot.
     fn learn(&mut self, completion: [u64; 8]) -> u64 {
-        let [_, _, kind, flags, slot, ..] = completion[0].to_le_bytes();
+        let [_, _, kind, flags, ..] = completion[0].to_le_bytes();
+        let slot = completion[0] >> 32 & 0xffff;
         *self.kinds.entry(kind).or_default() += 1;
-        if flags & 3 == 0 && u64::from(slot) != LAST_SLOT {
-            assert!(!self.free_slots.contains(&slot.into()), "an operation completed twice");
-            self.free_slots.push(slot.into());
+        if flags & 3 == 0 && slot != LAST_SLOT {
+            assert!(!self.free_slots.contains(&slot), "an operation completed twice");
+            self.free_slots.push(slot);
         }
         if flags & 8 != 0 && self.random.u8(..16) != 0 {
             self.release(completion[4] & 0xffff_ffff);
@@ -149,7 +150,7 @@ impl Vandal {
         if matches!(kind, 3 | 7 | 8 | 10) {
             self.seen.push(completion);
         }
-        slot.into()
+        slot
     }
 
     fn release(&mut self, word: u64) {

@@ -42,7 +42,7 @@ fn pool_and_segment() {
     let (segment, geometry) = (&watched.segment, watched.segment.geometry);
     assert_eq!((geometry.small_start(), geometry.receive_start()), (64 << 20, 80 << 20));
     let signature =
-        [(0, u64::from_le_bytes(*b"verbring")), (8, 2), (16, 15_246_336), (24, 192 << 20)];
+        [(0, u64::from_le_bytes(*b"verbring")), (8, 2), (16, 16_032_768), (24, 192 << 20)];
     assert_eq!(watched.take(), signature);
 
     segment.set_stopped();
@@ -57,7 +57,7 @@ fn pool_and_segment() {
     let offsets: Vec<_> = watched.take().into_iter().map(|(offset, _)| offset).collect();
     assert_eq!(
         offsets,
-        [128, 136, 256, 4096, 4224, 4352, 556_416, 1_692_288, 1_692_416, 1_692_544, 2_244_608]
+        [128, 136, 256, 4096, 4224, 4352, 589_184, 1_790_592, 1_790_720, 1_790_848, 2_375_680]
     );
 
     let releases = segment.release_writer();
@@ -66,7 +66,7 @@ fn pool_and_segment() {
     releases.push(Release::Granted { ring: 1, slot: 2, ticket: 3 });
     assert_eq!(
         watched.take(),
-        [(13_509_632, 0x4001), (13_509_640, 1 << 63 | 7), (13_509_648, 0x4001_0002_0000_0003)]
+        [(14_296_064, 0x4001), (14_296_072, 1 << 63 | 7), (14_296_080, 0x4001_0002_0000_0003)]
     );
 }
 
@@ -80,9 +80,9 @@ fn info_table() {
     let text = br#"{"listener":"shm://a"}"#.chunks(8);
     let text =
         text.map(|bytes| bytes.iter().rev().fold(0, |word, &byte| word << 8 | u64::from(byte)));
-    let head = (14_560_256..).step_by(8).zip([9, 0x7_0001, 3 << 32 | 22]);
-    let record = head.chain((14_560_288..).step_by(8).zip(text));
-    let mark = (15_227_208, 0x6a99_b4b1_f77d_d0fc);
+    let head = (15_346_688..).step_by(8).zip([9, 0x7_0001, 3 << 32 | 22]);
+    let record = head.chain((15_346_720..).step_by(8).zip(text));
+    let mark = (16_013_640, 0x6a99_b4b1_f77d_d0fc);
     assert_eq!(watched.take(), record.chain([mark]).collect::<Vec<_>>());
 }
 
