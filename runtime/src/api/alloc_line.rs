@@ -55,6 +55,15 @@ impl AllocLine {
         self.is_waiting.load(SeqCst)
     }
 
+    /// Follows a take outside the line. A long one that loses a race gives back what it had claimed,
+    /// and a grant may have found that taken.
+    #[inline]
+    pub(super) fn follow_take(&self, pool: &PoolInner, pages: usize) {
+        if pages > STRIDE / PAGE && self.is_waiting() {
+            self.serve(pool);
+        }
+    }
+
     /// Grants what fits now.
     #[cold]
     pub(super) fn serve(&self, pool: &PoolInner) {
@@ -162,6 +171,8 @@ impl Allocation {
             line.is_waiting.store(true, SeqCst);
             drop(queues);
             line.serve(&self.pool);
+        } else {
+            line.follow_take(&self.pool, pages);
         }
         self.ticket as u32
     }

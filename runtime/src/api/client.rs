@@ -12,7 +12,7 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::info::ConnectionInfo;
 use crate::layout::{InfoTable, Record, Segment};
 use crate::memory::{
-    FdKind, Hints, MAX_MEMORIES, Mapping, MemoryId, POOL, PostponedDrops, Retained,
+    FdKind, Hints, MAX_MEMORIES, Mapping, MemoryId, POOL, PostponedDrops, Retained, Sleeper,
 };
 use crate::stats::Stats;
 use crate::sys::limits::check_heap;
@@ -126,7 +126,10 @@ impl Shared {
 
     #[cold]
     fn reap_orphans(&self, states: &mut [RingState]) {
-        states.iter_mut().for_each(RingState::discard_completions);
+        for state in states.iter_mut().filter(|state| state.slots.taken() > 0) {
+            state.application_sleeps.raise_for(Sleeper::Others);
+            state.discard_completions();
+        }
         self.has_orphans.store(states.iter().any(|state| state.slots.taken() > 0), Relaxed);
     }
 
@@ -229,6 +232,7 @@ impl Client {
             }
         };
         drop(idle);
+        state.application_sleeps.lower();
         Ring::new(self.clone(), state)
     }
 

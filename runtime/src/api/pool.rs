@@ -85,7 +85,9 @@ impl Pool {
             false if warming::is_taken_in_turn(pool, len) => warming::take_in_turn(pool, len),
             false => pool.arena.general.take(pages),
         };
-        let page = page.or_else(|| self.take_when_short(pages, for_reply))?;
+        let page = page.or_else(|| self.take_when_short(pages, for_reply));
+        pool.line.follow_take(pool, pages);
+        let page = page?;
         pool.note_taken(page, pages);
         pool.batch.note(len);
         Some(page)
@@ -97,6 +99,7 @@ impl Pool {
         let (pool, general) = (&self.0.pool, &self.0.pool.arena.general);
         let page = (!pool.line.is_waiting())
             .then(|| general.take_under(len.div_ceil(PAGE), general.len() / 2));
+        pool.line.follow_take(pool, len.div_ceil(PAGE));
         Some(pool.new_buf(page??, len))
     }
 

@@ -24,7 +24,7 @@ pub(crate) use mapping::{Mapping, Placement};
 pub(crate) use pages::{Arena, Pages, STRIDE};
 pub(crate) use prefetch::{prefetch_for_read, prefetch_for_write, warm};
 pub(crate) use shared_bytes::SharedBytes;
-pub(crate) use sleep::SleepFlag;
+pub(crate) use sleep::{SleepFlag, Sleeper};
 pub(crate) use span::{Run, Span};
 pub(crate) use streaming::copy_for_peer;
 pub(crate) use watch::Watch;

@@ -10,6 +10,14 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
 pub(crate) struct SleepFlag<W = AtomicU64>(Words<W>);
 
+/// Whom a flag asks the producer to wake.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Sleeper {
+    Consumer = 1,
+    /// The consumer is gone, and any of the others can stand in for it.
+    Others = 2,
+}
+
 // The flag's own accesses are `Relaxed`: the fences order them.
 impl<W: Word> SleepFlag<W> {
     pub(crate) fn new(words: Words<W>) -> Self {
@@ -18,7 +26,11 @@ impl<W: Word> SleepFlag<W> {
 
     /// The consumer must look for work after this, before it sleeps.
     pub(crate) fn raise(&self) {
-        self.0[0].store(1, Relaxed);
+        self.raise_for(Sleeper::Consumer);
+    }
+
+    pub(crate) fn raise_for(&self, sleeper: Sleeper) {
+        self.0[0].store(sleeper as u64, Relaxed);
         // SeqCst: the flag is visible before the consumer looks again.
         W::fence(SeqCst);
     }
@@ -30,8 +42,18 @@ impl<W: Word> SleepFlag<W> {
     /// For the producer, after publishing: whether it has to ring. True once for each `raise`.
     #[inline(always)]
     pub(crate) fn needs_waking(&self) -> bool {
+        self.take().is_some()
+    }
+
+    /// As [`Self::needs_waking`], and says for whom.
+    #[inline(always)]
+    pub(crate) fn take(&self) -> Option<Sleeper> {
         // SeqCst: the work is visible before the flag is read.
         W::fence(SeqCst);
-        self.0[0].load(Relaxed) != 0 && self.0[0].swap(0, Relaxed) != 0
+        match (self.0[0].load(Relaxed) != 0).then(|| self.0[0].swap(0, Relaxed))? {
+            0 => None,
+            2 => Some(Sleeper::Others),
+            _ => Some(Sleeper::Consumer),
+        }
     }
 }

@@ -92,6 +92,10 @@ impl RxArena {
         self.lines[line].contains(conn)
     }
 
+    pub(super) fn waiting(&self) -> impl Iterator<Item = ConnIndex> {
+        (0..).map_while(|nth| self.waiting.get(nth))
+    }
+
     /// Beyond its floor, a connection takes no more than it leaves free, and leaves a quarter of the
     /// room for the floors of others.
     fn is_within_share(&self, holder: &Holder, pages: u32) -> bool {

@@ -238,6 +238,14 @@ impl ClientState {
         self.schedule.await_application(conn, full.map(|hearer| self.ops[hearer].ring));
     }
 
+    /// What waits for the application may go on then, or be turned away. So may what waits for the
+    /// arena, since an offer needs no room.
+    pub(crate) fn set_receive(&mut self, receive: Option<OpIndex>) {
+        self.receive = receive;
+        self.schedule.application_is_ready();
+        self.rx.arena.waiting().for_each(|conn| self.schedule.due.push(conn));
+    }
+
     /// The next connection that was waiting for room, if there is some now.
     #[inline]
     pub(crate) fn next_with_room(&mut self) -> Option<ConnIndex> {

@@ -16,7 +16,7 @@ use crate::layout::{
     Consumer, EVENT_REPORTS, Geometry, Opcode, Release, ReleaseReader, Segment, SqeHead,
 };
 use crate::link::data::{Device, LinkHandle};
-use crate::memory::{HintSlot, SleepFlag, Watch};
+use crate::memory::{HintSlot, SleepFlag, Sleeper, Watch};
 use crate::multipath::Session;
 use crate::protocol::{BATCH, ClientState, ConnIndex, Endpoint, OpIndex, Refusal};
 use crate::stats::ClientStats;
@@ -357,7 +357,13 @@ impl ClientCtx {
         self.res.state.start_deadlines();
         let mut posted = self.res.state.ops.completions.take_posted(awake);
         while posted != 0 {
-            wake(&self.rings[posted.trailing_zeros() as usize]);
+            let port = &self.rings[posted.trailing_zeros() as usize];
+            match port.application_sleeps.take() {
+                None => {}
+                Some(Sleeper::Consumer) => port.doorbell.ring(),
+                // Only another ring can reap a dropped one, and it may be waiting for those buffers.
+                Some(Sleeper::Others) => self.wake_all_rings(),
+            }
             posted &= posted - 1;
         }
         is_busy
@@ -370,7 +376,7 @@ impl ClientCtx {
             persistence::start(&mut self.res, env);
         }
         if self.commands.is_waiting() {
-            self.finish_commands(env);
+            self.commands(env).finish();
         }
         if !self.res.state.schedule.due.is_empty() {
             env.poll_set.add(self.key);
@@ -378,19 +384,9 @@ impl ClientCtx {
     }
 
     #[cold]
-    fn finish_commands(&mut self, env: &mut Env) {
-        self.commands(env).finish();
-        // Only another ring can reap a dropped one, whose buffers an allocation may be waiting for.
-        // Its completion may come before the allocation's entry is taken, or after.
-        let is_needed = self.commands.has_orphans && self.commands.waits.has_allocations();
-        let is_new = std::mem::take(&mut self.commands.waits.has_new_allocation);
-        if is_needed && (is_new || self.res.state.ops.completions.has_posted()) {
-            self.wake_all_rings();
-        }
-    }
-
     pub(crate) fn wake_all_rings(&self) {
-        self.rings.iter().for_each(wake);
+        let sleepers = self.rings.iter().filter(|port| port.application_sleeps.needs_waking());
+        sleepers.for_each(|port| port.doorbell.ring());
     }
 
     /// An fd is readable. The event may be one left over from whoever had this place before.
@@ -572,13 +568,6 @@ impl ClientCtx {
                 .collect(),
             connections: self.connections.iter().filter_map(|it| it.stats(state)).collect(),
         }
-    }
-}
-
-#[inline]
-fn wake(port: &RingPort) {
-    if port.application_sleeps.needs_waking() {
-        port.doorbell.ring();
     }
 }
 

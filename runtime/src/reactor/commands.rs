@@ -7,6 +7,7 @@ use super::listeners::Listeners;
 use super::resources::{Env, Resources};
 use super::waits::Waits;
 use crate::error::{Error, ErrorKind, Reason};
+use crate::layout::sqe_flags::RECONNECT;
 use crate::layout::{Geometry, HeaderView, Kind, LOCAL_CONNECTION, Opcode};
 use crate::protocol::{ConnIndex, Exposures, Op, OpIndex, OpTable, Refusal, Stage};
 
@@ -26,8 +27,6 @@ pub(super) struct CommandState {
     removals: Removals,
     shutdown: Option<Shutdown>,
     pub waits: Waits,
-    /// Whether a ring was ever dropped with operations under way.
-    pub has_orphans: bool,
     /// Room for the operations that a cancel finds.
     found: Vec<OpIndex>,
     pub timeouts: u64,
@@ -42,7 +41,6 @@ impl CommandState {
             removals: Removals::default(),
             shutdown: None,
             waits: Waits::new(geometry),
-            has_orphans: false,
             found: Vec::with_capacity(geometry.rings * geometry.slots),
             timeouts: 0,
         }
@@ -51,7 +49,7 @@ impl CommandState {
     /// Whether anything here waits for other operations to end.
     #[inline]
     pub(super) fn is_waiting(&self) -> bool {
-        !self.removals.is_empty() || self.shutdown.is_some() || self.waits.has_allocations()
+        !self.removals.is_empty() || self.shutdown.is_some()
     }
 }
 
@@ -131,7 +129,6 @@ impl Commands<'_> {
                 )
             }
             Opcode::Abandon => {
-                own.has_orphans = true;
                 self.refuse_unread(ring, argument as usize);
                 // Closing in good order needs no ring.
                 self.cancel(
@@ -152,14 +149,22 @@ impl Commands<'_> {
         Ok(())
     }
 
-    /// The calls that a dropped ring left unread were never seen, and so count as not sent.
+    /// The calls that a dropped ring left unread were never seen, and so count as not sent. Nor has
+    /// anybody the handle of a connection that it dialled.
     fn refuse_unread(&mut self, ring: u8, place: usize) {
         for cqe in self.res.state.ops.completions.unread(ring, place) {
+            let ops = &self.res.state.ops;
+            let op = ops.of_ring(ring).nth(cqe.slot.into()).map(|index| &ops[index]);
+            let is_dial =
+                op.is_some_and(|op| op.opcode == Opcode::Connect && op.flags & RECONNECT == 0);
             match (self.connections.find(cqe.connection), cqe.kind) {
                 (Some(connection), Kind::Request) => {
                     let (cause, reason) = (ErrorKind::Cancelled, Reason::ReceiveDropped);
                     let refusal = Refusal { call: cqe.value, cause, reason, op: None };
                     connection.refuse(self.res, self.env, cqe.session, refusal);
+                }
+                (Some(connection), Kind::Connected) if is_dial => {
+                    _ = connection.close(self.res, self.env, None)
                 }
                 (Some(connection), Kind::Offer) => {
                     connection.drop_offer(self.res, self.env, cqe.session)
@@ -174,8 +179,7 @@ impl Commands<'_> {
         match self.connections.find(handle) {
             None if handle != 0 => return Err(ErrorKind::UnknownConnection),
             None if state.receive.is_none() => {
-                state.receive = Some(index);
-                state.schedule.application_is_ready();
+                state.set_receive(Some(index));
             }
             Some(connection) if !connection.has_receive() => {
                 connection.set_receive(Some(index));
@@ -294,9 +298,7 @@ impl Commands<'_> {
                 res.state.schedule.due.push(connection.index());
             }
             (Opcode::Receive, None) => {
-                res.state.receive = None;
-                // Connections that waited to tell it of their end need not any more.
-                res.state.schedule.application_is_ready();
+                res.state.set_receive(None);
             }
             (Opcode::Connect | Opcode::Accept | Opcode::Close, Some(connection)) => {
                 connection.cut(res, env, Some(index))

@@ -27,8 +27,6 @@ pub(super) struct Waits {
     /// By operation, a ticket whose grant has overtaken its entry.
     early: Box<[u32]>,
     allocations: u64,
-    /// Whether one has begun to wait since this was last lowered.
-    pub has_new_allocation: bool,
     grants: u64,
     stopwatch: Stopwatch,
     rings: Box<[SlotWait]>,
@@ -41,15 +39,13 @@ impl Waits {
         Self {
             early: vec![0; geometry.rings * geometry.slots].into(),
             allocations: 0,
-            has_new_allocation: false,
             grants: 0,
             stopwatch: Stopwatch::default(),
             rings: vec![SlotWait::default(); geometry.rings].into(),
         }
     }
 
-    #[inline]
-    pub(super) fn has_allocations(&self) -> bool {
+    fn has_allocations(&self) -> bool {
         self.allocations != 0
     }
 
@@ -63,7 +59,7 @@ impl Waits {
         if ticket == 0 || ticket == u64::from(std::mem::take(early)) {
             return state.ops.succeed(index);
         }
-        (self.allocations, self.has_new_allocation) = (self.allocations + 1, true);
+        self.allocations += 1;
     }
 
     pub(super) fn abort_allocation(&mut self) {

@@ -1,7 +1,7 @@
 //! Every call gets a reply or an error, with no timeout.
 
 use crate::support::{Bytes, Expect, KIB, MAX_MESSAGE, MOMENT, Net, Side};
-use verbring::{ErrorKind, MAX_HEADER, Op, Outcome};
+use verbring::{ErrorKind, Event, MAX_HEADER, Op, Outcome};
 
 cases! {
     server_can_fail_a_call,
@@ -11,6 +11,7 @@ cases! {
     replies_are_never_refused_for_want_of_a_slot,
     reply_that_waits_for_a_slot_can_be_cancelled,
     calls_that_a_dropped_ring_never_saw_are_not_sent,
+    connection_that_a_dropped_ring_never_saw_is_closed,
     reply_that_its_own_application_blocks_fails_after_the_grace,
     replies_can_be_the_bodies_of_more_calls_than_have_buffers,
 }
@@ -133,6 +134,22 @@ fn calls_that_a_dropped_ring_never_saw_are_not_sent(net: &Net) {
     for (call, len) in calls.into_iter().zip(lens) {
         assert_eq!(a.finish(call).failed(ErrorKind::Cancelled, Outcome::NotSent).sent.len(), len);
     }
+    a.ping(&b);
+}
+
+fn connection_that_a_dropped_ring_never_saw_is_closed(net: &Net) {
+    let (a, b) = net.pair();
+    let (listener, unread) = (b.listen(), a.sibling());
+    unread.submit(Op::connect(&listener.address));
+    unread.pause();
+    let accepted = b.accept(&listener);
+    net.until("it is open", || a.stats().connections.len() == 2);
+    unread.vanish();
+    let end = b.receive();
+    assert!(
+        matches!(end.result, Ok(Event::Disconnected(_))) && end.connection == accepted,
+        "{end:?}"
+    );
     a.ping(&b);
 }
 

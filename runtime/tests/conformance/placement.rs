@@ -2,13 +2,14 @@
 
 use crate::deadlines::{LARGE, PHASES, give_up, settle};
 use crate::own_memory::assert_names;
-use crate::support::{Bytes, End, Expect, Heap, KIB, MOMENT, Net, SMALL, Setup, Side};
+use crate::support::{Bytes, End, Expect, Heap, KIB, MAX_MESSAGE, MOMENT, Net, SMALL, Setup, Side};
 use verbring::{ErrorKind, Event, Op, Outcome, Waiter};
 
 cases! {
     requests_and_replies_are_placed,
     declined_body_never_leaves,
     offers_keep_the_order_of_messages,
+    message_that_waits_for_room_is_offered_to_a_new_receive,
     short_destination_leaves_the_offer_open,
     offer_ends_with_its_sender,
     offers_of_a_dropped_ring_are_answered,
@@ -113,6 +114,20 @@ fn offers_keep_the_order_of_messages(net: &Net) {
         }
     }
     sends.into_iter().for_each(|send| drop(a.finish(send).done()));
+}
+
+fn message_that_waits_for_room_is_offered_to_a_new_receive(net: &Net) {
+    let (a, b) = net.pair();
+    let body = a.alloc(MAX_MESSAGE).share();
+    let sends = [(); 2].map(|()| a.submit(a.send().body(body.clone())));
+    let _held = b.receive();
+    net.until("the second waits", || b.connection_stats(b.connection).parked == 1);
+    net.pass(MOMENT);
+    b.run(Op::cancel(b.inbox));
+    b.finish(b.inbox);
+    let inbox = b.start_receive(Op::receive().placing());
+    b.run(Op::decline(b.next(inbox).offer())).done();
+    assert_eq!(sends.map(|send| a.finish(send).result.is_ok()), [true, false]);
 }
 
 fn short_destination_leaves_the_offer_open(net: &Net) {

@@ -7,12 +7,15 @@ use rustix::time::{ClockId, clock_gettime};
 use std::os::fd::AsFd;
 use std::thread;
 use std::time::{Duration, Instant};
-use verbring::{Client, Context, ErrorKind, Idle, Mode, Op, allowed_cpus, pin_to_cpu};
+use verbring::{
+    Client, Connection, Context, ErrorKind, Idle, Mode, Op, Rights, Ring, allowed_cpus, pin_to_cpu,
+};
 
 tests! {
     calls_pass_with_pauses_around_the_sleep_threshold,
     dropped_buffer_wakes_a_reactor_that_waits_for_room,
     allocation_behind_a_dropped_ring_wakes_its_own,
+    region_of_a_dropped_ring_wakes_the_allocation_behind_it,
     waiting_on_nothing_fails,
     sleeper_keeps_its_timer_when_another_ring_polls,
     idle_reactor_sleeps,
@@ -97,12 +100,35 @@ fn allocation_behind_a_dropped_ring_wakes_its_own() {
         while takes_abandon_first && context.poll() {}
         ring.submit(all).unwrap();
         while context.poll() {}
-        let mut fds = [PollFd::from_borrowed_fd(ring.as_fd(), PollFlags::IN)];
-        assert_eq!(poll(&mut fds, Some(&Default::default())), Ok(1), "the ring sleeps on");
-        assert!(ring.complete().is_none());
-        while context.poll() {}
-        ring.complete().unwrap().done();
+        wakes_and_allocates(&mut ring, &mut context);
     }
+}
+
+/// The dropped ring has nothing to cancel: only the region keeps its slot.
+fn region_of_a_dropped_ring_wakes_the_allocation_behind_it() {
+    let mut context = Context::new(Default::default()).unwrap();
+    let client = context.attach(config()).unwrap();
+    let (mut ring, mut dropped) = (client.ring().unwrap(), client.ring().unwrap());
+    let mut held = Vec::from_iter(std::iter::from_fn(|| client.pool().alloc(4096).ok()));
+    let all = Op::alloc(4096 * held.len());
+    dropped.submit(Op::expose(Connection::LOCAL, held.remove(0), Rights::ALL)).unwrap();
+    while context.poll() {}
+    let region = dropped.complete().unwrap();
+    drop((dropped, held));
+    ring.submit(all).unwrap();
+    while context.poll() {}
+    assert!(ring.arm());
+    drop(region);
+    while context.poll() {}
+    wakes_and_allocates(&mut ring, &mut context);
+}
+
+fn wakes_and_allocates(ring: &mut Ring, context: &mut Context) {
+    let mut fds = [PollFd::from_borrowed_fd(ring.as_fd(), PollFlags::IN)];
+    assert_eq!(poll(&mut fds, Some(&Default::default())), Ok(1), "the ring sleeps on");
+    assert!(ring.complete().is_none());
+    while context.poll() {}
+    ring.complete().unwrap().done();
 }
 
 fn waiting_on_nothing_fails() {
