@@ -169,7 +169,7 @@ impl Member {
         }
     }
 
-    pub(super) fn take_offered(&self, id: MemoryId) -> Option<Arc<Mapping>> {
+    pub(crate) fn take_offered(&self, id: MemoryId) -> Option<Arc<Mapping>> {
         match lock(&self.offered).get_mut(usize::from(id))?.take()? {
             Offered::Held(memory) => Some(memory),
             Offered::Lent(pages) => pages.upgrade(),

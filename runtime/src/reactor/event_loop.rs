@@ -334,7 +334,6 @@ impl Reactor {
         self.coarse = self.env.clock.coarse();
         let (now, is_flagged) = (self.now, self.inbox.is_flagged());
         let mut is_busy = is_flagged && self.read_mail();
-        self.is_watched &= !is_flagged;
         if std::mem::take(&mut self.env.has_fd_traffic) {
             self.due.end_of_socket_polling = now + SOCKET_LULL;
         }
@@ -398,6 +397,8 @@ impl Reactor {
     }
 
     pub(crate) fn read_mail(&mut self) -> bool {
+        // The flag that this lowers may be the control thread's word that its watch has fired.
+        self.is_watched = false;
         let mail = self.inbox.take();
         let is_busy = !mail.is_empty();
         for item in mail {

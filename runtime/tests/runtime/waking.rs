@@ -1,6 +1,6 @@
 //! Sleepers are woken with no timer to rescue them, and spinners share a core.
 
-use crate::echo::{Echo, config};
+use crate::echo::{BLOCKING, Echo, config};
 use crate::support::{Expect, Link, MOMENT, PATIENCE};
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::time::{ClockId, clock_gettime};
@@ -8,7 +8,8 @@ use std::os::fd::AsFd;
 use std::thread;
 use std::time::{Duration, Instant};
 use verbring::{
-    Client, Connection, Context, ErrorKind, Idle, Mode, Op, Rights, Ring, allowed_cpus, pin_to_cpu,
+    Client, Connection, Context, ContextConfig, ErrorKind, Idle, Mode, Op, Rights, Ring,
+    allowed_cpus, pin_to_cpu,
 };
 
 tests! {
@@ -18,6 +19,7 @@ tests! {
     region_of_a_dropped_ring_wakes_the_allocation_behind_it,
     waiting_on_nothing_fails,
     sleeper_keeps_its_timer_when_another_ring_polls,
+    busy_context_hears_of_its_sockets_after_an_attach,
     idle_reactor_sleeps,
     four_spinners_share_one_core,
 }
@@ -161,6 +163,33 @@ fn processor_time(work: impl FnOnce()) -> Duration {
     let before = spent();
     work();
     spent() - before
+}
+
+fn busy_context_hears_of_its_sockets_after_an_attach() {
+    let mut busy = ContextConfig::default();
+    busy.idle = Idle::Busy;
+    let mut context = Context::new(busy).unwrap();
+    let (server, client) = (context.attach(config()), Client::attach(Mode::Thread, config()));
+    let mut echo = thread::scope(|scope| {
+        let dial =
+            scope.spawn(|| Echo::new(Link::Tcp, &client.unwrap(), &server.unwrap(), BLOCKING));
+        while !dial.is_finished() {
+            context.poll();
+        }
+        dial.join().unwrap()
+    });
+    // Until it leaves its sockets to the control thread, whose word then comes just before the attach.
+    let started = Instant::now();
+    while started.elapsed() < Duration::from_millis(250) {
+        context.poll();
+    }
+    echo.on_client(Op::send(echo.connection)).done();
+    thread::sleep(MOMENT);
+    let _second = context.attach(config()).unwrap();
+    while echo.server.complete().is_none() {
+        assert!(started.elapsed() < PATIENCE, "the message is never read");
+        context.poll();
+    }
 }
 
 fn idle_reactor_sleeps() {

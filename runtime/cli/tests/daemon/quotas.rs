@@ -67,6 +67,17 @@ fn added_memory_carries_data_and_counts_until_it_is_removed() {
 }
 
 #[test]
+fn memory_that_was_offered_and_never_added_does_not_count_against_the_next_offer() {
+    let daemon = Daemon::start("--client-added-memory 1M");
+    let raw = Raw::connect(&daemon.socket);
+    let _attached = raw.attach(&small_with(|_| ()));
+    for _ in 0..2 {
+        let answer = raw.ask(r#"{"offer_memory":{"id":1}}"#, &[sealed_memfd(1 << 20).as_fd()]);
+        assert_eq!(answer.text, r#"{"done":{}}"#);
+    }
+}
+
+#[test]
 fn memory_that_could_raise_sigbus_is_refused() {
     let daemon = Daemon::start("");
     let raw = Raw::connect(&daemon.socket);

@@ -101,7 +101,9 @@ impl Link for TcpLink {
 
     fn receive(&mut self, sink: &mut dyn Sink) -> Result<bool> {
         let has_read = self.incoming.receive(self.socket.as_fd(), sink)?;
-        Ok(self.flush() || has_read)
+        // The reactor has to look again at what to watch for.
+        let was_blocked = self.awaits_writable();
+        Ok(self.flush() || was_blocked != self.awaits_writable() || has_read)
     }
 
     fn fd(&self) -> Option<BorrowedFd<'_>> {
@@ -150,4 +152,44 @@ fn outcome(returned: isize) -> Result<usize, Errno> {
     let last_error =
         |_| Errno::from_io_error(&std::io::Error::last_os_error()).unwrap_or(Errno::IO);
     usize::try_from(returned).map_err(last_error)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use std::io::Read;
+    use std::os::fd::OwnedFd;
+    use std::os::unix::net::UnixStream;
+
+    struct Silence;
+
+    impl Sink for Silence {
+        fn frames(&mut self, _: Run, _: Option<&crate::wire::PeerPool>) -> Result<()> {
+            unreachable!("the peer sends nothing")
+        }
+
+        fn body_target(&mut self, _: Head, _: usize) -> Result<Option<Span>> {
+            unreachable!("the peer sends nothing")
+        }
+
+        fn body_landed(&mut self, _: Head, _: usize) -> Result<()> {
+            unreachable!("the peer sends nothing")
+        }
+    }
+
+    /// Otherwise the reactor would go on watching for room, and never sleep.
+    #[test]
+    fn sending_the_last_bytes_is_news_although_nothing_was_refused() {
+        let (near, mut far) = UnixStream::pair().unwrap();
+        [&near, &far].into_iter().for_each(|socket| socket.set_nonblocking(true).unwrap());
+        let mut link = TcpLink::new(OwnedFd::from(near).into(), Claim::default(), false);
+        while !link.awaits_writable() {
+            link.reserve(1024).unwrap();
+            link.commit(1024);
+            link.flush();
+        }
+        assert_eq!(link.receive(&mut Silence), Ok(false));
+        while far.read(&mut [0; 4096]).is_ok() {}
+        assert_eq!((link.receive(&mut Silence), link.awaits_writable()), (Ok(true), false));
+    }
 }
