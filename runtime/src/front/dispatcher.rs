@@ -217,10 +217,26 @@ impl Dispatcher {
         }
         let _postponed = PostponedDrops::start();
         let state = &mut *lock(&self.state);
-        let Some(ring) = &mut state.ring else { return Err(op.refuse(ended())) };
+        let Some(ring) = &mut state.ring else {
+            if !self.client.is_attached() {
+                return Err(op.refuse(ended()));
+            }
+            self.run_on_spare_ring([op]);
+            return Ok(());
+        };
         let pushed = ring.push_in_turn(op.user_data(NOBODY));
         state.send_off();
         pushed
+    }
+
+    /// For answers and closes that come after the pump has ended. The client may live on, and its peers
+    /// would wait for good.
+    #[cold]
+    fn run_on_spare_ring<'a>(&self, ops: impl IntoIterator<Item = Op<'a>>) {
+        let mut ops = ops.into_iter().peekable();
+        if let Some(Ok(mut ring)) = ops.peek().map(|_| self.client.ring()) {
+            ops.for_each(|op| _ = ring.push_in_turn(op.user_data(NOBODY)));
+        }
     }
 
     pub(super) async fn connect(&self, addresses: &str) -> Result<Connection> {
@@ -464,7 +480,9 @@ impl<D: Deref<Target = Dispatcher>> Claim<D> {
                     self.detach();
                     return Poll::Ready(event);
                 }
-                Poll::Ready(event) if event.more => {}
+                Poll::Ready(event) if event.more => {
+                    _ = undo(&event).map(|op| self.dispatcher.forget(op))
+                }
                 other => return other,
             }
         }
@@ -504,7 +522,11 @@ impl<D: Deref<Target = Dispatcher>> Claim<D> {
         } else {
             state.push_unwatched(Some(Op::cancel(user_data)));
         }
-        events.iter().chain(&last).for_each(|unwanted| state.push_unwatched(undo(unwanted)));
+        let undoings = events.iter().chain(&last).filter_map(undo);
+        if state.ring.is_none() {
+            return self.dispatcher.run_on_spare_ring(undoings);
+        }
+        undoings.for_each(|op| state.push_unwatched(Some(op)));
         state.send_off();
     }
 }

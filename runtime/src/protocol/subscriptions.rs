@@ -64,6 +64,11 @@ impl Subscriptions {
         Ok(())
     }
 
+    /// Only a server asks for cancels. One that has no receive has paused, and will post another.
+    pub(crate) fn has_server(&self, ops: &OpTable) -> bool {
+        self.cancels.active(ops).is_some()
+    }
+
     /// A `request` of 0 stands for any: the info table says which.
     pub(super) fn tell_of_cancel(&mut self, ops: &mut OpTable, connection: u64, request: u64) {
         if self.untold.len() == self.untold.capacity() {

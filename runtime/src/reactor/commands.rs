@@ -300,6 +300,8 @@ impl Commands<'_> {
             (Opcode::Receive, None) => {
                 res.state.set_receive(None);
             }
+            // Connections that waited for the server's next receive need not any more.
+            (Opcode::Cancels, _) => res.state.set_receive(res.state.receive),
             (Opcode::Connect | Opcode::Accept | Opcode::Close, Some(connection)) => {
                 connection.cut(res, env, Some(index))
             }

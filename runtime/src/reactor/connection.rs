@@ -522,7 +522,8 @@ impl Connection {
         let (Some(error), state) = (self.failure.clone(), &mut res.state) else { return false };
         let reconnects = !self.is_closing
             && self.opener.is_some_and(|opener| self.dials_again(state, opener, &error));
-        let has_receive = self.receive.or(state.receive).is_some();
+        let has_receive = self.receive.or(state.receive).is_some()
+            || (self.is_closing && state.subscriptions.has_server(&state.ops));
         let delivers = self.seems_open && !self.is_cut && (has_receive || !self.is_closing);
         let endpoint = self.endpoint.as_mut().filter(|_| delivers);
         if endpoint.is_some_and(|endpoint| endpoint.deliver_rest(state))

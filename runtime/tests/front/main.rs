@@ -9,6 +9,8 @@ mod glob;
 #[cfg(feature = "nonblocking")]
 mod servers;
 #[cfg(feature = "tokio")]
+mod stopping;
+#[cfg(feature = "tokio")]
 mod tokio;
 #[cfg(feature = "nonblocking")]
 mod turns;

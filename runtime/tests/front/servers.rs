@@ -98,7 +98,7 @@ pub fn call_many(channel: &Channel, count: usize) -> JoinSet<Result<()>> {
 }
 
 /// Its handlers count themselves, and wait for a permit each.
-async fn gated(host: &Host, concurrency: usize) -> (Serving, Count, Arc<Semaphore>) {
+pub async fn gated(host: &Host, concurrency: usize) -> (Serving, Count, Arc<Semaphore>) {
     let (started, gate) = (Count::default(), Arc::new(Semaphore::new(0)));
     let (count, permits) = (started.clone(), Arc::clone(&gate));
     let handler = move |_| {

@@ -13,7 +13,7 @@ use verbring::{
 };
 
 /// With no timers at all.
-fn runtime(threads: usize) -> Runtime {
+pub fn runtime(threads: usize) -> Runtime {
     match threads {
         1 => Builder::new_current_thread().enable_io().build(),
         _ => Builder::new_multi_thread().worker_threads(threads).enable_io().build(),

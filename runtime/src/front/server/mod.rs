@@ -1,6 +1,7 @@
 //! A server's loop: it receives, gives requests to handlers in their turn, and drains. Whether a
 //! handler is a task or a thread is its front end's business.
 
+mod alarm;
 mod call;
 mod running;
 mod waiting;
@@ -13,6 +14,7 @@ use super::operations::{Accepted, Role};
 use crate::error::Reason;
 use crate::sys::lock;
 use crate::{Completion, Error, ErrorKind, Event, Op, Result};
+use alarm::Alarm;
 use call::request_of;
 use running::Running;
 use std::future::poll_fn;
@@ -220,7 +222,7 @@ impl Server {
         self.running.hear_of_cancels(cancels);
     }
 
-    /// A connection that closes with no receive drops its one-way messages.
+    /// A connection that is closing waits for a receive, to deliver the rest to.
     fn may_pause(&self) -> bool {
         self.listener.listen.is_some()
     }
@@ -297,8 +299,19 @@ impl Server {
         self.listener.closes().map(|op| self.start(op.timeout(Duration::MAX))).collect()
     }
 
+    /// For a drain whose reactor has stopped: whether any one-way message is left, which needs none.
+    fn has_messages_left(&mut self, has_shed: &mut bool) -> bool {
+        if self.receive.is_none() && !mem::replace(has_shed, true) {
+            self.shed(0, ErrorKind::Cancelled);
+        }
+        self.receive.is_some() || self.waiting.len() != 0 || self.running.cancel_calls()
+    }
+
     async fn drain(mut self, timeout: Duration, spawn: &mut impl FnMut(Job)) -> Result<()> {
-        let mut timer = self.start(Op::sleep(timeout));
+        let client = self.listener.dispatcher.client.clone();
+        let (due, mut timer) =
+            (client.now().saturating_add(timeout), self.start(Op::sleep(timeout)));
+        let (mut alarm, mut has_shed) = (None, false);
         self.listener.listen.iter().for_each(Claim::cancel);
         let mut closes: Option<Vec<Own>> = None;
         let is_done = poll_fn(|task| {
@@ -320,10 +333,16 @@ impl Server {
                     return Poll::Ready(true);
                 }
             }
-            if timer.is_none() {
-                Poll::Ready(false)
-            } else {
-                poll_own(&mut timer, waker).map(|_| false)
+            if timer.is_some() {
+                _ = ready!(poll_own(&mut timer, waker));
+            }
+            let left = due.saturating_sub(client.now());
+            if left.is_zero() || !self.has_messages_left(&mut has_shed) {
+                return Poll::Ready(false);
+            }
+            match alarm.get_or_insert_with(|| Alarm::after(left)) {
+                Ok(alarm) if !alarm.has_rung(waker) => Poll::Pending,
+                _ => Poll::Ready(false),
             }
         });
         let is_done = is_done.await;
@@ -337,6 +356,9 @@ impl Server {
             poll_fn(|task| poll_own(&mut self.cancels, task.waker())).await;
         }
         match self.failure.take() {
+            Some(error) if unfinished != 0 => {
+                Err(error.about(format_args!("the server left {unfinished} requests unfinished")))
+            }
             Some(error) => Err(error),
             None if is_done => Ok(()),
             None => {

@@ -114,6 +114,13 @@ impl Running {
             .for_each(|(_, it)| it.cancel());
     }
 
+    /// Returns whether that leaves any one-way message.
+    pub(super) fn cancel_calls(&self) -> bool {
+        let entries = &mut lock(&self.table).entries;
+        let calls = entries.iter_mut().filter(|(_, entry)| entry.request.is_some());
+        calls.map(|(_, entry)| entry.cancel()).count() != entries.len()
+    }
+
     pub(super) fn cancel_all(&self) {
         lock(&self.table).entries.iter_mut().for_each(|(_, entry)| entry.cancel());
     }

@@ -43,7 +43,8 @@ impl Endpoint {
         state.rx.share_out(session.index());
         if self.drain.wanted != Scope::Nothing {
             let is_deaf = self.drain.wanted == Scope::Everything
-                && !self.receiver.delivery.has_receive(state);
+                && !self.receiver.delivery.has_receive(state)
+                && !state.subscriptions.has_server(&state.ops);
             self.receiver.turn_away(state, &mut self.sender.outbox, is_deaf)?;
         }
         let jam = self.receiver.delivery.jam;

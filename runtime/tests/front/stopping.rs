@@ -1,0 +1,107 @@
+//! A server loses nothing when what it stands on stops: its client, reactor or Tokio runtime.
+
+use crate::servers::{Count, Host, MILLISECOND, SECOND, gated};
+use crate::tokio::runtime;
+use crate::{PATIENCE, address, config};
+use std::future::pending;
+use std::sync::{Arc, RwLock, mpsc};
+use std::thread;
+use std::time::Duration;
+use tokio::time::{sleep, timeout};
+use verbring::sim::World;
+use verbring::{
+    Client, Connection, ContextConfig, ErrorKind, HandlerResult, Mode, Op, Outcome, Reply, Runtime,
+    blocking, nonblocking,
+};
+
+const MOMENT: Duration = Duration::from_millis(50);
+
+fn dial(address: &str) -> (blocking::SharedRing, Connection) {
+    let ring = blocking::SharedRing::new(&Client::attach(Mode::Thread, config()).unwrap()).unwrap();
+    let connection = ring.connect(address).unwrap();
+    (ring, connection)
+}
+
+#[test]
+fn messages_that_were_received_outlive_the_reactor() {
+    let reactor = Runtime::start(ContextConfig::default()).unwrap();
+    let ring = blocking::SharedRing::new(&reactor.attach(config()).unwrap()).unwrap();
+    let (handled, gate) = (Count::default(), Arc::new(RwLock::new(())));
+    let (count, passage, closed) = (handled.clone(), Arc::clone(&gate), gate.write().unwrap());
+    let handler = move |_| Ok((drop(passage.read()), count.add(), Reply::default()).2);
+    let server = blocking::Server::start(&ring, &address(), 1, handler).unwrap();
+    let (sender, to) = dial(server.addresses());
+    for _ in 0..1000 {
+        sender.run(Op::send(to).receipt()).unwrap().result.unwrap();
+    }
+    reactor.shutdown(PATIENCE).unwrap();
+    thread::sleep(MOMENT);
+    drop(closed);
+    _ = server.wait();
+    assert_eq!(handled.get(), 1000);
+}
+
+#[test]
+fn a_drain_that_outlives_the_reactor_keeps_its_deadline_and_counts_what_is_left() {
+    let (reactor, mut config) = (Runtime::start(ContextConfig::default()).unwrap(), config());
+    config.grace = 10 * MOMENT;
+    let (client, tokio) = (reactor.attach(config).unwrap(), runtime(2));
+    let server = tokio.block_on(async {
+        let ring = nonblocking::SharedRing::new(&client).unwrap();
+        nonblocking::Server::bind(&ring, &address()).await.unwrap()
+    });
+    let (sender, to) = dial(server.addresses());
+    let serving = tokio.spawn(server.run(|_| pending::<HandlerResult>(), pending::<()>()));
+    for _ in 0..3 {
+        sender.run(Op::send(to).receipt()).unwrap().result.unwrap();
+    }
+    _ = reactor.shutdown(PATIENCE);
+    let error = tokio.block_on(serving).unwrap().unwrap_err();
+    assert!(error.to_string().contains("3 requests unfinished"), "{error}");
+}
+
+#[test]
+fn a_shutdown_of_the_client_waits_for_a_server_that_has_paused() {
+    World::new(1).block_on(async |world| {
+        let (server, sender) = (Host::new(&world), Host::new(&world));
+        let ((serving, started, gate), channel) =
+            (gated(&server, 1).await, sender.channel_to(&server));
+        let mut sent = 0;
+        while timeout(100 * MILLISECOND, channel.send(b"", None)).await.is_ok() {
+            sent += 1;
+        }
+        server.ring.run(Op::shutdown()).await.unwrap().result.unwrap();
+        gate.add_permits(sent);
+        sleep(SECOND).await;
+        assert_eq!((serving.stop().await, started.get()), (Ok(()), sent));
+    });
+}
+
+#[test]
+fn calls_end_when_the_runtime_of_the_ring_stops_before_their_handlers() {
+    let client = Client::attach(Mode::Thread, config()).unwrap();
+    let (of_ring, of_handlers, (started, starts)) = (runtime(2), runtime(2), mpsc::channel());
+    let server = of_ring.block_on(async {
+        let ring = nonblocking::SharedRing::new(&client).unwrap();
+        nonblocking::Server::bind(&ring, &address()).await.unwrap()
+    });
+    let (caller, to) = dial(server.addresses());
+    let handler = move |_| (started.send(()), pending::<HandlerResult>()).1;
+    of_handlers.spawn(server.run(handler, pending::<()>()));
+    let call = thread::spawn(move || caller.run(Op::call(to).timeout(PATIENCE)).unwrap());
+    starts.recv_timeout(PATIENCE).unwrap();
+    drop((of_ring, of_handlers));
+    assert_eq!(call.join().unwrap().result.unwrap_err().kind(), ErrorKind::Rejected);
+}
+
+#[test]
+fn a_call_that_comes_to_a_receive_whose_events_are_skipped_is_not_sent() {
+    World::new(1).block_on(async |world| {
+        let (server, caller) = (Host::new(&world), Host::new(&world));
+        let (_bound, ring) = (server.bind().await, server.ring.clone());
+        tokio::spawn(async move { ring.run(Op::receive()).await });
+        let to = caller.ring.connect(&server.address).await.unwrap();
+        let outcome = timeout(SECOND, caller.ring.call(to, b"", None)).await.expect("it ends");
+        assert_eq!(outcome.unwrap_err().outcome(), Outcome::NotSent);
+    });
+}
