@@ -325,7 +325,7 @@ impl Connection {
         self.publish_info(state);
         (self.phase, self.has_opened, self.seems_open) = (Phase::Open, true, true);
         if is_multishot {
-            self.dial.iter_mut().for_each(|dial| dial.note_success());
+            self.dial.iter_mut().for_each(|dial| dial.note_session((state.tell_time)()));
             state.ops.clear_deadline(opener);
             state.ops.emit(opener, self.event(Kind::Connected), header);
         } else {

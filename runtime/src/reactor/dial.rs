@@ -13,6 +13,8 @@ use std::sync::Arc;
 /// so that a server's clients do not all return at once.
 const FIRST_BACK_OFF: u64 = 10_000_000;
 const LAST_BACK_OFF: u64 = 1_000_000_000;
+/// A session that ends sooner counts as a failure, or a server that only hangs up would get no rest.
+const SHORT_SESSION: u64 = 100_000_000;
 
 pub(super) struct Dial {
     /// Starting with the one to try first.
@@ -23,6 +25,8 @@ pub(super) struct Dial {
     pub key: u64,
     /// Attempts since it was last open.
     failures: u32,
+    /// When its session began, and the failures before that.
+    opened: Option<(u64, u32)>,
     /// Until it first opens: the connect's own deadline, and why the last attempt failed.
     pub deadline: Option<u64>,
     last_failure: Option<Error>,
@@ -38,6 +42,7 @@ impl Dial {
             manner,
             key: 0,
             failures: 0,
+            opened: None,
             deadline: None,
             last_failure: None,
             has_released: false,
@@ -80,6 +85,12 @@ impl Dial {
         (self.failures, self.deadline, self.last_failure) = (0, None, None);
     }
 
+    /// As [`Self::note_success`], for a connection. A path has its own penalty for a short life.
+    pub(super) fn note_session(&mut self, now: u64) {
+        self.opened = Some((now, self.failures));
+        self.note_success();
+    }
+
     pub(super) fn timeout(&self) -> Error {
         self.last_failure.as_ref().map_or(ErrorKind::TimedOut.into(), |last| {
             Error::new(ErrorKind::TimedOut, format_args!("no connection by the deadline: {last}"))
@@ -91,8 +102,12 @@ impl Dial {
         let scatter = res.state.next_serial().wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 32;
         // A simulation has to replay, and serial numbers start at random.
         let scatter = if env.clock.virtual_time.is_some() { 0 } else { scatter };
+        let now = env.clock.now();
+        if let Some((_, failures)) = self.opened.take().filter(|it| now < it.0 + SHORT_SESSION) {
+            self.failures = failures;
+        }
         let wait = (FIRST_BACK_OFF << self.failures.min(16)).min(LAST_BACK_OFF);
         self.failures += 1;
-        (env.clock.now() + wait - scatter % (wait / 2)).min(self.deadline.unwrap_or(NEVER))
+        (now + wait - scatter % (wait / 2)).min(self.deadline.unwrap_or(NEVER))
     }
 }

@@ -470,7 +470,8 @@ impl Reactor {
     /// Makes all work signal by fd. Returns whether it is safe to sleep until the poller is
     /// readable; if not, there was work, and some of it has been done.
     pub(crate) fn arm(&mut self) -> bool {
-        if self.inbox.is_flagged() && self.poll(None, 1) {
+        // If it is armed still, a timer or socket may have ended the last sleep, and nobody has polled since.
+        if (self.is_armed || self.inbox.is_flagged()) && self.poll(None, 1) {
             return false;
         }
         if !self.is_armed {

@@ -7,7 +7,7 @@ use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep, timeout};
 use verbring::nonblocking::{Channel, Server, SharedRing};
 use verbring::sim::{Fault, World};
-use verbring::{Bytes, Call, Client, ErrorKind, Op, Outcome};
+use verbring::{Bytes, Call, Client, ErrorKind, Event, Op, Outcome};
 
 async fn connections(host: &Host) -> usize {
     sleep(100 * MILLISECOND).await;
@@ -175,4 +175,27 @@ async fn real_servers_restart_under_load_on_every_mode() {
         assert_eq!(served.get(), 32 * 200);
         assert!(channel.ring().stats().await.unwrap().reactors[0].clients[0].submitted >= 32 * 200);
     }
+}
+
+#[test]
+fn a_server_that_closes_each_connection_at_once_is_dialled_ever_less_often() {
+    World::new(1).block_on(async |world| {
+        let (server, caller) = (Host::new(&world), Host::new(&world));
+        let (mut listen, dials) =
+            (server.ring.stream(Op::listen(&server.address)).unwrap(), Count::default());
+        let (ring, count) = (server.ring.clone(), dials.clone());
+        tokio::spawn(async move {
+            while let Some(event) = listen.next().await {
+                if matches!(event.result, Ok(Event::Incoming)) {
+                    count.add();
+                    ring.run(Op::accept(event.connection)).await.unwrap();
+                    ring.run(Op::close(event.connection)).await.unwrap();
+                }
+            }
+        });
+        let channel = caller.channel_to(&server);
+        _ = channel.connect().await;
+        sleep(10 * SECOND).await;
+        assert!((10..30).contains(&dials.get()), "{} dials", dials.get());
+    });
 }

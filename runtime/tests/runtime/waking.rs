@@ -1,6 +1,6 @@
 //! Sleepers are woken with no timer to rescue them, and spinners share a core.
 
-use crate::echo::{BLOCKING, Echo, config};
+use crate::echo::{BLOCKING, Echo, POLLING, config};
 use crate::support::{Expect, Link, MOMENT, PATIENCE};
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::time::{ClockId, clock_gettime};
@@ -20,6 +20,7 @@ tests! {
     waiting_on_nothing_fails,
     sleeper_keeps_its_timer_when_another_ring_polls,
     busy_context_hears_of_its_sockets_after_an_attach,
+    loop_that_polls_only_when_it_cannot_arm_hears_of_timers_and_sockets,
     idle_reactor_sleeps,
     four_spinners_share_one_core,
 }
@@ -190,6 +191,28 @@ fn busy_context_hears_of_its_sockets_after_an_attach() {
         assert!(started.elapsed() < PATIENCE, "the message is never read");
         context.poll();
     }
+}
+
+fn loop_that_polls_only_when_it_cannot_arm_hears_of_timers_and_sockets() {
+    let next = |ring: &mut Ring| {
+        for _ in 0..1000 {
+            if !ring.arm() {
+                let Some(completion) = ring.complete() else { continue };
+                return completion;
+            }
+            let mut fds = [PollFd::from_borrowed_fd(ring.as_fd(), PollFlags::IN)];
+            assert_eq!(poll(&mut fds, Some(&PATIENCE.try_into().unwrap())), Ok(1));
+        }
+        panic!("it spins");
+    };
+    let attach = |mode| Client::attach(mode, config()).unwrap();
+    let (client, server) = (attach(Mode::Thread), attach(Mode::Embedded));
+    let mut echo = Echo::new(Link::Tcp, &client, &server, POLLING);
+    echo.server.submit(Op::receive_from(echo.accepted).timeout(MOMENT)).unwrap();
+    assert_eq!(next(&mut echo.server).result.unwrap_err().kind(), ErrorKind::TimedOut);
+    while !echo.server.arm() {}
+    echo.client.submit(Op::send(echo.connection)).unwrap();
+    next(&mut echo.server).message();
 }
 
 fn idle_reactor_sleeps() {

@@ -140,11 +140,19 @@ impl Replica {
             Verb::List => self.list(header.object(), reply),
             _ => self.flush().map(|()| 0),
         };
-        done.map_err(|error| fault(&self.folder, error))
+        done.map_err(|error| self.fault(error))
+    }
+
+    /// While the tags are there, one missing file is no lost disk, and joining again would not mend it.
+    fn fault(&self, error: io::Error) -> Fault {
+        match fault(&self.folder, error) {
+            Fault::Lost if self.is_intact() => Fault::Storage,
+            fault => fault,
+        }
     }
 
     fn write(&self, header: &Header, body: &[u8], sums: &[Sum]) -> Result<(), Fault> {
-        let (object, failed) = (header.object(), |error| fault(&self.folder, error));
+        let (object, failed) = (header.object(), |error| self.fault(error));
         if block::digest(sums) != header.digest.get() {
             return Err(Fault::Garbled);
         }

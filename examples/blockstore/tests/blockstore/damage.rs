@@ -43,6 +43,18 @@ fn a_read_is_put_together_from_the_good_blocks_of_all_copies_and_repairs_them() 
 }
 
 #[test]
+fn a_file_that_cannot_be_made_is_no_reason_to_join_its_node_again_and_again() {
+    let (mut cluster, _) = filled(3, 3);
+    cluster.stop_gateway();
+    fs::remove_file(cluster.object_file(2, 0)).unwrap();
+    std::os::unix::fs::symlink(cluster.path("unmounted/file"), cluster.object_file(2, 0)).unwrap();
+    let mut nbd = cluster.open("--timeout 2s");
+    assert_eq!(nbd.write(0, &data(0, 1)), Err(EIO));
+    verify(&mut nbd, 1);
+    assert!(!cluster.log().contains("is back"), "{}", cluster.log());
+}
+
+#[test]
 fn with_no_good_copy_a_read_gives_eio_until_the_block_is_written() {
     for copies in [1, 3] {
         let (mut cluster, _) = filled(copies, copies);
