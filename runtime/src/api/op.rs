@@ -248,7 +248,8 @@ impl<'a> Op<'a> {
     }
 
     /// Closes a region: `Done` once the peer can no longer touch it. The buffer comes back as the
-    /// completion's `body` if this was its last region and this ring exposed it.
+    /// completion's `body` if this was its last region and this ring exposed it. Reads that the peer
+    /// has begun get a quarter of its `grace` to finish, and then fail with `UnknownRegion`.
     pub fn revoke(region: Region) -> Self {
         let op = Self::new(Opcode::Revoke, region.connection).with_numbers(region.exposure, 0);
         op.with_extra(Extra::Revoke(region))

@@ -23,7 +23,9 @@ impl RingState {
             return self.launch(op, replicas);
         }
         let (now, timeout) = (self.pool.clock.now(), op.entry.timeout);
-        let deadline = if timeout == 0 { NEVER } else { now.saturating_add(timeout) };
+        // The longest timeout is not the same as none, which for a close means `grace`.
+        let deadline =
+            if timeout == 0 { NEVER } else { now.saturating_add(timeout).min(NEVER - 1) };
         self.slots.awaited += usize::from(op.is_awaited);
         self.backlog.push(Waiting { op, replicas: replicas.into(), since: now, deadline });
         self.advance_backlog();

@@ -188,6 +188,7 @@ pub(super) fn tier(entry: &Sqe, has_body: bool) -> usize {
 }
 
 /// Whether a deeper operation goes on until it is stopped. A level's reserve is for those that end.
+#[inline(always)]
 pub(super) fn lasts(entry: &Sqe) -> bool {
     use Opcode::{Cancels, Connect, Expose, Listen, Receive, Wakeups};
     entry.level != 0

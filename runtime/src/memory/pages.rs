@@ -210,6 +210,10 @@ impl Pages {
         None
     }
 
+    pub(crate) fn first(&self) -> usize {
+        self.first
+    }
+
     /// For a run within one word.
     #[inline]
     fn claim_run(&self, page: usize, count: usize) -> bool {

@@ -45,6 +45,13 @@ impl<W: Word> SleepFlag<W> {
         self.take().is_some()
     }
 
+    /// As [`Self::needs_waking`], but leaves a flag that is up for others. One of those may have just raised it again.
+    pub(crate) fn take_consumer(&self) -> bool {
+        // SeqCst: as in `take`.
+        W::fence(SeqCst);
+        self.0[0].fetch_and(Sleeper::Others as u64, Relaxed) & Sleeper::Consumer as u64 != 0
+    }
+
     /// As [`Self::needs_waking`], and says for whom.
     #[inline(always)]
     pub(crate) fn take(&self) -> Option<Sleeper> {

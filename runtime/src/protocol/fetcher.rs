@@ -155,8 +155,12 @@ impl Fetcher {
         }
     }
 
-    pub(super) fn tick(&mut self) {
+    pub(super) fn tick(&mut self, state: &mut ClientState) {
         (self.was_refused, self.has_discarded) = (false, false);
+        for inbound in self.fetching.iter(&state.inbound.stage).map(|index| &state.inbound[index]) {
+            let line = state.rx.arena.line_of(inbound.level(), inbound.is_reply());
+            inbound.page().inspect(|&page| state.rx.arena.note_filling(page, line));
+        }
     }
 
     pub(super) fn send_invitation(&mut self, state: &mut ClientState, out: &mut FrameWriter<'_>) {

@@ -39,6 +39,8 @@ struct Stall {
     nanos: u64,
     /// Whether a body has been turned away since the last tick.
     is_fresh: bool,
+    /// Whether a body was still landing in the line's reserve at the last tick.
+    is_filling: bool,
 }
 
 pub(super) struct RxArena {
@@ -228,11 +230,19 @@ impl RxArena {
     pub(super) fn tick(&mut self, elapsed: u64, grace: u64, due: &mut ReadyQueue) {
         for (line, stall) in self.lines.iter().zip(&mut self.stalls) {
             let was_refused = std::mem::take(&mut stall.is_fresh) && stall.nanos >= grace;
-            stall.nanos = if line.is_empty() && !was_refused { 0 } else { stall.nanos + elapsed };
+            let waited =
+                if std::mem::take(&mut stall.is_filling) { 0 } else { stall.nanos + elapsed };
+            stall.nanos = if line.is_empty() && !was_refused { 0 } else { waited };
             if stall.nanos >= grace {
                 (0..).map_while(|nth| line.get(nth)).for_each(|conn| due.push(conn));
             }
         }
+    }
+
+    /// For a body that is landing at `page`. In a reserve, the line then waits for the link, however
+    /// slow, and not for the application.
+    pub(super) fn note_filling(&mut self, page: u32, line: usize) {
+        self.stalls[line].is_filling |= page as usize >= self.reserves[0].first();
     }
 
     /// The application is making room again.

@@ -385,7 +385,7 @@ impl ClientCtx {
 
     #[cold]
     pub(crate) fn wake_all_rings(&self) {
-        let sleepers = self.rings.iter().filter(|port| port.application_sleeps.needs_waking());
+        let sleepers = self.rings.iter().filter(|port| port.application_sleeps.take_consumer());
         sleepers.for_each(|port| port.doorbell.ring());
     }
 

@@ -56,7 +56,7 @@ impl Clock {
     /// A time of the reactor's, on this clock. 0 stands for none.
     #[inline(always)]
     pub(crate) fn convert(&self, theirs: u64) -> u64 {
-        if theirs == 0 { 0 } else { theirs.wrapping_sub_signed(self.lead) }
+        if theirs == 0 { 0 } else { theirs.saturating_sub_signed(self.lead) }
     }
 
     /// Changes every few milliseconds, and costs a fraction of `now`.

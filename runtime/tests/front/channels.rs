@@ -3,6 +3,7 @@
 use crate::servers::{Count, Host, MILLISECOND, SECOND, call_many, echo};
 use crate::{MODES, PATIENCE, address, config};
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep, timeout};
 use verbring::nonblocking::{Channel, Server, SharedRing};
@@ -197,5 +198,29 @@ fn a_server_that_closes_each_connection_at_once_is_dialled_ever_less_often() {
         _ = channel.connect().await;
         sleep(10 * SECOND).await;
         assert!((10..30).contains(&dials.get()), "{} dials", dials.get());
+    });
+}
+
+#[test]
+fn the_longest_timeout_waits_longer_for_a_server_than_none() {
+    World::new(1).block_on(async |world| {
+        let (server, caller) = (Host::new(&world), Host::new(&world));
+        let calls = call_many(&caller.channel_to(&server).with_timeout(Duration::MAX), 1);
+        sleep(15 * SECOND).await;
+        let _serving = server.serve(1, echo).await;
+        assert_eq!(calls.join_all().await, [Ok(())]);
+    });
+}
+
+#[test]
+fn a_call_that_is_turned_back_late_still_waits_for_the_next_server() {
+    World::new(1).block_on(async |world| {
+        let (server, caller) = (Host::new(&world), Host::new(&world));
+        let (deaf, calls) = (server.bind().await, call_many(&caller.channel_to(&server), 1));
+        sleep(15 * SECOND).await;
+        drop(deaf);
+        sleep(SECOND).await;
+        let _serving = server.serve(1, echo).await;
+        assert_eq!(calls.join_all().await, [Ok(())]);
     });
 }

@@ -1,6 +1,6 @@
 //! A server loses nothing when what it stands on stops: its client, reactor or Tokio runtime.
 
-use crate::servers::{Count, Host, MILLISECOND, SECOND, gated};
+use crate::servers::{Count, Host, MILLISECOND, SECOND, call_many, echo, gated};
 use crate::tokio::runtime;
 use crate::{PATIENCE, address, config};
 use std::future::pending;
@@ -103,5 +103,46 @@ fn a_call_that_comes_to_a_receive_whose_events_are_skipped_is_not_sent() {
         let to = caller.ring.connect(&server.address).await.unwrap();
         let outcome = timeout(SECOND, caller.ring.call(to, b"", None)).await.expect("it ends");
         assert_eq!(outcome.unwrap_err().outcome(), Outcome::NotSent);
+    });
+}
+
+#[test]
+fn a_server_that_outlives_the_runtime_of_its_ring_closes_its_connections() {
+    let client = Client::attach(Mode::Thread, config()).unwrap();
+    let of_ring = runtime(2);
+    let server = of_ring.block_on(async {
+        let ring = nonblocking::SharedRing::new(&client).unwrap();
+        nonblocking::Server::bind(&ring, &address()).await.unwrap()
+    });
+    let ((caller, to), of_handlers) = (dial(server.addresses()), runtime(2));
+    let serving = of_handlers.spawn(server.run(echo, pending::<()>()));
+    caller.call(to, b"", None).unwrap();
+    drop(of_ring);
+    of_handlers.block_on(serving).unwrap().unwrap_err();
+    let error = caller.run(Op::call(to).timeout(PATIENCE)).unwrap().result.unwrap_err();
+    assert_ne!(error.kind(), ErrorKind::TimedOut);
+}
+
+#[test]
+fn a_drain_on_a_full_ring_takes_its_own_time_and_not_the_grace() {
+    World::new(1).block_on(async |world| {
+        let (server, caller) = (Host::with(&world, |it| it.ring_depth = 1), Host::new(&world));
+        let slow = async |_| Ok((sleep(20 * SECOND).await, Reply::default()).1);
+        let bound = server.bind().await.drain_timeout(60 * SECOND);
+        let serving = tokio::spawn(bound.run(slow, sleep(SECOND)));
+        let (_deaf, blocked) = (caller.bind().await, server.channel_to(&caller));
+        blocked.connect().await.unwrap();
+        let (_backlog, calls) = (call_many(&blocked, 3), call_many(&caller.channel_to(&server), 1));
+        assert_eq!((calls.join_all().await, serving.await.unwrap()), (vec![Ok(())], Ok(())));
+    });
+}
+
+#[test]
+fn a_server_leaves_its_ring_all_of_its_depth() {
+    World::new(1).block_on(async |world| {
+        let host = Host::with(&world, |it| it.ring_depth = 1);
+        let _serving = host.serve(1, echo).await;
+        sleep(MILLISECOND).await;
+        timeout(SECOND, host.ring.run(Op::nop())).await.expect("it has a slot").unwrap();
     });
 }

@@ -15,6 +15,7 @@ mod quirks;
 mod random;
 mod setting_up;
 mod settings;
+mod slow_links;
 mod teardown;
 
 use std::time::Duration;

@@ -93,7 +93,7 @@ pub(super) async fn checkpoint(nodes: &Nodes) -> Result<(), Fault> {
         nodes.roster.borrow_mut().record.revision += 1;
         let (round, age) = (begin_round(nodes), nodes.roster.borrow().record.age());
         nodes.calls.until(None, || nodes.roster.borrow().has_finished(round)).await;
-        if !nodes.roster.borrow().is_stored(age) {
+        if !nodes.roster.borrow().is_stored(age, round) {
             return Err(Fault::Unavailable);
         }
     }
@@ -103,7 +103,7 @@ pub(super) async fn checkpoint(nodes: &Nodes) -> Result<(), Fault> {
 /// Succeeds as soon as the next gateway is sure to find the record as it is now.
 pub(super) async fn publish(nodes: &Nodes) -> Result<(), Fault> {
     let (round, age) = (begin_round(nodes), nodes.roster.borrow().record.age());
-    let is_stored = || nodes.roster.borrow().is_stored(age);
+    let is_stored = || nodes.roster.borrow().is_stored(age, round);
     nodes.calls.until(None, || is_stored() || nodes.roster.borrow().has_finished(round)).await;
     if is_stored() { Ok(()) } else { Err(Fault::Unavailable) }
 }

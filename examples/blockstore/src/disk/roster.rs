@@ -61,9 +61,12 @@ impl Roster {
         2 * count >= self.peers.len() || (self.trusts_survivors && count > 0)
     }
 
-    /// Whether the next gateway is sure to find a record of this age, or a later one.
-    pub(super) fn is_stored(&self, age: (u64, u64)) -> bool {
-        self.is_enough_nodes(self.record.members.iter().filter(|it| it.stored >= age).count())
+    /// Whether the next gateway is sure to find a record of this age, or a later one, that was sent in
+    /// this `round`. Trusted survivors may be few, so then each must have had its chance.
+    pub(super) fn is_stored(&self, age: (u64, u64), round: u64) -> bool {
+        let holders = self.record.members.iter().filter(|it| it.stored >= age).count();
+        2 * holders >= self.peers.len()
+            || (self.has_finished(round) && self.is_enough_nodes(holders))
     }
 
     pub(super) fn has_finished(&self, round: u64) -> bool {

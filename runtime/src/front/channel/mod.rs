@@ -59,7 +59,9 @@ impl Channel {
     /// For an operation that starts now.
     #[inline]
     fn deadline(&self) -> u64 {
-        let own = self.timeout.map_or(NEVER, |own| self.now().saturating_add(nanos(own)));
+        // The longest timeout is not the same as none, which waits only so long for a connection.
+        let own =
+            self.timeout.map_or(NEVER, |own| self.now().saturating_add(nanos(own)).min(NEVER - 1));
         Scope::current().map_or(own, |scope| own.min(scope.deadline))
     }
 

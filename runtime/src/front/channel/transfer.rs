@@ -43,7 +43,7 @@ pub(in crate::front) struct Transfer<'a, const IS_CALL: bool> {
     body: ManuallyDrop<Buffers>,
     has_body: bool,
     deadline: u64,
-    /// Until when it waits for a connection; 0 before its first wait.
+    /// While it waits for a connection, until when; between such waits, for how much longer; 0 before the first.
     patience: u64,
     /// The last that it was tried on.
     session: u64,
@@ -86,9 +86,10 @@ impl<const IS_CALL: bool> Transfer<'_, IS_CALL> {
 
     #[cold]
     fn await_next_session(&mut self, waker: &Waker) {
-        if self.patience == 0 {
-            self.patience = self.channel.patience(self.deadline);
-        }
+        self.patience = match (self.patience, self.deadline) {
+            (left @ 1.., NEVER) => self.channel.now() + left,
+            _ => self.channel.patience(self.deadline),
+        };
         *self.stage =
             Stage::Connecting(Box::pin(self.channel.await_session(self.session, self.patience)));
         waker.wake_by_ref();
@@ -101,6 +102,7 @@ impl<const IS_CALL: bool> Transfer<'_, IS_CALL> {
             Stage::New => self.start(task.waker())?,
             Stage::Connecting(session) => {
                 let open = ready!(session.as_mut().poll(task))?;
+                self.patience = self.patience.saturating_sub(self.channel.now()).max(1);
                 self.send(open, task.waker())?
             }
             Stage::Sent(claim) => {

@@ -13,7 +13,7 @@ use super::dispatcher::{Claim, Dispatcher};
 use super::operations::{Accepted, Role};
 use crate::error::Reason;
 use crate::sys::lock;
-use crate::{Completion, Error, ErrorKind, Event, Op, Result};
+use crate::{Completion, Connection, Error, ErrorKind, Event, Op, Result};
 use alarm::Alarm;
 use call::request_of;
 use running::Running;
@@ -72,8 +72,8 @@ impl Listener {
         Ok(listener)
     }
 
-    fn closes(&self) -> impl Iterator<Item = Op<'static>> + use<> {
-        mem::take(&mut *lock(&self.accepted)).into_values().map(Op::close)
+    fn take_connections(&self) -> impl Iterator<Item = Connection> + use<> {
+        mem::take(&mut *lock(&self.accepted)).into_values()
     }
 
     /// Serves until `shutdown` gives the time that draining may take. `spawn` has to run each job.
@@ -114,7 +114,7 @@ impl Drop for Listener {
         // First, so that no more are accepted.
         self.listen = None;
         if self.dispatcher.check().is_ok() {
-            self.closes().for_each(|close| _ = self.dispatcher.forget(close));
+            self.take_connections().for_each(|it| _ = self.dispatcher.forget(Op::close(it)));
         }
     }
 }
@@ -296,7 +296,16 @@ impl Server {
 
     /// Dropping one cuts its connection.
     fn start_closes(&mut self) -> Vec<Own> {
-        self.listener.closes().map(|op| self.start(op.timeout(Duration::MAX))).collect()
+        let connections = self.listener.take_connections();
+        let close = |connection| {
+            let own = self.start(Op::close(connection).timeout(Duration::MAX));
+            // The pump has ended, but the client may live on.
+            if own.is_none() {
+                _ = self.listener.dispatcher.forget(Op::close(connection));
+            }
+            own
+        };
+        connections.map(close).collect()
     }
 
     /// For a drain whose reactor has stopped: whether any one-way message is left, which needs none.

@@ -336,7 +336,7 @@ impl Endpoint {
         let jam = watchdog.watch_jam(&self.waits(), state, elapsed);
         let has_stalled = watchdog.watch_stalls(&self.waits(), state, elapsed);
         self.watchdog = watchdog;
-        self.receiver.fetcher.tick();
+        self.receiver.fetcher.tick(state);
         self.receiver.delivery.jam = jam;
         // A peer's share of the small buffers grows as others give theirs back.
         if jam != self.told_jam || self.lender.is_refusing() {
@@ -368,7 +368,13 @@ impl Endpoint {
             fragment_bytes: self.receiver.fetcher.fragment_bytes,
         };
         self.keepalive.tick(&self.handshake, &state.limits, activity, elapsed)?;
-        let is_due = (self.keepalive.is_due | self.receiver.acks.hasten())
+        let has_cut_reads = self.initiator.hurry_revokes(
+            state,
+            elapsed,
+            &mut self.receiver,
+            &mut self.sender.outbox,
+        )?;
+        let is_due = (self.keepalive.is_due | self.receiver.acks.hasten() | has_cut_reads)
             && self.state().carries_messages();
         self.is_pending |= is_due;
         Ok(is_due)
