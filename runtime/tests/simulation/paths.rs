@@ -208,6 +208,8 @@ fn a_listener_outlives_one_of_its_devices_and_the_path_returns_with_it() {
         net.pass(3 * SECOND);
         net.world().inject(first, Fault::RestoreDevice).unwrap();
         a.await_paths(a.connection, &[Up, Up]);
+        // A path that returns starts with a probe, and is trusted with more as that lands.
+        (0..4).for_each(|_| a.exchange(&b, MAX_MESSAGE, 0));
         assert!(are_both_used(&a.carried(|| (0..4).for_each(|_| a.exchange(&b, MAX_MESSAGE, 0)))));
     });
 }

@@ -1,12 +1,9 @@
 //! Transfers that take longer than `grace`, between peers that are both healthy.
 
-use crate::support::{Bytes, Expect, KIB, MAX_MESSAGE};
+use crate::support::{Bytes, Expect, MAX_MESSAGE};
 use crate::{SECOND, on_every_profile};
 use verbring::sim::Fault;
 use verbring::{Config, ErrorKind, Op, Rights};
-
-/// The longest message takes eight seconds.
-const SLOW: Fault = Fault::Bandwidth(100 * KIB as u64);
 
 #[test]
 fn a_reply_waits_for_the_room_that_earlier_ones_are_still_filling() {
@@ -14,7 +11,7 @@ fn a_reply_waits_for_the_room_that_earlier_ones_are_still_filling() {
         let (a, b) = net.pair_with(|config| config.grace = SECOND);
         let (calls, body) = ([(); 4].map(|()| a.submit(a.call())), b.alloc(MAX_MESSAGE).share());
         let requests = calls.map(|_| b.receive().request());
-        [&a, &b].into_iter().for_each(|side| side.inject(SLOW));
+        [&a, &b].into_iter().for_each(|side| side.inject(Fault::Bandwidth(100 << 10)));
         requests.into_iter().for_each(|it| _ = b.submit(Op::reply(it).body(body.clone())));
         calls.into_iter().for_each(|call| _ = a.finish(call).reply(MAX_MESSAGE));
     });
@@ -23,13 +20,13 @@ fn a_reply_waits_for_the_room_that_earlier_ones_are_still_filling() {
 #[test]
 fn a_revoke_ends_long_reads_and_not_their_connection() {
     on_every_profile(|net| {
-        let tune = |config: &mut Config| (config.grace, config.send_bytes) = (60 * SECOND, 16 << 20);
+        let tune = |config: &mut Config| (config.grace, config.send_bytes) = (6 * SECOND, 16 << 20);
         let (a, b) = net.pair_with(tune);
         let region = b.expose(&a, Bytes::new(MAX_MESSAGE, 0), Rights::ALL);
-        [&a, &b].into_iter().for_each(|side| side.inject(SLOW));
+        [&a, &b].into_iter().for_each(|side| side.inject(Fault::Bandwidth(1 << 20)));
         let read = || Op::read(a.connection, region.handle(), 0, a.alloc(MAX_MESSAGE));
         let reads = [(); 12].map(|()| a.submit(read()));
-        net.pass(SECOND);
+        net.pass(SECOND / 10);
         b.run(Op::revoke(region)).done();
         let outcomes = reads.map(|read| a.finish(read).result.map(drop).map_err(|it| it.kind()));
         assert_eq!((outcomes[0], outcomes[11]), (Ok(()), Err(ErrorKind::UnknownRegion)));

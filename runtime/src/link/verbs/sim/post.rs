@@ -58,7 +58,7 @@ impl Fabric {
             activity.reads += u64::from(matches!(work.verb, Verb::Read { .. }));
             activity.count_bytes(work.verb);
             let (state, due) = (self.qps.get_mut(qp.0)?, self.now + self.dice.delay(WIRE_TIME));
-            state.sends.push_back(Request { work, bytes, has_started: false, due });
+            state.sends.push_back(Request { work, bytes, has_started: false, turn: None, due });
             self.timers.insert((due, state.end));
         }
         verdict

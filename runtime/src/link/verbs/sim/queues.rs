@@ -51,6 +51,8 @@ pub(super) struct Request {
     /// A SEND's bytes as they were posted, or those that a READ has fetched.
     pub bytes: Vec<u8>,
     pub has_started: bool,
+    /// When it gets the cable, while it waits for that.
+    pub turn: Option<u64>,
     /// When it starts, or, once it has, when it completes.
     pub due: u64,
 }

@@ -74,19 +74,16 @@ impl Fabric {
         Ok(self.mtus(self.ends[&end])?.is_none_or(|mtus| len_of(verb).min(mtus.path) <= mtus.port))
     }
 
-    /// Takes both cables for a request's bytes, or else returns when they are free.
-    fn occupy(&mut self, ports: [usize; 2], verb: Verb) -> Option<u64> {
-        let free_at = ports.map(|port| self.ports[port].free_at).into_iter().max();
-        if free_at > Some(self.now) {
-            return free_at;
-        }
+    /// Books both cables for a request's bytes, and returns from when. So queue pairs take turns.
+    fn book(&mut self, ports: [usize; 2], verb: Verb) -> u64 {
+        let turn = ports.iter().map(|&port| self.ports[port].free_at).fold(self.now, u64::max);
         for port in ports {
             let port = &mut self.ports[port];
-            let time =
-                port.bandwidth.map_or(0, |rate| u64::from(len_of(verb)) * 1_000_000_000 / rate);
-            port.free_at = self.now + time;
+            if let Some(rate) = port.bandwidth {
+                port.free_at = turn + u64::from(len_of(verb)) * 1_000_000_000 / rate;
+            }
         }
-        None
+        turn
     }
 
     /// The peer's queue pair, if it answers.
@@ -105,10 +102,11 @@ impl Fabric {
                 return Ok(true);
             };
             let (verb, end, mut over) = (request.work.verb, state.end, self.now);
-            if let Some(free_at) =
-                self.occupy([self.port_index(owner.device), state.peer_port], verb)
-            {
-                self.timers.insert((free_at, end));
+            let ports = [self.port_index(owner.device), state.peer_port];
+            let turn = request.turn.unwrap_or_else(|| self.book(ports, verb));
+            self.qps.get_mut(qp.0)?.sends[at].turn = Some(turn).filter(|&turn| turn > self.now);
+            if turn > self.now {
+                self.timers.insert((turn, end));
                 return Ok(true);
             }
             match (verb, self.responder(qp)?) {
