@@ -19,6 +19,7 @@ use_prefix() {
 
 # Installs the debug build in $scratch/prefix, and sets $build.
 install_debug_build() {
+    build_debug
     build=$(target_directory)/debug
     scripts/install-to "$scratch/prefix" "$build" >/dev/null
     use_prefix "$scratch/prefix"

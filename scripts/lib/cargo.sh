@@ -5,9 +5,9 @@ target_directory() {
     cargo metadata --format-version 1 --no-deps | sed 's/.*"target_directory":"\([^"]*\)".*/\1/'
 }
 
-# So that no check runs an older build. Naming a test keeps the features of the tests, and so their crates.
-build_program() {
-    cargo build --quiet --workspace --all-features --locked --bin "$1" --test conformance
+# For a check that runs what is in target/debug, so that it never tests an older build.
+build_debug() {
+    cargo build --quiet --workspace --all-features --locked --all-targets
 }
 
 workspace_version() {
