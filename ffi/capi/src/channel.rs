@@ -11,8 +11,8 @@ use crate::shared_ring::vr_shared_ring;
 use std::ffi::{c_char, c_int, c_void};
 use std::mem::MaybeUninit;
 use std::time::Duration;
+use verbring::Buffers;
 use verbring::blocking::Channel;
-use verbring::{Buffers, Completion};
 
 /// Calls to one server, from any number of threads, over a connection that is made when it is first
 /// needed and again whenever it is lost.
@@ -73,13 +73,7 @@ pub unsafe extern "C" fn vr_channel_call(
         let header = unsafe { array(header.cast(), header_len, "the header") }?;
         let body = if body.is_null() { Buffers::None } else { take(body)? };
         let mut cqe_slot = CqeSlot::new();
-        cqe_slot.show(with_timeout(channel, timeout_ns).call(header, body).unwrap_or_else(
-            |error| {
-                let mut failed = Completion::default();
-                failed.result = Err(error);
-                failed
-            },
-        ));
+        cqe_slot.show(with_timeout(channel, timeout_ns).complete_call(header, body));
         out.write(cqe_slot.hand_over());
         Ok(())
     })

@@ -73,24 +73,37 @@ fn push_message(
     header: &[u8],
     unsent: &mut VecDeque<Unsent>,
 ) -> bool {
-    let on_refusal = |refusal| keep_refused(entry, refusal, unsent);
     if entry.body.is_null() {
-        ring.push(with_options(message(opcode, entry), entry, header)).unwrap_or_else(on_refusal);
+        ring.push(with_options(message(opcode, entry), entry, header))
+            .unwrap_or_else(|it| keep_refused(ring, entry, it, unsent));
     } else {
         let op = with_options(message(opcode, entry), entry, header);
         // Nothing is lost: the operation owns nothing yet, and forgetting it keeps it out of memory.
         let op = ManuallyDrop::new(op);
         let Some(body) = vr_buf::table().remove(entry.body.addr() as u64) else { return false };
         let op = ManuallyDrop::into_inner(op).body(body);
-        ring.push(op).unwrap_or_else(on_refusal);
+        ring.push(op).unwrap_or_else(|it| keep_refused(ring, entry, it, unsent));
     }
     true
 }
 
 #[cold]
 #[inline(never)]
-fn keep_refused(entry: &vr_op, refusal: SubmitError, unsent: &mut VecDeque<Unsent>) {
+fn keep_refused(
+    ring: &mut Ring,
+    entry: &vr_op,
+    refusal: SubmitError,
+    unsent: &mut VecDeque<Unsent>,
+) {
+    _ = word_for_caller(entry, &refusal).map(|op| ring.push(op));
     unsent.push_back(Unsent::refused(entry, refusal));
+}
+
+/// The ring leaves a reply that found no buffer to be tried again, but C's failed completion has no
+/// request to do that with. Of any other refusal the ring tells the caller itself.
+fn word_for_caller(entry: &vr_op, refusal: &SubmitError) -> Option<Op<'static>> {
+    let is_untold = entry.code() == REPLY && refusal.error.kind() == ErrorKind::Exhausted;
+    is_untold.then(|| Op::failed_reply(request(entry), ErrorKind::Exhausted))
 }
 
 /// `opcode` is `CALL`, `REPLY` or `SEND`.
@@ -130,13 +143,16 @@ fn with_options<'a>(op: Op<'a>, entry: &vr_op, header: &'a [u8]) -> Op<'a> {
 #[inline(never)]
 pub(crate) unsafe fn with_op<T>(
     entry: &vr_op,
-    submit: impl FnOnce(Op<'_>) -> Result<T, SubmitError>,
+    mut submit: impl FnMut(Op<'_>) -> Result<T, SubmitError>,
 ) -> Result<T, Unsent> {
     let mut parts = Parts { entry, body: Buffers::None, destination: Buffers::None };
     let mut replicas = [Connection::NONE; VR_MAX_REPLICAS];
     // SAFETY: the caller's promise.
     match unsafe { parts.build(&mut replicas) } {
-        Ok(op) => submit(op).map_err(|refusal| Unsent::refused(entry, refusal)),
+        Ok(op) => submit(op).map_err(|refusal| {
+            _ = word_for_caller(entry, &refusal).map(submit);
+            Unsent::refused(entry, refusal)
+        }),
         Err(failure) => {
             let unsent = Unsent::new(entry, failure, parts.body, parts.destination);
             if matches!(entry.code(), REPLY | FAIL) {

@@ -58,14 +58,15 @@ pub unsafe extern "C" fn vr_shared_ring_run_each(
         let (ring, entry, out) =
             (get(ring)?, required(op, "the entry")?, required(completion, "the output")?);
         let mut cqe_slot = CqeSlot::new();
-        let show_event = |mut event: Completion| {
+        let mut show_event = |mut event: Completion| {
             event.user_data = entry.user_data;
             cqe_slot.show(event);
             each.inspect(|each| each(cqe_slot.view(), argument));
             cqe_slot.clear();
         };
-        let run =
-            |op: Op<'_>| if each.is_some() { ring.run_each(op, show_event) } else { ring.run(op) };
+        let run = |op: Op<'_>| {
+            if each.is_some() { ring.run_each(op, &mut show_event) } else { ring.run(op) }
+        };
         // SAFETY: C keeps what the entry points at during the call.
         let outcome = unsafe { with_op(entry, run) };
         out.write(hand_over(cqe_slot, entry, outcome));

@@ -212,6 +212,12 @@ impl Backlog {
         tickets.into_iter().filter_map(|ticket| self.remove(ticket)).collect()
     }
 
+    /// Has the fan-outs' calls to a connection fail as not sent, and returns how many those are.
+    pub(super) fn strike_replica(&mut self, connection: Connection) -> u64 {
+        let all = self.waiting.values_mut().flat_map(|waiting| &mut waiting.replicas);
+        all.filter(|it| **it == connection).map(|it| *it = Connection::NONE).count() as u64
+    }
+
     /// Nobody waits for any of them any more.
     pub(super) fn disown(&mut self) {
         self.failed.clear();

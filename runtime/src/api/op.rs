@@ -162,6 +162,7 @@ impl<'a> Op<'a> {
 
     /// Answers a `Request`: `Done` once the reply has left its buffers. It is never refused with
     /// `RingFull`, but waits until a slot is reaped. If it fails, so does the call, with the cause.
+    /// Only after a `SubmitError` of `Exhausted` is the request still yours to answer.
     #[inline(always)]
     pub fn reply(request: Request) -> Self {
         Self::new(Opcode::Reply, request.connection).with_numbers(request.id, request.session)
@@ -248,8 +249,8 @@ impl<'a> Op<'a> {
     }
 
     /// Closes a region: `Done` once the peer can no longer touch it. The buffer comes back as the
-    /// completion's `body` if this was its last region and this ring exposed it. Reads that the peer
-    /// has begun get a quarter of its `grace` to finish, and then fail with `UnknownRegion`.
+    /// completion's `body` if this was its last region and this ring exposed it. The peer's reads and
+    /// writes that are under way get a quarter of `grace` to finish, and may then fail with `UnknownRegion`.
     pub fn revoke(region: Region) -> Self {
         let op = Self::new(Opcode::Revoke, region.connection).with_numbers(region.exposure, 0);
         op.with_extra(Extra::Revoke(region))
@@ -309,13 +310,14 @@ impl<'a> Op<'a> {
     }
 
     /// Cancels this ring's operations with that `user_data`: `Value`, how many. Each of them
-    /// completes first, with `Cancelled`, except that a listen waits until its address is free.
+    /// completes first, with `Cancelled`, except that a listen waits until its address is free, and an
+    /// addition of memory until that is unregistered again.
     pub fn cancel(user_data: u64) -> Self {
         Self::new(Opcode::Cancel, Connection::NONE).with_numbers(user_data, 0)
     }
 
     /// Cancels the calls, messages and one-sided operations of every ring on a connection, which
-    /// stays open: `Value`, how many.
+    /// stays open: `Value`, how many. Of those that still wait for a slot, it finds only this ring's.
     pub fn cancel_all_on(connection: Connection) -> Self {
         Self::new(Opcode::CancelAllOn, connection)
     }
@@ -487,6 +489,17 @@ impl<'a> Op<'a> {
             self.entry.timeout = least.wrapping_add(1);
         }
         self
+    }
+
+    /// Its `user_data`; and for a cancel, the `user_data` that it is to end.
+    pub(crate) fn labels(&self) -> (u64, Option<u64>) {
+        let is_cancel = self.entry.opcode == Opcode::Cancel as u8;
+        (self.entry.user_data, is_cancel.then_some(self.entry.argument))
+    }
+
+    /// Has a cancel end another `user_data`, and count so many `others` with what it finds.
+    pub(crate) fn redirect(self, user_data: u64, others: usize) -> Self {
+        self.with_numbers(user_data, others as u64)
     }
 
     pub(crate) fn is_placing(&self) -> bool {

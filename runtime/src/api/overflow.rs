@@ -68,10 +68,13 @@ impl RingState {
             Some(Opcode::Cancel) => {
                 std::iter::from_fn(|| self.backlog.pop_with_user_data(entry.argument)).collect()
             }
-            Some(Opcode::CancelAllOn) => self.backlog.extract(is_on_connection),
+            Some(Opcode::CancelAllOn) if entry.connection != Connection::NONE.0 => {
+                entry.operand += self.backlog.strike_replica(Connection(entry.connection));
+                self.backlog.extract(is_on_connection)
+            }
             _ => return,
         };
-        entry.operand = found.len() as u64;
+        entry.operand += found.len() as u64;
         found.into_iter().for_each(|it| self.fail_waiting(it, ErrorKind::Cancelled));
     }
 

@@ -23,6 +23,8 @@ use std::time::Duration;
 const BATCH: usize = 64;
 /// The `user_data` of operations that nobody waits for.
 const NOBODY: u64 = u64::MAX;
+/// The `user_data` of no operation.
+const NOTHING: u64 = u64::MAX - 1;
 
 pub(super) struct Dispatcher {
     pub client: Client,
@@ -128,8 +130,23 @@ impl Dispatcher {
         if !op.has_completion() {
             return self.forget(op).map(|()| None);
         }
-        let user_data = Some(self.push(op, Role::Plain, flushes)?);
+        let (label, to_cancel) = op.labels();
+        let op = match to_cancel {
+            Some(label) if !self.maker.has_forked() => self.aim_cancel(op, label),
+            _ => op,
+        };
+        let keep_label = |operation: &mut Operation, ours| operation.label = Some([label, ours]);
+        let user_data = Some(self.push_and(|| op, flushes, None, keep_label)?);
         Ok(Some(Claim { dispatcher: self, user_data }))
+    }
+
+    /// On the ring each operation has a `user_data` of its own, so each needs a cancel of its own.
+    #[cold]
+    fn aim_cancel<'a>(&self, cancel: Op<'a>, label: u64) -> Op<'a> {
+        let mut found = lock(&self.state).operations.labelled(label);
+        let last = found.pop().unwrap_or(NOTHING);
+        found.iter().for_each(|&other| _ = self.forget(Op::cancel(other)));
+        cancel.redirect(last, found.len())
     }
 
     #[inline]
@@ -138,7 +155,7 @@ impl Dispatcher {
         op: Op<'_>,
         role: Role,
     ) -> Result<Claim<D>, SubmitError> {
-        let user_data = Some(this.push(op, role, true)?);
+        let user_data = Some(this.push(op, role)?);
         Ok(Claim { dispatcher: this, user_data })
     }
 
@@ -148,7 +165,7 @@ impl Dispatcher {
         op: Op<'_>,
         hear: impl FnMut(Completion) + Send + 'static,
     ) -> Result<u64, SubmitError> {
-        self.push(op, Role::Watched(Box::new(hear)), true)
+        self.push(op, Role::Watched(Box::new(hear)))
     }
 
     /// Starts a call or a send, whose claim need not be polled until the `waker` is woken.
@@ -157,13 +174,13 @@ impl Dispatcher {
         &self,
         make: impl FnOnce() -> Op<'a>,
         waker: &Waker,
-    ) -> Result<Claim<&Self>> {
-        let user_data = Some(self.push_and(make, true, Some(waker), |_| {})?);
+    ) -> Result<Claim<&Self>, SubmitError> {
+        let user_data = Some(self.push_and(make, true, Some(waker), |_, _| {})?);
         Ok(Claim { dispatcher: self, user_data })
     }
 
-    fn push(&self, op: Op<'_>, role: Role, flushes: bool) -> Result<u64, SubmitError> {
-        self.push_and(|| op, flushes, None, |operation| operation.role = role)
+    fn push(&self, op: Op<'_>, role: Role) -> Result<u64, SubmitError> {
+        self.push_and(|| op, true, None, |operation, _| operation.role = role)
     }
 
     /// The operation is made last, so that one of a known kind is built straight into the ring.
@@ -173,7 +190,7 @@ impl Dispatcher {
         make: impl FnOnce() -> Op<'a>,
         flushes: bool,
         waker: Option<&Waker>,
-        fill: impl FnOnce(&mut Operation),
+        fill: impl FnOnce(&mut Operation, u64),
     ) -> Result<u64, SubmitError> {
         if let Err(error) = self.maker.check() {
             return Err(make().refuse(error));
@@ -199,7 +216,7 @@ impl Dispatcher {
         if flushes {
             state.send_off();
         }
-        fill(state.operations.get(user_data));
+        fill(state.operations.get(user_data), user_data);
         Ok(user_data)
     }
 

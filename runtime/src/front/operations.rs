@@ -33,6 +33,8 @@ pub(super) struct Operation {
     /// Whether `last` is the final completion. If not, that owns nothing.
     pub has_ended: bool,
     pub last: Completion,
+    /// The `user_data` that the application gave it, and the one that it has on the ring.
+    pub label: Option<[u64; 2]>,
 }
 
 impl Operation {
@@ -115,6 +117,12 @@ impl Operations {
     pub(super) fn take_spare_wakers(&mut self) -> impl Iterator<Item = Waker> {
         let from = mem::replace(&mut self.wakerless, self.free.len());
         self.free[from..].iter().filter_map(|&index| self.records[index as usize].waker.take())
+    }
+
+    /// The `user_data` on the ring of those under way that the application knows by `label`.
+    pub(super) fn labelled(&self, label: u64) -> Vec<u64> {
+        let labels = self.records.iter().filter(|it| !it.has_ended).filter_map(|it| it.label);
+        labels.filter(|it| it[0] == label).map(|[_, user_data]| user_data).collect()
     }
 
     /// The blank ones too.

@@ -40,8 +40,6 @@ pub(super) struct Initiator {
     grants: Box<[Grant]>,
     /// Grants that are revoked, and that the peer has yet to hear are out of use.
     pub revoked: usize,
-    /// For how long there have been some.
-    revoked_for: u64,
     /// Bytes being written.
     pub in_flight: usize,
     /// Reads, and writes that the NIC did.
@@ -219,31 +217,9 @@ impl Initiator {
         }
     }
 
-    /// For a tick. The peer waits only for its `grace`, and then cuts the connection. So well before
-    /// that, the reads of revoked regions that still have pieces to ask for fail. Returns whether it was time.
-    pub(super) fn hurry_revokes(
-        &mut self,
-        state: &mut ClientState,
-        elapsed: u64,
-        receiver: &mut Receiver,
-        outbox: &mut Outbox,
-    ) -> Result<bool> {
-        self.revoked_for = if self.revoked == 0 { 0 } else { self.revoked_for + elapsed };
-        if self.revoked_for <= state.limits.grace / 4 {
-            return Ok(false);
-        }
-        self.revoked_for = 0;
-        let is_too_slow = |&index: &u32| {
-            let Inbound { kind, asked, source, .. } = &state.inbound[index];
-            *kind == FrameKind::PullRegion
-                && *asked < source.len
-                && self.grants[table_index(source.transfer)].is_revoked
-        };
-        let reads = Vec::from_iter(receiver.fetcher.transfers(&state.inbound).filter(is_too_slow));
-        reads
-            .into_iter()
-            .try_for_each(|read| receiver.give_up(state, outbox, read, ErrorKind::UnknownRegion))?;
-        Ok(true)
+    /// For a region that a read is under way on.
+    pub(super) fn is_revoked(&self, handle: u64) -> bool {
+        self.grants[table_index(handle)].is_revoked
     }
 
     /// Tells the peer of the revoked grants that nothing uses any more.

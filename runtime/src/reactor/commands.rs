@@ -305,6 +305,11 @@ impl Commands<'_> {
             (Opcode::Connect | Opcode::Accept | Opcode::Close, Some(connection)) => {
                 connection.cut(res, env, Some(index))
             }
+            // The application's pages go back with the completion, so that waits for the control plane.
+            (Opcode::AddMemory, _) => {
+                res.state.ops.clear_deadline(index);
+                return res.state.ops.fail_once_released(index, why);
+            }
             (Opcode::Alloc, _) => own.waits.abort_allocation(),
             (Opcode::Shutdown, _) => {
                 own.shutdown = None;

@@ -470,8 +470,13 @@ impl Reactor {
     /// Makes all work signal by fd. Returns whether it is safe to sleep until the poller is
     /// readable; if not, there was work, and some of it has been done.
     pub(crate) fn arm(&mut self) -> bool {
-        // If it is armed still, a timer or socket may have ended the last sleep, and nobody has polled since.
-        if (self.is_armed || self.inbox.is_flagged()) && self.poll(None, 1) {
+        // The poll takes what is ready already. The caller's loop may be edge-triggered, or poll only if this fails.
+        self.announce_sleep() && !self.poll(None, 1)
+    }
+
+    /// As [`Self::arm`], but it leaves the fds and the timer to the sleep.
+    fn announce_sleep(&mut self) -> bool {
+        if self.inbox.is_flagged() && self.poll(None, 1) {
             return false;
         }
         if !self.is_armed {
@@ -485,7 +490,6 @@ impl Reactor {
             is_busy = self.park_devices(surplus);
         }
         self.arm_devices();
-        // The sleep itself will ask about the sockets.
         let polls_sockets = std::mem::take(&mut self.polls_sockets);
         is_busy |= self.poll_sources();
         self.polls_sockets |= polls_sockets;
@@ -515,7 +519,7 @@ impl Reactor {
 
     /// Returns whether there was work, before the sleep or as it ended.
     pub(crate) fn sleep(&mut self) -> bool {
-        !self.arm() || self.take_events(None)
+        !self.announce_sleep() || self.take_events(None)
     }
 
     pub(crate) fn clients(&self) -> impl Iterator<Item = &ClientCtx> {

@@ -12,6 +12,7 @@ cases! {
     close_outlives_the_ring_of_a_connect_that_reconnects,
     close_loses_no_message_that_was_done,
     close_delivers_what_a_peer_has_left_behind,
+    two_closes_with_no_receive_do_not_wait_for_each_other,
     shutdown_is_not_hurried_by_a_second_answer,
     peer_can_use_a_region_for_a_call_under_way,
     restart_under_load_leaves_no_outcome_unknown,
@@ -141,6 +142,18 @@ fn close_delivers_what_a_peer_has_left_behind(net: &Net) {
     (0..=256_u16).for_each(|nth| assert_eq!(*slow.next(inbox).message().header, nth.to_le_bytes()));
     b.finish(close).done();
     slow.finish(inbox).disconnected();
+}
+
+fn two_closes_with_no_receive_do_not_wait_for_each_other(net: &Net) {
+    let (a, b) = net.pair();
+    let sides = [&a, &b];
+    sides.iter().for_each(|side| _ = (side.run(Op::cancel(side.inbox)), side.finish(side.inbox)));
+    let sends = sides.map(|side| side.submit(side.send().receipt()));
+    let closes = sides.map(|side| side.submit(Op::close(side.connection)));
+    for ((side, send), close) in sides.into_iter().zip(sends).zip(closes) {
+        side.finish(send).failed(ErrorKind::Closed, Outcome::NotSent);
+        side.finish(close).done();
+    }
 }
 
 fn shutdown_is_not_hurried_by_a_second_answer(net: &Net) {

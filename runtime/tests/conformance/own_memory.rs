@@ -17,6 +17,7 @@ cases! {
     heap_is_kept_until_nothing_can_touch_it if Setup::can_freeze,
     heap_outlives_a_client_that_is_dropped,
     mapping_is_lent_out_and_given_back,
+    mapping_comes_back_from_an_addition_that_is_cancelled,
     files_are_sent_and_filled,
     read_only_and_removed_memory_is_refused,
     memory_is_not_filled_once_it_is_removed,
@@ -147,6 +148,18 @@ fn mapping_is_lent_out_and_given_back(net: &Net) {
     let memory = memory.into_mapping().expect_err("it is still lent out");
     drop(last);
     Bytes::new(300 * KIB, 2).check(&memory.into_mapping().unwrap()[MIB / 2..][..300 * KIB]);
+}
+
+fn mapping_comes_back_from_an_addition_that_is_cancelled(net: &Net) {
+    let (a, bytes) = (net.end(), Bytes::new(MIB, 0));
+    let add = a.push(Op::add_mapping(anonymous(bytes)));
+    a.run(Op::cancel(add));
+    // The cancel may come too late.
+    let added = a.finish(add);
+    if added.result.is_err() {
+        bytes
+            .check(&added.failed(ErrorKind::Cancelled, Outcome::NotSent).sent.into_heap().unwrap());
+    }
 }
 
 fn files_are_sent_and_filled(net: &Net) {

@@ -7,7 +7,7 @@ use std::task::Poll;
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 use verbring::sim::World;
-use verbring::{Call, Config, ErrorKind, MAX_REPLICAS, Op, Reply};
+use verbring::{Call, Config, ErrorKind, Event, MAX_REPLICAS, Op, Reply};
 
 const BLOCK: usize = 256 << 10;
 
@@ -204,5 +204,24 @@ fn a_full_server_runs_forwarded_requests_side_by_side() {
         let outcomes =
             timeout(2 * SECOND, call_many(&caller.channel_to(&server), 400).join_all()).await;
         assert_eq!(outcomes.expect("several run at once"), vec![Ok(()); 400]);
+    });
+}
+
+#[test]
+fn cancelling_all_on_a_connection_reaches_a_fan_out_that_waits_for_slots() {
+    World::new(1).block_on(async |world| {
+        let caller = Host::with(&world, |it| it.ring_depth = 4);
+        let (silent, replica) = (Host::new(&world), Host::new(&world));
+        let (_bound, _serving) = (silent.bind().await, replica.serve(1, echo).await);
+        let (blocked, ring) = (caller.channel_to(&silent), caller.ring.clone());
+        let to = [blocked.connect().await.unwrap(), ring.connect(&replica.address).await.unwrap()];
+        let _blockers = call_many(&blocked, 4);
+        sleep(MILLISECOND).await;
+        let fan_out = tokio::spawn(async move { ring.run(Op::fan_out(&to, 2)).await.unwrap() });
+        sleep(MILLISECOND).await;
+        let cancelled = caller.ring.run(Op::cancel_all_on(to[0])).await.unwrap();
+        assert!(matches!(cancelled.result, Ok(Event::Value(5))), "{cancelled:?}");
+        let verdict = timeout(SECOND, fan_out).await.expect("it ends").unwrap();
+        assert!(!matches!(verdict.result, Ok(Event::Quorum(_))), "{verdict:?}");
     });
 }

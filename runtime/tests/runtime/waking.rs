@@ -8,7 +8,7 @@ use std::os::fd::AsFd;
 use std::thread;
 use std::time::{Duration, Instant};
 use verbring::{
-    Client, Connection, Context, ContextConfig, ErrorKind, Idle, Mode, Op, Rights, Ring,
+    Client, Connection, Context, ContextConfig, ErrorKind, Idle, Mode, Op, Part, Rights, Ring,
     allowed_cpus, pin_to_cpu,
 };
 
@@ -21,6 +21,7 @@ tests! {
     sleeper_keeps_its_timer_when_another_ring_polls,
     busy_context_hears_of_its_sockets_after_an_attach,
     loop_that_polls_only_when_it_cannot_arm_hears_of_timers_and_sockets,
+    context_that_is_armed_has_left_nothing_in_its_sockets,
     idle_reactor_sleeps,
     four_spinners_share_one_core,
 }
@@ -213,6 +214,40 @@ fn loop_that_polls_only_when_it_cannot_arm_hears_of_timers_and_sockets() {
     while !echo.server.arm() {}
     echo.client.submit(Op::send(echo.connection)).unwrap();
     next(&mut echo.server).message();
+}
+
+/// An edge-triggered loop would not hear of it again.
+fn context_that_is_armed_has_left_nothing_in_its_sockets() {
+    const PARTS: usize = 32;
+    let mut contexts = [(); 2].map(|()| Context::new(Default::default()).unwrap());
+    let [client, server] = contexts.each_mut().map(|it| it.attach(config()).unwrap());
+    let mut echo = thread::scope(|scope| {
+        let dial = scope.spawn(|| Echo::new(Link::Tcp, &client, &server, BLOCKING));
+        while !dial.is_finished() {
+            contexts.iter_mut().for_each(|it| _ = it.poll());
+        }
+        dial.join().unwrap()
+    });
+    let ([ours, theirs], started, mut readable) = (&mut contexts, Instant::now(), 0);
+    for _ in 0..50 {
+        let parts =
+            Vec::from_iter((0..PARTS).map(|_| Part::from(client.pool().alloc(4096).unwrap())));
+        echo.client.submit(Op::call(echo.connection).destination(parts)).unwrap();
+        while echo.client.complete().is_none() {
+            while theirs.poll() {}
+            if let Some(call) = echo.server.complete().filter(|it| it.more) {
+                let body = server.pool().alloc(4096 * PARTS).unwrap();
+                echo.server.submit(Op::reply(call.request()).body(body)).unwrap();
+            }
+            while !ours.arm() {
+                ours.poll();
+            }
+            let mut fds = [PollFd::from_borrowed_fd(ours.as_fd(), PollFlags::IN)];
+            readable += poll(&mut fds, Some(&Default::default())).unwrap() as u128;
+        }
+    }
+    // Its timer fires four times a second.
+    assert!(readable <= 5 + started.elapsed().as_millis() / 250, "{readable} times");
 }
 
 fn idle_reactor_sleeps() {

@@ -3,7 +3,7 @@
 use crate::support::{Bytes, Expect, MAX_MESSAGE};
 use crate::{SECOND, on_every_profile};
 use verbring::sim::Fault;
-use verbring::{Config, ErrorKind, Op, Rights};
+use verbring::{Bulk, Config, ErrorKind, Op, Outcome, Rights};
 
 #[test]
 fn a_reply_waits_for_the_room_that_earlier_ones_are_still_filling() {
@@ -30,6 +30,25 @@ fn a_revoke_ends_long_reads_and_not_their_connection() {
         b.run(Op::revoke(region)).done();
         let outcomes = reads.map(|read| a.finish(read).result.map(drop).map_err(|it| it.kind()));
         assert_eq!((outcomes[0], outcomes[11]), (Ok(()), Err(ErrorKind::UnknownRegion)));
+        a.ping(&b);
+    });
+}
+
+#[test]
+fn a_revoke_ends_the_writes_that_wait_to_be_pulled_and_not_their_connection() {
+    on_every_profile(|net| {
+        let (a, b) =
+            net.pair_with(|config| (config.grace, config.bulk) = (6 * SECOND, Bulk::Fragments));
+        let region = b.expose(&a, Bytes::new(MAX_MESSAGE, 0), Rights::ALL);
+        [&a, &b].into_iter().for_each(|side| side.inject(Fault::Bandwidth(1 << 20)));
+        let body = a.alloc(MAX_MESSAGE).share();
+        let writes =
+            [(); 12].map(|()| a.submit(Op::write(a.connection, region.handle(), 0, body.clone())));
+        net.pass(SECOND);
+        b.run(Op::revoke(region)).done();
+        a.finish(writes[0]).done();
+        a.finish(writes[11]).failed(ErrorKind::UnknownRegion, Outcome::NotSent);
+        writes[1..11].iter().for_each(|&write| drop(a.finish(write)));
         a.ping(&b);
     });
 }

@@ -111,6 +111,27 @@ static void placed_both_ways(void)
     CHECK(lent == 0);
 }
 
+/* A list needs a page of the send arena for its table. */
+static void a_reply_that_finds_no_room_fails_its_call(void)
+{
+    static vr_buf *held[2048];
+    size_t count = 0;
+    vr_op_call(vr_ring_entry(caller), near);
+    OK(vr_ring_submit(caller));
+    vr_request request = EXPECT(inbox, VR_EVENT_REQUEST)->request;
+    while (vr_pool_alloc_reply(client, 1, &held[count]) == 0)
+        CHECK(++count < 2048);
+    vr_op *op = vr_ring_entry(server);
+    vr_op_reply(op, request);
+    op->body = held[--count];
+    OK(vr_buf_push(op->body, held[--count]));
+    EXPECT_ERROR(server, VR_ERROR_EXHAUSTED);
+    EXPECT_ERROR(caller, VR_ERROR_REJECTED);
+    while (count)
+        OK(vr_buf_drop(held[--count]));
+    OK(vr_ring_advance(server));
+}
+
 static void unmap(void *pages)
 {
     munmap(pages, LEN);
@@ -221,6 +242,7 @@ int main(int argc, char **argv)
     caller = new_ring(client), server = new_ring(client), inbox = new_ring(client);
     join(argv[2]);
     placed_both_ways();
+    a_reply_that_finds_no_room_fails_its_call();
     files();
     CHECK(!vr_ring_drop(caller) && !vr_ring_drop(server) && !vr_ring_drop(inbox));
     OK(vr_client_drop(client));

@@ -60,6 +60,42 @@ static void calls(vr_channel *channel)
     CHECK(*(const uint64_t *)reply->header == 0 && !vr_completion_drop(reply));
     fails(call(channel, "fail", 0), VR_ERROR_REJECTED, "as you wish");
     fails(call(channel, "overrun", 0), VR_ERROR_REJECTED, "outside its room");
+    reply = call(channel, "fail", 0);
+    CHECK(says(reply, "as you wish") && !vr_completion_drop(reply));
+
+    vr_channel *nowhere;
+    vr_buf *sent;
+    OK(vr_channel_new(shared, "shm://nobody", &nowhere));
+    reply = call(nowhere, "", MILLISECOND);
+    CHECK(reply->result == VR_ERROR_TIMED_OUT && !vr_completion_take_sent(reply, &sent));
+    CHECK(!memcmp(vr_buf_data(sent), "body", 4) && !vr_buf_drop(sent));
+    CHECK(!vr_completion_drop(reply) && !vr_channel_drop(nowhere));
+}
+
+static void *wait_for_wake_ups(void *unused)
+{
+    vr_op op;
+    vr_completion *end;
+    vr_op_wakeups(&op), op.user_data = 7, (void)unused;
+    OK(vr_shared_ring_run(shared, &op, &end));
+    return end;
+}
+
+static void a_cancel_from_another_thread(void)
+{
+    pthread_t waiter;
+    vr_completion *cancel;
+    vr_op op;
+    void *end;
+    CHECK(!pthread_create(&waiter, NULL, wait_for_wake_ups, NULL));
+    uint64_t began = now(CLOCK_MONOTONIC);
+    for (uint64_t count = 0; !count; vr_completion_drop(cancel)) {
+        vr_op_cancel(&op, 7);
+        CHECK(!vr_shared_ring_run(shared, &op, &cancel) && now(CLOCK_MONOTONIC) < began + 60 * SECOND);
+        count = cancel->value;
+    }
+    CHECK(!pthread_join(waiter, &end));
+    fails(end, VR_ERROR_CANCELLED, "");
 }
 
 static void a_batch(vr_connection connection)
@@ -177,6 +213,7 @@ int main(int argc, char **argv)
     OK(vr_channel_new(shared, address, &channel));
 
     calls(channel);
+    a_cancel_from_another_thread();
     OK(vr_channel_connect(channel, 0, &connection));
     a_batch(connection);
     metrics();

@@ -3,6 +3,7 @@
 use super::{SharedRing, block_on};
 use crate::front::channel;
 use crate::{Buffers, Completion, Connection, Result};
+use std::future::poll_fn;
 use std::time::Duration;
 
 /// Calls to one server, from any number of threads. Clones share a connection, which is made when it is
@@ -52,6 +53,13 @@ impl Channel {
     /// Makes a call, and gives its reply. If the server fails it, the error has the server's text.
     pub fn call(&self, header: &[u8], body: impl Into<Buffers>) -> Result<Completion> {
         block_on(self.inner.transfer::<true>(header, body.into()))
+    }
+
+    /// As [`Self::call`], for C, where a failure is a completion too.
+    #[doc(hidden)]
+    pub fn complete_call(&self, header: &[u8], body: Buffers) -> Completion {
+        let mut call = self.inner.transfer::<true>(header, body);
+        block_on(poll_fn(|task| call.poll_completion(task)))
     }
 
     /// Sends a one-way message, as [`Op::send`](crate::Op::send) does.

@@ -22,8 +22,8 @@ use std::thread::JoinHandle;
 /// A ring that any number of threads use at once. Each sleeps until its own operation is done,
 /// and waits its turn when the ring is full. Clones are the same ring.
 ///
-/// It has one thread of its own, which sleeps too, and which keeps an embedded reactor going. It
-/// uses each operation's `user_data` itself.
+/// It has one thread of its own, which sleeps too, and which keeps an embedded reactor going. An
+/// operation's `user_data` serves only to [cancel](Op::cancel) it; its completions have another.
 ///
 /// ```no_run
 /// use verbring::{Client, Config, Mode, blocking::SharedRing};

@@ -4,7 +4,7 @@ use super::Channel;
 use super::link::Session;
 use crate::front::dispatcher::{Claim, Dispatcher};
 use crate::sys::NEVER;
-use crate::{Buffers, Completion, Error, ErrorKind, Op, Outcome, Result};
+use crate::{Buffers, Completion, Error, ErrorKind, Op, Outcome, Result, SubmitError};
 use std::mem::{self, ManuallyDrop};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::pin::Pin;
@@ -79,9 +79,30 @@ impl<const IS_CALL: bool> Transfer<'_, IS_CALL> {
             let op = if IS_CALL { Op::call(connection) } else { Op::send(connection) };
             op.header(header).timeout(left.map(Duration::from_nanos)).body(mem::take(body))
         };
-        let claim = self.channel.shared.dispatcher.transfer(make, waker)?;
+        let claim = match self.channel.shared.dispatcher.transfer(make, waker) {
+            Ok(claim) => claim,
+            Err(refused) => return Err(self.take_back(refused)),
+        };
         (self.session, *self.stage) = (session, Stage::Sent(claim));
         Ok(())
+    }
+
+    #[cold]
+    fn take_back(&mut self, refused: SubmitError) -> Error {
+        *self.body = refused.sent;
+        refused.error
+    }
+
+    /// In the place of `poll`. A failure is a completion too, with the server's header and any body that is back.
+    pub(in crate::front) fn poll_completion(&mut self, task: &mut Context<'_>) -> Poll<Completion> {
+        let mut done = Completion::default();
+        if let Err(error) = ready!(self.poll_rest(task, &mut done)) {
+            done.result = Err(error);
+            if done.sent.parts().is_empty() {
+                done.sent = mem::take(&mut self.body);
+            }
+        }
+        Poll::Ready(done)
     }
 
     #[cold]

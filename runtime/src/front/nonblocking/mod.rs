@@ -18,7 +18,8 @@ pub use server::Server;
 pub use streams::{Completions, Requests};
 
 /// A ring that any number of tasks use at once; they wait their turn when it is full. Clones are
-/// the same ring. It uses each operation's `user_data` itself.
+/// the same ring. An operation's `user_data` serves only to [cancel](Op::cancel) one that is `run`; its
+/// completions have another.
 ///
 /// Dropping a future cancels its operation. The buffers go home once the peer has let go of them,
 /// and a connection that it had made is closed.

@@ -42,7 +42,10 @@ impl Endpoint {
         }
         state.rx.share_out(session.index());
         if self.drain.wanted != Scope::Nothing {
-            let is_deaf = self.drain.wanted == Scope::Everything
+            // If both sides are closing, each may be waiting for the other to take its last messages.
+            let is_mutual = self.state() == State::Closing && self.drain.demanded != Scope::Nothing;
+            let is_deaf = (self.drain.wanted == Scope::Everything
+                || (is_mutual && !self.is_serving()))
                 && !self.receiver.delivery.has_receive(state)
                 && !state.subscriptions.has_server(&state.ops);
             self.receiver.turn_away(state, &mut self.sender.outbox, is_deaf)?;

@@ -3,6 +3,7 @@
 mod advance;
 mod arrivals;
 mod placement;
+mod revokes;
 
 pub(crate) use arrivals::Arrivals;
 
@@ -60,6 +61,8 @@ pub(crate) struct Endpoint {
     timeouts: u64,
     /// The peer's flushes that wait for the disk.
     persisting: usize,
+    /// For how long transfers have been in the way of a revoke.
+    revoke_has_waited: u64,
 }
 
 impl Endpoint {
@@ -87,6 +90,7 @@ impl Endpoint {
             told_jam: None,
             timeouts: 0,
             persisting: 0,
+            revoke_has_waited: 0,
         })
     }
 
@@ -368,13 +372,8 @@ impl Endpoint {
             fragment_bytes: self.receiver.fetcher.fragment_bytes,
         };
         self.keepalive.tick(&self.handshake, &state.limits, activity, elapsed)?;
-        let has_cut_reads = self.initiator.hurry_revokes(
-            state,
-            elapsed,
-            &mut self.receiver,
-            &mut self.sender.outbox,
-        )?;
-        let is_due = (self.keepalive.is_due | self.receiver.acks.hasten() | has_cut_reads)
+        let has_given_up = self.hurry_revokes(state, elapsed)?;
+        let is_due = (self.keepalive.is_due | self.receiver.acks.hasten() | has_given_up)
             && self.state().carries_messages();
         self.is_pending |= is_due;
         Ok(is_due)
