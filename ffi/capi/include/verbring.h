@@ -1313,7 +1313,8 @@ int vr_context_run_loop(struct vr_context *context);
 int vr_context_stop_loop(const struct vr_context *context);
 
 /**
- * Makes the context's fd readable. Safe wherever vr_context_stop_loop() is.
+ * Makes the context's fd readable. Safe wherever vr_context_stop_loop() is. vr_context_poll() takes the
+ * wake-up, and so does a vr_context_arm() that returns 0: after either, look for your own work again.
  */
 int vr_context_wake(const struct vr_context *context);
 
@@ -1591,9 +1592,11 @@ void vr_op_wakeups(struct vr_op *op);
 
 /**
  * Cancels this ring's operations with that `user_data`: VR_EVENT_VALUE, how many. Each of them
- * completes first, with VR_ERROR_CANCELLED.
+ * completes first, with VR_ERROR_CANCELLED, except that a listen waits until its address is free, and
+ * vr_op_add_mapping() until its pages are.
  */
-void vr_op_cancel(struct vr_op *op, uint64_t user_data);
+void vr_op_cancel(struct vr_op *op,
+                  uint64_t user_data);
 
 /**
  * Cancels the calls, messages and one-sided operations of every ring on a connection, which

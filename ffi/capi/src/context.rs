@@ -95,7 +95,8 @@ pub extern "C" fn vr_context_stop_loop(context: Option<&vr_context>) -> c_int {
     status(|| get(context).map(|driven| driven.handle.stop_loop()))
 }
 
-/// Makes the context's fd readable. Safe wherever vr_context_stop_loop() is.
+/// Makes the context's fd readable. Safe wherever vr_context_stop_loop() is. vr_context_poll() takes the
+/// wake-up, and so does a vr_context_arm() that returns 0: after either, look for your own work again.
 #[unsafe(no_mangle)]
 pub extern "C" fn vr_context_wake(context: Option<&vr_context>) -> c_int {
     status(|| get(context).map(|driven| driven.handle.wake()))

@@ -419,7 +419,8 @@ pub extern "C" fn vr_op_wakeups(op: Option<&mut MaybeUninit<vr_op>>) {
 }
 
 /// Cancels this ring's operations with that `user_data`: VR_EVENT_VALUE, how many. Each of them
-/// completes first, with VR_ERROR_CANCELLED.
+/// completes first, with VR_ERROR_CANCELLED, except that a listen waits until its address is free, and
+/// vr_op_add_mapping() until its pages are.
 #[unsafe(no_mangle)]
 pub extern "C" fn vr_op_cancel(op: Option<&mut MaybeUninit<vr_op>>, user_data: u64) {
     vr_op::on(opcode::CANCEL, VR_CONNECTION_NONE).with([user_data]).put(op);

@@ -4,7 +4,7 @@
 use super::completion::Completion;
 use super::handles::Connection;
 use super::prepare::Prepared;
-use super::slots::{ANSWERS, Slots, TIERS, lasts, rank};
+use super::slots::{ANSWERS, Role, Slots, TIERS, lasts, rank};
 use crate::error::{Error, ErrorKind};
 use crate::layout::{Opcode, RESERVED_FOR_LEVEL};
 use crate::level::JAM;
@@ -212,10 +212,17 @@ impl Backlog {
         tickets.into_iter().filter_map(|ticket| self.remove(ticket)).collect()
     }
 
-    /// Has the fan-outs' calls to a connection fail as not sent, and returns how many those are.
-    pub(super) fn strike_replica(&mut self, connection: Connection) -> u64 {
-        let all = self.waiting.values_mut().flat_map(|waiting| &mut waiting.replicas);
-        all.filter(|it| **it == connection).map(|it| *it = Connection::NONE).count() as u64
+    /// Marks the fan-outs' calls to a connection as cancelled, and returns how many those are.
+    pub(super) fn cancel_replica(&mut self, connection: Connection) -> u64 {
+        let mut count = 0;
+        for Waiting { op, replicas, .. } in self.waiting.values_mut() {
+            let Role::FanOut(fan_out) = &mut op.extras.role else { continue };
+            let calls =
+                replicas.iter().rfold(0, |bits, it| bits << 1 | u32::from(*it == connection));
+            count += u64::from((calls & !fan_out.cancelled).count_ones());
+            fan_out.cancelled |= calls;
+        }
+        count
     }
 
     /// Nobody waits for any of them any more.

@@ -36,6 +36,8 @@ pub(super) struct FanOut {
     has_told: bool,
     /// Calls whose slots are still taken, and which so may still use the buffers.
     pub unreleased: u32,
+    /// A bit for each call that was cancelled before the fan-out had its slots.
+    pub cancelled: u32,
 }
 
 impl FanOut {
@@ -49,7 +51,16 @@ impl FanOut {
         }
         let (replicas, needed) = (replicas as u32, needed as u32);
         let (tally, unreleased) = (Tally::default(), replicas);
-        Ok(Self { tally, replicas, needed, not_sent: 0, awaits_all, has_told: false, unreleased })
+        Ok(Self {
+            tally,
+            replicas,
+            needed,
+            not_sent: 0,
+            awaits_all,
+            has_told: false,
+            unreleased,
+            cancelled: 0,
+        })
     }
 
     pub(super) fn count(&mut self, replica: u8, result: &Result<Event>) {

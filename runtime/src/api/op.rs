@@ -118,7 +118,7 @@ impl<'a> Op<'a> {
     /// that the application has received: it goes on taking their replies, and what is sent
     /// [within](Self::within) them. All else, on both sides, fails as not sent. At its timeout, or
     /// after `Config::grace` without one, it cuts the connection and fails with `TimedOut`. Either
-    /// way the connection is gone.
+    /// way the connection is gone. With no receive posted, the peer's last one-way messages are dropped.
     pub fn close(connection: Connection) -> Self {
         Self::new(Opcode::Close, connection)
     }
@@ -250,7 +250,7 @@ impl<'a> Op<'a> {
 
     /// Closes a region: `Done` once the peer can no longer touch it. The buffer comes back as the
     /// completion's `body` if this was its last region and this ring exposed it. The peer's reads and
-    /// writes that are under way get a quarter of `grace` to finish, and may then fail with `UnknownRegion`.
+    /// writes that are under way get up to a quarter of `grace` to finish, and may then fail with `UnknownRegion`.
     pub fn revoke(region: Region) -> Self {
         let op = Self::new(Opcode::Revoke, region.connection).with_numbers(region.exposure, 0);
         op.with_extra(Extra::Revoke(region))
@@ -310,8 +310,8 @@ impl<'a> Op<'a> {
     }
 
     /// Cancels this ring's operations with that `user_data`: `Value`, how many. Each of them
-    /// completes first, with `Cancelled`, except that a listen waits until its address is free, and an
-    /// addition of memory until that is unregistered again.
+    /// completes first, with `Cancelled`, except that a listen waits until its address is free, and
+    /// [`Self::add_mapping`] until its pages are.
     pub fn cancel(user_data: u64) -> Self {
         Self::new(Opcode::Cancel, Connection::NONE).with_numbers(user_data, 0)
     }
@@ -349,9 +349,11 @@ impl<'a> Op<'a> {
 
     /// As [`Self::add_memory`], for pages that the application has mapped: anonymous ones, a file or
     /// huge pages. They start on a page boundary, and their length is a multiple of 8.
-    /// [`Memory::into_mapping`] gives them back.
+    /// [`Memory::into_mapping`] gives them back. So does a failure, and so a cancel or timeout ends it
+    /// only once any registration is undone.
     pub fn add_mapping(mapping: HeapBuf) -> Self {
-        Self::new(Opcode::AddMemory, Connection::NONE).with_extra(Extra::AddMapping).body(mapping)
+        let op = Self::new(Opcode::AddMemory, Connection::NONE).with_numbers(0, 1);
+        op.with_extra(Extra::AddMapping).body(mapping)
     }
 
     /// As [`Self::add_memory`], for all of a file or block device, which is mapped shared; read-only if

@@ -69,7 +69,7 @@ impl RingState {
                 std::iter::from_fn(|| self.backlog.pop_with_user_data(entry.argument)).collect()
             }
             Some(Opcode::CancelAllOn) if entry.connection != Connection::NONE.0 => {
-                entry.operand += self.backlog.strike_replica(Connection(entry.connection));
+                entry.operand += self.backlog.cancel_replica(Connection(entry.connection));
                 self.backlog.extract(is_on_connection)
             }
             _ => return,

@@ -154,6 +154,8 @@ impl RingState {
         if let Role::Alloc(allocation) = &mut extras.role {
             entry.argument = allocation.start(self.index, entry.slot).into();
         }
+        let cancelled =
+            if let Role::FanOut(fan_out) = &extras.role { fan_out.cancelled } else { 0 };
         slot.sent = sent;
         slot.set_extras(extras);
         if !is_awaited {
@@ -169,6 +171,10 @@ impl RingState {
             let extras = Extras { role, pass: pass.clone(), ..Extras::default() };
             let mut call = Sqe { connection: replica.0, ..entry };
             self.slots.take(&mut call).set_extras(extras);
+            if cancelled >> place & 1 == 1 {
+                // The reactor refuses it, and `account_for` says why.
+                call.connection = Connection::NONE.0;
+            }
             self.publish_any(&call, &header);
         }
     }

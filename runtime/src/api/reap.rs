@@ -123,6 +123,10 @@ impl RingState {
             }
             if let Role::Replica { fan_out, place } = slot.extras.role {
                 out.more = true;
+                if entry.connection != slot.connection {
+                    out.connection = Connection(slot.connection);
+                    out.result = Err(ErrorKind::Cancelled.into());
+                }
                 is_wanted = is_wanted && self.slots.count_replica(fan_out, place, out);
             }
             if entry.flags & HELD == 0 {
@@ -213,7 +217,7 @@ impl RingState {
             connection: Connection(connection),
             ..Completion::bare(user_data, Err(error))
         };
-        self.account_for(Cqe { flags: HELD, slot: index as u16, ..Cqe::default() }, out)
+        self.account_for(Cqe { flags: HELD, slot: index as u16, connection, ..Cqe::default() }, out)
     }
 }
 

@@ -84,7 +84,8 @@ impl ContextHandle {
         self.stop.request(|| self.wake());
     }
 
-    /// Makes the context's fd readable, and a sleeping `run_loop` take a turn.
+    /// Makes the context's fd readable, and a sleeping `run_loop` take a turn. [`Context::poll`] takes
+    /// the wake-up, and so does an `arm` that fails: after either, look for your own work again.
     pub fn wake(&self) {
         self.inbox.waker.wake();
     }

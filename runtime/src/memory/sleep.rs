@@ -57,7 +57,10 @@ impl<W: Word> SleepFlag<W> {
     pub(crate) fn take(&self) -> Option<Sleeper> {
         // SeqCst: the work is visible before the flag is read.
         W::fence(SeqCst);
-        match (self.0[0].load(Relaxed) != 0).then(|| self.0[0].swap(0, Relaxed))? {
+        if self.0[0].load(Relaxed) == 0 {
+            return None;
+        }
+        match self.0[0].swap(0, Relaxed) {
             0 => None,
             2 => Some(Sleeper::Others),
             _ => Some(Sleeper::Consumer),

@@ -32,6 +32,8 @@ struct Ack {
 
 /// In place of a status: success, with the first of `values`.
 const HAS_VALUE: u8 = u8::MAX;
+/// In place of a status: a write's region was revoked, and some of it may have landed.
+const CUT_SHORT: u8 = u8::MAX - 1;
 
 pub(super) struct PendingAcks {
     /// What the next `Copied` will count.
@@ -89,6 +91,11 @@ impl PendingAcks {
         Ok(())
     }
 
+    /// Has the last answer, which fails a write, say that some of it may have landed.
+    pub(super) fn note_cut_short(&mut self) {
+        self.waiting.back_mut().into_iter().for_each(|ack| ack.status = CUT_SHORT);
+    }
+
     /// Lets the next answer wait for a message to leave with, which is usually its reply.
     pub(super) fn defer_next(&mut self) {
         self.deferred += usize::from(self.deferred < MAX_DEFERRED);
@@ -126,7 +133,11 @@ impl PendingAcks {
         }
         while let Some(&Ack { id, kind, status }) = self.waiting.get(self.deferred) {
             let has_value = status == HAS_VALUE;
-            let words = if has_value { [0, self.values[0]] } else { [status.into(), 0] };
+            let words = match status {
+                HAS_VALUE => [0, self.values[0]],
+                CUT_SHORT => [ErrorKind::UnknownRegion as u64, 1],
+                _ => [status.into(), 0],
+            };
             if !out.send(rx, kind, id, &words) {
                 return;
             }

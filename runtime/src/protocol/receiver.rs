@@ -459,6 +459,7 @@ impl Receiver {
             false => (FrameKind::Answer, inbound.dropped),
         };
         let (transfer, call) = (inbound.source.transfer, inbound.id);
+        let is_cut_short = refusal == Some(ErrorKind::UnknownRegion) && inbound.asked != 0;
         // Its caller is waiting for the reply in any case.
         if stays && answers_now && inbound.kind == FrameKind::Call && inbound.source.is_pushed {
             self.acks.defer_next();
@@ -480,10 +481,12 @@ impl Receiver {
             self.refuse(state, Refusal { call, cause, reason, op: None })?;
         }
         if answers_now {
-            self.acks.push(kind, transfer, refusal.map_or(Ok(0), Err))
-        } else {
-            Ok(())
+            self.acks.push(kind, transfer, refusal.map_or(Ok(0), Err))?;
+            if is_cut_short {
+                self.acks.note_cut_short();
+            }
         }
+        Ok(())
     }
 
     /// Passes on or gives back all that a transfer had.

@@ -334,8 +334,9 @@ impl Sender {
                     ErrorKind::Cancelled => Reason::ReceiveDropped,
                     _ => Reason::None,
                 };
-                // A flush that the disk failed may have written some.
-                (ops[index].sent, ops[index].reason) = (cause == ErrorKind::System, reason);
+                // But a flush that the disk failed may have written some, as may a write that a revoke ended.
+                (ops[index].sent, ops[index].reason) =
+                    (cause == ErrorKind::System || value != 0, reason);
                 ops.fail_once_released(index, cause);
             }
             Opcode::CompareSwap | Opcode::FetchAdd => ops.complete_with_value(index, value),

@@ -306,7 +306,7 @@ impl Commands<'_> {
                 connection.cut(res, env, Some(index))
             }
             // The application's pages go back with the completion, so that waits for the control plane.
-            (Opcode::AddMemory, _) => {
+            (Opcode::AddMemory, _) if res.state.ops.detail(index).operand != 0 => {
                 res.state.ops.clear_deadline(index);
                 return res.state.ops.fail_once_released(index, why);
             }

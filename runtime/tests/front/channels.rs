@@ -224,3 +224,16 @@ fn a_call_that_is_turned_back_late_still_waits_for_the_next_server() {
         assert_eq!(calls.join_all().await, [Ok(())]);
     });
 }
+
+#[test]
+fn a_channel_that_is_closed_while_it_dials_stops_dialling() {
+    World::new(1).block_on(async |world| {
+        let (server, caller) = (Host::new(&world), Host::new(&world));
+        let channel = caller.channel_to(&server);
+        channel.with_timeout(MILLISECOND).connect().await.unwrap_err();
+        channel.close().await.unwrap();
+        let _serving = server.serve(1, echo).await;
+        sleep(2 * SECOND).await;
+        assert_eq!(connections(&server).await, 0);
+    });
+}

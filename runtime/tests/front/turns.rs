@@ -7,7 +7,7 @@ use std::task::Poll;
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 use verbring::sim::World;
-use verbring::{Call, Config, ErrorKind, Event, MAX_REPLICAS, Op, Reply};
+use verbring::{Call, Completion, Config, ErrorKind, Event, MAX_REPLICAS, Op, Reply};
 
 const BLOCK: usize = 256 << 10;
 
@@ -217,11 +217,17 @@ fn cancelling_all_on_a_connection_reaches_a_fan_out_that_waits_for_slots() {
         let to = [blocked.connect().await.unwrap(), ring.connect(&replica.address).await.unwrap()];
         let _blockers = call_many(&blocked, 4);
         sleep(MILLISECOND).await;
-        let fan_out = tokio::spawn(async move { ring.run(Op::fan_out(&to, 2)).await.unwrap() });
+        let fan_out = tokio::spawn(async move {
+            let mut failures = Vec::new();
+            let note = |it: Completion| {
+                failures.extend(it.result.err().map(|error| (it.connection, error.kind())))
+            };
+            ring.run_each(Op::fan_out(&to, 2), note).await.map(|_| failures).unwrap()
+        });
         sleep(MILLISECOND).await;
         let cancelled = caller.ring.run(Op::cancel_all_on(to[0])).await.unwrap();
         assert!(matches!(cancelled.result, Ok(Event::Value(5))), "{cancelled:?}");
-        let verdict = timeout(SECOND, fan_out).await.expect("it ends").unwrap();
-        assert!(!matches!(verdict.result, Ok(Event::Quorum(_))), "{verdict:?}");
+        let failures = timeout(SECOND, fan_out).await.expect("it ends").unwrap();
+        assert_eq!(failures, [(to[0], ErrorKind::Cancelled)]);
     });
 }

@@ -52,3 +52,21 @@ fn a_revoke_ends_the_writes_that_wait_to_be_pulled_and_not_their_connection() {
         a.ping(&b);
     });
 }
+
+#[test]
+fn a_revoke_ends_a_write_that_has_partly_landed_with_its_outcome_unknown() {
+    const LEN: usize = 8 << 20;
+    on_every_profile(|net| {
+        let (a, b) = net.pair_with(|config| {
+            (config.grace, config.bulk) = (6 * SECOND, Bulk::Fragments);
+            (config.max_message, config.send_bytes, config.receive_bytes) = (LEN, 3 * LEN, 3 * LEN);
+        });
+        let region = b.expose(&a, Bytes::new(LEN, 0), Rights::ALL);
+        [&a, &b].into_iter().for_each(|side| side.inject(Fault::Bandwidth(1 << 20)));
+        let write = a.submit(Op::write(a.connection, region.handle(), 0, a.alloc(LEN)));
+        net.pass(SECOND / 10);
+        b.run(Op::revoke(region)).done();
+        a.finish(write).failed(ErrorKind::UnknownRegion, Outcome::Unknown);
+        a.ping(&b);
+    });
+}

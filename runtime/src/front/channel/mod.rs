@@ -71,7 +71,10 @@ impl Channel {
 
     pub(super) async fn close(&self) -> Result<()> {
         let Some(op) = self.shared.closer() else { return Ok(()) };
-        succeed(self.shared.dispatcher.run(op.timeout(self.timeout)).await?).map(drop)
+        // Not `run`, which would take a cancel's target for one of the application's.
+        let mut claim =
+            Dispatcher::submit(&*self.shared.dispatcher, op.timeout(self.timeout), Role::Plain)?;
+        succeed(poll_fn(|task| claim.poll_completion(task.waker())).await).map(drop)
     }
 
     /// Until when to wait for a connection.

@@ -7,21 +7,17 @@ use crate::protocol::inbound::Inbound;
 use crate::protocol::state::ClientState;
 
 impl Endpoint {
-    /// For a tick. Transfers get a quarter of `grace` to finish with a revoked region. Then reads fail
-    /// that have pieces left to ask for, and writes of which nothing has landed. Returns whether any did.
+    /// For a tick. Transfers get up to a quarter of `grace` to finish with a revoked region. Then those
+    /// fail that have pieces left to ask for. Returns whether any did.
     pub(super) fn hurry_revokes(&mut self, state: &mut ClientState, elapsed: u64) -> Result<bool> {
         let is_in_the_way = |&index: &u32| {
             let Inbound { kind, asked, source, owner, dropped, .. } = &state.inbound[index];
-            dropped.is_none()
-                && match kind {
-                    FrameKind::PullRegion => {
-                        *asked < source.len && self.initiator.is_revoked(source.transfer)
-                    }
-                    FrameKind::Write => {
-                        *asked == 0 && owner.is_some_and(|it| state.ops.detail(it).revoking)
-                    }
-                    _ => false,
-                }
+            let is_revoked = match kind {
+                FrameKind::PullRegion => self.initiator.is_revoked(source.transfer),
+                FrameKind::Write => owner.is_some_and(|it| state.ops.detail(it).revoking),
+                _ => false,
+            };
+            is_revoked && dropped.is_none() && *asked < source.len
         };
         let in_the_way = || self.receiver.fetcher.transfers(&state.inbound).filter(is_in_the_way);
         let waited = in_the_way().next().map_or(0, |_| self.revoke_has_waited + elapsed);
