@@ -17,7 +17,8 @@ pub(super) async fn run(disk: &Shared, piece: Piece) -> Result<Option<Data>, Fau
     match piece.verb {
         Verb::Read => {
             let range = block::around(piece.offset, piece.len);
-            let data = disk.nodes.persist(deadline, async || read(disk, &range).await).await?;
+            let data =
+                disk.nodes.persist(deadline, async || read(disk, &range, deadline).await).await?;
             let wanted = &data[(piece.offset - range.start) as usize..][..piece.len as usize];
             Ok(Some(if wanted.len() == data.len() { data } else { Data::Heap(wanted.into()) }))
         }
@@ -25,6 +26,10 @@ pub(super) async fn run(disk: &Shared, piece: Piece) -> Result<Option<Data>, Fau
             let nodes = &disk.nodes;
             let is_repaired =
                 || nodes.roster.borrow().peers.iter().all(|it| it.forgotten.is_none());
+            if !nodes.calls.until(Some(deadline), || !nodes.roster.borrow().may_miss_writes()).await
+            {
+                return Err(Fault::Unavailable);
+            }
             flush(nodes, deadline).await?;
             let is_safe = nodes.calls.until(Some(deadline), is_repaired).await;
             if is_safe { Ok(None) } else { Err(Fault::Storage) }
@@ -33,7 +38,7 @@ pub(super) async fn run(disk: &Shared, piece: Piece) -> Result<Option<Data>, Fau
     }
 }
 
-async fn read(disk: &Shared, range: &Range<u64>) -> Result<Data, Fault> {
+async fn read(disk: &Shared, range: &Range<u64>, deadline: Instant) -> Result<Data, Fault> {
     let (nodes, object) = (&disk.nodes, range.start / OBJECT);
     let known = || Some(disk.known.borrow().get(range)).filter(|sums| !sums.contains(&UNKNOWN));
     let failure = |is_final: bool| {
@@ -51,6 +56,10 @@ async fn read(disk: &Shared, range: &Range<u64>) -> Result<Data, Fault> {
         drop(lock);
         let _lock = disk.access.lock(extent(object), Access::Exclusive).await;
         if known().is_none() {
+            // Those before it may each have spent a timeout on this object.
+            if deadline <= Instant::now() {
+                return Err(failure(false));
+            }
             let settled = settle(disk, object).await;
             known().ok_or_else(|| failure(settled.is_final))?;
         }
@@ -103,7 +112,7 @@ async fn fill_blocks(
         let count = edge.end - edge.start;
         if count > 0 {
             let block = block::around(edge.start, count);
-            let old = nodes.persist(deadline, async || read(disk, &block).await).await?;
+            let old = nodes.persist(deadline, async || read(disk, &block, deadline).await).await?;
             let old = &old[(edge.start - block.start) as usize..][..count as usize];
             data[(edge.start - range.start) as usize..][..old.len()].copy_from_slice(old);
         }

@@ -32,6 +32,13 @@ impl Roster {
         (0..self.peers.len()).filter(|&peer| self.peers[peer].is_up()).collect()
     }
 
+    /// Whether some object may have all its copies on nodes that this gateway has never reached, and so
+    /// cannot have flushed.
+    pub(super) fn may_miss_writes(&self) -> bool {
+        let unreached = self.peers.iter().filter(|peer| peer.written == 0).count();
+        unreached >= self.record.layout.copies && !self.trusts_survivors
+    }
+
     pub(super) fn all_are_up(&self) -> bool {
         self.peers.iter().all(Peer::is_up)
     }
@@ -118,7 +125,10 @@ impl Roster {
         // Every object must keep a replica that can tell "never written" from "lost".
         let can_rebuild = rebuilding + 1 < self.record.layout.copies;
         match held {
-            Some(held) if held.record.age() == stored => {}
+            // Only the node itself may know that it has lost power.
+            Some(held) if held.record.age() == stored => {
+                self.demote(place, held.record.members[place].state.min(State::Behind))
+            }
             // A gateway that died may have told only the node itself that it is being rebuilt.
             Some(held) if !is_restored => self.demote(place, held.record.members[place].state),
             _ if can_rebuild => {

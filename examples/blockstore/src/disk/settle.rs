@@ -47,7 +47,7 @@ pub(super) fn parts(object: u64) -> impl Iterator<Item = (Range<u64>, Range<usiz
 pub(super) async fn settle(Shared { nodes, known, .. }: &Shared, object: u64) -> Settled {
     let before = known.borrow().get(&extent(object));
     let asked = nodes.replicas(object).into_iter().map(|peer| table(nodes, peer, object));
-    let tables: Vec<Table> = join_all(asked).await.into_iter().flatten().collect();
+    let mut tables: Vec<Table> = join_all(asked).await.into_iter().flatten().collect();
     let mut sums = decide(nodes, &tables, &before);
     let (mut mended, mut all_mended, mut all_answered) = (0, true, tables.len() == nodes.copies());
     for (range, blocks) in parts(object) {
@@ -60,8 +60,15 @@ pub(super) async fn settle(Shared { nodes, known, .. }: &Shared, object: u64) ->
             }
             all_answered &= source.answers == nodes.copies();
         };
+        let range = part.range;
         for flaws in flaws.iter().filter(|flaws| count(flaws) > 0) {
-            let done = repair::mend(nodes, flaws, &part.range, sums, &source).await.unwrap_or(0);
+            let done = repair::mend(nodes, flaws, &range, sums, &source).await;
+            // It would cost a timeout for each part, while all who need the object wait.
+            if done == Err(Fault::Unavailable) {
+                tables.retain(|table| table.peer != flaws.0);
+                all_answered = false;
+            }
+            let done = done.unwrap_or(0);
             (mended, all_mended) = (mended + done, all_mended && done == count(flaws));
         }
     }

@@ -6,8 +6,9 @@ use super::objects::Objects;
 use super::replica::Replica;
 use super::reserve::Reserve;
 use super::tags::Tags;
+use super::unflushed::Unflushed;
 use crate::protocol::{Control, Fault, Report, Step};
-use crate::record::{Held, check_name, random_id};
+use crate::record::{Held, State, check_name, random_id};
 use anyhow::{Context, Result, bail, ensure};
 use rustix::fs::{FlockOperation, Mode, OFlags};
 use serde::{Deserialize, Serialize};
@@ -86,7 +87,7 @@ impl Store {
         let folder = self.folder(&disk);
         let failed = |error| fault(&folder, error);
         fs::metadata(self.dir.join(IDENTITY)).map_err(failed)?;
-        let stored = read_record(&folder).map_err(failed)?;
+        let stored = self.record(&disk).map_err(failed)?;
         let claims = matches!(step, Step::Claim(_) | Step::Adopt(_));
         let held = match step {
             Step::Survey => stored,
@@ -134,6 +135,22 @@ impl Store {
             _ => return Err(Fault::Lost),
         };
         Ok((Report { node: self.id, boot: self.boot.clone(), held, has_tags, in_use }, claimed))
+    }
+
+    /// After a power cut that may have lost writes, it says that this node is behind. The gateway that saw
+    /// them acknowledged may be gone too, and the next must not take this node's word alone.
+    fn record(&self, disk: &str) -> io::Result<Option<Held>> {
+        let folder = self.folder(disk);
+        let Some(mut held) = read_record(&folder)? else { return Ok(None) };
+        let state = &mut held.record.members[held.place].state;
+        if *state == State::Current && !self.replicas.contains_key(disk) {
+            let (unflushed, has_rebooted) = Unflushed::read(&folder, &self.boot)?;
+            if has_rebooted && !unflushed.is_empty() {
+                *state = State::Behind;
+                self.reserve.with_room(|| write_json(&folder, RECORD, &held))?;
+            }
+        }
+        Ok(Some(held))
     }
 
     /// The tags come last: empty ones under an old record would say that nothing was written.

@@ -227,6 +227,39 @@ fn after_a_power_cut_a_flush_waits_only_for_the_writes_that_were_lost() {
 }
 
 #[test]
+fn a_node_that_lost_power_does_not_decide_alone_for_a_gateway_that_never_saw_that() {
+    let mut cluster = Cluster::in_memory(Link::Shm, 3);
+    let mut nbd = cluster.create("--size 64M --copies 2");
+    nbd.write(0, &data(0, 1)).and_then(|()| nbd.flush()).unwrap();
+    let replicas = Vec::from_iter((0..3).filter(|&node| holds(&cluster, node, 0, 1)));
+    let files = [cluster.file(replicas[0], "tags"), cluster.object_file(replicas[0], 0)];
+    let flushed = files.clone().map(|file| fs::read(file).unwrap());
+    nbd.write(0, &data(0, 2)).unwrap();
+    cluster.kill_all();
+    files.iter().zip(flushed).for_each(|(file, bytes)| fs::write(file, bytes).unwrap());
+    let list = cluster.file(replicas[0], "unflushed");
+    fs::write(&list, format!("another{}", fs::read_to_string(&list).unwrap())).unwrap();
+
+    cluster.start_nodes();
+    cluster.nodes[replicas[1]] = None;
+    let mut nbd = cluster.open("--timeout 1s");
+    assert_eq!(nbd.read(0, 1), Err(EIO));
+    cluster.start_nodes();
+    eventually("a read", || nbd.read(0, 1).is_ok());
+    nbd.assert_holds(0, &data(0, 2));
+}
+
+#[test]
+fn a_flush_fails_while_an_only_copy_may_have_an_earlier_gateways_writes() {
+    let (mut cluster, _) = filled(3, 1);
+    (cluster.gateway, cluster.nodes[2]) = (None, None);
+    let mut nbd = cluster.open("--timeout 1s");
+    assert_eq!(nbd.flush(), Err(EIO));
+    cluster.start_nodes();
+    eventually("a flush", || nbd.flush().is_ok());
+}
+
+#[test]
 fn files_that_go_while_a_node_is_down_come_back_without_being_read() {
     let (mut cluster, _) = filled(3, 3);
     cluster.nodes[0] = None;

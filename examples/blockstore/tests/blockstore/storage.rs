@@ -121,6 +121,31 @@ fn a_node_that_hangs_as_it_stores_the_record_holds_up_no_read_and_no_other_node(
 
 #[test]
 #[ignore = "needs strace"]
+fn a_node_that_hangs_as_it_is_repaired_is_not_asked_again_for_the_rest_of_the_object() {
+    let mut cluster = Cluster::on_disk(Link::Shm, 3);
+    let mut nbd = cluster.create("--size 8M");
+    (0..4).for_each(|part| nbd.write(part * MIB, &noise(part, BLOCK)).unwrap());
+    cluster.stop_gateway();
+    fs::remove_file(cluster.object_file(2, 0)).unwrap();
+    trace(&mut cluster, 2, "00000000", &["-e", "inject=pwrite64:delay_enter=3s"]);
+    cluster.open("--timeout 2s").assert_holds(0, &noise(0, BLOCK));
+    let stored = fs::metadata(cluster.object_file(2, 0)).unwrap().len();
+    assert!(stored <= MIB, "the read has waited while {stored} bytes were repaired");
+}
+
+#[test]
+#[ignore = "needs strace"]
+fn reads_that_wait_to_settle_one_object_do_not_take_their_timeouts_in_turn() {
+    let hang = ["-e", "inject=pwrite64:delay_enter=15s:when=1"];
+    let (_cluster, mut nbd) = traced("00000001", &hang, "1s");
+    assert_eq!(nbd.write(OBJECT, &[1; 4096]), Err(EIO));
+    // In turn, the last would still be waiting when the hang ends.
+    (0..30).for_each(|_| _ = nbd.send(READ, 0, OBJECT, 1));
+    (0..30).for_each(|_| assert_eq!(nbd.receive().1, Err(EIO)));
+}
+
+#[test]
+#[ignore = "needs strace"]
 fn a_flush_syncs_the_tags_too() {
     assert_eq!(traced("tags", &FAIL_SYNCS, "30s").1.flush(), Err(EIO));
 }
