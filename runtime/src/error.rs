@@ -251,10 +251,22 @@ impl Error {
                 (ErrorKind::PermissionDenied, "; check the user's rights")
             }
             libc::EMFILE | libc::ENFILE => (ErrorKind::LimitReached, "; raise `ulimit -n`"),
+            libc::ETOOMANYREFS => (
+                ErrorKind::LimitReached,
+                "; fds that this user's peers have yet to receive count towards `ulimit -n`: raise it",
+            ),
             libc::ENOMEM => (ErrorKind::LimitReached, "; free memory, or choose a smaller pool"),
             _ => (ErrorKind::System, ""),
         };
         Self::new(kind, format_args!("cannot {doing}: {cause}{remedy}"))
+    }
+}
+
+impl ErrorKind {
+    /// Whether a dial that failed so may succeed later, with nothing changed at this end.
+    pub(crate) fn may_pass(self) -> bool {
+        use ErrorKind::{Closed, Exhausted, LimitReached, PeerLost, Refused, TimedOut, Unreachable};
+        matches!(self, Refused | Unreachable | PeerLost | Closed | TimedOut | LimitReached | Exhausted)
     }
 }
 

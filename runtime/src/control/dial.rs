@@ -105,7 +105,10 @@ impl Dial {
     }
 
     fn give_up(self) {
-        let kind = self.failures.last().map_or(ErrorKind::Unreachable, Error::kind);
+        // An address that this host can never use must not end the wait for one that is just down.
+        let kinds = || self.failures.iter().rev().map(Error::kind);
+        let kind = kinds().find(|kind| kind.may_pass()).or_else(|| kinds().next());
+        let kind = kind.unwrap_or(ErrorKind::Unreachable);
         let kind = if self.was_denied { ErrorKind::PermissionDenied } else { kind };
         self.member.tell(ControlEvent::Dialled {
             key: self.key,

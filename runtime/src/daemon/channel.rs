@@ -9,7 +9,7 @@ use rustix::net::{Shutdown, shutdown};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use std::io;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::OnceLock;
 use std::time::Instant;
 use zerocopy::IntoBytes;
@@ -62,8 +62,8 @@ impl Channel {
         &self,
         max_len: usize,
         deadline: Option<Instant>,
-    ) -> Result<(T, Vec<OwnedFd>)> {
-        let (mut prefix, mut fds) = (Prefix::default(), Vec::new());
+    ) -> Result<(T, unix::Fds)> {
+        let (mut prefix, mut fds) = (Prefix::default(), Ok(Vec::new()));
         let mut body = Zeroizing::new(Vec::new());
         self.fill(prefix.as_mut_bytes(), &mut fds, deadline)?;
         let len = prefix.check(self.other_side, max_len)?;
@@ -83,7 +83,7 @@ impl Channel {
     fn fill(
         &self,
         mut bytes: &mut [u8],
-        fds: &mut Vec<OwnedFd>,
+        fds: &mut unix::Fds,
         deadline: Option<Instant>,
     ) -> Result<()> {
         while !bytes.is_empty() {
@@ -91,7 +91,11 @@ impl Channel {
                 Ok((0, _)) => return Err(self.gone()),
                 Ok((got, more)) => {
                     bytes = &mut bytes[got..];
-                    fds.extend(more.into_iter().take(MAX_FDS - fds.len()));
+                    match (&mut *fds, more) {
+                        (Ok(fds), Ok(more)) => fds.extend(more.into_iter().take(MAX_FDS - fds.len())),
+                        (_, Err(lost)) => *fds = Err(lost),
+                        (Err(_), Ok(_)) => {}
+                    }
                 }
                 Err(cause) => self.recover(cause, PollFlags::IN, deadline)?,
             }

@@ -65,7 +65,7 @@ fn ask(
     // After a failure, a late answer would be taken for the next request's.
     let (answer, fds): (Answer, _) =
         channel.receive(MAX_ANSWER, deadline).inspect_err(|_| channel.cut(Shutdown::Both))?;
-    Ok((answer.into_result()?, fds))
+    Ok((answer.into_result()?, fds?))
 }
 
 fn ask_for_stats(channel: &Channel) -> Result<Stats> {

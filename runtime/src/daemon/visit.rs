@@ -124,9 +124,10 @@ impl Guest<'_> {
     fn answer_all(&mut self, channel: &Channel) -> Result<()> {
         loop {
             let (request, fds) = channel.receive(MAX_REQUEST, None)?;
-            let answer = match (request, &fds[..]) {
+            let answer = match (request, fds.as_deref()) {
+                (_, Err(lost)) => Err(lost.clone()),
                 (Request::Stats {}, _) => self.stats(),
-                (Request::OfferMemory { id, kind }, [fd]) => self.take_offer(id, fd, kind),
+                (Request::OfferMemory { id, kind }, Ok([fd])) => self.take_offer(id, fd, kind),
                 _ => Err(out_of_turn()),
             };
             channel.send(&answer.unwrap_or_else(Answer::from), &[], None)?;

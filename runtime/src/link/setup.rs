@@ -113,6 +113,7 @@ pub(crate) enum Refusal {
     TlsNeeded = 10,
     NoTls = 11,
     Identity = 12,
+    Files = 13,
 }
 
 impl Refusal {
@@ -141,6 +142,7 @@ impl Refusal {
                 DENIED,
                 "the listener finds no name of up to 255 bytes in this side's certificate; reissue it",
             ),
+            13 => (ErrorKind::LimitReached, "the server is out of fds; raise its `ulimit -n`"),
             _ => (ErrorKind::System, "the server could not set the connection up; see its log"),
         };
         Error::new(kind, detail)

@@ -557,15 +557,8 @@ impl Connection {
 
     /// A first connection is given up for whatever waiting will not mend.
     fn dials_again(&self, state: &ClientState, opener: OpIndex, error: &Error) -> bool {
-        use ErrorKind::{
-            Closed, Exhausted, LimitReached, PeerLost, Refused, TimedOut, Unreachable,
-        };
-        let may_pass = matches!(
-            error.kind(),
-            Refused | Unreachable | PeerLost | Closed | TimedOut | LimitReached | Exhausted
-        );
-        self.has_opened
-            || (self.dial.is_some() && state.ops[opener].flags & RECONNECT != 0 && may_pass)
+        let reconnects = self.dial.is_some() && state.ops[opener].flags & RECONNECT != 0;
+        self.has_opened || (reconnects && error.kind().may_pass())
     }
 
     /// The timer of its connect has fired. Returns the error to end that with, if it is out of time.

@@ -1,8 +1,10 @@
 //! Unix sockets: messages with file descriptors, and their options.
 
 use super::above_stdio;
+use crate::error::Error;
+use rustix::io::Errno;
 use rustix::net::{
-    RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
+    RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags, SendAncillaryBuffer,
     SendAncillaryMessage, SendFlags, recvmsg, sendmsg,
 };
 use rustix::process::{Pid, PidfdFlags, pidfd_open};
@@ -26,8 +28,11 @@ pub(crate) fn send(socket: impl AsFd, bytes: &[u8], fds: &[BorrowedFd<'_>]) -> i
     Ok(sendmsg(socket, &[IoSlice::new(bytes)], &mut control, SendFlags::NOSIGNAL)?)
 }
 
-/// Returns how many bytes came, 0 at the end of the stream, and their fds, close-on-exec.
-pub(crate) fn receive(socket: impl AsFd, bytes: &mut [u8]) -> io::Result<(usize, Vec<OwnedFd>)> {
+/// What came with some bytes, close-on-exec. It is an error if the process had no room for them all.
+pub(crate) type Fds = Result<Vec<OwnedFd>, Error>;
+
+/// Returns how many bytes came, and 0 at the end of the stream.
+pub(crate) fn receive(socket: impl AsFd, bytes: &mut [u8]) -> io::Result<(usize, Fds)> {
     let mut space = NO_SPACE;
     let mut control = RecvAncillaryBuffer::new(&mut space);
     let got =
@@ -38,7 +43,8 @@ pub(crate) fn receive(socket: impl AsFd, bytes: &mut [u8]) -> io::Result<(usize,
             fds.extend(rights.map(above_stdio));
         }
     }
-    Ok((got.bytes, fds))
+    let lost = || Error::system("receive fds", Errno::MFILE);
+    Ok((got.bytes, if got.flags.contains(ReturnFlags::CTRUNC) { Err(lost()) } else { Ok(fds) }))
 }
 
 /// Readable once the peer's process has ended. `None` where the kernel cannot tell.

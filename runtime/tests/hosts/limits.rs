@@ -30,6 +30,46 @@ pub fn each_rlimit_is_an_error_that_names_it() {
     assert_fails(client.connect("shm://a"), &["ulimit -f"]);
 }
 
+/// Lets it open only `spare` more files.
+fn leave_fds(actor: &Actor, spare: usize) {
+    let is_free = |fd: &usize| std::fs::read_link(format!("/proc/{}/fd/{fd}", actor.id())).is_err();
+    let limit = (0..).filter(is_free).nth(spare).unwrap();
+    run(&format!("prlimit --pid {} --nofile={limit}:", actor.id()));
+}
+
+pub fn fds_that_find_no_room_are_blamed_on_the_limit() {
+    for (short, spare) in [0, 1].into_iter().flat_map(|side| (1..4).map(move |it| (side, it))) {
+        let mut ends = [Actor::plain(""), Actor::plain("")];
+        ends[0].listen("shm://a").unwrap();
+        ends[1].connect("shm://a").unwrap();
+        leave_fds(&ends[short], spare);
+        // A dialler closes the rings' fd before it needs room for the server's two.
+        if (short, spare) != (1, 3) {
+            assert_fails(ends[1].connect("shm://a"), &["LimitReached", "ulimit -n"]);
+        }
+    }
+    let (daemon, place) = Actor::daemon("", None);
+    let mut client = Actor::attached("", &place, |_| ());
+    leave_fds(&daemon, 0);
+    let added = client.ask::<()>(Order::AddMemory { len: 4096, is_filled: true });
+    assert_fails(added, &["LimitReached", "ulimit -n"]);
+    client.ask::<verbring::Stats>(Order::Stats).unwrap();
+}
+
+/// The kernel counts them by user, and lets root off.
+pub fn fds_in_flight_are_blamed_on_the_limit() {
+    let someone = format!("{} prlimit --nofile=300", user(2_000_000 + std::process::id()));
+    let roomy = |config: &mut Config| config.max_connections = 160;
+    let [mut server, mut client] = [(); 2].map(|()| Actor::attached(&someone, &Place::Thread, roomy));
+    server.listen("shm://a").unwrap();
+    run(&format!("kill -STOP {}", server.id()));
+    client.ask::<()>(Order::Dial(vec!["shm://a".into(); 120])).unwrap();
+    // The next dial comes from another ring, and could overtake those.
+    let fds = || std::fs::read_dir(format!("/proc/{}/fd", client.id())).unwrap().count();
+    until(fds, |&count| count > 100);
+    assert_fails(client.connect("shm://a"), &["LimitReached", "ulimit -n"]);
+}
+
 /// From too little for a thread, through too little for the peer's pool, to enough.
 pub fn no_size_of_address_space_kills() {
     let mut server = Actor::attached("", &Place::Thread, |config| config.send_bytes = 16 * MIB);

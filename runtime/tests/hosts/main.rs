@@ -47,11 +47,12 @@ tests! {
         forks::dropping_closes_none_of_the_childs_files, forks::closed_streams_lead_nowhere,
         limits::each_rlimit_is_an_error_that_names_it, limits::no_size_of_address_space_kills,
         limits::the_daemon_stops_working_for_the_dead,
+        limits::fds_that_find_no_room_are_blamed_on_the_limit,
         names::listeners_answer_only_where_they_were_told, names::a_listener_follows_its_address,
         names::a_link_local_listener_ends_with_its_interface,
         names::a_slow_name_delays_only_what_needs_it, names::a_names_second_address_is_a_fallback;
     Root:
-        limits::a_want_of_threads_is_an_error,
+        limits::a_want_of_threads_is_an_error, limits::fds_in_flight_are_blamed_on_the_limit,
         users::strangers_who_show_as_nobody_are_refused, users::a_user_knows_its_rootless_container,
         users::a_daemons_numbers_hold_only_in_its_namespace,
         users::a_daemon_admits_nobody_whom_it_cannot_name, users::a_daemon_lends_no_rights_to_files;

@@ -11,7 +11,7 @@ use crate::info::{BulkPath, ConnectionInfo, Transport};
 use crate::link::data::LinkHandle;
 use crate::link::setup::{ClientParams, Refusal, Route, Target};
 use crate::link::socket::{Greet, Greeted, Listening, SocketLink};
-use crate::memory::{Hints, MAX_ADDED, Mapping, Placement};
+use crate::memory::{Hints, MAX_ADDED, Mapping, PAGE, Placement};
 use crate::sys::ParentFd;
 use crate::sys::limits::{Claim, check_address_space};
 use crate::sys::users::Peer;
@@ -64,6 +64,8 @@ fn map_pool(fd: &OwnedFd, status: &Stat, config: &Config) -> Option<Mapping> {
     let pool = Mapping::open(fd, MAX_ADDED, false).ok()?;
     // Faulting in a sparse file would allocate it.
     if config.prefaults() && status.st_blocks as usize * 512 >= pool.len() {
+        // This side's page tables are charged to its cgroup.
+        let _room = Claim::new(pool.len() / (PAGE / 8)).ok()?;
         pool.populate().ok()?;
     }
     Some(pool)
@@ -95,7 +97,7 @@ impl Shm {
         let offered = pool.filter(|_| process.is_own_user());
         let pool = offered.and_then(|fd| self.pools.get(fd, |it| map_pool(fd, it, &client.config)));
         if offered.is_some() && pool.is_none() {
-            self.log_once("an shm peer's pool cannot be mapped, so its large messages come as fragments; check `ulimit -v`");
+            self.log_once("an shm peer's pool cannot be mapped, so its large messages come as fragments; check `ulimit -v` and the memory limit");
         } else if client.readable_pool.is_some() && !process.is_own_user() {
             self.log_once("an shm peer is another user, so large messages go as fragments");
         }

@@ -28,6 +28,8 @@ const CROWDED_PATIENCE: u64 = 1_000_000_000;
 const BESIEGED_PATIENCE: u64 = 250_000_000;
 /// How long listeners rest when they are crowded, or out of fds.
 const REST: u64 = 10_000_000;
+/// How often the log says that accepting fails.
+const LOG_EVERY: u64 = 10_000_000_000;
 /// Sockets accepted in one step. A shm stranger brings up to three more fds with its greeting.
 const ACCEPT_BATCH: usize = 16;
 const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
@@ -56,6 +58,7 @@ pub(crate) struct SocketConnector<L: SocketLink> {
     /// Whether that rest is for want of places for strangers, and so ends early once there are some.
     is_crowded: bool,
     besieged_until: u64,
+    quiet_until: u64,
 }
 
 impl<L: SocketLink> SocketConnector<L> {
@@ -73,6 +76,7 @@ impl<L: SocketLink> SocketConnector<L> {
             resting_until: None,
             is_crowded: false,
             besieged_until: 0,
+            quiet_until: 0,
         })
     }
 
@@ -100,14 +104,17 @@ impl<L: SocketLink> SocketConnector<L> {
     }
 
     /// Returns whether there is room for one more stranger, if need be in the place of a slow one.
-    fn make_room(&mut self, now: u64) -> bool {
+    fn make_room(&mut self, now: u64, events: &mut Vec<Setup>) -> bool {
         if self.strangers.len() < MAX_STRANGERS {
             return true;
         }
         let patience = if now < self.besieged_until { BESIEGED_PATIENCE } else { CROWDED_PATIENCE };
         let oldest = self.strangers.iter().find(|(_, it)| it.handshake.claimed().is_none());
         let is_slow = |it: &Pending<_>| it.origin.is_some_and(|(_, since)| since + patience <= now);
-        let Some((&ticket, _)) = oldest.filter(|(_, it)| is_slow(it)) else { return false };
+        let Some((&ticket, slow)) = oldest.filter(|(_, it)| is_slow(it)) else { return false };
+        let peer = self.link.describe(slow.handshake.stream.socket.as_fd());
+        let detail = "it was slow to greet while others waited; have fewer peers connect at once";
+        events.push(Setup::Denied { peer, error: Error::new(ErrorKind::LimitReached, detail) });
         self.forget(ticket);
         self.besieged_until = now + CROWDED_PATIENCE;
         true
@@ -115,7 +122,7 @@ impl<L: SocketLink> SocketConnector<L> {
 
     fn let_in(&mut self, listener: Ticket, now: u64, events: &mut Vec<Setup>) {
         for _ in 0..ACCEPT_BATCH {
-            let has_room = self.make_room(now);
+            let has_room = self.make_room(now, events);
             let (listening, policy) = &self.listeners[&listener];
             match has_room.then(|| ParentFd::open(|| net::accept_with(listening, FLAGS))) {
                 Some(Ok(socket)) => {
@@ -131,7 +138,11 @@ impl<L: SocketLink> SocketConnector<L> {
                     events.extend(self.advance(self.next_conn_request, Box::new(pending)));
                 }
                 Some(Err(Errno::AGAIN | Errno::INTR | Errno::CONNABORTED)) => return,
-                _ => {
+                outcome => {
+                    if let Some(Err(cause)) = outcome.filter(|_| now >= self.quiet_until) {
+                        self.quiet_until = now + LOG_EVERY;
+                        tracing::warn!("peers are kept waiting: {}", Error::system("accept", cause));
+                    }
                     self.listeners
                         .values()
                         .for_each(|(listening, _)| self.poller.remove(listening));
@@ -162,8 +173,11 @@ impl<L: SocketLink> SocketConnector<L> {
                 })
             }
             (Err(error), Some(_)) => {
-                matches!(error.kind(), ErrorKind::PermissionDenied | ErrorKind::VersionMismatch)
-                    .then(|| Setup::Denied { peer: self.link.describe(socket), error })
+                use ErrorKind::{LimitReached, PermissionDenied, VersionMismatch};
+                let is_told = matches!(error.kind(), PermissionDenied | VersionMismatch | LimitReached);
+                let peer = is_told.then(|| self.link.describe(socket))?;
+                pending.handshake.stream.refuse_for_fds(&error);
+                Some(Setup::Denied { peer, error })
             }
             (outcome, None) => {
                 let up = outcome.and_then(|it| self.finish_dial(ticket, pending.handshake, it));

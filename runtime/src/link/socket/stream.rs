@@ -21,7 +21,7 @@ pub(crate) struct Stream {
 }
 
 fn hung_up() -> Error {
-    Error::new(ErrorKind::Refused, "the listener hung up; check the address")
+    Error::new(ErrorKind::Refused, "the listener hung up; check the address, and see its log")
 }
 
 /// Returns 0 if nothing has come.
@@ -29,7 +29,7 @@ fn receive(socket: &ParentFd, into: &mut [u8], fds: &mut Vec<OwnedFd>) -> Result
     match unix::receive(socket, into) {
         Ok((0, _)) => Err(hung_up()),
         Ok((len, more)) => {
-            fds.extend(more);
+            fds.extend(more?);
             fds.truncate(MAX_FDS);
             Ok(len)
         }
@@ -72,7 +72,14 @@ impl Stream {
 
     /// The listener's greeting.
     pub(crate) fn welcome(&mut self, acts_for: ActsFor, fds: &[BorrowedFd<'_>]) -> Result<()> {
-        self.say(&Greeting::new(0, acts_for).0, fds)
+        self.say(&Greeting::new(0, acts_for).0, fds).inspect_err(|it| self.refuse_for_fds(it))
+    }
+
+    /// Tells the dialler if `error`, from passing fds, is one that trying again may mend.
+    pub(super) fn refuse_for_fds(&mut self, error: &Error) {
+        if error.kind() == ErrorKind::LimitReached {
+            self.refuse(Refusal::Files);
+        }
     }
 
     pub(crate) fn refuse(&mut self, why: Refusal) {

@@ -98,6 +98,11 @@ impl SocketLink for Tcp {
         }
         match net::connect(&socket, &address) {
             Ok(()) | Err(Errno::INPROGRESS) => Ok(socket),
+            Err(Errno::ADDRNOTAVAIL) => {
+                let detail = "this host has no address or free port to connect from; check its \
+                              interfaces, and `net.ipv4.ip_local_port_range`";
+                Err(Error::new(ErrorKind::Unreachable, detail))
+            }
             Err(cause) => Err(Error::system("connect", cause)),
         }
     }
