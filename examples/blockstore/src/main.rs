@@ -2,6 +2,7 @@
 
 use anyhow::{Result, ensure};
 use clap::{Args, Parser};
+use std::io::{Write, stderr, stdout};
 use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Duration;
@@ -116,7 +117,7 @@ impl DiskFlags {
 
 fn scrub(flags: DiskFlags) -> Result<()> {
     let findings = disk::scrub(&flags.options(false, false)?)?;
-    println!("scrubbed: {findings}");
+    writeln!(stdout(), "scrubbed: {findings}")?;
     ensure!(findings.lost == 0, "some blocks have no good copy; write the bytes named above again");
     ensure!(findings.is_clean(), "the scrub is unfinished; see to the nodes named above");
     Ok(())
@@ -134,7 +135,9 @@ fn parse_size(text: &str) -> Result<u64, String> {
         return Err("there is a gap in the number; write a size such as 512M or 1.5G".into());
     }
     let size = parse_size::Config::new().with_binary().parse_size(text.trim());
-    size.map_err(|error| format!("{error}; write a size such as 512M or 1G"))
+    let size = size.map_err(|error| format!("{error}; write a size such as 512M or 1G"))?;
+    // 1.1G is no whole number of bytes either, and qemu cannot write a last sector that is short.
+    Ok(size.checked_next_multiple_of(disk::SECTOR).filter(|_| text.contains('.')).unwrap_or(size))
 }
 
 fn parse_time(text: &str) -> Result<Duration, String> {
@@ -150,9 +153,10 @@ fn parse_time(text: &str) -> Result<Duration, String> {
 
 fn main() -> ExitCode {
     let command = Command::parse();
-    let log = tracing_subscriber::fmt().with_writer(std::io::stderr);
-    log.with_target(false).with_ansi(false).init();
-    let announce = |address: &str| println!("listening on {address}");
+    let log = tracing_subscriber::fmt().with_writer(stderr);
+    // A full disk or a closed pipe must cost only the lines.
+    log.with_target(false).with_ansi(false).log_internal_errors(false).init();
+    let announce = |address: &str| _ = writeln!(stdout(), "listening on {address}");
     let result = match command {
         Command::Node { listen, dir, access } => access
             .secrets(&listen)
@@ -163,7 +167,7 @@ fn main() -> ExitCode {
         Command::Scrub(flags) => scrub(flags),
     };
     if let Err(error) = &result {
-        eprintln!("verbring-blockstore: {error:#}");
+        _ = writeln!(stderr(), "verbring-blockstore: {error:#}");
     }
     ExitCode::from(u8::from(result.is_err()))
 }
@@ -177,6 +181,7 @@ mod tests {
         for text in ["1.5G", "1.5 gib", " 1536M ", "1_536mb"] {
             assert_eq!(parse_size(text), Ok(3 << 29), "{text}");
         }
+        assert_eq!([parse_size("1.1G"), parse_size("1001")], [Ok(1_181_116_416), Ok(1001)]);
         for text in ["90", "90S", "90000MS", "1M 30S", "90 Sec"] {
             assert_eq!(parse_time(text), Ok(Duration::from_secs(90)), "{text}");
         }

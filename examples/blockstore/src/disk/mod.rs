@@ -42,6 +42,8 @@ pub use sweep::Findings;
 /// Writes under way at once, and other pieces. They are counted apart so that writes that wait
 /// for a frozen node leave room for reads.
 const WINDOW: usize = 256;
+/// What hypervisors round a disk's size up to.
+pub const SECTOR: u64 = 512;
 
 /// Which disk to open.
 #[derive(Clone, Debug)]

@@ -2,7 +2,7 @@
 
 use super::nodes::Nodes;
 use super::peer::{Peer, Standing};
-use super::{Options, join};
+use super::{Options, SECTOR, join};
 use crate::protocol::{Report, Step};
 use crate::record::{Held, Layout, MAX_SIZE, Record, check_name, random_id};
 use anyhow::{Context, Result, bail, ensure};
@@ -22,6 +22,7 @@ impl Options {
         if let Some(size) = self.size.filter(|size| !(1..=MAX_SIZE).contains(size)) {
             bail!("a disk cannot have {size} bytes; ask for 1 to 1P");
         }
+        ensure!(nodes != 0, "--nodes is empty; give one address for each node");
         ensure!(nodes <= MAX_REPLICAS, "{nodes} nodes are too many; name at most {MAX_REPLICAS}");
         self.copies.map_or(Ok(()), |copies| check_copies(copies, nodes))?;
         let allowed = Duration::from_millis(10)..=Duration::from_secs(86_400);
@@ -128,7 +129,9 @@ fn find(peers: &[Peer], options: &Options) -> Result<Option<Record>> {
 }
 
 fn check_layout(Layout { size, copies, nodes, .. }: &Layout, options: &Options) -> Result<()> {
-    if let Some(asked) = options.size.filter(|asked| asked != size) {
+    if let Some(asked) =
+        options.size.filter(|asked| ![*size, size.next_multiple_of(SECTOR)].contains(asked))
+    {
         bail!("it has {size} bytes, not {asked}; pass --size {size}");
     }
     if let Some(asked) = options.copies.filter(|asked| asked != copies) {

@@ -18,7 +18,7 @@ use std::collections::VecDeque;
 use std::io::ErrorKind::{AddrInUse, ConnectionRefused, WouldBlock};
 use std::io::Read;
 use std::os::fd::AsFd;
-use std::os::unix::fs::FileTypeExt;
+use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::Path;
 use std::time::{Duration, Instant};
 use std::{fs, io};
@@ -99,7 +99,10 @@ impl<'a> Gateway<'a> {
         // Sessions that wait for the disk or its pool try again on every turn, each in turn first.
         self.sessions.rotate_left(self.sessions.len().min(1));
         let mut is_busy = false;
+        let gone = self.sessions.iter().filter(|session| session.has_left_requests());
+        let first_gone = gone.map(|session| session.token).min();
         self.sessions.retain_mut(|session| {
+            session.is_held_back = first_gone.is_some_and(|gone| gone < session.token);
             let has_more = session.advance(&mut self.disk, registry);
             if let Err(error) = &has_more
                 && error.kind() == io::ErrorKind::InvalidData
@@ -109,6 +112,7 @@ impl<'a> Gateway<'a> {
             let stays = has_more.is_ok() && !session.is_over();
             // One that leaves may free a buffer that another waits for.
             is_busy |= !stays || has_more.is_ok_and(|has_more| has_more);
+            is_busy |= first_gone == Some(session.token) && !session.has_left_requests();
             stays
         });
         if is_busy { Some(Duration::ZERO) } else { self.disk.arm() }
@@ -139,6 +143,11 @@ impl<'a> Gateway<'a> {
 struct Socket<'a> {
     listener: UnixListener,
     path: &'a Path,
+    file: (u64, u64),
+}
+
+fn identity(path: &Path) -> io::Result<(u64, u64)> {
+    fs::symlink_metadata(path).map(|file| (file.dev(), file.ino()))
 }
 
 impl<'a> Socket<'a> {
@@ -156,13 +165,16 @@ impl<'a> Socket<'a> {
             }
             bound => bound?,
         };
-        Ok(Self { listener, path })
+        Ok(Self { listener, path, file: identity(path)? })
     }
 }
 
 impl Drop for Socket<'_> {
     fn drop(&mut self) {
-        let _ = fs::remove_file(self.path);
+        // A successor may have put its own there.
+        if identity(self.path).is_ok_and(|file| file == self.file) {
+            let _ = fs::remove_file(self.path);
+        }
     }
 }
 

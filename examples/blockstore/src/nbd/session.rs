@@ -59,6 +59,9 @@ pub(super) struct Session<'a> {
     outbox: Outbox,
     phase: Phase,
     winds_down: bool,
+    has_hung_up: bool,
+    /// Whether its requests wait until the disk has those of a dead client, which could undo them.
+    pub is_held_back: bool,
     /// The header or option that is being read.
     message: Vec<u8>,
     /// The piece of a write that is being read.
@@ -85,6 +88,8 @@ impl<'a> Session<'a> {
             outbox,
             phase: Phase::Handshake(handshake),
             winds_down: false,
+            has_hung_up: false,
+            is_held_back: false,
             message: Vec::new(),
             payload: None,
             requests: HashMap::new(),
@@ -96,6 +101,13 @@ impl<'a> Session<'a> {
     pub(super) fn notice(&mut self, event: &mio::event::Event) {
         self.input.readable |= event.is_readable() || event.is_read_closed();
         self.writable |= event.is_writable() || event.is_write_closed();
+        // Not one that has only shut its sending side: it could leave its replies unread for ever.
+        self.has_hung_up |= event.is_read_closed() && event.is_write_closed();
+    }
+
+    /// Whether its client is gone, and may have sent more than the disk has been given.
+    pub(super) fn has_left_requests(&self) -> bool {
+        self.has_hung_up && !matches!(self.phase, Phase::Closing)
     }
 
     /// Refuses further requests and options.
@@ -224,7 +236,7 @@ impl<'a> Session<'a> {
         let tag = Tag { session: self.token, request: self.newest, offset };
         // Once a request has failed the rest of it is skipped, but a payload must still be read.
         let submits = error.is_none() && (len > 0 || verb == Verb::Flush);
-        if submits && !disk.has_room(verb) {
+        if submits && (self.is_held_back || !disk.has_room(verb)) {
             return Ok(false);
         }
         if verb == Verb::Write && len > 0 {

@@ -134,6 +134,23 @@ fn a_write_that_was_frozen_in_flight_never_undoes_a_later_one() {
     }
 }
 
+#[test]
+fn what_a_dead_client_had_sent_never_undoes_its_successors_write() {
+    let mut cluster = Cluster::in_memory(Link::Shm, 3);
+    let (mut dead, far) = (cluster.create("--size 4G --timeout 60s"), 4095 * MIB);
+    cluster.signal(0, Signal::STOP);
+    (0..256).for_each(|nth| _ = dead.send_write(0, nth * 4096, b"old"));
+    dead.send(TRIM, 0, 0, 4096 * MIB - 4096);
+    drop(dead);
+    let mut successor = cluster.client();
+    successor.send_write(0, far, b"new");
+    cluster.signal(0, Signal::CONT);
+    successor.answer().unwrap();
+    // This one is behind all that is left of the trim.
+    successor.call(TRIM, 0, 0, far).unwrap();
+    successor.assert_holds(far, b"new");
+}
+
 /// More is written than the gateway's pool holds, and none of it can leave.
 #[test]
 fn writes_that_fill_the_pool_behind_a_frozen_node_stop_no_reads_and_leak_nothing() {

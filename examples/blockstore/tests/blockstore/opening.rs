@@ -24,6 +24,7 @@ fn a_disk_opens_only_as_it_was_created() {
         (disk("8M", 2, &[&a, &b, &b]), "the same node"),
         (disk("8M", 2, &[&a, &b, "smh://c"]), "smh://c"),
         (disk("8M", 4, &[&a, &b, &c]), "between 1 and 3"),
+        (disk("8M", 2, &[""]), "--nodes is empty"),
         (disk("0", 2, &[&a, &b, &c]), "cannot have 0 bytes"),
         (disk("8M", 2, &[&*a; 33]), "at most 32"),
     ] {
@@ -121,4 +122,23 @@ fn a_second_gateway_deposes_the_first_unless_it_wants_the_same_socket() {
     assert_eq!(first.write(0, b"stale"), Err(EIO));
     assert_eq!(first.read(0, 5), Err(EIO));
     Nbd::open(&socket).assert_holds(0, b"first");
+}
+
+#[test]
+fn a_gateway_leaves_its_successors_socket_alone() {
+    let mut cluster = Cluster::in_memory(Link::Shm, 3);
+    drop(cluster.create("--size 8M"));
+    std::fs::remove_file(cluster.path("nbd")).unwrap();
+    let _successor = cluster.try_gateway("").unwrap();
+    cluster.stop_gateway();
+    cluster.client().write(0, b"served").unwrap();
+}
+
+#[test]
+fn a_log_that_cannot_be_written_costs_only_its_lines() {
+    let mut cluster = Cluster::in_memory(Link::Shm, 3);
+    std::os::unix::fs::symlink("/dev/full", cluster.path("gateway.log")).unwrap();
+    let written = cluster.create("--size 8M").write(0, b"served");
+    std::fs::remove_file(cluster.path("gateway.log")).unwrap();
+    written.unwrap();
 }
