@@ -1308,7 +1308,7 @@ int vr_context_run_loop(struct vr_context *context);
 
 /**
  * Ends the present run of the loop, or else the next. Safe from any thread or signal handler,
- * whatever the context is doing.
+ * whatever the context is doing. Once the loop has ended, its thread may drop the context at once.
  */
 int vr_context_stop_loop(const struct vr_context *context);
 
@@ -1890,7 +1890,7 @@ int vr_ring_waker(struct vr_ring *ring, struct vr_waker **waker);
 int vr_waker_wake(const struct vr_waker *waker);
 
 /**
- * Gives the handle up.
+ * Gives the handle up. A vr_waker_wake() whose completion has been seen need not have returned yet.
  */
 int vr_waker_drop(struct vr_waker *waker);
 

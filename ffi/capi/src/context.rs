@@ -4,12 +4,13 @@ use crate::client::{vr_client, write_stats};
 use crate::config::{read_config, read_context_config, vr_config, vr_context_config};
 use crate::error::{Failure, invalid, number, status};
 use crate::handle::{create, get, handle, take};
+use crate::signalled::Signalled;
 use std::ffi::{c_char, c_int};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, AsRawFd};
-use std::sync::{Mutex, MutexGuard};
+use std::sync::{Mutex, MutexGuard, PoisonError, TryLockError};
 use std::time::Duration;
-use verbring::{Context, ContextHandle, Runtime};
+use verbring::{Context, ContextHandle, Error, ErrorKind, Runtime};
 
 /// One reactor, which the application drives. Its clients' rings do not drive it.
 pub struct vr_context;
@@ -18,18 +19,25 @@ handle!(vr_context => Driven, tag 2);
 pub(crate) struct Driven {
     /// Never waited for: it only notices a second thread, such as during `run_loop`.
     context: Mutex<Context>,
-    handle: ContextHandle,
+    handle: Signalled<ContextHandle>,
 }
 
 pub(crate) fn exclusive(context: Option<&vr_context>) -> Result<MutexGuard<'_, Context>, Failure> {
-    let in_use = |_| invalid("another thread is using the context; stop its loop first");
-    get(context)?.context.try_lock().map_err(in_use)
+    let driven = get(context)?;
+    match driven.context.try_lock() {
+        Ok(context) => Ok(context),
+        // After a panic it still has to be dropped.
+        Err(TryLockError::Poisoned(context)) => Ok(context.into_inner()),
+        Err(_) if driven.handle.is_inherited() => Err(Error::from(ErrorKind::Detached).into()),
+        Err(_) => Err(invalid("another thread is using the context; stop its loop first")),
+    }
 }
 
 fn take_context(context: Option<&mut vr_context>) -> Result<Context, Failure> {
     drop(exclusive(context.as_deref())?);
+    get(context.as_deref())?.handle.settle();
     let driven = take(context.map_or(std::ptr::null_mut(), std::ptr::from_mut))?;
-    Ok(driven.context.into_inner().expect("it was just locked"))
+    Ok(driven.context.into_inner().unwrap_or_else(PoisonError::into_inner))
 }
 
 /// A null `config` means the defaults.
@@ -42,7 +50,7 @@ pub unsafe extern "C" fn vr_context_new(
         create(context, || {
             // SAFETY: C passes a config or null.
             let context = Context::new(unsafe { read_context_config(config) }?)?;
-            Ok(Driven { handle: context.handle(), context: Mutex::new(context) })
+            Ok(Driven { handle: Signalled::new(context.handle()), context: Mutex::new(context) })
         })
     })
 }
@@ -89,17 +97,17 @@ pub extern "C" fn vr_context_run_loop(context: Option<&mut vr_context>) -> c_int
 }
 
 /// Ends the present run of the loop, or else the next. Safe from any thread or signal handler,
-/// whatever the context is doing.
+/// whatever the context is doing. Once the loop has ended, its thread may drop the context at once.
 #[unsafe(no_mangle)]
 pub extern "C" fn vr_context_stop_loop(context: Option<&vr_context>) -> c_int {
-    status(|| get(context).map(|driven| driven.handle.stop_loop()))
+    status(|| get(context).map(|driven| driven.handle.signal(ContextHandle::stop_loop)))
 }
 
 /// Makes the context's fd readable. Safe wherever vr_context_stop_loop() is. vr_context_poll() takes the
 /// wake-up, and so does a vr_context_arm() that returns 0: after either, look for your own work again.
 #[unsafe(no_mangle)]
 pub extern "C" fn vr_context_wake(context: Option<&vr_context>) -> c_int {
-    status(|| get(context).map(|driven| driven.handle.wake()))
+    status(|| get(context).map(|driven| driven.handle.signal(ContextHandle::wake)))
 }
 
 /// As vr_client_stats(), for all the context's clients.

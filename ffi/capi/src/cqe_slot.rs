@@ -153,6 +153,8 @@ impl CqeSlot {
         let held = self.held();
         let Unsent { user_data, connection, code: result, .. } = unsent;
         held.view = vr_completion { user_data, connection, result, ..held.view };
+        // The last request's deadline and level are not this one's.
+        held.completion.result = Ok(Event::Done);
         (held.unsent, held.shown) = (Some(unsent), Shown::Owner);
     }
 

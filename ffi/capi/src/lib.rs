@@ -23,6 +23,7 @@ mod ring;
 mod security;
 mod server;
 mod shared_ring;
+mod signalled;
 mod small;
 mod table;
 mod waker;

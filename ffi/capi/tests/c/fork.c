@@ -1,5 +1,6 @@
 /* A forked child gets an error from its parent's handles, and can start afresh: fork MODE ECHO_ADDRESS. */
 #include "test.h"
+#include <pthread.h>
 #include <sys/wait.h>
 
 #define DETACHED(call) CHECK((call) == VR_ERROR_DETACHED)
@@ -8,6 +9,14 @@ static void call(vr_ring *ring, vr_connection connection)
 {
     vr_op_call(vr_ring_entry(ring), connection);
     EXPECT(ring, VR_EVENT_REPLY);
+}
+
+static void *run_loop(void *context)
+{
+    /* The main thread has it for a moment whenever it looks. */
+    while (vr_context_run_loop(context) == VR_ERROR_INVALID_INPUT)
+        ;
+    return NULL;
 }
 
 int main(int argc, char **argv)
@@ -20,7 +29,8 @@ int main(int argc, char **argv)
     vr_buf *kept, *exposed;
     vr_region *region;
     vr_shared_ring *shared;
-    vr_context *context;
+    vr_context *context, *running;
+    pthread_t runner;
     vr_runtime *runtime;
     vr_completion *completion;
     vr_op nop;
@@ -32,6 +42,10 @@ int main(int argc, char **argv)
     OK(vr_shared_ring_new(client, &shared));
     OK(vr_context_new(NULL, &context));
     OK(vr_runtime_start(NULL, &runtime));
+    OK(vr_context_new(NULL, &running));
+    CHECK(!pthread_create(&runner, NULL, run_loop, running));
+    while (vr_context_fd(running) >= 0)
+        usleep(1000);
     char *bytes = vr_buf_data(kept);
 
     pid_t child = fork();
@@ -53,6 +67,7 @@ int main(int argc, char **argv)
         CHECK(!vr_context_poll(context) && !vr_context_run_loop(context));
         DETACHED(vr_context_attach(context, &config, &other));
         DETACHED(vr_context_shutdown(context, 1000 * SECOND));
+        DETACHED(vr_context_shutdown(running, 1000 * SECOND));
         DETACHED(vr_runtime_attach(runtime, &config, &other));
         DETACHED(vr_runtime_stats(runtime, NULL, 0));
         DETACHED(vr_runtime_shutdown(runtime, 1000 * SECOND));
@@ -63,6 +78,7 @@ int main(int argc, char **argv)
         _exit(0);
     }
     CHECK(waitpid(child, &status, 0) == child && status == 0);
+    CHECK(!vr_context_stop_loop(running) && !pthread_join(runner, NULL));
     CHECK(!strcmp(bytes, "parent"));
     call(ring, connection);
     return 0;
