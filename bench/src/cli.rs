@@ -309,7 +309,7 @@ pub(crate) fn has_rdma_device() -> bool {
 pub fn main() -> ExitCode {
     let command = verbring_cli::parse::<Cli>().command;
     let log = tracing_subscriber::fmt().with_max_level(tracing::Level::WARN);
-    log.without_time().with_ansi(false).with_writer(io::stderr).init();
+    log.without_time().with_ansi(false).with_writer(io::stderr).log_internal_errors(false).init();
     let is_child = matches!(command, Some(Command::OwnServer { .. } | Command::OwnDaemon { .. }));
     let result = match command {
         None => commands::tour(),

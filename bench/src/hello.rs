@@ -36,7 +36,8 @@ pub(crate) struct Hello {
 
 impl Hello {
     pub(crate) fn new(case: &Case, first: u64) -> Self {
-        let short = |number: usize| U32::new(number as u32);
+        // The server refuses what is too large.
+        let short = |number: usize| U32::new(number.try_into().unwrap_or(u32::MAX));
         Self {
             greeting: GREETING,
             first: first.into(),

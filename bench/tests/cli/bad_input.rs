@@ -81,6 +81,8 @@ fn a_server_that_lacks_room_says_so() {
     let (_server, address) = Bench::serve("shm", "");
     let greedy = Bench::start(&format!("run {address} --op read -s 16M --connections 20"));
     assert_refused(greedy.end(), "lower --size");
+    let vast = Bench::start(&format!("run {address} --op write --verify -s 128k -q 32768"));
+    assert_refused(vast.end(), "lower --");
 }
 
 #[test]

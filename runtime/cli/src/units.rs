@@ -19,7 +19,7 @@ fn number_and_unit(text: &str) -> Option<(f64, String)> {
 fn scaled(text: &str, base: f64, endings: &[&str]) -> Option<f64> {
     let (value, unit) = number_and_unit(text)?;
     let prefix = endings.iter().find_map(|ending| unit.strip_suffix(ending)).unwrap_or(&unit);
-    let power = ["", "k", "m", "g"].iter().position(|known| *known == prefix)?;
+    let power = ["", "k", "m", "g", "t"].iter().position(|known| *known == prefix)?;
     Some(value * base.powi(power as i32))
 }
 
@@ -93,7 +93,7 @@ fn show(mut value: f64, base: f64, units: &[&str]) -> String {
 
 /// Such as `4 KiB`.
 pub fn bytes(bytes: f64) -> String {
-    show(bytes, KIB, &["B", "KiB", "MiB", "GiB"])
+    show(bytes, KIB, &["B", "KiB", "MiB", "GiB", "TiB"])
 }
 
 /// Such as `1.25 µs`.
@@ -115,7 +115,7 @@ mod tests {
         for text in ["4096", "4k", "4K", "4KiB", "4 kb", "4_096", "4096B"] {
             assert_eq!(parse_size(text), Ok(4096), "{text}");
         }
-        assert_eq!(parse_size("1.5 MiB"), Ok(3 << 19));
+        assert_eq!([parse_size("1.5 MiB"), parse_size("1T")], [Ok(3 << 19), Ok(1 << 40)]);
         assert_eq!(parse_time("500ms"), Ok(Duration::from_millis(500)));
         assert_eq!(parse_time("2"), parse_time("2s"));
         assert_eq!(
