@@ -2,7 +2,7 @@
 
 use crate::support::{Expect, KIB, MAX_MESSAGE, Side};
 use crate::{SECOND, on, on_every_profile};
-use verbring::sim::{Fault, Objects, Profile};
+use verbring::sim::{DeviceCall, Fault, Objects, Profile};
 use verbring::{BulkPath, ErrorKind, Op};
 
 #[test]
@@ -96,4 +96,18 @@ fn a_broken_queue_costs_its_connections_and_no_more() {
             net.until("one set of queues is left", || b.objects().domains == 1);
         });
     }
+}
+
+#[test]
+fn a_large_cq_that_memlock_has_no_room_for_gives_way_to_small_ones() {
+    on(Profile::Mlx5, |net| {
+        let [client, server] = [(); 2].map(|()| net.end_with(|it| it.max_connections = 100));
+        let listener = server.listen();
+        client.connect(&server, &listener);
+        client.inject(Fault::Fail { call: DeviceCall::CreateCq, after: 0 });
+        (0..70).for_each(|_| _ = client.connect(&server, &listener));
+        let last = client.connect(&server, &listener);
+        assert_eq!([&client, &server].map(|it| it.objects().completion_queues), [3, 2]);
+        Side::new(client, last.0).ping(&Side::new(server, last.1));
+    });
 }

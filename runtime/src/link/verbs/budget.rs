@@ -94,11 +94,13 @@ impl Plan {
     }
 
     /// The QP indexes and the entries of the CQ that starts at `first`. Each CQ costs every poll a
-    /// little, and its memory counts against memlock, so they start small and grow quickly.
-    pub(super) fn cq_from(&self, first: QpIndex) -> (usize, usize) {
+    /// little, and its memory counts against memlock, so they start small, and grow quickly
+    /// unless one `is_frugal`.
+    pub(super) fn cq_from(&self, first: QpIndex, is_frugal: bool) -> (usize, usize) {
         let first = usize::from(first);
+        let most = if is_frugal { 32 } else { (8 * first).max(32) };
         let mut entries = if first < self.shared_qps { self.srq_entries } else { 0 };
-        let fitting = (first..self.qp_indexes).take((8 * first).max(32)).take_while(|&qp_index| {
+        let fitting = (first..self.qp_indexes).take(most).take_while(|&qp_index| {
             let receives = if qp_index < self.shared_qps { 0 } else { self.own_depth(qp_index) };
             let more = entries + self.send_depth + receives;
             let fits = more <= self.max_cq_entries;
@@ -183,7 +185,7 @@ mod tests {
             prop_assert!(plan.srq_entries + own <= FLOOR * plan.qp_indexes + LENDABLE + REFILL);
             let mut first = 0;
             while first < plan.qp_indexes {
-                let (qp_indexes, entries) = plan.cq_from(first as QpIndex);
+                let (qp_indexes, entries) = plan.cq_from(first as QpIndex, false);
                 prop_assert!(qp_indexes > 0 && entries <= max_cq_entries as usize);
                 first += qp_indexes;
             }

@@ -249,20 +249,23 @@ impl DeviceResources {
             elements: 0,
             inline: 0,
         };
-        let mut step = self.inline_step;
+        let (mut step, mut lacked_memory) = (self.inline_step, false);
         loop {
             let most_inline;
             (request.elements, most_inline) = self.elements_for(INLINE_STEPS[step]);
             request.inline = INLINE_STEPS[step].min(most_inline);
             match provider.create_qp(endpoint, &request) {
                 Ok(qp) => {
-                    self.inline_step = step;
+                    // A want of memory says nothing of what the next queue pair can have.
+                    self.inline_step = if lacked_memory { self.inline_step } else { step };
                     return Ok(NewQp { inline: qp.inline.min(most_inline), ..qp });
                 }
                 Err(cause) if request.inline == 0 => {
                     return Err(queue_error(provider, "a queue pair", cause));
                 }
-                Err(_) => step += 1,
+                Err(cause) => {
+                    (step, lacked_memory) = (step + 1, lacked_memory || is_memlock(&cause))
+                }
             }
         }
     }
@@ -282,9 +285,16 @@ impl DeviceResources {
         if let Some(&(cq, _)) = self.cqs.iter().find(|cq| usize::from(qp_index) < cq.1) {
             return Ok(cq);
         }
-        let (qp_indexes, entries) = self.plan.cq_from(qp_index);
-        let cq = provider.create_cq(self.device, self.channel.0, entries as u32);
-        let cq = cq.map_err(|cause| queue_error(provider, "a completion queue", cause))?;
+        let [generous, frugal] = [false, true].map(|it| self.plan.cq_from(qp_index, it));
+        let mut create = |size: (usize, usize)| {
+            provider.create_cq(self.device, self.channel.0, size.1 as u32).map(|cq| (cq, size))
+        };
+        let made = match create(generous) {
+            Err(cause) if is_memlock(&cause) && frugal != generous => create(frugal),
+            made => made,
+        };
+        let (cq, (qp_indexes, entries)) =
+            made.map_err(|cause| queue_error(provider, "a completion queue", cause))?;
         self.cqs.push((cq, usize::from(qp_index) + qp_indexes));
         self.notify(Notice::Cq { cq, entries });
         Ok(cq)

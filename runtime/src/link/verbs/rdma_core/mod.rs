@@ -28,6 +28,8 @@ use std::ptr::null_mut;
 use std::sync::{Arc, OnceLock};
 use verbring_sys::*;
 
+type Destructor<T> = unsafe extern "C" fn(*mut T) -> c_int;
+
 /// A device on which this provider has protection domains.
 struct OpenDevice {
     domains: usize,
@@ -123,13 +125,19 @@ impl RdmaCore {
         handle as *mut T
     }
 
-    fn destroy<T: 'static>(&mut self, handle: usize, how: unsafe extern "C" fn(*mut T) -> c_int) {
+    /// Returns whether it could. A device that is being removed refuses everything.
+    fn try_destroy<T: 'static>(&mut self, handle: usize, how: Destructor<T>) -> bool {
         // SAFETY: the object is alive, is forgotten here, and has no unacknowledged event of ours.
         let status = unsafe { how(self.live(handle)) };
         self.objects.remove(&handle);
         if status != 0 {
             tracing::debug!(status, object = std::any::type_name::<T>(), "not destroyed");
         }
+        status == 0
+    }
+
+    fn destroy<T: 'static>(&mut self, handle: usize, how: Destructor<T>) {
+        self.try_destroy(handle, how);
     }
 
     fn id(&self, endpoint: Endpoint) -> *mut rdma_cm_id {

@@ -329,7 +329,13 @@ impl Provider for RdmaCore {
     }
 
     fn destroy_channel(&mut self, channel: Channel) {
-        self.destroy(channel.0, self.library.ibv_destroy_comp_channel);
+        // SAFETY: a live channel.
+        let fd = unsafe { (*self.live::<ibv_comp_channel>(channel.0)).fd };
+        // It stays open behind a CQ that could not be destroyed, and a removed device's is readable for ever.
+        if !self.try_destroy(channel.0, self.library.ibv_destroy_comp_channel) {
+            // SAFETY: the channel is forgotten, so nothing else uses or closes its fd.
+            unsafe { libc::close(fd) };
+        }
     }
 
     fn create_cq(&mut self, device: Device, channel: Channel, entries: u32) -> Result<Cq> {

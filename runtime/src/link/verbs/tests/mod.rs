@@ -10,6 +10,8 @@ use crate::config::{Bulk, Config};
 use crate::error::ErrorKind;
 use crate::info::BulkPath;
 use crate::link::setup::Target;
+use crate::link::verbs::device::{Event, Provider};
+use crate::link::verbs::rdma_core::RdmaCore;
 use crate::memory::{Mapping, POOL, Placement, Span};
 use crate::wire::{Access, HEAD, MAX_FRAME, PIECE, Progress, Remote};
 use rig::{POOL_BYTES, Rig, address};
@@ -271,6 +273,28 @@ fn a_completion_wakes_a_sleeper() {
     assert!(readable(&mut rig, 60));
     rig.server.nic().clear_fd();
     assert!(!readable(&mut rig, 0));
+}
+
+/// A hardware device that is being removed fails to destroy its CQs.
+#[test]
+#[ignore = "needs an RDMA device at VERBRING_TEST_RDMA"]
+fn a_channel_is_closed_even_if_its_cq_is_left() {
+    let mut provider = RdmaCore::open().unwrap();
+    let local = (address("VERBRING_TEST_RDMA"), 1).into();
+    let (endpoint, since) = (provider.resolve_address(None, local).unwrap(), Instant::now());
+    while !matches!(provider.next_event(), Some(Event::AddressResolved(_))) {
+        assert!(since.elapsed() < Duration::from_secs(60));
+    }
+    let device = provider.device(endpoint).unwrap().0;
+    let (channel, fd) = provider.create_channel(device).unwrap();
+    provider.create_cq(device, channel, 16).unwrap();
+    let is_open = || {
+        let file = std::fs::read_link(format!("/proc/self/fd/{}", fd.unwrap()));
+        file.is_ok_and(|file| file.to_string_lossy().contains("infinibandevent"))
+    };
+    assert!(is_open());
+    provider.destroy_channel(channel);
+    assert!(!is_open());
 }
 
 #[test]
