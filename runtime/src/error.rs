@@ -227,6 +227,10 @@ impl Error {
         Self { facts: Facts { outcome, ..self.facts() }.pack(), ..self }
     }
 
+    pub(crate) fn reason(&self) -> Reason {
+        self.facts().reason
+    }
+
     pub(crate) fn with_reason(self, reason: Reason) -> Self {
         Self { facts: Facts { reason, ..self.facts() }.pack(), ..self }
     }
@@ -265,8 +269,13 @@ impl Error {
 impl ErrorKind {
     /// Whether a dial that failed so may succeed later, with nothing changed at this end.
     pub(crate) fn may_pass(self) -> bool {
-        use ErrorKind::{Closed, Exhausted, LimitReached, PeerLost, Refused, TimedOut, Unreachable};
-        matches!(self, Refused | Unreachable | PeerLost | Closed | TimedOut | LimitReached | Exhausted)
+        use ErrorKind::{
+            Closed, Exhausted, LimitReached, PeerLost, Refused, TimedOut, Unreachable,
+        };
+        matches!(
+            self,
+            Refused | Unreachable | PeerLost | Closed | TimedOut | LimitReached | Exhausted
+        )
     }
 }
 

@@ -15,6 +15,8 @@ pub(crate) const DEEPEST_REPLY: u8 = LEVELS as u8 - 1;
 /// in a cycle that only the deeper ones behind them can break.
 pub(crate) const JAM: u64 = 200_000_000;
 
+/// An operation's id starts with this many bits of its index among the slots of all its client's rings.
+pub(crate) const INDEX_BITS: u32 = 24;
 /// An operation's id has its level in three bits from here on.
 pub(crate) const ID_SHIFT: u32 = 25;
 pub(crate) const ID_MASK: u64 = 7 << ID_SHIFT;

@@ -190,6 +190,9 @@ pub(crate) trait Wire {
         unreachable!("this link reads into no memory")
     }
 
+    /// Nobody wants the bytes of the reads with such tags. They are still reported, perhaps sooner.
+    fn abandon_reads(&mut self, _is_unwanted: &dyn Fn(u64) -> bool) {}
+
     /// As [`Self::read`], into a region: its owner keeps what lands even if the connection ends.
     fn read_into_region(&mut self, from: Remote, into: Span, tag: u64) -> Result<Progress> {
         self.read(from, into, tag)

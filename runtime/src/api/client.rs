@@ -1,5 +1,6 @@
 //! An application's attachment to a context.
 
+use super::describe::is_in_shared_memory;
 use super::handles::{Connection, Request};
 use super::memory::{Added, MemoryIds, TakenId};
 use super::pool::Pool;
@@ -51,6 +52,12 @@ pub(crate) trait Host: Send + Sync {
     ) -> Result<bool>;
 
     fn stats(&self) -> Result<Stats>;
+
+    /// For a reactor in another process, after the client has hung up. Returns whether it has let go of
+    /// the client's memory in good time.
+    fn await_release(&self) -> bool {
+        true
+    }
 
     /// For a reactor that the client's own rings drive.
     fn driver(&self) -> Option<Arc<dyn Driver>> {
@@ -176,13 +183,23 @@ impl Drop for Shared {
     fn drop(&mut self) {
         if self.pool.fork_guard.is_parent() {
             let (states, _) = self.idle.get_mut().unwrap_or_else(PoisonError::into_inner);
+            let in_use = states.iter_mut().flat_map(|state| state.slots.take_heap_buffers());
+            let mut in_use = Vec::from_iter(in_use);
             if let Some(retained) = &self.retained {
-                let in_use = states.iter_mut().flat_map(|state| state.slots.take_heap_buffers());
-                lock(retained).extend(in_use.map(|buffers| Box::new(buffers) as Box<dyn Send>));
+                lock(retained).extend(in_use.drain(..).map(|it| Box::new(it) as Box<dyn Send>));
             }
             // Buffers that were in flight are about to lose their slots: see `is_exclusive`.
             self.pool.segment.set_stopped();
             self.pool.doorbells[0].hang_up();
+            // An owner whose bytes lie in shared memory would use them again under a daemon.
+            let mut parts = in_use.iter().flat_map(|buffers| buffers.parts());
+            if parts.any(|part| is_in_shared_memory(&self.pool, part)) && !self.host.await_release()
+            {
+                tracing::warn!(
+                    "the daemon has not let go of some buffers, so they are never dropped"
+                );
+                std::mem::forget(in_use);
+            }
         }
     }
 }
@@ -272,8 +289,8 @@ impl Client {
     }
 
     /// Whether the caller has given a request up, or its connection is gone, so that a reply would
-    /// be dropped. `true` is certain. `false` is advice: the news may be on its way, or have been
-    /// crowded out by other cancels.
+    /// be dropped. `true` is certain. `false` is advice: the news may be on its way, have been
+    /// crowded out by other cancels, or be over five minutes old.
     pub fn is_cancelled(&self, request: Request) -> bool {
         let Request { connection, session, id } = request;
         !self.0.0.is_attached() || self.0.0.info.is_cancelled(connection.0, session, id)

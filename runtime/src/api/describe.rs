@@ -109,6 +109,8 @@ fn describe(pool: &Pool, buffers: &Buffers, len: usize, is_urgent: bool) -> Resu
                 .filter(|part| extent(inner, part).is_none())
                 .try_for_each(|part| check(inner, part))?;
             pool.0.warn_of_copies();
+            // The copy may need all of the arena.
+            drop(table);
             return Ok(Described::of(
                 if is_urgent { pool.alloc_reply(len) } else { pool.alloc(len) }?,
                 false,
@@ -180,6 +182,12 @@ fn heap_extent(pool: &Arc<PoolInner>, heap: &HeapBuf) -> Option<Extent> {
         None => (pool.shares_heap && address < Extent::MAX_OFFSET)
             .then(|| Extent::new(HEAP, address, len)),
     }
+}
+
+/// Whether it is a `HeapBuf` whose very bytes a daemon is given.
+pub(super) fn is_in_shared_memory(pool: &Arc<PoolInner>, part: &Part) -> bool {
+    let is_added = part.added().is_some_and(|added| added.is_reachable);
+    matches!(part, Part::Heap(heap) if is_added || heap_extent(pool, heap).is_some())
 }
 
 /// For a part that has no extent: says why, unless it is only out of the reactor's reach.

@@ -114,12 +114,12 @@ impl Memory {
     /// Names `len` bytes, at most 2 GiB, as a body or destination.
     pub fn slice(&self, offset: usize, len: usize) -> Result<MemorySlice> {
         self.shared_span(offset, len)?;
-        let len = i32::try_from(len).map_err(|_| {
+        let len = u32::try_from(len).ok().filter(|&len| len <= 1 << 31).ok_or_else(|| {
             Error::new(
                 ErrorKind::TooLarge,
                 format_args!("a slice of {len} bytes is over 2 GiB; take several"),
             )
-        })? as u32;
+        })?;
         Ok(MemorySlice { added: Arc::clone(&self.0), offset, len })
     }
 

@@ -524,6 +524,12 @@ impl<'a> Op<'a> {
         self.with_flag(sqe_flags::TIMED)
     }
 
+    #[cfg(feature = "nonblocking")]
+    pub(crate) fn is_answer(&self) -> bool {
+        Opcode::from_number(self.entry.opcode)
+            .is_some_and(|it| it.ends_call() || it.answers_offer())
+    }
+
     pub(crate) fn has_completion(&self) -> bool {
         !matches!(self.extra, Extra::Cause(..))
     }

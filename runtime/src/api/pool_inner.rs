@@ -5,6 +5,7 @@ use super::buf::Buf;
 use super::bytes::Lent;
 use super::client::Attached;
 use super::high_water::HighWater;
+use super::region::LastExposures;
 use super::warming::Batch;
 use crate::error::Result;
 use crate::layout::{Release, ReleaseWriter, Segment};
@@ -21,6 +22,7 @@ pub(super) struct PoolInner {
     pub arena: Arena,
     pub line: AllocLine,
     pub lent: Lent,
+    pub last_exposures: LastExposures,
     high_water: HighWater,
     pub clock: Clock,
     /// Raised now and then for an embedded reactor, which is then to be polled. `Relaxed`: it guards
@@ -50,6 +52,7 @@ impl PoolInner {
             arena: geometry.send_arena(),
             line: AllocLine::new(geometry.send_general, config.forwarding),
             lent: Lent::default(),
+            last_exposures: LastExposures::default(),
             clock,
             pulse,
             high_water: HighWater::new(geometry.small_start() / PAGE),

@@ -5,7 +5,7 @@ use super::completion::{Completion, Event, Timing};
 use super::handles::{Connection, Offer, RegionHandle, Request};
 use super::pool_inner::{Block, Origin};
 use super::prepare::Prepared;
-use super::region::Region;
+use super::region::{LastExposures, Region};
 use super::ring_state::RingState;
 use super::slots::{Role, Slot, State};
 use crate::error::{Error, ErrorKind, Outcome, Reason, Result};
@@ -16,6 +16,7 @@ use crate::memory::PAGE;
 use crate::sys::monotonic;
 use std::hint::cold_path;
 use std::mem;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 impl RingState {
@@ -186,12 +187,15 @@ impl RingState {
                 // It has ended already, and its final completion follows.
                 _ => Event::Listening(String::new()),
             },
-            (Kind::Exposed, Role::Expose(bytes)) => Event::Exposed(Region {
-                bytes: bytes.clone(),
-                connection: Connection(entry.connection),
-                handle: RegionHandle(entry.value),
-                exposure: entry.session,
-            }),
+            (Kind::Exposed, Role::Expose(bytes)) => {
+                LastExposures::of(&self.pool, entry.session).store(entry.session, Relaxed);
+                Event::Exposed(Region {
+                    bytes: bytes.clone(),
+                    connection: Connection(entry.connection),
+                    handle: RegionHandle(entry.value),
+                    exposure: entry.session,
+                })
+            }
             _ => return Err(error()),
         })
     }

@@ -7,10 +7,12 @@ use super::pool_inner::{Block, PoolInner};
 use crate::error::{ErrorKind, Result};
 use crate::excess::{Excess, Measure};
 use crate::layout::Release;
+use crate::level::INDEX_BITS;
 use crate::memory::{SharedBytes, Span};
 use std::fmt;
-use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, OnceLock};
 
 /// A claim on a region's bytes.
 #[derive(Clone)]
@@ -50,6 +52,20 @@ impl Exposed {
             Self::Pool(block, len) if block.is_exclusive() => Some(Buf { block, len }),
             _ => None,
         }
+    }
+}
+
+/// The id of each slot's last exposure. A region outlives its exposure, and then may hold no slot or page
+/// of its own. The release queue has no room to hear of any number of those.
+#[derive(Default)]
+pub(super) struct LastExposures(OnceLock<Box<[AtomicU64]>>);
+
+impl LastExposures {
+    /// `Relaxed` will do: a stale id only releases an exposure that has ended.
+    pub(super) fn of(pool: &PoolInner, exposure: u64) -> &AtomicU64 {
+        let slots = pool.segment.geometry.rings * pool.segment.geometry.slots;
+        let make = || (0..slots).map(|_| AtomicU64::new(0)).collect();
+        &pool.last_exposures.0.get_or_init(make)[exposure as usize % (1 << INDEX_BITS)]
     }
 }
 
@@ -118,8 +134,9 @@ impl Region {
 
 impl Drop for Region {
     fn drop(&mut self) {
-        if self.exposure != 0 {
-            self.bytes.pool().release(Release::Region(self.exposure));
+        let (pool, exposure) = (self.bytes.pool(), self.exposure);
+        if exposure != 0 && LastExposures::of(pool, exposure).load(Relaxed) == exposure {
+            pool.release(Release::Region(exposure));
         }
     }
 }

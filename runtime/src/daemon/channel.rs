@@ -92,7 +92,9 @@ impl Channel {
                 Ok((got, more)) => {
                     bytes = &mut bytes[got..];
                     match (&mut *fds, more) {
-                        (Ok(fds), Ok(more)) => fds.extend(more.into_iter().take(MAX_FDS - fds.len())),
+                        (Ok(fds), Ok(more)) => {
+                            fds.extend(more.into_iter().take(MAX_FDS - fds.len()))
+                        }
                         (_, Err(lost)) => *fds = Err(lost),
                         (Err(_), Ok(_)) => {}
                     }

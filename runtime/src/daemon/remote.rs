@@ -105,8 +105,7 @@ fn ask_to_attach(channel: &Channel, config: Config) -> Result<Attached> {
     let config = Config { secret, second_secret, tls, ..*granted };
     config.check()?;
     if fds.len() != 3 + config.max_rings {
-        // The kernel drops the fds that it has no room for.
-        return Err(Error::system("receive the daemon's fds", Errno::MFILE));
+        return Err(ErrorKind::Protocol.into());
     }
     let map = |fd: &OwnedFd, prefaults: bool| -> Result<Mapping> {
         let mapping = Mapping::open(fd, MAX_ADDED, true)?;
@@ -175,6 +174,12 @@ impl Host for Remote {
     fn stats(&self) -> Result<Stats> {
         let _turn = lock(&self.turn);
         ask_for_stats(&self.channel)
+    }
+
+    /// The daemon closes the channel once its reactor has dropped the client.
+    fn await_release(&self) -> bool {
+        let outcome = self.channel.wait(PollFlags::empty(), Some(Instant::now() + PATIENCE));
+        outcome.is_err_and(|error| error.kind() == ErrorKind::Detached)
     }
 }
 

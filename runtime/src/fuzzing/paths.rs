@@ -269,7 +269,7 @@ impl Game {
                 6 => self.read(at, choice, dice.pick(&[1, 5000, 20_001, 70_000])),
                 7 | 8 => self.join(path),
                 9 => self.sides[at].session.give_up(path, ErrorKind::PeerLost.into()),
-                10 => _ = self.sides[at].session.tick(TICK)?,
+                10 => _ = self.sides[at].session.tick(TICK, 0)?,
                 _ if may_alter => self.alter(at, path, dice),
                 _ => {}
             }

@@ -11,6 +11,8 @@ use zerocopy::IntoBytes;
 
 pub(super) const RECORD_WORDS: usize = 256;
 pub(super) const CANCELLED_WORDS: usize = 4096;
+/// The lowest bit of a mark.
+const FRESH: u64 = 1;
 
 // A record's words: the session that is open on it, the handle, the text's length, the session's bulk
 // path, the text, and each path's counters.
@@ -184,13 +186,21 @@ impl InfoTable {
     /// A later mark may displace this one, and then the request reads as not cancelled.
     pub(crate) fn mark_cancelled(&self, session: u64, request: u64) {
         let (word, mark) = self.mark(session, request);
-        word.store(mark, Relaxed);
+        word.store(mark | FRESH, Relaxed);
+    }
+
+    /// Forgets the marks that are older than the last time.
+    pub(crate) fn age_marks(&self) {
+        for word in self.cancelled.iter().filter(|word| word.load(Relaxed) != 0) {
+            let mark = word.load(Relaxed);
+            word.store(if mark & FRESH == 0 { 0 } else { mark ^ FRESH }, Relaxed);
+        }
     }
 
     pub(crate) fn is_cancelled(&self, handle: u64, session: u64, request: u64) -> bool {
         let (word, mark) = self.mark(session, request);
         let open = self.record(handle).is_some_and(|words| words[SESSION].load(Relaxed) == session);
-        !open || word.load(Relaxed) == mark
+        !open || word.load(Relaxed) | FRESH == mark | FRESH
     }
 
     /// Session numbers are scattered and never leave the host, so a peer cannot aim at another's

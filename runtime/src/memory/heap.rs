@@ -163,6 +163,17 @@ impl PostponedDrops {
         Self(PhantomData)
     }
 
+    /// Drops any value as it would an owner.
+    pub(crate) fn postpone(value: impl Send + 'static) {
+        struct NoBytes<T>(T);
+        impl<T> AsRef<[u8]> for NoBytes<T> {
+            fn as_ref(&self) -> &[u8] {
+                &[]
+            }
+        }
+        drop(HeapBuf::read_only(NoBytes(value)));
+    }
+
     #[cold]
     fn catch_up() {
         GUARDS.set(0);

@@ -30,10 +30,16 @@ impl Meter {
         self.rate().map_or(0, |rate| (rate * 1e9) as u64)
     }
 
+    pub(super) fn brings_in(&self, nanos: u64) -> usize {
+        self.rate().map_or(0, |rate| (rate * nanos as f64) as usize)
+    }
+
     /// What it may still be given. That grows with what it has brought, since the first bytes of a
     /// slow path often pass in a burst.
-    pub(super) fn allowance(&self) -> usize {
-        self.landed.saturating_mul(3).saturating_add(PROBE).saturating_sub(self.backlog)
+    pub(super) fn allowance(&mut self, horizon: u64) -> usize {
+        // So that they do not win it all back after a rest.
+        self.landed = self.landed.min(self.brings_in(horizon) / 3);
+        (3 * self.landed).saturating_add(PROBE).saturating_sub(self.backlog)
     }
 
     pub(super) fn give(&mut self, len: usize, now: u64) {

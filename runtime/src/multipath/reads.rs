@@ -80,14 +80,25 @@ impl Reads {
         }
     }
 
+    /// Drops what no path has been given of these reads. Slices cannot be taken back.
+    pub(super) fn abandon(&mut self, is_unwanted: &dyn Fn(u64) -> bool) {
+        for _ in 0..self.waiting.len() {
+            match self.waiting.pop_front() {
+                Some(part) if is_unwanted(self.reads[part.read].tag) => self.finish(part),
+                wanted => self.waiting.extend(wanted),
+            }
+        }
+    }
+
     /// Its path is gone, and fenced.
     pub(super) fn put_back(&mut self, part: Part) {
         self.waiting.push_front(part);
     }
 
     /// Gives each slice to the path that will have it first, and waits if that one can take no more. So
-    /// all of them end a transfer together. `usable` has a bit for each path.
-    pub(super) fn deal(&mut self, paths: &mut [Path], usable: u32, now: u64) {
+    /// all of them end a transfer together. `usable` has a bit for each path. None is given more than it
+    /// brings in `horizon` nanoseconds, since cancels, revokes and frames wait behind that.
+    pub(super) fn deal(&mut self, paths: &mut [Path], usable: u32, now: u64, horizon: u64) {
         let usable = || (0..MAX_PATHS).filter(move |path| usable >> path & 1 == 1);
         let meter = |paths: &[Path], path: usize| paths[path].requester.meter;
         let newest = usable().map(|path| meter(paths, path).sampled_at).max().unwrap_or(0);
@@ -108,14 +119,15 @@ impl Reads {
                 let Some(rate) = meter.rate() else {
                     return (meter.backlog == 0).then_some((0.0, path, left.min(PROBE)));
                 };
-                let len = left
-                    .min(((longest as f64 * rate / best) as usize).max(1).next_multiple_of(PROBE));
+                // A slice is measured only as it lands, so on a slow path several make up the horizon.
+                let len = meter.brings_in(horizon / 8).min((longest as f64 * rate / best) as usize);
+                let len = left.min(len.max(1).next_multiple_of(PROBE));
                 Some(((meter.backlog + len) as f64 / rate, path, len))
             };
             let first = usable().filter_map(bid).min_by(|one, other| one.0.total_cmp(&other.0));
             let Some((_, path, len)) = first else { return };
             let requester = &mut paths[path].requester;
-            let len = len.min(requester.meter.allowance() / PROBE * PROBE);
+            let len = len.min(requester.meter.allowance(horizon) / PROBE * PROBE);
             if len == 0 || requester.is_full() {
                 return;
             }

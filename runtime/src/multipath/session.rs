@@ -231,7 +231,7 @@ impl Session {
             self.ack_sent = None;
         }
         if self.reads.has_waiting() {
-            self.reads.deal(&mut self.paths, usable, self.clock.now());
+            self.reads.deal(&mut self.paths, usable, self.clock.now(), self.grace / 8);
         }
     }
 
@@ -292,8 +292,9 @@ impl Session {
         self.paths.iter().any(|path| path.stage == Stage::Up && path.has_heard)
     }
 
-    /// `elapsed` is the time since the last tick. Returns whether there is something to do.
-    pub(crate) fn tick(&mut self, elapsed: u64) -> Result<bool> {
+    /// `elapsed` is the time since the last tick. The peer may be silent for `keepalive`. Returns
+    /// whether there is something to do.
+    pub(crate) fn tick(&mut self, elapsed: u64, keepalive: u64) -> Result<bool> {
         self.quiet_ticks = if self.has_heard() { 0 } else { self.quiet_ticks.saturating_add(1) };
         // If all are silent, the peer may just be paused. That is for the keepalive to judge.
         let blame = if self.quiet_ticks < TICKS_OF_TRUST { elapsed } else { 0 };
@@ -310,8 +311,8 @@ impl Session {
         let landed = self.fragment_bytes + self.direct_bytes;
         let is_stuck = landed == self.stall.0 && !self.reads.is_empty();
         self.stall = (landed, if is_stuck { self.stall.1 + elapsed } else { 0 });
-        if self.stall.1 > self.grace {
-            let detail = "the peer stopped sending a message; connect again";
+        if self.stall.1 > self.grace.max(keepalive) {
+            let detail = "the peer stopped sending a message; connect again, or raise `grace`";
             return Err(Error::new(ErrorKind::PeerLost, detail));
         }
         Ok(self.paths.iter().any(|path| path.owed.is_some() || path.failure.is_some()))
@@ -379,5 +380,9 @@ impl Wire for Session {
 
     fn read(&mut self, from: Remote, into: Span, tag: u64) -> Result<Progress> {
         Ok(self.reads.start(from, into, tag))
+    }
+
+    fn abandon_reads(&mut self, is_unwanted: &dyn Fn(u64) -> bool) {
+        self.reads.abandon(is_unwanted);
     }
 }

@@ -58,6 +58,8 @@ pub(super) struct Fetcher {
     has_invited: bool,
     /// Whether a push was discarded since the last tick.
     has_discarded: bool,
+    /// Whether a transfer was given up, and the link has yet to hear.
+    has_abandoned: bool,
     /// Bytes asked for or being read.
     pub in_flight: usize,
     pub direct_bytes: u64,
@@ -79,6 +81,7 @@ impl Fetcher {
             invites: false,
             has_invited: false,
             has_discarded: false,
+            has_abandoned: false,
             in_flight: 0,
             direct_bytes: 0,
             fragment_bytes: 0,
@@ -130,6 +133,7 @@ impl Fetcher {
 
     /// Discards the fragments that are still to come for a transfer.
     pub(super) fn abandon(&mut self, index: u32) {
+        self.has_abandoned = true;
         self.asked.iter_mut().for_each(|asked| _ = asked.inbound.take_if(|its| *its == index));
     }
 
@@ -180,6 +184,9 @@ impl Fetcher {
         delivery: &Delivery,
         budget: &mut usize,
     ) -> Result<Option<Outcome>> {
+        if std::mem::take(&mut self.has_abandoned) {
+            out.wire().abandon_reads(&|tag| state.inbound[Work::from_tag(tag).1].dropped.is_some());
+        }
         while !self.is_empty() {
             let has_room = self.in_flight < WINDOW && self.asked.len() < MAX_PULLS;
             if has_room && *budget == 0 {

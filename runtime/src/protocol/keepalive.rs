@@ -72,8 +72,8 @@ impl Keepalive {
         let has_changed = |count: &mut u64, now: u64| replace(count, now) != now;
         let has_landed = has_changed(&mut self.fragment_bytes, activity.fragment_bytes);
         self.stall = since(self.stall, has_landed || !activity.awaits_fragments);
-        if self.stall > limits.grace {
-            let detail = "the peer stopped sending a message; connect again";
+        if self.stall > limits.grace.max(handshake.agreed.keepalive) {
+            let detail = "the peer stopped sending a message; connect again, or raise `grace`";
             return Err(Error::new(ErrorKind::PeerLost, detail));
         }
         self.lull = since(self.lull, has_changed(&mut self.messages_sent, activity.messages_sent));

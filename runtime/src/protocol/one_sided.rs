@@ -40,6 +40,8 @@ pub(super) struct Initiator {
     grants: Box<[Grant]>,
     /// Grants that are revoked, and that the peer has yet to hear are out of use.
     pub revoked: usize,
+    /// For how long the peer waits to hear that.
+    pub owners_grace: Option<u64>,
     /// Bytes being written.
     pub in_flight: usize,
     /// Reads, and writes that the NIC did.
@@ -209,7 +211,8 @@ impl Initiator {
         Ok(())
     }
 
-    pub(super) fn on_revoke(&mut self, handle: u64) {
+    pub(super) fn on_revoke(&mut self, handle: u64, [grace]: [u64; 1]) {
+        self.owners_grace = Some(grace);
         let grant = self.grants.get_mut(table_index(handle));
         if let Some(grant) = grant.filter(|grant| grant.handle == handle && !grant.is_revoked) {
             grant.is_revoked = true;

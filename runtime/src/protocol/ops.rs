@@ -18,7 +18,7 @@ use crate::excess::{Excess, Measure};
 use crate::layout::cqe_flags::{HELD, MORE, OUTCOME_UNKNOWN};
 use crate::layout::sqe_flags::{GROUP, TIMED};
 use crate::layout::{Cqe, HeaderView, Kind, Opcode, Segment};
-use crate::level;
+use crate::level::{self, INDEX_BITS};
 use crate::wire::Remote;
 use std::ops::{Index, IndexMut, Range};
 
@@ -30,7 +30,6 @@ pub(super) fn index_of(id: u64) -> OpIndex {
     id as OpIndex % (1 << INDEX_BITS)
 }
 
-const INDEX_BITS: u32 = 24;
 /// What an id says of its operation. The generation lies above.
 const ID_TRAITS: u64 = level::ID_MASK | UNPROMISED;
 
@@ -251,6 +250,8 @@ impl OpTable {
         }
         // The carry clears the traits, and starts the next generation.
         op.id = (op.id | ID_TRAITS).wrapping_add((1 + u64::from(level)) << level::ID_SHIFT);
+        // An exposure's id has to fit a release, which needs the top bit.
+        op.id &= if opcode == Opcode::Expose { u64::MAX >> 1 } else { u64::MAX };
         (op.user_data, op.connection, op.memories) = (user_data, connection, 0);
         (op.sent, op.has_body, op.has_destination) = (false, false, false);
         (op.by_reference, op.has_deadline) = (false, false);

@@ -152,7 +152,12 @@ impl Exposures {
             whole.and_then(|span| persistent_memory(state, span)).map_or(0, |_| rights::PERSIST);
         let (op, detail) = state.ops.both(index);
         if op.stage != Stage::Active {
-            return out.send(&mut state.rx, FrameKind::Revoke, detail.operand, &[]);
+            return out.send(
+                &mut state.rx,
+                FrameKind::Revoke,
+                detail.operand,
+                &[state.limits.grace],
+            );
         }
         // As for an RTS, look for room before offering.
         if out.draft(crate::layout::HeaderView::EMPTY, 24).is_none() {

@@ -26,6 +26,10 @@ use crate::sys::nanos;
 use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;
 
+/// A caller's slot repeats an id after 2^34 operations, which takes 40 minutes at the least. The mark of a
+/// cancel must be gone by then.
+const AGE_MARKS_EVERY: u64 = 300_000_000_000;
+
 /// The client's settings, as the protocol uses them. Times are in nanoseconds.
 pub(crate) struct Limits {
     pub(super) params: Params,
@@ -77,6 +81,8 @@ pub(crate) struct ClientState {
     is_forwarding: Option<bool>,
     /// The id of a reply that was under way when that was last asked.
     watched_reply: Option<u64>,
+    /// The time since the marks of cancels were last aged.
+    marks_aged: u64,
     serial: u64,
 }
 
@@ -109,6 +115,7 @@ impl ClientState {
             jams: 0,
             is_forwarding: None,
             watched_reply: None,
+            marks_aged: 0,
             // A random start keeps one client's handles from meaning anything to another.
             serial: RandomState::new().hash_one(()) >> 18,
         }
@@ -167,8 +174,6 @@ impl ClientState {
     #[cold]
     fn keep_parts(&mut self, index: OpIndex, header: HeaderView<'_>, argument: u64, operand: u64) {
         let (op, detail) = self.ops.both(index);
-        // Its id may have to fit a release, which needs the top bit.
-        op.id &= if op.opcode == Opcode::Expose { u64::MAX >> 1 } else { u64::MAX };
         (detail.argument, detail.operand, detail.written) = (argument, operand, 0);
         if !op.has_body {
             detail.body = Buffers::default();
@@ -260,6 +265,11 @@ impl ClientState {
     pub(crate) fn tick(&mut self, elapsed: u64) {
         (self.rx.contended, self.is_forwarding) = (false, None);
         self.rx.arena.tick(elapsed, self.limits.grace, &mut self.schedule.due);
+        self.marks_aged += elapsed;
+        if self.marks_aged >= AGE_MARKS_EVERY {
+            self.marks_aged = 0;
+            self.info.age_marks();
+        }
     }
 
     /// Work that waits in the application for a slot or a buffer cannot be seen from here. But then

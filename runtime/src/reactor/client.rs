@@ -51,6 +51,7 @@ pub(crate) struct ClientCtx {
     submitted: u64,
     stalls: u64,
     has_withdrawn: bool,
+    is_draining_rivals: bool,
     /// The client has detached, died or written garbage.
     pub is_finished: bool,
     segment: Segment,
@@ -85,6 +86,7 @@ impl ClientCtx {
             submitted: 0,
             stalls: 0,
             has_withdrawn: false,
+            is_draining_rivals: false,
             is_finished: false,
             res: Resources { state, devices: Vec::new(), member, client: 0 },
             segment,
@@ -260,8 +262,9 @@ impl ClientCtx {
     /// Takes an entry that no open connection with one link does.
     #[inline(never)]
     fn run_command(&mut self, env: &mut Env, ring: u8, entry: (SqeHead, u64)) -> Result<(), Fault> {
-        let (queue, state) = (&mut self.rings[usize::from(ring)].submissions, &mut self.res.state);
         let opcode = entry.0.opcode().ok_or(Fault::Garbage)?;
+        self.drain_rivals(env, ring, opcode, entry.1);
+        let (queue, state) = (&mut self.rings[usize::from(ring)].submissions, &mut self.res.state);
         let open = self.connections.find(entry.1).filter(|it| it.phase == Phase::Open);
         if let Some((endpoint, paths)) =
             open.and_then(Connection::live_paths).filter(|_| opcode.is_transfer())
@@ -294,6 +297,32 @@ impl ClientCtx {
         self.res.state.start_deadlines();
         self.start_ticking(env);
         Ok(())
+    }
+
+    /// A receive or a listen may replace that of another ring, whose cancel was submitted first.
+    fn drain_rivals(&mut self, env: &mut Env, ring: u8, opcode: Opcode, handle: u64) {
+        let rivals = match opcode {
+            _ if self.is_draining_rivals => return,
+            Opcode::Listen => Vec::from_iter(self.listeners.listens()),
+            Opcode::Receive if handle == 0 => Vec::from_iter(self.res.state.receive),
+            Opcode::Receive => {
+                Vec::from_iter(self.connections.find(handle).and_then(|it| it.own_receive()))
+            }
+            _ => return,
+        };
+        self.is_draining_rivals = true;
+        for rival in rivals {
+            Some(self.res.state.ops[rival].ring)
+                .filter(|&it| it != ring)
+                .inspect(|&it| self.drain_all(env, it));
+        }
+        self.is_draining_rivals = false;
+    }
+
+    /// Takes at least what the ring holds now.
+    fn drain_all(&mut self, env: &mut Env, ring: u8) {
+        let batches = (self.segment.geometry.slots + EVENT_REPORTS).div_ceil(BATCH);
+        (0..batches).all(|_| self.drain(env, ring) != 0);
     }
 
     #[cold]
@@ -531,10 +560,7 @@ impl ClientCtx {
 
     /// For a context's shutdown: what the rings hold already counts as under way.
     pub(super) fn drain_and_close(&mut self, env: &mut Env) {
-        let batches = (self.segment.geometry.slots + EVENT_REPORTS).div_ceil(BATCH);
-        for ring in 0..self.rings.len() {
-            (0..batches).for_each(|_| _ = self.drain(env, ring as u8));
-        }
+        (0..self.rings.len()).for_each(|ring| self.drain_all(env, ring as u8));
         self.commands(env).close_all(None);
     }
 

@@ -150,7 +150,7 @@ impl Commands<'_> {
     }
 
     /// The calls that a dropped ring left unread were never seen, and so count as not sent. Nor has
-    /// anybody the handle of a connection that it dialled.
+    /// anybody the handle of a connection that it dialled, or that came in.
     fn refuse_unread(&mut self, ring: u8, place: usize) {
         for cqe in self.res.state.ops.completions.unread(ring, place) {
             let ops = &self.res.state.ops;
@@ -163,7 +163,9 @@ impl Commands<'_> {
                     let refusal = Refusal { call: cqe.value, cause, reason, op: None };
                     connection.refuse(self.res, self.env, cqe.session, refusal);
                 }
-                (Some(connection), Kind::Connected) if is_dial => {
+                (Some(connection), kind)
+                    if kind == Kind::Incoming || (kind == Kind::Connected && is_dial) =>
+                {
                     _ = connection.close(self.res, self.env, None)
                 }
                 (Some(connection), Kind::Offer) => {
@@ -181,7 +183,7 @@ impl Commands<'_> {
             None if state.receive.is_none() => {
                 state.set_receive(Some(index));
             }
-            Some(connection) if !connection.has_receive() => {
+            Some(connection) if connection.own_receive().is_none() => {
                 connection.set_receive(Some(index));
                 state.schedule.due.push(connection.index());
             }

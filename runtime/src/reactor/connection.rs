@@ -305,7 +305,7 @@ impl Connection {
         if paths.session.has_heard() {
             endpoint.hear_from_link();
         }
-        match paths.session.tick(elapsed) {
+        match paths.session.tick(elapsed, endpoint.peer_keepalive()) {
             Ok(true) => res.state.schedule.due.push(self.index()),
             Ok(false) => {}
             Err(error) => self.end(res, env, error),
@@ -378,8 +378,8 @@ impl Connection {
         std::mem::replace(&mut self.receive, receive)
     }
 
-    pub(super) fn has_receive(&self) -> bool {
-        self.receive.is_some()
+    pub(super) fn own_receive(&self) -> Option<OpIndex> {
+        self.receive
     }
 
     /// Tells the caller of a call that was delivered in `session` that it gets no reply.

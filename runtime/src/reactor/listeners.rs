@@ -35,6 +35,10 @@ impl Listeners {
         self.table.iter().all(Option::is_none)
     }
 
+    pub(super) fn listens(&self) -> impl Iterator<Item = OpIndex> {
+        self.table.iter().flatten().map(|listener| listener.listen)
+    }
+
     fn place(&mut self, key: u64) -> &mut Option<Listener> {
         &mut self.table[usize::from(key as u16) - self.first_record]
     }

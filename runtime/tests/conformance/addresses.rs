@@ -206,7 +206,8 @@ fn reconnect_retries_its_first_dial(net: &Net) {
     client.refuses(connect().timeout(3 * MOMENT), ErrorKind::TimedOut);
     assert!(net.now() - started >= 3 * MOMENT);
     let with_unusable = format!("{address},tcp://[fe80::1]:1");
-    client.refuses(Op::connect(&with_unusable).reconnect().timeout(3 * MOMENT), ErrorKind::TimedOut);
+    client
+        .refuses(Op::connect(&with_unusable).reconnect().timeout(3 * MOMENT), ErrorKind::TimedOut);
     client.refuses(Op::connect("nonsense").reconnect(), ErrorKind::InvalidInput);
 
     let [cancelled, waiting] = [(); 2].map(|()| client.watch(connect()));

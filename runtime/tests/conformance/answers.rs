@@ -12,6 +12,8 @@ cases! {
     reply_that_waits_for_a_slot_can_be_cancelled,
     calls_that_a_dropped_ring_never_saw_are_not_sent,
     connection_that_a_dropped_ring_never_saw_is_closed,
+    peer_that_a_dropped_ring_never_saw_is_turned_away,
+    receive_replaces_that_of_a_dropped_ring if crate::support::Setup::can_freeze,
     reply_that_its_own_application_blocks_fails_after_the_grace,
     replies_can_be_the_bodies_of_more_calls_than_have_buffers,
 }
@@ -151,6 +153,36 @@ fn connection_that_a_dropped_ring_never_saw_is_closed(net: &Net) {
         "{end:?}"
     );
     a.ping(&b);
+}
+
+fn peer_that_a_dropped_ring_never_saw_is_turned_away(net: &Net) {
+    let (a, b) = (net.end(), net.end());
+    let unread = b.sibling();
+    let listener = unread.listen();
+    unread.pause();
+    let connect = a.submit(Op::connect(&listener.address));
+    net.until("it is in the ring", || unread.with_ring(|ring| ring.has_completion()));
+    unread.vanish();
+    assert_ne!(a.finish(connect).result.unwrap_err().kind(), ErrorKind::TimedOut);
+}
+
+fn receive_replaces_that_of_a_dropped_ring(net: &Net) {
+    let (client, server) = (net.end(), net.freezable_end(|_| ()));
+    let (connection, _) = client.connect(&server, &server.listen());
+    let mut holder = server.sibling();
+    holder.start_receive(Op::receive());
+    for _ in 0..2 {
+        let successor = server.sibling();
+        // The reactor finds both rings' entries together, and looks at the busier first.
+        (0..20).for_each(|_| _ = successor.run(Op::nop()));
+        server.freeze();
+        std::mem::replace(&mut holder, successor).vanish();
+        let inbox = holder.watch(Op::receive());
+        server.thaw();
+        holder.run(Op::nop()).done();
+        client.submit(Op::send(connection));
+        holder.next(inbox).message();
+    }
 }
 
 fn reply_that_its_own_application_blocks_fails_after_the_grace(net: &Net) {

@@ -14,6 +14,7 @@ use verbring::{Buffers, ErrorKind, HeapBuf, Op, Outcome, Part, Rights};
 cases! {
     heap_is_sent_and_filled,
     heap_mixes_with_other_parts,
+    heap_list_may_be_as_long_as_the_arena,
     heap_is_kept_until_nothing_can_touch_it if Setup::can_freeze,
     heap_outlives_a_client_that_is_dropped,
     mapping_is_lent_out_and_given_back,
@@ -94,6 +95,14 @@ fn heap_is_kept_until_nothing_can_touch_it(net: &Net) {
     }
     net.until("all are dropped", || heap.lent() == 0);
     heap.audit();
+}
+
+fn heap_list_may_be_as_long_as_the_arena(net: &Net) {
+    let (a, b) = net.pair_with(|config| (config.max_message, config.send_bytes) = (MIB, 2 * MIB));
+    let send = a.submit(a.send().body(Vec::from([0, 1].map(|it| Part::from(vec![it; MIB / 2])))));
+    let body = b.receive().message().body.unwrap();
+    assert_eq!((body.len(), body[0], body[MIB - 1]), (MIB, 0, 1));
+    a.finish(send).done();
 }
 
 fn heap_outlives_a_client_that_is_dropped(net: &Net) {

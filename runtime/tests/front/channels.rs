@@ -1,6 +1,6 @@
 //! Tokio's channel: in virtual time, and then under real threads.
 
-use crate::servers::{Count, Host, MILLISECOND, SECOND, call_many, echo};
+use crate::servers::{Count, Host, MILLISECOND, SECOND, call_many, echo, gated};
 use crate::{MODES, PATIENCE, address, config};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -235,5 +235,86 @@ fn a_channel_that_is_closed_while_it_dials_stops_dialling() {
         let _serving = server.serve(1, echo).await;
         sleep(2 * SECOND).await;
         assert_eq!(connections(&server).await, 0);
+    });
+}
+
+#[test]
+fn a_slow_call_on_a_draining_server_keeps_no_other_from_its_successor() {
+    World::new(1).block_on(async |world| {
+        let [old, new, caller] = [(); 3].map(|()| Host::new(&world));
+        let [(draining, started, old_gate), (_serving, _, new_gate)] =
+            [gated(&old, 8).await, gated(&new, 8).await];
+        let channel = Channel::new(&caller.ring, &format!("{},{}", old.address, new.address));
+        let (handle, slow) = (channel.connect().await.unwrap(), call_many(&channel, 1));
+        started.reach(1).await;
+        let drained = tokio::spawn(draining.stop());
+        sleep(100 * MILLISECOND).await;
+        new_gate.add_permits(20);
+        let quick = call_many(&channel.with_timeout(100 * MILLISECOND), 20);
+        assert_eq!((quick.join_all().await, connections(&new).await), (vec![Ok(()); 20], 1));
+
+        // This one outlasts the drain by more than `grace`.
+        let diverted = call_many(&channel, 1);
+        sleep(100 * MILLISECOND).await;
+        old_gate.add_permits(1);
+        assert_eq!((slow.join_all().await, drained.await.unwrap()), (vec![Ok(())], Ok(())));
+        sleep(30 * SECOND).await;
+        new_gate.add_permits(1);
+        assert_eq!(diverted.join_all().await, [Ok(())]);
+        assert_eq!((channel.connect().await, connections(&new).await), (Ok(handle), 1));
+    });
+}
+
+#[test]
+fn a_close_fails_neither_another_close_nor_a_later_call() {
+    World::new(1).block_on(async |world| {
+        let [server, caller] = [(); 2].map(|()| Host::new(&world));
+        let ((_serving, started, gate), channel) =
+            (gated(&server, 8).await, caller.channel_to(&server));
+        let mut tasks = call_many(&channel, 1);
+        started.reach(1).await;
+        for channel in [channel.clone(), channel.clone()] {
+            tasks.spawn(async move { channel.close().await });
+        }
+        sleep(100 * MILLISECOND).await;
+        let later = call_many(&channel, 1);
+        sleep(100 * MILLISECOND).await;
+        assert!(tasks.try_join_next().is_none());
+        gate.add_permits(2);
+        assert_eq!(
+            (tasks.join_all().await, later.join_all().await),
+            (vec![Ok(()); 3], vec![Ok(())])
+        );
+    });
+}
+
+#[test]
+fn a_handler_can_send_after_its_callers_deadline() {
+    World::new(1).block_on(async |world| {
+        let [caller, middle, last] = [(); 3].map(|()| Host::new(&world));
+        let ((_last, told, _), next) = (gated(&last, 8).await, middle.channel_to(&last));
+        let commit = move |_| {
+            let next = next.clone();
+            async move {
+                sleep(SECOND).await;
+                next.send(b"committed", None).await?;
+                Ok(verbring::Reply::default())
+            }
+        };
+        let _middle = middle.serve(8, commit).await;
+        caller.channel_to(&middle).with_timeout(SECOND / 2).call(b"", None).await.unwrap_err();
+        timeout(5 * SECOND, told.reach(1)).await.unwrap();
+    });
+}
+
+#[test]
+fn a_reply_that_is_dropped_before_its_first_poll_ends_its_call() {
+    World::new(1).block_on(async |world| {
+        let [server, caller] = [(); 2].map(|()| Host::new(&world));
+        let mut requests = server.ring.serve(&server.address).await.unwrap();
+        let call = call_many(&caller.channel_to(&server), 1);
+        let Ok(Event::Request(request)) = requests.next().await.unwrap().result else { panic!() };
+        drop(server.ring.run(Op::reply(request)));
+        timeout(5 * SECOND, call.join_all()).await.unwrap();
     });
 }

@@ -60,7 +60,8 @@ pub fn fds_that_find_no_room_are_blamed_on_the_limit() {
 pub fn fds_in_flight_are_blamed_on_the_limit() {
     let someone = format!("{} prlimit --nofile=300", user(2_000_000 + std::process::id()));
     let roomy = |config: &mut Config| config.max_connections = 160;
-    let [mut server, mut client] = [(); 2].map(|()| Actor::attached(&someone, &Place::Thread, roomy));
+    let [mut server, mut client] =
+        [(); 2].map(|()| Actor::attached(&someone, &Place::Thread, roomy));
     server.listen("shm://a").unwrap();
     run(&format!("kill -STOP {}", server.id()));
     client.ask::<()>(Order::Dial(vec!["shm://a".into(); 120])).unwrap();

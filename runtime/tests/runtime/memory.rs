@@ -10,6 +10,7 @@ use std::thread;
 use verbring::{Bulk, Client, Config, Context, ContextConfig, ErrorKind, Mode, Op, Rights};
 
 tests! {
+    a_slice_may_have_two_gibibytes_and_no_more,
     too_large_and_exhausted_are_different_errors,
     smallest_pool_has_room_for_a_message_while_it_listens,
     replies_have_room_when_requests_have_none,
@@ -224,4 +225,17 @@ fn clients_leave_nothing_behind() {
     };
     let (before, after) = (heap_after(1), heap_after(20));
     assert!(after < before + KIB, "the heap grew from {before} to {after} bytes");
+}
+
+fn a_slice_may_have_two_gibibytes_and_no_more() {
+    let client = verbring::Client::attach(verbring::Mode::Embedded, verbring::Config::small());
+    let (mut ring, file) = (client.unwrap().ring().unwrap(), tempfile::tempfile().unwrap());
+    file.set_len(3 << 30).unwrap();
+    ring.submit(Op::add_file(std::os::fd::AsFd::as_fd(&file))).unwrap();
+    let Ok(verbring::Event::MemoryAdded(memory)) = ring.wait().unwrap().result else { panic!() };
+    assert_eq!(memory.slice(1, (2 << 30) + 1).unwrap_err().kind(), ErrorKind::TooLarge);
+    let (slice, rights) = (memory.slice(1 << 30, 2 << 30).unwrap(), verbring::Rights::READ);
+    ring.submit(Op::expose_memory(verbring::Connection::LOCAL, slice, rights)).unwrap();
+    let Ok(verbring::Event::Exposed(region)) = ring.wait().unwrap().result else { panic!() };
+    assert_eq!(region.size(), 2 << 30);
 }

@@ -176,6 +176,34 @@ fn a_path_that_turns_slow_holds_a_transfer_up_only_for_the_path_timeout() {
 }
 
 #[test]
+fn paths_too_slow_for_a_body_within_grace_outlive_its_cancel_or_revoke() {
+    on_every_profile(|net| {
+        let (a, b, devices) = pair(net, "");
+        let region = b.expose(&a, Bytes::new(MAX_MESSAGE, 0), Rights::ALL);
+        devices.iter().for_each(|&it| net.world().inject(it, Fault::Bandwidth(20_000)).unwrap());
+        let send = a.submit(a.send().body(a.alloc(MAX_MESSAGE)));
+        net.pass(5 * SECOND);
+        assert_eq!(a.run(Op::cancel(send)).value(), 1);
+        a.finish(send).failed(ErrorKind::Cancelled, verbring::Outcome::Unknown);
+        net.pass(15 * SECOND);
+
+        let read = a.submit(Op::read(a.connection, region.handle(), 0, a.alloc(MAX_MESSAGE)));
+        net.pass(5 * SECOND);
+        b.run(Op::revoke(region)).done();
+        let error = a.finish(read).result.unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::UnknownRegion, "{error}");
+
+        // So many parts come in frames, behind the slices.
+        let list = Vec::from_iter((0..9).map(|_| verbring::Part::from(a.alloc(4 * KIB))));
+        let calls =
+            [a.call().body(a.alloc(MAX_MESSAGE)), a.call().body(list)].map(|it| a.submit(it));
+        (0..2).for_each(|_| _ = b.run(Op::reply(b.receive().request())).done());
+        calls.into_iter().for_each(|call| _ = a.finish(call).reply(0));
+        a.ping(&b);
+    });
+}
+
+#[test]
 fn a_buffer_comes_back_only_once_its_lost_path_is_fenced() {
     on(Profile::Mlx5, |net| {
         let (a, b, [first, _]) = pair(net, "");

@@ -243,3 +243,41 @@ fn a_reactor_that_is_paused_twice_spares_a_peer_without_credit() {
         });
     }
 }
+
+/// Some hours later, the caller's slot gives another call the same id.
+#[test]
+fn the_mark_of_a_cancel_lasts_five_minutes_and_not_ten() {
+    crate::on(verbring::sim::Profile::Mlx5, |net| {
+        let (a, b) = net.pair();
+        net.pass(100 * SECOND);
+        let (call, request) = (a.submit(a.call()), b.receive().request());
+        a.cancel(call);
+        for is_marked in [true, false] {
+            net.pass(300 * SECOND);
+            assert_eq!(b.client.is_cancelled(request), is_marked);
+        }
+        a.ping(&b);
+    });
+}
+
+#[test]
+fn a_peer_may_be_silent_for_all_its_keepalive_in_the_middle_of_a_body() {
+    on_every_profile(|net| {
+        let ends = [60, 4].map(|keepalive| {
+            net.end_with(|it| {
+                (it.keepalive, it.grace) = (keepalive * SECOND, 10 * SECOND);
+                it.bulk = verbring::Bulk::Fragments;
+            })
+        });
+        let ([sender, receiver], bytes) = (ends, Bytes::new(MAX_MESSAGE, 1));
+        let (a, b) = Side::join(sender, receiver);
+        a.inject(Fault::Bandwidth(1 << 20));
+        let send = a.submit(a.send().body(a.buf(bytes)));
+        net.pass(SECOND / 10);
+        a.inject(Fault::Freeze);
+        net.pass(15 * SECOND);
+        a.inject(Fault::Thaw);
+        b.receive().message().carrying(bytes);
+        a.finish(send).done();
+    });
+}

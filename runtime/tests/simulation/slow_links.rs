@@ -1,6 +1,6 @@
 //! Transfers that take longer than `grace`, between peers that are both healthy.
 
-use crate::support::{Bytes, Expect, MAX_MESSAGE};
+use crate::support::{Bytes, Expect, MAX_MESSAGE, Side};
 use crate::{SECOND, on_every_profile};
 use verbring::sim::Fault;
 use verbring::{Bulk, Config, ErrorKind, Op, Outcome, Rights};
@@ -20,8 +20,8 @@ fn a_reply_waits_for_the_room_that_earlier_ones_are_still_filling() {
 #[test]
 fn a_revoke_ends_long_reads_and_not_their_connection() {
     on_every_profile(|net| {
-        let tune = |config: &mut Config| (config.grace, config.send_bytes) = (6 * SECOND, 16 << 20);
-        let (a, b) = net.pair_with(tune);
+        let tune = |grace| move |it: &mut Config| (it.grace, it.send_bytes) = (grace, 16 << 20);
+        let (a, b) = Side::join(net.end_with(tune(60 * SECOND)), net.end_with(tune(6 * SECOND)));
         let region = b.expose(&a, Bytes::new(MAX_MESSAGE, 0), Rights::ALL);
         [&a, &b].into_iter().for_each(|side| side.inject(Fault::Bandwidth(1 << 20)));
         let read = || Op::read(a.connection, region.handle(), 0, a.alloc(MAX_MESSAGE));

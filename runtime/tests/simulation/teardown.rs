@@ -220,3 +220,26 @@ fn either_side_exits_with_work_in_flight() {
         });
     }
 }
+
+#[test]
+fn any_number_of_regions_can_be_dropped_after_their_connections() {
+    on(Profile::Mlx5, |net| {
+        let (a, b) =
+            net.pair_with(|it| (it.max_regions, it.max_rings, it.ring_depth) = (128, 1, 256));
+        let (first, listener) = (a.expose(&b, Bytes::new(8, 0), Rights::READ), b.listen());
+        let mut dead = Vec::new();
+        // More than the release queue has words.
+        while dead.len() < 20_000 {
+            let (to, _) = a.connect(&b, &listener);
+            dead.extend(
+                (0..128).map(|_| a.run(Op::expose_again(to, &first, Rights::READ)).exposed()),
+            );
+            a.run(Op::close(to)).done();
+        }
+        let wakeups = a.watch(Op::wakeups());
+        drop(dead);
+        net.pass(SECOND);
+        a.with_ring(|ring| ring.waker()).wake();
+        a.next(wakeups).done();
+    });
+}

@@ -212,3 +212,29 @@ fn sigterm_lets_calls_finish_both_ways() {
     );
     assert!(daemon.process.end().success() && !daemon.socket.exists());
 }
+
+#[test]
+fn an_owner_of_pool_bytes_outlives_the_daemons_use_of_them() {
+    struct Owner(verbring::Buf, std::sync::mpsc::Sender<()>);
+    impl AsRef<[u8]> for Owner {
+        fn as_ref(&self) -> &[u8] {
+            &self.0
+        }
+    }
+    impl Drop for Owner {
+        fn drop(&mut self) {
+            self.1.send(()).unwrap();
+        }
+    }
+    let (daemon, (drops, dropped)) = (Daemon::start(""), std::sync::mpsc::channel());
+    let mut echo = Echo::start(&daemon.socket, &fresh_address());
+    let owner = Owner(echo.ring.pool().alloc(MAX_MESSAGE).unwrap(), drops);
+    daemon.process.signal(Signal::STOP);
+    daemon.await_standstill();
+    echo.ring.submit(Op::call(echo.caller).body(verbring::HeapBuf::read_only(owner))).unwrap();
+    let leaving = thread::spawn(move || drop(echo));
+    assert!(dropped.recv_timeout(Duration::from_millis(200)).is_err());
+    daemon.process.signal(Signal::CONT);
+    dropped.recv_timeout(DEADLINE).unwrap();
+    leaving.join().unwrap();
+}

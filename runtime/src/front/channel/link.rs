@@ -1,5 +1,7 @@
 //! What a channel knows of its connection.
 
+use super::Channel;
+use crate::memory::PostponedDrops;
 use crate::sys::lock;
 use crate::{Completion, Connection, Error, Event};
 use slab::Slab;
@@ -51,6 +53,10 @@ pub(super) struct LinkState {
     /// How many sessions have opened, and how many connects have ended.
     sessions: u64,
     pub ends: u64,
+    /// Whether this side has asked for the connect's end.
+    pub is_closing: bool,
+    /// Takes the calls while the open session drains, which lasts as long as its slowest call.
+    pub stand_in: Option<Channel>,
     /// Why it is not up.
     pub failure: Option<Error>,
     pub waiters: Slab<Waker>,
@@ -58,6 +64,8 @@ pub(super) struct LinkState {
 
 impl LinkState {
     fn hear(&mut self, completion: Completion) {
+        // Dropping it takes the dispatcher's lock.
+        self.stand_in.take().into_iter().for_each(PostponedDrops::postpone);
         self.is_up = matches!(completion.result, Ok(Event::Connected));
         match completion.result {
             Ok(Event::Disconnected(error)) | Err(error) => self.failure = Some(error),
@@ -68,7 +76,7 @@ impl LinkState {
         }
         if !completion.more {
             (self.has_connect, self.connect, self.connection) = (false, None, None);
-            self.ends += 1;
+            (self.is_closing, self.ends) = (false, self.ends + 1);
         }
         if self.is_up || !completion.more {
             self.waiters.iter().for_each(|(_, waker)| waker.wake_by_ref());

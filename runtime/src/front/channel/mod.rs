@@ -9,8 +9,9 @@ use super::scope::Scope;
 use crate::sys::{NEVER, lock, nanos};
 use crate::{Completion, Connection, Error, ErrorKind, Op, Outcome, Result};
 use link::{Link, LinkState, Session, Waiter};
-use std::future::poll_fn;
+use std::future::{pending, poll_fn};
 use std::mem;
+use std::pin::pin;
 use std::sync::Arc;
 use std::task::{Poll, Waker};
 use std::time::Duration;
@@ -23,11 +24,14 @@ struct Shared {
 }
 
 impl Shared {
-    /// What ends its connect, if it has one.
+    /// What ends its connect, if it has one that is not ending already.
     fn closer(&self) -> Option<Op<'static>> {
         self.dispatcher.check().ok()?;
-        let link = lock(&self.link.state);
-        link.connection.map(Op::close).or(link.connect.map(Op::cancel))
+        let _stand_in: Option<Channel>;
+        let mut link = lock(&self.link.state);
+        _stand_in = link.stand_in.take();
+        let closer = link.connection.map(Op::close).or(link.connect.map(Op::cancel));
+        closer.filter(|_| !mem::replace(&mut link.is_closing, true))
     }
 }
 
@@ -35,6 +39,12 @@ impl Drop for Shared {
     fn drop(&mut self) {
         _ = self.closer().map(|op| self.dispatcher.forget(op));
     }
+}
+
+/// Where an operation that has waited can go.
+enum Way {
+    Own(Session),
+    StandIn(Channel),
 }
 
 #[derive(Clone)]
@@ -58,19 +68,25 @@ impl Channel {
 
     /// For an operation that starts now.
     #[inline]
-    fn deadline(&self) -> u64 {
+    fn deadline(&self, is_call: bool) -> u64 {
         // The longest timeout is not the same as none, which waits only so long for a connection.
         let own =
             self.timeout.map_or(NEVER, |own| self.now().saturating_add(nanos(own)).min(NEVER - 1));
-        Scope::current().map_or(own, |scope| own.min(scope.deadline))
+        Scope::current().filter(|_| is_call).map_or(own, |scope| own.min(scope.deadline))
     }
 
     pub(super) async fn connect(&self) -> Result<Connection> {
-        Ok(self.await_session(0, self.patience(self.deadline())).await?.0)
+        Ok(self.await_session(0, self.patience(self.deadline(false))).await?.0)
     }
 
     pub(super) async fn close(&self) -> Result<()> {
-        let Some(op) = self.shared.closer() else { return Ok(()) };
+        let Some(op) = self.shared.closer() else {
+            return match self.timeout {
+                _ if self.shared.dispatcher.check().is_err() => Ok(()),
+                None => self.await_closing(NEVER - 1).await,
+                Some(_) => self.await_closing(self.deadline(false)).await,
+            };
+        };
         // Not `run`, which would take a cancel's target for one of the application's.
         let mut claim =
             Dispatcher::submit(&*self.shared.dispatcher, op.timeout(self.timeout), Role::Plain)?;
@@ -85,36 +101,58 @@ impl Channel {
 
     /// Waits `until` then for a session that is later than `stale`, dialling if nobody is.
     async fn await_session(&self, stale: u64, until: u64) -> Result<Session> {
-        let (dispatcher, link) = (&self.shared.dispatcher, &self.shared.link.state);
-        dispatcher.check()?;
-        let (waiter, ends, dials) = {
-            let mut known = lock(link);
+        self.shared.dispatcher.check()?;
+        self.await_closing(until).await?;
+        let (ends, dials) = {
+            let mut known = lock(&self.shared.link.state);
             if let Some(open) = known.session_after(stale) {
                 return Ok(open);
             }
-            let key = known.waiters.insert(Waker::noop().clone());
-            (Waiter(link, key), known.ends, !mem::replace(&mut known.has_connect, true))
+            (known.ends, !mem::replace(&mut known.has_connect, true))
         };
         if dials {
             self.dial(ends);
         }
+        self.await_link(until, |link| {
+            let failure = || link.failure.clone().filter(|_| link.ends != ends);
+            link.session_after(stale).map(Ok).or_else(|| failure().map(Err))
+        })
+        .await
+    }
+
+    /// Waits `until` then for the end of a close that is under way.
+    async fn await_closing(&self, until: u64) -> Result<()> {
+        let ends = {
+            let link = lock(&self.shared.link.state);
+            link.is_closing.then_some(link.ends)
+        };
+        let Some(ends) = ends else { return Ok(()) };
+        self.await_link(until, |link| (link.ends != ends).then_some(Ok(()))).await
+    }
+
+    /// Waits `until` then for `look` to find something, as sessions open and connects end.
+    async fn await_link<T>(
+        &self,
+        until: u64,
+        look: impl Fn(&LinkState) -> Option<Result<T>>,
+    ) -> Result<T> {
+        let link = &self.shared.link.state;
+        let waiter = Waiter(link, lock(link).waiters.insert(Waker::noop().clone()));
         let sleep = Op::sleep(Duration::from_nanos(until.saturating_sub(self.now())));
-        let mut timer = Dispatcher::submit(&**dispatcher, sleep, Role::Plain)?;
+        let mut timer = Dispatcher::submit(&*self.shared.dispatcher, sleep, Role::Plain)?;
         poll_fn(|task| {
             let timer = timer.poll_completion(task.waker());
             let mut link = lock(link);
-            if let Some(open) = link.session_after(stale) {
-                return Poll::Ready(Ok(open));
-            }
-            let error = match (timer, link.failure.as_ref().filter(|_| link.ends != ends)) {
-                (_, Some(error)) => error.clone(),
-                (Poll::Ready(Completion { result: Err(error), .. }), _)
+            let error = match (look(&link), timer) {
+                (Some(Ok(found)), _) => return Poll::Ready(Ok(found)),
+                (Some(Err(error)), _) => error,
+                (_, Poll::Ready(Completion { result: Err(error), .. }))
                     if error.kind() != ErrorKind::TimedOut =>
                 {
                     error
                 }
-                (Poll::Ready(_), _) => self.timed_out(&link),
-                (Poll::Pending, _) => {
+                (_, Poll::Ready(_)) => self.timed_out(&link),
+                (_, Poll::Pending) => {
                     link.waiters[waiter.1].clone_from(task.waker());
                     return Poll::Pending;
                 }
@@ -122,6 +160,31 @@ impl Channel {
             Poll::Ready(Err(error.with_outcome(Outcome::NotSent)))
         })
         .await
+    }
+
+    /// As [`Self::await_session`]. If `stale` `is_draining`, a second connection is dialled meanwhile.
+    async fn await_way(&self, stale: u64, is_draining: bool, until: u64) -> Result<Way> {
+        let mut own = pin!(self.await_session(stale, until));
+        let mut other = pin!(async {
+            match is_draining.then(|| self.stand_in(stale)).flatten() {
+                Some(it) if it.await_session(0, until).await.is_ok() => Ok(Way::StandIn(it)),
+                _ => pending().await,
+            }
+        });
+        poll_fn(|task| match own.as_mut().poll(task) {
+            Poll::Pending => other.as_mut().poll(task),
+            ready => ready.map_ok(Way::Own),
+        })
+        .await
+    }
+
+    /// `None` if that session is over, or this side is ending it.
+    fn stand_in(&self, session: u64) -> Option<Self> {
+        let Shared { dispatcher, addresses, all_paths, link } = &*self.shared;
+        let mut link = lock(&link.state);
+        link.session_after(0).filter(|open| open.1 == session && !link.is_closing)?;
+        let make = || Self::new(dispatcher, addresses, *all_paths);
+        Some(link.stand_in.get_or_insert_with(make).clone())
     }
 
     fn dial(&self, ends: u64) {
@@ -143,6 +206,7 @@ impl Channel {
     fn timed_out(&self, link: &LinkState) -> Error {
         let cause = match &link.failure {
             Some(error) => error.to_string(),
+            None if link.is_closing => "it is still being closed; allow more time".into(),
             None if link.is_up => "the server is still draining; allow more time".into(),
             None => "it has not answered yet; check the peer, or allow more time".into(),
         };

@@ -1,10 +1,12 @@
 //! One call or one-way message on a channel.
 
-use super::Channel;
 use super::link::Session;
+use super::{Channel, Way};
+use crate::error::Reason;
 use crate::front::dispatcher::{Claim, Dispatcher};
 use crate::sys::NEVER;
 use crate::{Buffers, Completion, Error, ErrorKind, Op, Outcome, Result, SubmitError};
+use std::future::poll_fn;
 use std::mem::{self, ManuallyDrop};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::pin::Pin;
@@ -52,17 +54,19 @@ pub(in crate::front) struct Transfer<'a, const IS_CALL: bool> {
 
 enum Stage<'a> {
     New,
-    Connecting(Pin<Box<dyn Future<Output = Result<Session>> + Send + 'a>>),
+    Connecting(Pin<Box<dyn Future<Output = Result<Way>> + Send + 'a>>),
+    /// On a stand-in, which it keeps open.
+    Diverted(Pin<Box<dyn Future<Output = Completion> + Send + 'a>>),
     Sent(Claim<&'a Dispatcher>),
 }
 
 impl<const IS_CALL: bool> Transfer<'_, IS_CALL> {
     #[inline(never)]
     fn start(&mut self, waker: &Waker) -> Result<()> {
-        self.deadline = self.channel.deadline();
+        self.deadline = self.channel.deadline(IS_CALL);
         match self.channel.shared.link.last_session() {
             Some(open) => return self.send(open, waker),
-            None => self.await_next_session(waker),
+            None => self.await_next_session(false, waker),
         }
         Ok(())
     }
@@ -106,13 +110,26 @@ impl<const IS_CALL: bool> Transfer<'_, IS_CALL> {
     }
 
     #[cold]
-    fn await_next_session(&mut self, waker: &Waker) {
+    fn await_next_session(&mut self, is_draining: bool, waker: &Waker) {
         self.patience = match (self.patience, self.deadline) {
             (left @ 1.., NEVER) => self.channel.now() + left,
             _ => self.channel.patience(self.deadline),
         };
-        *self.stage =
-            Stage::Connecting(Box::pin(self.channel.await_session(self.session, self.patience)));
+        // One-way messages have to keep their order.
+        let way = self.channel.await_way(self.session, IS_CALL && is_draining, self.patience);
+        *self.stage = Stage::Connecting(Box::pin(way));
+        waker.wake_by_ref();
+    }
+
+    #[cold]
+    fn divert(&mut self, mut stand_in: Channel, waker: &Waker) {
+        let left = self.deadline.saturating_sub(self.channel.now());
+        stand_in.timeout = (self.deadline != NEVER).then_some(Duration::from_nanos(left));
+        let (header, body) = (self.header, mem::take(&mut *self.body));
+        *self.stage = Stage::Diverted(Box::pin(async move {
+            let mut call = stand_in.transfer::<true>(header, body);
+            poll_fn(|task| call.poll_completion(task)).await
+        }));
         waker.wake_by_ref();
     }
 
@@ -121,10 +138,16 @@ impl<const IS_CALL: bool> Transfer<'_, IS_CALL> {
     fn poll_rest(&mut self, task: &mut Context<'_>, done: &mut Completion) -> Poll<Result<()>> {
         match &mut *self.stage {
             Stage::New => self.start(task.waker())?,
-            Stage::Connecting(session) => {
-                let open = ready!(session.as_mut().poll(task))?;
-                self.patience = self.patience.saturating_sub(self.channel.now()).max(1);
-                self.send(open, task.waker())?
+            Stage::Connecting(way) => match ready!(way.as_mut().poll(task))? {
+                Way::Own(open) => {
+                    self.patience = self.patience.saturating_sub(self.channel.now()).max(1);
+                    self.send(open, task.waker())?
+                }
+                Way::StandIn(stand_in) => self.divert(stand_in, task.waker()),
+            },
+            Stage::Diverted(call) => {
+                *done = ready!(call.as_mut().poll(task));
+                return Poll::Ready(done.result.as_ref().map(drop).map_err(Error::clone));
             }
             Stage::Sent(claim) => {
                 *done = ready!(claim.poll_completion(task.waker()));
@@ -132,8 +155,9 @@ impl<const IS_CALL: bool> Transfer<'_, IS_CALL> {
                 if !is_turned_back(error) || done.sent.parts().is_empty() == self.has_body {
                     return Poll::Ready(Err(explain(error.clone(), &done.header)));
                 }
+                let is_draining = error.reason() == Reason::Draining;
                 *self.body = mem::take(&mut done.sent);
-                self.await_next_session(task.waker());
+                self.await_next_session(is_draining, task.waker());
             }
         }
         Poll::Pending
@@ -175,7 +199,7 @@ impl<const IS_CALL: bool> Future for Transfer<'_, IS_CALL> {
                     return reply.take();
                 }
             }
-            Stage::Connecting(_) => {}
+            Stage::Connecting(_) | Stage::Diverted(_) => {}
         }
         if IS_CALL {
             std::hint::cold_path();

@@ -123,8 +123,9 @@ impl SharedRing {
 
     /// Runs an operation, and gives its final completion. A connect that
     /// [reconnects](Op::reconnect) gives its first `Connected`, and goes on until it is closed.
-    pub async fn run(&self, op: Op<'_>) -> Result<Completion, SubmitError> {
-        self.dispatcher().run(op).await
+    pub fn run<'a>(&'a self, op: Op<'a>) -> impl Future<Output = Result<Completion, SubmitError>> {
+        let unstarted = Unstarted(self.dispatcher(), Some(op));
+        async move { self.dispatcher().run(unstarted.start()).await }
     }
 
     /// As [`Self::run`], and hands the completions before the final one, such as a fan-out's
@@ -163,5 +164,22 @@ impl SharedRing {
     /// ring of its own. A [`Server`] does the rest too. To choose among peers, [stream](Self::stream) a listen and a receive.
     pub async fn serve(&self, addresses: &str) -> Result<Requests> {
         Requests::new(self, addresses).await
+    }
+}
+
+/// The operation of a future that has yet to be polled. `select!` may drop such a future, and a peer
+/// that waits for an answer must still hear.
+struct Unstarted<'a>(&'a Dispatcher, Option<Op<'a>>);
+
+impl<'a> Unstarted<'a> {
+    fn start(mut self) -> Op<'a> {
+        self.1.take().expect("only this takes it")
+    }
+}
+
+impl Drop for Unstarted<'_> {
+    fn drop(&mut self) {
+        // As after one poll: it starts, and dropping its claim cancels it.
+        drop(self.1.take().filter(Op::is_answer).map(|op| self.0.start_for_outcome(op, true)));
     }
 }

@@ -384,7 +384,18 @@ impl Server {
 impl Drop for Server {
     fn drop(&mut self) {
         if self.listener.dispatcher.check().is_ok() {
+            for _ in 0..self.receive.as_ref().map_or(0, Claim::unread).div_ceil(BATCH) {
+                self.take_requests(Waker::noop());
+            }
             self.shed(0, ErrorKind::Cancelled);
+            // Their senders have heard that they arrived.
+            if let lost @ 1.. = self.waiting.len() {
+                let addresses = &self.listener.addresses;
+                tracing::warn!(
+                    addresses,
+                    "a server stopped with {lost} one-way messages unserved; drain it for longer"
+                );
+            }
             self.running.cancel_all();
         }
     }

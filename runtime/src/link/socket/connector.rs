@@ -141,7 +141,10 @@ impl<L: SocketLink> SocketConnector<L> {
                 outcome => {
                     if let Some(Err(cause)) = outcome.filter(|_| now >= self.quiet_until) {
                         self.quiet_until = now + LOG_EVERY;
-                        tracing::warn!("peers are kept waiting: {}", Error::system("accept", cause));
+                        tracing::warn!(
+                            "peers are kept waiting: {}",
+                            Error::system("accept", cause)
+                        );
                     }
                     self.listeners
                         .values()
@@ -174,7 +177,8 @@ impl<L: SocketLink> SocketConnector<L> {
             }
             (Err(error), Some(_)) => {
                 use ErrorKind::{LimitReached, PermissionDenied, VersionMismatch};
-                let is_told = matches!(error.kind(), PermissionDenied | VersionMismatch | LimitReached);
+                let is_told =
+                    matches!(error.kind(), PermissionDenied | VersionMismatch | LimitReached);
                 let peer = is_told.then(|| self.link.describe(socket))?;
                 pending.handshake.stream.refuse_for_fds(&error);
                 Some(Setup::Denied { peer, error })

@@ -195,7 +195,7 @@ impl Endpoint {
                     .map_or(Ok(()), |index| receiver.give_up(state, outbox, index, why))?;
             }
             (K::Grant, _) => self.initiator.on_grant(&frame)?,
-            (K::Revoke, _) => self.initiator.on_revoke(frame.id),
+            (K::Revoke, _) => self.initiator.on_revoke(frame.id, frame.words()?),
             // A write that is still landing keeps its own hold on the region.
             (K::Revoked, _) => {
                 let exposure = self.exposures.find(&state.ops, frame.id);

@@ -131,6 +131,10 @@ impl Endpoint {
         self.handshake.agreed.max_header
     }
 
+    pub(crate) fn peer_keepalive(&self) -> u64 {
+        self.handshake.agreed.keepalive
+    }
+
     pub(crate) fn awaits_reply(&self) -> bool {
         self.sender.outbox.calls | self.sender.outbox.reads != 0
     }
