@@ -119,6 +119,7 @@ impl<'a> Op<'a> {
     /// [within](Self::within) them. All else, on both sides, fails as not sent. At its timeout, or
     /// after `Config::grace` without one, it cuts the connection and fails with `TimedOut`. Either
     /// way the connection is gone. With no receive posted, the peer's last one-way messages are dropped.
+    /// Requests that still wait for a slot of a shared ring fail as not sent.
     pub fn close(connection: Connection) -> Self {
         Self::new(Opcode::Close, connection)
     }

@@ -280,7 +280,7 @@ pub(crate) enum ControlEvent {
         key: u64,
     },
     Persisted {
-        key: [u64; 3],
+        key: [u64; 4],
         is_persisted: bool,
     },
 }

@@ -14,7 +14,7 @@ pub(crate) struct Job {
     pub memory: Arc<Mapping>,
     pub bytes: Range<usize>,
     /// The reactor's own name for it.
-    pub key: [u64; 3],
+    pub key: [u64; 4],
 }
 
 /// A thread for each client that has had a job, so that none waits for another's disk.

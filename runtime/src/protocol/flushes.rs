@@ -5,7 +5,7 @@ use super::ConnIndex;
 use super::acks::{MAX_UNANSWERED, REQUEST_LANES};
 use super::list::{Links, List};
 use super::ops::OpIndex;
-use crate::memory::Mapping;
+use crate::memory::{Mapping, MemoryId};
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -45,4 +45,5 @@ pub(crate) struct Persist {
     /// Who is to hear of it: a connection, its session and the peer's operation; or
     /// `LOCAL_CONNECTION`, 0 and the index of the client's own.
     pub asker: [u64; 3],
+    pub id: MemoryId,
 }

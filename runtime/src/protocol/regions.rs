@@ -137,7 +137,9 @@ impl Exposures {
         let memory = Arc::clone(persistent_memory(state, span).ok_or(ErrorKind::AccessDenied)?);
         state.persists_left = state.persists_left.checked_sub(1).ok_or(ErrorKind::Exhausted)?;
         let start = span.as_ptr().addr() - memory.as_ptr().addr();
-        state.to_persist.push(Persist { memory, bytes: start..start + span.len(), asker });
+        let (bytes, id) = (start..start + span.len(), span.memory());
+        state.persists_of[usize::from(id)] += 1;
+        state.to_persist.push(Persist { memory, bytes, asker, id });
         Ok(true)
     }
 

@@ -21,7 +21,7 @@ use crate::layout::{
     Cqe, EVENTS, Extent, Geometry, Header, HeaderView, InfoTable, Kind, Opcode, Record, Segment,
 };
 use crate::level;
-use crate::memory::{Mapping, PAGE};
+use crate::memory::{MAX_MEMORIES, Mapping, PAGE};
 use crate::sys::nanos;
 use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;
@@ -66,6 +66,8 @@ pub(crate) struct ClientState {
     pub to_persist: Vec<Persist>,
     /// How many more may be under way. Those of connections that have ended count too.
     pub persists_left: usize,
+    /// How many have each memory. They outlive their regions, and a removal waits for them.
+    pub persists_of: [usize; MAX_MEMORIES],
     /// Calls that were given up, and whose servers have yet to hear: a ring's worth on one connection.
     pub(super) advice: Refusals,
     pub subscriptions: Subscriptions,
@@ -107,6 +109,7 @@ impl ClientState {
             refusals: Refusals::new(refusals_for(geometry)),
             to_persist: Vec::new(),
             persists_left: geometry.connections * MAX_PERSISTS + geometry.rings * geometry.slots,
+            persists_of: [0; MAX_MEMORIES],
             advice: Refusals::new(2 * geometry.slots),
             subscriptions: Subscriptions::new(geometry),
             tell_time: Box::new(|| 0),

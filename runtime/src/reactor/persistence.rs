@@ -10,9 +10,11 @@ use std::sync::Arc;
 
 #[cold]
 pub(super) fn start(res: &mut Resources, env: &Env) {
-    for Persist { memory, bytes, asker } in res.state.to_persist.drain(..) {
-        let member = Arc::clone(&res.member);
-        env.control.send(Request::Persist(PersistJob { member, memory, bytes, key: asker }));
+    for Persist { memory, bytes, asker: [handle, session, asked], id } in
+        res.state.to_persist.drain(..)
+    {
+        let (member, key) = (Arc::clone(&res.member), [handle, session, asked, id.into()]);
+        env.control.send(Request::Persist(PersistJob { member, memory, bytes, key }));
     }
 }
 
@@ -20,10 +22,11 @@ pub(super) fn finish(
     res: &mut Resources,
     env: &mut Env,
     connections: &mut Connections,
-    [handle, session, id]: [u64; 3],
+    [handle, session, id, memory]: [u64; 4],
     is_persisted: bool,
 ) {
     res.state.persists_left += 1;
+    res.state.persists_of[memory as usize] -= 1;
     let (ops, index) = (&mut res.state.ops, id as OpIndex);
     if handle != LOCAL_CONNECTION {
         let connection = connections.find(handle).into_iter();

@@ -11,6 +11,7 @@ cases! {
     flush_follows_the_writes_before_it,
     file_is_written_and_persisted,
     flush_is_checked,
+    removal_waits_for_a_flush_that_outlives_its_region if |setup| setup.place != Place::Daemon,
     mapping_is_exposed_where_the_reactor_reaches_it,
     flush_is_given_up_in_every_phase if Setup::can_freeze,
     flush_ends_with_its_peer if Setup::can_freeze,
@@ -79,6 +80,19 @@ fn file_is_written_and_persisted(net: &Net) {
     assert!(!b.has(removal), "the memory was let go while it was exposed");
     b.run(Op::revoke(region)).done();
     b.finish(removal).done();
+}
+
+fn removal_waits_for_a_flush_that_outlives_its_region(net: &Net) {
+    let ((a, b), file) = (net.pair(), file_on_disk(Bytes::new(16 * MIB, 0)));
+    let memory = b.add(Op::add_mapping(mapped(file.as_file())));
+    let region = expose_all(&b, &a, &memory);
+    region.write_at(0, &vec![1; 16 * MIB]).unwrap();
+    let flushed = a.submit(flush(&a, &region, Flush::Persistent));
+    a.ping(&b);
+    drop(b.run(Op::revoke(region)).done());
+    b.run(Op::remove_memory(&memory)).done();
+    assert!(memory.into_mapping().is_ok());
+    a.finish(flushed);
 }
 
 fn flush_is_checked(net: &Net) {
