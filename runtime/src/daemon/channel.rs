@@ -10,7 +10,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
-use std::sync::OnceLock;
+use std::sync::{Once, OnceLock};
 use std::time::Instant;
 use zerocopy::IntoBytes;
 use zeroize::Zeroizing;
@@ -29,6 +29,7 @@ pub(super) struct Channel {
     pidfd: Option<ParentFd>,
     /// The client's end of its first doorbell, which is hung up when either side detaches.
     pub doorbell: OnceLock<Doorbell>,
+    given_up: Once,
 }
 
 impl Channel {
@@ -38,6 +39,7 @@ impl Channel {
             socket,
             other_side,
             doorbell: OnceLock::new(),
+            given_up: Once::new(),
         }
     }
 
@@ -154,6 +156,19 @@ impl Channel {
     /// Ends every wait on the channel, now and later. What has arrived can still be read.
     pub(super) fn cut(&self, how: Shutdown) {
         _ = shutdown(&self.socket, how);
+    }
+
+    /// Cuts it after a failure.
+    pub(super) fn give_up(&self, why: &Error) {
+        if why.kind() != ErrorKind::Detached {
+            self.given_up.call_once(|| ());
+        }
+        self.cut(Shutdown::Both);
+    }
+
+    /// Whether its end says nothing of the other side.
+    pub(super) fn was_given_up(&self) -> bool {
+        self.given_up.is_completed()
     }
 
     fn gone(&self) -> Error {

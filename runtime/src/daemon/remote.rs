@@ -64,7 +64,7 @@ fn ask(
     }
     // After a failure, a late answer would be taken for the next request's.
     let (answer, fds): (Answer, _) =
-        channel.receive(MAX_ANSWER, deadline).inspect_err(|_| channel.cut(Shutdown::Both))?;
+        channel.receive(MAX_ANSWER, deadline).inspect_err(|error| channel.give_up(error))?;
     Ok((answer.into_result()?, fds?))
 }
 
@@ -180,6 +180,7 @@ impl Host for Remote {
     fn await_release(&self) -> bool {
         let outcome = self.channel.wait(PollFlags::empty(), Some(Instant::now() + PATIENCE));
         outcome.is_err_and(|error| error.kind() == ErrorKind::Detached)
+            && !self.channel.was_given_up()
     }
 }
 

@@ -18,6 +18,9 @@ pub(super) struct Meter {
     since: u64,
     pub sampled_at: u64,
     landed: usize,
+    /// How long a probe last took with nothing before it, and whether the next to land is the first given.
+    round_trip: u64,
+    was_idle: bool,
 }
 
 impl Meter {
@@ -37,24 +40,45 @@ impl Meter {
     /// What it may still be given. That grows with what it has brought, since the first bytes of a
     /// slow path often pass in a burst.
     pub(super) fn allowance(&mut self, horizon: u64) -> usize {
-        // So that they do not win it all back after a rest.
+        // With less than a round trip in flight, its rate would only fall.
+        let horizon = horizon.max(2 * self.round_trip);
+        // So that a burst does not win it all back after a rest.
         self.landed = self.landed.min(self.brings_in(horizon) / 3);
         (3 * self.landed).saturating_add(PROBE).saturating_sub(self.backlog)
     }
 
     pub(super) fn give(&mut self, len: usize, now: u64) {
         if self.backlog == 0 {
-            self.since = now;
+            (self.since, self.was_idle) = (now, true);
         }
         self.backlog += len;
     }
 
     pub(super) fn land(&mut self, len: usize, now: u64) {
+        if std::mem::take(&mut self.was_idle) && len <= PROBE {
+            self.round_trip = now.saturating_sub(self.since);
+        }
         let age = now.saturating_sub(self.sampled_at) as f64;
         let weight = (HALF_LIFE / (HALF_LIFE + age)).min(MOST_WEIGHT);
         self.bytes = self.bytes * weight + len as f64;
         self.nanos = self.nanos * weight + now.saturating_sub(self.since).max(1) as f64;
         (self.since, self.sampled_at) = (now, now);
         (self.backlog, self.landed) = (self.backlog - len, self.landed.saturating_add(len));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_round_trip_beyond_the_horizon_does_not_keep_a_quick_path_slow() {
+        let (mut meter, horizon) = (Meter::default(), 1_000_000);
+        for round in 1..10 {
+            let probes = meter.allowance(horizon).min(1 << 20) / PROBE;
+            (0..probes).for_each(|_| meter.give(PROBE, round * 10 * horizon));
+            (0..probes).for_each(|_| meter.land(PROBE, (round + 1) * 10 * horizon));
+        }
+        assert!(meter.allowance(horizon) > 256 << 10, "{}", meter.allowance(horizon));
     }
 }

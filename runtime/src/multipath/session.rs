@@ -20,6 +20,8 @@ use crate::wire::{Access, MAX_SMALL, Progress, Remote, Wire};
 const TICKS_OF_TRUST: u32 = 2;
 /// Up to this, a copy into the send window costs less than the round trip of asking for a slice.
 const LONGEST_UNSTRIPED: usize = 32 << 10;
+/// The most nanoseconds of slices that a path is given. The peer may have the default `grace`.
+const HORIZON: u64 = 1_250_000_000;
 
 pub(crate) struct Session {
     pub(super) paths: Box<[Path]>,
@@ -231,7 +233,12 @@ impl Session {
             self.ack_sent = None;
         }
         if self.reads.has_waiting() {
-            self.reads.deal(&mut self.paths, usable, self.clock.now(), self.grace / 8);
+            self.reads.deal(
+                &mut self.paths,
+                usable,
+                self.clock.now(),
+                (self.grace / 8).min(HORIZON),
+            );
         }
     }
 

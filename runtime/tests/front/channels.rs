@@ -318,3 +318,27 @@ fn a_reply_that_is_dropped_before_its_first_poll_ends_its_call() {
         timeout(5 * SECOND, call.join_all()).await.unwrap();
     });
 }
+
+#[test]
+fn a_close_takes_in_the_calls_that_went_round_a_draining_server() {
+    World::new(1).block_on(async |world| {
+        let [old, new, caller] = [(); 3].map(|()| Host::new(&world));
+        let [(draining, started, gate), (_serving, diverted, _)] =
+            [gated(&old, 8).await, gated(&new, 8).await];
+        let channel = Channel::new(&caller.ring, &format!("{},{}", old.address, new.address));
+        let _slow = call_many(&channel, 1);
+        started.reach(1).await;
+        tokio::spawn(draining.stop());
+        sleep(100 * MILLISECOND).await;
+        let stuck = call_many(&channel, 1);
+        diverted.reach(1).await;
+        gate.add_permits(1);
+        sleep(SECOND).await;
+        let closed = channel.with_timeout(SECOND).close().await;
+        assert_eq!(
+            (closed.unwrap_err().kind(), connections(&caller).await),
+            (ErrorKind::TimedOut, 0)
+        );
+        stuck.join_all().await[0].as_ref().unwrap_err();
+    });
+}

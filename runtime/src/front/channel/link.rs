@@ -1,13 +1,13 @@
 //! What a channel knows of its connection.
 
-use super::Channel;
+use super::{Channel, Shared};
 use crate::memory::PostponedDrops;
 use crate::sys::lock;
 use crate::{Completion, Connection, Error, Event};
 use slab::Slab;
-use std::sync::Mutex;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::{Mutex, Weak};
 use std::task::Waker;
 
 /// A connection, and how many times the channel has opened one.
@@ -57,6 +57,8 @@ pub(super) struct LinkState {
     pub is_closing: bool,
     /// Takes the calls while the open session drains, which lasts as long as its slowest call.
     pub stand_in: Option<Channel>,
+    /// That and earlier ones, which live on while they have calls.
+    pub stand_ins: Vec<Weak<Shared>>,
     /// Why it is not up.
     pub failure: Option<Error>,
     pub waiters: Slab<Waker>,

@@ -12,7 +12,7 @@ use link::{Link, LinkState, Session, Waiter};
 use std::future::{pending, poll_fn};
 use std::mem;
 use std::pin::pin;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::task::{Poll, Waker};
 use std::time::Duration;
 
@@ -80,17 +80,34 @@ impl Channel {
     }
 
     pub(super) async fn close(&self) -> Result<()> {
-        let Some(op) = self.shared.closer() else {
-            return match self.timeout {
-                _ if self.shared.dispatcher.check().is_err() => Ok(()),
-                None => self.await_closing(NEVER - 1).await,
-                Some(_) => self.await_closing(self.deadline(false)).await,
-            };
-        };
+        if self.shared.dispatcher.check().is_err() {
+            return Ok(());
+        }
+        let until = self.deadline(false).min(NEVER - 1);
         // Not `run`, which would take a cancel's target for one of the application's.
-        let mut claim =
-            Dispatcher::submit(&*self.shared.dispatcher, op.timeout(self.timeout), Role::Plain)?;
-        succeed(poll_fn(|task| claim.poll_completion(task.waker())).await).map(drop)
+        let start = |op: Op<'_>| {
+            Dispatcher::submit(&*self.shared.dispatcher, op.timeout(self.timeout), Role::Plain)
+        };
+        let all = self.with_stand_ins();
+        let claims = Vec::from_iter(all.iter().map(|it| it.shared.closer().map(start)));
+        let mut outcome = Ok(());
+        for (channel, claim) in all.iter().zip(claims) {
+            let closed = match claim.transpose()? {
+                Some(mut it) => {
+                    succeed(poll_fn(|task| it.poll_completion(task.waker())).await).map(drop)
+                }
+                None => channel.await_closing(until).await,
+            };
+            outcome = outcome.and(closed);
+        }
+        outcome
+    }
+
+    fn with_stand_ins(&self) -> Vec<Self> {
+        let stand_ins = lock(&self.shared.link.state).stand_ins.clone();
+        let live = stand_ins.iter().filter_map(Weak::upgrade);
+        let theirs = live.flat_map(|shared| Self { shared, timeout: None }.with_stand_ins());
+        [self.clone()].into_iter().chain(theirs).collect()
     }
 
     /// Until when to wait for a connection.
@@ -183,8 +200,13 @@ impl Channel {
         let Shared { dispatcher, addresses, all_paths, link } = &*self.shared;
         let mut link = lock(&link.state);
         link.session_after(0).filter(|open| open.1 == session && !link.is_closing)?;
-        let make = || Self::new(dispatcher, addresses, *all_paths);
-        Some(link.stand_in.get_or_insert_with(make).clone())
+        if link.stand_in.is_none() {
+            let made = Self::new(dispatcher, addresses, *all_paths);
+            link.stand_ins.retain(|it| it.strong_count() != 0);
+            link.stand_ins.push(Arc::downgrade(&made.shared));
+            link.stand_in = Some(made);
+        }
+        link.stand_in.clone()
     }
 
     fn dial(&self, ends: u64) {
