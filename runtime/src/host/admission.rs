@@ -157,7 +157,7 @@ impl Attacher {
         if config.huge_pages && !pool.has_huge_pages() {
             let pages = pool.len().div_ceil(2 << 20);
             tracing::warn!(
-                "the pool is in ordinary pages; add {pages} to `sysctl vm.nr_hugepages`"
+                "the pool is in ordinary pages; add {pages} to /sys/kernel/mm/hugepages/hugepages-2048kB/nr_hugepages"
             );
         }
         let (pool, segment) = (Arc::new(pool), Segment::format(control, geometry));

@@ -1,6 +1,6 @@
 //! What lies behind memory that an application adds, and so what may be done with it.
 
-use super::{HeapBuf, MAX_ADDED, Mapping};
+use super::{HeapBuf, MAX_ADDED, Mapping, PAGE};
 use crate::error::{Error, ErrorKind, Result};
 use crate::sys::ParentFd;
 use crate::sys::limits::check_address_space;
@@ -61,6 +61,19 @@ fn check_len(len: usize) -> Result<()> {
         .ok_or_else(|| Error::new(ErrorKind::TooLarge, detail))
 }
 
+/// On tmpfs a signal undoes the call that it interrupts, so the steps shrink until they get through.
+fn fill_holes(fd: BorrowedFd<'_>, len: usize) -> Result<(), Errno> {
+    let (mut start, mut step) = (0, len);
+    while start < len {
+        step = step.min(len - start);
+        match fs::fallocate(fd, FallocateFlags::KEEP_SIZE, start as u64, step as u64) {
+            Err(Errno::INTR) => step = (step / 2).next_multiple_of(PAGE).max(PAGE),
+            done => start += done.map(|()| step)?,
+        }
+    }
+    Ok(())
+}
+
 impl Mapping {
     /// Maps all of what an application adds by its fd.
     pub(crate) fn of_fd(fd: BorrowedFd<'_>, kind: FdKind) -> Result<Self> {
@@ -75,9 +88,15 @@ impl Mapping {
                 backing.is_persistent = is_on_disk(&system) && status.st_nlink != 0;
                 check_len(len)?;
                 // A write to a hole on a full disk would raise SIGBUS.
-                match (!is_read_only)
-                    .then(|| fs::fallocate(fd, FallocateFlags::KEEP_SIZE, 0, len as u64))
-                {
+                match (!is_read_only).then(|| fill_holes(fd, len)) {
+                    // On tmpfs, so would a read.
+                    None if system.f_type == libc::TMPFS_MAGIC
+                        && (status.st_blocks as usize) < len / 512 =>
+                    {
+                        return Err(invalid(
+                            "reading the holes of a file on tmpfs needs room; `fallocate` it, or open it for writing",
+                        ));
+                    }
                     None | Some(Ok(()) | Err(Errno::OPNOTSUPP)) => {}
                     Some(Err(cause)) => {
                         return Err(Error::system(

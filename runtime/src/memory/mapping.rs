@@ -95,7 +95,7 @@ impl Mapping {
         check_file_size(len)?;
         check_address_space(len)?;
         let mut flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
-        flags.set(MemfdFlags::HUGETLB, place.huge_pages);
+        flags.set(MemfdFlags::HUGETLB | MemfdFlags::HUGE_2MB, place.huge_pages);
         let make = || {
             let fd = above_stdio(fs::memfd_create(name, flags)?);
             fs::ftruncate(&fd, len as u64)?;
@@ -118,7 +118,7 @@ impl Mapping {
 
     /// Allocates new pages, if the cgroup has room for them and for as long as `go_on` succeeds.
     pub(crate) fn commit(&self, bytes: Range<usize>, go_on: &dyn Fn() -> Result<()>) -> Result<()> {
-        // Huge pages have a limit of their own, at which this merely fails.
+        // Huge pages have a limit of their own, at which this merely fails from Linux 5.14 on.
         let mut claim = (!self.huge_pages).then(|| Claim::new(bytes.len())).transpose()?;
         for start in bytes.clone().step_by(COMMIT_STEP) {
             go_on()?;

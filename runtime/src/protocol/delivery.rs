@@ -39,9 +39,9 @@ pub(super) struct Delivery {
     pub takes_all: bool,
     /// While deeper one-way messages pass those that wait for room: the level of the first of those.
     pub jam: Option<u8>,
-    /// The calls that the application has had, less its replies that did not fail. It may try again
-    /// after one that did, so this errs high, and the caller's word ends a drain.
-    pub serving: u32,
+    /// Whether the application has had any call. It may answer one twice, so only the caller can say
+    /// that none is left.
+    pub has_served: bool,
     /// Calls and messages, whole or not, that the application has not had, in order.
     pub parked: List,
     /// One-way messages that were delivered after being parked.
@@ -57,7 +57,7 @@ impl Delivery {
             refuses_calls: false,
             takes_all: false,
             jam: None,
-            serving: 0,
+            has_served: false,
             parked: List::default(),
             unparked: 0,
         }
@@ -101,7 +101,7 @@ impl Delivery {
         let is_taken = state.ops.emit(receive, Cqe { times: [deadline, 0], ..cqe }, header);
         if is_taken {
             state.rx.hand_over(self.session.index(), page, backing);
-            self.serving = self.serving.saturating_add((kind == Kind::Request).into());
+            self.has_served |= kind == Kind::Request;
         }
         is_taken
     }
@@ -134,7 +134,7 @@ impl Delivery {
                     break;
                 }
                 self.parked.remove(&mut state.inbound.order, index);
-                self.serving = self.serving.saturating_add((!is_one_way).into());
+                self.has_served |= !is_one_way;
                 self.unparked = self.unparked.wrapping_add(is_one_way.into());
                 fetcher.remove(state, index);
                 offers.show(state, self.session, index, hearer);

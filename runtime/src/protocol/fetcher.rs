@@ -126,8 +126,16 @@ impl Fetcher {
         if std::mem::take(&mut inbound.is_fetching) {
             self.fetching.remove(&mut state.inbound.stage, index);
         } else if !inbound.is_whole() {
+            let (table, arena) = (&state.inbound, &state.rx.arena);
+            let earlier = self.unplaced.iter(&table.stage).take_while(|&it| it != index);
+            // The connection stands in that line for the first that was refused.
+            let is_behind = earlier
+                .map(|it| &table[it])
+                .any(|it| it.was_refused && arena.line_of(it.level(), it.is_reply()) == line);
             self.unplaced.remove(&mut state.inbound.stage, index);
-            state.rx.arena.leave_line(self.conn, line, &mut state.schedule.due);
+            if !is_behind {
+                state.rx.arena.leave_line(self.conn, line, &mut state.schedule.due);
+            }
         }
     }
 

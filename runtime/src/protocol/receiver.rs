@@ -471,8 +471,6 @@ impl Receiver {
             Some(cause) => (cause == ErrorKind::Closed && self.delivery.is_refusing())
                 .then_some(Reason::Draining),
         };
-        self.delivery.serving =
-            self.delivery.serving.saturating_sub((reason == Some(Reason::ReceiveDropped)).into());
         if !stays {
             self.settle(state, outbox, index);
         }

@@ -71,11 +71,7 @@ impl Waits<'_> {
         } else {
             let is_draining =
                 self.drain.wanted >= Scope::Calls && self.drain.confirmed < Scope::Calls;
-            (is_draining && delivery.serving != 0).then_some((
-                Waiter::Close,
-                delivery.serving.into(),
-                1,
-            ))
+            (is_draining && delivery.has_served).then_some((Waiter::Close, *messages, 1))
         }
     }
 }
@@ -147,10 +143,7 @@ impl Watchdog {
             }
             Waiter::Deliveries => "the application has no receive".into(),
             Waiter::Close => {
-                format!(
-                    "the application has not answered {} calls",
-                    waits.receiver.delivery.serving
-                )
+                "the application has calls to answer, or their caller has replies to take".into()
             }
             _ => "the peer has not taken the earlier ones".into(),
         };

@@ -39,7 +39,16 @@ fn given() -> CpuSet {
 }
 
 pub(crate) fn given_cpus() -> Vec<usize> {
-    list(&given())
+    let given = given();
+    if given == in_use() {
+        return list(&given);
+    }
+    // The cpuset may have shrunk to that one CPU. Only asking for the others tells.
+    let asked = super::spawn("verbring-cpus", || {
+        unpin();
+        allowed_cpus()
+    });
+    asked.ok().and_then(|thread| thread.join().ok()).unwrap_or_else(|| list(&given))
 }
 
 /// Whether a reactor may be pinned there by name. The application may have pinned its own threads

@@ -164,6 +164,7 @@ fn shutdown_is_not_hurried_by_a_second_answer(net: &Net) {
     let [first, second] = calls.map(|_| gateway.receive().request());
     gateway.refuses(Op::reply(first).body(gateway.alloc(MAX_MESSAGE + 1)), ErrorKind::TooLarge);
     gateway.run(Op::fail(first)).done();
+    gateway.run(Op::reply(first)).done();
     user.finish(calls[0]).failed(ErrorKind::TooLarge, Outcome::Unknown);
     let shutdown = gateway.submit(Op::shutdown());
     net.pass(MOMENT);

@@ -2,7 +2,7 @@
 
 use crate::deadlines::{LARGE, PHASES, give_up, settle, with_freezable_peer};
 use crate::support::{
-    Bytes, Expect, Heap, KIB, MIB, MOMENT, Net, PAGE, Place, SMALL, Setup, Side, anonymous,
+    Bytes, Expect, Heap, KIB, Link, MIB, MOMENT, Net, PAGE, Place, SMALL, Setup, Side, anonymous,
     file_on_disk, mapped,
 };
 use std::fs::File;
@@ -20,6 +20,8 @@ cases! {
     mapping_is_lent_out_and_given_back,
     mapping_comes_back_from_an_addition_that_is_cancelled,
     files_are_sent_and_filled,
+    file_with_holes_on_tmpfs_has_to_be_writable,
+    truncated_file_ends_its_connection_by_name if |setup| setup.link == Link::Tcp && !setup.tls && !setup.all_paths && setup.place != Place::Daemon,
     read_only_and_removed_memory_is_refused,
     memory_is_not_filled_once_it_is_removed,
     memory_that_nobody_hears_of_is_removed,
@@ -214,6 +216,24 @@ fn read_only_and_removed_memory_is_refused(net: &Net) {
         &[77_777, all.len],
     );
     a.ping(&b);
+}
+
+fn file_with_holes_on_tmpfs_has_to_be_writable(net: &Net) {
+    let (end, file) = (net.end(), tempfile::NamedTempFile::new_in("/dev/shm").unwrap());
+    file.as_file().set_len(MIB as u64).unwrap();
+    let read_only = File::open(file.path()).unwrap();
+    end.refuses(Op::add_file(read_only.as_fd()), ErrorKind::InvalidInput);
+    end.add_file(&file);
+    end.add_file(&read_only);
+}
+
+fn truncated_file_ends_its_connection_by_name(net: &Net) {
+    let ((a, b), file) = (net.pair(), file_on_disk(Bytes::new(25 * PAGE, 0)));
+    let slice = a.add_file(&file).slice(0, 25 * PAGE).unwrap();
+    file.as_file().set_len(0).unwrap();
+    a.fails(a.send().body(slice), ErrorKind::System);
+    assert!(format!("{:?}", a.receive().result).contains("truncated"));
+    b.receive().disconnected();
 }
 
 fn memory_is_not_filled_once_it_is_removed(net: &Net) {

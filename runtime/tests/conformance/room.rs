@@ -88,6 +88,13 @@ fn large_message_is_not_starved_by_small_ones(net: &Net) {
     a.submit(a.send().body(body.clone()));
     net.pass(MOMENT);
     assert!(!b.has(large_inbox) && !b.has(b.inbox));
+    // Nor does it lose its place when a later one of its connection is given up.
+    let later = a.submit(Op::call(dialled).body(a.alloc(64 * KIB)));
+    net.until("that waits too", || b.connection_stats(accepted).parked == 2);
+    a.cancel(later);
+    net.until("that is gone", || b.connection_stats(accepted).parked == 1);
+    net.pass(MOMENT);
+    assert!(!b.has(large_inbox) && !b.has(b.inbox));
     held.clear();
     let large = b.next(large_inbox).message();
     drop(large);

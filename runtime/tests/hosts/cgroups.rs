@@ -88,8 +88,10 @@ pub fn a_pin_outlasts_a_change_of_cpuset() {
     let mut daemon = Actor::new(&cgroup.wrapper);
     let place = daemon.be_daemon(None, &[1], false).unwrap();
     let mut client = Actor::attached("", &place, |_| ());
+    let mut late = Actor::attached(&cgroup.wrapper, &Place::Embedded, |_| ());
     fs::write(cgroup.folder.join("cpuset.cpus"), "0").unwrap();
     assert_eq!(daemon.pins(), [None]);
+    late.attach(&Place::Thread, small(|_| ())).unwrap();
     fs::write(cgroup.folder.join("cpuset.cpus"), "0-1").unwrap();
     await_pin(&daemon, &mut client, 1);
     assert_eq!(daemon.pins(), [Some(1)]);

@@ -7,6 +7,8 @@ use std::path::Path;
 use verbring::{Config, allowed_cpus};
 use verbring_cli::units;
 
+/// `vm.nr_hugepages` counts those of the default size, which may be 1 GiB.
+const HUGE_PAGES: &str = "sys/kernel/mm/hugepages/hugepages-2048kB";
 const HUGE_PAGE: usize = 2 << 20;
 /// Enough for a client with the default settings, and its application.
 const ENOUGH_FDS: u64 = 1024;
@@ -46,14 +48,15 @@ fn fds() -> Finding {
 }
 
 fn huge_pages(root: &Path, need: usize) -> Finding {
-    let pool = root.join("sys/kernel/mm/hugepages/hugepages-2048kB");
+    let pool = root.join(HUGE_PAGES);
     let count = |name| read(pool.join(name)).parse::<usize>().unwrap_or(0);
     let (free, need) = (count("free_hugepages"), need.div_ceil(HUGE_PAGE));
     let text = format!("{free} free; a default client that asks for them takes up to {need}");
     if free >= need {
         return Finding::ok("huge pages", text);
     }
-    let remedy = format!("sudo sysctl vm.nr_hugepages={}", count("nr_hugepages") + need - free);
+    let total = count("nr_hugepages") + need - free;
+    let remedy = format!("echo {total} | sudo tee /{HUGE_PAGES}/nr_hugepages");
     Finding::warn("huge pages", text, remedy)
 }
 
@@ -126,7 +129,7 @@ mod tests {
         };
         let expected = [
             "sudo prlimit --memlock=unlimited --pid $$",
-            "sudo sysctl vm.nr_hugepages=13",
+            "echo 13 | sudo tee /sys/kernel/mm/hugepages/hugepages-2048kB/nr_hugepages",
             "taskset --cpu-list --pid 0-7 $$",
             "taskset --cpu-list --pid 4-7 $$",
         ];

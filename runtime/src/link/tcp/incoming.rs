@@ -115,6 +115,7 @@ pub(super) fn read(socket: BorrowedFd<'_>, first: Span, second: Span) -> Result<
     match super::outcome(count) {
         Ok(count @ 1..) => Ok(count),
         Err(Errno::AGAIN | Errno::INTR) => Ok(0),
+        Err(Errno::FAULT) => Err(super::lost_memory()),
         _ => Err(ErrorKind::PeerLost.into()),
     }
 }

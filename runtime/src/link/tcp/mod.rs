@@ -10,7 +10,7 @@ pub(crate) use connect::Tcp;
 pub(crate) use tls::TlsLink;
 
 use super::data::{Link, Signal};
-use crate::error::Result;
+use crate::error::{Error, ErrorKind, Result};
 use crate::memory::{Run, Span};
 use crate::sys::ParentFd;
 use crate::sys::limits::Claim;
@@ -96,10 +96,18 @@ impl Link for TcpLink {
     }
 
     fn flush(&mut self) -> bool {
-        self.outgoing.flush(self.socket.as_fd())
+        let has_room = self.outgoing.flush(self.socket.as_fd());
+        // Any other failure makes the socket readable by itself.
+        if self.outgoing.failure == Some(Errno::FAULT) {
+            _ = net::shutdown(&self.socket, Shutdown::Both);
+        }
+        has_room
     }
 
     fn receive(&mut self, sink: &mut dyn Sink) -> Result<bool> {
+        if self.outgoing.failure == Some(Errno::FAULT) {
+            return Err(lost_memory());
+        }
         let has_read = self.incoming.receive(self.socket.as_fd(), sink)?;
         // The reactor has to look again at what to watch for.
         let was_blocked = self.awaits_writable();
@@ -145,6 +153,13 @@ impl Wire for TcpLink {
     fn abandon_body(&mut self) {
         self.outgoing.abandon_body();
     }
+}
+
+/// Where a copy of this process's own would have raised SIGBUS.
+#[cold]
+fn lost_memory() -> Error {
+    let detail = "a buffer's pages are gone; see whether an added file was truncated, or its disk has failed";
+    Error::new(ErrorKind::System, detail)
 }
 
 /// Spans go to the kernel as raw pointers: a slice would claim that nobody else touches them.

@@ -16,12 +16,13 @@ pub(super) struct Outgoing {
     /// What is left of the body, and the staged byte that it goes before.
     body: Option<(Span, usize)>,
     was_refused: bool,
-    is_broken: bool,
+    /// Why it sends no more.
+    pub failure: Option<Errno>,
 }
 
 impl Outgoing {
     pub(super) fn new(staging: Staging) -> Self {
-        Self { staging, start: 0, end: 0, body: None, was_refused: false, is_broken: false }
+        Self { staging, start: 0, end: 0, body: None, was_refused: false, failure: None }
     }
 
     #[inline]
@@ -67,7 +68,7 @@ impl Outgoing {
 
     #[inline]
     pub(super) fn is_blocked(&self) -> bool {
-        (self.start != self.end || self.body.is_some()) && !self.is_broken
+        (self.start != self.end || self.body.is_some()) && self.failure.is_none()
     }
 
     #[inline]
@@ -81,7 +82,9 @@ impl Outgoing {
         let sent = match pipe.send(parts) {
             Ok(sent) => sent,
             Err(cause) => {
-                self.is_broken = !matches!(cause, Errno::AGAIN | Errno::INTR);
+                let may_pass =
+                    matches!(cause, Errno::AGAIN | Errno::INTR | Errno::NOBUFS | Errno::NOMEM);
+                self.failure = (!may_pass).then_some(cause);
                 return false;
             }
         };

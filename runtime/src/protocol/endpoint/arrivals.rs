@@ -3,12 +3,13 @@
 use super::Endpoint;
 use crate::error::{ErrorKind, Reason, Result};
 use crate::layout::HeaderView;
-use crate::memory::{Run, Span};
+use crate::memory::{Run, Span, prefetch_for_read};
 use crate::protocol::backlog;
 use crate::protocol::drain::Scope;
 use crate::protocol::flushes::MAX_PERSISTS;
 use crate::protocol::frame::{
-    self, BY_REFERENCE, Frame, FrameKind, IN_LANE, RENDEZVOUS, Rts, WITH_TIMEOUT, violation,
+    self, BY_REFERENCE, Frame, FrameKind, IN_LANE, RENDEZVOUS, Rts, SmallBody, WITH_TIMEOUT,
+    violation,
 };
 use crate::protocol::handshake::State;
 use crate::protocol::outbox::Queue;
@@ -62,7 +63,10 @@ impl Endpoint {
         peer: Option<&PeerPool>,
     ) -> Result<()> {
         let kind = const { FrameKind::from_number(CODE as u8).unwrap() };
-        let arrived = (CODE & WITH_TIMEOUT != 0).then(|| state.arrival_time());
+        let arrived = (CODE & WITH_TIMEOUT != 0).then(|| {
+            prefetch_body(*frames, peer);
+            state.arrival_time()
+        });
         let shape = Frame::shape(frames.span());
         loop {
             let Some(mut frame) = Frame::take(frames, MAX_HEADER, arrived) else {
@@ -267,6 +271,18 @@ impl Endpoint {
             (Work::Withdrawal, index, _) => state.ops.unhold(index),
         }
         Ok(())
+    }
+}
+
+/// Reading the clock takes about as long as the first lines of a body take to come from the peer's core.
+/// More would only queue behind each other.
+#[inline(always)]
+fn prefetch_body(mut frames: Run, peer: Option<&PeerPool>) {
+    if peer.is_some()
+        && let Some(first) = Frame::take(&mut frames, MAX_HEADER, Some(0))
+        && let Ok(SmallBody { bytes, pool: Some(_) }) = first.small_body(peer)
+    {
+        (0..16).for_each(|line| prefetch_for_read(bytes.as_ptr().wrapping_add(64 * line)));
     }
 }
 

@@ -187,10 +187,6 @@ impl Endpoint {
             state.ops.fail(op.index, ErrorKind::Closed);
             return Ok(());
         }
-        if op.opcode.ends_call() {
-            let serving = &mut self.receiver.delivery.serving;
-            *serving = serving.saturating_sub(1);
-        }
         if op.body_len > self.max_message() && op.opcode != Opcode::Expose {
             state.keep(op);
             let kind = state.ops.exceed(op.index, Measure::Body, op.body_len, self.max_message());
@@ -283,8 +279,6 @@ impl Endpoint {
         let op = &state.ops[index];
         let has_left = op.sent && !op.queue.is_some_and(Queue::is_for_unsent);
         let is_owed = op.opcode.ends_call() && !has_left && self.state().carries_messages();
-        let serving = &mut self.receiver.delivery.serving;
-        *serving = serving.saturating_add(op.opcode.ends_call().into());
         let refusal = Refusal::of_failed_reply(state.ops.detail(index).argument, why);
         if self.sender.abort(state, index, why) {
             let id = state.ops[index].id;
@@ -391,7 +385,7 @@ impl Endpoint {
 
     /// Whether the application may have calls to answer.
     pub(crate) fn is_serving(&self) -> bool {
-        self.receiver.delivery.serving != 0 && self.drain.confirmed == Scope::Nothing
+        self.receiver.delivery.has_served && self.drain.confirmed == Scope::Nothing
     }
 
     /// Says goodbye once all that is under way, both ways, has finished.

@@ -57,8 +57,10 @@ impl Session {
         if self.has_unsent()
             && let Err(cause) = self.connection.write_tls(&mut Socket(socket))
         {
-            self.is_broken =
-                !matches!(cause.kind(), io::ErrorKind::WouldBlock | io::ErrorKind::Interrupted);
+            self.is_broken = !matches!(
+                cause.raw_os_error(),
+                Some(libc::EAGAIN | libc::EINTR | libc::ENOBUFS | libc::ENOMEM)
+            );
         }
     }
 
