@@ -39,9 +39,10 @@ pub(super) struct Delivery {
     pub takes_all: bool,
     /// While deeper one-way messages pass those that wait for room: the level of the first of those.
     pub jam: Option<u8>,
-    /// Whether the application has had any call. It may answer one twice, so only the caller can say
-    /// that none is left.
-    pub has_served: bool,
+    /// The calls that the application has had, and its answers that did not fail. It may answer a call
+    /// twice or never, so the difference is a guess, which the caller's word overrides in a drain.
+    pub served: u64,
+    answered: u64,
     /// Calls and messages, whole or not, that the application has not had, in order.
     pub parked: List,
     /// One-way messages that were delivered after being parked.
@@ -57,7 +58,8 @@ impl Delivery {
             refuses_calls: false,
             takes_all: false,
             jam: None,
-            has_served: false,
+            served: 0,
+            answered: 0,
             parked: List::default(),
             unparked: 0,
         }
@@ -65,6 +67,20 @@ impl Delivery {
 
     pub(super) fn enable(&mut self) {
         (self.is_enabled, self.takes_all) = (true, !self.refuses_calls);
+    }
+
+    pub(super) fn unanswered(&self) -> u64 {
+        self.served - self.answered
+    }
+
+    #[inline]
+    pub(super) fn count_answer(&mut self) {
+        self.answered = self.served.min(self.answered + 1);
+    }
+
+    /// For an answer that has failed: the application may try again.
+    pub(super) fn discount_answer(&mut self) {
+        self.answered = self.answered.saturating_sub(1);
     }
 
     pub(super) fn refuse_calls(&mut self) {
@@ -101,7 +117,7 @@ impl Delivery {
         let is_taken = state.ops.emit(receive, Cqe { times: [deadline, 0], ..cqe }, header);
         if is_taken {
             state.rx.hand_over(self.session.index(), page, backing);
-            self.has_served |= kind == Kind::Request;
+            self.served += u64::from(kind == Kind::Request);
         }
         is_taken
     }
@@ -134,7 +150,7 @@ impl Delivery {
                     break;
                 }
                 self.parked.remove(&mut state.inbound.order, index);
-                self.has_served |= !is_one_way;
+                self.served += u64::from(!is_one_way);
                 self.unparked = self.unparked.wrapping_add(is_one_way.into());
                 fetcher.remove(state, index);
                 offers.show(state, self.session, index, hearer);

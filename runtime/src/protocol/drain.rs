@@ -7,6 +7,10 @@ use super::rx_pool::RxPool;
 use super::writer::FrameWriter;
 use crate::layout::Opcode;
 
+/// For how many nanoseconds a peer that says nothing of a drain is taken to have calls under way. One that
+/// is frozen must not keep a shutdown from the other connections.
+const PATIENCE: u64 = 250_000_000;
+
 /// What a side is to start no more of. Each includes those before it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Scope {
@@ -19,7 +23,7 @@ pub(super) enum Scope {
 
 impl Scope {
     pub(super) fn from_id(id: u64) -> Self {
-        if id <= Self::Calls as u64 { Self::Calls } else { Self::Everything }
+        [Self::Nothing, Self::Calls, Self::Everything][id.min(2) as usize]
     }
 
     pub(super) fn covers(self, opcode: Opcode) -> bool {
@@ -35,24 +39,44 @@ pub(super) struct Drain {
     pub confirmed: Scope,
     /// What the peer has asked of this side, and has been told is over.
     pub demanded: Scope,
-    told: Scope,
+    told: Option<Scope>,
+    /// Whether the peer has answered at all, and for how long it has not.
+    has_heard: bool,
+    waited: u64,
 }
 
 impl Drain {
     pub(super) fn has_work(&self) -> bool {
-        self.asked < self.wanted || self.told < self.demanded
+        self.asked < self.wanted || self.told.unwrap_or_default() < self.demanded
     }
 
-    /// `ended` is what this side has none of under way.
+    pub(super) fn on_drained(&mut self, scope: Scope) {
+        (self.confirmed, self.has_heard) = (self.confirmed.max(scope), true);
+    }
+
+    /// Whether to wait until the peer says that its calls have ended.
+    pub(super) fn heeds_peer(&self) -> bool {
+        self.wanted != Scope::Nothing && (self.has_heard || self.waited < PATIENCE)
+    }
+
+    /// Returns whether the wait for the peer's first answer has just ended.
+    pub(super) fn tick(&mut self, elapsed: u64) -> bool {
+        let was_heeding = self.heeds_peer();
+        self.waited += if was_heeding { elapsed } else { 0 };
+        was_heeding && !self.heeds_peer()
+    }
+
+    /// `ended` is what this side has none of under way. The first answer goes at once, even if that is
+    /// nothing.
     pub(super) fn send(&mut self, ended: Scope, rx: &mut RxPool, out: &mut FrameWriter<'_>) {
-        let news = [
-            (FrameKind::Drain, &mut self.asked, self.wanted),
-            (FrameKind::Drained, &mut self.told, ended.min(self.demanded)),
-        ];
-        for (kind, said, scope) in news {
-            if *said < scope && out.send(rx, kind, scope as u64, &[]) {
-                *said = scope;
-            }
+        if self.asked < self.wanted && out.send(rx, FrameKind::Drain, self.wanted as u64, &[]) {
+            self.asked = self.wanted;
+        }
+        let news = Some(ended.min(self.demanded)).filter(|_| self.demanded != Scope::Nothing);
+        if let Some(scope) = news.filter(|_| self.told < news)
+            && out.send(rx, FrameKind::Drained, scope as u64, &[])
+        {
+            self.told = news;
         }
     }
 }

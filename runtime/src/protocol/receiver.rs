@@ -192,6 +192,9 @@ impl Receiver {
     }
 
     pub(super) fn refuse(&mut self, state: &mut ClientState, refusal: Refusal) -> Result<()> {
+        if refusal.reason == Reason::ReceiveDropped {
+            self.delivery.count_answer();
+        }
         state.refusals.push(&mut self.acks.refusals, &mut state.ops, refusal)
     }
 

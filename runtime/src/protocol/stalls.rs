@@ -71,7 +71,11 @@ impl Waits<'_> {
         } else {
             let is_draining =
                 self.drain.wanted >= Scope::Calls && self.drain.confirmed < Scope::Calls;
-            (is_draining && delivery.has_served).then_some((Waiter::Close, *messages, 1))
+            (is_draining && delivery.unanswered() != 0).then_some((
+                Waiter::Close,
+                delivery.unanswered(),
+                1,
+            ))
         }
     }
 }
@@ -143,7 +147,10 @@ impl Watchdog {
             }
             Waiter::Deliveries => "the application has no receive".into(),
             Waiter::Close => {
-                "the application has calls to answer, or their caller has replies to take".into()
+                format!(
+                    "the application has not answered up to {} calls",
+                    waits.receiver.delivery.unanswered()
+                )
             }
             _ => "the peer has not taken the earlier ones".into(),
         };

@@ -55,7 +55,9 @@ pub(super) struct Connection {
     seems_open: bool,
     /// This side has asked for its end.
     pub is_closing: bool,
-    /// And will not wait for its application to take what has arrived.
+    /// Its client is shutting down, which holds for its later sessions too.
+    takes_no_calls: bool,
+    /// It will not wait for its application to take what has arrived.
     is_cut: bool,
     /// Its device has yet to say that the link is closed.
     is_draining: bool,
@@ -80,6 +82,7 @@ impl Connection {
             has_opened: false,
             seems_open: false,
             is_closing: false,
+            takes_no_calls: false,
             is_cut: false,
             is_draining: false,
         }
@@ -332,6 +335,7 @@ impl Connection {
             (self.opener, self.dial) = (None, None);
             state.ops.conclude(opener, self.event(Kind::Connected), header);
         }
+        self.endpoint.iter_mut().filter(|_| self.takes_no_calls).for_each(Endpoint::stop_calls);
         // What came with the handshake was kept back until now.
         self.endpoint.iter_mut().for_each(Endpoint::start_delivering);
         state.schedule.due.push(self.index());
@@ -415,6 +419,7 @@ impl Connection {
     /// The first half of a shutdown, during which it can still serve calls that came by another.
     pub(super) fn stop_calls(&mut self, res: &mut Resources, env: &mut Env) {
         res.state.schedule.due.push(self.index());
+        self.takes_no_calls = true;
         match self.open_endpoint() {
             Some(endpoint) => endpoint.stop_calls(),
             None => _ = self.close(res, env, None),

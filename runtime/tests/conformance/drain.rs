@@ -7,6 +7,8 @@ cases! {
     delivered_calls_may_finish,
     calls_that_were_not_delivered_are_not_sent,
     shutdown_lets_a_call_be_passed_on,
+    shutdown_takes_no_call_on_a_connection_that_is_dialled_again,
+    shutdown_closes_the_others_while_a_past_caller_is_frozen if crate::support::Setup::can_freeze,
     close_takes_what_is_sent_within_a_call,
     close_does_not_wait_for_a_call_that_was_given_up,
     close_outlives_the_ring_of_a_connect_that_reconnects,
@@ -79,6 +81,35 @@ fn shutdown_lets_a_call_be_passed_on(net: &Net) {
     gateway.run(Op::reply(request)).done();
     user.finish(call).reply(0);
     gateway.finish(shutdown).done();
+}
+
+fn shutdown_takes_no_call_on_a_connection_that_is_dialled_again(net: &Net) {
+    let ((user, gateway), replica) = (net.pair(), net.end());
+    let listener = replica.listen();
+    let connect = gateway.watch(Op::connect(&listener.address).reconnect());
+    let first = replica.accept(&listener);
+    gateway.next(connect).connected();
+    let (call, request) = (user.submit(user.call()), gateway.receive().request());
+    let shutdown = gateway.submit(Op::shutdown());
+    gateway.run(Op::nop()).done();
+    replica.run(Op::close(first)).done();
+    replica.fails(Op::call(replica.accept(&listener)), ErrorKind::Closed);
+    gateway.run(Op::reply(request)).done();
+    user.finish(call).reply(0);
+    gateway.finish(shutdown).done();
+}
+
+fn shutdown_closes_the_others_while_a_past_caller_is_frozen(net: &Net) {
+    let ((healthy, server), frozen) = (net.pair(), net.freezable_end(|_| ()));
+    let (dialled, accepted) = frozen.connect(&server, &server.listen());
+    let frozen = Side::new(frozen, dialled);
+    frozen.ping(&server.on(accepted));
+    frozen.freeze();
+    let shutdown = server.submit(Op::shutdown());
+    healthy.receive().disconnected();
+    assert!(!server.has(shutdown));
+    frozen.thaw();
+    server.finish(shutdown).done();
 }
 
 fn close_takes_what_is_sent_within_a_call(net: &Net) {
@@ -167,7 +198,7 @@ fn shutdown_is_not_hurried_by_a_second_answer(net: &Net) {
     gateway.run(Op::reply(first)).done();
     user.finish(calls[0]).failed(ErrorKind::TooLarge, Outcome::Unknown);
     let shutdown = gateway.submit(Op::shutdown());
-    net.pass(MOMENT);
+    net.pass(8 * MOMENT);
     onward.ping(&replica);
     gateway.run(Op::reply(second)).done();
     user.finish(calls[1]).reply(0);

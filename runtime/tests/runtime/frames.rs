@@ -308,7 +308,10 @@ fn one_sided_operations() {
         assert_eq!(peer.hear(SKIP, b"", b""), ErrorKind::OutOfRange as u64);
 
         let revoke = side.submit(Op::revoke(region));
-        assert_eq!(peer.hear(REVOKE, b"", b""), handle);
+        assert_eq!(
+            peer.hear(REVOKE, b"", &(side.client.config().grace.as_nanos() as u64).to_le_bytes()),
+            handle
+        );
         peer.say(REVOKED, handle, b"", b"");
         side.finish(revoke).done();
     });

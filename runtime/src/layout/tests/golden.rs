@@ -82,7 +82,7 @@ fn info_table() {
         text.map(|bytes| bytes.iter().rev().fold(0, |word, &byte| word << 8 | u64::from(byte)));
     let head = (15_346_688..).step_by(8).zip([9, 0x7_0001, 3 << 32 | 22]);
     let record = head.chain((15_346_720..).step_by(8).zip(text));
-    let mark = (16_013_640, 0x6a99_b4b1_f77d_d0fc);
+    let mark = (16_013_640, 0x6a99_b4b1_f77d_d0fd);
     assert_eq!(watched.take(), record.chain([mark]).collect::<Vec<_>>());
 }
 

@@ -158,10 +158,8 @@ impl Endpoint {
             (K::Jam, _) => {
                 self.hear_of_jam(state, frame.id.checked_sub(1).map(|level| level as u8))
             }
-            (K::Drain, _) => self.on_drain(state, Scope::from_id(frame.id)),
-            (K::Drained, _) => {
-                self.drain.confirmed = self.drain.confirmed.max(Scope::from_id(frame.id))
-            }
+            (K::Drain, _) => self.on_drain(state, Scope::from_id(frame.id.max(1))),
+            (K::Drained, _) => self.drain.on_drained(Scope::from_id(frame.id)),
             (K::Refuse, _) => {
                 let refusal = Refusal::parse(frame.id, frame.words()?);
                 receiver.on_refusal(state, outbox, refusal, HeaderView::EMPTY);

@@ -187,6 +187,9 @@ impl Endpoint {
             state.ops.fail(op.index, ErrorKind::Closed);
             return Ok(());
         }
+        if op.opcode.ends_call() {
+            self.receiver.delivery.count_answer();
+        }
         if op.body_len > self.max_message() && op.opcode != Opcode::Expose {
             state.keep(op);
             let kind = state.ops.exceed(op.index, Measure::Body, op.body_len, self.max_message());
@@ -279,6 +282,9 @@ impl Endpoint {
         let op = &state.ops[index];
         let has_left = op.sent && !op.queue.is_some_and(Queue::is_for_unsent);
         let is_owed = op.opcode.ends_call() && !has_left && self.state().carries_messages();
+        if op.opcode.ends_call() {
+            self.receiver.delivery.discount_answer();
+        }
         let refusal = Refusal::of_failed_reply(state.ops.detail(index).argument, why);
         if self.sender.abort(state, index, why) {
             let id = state.ops[index].id;
@@ -371,8 +377,10 @@ impl Endpoint {
         };
         self.keepalive.tick(&self.handshake, &state.limits, activity, elapsed)?;
         let has_given_up = self.hurry_revokes(state, elapsed)?;
-        let is_due = (self.keepalive.is_due | self.receiver.acks.hasten() | has_given_up)
-            && self.state().carries_messages();
+        let has_waited = self.drain.tick(elapsed);
+        let is_due =
+            (self.keepalive.is_due | self.receiver.acks.hasten() | has_given_up | has_waited)
+                && self.state().carries_messages();
         self.is_pending |= is_due;
         Ok(is_due)
     }
@@ -385,7 +393,9 @@ impl Endpoint {
 
     /// Whether the application may have calls to answer.
     pub(crate) fn is_serving(&self) -> bool {
-        self.receiver.delivery.has_served && self.drain.confirmed == Scope::Nothing
+        let delivery = &self.receiver.delivery;
+        self.drain.confirmed == Scope::Nothing
+            && (delivery.unanswered() != 0 || (delivery.served != 0 && self.drain.heeds_peer()))
     }
 
     /// Says goodbye once all that is under way, both ways, has finished.
