@@ -68,7 +68,7 @@ async fn read(disk: &Shared, range: &Range<u64>, deadline: Instant) -> Result<Da
     let fetched = repair::fetch(nodes, &nodes.replicas(object), range, &sums, goal).await;
     repair::mend_found(nodes, range, &sums, &fetched).await;
     if fetched.is_good.contains(&false) {
-        return Err(failure(fetched.answers == nodes.copies()));
+        return Err(failure(fetched.answered.len() == nodes.copies()));
     }
     Ok(fetched.data)
 }
@@ -108,7 +108,10 @@ async fn fill_blocks(
             zeros
         }
     };
-    for edge in [range.start..offset, offset + len..range.end] {
+    // What lies past the disk's end is not read, or its last block could never be written whole.
+    let end = range.end.min(nodes.roster.borrow().record.layout.size);
+    data[(end - range.start) as usize..].fill(0);
+    for edge in [range.start..offset, offset + len..end] {
         let count = edge.end - edge.start;
         if count > 0 {
             let block = block::around(edge.start, count);

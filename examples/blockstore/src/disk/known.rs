@@ -35,6 +35,11 @@ impl Known {
     pub(super) fn set(&mut self, range: &Range<u64>, sums: &[Sum]) {
         let (object, blocks) = locate(range);
         if !self.tables.contains_key(&object) {
+            // A sweep with too few nodes would push out all that reads from the rest depend on.
+            if !self.is_unwritten(object) && sums.iter().all(|&sum| sum == UNKNOWN) {
+                self.written.insert(object);
+                return;
+            }
             if self.tables.len() == MAX_TABLES
                 && let Some(oldest) = self.oldest_first.pop_front()
             {
@@ -70,6 +75,7 @@ mod tests {
         let mut known = Known { has_listed_all: true, ..Known::default() };
         let block = |object: usize| object as u64 * OBJECT..object as u64 * OBJECT + BLOCK;
         (0..=MAX_TABLES).for_each(|object| known.set(&block(object), &[7]));
+        known.set(&block(0), &[UNKNOWN]);
         let found = [0, 1, MAX_TABLES + 1].map(|object| known.get(&block(object))[0]);
         assert_eq!((found, known.tables.len()), ([UNKNOWN, 7, *ZEROS], MAX_TABLES));
     }

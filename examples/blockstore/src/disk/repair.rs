@@ -18,8 +18,8 @@ pub(super) struct Fetched {
     /// For each block, whether `data` has it right.
     pub is_good: Vec<bool>,
     pub flaws: Vec<Flaws>,
-    /// How many peers gave their bytes, or said that their storage cannot.
-    pub answers: usize,
+    /// The peers that gave their bytes, or said that their storage cannot.
+    pub answered: Vec<usize>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -42,7 +42,7 @@ pub(super) async fn fetch(
 ) -> Fetched {
     let (len, thorough) = (sums.len() * STRIDE, goal == Goal::Scrub);
     let (mut data, mut is_good) = (Vec::new(), vec![false; sums.len()]);
-    let (mut flaws, mut answers) = (Vec::new(), 0);
+    let (mut flaws, mut answered) = (Vec::new(), Vec::new());
     for (nth, &peer) in peers.iter().enumerate() {
         let timeout = if nth + 1 == peers.len() { nodes.timeout } else { nodes.patience() };
         let reply = match nodes.read(peer, range, goal == Goal::Keep && nth == 0, timeout).await {
@@ -51,7 +51,7 @@ pub(super) async fn fetch(
             Err(Fault::Storage) => None,
             _ => continue,
         };
-        answers += 1;
+        answered.push(peer);
         let found = reply.as_deref().map_or(vec![UNKNOWN; sums.len()], block::sums);
         if nth == 0
             && !thorough
@@ -59,7 +59,7 @@ pub(super) async fn fetch(
             && let Some(reply) = reply
         {
             is_good.fill(true);
-            return Fetched { data: reply, is_good, flaws, answers };
+            return Fetched { data: reply, is_good, flaws, answered };
         }
         // Copied out, since a task that held one reply while it awaited the next could starve it.
         data.resize(len, 0);
@@ -77,7 +77,7 @@ pub(super) async fn fetch(
             break;
         }
     }
-    Fetched { data: Data::Heap(data), is_good, flaws, answers }
+    Fetched { data: Data::Heap(data), is_good, flaws, answered }
 }
 
 /// Writes those of a peer's bad blocks that are good in `source`, and returns how many they were.
@@ -102,7 +102,7 @@ pub(super) async fn mend(
         };
         let part = range.start + from as u64 * BLOCK..range.start + to as u64 * BLOCK;
         let header = nodes.next_write(verb, part, &sums[from..to]);
-        nodes.call(*peer, header, body, nodes.timeout).await?;
+        nodes.call(*peer, header, body, nodes.patience()).await?;
         mended += run.len() as u64;
     }
     Ok(mended)

@@ -20,6 +20,8 @@ pub(super) struct Settled {
     pub sums: Vec<Sum>,
     /// Whether every replica took part, so that waiting will not make more of `sums` known.
     pub is_final: bool,
+    /// The peers that are still answering.
+    pub answered: Vec<usize>,
     /// How many copies of blocks were written.
     pub mended: u64,
 }
@@ -50,6 +52,8 @@ pub(super) async fn settle(Shared { nodes, known, .. }: &Shared, object: u64) ->
     let mut tables: Vec<Table> = join_all(asked).await.into_iter().flatten().collect();
     let mut sums = decide(nodes, &tables, &before);
     let (mut mended, mut all_mended, mut all_answered) = (0, true, tables.len() == nodes.copies());
+    // Whether a later try could mend more.
+    let mut may_improve = false;
     for (range, blocks) in parts(object) {
         let part = Part { nodes, tables: &tables, range, first: blocks.start };
         let (before, sums) = (&before[blocks.clone()], &mut sums[blocks]);
@@ -58,9 +62,18 @@ pub(super) async fn settle(Shared { nodes, known, .. }: &Shared, object: u64) ->
             if !part.reconsider(before, sums, &source) {
                 break (flaws, source);
             }
-            all_answered &= source.answers == nodes.copies();
+            all_answered &= source.answered.len() == nodes.copies();
         };
         let range = part.range;
+        let is_lost = |at: &usize| !source.is_good[*at] && flaws.iter().any(|(_, bad)| bad[*at]);
+        if let lost @ 1.. = (0..sums.len()).filter(is_lost).count() {
+            match source.answered.len() == nodes.copies() {
+                true => {
+                    tracing::error!("{lost} block(s) in the bytes {range:?}: {}", Fault::Damaged)
+                }
+                false => may_improve = true,
+            }
+        }
         for flaws in flaws.iter().filter(|flaws| count(flaws) > 0) {
             let done = repair::mend(nodes, flaws, &range, sums, &source).await;
             // It would cost a timeout for each part, while all who need the object wait.
@@ -68,6 +81,7 @@ pub(super) async fn settle(Shared { nodes, known, .. }: &Shared, object: u64) ->
                 tables.retain(|table| table.peer != flaws.0);
                 all_answered = false;
             }
+            may_improve |= done.is_err();
             let done = done.unwrap_or(0);
             (mended, all_mended) = (mended + done, all_mended && done == count(flaws));
         }
@@ -78,7 +92,10 @@ pub(super) async fn settle(Shared { nodes, known, .. }: &Shared, object: u64) ->
         || known.borrow().abandoned.contains(&object)
         || tables.iter().any(|table| table.tags.iter().flatten().any(is_weak));
     let needs_stamp = !all_mended || (sums != before && could_change);
-    let is_stored = !needs_stamp || stamp(nodes, object, &tables, &sums).await.is_ok();
+    let stamped = if needs_stamp { stamp(nodes, object, &tables, &sums).await } else { Ok(0) };
+    let is_stored = stamped.is_ok();
+    // A block with no good copy must not keep a node rebuilding for ever, once every tag says what it lacks.
+    let is_hopeless = !may_improve && stamped == Ok(nodes.copies());
 
     let mut known = known.borrow_mut();
     if !is_stored {
@@ -87,12 +104,13 @@ pub(super) async fn settle(Shared { nodes, known, .. }: &Shared, object: u64) ->
         known.abandoned.remove(&object);
     }
     known.set(&extent(object), &sums);
-    if all_answered && all_mended && !sums.contains(&UNKNOWN) {
+    if all_answered && (all_mended || is_hopeless) && !sums.contains(&UNKNOWN) {
         known.ragged.remove(&object);
     } else {
         known.ragged.insert(object);
     }
-    Settled { sums, is_final: all_answered && is_stored, mended }
+    let answered = tables.iter().map(|table| table.peer).collect();
+    Settled { sums, is_final: all_answered && is_stored, answered, mended }
 }
 
 async fn table(nodes: &Nodes, peer: usize, object: u64) -> Option<Table> {
@@ -169,7 +187,7 @@ impl Part<'_> {
             let differs = |it: &Table| it.tags[self.first + at].is_some_and(|tag| tag.sum != *sum);
             let is_fresh = before[at] == UNKNOWN && *sum != UNKNOWN;
             if is_fresh && !source.is_good[at] && self.tables.iter().any(differs) {
-                let instead = match source.answers == copies {
+                let instead = match source.answered.len() == copies {
                     true => majority(&votes(self.tables, self.first + at), copies).unwrap_or(*sum),
                     false => UNKNOWN,
                 };
@@ -180,7 +198,8 @@ impl Part<'_> {
     }
 }
 
-async fn stamp(nodes: &Nodes, object: u64, tables: &[Table], sums: &[Sum]) -> Result<(), Fault> {
+/// Returns how many replicas have stored it.
+async fn stamp(nodes: &Nodes, object: u64, tables: &[Table], sums: &[Sum]) -> Result<usize, Fault> {
     let peers: Vec<usize> = tables.iter().map(|table| table.peer).collect();
     let is_enough = |count| match nodes.roster.borrow().is_enough_replicas(count) {
         true => Ok(()),
@@ -194,5 +213,5 @@ async fn stamp(nodes: &Nodes, object: u64, tables: &[Table], sums: &[Sum]) -> Re
         peers.iter().zip(results).filter(|(_, it)| it.is_ok()).map(|(&peer, _)| peer).collect();
     is_enough(stamped.len())?;
     nodes.roster.borrow_mut().leave_behind(object, &stamped);
-    join::publish(nodes).await
+    join::publish(nodes).await.map(|()| stamped.len())
 }

@@ -166,9 +166,15 @@ async fn visit_all(
 
 async fn visit(disk: &Shared, object: u64, scrubs: bool) -> Findings {
     let nodes = &disk.nodes;
+    // Settling it would never wait, and a long run of those would keep the gateway from reconnecting.
+    if nodes.replicas(object).is_empty() {
+        disk.known.borrow_mut().ragged.insert(object);
+        return Findings { unfinished: 1, ..Findings::default() };
+    }
     let _lock = disk.access.lock(extent(object), Access::Exclusive).await;
     let settled = settle(disk, object).await;
     let (mut repaired, mut lost, mut is_finished) = (settled.mended, 0, settled.is_final);
+    let mut peers = settled.answered.clone();
     for (range, blocks) in parts(object) {
         let sums = &settled.sums[blocks];
         if settled.is_final && sums.contains(&UNKNOWN) {
@@ -178,12 +184,12 @@ async fn visit(disk: &Shared, object: u64, scrubs: bool) -> Findings {
             );
         }
         if scrubs {
-            let fetched =
-                repair::fetch(nodes, &nodes.replicas(object), &range, sums, repair::Goal::Scrub)
-                    .await;
+            let fetched = repair::fetch(nodes, &peers, &range, sums, repair::Goal::Scrub).await;
+            // One that hangs would cost a timeout for each part, while all who need the object wait.
+            peers.clone_from(&fetched.answered);
             let (mended, all_mended) = repair::mend_found(nodes, &range, sums, &fetched).await;
             let bad = fetched.is_good.iter().filter(|&&good| !good).count() as u64;
-            let is_final = settled.is_final && fetched.answers == nodes.copies();
+            let is_final = settled.is_final && fetched.answered.len() == nodes.copies();
             if is_final && bad > 0 {
                 tracing::error!("{bad} block(s) in the bytes {range:?}: {}", Fault::Damaged);
                 lost += bad;

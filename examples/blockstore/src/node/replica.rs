@@ -9,6 +9,7 @@ use super::unflushed::Unflushed;
 use crate::block::{self, BLOCK, Sum, Tag, UNKNOWN, ZEROS};
 use crate::protocol::{Fault, Header, Verb};
 use crate::record::OBJECT;
+use rustix::io::Errno;
 use std::collections::{BTreeSet, HashSet};
 use std::fs::File;
 use std::io;
@@ -18,6 +19,8 @@ use zerocopy::IntoBytes;
 
 /// With more objects than this to flush, syncing their file system is quicker than each of them.
 const MANY_OBJECTS: usize = 1024;
+/// Not zeros, which many blocks hold, and then the gateway would not write them again.
+const UNREADABLE: u8 = 0xbd;
 
 pub(super) struct Replica {
     folder: PathBuf,
@@ -30,6 +33,8 @@ pub(super) struct Replica {
     /// last one's half done.
     epoch: RwLock<Option<u64>>,
     unflushed: Mutex<Unflushed>,
+    /// The objects that had files at the first page of a list. Later ones have tags.
+    listed: Mutex<BTreeSet<u64>>,
     /// Never held during I/O.
     state: Mutex<State>,
 }
@@ -90,6 +95,7 @@ impl Replica {
             reserve,
             epoch: None.into(),
             unflushed,
+            listed: Mutex::default(),
             state,
         }))
     }
@@ -133,7 +139,7 @@ impl Replica {
             return Err(Fault::Superseded);
         }
         let done = match header.verb {
-            Verb::Read => self.objects.read(offset, reply).map(|()| reply.len()),
+            Verb::Read => self.read(offset, reply).map(|()| reply.len()),
             _ if header.verb.writes() => return self.write(header, body, sums).map(|()| 0),
             _ if !self.is_intact() => return Err(Fault::Lost),
             Verb::Tags => self.report_tags(header, reply),
@@ -151,6 +157,26 @@ impl Replica {
         }
     }
 
+    /// A sector that cannot be read costs only its block, which then fails its checksum.
+    fn read(&self, offset: u64, reply: &mut [u8]) -> io::Result<()> {
+        let is_bad_sector = |error: &io::Error| Errno::from_io_error(error) == Some(Errno::IO);
+        match self.objects.read(offset, reply) {
+            Err(error) if is_bad_sector(&error) && reply.len() > BLOCK as usize => {}
+            done => return done,
+        }
+        for (at, block) in (offset..).step_by(BLOCK as usize).zip(reply.chunks_mut(BLOCK as usize))
+        {
+            match self.objects.read(at, block) {
+                Err(error) if is_bad_sector(&error) => {
+                    tracing::error!("{:?}: cannot read byte {at}: {error}", self.folder);
+                    block.fill(UNREADABLE);
+                }
+                done => done?,
+            }
+        }
+        Ok(())
+    }
+
     fn write(&self, header: &Header, body: &[u8], sums: &[Sum]) -> Result<(), Fault> {
         let (object, failed) = (header.object(), |error| self.fault(error));
         if block::digest(sums) != header.digest.get() {
@@ -163,8 +189,8 @@ impl Replica {
 
         self.state().writing.insert(object);
         let done = match header.verb {
-            Verb::Stamp => self.reserve.with_room(|| self.stamp(header, sums, &old)),
-            Verb::Punch => self.reserve.with_room(|| self.change(header, body, sums)),
+            Verb::Stamp => self.reserve.with_spare_room(|| self.stamp(header, sums, &old)),
+            Verb::Punch => self.reserve.with_spare_room(|| self.change(header, body, sums)),
             _ => self.change(header, body, sums),
         };
         let mut state = self.state();
@@ -224,8 +250,15 @@ impl Replica {
             found.insert(object);
             next = object + 1;
         }
-        found.extend(self.objects.list()?);
+        let mut files = self.listed.lock().expect("no worker panics");
+        if from == 0 || files.is_empty() {
+            *files = self.objects.list()?.into_iter().collect();
+        }
+        found.extend(files.range(from..).take(most));
         let found: Vec<u64> = found.range(from..self.size / OBJECT).take(most).copied().collect();
+        if found.len() < most {
+            files.clear();
+        }
         let bytes = block::to_bytes(&found);
         reply[..bytes.len()].copy_from_slice(&bytes);
         Ok(bytes.len())

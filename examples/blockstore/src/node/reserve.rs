@@ -26,12 +26,25 @@ impl Reserve {
     }
 
     /// Runs `work` again with more space, for as long as it lacks some and some is left.
-    pub(super) fn with_room<T>(&self, mut work: impl FnMut() -> io::Result<T>) -> io::Result<T> {
-        for _ in 0..SIZE / STEP {
+    pub(super) fn with_room<T>(&self, work: impl FnMut() -> io::Result<T>) -> io::Result<T> {
+        self.with_room_above(0, work)
+    }
+
+    /// For work on any number of objects, which must leave enough for a gateway to start.
+    pub(super) fn with_spare_room<T>(&self, work: impl FnMut() -> io::Result<T>) -> io::Result<T> {
+        self.with_room_above(SIZE / 4, work)
+    }
+
+    fn with_room_above<T>(
+        &self,
+        floor: u64,
+        mut work: impl FnMut() -> io::Result<T>,
+    ) -> io::Result<T> {
+        for _ in 0..(SIZE - floor) / STEP {
             match work() {
-                Err(error) if is_full(&error) => {
-                    self.with_file(|file, len| file.set_len(len.saturating_sub(STEP)))
-                }
+                Err(error) if is_full(&error) => self.with_file(|file, len| {
+                    file.set_len(len.saturating_sub(STEP).max(floor.min(len)))
+                }),
                 done => return done,
             }
         }

@@ -87,6 +87,9 @@ impl Store {
         let folder = self.folder(&disk);
         let failed = |error| fault(&folder, error);
         fs::metadata(self.dir.join(IDENTITY)).map_err(failed)?;
+        // A disk that was deleted holds the space of its tags for as long as they are open.
+        let is_deleted = |other: &String, it: &mut Arc<Replica>| *other != disk && !it.is_intact();
+        self.replicas.extract_if(is_deleted).for_each(|(_, replica)| replica.admit(None));
         let stored = self.record(&disk).map_err(failed)?;
         let claims = matches!(step, Step::Claim(_) | Step::Adopt(_));
         let held = match step {

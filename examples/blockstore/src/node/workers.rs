@@ -34,6 +34,7 @@ pub(super) struct Workers {
     objects: Vec<Sender<Job>>,
     /// One thread, so that a flush never returns while an earlier one still has its objects.
     flusher: Sender<Job>,
+    lister: Sender<Job>,
     controller: Sender<Job>,
     answers: Receiver<Answer>,
 }
@@ -58,6 +59,7 @@ impl Workers {
         Ok(Self {
             objects: objects.collect::<io::Result<_>>()?,
             flusher: spawn("flusher", Box::new(transfer))?,
+            lister: spawn("lister", Box::new(transfer))?,
             controller: spawn("controller", Box::new(move |job| control(&store, job)))?,
             answers,
         })
@@ -66,7 +68,8 @@ impl Workers {
     pub(super) fn give(&self, job: Job) {
         let worker = match job.header.verb {
             Verb::Control => &self.controller,
-            Verb::Flush | Verb::List => &self.flusher,
+            Verb::Flush => &self.flusher,
+            Verb::List => &self.lister,
             _ => &self.objects[(job.header.object() % LANES) as usize],
         };
         worker.send(job).expect("workers outlive the loop");

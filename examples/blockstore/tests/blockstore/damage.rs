@@ -268,3 +268,43 @@ fn files_that_go_while_a_node_is_down_come_back_without_being_read() {
     cluster.start_nodes();
     eventually("a repair", || holds(&cluster, 0, 0, 1) && holds(&cluster, 0, 1, 1));
 }
+
+#[test]
+fn a_block_with_no_good_copy_does_not_keep_a_node_rebuilding() {
+    let (mut cluster, _) = filled(2, 2);
+    cluster.stop_gateway();
+    crate::cluster::flip_bit(&cluster.object_file(1, 2), 9);
+    for node in [0, 1] {
+        cluster.nodes[node] = None;
+        cluster.empty(node);
+        cluster.start_nodes();
+        let mut nbd = cluster.open("");
+        cluster.await_log("every node is up to date");
+        assert!(cluster.log().contains(&format!("1 block(s) in the bytes {}..", 2 * OBJECT)));
+        assert_eq!(nbd.read(2 * OBJECT, 1), Err(EIO));
+        nbd.assert_holds(2 * OBJECT + BLOCK, &data(2, 1)[BLOCK as usize..]);
+        cluster.stop_gateway();
+    }
+}
+
+#[test]
+fn a_last_block_that_is_short_and_lost_can_be_written_again() {
+    let mut cluster = Cluster::in_memory(Link::Shm, 1);
+    let mut nbd = cluster.create("--copies 1 --size 6144");
+    nbd.write(0, &[1; 6144]).unwrap();
+    crate::cluster::flip_bit(&cluster.object_file(0, 0), 5000);
+    assert_eq!(nbd.read(4096, 1), Err(EIO));
+    nbd.write(4096, &[2; 2048]).unwrap();
+    nbd.assert_holds(4096, &[2; 2048]);
+}
+
+#[test]
+fn a_deleted_disk_is_let_go_of() {
+    let (mut cluster, _) = filled(1, 1);
+    cluster.stop_gateway();
+    fs::remove_dir_all(cluster.file(0, "")).unwrap();
+    let _other = cluster.try_gateway("--create --disk other --copies 1 --size 1M").unwrap();
+    let fds = fs::read_dir(format!("/proc/{}/fd", cluster.nodes[0].as_ref().unwrap().id()));
+    let files = Vec::from_iter(fds.unwrap().filter_map(|fd| fs::read_link(fd.ok()?.path()).ok()));
+    assert!(!files.iter().any(|it| it.to_string_lossy().contains("disks/test")), "{files:?}");
+}

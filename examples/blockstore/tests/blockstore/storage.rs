@@ -237,3 +237,36 @@ fn a_migration_that_is_killed_at_any_step_is_done_again() {
         assert!(kills > 0, "{call}");
     }
 }
+
+#[test]
+#[ignore = "needs unshare"]
+fn a_node_that_has_missed_many_writes_for_want_of_space_still_joins() {
+    let mut cluster = Cluster::stopped("/dev/shm", Link::Shm, 3);
+    let dir = cluster.dir(0).display().to_string();
+    fs::create_dir(&dir).unwrap();
+    let mount = r#"mount -t tmpfs -o size=2600k small "$0" && exec "$@""#;
+    cluster.restart_node(0, &["unshare", "-rm", "sh", "-c", mount, &dir]).unwrap();
+    cluster.start_nodes();
+    let mut nbd = cluster.create("--size 256M --timeout 5s");
+    nbd.write(0, &noise(1, MIB)).unwrap();
+    assert_eq!(nbd.write(MIB, &noise(1, MIB)), Err(ENOSPC));
+    for object in 1..50 {
+        assert_eq!(nbd.write(object * OBJECT, &noise(object, BLOCK)), Err(ENOSPC));
+        nbd.read(object * OBJECT, 1).unwrap();
+    }
+    let mut nbd = cluster.open("--timeout 5s");
+    nbd.call(TRIM, 0, 0, OBJECT).unwrap();
+    nbd.write(0, b"room again").unwrap();
+}
+
+#[test]
+#[ignore = "needs strace"]
+fn a_sector_that_cannot_be_read_costs_only_its_block() {
+    let mut cluster = Cluster::on_disk(Link::Shm, 1);
+    cluster.create("--copies 1 --size 8M").write(0, &noise(1, MIB)).unwrap();
+    cluster.stop_gateway();
+    cluster.nodes[0].take().unwrap().stop_cleanly();
+    trace(&mut cluster, 0, "00000000", &["-e", "inject=pread64:error=EIO:when=1..2"]);
+    let (_, said) = cluster.scrub();
+    assert!(said.contains(" 1 blocks lost"), "{said}");
+}
