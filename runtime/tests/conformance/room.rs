@@ -88,13 +88,17 @@ fn large_message_is_not_starved_by_small_ones(net: &Net) {
     a.submit(a.send().body(body.clone()));
     net.pass(MOMENT);
     assert!(!b.has(large_inbox) && !b.has(b.inbox));
-    // Nor does it lose its place when a later one of its connection is given up.
+    // Nor does it lose its place to another that waits, when a later one of its connection is given up.
+    let (rival, rivals_end) = a.connect(&b, &b.listen());
+    let rival_inbox = b.start_receive(Op::receive_from(rivals_end));
+    a.submit(Op::send(rival).body(body.clone()));
+    net.until("the rival waits", || b.connection_stats(rivals_end).parked == 1);
     let later = a.submit(Op::call(dialled).body(a.alloc(64 * KIB)));
     net.until("that waits too", || b.connection_stats(accepted).parked == 2);
     a.cancel(later);
     net.until("that is gone", || b.connection_stats(accepted).parked == 1);
     net.pass(MOMENT);
-    assert!(!b.has(large_inbox) && !b.has(b.inbox));
+    assert!(!b.has(large_inbox) && !b.has(rival_inbox));
     held.clear();
     let large = b.next(large_inbox).message();
     drop(large);
