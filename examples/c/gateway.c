@@ -95,7 +95,6 @@ int main(int argc, char **argv)
     vr_client *client;
     vr_server *server;
     sigset_t stops;
-    int received;
     if (argc < 3 || argc > 2 + MAX_REPLICAS)
         fail("usage: gateway ADDRESS REPLICA..., with up to 8 replicas");
     gateway.count = (size_t)argc - 2;
@@ -115,7 +114,9 @@ int main(int argc, char **argv)
     printf("listening on %s\n", vr_server_addresses(server));
     fflush(stdout);
 
-    sigwait(&stops, &received);
+    /* A server that has failed ends the program, so that its supervisor sees it. */
+    while (sigtimedwait(&stops, NULL, &(struct timespec){.tv_sec = 1}) < 0)
+        must(vr_server_check(server));
     must(vr_server_shutdown(server, PATIENCE_NS));
     print_metrics(client);
     puts("drained");

@@ -1016,7 +1016,7 @@ typedef struct vr_reply {
  * caller; the text has to outlive the return, as a literal and vr_last_error() do.
  *
  * What it runs on a shared ring or a channel counts as this request's work, as with vr_op_within(),
- * and its calls end by vr_completion_deadline_ns(). See also vr_client_is_cancelled().
+ * and its calls end by vr_completion_deadline_ns(). See also vr_client_is_cancelled(). It has 8 MiB of stack.
  */
 typedef const char *(*vr_handler)(struct vr_completion *request,
                                   struct vr_reply *reply,
@@ -1184,7 +1184,7 @@ int vr_client_is_attached(const struct vr_client *client);
 
 /**
  * 1 if the caller has given the request up or is gone, so that a reply would be dropped. 0 is
- * only advice: the news may be on its way.
+ * only advice: the news may be on its way. It is 0 for the empty request of a one-way message.
  */
 int vr_client_is_cancelled(const struct vr_client *client, struct vr_request request);
 
@@ -1231,10 +1231,11 @@ int vr_completion_take_body(struct vr_completion *completion, struct vr_buf **bo
 
 /**
  * Takes the operation's own body back. It is there after success, but for a fan-out that ends
- * early, and after a failure without `outcome_unknown`. Otherwise a peer may still be using it,
+ * early or has a call with `outcome_unknown`, and after a failure without `outcome_unknown`. Otherwise a peer may still be using it,
  * and it goes home by itself.
  */
-int vr_completion_take_sent(struct vr_completion *completion, struct vr_buf **sent);
+int vr_completion_take_sent(struct vr_completion *completion,
+                            struct vr_buf **sent);
 
 /**
  * Takes the operation's destination back, on the same terms.
@@ -1247,9 +1248,11 @@ int vr_completion_take_destination(struct vr_completion *completion, struct vr_b
 int vr_completion_take_region(struct vr_completion *completion, struct vr_region **region);
 
 /**
- * Takes the memory of VR_EVENT_MEMORY_ADDED.
+ * Takes the memory of VR_EVENT_MEMORY_ADDED. Always take it: without its handle it cannot be removed
+ * until the client is dropped.
  */
-int vr_completion_take_memory(struct vr_completion *completion, struct vr_memory **memory);
+int vr_completion_take_memory(struct vr_completion *completion,
+                              struct vr_memory **memory);
 
 /**
  * Lets go of a completion that a shared ring or a channel returned. Dropping it twice is detected only until
@@ -1819,6 +1822,12 @@ int vr_server_start(const struct vr_shared_ring *ring,
  * What it listens on, with any port 0 filled in, until it is shut down. Empty for a bad handle.
  */
 const char *vr_server_addresses(const struct vr_server *server);
+
+/**
+ * 0 while it serves. It stops by itself if its listener or reactor fails, or if its client has another
+ * receive; this then gives the cause, and vr_server_shutdown() still has to follow. It never waits.
+ */
+int vr_server_check(const struct vr_server *server);
 
 /**
  * Stops listening, finishes what it has received, closes its peers' connections, and drops the server.

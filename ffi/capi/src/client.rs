@@ -87,10 +87,11 @@ pub extern "C" fn vr_client_is_attached(client: Option<&vr_client>) -> c_int {
 }
 
 /// 1 if the caller has given the request up or is gone, so that a reply would be dropped. 0 is
-/// only advice: the news may be on its way.
+/// only advice: the news may be on its way. It is 0 for the empty request of a one-way message.
 #[unsafe(no_mangle)]
 pub extern "C" fn vr_client_is_cancelled(client: Option<&vr_client>, request: vr_request) -> c_int {
-    number(|| Ok(get(client)?.is_cancelled(Request::from_bits(request.bits)).into()))
+    let is_call = request.bits != [0; 3];
+    number(|| Ok((get(client)?.is_cancelled(Request::from_bits(request.bits)) && is_call).into()))
 }
 
 /// The facts of a connection, every fallback among them. Text that does not fit is cut.

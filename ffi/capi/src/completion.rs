@@ -158,7 +158,7 @@ pub unsafe extern "C" fn vr_completion_take_body(
 }
 
 /// Takes the operation's own body back. It is there after success, but for a fan-out that ends
-/// early, and after a failure without `outcome_unknown`. Otherwise a peer may still be using it,
+/// early or has a call with `outcome_unknown`, and after a failure without `outcome_unknown`. Otherwise a peer may still be using it,
 /// and it goes home by itself.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn vr_completion_take_sent(
@@ -195,7 +195,8 @@ pub unsafe extern "C" fn vr_completion_take_region(
     unsafe { take_out(completion, region, "region", pick) }
 }
 
-/// Takes the memory of VR_EVENT_MEMORY_ADDED.
+/// Takes the memory of VR_EVENT_MEMORY_ADDED. Always take it: without its handle it cannot be removed
+/// until the client is dropped.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn vr_completion_take_memory(
     completion: *mut vr_completion,

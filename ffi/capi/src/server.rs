@@ -42,7 +42,7 @@ pub struct vr_reply {
 /// caller; the text has to outlive the return, as a literal and vr_last_error() do.
 ///
 /// What it runs on a shared ring or a channel counts as this request's work, as with vr_op_within(),
-/// and its calls end by vr_completion_deadline_ns(). See also vr_client_is_cancelled().
+/// and its calls end by vr_completion_deadline_ns(). See also vr_client_is_cancelled(). It has 8 MiB of stack.
 pub type vr_handler = Option<
     extern "C" fn(
         request: *mut vr_completion,
@@ -110,6 +110,13 @@ pub unsafe extern "C" fn vr_server_start(
 #[unsafe(no_mangle)]
 pub extern "C" fn vr_server_addresses(server: Option<&vr_server>) -> *const c_char {
     attempt(|| Ok(get(server)?.addresses.as_ptr())).unwrap_or(c"".as_ptr())
+}
+
+/// 0 while it serves. It stops by itself if its listener or reactor fails, or if its client has another
+/// receive; this then gives the cause, and vr_server_shutdown() still has to follow. It never waits.
+#[unsafe(no_mangle)]
+pub extern "C" fn vr_server_check(server: Option<&vr_server>) -> c_int {
+    status(|| Ok(get(server)?.server.check()?))
 }
 
 /// Stops listening, finishes what it has received, closes its peers' connections, and drops the server.

@@ -31,7 +31,8 @@ pub struct Completion {
     /// revoke, the region's buffer; for an allocation, the new one.
     pub body: Option<Buf>,
     /// The operation's own body, handed back. It is always here after success (but for a fan-out
-    /// that ends before all its calls) and after an error that is *not sent*. Otherwise a NIC or
+    /// that ends before all its calls, or has one whose outcome is unknown)
+    /// and after an error that is *not sent*. Otherwise a NIC or
     /// peer may still be using it, and then it goes home once they have let go.
     pub sent: Buffers,
     /// The operation's destination, handed back on the same terms.

@@ -154,7 +154,8 @@ impl<'a> Op<'a> {
     /// [`MAX_REPLICAS`](crate::MAX_REPLICAS) connections. Each replica's reply or error comes with
     /// `more` set. The final completion is `Quorum` once `needed` have replied, or `NoQuorum`
     /// once that cannot happen; the other calls go on, unreported unless it has
-    /// [`Self::every_replica`]. Takes a slot for each replica,
+    /// [`Self::every_replica`]. Until they end, a cancel of its `user_data` finds them, so give a new
+    /// operation that may be cancelled another. Takes a slot for each replica,
     /// and one more.
     pub fn fan_out(replicas: &'a [Connection], needed: usize) -> Self {
         Self::new(Opcode::Call, Connection::NONE)
@@ -515,6 +516,7 @@ impl<'a> Op<'a> {
 
     /// For a listen: shares the addresses with the other clients of this `Runtime` or daemon, and
     /// of this user, that listen on the same text with this option. Peers are dealt out in turn.
+    /// One that leaves a peer undecided for a second is passed over until it next accepts or rejects.
     pub fn group(self) -> Self {
         self.with_flag(sqe_flags::GROUP)
     }

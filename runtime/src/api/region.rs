@@ -1,6 +1,7 @@
 //! Bytes that a peer may read or write.
 
 use super::buf::Buf;
+use super::buffers::Buffers;
 use super::handles::{Connection, RegionHandle};
 use super::memory::MemorySlice;
 use super::pool_inner::{Block, PoolInner};
@@ -44,6 +45,14 @@ impl Exposed {
 
     pub(super) fn check_writable(&self, len: usize) -> Result<()> {
         if let Self::Memory(memory) = self { memory.0.added.check_writable(len) } else { Ok(()) }
+    }
+
+    /// What it was made from, if this is the last claim on that.
+    pub(super) fn into_buffers(self) -> Buffers {
+        match self {
+            Self::Memory(memory) => Arc::into_inner(memory).map_or(Buffers::None, |it| it.0.into()),
+            pool => pool.into_buf().into(),
+        }
     }
 
     /// The buffer, if this is the last claim on one.

@@ -78,7 +78,7 @@ impl Extras {
         }
         match self.role {
             Role::Replica { fan_out, .. } => return Some(fan_out),
-            Role::Expose(bytes) if !succeeded => out.sent = bytes.into_buf().into(),
+            Role::Expose(bytes) if !succeeded => out.sent = bytes.into_buffers(),
             Role::Revoke(bytes) => out.body = bytes.into_buf(),
             Role::Alloc(mut allocation) if succeeded => out.body = allocation.finish(),
             Role::AddMemory(added) => {

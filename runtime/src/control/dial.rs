@@ -9,6 +9,7 @@ use crate::link::setup::{Refusal, Route, Target, Ticket};
 use crate::sys::{NEVER, nanos};
 use crate::trust::Tls;
 use std::collections::VecDeque;
+use std::ops::RangeInclusive;
 use std::sync::Arc;
 
 /// Distinct fallbacks that are remembered, so that each is logged once.
@@ -145,7 +146,7 @@ impl Plane {
             failures,
             was_denied: false,
         };
-        self.dials.insert(ticket, dial);
+        self.keep_dial(ticket, dial);
         self.ready_dials.insert(ticket);
     }
 
@@ -159,7 +160,7 @@ impl Plane {
     pub(super) fn start_ready_dials(&mut self) {
         for _ in 0..DIAL_BATCH {
             let ready = self.ready_dials.pop_first();
-            let Some(dial) = ready.and_then(|ticket| self.dials.remove(&ticket)) else { return };
+            let Some(dial) = ready.and_then(|ticket| self.take_dial(ticket)) else { return };
             self.try_next(dial);
         }
     }
@@ -182,7 +183,7 @@ impl Plane {
                 });
                 dial.trying = Some(target);
                 match started {
-                    Ok(()) => return drop(self.dials.insert(ticket, dial)),
+                    Ok(()) => return self.keep_dial(ticket, dial),
                     Err(error) => dial.failed(error),
                 }
             } else if dial.reached == dial.addresses.len() {
@@ -191,7 +192,7 @@ impl Plane {
                 dial.reached += 1;
                 if let Some(name) = dial.address().host() {
                     self.lookups.start(ticket, dial.member.params.id, name);
-                    return drop(self.dials.insert(ticket, dial));
+                    return self.keep_dial(ticket, dial);
                 }
                 dial.found(&Ok(Vec::new()));
             }
@@ -199,7 +200,7 @@ impl Plane {
     }
 
     pub(super) fn dial_succeeded(&mut self, ticket: Ticket, mut linked: Linked) {
-        let Some(mut dial) = self.dials.remove(&ticket) else { return };
+        let Some(mut dial) = self.take_dial(ticket) else { return };
         let is_reached = |address: &Address| address.rank == dial.address().rank;
         let place = dial.addresses.iter().position(is_reached).expect("it is in the list");
         linked.info.peer = dial.address().to_string();
@@ -217,15 +218,27 @@ impl Plane {
     }
 
     pub(super) fn dial_failed(&mut self, ticket: Ticket, error: Error) {
-        if let Some(mut dial) = self.dials.remove(&ticket) {
+        if let Some(mut dial) = self.take_dial(ticket) {
             dial.failed(error);
             self.try_next(dial);
         }
     }
 
-    pub(super) fn cancel_dials(&mut self, is_cancelled: impl Fn(&Dial) -> bool) {
-        for (ticket, transport) in self.dials_where(is_cancelled) {
-            self.dials.remove(&ticket);
+    fn keep_dial(&mut self, ticket: Ticket, dial: Dial) {
+        self.dial_tickets.insert((dial.member.params.id, dial.key), ticket);
+        self.dials.insert(ticket, dial);
+    }
+
+    fn take_dial(&mut self, ticket: Ticket) -> Option<Dial> {
+        let dial = self.dials.remove(&ticket)?;
+        self.dial_tickets.remove(&(dial.member.params.id, dial.key));
+        Some(dial)
+    }
+
+    pub(super) fn cancel_dials(&mut self, member: u64, keys: RangeInclusive<u64>) {
+        let found = self.dial_tickets.range((member, *keys.start())..=(member, *keys.end()));
+        for ticket in Vec::from_iter(found.map(|(_, &ticket)| ticket)) {
+            let transport = self.take_dial(ticket).and_then(|dial| dial.transport());
             self.ready_dials.remove(&ticket);
             self.lookups.cancel(ticket);
             transport.inspect(|&transport| self.forget(transport, ticket));
@@ -233,7 +246,9 @@ impl Plane {
     }
 
     pub(super) fn expire_dials(&mut self, now: u64) {
-        for (ticket, transport) in self.dials_where(|dial| dial.due <= now) {
+        let due = self.dials.iter().filter(|(_, dial)| dial.due <= now);
+        for (ticket, transport) in Vec::from_iter(due.map(|(&ticket, it)| (ticket, it.transport())))
+        {
             let detail = if let Some(transport) = transport {
                 self.forget(transport, ticket);
                 if self.dials[&ticket].is_hasty() {
@@ -247,10 +262,5 @@ impl Plane {
             };
             self.dial_failed(ticket, Error::new(ErrorKind::TimedOut, detail));
         }
-    }
-
-    fn dials_where(&self, test: impl Fn(&Dial) -> bool) -> Vec<(Ticket, Option<Transport>)> {
-        let found = self.dials.iter().filter(|(_, dial)| test(dial));
-        found.map(|(&ticket, dial)| (ticket, dial.transport())).collect()
     }
 }

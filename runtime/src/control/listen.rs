@@ -277,7 +277,12 @@ impl Plane {
         let is_open_to_all = !members.iter().any(|(member, _)| is_asked(member));
         let takes =
             |member: &Member| (is_open_to_all || is_asked(member)) && member.add_connection();
-        let chosen = members.iter().position(|(member, _)| takes(member)).map(|turn| {
+        let first = |is_stalled: bool| {
+            members
+                .iter()
+                .position(|(member, _)| member.is_stalled() == is_stalled && takes(member))
+        };
+        let chosen = first(false).or_else(|| first(true)).map(|turn| {
             let chosen = members[turn].clone();
             members.rotate_left(turn + 1);
             chosen

@@ -78,6 +78,9 @@ pub(crate) struct Member {
     queued_dials: AtomicUsize,
     /// Memory that the client has offered and not yet added, by id.
     offered: Mutex<[Option<Offered>; MAX_MEMORIES]>,
+    /// Whether its application has left a peer waiting, and has decided on none since. `Relaxed`: it
+    /// guards no data.
+    is_stalled: AtomicBool,
     /// See [`Request::Pulse`].
     pub pulse: Arc<AtomicBool>,
     tell: Box<dyn Fn(ControlEvent) + Send + Sync>,
@@ -93,6 +96,7 @@ impl Member {
             queued_dials: AtomicUsize::new(0),
             params: Arc::new(params),
             offered: Mutex::new([const { None }; MAX_MEMORIES]),
+            is_stalled: AtomicBool::new(false),
             pulse: Arc::default(),
             tell: Box::new(tell),
         }
@@ -149,6 +153,14 @@ impl Member {
         self.connections_left.fetch_update(Relaxed, Relaxed, |left| left.checked_sub(1)).is_ok()
     }
 
+    pub(crate) fn set_stalled(&self, is_stalled: bool) {
+        self.is_stalled.store(is_stalled, Relaxed);
+    }
+
+    pub(super) fn is_stalled(&self) -> bool {
+        self.is_stalled.load(Relaxed)
+    }
+
     pub(super) fn has_connections(&self) -> bool {
         self.connections_left.load(Relaxed) < self.params.config.max_connections
     }
@@ -202,8 +214,8 @@ pub(crate) enum Request {
     /// Raises the member's flag several times in each `keepalive`, while it has connections. That
     /// spares the rings of an embedded reactor a look at the clock for every completion.
     Pulse(Arc<Member>),
-    /// With all that the reactor had of it, to be dropped first.
-    RemoveMember(u64, Box<dyn Send>),
+    /// With all that the reactor had of it, to be dropped first, and its claims on memory, to be dropped last.
+    RemoveMember(u64, [Box<dyn Send>; 2]),
     Dial {
         member: Arc<Member>,
         key: u64,

@@ -36,6 +36,8 @@ pub(crate) struct Plane {
     memories: BTreeMap<(u64, MemoryId), Arc<Mapping>>,
     persisters: Persisters,
     pub(super) dials: BTreeMap<Ticket, Dial>,
+    /// Their tickets, by their members' ids and their keys.
+    pub(super) dial_tickets: BTreeMap<(u64, u64), Ticket>,
     /// Those that wait their turn to start.
     pub(super) ready_dials: BTreeSet<Ticket>,
     pub(super) listeners: BTreeMap<Ticket, Listener>,
@@ -70,6 +72,7 @@ impl Plane {
             members: BTreeMap::new(),
             memories: BTreeMap::new(),
             dials: BTreeMap::new(),
+            dial_tickets: BTreeMap::new(),
             ready_dials: BTreeSet::new(),
             listeners: BTreeMap::new(),
             conn_requests: BTreeMap::new(),
@@ -108,9 +111,6 @@ impl Plane {
         }
         self.start_ready_dials();
         let now = self.clock.now();
-        if now >= self.next_expiry {
-            self.expire(now);
-        }
         if now >= self.next_rebind {
             self.rebind(now);
         }
@@ -123,6 +123,11 @@ impl Plane {
             // What is done about the news may make more.
             due = due.min(if events.is_empty() { wanted.unwrap_or(NEVER) } else { now });
             events.into_iter().for_each(|setup| self.hear(transport, setup));
+        }
+        // Only now, since an answer may have waited while this thread was busy.
+        if now >= self.next_expiry {
+            self.expire(now);
+            due = now;
         }
         due.min(self.next_expiry)
             .min(self.next_rebind)
@@ -164,9 +169,9 @@ impl Plane {
             Request::AddReactor(flag) => self.reactors.push(flag),
             Request::AddMember(member) => _ = self.members.insert(member.params.id, member),
             Request::Pulse(member) => self.pulse = Some((member, 0)),
-            Request::RemoveMember(id, remains) => {
+            Request::RemoveMember(id, [remains, claims]) => {
                 self.pulse.take_if(|(member, _)| member.params.id == id);
-                self.cancel_dials(|dial| dial.member.params.id == id);
+                self.cancel_dials(id, 0..=u64::MAX);
                 self.unlisten(id, None);
                 drop(remains);
                 self.members.remove(&id);
@@ -176,13 +181,12 @@ impl Plane {
                     .iter_mut()
                     .flatten()
                     .for_each(|connector| connector.remove_client(id));
+                drop(claims);
             }
             Request::Dial { member, key, addresses, manner } => {
                 self.dial(member, key, addresses, manner)
             }
-            Request::CancelDial { member, key } => {
-                self.cancel_dials(|dial| dial.member.params.id == member && dial.key == key);
-            }
+            Request::CancelDial { member, key } => self.cancel_dials(member, key..=key),
             Request::Listen { member, key, addresses, group } => {
                 self.listen(member, key, addresses, group)
             }

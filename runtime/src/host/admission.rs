@@ -5,20 +5,20 @@ use crate::config::{Bulk, Config};
 use crate::control::{Control, Inbox, Member, Request};
 use crate::error::{Error, ErrorKind, Result};
 use crate::layout::{Geometry, Segment};
-use crate::link::setup::{ClientParams, SharedHints};
+use crate::link::setup::{ClientParams, SharedHints, affinity_of};
 use crate::link::{shm, tcp, verbs};
 use crate::memory::{FdKind, Hints, Mapping, MemoryId, Placement, Retained};
 use crate::reactor::{ClientCtx, Mail, Reactor};
 use crate::stats::{ReactorStats, Stats};
 use crate::sys::limits::{Claim, check_heap};
-use crate::sys::{Clock, Doorbell, cpu, fd_limit, grow_fd_table};
+use crate::sys::{Clock, Doorbell, cpu, fd_limit, grow_fd_table, lock};
 use rustix::process::geteuid;
 use std::convert::Infallible;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicU64, AtomicUsize};
 use std::sync::mpsc::{Receiver, Sender, TryRecvError, channel};
+use std::sync::{Arc, Mutex};
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
@@ -42,23 +42,35 @@ impl Config {
     }
 }
 
-/// The memory that the clients of a runtime may still draw. `Relaxed`: these guard no data.
+/// The memory that the clients of a runtime may still draw, and their ids.
 pub(super) struct Budget {
+    /// `Relaxed`: it guards no data.
     left: AtomicUsize,
-    last_id: AtomicU64,
+    /// The last id, and how many clients have each affinity.
+    ids: Mutex<(u64, [usize; 256])>,
 }
 
 impl Budget {
     pub(super) fn new(memory: Option<usize>) -> Arc<Self> {
         Arc::new(Self {
             left: AtomicUsize::new(memory.unwrap_or(usize::MAX)),
-            last_id: AtomicU64::new(0),
+            ids: Mutex::new((0, [0; 256])),
         })
+    }
+
+    /// Skips those whose affinity is taken, or a further path could reach the wrong member of a group.
+    fn take_id(&self) -> u64 {
+        let (last, counts) = &mut *lock(&self.ids);
+        let count_of = |id: &u64| counts[usize::from(affinity_of(*id))];
+        *last = (*last + 1..*last + 256).min_by_key(count_of).expect("the range is not empty");
+        counts[usize::from(affinity_of(*last))] += 1;
+        *last
     }
 }
 
 /// One client's draw on the budget, and its count on its reactor.
 struct Draw {
+    id: u64,
     bytes: usize,
     budget: Arc<Budget>,
     _count: Arc<()>,
@@ -67,6 +79,7 @@ struct Draw {
 
 impl Drop for Draw {
     fn drop(&mut self) {
+        lock(&self.budget.ids).1[usize::from(affinity_of(self.id))] -= 1;
         self.budget.left.fetch_add(self.bytes, Relaxed);
     }
 }
@@ -169,7 +182,7 @@ impl Attacher {
                 (None, Some([control_fd, pool_fd, hints_fd]))
             }
         };
-        let id = self.budget.last_id.fetch_add(1, Relaxed) + 1;
+        let id = draw.id;
         let user = stranger.map_or_else(|| geteuid().as_raw(), |stranger| stranger.user);
         let params = ClientParams {
             id,
@@ -221,6 +234,7 @@ impl Attacher {
             Error::new(ErrorKind::LimitReached, detail)
         })?;
         Ok(Draw {
+            id: self.budget.take_id(),
             bytes,
             budget: Arc::clone(&self.budget),
             _count: Arc::clone(&self.clients),
@@ -297,5 +311,21 @@ impl Host for Port {
 
     fn stats(&self) -> Result<Stats> {
         Ok(Stats { reactors: vec![await_stats(&self.ask_for_stats())?] })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_client_that_stays_keeps_its_affinity_to_itself() {
+        let budget = Budget::new(None);
+        let kept = affinity_of(budget.take_id());
+        for _ in 0..600 {
+            let passing = affinity_of(budget.take_id());
+            assert_ne!(passing, kept);
+            lock(&budget.ids).1[usize::from(passing)] -= 1;
+        }
     }
 }

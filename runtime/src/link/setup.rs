@@ -40,8 +40,12 @@ pub(crate) struct ClientParams {
 impl ClientParams {
     /// Never 0. A further path of a connection names it, and so reaches that client of a group.
     pub(crate) fn affinity(&self) -> u8 {
-        (self.id % 255) as u8 + 1
+        affinity_of(self.id)
     }
+}
+
+pub(crate) fn affinity_of(client: u64) -> u8 {
+    (client % 255) as u8 + 1
 }
 
 /// How to dial a target.

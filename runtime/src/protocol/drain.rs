@@ -42,7 +42,7 @@ pub(super) struct Drain {
     told: Option<Scope>,
     /// Whether the peer has answered at all, and for how long it has not.
     has_heard: bool,
-    waited: u64,
+    waited: Option<u64>,
 }
 
 impl Drain {
@@ -56,13 +56,16 @@ impl Drain {
 
     /// Whether to wait until the peer says that its calls have ended.
     pub(super) fn heeds_peer(&self) -> bool {
-        self.wanted != Scope::Nothing && (self.has_heard || self.waited < PATIENCE)
+        self.wanted != Scope::Nothing && (self.has_heard || self.waited < Some(PATIENCE))
     }
 
     /// Returns whether the wait for the peer's first answer has just ended.
     pub(super) fn tick(&mut self, elapsed: u64) -> bool {
         let was_heeding = self.heeds_peer();
-        self.waited += if was_heeding { elapsed } else { 0 };
+        if was_heeding {
+            // The first tick's time is mostly from before the drain.
+            self.waited = Some(self.waited.map_or(0, |waited| waited + elapsed));
+        }
         was_heeding && !self.heeds_peer()
     }
 

@@ -24,7 +24,7 @@ pub(super) struct Keepalive {
     silence: u64,
     own_silence: u64,
     /// For how long it has been greeting, or parting.
-    unopen: u64,
+    pub unopen: u64,
     pub has_said_goodbye: bool,
     /// For how long fragments were asked for and none landed, and the bytes landed before that.
     stall: u64,

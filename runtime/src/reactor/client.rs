@@ -112,6 +112,11 @@ impl ClientCtx {
         unsafe { self.res.state.memories.trust_addresses() }
     }
 
+    /// Whoever waits for its room hears of it when these are dropped.
+    pub(super) fn take_claims(&mut self) -> Box<dyn Send> {
+        std::mem::replace(&mut self.footprint.1, Box::new(()))
+    }
+
     pub(super) fn id(&self) -> u64 {
         self.res.member.params.id
     }
@@ -475,7 +480,7 @@ impl ClientCtx {
             }
             ControlEvent::Accepted { linked, .. } => {
                 res.member.remove_connection();
-                WatchedLink::discard(res, linked.link);
+                WatchedLink::discard(res, env, linked.link);
             }
             ControlEvent::Unlistened { key, error } => listeners.ended(&mut res.state, key, error),
             ControlEvent::Device(device) => self.add_device(env, device),

@@ -76,6 +76,9 @@ impl Commands<'_> {
         let detail = res.state.ops.detail(index);
         let (argument, operand) = (detail.argument, detail.operand);
         let connection = connections.find(handle).ok_or(ErrorKind::UnknownConnection);
+        if matches!(opcode, Opcode::Accept | Opcode::Reject | Opcode::Listen) {
+            res.member.set_stalled(false);
+        }
         let cancelled = match opcode {
             Opcode::Listen | Opcode::Connect | Opcode::Shutdown if own.shutdown.is_some() => {
                 return Err(ErrorKind::Closed);

@@ -119,7 +119,7 @@ impl Connections {
                 connection.start_session(res, env, linked);
             }
             (Some(connection), Err(error)) => connection.end(res, env, error),
-            (None, Ok((linked, _))) => WatchedLink::discard(res, linked.link),
+            (None, Ok((linked, _))) => WatchedLink::discard(res, env, linked.link),
             (None, Err(_)) => {}
         }
     }
@@ -305,6 +305,9 @@ impl Connections {
             connection.tick_paths(res, env, elapsed);
             if connection.link.is_none() && connection.live_paths().is_none() {
                 continue;
+            }
+            if connection.endpoint.as_ref().is_some_and(|it| it.is_neglected(elapsed)) {
+                res.member.set_stalled(true);
             }
             if connection.open_endpoint().is_some_and(|it| it.watch(&mut res.state, elapsed)) {
                 stalls += 1;

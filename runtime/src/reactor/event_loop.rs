@@ -306,9 +306,10 @@ impl Reactor {
     fn detach(&mut self, place: u32) {
         // First, so that not even a panic drops a client whose words are still watched.
         self.clients[place as usize].unregister(&mut self.env);
-        let client = self.clients.remove(place as usize);
+        let mut client = self.clients.remove(place as usize);
+        let claims = client.take_claims();
         self.devices.remove(place);
-        self.env.control.send(Request::RemoveMember(client.id(), client));
+        self.env.control.send(Request::RemoveMember(client.id(), [client, claims]));
     }
 
     #[inline]
@@ -411,6 +412,9 @@ impl Reactor {
                     let addressee = self.clients.iter().find(|(_, client)| client.id() == id);
                     if let Some((place, _)) = addressee {
                         self.visit(place as u32, |client, env| client.hear(env, event));
+                    } else {
+                        // Dropping a device or a link can take milliseconds.
+                        self.env.control.send(Request::Dispose(Box::new(event)));
                     }
                 }
                 Mail::Stats(only, answer) => _ = answer.send(self.stats(only)),
@@ -553,7 +557,7 @@ impl Drop for Reactor {
             // Here and now, so that its rings hear of it even if the control thread is shared.
             let id = client.id();
             drop(client);
-            self.env.control.send(Request::RemoveMember(id, Box::new(())));
+            self.env.control.send(Request::RemoveMember(id, [Box::new(()), Box::new(())]));
         }
     }
 }

@@ -155,7 +155,7 @@ impl Paths {
         let joined = result.and_then(|Linked { link, info }| match join(&info) {
             Ok(()) => Ok((WatchedLink::adopt(res, env, link, self.handle as ConnIndex), info)),
             Err(error) => {
-                WatchedLink::discard(res, link);
+                WatchedLink::discard(res, env, link);
                 Err(error)
             }
         });

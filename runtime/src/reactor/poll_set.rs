@@ -105,6 +105,7 @@ impl<Q: Copy, W: Word> PollSet<Q, W> {
     /// Its key leaves the list as any other does that has no work.
     pub(super) fn remove(&mut self, key: u32) {
         self.entries[key as usize] = Entry::vacant();
+        self.expected.take_if(|expected| *expected == key);
         self.vacant.push(key);
     }
 
@@ -419,6 +420,17 @@ mod tests {
     #[test]
     fn producers_that_share_a_word_of_hints_lose_no_wake_up() {
         model(2, 1);
+    }
+
+    #[test]
+    fn no_reply_is_expected_on_a_queue_that_is_gone() {
+        let mut set = PollSet::new(Hints::create(None).unwrap().0);
+        let key = set.insert(0);
+        set.expected = Some(key);
+        set.remove(key);
+        (0..2).for_each(|_| set.review());
+        poll(&mut set, |_| false);
+        assert!(set.spin(&mut 1).is_none() && set.is_quiet());
     }
 
     #[test]

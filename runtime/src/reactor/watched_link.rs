@@ -54,10 +54,11 @@ impl WatchedLink {
     }
 
     /// For a link that nobody wants any more.
-    pub(super) fn discard(res: &mut Resources, mut handle: LinkHandle) {
+    pub(super) fn discard(res: &mut Resources, env: &Env, mut handle: LinkHandle) {
         let link = handle.get(&mut res.devices);
         link.adopt(NOBODY, None);
         link.close();
+        env.control.send(Request::Dispose(Box::new(handle)));
     }
 
     /// Has the poller watch the fd for whatever the link waits for now.

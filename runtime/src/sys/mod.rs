@@ -25,7 +25,7 @@ pub(crate) use fork::{ForkGuard, Maker, ParentFd, ParentOnly, ZerosInChild};
 pub(crate) use idle::{Idler, spin_until};
 pub(crate) use pin::Pin;
 pub(crate) use poller::{Poller, Waker, wait_readable};
-pub(crate) use thread::{spawn, start_thread};
+pub(crate) use thread::{spawn, spawn_with_stack, start_thread};
 pub(crate) use timer::Timer;
 
 /// Locks on the control path. What these locks guard stays whole if their holder panics.

@@ -110,6 +110,20 @@ fn group_deals_peers_out_in_turn(net: &Net) {
     };
     let first = deal();
     assert_eq!([deal(), deal(), deal()], [1 - first, first, 1 - first]);
+
+    // It takes seconds, and does not depend on the link.
+    if net.setup.link == crate::support::Link::Shm {
+        // One that has hung gets no more peers.
+        let waiting = client.submit(Op::connect(bound));
+        let (listener, hung) = &members[first];
+        let neglected = hung.next(listener.ticket).incoming().connection;
+        net.pass(200 * MOMENT);
+        assert_eq!([deal(), deal()], [1 - first; 2]);
+        hung.run(Op::accept(neglected)).connected();
+        client.finish(waiting).connected();
+        assert_eq!(deal() + deal(), 1);
+    }
+
     members[0].1.cancel(members[0].0.ticket);
     assert_eq!([deal(), deal()], [1, 1]);
 }

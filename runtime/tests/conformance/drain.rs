@@ -198,7 +198,7 @@ fn shutdown_is_not_hurried_by_a_second_answer(net: &Net) {
     gateway.run(Op::reply(first)).done();
     user.finish(calls[0]).failed(ErrorKind::TooLarge, Outcome::Unknown);
     let shutdown = gateway.submit(Op::shutdown());
-    net.pass(8 * MOMENT);
+    net.pass(20 * MOMENT);
     onward.ping(&replica);
     gateway.run(Op::reply(second)).done();
     user.finish(calls[1]).reply(0);

@@ -62,6 +62,11 @@ fn file_is_written_and_persisted(net: &Net) {
     let ((a, b), file, mut found) =
         (net.pair(), file_on_disk(Bytes::new(LARGE, 0)), vec![0; LARGE]);
     let memory = b.add_file(&file);
+    let stale = Op::expose_memory(a.connection, memory.slice(0, 77).unwrap(), Rights::ALL);
+    assert_eq!(
+        b.run(stale).failed(ErrorKind::UnknownConnection, verbring::Outcome::NotSent).sent.len(),
+        77
+    );
     let (region, local) = (expose_all(&b, &a, &memory), b.on(Connection::LOCAL));
     let own = local.announce(&local, Op::expose_again(Connection::LOCAL, &region, Rights::WRITE));
     for (side, region, seed) in [(&a, &region, 1), (&local, &own, 2)] {

@@ -64,6 +64,7 @@ tests! {
         cpus::a_lost_pin_shows_and_is_taken_again;
     Guest:
         cgroups::a_pool_too_many_is_refused, cgroups::a_connection_too_many_is_refused,
+        cgroups::a_restarted_client_has_the_room_of_its_old_pool,
         cgroups::holes_count_and_caches_do_not, cgroups::a_pin_outlasts_a_change_of_cpuset;
 }
 

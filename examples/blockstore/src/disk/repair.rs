@@ -20,6 +20,8 @@ pub(super) struct Fetched {
     pub flaws: Vec<Flaws>,
     /// The peers that gave their bytes, or said that their storage cannot.
     pub answered: Vec<usize>,
+    /// Whether any said so, perhaps for a reason that passes.
+    pub has_gaps: bool,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -42,7 +44,7 @@ pub(super) async fn fetch(
 ) -> Fetched {
     let (len, thorough) = (sums.len() * STRIDE, goal == Goal::Scrub);
     let (mut data, mut is_good) = (Vec::new(), vec![false; sums.len()]);
-    let (mut flaws, mut answered) = (Vec::new(), Vec::new());
+    let (mut flaws, mut answered, mut has_gaps) = (Vec::new(), Vec::new(), false);
     for (nth, &peer) in peers.iter().enumerate() {
         let timeout = if nth + 1 == peers.len() { nodes.timeout } else { nodes.patience() };
         let reply = match nodes.read(peer, range, goal == Goal::Keep && nth == 0, timeout).await {
@@ -52,6 +54,7 @@ pub(super) async fn fetch(
             _ => continue,
         };
         answered.push(peer);
+        has_gaps |= reply.is_none();
         let found = reply.as_deref().map_or(vec![UNKNOWN; sums.len()], block::sums);
         if nth == 0
             && !thorough
@@ -59,7 +62,7 @@ pub(super) async fn fetch(
             && let Some(reply) = reply
         {
             is_good.fill(true);
-            return Fetched { data: reply, is_good, flaws, answered };
+            return Fetched { data: reply, is_good, flaws, answered, has_gaps };
         }
         // Copied out, since a task that held one reply while it awaited the next could starve it.
         data.resize(len, 0);
@@ -77,7 +80,7 @@ pub(super) async fn fetch(
             break;
         }
     }
-    Fetched { data: Data::Heap(data), is_good, flaws, answered }
+    Fetched { data: Data::Heap(data), is_good, flaws, answered, has_gaps }
 }
 
 /// Writes those of a peer's bad blocks that are good in `source`, and returns how many they were.

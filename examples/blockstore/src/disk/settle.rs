@@ -67,7 +67,7 @@ pub(super) async fn settle(Shared { nodes, known, .. }: &Shared, object: u64) ->
         let range = part.range;
         let is_lost = |at: &usize| !source.is_good[*at] && flaws.iter().any(|(_, bad)| bad[*at]);
         if let lost @ 1.. = (0..sums.len()).filter(is_lost).count() {
-            match source.answered.len() == nodes.copies() {
+            match source.answered.len() == nodes.copies() && !source.has_gaps {
                 true => {
                     tracing::error!("{lost} block(s) in the bytes {range:?}: {}", Fault::Damaged)
                 }
@@ -95,7 +95,9 @@ pub(super) async fn settle(Shared { nodes, known, .. }: &Shared, object: u64) ->
     let stamped = if needs_stamp { stamp(nodes, object, &tables, &sums).await } else { Ok(0) };
     let is_stored = stamped.is_ok();
     // A block with no good copy must not keep a node rebuilding for ever, once every tag says what it lacks.
-    let is_hopeless = !may_improve && stamped == Ok(nodes.copies());
+    // But after a power cut it may be a write that a flush is about to vouch for.
+    let has_lost_power = nodes.roster.borrow().peers.iter().any(|peer| peer.forgotten.is_some());
+    let is_hopeless = !may_improve && !has_lost_power && stamped == Ok(nodes.copies());
 
     let mut known = known.borrow_mut();
     if !is_stored {

@@ -159,7 +159,10 @@ impl Replica {
 
     /// A sector that cannot be read costs only its block, which then fails its checksum.
     fn read(&self, offset: u64, reply: &mut [u8]) -> io::Result<()> {
-        let is_bad_sector = |error: &io::Error| Errno::from_io_error(error) == Some(Errno::IO);
+        // With O_DIRECT a medium error comes as ENODATA, and a protection error as EILSEQ.
+        let is_bad_sector = |error: &io::Error| {
+            matches!(Errno::from_io_error(error), Some(Errno::IO | Errno::NODATA | Errno::ILSEQ))
+        };
         match self.objects.read(offset, reply) {
             Err(error) if is_bad_sector(&error) && reply.len() > BLOCK as usize => {}
             done => return done,

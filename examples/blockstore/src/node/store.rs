@@ -120,6 +120,7 @@ impl Store {
                 // Claims may overtake each other.
                 if stored.record.age() < new.record.age() {
                     self.reserve.with_room(|| write_json(&folder, RECORD, &new)).map_err(failed)?;
+                    self.reserve.refill();
                 }
                 Some(new)
             }

@@ -227,6 +227,26 @@ fn after_a_power_cut_a_flush_waits_only_for_the_writes_that_were_lost() {
 }
 
 #[test]
+#[ignore = "needs unshare"]
+fn a_flush_fails_if_a_power_cut_has_taken_every_copy_of_a_write() {
+    let (mut cluster, _) = filled(1, 1);
+    let (mut nbd, boot) = (cluster.open("--timeout 3s"), cluster.path("boot"));
+    fs::write(&boot, "another").unwrap();
+    nbd.flush().unwrap();
+    let files = [cluster.file(0, "tags"), cluster.object_file(0, 0)];
+    let flushed = files.clone().map(|file| fs::read(file).unwrap());
+    nbd.write(0, &data(0, 2)).unwrap();
+    cluster.nodes[0] = None;
+    files.iter().zip(flushed).for_each(|(file, bytes)| fs::write(file, bytes).unwrap());
+    let script = r#"mount --bind "$0" /proc/sys/kernel/random/boot_id && exec "$@""#;
+    cluster
+        .restart_node(0, &["unshare", "-Urm", "sh", "-c", script, boot.to_str().unwrap()])
+        .unwrap();
+    cluster.await_log("rebooted");
+    assert_eq!(nbd.flush(), Err(EIO));
+}
+
+#[test]
 fn a_node_that_lost_power_does_not_decide_alone_for_a_gateway_that_never_saw_that() {
     let mut cluster = Cluster::in_memory(Link::Shm, 3);
     let mut nbd = cluster.create("--size 64M --copies 2");

@@ -266,7 +266,7 @@ fn a_sector_that_cannot_be_read_costs_only_its_block() {
     cluster.create("--copies 1 --size 8M").write(0, &noise(1, MIB)).unwrap();
     cluster.stop_gateway();
     cluster.nodes[0].take().unwrap().stop_cleanly();
-    trace(&mut cluster, 0, "00000000", &["-e", "inject=pread64:error=EIO:when=1..2"]);
+    trace(&mut cluster, 0, "00000000", &["-e", "inject=pread64:error=ENODATA:when=1..2"]);
     let (_, said) = cluster.scrub();
     assert!(said.contains(" 1 blocks lost"), "{said}");
 }

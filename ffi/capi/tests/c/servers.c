@@ -14,11 +14,18 @@ static bool says(const vr_completion *completion, const char *text)
     return completion->header_len == strlen(text) && !memcmp(completion->header, text, strlen(text));
 }
 
+static vr_client *serving;
+
 static const char *handle(vr_completion *request, vr_reply *reply, void *argument)
 {
     CHECK(argument == &started && reply->header_room >= VR_MAX_HEADER && !reply->header_len);
     if (request->body)
         OK(vr_completion_take_body(request, &reply->body));
+    if (request->event == VR_EVENT_MESSAGE) {
+        volatile char block[4 << 20];
+        block[0] = (char)vr_client_is_cancelled(serving, request->request);
+        CHECK(!block[0] && !sem_post(&started));
+    }
     if (says(request, "fail"))
         return "as you wish";
     if (says(request, "hold"))
@@ -176,6 +183,24 @@ static void a_waker(void)
     CHECK(vr_waker_wake(waker) == VR_ERROR_BAD_HANDLE);
 }
 
+static void a_message(vr_connection connection)
+{
+    vr_op op;
+    vr_completion *end;
+    vr_op_send(&op, connection);
+    CHECK(!vr_shared_ring_run(shared, &op, &end) && !vr_completion_drop(end) && !sem_wait(&started));
+}
+
+static void a_second_server(vr_shared_ring *ring)
+{
+    vr_server *second;
+    OK(vr_server_start(ring, "tcp://127.0.0.1:0", 1, handle, &started, &second));
+    for (uint64_t began = now(CLOCK_MONOTONIC); !vr_server_check(second); usleep(1000))
+        CHECK(now(CLOCK_MONOTONIC) < began + 60 * SECOND);
+    CHECK(strstr(vr_last_error(), "has a receive already"));
+    CHECK(vr_server_shutdown(second, 0) == VR_ERROR_INVALID_INPUT);
+}
+
 static void metrics(void)
 {
     static char text[1 << 16];
@@ -203,7 +228,7 @@ int main(int argc, char **argv)
     config.name = "two\nlines";
     config.ring_depth = 16;
     config.handshake_timeout_ns = config.keepalive_ns = 120 * SECOND;
-    vr_client *serving = attach(argv[1], &config);
+    serving = attach(argv[1], &config);
     vr_shared_ring *serving_ring;
     client = attach(argv[1], &config);
     CHECK(!vr_shared_ring_new(client, &shared) && !vr_shared_ring_new(serving, &serving_ring));
@@ -216,6 +241,9 @@ int main(int argc, char **argv)
     a_cancel_from_another_thread();
     OK(vr_channel_connect(channel, 0, &connection));
     a_batch(connection);
+    a_message(connection);
+    a_second_server(serving_ring);
+    OK(vr_server_check(server));
     metrics();
     a_drain(server, channel, connection);
     fails(call(channel, "", 50 * MILLISECOND), VR_ERROR_TIMED_OUT, address);

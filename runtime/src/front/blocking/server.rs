@@ -2,19 +2,21 @@
 
 use super::{SharedRing, block_on};
 use crate::front::server::{Job, Listener, RESERVED_HANDLERS};
-use crate::sys::{ParentOnly, lock, spawn};
+use crate::sys::{ParentOnly, lock, spawn, spawn_with_stack};
 use crate::{Call, Error, ErrorKind, HandlerResult, Result};
 use std::future::poll_fn;
-use std::sync::{Arc, Mutex, mpsc};
+use std::sync::{Arc, Mutex, OnceLock, mpsc};
 use std::task::{Poll, Waker};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
+/// What a C program's own threads usually have.
+const HANDLER_STACK: usize = 8 << 20;
 const MAX_THREADS: usize = 4096;
 
 /// Accepts every peer, however busy it is, and gives each call and one-way message to a worker
 /// thread. It receives from all of its client's connections, so a client has one server at a time.
-/// A handler that fails or panics fails its call, and nothing else.
+/// A handler that fails or panics fails its call, and nothing else. It has 8 MiB of stack.
 ///
 /// Dropping it is a [shutdown](Self::shutdown) within `Config::grace`.
 ///
@@ -40,6 +42,8 @@ type Stop = Mutex<(Option<Duration>, Option<Waker>)>;
 struct Threads {
     addresses: String,
     stop: Arc<Stop>,
+    /// Why it has stopped of its own accord.
+    end: Arc<OnceLock<Error>>,
     receiver: Option<JoinHandle<Result<()>>>,
     workers: Vec<JoinHandle<()>>,
     ring: SharedRing,
@@ -58,14 +62,20 @@ impl Server {
         crate::config::within("a server's number of threads", threads, 1..=MAX_THREADS)?;
         let listener = block_on(Listener::bind(ring.dispatcher(), addresses))?;
         let (addresses, stop) = (listener.addresses.clone(), Arc::<Stop>::default());
-        let mut all =
-            Threads { addresses, stop, receiver: None, workers: Vec::new(), ring: ring.clone() };
+        let mut all = Threads {
+            addresses,
+            stop,
+            end: Arc::default(),
+            receiver: None,
+            workers: Vec::new(),
+            ring: ring.clone(),
+        };
         // After `all`, so that on an error the workers are told to end before they are joined.
         let (jobs, queue) = mpsc::channel::<Job>();
         let shared = Arc::new((Mutex::new(queue), handler));
         for _ in 0..threads + RESERVED_HANDLERS {
             let shared = Arc::clone(&shared);
-            all.workers.push(spawn("verbring-worker", move || {
+            all.workers.push(spawn_with_stack("verbring-worker", HANDLER_STACK, move || {
                 let next = || lock(&shared.0).recv().ok();
                 std::iter::from_fn(next).for_each(|job| job.run(&shared.1));
             })?);
@@ -76,7 +86,15 @@ impl Server {
             *waker = Some(task.waker().clone());
             timeout.map_or(Poll::Pending, Poll::Ready)
         });
-        let serve = move || block_on(listener.serve(threads, |job| _ = jobs.send(job), stopped));
+        let end = Arc::clone(&all.end);
+        let serve = move || {
+            let outcome = block_on(listener.serve(threads, |job| _ = jobs.send(job), stopped));
+            let shut_down = || {
+                Error::new(ErrorKind::Closed, "the server's client was shut down; start another")
+            };
+            end.get_or_init(|| outcome.clone().err().unwrap_or_else(shut_down));
+            outcome
+        };
         all.receiver = Some(spawn("verbring-server", serve)?);
         Ok(Self(ParentOnly::new(all)))
     }
@@ -84,6 +102,12 @@ impl Server {
     /// What it listens on, with any port 0 filled in.
     pub fn addresses(&self) -> &str {
         &self.0.addresses
+    }
+
+    /// Fails, with the cause, once it has stopped serving. It never waits.
+    pub fn check(&self) -> Result<()> {
+        self.0.maker.check()?;
+        self.0.end.get().cloned().map_or(Ok(()), Err)
     }
 
     /// Stops listening, finishes what it has received, and closes its peers' connections. Their later

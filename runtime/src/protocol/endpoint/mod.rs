@@ -333,6 +333,12 @@ impl Endpoint {
         !self.has_heard && self.keepalive.is_overdue(&self.handshake, elapsed)
     }
 
+    /// Whether the next tick makes it a second that the application has neither accepted nor rejected it.
+    pub(crate) fn is_neglected(&self, elapsed: u64) -> bool {
+        let waited = self.keepalive.unopen;
+        self.state() == State::Incoming && (waited..waited + elapsed).contains(&1_000_000_000)
+    }
+
     fn waits(&self) -> Waits<'_> {
         let Self { sender, receiver, drain, .. } = self;
         Waits { sender, receiver, drain, is_starving_peer: self.lender.is_refusing() }

@@ -286,6 +286,7 @@ fn a_channel_is_closed_even_if_its_cq_is_left() {
         assert!(since.elapsed() < Duration::from_secs(60));
     }
     let device = provider.device(endpoint).unwrap().0;
+    provider.create_domain(device).unwrap();
     let (channel, fd) = provider.create_channel(device).unwrap();
     provider.create_cq(device, channel, 16).unwrap();
     let is_open = || {
