@@ -94,7 +94,7 @@ fn listener_takes_every_address_or_none(net: &Net) {
 }
 
 fn group_deals_peers_out_in_turn(net: &Net) {
-    let client = net.end();
+    let client = net.end_with(|config| config.max_connections = 16);
     let address = client.any_address();
     let members = net.neighbours().map(|end| (end.listen_with(Op::listen(&address).group()), end));
     let bound = &members[0].0.address;
