@@ -516,7 +516,8 @@ impl<'a> Op<'a> {
 
     /// For a listen: shares the addresses with the other clients of this `Runtime` or daemon, and
     /// of this user, that listen on the same text with this option. Peers are dealt out in turn.
-    /// One that leaves a peer undecided for a second is passed over until it next accepts or rejects.
+    /// One that leaves a peer undecided for a second is passed over for a minute, or until it next accepts
+    /// or rejects.
     pub fn group(self) -> Self {
         self.with_flag(sqe_flags::GROUP)
     }

@@ -277,10 +277,11 @@ impl Plane {
         let is_open_to_all = !members.iter().any(|(member, _)| is_asked(member));
         let takes =
             |member: &Member| (is_open_to_all || is_asked(member)) && member.add_connection();
+        let now = self.clock.now();
         let first = |is_stalled: bool| {
             members
                 .iter()
-                .position(|(member, _)| member.is_stalled() == is_stalled && takes(member))
+                .position(|(member, _)| member.is_stalled(now) == is_stalled && takes(member))
         };
         let chosen = first(false).or_else(|| first(true)).map(|turn| {
             let chosen = members[turn].clone();

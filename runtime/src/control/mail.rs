@@ -7,15 +7,17 @@ use crate::link::address::{Address, Found};
 use crate::link::data::{Device, LinkHandle};
 use crate::link::setup::ClientParams;
 use crate::memory::{MAX_MEMORIES, Mapping, MemoryId};
-use crate::sys::{Waker, lock};
+use crate::sys::{NEVER, Waker, lock};
 use crate::trust::Tls;
 use rustix::process::geteuid;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use std::sync::{Arc, Mutex, Weak};
 
 /// Connects of one client that were given up and that the control plane has yet to hear of.
 const MAX_STALE_DIALS: usize = 4096;
+/// A stalled member of a group may recover with no peer left to decide on, so it is tried again after this.
+const PASSED_OVER_FOR: u64 = 60_000_000_000;
 
 /// A queue whose owner learns of mail from a flag if it spins, or from an fd if it sleeps.
 pub(crate) struct Inbox<T> {
@@ -78,9 +80,9 @@ pub(crate) struct Member {
     queued_dials: AtomicUsize,
     /// Memory that the client has offered and not yet added, by id.
     offered: Mutex<[Option<Offered>; MAX_MEMORIES]>,
-    /// Whether its application has left a peer waiting, and has decided on none since. `Relaxed`: it
-    /// guards no data.
-    is_stalled: AtomicBool,
+    /// When its application was found to leave a peer waiting, unless it has decided on one since.
+    /// `Relaxed`: it guards no data.
+    stalled_at: AtomicU64,
     /// See [`Request::Pulse`].
     pub pulse: Arc<AtomicBool>,
     tell: Box<dyn Fn(ControlEvent) + Send + Sync>,
@@ -96,7 +98,7 @@ impl Member {
             queued_dials: AtomicUsize::new(0),
             params: Arc::new(params),
             offered: Mutex::new([const { None }; MAX_MEMORIES]),
-            is_stalled: AtomicBool::new(false),
+            stalled_at: AtomicU64::new(NEVER),
             pulse: Arc::default(),
             tell: Box::new(tell),
         }
@@ -153,12 +155,12 @@ impl Member {
         self.connections_left.fetch_update(Relaxed, Relaxed, |left| left.checked_sub(1)).is_ok()
     }
 
-    pub(crate) fn set_stalled(&self, is_stalled: bool) {
-        self.is_stalled.store(is_stalled, Relaxed);
+    pub(crate) fn set_stalled(&self, at: Option<u64>) {
+        self.stalled_at.store(at.unwrap_or(NEVER), Relaxed);
     }
 
-    pub(super) fn is_stalled(&self) -> bool {
-        self.is_stalled.load(Relaxed)
+    pub(super) fn is_stalled(&self, now: u64) -> bool {
+        now.checked_sub(self.stalled_at.load(Relaxed)).is_some_and(|since| since < PASSED_OVER_FOR)
     }
 
     pub(super) fn has_connections(&self) -> bool {

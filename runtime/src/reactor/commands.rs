@@ -77,7 +77,7 @@ impl Commands<'_> {
         let (argument, operand) = (detail.argument, detail.operand);
         let connection = connections.find(handle).ok_or(ErrorKind::UnknownConnection);
         if matches!(opcode, Opcode::Accept | Opcode::Reject | Opcode::Listen) {
-            res.member.set_stalled(false);
+            res.member.set_stalled(None);
         }
         let cancelled = match opcode {
             Opcode::Listen | Opcode::Connect | Opcode::Shutdown if own.shutdown.is_some() => {

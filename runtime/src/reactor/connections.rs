@@ -307,7 +307,7 @@ impl Connections {
                 continue;
             }
             if connection.endpoint.as_ref().is_some_and(|it| it.is_neglected(elapsed)) {
-                res.member.set_stalled(true);
+                res.member.set_stalled(Some(env.clock.now()));
             }
             if connection.open_endpoint().is_some_and(|it| it.watch(&mut res.state, elapsed)) {
                 stalls += 1;

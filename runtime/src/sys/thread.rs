@@ -16,15 +16,15 @@ pub(crate) fn spawn<T: Send + 'static>(
     name: impl Into<String>,
     work: impl FnOnce() -> T + Send + 'static,
 ) -> Result<JoinHandle<T>> {
-    spawn_with_stack(name, STACK, work)
+    spawn_with_stack(name, None, work)
 }
 
+/// The caller has checked that there is room for the `stack`.
 pub(crate) fn spawn_with_stack<T: Send + 'static>(
     name: impl Into<String>,
-    stack: usize,
+    stack: Option<usize>,
     work: impl FnOnce() -> T + Send + 'static,
 ) -> Result<JoinHandle<T>> {
-    check_heap(stack)?;
     let (mut blocked, mut before) = (MaybeUninit::zeroed(), MaybeUninit::zeroed());
     // SAFETY: the calls touch only these two sets, and this thread's mask.
     unsafe {
@@ -34,7 +34,9 @@ pub(crate) fn spawn_with_stack<T: Send + 'static>(
         }
         libc::pthread_sigmask(libc::SIG_BLOCK, blocked.as_ptr(), before.as_mut_ptr());
     }
-    let thread = start_thread(name, |thread| thread.stack_size(stack).spawn(work));
+    let thread = start_thread(name, |thread| {
+        stack.into_iter().fold(thread, Builder::stack_size).spawn(work)
+    });
     // SAFETY: restores the mask that was read above.
     unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, before.as_ptr(), std::ptr::null_mut()) };
     thread

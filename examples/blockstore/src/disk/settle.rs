@@ -56,7 +56,7 @@ pub(super) async fn settle(Shared { nodes, known, .. }: &Shared, object: u64) ->
     let mut may_improve = false;
     for (range, blocks) in parts(object) {
         let part = Part { nodes, tables: &tables, range, first: blocks.start };
-        let (before, sums) = (&before[blocks.clone()], &mut sums[blocks]);
+        let (before, sums) = (&before[blocks.clone()], &mut sums[blocks.clone()]);
         let (flaws, source) = loop {
             let (flaws, source) = part.gather(sums).await;
             if !part.reconsider(before, sums, &source) {
@@ -66,6 +66,14 @@ pub(super) async fn settle(Shared { nodes, known, .. }: &Shared, object: u64) ->
         };
         let range = part.range;
         let is_lost = |at: &usize| !source.is_good[*at] && flaws.iter().any(|(_, bad)| bad[*at]);
+        let is_tagged = |at: usize| {
+            tables
+                .iter()
+                .any(|it| it.tags[blocks.start + at].is_some_and(|tag| tag.sum == sums[at]))
+        };
+        if tables.len() == nodes.copies() && !(0..sums.len()).filter(is_lost).all(is_tagged) {
+            known.borrow_mut().vanished.insert(object);
+        }
         if let lost @ 1.. = (0..sums.len()).filter(is_lost).count() {
             match source.answered.len() == nodes.copies() && !source.has_gaps {
                 true => {
@@ -95,9 +103,8 @@ pub(super) async fn settle(Shared { nodes, known, .. }: &Shared, object: u64) ->
     let stamped = if needs_stamp { stamp(nodes, object, &tables, &sums).await } else { Ok(0) };
     let is_stored = stamped.is_ok();
     // A block with no good copy must not keep a node rebuilding for ever, once every tag says what it lacks.
-    // But after a power cut it may be a write that a flush is about to vouch for.
-    let has_lost_power = nodes.roster.borrow().peers.iter().any(|peer| peer.forgotten.is_some());
-    let is_hopeless = !may_improve && !has_lost_power && stamped == Ok(nodes.copies());
+    let is_hopeless =
+        !may_improve && !known.borrow().vanished.contains(&object) && stamped == Ok(nodes.copies());
 
     let mut known = known.borrow_mut();
     if !is_stored {
@@ -108,6 +115,7 @@ pub(super) async fn settle(Shared { nodes, known, .. }: &Shared, object: u64) ->
     known.set(&extent(object), &sums);
     if all_answered && (all_mended || is_hopeless) && !sums.contains(&UNKNOWN) {
         known.ragged.remove(&object);
+        known.vanished.remove(&object);
     } else {
         known.ragged.insert(object);
     }

@@ -189,7 +189,8 @@ async fn visit(disk: &Shared, object: u64, scrubs: bool) -> Findings {
             peers.clone_from(&fetched.answered);
             let (mended, all_mended) = repair::mend_found(nodes, &range, sums, &fetched).await;
             let bad = fetched.is_good.iter().filter(|&&good| !good).count() as u64;
-            let is_final = settled.is_final && fetched.answered.len() == nodes.copies();
+            let is_final =
+                settled.is_final && fetched.answered.len() == nodes.copies() && !fetched.has_gaps;
             if is_final && bad > 0 {
                 tracing::error!("{bad} block(s) in the bytes {range:?}: {}", Fault::Damaged);
                 lost += bad;

@@ -215,9 +215,10 @@ fn after_a_power_cut_a_flush_waits_only_for_the_writes_that_were_lost() {
     let files = [cluster.file(0, "tags"), cluster.object_file(0, 0)];
     let flushed = files.clone().map(|file| fs::read(file).unwrap());
     nbd.write(0, &data(0, 2)).unwrap();
+    nbd.write(5 * OBJECT + BLOCK, &[7; BLOCK as usize]).unwrap();
     cluster.nodes[0] = None;
     files.iter().zip(flushed).for_each(|(file, bytes)| fs::write(file, bytes).unwrap());
-    // No sweep can finish, since this object has no good copy.
+    // An older block of that object has no good copy.
     fs::remove_file(cluster.object_file(0, 5)).unwrap();
     flip_bit(&cluster.object_file(1, 5), 0);
 

@@ -269,4 +269,8 @@ fn a_sector_that_cannot_be_read_costs_only_its_block() {
     trace(&mut cluster, 0, "00000000", &["-e", "inject=pread64:error=ENODATA:when=1..2"]);
     let (_, said) = cluster.scrub();
     assert!(said.contains(" 1 blocks lost"), "{said}");
+    cluster.nodes[0].take().unwrap().stop_cleanly();
+    trace(&mut cluster, 0, "00000000", &["-e", "inject=pread64:error=ENOMEM:when=1"]);
+    let (_, said) = cluster.scrub();
+    assert!(said.contains(" 0 blocks lost, 1 objects unfinished"), "{said}");
 }

@@ -2,6 +2,7 @@
 
 use super::{SharedRing, block_on};
 use crate::front::server::{Job, Listener, RESERVED_HANDLERS};
+use crate::sys::limits::check_heap;
 use crate::sys::{ParentOnly, lock, spawn, spawn_with_stack};
 use crate::{Call, Error, ErrorKind, HandlerResult, Result};
 use std::future::poll_fn;
@@ -60,6 +61,9 @@ impl Server {
         handler: impl Fn(Call) -> HandlerResult + Send + Sync + 'static,
     ) -> Result<Self> {
         crate::config::within("a server's number of threads", threads, 1..=MAX_THREADS)?;
+        check_heap((threads + RESERVED_HANDLERS) * HANDLER_STACK).map_err(|error| {
+            error.about(format_args!("the stacks of {threads} threads, 8 MiB each"))
+        })?;
         let listener = block_on(Listener::bind(ring.dispatcher(), addresses))?;
         let (addresses, stop) = (listener.addresses.clone(), Arc::<Stop>::default());
         let mut all = Threads {
@@ -75,10 +79,14 @@ impl Server {
         let shared = Arc::new((Mutex::new(queue), handler));
         for _ in 0..threads + RESERVED_HANDLERS {
             let shared = Arc::clone(&shared);
-            all.workers.push(spawn_with_stack("verbring-worker", HANDLER_STACK, move || {
-                let next = || lock(&shared.0).recv().ok();
-                std::iter::from_fn(next).for_each(|job| job.run(&shared.1));
-            })?);
+            all.workers.push(spawn_with_stack(
+                "verbring-worker",
+                Some(HANDLER_STACK),
+                move || {
+                    let next = || lock(&shared.0).recv().ok();
+                    std::iter::from_fn(next).for_each(|job| job.run(&shared.1));
+                },
+            )?);
         }
         let stop = Arc::clone(&all.stop);
         let stopped = poll_fn(move |task| {
