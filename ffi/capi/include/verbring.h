@@ -342,7 +342,8 @@
 #define VR_OP_RECONNECT 2
 
 /**
- * For a listen: shares the addresses with other clients of the runtime or daemon that do too.
+ * For a listen: shares the addresses with other clients of the runtime or daemon that do too. One that
+ * leaves a peer undecided for a second is passed over for a minute, or until it next accepts or rejects.
  */
 #define VR_OP_GROUP 4
 
@@ -1184,7 +1185,8 @@ int vr_client_is_attached(const struct vr_client *client);
 
 /**
  * 1 if the caller has given the request up or is gone, so that a reply would be dropped. 0 is
- * only advice: the news may be on its way. It is 0 for the empty request of a one-way message.
+ * only advice: the news may be on its way, have been crowded out, or be over five minutes old.
+ * It is 0 for the empty request of a one-way message.
  */
 int vr_client_is_cancelled(const struct vr_client *client, struct vr_request request);
 
@@ -1623,7 +1625,8 @@ void vr_op_add_mapping(struct vr_op *op,
 
 /**
  * As vr_op_add_memory(), for all of a file or block device; read-only if it was opened so. A writable
- * file's holes are allocated. Cutting the file short, or failing to read its disk, raises SIGBUS.
+ * file's holes are allocated; a read-only one on tmpfs must have none. Cutting the file short, or failing to
+ * read its disk, raises SIGBUS, or ends a tcp connection with VR_ERROR_SYSTEM.
  */
 void vr_op_add_file(struct vr_op *op,
                     int file);
@@ -1907,9 +1910,14 @@ int vr_waker_drop(struct vr_waker *waker);
  * Makes `len` bytes of yours a body or destination, with no set-up. You may use them while you have
  * their handle, or a completion that holds it, and again once `release` has run. Do not otherwise:
  * after a failure with `outcome_unknown` they can still be in use. So `release` may be null only if
- * they outlast the client, and its context or runtime. It does not run if this call fails.
+ * they outlast the client, and its context or runtime. It does not run if this call fails, nor for bytes
+ * in the pool or in added memory that a daemon still has 15 s after its client is dropped.
  */
-int vr_buf_wrap(void *bytes, size_t len, vr_release release, void *argument, struct vr_buf **buf);
+int vr_buf_wrap(void *bytes,
+                size_t len,
+                vr_release release,
+                void *argument,
+                struct vr_buf **buf);
 
 /**
  * As vr_buf_wrap(), for bytes that are only to be sent.

@@ -87,7 +87,8 @@ pub extern "C" fn vr_client_is_attached(client: Option<&vr_client>) -> c_int {
 }
 
 /// 1 if the caller has given the request up or is gone, so that a reply would be dropped. 0 is
-/// only advice: the news may be on its way. It is 0 for the empty request of a one-way message.
+/// only advice: the news may be on its way, have been crowded out, or be over five minutes old.
+/// It is 0 for the empty request of a one-way message.
 #[unsafe(no_mangle)]
 pub extern "C" fn vr_client_is_cancelled(client: Option<&vr_client>, request: vr_request) -> c_int {
     let is_call = request.bits != [0; 3];

@@ -12,7 +12,8 @@ pub const VR_OP_RECEIPT: u32 = 1;
 /// multishot, and reports each VR_EVENT_CONNECTED and VR_EVENT_DISCONNECTED. A timeout covers the
 /// first connection only.
 pub const VR_OP_RECONNECT: u32 = 2;
-/// For a listen: shares the addresses with other clients of the runtime or daemon that do too.
+/// For a listen: shares the addresses with other clients of the runtime or daemon that do too. One that
+/// leaves a peer undecided for a second is passed over for a minute, or until it next accepts or rejects.
 pub const VR_OP_GROUP: u32 = 4;
 /// Records where the operation spends its time; see vr_ring_timing().
 pub const VR_OP_RECORD_TIMING: u32 = 8;
@@ -452,7 +453,8 @@ pub extern "C" fn vr_op_add_mapping(op: Option<&mut MaybeUninit<vr_op>>, wrapped
 }
 
 /// As vr_op_add_memory(), for all of a file or block device; read-only if it was opened so. A writable
-/// file's holes are allocated. Cutting the file short, or failing to read its disk, raises SIGBUS.
+/// file's holes are allocated; a read-only one on tmpfs must have none. Cutting the file short, or failing to
+/// read its disk, raises SIGBUS, or ends a tcp connection with VR_ERROR_SYSTEM.
 #[unsafe(no_mangle)]
 pub extern "C" fn vr_op_add_file(op: Option<&mut MaybeUninit<vr_op>>, file: c_int) {
     vr_op::on(opcode::ADD_FILE, VR_CONNECTION_NONE).with([file as u64]).put(op);

@@ -64,7 +64,8 @@ unsafe fn wrap(
 /// Makes `len` bytes of yours a body or destination, with no set-up. You may use them while you have
 /// their handle, or a completion that holds it, and again once `release` has run. Do not otherwise:
 /// after a failure with `outcome_unknown` they can still be in use. So `release` may be null only if
-/// they outlast the client, and its context or runtime. It does not run if this call fails.
+/// they outlast the client, and its context or runtime. It does not run if this call fails, nor for bytes
+/// in the pool or in added memory that a daemon still has 15 s after its client is dropped.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn vr_buf_wrap(
     bytes: *mut c_void,

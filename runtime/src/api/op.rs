@@ -125,7 +125,7 @@ impl<'a> Op<'a> {
     }
 
     /// Stops the client's listeners, closes all its connections as [`Self::close`] does, and
-    /// ends its receives: `Done`. While calls that it has received are unanswered, every connection
+    /// ends its receives: `Done`. Until its callers say that their calls have ended, every connection
     /// still takes its operations, so that those calls can be passed on.
     pub fn shutdown() -> Self {
         Self::new(Opcode::Shutdown, Connection::NONE)
@@ -252,7 +252,8 @@ impl<'a> Op<'a> {
 
     /// Closes a region: `Done` once the peer can no longer touch it. The buffer comes back as the
     /// completion's `body` if this was its last region and this ring exposed it. The peer's reads and
-    /// writes that are under way get up to a quarter of `grace` to finish, and may then fail with `UnknownRegion`.
+    /// writes that are under way get up to a quarter of `grace` to finish (for a read, the lower of the
+    /// two ends'), and may then fail with `UnknownRegion`.
     pub fn revoke(region: Region) -> Self {
         let op = Self::new(Opcode::Revoke, region.connection).with_numbers(region.exposure, 0);
         op.with_extra(Extra::Revoke(region))
@@ -359,8 +360,8 @@ impl<'a> Op<'a> {
     }
 
     /// As [`Self::add_memory`], for all of a file or block device, which is mapped shared; read-only if
-    /// it was opened so. A writable file's holes are allocated. As with any mapping, cutting the file
-    /// short or failing to read its disk raises SIGBUS.
+    /// it was opened so. A writable file's holes are allocated; a read-only one on tmpfs must have none.
+    /// Cutting the file short or failing to read its disk raises SIGBUS, or ends a tcp connection with `System`.
     pub fn add_file(file: BorrowedFd<'a>) -> Self {
         Self::new(Opcode::AddMemory, Connection::NONE).with_extra(Extra::AddFd(file, FdKind::File))
     }

@@ -52,7 +52,7 @@ impl PoolInner {
             arena: geometry.send_arena(),
             line: AllocLine::new(geometry.send_general, config.forwarding),
             lent: Lent::default(),
-            last_exposures: LastExposures::default(),
+            last_exposures: LastExposures::new(geometry.rings * geometry.slots),
             clock,
             pulse,
             high_water: HighWater::new(geometry.small_start() / PAGE),

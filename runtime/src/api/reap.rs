@@ -5,7 +5,7 @@ use super::completion::{Completion, Event, Timing};
 use super::handles::{Connection, Offer, RegionHandle, Request};
 use super::pool_inner::{Block, Origin};
 use super::prepare::Prepared;
-use super::region::{LastExposures, Region};
+use super::region::Region;
 use super::ring_state::RingState;
 use super::slots::{Role, Slot, State};
 use crate::error::{Error, ErrorKind, Outcome, Reason, Result};
@@ -188,7 +188,7 @@ impl RingState {
                 _ => Event::Listening(String::new()),
             },
             (Kind::Exposed, Role::Expose(bytes)) => {
-                LastExposures::of(&self.pool, entry.session).store(entry.session, Relaxed);
+                self.pool.last_exposures.of(entry.session).store(entry.session, Relaxed);
                 Event::Exposed(Region {
                     bytes: bytes.clone(),
                     connection: Connection(entry.connection),

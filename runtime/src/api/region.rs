@@ -11,9 +11,9 @@ use crate::layout::Release;
 use crate::level::INDEX_BITS;
 use crate::memory::{SharedBytes, Span};
 use std::fmt;
+use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, OnceLock};
 
 /// A claim on a region's bytes.
 #[derive(Clone)]
@@ -66,15 +66,17 @@ impl Exposed {
 
 /// The id of each slot's last exposure. A region outlives its exposure, and then may hold no slot or page
 /// of its own. The release queue has no room to hear of any number of those.
-#[derive(Default)]
-pub(super) struct LastExposures(OnceLock<Box<[AtomicU64]>>);
+pub(super) struct LastExposures(Box<[AtomicU64]>);
 
 impl LastExposures {
+    pub(super) fn new(slots: usize) -> Self {
+        // SAFETY: zeros are valid atomics. This way their pages are touched only as they are used.
+        Self(unsafe { Box::new_zeroed_slice(slots).assume_init() })
+    }
+
     /// `Relaxed` will do: a stale id only releases an exposure that has ended.
-    pub(super) fn of(pool: &PoolInner, exposure: u64) -> &AtomicU64 {
-        let slots = pool.segment.geometry.rings * pool.segment.geometry.slots;
-        let make = || (0..slots).map(|_| AtomicU64::new(0)).collect();
-        &pool.last_exposures.0.get_or_init(make)[exposure as usize % (1 << INDEX_BITS)]
+    pub(super) fn of(&self, exposure: u64) -> &AtomicU64 {
+        &self.0[exposure as usize % (1 << INDEX_BITS)]
     }
 }
 
@@ -144,7 +146,7 @@ impl Region {
 impl Drop for Region {
     fn drop(&mut self) {
         let (pool, exposure) = (self.bytes.pool(), self.exposure);
-        if exposure != 0 && LastExposures::of(pool, exposure).load(Relaxed) == exposure {
+        if exposure != 0 && pool.last_exposures.of(exposure).load(Relaxed) == exposure {
             pool.release(Release::Region(exposure));
         }
     }

@@ -35,7 +35,9 @@ pub(super) struct Delivery {
     is_enabled: bool,
     /// Whether calls are turned away, for a drain.
     refuses_calls: bool,
-    /// Whether neither of those is in the way.
+    /// Whether a drain has dropped a one-way message. No later one may arrive then, whatever receive is posted.
+    pub has_dropped: bool,
+    /// Whether none of those is in the way.
     pub takes_all: bool,
     /// While deeper one-way messages pass those that wait for room: the level of the first of those.
     pub jam: Option<u8>,
@@ -56,6 +58,7 @@ impl Delivery {
             receive: None,
             is_enabled: false,
             refuses_calls: false,
+            has_dropped: false,
             takes_all: false,
             jam: None,
             served: 0,
@@ -129,7 +132,7 @@ impl Delivery {
         (acks, fetcher, offers): (&mut PendingAcks, &mut Fetcher, &mut Offers),
     ) -> Result<()> {
         let placing = self.placing_receive(state);
-        let (mut barrier, mut next) = (None, self.parked.front());
+        let (mut barrier, mut next) = (None, self.parked.front().filter(|_| !self.has_dropped));
         while let Some(index) = next {
             next = state.inbound.order.next(index);
             let inbound = &state.inbound[index];
@@ -183,7 +186,7 @@ impl Delivery {
     /// Whether anything is parked that the application is to have.
     pub(super) fn has_more(&self, inbound: &InboundTable) -> bool {
         let is_wanted = |index: u32| !self.refuses_calls || inbound[index].is_one_way();
-        self.parked.iter(&inbound.order).any(is_wanted)
+        !self.has_dropped && self.parked.iter(&inbound.order).any(is_wanted)
     }
 
     /// For when nothing is sent any more.

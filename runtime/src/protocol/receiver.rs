@@ -209,7 +209,9 @@ impl Receiver {
         let mut next = self.delivery.parked.front();
         while let Some(index) = next {
             next = state.inbound.order.next(index);
-            if one_way_too || !state.inbound[index].is_one_way() {
+            let is_one_way = state.inbound[index].is_one_way();
+            self.delivery.has_dropped |= is_one_way && one_way_too;
+            if self.delivery.has_dropped || !is_one_way {
                 self.give_up(state, outbox, index, ErrorKind::Closed)?;
             }
         }

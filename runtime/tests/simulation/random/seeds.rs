@@ -47,6 +47,11 @@ fn a_message_that_was_passed_in_a_jam_may_be_lost_with_its_connection() {
 }
 
 #[test]
+fn a_receive_that_comes_after_a_close_has_dropped_a_message_gets_no_later_one() {
+    run_with_paths(7_101_733, false);
+}
+
+#[test]
 fn a_seed_replays_exactly() {
     let digests =
         |seeds: std::ops::Range<u64>| seeds.map(|seed| run(seed, false)).collect::<Vec<_>>();
