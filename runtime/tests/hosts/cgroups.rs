@@ -53,11 +53,12 @@ pub fn a_pool_too_many_is_refused() {
 }
 
 pub fn a_restarted_client_has_the_room_of_its_old_pool() {
-    let cgroup = Cgroup::new("memory.max", "64M");
+    // Two pools do not fit. One leaves room for the freed tables that the allocator keeps for a while.
+    let cgroup = Cgroup::new("memory.max", "144M");
     let (_daemon, daemon) = Actor::daemon(&cgroup.wrapper, None);
     let mut clients = Vec::from_iter((0..8).map(|_| Actor::new("")));
     while let Some(mut client) = clients.pop() {
-        client.attach(&daemon, small(|config| config.send_bytes = 36 * MIB)).unwrap();
+        client.attach(&daemon, small(|config| config.send_bytes = 72 * MIB)).unwrap();
     }
 }
 
