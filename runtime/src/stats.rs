@@ -185,9 +185,9 @@ pub struct Traffic {
     pub messages_sent: u64,
     /// The same, received by the reactor.
     pub messages_received: u64,
-    /// Bytes in the messages sent.
+    /// Bytes in the messages and writes sent, and in the peer's reads that the reactor served.
     pub bytes_sent: u64,
-    /// Bytes in the messages received.
+    /// Bytes in the messages and writes that the reactor received, and in this side's reads.
     pub bytes_received: u64,
     /// How often sending had to wait for credit.
     pub credit_stalls: u64,

@@ -52,7 +52,10 @@ fn only_those_with_a_secret_of_the_servers_are_served_and_its_log_is_bounded() {
     server.signal(Signal::TERM);
     let log = server.end().success().err;
     assert!(log.contains("turned tcp://127.0.0.1:") && log.contains("secret is wrong"), "{log}");
-    assert!(log.contains("more peers away") && log.lines().count() < STRANGERS / 2, "{log}");
+    assert!(
+        log.contains("more peers were turned away") && log.lines().count() < STRANGERS / 2,
+        "{log}"
+    );
     said += &log;
     for name in ["old", "new", "wrong", "short"] {
         assert!(!said.contains(std::fs::read_to_string(folder.path().join(name)).unwrap().trim()));

@@ -264,6 +264,11 @@ impl Client {
         Duration::from_nanos(self.clock().now())
     }
 
+    /// For an operation that has timed out in a front end.
+    pub(crate) fn count_timeout(&self) {
+        self.0.0.pool.segment.count_timeout();
+    }
+
     pub(crate) fn clock(&self) -> &Clock {
         &self.0.0.pool.clock
     }

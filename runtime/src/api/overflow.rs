@@ -90,7 +90,12 @@ impl RingState {
         let now = self.pool.clock.now();
         // All are taken out first, since failing a reply comes back here with its refusal.
         let overdue = Vec::from_iter(std::iter::from_fn(|| self.backlog.pop_overdue(now)));
-        overdue.into_iter().for_each(|it| self.fail_waiting(it, ErrorKind::TimedOut));
+        for waiting in overdue {
+            if waiting.op.entry.opcode != Opcode::Sleep as u8 {
+                self.pool.segment.count_timeout();
+            }
+            self.fail_waiting(waiting, ErrorKind::TimedOut);
+        }
         while let Some(Waiting { mut op, replicas, deadline, .. }) =
             self.backlog.pop_ready(&self.slots, now)
         {

@@ -10,6 +10,7 @@ use crate::link::setup::{Policy, Refusal, Target, Ticket};
 use crate::sys::{NEVER, nanos};
 use crate::trust::Tls;
 use std::collections::{BTreeMap, VecDeque};
+use std::fmt::Display;
 use std::sync::Arc;
 
 const PORT_TRIES: usize = 8;
@@ -288,6 +289,9 @@ impl Plane {
             members.rotate_left(turn + 1);
             chosen
         });
+        if chosen.is_none() {
+            self.log_denial("a peer", &"the listener has `max_connections` already; raise that");
+        }
         let Ok(connector) = self.connector(transport) else { return };
         let Some((member, key)) = chosen else {
             return connector.refuse(conn_request, Refusal::Full);
@@ -302,13 +306,17 @@ impl Plane {
             }
             Err(error) => {
                 if error.kind() == ErrorKind::LimitReached {
-                    tracing::warn!(%error, "turned a peer away");
+                    self.log_denial("a peer", &error);
                 } else {
                     tracing::info!(%error, "turned a peer away");
                 }
                 member.remove_connection();
             }
         }
+    }
+
+    pub(super) fn log_denial(&mut self, peer: &str, why: &dyn Display) {
+        self.denials.warn(self.clock.now(), format_args!("turned {peer} away: {why}"));
     }
 
     pub(super) fn conn_request_ended(

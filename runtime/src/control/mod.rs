@@ -1,7 +1,6 @@
 //! Slow work, kept off the reactors: name lookup, listening, dialling, registering memory, and
 //! freeing what is costly to free. One thread serves all the reactors of a runtime.
 
-mod denials;
 mod dial;
 mod listen;
 mod lookup;

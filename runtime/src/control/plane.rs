@@ -1,7 +1,6 @@
 //! The control plane's loop, and its connectors.
 
 use super::Control;
-use super::denials::Denials;
 use super::dial::Dial;
 use super::listen::{ConnRequest, Listener};
 use super::lookup::Lookups;
@@ -15,7 +14,7 @@ use crate::link::socket::SocketConnector;
 use crate::link::tcp::Tcp;
 use crate::link::verbs;
 use crate::memory::{Mapping, MemoryId};
-use crate::sys::{Clock, NEVER, Poller, nanos};
+use crate::sys::{Clock, NEVER, Poller, Throttle, nanos};
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -52,7 +51,7 @@ pub(crate) struct Plane {
     pulse: Option<(Arc<Member>, u64)>,
     /// Fallbacks that have been logged.
     pub(super) logged: Vec<String>,
-    denials: Denials,
+    pub(super) denials: Throttle,
     is_stopping: bool,
 }
 
@@ -81,7 +80,7 @@ impl Plane {
             next_rebind: NEVER,
             pulse: None,
             logged: Vec::new(),
-            denials: Denials::default(),
+            denials: Throttle::new("peers were turned away"),
             is_stopping: false,
         })
     }
@@ -231,7 +230,7 @@ impl Plane {
                 self.requested(transport, listener, conn_request, affinity)
             }
             Setup::Denied { peer, error } => {
-                self.denials.note(self.clock.now(), peer.as_deref(), &error)
+                self.log_denial(peer.as_deref().unwrap_or("a peer"), &error)
             }
             Setup::Up { ticket, link, info } if self.dials.contains_key(&ticket) => {
                 self.dial_succeeded(ticket, Linked { link, info });

@@ -6,7 +6,7 @@ use super::operations::{Operation, Operations, Role};
 use super::scope::Scope;
 use crate::error::Reason;
 use crate::memory::PostponedDrops;
-use crate::sys::{Maker, ParentFd, lock};
+use crate::sys::{Maker, ParentFd, Throttle, lock, monotonic};
 use crate::{
     Buffers, Client, Completion, Connection, Error, ErrorKind, Event, Op, Outcome, Result, Ring,
     SubmitError,
@@ -41,6 +41,7 @@ struct State {
     pump_is_task: bool,
     batching: Batching,
     operations: Operations,
+    failures: Throttle,
 }
 
 /// What a turn of the pump does if it finds nothing, while operations are in flight.
@@ -76,6 +77,7 @@ impl Dispatcher {
             pump_is_task,
             batching: Batching::default(),
             operations: Operations::default(),
+            failures: Throttle::new("replies failed"),
         };
         let (maker, state) = (Maker::this_process(), Mutex::new(state));
         Ok((Arc::new(Self { client: client.clone(), maker, state }), fd))
@@ -400,7 +402,7 @@ impl State {
             if let Err(error) = &completion.result
                 && error.kind() == ErrorKind::TooLarge
             {
-                tracing::warn!("a reply failed: {error}");
+                self.failures.warn(monotonic(), format_args!("a reply failed: {error}"));
             }
             return;
         };

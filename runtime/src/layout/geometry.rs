@@ -239,6 +239,18 @@ impl Segment {
         self.words(3 * LINE, 8)[0].load(Relaxed).min(self.geometry.small_start() as u64)
     }
 
+    /// For an operation whose deadline has passed before the reactor saw it.
+    pub(crate) fn count_timeout(&self) {
+        // Relaxed: a statistic.
+        self.words(3 * LINE + 8, 8)[0].fetch_add(1, Relaxed);
+    }
+
+    /// As the application tells it.
+    pub(crate) fn timeouts(&self) -> u64 {
+        // Relaxed: a statistic.
+        self.words(3 * LINE + 8, 8)[0].load(Relaxed)
+    }
+
     pub(crate) fn ring(&self, ring: usize) -> RingParts {
         let (start, geometry) = (self.geometry.ring_start(ring), &self.geometry);
         let completions = start + 2 * LINE + geometry.submissions_len();

@@ -47,6 +47,8 @@ pub(super) struct Fetcher {
     pub unplaced: List,
     /// Whether one has been refused room since the last tick.
     pub was_refused: bool,
+    /// How many have found room.
+    pub placed: u32,
     fetching: List,
     /// Tells which of two transfers came first.
     turn: u32,
@@ -74,6 +76,7 @@ impl Fetcher {
             conn,
             unplaced: List::default(),
             was_refused: false,
+            placed: 0,
             fetching: List::default(),
             turn: 0,
             overtaken: 0,
@@ -237,6 +240,15 @@ impl Fetcher {
         self.turn.wrapping_sub(inbound.turn)
     }
 
+    /// Whether an older transfer of its kind is landing in the pool. Then it waits for the link.
+    pub(super) fn is_behind_landing(&self, table: &InboundTable, waiter: &Inbound) -> bool {
+        self.fetching.iter(&table.stage).map(|index| &table[index]).any(|it| {
+            it.page().is_some()
+                && it.is_reply() == waiter.is_reply()
+                && self.age(it) > self.age(waiter)
+        })
+    }
+
     fn oldest_open(&self, table: &InboundTable) -> Option<u32> {
         self.open(table).max_by_key(|&index| self.age(&table[index]))
     }
@@ -290,7 +302,7 @@ impl Fetcher {
                     state.inbound[index].target = Target::Pages(page);
                     self.unplaced.remove(&mut state.inbound.stage, index);
                     self.file(&mut state.inbound, index);
-                    wants_one = false;
+                    (wants_one, self.placed) = (false, self.placed.wrapping_add(1));
                     if pushed.is_some()
                         || (0..LEVELS).any(|line| state.rx.arena.is_in_line(self.conn, line))
                     {

@@ -34,7 +34,9 @@ pub(super) struct FragmentServer {
     overtaken: u32,
     /// Whose bytes the link may still be reading.
     last_served: Option<OpIndex>,
+    /// All that it has served, and the part of that which came from regions.
     pub bytes: u64,
+    pub region_bytes: u64,
 }
 
 /// Whether a body of this length is one to push, if the peer invites that.
@@ -46,7 +48,15 @@ impl Default for FragmentServer {
     fn default() -> Self {
         let pulls = VecDeque::with_capacity(MAX_PULLS + 1);
         let (is_pushing, is_invited) = (false, false);
-        Self { pulls, is_pushing, is_invited, overtaken: 0, last_served: None, bytes: 0 }
+        Self {
+            pulls,
+            is_pushing,
+            is_invited,
+            overtaken: 0,
+            last_served: None,
+            bytes: 0,
+            region_bytes: 0,
+        }
     }
 }
 
@@ -131,6 +141,7 @@ impl FragmentServer {
                     let lent = tag.and_then(|tag| out.wire().lend_body(head, bytes, tag));
                     state.ops[index].holds += u32::from(lent.is_some_and(|len| len != 0));
                     let sent = lent.unwrap_or_else(|| out.wire().send_body(head, bytes));
+                    self.region_bytes += if pull.is_region { sent as u64 } else { 0 };
                     self.last_served = if sent == 0 { self.last_served } else { Some(index) };
                     sent
                 }

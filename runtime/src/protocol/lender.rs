@@ -24,7 +24,8 @@ impl Lender {
 
     pub(super) fn on_request(&mut self, state: &ClientState, conn: ConnIndex, backlog: u64) {
         // At least doubling, so that a growing load asks only a few times.
-        self.wanted = backlog.clamp(state.rx.window(conn).into(), u16::MAX.into()) as u32;
+        let least = if backlog == 0 { 0 } else { state.rx.window(conn) };
+        self.wanted = backlog.clamp(least.into(), u16::MAX.into()) as u32;
         self.has_said_no = false;
     }
 

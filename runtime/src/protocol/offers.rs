@@ -15,6 +15,8 @@ pub(super) struct Offers {
     unshown: List,
     /// Those that wait for the application.
     pub shown: List,
+    /// How many it has placed or declined.
+    pub answered: u32,
 }
 
 impl Offers {

@@ -516,7 +516,10 @@ impl Receiver {
                     detail: inbound.level(),
                     ..Cqe::with_body(Kind::Reply, page, inbound.source.len)
                 },
-                _ => Cqe::of(Kind::Done),
+                _ => {
+                    self.bytes += inbound.source.len as u64;
+                    Cqe::of(Kind::Done)
+                }
             };
             outbox.complete_call(
                 &mut state.ops,

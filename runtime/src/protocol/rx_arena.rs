@@ -41,6 +41,8 @@ struct Stall {
     is_fresh: bool,
     /// Whether a body was still landing in the line's reserve at the last tick.
     is_filling: bool,
+    /// How often its first has found room.
+    moves: u32,
 }
 
 pub(super) struct RxArena {
@@ -92,6 +94,11 @@ impl RxArena {
 
     pub(super) fn is_in_line(&self, conn: ConnIndex, line: usize) -> bool {
         self.lines[line].contains(conn)
+    }
+
+    /// Changes whenever the connection moves up in the line.
+    pub(super) fn moves_of(&self, conn: ConnIndex, line: usize) -> u64 {
+        if self.is_in_line(conn, line) { self.stalls[line].moves.into() } else { 0 }
     }
 
     pub(super) fn waiting(&self) -> impl Iterator<Item = ConnIndex> {
@@ -148,7 +155,8 @@ impl RxArena {
             self.stalls[line].is_fresh = true;
         }
         if is_next && page.is_some() {
-            self.stalls[line].nanos = 0;
+            let stall = &mut self.stalls[line];
+            (stall.nanos, stall.moves) = (0, stall.moves.wrapping_add(1));
         }
         if is_first && (page.is_some() || (line == 0 && !is_entitled)) {
             self.leave_line(conn, line, due);

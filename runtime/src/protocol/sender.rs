@@ -229,6 +229,11 @@ impl Sender {
         }
     }
 
+    /// Whether the peer believes that requests wait for credit, though its lanes have taken them all.
+    pub(super) fn asks_in_vain(&self) -> bool {
+        self.is_refused_credit() && !self.outbox.has_any(Queue::ALL_REQUESTS)
+    }
+
     /// Cancels a message whose body the peer may be reading; returns whether there was room.
     pub(super) fn send_cancel(
         &mut self,

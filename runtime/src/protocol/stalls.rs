@@ -49,40 +49,65 @@ impl Waits<'_> {
         unplaced.map(|index| &state.inbound[index])
     }
 
-    /// The wait that explains the others, what is first in it, and how many there are.
-    fn worst(&self, state: &ClientState) -> Option<(Waiter, u64, u32)> {
-        let Receiver { delivery, fetcher, offers, messages, .. } = self.receiver;
-        let outbox = &self.sender.outbox;
-        if let Some(first) = self.unplaced(state).find(|inbound| inbound.was_refused) {
+    /// The wait that explains the others. `asks` counts the times that the peer has run out of credit.
+    fn worst(&self, state: &ClientState, asks: u32) -> Option<Wait> {
+        let Receiver { delivery, fetcher, offers, .. } = self.receiver;
+        let (outbox, table) = (&self.sender.outbox, &state.inbound);
+        let refused = self.unplaced(state).find(|inbound| inbound.was_refused);
+        let (waiter, count, first, served) = if let Some(first) =
+            refused.filter(|it| !fetcher.is_behind_landing(table, it))
+        {
             let waiter = if first.is_reply() { Waiter::Replies } else { Waiter::Requests };
-            Some((waiter, first.source.transfer, fetcher.unplaced.len))
-        } else if delivery.is_backed_up(&state.inbound) {
-            Some((
-                Waiter::Deliveries,
-                state.inbound[delivery.parked.front()?].id,
-                delivery.parked.len,
-            ))
+            let line = state.rx.arena.line_of(first.level(), first.is_reply());
+            // Moving up among other connections is progress too.
+            let moves = state.rx.arena.moves_of(delivery.session.index(), line);
+            let (first, served) = (first.source.transfer, u64::from(fetcher.placed));
+            (waiter, fetcher.unplaced.len, first ^ moves << 32, served + moves)
+        } else if delivery.is_backed_up(table) {
+            let served = delivery.served + u64::from(delivery.unparked);
+            (Waiter::Deliveries, delivery.parked.len, table[delivery.parked.front()?].id, served)
         } else if let Some(first) = offers.shown.front() {
-            Some((Waiter::Deliveries, state.inbound[first].offer, offers.shown.len))
+            (Waiter::Deliveries, offers.shown.len, table[first].offer, offers.answered.into())
         } else if self.is_starving_peer {
-            Some((Waiter::Credits, *messages, 1))
+            (Waiter::Credits, 1, asks.into(), asks.into())
         } else if let Some(first) = outbox.oldest(&state.ops, Queue::ALL_MESSAGES) {
-            Some((Waiter::Sends, state.ops[first].id, outbox.count(Queue::ALL_MESSAGES)))
+            let count = outbox.count(Queue::ALL_MESSAGES);
+            (Waiter::Sends, count, state.ops[first].id, self.sender.messages)
+        } else if self.drain.wanted >= Scope::Calls
+            && self.drain.confirmed < Scope::Calls
+            && let unanswered @ 1.. = delivery.unanswered()
+        {
+            (Waiter::Close, 1, unanswered, unanswered)
         } else {
-            let is_draining =
-                self.drain.wanted >= Scope::Calls && self.drain.confirmed < Scope::Calls;
-            (is_draining && delivery.unanswered() != 0).then_some((
-                Waiter::Close,
-                delivery.unanswered(),
-                1,
-            ))
-        }
+            return None;
+        };
+        Some(Wait { waiter, count, first, served })
+    }
+}
+
+#[derive(Clone, Copy)]
+struct Wait {
+    waiter: Waiter,
+    count: u32,
+    /// Names what is first in it.
+    first: u64,
+    /// Changes whenever one that waits is served.
+    served: u64,
+}
+
+impl Wait {
+    /// The first may have left because it timed out, and those that were served may have passed it.
+    fn has_moved_since(&self, before: &Self) -> bool {
+        self.waiter != before.waiter || (self.first != before.first && self.served != before.served)
     }
 }
 
 #[derive(Default)]
 pub(super) struct Watchdog {
     stall: Stopwatch,
+    /// The worst wait at the last tick, and how often that has moved.
+    last: Option<Wait>,
+    moves: u64,
     jam: Stopwatch,
     /// How often the peer has run out of credit, and whether it was refused more since the last tick.
     pub asks: u32,
@@ -97,8 +122,10 @@ impl Watchdog {
         state: &ClientState,
         elapsed: u64,
     ) -> bool {
-        self.stall
-            .run(waits.worst(state).map(|(waiter, key, _)| key ^ (waiter as u64) << 60), elapsed)
+        let wait = waits.worst(state, self.asks);
+        let both = wait.zip(std::mem::replace(&mut self.last, wait));
+        self.moves += u64::from(both.is_some_and(|(now, before)| now.has_moved_since(&before)));
+        self.stall.run(wait.map(|_| self.moves), elapsed)
     }
 
     /// Returns the new `Delivery::jam`. Once messages have had to pass, they
@@ -125,7 +152,8 @@ impl Watchdog {
     }
 
     pub(super) fn stall(&self, waits: &Waits<'_>, state: &ClientState) -> Option<Stall> {
-        let (waiter, _, count) = waits.worst(state).filter(|_| self.stall.is_stalled())?;
+        let Wait { waiter, count, .. } =
+            waits.worst(state, self.asks).filter(|_| self.stall.is_stalled())?;
         let (session, rx) = (waits.receiver.delivery.session, &state.rx);
         let (own, all) = (rx.arena.bytes_held_by(session.index()) >> 10, rx.bytes_in_use >> 10);
         let holder = match waiter {

@@ -575,7 +575,7 @@ impl ClientCtx {
 
     pub(super) fn stats(&self) -> ClientStats {
         let (state, params) = (&self.res.state, &self.res.member.params);
-        let ops = &state.ops;
+        let (ops, unseen_timeouts) = (&state.ops, self.segment.timeouts());
         ClientStats {
             id: params.id,
             name: params.config.name.clone(),
@@ -585,8 +585,8 @@ impl ClientCtx {
             submitted: self.submitted,
             in_flight: ops.live().filter(|&index| ops[index].opcode != Opcode::Timer).count()
                 as u64,
-            failed: ops.failed,
-            timeouts: self.commands.timeouts,
+            failed: ops.failed.saturating_add(unseen_timeouts),
+            timeouts: self.commands.timeouts.saturating_add(unseen_timeouts),
             send_high_water: self.segment.send_high_water(),
             receive_in_use: state.rx.bytes_in_use as u64,
             receive_high_water: state.rx.high_water as u64,

@@ -86,6 +86,9 @@ impl Waits {
         let (ring, detail) =
             (&mut self.rings[usize::from(state.ops[index].ring)], state.ops.detail(index));
         (ring.count, ring.turns, ring.is_fresh) = (detail.argument, detail.operand, true);
+        if ring.count == 0 {
+            ring.stopwatch = Stopwatch::default();
+        }
     }
 
     /// Calls `report` with each stall that has just begun.

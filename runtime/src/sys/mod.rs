@@ -14,6 +14,7 @@ mod pin;
 mod poller;
 pub(crate) mod socket_file;
 mod thread;
+mod throttle;
 mod timer;
 pub(crate) mod unix;
 pub(crate) mod users;
@@ -26,6 +27,7 @@ pub(crate) use idle::{Idler, spin_until};
 pub(crate) use pin::Pin;
 pub(crate) use poller::{Poller, Waker, wait_readable};
 pub(crate) use thread::{spawn, spawn_with_stack, start_thread};
+pub(crate) use throttle::Throttle;
 pub(crate) use timer::Timer;
 
 /// Locks on the control path. What these locks guard stays whole if their holder panics.

@@ -68,6 +68,9 @@ fn nic_does_the_reads_and_writes(net: &Net) {
         _ => 0,
     };
     assert_eq!(direct(), transfers * region.size());
+    let [received, served] = [&a, &b].map(|end| end.connection_stats(end.connection).traffic);
+    assert_eq!(received.bytes_received as usize / region.size(), 1);
+    assert_eq!(served.bytes_sent as usize / region.size(), usize::from(transfers == 0));
 
     let read_only = b.expose(&a, Bytes::new(region.size(), 1), Rights::READ);
     a.run(Op::read(a.connection, read_only.handle(), 0, a.alloc(region.size()))).done();

@@ -1,6 +1,7 @@
 //! Who gets room when it is short, and what is said of those that get none.
 
 use crate::support::{End, Expect, KIB, MAX_MESSAGE, MIB, MOMENT, Net, PAGE};
+use std::time::Duration;
 use verbring::{Config, Connection, ErrorKind, Op, Outcome, Stall, Waiter};
 
 cases! {
@@ -12,6 +13,8 @@ cases! {
     allocation_ends_at_its_deadline_or_cancel,
     deeper_allocations_have_room_of_their_own,
     stalls_are_named,
+    timeouts_are_no_progress,
+    stall_for_credit_lasts_while_something_waits,
 }
 
 fn stalled_peers_leave_room_for_one_more(net: &Net) {
@@ -191,4 +194,38 @@ fn stalls_are_named(net: &Net) {
         a.finish(send).done();
     }
     assert!(ends.iter().all(|(end, ..)| end.stats().stalled.is_empty()));
+}
+
+fn timeouts_are_no_progress(net: &Net) {
+    let (a, b) = net.pair();
+    b.cancel(b.inbox);
+    net.until("it has stalled", || {
+        a.submit(a.call().timeout(Duration::from_millis(700)));
+        net.pass(Duration::from_millis(100));
+        a.discard_completions();
+        b.stats().stalled.iter().any(|stall| stall.waiter == Waiter::Deliveries)
+    });
+}
+
+fn stall_for_credit_lasts_while_something_waits(net: &Net) {
+    let (a, b) = net.pair();
+    let mut held = Vec::new();
+    while a.connection_stats(a.connection).traffic.credit_stalls < 50 && held.len() < 128 {
+        a.submit(a.send().body(a.alloc(1)));
+        held.push(b.receive().message());
+        a.discard_completions();
+    }
+    let is_stalled = || b.stats().stalled.iter().any(|stall| stall.waiter == Waiter::Credits);
+    let large = a.submit(a.call().body(a.alloc(64 * KIB)));
+    net.until("it has stalled", || {
+        // These have a lane.
+        a.exchange(&b, 0, 0);
+        net.pass(Duration::from_millis(100));
+        is_stalled()
+    });
+    a.cancel(large);
+    net.until("that is over", || {
+        net.pass(MOMENT);
+        !is_stalled()
+    });
 }

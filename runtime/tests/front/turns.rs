@@ -180,7 +180,24 @@ fn calls_that_wait_for_a_dead_server_hold_up_no_others_and_end_on_time() {
         caller.channel_to(&server).with_timeout(100 * MILLISECOND).call(b"", None).await.unwrap();
         let outcomes = timeout(2 * SECOND, waiting.join_all()).await.unwrap();
         assert!(outcomes.into_iter().all(|it| it.unwrap_err().kind() == ErrorKind::TimedOut));
-        assert_eq!(caller.ring.stats().await.unwrap().reactors[0].clients[0].stalls, 0);
+        let stats = &caller.ring.stats().await.unwrap().reactors[0].clients[0];
+        assert_eq!((stats.stalls, stats.timeouts), (0, 500));
+    });
+}
+
+#[test]
+fn operations_that_time_out_without_a_slot_are_counted_and_end_their_stall() {
+    World::new(1).block_on(async |world| {
+        let (deaf, caller) = (Host::new(&world), Host::with(&world, |it| it.ring_depth = 1));
+        let (_bound, channel) = (deaf.bind().await, caller.channel_to(&deaf));
+        channel.connect().await.unwrap();
+        let _holder = call_many(&channel, 1);
+        sleep(MILLISECOND).await;
+        let _sleeper = call_many(&caller.channel_to(&caller).with_timeout(9 * SECOND), 1);
+        call_many(&channel.with_timeout(2 * SECOND), 3).join_all().await;
+        sleep(SECOND).await;
+        let stats = &caller.ring.stats().await.unwrap().reactors[0].clients[0];
+        assert_eq!((stats.timeouts, stats.stalls, &stats.stalled[..]), (3, 1, &[][..]));
     });
 }
 

@@ -18,6 +18,25 @@ fn a_reply_waits_for_the_room_that_earlier_ones_are_still_filling() {
 }
 
 #[test]
+fn requests_that_wait_for_a_slow_link_are_no_stall() {
+    on_every_profile(|net| {
+        let (a, b) = net.pair();
+        let listener = b.listen();
+        let others = [(); 6].map(|()| a.connect(&b, &listener).0);
+        [&a, &b].into_iter().for_each(|side| side.inject(Fault::Bandwidth(2 * MAX_MESSAGE as u64)));
+        let body = a.alloc(MAX_MESSAGE).share();
+        others.into_iter().for_each(|to| _ = a.submit(Op::send(to).body(body.clone())));
+        others.into_iter().for_each(|_| drop(b.next(b.inbox).message()));
+        assert_eq!(b.stats().stalls, 0);
+
+        [&a, &b].into_iter().for_each(|side| side.inject(Fault::Bandwidth(100 << 10)));
+        (0..2).for_each(|_| _ = a.submit(a.send().body(body.clone())));
+        (0..2).for_each(|_| drop(b.receive().message()));
+        assert_eq!(b.stats().stalls, 0);
+    });
+}
+
+#[test]
 fn a_revoke_ends_long_reads_and_not_their_connection() {
     on_every_profile(|net| {
         let tune = |grace| move |it: &mut Config| (it.grace, it.send_bytes) = (grace, 16 << 20);

@@ -168,7 +168,10 @@ impl Channel {
                 {
                     error
                 }
-                (_, Poll::Ready(_)) => self.timed_out(&link),
+                (_, Poll::Ready(_)) => {
+                    self.shared.dispatcher.client.count_timeout();
+                    self.timed_out(&link)
+                }
                 (_, Poll::Pending) => {
                     link.waiters[waiter.1].clone_from(task.waker());
                     return Poll::Pending;
@@ -184,7 +187,7 @@ impl Channel {
         let mut own = pin!(self.await_session(stale, until));
         let mut other = pin!(async {
             match is_draining.then(|| self.stand_in(stale)).flatten() {
-                Some(it) if it.await_session(0, until).await.is_ok() => Ok(Way::StandIn(it)),
+                Some(it) if it.await_session(0, NEVER).await.is_ok() => Ok(Way::StandIn(it)),
                 _ => pending().await,
             }
         });

@@ -158,7 +158,7 @@ impl Job {
             (None, _) => self.fail("the handler panicked"),
             (Some(Err(error)), None) => {
                 let error = crate::error::printable(&error.to_string());
-                tracing::warn!("the handler of a one-way message failed: {error}");
+                self.running.warn(format_args!("the handler of a one-way message failed: {error}"));
             }
             (Some(Err(error)), _) => self.fail(&error.to_string()),
             (Some(Ok(_)), None) => {}
@@ -166,7 +166,7 @@ impl Job {
                 self.request = None;
                 let reply = Op::reply(request).header(&header).body(body);
                 let Err(refused) = dispatcher.forget(reply) else { return };
-                tracing::warn!("a reply failed: {refused}");
+                self.running.warn(format_args!("a reply failed: {refused}"));
                 // The ring tells the caller of any other cause itself.
                 if refused.error.kind() == ErrorKind::Exhausted {
                     _ = dispatcher.forget(Op::failed_reply(request, ErrorKind::Exhausted));

@@ -2,9 +2,10 @@
 
 use crate::front::dispatcher::Dispatcher;
 use crate::level::DEEPEST_REQUEST;
-use crate::sys::lock;
+use crate::sys::{Throttle, lock};
 use crate::{Connection, Request};
 use slab::Slab;
+use std::fmt;
 use std::sync::{Arc, Mutex};
 use std::task::Waker;
 
@@ -48,11 +49,18 @@ struct Table {
 pub(super) struct Running {
     pub dispatcher: Arc<Dispatcher>,
     table: Mutex<Table>,
+    failures: Mutex<Throttle>,
 }
 
 impl Running {
     pub(super) fn new(dispatcher: Arc<Dispatcher>) -> Arc<Self> {
-        Arc::new(Self { dispatcher, table: Mutex::default() })
+        let failures = Mutex::new(Throttle::new("handlers or their replies failed"));
+        Arc::new(Self { dispatcher, table: Mutex::default(), failures })
+    }
+
+    /// Logs a failure that no caller hears the details of.
+    pub(super) fn warn(&self, line: fmt::Arguments<'_>) {
+        lock(&self.failures).warn(self.dispatcher.client.clock().now(), line);
     }
 
     pub(super) fn enter(&self, request: Option<Request>, level: u8) -> Ticket {

@@ -186,6 +186,11 @@ impl Endpoint {
         self.watchdog.has_refused_credit |= self.lender.is_refusing();
         self.sender.ask_for_credit(state, out);
         if self.keepalive.is_due {
+            // Or else the peer would report a stall for as long as it has no credit to give.
+            if self.sender.asks_in_vain() && out.send(&mut state.rx, FrameKind::WantCredit, 0, &[])
+            {
+                self.sender.has_asked_for_credit = false;
+            }
             // Credits that go unused go back, so that idle connections hold no more than their own.
             let is_idle = self.keepalive.messages_sent == self.traffic().messages_sent;
             let spare = if is_idle { self.sender.credits.saturating_sub(1) } else { 0 };

@@ -144,7 +144,7 @@ impl Endpoint {
         Traffic {
             messages_sent: sender.messages + initiator.messages,
             messages_received: receiver.messages,
-            bytes_sent: sender.bytes + initiator.bytes_sent,
+            bytes_sent: sender.bytes + initiator.bytes_sent + sender.fragments.region_bytes,
             bytes_received: receiver.bytes,
             credit_stalls: sender.credit_stalls,
             timeouts: self.timeouts,
@@ -372,7 +372,7 @@ impl Endpoint {
         elapsed: u64,
         was_paused: bool,
     ) -> Result<bool> {
-        self.keepalive.is_due |= was_paused;
+        self.keepalive.is_due |= was_paused || self.sender.asks_in_vain();
         let activity = Activity {
             has_heard: std::mem::take(&mut self.has_heard),
             has_spoken: std::mem::take(&mut state.rx.credits(self.session().index()).has_spoken),

@@ -25,6 +25,7 @@ impl Endpoint {
             state.ops.fail(op.index, ErrorKind::Cancelled);
             return Ok(None);
         };
+        receiver.offers.answered = receiver.offers.answered.wrapping_add(1);
         let inbound = &state.inbound[index];
         let (kind, id, len) = (inbound.kind, inbound.id, inbound.source.len);
         if op.opcode == Opcode::Decline {
