@@ -193,6 +193,11 @@ pub(crate) trait Wire {
     /// Nobody wants the bytes of the reads with such tags. They are still reported, perhaps sooner.
     fn abandon_reads(&mut self, _is_unwanted: &dyn Fn(u64) -> bool) {}
 
+    /// As [`Self::read`], from a region, which a thread of this very process may be using.
+    fn read_from_region(&mut self, from: Remote, into: Span, tag: u64) -> Result<Progress> {
+        self.read(from, into, tag)
+    }
+
     /// As [`Self::read`], into a region: its owner keeps what lands even if the connection ends.
     fn read_into_region(&mut self, from: Remote, into: Span, tag: u64) -> Result<Progress> {
         self.read(from, into, tag)

@@ -1611,9 +1611,10 @@ void vr_op_cancel_all_on(struct vr_op *op, vr_connection connection);
 
 /**
  * Adds a memfd that is sealed with F_SEAL_SHRINK: VR_EVENT_MEMORY_ADDED. The fd stays yours, and
- * may be closed after submission.
+ * may be closed after submission. Punch no holes in it until it is removed: a NIC would keep the old pages.
  */
-void vr_op_add_memory(struct vr_op *op, int memfd);
+void vr_op_add_memory(struct vr_op *op,
+                      int memfd);
 
 /**
  * As vr_op_add_memory(), for pages that you have mapped, anonymous ones, a file or huge pages, and have

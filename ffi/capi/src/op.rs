@@ -438,7 +438,7 @@ pub extern "C" fn vr_op_cancel_all_on(
 }
 
 /// Adds a memfd that is sealed with F_SEAL_SHRINK: VR_EVENT_MEMORY_ADDED. The fd stays yours, and
-/// may be closed after submission.
+/// may be closed after submission. Punch no holes in it until it is removed: a NIC would keep the old pages.
 #[unsafe(no_mangle)]
 pub extern "C" fn vr_op_add_memory(op: Option<&mut MaybeUninit<vr_op>>, memfd: c_int) {
     vr_op::on(opcode::ADD_MEMORY, VR_CONNECTION_NONE).with([memfd as u64]).put(op);

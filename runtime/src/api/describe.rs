@@ -86,7 +86,14 @@ pub(super) fn destination(
             }
         }
     }
-    describe(pool, buffers, buffers.len().min(most), is_urgent)
+    let described = describe(pool, buffers, buffers.len().min(most), is_urgent)?;
+    if described.extent.len != 0 {
+        return Ok(described);
+    }
+    // In an entry, no bytes mean no destination. A list of no bytes is one that nothing fits.
+    let mut table = pool.alloc_reply(Extent::SIZE)?;
+    table.fill(0);
+    Ok(Described::of(table, true))
 }
 
 fn describe(pool: &Pool, buffers: &Buffers, len: usize, is_urgent: bool) -> Result<Described> {

@@ -344,7 +344,8 @@ impl<'a> Op<'a> {
     }
 
     /// Adds a memfd that is sealed with `F_SEAL_SHRINK`, of at most 16 TiB: `MemoryAdded`. A client
-    /// can have 63 at once. This is slow control work, not for the data path.
+    /// can have 63 at once. This is slow control work, not for the data path. Punch no holes in it
+    /// until it is removed: a NIC would keep the old pages.
     pub fn add_memory(memfd: BorrowedFd<'a>) -> Self {
         Self::new(Opcode::AddMemory, Connection::NONE)
             .with_extra(Extra::AddFd(memfd, FdKind::Memfd))

@@ -31,6 +31,8 @@ pub(crate) struct Backing {
     pub is_read_only: bool,
     /// It is a shared mapping of a file on a disk.
     pub is_persistent: bool,
+    /// It is a file on a disk that has no name, and so is not persistent.
+    is_unlinked: bool,
     pub dmabuf: Option<ParentFd>,
     /// The kernel reports a failed write-back once, and then calls the pages clean. `Relaxed`: one
     /// thread persists.
@@ -38,9 +40,10 @@ pub(crate) struct Backing {
 }
 
 impl Backing {
-    /// A NIC's writes do not mark a page dirty, so those to a file might never reach its disk.
-    pub(crate) fn takes_dma(&self) -> bool {
-        !(self.is_read_only || self.is_persistent)
+    /// Whether a NIC may have its pages. A trim or an `O_DIRECT` write replaces those of a file on a
+    /// disk, pinned or not, and a NIC's writes would not mark them dirty.
+    pub(crate) fn can_be_pinned(&self) -> bool {
+        !(self.is_persistent || self.is_unlinked)
     }
 }
 
@@ -85,7 +88,8 @@ impl Mapping {
         match (kind, FileType::from_raw_mode(status.st_mode)) {
             (FdKind::Memfd, _) => return Self::open(fd, MAX_ADDED, true),
             (FdKind::File, FileType::RegularFile) => {
-                backing.is_persistent = is_on_disk(&system) && status.st_nlink != 0;
+                backing.is_unlinked = is_on_disk(&system) && status.st_nlink == 0;
+                backing.is_persistent = is_on_disk(&system) && !backing.is_unlinked;
                 check_len(len)?;
                 // A write to a hole on a full disk would raise SIGBUS.
                 match (!is_read_only).then(|| fill_holes(fd, len)) {

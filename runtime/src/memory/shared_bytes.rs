@@ -8,6 +8,9 @@ use std::ops::Range;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
+/// The bytes that go by way of the stack at a time.
+const STEP: usize = 512;
+
 /// Whole words of memory, and a range of their bytes.
 pub(crate) struct SharedBytes<'a> {
     words: &'a [AtomicU64],
@@ -72,6 +75,13 @@ impl SharedBytes<'_> {
 /// [`Span::copy_from`] for spans of one length, of which at least one is contended.
 #[inline(never)]
 pub(super) fn copy(from: Span, into: Span) {
+    if into.as_ptr().addr().wrapping_sub(from.as_ptr().addr()) < from.len() {
+        // The target starts inside the source, so the end goes first.
+        for offset in (0..into.len()).step_by(STEP).rev() {
+            copy_by_way_of_stack(from.skip(offset).take(STEP), into.skip(offset).take(STEP));
+        }
+        return;
+    }
     let head = (into.as_ptr().addr().wrapping_neg() % 8).min(into.len());
     copy_by_way_of_stack(from.take(head), into.take(head));
     let (from, into) = (from.skip(head), into.skip(head));
@@ -85,7 +95,6 @@ pub(super) fn copy(from: Span, into: Span) {
 
 /// For bytes that are not whole words on both sides.
 fn copy_by_way_of_stack(from: Span, into: Span) {
-    const STEP: usize = 512;
     for offset in (0..into.len()).step_by(STEP) {
         let [from, into] = [from, into].map(|span| span.skip(offset).take(STEP));
         let bytes = &mut [0; STEP][..into.len()];
@@ -127,6 +136,22 @@ mod tests {
                 expected[into..][..len].copy_from_slice(&source[from..][..len]);
                 assert!(found == expected, "{len} bytes from {from} to {into}");
             }
+        }
+    }
+
+    #[test]
+    fn spans_that_overlap_are_copied_in_either_direction() {
+        let memory = crate::memory::Mapping::create("test", 4096, Default::default()).unwrap().0;
+        // SAFETY: the mapping outlives the span.
+        let all = unsafe { memory.span(Span::PRIVATE) };
+        for (from, into) in [(0, 8), (8, 0), (1, 600), (600, 1), (5, 6)] {
+            let mut expected: Vec<u8> = (0..4096_u32).map(|at| (at + at / 256) as u8).collect();
+            all.write(0, &expected);
+            all.skip(into).contended().copy_from(all.cut(from, 3001));
+            expected.copy_within(from..from + 3001, into);
+            let mut found = [0; 4096];
+            all.read(0, &mut found);
+            assert!(found[..] == expected, "from {from} to {into}");
         }
     }
 

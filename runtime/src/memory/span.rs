@@ -87,6 +87,7 @@ impl Span {
     /// The same bytes, as ones that a thread of this process may be using at the same moment.
     /// They must lie in a mapping, so that the words around them can be accessed too.
     pub(crate) fn contended(self) -> Self {
+        debug_assert_ne!(self.memory(), super::HEAP);
         Self { memory: self.memory | CONTENDED, ..self }
     }
 

@@ -345,8 +345,7 @@ impl Fetcher {
             let (from, tag) = (from.take(into.len()), Work::Read.tag(index, into.len()));
             let progress = match inbound.kind {
                 FrameKind::Write => wire.read_into_region(from, into, tag)?,
-                // The peer's region may be in use by a thread of this very process.
-                FrameKind::PullRegion => wire.read(from, into.contended(), tag)?,
+                FrameKind::PullRegion => wire.read_from_region(from, into, tag)?,
                 _ => wire.read(from, into, tag)?,
             };
             inbound.reading += u32::from(progress != Progress::Full);

@@ -94,11 +94,16 @@ fn reply_lands_in_its_destination(net: &Net) {
 
 fn longer_reply_than_its_destination_fails(net: &Net) {
     let (a, b) = net.pair();
-    for len in [100, 100 * KIB] {
-        let call = a.submit(a.call().destination(a.alloc(len)));
+    let lens = [0, 100, 100 * KIB];
+    let pooled = lens.map(|len| (len, a.call().destination(a.alloc(len))));
+    for (len, op) in pooled.into_iter().chain([(0, a.call().destination(Vec::<u8>::new()))]) {
+        let call = a.submit(op);
         b.run(Op::reply(b.receive().request()).body(b.alloc(len + 1)));
         a.finish(call).failed(ErrorKind::TooLarge, Outcome::Unknown);
     }
+    let call = a.submit(a.call().destination(a.alloc(0)));
+    b.run(Op::reply(b.receive().request()));
+    a.finish(call).reply(0);
     a.ping(&b);
 }
 

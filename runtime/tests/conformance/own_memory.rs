@@ -5,6 +5,7 @@ use crate::support::{
     Bytes, Expect, Heap, KIB, Link, MIB, MOMENT, Net, PAGE, Place, SMALL, Setup, Side, anonymous,
     file_on_disk, mapped,
 };
+use rustix::fs::{FallocateFlags, fallocate};
 use std::fs::File;
 use std::os::fd::AsFd;
 use std::os::unix::fs::FileExt;
@@ -20,6 +21,7 @@ cases! {
     mapping_is_lent_out_and_given_back,
     mapping_comes_back_from_an_addition_that_is_cancelled,
     files_are_sent_and_filled,
+    file_is_sent_as_it_is_after_a_trim,
     file_with_holes_on_tmpfs_has_to_be_writable,
     truncated_file_ends_its_connection_by_name if |setup| setup.link == Link::Tcp && !setup.tls && !setup.all_paths && setup.place != Place::Daemon,
     read_only_and_removed_memory_is_refused,
@@ -190,6 +192,19 @@ fn files_are_sent_and_filled(net: &Net) {
     }
     a.refuses(Op::add_file(File::open("/dev/null").unwrap().as_fd()), ErrorKind::InvalidInput);
     a.refuses(Op::add_dmabuf(file.as_fd()), ErrorKind::InvalidInput);
+}
+
+fn file_is_sent_as_it_is_after_a_trim(net: &Net) {
+    let ((a, b), file) = (net.pair(), file_on_disk(Bytes::new(MIB, 0)));
+    let memory = a.add_file(&file);
+    for seed in 1..3 {
+        let (bytes, trim) = (Bytes::new(300 * KIB, seed), FallocateFlags::PUNCH_HOLE);
+        fallocate(&file, trim | FallocateFlags::KEEP_SIZE, 0, MIB as u64).unwrap();
+        file.as_file().write_all_at(&bytes.to_vec(), 0).unwrap();
+        let send = a.submit(a.send().body(memory.slice(0, bytes.len).unwrap()));
+        b.receive().message().carrying(bytes);
+        a.finish(send).done();
+    }
 }
 
 fn read_only_and_removed_memory_is_refused(net: &Net) {

@@ -63,10 +63,10 @@ fn anonymous_memory_moves_with_no_copy() {
 }
 
 #[test]
-fn a_file_on_a_disk_is_never_written_by_the_nic() {
+fn the_nic_never_has_the_pages_of_a_file_on_a_disk() {
     on(Profile::Mlx5, |net| {
         let ((a, b), file) = (net.pair(), file_on_disk(Bytes::new(MIB, 0)));
-        assert_eq!(echo(&a, &b, &a.add_file(&file)), [By::Gather, By::Gather]);
+        assert_eq!(echo(&a, &b, &a.add_file(&file)), [By::Copy, By::Gather]);
     });
 }
 

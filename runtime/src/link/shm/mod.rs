@@ -206,6 +206,12 @@ impl Wire for ShmLink {
         pool.confirm().map(|()| Progress::Done)
     }
 
+    fn read_from_region(&mut self, from: Remote, into: Span, _: u64) -> Result<Progress> {
+        let pool = self.peer_pool.as_ref().ok_or(ErrorKind::Protocol)?;
+        into.copy_from(pool.get(from.address, into.len())?.contended());
+        pool.confirm().map(|()| Progress::Done)
+    }
+
     /// Bytes are known to be good only after they are copied, so they make a stop on the way.
     fn read_into_region(&mut self, from: Remote, into: Span, tag: u64) -> Result<Progress> {
         let mut room = MaybeUninit::<[u64; STOP / 8]>::uninit();

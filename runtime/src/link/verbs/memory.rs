@@ -114,11 +114,11 @@ impl Memories {
         id: MemoryId,
         memory: &Arc<Mapping>,
     ) -> io::Result<()> {
-        if self.bulk == Bulk::Fragments {
+        if self.bulk == Bulk::Fragments || !memory.backing.can_be_pinned() {
             return Ok(());
         }
         let remote_read = self.bulk == Bulk::PoolKey && id == POOL;
-        let is_sink = memory.backing.takes_dma();
+        let is_sink = !memory.backing.is_read_only;
         let as_sink = if is_sink { self.sink_rights() } else { Rights::default() };
         // The kernel pins memory for writing if windows may be bound to it, and allows none on a dmabuf.
         let bind_windows =

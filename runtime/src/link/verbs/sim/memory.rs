@@ -73,9 +73,10 @@ impl Fabric {
         let owner = *self.domains.get(domain.0)?;
         rule!(rights.local_write || !rights.remote_write, "remote write needs local write");
         let pins_for_writing = rights.local_write || rights.bind_windows;
+        rule!(memory.backing.can_be_pinned(), "a file on a disk was pinned");
         rule!(
-            memory.backing.takes_dma() || !pins_for_writing,
-            "a file or read-only memory was pinned for writing"
+            !(memory.backing.is_read_only && pins_for_writing),
+            "read-only memory was pinned for writing"
         );
         if memory.dmabuf().is_some() {
             rule!(!rights.bind_windows, "a dmabuf was registered for windows");
