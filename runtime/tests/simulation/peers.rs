@@ -135,6 +135,36 @@ fn a_frozen_peer_does_not_slow_its_neighbour() {
 }
 
 #[test]
+fn peers_that_have_died_leave_their_neighbour_a_send_buffer() {
+    for (dead, limit) in [(140, None), (50, Some(1 << 30))] {
+        on_every_profile(|net| {
+            let roomy = |it: &mut Config| {
+                (it.max_connections, it.ring_depth, it.small_buffers) = (150, 2048, 2048)
+            };
+            let (client, doomed, healthy) = (net.end_with(roomy), net.end_with(roomy), net.end());
+            limit.inspect(|&limit| client.inject(Fault::Memlock(limit)));
+            let (listener, inbox) = (doomed.listen(), doomed.start_receive(Op::receive()));
+            let connections =
+                Vec::from_iter((0..dead).map(|_| client.connect(&doomed, &listener).0));
+            let (caller, healthy) = Side::join(client, healthy);
+            let body = caller.alloc(8 * KIB).share();
+            let flood = || {
+                let each = connections.iter().flat_map(|&to| [to; 8]);
+                each.for_each(|to| _ = caller.submit(Op::send(to).body(body.clone())));
+            };
+            // So that they have credit.
+            flood();
+            (0..8 * dead).for_each(|_| drop(doomed.next(inbox).message()));
+            net.pass(SECOND / 100);
+            caller.discard_completions();
+            doomed.inject(Fault::LinkDown);
+            flood();
+            assert!(time_calls(net, &caller, &healthy) < SECOND / 10);
+        });
+    }
+}
+
+#[test]
 fn a_link_that_is_down_for_less_than_the_retry_budget_loses_nothing() {
     on_every_profile(|net| {
         let (a, b) = net.pair_with(default_keepalive);

@@ -1,6 +1,6 @@
 //! Where particular devices depart from what the verbs seem to promise.
 
-use crate::support::{Bytes, Expect, KIB, SMALL, Side};
+use crate::support::{Expect, KIB, SMALL, Side};
 use crate::{SECOND, on};
 use verbring::sim::{Fault, Profile};
 use verbring::{Bulk, ErrorKind, Op};
@@ -43,17 +43,42 @@ fn on_cxgb4_no_credit_counts_on_a_receive_that_was_put_off() {
 }
 
 #[test]
-fn on_hns_small_messages_of_every_length_go_inline() {
-    on(Profile::Hns, |net| {
-        let (a, b) = net.pair();
-        // A send buffer would not come back in time, and each connection has only so many.
-        a.inject(Fault::LateCompletions(SECOND));
-        let started = net.now();
-        for len in (0..=184).step_by(8).chain([100; 16]) {
-            a.submit(a.send().body(a.buf(Bytes::new(len, 1))));
-            b.receive().message().carrying(Bytes::new(len, 1));
-        }
-        assert!(net.now() - started < SECOND);
+fn on_hns_and_bnxt_no_message_goes_inline_that_would_be_corrupted() {
+    for profile in [Profile::Hns, Profile::Bnxt] {
+        on(profile, |net| {
+            let (a, b) = net.pair();
+            (0..=256).step_by(8).chain([20 * KIB]).for_each(|len| a.exchange(&b, len, len));
+            a.run(Op::close(a.connection)).done();
+        });
+    }
+}
+
+#[test]
+fn on_iwarp_a_dial_that_is_given_up_never_blocks_the_control_thread() {
+    on(Profile::Iwarp, |net| {
+        let (client, server) = (net.end(), net.freezable_end(|_| ()));
+        let (listener, before) = (server.listen(), client.objects().queue_pairs);
+        let dial = || Op::connect(&listener.address).timeout(SECOND);
+        server.freeze();
+        (0..15).for_each(|_| _ = client.fails(dial(), ErrorKind::TimedOut));
+        assert_eq!(
+            (client.activity().blocking_calls, client.objects().queue_pairs),
+            (0, before + 1)
+        );
+
+        server.thaw();
+        net.until("the queue pair has gone", || client.objects().queue_pairs == before);
+        net.pass(SECOND);
+        server.discard_completions();
+        client.connect(&server, &listener);
+
+        server.freeze();
+        client.fails(dial(), ErrorKind::TimedOut);
+        let host = client.host();
+        client.vanish();
+        net.until("nothing is left", || net.world().objects(host).registrations == 0);
+        assert_eq!(net.world().activity(host).blocking_calls, 0);
+        server.thaw();
     });
 }
 

@@ -20,6 +20,7 @@ const LENDABLE: usize = 256;
 /// SRQ buffers that back no credit, so that refills can wait for a batch.
 pub(super) const REFILL: usize = 8;
 
+/// Send buffers beyond the floors, for all connections together.
 pub(super) const SEND_BUFFERS: usize = 128;
 
 pub(super) const WINDOWS: usize = 1024;
@@ -52,6 +53,8 @@ pub(super) struct Plan {
 pub(super) struct Stock {
     pub qp_indexes: usize,
     pub send_buffers: usize,
+    /// Those of them that are kept for queue pairs that hold none.
+    pub send_floors: usize,
     pub lendable: usize,
     pub windows: usize,
 }
@@ -110,17 +113,21 @@ impl Plan {
         (fitting.count(), entries)
     }
 
-    /// What to have after `now` once another QP index is needed.
-    pub(super) fn generous(&self, now: Stock) -> Stock {
+    /// What to have after `now` once another QP index is needed. If memlock `is_limited`, it goes
+    /// to more connections rather than to floors for all.
+    pub(super) fn generous(&self, now: Stock, is_limited: bool) -> Stock {
         // The spare QP indexes are seldom needed, so they are never made in passing.
         let usual = self.qp_indexes - SPARE_QPS;
         let most =
             if now.qp_indexes < usual { usual.next_multiple_of(QPS_A_BLOCK) } else { usize::MAX };
         let qp_indexes =
             (now.qp_indexes + QPS_A_BLOCK.max(now.qp_indexes / 8)).min(most).min(self.qp_indexes);
+        let send_floors = if is_limited { qp_indexes.min(SEND_BUFFERS / 2) } else { qp_indexes };
+        let most_buffers = SEND_BUFFERS + if is_limited { 0 } else { qp_indexes };
         Stock {
             qp_indexes,
-            send_buffers: SEND_BUFFERS.min(48 + 2 * qp_indexes),
+            send_buffers: most_buffers.min(48 + 2 * qp_indexes).max(now.send_buffers),
+            send_floors,
             lendable: self.lendable.min(64 + 4 * qp_indexes),
             windows: self.max_windows.min(96 + 4 * qp_indexes),
         }
@@ -139,7 +146,7 @@ pub(crate) fn footprint(config: &Config) -> usize {
     let receive_buffers = FLOOR * qp_indexes + LENDABLE + REFILL;
     let rounding = PAGE * qp_indexes.div_ceil(QPS_A_BLOCK);
     receive_buffers * (BUFFER + receive::BYTES_A_BUFFER + resources::BYTES_A_BUFFER)
-        + SEND_BUFFERS * (BUFFER + send::BYTES_A_BUFFER)
+        + (SEND_BUFFERS + qp_indexes) * (BUFFER + send::BYTES_A_BUFFER)
         + rounding
         + WINDOWS * windows::BYTES_A_WINDOW
         + qp_indexes * (nic::BYTES_A_QP + resources::BYTES_A_QP)
@@ -152,10 +159,10 @@ mod tests {
     use proptest::prelude::*;
 
     #[test]
-    fn a_connection_adds_at_most_19_kib() {
+    fn a_connection_adds_at_most_27_kib() {
         let with = |max_connections| footprint(&Config { max_connections, ..Config::default() });
         let each = (with(1256) - with(256)) / 1000;
-        assert!((FLOOR * BUFFER..=19 << 10).contains(&each), "{each} bytes");
+        assert!((FLOOR * BUFFER..=27 << 10).contains(&each), "{each} bytes");
     }
 
     proptest! {

@@ -73,9 +73,8 @@ pub(crate) struct Quirks {
     pub seven_retries_never_end: bool,
     /// A CQ must not be polled while one of its queue pairs is destroyed; see `gate`.
     pub needs_gate: bool,
-    /// Over 32 inline bytes need room among the queue pair's elements, 16 bytes to each, whatever
-    /// inline size it reports.
-    pub inlines_in_elements: bool,
+    /// Longer inline data may be corrupted, whatever inline size it reports.
+    pub sound_inline: Option<u32>,
     /// The library was told to take no locks, and aborts the process if two threads meet in it.
     pub is_single_threaded: bool,
 }

@@ -14,6 +14,8 @@ use std::sync::{Arc, Mutex};
 /// New link buffers, announced before any of them is posted.
 pub(super) struct Block {
     pub send: Vec<Buffer>,
+    /// Of all blocks together.
+    pub send_floors: usize,
     /// Numbered on from the last block's.
     pub receive: Vec<Buffer>,
     /// How many of `receive`, from the start, go to the SRQ.

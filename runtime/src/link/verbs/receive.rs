@@ -181,7 +181,7 @@ mod tests {
         let fabric = Arc::new(Mutex::new(Fabric::new(None)));
         let mut receiver = Receiver::new(Verbs::open(&fabric, 0).data_path(), None);
         let receive = vec![Buffer { span: Span::EMPTY, key: 0 }; 4];
-        receiver.add(&Block { send: Vec::new(), receive, shared: 0, lendable: 0 });
+        receiver.add(&Block { send: Vec::new(), send_floors: 0, receive, shared: 0, lendable: 0 });
         (0..4).for_each(|slot| receiver.recycle_shared(slot).unwrap());
         receiver.may_have_lost_buffers = true;
         let qp = NewQp { qp: Qp(1), number: 1, inline: 0 };

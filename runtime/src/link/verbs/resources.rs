@@ -246,13 +246,12 @@ impl DeviceResources {
             send_depth: self.plan.send_depth as u32,
             receive_depth: self.qp_indexes[usize::from(qp_index)].own.len() as u32,
             ack_timeout: self.ack_timeout,
-            elements: 0,
+            elements: self.capabilities.max_elements.min(2),
             inline: 0,
         };
+        let most_inline = self.capabilities.quirks.sound_inline.unwrap_or(u32::MAX);
         let (mut step, mut lacked_memory) = (self.inline_step, false);
         loop {
-            let most_inline;
-            (request.elements, most_inline) = self.elements_for(INLINE_STEPS[step]);
             request.inline = INLINE_STEPS[step].min(most_inline);
             match provider.create_qp(endpoint, &request) {
                 Ok(qp) => {
@@ -268,17 +267,6 @@ impl DeviceResources {
                 }
             }
         }
-    }
-
-    /// The elements to ask for along with `inline` bytes, and the most such bytes that they hold.
-    fn elements_for(&self, inline: u32) -> (u32, u32) {
-        let Capabilities { max_elements, quirks, .. } = self.capabilities;
-        if !quirks.inlines_in_elements {
-            return (max_elements.min(2), u32::MAX);
-        }
-        // The first two lie in the request itself, and longer data only in the others.
-        let elements = (2 + inline.div_ceil(16)).min(max_elements);
-        (elements, (16 * elements.saturating_sub(2)).max(32))
     }
 
     fn cq_for(&mut self, provider: &mut dyn Provider, qp_index: QpIndex) -> Result<Cq> {
@@ -303,8 +291,8 @@ impl DeviceResources {
     /// Adds QP indexes: several and generously if the memlock limit allows, else one with the least.
     fn grow(&mut self, provider: &mut dyn Provider) -> Result<()> {
         let plan = self.plan;
-        let generous = self
-            .add_block(provider, plan.generous(self.stock), |qp_index| plan.own_depth(qp_index));
+        let stock = plan.generous(self.stock, provider.memlock_limit().is_some());
+        let generous = self.add_block(provider, stock, |qp_index| plan.own_depth(qp_index));
         if generous.is_err() && !self.failed {
             self.add_block(provider, plan.frugal(self.stock), |_| FLOOR)?;
         } else {
@@ -347,7 +335,13 @@ impl DeviceResources {
         self.receive_buffers.reserve_exact(receives);
         self.receive_buffers.extend(receive.iter().map(|buffer| buffer.local()));
         self.stock = stock;
-        self.notify(Notice::Buffers(Block { send, receive, shared, lendable }));
+        self.notify(Notice::Buffers(Block {
+            send,
+            send_floors: stock.send_floors,
+            receive,
+            shared,
+            lendable,
+        }));
         let Some(srq) = self.srq else { return Ok(()) };
         let id = |slot| WorkId::shared(WorkId::FIRST_SHARED_RECEIVE, slot);
         let posted =

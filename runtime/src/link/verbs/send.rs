@@ -35,6 +35,10 @@ pub(super) struct Sender {
     buffers: Vec<Buffer>,
     /// The last one freed is used first, while it is still in the cache.
     free: Vec<u16>,
+    /// How many pairs can each count on one buffer, and how many hold any. Those of a peer that has
+    /// died come back only after seconds.
+    floors: usize,
+    holders: usize,
     /// Pairs that wait their turn for a buffer.
     queue: VecDeque<QpIndex>,
     /// Whether any were invited by the last poll, and may not have come yet.
@@ -56,8 +60,10 @@ impl Sender {
     pub(super) fn new(path: DataPath, keys: Arc<Keys>, qp_indexes: usize) -> Self {
         Self {
             path,
-            buffers: Vec::with_capacity(SEND_BUFFERS),
-            free: Vec::with_capacity(SEND_BUFFERS),
+            buffers: Vec::with_capacity(SEND_BUFFERS + qp_indexes),
+            free: Vec::with_capacity(SEND_BUFFERS + qp_indexes),
+            floors: 0,
+            holders: 0,
             queue: VecDeque::with_capacity(qp_indexes),
             invitations: false,
             chain: Vec::with_capacity(MAX_BATCH),
@@ -70,7 +76,8 @@ impl Sender {
         }
     }
 
-    pub(super) fn add(&mut self, buffers: Vec<Buffer>) {
+    pub(super) fn add(&mut self, buffers: Vec<Buffer>, floors: usize) {
+        self.floors = floors;
         for buffer in buffers {
             self.free.push(self.buffers.len() as u16);
             self.buffers.push(buffer);
@@ -83,10 +90,12 @@ impl Sender {
     }
 
     /// A buffer for a packet of at least `len` bytes, and how much of it may be filled.
-    /// No pair holds more than it leaves free, and none overtakes those that wait.
+    /// No pair holds more than it leaves free beside the floors, and none overtakes those that wait.
     #[inline]
     pub(super) fn take(&mut self, pair: &mut QueuePair, len: usize) -> Option<(u16, usize)> {
-        let plenty = self.free.len().saturating_sub(FOR_INLINE).min(QUOTA);
+        let kept =
+            if pair.buffers_held == 0 { 0 } else { self.floors.saturating_sub(self.holders) };
+        let plenty = self.free.len().saturating_sub(FOR_INLINE + kept).min(QUOTA);
         let its_turn = std::mem::take(&mut pair.invited) || !self.is_contended();
         let limit = if its_turn && usize::from(pair.buffers_held) < plenty {
             BUFFER
@@ -169,7 +178,7 @@ impl Sender {
         if inline {
             self.copied.push(index);
         } else {
-            pair.buffers_held += 1;
+            self.hold(pair);
         }
     }
 
@@ -183,7 +192,20 @@ impl Sender {
     ) {
         let from = [Local { len, ..self.buffer(buffer).local() }, body];
         self.push(pair, Verb::Gather { from }, Entry::Gather { buffer, tag }, Signal::WithChain);
+        self.hold(pair);
+    }
+
+    #[inline]
+    fn hold(&mut self, pair: &mut QueuePair) {
+        self.holders += usize::from(pair.buffers_held == 0);
         pair.buffers_held += 1;
+    }
+
+    #[inline]
+    fn let_go(&mut self, pair: &mut QueuePair, buffer: u16) {
+        self.free.push(buffer);
+        pair.buffers_held -= 1;
+        self.holders -= usize::from(pair.buffers_held == 0);
     }
 
     /// Posts the chain, if there is one: one doorbell.
@@ -219,13 +241,11 @@ impl Sender {
             let Tag(tag) = match entry {
                 Entry::Nothing | Entry::Bind => continue,
                 Entry::Buffer(index) => {
-                    self.free.push(index);
-                    pair.buffers_held -= 1;
+                    self.let_go(pair, index);
                     continue;
                 }
                 Entry::Gather { buffer, tag } => {
-                    self.free.push(buffer);
-                    pair.buffers_held -= 1;
+                    self.let_go(pair, buffer);
                     tag
                 }
                 Entry::Read { tag } => {
@@ -256,7 +276,7 @@ impl Sender {
         self.free.extend(pair.packet.take());
         while let Some(entry) = pair.send_queue.pop() {
             if let Entry::Buffer(index) | Entry::Gather { buffer: index, .. } = entry {
-                self.free.push(index);
+                self.let_go(pair, index);
             }
         }
         self.queue.retain(|&qp_index| qp_index != pair.qp_index);

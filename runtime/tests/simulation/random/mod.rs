@@ -97,6 +97,7 @@ impl Run {
             0 => &[Profile::Iwarp],
             1 => &[Profile::Minimal],
             2 if seed % 2 == 1 => &[Profile::SoftRoce],
+            3 if seed % 4 == 1 => &[Profile::Bnxt, Profile::Hns],
             2 | 3 => &[Profile::Mlx5],
             _ => &[Profile::Mlx5, Profile::Minimal],
         };

@@ -23,6 +23,9 @@ const REDIALS: u8 = 3;
 /// More for a dial with a secret: one to fetch a challenge, and one if that runs out meanwhile.
 const CHALLENGE_REDIALS: u8 = 2;
 
+/// For how long dials wait for the answer to one that was abandoned. That may never come.
+const AFTER_ABANDONED: u64 = 30_000_000_000;
+
 /// Parked dials that one poll starts.
 const RESUMED_A_POLL: usize = 16;
 
@@ -86,6 +89,7 @@ impl Control {
             phase,
             place: None,
             took_last_receive: false,
+            is_unanswered: false,
             reply: None,
         };
         self.tickets.insert(ticket, endpoint);
@@ -120,6 +124,11 @@ impl Control {
             return Ok(());
         };
         let (client, ticket, peer) = (Arc::clone(client), *ticket, *peer);
+        // Or else a peer that never answers would come to hold every QP index.
+        if self.abandoned.get(&peer).is_some_and(|&(_, last)| self.now < last + AFTER_ABANDONED) {
+            self.parked.push_back(ticket);
+            return Ok(());
+        }
         let Some(secret) = &client.config.secret else {
             let (greeting, proposal) = self.qp_index(endpoint, &client, None)?;
             return self
@@ -145,7 +154,11 @@ impl Control {
     }
 
     fn request(&mut self, endpoint: Endpoint, proposal: Proposal) -> Result<()> {
-        self.provider.connect(endpoint, &proposal).map_err(|cause| cm_error("connect", cause))
+        self.provider.connect(endpoint, &proposal).map_err(|cause| cm_error("connect", cause))?;
+        let place = self.connection(endpoint).place.expect("it has just been given a QP index");
+        self.connection(endpoint).is_unanswered =
+            self.resources(place.resources).capabilities.iwarp;
+        Ok(())
     }
 
     /// Returns whether more may be able to start.

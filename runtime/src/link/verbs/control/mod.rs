@@ -18,7 +18,7 @@ use crate::link::setup::{ClientParams, MAX_CONN_REQUESTS, Route, Setup, Target, 
 use challenges::{Challenger, Challenges};
 use clients::ClientDevices;
 use listeners::{Listener, Recheck};
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::io;
 use std::net::SocketAddr;
 use std::sync::{Arc, Mutex, Weak};
@@ -56,6 +56,8 @@ struct Connection {
     phase: Phase,
     place: Option<Place>,
     took_last_receive: bool,
+    /// It is an iWARP dial that has had no answer. Until one comes, ending it would block.
+    is_unanswered: bool,
     /// Until it is up, with a secret: what makes the listener's proof, or checks it.
     reply: Option<Box<Reply>>,
 }
@@ -78,7 +80,7 @@ pub(super) struct Control {
     listeners: BTreeMap<Endpoint, Listener>,
     recheck: Option<Recheck>,
     dials: BTreeMap<Ticket, Dial>,
-    /// Dials with a route, which wait for a challenge or for a QP index.
+    /// Dials with a route, which wait for a challenge, a QP index or the end of an abandoned dial.
     parked: VecDeque<Ticket>,
     challenger: Challenger,
     challenges: Challenges,
@@ -88,10 +90,12 @@ pub(super) struct Control {
     by_qp: BTreeMap<Qp, Endpoint>,
     /// Each with its deadline, which the next poll sets.
     draining: BTreeMap<Endpoint, Option<u64>>,
+    /// Dials that were given up while they were unanswered, by their peers, with the time of the last.
+    abandoned: BTreeMap<SocketAddr, (BTreeSet<Endpoint>, u64)>,
     clients: BTreeMap<u64, ClientDevices>,
     shares: BTreeMap<ResourcesId, DeviceResources>,
-    /// Resources whose `Nic` and queue pairs are gone.
-    released: Vec<DeviceResources>,
+    /// Resources whose `Nic` is gone, and whose queue pairs are gone or abandoned.
+    released: Vec<(ResourcesId, DeviceResources)>,
 }
 
 impl Control {
@@ -112,6 +116,7 @@ impl Control {
             connections: BTreeMap::new(),
             by_qp: BTreeMap::new(),
             draining: BTreeMap::new(),
+            abandoned: BTreeMap::new(),
             clients: BTreeMap::new(),
             shares: BTreeMap::new(),
             released: Vec::new(),
@@ -146,6 +151,13 @@ impl Control {
     }
 
     fn handle(&mut self, event: Event) {
+        if let Event::Established { endpoint, .. }
+        | Event::Rejected { endpoint, .. }
+        | Event::Failed { endpoint, .. }
+        | Event::Disconnected(endpoint) = event
+        {
+            self.note_answer(endpoint);
+        }
         match event {
             Event::AddressResolved(endpoint) => self.advance(endpoint, Self::resolve_route),
             Event::RouteResolved(endpoint) => self.advance(endpoint, Self::connect),
@@ -217,7 +229,7 @@ impl Control {
                     self.destroy_stopped(endpoint, windows);
                 }
                 Request::GiveUp => self.fail_shares(|other, _| other == id),
-                Request::Release => self.released.extend(self.shares.remove(&id)),
+                Request::Release => self.released.extend(self.shares.remove_entry(&id)),
             }
         }
     }

@@ -9,6 +9,7 @@ use crate::link::verbs::greeting::encode_refusal;
 use crate::link::verbs::mailbox::{Notice, Request};
 use crate::link::verbs::queue_pair::Fault;
 use crate::link::verbs::resources::{DeviceResources, ResourcesId};
+use std::collections::btree_map::Entry;
 
 /// How long a stopped queue pair gets to say that it has left the SRQ. Some never do.
 const DRAIN_NANOSECONDS: u64 = 50_000_000;
@@ -90,10 +91,38 @@ impl Control {
         else {
             return;
         };
+        if connection.is_unanswered {
+            let peer = connection.peer;
+            let (dials, last) = self.abandoned.entry(peer).or_default();
+            dials.insert(endpoint);
+            *last = self.now;
+            return;
+        }
         connection.phase = Phase::Draining;
         self.provider.disconnect(endpoint);
         self.provider.stop_qp(place.qp);
         self.draining.insert(endpoint, None);
+    }
+
+    /// For an event that ends a dial, if this is one. One that was abandoned can be stopped now.
+    pub(super) fn note_answer(&mut self, endpoint: Endpoint) {
+        let Some(connection) = self.connections.get_mut(&endpoint) else { return };
+        connection.is_unanswered = false;
+        let (Entry::Occupied(mut dials), Some(place)) =
+            (self.abandoned.entry(connection.peer), connection.place)
+        else {
+            return;
+        };
+        if !dials.get_mut().0.remove(&endpoint) {
+            return;
+        }
+        if dials.get().0.is_empty() {
+            dials.remove();
+        }
+        self.stop(endpoint);
+        if !self.shares.contains_key(&place.resources) {
+            self.destroy(endpoint);
+        }
     }
 
     /// Ends the drains that are complete or overdue, and returns the next deadline.
@@ -153,19 +182,33 @@ impl Control {
             }
         }
         resources.destroy_windows(&mut *self.provider, bound);
-        endpoints.into_iter().for_each(|endpoint| self.destroy(endpoint));
-        self.released.push(resources);
+        for endpoint in endpoints {
+            // One that never came up has no window, and no work that names the client's memory.
+            if !self.connection(endpoint).is_unanswered {
+                self.destroy(endpoint);
+            }
+        }
+        self.released.push((id, resources));
         self.provider.waker()();
     }
 
     pub(super) fn destroy_released(&mut self) {
-        self.released.drain(..).for_each(|resources| resources.destroy(&mut *self.provider));
+        let abandoned = || self.abandoned.values().flat_map(|(dials, _)| dials);
+        let places = || abandoned().filter_map(|it| self.connections[it].place);
+        let is_unused = |(id, _): &mut (ResourcesId, _)| places().all(|it| it.resources != *id);
+        for (_, resources) in self.released.extract_if(.., is_unused) {
+            resources.destroy(&mut *self.provider);
+        }
     }
 }
 
 impl Drop for Control {
     /// The connector and every `Nic` are gone by now.
     fn drop(&mut self) {
+        for endpoint in Vec::from_iter(self.abandoned.values().flat_map(|(dials, _)| dials.clone()))
+        {
+            self.note_answer(endpoint);
+        }
         self.destroy_released();
     }
 }

@@ -126,7 +126,7 @@ impl Nic {
                 Notice::Cq { cq, entries } => self.cqs.push((cq, entries)),
                 Notice::Buffers(block) => {
                     self.receiver.add(&block);
-                    self.sender.add(block.send);
+                    self.sender.add(block.send, block.send_floors);
                 }
                 Notice::Windows(windows) => self.sender.windows.add(windows),
                 Notice::Placed(mut pair) => {

@@ -41,7 +41,11 @@ fn translate(work: &Work) -> ibv_send_wr {
         }
         Verb::Read { from, into } => (IBV_WR_RDMA_READ, Some(into), Some(from)),
         Verb::Write { from, into } => (IBV_WR_RDMA_WRITE, Some(from), Some(into)),
-        Verb::Marker => (IBV_WR_RDMA_WRITE, None, None),
+        Verb::Marker => {
+            // No key is checked for no bytes, but cxgb4 refuses a key of 0 all the same.
+            request.wr.rdma.rkey = 1;
+            (IBV_WR_RDMA_WRITE, None, None)
+        }
         Verb::Bind { window, region, range, access } => {
             let read = if access.read { IBV_ACCESS_REMOTE_READ } else { 0 };
             let write = if access.write { IBV_ACCESS_REMOTE_WRITE } else { 0 };

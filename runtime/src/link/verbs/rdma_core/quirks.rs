@@ -19,8 +19,14 @@ pub(super) fn of(device: &ibv_device_attr) -> Quirks {
     Quirks {
         needs_fence: vendor == SOFT_ROCE,
         seven_retries_never_end: vendor == SOFT_ROCE,
-        needs_gate: matches!(vendor, ALIBABA | CHELSIO | HUAWEI),
-        inlines_in_elements: vendor == HUAWEI,
+        needs_gate: matches!(vendor, ALIBABA | BROADCOM | CHELSIO | HUAWEI),
+        sound_inline: match vendor {
+            // rdma-core 39 to 45 copies longer data past the end of its ring.
+            HUAWEI => Some(32),
+            // rdma-core 47 to 56 garbles the requests that it pushes, which are the inline ones.
+            BROADCOM => Some(0),
+            _ => None,
+        },
         is_single_threaded: is_mlx5
             && std::env::var_os("MLX5_SINGLE_THREADED").is_some_and(|value| value == "1"),
     }

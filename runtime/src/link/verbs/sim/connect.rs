@@ -6,11 +6,13 @@ use super::transport::{RETRY_BUDGET, RETRY_INTERVAL};
 use crate::link::verbs::device::{
     Device, Endpoint, Event, Location, Mtus, Proposal, Qp, ReadDepths, RejectReason,
 };
-use crate::sys::nanos;
+use crate::sys::{NEVER, nanos};
 use std::net::{IpAddr, SocketAddr};
 
 /// The usual nanoseconds that a message takes: far longer than data, which so overtakes it.
 const MAIL_TIME: u64 = 40_000;
+/// How long an iWARP dial waits for its answer. Real devices wait for a minute or more.
+const MPA_TIME: u64 = 20_000_000_000;
 
 const MAX_PRIVATE_DATA: usize = 56;
 const FIRST_FREE_PORT: u16 = 32_768;
@@ -44,6 +46,8 @@ pub(super) struct EndpointState {
     reads: ReadDepths,
     /// As the dialler proposed.
     retries: u8,
+    /// When an iWARP dial that has had no answer fails.
+    gives_up_at: u64,
 }
 
 pub(super) struct Letter {
@@ -108,6 +112,7 @@ impl Fabric {
             address,
             reads,
             retries: 0,
+            gives_up_at: NEVER,
         };
         let endpoint = Endpoint(self.endpoints.insert(state));
         self.ends.insert(end, endpoint);
@@ -266,8 +271,13 @@ impl Fabric {
     pub(super) fn connect(&mut self, endpoint: Endpoint, proposal: &Proposal) -> Verdict {
         let sent = self.propose(endpoint, proposal, DeviceCall::Connect)?;
         self.advance(endpoint, Phase::Routed, Phase::Dialling)?;
+        let is_iwarp = self.port(self.owner_of(endpoint)?.device).capabilities.iwarp;
         let state = self.endpoints.get_mut(endpoint.0)?;
         (state.reads, state.retries) = (proposal.reads, proposal.retries);
+        if is_iwarp {
+            state.gives_up_at = self.now + MPA_TIME;
+            self.timers.insert((state.gives_up_at, state.end));
+        }
         let message = Message::Request(state.address, sent);
         self.send(endpoint, message)
     }
@@ -333,10 +343,19 @@ impl Fabric {
 
     /// Like `rdma_disconnect`, it also stops the queue pair.
     pub(super) fn disconnect(&mut self, endpoint: Endpoint) -> Verdict {
+        self.note_blocking(endpoint)?;
         match self.endpoints.get(endpoint.0)?.phase {
             Phase::Accepting | Phase::Connected | Phase::Over => self.hang_up(endpoint, true),
             _ => Ok(()),
         }
+    }
+
+    fn note_blocking(&mut self, endpoint: Endpoint) -> Verdict {
+        let &EndpointState { process, device, phase, .. } = self.endpoints.get(endpoint.0)?;
+        let is_iwarp = device.is_some_and(|device| self.port(device).capabilities.iwarp);
+        self.host_mut(process).activity.blocking_calls +=
+            u64::from(is_iwarp && phase == Phase::Dialling);
+        Ok(())
     }
 
     pub(super) fn hang_up(&mut self, endpoint: Endpoint, tells_peer: bool) -> Verdict {
@@ -354,6 +373,7 @@ impl Fabric {
     pub(super) fn destroy_endpoint(&mut self, endpoint: Endpoint) -> Verdict {
         let has_qp = self.endpoints.get(endpoint.0)?.qp.is_some();
         rule!(!has_qp, "an id was destroyed before its queue pair");
+        self.note_blocking(endpoint)?;
         self.hang_up(endpoint, true)?;
         let state = self.endpoints.remove(endpoint.0)?;
         self.ends.remove(&state.end);
@@ -380,6 +400,14 @@ impl Fabric {
     }
 
     pub(super) fn deliver_mail(&mut self, end: End) -> Verdict {
+        if let Some(&endpoint) = self.ends.get(&end)
+            && let EndpointState { phase: Phase::Dialling, gives_up_at, .. } =
+                *self.endpoints.get(endpoint.0)?
+            && gives_up_at <= self.now
+        {
+            self.send(endpoint, Message::Reject(RejectReason::CONSUMER, Vec::new()))?;
+            self.end_with(endpoint, Event::Failed { endpoint, errno: libc::ETIMEDOUT })?;
+        }
         while let Some(letter) = self.mail.get(&end).and_then(|letters| letters.front()) {
             let arrives = self.carries(letter.ports.0, letter.ports.1);
             if letter.due > self.now {

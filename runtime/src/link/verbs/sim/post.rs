@@ -92,10 +92,8 @@ impl Fabric {
         let (local, needs) = match verb {
             Verb::Send { from, inline: true } => {
                 rule!(from.len <= shape.inline, "{} bytes are too many to inline", from.len);
-                let room = (16 * shape.elements.saturating_sub(2)).max(32);
-                if device.quirks.inlines_in_elements && from.len > room {
-                    return Err(Failure::Errno(libc::EINVAL));
-                }
+                let is_sound = device.quirks.sound_inline.is_none_or(|most| from.len <= most);
+                rule!(is_sound, "{} inline bytes were corrupted", from.len);
                 let (start, len) = (from.address as *mut u8, from.len as usize);
                 // SAFETY: the caller vouches for them, and they are copied at once.
                 return Ok(copy_of(unsafe { Span::new(start, len, Span::PRIVATE) }));

@@ -18,17 +18,27 @@ pub enum Profile {
     /// requests complete, posts to a shared receive queue are put off while it has completions
     /// to poll, and a CQ must not be polled while one of its queue pairs is destroyed.
     Cxgb4,
-    /// RoCE without windows, with the habits of hns: over 32 inline bytes need scatter-gather
-    /// elements to lie in, and a poll fails while a queue pair of its CQ is destroyed.
+    /// RoCE without windows, with the habits of hns: over 32 inline bytes are corrupted,
+    /// and a poll fails while a queue pair of its CQ is destroyed.
     Hns,
     /// Like Soft-RoCE, where a bind or READ must not follow a packet that may yet be resent.
     SoftRoce,
+    /// RoCE with windows and the habits of bnxt_re: inline bytes are corrupted, no shared receive queue
+    /// works, and a CQ must not be polled while one of its queue pairs is destroyed.
+    Bnxt,
 }
 
 impl Profile {
     /// Every profile.
-    pub const ALL: &[Self] =
-        &[Self::Mlx5, Self::Iwarp, Self::Minimal, Self::Cxgb4, Self::Hns, Self::SoftRoce];
+    pub const ALL: &[Self] = &[
+        Self::Mlx5,
+        Self::Iwarp,
+        Self::Minimal,
+        Self::Cxgb4,
+        Self::Hns,
+        Self::SoftRoce,
+        Self::Bnxt,
+    ];
 
     pub(super) fn capabilities(self, index: usize) -> Capabilities {
         let (name, max_message, max_queue, max_cq_entries, max_srq_entries, max_windows, reads) =
@@ -38,6 +48,7 @@ impl Profile {
                 Self::Minimal => ("minimal", 64 << 10, 128, 4096, 0, 0, 1),
                 Self::Cxgb4 => ("cxgb4", 1 << 30, 8192, 1 << 16, 8192, 0, 8),
                 Self::Hns => ("hns", 1 << 30, 32_768, 1 << 22, 32_767, 0, 16),
+                Self::Bnxt => ("bnxt", 1 << 30, 32_768, 1 << 20, 0, 1 << 18, 16),
                 Self::SoftRoce => ("rxe", 1 << 23, 1 << 20, 32_767, 1 << 20, 1 << 20, 16),
             };
         Capabilities {
@@ -55,8 +66,12 @@ impl Profile {
             },
             quirks: Quirks {
                 needs_fence: self == Self::SoftRoce,
-                needs_gate: matches!(self, Self::Cxgb4 | Self::Hns),
-                inlines_in_elements: self == Self::Hns,
+                needs_gate: matches!(self, Self::Cxgb4 | Self::Hns | Self::Bnxt),
+                sound_inline: match self {
+                    Self::Hns => Some(32),
+                    Self::Bnxt => Some(0),
+                    _ => None,
+                },
                 ..Quirks::default()
             },
             reads: ReadDepths { outgoing: reads, incoming: reads },
@@ -66,7 +81,7 @@ impl Profile {
     pub(super) fn max_inline(self) -> u32 {
         match self {
             Self::Mlx5 => 828,
-            Self::Iwarp | Self::Cxgb4 => 96,
+            Self::Iwarp | Self::Cxgb4 | Self::Bnxt => 96,
             Self::Hns => 1024,
             Self::Minimal => 48,
             Self::SoftRoce => 512,

@@ -49,6 +49,8 @@ pub struct Activity {
     pub receive_requests: u64,
     /// Calls that [`Fault::Fail`](super::Fault::Fail) has made fail.
     pub failed_device_calls: u64,
+    /// Calls that Linux would have put to sleep until an iWARP dial was answered.
+    pub blocking_calls: u64,
 }
 
 impl Activity {
