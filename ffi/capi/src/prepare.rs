@@ -173,10 +173,14 @@ impl Parts<'_> {
     /// All that can fail comes before the buffers move into the operation.
     unsafe fn build<'a>(&mut self, replicas: &'a mut [Connection]) -> Result<Op<'a>, Failure> {
         let entry = self.entry;
-        let claim = |buf: *mut vr_buf| if buf.is_null() { Ok(Buffers::None) } else { take(buf) };
+        // A write or a read of no buffer would succeed, though its allocation had failed.
+        let claim = |buf: *mut vr_buf, needed_by| match buf.is_null() && entry.code() != needed_by {
+            true => Ok(Buffers::None),
+            false => take(buf),
+        };
         let revoked = (entry.code() == REVOKE).then(|| take(entry.subject as *mut vr_region));
-        let body = claim(entry.body).map(|body| self.body = body);
-        self.destination = claim(entry.destination)?;
+        let body = claim(entry.body, WRITE).map(|body| self.body = body);
+        self.destination = claim(entry.destination, READ)?;
         body?;
         let revoked = revoked.transpose()?;
         entry.reserved.into_iter().try_for_each(check_reserved)?;

@@ -180,7 +180,8 @@ impl Backlog {
             rank(tier) < ANSWERS && firsts().filter(is_passed).any(|it| is_overdue(&it))
         };
         let ready = firsts().filter(|&(&ticket, it)| {
-            slots.has_room(ticket.0, 1 + it.replicas.len())
+            (slots.has_room(ticket.0, 1 + it.replicas.len())
+                || slots.has_lasting_slot_for(&it.op.entry))
                 && self.is_in_order(ticket, it, now)
                 && !(Arc::strong_count(&self.passes[ticket.0]) > RESERVED_FOR_LEVEL
                     && passes(ticket))

@@ -156,7 +156,7 @@ impl<'a> Op<'a> {
     /// once that cannot happen; the other calls go on, unreported unless it has
     /// [`Self::every_replica`]. Until they end, a cancel of its `user_data` finds them, so give a new
     /// operation that may be cancelled another. Takes a slot for each replica,
-    /// and one more.
+    /// and one more. Each entry of the list counts, so name no peer twice.
     pub fn fan_out(replicas: &'a [Connection], needed: usize) -> Self {
         Self::new(Opcode::Call, Connection::NONE)
             .with_extra(Extra::Replicas(replicas, needed, false))
@@ -239,6 +239,7 @@ impl<'a> Op<'a> {
     }
 
     /// As [`Self::expose`], for added memory, whose removal then waits until the region is revoked.
+    /// Atomics need a slice that starts at a multiple of 8.
     pub fn expose_memory(connection: Connection, slice: MemorySlice, rights: Rights) -> Self {
         let op = Self::new(Opcode::Expose, connection).with_numbers(rights.0.into(), 0);
         op.with_extra(Extra::Expose).body(slice)

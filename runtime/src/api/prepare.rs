@@ -52,14 +52,18 @@ impl Prepared {
     }
 
     pub(super) fn tier(&self) -> usize {
-        slots::tier(&self.entry, !self.sent.is_none())
+        slots::waiting_tier(&self.entry, !self.sent.is_none())
     }
 }
 
-/// Whether the operation waits for a slot on any ring, since a caller depends on it.
+/// Whether the operation waits for a slot on any ring, since a caller depends on it, or a refusal
+/// would lose its region.
 pub(super) fn always_waits(entry: &Sqe) -> bool {
-    use Opcode::{Decline, Fail, Place, Refuse, Reply};
-    matches!(Opcode::from_number(entry.opcode), Some(Reply | Fail | Refuse | Place | Decline))
+    use Opcode::{Decline, Fail, Place, Refuse, Reply, Revoke};
+    matches!(
+        Opcode::from_number(entry.opcode),
+        Some(Reply | Fail | Refuse | Place | Decline | Revoke)
+    )
 }
 
 impl RingState {
@@ -81,7 +85,9 @@ impl RingState {
         };
         let is_plain = !matches!(
             Opcode::from_number(entry.opcode),
-            Some(Opcode::Read | Opcode::Place | Opcode::Cancel | Opcode::CancelAllOn)
+            Some(
+                Opcode::Read | Opcode::Place | Opcode::Cancel | Opcode::CancelAllOn | Opcode::Close
+            )
         );
         let is_ready = is_plain
             && header.len() <= MAX_HEADER
@@ -225,7 +231,7 @@ impl RingState {
             Extra::Expose | Extra::ExposeAgain(_) => role = self.prepare_exposure(op)?,
             _ if entry.body.len != 0 => return Err(invalid("this operation takes no body")),
             // The reactor would refuse these too, but only after this side had let go.
-            Extra::Revoke(_) | Extra::RemoveMemory(_) | Extra::AddMapping
+            Extra::Revoke(_) | Extra::RemoveMemory(_) | Extra::AddMapping | Extra::AddFd(..)
                 if header.len != 0 || entry.flags & !TIMED != 0 =>
             {
                 return Err(invalid("this operation takes no header or option"));
@@ -370,6 +376,9 @@ fn describe_buffers(pool: &Pool, op: &mut Op<'_>, path: BulkPath) -> Result<Extr
     let mut extras = Extras { tables: [body.kept, None], ..Extras::default() };
     if op.destination.is_none() {
         return Ok(extras);
+    }
+    if entry.flags & PLACING != 0 {
+        return Err(invalid("a call with a destination gets no offer; leave out one of the two"));
     }
     let destination = describe::destination(pool, &op.destination, most, is_urgent)?;
     let Described { extent, is_list, .. } = destination;

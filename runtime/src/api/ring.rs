@@ -6,7 +6,7 @@ use super::op::{Op, SubmitError};
 use super::pool::Pool;
 use super::prepare::always_waits;
 use super::ring_state::RingState;
-use super::slots::{lasts, tier};
+use super::slots::{lasts, piles_up, tier};
 use super::waker::RingWaker;
 use super::warming;
 use crate::error::{Error, ErrorKind, Result};
@@ -134,7 +134,7 @@ impl Ring {
         if self.state.backlog.len() == 0
             && self.state.slots.has_room(0, 1 + op.replicas().len())
             && !matches!(Opcode::from_number(op.entry.opcode), Some(Opcode::Alloc | Opcode::Sleep))
-            && !lasts(&op.entry)
+            && !(lasts(&op.entry) || piles_up(&op.entry))
         {
             self.push(op)
         } else {

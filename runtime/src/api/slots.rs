@@ -63,6 +63,8 @@ pub(super) struct Extras {
     pub pass: Option<Arc<()>>,
     /// Whether the slot is one of those for operations that last.
     pub is_lasting: bool,
+    /// Whether it is an ordinary slot, and its operation one that [piles up](piles_up).
+    pub is_piled: bool,
 }
 
 impl Extras {
@@ -141,6 +143,7 @@ pub(super) struct Slots {
     /// The slots that allocations have, by level.
     allocations: [usize; LEVELS],
     sleeps: usize,
+    piled: usize,
     /// Whether a fan-out is decided, or the ring has a backlog.
     pub has_news: bool,
     /// A fan-out whose own completion is next.
@@ -149,8 +152,10 @@ pub(super) struct Slots {
 
 /// Each tier may take slots that those below it may not: the levels of requests, those of replies
 /// with bodies, all other answers, and last whatever ends other operations. Allocations follow, by
-/// level: each ranks with the tier of that number, but waits in a line of its own. So do sleeps, at rank 0.
-pub(super) const TIERS: usize = SLEEPS + 1;
+/// level: each ranks with the tier of that number, but waits in a line of its own. So do sleeps, at rank 0,
+/// and by level the operations that pile up.
+pub(super) const TIERS: usize = PILED + REPLIES + 1;
+const PILED: usize = SLEEPS + 1;
 const SLEEPS: usize = ALLOCATIONS + LEVELS;
 const ALLOCATIONS: usize = ANSWERS + 2;
 const REPLIES: usize = DEEPEST_REQUEST as usize + 1;
@@ -198,9 +203,28 @@ pub(super) fn lasts(entry: &Sqe) -> bool {
         }
 }
 
+/// Whether it goes on until it is stopped, and there may be any number like it.
+#[inline(always)]
+pub(super) fn piles_up(entry: &Sqe) -> bool {
+    match Opcode::from_number(entry.opcode) {
+        Some(Opcode::Connect) => entry.flags & RECONNECT != 0,
+        Some(Opcode::Receive) => entry.connection != 0,
+        opcode => opcode == Some(Opcode::Expose),
+    }
+}
+
+/// The tier of an operation that can wait for a slot.
+pub(super) fn waiting_tier(entry: &Sqe, has_body: bool) -> usize {
+    tier(entry, has_body) + if piles_up(entry) { PILED } else { 0 }
+}
+
 #[inline(always)]
 pub(super) fn rank(tier: usize) -> usize {
-    if tier == SLEEPS { 0 } else { tier % ALLOCATIONS }
+    match tier {
+        SLEEPS => 0,
+        PILED.. => tier - PILED,
+        _ => tier % ALLOCATIONS,
+    }
 }
 
 /// The slots beyond `ring_depth` that a tier may use.
@@ -227,6 +251,7 @@ impl Slots {
             awaited: 0,
             allocations: [0; LEVELS],
             sleeps: 0,
+            piled: 0,
             has_news: false,
             decided: None,
         }
@@ -241,7 +266,7 @@ impl Slots {
         let reserved = match tier {
             ..ALLOCATIONS => reserved_for(tier),
             _ if self.has_had_its_share(tier) => return false,
-            SLEEPS => 0,
+            SLEEPS.. => reserved_for(rank(tier)),
             // The rest of its level's reserve is for the operations that would free memory.
             _ if self.allocations[rank(tier)] == 0 => reserved_for(rank(tier)),
             _ => 0,
@@ -249,24 +274,30 @@ impl Slots {
         self.free.len() + reserved >= slots + self.kept
     }
 
+    /// A close lasts until the application has answered, which may take any of the other slots.
     pub(super) fn has_lasting_slot_for(&self, entry: &Sqe) -> bool {
-        self.kept > RESERVED + 2 && lasts(entry)
+        self.kept > RESERVED + 2 && (lasts(entry) || entry.opcode == Opcode::Close as u8)
     }
 
     /// For an operation that is about to take its slot.
     pub(super) fn count(&mut self, entry: &Sqe, extras: &mut Extras) {
         extras.is_lasting = self.has_lasting_slot_for(entry);
+        extras.is_piled = !extras.is_lasting && piles_up(entry);
         self.kept -= usize::from(extras.is_lasting);
+        self.piled += usize::from(extras.is_piled);
         self.count_of(&extras.role).into_iter().for_each(|count| *count += 1);
     }
 
     /// What only waits must leave slots for the operations that would end its wait, and for all others.
     /// Allocations may have a quarter of the ring, and one slot for each level. Sleeps may have an eighth,
-    /// and end on time without a slot too.
+    /// and end on time without a slot too. What piles up leaves an eighth, or enough for any fan-out.
     pub(super) fn has_had_its_share(&self, tier: usize) -> bool {
         match tier {
             ..ALLOCATIONS => false,
             SLEEPS => 8 * self.sleeps >= self.depth,
+            PILED.. => {
+                self.piled >= (self.depth - self.depth.div_ceil(8).min(RESERVED_FOR_LEVEL)).max(1)
+            }
             _ => {
                 self.allocations[rank(tier)] != 0
                     && 4 * self.allocations.iter().sum::<usize>() >= self.depth
@@ -333,6 +364,7 @@ impl Slots {
         slot.has_extras = false;
         let extras = mem::take(&mut slot.extras);
         self.kept += usize::from(extras.is_lasting);
+        self.piled -= usize::from(extras.is_piled);
         self.count_of(&extras.role).into_iter().for_each(|count| *count -= 1);
         extras.hand_back(out).inspect(|&fan_out| self.release_replica(fan_out));
     }

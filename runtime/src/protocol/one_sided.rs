@@ -88,9 +88,7 @@ impl Initiator {
     pub(super) fn fail_out_of_range(&self, ops: &mut OpTable, index: OpIndex) {
         let detail = ops.detail(index);
         let size = self.grants.get(table_index(detail.argument)).map_or(0, |it| it.size as usize);
-        let is_copy = matches!(ops[index].opcode, Opcode::Read | Opcode::Write);
-        let end =
-            (detail.operand as usize).saturating_add(if is_copy { detail.body.len } else { 8 });
+        let end = (detail.operand as usize).saturating_add(need_of(ops, index).1);
         if end > size {
             ops.exceed(index, Measure::Range, end, size);
         }
@@ -106,12 +104,7 @@ impl Initiator {
             .get(table_index(handle))
             .filter(is_live)
             .ok_or(ErrorKind::UnknownRegion)?;
-        let (right, len) = match ops[index].opcode {
-            Opcode::Read => (rights::READ, detail.body.len),
-            Opcode::Write => (rights::WRITE, detail.body.len),
-            Opcode::Flush => (rights::WRITE, ops.headers.get(index).words[2] as usize),
-            _ => (rights::ATOMIC, 8),
-        };
+        let (right, len) = need_of(ops, index);
         check_access(grant.rights, grant.size as usize, right, detail.operand, len).map(|()| grant)
     }
 
@@ -254,4 +247,14 @@ fn read_of(ops: &mut OpTable, index: OpIndex, grant: Grant) -> Inbound {
     let kind = (FrameKind::PullRegion, Backing::Spare);
     let read = Inbound::new(kind, detail.operand, source);
     Inbound { owner: Some(index), target: Target::Owner(detail.body), ..read }
+}
+
+/// The right that an operation needs, and over how many bytes.
+fn need_of(ops: &OpTable, index: OpIndex) -> (u8, usize) {
+    match ops[index].opcode {
+        Opcode::Read => (rights::READ, ops.detail(index).body.len),
+        Opcode::Write => (rights::WRITE, ops.detail(index).body.len),
+        Opcode::Flush => (rights::WRITE, ops.headers.get(index).words[2] as usize),
+        _ => (rights::ATOMIC, 8),
+    }
 }

@@ -213,7 +213,8 @@ impl Exposures {
             Opcode::Flush => {
                 let words = state.ops.headers.get(index).words;
                 let waits = self.flush(state, &words, [LOCAL_CONNECTION, 0, index.into()]);
-                if waits == Err(ErrorKind::AccessDenied) && words[3] != 0 {
+                let may_write = self.access(&state.ops, place, 0, rights::WRITE).is_ok();
+                if waits == Err(ErrorKind::AccessDenied) && may_write {
                     state.ops[index].reason = Reason::NotPersistent;
                 }
                 if waits? {
@@ -224,7 +225,7 @@ impl Exposures {
             }
             Opcode::Expose => {
                 return self
-                    .insert(state, index, usize::MAX)
+                    .insert(state, index, self.0.len())
                     .map(|()| state.ops.report_exposed(index));
             }
             _ => return Err(ErrorKind::UnknownConnection),

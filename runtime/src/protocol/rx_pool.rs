@@ -137,15 +137,14 @@ impl RxPool {
         self.credits[usize::from(conn)].small_held
     }
 
-    /// Fails only while the application holds every small buffer from connections long gone.
-    pub(super) fn open(&mut self, conn: ConnIndex) -> bool {
-        let can_open = self.request_promises > 0;
-        if can_open {
-            (self.request_promises, self.vacant) = (self.request_promises - 1, self.vacant - 1);
-            let credits = self.credits(conn);
-            (credits.window, credits.to_return) = (1, 1);
-        }
-        can_open
+    /// The application may hold every small buffer from connections that have gone, and need this one
+    /// to pass them on. Then its credit is owed, and its lanes serve meanwhile.
+    pub(super) fn open(&mut self, conn: ConnIndex) {
+        let promised = self.request_promises.min(1);
+        (self.request_promises, self.vacant) = (self.request_promises - promised, self.vacant - 1);
+        let credits = self.credits(conn);
+        (credits.window, credits.to_return) = (1, promised as u32);
+        credits.deficit = 1 - credits.to_return;
     }
 
     /// Nothing of the session is parked any more.

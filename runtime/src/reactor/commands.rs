@@ -125,6 +125,10 @@ impl Commands<'_> {
                 |ops, found| ops.find_by_user_data((ring, argument), found),
                 |op, _| !matches!(op.opcode, Opcode::Cancel | Opcode::Timer),
             )),
+            Opcode::CancelAllOn if handle == LOCAL_CONNECTION => operand.wrapping_add(self.cancel(
+                |ops, found| found.extend(ops.live()),
+                |op, _| op.opcode == Opcode::Flush && op.connection == handle,
+            )),
             Opcode::CancelAllOn => {
                 connection?;
                 operand.wrapping_add(

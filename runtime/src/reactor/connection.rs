@@ -249,18 +249,14 @@ impl Connection {
         let (conn, hello) = (self.index(), self.dial.as_ref().map(|dial| dial.header));
         let link = self.link.insert(WatchedLink::adopt(res, env, linked.link, conn));
         (self.phase, self.info) = (Phase::Greeting, Some(linked.info));
-        match link
-            .watch(res, env, conn)
-            .and_then(|()| Endpoint::new(&mut res.state, self.handle, hello))
-        {
-            Ok(endpoint) => self.endpoint.insert(endpoint).set_receive(self.receive),
-            Err(error) => {
-                if self.dial.is_none() {
-                    tracing::warn!(client = res.member.params.id, "turned a peer away: {error}");
-                }
-                return self.end(res, env, error);
+        if let Err(error) = link.watch(res, env, conn) {
+            if self.dial.is_none() {
+                tracing::warn!(client = res.member.params.id, "turned a peer away: {error}");
             }
+            return self.end(res, env, error);
         }
+        let endpoint = Endpoint::new(&mut res.state, self.handle, hello);
+        self.endpoint.insert(endpoint).set_receive(self.receive);
         if let Some(dial) = self.dial.as_deref().filter(|dial| dial.manner == Manner::Opening) {
             let started = Paths::open(res, env, self.handle, dial);
             self.start_paths(res, started).unwrap_or_else(|error| self.end(res, env, error));

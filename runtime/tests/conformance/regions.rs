@@ -12,6 +12,7 @@ cases! {
     wrong_handle_range_or_right_leaves_the_connection_up,
     own_regions_work_through_local,
     revoke_hands_the_buffer_back,
+    revokes_wait_for_slots,
     revoke_with_writes_under_way_lets_no_late_byte_land,
     dropped_region_is_revoked,
     region_belongs_to_one_connection,
@@ -182,6 +183,14 @@ fn revoke_hands_the_buffer_back(net: &Net) {
         a.run(Op::write(a.connection, region.handle(), 0, a.buf(bytes))).done();
         buf = b.run(Op::revoke(region)).done().carrying(bytes).body.unwrap();
     }
+}
+
+fn revokes_wait_for_slots(net: &Net) {
+    let end = net.end_with(|config| (config.ring_depth, config.max_regions) = (400, 400));
+    let expose = |_| end.run(Op::expose(Connection::LOCAL, end.alloc(1), Rights::ALL)).exposed();
+    let regions = Vec::from_iter((0..400).map(expose));
+    let revokes = Vec::from_iter(regions.into_iter().map(|region| end.push(Op::revoke(region))));
+    revokes.into_iter().for_each(|revoke| assert!(end.finish(revoke).done().body.is_some()));
 }
 
 fn revoke_with_writes_under_way_lets_no_late_byte_land(net: &Net) {

@@ -12,6 +12,7 @@ cases! {
     allocations_wait_their_turn,
     allocation_ends_at_its_deadline_or_cancel,
     deeper_allocations_have_room_of_their_own,
+    peers_are_served_while_all_small_buffers_are_held_for_earlier_ones,
     stalls_are_named,
     timeouts_are_no_progress,
     stall_for_credit_lasts_while_something_waits,
@@ -159,6 +160,26 @@ fn deeper_allocations_have_room_of_their_own(net: &Net) {
     assert!(!waiting.iter().any(|&it| end.has(it)));
     drop(held);
     waiting.into_iter().for_each(|it| drop(end.finish(it).done()));
+}
+
+fn peers_are_served_while_all_small_buffers_are_held_for_earlier_ones(net: &Net) {
+    let server = net.end_with(|config| (config.max_connections, config.small_buffers) = (2, 2));
+    let (client, listener) = (net.end(), server.listen());
+    let (inbox, mut held) = (server.start_receive(Op::receive()), Vec::new());
+    for round in 0..12 {
+        let (to, _) = client.connect(&server, &listener);
+        let send = client.submit(Op::send(to).body(client.alloc(100)));
+        held.push(server.next(inbox).message());
+        client.finish(send).done();
+        if round == 10 {
+            held.clear();
+            let large = client.submit(Op::send(to).body(client.alloc(64 * KIB)));
+            server.next(inbox).message();
+            client.finish(large).done();
+        }
+        client.run(Op::close(to)).done();
+        server.next(inbox).disconnected();
+    }
 }
 
 fn stalls_are_named(net: &Net) {

@@ -138,6 +138,28 @@ fn a_drain_on_a_full_ring_takes_its_own_time_and_not_the_grace() {
 }
 
 #[test]
+fn the_closes_of_many_busy_peers_leave_slots_for_replies_and_cancels() {
+    for is_answered in [true, false] {
+        World::new(1).block_on(async |world| {
+            let server = Host::with(&world, |it| (it.ring_depth, it.max_connections) = (1, 512));
+            let caller = Host::with(&world, |it| (it.ring_depth, it.max_connections) = (2048, 512));
+            let time = if is_answered { 2 * SECOND } else { 1000 * SECOND };
+            let slow = move |_| async move { Ok((sleep(time).await, Reply::default()).1) };
+            let bound = server.bind().await.drain_timeout(2 * SECOND);
+            let serving = tokio::spawn(bound.run(slow, sleep(SECOND)));
+            let channels = [(); 480].map(|()| caller.channel_to(&server));
+            let calls = channels.each_ref().map(|channel| call_many(channel, 1));
+            let drained = timeout(4 * SECOND, serving).await.expect("it ends on time").unwrap();
+            assert_eq!(drained.is_ok(), is_answered);
+            for call in calls {
+                let outcome = timeout(SECOND, call.join_all()).await.expect("it is cut");
+                assert_eq!(outcome[0].is_ok(), is_answered);
+            }
+        });
+    }
+}
+
+#[test]
 fn a_server_leaves_its_ring_all_of_its_depth() {
     World::new(1).block_on(async |world| {
         let host = Host::with(&world, |it| it.ring_depth = 1);

@@ -6,8 +6,9 @@ use std::pin::pin;
 use std::task::Poll;
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
+use verbring::nonblocking::SharedRing;
 use verbring::sim::World;
-use verbring::{Call, Completion, Config, ErrorKind, Event, MAX_REPLICAS, Op, Reply};
+use verbring::{Call, Completion, Config, ErrorKind, Event, MAX_REPLICAS, Op, Reply, Rights};
 
 const BLOCK: usize = 256 << 10;
 
@@ -104,6 +105,43 @@ fn channels_that_connect_on_a_full_ring_leave_forwarded_calls_their_slots() {
         let replicas = [to.unwrap(); MAX_REPLICAS];
         let forwarded = node.ring.run(Op::fan_out(&replicas, MAX_REPLICAS).within_level(0));
         timeout(SECOND, forwarded).await.expect("its reserve is free").unwrap();
+    });
+}
+
+#[test]
+fn exposures_leave_slots_for_the_calls_that_name_them() {
+    World::new(1).block_on(async |world| {
+        let (server, caller) = (Host::new(&world), Host::with(&world, |it| it.ring_depth = 16));
+        let _serving = server.serve(100, echo).await;
+        let to = caller.ring.connect(&server.address).await.unwrap();
+        let lend = |ring: SharedRing| async move {
+            let expose = Op::expose(to, ring.pool().alloc(8).unwrap(), Rights::READ);
+            let Ok(Event::Exposed(region)) = ring.run(expose).await.unwrap().result else {
+                panic!("it was not exposed")
+            };
+            ring.run(Op::call(to)).await.unwrap().result.unwrap();
+            ring.run(Op::revoke(region)).await.unwrap().result.unwrap();
+        };
+        let tasks = JoinSet::from_iter(std::iter::repeat_n(caller.ring.clone(), 40).map(lend));
+        timeout(SECOND, tasks.join_all()).await.expect("the calls have slots");
+    });
+}
+
+#[test]
+fn more_channels_than_the_ring_holds_leave_slots_for_the_calls_of_the_others() {
+    World::new(1).block_on(async |world| {
+        let tune = |it: &mut Config| (it.ring_depth, it.max_connections) = (64, 400);
+        let [server, caller] = [(); 2].map(|()| Host::with(&world, tune));
+        let _serving = server.serve(100, echo).await;
+        let channels = [(); 330].map(|()| caller.channel_to(&server).with_timeout(2 * SECOND));
+        let mut failed = 0;
+        for channel in &channels {
+            failed += usize::from(channel.connect().await.is_err());
+        }
+        channels[0].call(b"", None).await.unwrap();
+        let stalled =
+            caller.ring.stats().await.unwrap().reactors.remove(0).clients.remove(0).stalled;
+        assert!(failed == 18 && stalled[0].remedy.contains("ring_depth"), "{failed}, {stalled:?}");
     });
 }
 

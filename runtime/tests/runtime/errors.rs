@@ -4,7 +4,9 @@ use crate::echo::config;
 use crate::support::{Bytes, Expect, Link, MAX_MESSAGE, MIB, Net, Place, Setup, unique_name};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use std::time::Duration;
-use verbring::{Client, Config, Connection, Error, ErrorKind, Mode, Op, Rights, allowed_cpus};
+use verbring::{
+    Client, Config, Connection, Error, ErrorKind, Flush, Mode, Op, Rights, allowed_cpus,
+};
 
 tests! {
     bad_addresses,
@@ -117,10 +119,20 @@ fn limits_come_with_their_numbers() {
         let region = b.expose(&a, Bytes::new(100, 0), Rights::ALL);
         let past_the_end = Op::read(a.connection, region.handle(), 90, a.alloc(20));
         assert_clear(&line(past_the_end), &["ends at byte 110, and the region has 100"]);
+        let long_flush = Op::flush(a.connection, region.handle(), 90, 50, Flush::Visible);
+        assert_clear(&line(long_flush), &["ends at byte 140, and the region has 100"]);
         assert_clear(&region.read_at(99, &mut [0; 2]).unwrap_err(), &["101", "100"]);
         let second = b.run(Op::expose(b.connection, b.alloc(1), Rights::ALL));
         assert_clear(&second.result.unwrap_err(), &["all 1 regions", "max_regions"]);
         b.run(Op::revoke(region)).done();
+        let local = || a.run(Op::expose(Connection::LOCAL, a.alloc(1), Rights::READ));
+        let first = local().exposed();
+        assert_clear(&local().result.unwrap_err(), &["all 1 regions", "max_regions"]);
+        let flush = Op::flush(Connection::LOCAL, first.handle(), 0, 1, Flush::Persistent);
+        assert!(!line(flush).to_string().contains("persisted"), "it is the right that is missing");
+        assert_eq!(a.run(Op::cancel_all_on(Connection::LOCAL)).value(), 0);
+        a.run(Op::revoke(first)).done();
+        a.refuses(a.call().destination(a.alloc(10)).placing(), ErrorKind::InvalidInput);
 
         for len in [11, 20_000] {
             let call = a.submit(a.call().destination(a.alloc(10)));

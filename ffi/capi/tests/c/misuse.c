@@ -121,6 +121,10 @@ static void entries(void)
     EXPECT_ERROR(ring, VR_ERROR_INVALID_INPUT);
     vr_op_fan_out(vr_ring_entry(ring), NULL, SIZE_MAX, 1);
     EXPECT_ERROR(ring, VR_ERROR_INVALID_INPUT);
+    vr_op_write(vr_ring_entry(ring), VR_CONNECTION_LOCAL, 1, 0, NULL);
+    EXPECT_ERROR(ring, VR_ERROR_BAD_HANDLE);
+    vr_op_read(vr_ring_entry(ring), VR_CONNECTION_LOCAL, 1, 0, NULL);
+    EXPECT_ERROR(ring, VR_ERROR_BAD_HANDLE);
 }
 
 /* Whatever is wrong with a revoke, the region is given away, and closes. */

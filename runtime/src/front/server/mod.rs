@@ -34,6 +34,8 @@ const MAX_WAITING: usize = 16_384;
 const JAM: Duration = Duration::from_secs(1);
 /// Completions of one operation that are taken before other tasks get a turn.
 const BATCH: usize = 256;
+/// A drain has this many closes under way at most, and half of `ring_depth` more.
+const MOST_CLOSES: usize = 128;
 
 /// One of the server's own operations, while that goes on.
 type Own = Option<Claim<Arc<Dispatcher>>>;
@@ -72,8 +74,8 @@ impl Listener {
         Ok(listener)
     }
 
-    fn take_connections(&self) -> impl Iterator<Item = Connection> + use<> {
-        mem::take(&mut *lock(&self.accepted)).into_values()
+    fn take_connection(&self) -> Option<Connection> {
+        lock(&self.accepted).pop_first().map(|(_, connection)| connection)
     }
 
     /// Serves until `shutdown` gives the time that draining may take. `spawn` has to run each job.
@@ -114,7 +116,9 @@ impl Drop for Listener {
         // First, so that no more are accepted.
         self.listen = None;
         if self.dispatcher.check().is_ok() {
-            self.take_connections().for_each(|it| _ = self.dispatcher.forget(Op::close(it)));
+            while let Some(connection) = self.take_connection() {
+                _ = self.dispatcher.forget(Op::close(connection));
+            }
         }
     }
 }
@@ -294,18 +298,29 @@ impl Server {
         Poll::Ready(())
     }
 
-    /// Dropping one cuts its connection.
-    fn start_closes(&mut self) -> Vec<Own> {
-        let connections = self.listener.take_connections();
-        let close = |connection| {
+    /// Ready once all connections are closed. Dropping one of the `closes` cuts its connection.
+    fn poll_closes(&mut self, closes: &mut Vec<Own>, waker: &Waker) -> Poll<()> {
+        // Each keeps a slot until its peer's calls are answered, which needs slots too.
+        let most = MOST_CLOSES + self.listener.dispatcher.client.config().ring_depth / 2;
+        let is_over = |own: &mut Own| own.is_none() || poll_own(own, waker).is_ready();
+        // One that fails is gone all the same. Any of them makes way for another.
+        if lock(&self.listener.accepted).is_empty() {
+            while closes.pop_if(is_over).is_some() {}
+        } else {
+            closes.retain_mut(|own| !is_over(own));
+        }
+        while closes.len() < most
+            && let Some(connection) = self.listener.take_connection()
+        {
             let own = self.start(Op::close(connection).timeout(Duration::MAX));
             // The pump has ended, but the client may live on.
             if own.is_none() {
                 _ = self.listener.dispatcher.forget(Op::close(connection));
             }
-            own
-        };
-        connections.map(close).collect()
+            closes.push(own);
+            waker.wake_by_ref();
+        }
+        if closes.is_empty() { Poll::Ready(()) } else { Poll::Pending }
     }
 
     /// For a drain whose reactor has stopped: whether any one-way message is left, which needs none.
@@ -322,23 +337,20 @@ impl Server {
             (client.now().saturating_add(timeout), self.start(Op::sleep(timeout)));
         let (mut alarm, mut has_shed) = (None, false);
         self.listener.listen.iter().for_each(Claim::cancel);
-        let mut closes: Option<Vec<Own>> = None;
+        let mut closes = Vec::new();
         let is_done = poll_fn(|task| {
             let waker = task.waker();
             let is_unlistened = self.poll_unlistened(waker).is_ready();
             let is_idle = self.work(waker, spawn);
             // Closing waits for a receive, so that it has one to deliver the rest to.
-            if is_unlistened && self.intake != Intake::Paused {
-                let closes = closes.get_or_insert_with(|| self.start_closes());
-                // One that fails is gone all the same.
-                while closes.pop_if(|it| it.is_none() || poll_own(it, waker).is_ready()).is_some() {
-                }
-                if closes.is_empty()
-                    && mem::replace(&mut self.intake, Intake::Ended) == Intake::Open
-                {
+            if is_unlistened
+                && self.intake != Intake::Paused
+                && self.poll_closes(&mut closes, waker).is_ready()
+            {
+                if mem::replace(&mut self.intake, Intake::Ended) == Intake::Open {
                     self.receive.iter().for_each(Claim::cancel);
                 }
-                if closes.is_empty() && self.receive.is_none() && is_idle {
+                if self.receive.is_none() && is_idle {
                     return Poll::Ready(true);
                 }
             }
@@ -358,7 +370,10 @@ impl Server {
         let unfinished = self.waiting.len() + self.running.load().by_level.iter().sum::<usize>();
         self.shed(0, ErrorKind::Cancelled);
         // Whatever is still open is cut before the handlers hear of it, and answer.
-        drop((closes, self.start_closes()));
+        drop(closes);
+        while let Some(connection) = self.listener.take_connection() {
+            _ = self.listener.dispatcher.forget(Op::close(connection).timeout(Duration::ZERO));
+        }
         // A client has one at a time, and the next server may be on another ring.
         self.cancels.iter().for_each(Claim::cancel);
         while self.cancels.is_some() {

@@ -60,13 +60,7 @@ impl Side {
         let (producer, queue) = (Producer::new(queue()), Consumer::new(queue()));
         let submissions =
             (producer, SubmissionQueue { queue, ops, left: 0, clock: Clock::default() });
-        Self {
-            endpoint: endpoint.expect("the pool is unused"),
-            state,
-            application,
-            submissions,
-            segment,
-        }
+        Self { endpoint, state, application, submissions, segment }
     }
 
     pub(super) fn pool(&self) -> Span {

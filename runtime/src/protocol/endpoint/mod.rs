@@ -26,7 +26,7 @@ use super::stalls::{Waits, Watchdog};
 use super::state::ClientState;
 use super::writer::FrameWriter;
 use super::{ConnIndex, SessionId};
-use crate::error::{Error, ErrorKind, Reason, Result};
+use crate::error::{ErrorKind, Reason, Result};
 use crate::excess::Measure;
 use crate::layout::{Header, Opcode};
 use crate::level;
@@ -67,14 +67,11 @@ pub(crate) struct Endpoint {
 
 impl Endpoint {
     /// `hello` is the header to greet with, if this side dialled.
-    pub(crate) fn new(state: &mut ClientState, handle: u64, hello: Option<Header>) -> Result<Self> {
-        if !state.rx.open(handle as ConnIndex) {
-            let detail = "every small receive buffer is held; drop some, or raise `small_buffers`";
-            return Err(Error::new(ErrorKind::Exhausted, detail));
-        }
+    pub(crate) fn new(state: &mut ClientState, handle: u64, hello: Option<Header>) -> Self {
+        state.rx.open(handle as ConnIndex);
         let number = state.next_serial().wrapping_mul(0xd134_2543_de82_ef95);
         let (session, own) = (SessionId { handle, number }, state.limits.params);
-        Ok(Self {
+        Self {
             _niche: Niche::Present,
             is_pending: true,
             has_heard: false,
@@ -91,7 +88,7 @@ impl Endpoint {
             timeouts: 0,
             persisting: 0,
             revoke_has_waited: 0,
-        })
+        }
     }
 
     /// The heap that an endpoint takes.

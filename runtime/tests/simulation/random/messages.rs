@@ -53,7 +53,7 @@ impl Run {
             let (destination, sink) = self.destination(at, room)?;
             (op, pending.sink) = (op.destination(destination), Some(sink));
         }
-        let op = self.maybe_placing(op);
+        let op = if pending.sink.is_none() { self.maybe_placing(op) } else { op };
         let kind = Kind::Call { room: pending.sink.as_ref().map(|sink| sink.len) };
         self.post(at, op, pending, kind, len, &[to])
     }
