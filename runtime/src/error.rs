@@ -86,8 +86,8 @@ impl Reason {
             Self::ReplyFailed => return ["the server's reply failed: ", kind.describe()],
             Self::Declined => "the server failed the call; its header may say why",
             Self::NoRoomForReply => {
-                "the reply found no room within `grace`; drop received buffers, give the call a \
-                 destination, or raise `receive_bytes`"
+                "the reply found no room within `grace`; drop received buffers, answer its offer, give the \
+                 call a destination, or raise `receive_bytes`"
             }
             Self::Draining => {
                 "the peer is closing and took no more; send it elsewhere, or connect again"

@@ -2,8 +2,12 @@
 
 use crate::generated::{prototypes, types::*};
 use libc::sockaddr;
+use std::ffi::OsStr;
 use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 use std::fmt;
+use std::mem::MaybeUninit;
+use std::os::unix::ffi::OsStrExt;
+use std::path::PathBuf;
 use std::ptr::NonNull;
 
 /// Why rdma-core could not be opened, in the dynamic loader's words.
@@ -42,6 +46,19 @@ impl SharedObject {
         }
         // SAFETY: an open handle and a valid string.
         NonNull::new(unsafe { libc::dlsym(self.0.as_ptr(), text(name)) }).ok_or_else(loader_error)
+    }
+}
+
+impl Library {
+    /// The file that libibverbs was loaded from, with links followed. Its name ends in the release of rdma-core.
+    pub fn path(&self) -> Option<PathBuf> {
+        let mut found = MaybeUninit::<libc::Dl_info>::uninit();
+        // SAFETY: a result that is not 0 has filled it in, and the library is never closed.
+        let name = unsafe {
+            (libc::dladdr(self.ibv_query_device as *const c_void, found.as_mut_ptr()) != 0)
+                .then(|| CStr::from_ptr(found.assume_init().dli_fname))
+        };
+        std::fs::canonicalize(OsStr::from_bytes(name?.to_bytes())).ok()
     }
 }
 

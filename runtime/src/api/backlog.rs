@@ -92,7 +92,7 @@ pub(super) struct Backlog {
     /// For each tier, a share for each slot that went to an operation before an overdue one.
     passes: [Arc<()>; TIERS],
     last_number: u64,
-    /// How many have had their turn.
+    /// How often the oldest has had its turn.
     pub turns: u64,
     /// The completions of those that have ended here.
     pub failed: VecDeque<Completion>,
@@ -189,7 +189,10 @@ impl Backlog {
         let (&ticket, _) =
             ready.min_by_key(|((tier, number), _)| (Reverse(rank(*tier)), *number))?;
         let pass = passes(ticket).then(|| Arc::clone(&self.passes[ticket.0]));
-        (self.turns, self.moved_at[ticket.0]) = (self.turns + 1, now);
+        // A line that stands still is a stall, however many pass it.
+        let waits = firsts().filter(|(_, it)| it.connection_if(Opcode::Sleep).is_none());
+        let is_oldest = waits.into_iter().all(|(&(_, number), _)| number >= ticket.1);
+        (self.turns, self.moved_at[ticket.0]) = (self.turns + u64::from(is_oldest), now);
         let mut waiting = self.remove(ticket)?;
         waiting.op.extras.pass = pass.filter(|_| !lasts(&waiting.op.entry));
         Some(waiting)

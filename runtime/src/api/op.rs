@@ -124,6 +124,11 @@ impl<'a> Op<'a> {
         Self::new(Opcode::Close, connection)
     }
 
+    /// Starts a close with no deadline, and completes at once. Another close has to follow.
+    pub(crate) fn begin_close(connection: Connection) -> Self {
+        Self::close(connection).with_numbers(1, 0)
+    }
+
     /// Stops the client's listeners, closes all its connections as [`Self::close`] does, and
     /// ends its receives: `Done`. Until its callers say that their calls have ended, every connection
     /// still takes its operations, so that those calls can be passed on.

@@ -63,8 +63,8 @@ pub(super) struct Extras {
     pub pass: Option<Arc<()>>,
     /// Whether the slot is one of those for operations that last.
     pub is_lasting: bool,
-    /// Whether it is an ordinary slot, and its operation one that [piles up](piles_up).
-    pub is_piled: bool,
+    /// The operation's level, if it [piles up](piles_up) and has an ordinary slot.
+    pub piled: Option<u8>,
 }
 
 impl Extras {
@@ -143,7 +143,8 @@ pub(super) struct Slots {
     /// The slots that allocations have, by level.
     allocations: [usize; LEVELS],
     sleeps: usize,
-    piled: usize,
+    /// The ordinary slots that operations which pile up have, by level.
+    piled: [usize; REPLIES + 1],
     /// Whether a fan-out is decided, or the ring has a backlog.
     pub has_news: bool,
     /// A fan-out whose own completion is next.
@@ -251,7 +252,7 @@ impl Slots {
             awaited: 0,
             allocations: [0; LEVELS],
             sleeps: 0,
-            piled: 0,
+            piled: [0; REPLIES + 1],
             has_news: false,
             decided: None,
         }
@@ -282,21 +283,25 @@ impl Slots {
     /// For an operation that is about to take its slot.
     pub(super) fn count(&mut self, entry: &Sqe, extras: &mut Extras) {
         extras.is_lasting = self.has_lasting_slot_for(entry);
-        extras.is_piled = !extras.is_lasting && piles_up(entry);
+        extras.piled = (!extras.is_lasting && piles_up(entry)).then(|| tier(entry, false) as u8);
         self.kept -= usize::from(extras.is_lasting);
-        self.piled += usize::from(extras.is_piled);
+        extras.piled.inspect(|&level| self.piled[usize::from(level)] += 1);
         self.count_of(&extras.role).into_iter().for_each(|count| *count += 1);
     }
 
     /// What only waits must leave slots for the operations that would end its wait, and for all others.
     /// Allocations may have a quarter of the ring, and one slot for each level. Sleeps may have an eighth,
-    /// and end on time without a slot too. What piles up leaves an eighth, or enough for any fan-out.
+    /// and end on time without a slot too. What piles up leaves an eighth, or enough for any fan-out,
+    /// but a deeper level may have half of that.
     pub(super) fn has_had_its_share(&self, tier: usize) -> bool {
         match tier {
             ..ALLOCATIONS => false,
             SLEEPS => 8 * self.sleeps >= self.depth,
             PILED.. => {
-                self.piled >= (self.depth - self.depth.div_ceil(8).min(RESERVED_FOR_LEVEL)).max(1)
+                let left = self.depth.div_ceil(8).min(RESERVED_FOR_LEVEL);
+                let own = if tier == PILED { 1 } else { left.div_ceil(2) };
+                self.piled[rank(tier)] >= own
+                    && self.piled.iter().sum::<usize>() + left >= self.depth
             }
             _ => {
                 self.allocations[rank(tier)] != 0
@@ -364,7 +369,7 @@ impl Slots {
         slot.has_extras = false;
         let extras = mem::take(&mut slot.extras);
         self.kept += usize::from(extras.is_lasting);
-        self.piled -= usize::from(extras.is_piled);
+        extras.piled.inspect(|&level| self.piled[usize::from(level)] -= 1);
         self.count_of(&extras.role).into_iter().for_each(|count| *count -= 1);
         extras.hand_back(out).inspect(|&fan_out| self.release_replica(fan_out));
     }

@@ -8,8 +8,11 @@ use rustix::fs::{self, FallocateFlags, FileType, OFlags, SealFlags, SeekFrom, St
 use rustix::io::Errno;
 use rustix::mm::{MsyncFlags, msync};
 use serde::{Deserialize, Serialize};
+use std::ffi::OsStr;
 use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd};
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -193,6 +196,7 @@ fn examine(buf: &HeapBuf) -> Result<Backing> {
             reached = area.addresses.end;
             backing.is_read_only |= area.rights[1] != b'w';
             backing.is_persistent &= area.rights[3] == b's' && area.is_on_disk();
+            backing.is_unlinked |= area.is_unlinked();
         }
     }
     let readable = reached - start;
@@ -208,6 +212,8 @@ fn examine(buf: &HeapBuf) -> Result<Backing> {
 struct Area<'a> {
     addresses: Range<usize>,
     rights: [u8; 4],
+    /// Its major and minor number, in hexadecimal.
+    device: &'a [u8],
     path: &'a [u8],
 }
 
@@ -218,7 +224,17 @@ impl<'a> Area<'a> {
         let addresses =
             usize::from_str_radix(from, 16).ok()?..usize::from_str_radix(to, 16).ok()?;
         let rights = fields.next()?.try_into().ok()?;
-        Some(Self { addresses, rights, path: fields.nth(3).unwrap_or_default().trim_ascii_start() })
+        let (device, path) = (fields.nth(1)?, fields.nth(1).unwrap_or_default().trim_ascii_start());
+        Some(Self { addresses, rights, device, path })
+    }
+
+    /// A memfd is shown as a removed file too, but not on the device of its folder.
+    fn is_unlinked(&self) -> bool {
+        let path = self.path.strip_suffix(b" (deleted)").map(OsStr::from_bytes).map(Path::new);
+        let Some(folder) = path.and_then(Path::parent) else { return false };
+        let device = |dev| format!("{:02x}:{:02x}", fs::major(dev), fs::minor(dev));
+        fs::stat(folder).is_ok_and(|status| device(status.st_dev).as_bytes() == self.device)
+            && fs::statfs(folder).is_ok_and(|system| is_on_disk(&system))
     }
 
     /// A memfd, shared anonymous memory and a file that was removed all have paths that do not exist.

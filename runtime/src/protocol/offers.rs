@@ -6,6 +6,7 @@ use super::frame::FrameKind;
 use super::inbound::InboundTable;
 use super::list::List;
 use super::ops::OpIndex;
+use super::stalls::Stopwatch;
 use super::state::ClientState;
 use crate::layout::{Cqe, Kind};
 
@@ -17,6 +18,8 @@ pub(super) struct Offers {
     pub shown: List,
     /// How many it has placed or declined.
     pub answered: u32,
+    /// For how long replies have been on offer with none of that.
+    pub neglect: Stopwatch,
 }
 
 impl Offers {

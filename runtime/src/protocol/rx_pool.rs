@@ -188,7 +188,9 @@ impl RxPool {
         let credits = &mut self.credits[usize::from(conn)];
         // It takes no more than it leaves free.
         let borrowed = (credits.window + credits.small_held - credits.deficit).saturating_sub(1);
-        let share = lendable.saturating_sub(borrowed).div_ceil(2);
+        let is_owed_its_own = credits.window == credits.deficit && credits.small_held == 0;
+        let own = u32::from(is_owed_its_own && self.request_promises != 0);
+        let share = lendable.saturating_sub(borrowed).div_ceil(2).max(own);
         let most = if self.contended { fair.min(self.max_window) } else { self.max_window };
         let wanted = wanted.min(most.saturating_sub(credits.window));
         let repaid = credits.deficit.min(share);

@@ -161,6 +161,9 @@ impl Watchdog {
                 format!("received buffers take {all} KiB, {own} KiB of it this peer's share")
             }
             Waiter::Replies => format!("received buffers take {all} KiB"),
+            Waiter::Credits if rx.small_held(session.index()) == 0 => {
+                "the application holds the small bodies of connections that have gone".into()
+            }
             Waiter::Credits => {
                 format!(
                     "the application holds {} of its small bodies",

@@ -87,6 +87,7 @@ impl Commands<'_> {
             Opcode::Connect => return connections.connect(res, env, index),
             Opcode::Accept | Opcode::Reject => return connection?.decide(&mut res.state, index),
             Opcode::Receive => return self.receive(index, handle),
+            Opcode::Close if argument == 1 => connection?.close(res, env, None).map(|()| 0)?,
             Opcode::Close => {
                 return connection?.close(res, env, Some(index)).map(|()| self.start_grace(index));
             }

@@ -12,6 +12,7 @@ cases! {
     message_that_waits_for_room_is_offered_to_a_new_receive,
     short_destination_leaves_the_offer_open,
     offer_ends_with_its_sender,
+    reply_whose_offer_is_ignored_frees_its_servers_buffer,
     offers_of_a_dropped_ring_are_answered,
     place_needs_no_slot_and_finishes_in_a_drain,
     place_is_given_up_in_every_phase if Setup::can_freeze,
@@ -155,6 +156,16 @@ fn short_destination_leaves_the_offer_open(net: &Net) {
         b.run(Op::reply(b.receive().request()).body(b.alloc(len)));
         assert_names(&a.finish(call).result.unwrap_err(), &[len, len - 1]);
     }
+}
+
+fn reply_whose_offer_is_ignored_frees_its_servers_buffer(net: &Net) {
+    let (a, b) = Side::join(net.end_with(|config| config.grace = 10 * MOMENT), net.end());
+    let call = a.submit(a.call().placing());
+    let reply = b.submit(Op::reply(b.receive().request()).body(b.alloc(LARGE)));
+    a.next(call).offer();
+    a.finish(call).failed(ErrorKind::Exhausted, Outcome::Unknown);
+    assert_eq!(b.finish(reply).sent.len(), LARGE);
+    a.ping(&b);
 }
 
 fn offer_ends_with_its_sender(net: &Net) {

@@ -172,7 +172,7 @@ fn peers_are_served_while_all_small_buffers_are_held_for_earlier_ones(net: &Net)
         held.push(server.next(inbox).message());
         client.finish(send).done();
         if round == 10 {
-            held.clear();
+            held.remove(0);
             let large = client.submit(Op::send(to).body(client.alloc(64 * KIB)));
             server.next(inbox).message();
             client.finish(large).done();

@@ -149,11 +149,19 @@ fn the_closes_of_many_busy_peers_leave_slots_for_replies_and_cancels() {
             let serving = tokio::spawn(bound.run(slow, sleep(SECOND)));
             let channels = [(); 480].map(|()| caller.channel_to(&server));
             let calls = channels.each_ref().map(|channel| call_many(channel, 1));
+            sleep(SECOND + SECOND / 2).await;
+            let late = channels.map(|channel| call_many(&channel.with_timeout(SECOND), 1));
             let drained = timeout(4 * SECOND, serving).await.expect("it ends on time").unwrap();
             assert_eq!(drained.is_ok(), is_answered);
             for call in calls {
                 let outcome = timeout(SECOND, call.join_all()).await.expect("it is cut");
                 assert_eq!(outcome[0].is_ok(), is_answered);
+            }
+            for call in late {
+                assert_eq!(
+                    call.join_all().await.remove(0).unwrap_err().outcome(),
+                    Outcome::NotSent
+                );
             }
         });
     }

@@ -8,7 +8,9 @@ use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 use verbring::nonblocking::SharedRing;
 use verbring::sim::World;
-use verbring::{Call, Completion, Config, ErrorKind, Event, MAX_REPLICAS, Op, Reply, Rights};
+use verbring::{
+    Call, Completion, Config, Connection, ErrorKind, Event, MAX_REPLICAS, Op, Reply, Rights,
+};
 
 const BLOCK: usize = 256 << 10;
 
@@ -138,7 +140,16 @@ fn more_channels_than_the_ring_holds_leave_slots_for_the_calls_of_the_others() {
         for channel in &channels {
             failed += usize::from(channel.connect().await.is_err());
         }
-        channels[0].call(b"", None).await.unwrap();
+        for _ in 0..20 {
+            channels[0].call(b"", None).await.unwrap();
+            sleep(100 * MILLISECOND).await;
+        }
+        let expose =
+            Op::expose(Connection::LOCAL, caller.ring.pool().alloc(8).unwrap(), Rights::READ);
+        timeout(SECOND, caller.ring.run(expose.within_level(0)))
+            .await
+            .expect("it has a slot")
+            .unwrap();
         let stalled =
             caller.ring.stats().await.unwrap().reactors.remove(0).clients.remove(0).stalled;
         assert!(failed == 18 && stalled[0].remedy.contains("ring_depth"), "{failed}, {stalled:?}");

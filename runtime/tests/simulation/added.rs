@@ -1,7 +1,7 @@
 //! What the NIC does with each kind of memory that an application adds.
 
 use crate::on;
-use crate::support::{Bytes, Expect, KIB, MIB, Side, anonymous, file_on_disk};
+use crate::support::{Bytes, Expect, KIB, MIB, Side, anonymous, file_on_disk, mapped};
 use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, ftruncate, memfd_create};
 use std::os::fd::{AsFd, OwnedFd};
 use verbring::sim::Profile;
@@ -67,6 +67,10 @@ fn the_nic_never_has_the_pages_of_a_file_on_a_disk() {
     on(Profile::Mlx5, |net| {
         let ((a, b), file) = (net.pair(), file_on_disk(Bytes::new(MIB, 0)));
         assert_eq!(echo(&a, &b, &a.add_file(&file)), [By::Copy, By::Gather]);
+        let (before, unlinked) = (a.objects().registrations, file.into_file());
+        a.add_file(&unlinked);
+        a.add(Op::add_mapping(mapped(&unlinked)));
+        assert_eq!(a.objects().registrations, before);
     });
 }
 

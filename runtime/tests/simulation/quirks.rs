@@ -60,10 +60,15 @@ fn on_iwarp_a_dial_that_is_given_up_never_blocks_the_control_thread() {
         let (listener, before) = (server.listen(), client.objects().queue_pairs);
         let dial = || Op::connect(&listener.address).timeout(SECOND);
         server.freeze();
-        (0..15).for_each(|_| _ = client.fails(dial(), ErrorKind::TimedOut));
+        for _ in 0..3 {
+            [(); 8]
+                .map(|()| client.submit(dial()))
+                .into_iter()
+                .for_each(|it| drop(client.finish(it)));
+        }
         assert_eq!(
             (client.activity().blocking_calls, client.objects().queue_pairs),
-            (0, before + 1)
+            (0, before + 8)
         );
 
         server.thaw();

@@ -68,7 +68,8 @@ async fn read(disk: &Shared, range: &Range<u64>, deadline: Instant) -> Result<Da
     let fetched = repair::fetch(nodes, &nodes.replicas(object), range, &sums, goal).await;
     repair::mend_found(nodes, range, &sums, &fetched).await;
     if fetched.is_good.contains(&false) {
-        return Err(failure(fetched.answered.len() == nodes.copies()));
+        let is_final = fetched.answered.len() == nodes.copies();
+        return Err(if is_final && fetched.has_gaps { Fault::Storage } else { failure(is_final) });
     }
     Ok(fetched.data)
 }

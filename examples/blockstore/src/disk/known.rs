@@ -18,8 +18,8 @@ pub(super) struct Known {
     pub has_listed_all: bool,
     /// Objects with a write that was given up, and may yet reach a node.
     pub abandoned: HashSet<u64>,
-    /// Objects with a write of which no replica has a trace. They stay ragged, so that no flush vouches for it.
-    pub vanished: HashSet<u64>,
+    /// Blocks with a write that no replica has kept. Their objects stay ragged, so that no flush vouches for it.
+    pub vanished: BTreeSet<u64>,
     /// Objects that some replica may not have right.
     pub ragged: BTreeSet<u64>,
 }

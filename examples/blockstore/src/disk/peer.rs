@@ -87,6 +87,13 @@ impl Peer {
         }
     }
 
+    pub(super) fn may_have_lost(&self, object: u64) -> bool {
+        match &self.forgotten {
+            Some(Forgotten::Objects(objects)) => objects.contains(&object),
+            forgotten => forgotten.is_some(),
+        }
+    }
+
     /// The objects that it may have lost writes to, if those are known and it is up.
     pub(super) fn to_restore(&self) -> Option<&BTreeSet<u64>> {
         match &self.forgotten {

@@ -54,6 +54,7 @@ pub(super) async fn settle(Shared { nodes, known, .. }: &Shared, object: u64) ->
     let (mut mended, mut all_mended, mut all_answered) = (0, true, tables.len() == nodes.copies());
     // Whether a later try could mend more.
     let mut may_improve = false;
+    let had_power_cut = nodes.roster.borrow().peers.iter().any(|peer| peer.may_have_lost(object));
     for (range, blocks) in parts(object) {
         let part = Part { nodes, tables: &tables, range, first: blocks.start };
         let (before, sums) = (&before[blocks.clone()], &mut sums[blocks.clone()]);
@@ -66,13 +67,17 @@ pub(super) async fn settle(Shared { nodes, known, .. }: &Shared, object: u64) ->
         };
         let range = part.range;
         let is_lost = |at: &usize| !source.is_good[*at] && flaws.iter().any(|(_, bad)| bad[*at]);
-        let is_tagged = |at: usize| {
-            tables
-                .iter()
-                .any(|it| it.tags[blocks.start + at].is_some_and(|tag| tag.sum == sums[at]))
-        };
-        if tables.len() == nodes.copies() && !(0..sums.len()).filter(is_lost).all(is_tagged) {
-            known.borrow_mut().vanished.insert(object);
+        // Judged now, since a stamp gives every tag the checksum.
+        for (at, block) in (range.start / BLOCK..range.end / BLOCK).enumerate() {
+            let is_tagged =
+                |it: &Table| it.tags[blocks.start + at].is_some_and(|tag| tag.sum == sums[at]);
+            if !is_lost(&at) {
+                known.borrow_mut().vanished.remove(&block);
+            } else if (had_power_cut || tables.len() == nodes.copies())
+                && !tables.iter().any(is_tagged)
+            {
+                known.borrow_mut().vanished.insert(block);
+            }
         }
         if let lost @ 1.. = (0..sums.len()).filter(is_lost).count() {
             match source.answered.len() == nodes.copies() && !source.has_gaps {
@@ -103,8 +108,9 @@ pub(super) async fn settle(Shared { nodes, known, .. }: &Shared, object: u64) ->
     let stamped = if needs_stamp { stamp(nodes, object, &tables, &sums).await } else { Ok(0) };
     let is_stored = stamped.is_ok();
     // A block with no good copy must not keep a node rebuilding for ever, once every tag says what it lacks.
-    let is_hopeless =
-        !may_improve && !known.borrow().vanished.contains(&object) && stamped == Ok(nodes.copies());
+    let blocks = extent(object).start / BLOCK..extent(object).end / BLOCK;
+    let has_vanished = known.borrow().vanished.range(blocks).next().is_some();
+    let is_hopeless = !may_improve && !has_vanished && stamped == Ok(nodes.copies());
 
     let mut known = known.borrow_mut();
     if !is_stored {
@@ -115,7 +121,6 @@ pub(super) async fn settle(Shared { nodes, known, .. }: &Shared, object: u64) ->
     known.set(&extent(object), &sums);
     if all_answered && (all_mended || is_hopeless) && !sums.contains(&UNKNOWN) {
         known.ragged.remove(&object);
-        known.vanished.remove(&object);
     } else {
         known.ragged.insert(object);
     }

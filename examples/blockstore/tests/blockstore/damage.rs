@@ -230,21 +230,27 @@ fn after_a_power_cut_a_flush_waits_only_for_the_writes_that_were_lost() {
 #[test]
 #[ignore = "needs unshare"]
 fn a_flush_fails_if_a_power_cut_has_taken_every_copy_of_a_write() {
-    let (mut cluster, _) = filled(1, 1);
-    let (mut nbd, boot) = (cluster.open("--timeout 3s"), cluster.path("boot"));
-    fs::write(&boot, "another").unwrap();
-    nbd.flush().unwrap();
-    let files = [cluster.file(0, "tags"), cluster.object_file(0, 0)];
-    let flushed = files.clone().map(|file| fs::read(file).unwrap());
-    nbd.write(0, &data(0, 2)).unwrap();
-    cluster.nodes[0] = None;
-    files.iter().zip(flushed).for_each(|(file, bytes)| fs::write(file, bytes).unwrap());
-    let script = r#"mount --bind "$0" /proc/sys/kernel/random/boot_id && exec "$@""#;
-    cluster
-        .restart_node(0, &["unshare", "-Urm", "sh", "-c", script, boot.to_str().unwrap()])
-        .unwrap();
-    cluster.await_log("rebooted");
-    assert_eq!(nbd.flush(), Err(EIO));
+    for copies in [1, 2] {
+        let (mut cluster, _) = filled(copies, copies);
+        let (mut nbd, boot) = (cluster.open("--timeout 3s"), cluster.path("boot"));
+        fs::write(&boot, "another").unwrap();
+        nbd.flush().unwrap();
+        let files =
+            (0..copies).flat_map(|node| [cluster.file(node, "tags"), cluster.object_file(node, 0)]);
+        let flushed = Vec::from_iter(files.map(|file| (fs::read(&file).unwrap(), file)));
+        nbd.write(0, &data(0, 2)).unwrap();
+        cluster.nodes.iter_mut().for_each(|node| *node = None);
+        flushed.into_iter().for_each(|(bytes, file)| fs::write(file, bytes).unwrap());
+        let script = r#"mount --bind "$0" /proc/sys/kernel/random/boot_id && exec "$@""#;
+        for node in 0..copies {
+            let rebooted = ["unshare", "-Urm", "sh", "-c", script, boot.to_str().unwrap()];
+            cluster.restart_node(node, &rebooted).unwrap();
+            cluster.await_log("rebooted");
+            assert_eq!(nbd.flush(), Err(EIO), "{copies} copies, {} back", node + 1);
+        }
+        nbd.write(0, &data(0, 3)).unwrap();
+        eventually("a flush", || nbd.flush().is_ok());
+    }
 }
 
 #[test]

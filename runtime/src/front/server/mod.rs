@@ -34,8 +34,6 @@ const MAX_WAITING: usize = 16_384;
 const JAM: Duration = Duration::from_secs(1);
 /// Completions of one operation that are taken before other tasks get a turn.
 const BATCH: usize = 256;
-/// A drain has this many closes under way at most, and half of `ring_depth` more.
-const MOST_CLOSES: usize = 128;
 
 /// One of the server's own operations, while that goes on.
 type Own = Option<Claim<Arc<Dispatcher>>>;
@@ -298,29 +296,28 @@ impl Server {
         Poll::Ready(())
     }
 
-    /// Ready once all connections are closed. Dropping one of the `closes` cuts its connection.
-    fn poll_closes(&mut self, closes: &mut Vec<Own>, waker: &Waker) -> Poll<()> {
-        // Each keeps a slot until its peer's calls are answered, which needs slots too.
-        let most = MOST_CLOSES + self.listener.dispatcher.client.config().ring_depth / 2;
-        let is_over = |own: &mut Own| own.is_none() || poll_own(own, waker).is_ready();
-        // One that fails is gone all the same. Any of them makes way for another.
-        if lock(&self.listener.accepted).is_empty() {
-            while closes.pop_if(is_over).is_some() {}
-        } else {
-            closes.retain_mut(|own| !is_over(own));
-        }
-        while closes.len() < most
-            && let Some(connection) = self.listener.take_connection()
-        {
-            let own = self.start(Op::close(connection).timeout(Duration::MAX));
+    /// Ready once all connections are closed. They close together, but are awaited one at a time, since
+    /// a `close` keeps its slot until the peer's calls are answered. Dropping it cuts its connection.
+    fn poll_closes(&mut self, close: &mut Option<Own>, waker: &Waker) -> Poll<()> {
+        let close = close.get_or_insert_with(|| {
+            let connections = Vec::from_iter(lock(&self.listener.accepted).values().copied());
+            connections
+                .into_iter()
+                .for_each(|it| _ = self.listener.dispatcher.forget(Op::begin_close(it)));
+            None
+        });
+        loop {
+            if close.is_some() {
+                // One that fails is gone all the same.
+                _ = ready!(poll_own(close, waker));
+            }
+            let Some(connection) = self.listener.take_connection() else { return Poll::Ready(()) };
+            *close = self.start(Op::close(connection).timeout(Duration::MAX));
             // The pump has ended, but the client may live on.
-            if own.is_none() {
+            if close.is_none() {
                 _ = self.listener.dispatcher.forget(Op::close(connection));
             }
-            closes.push(own);
-            waker.wake_by_ref();
         }
-        if closes.is_empty() { Poll::Ready(()) } else { Poll::Pending }
     }
 
     /// For a drain whose reactor has stopped: whether any one-way message is left, which needs none.
@@ -337,7 +334,7 @@ impl Server {
             (client.now().saturating_add(timeout), self.start(Op::sleep(timeout)));
         let (mut alarm, mut has_shed) = (None, false);
         self.listener.listen.iter().for_each(Claim::cancel);
-        let mut closes = Vec::new();
+        let mut close = None;
         let is_done = poll_fn(|task| {
             let waker = task.waker();
             let is_unlistened = self.poll_unlistened(waker).is_ready();
@@ -345,7 +342,7 @@ impl Server {
             // Closing waits for a receive, so that it has one to deliver the rest to.
             if is_unlistened
                 && self.intake != Intake::Paused
-                && self.poll_closes(&mut closes, waker).is_ready()
+                && self.poll_closes(&mut close, waker).is_ready()
             {
                 if mem::replace(&mut self.intake, Intake::Ended) == Intake::Open {
                     self.receive.iter().for_each(Claim::cancel);
@@ -370,7 +367,7 @@ impl Server {
         let unfinished = self.waiting.len() + self.running.load().by_level.iter().sum::<usize>();
         self.shed(0, ErrorKind::Cancelled);
         // Whatever is still open is cut before the handlers hear of it, and answer.
-        drop(closes);
+        drop(close);
         while let Some(connection) = self.listener.take_connection() {
             _ = self.listener.dispatcher.forget(Op::close(connection).timeout(Duration::ZERO));
         }

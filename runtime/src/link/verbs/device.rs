@@ -75,6 +75,8 @@ pub(crate) struct Quirks {
     pub needs_gate: bool,
     /// Longer inline data may be corrupted, whatever inline size it reports.
     pub sound_inline: Option<u32>,
+    /// Binding a window may corrupt the heap, so it counts as having none.
+    pub has_broken_binds: bool,
     /// The library was told to take no locks, and aborts the process if two threads meet in it.
     pub is_single_threaded: bool,
 }

@@ -379,7 +379,8 @@ impl Endpoint {
             fragment_bytes: self.receiver.fetcher.fragment_bytes,
         };
         self.keepalive.tick(&self.handshake, &state.limits, activity, elapsed)?;
-        let has_given_up = self.hurry_revokes(state, elapsed)?;
+        let has_given_up =
+            self.hurry_revokes(state, elapsed)? | self.expire_offers(state, elapsed)?;
         let has_waited = self.drain.tick(elapsed);
         let is_due =
             (self.keepalive.is_due | self.receiver.acks.hasten() | has_given_up | has_waited)

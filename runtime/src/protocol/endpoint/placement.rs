@@ -60,6 +60,22 @@ impl Endpoint {
         Ok(None)
     }
 
+    /// For a tick. A reply holds its server's memory, and so waits for an application that answers no
+    /// offer only as long as for one that makes no room. Returns whether any was given up.
+    pub(super) fn expire_offers(&mut self, state: &mut ClientState, elapsed: u64) -> Result<bool> {
+        let (receiver, table) = (&mut self.receiver, &state.inbound);
+        let replies = || receiver.offers.transfers(table).filter(|&index| table[index].is_reply());
+        let key = replies().next().map(|_| receiver.offers.answered.into());
+        let is_over = receiver.offers.neglect.nanos >= state.limits.grace;
+        let expired = Vec::from_iter(replies().take_while(|_| is_over));
+        receiver.offers.neglect.run(key.filter(|_| !is_over), elapsed);
+        for &index in &expired {
+            let cause = (ErrorKind::Exhausted, Reason::NoRoomForReply);
+            receiver.give_up_for(state, &mut self.sender.outbox, index, cause)?;
+        }
+        Ok(!expired.is_empty())
+    }
+
     /// For an offer that the application will never see.
     pub(crate) fn drop_offer(&mut self, state: &mut ClientState, name: u64) -> Result<()> {
         self.is_pending = true;

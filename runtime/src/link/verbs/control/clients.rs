@@ -79,6 +79,8 @@ impl Control {
         if resources.bulk_path() == BulkPath::Fragments && client.config.bulk == Bulk::Auto {
             let lack = if resources.capabilities.iwarp {
                 "an iWARP READ opens the pool to the peer"
+            } else if resources.capabilities.quirks.has_broken_binds {
+                "its memory windows are unsafe before rdma-core 41, or 39.2"
             } else {
                 "it has no memory windows"
             };

@@ -23,8 +23,9 @@ const REDIALS: u8 = 3;
 /// More for a dial with a secret: one to fetch a challenge, and one if that runs out meanwhile.
 const CHALLENGE_REDIALS: u8 = 2;
 
-/// For how long dials wait for the answer to one that was abandoned. That may never come.
-const AFTER_ABANDONED: u64 = 30_000_000_000;
+/// The unanswered iWARP dials to one address, and how often one more may start, since those may never end.
+const UNANSWERED: usize = 8;
+const ONE_MORE_AFTER: u64 = 30_000_000_000;
 
 /// Parked dials that one poll starts.
 const RESUMED_A_POLL: usize = 16;
@@ -125,7 +126,10 @@ impl Control {
         };
         let (client, ticket, peer) = (Arc::clone(client), *ticket, *peer);
         // Or else a peer that never answers would come to hold every QP index.
-        if self.abandoned.get(&peer).is_some_and(|&(_, last)| self.now < last + AFTER_ABANDONED) {
+        if let Some((dials, last)) = self.unanswered.get(&peer)
+            && dials.len() >= UNANSWERED
+            && self.now < last + ONE_MORE_AFTER
+        {
             self.parked.push_back(ticket);
             return Ok(());
         }
@@ -156,8 +160,14 @@ impl Control {
     fn request(&mut self, endpoint: Endpoint, proposal: Proposal) -> Result<()> {
         self.provider.connect(endpoint, &proposal).map_err(|cause| cm_error("connect", cause))?;
         let place = self.connection(endpoint).place.expect("it has just been given a QP index");
-        self.connection(endpoint).is_unanswered =
-            self.resources(place.resources).capabilities.iwarp;
+        if self.resources(place.resources).capabilities.iwarp {
+            let connection = self.connection(endpoint);
+            connection.is_unanswered = true;
+            let peer = connection.peer;
+            let (dials, last) = self.unanswered.entry(peer).or_default();
+            dials.insert(endpoint);
+            *last = self.now;
+        }
         Ok(())
     }
 

@@ -80,7 +80,7 @@ pub(super) struct Control {
     listeners: BTreeMap<Endpoint, Listener>,
     recheck: Option<Recheck>,
     dials: BTreeMap<Ticket, Dial>,
-    /// Dials with a route, which wait for a challenge, a QP index or the end of an abandoned dial.
+    /// Dials with a route, which wait for a challenge, a QP index or the answers to earlier ones.
     parked: VecDeque<Ticket>,
     challenger: Challenger,
     challenges: Challenges,
@@ -90,11 +90,11 @@ pub(super) struct Control {
     by_qp: BTreeMap<Qp, Endpoint>,
     /// Each with its deadline, which the next poll sets.
     draining: BTreeMap<Endpoint, Option<u64>>,
-    /// Dials that were given up while they were unanswered, by their peers, with the time of the last.
-    abandoned: BTreeMap<SocketAddr, (BTreeSet<Endpoint>, u64)>,
+    /// The dials that are unanswered, by their peers, with the time of the last.
+    unanswered: BTreeMap<SocketAddr, (BTreeSet<Endpoint>, u64)>,
     clients: BTreeMap<u64, ClientDevices>,
     shares: BTreeMap<ResourcesId, DeviceResources>,
-    /// Resources whose `Nic` is gone, and whose queue pairs are gone or abandoned.
+    /// Resources whose `Nic` is gone, and whose queue pairs are gone or unanswered.
     released: Vec<(ResourcesId, DeviceResources)>,
 }
 
@@ -116,7 +116,7 @@ impl Control {
             connections: BTreeMap::new(),
             by_qp: BTreeMap::new(),
             draining: BTreeMap::new(),
-            abandoned: BTreeMap::new(),
+            unanswered: BTreeMap::new(),
             clients: BTreeMap::new(),
             shares: BTreeMap::new(),
             released: Vec::new(),

@@ -92,10 +92,6 @@ impl Control {
             return;
         };
         if connection.is_unanswered {
-            let peer = connection.peer;
-            let (dials, last) = self.abandoned.entry(peer).or_default();
-            dials.insert(endpoint);
-            *last = self.now;
             return;
         }
         connection.phase = Phase::Draining;
@@ -104,24 +100,24 @@ impl Control {
         self.draining.insert(endpoint, None);
     }
 
-    /// For an event that ends a dial, if this is one. One that was abandoned can be stopped now.
+    /// For an event that ends a dial, if this is one. One that was given up can be stopped now.
     pub(super) fn note_answer(&mut self, endpoint: Endpoint) {
         let Some(connection) = self.connections.get_mut(&endpoint) else { return };
-        connection.is_unanswered = false;
-        let (Entry::Occupied(mut dials), Some(place)) =
-            (self.abandoned.entry(connection.peer), connection.place)
+        let (true, Some(place)) = (std::mem::take(&mut connection.is_unanswered), connection.place)
         else {
             return;
         };
-        if !dials.get_mut().0.remove(&endpoint) {
-            return;
+        if let Entry::Occupied(mut dials) = self.unanswered.entry(connection.peer) {
+            dials.get_mut().0.remove(&endpoint);
+            if dials.get().0.is_empty() {
+                dials.remove();
+            }
         }
-        if dials.get().0.is_empty() {
-            dials.remove();
-        }
-        self.stop(endpoint);
-        if !self.shares.contains_key(&place.resources) {
-            self.destroy(endpoint);
+        if connection.ticket.is_none() {
+            self.stop(endpoint);
+            if !self.shares.contains_key(&place.resources) {
+                self.destroy(endpoint);
+            }
         }
     }
 
@@ -193,8 +189,8 @@ impl Control {
     }
 
     pub(super) fn destroy_released(&mut self) {
-        let abandoned = || self.abandoned.values().flat_map(|(dials, _)| dials);
-        let places = || abandoned().filter_map(|it| self.connections[it].place);
+        let dials = || self.unanswered.values().flat_map(|(dials, _)| dials);
+        let places = || dials().filter_map(|it| self.connections[it].place);
         let is_unused = |(id, _): &mut (ResourcesId, _)| places().all(|it| it.resources != *id);
         for (_, resources) in self.released.extract_if(.., is_unused) {
             resources.destroy(&mut *self.provider);
@@ -205,7 +201,8 @@ impl Control {
 impl Drop for Control {
     /// The connector and every `Nic` are gone by now.
     fn drop(&mut self) {
-        for endpoint in Vec::from_iter(self.abandoned.values().flat_map(|(dials, _)| dials.clone()))
+        for endpoint in
+            Vec::from_iter(self.unanswered.values().flat_map(|(dials, _)| dials.clone()))
         {
             self.note_answer(endpoint);
         }

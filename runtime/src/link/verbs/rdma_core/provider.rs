@@ -166,7 +166,9 @@ impl Provider for RdmaCore {
             (context, name_of(library, context), iwarp, (*context).ops.alloc_mw.is_some())
         };
         let type_2 = IBV_DEVICE_MEM_WINDOW_TYPE_2A | IBV_DEVICE_MEM_WINDOW_TYPE_2B;
-        let has_windows = has_windows && limits.device_cap_flags & type_2 != 0;
+        let quirks = quirks::of(&limits, quirks::release_of(library));
+        let has_windows =
+            has_windows && limits.device_cap_flags & type_2 != 0 && !quirks.has_broken_binds;
         let has_srq = quirks::has_sound_srq(&limits);
         let count = |limit: c_int| limit.max(0) as u32;
         let depth = |limit: c_int| limit.clamp(0, u8::MAX.into()) as u8;
@@ -179,7 +181,7 @@ impl Provider for RdmaCore {
             max_srq_entries: if has_srq { count(limits.max_srq_wr) } else { 0 },
             max_windows: if has_windows { count(limits.max_mw) } else { 0 },
             max_elements: count(limits.max_sge),
-            quirks: quirks::of(&limits),
+            quirks,
             reads: ReadDepths {
                 outgoing: depth(limits.max_qp_init_rd_atom),
                 incoming: depth(limits.max_qp_rd_atom),
