@@ -6,6 +6,7 @@ use super::handles::{Connection, Flush, Offer, RegionHandle, Request, Rights};
 use super::memory::{Memory, MemorySlice};
 use super::region::Region;
 use crate::error::{Error, ErrorKind, Reason};
+use crate::layout::close_modes::{BEGIN_CLOSE, CUT};
 use crate::layout::{Opcode, Sqe, sqe_flags};
 use crate::level::{self, DEEPEST_REPLY};
 use crate::memory::{FdKind, HeapBuf};
@@ -126,7 +127,12 @@ impl<'a> Op<'a> {
 
     /// Starts a close with no deadline, and completes at once. Another close has to follow.
     pub(crate) fn begin_close(connection: Connection) -> Self {
-        Self::close(connection).with_numbers(1, 0)
+        Self::close(connection).with_numbers(BEGIN_CLOSE, 0)
+    }
+
+    /// Ends a connection without waiting for anything.
+    pub(crate) fn cut(connection: Connection) -> Self {
+        Self::close(connection).with_numbers(CUT, 0)
     }
 
     /// Stops the client's listeners, closes all its connections as [`Self::close`] does, and

@@ -292,16 +292,15 @@ impl Slots {
     /// What only waits must leave slots for the operations that would end its wait, and for all others.
     /// Allocations may have a quarter of the ring, and one slot for each level. Sleeps may have an eighth,
     /// and end on time without a slot too. What piles up leaves an eighth, or enough for any fan-out,
-    /// but a deeper level may have half of that.
+    /// of which the deeper levels may have half. Every level may have one slot.
     pub(super) fn has_had_its_share(&self, tier: usize) -> bool {
         match tier {
             ..ALLOCATIONS => false,
             SLEEPS => 8 * self.sleeps >= self.depth,
             PILED.. => {
                 let left = self.depth.div_ceil(8).min(RESERVED_FOR_LEVEL);
-                let own = if tier == PILED { 1 } else { left.div_ceil(2) };
-                self.piled[rank(tier)] >= own
-                    && self.piled.iter().sum::<usize>() + left >= self.depth
+                let left = if tier == PILED { left } else { left.div_ceil(2) };
+                self.piled[rank(tier)] != 0 && self.piled.iter().sum::<usize>() + left >= self.depth
             }
             _ => {
                 self.allocations[rank(tier)] != 0

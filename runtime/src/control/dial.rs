@@ -30,6 +30,8 @@ pub(super) struct Dial {
     reached: usize,
     /// `None` while it waits for a name, or for its turn.
     trying: Option<Target>,
+    /// Whether that has only `path_timeout` to answer.
+    is_hasty: bool,
     /// What else the last one reached stands for.
     untried: VecDeque<Target>,
     failures: Vec<Error>,
@@ -42,8 +44,10 @@ impl Dial {
         &self.addresses[self.reached - 1]
     }
 
-    fn is_hasty(&self) -> bool {
-        self.manner == Manner::Opening && self.listed > 1 && self.reached <= self.listed
+    /// Whether the next target has others that are as good, so that a silent one is left until last.
+    fn has_equals(&self) -> bool {
+        let are_paths = self.manner == Manner::Opening && self.listed > 1;
+        self.reached <= self.listed && self.untried.len() > usize::from(!are_paths)
     }
 
     fn route(&self) -> Route {
@@ -66,7 +70,7 @@ impl Dial {
 
     fn failed(&mut self, mut error: Error) {
         let is_again = |it: &Address| it.rank == self.address().rank;
-        if self.is_hasty()
+        if self.is_hasty
             && error.kind() == ErrorKind::TimedOut
             && !self.addresses[self.listed..].iter().any(is_again)
         {
@@ -142,6 +146,7 @@ impl Plane {
             addresses,
             reached: 0,
             trying: None,
+            is_hasty: false,
             untried,
             failures,
             was_denied: false,
@@ -168,8 +173,9 @@ impl Plane {
     fn try_next(&mut self, mut dial: Dial) {
         loop {
             let ticket = self.new_ticket();
+            dial.is_hasty = dial.has_equals();
             let config = &dial.member.params.config;
-            let most = if dial.is_hasty() && !dial.untried.is_empty() {
+            let most = if dial.is_hasty {
                 config.effective_path_timeout()
             } else {
                 config.handshake_timeout
@@ -251,7 +257,7 @@ impl Plane {
         {
             let detail = if let Some(transport) = transport {
                 self.forget(transport, ticket);
-                if self.dials[&ticket].is_hasty() {
+                if self.dials[&ticket].is_hasty {
                     "no answer in time; check the server, or raise `path_timeout`"
                 } else {
                     "no answer in time; check the server, or raise `handshake_timeout`"

@@ -82,6 +82,12 @@ impl Opcode {
 /// Set in a submission's opcode if its header is long. The code for the usual entries then never sees it.
 pub(crate) const LONG_HEADER: u8 = 0x80;
 
+/// The arguments of a close that completes at once.
+pub(crate) mod close_modes {
+    pub(crate) const BEGIN_CLOSE: u64 = 1;
+    pub(crate) const CUT: u64 = 2;
+}
+
 pub(crate) mod sqe_flags {
     /// `body` is a table of extents.
     pub(crate) const BODY_LIST: u8 = 1;

@@ -13,7 +13,8 @@ mod release;
 #[cfg(any(test, fuzzing))]
 pub(crate) use entry::LONG_HEADER;
 pub(crate) use entry::{
-    Cqe, Extent, Kind, LOCAL_CONNECTION, Opcode, Sqe, SqeHead, cqe_flags, rights, sqe_flags,
+    Cqe, Extent, Kind, LOCAL_CONNECTION, Opcode, Sqe, SqeHead, close_modes, cqe_flags, rights,
+    sqe_flags,
 };
 pub use geometry::MAX_PARTS;
 pub(crate) use geometry::{

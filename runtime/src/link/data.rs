@@ -4,6 +4,10 @@ use crate::error::{Error, Result};
 use crate::memory::{Span, Watch};
 use crate::wire::{Progress, Sink, Wire};
 use std::os::fd::BorrowedFd;
+use std::time::{Duration, Instant};
+
+/// The longest that dropping a client waits for its last bytes, such as a goodbye, to get away.
+pub(super) const PARTING: Duration = Duration::from_millis(100);
 
 /// How a reactor learns that a link has something for it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -45,6 +49,11 @@ pub(crate) trait Link: Wire {
 
     /// Whether the fd has to be watched for room too.
     fn awaits_writable(&self) -> bool {
+        false
+    }
+
+    /// Whether closing now would lose what was flushed. A device sees to its own links.
+    fn has_unsent(&self) -> bool {
         false
     }
 
@@ -109,10 +118,25 @@ pub(crate) enum LinkHandle {
 }
 
 impl LinkHandle {
-    /// For when its client's devices are about to be dropped, which closes all of their links.
-    pub(crate) fn close_own(&mut self) {
-        if let Self::Own(link) = self {
-            link.close();
+    /// For when their client's devices are about to be dropped, which closes all of theirs. Closes the
+    /// others, once their last bytes have left or [`PARTING`] has passed.
+    pub(crate) fn part_with<'a>(handles: impl Iterator<Item = &'a mut Self>) {
+        let own = |it: &'a mut Self| if let Self::Own(link) = it { Some(link) } else { None };
+        let (mut links, deadline) =
+            (Vec::from_iter(handles.filter_map(own)), Instant::now() + PARTING);
+        loop {
+            links.retain_mut(|link| {
+                link.flush();
+                let lingers = link.has_unsent() && Instant::now() < deadline;
+                if !lingers {
+                    link.close();
+                }
+                lingers
+            });
+            if links.is_empty() {
+                return;
+            }
+            std::thread::sleep(Duration::from_millis(1));
         }
     }
 

@@ -105,6 +105,8 @@ impl Mapping {
                         ));
                     }
                     None | Some(Ok(()) | Err(Errno::OPNOTSUPP)) => {}
+                    // XFS asks for room before it looks at what the file has.
+                    Some(Err(Errno::NOSPC)) if status.st_blocks as usize * 512 >= len => {}
                     Some(Err(cause)) => {
                         return Err(Error::system(
                             format_args!("allocate the file's {len} bytes"),

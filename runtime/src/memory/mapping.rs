@@ -54,11 +54,15 @@ pub(super) enum Owner {
 }
 
 fn not_mapped(len: usize, cause: io::Error) -> Error {
-    if cause.raw_os_error() != Some(libc::EAGAIN) {
-        return Error::system(format_args!("map {len} bytes"), cause);
-    }
-    let detail = format!("cannot map {len} bytes, which `mlockall` would lock; raise `ulimit -l`");
-    Error::new(ErrorKind::LimitReached, detail)
+    let why = match cause.raw_os_error() {
+        Some(libc::EAGAIN) => ", which `mlockall` would lock; raise `ulimit -l`",
+        Some(libc::EFAULT) => {
+            ", since the kernel would not commit them; free memory, or see `vm.overcommit_memory`"
+        }
+        Some(libc::ENOMEM) => "; free memory, choose a smaller pool, or raise `vm.max_map_count`",
+        _ => return Error::system(format_args!("map {len} bytes"), cause),
+    };
+    Error::new(ErrorKind::LimitReached, format_args!("cannot map {len} bytes{why}"))
 }
 
 impl Mapping {
@@ -186,6 +190,13 @@ impl Mapping {
         let (start, len) = (map.as_mut_ptr(), map.len());
         let owner = Owner::Own { _in_child: ZerosInChild::new(start, len), map };
         Ok(Self::over((start, len), owner, huge_pages))
+    }
+
+    /// Before Linux 5.13, libibverbs lets children inherit whatever it has failed or ceased to register.
+    pub(crate) fn withhold_again(&self) {
+        if let Owner::Own { map, .. } = &*self.owner {
+            _ = map.advise(Advice::DontFork);
+        }
     }
 
     pub(crate) fn lent(buf: HeapBuf) -> Self {

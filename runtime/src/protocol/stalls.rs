@@ -68,7 +68,7 @@ impl Waits<'_> {
             (Waiter::Deliveries, delivery.parked.len, table[delivery.parked.front()?].id, served)
         } else if let Some(first) = offers.shown.front() {
             (Waiter::Deliveries, offers.shown.len, table[first].offer, offers.answered.into())
-        } else if self.is_starving_peer {
+        } else if self.is_starving_peer && delivery.parked.len == 0 {
             (Waiter::Credits, 1, asks.into(), asks.into())
         } else if let Some(first) = outbox.oldest(&state.ops, Queue::ALL_MESSAGES) {
             let count = outbox.count(Queue::ALL_MESSAGES);

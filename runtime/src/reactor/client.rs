@@ -606,7 +606,7 @@ impl Drop for ClientCtx {
     /// Nothing touches the client's buffers by the time that it hears of this.
     fn drop(&mut self) {
         let links = self.connections.iter_mut().flat_map(Connection::links);
-        links.for_each(|link| link.handle.close_own());
+        LinkHandle::part_with(links.map(|link| &mut link.handle));
         self.res.devices.clear();
         self.segment.set_stopped();
         self.rings.iter().for_each(|port| port.doorbell.hang_up());

@@ -7,6 +7,7 @@ use super::listeners::Listeners;
 use super::resources::{Env, Resources};
 use super::waits::Waits;
 use crate::error::{Error, ErrorKind, Reason};
+use crate::layout::close_modes::{BEGIN_CLOSE, CUT};
 use crate::layout::sqe_flags::RECONNECT;
 use crate::layout::{Geometry, HeaderView, Kind, LOCAL_CONNECTION, Opcode};
 use crate::protocol::{ConnIndex, Exposures, Op, OpIndex, OpTable, Refusal, Stage};
@@ -87,7 +88,12 @@ impl Commands<'_> {
             Opcode::Connect => return connections.connect(res, env, index),
             Opcode::Accept | Opcode::Reject => return connection?.decide(&mut res.state, index),
             Opcode::Receive => return self.receive(index, handle),
-            Opcode::Close if argument == 1 => connection?.close(res, env, None).map(|()| 0)?,
+            Opcode::Close if argument == BEGIN_CLOSE => {
+                connection?.close(res, env, None).map(|()| 0)?
+            }
+            Opcode::Close if argument == CUT => {
+                connection.map(|it| it.cut(res, env, None)).map(|()| 0)?
+            }
             Opcode::Close => {
                 return connection?.close(res, env, Some(index)).map(|()| self.start_grace(index));
             }

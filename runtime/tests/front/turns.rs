@@ -152,7 +152,7 @@ fn more_channels_than_the_ring_holds_leave_slots_for_the_calls_of_the_others() {
             .unwrap();
         let stalled =
             caller.ring.stats().await.unwrap().reactors.remove(0).clients.remove(0).stalled;
-        assert!(failed == 18 && stalled[0].remedy.contains("ring_depth"), "{failed}, {stalled:?}");
+        assert!(failed == 14 && stalled[0].remedy.contains("ring_depth"), "{failed}, {stalled:?}");
     });
 }
 

@@ -50,7 +50,8 @@ tests! {
         limits::fds_that_find_no_room_are_blamed_on_the_limit,
         names::listeners_answer_only_where_they_were_told, names::a_listener_follows_its_address,
         names::a_link_local_listener_ends_with_its_interface,
-        names::a_slow_name_delays_only_what_needs_it, names::a_names_second_address_is_a_fallback;
+        names::a_slow_name_delays_only_what_needs_it, names::a_names_second_address_is_a_fallback,
+        names::routes_that_forbid_and_dials_that_meet_themselves_are_failures_that_may_pass;
     Root:
         limits::a_want_of_threads_is_an_error, limits::fds_in_flight_are_blamed_on_the_limit,
         users::strangers_who_show_as_nobody_are_refused, users::a_user_knows_its_rootless_container,

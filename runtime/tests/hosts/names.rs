@@ -3,7 +3,7 @@
 use crate::actor::Order;
 use crate::stage::{Actor, assert_fails, cover, in_each_mode, run};
 use std::collections::BTreeSet;
-use std::net::UdpSocket;
+use std::net::{TcpListener, UdpSocket};
 use std::time::Duration;
 
 const HOSTS: &str =
@@ -129,4 +129,30 @@ pub fn a_names_second_address_is_a_fallback() {
     let is_right = (second.is_empty() && third.contains("(127.0.0.2)"))
         || (third.is_empty() && second.contains("(127.0.0.3)"));
     assert!(is_right, "{notes:?}");
+
+    // One that is silent does not get all of `handshake_timeout`, which is longer than the test may last.
+    for (port, silent, served) in [(4, "127.0.0.2", "127.0.0.3"), (5, "127.0.0.3", "127.0.0.2")] {
+        let _silent = TcpListener::bind((silent, port)).unwrap();
+        server.listen(&format!("tcp://{served}:{port}")).unwrap();
+        client.connect(&format!("tcp://two:{port}")).unwrap();
+    }
+}
+
+pub fn routes_that_forbid_and_dials_that_meet_themselves_are_failures_that_may_pass() {
+    let mut client = Actor::plain("");
+    for kind in ["prohibit", "blackhole"] {
+        run(&format!("ip route replace {kind} 192.0.2.0/24"));
+        assert_fails(client.connect("tcp://192.0.2.1:1"), &["Unreachable", "firewall"]);
+    }
+    std::fs::write("/proc/sys/net/ipv4/ip_local_port_range", "40000 40000").unwrap();
+    assert_fails(client.connect("tcp://127.0.0.1:40000"), &["Refused"]);
+    crate::stage::until(
+        || TcpListener::bind("127.0.0.1:40000"),
+        |bound| {
+            let waits = std::fs::read_to_string("/proc/net/tcp").unwrap().contains(":9C40 06 ");
+            assert!(!waits, "the port is in TIME_WAIT");
+            bound.is_ok()
+        },
+    )
+    .unwrap();
 }

@@ -18,6 +18,21 @@ fn a_reply_waits_for_the_room_that_earlier_ones_are_still_filling() {
 }
 
 #[test]
+fn an_offer_waits_for_the_destination_that_an_earlier_one_is_still_filling() {
+    on_every_profile(|net| {
+        let (a, b) = net.pair_with(|config| config.grace = SECOND);
+        let (calls, body) =
+            ([(); 2].map(|()| a.submit(a.call().placing())), b.alloc(MAX_MESSAGE).share());
+        let requests = calls.map(|_| b.receive().request());
+        [&a, &b].into_iter().for_each(|side| side.inject(Fault::Bandwidth(300 << 10)));
+        requests.into_iter().for_each(|it| _ = b.submit(Op::reply(it).body(body.clone())));
+        for call in calls {
+            a.run(Op::place(a.next(call).offer(), a.alloc(MAX_MESSAGE))).reply(MAX_MESSAGE);
+        }
+    });
+}
+
+#[test]
 fn requests_that_wait_for_a_slow_link_are_no_stall() {
     on_every_profile(|net| {
         let (a, b) = net.pair();
@@ -31,7 +46,8 @@ fn requests_that_wait_for_a_slow_link_are_no_stall() {
 
         [&a, &b].into_iter().for_each(|side| side.inject(Fault::Bandwidth(100 << 10)));
         (0..2).for_each(|_| _ = a.submit(a.send().body(body.clone())));
-        (0..2).for_each(|_| drop(b.receive().message()));
+        (0..40).for_each(|_| _ = a.submit(a.send()));
+        (0..42).for_each(|_| drop(b.receive().message()));
         assert_eq!(b.stats().stalls, 0);
     });
 }

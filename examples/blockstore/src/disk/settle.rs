@@ -71,11 +71,10 @@ pub(super) async fn settle(Shared { nodes, known, .. }: &Shared, object: u64) ->
         for (at, block) in (range.start / BLOCK..range.end / BLOCK).enumerate() {
             let is_tagged =
                 |it: &Table| it.tags[blocks.start + at].is_some_and(|tag| tag.sum == sums[at]);
-            if !is_lost(&at) {
+            let has_all = tables.len() == nodes.copies();
+            if source.is_good[at] || (has_all && sums[at] != UNKNOWN && !is_lost(&at)) {
                 known.borrow_mut().vanished.remove(&block);
-            } else if (had_power_cut || tables.len() == nodes.copies())
-                && !tables.iter().any(is_tagged)
-            {
+            } else if is_lost(&at) && (had_power_cut || has_all) && !tables.iter().any(is_tagged) {
                 known.borrow_mut().vanished.insert(block);
             }
         }

@@ -1,10 +1,13 @@
 //! Space that a node keeps back, so that a disk on a full one can be opened, read and trimmed.
 
-use super::files::{allocate, is_full};
+use super::files::is_full;
 use std::fs::File;
 use std::io;
+use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
+use twox_hash::XxHash3_64;
+use zerocopy::IntoBytes;
 
 const SIZE: u64 = 1 << 20;
 const STEP: u64 = 32 << 10;
@@ -20,8 +23,13 @@ impl Reserve {
 
     /// Takes back as much as there is room for.
     pub(super) fn refill(&self) {
+        // Bytes that do not compress, since `fallocate` sets nothing aside on ZFS or older NFS.
+        let noise = |at: u64| XxHash3_64::oneshot(&at.to_le_bytes());
         self.with_file(|file, len| {
-            (len..SIZE).step_by(STEP as usize).try_for_each(|at| allocate(file, at, STEP))
+            (len..SIZE).step_by(STEP as usize).try_for_each(|at| {
+                let words = Vec::from_iter((at..SIZE.min(at + STEP)).step_by(8).map(noise));
+                file.write_all_at(words.as_bytes(), at)
+            })
         });
     }
 

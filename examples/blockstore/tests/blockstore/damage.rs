@@ -248,6 +248,13 @@ fn a_flush_fails_if_a_power_cut_has_taken_every_copy_of_a_write() {
             cluster.await_log("rebooted");
             assert_eq!(nbd.flush(), Err(EIO), "{copies} copies, {} back", node + 1);
         }
+        if copies == 1 {
+            // A try at repairing that nobody answers must not pass for a success.
+            cluster.nodes[0].as_ref().unwrap().signal(Signal::STOP);
+            std::thread::sleep(std::time::Duration::from_secs(3));
+            cluster.nodes[0].as_ref().unwrap().signal(Signal::CONT);
+            assert_eq!(nbd.flush(), Err(EIO));
+        }
         nbd.write(0, &data(0, 3)).unwrap();
         eventually("a flush", || nbd.flush().is_ok());
     }

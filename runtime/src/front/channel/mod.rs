@@ -113,7 +113,14 @@ impl Channel {
     /// Until when to wait for a connection.
     fn patience(&self, deadline: u64) -> u64 {
         let usual = self.shared.dispatcher.client.config().handshake_timeout;
-        if deadline == NEVER { self.now() + nanos(usual) } else { deadline }
+        // Every entry may be silent for that long.
+        let entries =
+            || self.shared.addresses.split(',').filter(|it| !it.trim().is_empty()).count();
+        if deadline == NEVER {
+            self.now() + nanos(usual) * entries().max(1) as u64
+        } else {
+            deadline
+        }
     }
 
     /// Waits `until` then for a session that is later than `stale`, dialling if nobody is.

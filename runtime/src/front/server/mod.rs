@@ -369,7 +369,7 @@ impl Server {
         // Whatever is still open is cut before the handlers hear of it, and answer.
         drop(close);
         while let Some(connection) = self.listener.take_connection() {
-            _ = self.listener.dispatcher.forget(Op::close(connection).timeout(Duration::ZERO));
+            _ = self.listener.dispatcher.forget(Op::cut(connection));
         }
         // A client has one at a time, and the next server may be on another ring.
         self.cancels.iter().for_each(Claim::cancel);

@@ -173,7 +173,13 @@ impl SocketLink for Shm {
         let room = check_address_space(FOOTPRINT).and_then(|()| Claim::new(FOOTPRINT));
         let _room = room.inspect_err(|_| refuse(Refusal::Memory))?;
         // A hole punched in huge pages could not be filled again, and would raise SIGBUS.
-        let rings = peer.fds.first().and_then(|fd| Mapping::open(fd, FOOTPRINT, true).ok());
+        let rings = match peer.fds.first().map(|fd| Mapping::open(fd, FOOTPRINT, true)) {
+            Some(Err(error)) if error.kind() == ErrorKind::LimitReached => {
+                refuse(Refusal::Memory);
+                return Err(error);
+            }
+            rings => rings.and_then(Result::ok),
+        };
         let rings = rings.filter(|rings| {
             rings.len() == FOOTPRINT && !rings.has_huge_pages() && rings.populate().is_ok()
         });

@@ -86,7 +86,7 @@ impl<D> Handshake<D> {
             match (&mut self.phase, &self.side) {
                 (Phase::Connecting, Side::Dialler(client, _)) => {
                     let connected = sockopt::socket_error(&self.stream.socket).flatten();
-                    connected.map_err(|cause| Error::system("connect", cause))?;
+                    connected.map_err(super::connect_error)?;
                     link.vet(self.stream.socket.as_fd(), client)?;
                     match self.stream.tls {
                         Some(_) => self.phase = Phase::AwaitingTls,

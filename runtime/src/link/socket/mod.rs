@@ -15,11 +15,12 @@ pub(crate) use stream::Stream;
 
 use super::data::LinkHandle;
 use super::setup::{ClientParams, Route, Target};
-use crate::error::{Error, Result};
+use crate::error::{Error, ErrorKind, Result};
 use crate::info::{ConnectionInfo, Transport};
 use crate::sys::ParentFd;
 use crate::sys::interfaces::ScopeWatch;
 use crate::sys::socket_file::SocketFile;
+use rustix::io::Errno;
 use rustix::net;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
@@ -110,4 +111,14 @@ pub(crate) trait SocketLink: Send {
         peer: Greeted,
         client: &ClientParams,
     ) -> Result<(LinkHandle, ConnectionInfo)>;
+}
+
+/// For a connect to another host, where errors that would otherwise be the user's come from routes and filters.
+pub(crate) fn connect_error(cause: Errno) -> Error {
+    use Errno as E;
+    if ![E::ACCESS, E::PERM, E::INVAL, E::HOSTDOWN, E::NETDOWN, E::NONET].contains(&cause) {
+        return Error::system("connect", cause);
+    }
+    let detail = format!("cannot connect: {cause}; check the route, the link and any firewall");
+    Error::new(ErrorKind::Unreachable, detail)
 }

@@ -6,7 +6,7 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::info::{BulkPath, ConnectionInfo, Transport};
 use crate::link::data::LinkHandle;
 use crate::link::setup::{ClientParams, Refusal, Route, Target};
-use crate::link::socket::{ActsFor, Greet, Greeted, Listening, SocketLink, Stream};
+use crate::link::socket::{ActsFor, Greet, Greeted, Listening, SocketLink, Stream, connect_error};
 use crate::sys::ParentFd;
 use crate::sys::interfaces::ScopeWatch;
 use crate::sys::limits::{Claim, check_heap};
@@ -15,6 +15,7 @@ use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, sockopt};
 use std::net::{SocketAddr, SocketAddrV6};
 use std::os::fd::BorrowedFd;
+use std::time::Duration;
 
 pub(crate) struct Tcp;
 
@@ -103,12 +104,22 @@ impl SocketLink for Tcp {
                               interfaces, and `net.ipv4.ip_local_port_range`";
                 Err(Error::new(ErrorKind::Unreachable, detail))
             }
-            Err(cause) => Err(Error::system("connect", cause)),
+            Err(cause) => Err(connect_error(cause)),
         }
     }
 
     fn describe(&self, socket: BorrowedFd<'_>) -> Option<String> {
         Some(format!("tcp://{}", SocketAddr::try_from(net::getpeername(socket).ok()??).ok()?))
+    }
+
+    /// A dial to a port of this host that nobody has may be given that very port, and answer itself.
+    fn vet(&self, socket: BorrowedFd<'_>, _: &ClientParams) -> Result<()> {
+        if net::getsockname(socket).is_ok_and(|own| net::getpeername(socket) == Ok(Some(own))) {
+            // TIME_WAIT would keep the server from its port.
+            _ = sockopt::set_socket_linger(socket, Some(Duration::ZERO));
+            return Err(ErrorKind::Refused.into());
+        }
+        Ok(())
     }
 
     fn open(

@@ -19,7 +19,7 @@ use incoming::Incoming;
 use outgoing::Outgoing;
 use rustix::io::Errno;
 use rustix::net::{self, Shutdown};
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 
 /// For frames in each direction, and so the most that share a system call.
 const STAGING: usize = 64 << 10;
@@ -122,6 +122,14 @@ impl Link for TcpLink {
         self.outgoing.is_blocked()
     }
 
+    /// The kernel drops what it has not sent as soon as the peer writes to a closed socket.
+    fn has_unsent(&self) -> bool {
+        let mut bytes: libc::c_int = 0;
+        // SAFETY: an open socket, and room for the answer.
+        unsafe { libc::ioctl(self.socket.as_fd().as_raw_fd(), libc::SIOCOUTQNSD, &mut bytes) };
+        self.outgoing.failure.is_none() && (bytes != 0 || self.awaits_writable())
+    }
+
     fn close(&mut self) -> Progress {
         self.outgoing.abandon_body();
         _ = net::shutdown(&self.socket, Shutdown::Both);
@@ -190,6 +198,25 @@ mod tests {
         fn body_landed(&mut self, _: Head, _: usize) -> Result<()> {
             unreachable!("the peer sends nothing")
         }
+    }
+
+    #[test]
+    fn bytes_that_only_the_kernel_holds_are_unsent_until_the_peer_has_room() {
+        let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+        let near = std::net::TcpStream::connect(listener.local_addr().unwrap()).unwrap();
+        let mut far = listener.accept().unwrap().0;
+        near.set_nonblocking(true).unwrap();
+        let mut link = TcpLink::new(OwnedFd::from(near).into(), Claim::default(), false);
+        let mut sent = 0;
+        while !link.has_unsent() {
+            link.reserve(8192).unwrap();
+            link.commit(8192);
+            link.flush();
+            sent += 8192;
+        }
+        assert!(!link.awaits_writable());
+        far.read_exact(&mut vec![0; sent]).unwrap();
+        assert!(!link.has_unsent());
     }
 
     /// Otherwise the reactor would go on watching for room, and never sleep.

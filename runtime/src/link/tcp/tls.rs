@@ -120,6 +120,10 @@ impl Link for TlsLink {
         Ok(has_room || has_read || had_early_frames)
     }
 
+    fn has_unsent(&self) -> bool {
+        self.plain.has_unsent()
+    }
+
     fn fd(&self) -> Option<BorrowedFd<'_>> {
         self.plain.fd()
     }

@@ -7,6 +7,7 @@ use crate::layout::Opcode;
 use crate::protocol::frame::FrameKind;
 use crate::protocol::inbound::Target;
 use crate::protocol::ops::NewOp;
+use crate::protocol::stalls::Stopwatch;
 use crate::protocol::state::ClientState;
 
 impl Endpoint {
@@ -65,10 +66,15 @@ impl Endpoint {
     pub(super) fn expire_offers(&mut self, state: &mut ClientState, elapsed: u64) -> Result<bool> {
         let (receiver, table) = (&mut self.receiver, &state.inbound);
         let replies = || receiver.offers.transfers(table).filter(|&index| table[index].is_reply());
-        let key = replies().next().map(|_| receiver.offers.answered.into());
-        let is_over = receiver.offers.neglect.nanos >= state.limits.grace;
+        // The application may be waiting for its destination to come back.
+        let is_landing = |index: u32| matches!(table[index].target, Target::Placed(_));
+        let waits =
+            replies().next().is_some() && !receiver.fetcher.transfers(table).any(is_landing);
+        let mut neglect = receiver.offers.neglect;
+        neglect.run(waits.then_some(receiver.offers.answered.into()), elapsed);
+        let is_over = neglect.nanos >= state.limits.grace;
         let expired = Vec::from_iter(replies().take_while(|_| is_over));
-        receiver.offers.neglect.run(key.filter(|_| !is_over), elapsed);
+        receiver.offers.neglect = if is_over { Stopwatch::default() } else { neglect };
         for &index in &expired {
             let cause = (ErrorKind::Exhausted, Reason::NoRoomForReply);
             receiver.give_up_for(state, &mut self.sender.outbox, index, cause)?;

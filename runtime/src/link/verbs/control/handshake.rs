@@ -126,9 +126,9 @@ impl Control {
         };
         let (client, ticket, peer) = (Arc::clone(client), *ticket, *peer);
         // Or else a peer that never answers would come to hold every QP index.
-        if let Some((dials, last)) = self.unanswered.get(&peer)
+        if let Some((dials, not_before)) = self.unanswered.get(&peer)
             && dials.len() >= UNANSWERED
-            && self.now < last + ONE_MORE_AFTER
+            && self.now < *not_before
         {
             self.parked.push_back(ticket);
             return Ok(());
@@ -164,9 +164,9 @@ impl Control {
             let connection = self.connection(endpoint);
             connection.is_unanswered = true;
             let peer = connection.peer;
-            let (dials, last) = self.unanswered.entry(peer).or_default();
+            let (dials, not_before) = self.unanswered.entry(peer).or_default();
             dials.insert(endpoint);
-            *last = self.now;
+            *not_before = self.now + ONE_MORE_AFTER;
         }
         Ok(())
     }

@@ -90,7 +90,7 @@ pub(super) struct Control {
     by_qp: BTreeMap<Qp, Endpoint>,
     /// Each with its deadline, which the next poll sets.
     draining: BTreeMap<Endpoint, Option<u64>>,
-    /// The dials that are unanswered, by their peers, with the time of the last.
+    /// The dials that are unanswered, by their peers, with the time before which no more than a few may start.
     unanswered: BTreeMap<SocketAddr, (BTreeSet<Endpoint>, u64)>,
     clients: BTreeMap<u64, ClientDevices>,
     shares: BTreeMap<ResourcesId, DeviceResources>,
@@ -156,7 +156,7 @@ impl Control {
         | Event::Failed { endpoint, .. }
         | Event::Disconnected(endpoint) = event
         {
-            self.note_answer(endpoint);
+            self.note_answer(endpoint, !matches!(event, Event::Failed { .. }));
         }
         match event {
             Event::AddressResolved(endpoint) => self.advance(endpoint, Self::resolve_route),

@@ -101,14 +101,16 @@ impl Control {
     }
 
     /// For an event that ends a dial, if this is one. One that was given up can be stopped now.
-    pub(super) fn note_answer(&mut self, endpoint: Endpoint) {
+    pub(super) fn note_answer(&mut self, endpoint: Endpoint, is_from_peer: bool) {
         let Some(connection) = self.connections.get_mut(&endpoint) else { return };
         let (true, Some(place)) = (std::mem::take(&mut connection.is_unanswered), connection.place)
         else {
             return;
         };
         if let Entry::Occupied(mut dials) = self.unanswered.entry(connection.peer) {
-            dials.get_mut().0.remove(&endpoint);
+            let (endpoints, not_before) = dials.get_mut();
+            endpoints.remove(&endpoint);
+            *not_before = if is_from_peer { 0 } else { *not_before };
             if dials.get().0.is_empty() {
                 dials.remove();
             }
@@ -204,7 +206,7 @@ impl Drop for Control {
         for endpoint in
             Vec::from_iter(self.unanswered.values().flat_map(|(dials, _)| dials.clone()))
         {
-            self.note_answer(endpoint);
+            self.note_answer(endpoint, false);
         }
         self.destroy_released();
     }

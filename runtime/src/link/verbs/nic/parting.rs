@@ -2,17 +2,14 @@
 
 use super::{Nic, placed};
 use crate::error::Error;
-use crate::link::data::{Device, DeviceEvents};
+use crate::link::data::{Device, DeviceEvents, PARTING};
 use crate::link::verbs::device::Window;
 use crate::link::verbs::queue_pair::Stage;
 use crate::link::verbs::resources::ResourcesId;
 use crate::memory::Span;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use std::sync::Arc;
-use std::time::{Duration, Instant};
-
-/// The longest that a drop waits for the last packets, such as a goodbye, to be acknowledged.
-const PARTING: Duration = Duration::from_millis(100);
+use std::time::Instant;
 
 /// Keeps a [`Nic`]'s verbs objects and mappings alive.
 pub(in crate::link::verbs) trait Owner: Send {

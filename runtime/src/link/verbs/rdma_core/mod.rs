@@ -15,6 +15,7 @@ use crate::memory::Mapping;
 use crate::sys::{Maker, ParentFd};
 use address::{addresses_of, as_sockaddr};
 use events::Inbox;
+use quirks::Release;
 use rustix::event::{EventfdFlags, epoll, eventfd};
 use rustix::fs::{OFlags, fcntl_getfl, fcntl_setfl};
 use rustix::io::{FdFlags, fcntl_setfd};
@@ -43,6 +44,7 @@ struct OpenDevice {
 /// Its handles are the libraries' pointers.
 pub(super) struct RdmaCore {
     library: &'static Library,
+    release: Option<Release>,
     channel: *mut rdma_event_channel,
     /// The channel's, which holds its ids' ports, and so is kept from forked children.
     channel_fd: ParentFd,
@@ -63,7 +65,7 @@ unsafe impl Send for RdmaCore {}
 
 impl RdmaCore {
     pub(super) fn open() -> crate::Result<Self> {
-        let library = library()?;
+        let &(ref library, release) = library()?;
         // librdmacm keeps each device open for good, and would give a child its parent's context.
         static OPENER: OnceLock<Maker> = OnceLock::new();
         if OPENER.get().is_some_and(|opener| opener.has_forked()) {
@@ -92,6 +94,7 @@ impl RdmaCore {
         };
         let this = Self {
             library,
+            release,
             channel,
             channel_fd,
             ready: Arc::new(ready),
@@ -301,9 +304,15 @@ impl Drop for RdmaCore {
     }
 }
 
-fn library() -> crate::Result<&'static Library> {
-    static LIBRARY: OnceLock<std::result::Result<Library, OpenError>> = OnceLock::new();
-    let opened = LIBRARY.get_or_init(|| Library::open().inspect(protect_from_fork));
+/// The release is read at once, since an upgrade changes the files but not the code that is loaded.
+fn library() -> crate::Result<&'static (Library, Option<Release>)> {
+    type Opened = std::result::Result<(Library, Option<Release>), OpenError>;
+    static LIBRARY: OnceLock<Opened> = OnceLock::new();
+    let opened = LIBRARY.get_or_init(|| {
+        let library = Library::open().inspect(protect_from_fork)?;
+        let release = quirks::release_of(&library);
+        Ok((library, release))
+    });
     opened.as_ref().map_err(|cause| {
         let remedy =
             "install libibverbs1, librdmacm1 and ibverbs-providers, or use shm:// or tcp://";

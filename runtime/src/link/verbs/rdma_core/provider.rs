@@ -61,7 +61,7 @@ impl RdmaCore {
 
 impl RdmaCore {
     fn keep_region(&mut self, raw: *mut ibv_mr, memory: &Arc<Mapping>) -> Result<Registration> {
-        let region = Region(self.keep(raw)?);
+        let region = Region(self.keep(raw).inspect_err(|_| memory.withhold_again())?);
         self.registered.insert(region, Arc::clone(memory));
         // SAFETY: just made.
         Ok(unsafe { Registration { region, local_key: (*raw).lkey, remote_key: (*raw).rkey } })
@@ -166,7 +166,7 @@ impl Provider for RdmaCore {
             (context, name_of(library, context), iwarp, (*context).ops.alloc_mw.is_some())
         };
         let type_2 = IBV_DEVICE_MEM_WINDOW_TYPE_2A | IBV_DEVICE_MEM_WINDOW_TYPE_2B;
-        let quirks = quirks::of(&limits, quirks::release_of(library));
+        let quirks = quirks::of(&limits, self.release);
         let has_windows =
             has_windows && limits.device_cap_flags & type_2 != 0 && !quirks.has_broken_binds;
         let has_srq = quirks::has_sound_srq(&limits);
@@ -299,7 +299,7 @@ impl Provider for RdmaCore {
 
     fn deregister(&mut self, region: Region) {
         self.destroy(region.0, self.library.ibv_dereg_mr);
-        self.registered.remove(&region);
+        self.registered.remove(&region).inspect(|memory| memory.withhold_again());
     }
 
     fn create_window(&mut self, domain: Domain) -> Result<(Window, u32)> {

@@ -14,7 +14,7 @@ const SOFT_ROCE: u32 = 0xff_ffff;
 const FIRST_MLX5_PART: u32 = 0x1011;
 
 /// A release of rdma-core, as major and minor number.
-type Release = (u32, u32);
+pub(super) type Release = (u32, u32);
 
 /// libibverbs is installed as `libibverbs.so.1.14.39.2`, for one.
 pub(super) fn release_of(library: &Library) -> Option<Release> {
