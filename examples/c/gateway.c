@@ -1,7 +1,7 @@
 /* A storage gateway: gateway ADDRESS REPLICA...
  *
- * Worker threads pass each call on to every replica, from the one buffer that it arrived in. Once all
- * have answered, the caller gets the first one's reply if most succeeded. A replica that is lost is
+ * Worker threads pass each call on to every replica, from the one buffer that it arrived in. Once most
+ * have replied, the caller gets the first one's reply. A replica that is lost is
  * logged and dialled again. SIGTERM drains: the calls that have been received are finished, and the
  * rest fail as not sent. Link with -pthread. */
 #define _POSIX_C_SOURCE 200809L
@@ -24,43 +24,35 @@ static void log_line(int priority, const char *line, void *file)
     fprintf(file, "<%d>%s\n", priority, line);
 }
 
+static void keep_first(vr_completion *answer, void *argument)
+{
+    vr_reply **reply = argument;
+    if (!*reply || answer->result < 0)
+        return;
+    memcpy((*reply)->header, answer->header, answer->header_len);
+    (*reply)->header_len = answer->header_len;
+    if (answer->body)
+        must(vr_completion_take_body(answer, &(*reply)->body));
+    *reply = NULL;
+}
+
 /* Runs on a worker. Its calls count as the request's work, and end by its caller's deadline. */
 static const char *replicate(vr_completion *request, vr_reply *reply, void *argument)
 {
     const struct gateway *gateway = argument;
-    vr_op calls[MAX_REPLICAS];
-    vr_completion *answers[MAX_REPLICAS], *first = NULL;
-    vr_buf *body = NULL;
-    size_t succeeded = 0;
+    vr_completion *verdict;
+    vr_op calls;
 
-    if (request->body) {
-        must(vr_completion_take_body(request, &body));
-        must(vr_buf_share(body));
-    }
-    for (size_t each = 0; each < gateway->count; each++) {
-        vr_op_call(&calls[each], gateway->replicas[each]);
-        calls[each].header = request->header;
-        calls[each].header_len = request->header_len;
-        calls[each].timeout_ns = PATIENCE_NS;
-        if (body)
-            must(vr_shared_buf_slice(body, 0, request->body_len, &calls[each].body));
-    }
-    if (body)
-        must(vr_buf_drop(body));
-    must(vr_shared_ring_run_all(gateway->ring, calls, gateway->count, answers));
-
-    for (size_t each = 0; each < gateway->count; each++)
-        if (answers[each]->result == 0 && succeeded++ == 0)
-            first = answers[each];
-    if (first) {
-        memcpy(reply->header, first->header, first->header_len);
-        reply->header_len = first->header_len;
-        if (first->body)
-            must(vr_completion_take_body(first, &reply->body));
-    }
-    for (size_t each = 0; each < gateway->count; each++)
-        must(vr_completion_drop(answers[each]));
-    return 2 * succeeded > gateway->count ? NULL : "too few replicas answered";
+    vr_op_fan_out(&calls, gateway->replicas, gateway->count, gateway->count / 2 + 1);
+    calls.header = request->header;
+    calls.header_len = request->header_len;
+    calls.timeout_ns = PATIENCE_NS;
+    if (request->body)
+        must(vr_completion_take_body(request, &calls.body));
+    must(vr_shared_ring_run_each(gateway->ring, &calls, keep_first, &reply, &verdict));
+    const char *failure = verdict->result < 0 ? "too few replicas answered" : NULL;
+    must(vr_completion_drop(verdict));
+    return failure;
 }
 
 /* Waits for replicas that are not up yet. Each handle stays good through their restarts. */

@@ -116,7 +116,7 @@ pub struct Config {
     pub handshake_timeout: Duration,
     /// How long one path of several may be silent, while another is not, before it is given up:
     /// 20 ms to 10 minutes. The lower of the two ends' holds, and at most a quarter of `grace`.
-    /// Default 1 s.
+    /// It also bounds the first try of each of a name's addresses. Default 1 s.
     pub path_timeout: Duration,
     /// How much memory peers may reach.
     pub bulk: Bulk,

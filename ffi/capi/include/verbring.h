@@ -1140,7 +1140,8 @@ int vr_channel_new_all_paths(const struct vr_shared_ring *ring,
  * yours.
  *
  * The call waits for the connection until its timeout, and then fails with why there is none. With a
- * timeout of 0 only that wait is bounded, by `handshake_timeout_ns`. A call that a draining or lost
+ * timeout of 0 only that wait is bounded, by `handshake_timeout_ns` for each entry of its list.
+ * A call that a draining or lost
  * server never saw goes on the next connection. None is ever sent twice.
  */
 int vr_channel_call(const struct vr_channel *channel,

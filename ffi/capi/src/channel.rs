@@ -56,7 +56,8 @@ pub unsafe extern "C" fn vr_channel_new_all_paths(
 /// yours.
 ///
 /// The call waits for the connection until its timeout, and then fails with why there is none. With a
-/// timeout of 0 only that wait is bounded, by `handshake_timeout_ns`. A call that a draining or lost
+/// timeout of 0 only that wait is bounded, by `handshake_timeout_ns` for each entry of its list.
+/// A call that a draining or lost
 /// server never saw goes on the next connection. None is ever sent twice.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn vr_channel_call(

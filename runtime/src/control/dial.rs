@@ -30,7 +30,7 @@ pub(super) struct Dial {
     reached: usize,
     /// `None` while it waits for a name, or for its turn.
     trying: Option<Target>,
-    /// Whether that has only `path_timeout` to answer.
+    /// Whether that, and those that follow, have only `path_timeout` to answer.
     is_hasty: bool,
     /// What else the last one reached stands for.
     untried: VecDeque<Target>,
@@ -44,10 +44,10 @@ impl Dial {
         &self.addresses[self.reached - 1]
     }
 
-    /// Whether the next target has others that are as good, so that a silent one is left until last.
+    /// Whether the targets have others that are as good, so that a silent one is left until last.
     fn has_equals(&self) -> bool {
         let are_paths = self.manner == Manner::Opening && self.listed > 1;
-        self.reached <= self.listed && self.untried.len() > usize::from(!are_paths)
+        self.reached <= self.listed && (are_paths || self.untried.len() > 1)
     }
 
     fn route(&self) -> Route {
@@ -63,7 +63,10 @@ impl Dial {
     fn found(&mut self, found: &Found) {
         let targets = found.clone().and_then(|found| self.address().targets(&found));
         match targets.and_then(|targets| self.member.may_use(self.address()).map(|()| targets)) {
-            Ok(targets) => self.untried = targets.into(),
+            Ok(targets) => {
+                self.untried = targets.into();
+                self.is_hasty = self.has_equals();
+            }
             Err(error) => self.failed(error),
         }
     }
@@ -173,9 +176,8 @@ impl Plane {
     fn try_next(&mut self, mut dial: Dial) {
         loop {
             let ticket = self.new_ticket();
-            dial.is_hasty = dial.has_equals();
             let config = &dial.member.params.config;
-            let most = if dial.is_hasty {
+            let most = if dial.is_hasty && !dial.untried.is_empty() {
                 config.effective_path_timeout()
             } else {
                 config.handshake_timeout
@@ -195,7 +197,7 @@ impl Plane {
             } else if dial.reached == dial.addresses.len() {
                 return dial.give_up();
             } else {
-                dial.reached += 1;
+                (dial.reached, dial.is_hasty) = (dial.reached + 1, false);
                 if let Some(name) = dial.address().host() {
                     self.lookups.start(ticket, dial.member.params.id, name);
                     return self.keep_dial(ticket, dial);

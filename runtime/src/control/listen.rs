@@ -113,7 +113,18 @@ impl Plane {
         let mut bound = Vec::new();
         let first = Arc::clone(&listener.members[0].0.params);
         let bind = |(address, targets): (&Address, Result<Vec<Target>>)| {
-            let sockets = targets.and_then(|targets| self.bind(address, &targets, &first.config));
+            // A name may stand for an address that the list has too.
+            let is_bound = |target: &Target| {
+                listener.sockets.iter().any(|it| (it.0, &it.2) == (address.transport, target))
+            };
+            let sockets = targets.and_then(|mut targets| {
+                targets.retain(|target| !is_bound(target));
+                if targets.is_empty() {
+                    Ok(Vec::new())
+                } else {
+                    self.bind(address, &targets, &first.config)
+                }
+            });
             for (socket, target) in sockets.map_err(|error| error.about(address))? {
                 listener.sockets.push((address.transport, socket, target.clone()));
                 bound.push(Address::new(address.transport, target).to_string());

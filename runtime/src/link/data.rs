@@ -119,11 +119,10 @@ pub(crate) enum LinkHandle {
 
 impl LinkHandle {
     /// For when their client's devices are about to be dropped, which closes all of theirs. Closes the
-    /// others, once their last bytes have left or [`PARTING`] has passed.
-    pub(crate) fn part_with<'a>(handles: impl Iterator<Item = &'a mut Self>) {
+    /// others, once their last bytes have arrived or [`PARTING`] has passed `since` their goodbyes.
+    pub(crate) fn part_with<'a>(handles: impl Iterator<Item = &'a mut Self>, since: Instant) {
         let own = |it: &'a mut Self| if let Self::Own(link) = it { Some(link) } else { None };
-        let (mut links, deadline) =
-            (Vec::from_iter(handles.filter_map(own)), Instant::now() + PARTING);
+        let (mut links, deadline) = (Vec::from_iter(handles.filter_map(own)), since + PARTING);
         loop {
             links.retain_mut(|link| {
                 link.flush();

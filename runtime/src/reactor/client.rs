@@ -22,6 +22,7 @@ use crate::protocol::{BATCH, ClientState, ConnIndex, Endpoint, OpIndex, Refusal}
 use crate::stats::ClientStats;
 use crate::sys::{Clock, Doorbell, NEVER, nanos};
 use std::sync::Arc;
+use std::time::Instant;
 
 /// Releases other than buffers that are taken in one poll. Buffers are all taken, or the room for what a
 /// poll brings would run out; there can be no more of them than were handed over.
@@ -54,6 +55,8 @@ pub(crate) struct ClientCtx {
     is_draining_rivals: bool,
     /// The client has detached, died or written garbage.
     pub is_finished: bool,
+    /// When it said its goodbyes. Clients that leave together wait for those together.
+    parted_at: Instant,
     segment: Segment,
     /// Its draw on the budget, and the heap buffers that it left in use. Both go last.
     footprint: (usize, Box<dyn Send>),
@@ -88,6 +91,7 @@ impl ClientCtx {
             has_withdrawn: false,
             is_draining_rivals: false,
             is_finished: false,
+            parted_at: Instant::now(),
             res: Resources { state, devices: Vec::new(), member, client: 0 },
             segment,
             footprint,
@@ -149,6 +153,7 @@ impl ClientCtx {
 
     /// Says goodbye where there is room to, and undoes [`Self::register`].
     pub(super) fn unregister(&mut self, env: &mut Env) {
+        self.parted_at = Instant::now();
         for connection in self.connections.iter_mut() {
             connection.say_goodbye(&mut self.res, env);
             connection.live_paths().into_iter().for_each(|(_, paths)| paths.say_bye(&mut self.res));
@@ -606,7 +611,7 @@ impl Drop for ClientCtx {
     /// Nothing touches the client's buffers by the time that it hears of this.
     fn drop(&mut self) {
         let links = self.connections.iter_mut().flat_map(Connection::links);
-        LinkHandle::part_with(links.map(|link| &mut link.handle));
+        LinkHandle::part_with(links.map(|link| &mut link.handle), self.parted_at);
         self.res.devices.clear();
         self.segment.set_stopped();
         self.rings.iter().for_each(|port| port.doorbell.hang_up());

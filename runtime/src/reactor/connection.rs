@@ -478,12 +478,11 @@ impl Connection {
     #[cold]
     pub(super) fn end(&mut self, res: &mut Resources, env: &mut Env, mut error: Error) {
         res.state.schedule.due.push(self.index());
-        let is_parting =
-            self.endpoint.as_ref().is_some_and(|endpoint| endpoint.state() == State::Parting);
+        let is_parting = self.endpoint.as_ref().is_some_and(Endpoint::is_parting);
         match (self.phase, &self.dial) {
             (Phase::Ending, _) => return,
             (Phase::Dialling, Some(dial)) => dial.cancel(res, env),
-            // After a goodbye, hanging up is the answer.
+            // Hanging up is the answer to a goodbye, or saves one.
             _ if is_parting && error.kind() == ErrorKind::PeerLost => {
                 error = ErrorKind::Closed.into()
             }

@@ -550,10 +550,10 @@ impl Reactor {
 impl Drop for Reactor {
     fn drop(&mut self) {
         self.inbox.close();
-        for mut client in self.clients.drain() {
-            if !std::thread::panicking() {
-                client.unregister(&mut self.env);
-            }
+        if !std::thread::panicking() {
+            self.clients.iter_mut().for_each(|(_, client)| client.unregister(&mut self.env));
+        }
+        for client in self.clients.drain() {
             // Here and now, so that its rings hear of it even if the control thread is shared.
             let id = client.id();
             drop(client);

@@ -14,6 +14,7 @@ cases! {
     close_outlives_the_ring_of_a_connect_that_reconnects,
     close_loses_no_message_that_was_done,
     close_delivers_what_a_peer_has_left_behind,
+    close_with_nothing_under_way_succeeds_if_the_peer_dies if crate::support::Setup::can_freeze,
     two_closes_with_no_receive_do_not_wait_for_each_other,
     shutdown_is_not_hurried_by_a_second_answer,
     peer_can_use_a_region_for_a_call_under_way,
@@ -173,6 +174,15 @@ fn close_delivers_what_a_peer_has_left_behind(net: &Net) {
     (0..=256_u16).for_each(|nth| assert_eq!(*slow.next(inbox).message().header, nth.to_le_bytes()));
     b.finish(close).done();
     slow.finish(inbox).disconnected();
+}
+
+fn close_with_nothing_under_way_succeeds_if_the_peer_dies(net: &Net) {
+    let silent = net.freezable_end(|config| config.keepalive = net.setup.shortest_safe_keepalive());
+    let (a, b) = Side::join(net.end(), silent);
+    a.ping(&b);
+    b.freeze();
+    a.run(Op::close(a.connection)).done();
+    b.thaw();
 }
 
 fn two_closes_with_no_receive_do_not_wait_for_each_other(net: &Net) {

@@ -356,7 +356,8 @@ fn a_server_that_cannot_drain_or_is_dropped_still_ends_every_call() {
             error.to_string().contains("in 5s, and cut its connections with 5 requests"),
             "{error}"
         );
-        assert!(calls.join_all().await.iter().all(Result::is_err));
+        let outcomes = calls.join_all().await.into_iter().map(|it| it.unwrap_err().outcome());
+        assert_eq!(outcomes.filter(|&it| it == Outcome::NotSent).count(), 3);
 
         let (serving, started, _gate) = gated(&server, 2).await;
         let calls = call_many(&channel, 5);

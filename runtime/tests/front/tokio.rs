@@ -97,6 +97,8 @@ fn a_client_serves_itself_through_a_ring_that_its_calls_fill() {
         run(threads, async move || {
             let ring = attach(&mode, shallow_config());
             let requests = ring.serve(&address()).await.unwrap();
+            let second = ring.serve(&address()).await.err().expect("the receive is taken");
+            assert!(second.to_string().contains("a client of its own"), "{second}");
             let address = requests.addresses().to_owned();
             tokio::spawn(echo(ring.clone(), requests));
             call_in_bursts(&ring, ring.connect(&address).await.unwrap(), 3000).await;

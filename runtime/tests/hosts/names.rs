@@ -130,6 +130,9 @@ pub fn a_names_second_address_is_a_fallback() {
         || (third.is_empty() && second.contains("(127.0.0.3)"));
     assert!(is_right, "{notes:?}");
 
+    let bound = server.listen("tcp://127.0.0.3:6,tcp://two:6,tcp://127.0.0.2:6").unwrap();
+    assert_eq!(bound, "tcp://127.0.0.3:6,tcp://127.0.0.2:6");
+
     // One that is silent does not get all of `handshake_timeout`, which is longer than the test may last.
     for (port, silent, served) in [(4, "127.0.0.2", "127.0.0.3"), (5, "127.0.0.3", "127.0.0.2")] {
         let _silent = TcpListener::bind((silent, port)).unwrap();

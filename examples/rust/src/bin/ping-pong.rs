@@ -4,7 +4,7 @@
 //! so its receive memory does not grow with their number times their depth. That is the default,
 //! and the code is the same on a link that has no such queue.
 
-use verbring::{Client, Config, Event, Mode, Op, Result, Ring};
+use verbring::{Client, Config, Connection, Event, Mode, Op, Result, Ring};
 
 const ROUNDS: u64 = 100;
 
@@ -37,11 +37,13 @@ fn serve(mut ring: Ring, peers: usize) -> Result<()> {
     ring.submit(Op::receive())?;
     loop {
         let completion = ring.wait()?;
-        match completion.result? {
-            Event::Request(ping) => ring.submit(Op::reply(ping).header(b"pong"))?,
-            Event::Incoming => {
-                let info = ring.client().connection_info(completion.connection)?;
-                sharing += usize::from(info.shared_receive_queue);
+        match completion.result {
+            // Only the listen and the receive have no connection. Any other failure is one peer's.
+            Err(error) if completion.connection == Connection::NONE => return Err(error),
+            Ok(Event::Request(ping)) => ring.submit(Op::reply(ping).header(b"pong"))?,
+            Ok(Event::Incoming) => {
+                let info = ring.client().connection_info(completion.connection);
+                sharing += usize::from(info.is_ok_and(|info| info.shared_receive_queue));
                 accepted += 1;
                 if accepted == peers {
                     println!("{peers} peers, {sharing} of them on the shared receive queue");

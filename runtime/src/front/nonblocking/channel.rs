@@ -36,7 +36,7 @@ impl Channel {
     }
 
     /// The same channel, with a timeout for each operation, its wait for the connection included.
-    /// Without one, only that wait is bounded, by `Config::handshake_timeout`.
+    /// Without one, only that wait is bounded, by `Config::handshake_timeout` for each entry of its list.
     #[must_use = "this channel keeps the timeout that it has"]
     pub fn with_timeout(&self, timeout: impl Into<Option<Duration>>) -> Self {
         let mut clone = self.clone();

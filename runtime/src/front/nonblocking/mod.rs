@@ -35,7 +35,9 @@ pub use streams::{Completions, Requests};
 /// tokio::spawn(async move {
 ///     while let Some(received) = requests.next().await {
 ///         if let Ok(Event::Request(request)) = received.result {
-///             _ = server.run(Op::reply(request).header(b"pong")).await;
+///             // A reply may wait for its caller, who must not hold up the others.
+///             let server = server.clone();
+///             tokio::spawn(async move { server.run(Op::reply(request).header(b"pong")).await });
 ///         }
 ///     }
 /// });

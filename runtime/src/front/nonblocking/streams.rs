@@ -5,6 +5,7 @@ use super::SharedRing;
 use super::pump::{poll_edge, watch};
 use crate::front::dispatcher::{Claim, Dispatcher, duplicate_fd};
 use crate::front::operations::Role;
+use crate::front::server::explain_receive;
 use crate::sys::ParentFd;
 use crate::{Completion, ErrorKind, Event, Op, Result, Ring};
 use futures_core::Stream;
@@ -59,6 +60,8 @@ impl Stream for Completions {
     }
 }
 
+const PROBE: u64 = 1;
+
 /// What a server's peers send: a `Request`, a `Message` or `Disconnected` in each completion. If
 /// the listen or the receive ends, its final completion comes too. Peers are accepted however
 /// slowly the stream is read. Dropping it stops listening and receiving, and closes no connection.
@@ -66,18 +69,27 @@ pub struct Requests {
     /// On the shared ring, so that no request stands before a peer that wants in.
     listen: Option<Claim<Arc<Dispatcher>>>,
     receive: Completions,
+    /// What came from that while it was being started.
+    first: Option<Completion>,
     addresses: String,
 }
 
 impl Requests {
     pub(super) async fn new(shared: &SharedRing, addresses: &str) -> Result<Self> {
         let (dispatcher, role) = (Arc::clone(shared.dispatcher()), Role::Accepts(Arc::default()));
-        let mut listen = Dispatcher::submit(dispatcher, Op::listen(addresses), role)?;
+        let mut listen =
+            Dispatcher::submit(dispatcher, Op::listen(addresses).within_level(u8::MAX), role)?;
         let first = poll_fn(|task| listen.poll_completion(task.waker())).await;
         let Event::Listening(addresses) = first.result? else {
             return Err(ErrorKind::Protocol.into());
         };
-        Ok(Self { listen: Some(listen), receive: shared.stream(Op::receive())?, addresses })
+        // A receive says nothing unless it fails. If it has, that comes before the nop.
+        let mut receive = shared.stream(Op::receive())?;
+        receive.ring.submit(Op::nop().user_data(PROBE))?;
+        match receive.next().await {
+            Some(Completion { result: Err(error), .. }) => Err(explain_receive(error)),
+            first => Ok(Self { listen: Some(listen), receive, first, addresses }),
+        }
     }
 
     /// What it listens on, with any port 0 filled in.
@@ -95,7 +107,13 @@ impl Stream for Requests {
     type Item = Completion;
 
     fn poll_next(mut self: Pin<&mut Self>, task: &mut Context<'_>) -> Poll<Option<Completion>> {
-        let received = self.receive.poll_completion(task);
+        let received = loop {
+            let first = self.first.take().map(|first| Poll::Ready(Some(first)));
+            match first.unwrap_or_else(|| self.receive.poll_completion(task)) {
+                Poll::Ready(Some(done)) if done.user_data == PROBE => {}
+                received => break received,
+            }
+        };
         let (Poll::Pending | Poll::Ready(None), Some(listen)) = (&received, &mut self.listen)
         else {
             return received;

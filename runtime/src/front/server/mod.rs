@@ -43,6 +43,11 @@ fn start(dispatcher: &Arc<Dispatcher>, op: Op<'_>, role: Role) -> Result<Own> {
     Ok(Some(Dispatcher::submit(Arc::clone(dispatcher), op.within_level(u8::MAX), role)?))
 }
 
+pub(super) fn explain_receive(error: Error) -> Error {
+    let taken = "the client has a receive already; give each server a client of its own";
+    if error.kind() == ErrorKind::InvalidInput { Error::new(error.kind(), taken) } else { error }
+}
+
 fn poll_own(own: &mut Own, waker: &Waker) -> Poll<Completion> {
     let Some(claim) = own else { return Poll::Pending };
     let completion = ready!(claim.poll_completion(waker));
@@ -187,10 +192,7 @@ impl Server {
                 Err(error)
                     if error.kind() == ErrorKind::Cancelled && self.intake != Intake::Open => {}
                 Err(error) => {
-                    let taken =
-                        "the client has a receive already; give each server a client of its own";
-                    let is_taken = error.kind() == ErrorKind::InvalidInput;
-                    self.note(if is_taken { Error::new(error.kind(), taken) } else { error });
+                    self.note(explain_receive(error));
                     self.intake = Intake::Ended;
                 }
             }

@@ -122,11 +122,11 @@ impl Link for TcpLink {
         self.outgoing.is_blocked()
     }
 
-    /// The kernel drops what it has not sent as soon as the peer writes to a closed socket.
+    /// The kernel drops what the peer has not acknowledged as soon as the peer writes to a closed socket.
     fn has_unsent(&self) -> bool {
         let mut bytes: libc::c_int = 0;
         // SAFETY: an open socket, and room for the answer.
-        unsafe { libc::ioctl(self.socket.as_fd().as_raw_fd(), libc::SIOCOUTQNSD, &mut bytes) };
+        unsafe { libc::ioctl(self.socket.as_fd().as_raw_fd(), libc::TIOCOUTQ, &mut bytes) };
         self.outgoing.failure.is_none() && (bytes != 0 || self.awaits_writable())
     }
 
@@ -216,7 +216,11 @@ mod tests {
         }
         assert!(!link.awaits_writable());
         far.read_exact(&mut vec![0; sent]).unwrap();
-        assert!(!link.has_unsent());
+        let is_acknowledged = |_| {
+            std::thread::sleep(std::time::Duration::from_millis(10));
+            !link.has_unsent()
+        };
+        assert!((0..3000).any(is_acknowledged));
     }
 
     /// Otherwise the reactor would go on watching for room, and never sleep.

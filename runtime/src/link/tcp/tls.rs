@@ -121,7 +121,7 @@ impl Link for TlsLink {
     }
 
     fn has_unsent(&self) -> bool {
-        self.plain.has_unsent()
+        self.plain.has_unsent() || self.awaits_writable()
     }
 
     fn fd(&self) -> Option<BorrowedFd<'_>> {

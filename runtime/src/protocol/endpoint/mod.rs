@@ -402,6 +402,12 @@ impl Endpoint {
             && (delivery.unanswered() != 0 || (delivery.served != 0 && self.drain.heeds_peer()))
     }
 
+    /// Whether it is closing, and has nothing more of the application's to send or await.
+    pub(crate) fn is_parting(&self) -> bool {
+        let is_done = self.sender.is_idle() && self.initiator.in_flight == 0 && !self.is_serving();
+        self.state() == State::Parting || (self.state() == State::Closing && is_done)
+    }
+
     /// Says goodbye once all that is under way, both ways, has finished.
     pub(crate) fn close(&mut self) {
         if self.state().carries_messages() {
@@ -412,6 +418,11 @@ impl Endpoint {
 
     /// If there is room, and whatever is under way.
     pub(crate) fn say_goodbye(&mut self, state: &mut ClientState, out: &mut FrameWriter<'_>) {
+        // A caller that hears no refusal cannot know that its call is safe to send again.
+        if self.state().carries_messages() {
+            self.receiver.acks.hasten();
+            self.receiver.acks.send(state, out, self.sender.messages);
+        }
         if self.handshake.say_goodbye(&mut state.rx, out) {
             self.keepalive.restart();
             (self.keepalive.has_said_goodbye, self.is_pending) = (true, true);
