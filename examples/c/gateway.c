@@ -73,6 +73,18 @@ static void connect_to_replicas(struct gateway *gateway, char **addresses)
     }
 }
 
+/* A slow replica may not have had all that the others have acknowledged. */
+static void finish_late_calls(const struct gateway *gateway)
+{
+    vr_completion *done;
+    vr_op shutdown;
+    vr_op_shutdown(&shutdown);
+    shutdown.timeout_ns = PATIENCE_NS;
+    must(vr_shared_ring_run(gateway->ring, &shutdown, &done));
+    must_have_succeeded(done);
+    must(vr_completion_drop(done));
+}
+
 static void print_metrics(const vr_client *client)
 {
     static char text[1 << 16];
@@ -110,6 +122,7 @@ int main(int argc, char **argv)
     while (sigtimedwait(&stops, NULL, &(struct timespec){.tv_sec = 1}) < 0)
         must(vr_server_check(server));
     must(vr_server_shutdown(server, PATIENCE_NS));
+    finish_late_calls(&gateway);
     print_metrics(client);
     puts("drained");
     must(vr_shared_ring_drop(gateway.ring));

@@ -55,6 +55,11 @@ pub(super) struct ConnRequest {
     pub due: u64,
 }
 
+/// Whether a failure to bind one of a name's addresses says more than that this host lacks it.
+fn ends_listen(error: &Error) -> bool {
+    matches!(error.kind(), ErrorKind::AddressInUse | ErrorKind::LimitReached)
+}
+
 impl Plane {
     pub(super) fn listen(
         &mut self,
@@ -118,11 +123,10 @@ impl Plane {
                 listener.sockets.iter().any(|it| (it.0, &it.2) == (address.transport, target))
             };
             let sockets = targets.and_then(|mut targets| {
-                targets.retain(|target| !is_bound(target));
-                if targets.is_empty() {
-                    Ok(Vec::new())
-                } else {
-                    self.bind(address, &targets, &first.config)
+                let is_served = targets.extract_if(.., |target| is_bound(target)).count() != 0;
+                match self.bind(address, &targets, &first.config) {
+                    Err(error) if is_served && !ends_listen(&error) => Ok(Vec::new()),
+                    bound => bound,
                 }
             });
             for (socket, target) in sockets.map_err(|error| error.about(address))? {
@@ -177,12 +181,7 @@ impl Plane {
             }
             match self.connector(address.transport)?.listen(ticket, &target, config) {
                 Ok(target) => bound.push((ticket, target)),
-                Err(error)
-                    if matches!(
-                        error.kind(),
-                        ErrorKind::AddressInUse | ErrorKind::LimitReached
-                    ) =>
-                {
+                Err(error) if ends_listen(&error) => {
                     bound.iter().for_each(|&(ticket, _)| self.forget(address.transport, ticket));
                     return Err(error);
                 }

@@ -478,11 +478,12 @@ impl Connection {
     #[cold]
     pub(super) fn end(&mut self, res: &mut Resources, env: &mut Env, mut error: Error) {
         res.state.schedule.due.push(self.index());
-        let is_parting = self.endpoint.as_ref().is_some_and(Endpoint::is_parting);
+        let is_parting =
+            self.endpoint.as_ref().is_some_and(|endpoint| endpoint.state() == State::Parting);
         match (self.phase, &self.dial) {
             (Phase::Ending, _) => return,
             (Phase::Dialling, Some(dial)) => dial.cancel(res, env),
-            // Hanging up is the answer to a goodbye, or saves one.
+            // After a goodbye, hanging up is the answer.
             _ if is_parting && error.kind() == ErrorKind::PeerLost => {
                 error = ErrorKind::Closed.into()
             }

@@ -14,7 +14,7 @@ cases! {
     close_outlives_the_ring_of_a_connect_that_reconnects,
     close_loses_no_message_that_was_done,
     close_delivers_what_a_peer_has_left_behind,
-    close_with_nothing_under_way_succeeds_if_the_peer_dies if crate::support::Setup::can_freeze,
+    close_fails_if_the_peer_never_confirms_what_was_sent if crate::support::Setup::can_freeze,
     two_closes_with_no_receive_do_not_wait_for_each_other,
     shutdown_is_not_hurried_by_a_second_answer,
     peer_can_use_a_region_for_a_call_under_way,
@@ -176,12 +176,13 @@ fn close_delivers_what_a_peer_has_left_behind(net: &Net) {
     slow.finish(inbox).disconnected();
 }
 
-fn close_with_nothing_under_way_succeeds_if_the_peer_dies(net: &Net) {
+fn close_fails_if_the_peer_never_confirms_what_was_sent(net: &Net) {
     let silent = net.freezable_end(|config| config.keepalive = net.setup.shortest_safe_keepalive());
     let (a, b) = Side::join(net.end(), silent);
     a.ping(&b);
     b.freeze();
-    a.run(Op::close(a.connection)).done();
+    a.run(a.send()).done();
+    assert_eq!(a.run(Op::close(a.connection)).result.unwrap_err().kind(), ErrorKind::PeerLost);
     b.thaw();
 }
 

@@ -9,7 +9,7 @@ use tokio::task::{JoinSet, yield_now};
 use verbring::tokio::{Channel, Requests, SharedRing};
 use verbring::{
     Client, Config, Connection, Daemon, DaemonConfig, ErrorKind, Event, Idle, LONGEST_HEADER, Mode,
-    Op, Outcome,
+    Op, Outcome, Stats,
 };
 
 /// With no timers at all.
@@ -104,6 +104,25 @@ fn a_client_serves_itself_through_a_ring_that_its_calls_fill() {
             call_in_bursts(&ring, ring.connect(&address).await.unwrap(), 3000).await;
         });
     }
+}
+
+#[test]
+fn a_call_that_waited_for_a_serve_is_refused_if_that_is_never_read() {
+    run(1, async || {
+        let mut narrow = config();
+        narrow.ring_depth = 1;
+        let (server, caller) = (attach(&Mode::Embedded, narrow), attach(&Mode::Thread, config()));
+        let first = server.serve(&address()).await.unwrap();
+        let to = caller.connect(first.addresses()).await.unwrap();
+        drop(first);
+        let call = tokio::spawn(async move { caller.call(to, b"", None).await });
+        let parked = |stats: Stats| stats.reactors[0].clients[0].connections[0].parked;
+        while parked(server.stats().await.unwrap()) == 0 {
+            yield_now().await;
+        }
+        drop(server.serve(&address()).await.unwrap());
+        assert_eq!(call.await.unwrap().unwrap_err().outcome(), Outcome::NotSent);
+    });
 }
 
 #[test]

@@ -133,6 +133,8 @@ pub fn a_names_second_address_is_a_fallback() {
     let bound = server.listen("tcp://127.0.0.3:6,tcp://two:6,tcp://127.0.0.2:6").unwrap();
     assert_eq!(bound, "tcp://127.0.0.3:6,tcp://127.0.0.2:6");
 
+    server.listen("tcp://127.0.0.1:8,tcp://[::1]:8,tcp://both:8").unwrap();
+
     // One that is silent does not get all of `handshake_timeout`, which is longer than the test may last.
     for (port, silent, served) in [(4, "127.0.0.2", "127.0.0.3"), (5, "127.0.0.3", "127.0.0.2")] {
         let _silent = TcpListener::bind((silent, port)).unwrap();

@@ -3,6 +3,7 @@
 
 use super::SharedRing;
 use super::pump::{poll_edge, watch};
+use crate::error::Reason;
 use crate::front::dispatcher::{Claim, Dispatcher, duplicate_fd};
 use crate::front::operations::Role;
 use crate::front::server::explain_receive;
@@ -85,7 +86,7 @@ impl Requests {
         };
         // A receive says nothing unless it fails. If it has, that comes before the nop.
         let mut receive = shared.stream(Op::receive())?;
-        receive.ring.submit(Op::nop().user_data(PROBE))?;
+        receive.ring.submit(Op::nop().user_data(PROBE).within_level(u8::MAX))?;
         match receive.next().await {
             Some(Completion { result: Err(error), .. }) => Err(explain_receive(error)),
             first => Ok(Self { listen: Some(listen), receive, first, addresses }),
@@ -100,6 +101,16 @@ impl Requests {
     /// The next thing that a peer sent. Dropping this future loses none.
     pub async fn next(&mut self) -> Option<Completion> {
         poll_fn(|task| Pin::new(&mut *self).poll_next(task)).await
+    }
+}
+
+impl Drop for Requests {
+    /// The ring refuses only the calls that it still holds.
+    fn drop(&mut self) {
+        if let Some(Completion { result: Ok(Event::Request(request)), .. }) = self.first {
+            let refusal = Op::refusal(request, ErrorKind::Cancelled, Reason::ReceiveDropped);
+            _ = self.receive.ring.submit(refusal);
+        }
     }
 }
 

@@ -402,12 +402,6 @@ impl Endpoint {
             && (delivery.unanswered() != 0 || (delivery.served != 0 && self.drain.heeds_peer()))
     }
 
-    /// Whether it is closing, and has nothing more of the application's to send or await.
-    pub(crate) fn is_parting(&self) -> bool {
-        let is_done = self.sender.is_idle() && self.initiator.in_flight == 0 && !self.is_serving();
-        self.state() == State::Parting || (self.state() == State::Closing && is_done)
-    }
-
     /// Says goodbye once all that is under way, both ways, has finished.
     pub(crate) fn close(&mut self) {
         if self.state().carries_messages() {
