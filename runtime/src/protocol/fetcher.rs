@@ -8,6 +8,7 @@ use super::fragments::can_be_pushed;
 use super::frame::{FrameKind, violation};
 use super::inbound::{Inbound, InboundTable, Target};
 use super::list::List;
+use super::liveness::Liveness;
 use super::memories::Buffers;
 use super::rx_arena::Want;
 use super::state::ClientState;
@@ -62,6 +63,7 @@ pub(super) struct Fetcher {
     has_discarded: bool,
     /// Whether a transfer was given up, and the link has yet to hear.
     has_abandoned: bool,
+    liveness: Liveness,
     /// Bytes asked for or being read.
     pub in_flight: usize,
     pub direct_bytes: u64,
@@ -85,6 +87,7 @@ impl Fetcher {
             has_invited: false,
             has_discarded: false,
             has_abandoned: false,
+            liveness: Liveness::default(),
             in_flight: 0,
             direct_bytes: 0,
             fragment_bytes: 0,
@@ -127,6 +130,10 @@ impl Fetcher {
         let inbound = &mut state.inbound[index];
         let line = state.rx.arena.line_of(inbound.level(), inbound.is_reply());
         if std::mem::take(&mut inbound.is_fetching) {
+            if let Some(page) = inbound.page() {
+                let (len, due) = (inbound.source.len, &mut state.schedule.due);
+                state.rx.arena.end_landing(self.conn, page, len, due);
+            }
             self.fetching.remove(&mut state.inbound.stage, index);
         } else if !inbound.is_whole() {
             let (table, arena) = (&state.inbound, &state.rx.arena);
@@ -176,6 +183,21 @@ impl Fetcher {
             let line = state.rx.arena.line_of(inbound.level(), inbound.is_reply());
             inbound.page().inspect(|&page| state.rx.arena.note_filling(page, line));
         }
+        let wants_last_room = self.unplaced.len != 0 && state.rx.arena.wants_last_room(self.conn);
+        self.liveness.tick(self.in_flight != 0, wants_last_room);
+        if !self.liveness.may_have_room() {
+            let due = &mut state.schedule.due;
+            state.rx.arena.set_silent(self.conn, self.liveness.is_silent(), due);
+            due.push(self.conn);
+        }
+    }
+
+    /// Pulls a byte of no transfer, which a peer that is alive answers with a `Skip`.
+    fn probe(&mut self, state: &mut ClientState, out: &mut FrameWriter<'_>) {
+        if out.send(&mut state.rx, FrameKind::Pull, 0, &[0, 1]) {
+            self.asked.push_back(Asked { inbound: None, left: 1 });
+            self.in_flight += 1;
+        }
     }
 
     pub(super) fn send_invitation(&mut self, state: &mut ClientState, out: &mut FrameWriter<'_>) {
@@ -208,6 +230,9 @@ impl Fetcher {
                 return Ok(Some(Outcome::Hopeless(index)));
             }
             let Some(first) = has_room.then(|| self.oldest_open(&state.inbound)).flatten() else {
+                if self.in_flight == 0 && !self.liveness.may_have_room() {
+                    self.probe(state, out);
+                }
                 break;
             };
             let index = self.short_before(&state.inbound).unwrap_or(first);
@@ -271,7 +296,8 @@ impl Fetcher {
         has_room: bool,
         mut pushed: Option<u32>,
     ) -> Option<u32> {
-        let mut next = Some(self.unplaced.front()?);
+        state.rx.arena.set_silent(self.conn, self.liveness.is_silent(), &mut state.schedule.due);
+        let mut next = Some(self.unplaced.front().filter(|_| self.liveness.may_have_room())?);
         // One is needed once no older one is left to ask for. Later ones that bring their own buffers
         // may never run out.
         let oldest = self.oldest_open(&state.inbound).map(|index| self.age(&state.inbound[index]));
@@ -302,6 +328,7 @@ impl Fetcher {
                     state.inbound[index].target = Target::Pages(page);
                     self.unplaced.remove(&mut state.inbound.stage, index);
                     self.file(&mut state.inbound, index);
+                    self.liveness.on_room();
                     (wants_one, self.placed) = (false, self.placed.wrapping_add(1));
                     if pushed.is_some()
                         || (0..LEVELS).any(|line| state.rx.arena.is_in_line(self.conn, line))
@@ -381,7 +408,7 @@ impl Fetcher {
         len: usize,
     ) -> bool {
         self.direct_bytes += len as u64;
-        self.in_flight -= len;
+        self.count_answered(len);
         table[index].reading -= 1;
         table[index].land(len)
     }
@@ -404,15 +431,20 @@ impl Fetcher {
             self.asked.pop_front();
         }
         self.fragment_bytes += len as u64;
-        self.in_flight -= len;
+        self.count_answered(len);
         inbound.filter(|&index| table[index].land(len))
     }
 
     /// The rest of the oldest pull will not come. Returns the transfer that is to be given up.
     pub(super) fn skip(&mut self) -> Result<Option<u32>> {
         let asked = self.asked.pop_front().ok_or_else(|| violation("a skip of nothing"))?;
-        self.in_flight -= asked.left as usize;
+        self.count_answered(asked.left as usize);
         Ok(asked.inbound)
+    }
+
+    fn count_answered(&mut self, len: usize) {
+        self.in_flight -= len;
+        self.liveness.on_answer();
     }
 }
 

@@ -11,6 +11,7 @@
 //! | `Outbox`, `backlog` | The operations that wait for the link or the peer, and their turns |
 //! | `Sender`, `FragmentServer` | Messages out, and the bodies that the peer asks for |
 //! | `Receiver` | Messages in, through a `Fetcher` if they are large, to a `Delivery` |
+//! | `RxPool`, `RxArena`, `Liveness` | Room for what comes in, and who may have it |
 //! | `Offers` | Large messages that wait for the application to say where they go |
 //! | `Exposures`, `Initiator` | This side's regions, and operations on the peer's |
 
@@ -31,6 +32,7 @@ mod inbound;
 mod keepalive;
 mod lender;
 mod list;
+mod liveness;
 mod lookup;
 mod memories;
 mod offers;

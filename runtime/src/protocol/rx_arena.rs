@@ -32,6 +32,9 @@ struct Holder {
     /// While it waits: the fewest pages that it asked for, and whether its share is no obstacle.
     least: u32,
     is_entitled: bool,
+    /// The pages of its bodies that are not whole yet, and whether its peer has stopped sending them.
+    landing: u32,
+    is_silent: bool,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -49,6 +52,10 @@ pub(super) struct RxArena {
     general: Pages,
     size: u32,
     free: u32,
+    /// The pages of bodies that are not whole yet: from peers that are sending, and from silent ones.
+    landing: [u32; 2],
+    /// Whether the first in the first line waits for those to land.
+    first_awaits_landings: bool,
     /// In the order of their levels, from 1 on; or just the one for replies.
     reserves: Box<[Pages]>,
     holders: Box<[Holder]>,
@@ -74,6 +81,8 @@ impl RxArena {
             general: Pages::new(start, size),
             size: (size / PAGE) as u32,
             free: (size / PAGE) as u32,
+            landing: [0; 2],
+            first_awaits_landings: false,
             reserves: (0..geometry.receive_reserves).map(reserve).collect(),
             holders: vec![Holder::default(); geometry.connections].into(),
             lines: [geometry.connections; LEVELS].map(ReadyQueue::new),
@@ -111,6 +120,22 @@ impl RxArena {
         self.free.saturating_sub(pages) >= (holder.pages + pages).max(self.size / 4)
     }
 
+    /// The most pages that may begin to land now. A body keeps its room if its peer falls silent, since a
+    /// NIC may still write there. So the bodies that are landing leave a quarter for the peers that live.
+    fn landing_room(&self, is_first: bool) -> u32 {
+        let [sending, silent] = self.landing;
+        let ahead = self.lines[0].front().filter(|_| self.first_awaits_landings && !is_first);
+        let taken = sending + ahead.map_or(0, |first| self.holders[usize::from(first)].claim);
+        let usable = self.size - silent;
+        if taken == 0 { usable } else { (usable - usable / 4).saturating_sub(taken) }
+    }
+
+    /// Whether the connection waits for that quarter, or may be given it.
+    pub(super) fn wants_last_room(&self, conn: ConnIndex) -> bool {
+        let least = self.holders[usize::from(conn)].least;
+        self.waiting.contains(conn) && (self.landing[1] != 0 || least > self.landing_room(false))
+    }
+
     /// Returns the first page. On `None`, the connection is served again when it is worth another try.
     pub(super) fn take(&mut self, want: Want, due: &mut ReadyQueue) -> Option<u32> {
         let Want { conn, line, is_reply, is_first, .. } = want;
@@ -124,12 +149,17 @@ impl RxArena {
             self.holders[usize::from(conn)].claim = pages;
         }
         let is_next = is_first && self.lines[line].front() == Some(conn);
-        let ahead = self.lines[0].front().filter(|_| !(is_next && line == 0));
+        let heads_line = is_next && line == 0;
+        let ahead = self.lines[0].front().filter(|_| !heads_line);
         let kept = ahead.map_or(0, |first| self.holders[usize::from(first)].claim);
         // A search of a full arena would read all of its bitmap.
-        let searched = (pages <= self.free
-            && (is_entitled || self.is_within_share(&holder, pages)))
-        .then(|| self.general.take_under(pages as usize, (self.size - kept) as usize));
+        let may_fit = pages <= self.free && (is_entitled || self.is_within_share(&holder, pages));
+        let may_land = pages <= self.landing_room(heads_line);
+        if heads_line {
+            self.hold_landings_back(may_fit && !may_land && self.landing[0] != 0, due);
+        }
+        let searched = (may_fit && may_land)
+            .then(|| self.general.take_under(pages as usize, (self.size - kept) as usize));
         if searched == Some(None) {
             self.too_long = self.too_long.min(pages);
         }
@@ -142,6 +172,8 @@ impl RxArena {
         let holder = &mut self.holders[usize::from(conn)];
         if general.is_some() {
             self.free -= pages;
+            holder.landing += pages;
+            self.landing[usize::from(holder.is_silent)] += pages;
             holder.pages += if is_reply { 0 } else { pages };
             holder.requests[kind] += u32::from(!is_reply);
         }
@@ -169,9 +201,49 @@ impl RxArena {
         if self.lines[line].remove(conn) && was_next {
             self.lines[line].front().inspect(|&next| due.push(next));
             if line == 0 {
+                self.first_awaits_landings = false;
                 self.try_all(due);
             }
         }
+    }
+
+    /// For the first in line, which smaller bodies would otherwise starve.
+    fn hold_landings_back(&mut self, holds: bool, due: &mut ReadyQueue) {
+        if std::mem::replace(&mut self.first_awaits_landings, holds) && !holds {
+            self.try_all(due);
+        }
+    }
+
+    /// Nothing more will be written to the `len` bytes at `page`, which may be any buffer's.
+    pub(super) fn end_landing(
+        &mut self,
+        conn: ConnIndex,
+        page: u32,
+        len: usize,
+        due: &mut ReadyQueue,
+    ) {
+        if self.general.contains(page as usize) {
+            let (holder, pages) = (&mut self.holders[usize::from(conn)], len.div_ceil(PAGE) as u32);
+            holder.landing -= pages;
+            self.landing[usize::from(holder.is_silent)] -= pages;
+            self.try_firsts_and_all(due);
+        }
+    }
+
+    /// A silent peer keeps what it has, and waits for nothing.
+    pub(super) fn set_silent(&mut self, conn: ConnIndex, is_silent: bool, due: &mut ReadyQueue) {
+        let holder = &mut self.holders[usize::from(conn)];
+        if std::mem::replace(&mut holder.is_silent, is_silent) != is_silent {
+            self.landing[usize::from(!is_silent)] -= holder.landing;
+            self.landing[usize::from(is_silent)] += holder.landing;
+            (0..LEVELS).for_each(|line| self.leave_line(conn, line, due));
+            self.try_firsts_and_all(due);
+        }
+    }
+
+    fn try_firsts_and_all(&mut self, due: &mut ReadyQueue) {
+        self.lines.iter().filter_map(ReadyQueue::front).for_each(|first| due.push(first));
+        self.try_all(due);
     }
 
     fn try_all(&mut self, due: &mut ReadyQueue) {
@@ -212,7 +284,7 @@ impl RxArena {
         while !self.untried.is_empty() {
             let conn = self.waiting.get(self.untried.start)?;
             let holder = &self.holders[usize::from(conn)];
-            if holder.least <= self.free.min(self.too_long - 1)
+            if holder.least <= self.free.min(self.too_long - 1).min(self.landing_room(false))
                 && (holder.is_entitled || self.is_within_share(holder, holder.least))
             {
                 self.waiting.remove_at(self.untried.start);
@@ -267,6 +339,7 @@ impl RxArena {
     #[cfg(any(test, fuzzing))]
     pub(super) fn is_all_home(&self) -> bool {
         let in_use: usize = self.reserves.iter().chain([&self.general]).map(Pages::in_use).sum();
-        in_use == 0 && self.free == self.size && self.lines.iter().all(ReadyQueue::is_empty)
+        (in_use, self.free, self.landing) == (0, self.size, [0; 2])
+            && self.lines.iter().all(ReadyQueue::is_empty)
     }
 }

@@ -1,11 +1,12 @@
 //! Who gets room when it is short, and what is said of those that get none.
 
-use crate::support::{End, Expect, KIB, MAX_MESSAGE, MIB, MOMENT, Net, PAGE};
+use crate::support::{Bytes, End, Expect, KIB, MAX_MESSAGE, MIB, MOMENT, Net, PAGE};
 use std::time::Duration;
 use verbring::{Config, Connection, ErrorKind, Op, Outcome, Stall, Waiter};
 
 cases! {
     stalled_peers_leave_room_for_one_more,
+    peers_that_fall_silent_in_mid_message_leave_room_for_the_others if |setup| setup.can_freeze() && !setup.all_paths,
     busy_connections_come_to_equal_shares_of_credit,
     small_calls_pass_large_ones_that_wait,
     large_message_is_not_starved_by_small_ones,
@@ -35,6 +36,38 @@ fn stalled_peers_leave_room_for_one_more(net: &Net) {
         client.finish(call).reply(0);
         (0..5 * count).for_each(|_| drop(server.next(hoard).message()));
     }
+}
+
+fn peers_that_fall_silent_in_mid_message_leave_room_for_the_others(net: &Net) {
+    let server = net.end_with(|config| config.receive_bytes = MAX_MESSAGE + 4 * MIB);
+    let (silent, healthy, listener) = (net.freezable_end(|_| ()), net.end(), server.listen());
+    let connections = [(); 7].map(|()| silent.connect(&server, &listener).0);
+    let (to, from) = healthy.connect(&server, &listener);
+    let (inbox, others) =
+        (server.start_receive(Op::receive_from(from)), server.start_receive(Op::receive()));
+    let (bytes, mut arrived) = (Bytes::new(MAX_MESSAGE, 7), 0);
+    let mut take_others = || {
+        while let Some(message) = server.try_next(others) {
+            message.message().carrying(bytes);
+            arrived += 1;
+        }
+        arrived
+    };
+    let body = silent.buf(bytes).share();
+    silent.freeze();
+    let sends = connections.map(|to| silent.submit(Op::send(to).body(body.clone())));
+    silent.step();
+    net.pass(MOMENT);
+    let body = healthy.buf(bytes).share();
+    for _ in 0..4 {
+        let send = healthy.submit(Op::send(to).body(body.clone()));
+        net.until_completed(|| (take_others(), server.has(inbox)).1);
+        server.next(inbox).message().carrying(bytes);
+        healthy.finish(send).done();
+    }
+    silent.thaw();
+    net.until_completed(|| take_others() == sends.len());
+    sends.into_iter().for_each(|send| drop(silent.finish(send).done()));
 }
 
 fn busy_connections_come_to_equal_shares_of_credit(net: &Net) {

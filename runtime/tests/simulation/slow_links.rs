@@ -1,6 +1,6 @@
 //! Transfers that take longer than `grace`, between peers that are both healthy.
 
-use crate::support::{Bytes, Expect, MAX_MESSAGE, Side};
+use crate::support::{Bytes, Expect, KIB, MAX_MESSAGE, MIB, Side};
 use crate::{SECOND, on_every_profile};
 use verbring::sim::Fault;
 use verbring::{Bulk, Config, ErrorKind, Op, Outcome, Rights};
@@ -49,6 +49,52 @@ fn requests_that_wait_for_a_slow_link_are_no_stall() {
         (0..40).for_each(|_| _ = a.submit(a.send()));
         (0..42).for_each(|_| drop(b.receive().message()));
         assert_eq!(b.stats().stalls, 0);
+    });
+}
+
+#[test]
+fn bodies_that_a_nic_has_stopped_filling_leave_room_for_the_others() {
+    on_every_profile(|net| {
+        let patient = |config: &mut Config| config.ack_timeout = 24;
+        let server = net.end_with(|config| {
+            patient(config);
+            config.receive_bytes = MAX_MESSAGE + 4 * MIB;
+        });
+        let (cut_off, listener) = (net.end_with(patient), server.listen());
+        let connections = [(); 7].map(|()| cut_off.connect(&server, &listener).0);
+        let (healthy, server) = Side::join(net.end(), server);
+        cut_off.inject(Fault::Bandwidth(16 << 20));
+        let body = cut_off.alloc(MAX_MESSAGE).share();
+        connections.into_iter().for_each(|to| _ = cut_off.submit(Op::send(to).body(body.clone())));
+        net.pass(SECOND / 20);
+        cut_off.inject(Fault::LinkDown);
+        let start = net.now();
+        (0..20).for_each(|_| healthy.exchange(&server, MAX_MESSAGE, 0));
+        assert!(net.now() - start < SECOND * 6 / 10, "{:?}", net.now() - start);
+        cut_off.inject(Fault::LinkUp);
+        connections.into_iter().for_each(|_| drop(server.receive().message()));
+    });
+}
+
+#[test]
+fn a_long_body_is_not_starved_by_short_ones_that_are_always_landing() {
+    on_every_profile(|net| {
+        let server = net.end_with(|config| config.receive_bytes = MAX_MESSAGE + 1536 * KIB);
+        let (busy, listener) = (net.end(), server.listen());
+        let connections = [(); 7].map(|()| busy.connect(&server, &listener));
+        let (other, server) = Side::join(net.end(), server);
+        busy.inject(Fault::Bandwidth(16 << 20));
+        let body = busy.alloc(64 * KIB).share();
+        let send = |to| _ = busy.submit(Op::send(to).body(body.clone()));
+        connections.into_iter().cycle().take(28).for_each(|(to, _)| send(to));
+        net.pass(SECOND / 100);
+        other.submit(other.send().body(other.alloc(MAX_MESSAGE)));
+        let has_come = (0..100).any(|_| {
+            let from = server.receive().connection;
+            connections.iter().find(|it| it.1 == from).map(|it| send(it.0)).is_none()
+        });
+        assert!(has_come);
+        (0..28).for_each(|_| drop(server.receive().message()));
     });
 }
 
