@@ -170,7 +170,7 @@ impl Shared {
     }
 
     pub(super) fn warn_of_copies(&self) {
-        self.copies_warning.call_once(|| {
+        self.copies_warning.call_once_force(|_| {
             tracing::warn!(
                 "the daemon cannot reach the application's own memory, so that is copied through the pool; \
                  allocate from the pool, add a memfd, or see the daemon's `--trust-files`"

@@ -135,7 +135,7 @@ impl Dispatcher {
         let (label, to_cancel) = op.labels();
         let op = match to_cancel {
             Some(label) if !self.maker.has_forked() => self.aim_cancel(op, label),
-            _ => op,
+            _ => op.charged_to(Scope::charge),
         };
         let keep_label = |operation: &mut Operation, ours| operation.label = Some([label, ours]);
         let user_data = Some(self.push_and(|| op, flushes, None, keep_label)?);
@@ -474,13 +474,15 @@ impl<D: Deref<Target = Dispatcher>> Claim<D> {
             return Poll::Ready(Completion::bare(0, Err(error.with_outcome(Outcome::Unknown))));
         }
         let user_data = self.user_data.expect("the operation was submitted");
+        // It goes after the lock.
+        let _displaced: Option<Waker>;
         let state = &mut *lock(&self.dispatcher.state);
         let operation = state.operations.get(user_data);
         if !operation.events.is_empty() {
             return operation.events.pop_front().map_or(Poll::Pending, Poll::Ready);
         }
         if !operation.has_ended && state.ring.is_some() {
-            operation.set_waker(Some(waker));
+            _displaced = operation.set_waker(Some(waker));
             return Poll::Pending;
         }
         let last = operation.take_last().unwrap_or_else(cut_short);

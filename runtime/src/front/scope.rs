@@ -1,10 +1,13 @@
 //! The request that a thread is serving at the moment, so that a handler need not name it.
 
+use crate::api::Charge;
 use crate::level;
 use crate::sys::{Clock, NEVER};
 use std::cell::Cell;
 use std::future::poll_fn;
+use std::mem::ManuallyDrop;
 use std::pin::pin;
+use std::sync::{Arc, Weak};
 
 #[derive(Clone, Copy)]
 pub(super) struct Scope {
@@ -13,15 +16,31 @@ pub(super) struct Scope {
     pub deadline: u64,
 }
 
-thread_local!(static CURRENT: Cell<Option<Scope>> = const { Cell::new(None) });
+thread_local! {
+    static CURRENT: Cell<Option<Scope>> = const { Cell::new(None) };
+    /// Empty by the time that its thread ends. With a destructor it could not be read during `atexit`.
+    static CHARGE: ManuallyDrop<Cell<Weak<Charge>>> = const { ManuallyDrop::new(Cell::new(Weak::new())) };
+}
+
+/// A request's scope and charge, to be entered any number of times.
+pub(super) struct Serving {
+    pub scope: Scope,
+    /// Weak, since a task may outlive the request.
+    pub charge: Weak<Charge>,
+}
 
 /// Puts the outer scope back, after a panic too.
-struct Entered(Option<Scope>);
+struct Entered<'a>(Option<Scope>, &'a mut Weak<Charge>);
 
-impl Drop for Entered {
+impl Drop for Entered<'_> {
     fn drop(&mut self) {
         CURRENT.set(self.0);
+        swap_charge(self.1);
     }
+}
+
+fn swap_charge(charge: &mut Weak<Charge>) {
+    CHARGE.with(|current| current.swap(Cell::from_mut(charge)));
 }
 
 impl Scope {
@@ -40,12 +59,23 @@ impl Scope {
         })
     }
 
-    pub(super) fn enter<T>(self, work: impl FnOnce() -> T) -> T {
-        let _entered = Entered(CURRENT.replace(Some(self)));
+    pub(super) fn charge() -> Option<Arc<Charge>> {
+        let mut charge = Weak::new();
+        swap_charge(&mut charge);
+        let strong = charge.upgrade();
+        swap_charge(&mut charge);
+        strong
+    }
+}
+
+impl Serving {
+    pub(super) fn enter<T>(&mut self, work: impl FnOnce() -> T) -> T {
+        swap_charge(&mut self.charge);
+        let _entered = Entered(CURRENT.replace(Some(self.scope)), &mut self.charge);
         work()
     }
 
-    pub(super) async fn around<T>(self, work: impl Future<Output = T>) -> T {
+    pub(super) async fn around<T>(mut self, work: impl Future<Output = T>) -> T {
         let mut work = pin!(work);
         poll_fn(|task| self.enter(|| work.as_mut().poll(task))).await
     }

@@ -26,7 +26,7 @@ pub(crate) use fork::{ForkGuard, Maker, ParentFd, ParentOnly, ZerosInChild};
 pub(crate) use idle::{Idler, spin_until};
 pub(crate) use pin::Pin;
 pub(crate) use poller::{Poller, Waker, wait_readable};
-pub(crate) use thread::{spawn, spawn_with_stack, start_thread};
+pub(crate) use thread::{is_current, spawn, spawn_with_stack, start_thread, survive};
 pub(crate) use throttle::Throttle;
 pub(crate) use timer::Timer;
 

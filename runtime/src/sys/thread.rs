@@ -5,6 +5,7 @@ use crate::error::{Error, ErrorKind, Result};
 use libc::{SIGABRT, SIGBUS, SIGFPE, SIGILL, SIGPROF, SIGSEGV, SIGSYS, SIGTRAP};
 use std::io;
 use std::mem::MaybeUninit;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::thread::{Builder, JoinHandle};
 
 /// The standard library's default.
@@ -40,6 +41,16 @@ pub(crate) fn spawn_with_stack<T: Send + 'static>(
     // SAFETY: restores the mask that was read above.
     unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, before.as_ptr(), std::ptr::null_mut()) };
     thread
+}
+
+pub(crate) fn is_current<T>(thread: &JoinHandle<T>) -> bool {
+    thread.thread().id() == std::thread::current().id()
+}
+
+/// For work that may run the application's code, such as its logger or a destructor, on a thread that
+/// others depend on. `None` is a panic, which the panic hook has reported.
+pub(crate) fn survive<T>(work: impl FnOnce() -> T) -> Option<T> {
+    catch_unwind(AssertUnwindSafe(work)).ok()
 }
 
 /// For a thread that may inherit its maker's signal mask.

@@ -7,9 +7,9 @@ use std::task::Poll;
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 use verbring::nonblocking::SharedRing;
-use verbring::sim::World;
+use verbring::sim::{Fault, World};
 use verbring::{
-    Call, Completion, Config, Connection, ErrorKind, Event, MAX_REPLICAS, Op, Reply, Rights,
+    Call, Completion, Config, Connection, ErrorKind, Event, MAX_REPLICAS, Op, Part, Reply, Rights,
 };
 
 const BLOCK: usize = 256 << 10;
@@ -34,6 +34,42 @@ fn allocations_that_wait_leave_slots_for_the_calls_and_replies_that_free_their_m
         let outcomes = timeout(10 * SECOND, tasks.join_all()).await.expect("nothing is stuck");
         outcomes.into_iter().for_each(Result::unwrap);
     });
+}
+
+#[test]
+fn replies_to_a_silent_caller_leave_buffers_and_handlers_for_the_others() {
+    for (concurrency, parts) in [(1000, 1), (8, 1), (1000, 4)] {
+        World::new(1).block_on(async |world| {
+            let [server, silent, healthy] = [(); 3].map(|()| Host::new(&world));
+            let ring = server.ring.clone();
+            let read = move |call: Call| {
+                let ring = ring.clone();
+                async move {
+                    sleep(10 * MILLISECOND).await;
+                    let part =
+                        |ring: SharedRing| async move { ring.alloc_reply(BLOCK / parts).await };
+                    let parts =
+                        std::iter::repeat_n(ring, parts).map(|ring| call.within(part(ring)));
+                    let parts: Result<Vec<_>, _> =
+                        JoinSet::from_iter(parts).join_all().await.into_iter().collect();
+                    Ok(Reply::new(b"", Vec::from_iter(parts?.into_iter().map(Part::from))))
+                }
+            };
+            let _serving = server.serve(concurrency, read).await;
+            let [stalled, reads] = [&silent, &healthy].map(|host| host.channel_to(&server));
+            stalled.connect().await.and(reads.connect().await).unwrap();
+            let stalled = call_many(&stalled, 100);
+            sleep(5 * MILLISECOND).await;
+            world.with(|world| world.inject(silent.ip, Fault::Freeze)).unwrap();
+            sleep(200 * MILLISECOND).await;
+            let outcomes = timeout(SECOND, call_many(&reads, 100).join_all()).await;
+            assert_eq!(outcomes.expect("there is room for them"), vec![Ok(()); 100]);
+            world.with(|world| world.inject(silent.ip, Fault::Thaw)).unwrap();
+            assert_eq!(timeout(SECOND, stalled.join_all()).await.unwrap(), vec![Ok(()); 100]);
+            sleep(MILLISECOND).await;
+            assert_eq!(server.ring.pool().in_use(), 0);
+        });
+    }
 }
 
 #[test]

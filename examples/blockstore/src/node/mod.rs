@@ -6,24 +6,26 @@ mod migrate;
 mod objects;
 mod recover;
 mod replica;
+mod reply_room;
 mod reserve;
 mod store;
 mod tags;
 mod unflushed;
 mod workers;
 
-use crate::block::{BLOCK, RawTag};
+use crate::block::BLOCK;
 use crate::events::{EventLoop, WAKE};
 use crate::protocol::{Fault, HELLO, Header, MAX_DATA, Verb};
 use anyhow::{Context, Result};
 use replica::Replica;
-use std::collections::{HashMap, VecDeque};
+use reply_room::ReplyRoom;
+use std::collections::HashMap;
 use std::os::fd::AsFd;
 use std::path::Path;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 use store::Store;
-use verbring::{Buf, Client, Completion, Config, Connection, ErrorKind, Event, Mode, Op};
+use verbring::{Buf, Client, Completion, Config, Connection, Event, Mode, Op};
 use verbring::{Request, Ring, Secret};
 use workers::{Answer, Job, Workers};
 use zerocopy::{IntoBytes, TryFromBytes};
@@ -34,14 +36,14 @@ const RING_DEPTH: usize = 1024;
 const MAX_BACKLOG: usize = 16_384;
 /// Completions taken before the workers' answers get their turn.
 const BATCH: usize = 256;
-/// Holds the report of a disk with the most nodes several times over.
-const REPORT_ROOM: usize = 16 << 10;
 /// How long the drain gets after a stop signal. Calls that it turns back are sent again later.
 const STOP_TIME: Duration = Duration::from_secs(2);
 
 /// The `user_data` of the operations whose failure or end matters.
 const SERVING: u64 = 1;
 const STOPPING: u64 = 2;
+/// That of an answer is this, plus the room that its job had.
+const ANSWERING: u64 = 3;
 
 /// Serves `dir` until SIGINT or SIGTERM; `ready` is told the addresses once they are up. A gateway
 /// must know one of the `secrets`, if there are any.
@@ -62,8 +64,8 @@ pub fn serve(
     }
     ring.submit(Op::receive().user_data(SERVING))?;
 
-    let (gateways, starved) = Default::default();
-    let mut node = Node { ring, workers, gateways, starved, backlog: 0 };
+    let room = ReplyRoom::new(ring.client().config().send_bytes);
+    let mut node = Node { ring, workers, gateways: HashMap::new(), room, backlog: 0 };
     let mut stopping = false;
     loop {
         for _ in 0..BATCH {
@@ -71,6 +73,9 @@ pub fn serve(
             match (completion.user_data, &completion.result) {
                 (STOPPING, _) => return store.lock().expect("no worker panics").close(),
                 (SERVING, Err(error)) if !completion.more && !stopping => Err(error.clone())?,
+                (answer @ ANSWERING.., _) => {
+                    node.room.give_back(completion.connection, (answer - ANSWERING) as usize)
+                }
                 _ => node.handle(completion)?,
             }
         }
@@ -101,8 +106,7 @@ struct Node {
     workers: Workers,
     /// Each connection, and the disk that it has claimed.
     gateways: HashMap<Connection, Option<Arc<Replica>>>,
-    /// Jobs that wait for a buffer to answer in.
-    starved: VecDeque<Job>,
+    room: ReplyRoom,
     /// Calls taken and not yet answered.
     backlog: usize,
 }
@@ -122,10 +126,9 @@ impl Node {
             Ok(Event::Request(request)) => {
                 self.backlog += 1;
                 if let Err(fault) = self.take_call(request, &header, body) {
-                    self.answer(Answer { request, result: Err(fault), claimed: None })?;
+                    self.answer(Answer { request, result: Err(fault), claimed: None, room: 0 })?;
                 }
             }
-            // A reply has left, or its gateway has. Either way its buffer goes home here.
             _ => {}
         }
         Ok(())
@@ -145,32 +148,19 @@ impl Node {
         }
         // Here the body is still in this core's cache. A worker would take far longer to sum it.
         let sums = replica::sums_of(&header, body.as_deref().unwrap_or_default());
-        let job = Job { request, header, replica, body, sums, reply: None };
+        let job = Job { request, header, replica, body, sums, reply: None, room: 0 };
         match header.verb {
-            Verb::Control => self.starved.push_back(job),
+            Verb::Control => self.room.push(job),
             _ if self.backlog > MAX_BACKLOG => return Err(Fault::Unavailable),
-            Verb::Read | Verb::Tags | Verb::List => self.starved.push_back(job),
+            Verb::Read | Verb::Tags | Verb::List => self.room.push(job),
             _ => self.workers.give(job),
         }
         Ok(())
     }
 
-    /// An exhausted pool is back-pressure: the rest wait until replies have left.
     fn feed_starved(&mut self) -> Result<()> {
-        while let Some(Job { header, .. }) = self.starved.front() {
-            let len = match header.verb {
-                Verb::Read => header.len.get() as usize,
-                Verb::Tags => header.blocks().count() * size_of::<RawTag>(),
-                Verb::List => MAX_DATA as usize,
-                _ => REPORT_ROOM,
-            };
-            let reply = match self.ring.pool().alloc_reply(len) {
-                Err(error) if error.kind() == ErrorKind::Exhausted => break,
-                reply => Some(reply?),
-            };
-            if let Some(job) = self.starved.pop_front() {
-                self.workers.give(Job { reply, ..job });
-            }
+        while let Some(job) = self.room.next(self.ring.pool())? {
+            self.workers.give(job);
         }
         Ok(())
     }
@@ -183,15 +173,15 @@ impl Node {
     }
 
     /// A full ring refuses no reply, so answers need no queue of their own.
-    fn answer(&mut self, Answer { request, result, claimed }: Answer) -> Result<()> {
+    fn answer(&mut self, Answer { request, result, claimed, room }: Answer) -> Result<()> {
         self.backlog -= 1;
         if claimed.is_some() {
             self.gateways.entry(request.connection()).and_modify(|disk| *disk = claimed);
         }
-        match result {
-            Ok(body) => self.ring.push(Op::reply(request).body(body))?,
-            Err(fault) => self.ring.push(Op::fail(request).header(fault.as_bytes()))?,
-        }
-        Ok(())
+        let answer = match result {
+            Ok(body) => Op::reply(request).body(body),
+            Err(ref fault) => Op::fail(request).header(fault.as_bytes()),
+        };
+        Ok(self.ring.push(answer.user_data(ANSWERING + room as u64))?)
     }
 }

@@ -21,6 +21,8 @@ pub(super) struct Job {
     pub sums: Vec<Sum>,
     /// The buffer to answer in, if the verb has an answer.
     pub reply: Option<Buf>,
+    /// How long that was when it was allocated.
+    pub room: usize,
 }
 
 pub(super) struct Answer {
@@ -28,6 +30,7 @@ pub(super) struct Answer {
     pub result: Result<Option<Buf>, Fault>,
     /// The disk that the call's connection serves from now on.
     pub claimed: Option<Arc<Replica>>,
+    pub room: usize,
 }
 
 pub(super) struct Workers {
@@ -88,7 +91,7 @@ fn transfer(mut job: Job) -> Answer {
         job.reply.iter_mut().for_each(|reply| reply.truncate(len));
         job.reply
     });
-    Answer { request: job.request, result, claimed: None }
+    Answer { request: job.request, result, claimed: None, room: job.room }
 }
 
 fn control(store: &Mutex<Store>, job: Job) -> Answer {
@@ -106,5 +109,5 @@ fn control(store: &Mutex<Store>, job: Job) -> Answer {
         Ok(Some(reply))
     };
     let result = answer();
-    Answer { request: job.request, result, claimed }
+    Answer { request: job.request, result, claimed, room: job.room }
 }

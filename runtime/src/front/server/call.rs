@@ -1,17 +1,17 @@
 //! What a handler is given, and what it gives back.
 
 use super::running::{Running, Ticket};
+use crate::api::{Caller, Charge};
 use crate::error::Reason;
-use crate::front::scope::Scope;
-use crate::sys::{NEVER, nanos};
+use crate::front::scope::{Scope, Serving};
+use crate::sys::{NEVER, nanos, survive};
 use crate::{
     Buf, Buffers, Completion, Connection, ErrorKind, Event, Header, MAX_HEADER, Op, Request,
 };
 use std::future::poll_fn;
 use std::mem;
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::pin::pin;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::task::Poll;
 use std::time::Duration;
 
@@ -45,6 +45,7 @@ pub struct Call {
     rest: Completion,
     running: Arc<Running>,
     ticket: Ticket,
+    charge: Weak<Charge>,
 }
 
 impl Call {
@@ -85,7 +86,12 @@ impl Call {
 
     /// Makes a future count as this request's work wherever it runs, such as in a spawned task.
     pub fn within<F: Future>(&self, work: F) -> impl Future<Output = F::Output> + use<F> {
-        scope_of(&self.rest).around(work)
+        self.serving().around(work)
+    }
+
+    fn serving(&self) -> Serving {
+        let (level, deadline) = (self.level(), self.rest.deadline().map_or(NEVER, nanos));
+        Serving { scope: Scope { level, deadline }, charge: Weak::clone(&self.charge) }
     }
 
     /// For the C library, which shows a handler this.
@@ -101,8 +107,8 @@ pub(super) fn request_of(received: &Completion) -> Option<Request> {
     if let Ok(Event::Request(request)) = received.result { Some(request) } else { None }
 }
 
-fn scope_of(received: &Completion) -> Scope {
-    Scope { level: received.level(), deadline: received.deadline().map_or(NEVER, nanos) }
+pub(super) fn caller_of(received: &Completion) -> Caller {
+    (received.connection, received.level())
 }
 
 /// A request whose turn has come. However it ends, its caller hears.
@@ -113,19 +119,23 @@ pub(in crate::front) struct Job {
     request: Option<Request>,
     running: Arc<Running>,
     ticket: Ticket,
+    /// `None` for a one-way message.
+    charge: Option<Arc<Charge>>,
 }
 
 impl Job {
     pub(super) fn new(running: &Arc<Running>, received: Completion) -> Self {
         let (request, running) = (request_of(&received), Arc::clone(running));
-        let ticket = running.enter(request, received.level());
-        Self { received: Some(received), request, running, ticket }
+        let (caller, client) = (caller_of(&received), &running.dispatcher.client);
+        let ticket = running.enter(request, caller);
+        let charge = request.map(|_| Charge::new(client, caller, ticket.serial()));
+        Self { received: Some(received), request, running, ticket, charge }
     }
 
     pub(in crate::front) fn run(mut self, handler: impl FnOnce(Call) -> HandlerResult) {
-        let (scope, call) = self.start();
-        let outcome = catch_unwind(AssertUnwindSafe(|| scope.enter(|| handler(call))));
-        self.finish(outcome.ok());
+        let call = self.start();
+        let outcome = survive(|| call.serving().enter(|| handler(call)));
+        self.finish(outcome);
     }
 
     #[cfg_attr(not(feature = "nonblocking"), allow(dead_code, reason = "it is for tasks"))]
@@ -133,21 +143,19 @@ impl Job {
     where
         F: Future<Output = HandlerResult>,
     {
-        let (scope, call) = self.start();
-        let mut work = pin!(scope.around(async { handler(call).await }));
-        let outcome =
-            poll_fn(|task| match catch_unwind(AssertUnwindSafe(|| work.as_mut().poll(task))) {
-                Ok(polled) => polled.map(Some),
-                Err(_) => Poll::Ready(None),
-            });
+        let call = self.start();
+        let mut work = pin!(call.serving().around(async { handler(call).await }));
+        let outcome = poll_fn(|task| {
+            survive(|| work.as_mut().poll(task)).map_or(Poll::Ready(None), |it| it.map(Some))
+        });
         self.finish(outcome.await);
     }
 
-    fn start(&mut self) -> (Scope, Call) {
+    fn start(&mut self) -> Call {
         let mut rest = self.received.take().expect("a job runs once");
         let (header, body) = (mem::take(&mut rest.header), rest.body.take());
-        let (scope, running) = (scope_of(&rest), Arc::clone(&self.running));
-        (scope, Call { header, body, rest, running, ticket: self.ticket })
+        let charge = self.charge.as_ref().map_or(Weak::new(), Arc::downgrade);
+        Call { header, body, rest, running: Arc::clone(&self.running), ticket: self.ticket, charge }
     }
 
     /// Nothing waits for the reply to leave, so that a stalled caller holds no handler's place.
@@ -164,7 +172,8 @@ impl Job {
             (Some(Ok(_)), None) => {}
             (Some(Ok(Reply { header, body })), Some(request)) => {
                 self.request = None;
-                let reply = Op::reply(request).header(&header).body(body);
+                let reply =
+                    Op::reply(request).header(&header).body(body).keeping(self.charge.take());
                 let Err(refused) = dispatcher.forget(reply) else { return };
                 self.running.warn(format_args!("a reply failed: {refused}"));
                 // The ring tells the caller of any other cause itself.

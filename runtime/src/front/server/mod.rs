@@ -166,7 +166,8 @@ impl Server {
     fn work(&mut self, waker: &Waker, spawn: &mut impl FnMut(Job)) -> bool {
         self.take_requests(waker);
         let mut load = self.running.load();
-        while let Some(received) = self.waiting.pop(&load.by_level, self.limit) {
+        let is_crowding = |caller, free| self.running.is_crowding(caller, free, waker);
+        while let Some(received) = self.waiting.pop(&load.by_level, self.limit, is_crowding) {
             if !self.turn_away_if_late(&received) {
                 load.by_level[usize::from(received.level())] += 1;
                 spawn(Job::new(&self.running, received));
@@ -216,8 +217,15 @@ impl Server {
         while cancels.len() < BATCH
             && let Poll::Ready(news) = poll_own(&mut self.cancels, waker)
         {
-            if let Ok(Event::Value(id)) = news.result {
-                cancels.push((id, news.connection));
+            match news.result {
+                Ok(Event::Value(id)) => cancels.push((id, news.connection)),
+                // Another server is still draining.
+                Err(error) if error.kind() == ErrorKind::InvalidInput => {
+                    self.note(explain_receive(error));
+                    self.intake = Intake::Ended;
+                    self.receive.iter().for_each(Claim::cancel);
+                }
+                _ => {}
             }
         }
         if cancels.len() == BATCH {

@@ -1,5 +1,6 @@
 //! The requests that are in handlers' hands.
 
+use crate::api::Caller;
 use crate::front::dispatcher::Dispatcher;
 use crate::level::DEEPEST_REQUEST;
 use crate::sys::{Throttle, lock};
@@ -15,10 +16,16 @@ pub(super) const REQUEST_LEVELS: usize = DEEPEST_REQUEST as usize + 1;
 #[derive(Clone, Copy)]
 pub(super) struct Ticket(usize, u64);
 
+impl Ticket {
+    pub(super) fn serial(self) -> u64 {
+        self.1
+    }
+}
+
 struct Entry {
     serial: u64,
     request: Option<Request>,
-    level: u8,
+    caller: Caller,
     is_cancelled: bool,
     /// Those that wait for its cancel.
     wakers: Vec<Waker>,
@@ -44,6 +51,16 @@ struct Table {
     load: Load,
     /// The server, while it waits for a handler to finish.
     server: Option<Waker>,
+    /// How many run, by connection index and level.
+    by_caller: Vec<[usize; REQUEST_LEVELS]>,
+}
+
+impl Table {
+    fn count_of(&mut self, (connection, level): Caller) -> &mut usize {
+        let index = usize::from(connection.to_bits() as u16);
+        self.by_caller.resize(self.by_caller.len().max(index + 1), [0; REQUEST_LEVELS]);
+        &mut self.by_caller[index][usize::from(level)]
+    }
 }
 
 pub(super) struct Running {
@@ -63,13 +80,14 @@ impl Running {
         lock(&self.failures).warn(self.dispatcher.client.clock().now(), line);
     }
 
-    pub(super) fn enter(&self, request: Option<Request>, level: u8) -> Ticket {
+    pub(super) fn enter(&self, request: Option<Request>, caller: Caller) -> Ticket {
         let table = &mut *lock(&self.table);
         table.serial += 1;
-        table.load.by_level[usize::from(level)] += 1;
+        table.load.by_level[usize::from(caller.1)] += 1;
+        *table.count_of(caller) += 1;
         let (serial, wakers) = (table.serial, Vec::new());
         Ticket(
-            table.entries.insert(Entry { serial, request, level, is_cancelled: false, wakers }),
+            table.entries.insert(Entry { serial, request, caller, is_cancelled: false, wakers }),
             serial,
         )
     }
@@ -78,13 +96,21 @@ impl Running {
         let table = &mut *lock(&self.table);
         let mut entry = table.entries.remove(key);
         entry.cancel();
-        table.load.by_level[usize::from(entry.level)] -= 1;
+        table.load.by_level[usize::from(entry.caller.1)] -= 1;
+        *table.count_of(entry.caller) -= 1;
         table.load.finished += 1;
         table.server.take().into_iter().for_each(Waker::wake);
     }
 
     pub(super) fn load(&self) -> Load {
         lock(&self.table).load
+    }
+
+    /// Whether the caller's next handler would only wait for room for its reply, and so many of its
+    /// handlers run as there are `free` places for others. If so, `server` hears when that room may have come.
+    pub(super) fn is_crowding(&self, caller: Caller, free: usize, server: &Waker) -> bool {
+        let running = *lock(&self.table).count_of(caller);
+        running >= free.max(1) && self.dispatcher.client.is_at_its_share(caller, server)
     }
 
     /// Wakes the server once more handlers have `finished` than that.

@@ -3,15 +3,21 @@
 //! They are read out of the ring although no handler is free, since a deeper one may lie behind them
 //! that the running handlers are waiting for. Each keeps its buffer, and so holds its sender back.
 
-use super::call::request_of;
+use super::call::{caller_of, request_of};
 use super::running::REQUEST_LEVELS;
+use crate::api::Caller;
 use crate::{Completion, Request};
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
+
+/// Each with its place in the order of arrival.
+type Queue = VecDeque<(u64, Completion)>;
 
 #[derive(Default)]
 pub(super) struct Waiting {
-    /// By level, each with its place in the order of arrival.
-    queues: [VecDeque<(u64, Completion)>; REQUEST_LEVELS],
+    /// By level.
+    queues: [Queue; REQUEST_LEVELS],
+    /// Those whose turn came while their caller was crowding the others. None of these is empty.
+    set_aside: BTreeMap<Caller, Queue>,
     arrivals: u64,
     /// How many places in a row have gone to a deeper request than the oldest.
     passed: usize,
@@ -19,7 +25,7 @@ pub(super) struct Waiting {
 
 impl Waiting {
     pub(super) fn len(&self) -> usize {
-        self.queues.iter().map(VecDeque::len).sum()
+        self.queues.iter().chain(self.set_aside.values()).map(VecDeque::len).sum()
     }
 
     pub(super) fn push(&mut self, received: Completion) {
@@ -28,14 +34,43 @@ impl Waiting {
     }
 
     /// The next that may start while so many are `running` at each level. Past the `limit`, that is one
-    /// that is deeper than them all, so the deepest work can always finish.
+    /// that is deeper than them all, so the deepest work can always finish. `is_crowding` is given the
+    /// number of free places.
     pub(super) fn pop(
         &mut self,
         running: &[usize; REQUEST_LEVELS],
         limit: usize,
+        is_crowding: impl Fn(Caller, usize) -> bool,
     ) -> Option<Completion> {
         let (deepest, count) = (running.iter().rposition(|&it| it != 0), running.iter().sum());
         let first = deepest.filter(|_| limit <= count).map_or(0, |deepest| deepest + 1);
+        let free = limit.saturating_sub(count);
+        let may_start = |caller: Caller| count < free || !is_crowding(caller, free);
+        let ready =
+            self.set_aside.iter().filter(|&(&it, _)| usize::from(it.1) >= first && may_start(it));
+        if let Some((&caller, _)) = ready.min_by_key(|(_, queue)| queue[0].0) {
+            let oldest = self.set_aside.get_mut(&caller)?.pop_front();
+            self.set_aside.retain(|_, queue| !queue.is_empty());
+            return oldest.map(|(_, received)| received);
+        }
+        loop {
+            let next = self.pop_in_turn(running, limit, first)?;
+            let caller = caller_of(&next.1);
+            if !self.set_aside.contains_key(&caller) && may_start(caller) {
+                return Some(next.1);
+            }
+            self.set_aside.entry(caller).or_default().push_back(next);
+        }
+    }
+
+    /// From the levels from `first` on.
+    fn pop_in_turn(
+        &mut self,
+        running: &[usize; REQUEST_LEVELS],
+        limit: usize,
+        first: usize,
+    ) -> Option<(u64, Completion)> {
+        let count: usize = running.iter().sum();
         let waiting = (first..REQUEST_LEVELS).filter(|&level| !self.queues[level].is_empty());
         let oldest = waiting.clone().min_by_key(|&level| self.queues[level][0].0)?;
         // Handlers that wait for deeper ones would otherwise leave those a single place.
@@ -46,13 +81,14 @@ impl Waiting {
         if count < limit {
             self.passed = if level == oldest { 0 } else { self.passed + 1 };
         }
-        self.queues[level].pop_front().map(|(_, received)| received)
+        self.queues[level].pop_front()
     }
 
-    /// Takes calls out, the shallowest and newest first, until `keep` wait or only one-way messages do.
+    /// Takes calls out, those set aside and then the shallowest and newest first, until `keep` wait or only
+    /// one-way messages do.
     pub(super) fn shed(&mut self, keep: usize) -> Vec<Request> {
         let (mut shed, excess) = (Vec::new(), self.len().saturating_sub(keep));
-        for queue in &mut self.queues {
+        for queue in self.set_aside.values_mut().chain(&mut self.queues) {
             let mut kept = VecDeque::new();
             while shed.len() < excess
                 && let Some(newest) = queue.pop_back()
@@ -64,6 +100,7 @@ impl Waiting {
             }
             queue.append(&mut kept);
         }
+        self.set_aside.retain(|_, queue| !queue.is_empty());
         shed
     }
 }
@@ -86,7 +123,7 @@ mod tests {
             let request = Request { connection: Connection::NONE, session: 0, id };
             waiting.push(Completion::bare(0, Ok(Event::Request(request))));
         }
-        (0..count).map(|_| waiting.pop(&running, limit).unwrap().level()).collect()
+        (0..count).map(|_| waiting.pop(&running, limit, |_, _| false).unwrap().level()).collect()
     }
 
     #[test]
