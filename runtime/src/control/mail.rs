@@ -286,6 +286,8 @@ pub(crate) enum ControlEvent {
     Device(Box<dyn Device>),
     /// The client's NICs need polling.
     Attention,
+    /// The control plane has, and the client is to be detached.
+    Panicked,
     MemoryAdded {
         key: u64,
         memory: Option<Arc<Mapping>>,

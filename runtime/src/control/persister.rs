@@ -3,7 +3,7 @@
 use super::mail::{ControlEvent, Member};
 use crate::error::Result;
 use crate::memory::Mapping;
-use crate::sys::spawn;
+use crate::sys::{spawn, survive};
 use std::collections::btree_map::{BTreeMap, Entry};
 use std::ops::Range;
 use std::sync::Arc;
@@ -72,7 +72,8 @@ fn run(mut jobs: Vec<Job>) {
         let hull = |all: Range<usize>, job: &Job| {
             all.start.min(job.bytes.start)..all.end.max(job.bytes.end)
         };
-        let is_persisted = memory.persist(batch.iter().fold(batch[0].bytes.clone(), hull));
+        let bytes = batch.iter().fold(batch[0].bytes.clone(), hull);
+        let is_persisted = survive(|| memory.persist(bytes)) == Some(true);
         drop(memory);
         // Every claim on the memory goes first, so that whoever hears can take it back.
         let told = Vec::from_iter(batch.into_iter().map(|job| (job.member, job.key)));

@@ -14,7 +14,7 @@ use crate::link::socket::SocketConnector;
 use crate::link::tcp::Tcp;
 use crate::link::verbs;
 use crate::memory::{Mapping, MemoryId};
-use crate::sys::{Clock, NEVER, Poller, Throttle, nanos};
+use crate::sys::{Clock, NEVER, Poller, Throttle, nanos, survive};
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -53,6 +53,7 @@ pub(crate) struct Plane {
     pub(super) logged: Vec<String>,
     pub(super) denials: Throttle,
     is_stopping: bool,
+    has_panicked: bool,
 }
 
 impl Plane {
@@ -82,6 +83,7 @@ impl Plane {
             logged: Vec::new(),
             denials: Throttle::new("peers were turned away"),
             is_stopping: false,
+            has_panicked: false,
         })
     }
 
@@ -96,17 +98,33 @@ impl Plane {
                 (due != NEVER).then(|| Duration::from_nanos(due.saturating_sub(self.clock.now())));
             let ready: Vec<u64> = self.control.poller.wait(timeout).collect();
             self.control.requests.waker.clear();
-            due = self.step();
+            due = self.guarded(Self::step).unwrap_or(NEVER);
             for reactor in ready.iter().filter_map(|token| token.checked_sub(REACTORS)) {
                 self.reactors.get(reactor as usize).inspect(|flag| flag());
             }
         }
     }
 
+    /// After a panic no client can rely on this thread, so all are detached. It goes on, to take them apart
+    /// in the right order.
+    fn guarded<T>(&mut self, work: impl FnOnce(&mut Self) -> T) -> Option<T> {
+        let outcome = survive(|| work(self));
+        if outcome.is_none() && !std::mem::replace(&mut self.has_panicked, true) {
+            self.members.values().for_each(|member| member.tell(ControlEvent::Panicked));
+        }
+        outcome
+    }
+
+    fn handle_requests(&mut self) {
+        for request in self.control.requests.take() {
+            self.guarded(|plane| plane.handle(request));
+        }
+    }
+
     /// Does what is ready, and returns when it is next needed.
     pub(crate) fn step(&mut self) -> u64 {
         if self.control.requests.is_flagged() {
-            self.control.requests.take().into_iter().for_each(|request| self.handle(request));
+            self.handle_requests();
         }
         self.start_ready_dials();
         let now = self.clock.now();
@@ -167,6 +185,9 @@ impl Plane {
         match request {
             Request::AddReactor(flag) => self.reactors.push(flag),
             Request::AddMember(member) => _ = self.members.insert(member.params.id, member),
+            Request::Dial { member, .. } | Request::Listen { member, .. } if self.has_panicked => {
+                member.tell(ControlEvent::Panicked)
+            }
             Request::Pulse(member) => self.pulse = Some((member, 0)),
             Request::RemoveMember(id, [remains, claims]) => {
                 self.pulse.take_if(|(member, _)| member.params.id == id);
@@ -289,7 +310,7 @@ impl Plane {
 impl Drop for Plane {
     fn drop(&mut self) {
         // Members' remains go before the connectors that made them.
-        self.control.requests.take().into_iter().for_each(|request| self.handle(request));
+        self.handle_requests();
         self.control.requests.close();
     }
 }

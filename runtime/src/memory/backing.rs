@@ -162,8 +162,8 @@ impl Mapping {
         let synced =
             unsafe { msync(self.as_ptr().add(start).cast(), bytes.end - start, MsyncFlags::SYNC) };
         if let Err(cause) = synced {
-            tracing::error!(%cause, "added memory was not persisted; no flush of it succeeds until it is added again");
             self.backing.has_lost_writes.store(true, Relaxed);
+            tracing::error!(%cause, "added memory was not persisted; no flush of it succeeds until it is added again");
         }
         !self.backing.has_lost_writes.load(Relaxed)
     }

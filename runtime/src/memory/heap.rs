@@ -26,7 +26,8 @@ struct Owned<O: ?Sized> {
 ///
 /// `Vec<u8>`, `Box<[u8]>`, `BytesMut`, `Bytes`, `Arc<[u8]>` and `&'static [u8]` convert into one, the
 /// last three read-only. It moves through an operation as a [`Buf`](crate::Buf) does: it comes back in
-/// the completion, or else is dropped once nothing can touch it.
+/// the completion, or else is dropped once nothing can touch it. A panic in its owner's destructor is
+/// caught, since that may run on one of the library's threads.
 pub struct HeapBuf(NonNull<Owned<dyn Send>>);
 
 // SAFETY: it owns something that is `Send`.
@@ -136,8 +137,15 @@ impl Drop for HeapBuf {
         if GUARDS.get() != 0 {
             GUARDS.set(GUARDS.get() | HAS_POSTPONED);
             POSTPONED.with_borrow_mut(|all| all.push(owned));
+        } else {
+            drop_owner(owned);
         }
     }
+}
+
+/// It may be on any of the library's threads, and in the middle of others' work.
+fn drop_owner(owned: Box<Owned<dyn Send>>) {
+    crate::sys::survive(|| drop(owned));
 }
 
 type Owners = Vec<Box<Owned<dyn Send>>>;
@@ -177,7 +185,7 @@ impl PostponedDrops {
     #[cold]
     fn catch_up() {
         GUARDS.set(0);
-        drop(ManuallyDrop::into_inner(POSTPONED.take()));
+        ManuallyDrop::into_inner(POSTPONED.take()).into_iter().for_each(drop_owner);
     }
 }
 

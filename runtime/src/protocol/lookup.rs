@@ -104,6 +104,16 @@ impl Lookup {
         });
     }
 
+    /// These operations are no longer found by their `user_data`.
+    pub(super) fn forget_user_data(
+        &mut self,
+        ops: &mut [Op],
+        indexes: impl Iterator<Item = OpIndex>,
+    ) {
+        self.catch_up(ops);
+        indexes.for_each(|index| self.by_user_data.file(index, NOWHERE));
+    }
+
     /// Adds a connection's transfers, in any stage but `Free`, to `found`.
     pub(super) fn transfers_on(&mut self, ops: &mut [Op], handle: u64, found: &mut Vec<OpIndex>) {
         self.catch_up(ops);

@@ -219,6 +219,12 @@ impl OpTable {
         self.lookup.with_user_data(&mut self.ops, key, found);
     }
 
+    /// For a ring that is dropped: its next owner's cancels are not to find what it left running.
+    pub(crate) fn disown(&mut self, ring: u8) {
+        let used = self.used_of(ring);
+        self.lookup.forget_user_data(&mut self.ops, used);
+    }
+
     /// Adds a connection's transfers to `found`.
     pub(crate) fn find_transfers(&mut self, handle: u64, found: &mut Vec<OpIndex>) {
         self.lookup.transfers_on(&mut self.ops, handle, found);

@@ -490,6 +490,7 @@ impl ClientCtx {
             ControlEvent::Unlistened { key, error } => listeners.ended(&mut res.state, key, error),
             ControlEvent::Device(device) => self.add_device(env, device),
             ControlEvent::Attention => {}
+            ControlEvent::Panicked => self.is_finished = true,
             ControlEvent::Persisted { key, is_persisted } => {
                 persistence::finish(res, env, connections, key, is_persisted)
             }

@@ -144,6 +144,7 @@ impl Commands<'_> {
             }
             Opcode::Abandon => {
                 self.refuse_unread(ring, argument as usize);
+                self.res.state.ops.disown(ring);
                 // Closing in good order needs no ring.
                 self.cancel(
                     |ops, found| found.extend(ops.used_of(ring)),

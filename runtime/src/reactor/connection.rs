@@ -535,6 +535,14 @@ impl Connection {
         if !self.tell_of_end(state, &error, reconnects) || self.is_draining {
             return false;
         }
+        if self.endpoint.as_ref().is_some_and(|it| delivers && it.has_undelivered_one_way(state)) {
+            let (client, connection) = (res.member.params.id, self.handle);
+            tracing::warn!(
+                client,
+                connection,
+                "dropped one-way messages to reconnect; keep a receive posted"
+            );
+        }
         self.paths = None;
         self.endpoint.take().into_iter().for_each(|endpoint| endpoint.dissolve(state));
         if let (true, Some(dial), Some(opener)) = (reconnects, &mut self.dial, self.opener) {

@@ -54,7 +54,7 @@ fn calls_that_were_not_delivered_are_not_sent(net: &Net) {
 }
 
 fn close_outlives_the_ring_of_a_connect_that_reconnects(net: &Net) {
-    let (a, b) = (net.end(), net.end());
+    let (a, b) = (net.end_with(|config| config.max_rings = 2), net.end());
     let (doomed, listener) = (a.sibling(), b.listen());
     let connect = doomed.submit(Op::connect(&listener.address).reconnect());
     let accepted = b.accept(&listener);
@@ -62,8 +62,9 @@ fn close_outlives_the_ring_of_a_connect_that_reconnects(net: &Net) {
         (Side::new(a, doomed.next(connect).connected().connection), Side::new(b, accepted));
     let call = b.submit(b.call());
     let request = a.receive().request();
-    doomed.submit(Op::close(a.connection));
+    let close = doomed.submit(Op::close(a.connection));
     doomed.vanish();
+    assert_eq!(a.sibling().run(Op::cancel(close)).value(), 0);
     net.pass(MOMENT);
     a.answer(request, Bytes::new(7, 0));
     b.finish(call).reply(7);

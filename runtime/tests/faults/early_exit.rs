@@ -4,6 +4,7 @@ use crate::order::{REGION_LEN, Verb, region_bytes};
 use crate::peer::{Line, Peer, role};
 use crate::support::{Expect, KIB, MOMENT, Net, PATIENCE, SMALL};
 use std::any::Any;
+use std::sync::mpsc;
 use verbring::{Client, ContextConfig, ErrorKind, Event, Mode, Op, Outcome, Rights, Ring, Runtime};
 
 pub fn a_region_is_revoked_under_load(net: &Net) {
@@ -128,19 +129,60 @@ pub fn a_clean_close_logs_no_error(net: &Net) {
 }
 
 /// The application's log is the one way to run its code on the reactor's thread.
-pub fn a_reactor_that_panics_fails_its_operations(net: &Net) {
-    let panics = || -> std::io::Sink {
-        let name = std::thread::current().name().map(str::to_owned).unwrap_or_default();
-        assert!(!name.ends_with(|last: char| last.is_ascii_digit()), "as the test intends");
+/// Returns what hears of each panic.
+fn panic_in_the_log(is_meant: fn(&str) -> bool) -> mpsc::Receiver<()> {
+    let (tell, panicked) = mpsc::channel();
+    let panics = move || -> std::io::Sink {
+        if std::thread::current().name().is_some_and(is_meant) {
+            _ = tell.send(());
+            panic!("as the test intends");
+        }
         std::io::sink()
     };
+    tracing_subscriber::fmt().with_max_level(tracing::Level::DEBUG).with_writer(panics).init();
+    panicked
+}
+
+pub fn a_pump_that_panics_fails_its_callers(net: &Net) {
+    let killed = Peer::server(net, |_| ());
+    let client = Client::attach(Mode::Embedded, role(&net.setup).config).unwrap();
+    let ring = verbring::blocking::SharedRing::new(&client).unwrap();
+    ring.connect(&killed.address).unwrap();
+    let mut batch = ring.batch();
+    batch.push(Op::receive()).unwrap();
+    ring.run(Op::nop()).unwrap().done();
+    let panicked = panic_in_the_log(|thread| thread == "verbring-pump");
+    killed.kill();
+    panicked.recv_timeout(PATIENCE).unwrap();
+    batch.wait().remove(0).failed(ErrorKind::Detached, Outcome::Unknown);
+}
+
+pub fn a_control_thread_that_panics_detaches_its_clients(net: &Net) {
+    let (runtime, setup) = (Runtime::start(ContextConfig::default()).unwrap(), net.setup);
+    let attach = |secret| {
+        let mut config = role(&setup).config;
+        config.secret = crate::support::secret(secret);
+        runtime.attach(config).unwrap().ring().unwrap()
+    };
+    let (mut listener, mut stranger) = (attach("ours"), attach("theirs"));
+    listener.submit(Op::listen(&setup.any_address(setup.host()))).unwrap();
+    let Ok(Event::Listening(address)) = next(&mut listener).result else { panic!("no listen") };
+    panic_in_the_log(|thread| thread == "verbring-ctl");
+    stranger.submit(Op::connect(&address)).unwrap();
+    next(&mut listener).failed(ErrorKind::Detached, Outcome::Unknown);
+    let mut later = attach("ours");
+    later.submit(Op::connect(&address)).unwrap();
+    next(&mut later).failed(ErrorKind::Detached, Outcome::Unknown);
+}
+
+pub fn a_reactor_that_panics_fails_its_operations(net: &Net) {
     let [mut spared, killed] = [(); 2].map(|()| Peer::server(net, |_| ()));
     let mut ring = Client::attach(Mode::Thread, role(&net.setup).config).unwrap().ring().unwrap();
     let [to, _] = [&spared, &killed].map(|peer| connect(&mut ring, peer));
     ring.submit(Op::call(to).header(&Verb::Hold.header())).unwrap();
     ring.submit(Op::call(to).header(&Verb::Echo.header())).unwrap();
     assert!(matches!(next(&mut ring).result, Ok(Event::Reply(0))));
-    tracing_subscriber::fmt().with_max_level(tracing::Level::DEBUG).with_writer(panics).init();
+    panic_in_the_log(|thread| thread.ends_with(|last: char| last.is_ascii_digit()));
     killed.kill();
     ring.wait().unwrap().failed(ErrorKind::Detached, Outcome::Unknown);
     assert_eq!(ring.submit(Op::nop()).unwrap_err().error.kind(), ErrorKind::Detached);

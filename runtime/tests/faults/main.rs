@@ -61,6 +61,7 @@ scenarios! {
         early_exit::a_region_is_revoked_under_load, early_exit::either_side_is_dropped_under_load,
         early_exit::handles_are_dropped_in_every_order, early_exit::each_flushed_error_names_its_operation,
         early_exit::a_clean_close_logs_no_error, early_exit::a_reactor_that_panics_fails_its_operations,
+        early_exit::a_pump_that_panics_fails_its_callers, early_exit::a_control_thread_that_panics_detaches_its_clients,
         flap::servers_return_in_another_order,
         fork::forking_and_executing_disturb_nothing, fork::a_surviving_child_does_not_hide_a_death,
         limits::one_connection_too_many_is_refused;

@@ -186,6 +186,68 @@ fn the_owner_of_a_body_may_use_the_ring_as_it_is_dropped() {
 }
 
 #[test]
+fn the_owner_of_a_body_may_panic_as_it_is_dropped() {
+    struct Bomb(mpsc::Sender<()>);
+    impl AsRef<[u8]> for Bomb {
+        fn as_ref(&self) -> &[u8] {
+            b"x"
+        }
+    }
+    impl Drop for Bomb {
+        fn drop(&mut self) {
+            self.0.send(()).unwrap();
+            panic!("as the test intends");
+        }
+    }
+    for mode in MODES {
+        let (ring, (dropped, drops)) = (attach(&mode), mpsc::channel());
+        let handler = move |_| Ok(Reply::new(b"", HeapBuf::read_only(Bomb(dropped.clone()))));
+        let server = Server::start(&ring, &address(), 1, handler).unwrap();
+        let channel = Channel::new(&attach(&mode), server.addresses()).with_timeout(PATIENCE);
+        for _ in 0..3 {
+            channel.call(b"", None).unwrap();
+            drops.recv_timeout(PATIENCE).unwrap();
+        }
+    }
+}
+
+#[test]
+fn a_server_keeps_its_threads_when_the_text_of_an_error_panics() {
+    #[derive(Debug)]
+    struct Unspeakable;
+    impl std::error::Error for Unspeakable {}
+    impl std::fmt::Display for Unspeakable {
+        fn fmt(&self, _: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+            panic!("as the test intends")
+        }
+    }
+    let ring = attach(&Mode::Thread);
+    let handler = |call: Call| if call.header.is_empty() { Err(Unspeakable)? } else { echo(call) };
+    let server = Server::start(&ring, &address(), 1, handler).unwrap();
+    let channel = Channel::new(&ring, server.addresses()).with_timeout(PATIENCE);
+    (0..9)
+        .for_each(|_| assert_eq!(channel.call(b"", None).unwrap_err().kind(), ErrorKind::Rejected));
+    channel.call(b"echo", None).unwrap();
+}
+
+#[test]
+fn a_handler_can_shut_its_own_server_down() {
+    let own = std::sync::Arc::new(std::sync::Mutex::new(None::<Server>));
+    let taken = own.clone();
+    let handler = move |call| {
+        taken.lock().unwrap().take().unwrap().shutdown(PATIENCE)?;
+        echo(call)
+    };
+    let server = Server::start(&attach(&Mode::Thread), &address(), 1, handler).unwrap();
+    let caller = attach(&Mode::Thread);
+    let to = caller.connect(server.addresses()).unwrap();
+    *own.lock().unwrap() = Some(server);
+    assert_eq!(&*caller.call(to, b"stop", None).unwrap().header, b"stop");
+    let end = caller.run(Op::receive_from(to)).unwrap().result;
+    assert!(matches!(end, Ok(Event::Disconnected(_)) | Err(_)), "{end:?}");
+}
+
+#[test]
 fn a_thread_can_call_while_it_ends() {
     struct Parting(SharedRing, mpsc::Sender<bool>);
     impl Drop for Parting {
@@ -289,7 +351,9 @@ fn a_sleeping_ring_hears_every_wake_up_from_another_thread() {
         thread::spawn(move || asked.iter().for_each(|()| waker.wake()));
         for _ in 0..3000 {
             asks.send(()).unwrap();
-            assert!(ring.wait_for(PATIENCE).unwrap().more);
+            // A wait that runs out still finds the completion.
+            let start = std::time::Instant::now();
+            assert!(ring.wait_for(PATIENCE).unwrap().more && start.elapsed() < PATIENCE);
         }
     }
 }

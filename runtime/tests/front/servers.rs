@@ -370,6 +370,22 @@ fn a_server_that_cannot_drain_or_is_dropped_still_ends_every_call() {
 }
 
 #[test]
+fn a_server_does_not_run_beside_one_that_is_still_draining() {
+    World::new(1).block_on(async |world| {
+        let (host, sender) = (Host::new(&world), Host::new(&world));
+        let (first, started, gate) = gated(&host, 1).await;
+        sender.channel_to(&host).send(b"", None).await.unwrap();
+        started.reach(1).await;
+        let draining = tokio::spawn(first.stop());
+        sleep(SECOND).await;
+        let second = host.bind().await.run(echo, sleep(SECOND)).await;
+        assert!(second.unwrap_err().to_string().contains("a client of its own"));
+        gate.add_permits(1);
+        draining.await.unwrap().unwrap();
+    });
+}
+
+#[test]
 fn a_server_says_why_it_cannot_run() {
     World::new(1).block_on(async |world| {
         let host = Host::new(&world);

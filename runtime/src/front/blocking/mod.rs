@@ -9,7 +9,7 @@ pub use channel::Channel;
 pub use server::Server;
 
 use super::dispatcher::{Dispatcher, IfEmpty, Turn};
-use crate::sys::{self, ParentFd, ParentOnly, spawn};
+use crate::sys::{self, ParentFd, ParentOnly, is_current, spawn, survive};
 use crate::{Buffers, Client, Completion, Connection, Op, Pool, Result, SubmitError};
 use crossbeam_utils::sync::{Parker, Unparker};
 use rustix::event::{PollFd, PollFlags, poll};
@@ -51,7 +51,10 @@ impl SharedRing {
         let (dispatcher, ring) = Dispatcher::new(client, false)?;
         let nudge = sys::Waker::new()?;
         let pumped = Arc::clone(&dispatcher);
-        let pump = spawn("verbring-pump", move || pump(&pumped, &ring, Arc::new(nudge)))?;
+        let pump = spawn("verbring-pump", move || {
+            survive(|| pump(&pumped, &ring, Arc::new(nudge)));
+            pumped.close();
+        })?;
         Ok(Self(Arc::new(ParentOnly::new(Pumped { dispatcher, pump: Some(pump) }))))
     }
 
@@ -106,7 +109,8 @@ impl SharedRing {
 impl Drop for Pumped {
     fn drop(&mut self) {
         self.dispatcher.close();
-        _ = self.pump.take().map(JoinHandle::join);
+        // The pump drops the owners of heap buffers, and one may have the last clone.
+        _ = self.pump.take().filter(|pump| !is_current(pump)).map(JoinHandle::join);
     }
 }
 
@@ -116,7 +120,7 @@ fn pump(dispatcher: &Dispatcher, ring: &ParentFd, nudge: Arc<sys::Waker>) {
         match dispatcher.turn(&waker, IfEmpty::Arm) {
             Turn::Worked | Turn::Empty => {}
             Turn::Armed => wait(&nudge, ring),
-            Turn::Ended => return dispatcher.close(),
+            Turn::Ended => return,
         }
     }
 }

@@ -3,7 +3,7 @@
 use super::{SharedRing, block_on};
 use crate::front::server::{Job, Listener, RESERVED_HANDLERS};
 use crate::sys::limits::check_heap;
-use crate::sys::{ParentOnly, lock, spawn, spawn_with_stack};
+use crate::sys::{ParentOnly, is_current, lock, spawn, spawn_with_stack, survive};
 use crate::{Call, Error, ErrorKind, HandlerResult, Result};
 use std::future::poll_fn;
 use std::sync::{Arc, Mutex, OnceLock, mpsc};
@@ -84,7 +84,7 @@ impl Server {
                 Some(HANDLER_STACK),
                 move || {
                     let next = || lock(&shared.0).recv().ok();
-                    std::iter::from_fn(next).for_each(|job| job.run(&shared.1));
+                    std::iter::from_fn(next).for_each(|job| _ = survive(|| job.run(&shared.1)));
                 },
             )?);
         }
@@ -94,8 +94,10 @@ impl Server {
             *waker = Some(task.waker().clone());
             timeout.map_or(Poll::Pending, Poll::Ready)
         });
-        let end = Arc::clone(&all.end);
+        let (end, ring) = (Arc::clone(&all.end), ring.clone());
         let serve = move || {
+            // A drain that a handler has begun outlives the `Server`.
+            let _ring = ring;
             let outcome = block_on(listener.serve(threads, |job| _ = jobs.send(job), stopped));
             let shut_down = || {
                 Error::new(ErrorKind::Closed, "the server's client was shut down; start another")
@@ -123,6 +125,8 @@ impl Server {
     ///
     /// After `timeout` the connections are cut, and the result is `TimedOut`. The handlers that are
     /// left are then [cancelled](Call::is_cancelled), and still waited for.
+    ///
+    /// In one of the server's own handlers it begins all that, and returns at once.
     pub fn shutdown(mut self, timeout: Duration) -> Result<()> {
         self.0.maker.check()?;
         self.0.stop(timeout);
@@ -139,11 +143,14 @@ impl Server {
 impl Threads {
     fn stop(&self, timeout: Duration) {
         let stop = &mut *lock(&self.stop);
-        stop.0 = Some(timeout);
+        stop.0.get_or_insert(timeout);
         stop.1.take().into_iter().for_each(Waker::wake);
     }
 
     fn join(&mut self) -> Result<()> {
+        if self.workers.iter().any(is_current) {
+            return Ok(());
+        }
         let panicked =
             |_| Err(Error::new(ErrorKind::Detached, "a server panicked; please report it"));
         let outcome = self.receiver.take().map_or(Ok(()), |it| it.join().unwrap_or_else(panicked));

@@ -320,6 +320,11 @@ impl Endpoint {
         self.receiver.delivery.has_more(&state.inbound)
     }
 
+    pub(crate) fn has_undelivered_one_way(&self, state: &ClientState) -> bool {
+        let mut parked = self.receiver.delivery.parked.iter(&state.inbound.order);
+        parked.any(|index| state.inbound[index].is_one_way())
+    }
+
     /// The peer's reactor spoke to the link. That must not prolong a handshake.
     pub(crate) fn hear_from_link(&mut self) {
         self.has_heard |= self.state().carries_messages() || self.keepalive.has_said_goodbye;

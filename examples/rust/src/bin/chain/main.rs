@@ -107,7 +107,7 @@ async fn check(head: Channel, tail: Channel) -> Result<()> {
 
 #[tokio::main]
 async fn main() -> Result<()> {
-    tracing_subscriber::fmt().with_writer(std::io::stderr).init();
+    tracing_subscriber::fmt().with_writer(std::io::stderr).log_internal_errors(false).init();
     let arguments: Vec<String> = std::env::args().skip(1).collect();
     let attach = |config| SharedRing::new(&Client::attach(Mode::Thread, config)?);
     match arguments.iter().map(String::as_str).collect::<Vec<_>>()[..] {
