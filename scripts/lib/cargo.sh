@@ -13,3 +13,9 @@ build_debug() {
 workspace_version() {
     sed -n '/^\[workspace.package\]/,/^$/s/^version = "\(.*\)"/\1/p' Cargo.toml
 }
+
+# some_pass COMMAND... runs a test program, and fails too if its filter names no test.
+some_pass() {
+    "$@" | awk '{ print; fflush() } /^test result: ok. [1-9]/ { ran = 1 } END { if (!ran) print "no test passed"; exit !ran }'
+    ((PIPESTATUS[0] == 0 && PIPESTATUS[1] == 0))
+}

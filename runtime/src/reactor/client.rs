@@ -1,6 +1,5 @@
 //! One client, as its reactor has it. Whatever happens to it is followed by [`ClientCtx::finish`].
 
-use super::added_memory;
 use super::commands::{CommandState, Commands};
 use super::connection::{Connection, Phase};
 use super::connections::Connections;
@@ -9,6 +8,7 @@ use super::persistence;
 use super::resources::{Env, Queue, Resources};
 use super::submissions::{Fault, SubmissionQueue};
 use super::watched_link::WatchedLink;
+use super::{added_memory, backstop};
 use crate::config::Config;
 use crate::control::{ControlEvent, Member};
 use crate::error::ErrorKind;
@@ -532,7 +532,8 @@ impl ClientCtx {
         let config = &self.res.member.params.config;
         let shortest = config.keepalive.min(config.grace).min(config.handshake_timeout);
         let for_paths = self.connections.has_paths.then(|| config.effective_path_timeout());
-        LONGEST_TICK.min(nanos(for_paths.map_or(shortest, |it| it.min(shortest))) / 8)
+        backstop::period(LONGEST_TICK)
+            .min(nanos(for_paths.map_or(shortest, |it| it.min(shortest))) / 8)
     }
 
     fn needs_ticks(&self) -> bool {

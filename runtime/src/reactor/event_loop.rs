@@ -376,7 +376,7 @@ impl Reactor {
 
     /// Finds whatever a scribbler on the hints has hidden. Returns whether there was any.
     fn sweep(&mut self) -> bool {
-        self.due.sweep = self.now + SWEEP_EVERY;
+        self.due.sweep = self.now + super::backstop::period(SWEEP_EVERY);
         // With no timer there is no link either, and nothing else would keep this thread awake.
         if self.due.timers == NEVER && self.idle != Idle::Busy && self.env.poll_set.is_quiet() {
             self.clients.iter_mut().for_each(|(_, client)| client.withdraw_hints());
@@ -387,7 +387,7 @@ impl Reactor {
 
     fn start_sweeping(&mut self) {
         if self.due.sweep == NEVER && self.hints.1.is_shared() {
-            self.due.sweep = self.now + SWEEP_EVERY;
+            self.due.sweep = self.now + super::backstop::period(SWEEP_EVERY);
         }
     }
 

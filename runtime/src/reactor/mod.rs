@@ -5,6 +5,7 @@
 //! A connection with several links has `Paths` in the place of one.
 
 mod added_memory;
+mod backstop;
 mod client;
 mod commands;
 mod connection;

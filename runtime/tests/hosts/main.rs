@@ -106,7 +106,10 @@ fn obstacle(needs: Needs) -> Option<&'static str> {
 fn trial(&(name, needs, _): &'static (&str, Needs, fn())) -> Trial {
     Trial::ignorable_test(name, move || {
         if let Some(reason) = obstacle(needs) {
-            return Ok(Completion::ignored_with(reason));
+            return match env::var_os("CI").is_some() && needs != Needs::Guest {
+                true => Err(format!("CI is set, so a skip is a failure: it {reason}").into()),
+                false => Ok(Completion::ignored_with(reason)),
+            };
         }
         let played = unshare(needs).arg(env::current_exe()?).args(["--play", name]).output()?;
         match played.status.success() {

@@ -119,7 +119,7 @@ impl Net {
         self.wait(what, GLANCE, holds);
     }
 
-    /// For what only a completion can bring about. No timer hides a lost wake-up here.
+    /// For what only a completion can bring about. No timer of its own hides a lost wake-up.
     #[track_caller]
     pub fn until_completed(&self, holds: impl FnMut() -> bool) {
         self.wait("an operation completes", PATIENCE, holds);

@@ -5,7 +5,6 @@ use crate::cluster::{Cluster, Link, assert_refused, eventually, flip_bit, open_f
 use crate::{BLOCK, OBJECT, noise};
 use rustix::process::Signal;
 use std::fs;
-use std::process::Command;
 
 const OBJECTS: u64 = 12;
 
@@ -202,15 +201,13 @@ fn a_power_cut_leaves_unflushed_blocks_readable_and_hides_no_damage_elsewhere() 
 }
 
 #[test]
+#[ignore = "needs unshare"]
 fn after_a_power_cut_a_flush_waits_only_for_the_writes_that_were_lost() {
     let (mut cluster, mut nbd) = filled(2, 2);
     let boot = cluster.path("boot");
     fs::write(&boot, "another").unwrap();
     let script = r#"mount --bind "$0" /proc/sys/kernel/random/boot_id && exec "$@""#;
     let rebooted = ["unshare", "-Urm", "sh", "-c", script, boot.to_str().unwrap()];
-    if !Command::new("env").args(rebooted).arg("true").status().unwrap().success() {
-        return eprintln!("skipped: another boot id needs a user namespace");
-    }
     nbd.flush().unwrap();
     let files = [cluster.file(0, "tags"), cluster.object_file(0, 0)];
     let flushed = files.clone().map(|file| fs::read(file).unwrap());
