@@ -3,8 +3,7 @@
 
 use super::buf::Buf;
 use super::pool_inner::PoolInner;
-use super::reply_shares::{Caller, Charge, ReplyShares};
-use crate::layout::{Geometry, Release};
+use crate::layout::Release;
 use crate::level::{DEEPEST_REPLY, LEVELS};
 use crate::memory::{Arena, PAGE, STRIDE};
 use crate::sys::lock;
@@ -12,27 +11,25 @@ use std::collections::BTreeMap;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, fence};
 use std::sync::{Arc, Mutex, MutexGuard};
-use std::task::Waker;
 
 /// Each of this many levels below the first has a zone of the arena that shallower ones leave it.
 const ZONES: usize = 3;
 /// A zone is this small a share of the arena.
 const ZONE_SHARE: usize = 12;
 
-pub(super) struct Claim {
-    pub pages: usize,
+struct Claim {
+    pages: usize,
     ring: u8,
     slot: u16,
 }
 
+#[derive(Default)]
 struct Queues {
     last_ticket: u64,
     /// By level and ticket.
     waiting: [BTreeMap<u64, Claim>; LEVELS],
     /// The first pages of those that have not been collected.
     granted: BTreeMap<u64, usize>,
-    /// With the claims that are kept out of the line, since their callers have had their share.
-    shares: ReplyShares,
 }
 
 /// `SeqCst` throughout: a waiter raises a flag and then looks at the pages, and a giver frees pages
@@ -47,12 +44,10 @@ pub(super) struct AllocLine {
 }
 
 impl AllocLine {
-    pub(super) fn new(geometry: &Geometry, forwards: bool) -> Self {
-        let zone = geometry.send_general / ZONE_SHARE / STRIDE * STRIDE / PAGE;
-        let (is_waiting, is_stale, waiting, granted) = Default::default();
-        let queues =
-            Queues { last_ticket: 0, waiting, granted, shares: ReplyShares::new(geometry) };
-        Self { is_waiting, is_stale, zone: if forwards { zone } else { 0 }, queues: queues.into() }
+    pub(super) fn new(arena_bytes: usize, forwards: bool) -> Self {
+        let zone = if forwards { arena_bytes / ZONE_SHARE / STRIDE * STRIDE / PAGE } else { 0 };
+        let (is_waiting, is_stale, queues) = Default::default();
+        Self { is_waiting, is_stale, zone, queues }
     }
 
     #[inline]
@@ -83,39 +78,6 @@ impl AllocLine {
             fence(SeqCst);
             self.grant(pool, queues);
         }
-    }
-
-    /// Works on the queues. Whoever has freed pages meanwhile has left it to this thread to grant them.
-    fn with_queues<T>(&self, pool: &PoolInner, work: impl FnOnce(&mut Queues) -> T) -> T {
-        let mut queues = lock(&self.queues);
-        let result = work(&mut queues);
-        while let Some((ticket, claim)) = queues.shares.admit_deferred() {
-            queues.waiting[usize::from(DEEPEST_REPLY)].insert(ticket, claim);
-        }
-        if !queues.waiting.iter().all(BTreeMap::is_empty) {
-            self.is_waiting.store(true, SeqCst);
-        }
-        drop(queues);
-        if self.is_waiting() {
-            self.serve(pool);
-        }
-        result
-    }
-
-    pub(super) fn discharge(&self, pool: &PoolInner, caller: Caller, pages: usize) {
-        let server = self.with_queues(pool, |Queues { shares, .. }| {
-            shares.discharge(caller, pages);
-            shares.server.take()
-        });
-        server.into_iter().for_each(Waker::wake);
-    }
-
-    pub(super) fn is_at_its_share(&self, pool: &PoolInner, caller: Caller, server: &Waker) -> bool {
-        let (is_at_share, _displaced) = self.with_queues(pool, |Queues { shares, .. }| {
-            let is_at_share = shares.is_at_its_share(caller);
-            (is_at_share, is_at_share.then(|| shares.server.replace(server.clone())))
-        });
-        is_at_share
     }
 
     fn grant(&self, pool: &PoolInner, mut queues: MutexGuard<'_, Queues>) {
@@ -184,18 +146,11 @@ pub(super) struct Allocation {
     /// 0 unless it has joined the line.
     ticket: u64,
     page: Option<usize>,
-    /// Of the request whose reply it is for.
-    charge: Option<Arc<Charge>>,
 }
 
 impl Allocation {
-    pub(super) fn new(
-        pool: &Arc<PoolInner>,
-        len: usize,
-        level: u8,
-        charge: Option<Arc<Charge>>,
-    ) -> Self {
-        Self { pool: Arc::clone(pool), len, level, ticket: 0, page: None, charge }
+    pub(super) fn new(pool: &Arc<PoolInner>, len: usize, level: u8) -> Self {
+        Self { pool: Arc::clone(pool), len, level, ticket: 0, page: None }
     }
 
     fn pages(&self) -> usize {
@@ -204,25 +159,21 @@ impl Allocation {
 
     /// Returns the ticket that the reactor is to wait for, or 0 if it need not.
     pub(super) fn start(&mut self, ring: u8, slot: u16) -> u32 {
-        let (pool, line, pages) = (&*self.pool, &self.pool.line, self.pages());
-        let admit = |charge| line.with_queues(pool, |queues| queues.shares.admit(charge, pages));
-        let unadmitted = self.charge.as_ref().filter(|&charge| !admit(charge));
-        if unadmitted.is_none() && !line.is_waiting() {
-            self.page = line.take(pool, pages, self.level);
-        }
-        if self.page.is_some() {
-            line.follow_take(pool, pages);
-            return 0;
-        }
-        self.ticket = line.with_queues(pool, |queues| {
+        let (line, pages) = (&self.pool.line, self.pages());
+        self.page =
+            (!line.is_waiting()).then(|| line.take(&self.pool, pages, self.level)).flatten();
+        if self.page.is_none() {
+            let mut queues = lock(&line.queues);
             queues.last_ticket += if queues.last_ticket as u32 == u32::MAX { 2 } else { 1 };
-            let (ticket, claim) = (queues.last_ticket, Claim { pages, ring, slot });
-            match unadmitted {
-                Some(charge) => queues.shares.defer(ticket, claim, charge),
-                None => _ = queues.waiting[usize::from(self.level)].insert(ticket, claim),
-            }
-            ticket
-        });
+            self.ticket = queues.last_ticket;
+            queues.waiting[usize::from(self.level)]
+                .insert(self.ticket, Claim { pages, ring, slot });
+            line.is_waiting.store(true, SeqCst);
+            drop(queues);
+            line.serve(&self.pool);
+        } else {
+            line.follow_take(&self.pool, pages);
+        }
         self.ticket as u32
     }
 
@@ -230,11 +181,11 @@ impl Allocation {
     pub(super) fn finish(&mut self) -> Option<Buf> {
         let ticket = std::mem::take(&mut self.ticket);
         if ticket != 0 {
-            self.page = self.pool.line.with_queues(&self.pool, |queues| {
-                queues.waiting[usize::from(self.level)].remove(&ticket);
-                self.charge.as_ref().and_then(|charge| queues.shares.withdraw(ticket, charge));
-                queues.granted.remove(&ticket)
-            });
+            let mut queues = lock(&self.pool.line.queues);
+            queues.waiting[usize::from(self.level)].remove(&ticket);
+            self.page = queues.granted.remove(&ticket);
+            drop(queues);
+            self.pool.line.serve(&self.pool);
         }
         self.page.take().map(|page| self.pool.new_buf(page, self.len))
     }

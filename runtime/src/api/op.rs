@@ -5,7 +5,6 @@ use super::buffers::Buffers;
 use super::handles::{Connection, Flush, Offer, RegionHandle, Request, Rights};
 use super::memory::{Memory, MemorySlice};
 use super::region::Region;
-use super::reply_shares::Charge;
 use crate::error::{Error, ErrorKind, Reason};
 use crate::layout::close_modes::{BEGIN_CLOSE, CUT};
 use crate::layout::{Opcode, Sqe, sqe_flags};
@@ -14,7 +13,6 @@ use crate::memory::{FdKind, HeapBuf};
 use crate::sys::nanos;
 use std::mem::ManuallyDrop;
 use std::os::fd::BorrowedFd;
-use std::sync::Arc;
 use std::time::Duration;
 
 /// One operation, ready for [`Ring::submit`](crate::Ring::submit).
@@ -36,9 +34,7 @@ pub(super) enum Extra<'a> {
     Address(&'a str),
     /// With how many are needed, and whether all are awaited.
     Replicas(&'a [Connection], usize, bool),
-    Alloc(usize, Option<Arc<Charge>>),
-    /// For a reply.
-    Charged(Arc<Charge>),
+    Alloc(usize),
     /// For a `Refuse`.
     Cause(ErrorKind, Reason),
     /// An option was given that this operation does not have.
@@ -229,11 +225,11 @@ impl<'a> Op<'a> {
     /// as the completion's `body`. No later allocation passes it, but those for replies and those
     /// [within](Self::within) a deeper request. Allocations may have a quarter of a ring's slots.
     pub fn alloc(len: usize) -> Self {
-        Self::new(Opcode::Alloc, Connection::NONE).with_extra(Extra::Alloc(len, None))
+        Self::new(Opcode::Alloc, Connection::NONE).with_extra(Extra::Alloc(len))
     }
 
-    /// As [`Self::alloc`], but it may use the room that is kept for replies. In a server's handler it also
-    /// waits while the replies to that caller hold their share of the arena, which is half at most.
+    /// As [`Self::alloc`], but it may use the room that is kept for replies. If a server's handler runs it,
+    /// it also waits while the replies to that caller hold their share of the arena, about half at most.
     pub fn alloc_reply(len: usize) -> Self {
         let mut op = Self::alloc(len);
         op.entry.level = DEEPEST_REPLY.into();
@@ -514,19 +510,11 @@ impl<'a> Op<'a> {
         self
     }
 
-    /// If it is an allocation for a reply, makes it part of the `charge`.
-    pub(crate) fn charged_to(mut self, charge: impl FnOnce() -> Option<Arc<Charge>>) -> Self {
-        if let Extra::Alloc(_, own) = &mut self.extra
-            && self.entry.level == u16::from(DEEPEST_REPLY)
-        {
-            *own = charge();
-        }
-        self
-    }
-
-    /// Has a reply keep the `charge` for as long as it has its slot.
-    pub(crate) fn keeping(self, charge: Option<Arc<Charge>>) -> Self {
-        self.with_extra(charge.filter(|it| it.pages() != 0).map_or(Extra::None, Extra::Charged))
+    /// For an allocation for a reply: its length, and its timeout in nanoseconds or 0.
+    #[inline]
+    pub(crate) fn as_reply_allocation(&self) -> Option<(usize, u64)> {
+        let Extra::Alloc(len) = self.extra else { return None };
+        (self.entry.level == u16::from(DEEPEST_REPLY)).then_some((len, self.entry.timeout))
     }
 
     /// Its `user_data`; and for a cancel, the `user_data` that it is to end.

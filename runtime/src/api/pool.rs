@@ -61,7 +61,7 @@ impl Pool {
         self.0.pool.segment.geometry.send_general.min(MAX_LEN)
     }
 
-    pub(super) fn check_length(&self, len: usize) -> Result<()> {
+    pub(crate) fn check_length(&self, len: usize) -> Result<()> {
         if len > self.longest() { Err(too_large(len, self.longest())) } else { Ok(()) }
     }
 

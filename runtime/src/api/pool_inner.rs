@@ -50,7 +50,7 @@ impl PoolInner {
         let geometry = segment.geometry;
         Ok(Self {
             arena: geometry.send_arena(),
-            line: AllocLine::new(&geometry, config.forwarding),
+            line: AllocLine::new(geometry.send_general, config.forwarding),
             lent: Lent::default(),
             last_exposures: LastExposures::new(geometry.rings * geometry.slots),
             clock,

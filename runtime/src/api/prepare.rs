@@ -227,7 +227,6 @@ impl RingState {
         match &mut op.extra {
             Extra::None if entry.opcode == Opcode::Sleep as u8 => role = Role::Sleep,
             Extra::None | Extra::Replicas(..) => {}
-            Extra::Charged(charge) => role = Role::Charged { _charge: Arc::clone(charge) },
             Extra::Misused => return Err(invalid("only a fan-out can wait for every replica")),
             Extra::Expose | Extra::ExposeAgain(_) => role = self.prepare_exposure(op)?,
             _ if entry.body.len != 0 => return Err(invalid("this operation takes no body")),
@@ -246,10 +245,9 @@ impl RingState {
                 entry.body = Extent::new(POOL, text.block.offset(), text.len());
                 (role, extras.tables[0]) = (Role::Address, Some(text));
             }
-            Extra::Alloc(len, charge) => {
+            Extra::Alloc(len) => {
                 pool.check_length(*len)?;
-                let charge = charge.take_if(|charge| Arc::ptr_eq(&charge.pool, &self.pool));
-                role = Role::Alloc(Allocation::new(&self.pool, *len, entry.level as u8, charge));
+                role = Role::Alloc(Allocation::new(&self.pool, *len, entry.level as u8));
             }
             Extra::Cause(cause, reason) => {
                 header = Header::from_words(&[*cause as u64, *reason as u64])

@@ -7,7 +7,6 @@ use super::completion::{Completion, Event};
 use super::fan_out::FanOut;
 use super::memory::{Added, Memory};
 use super::region::Exposed;
-use super::reply_shares::Charge;
 use crate::error::Error;
 use crate::layout::sqe_flags::{RECONNECT, TIMED};
 use crate::layout::{LASTING, Opcode, RESERVED, RESERVED_FOR_LEVEL, RESERVED_FOR_REPLIES, Sqe};
@@ -45,10 +44,6 @@ pub(super) enum Role {
     AddMemory(Arc<Added>),
     RemoveMemory(Arc<Added>),
     Alloc(Allocation),
-    /// A reply that counts towards its caller's share of the send arena.
-    Charged {
-        _charge: Arc<Charge>,
-    },
     Sleep,
     Timer,
 }

@@ -8,6 +8,7 @@ mod dispatcher;
 #[cfg(feature = "nonblocking")]
 pub mod nonblocking;
 mod operations;
+mod reply_shares;
 mod scope;
 mod server;
 

@@ -1,5 +1,6 @@
 //! A shared ring's records of its operations. They are large, and so are used again in place.
 
+use super::reply_shares::Leaving;
 use crate::{Completion, Connection};
 use std::collections::{BTreeMap, VecDeque};
 use std::mem;
@@ -21,6 +22,8 @@ pub(super) enum Role {
     Watched(Box<dyn FnMut(Completion) + Send>),
     /// Undoes them: its claim is dropped.
     Unwanted,
+    /// Nothing: it is a reply that nobody waits for, which counts towards its caller's share.
+    Charged { _charge: Leaving },
 }
 
 #[derive(Default)]

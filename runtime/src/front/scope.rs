@@ -1,6 +1,6 @@
 //! The request that a thread is serving at the moment, so that a handler need not name it.
 
-use crate::api::Charge;
+use super::reply_shares::Charge;
 use crate::level;
 use crate::sys::{Clock, NEVER};
 use std::cell::Cell;

@@ -184,7 +184,10 @@ impl Fetcher {
             inbound.page().inspect(|&page| state.rx.arena.note_filling(page, line));
         }
         let wants_last_room = self.unplaced.len != 0 && state.rx.arena.wants_last_room(self.conn);
-        self.liveness.tick(self.in_flight != 0, wants_last_room);
+        if self.unplaced.len == 0 {
+            self.liveness.end_wait();
+        }
+        self.liveness.tick(self.in_flight != 0 || self.fetching.len != 0, wants_last_room);
         if !self.liveness.may_have_room() {
             let due = &mut state.schedule.due;
             state.rx.arena.set_silent(self.conn, self.liveness.is_silent(), due);
@@ -328,7 +331,7 @@ impl Fetcher {
                     state.inbound[index].target = Target::Pages(page);
                     self.unplaced.remove(&mut state.inbound.stage, index);
                     self.file(&mut state.inbound, index);
-                    self.liveness.on_room();
+                    self.liveness.end_wait();
                     (wants_one, self.placed) = (false, self.placed.wrapping_add(1));
                     if pushed.is_some()
                         || (0..LEVELS).any(|line| state.rx.arena.is_in_line(self.conn, line))

@@ -16,7 +16,7 @@ enum State {
 #[derive(Default)]
 pub(super) struct Liveness {
     state: State,
-    /// Whether it has been silent since it last got room. Silence costs it its place in line, so a
+    /// Whether it has been silent during its present wait for room. Silence costs it its place in line, so a
     /// distant peer that was probed again and again would starve.
     was_late: bool,
 }
@@ -36,7 +36,7 @@ impl Liveness {
         self.state = State::Prompt;
     }
 
-    pub(super) fn on_room(&mut self) {
+    pub(super) fn end_wait(&mut self) {
         self.was_late = false;
     }
 

@@ -46,6 +46,8 @@ struct Stall {
     is_filling: bool,
     /// How often its first has found room.
     moves: u32,
+    /// Whether its first has waited for a whole tick, and so no longer waits for other bodies to land.
+    is_overdue: bool,
 }
 
 pub(super) struct RxArena {
@@ -151,12 +153,17 @@ impl RxArena {
         let is_next = is_first && self.lines[line].front() == Some(conn);
         let heads_line = is_next && line == 0;
         let ahead = self.lines[0].front().filter(|_| !heads_line);
-        let kept = ahead.map_or(0, |first| self.holders[usize::from(first)].claim);
+        let claim = ahead.map_or(0, |first| self.holders[usize::from(first)].claim);
+        // No saving up helps a body for which silent peers leave too little.
+        let kept = if claim <= self.size - self.landing[1] { claim } else { 0 };
         // A search of a full arena would read all of its bitmap.
         let may_fit = pages <= self.free && (is_entitled || self.is_within_share(&holder, pages));
-        let may_land = pages <= self.landing_room(heads_line);
+        let may_land =
+            pages <= self.landing_room(heads_line) || (is_next && self.stalls[line].is_overdue);
         if heads_line {
-            self.hold_landings_back(may_fit && !may_land && self.landing[0] != 0, due);
+            // For a longer one, a single slow body would keep all others out.
+            let is_short = pages <= self.size / 4;
+            self.hold_landings_back(may_fit && !may_land && is_short && self.landing[0] != 0, due);
         }
         let searched = (may_fit && may_land)
             .then(|| self.general.take_under(pages as usize, (self.size - kept) as usize));
@@ -199,6 +206,7 @@ impl RxArena {
     pub(super) fn leave_line(&mut self, conn: ConnIndex, line: usize, due: &mut ReadyQueue) {
         let was_next = self.lines[line].front() == Some(conn);
         if self.lines[line].remove(conn) && was_next {
+            self.stalls[line].is_overdue = false;
             self.lines[line].front().inspect(|&next| due.push(next));
             if line == 0 {
                 self.first_awaits_landings = false;
@@ -310,6 +318,10 @@ impl RxArena {
     pub(super) fn tick(&mut self, elapsed: u64, grace: u64, due: &mut ReadyQueue) {
         for (line, stall) in self.lines.iter().zip(&mut self.stalls) {
             let was_refused = std::mem::take(&mut stall.is_fresh) && stall.nanos >= grace;
+            let is_overdue = stall.nanos != 0 && !line.is_empty();
+            if !std::mem::replace(&mut stall.is_overdue, is_overdue) && is_overdue {
+                line.front().inspect(|&first| due.push(first));
+            }
             let waited =
                 if std::mem::take(&mut stall.is_filling) { 0 } else { stall.nanos + elapsed };
             stall.nanos = if line.is_empty() && !was_refused { 0 } else { waited };

@@ -1,15 +1,16 @@
 //! Tasks that crowd a shared ring or a server all get their turn, in virtual time.
 
-use crate::servers::{Count, Host, MILLISECOND, SECOND, call_many, echo};
+use crate::servers::{Count, Host, MILLISECOND, SECOND, Serving, call_many, echo};
 use std::future::{pending, poll_fn};
 use std::pin::pin;
 use std::task::Poll;
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 use verbring::nonblocking::SharedRing;
-use verbring::sim::{Fault, World};
+use verbring::sim::{Fault, World, WorldHandle};
 use verbring::{
-    Call, Completion, Config, Connection, ErrorKind, Event, MAX_REPLICAS, Op, Part, Reply, Rights,
+    Call, Completion, Config, Connection, ErrorKind, Event, MAX_REPLICAS, Op, Part, Reply, Result,
+    Rights,
 };
 
 const BLOCK: usize = 256 << 10;
@@ -36,40 +37,106 @@ fn allocations_that_wait_leave_slots_for_the_calls_and_replies_that_free_their_m
     });
 }
 
+/// Serves reads from a slow disk, each into buffers of these lengths.
+async fn serve_reads(server: &Host, concurrency: usize, parts: &'static [usize]) -> Serving {
+    let ring = server.ring.clone();
+    let read = move |_| {
+        let ring = ring.clone();
+        async move {
+            let mut body = Vec::new();
+            for &len in parts {
+                sleep(10 * MILLISECOND).await;
+                body.push(Part::from(ring.alloc_reply(len).await?));
+            }
+            Ok(Reply::new(b"", body))
+        }
+    };
+    server.serve(concurrency, read).await
+}
+
+/// A caller that freezes with so many calls under way.
+async fn freeze_caller(
+    world: &WorldHandle,
+    server: &Host,
+    calls: usize,
+) -> (Host, JoinSet<Result<()>>) {
+    let host = Host::new(world);
+    let channel = host.channel_to(server);
+    channel.connect().await.unwrap();
+    let calls = call_many(&channel, calls);
+    sleep(5 * MILLISECOND).await;
+    world.with(|world| world.inject(host.ip, Fault::Freeze)).unwrap();
+    sleep(300 * MILLISECOND).await;
+    (host, calls)
+}
+
 #[test]
-fn replies_to_a_silent_caller_leave_buffers_and_handlers_for_the_others() {
-    for (concurrency, parts) in [(1000, 1), (8, 1), (1000, 4)] {
+fn replies_to_silent_callers_leave_buffers_slots_and_handlers_for_the_others() {
+    const SPLIT: &[usize] = &[4096, BLOCK - 4096];
+    let cases = [(1000, &[BLOCK][..]), (8, &[BLOCK]), (1, &[BLOCK]), (1000, SPLIT)];
+    for ((concurrency, parts), ring_depth) in
+        cases.into_iter().flat_map(|it| [(it, 4096), (it, 32)])
+    {
         World::new(1).block_on(async |world| {
-            let [server, silent, healthy] = [(); 3].map(|()| Host::new(&world));
-            let ring = server.ring.clone();
-            let read = move |call: Call| {
-                let ring = ring.clone();
-                async move {
-                    sleep(10 * MILLISECOND).await;
-                    let part =
-                        |ring: SharedRing| async move { ring.alloc_reply(BLOCK / parts).await };
-                    let parts =
-                        std::iter::repeat_n(ring, parts).map(|ring| call.within(part(ring)));
-                    let parts: Result<Vec<_>, _> =
-                        JoinSet::from_iter(parts).join_all().await.into_iter().collect();
-                    Ok(Reply::new(b"", Vec::from_iter(parts?.into_iter().map(Part::from))))
-                }
-            };
-            let _serving = server.serve(concurrency, read).await;
-            let [stalled, reads] = [&silent, &healthy].map(|host| host.channel_to(&server));
-            stalled.connect().await.and(reads.connect().await).unwrap();
-            let stalled = call_many(&stalled, 100);
-            sleep(5 * MILLISECOND).await;
-            world.with(|world| world.inject(silent.ip, Fault::Freeze)).unwrap();
-            sleep(200 * MILLISECOND).await;
-            let outcomes = timeout(SECOND, call_many(&reads, 100).join_all()).await;
-            assert_eq!(outcomes.expect("there is room for them"), vec![Ok(()); 100]);
-            world.with(|world| world.inject(silent.ip, Fault::Thaw)).unwrap();
-            assert_eq!(timeout(SECOND, stalled.join_all()).await.unwrap(), vec![Ok(()); 100]);
+            let server = Host::with(&world, |it| it.ring_depth = ring_depth);
+            let _serving = serve_reads(&server, concurrency, parts).await;
+            let silent = [
+                freeze_caller(&world, &server, 40).await,
+                freeze_caller(&world, &server, 40).await,
+            ];
+            let reads = call_many(&Host::new(&world).channel_to(&server), 40);
+            let outcomes = timeout(SECOND, reads.join_all()).await;
+            assert_eq!(outcomes.expect("there is room for them"), vec![Ok(()); 40]);
+            for (host, calls) in silent {
+                world.with(|world| world.inject(host.ip, Fault::Thaw)).unwrap();
+                assert_eq!(timeout(SECOND, calls.join_all()).await.unwrap(), vec![Ok(()); 40]);
+            }
             sleep(MILLISECOND).await;
             assert_eq!(server.ring.pool().in_use(), 0);
         });
     }
+}
+
+#[test]
+fn handlers_that_hold_their_callers_whole_share_get_their_second_buffers() {
+    World::new(1).block_on(async |world| {
+        let server = Host::with(&world, |it| it.ring_depth = 16);
+        let _serving = serve_reads(&server, 1000, &[BLOCK / 2, 4096]).await;
+        let reads = call_many(&Host::new(&world).channel_to(&server), 100);
+        assert_eq!(timeout(SECOND, reads.join_all()).await.unwrap(), vec![Ok(()); 100]);
+    });
+}
+
+#[test]
+fn an_allocation_that_waits_for_its_callers_share_times_out_and_can_be_cancelled() {
+    World::new(1).block_on(async |world| {
+        let (server, ends) = (Host::new(&world), [Count::default(), Count::default()]);
+        let (ring, counts) = (server.ring.clone(), ends.clone());
+        let read = move |_| {
+            let (ring, counts) = (ring.clone(), counts.clone());
+            async move {
+                sleep(10 * MILLISECOND).await;
+                for (count, kind) in counts.iter().zip([ErrorKind::TimedOut, ErrorKind::Cancelled])
+                {
+                    let done = ring
+                        .run(Op::alloc_reply(BLOCK).timeout(SECOND * 3 / 2).user_data(7))
+                        .await?;
+                    let Err(error) = done.result else { return Ok(Reply::new(b"", done.body)) };
+                    assert_eq!(error.kind(), kind);
+                    count.add();
+                }
+                Ok(Reply::default())
+            }
+        };
+        let _serving = server.serve(1000, read).await;
+        let _silent = freeze_caller(&world, &server, 11).await;
+        sleep(SECOND).await;
+        assert_eq!(ends[0].get(), 0);
+        sleep(SECOND / 2).await;
+        assert_eq!(ends[0].get(), 3);
+        server.ring.run(Op::cancel(7)).await.unwrap();
+        timeout(MILLISECOND * 10, ends[1].reach(3)).await.unwrap();
+    });
 }
 
 #[test]

@@ -77,24 +77,74 @@ fn bodies_that_a_nic_has_stopped_filling_leave_room_for_the_others() {
 }
 
 #[test]
-fn a_long_body_is_not_starved_by_short_ones_that_are_always_landing() {
+fn a_body_for_which_silent_peers_leave_too_little_keeps_no_other_out() {
     on_every_profile(|net| {
-        let server = net.end_with(|config| config.receive_bytes = MAX_MESSAGE + 1536 * KIB);
+        let patient = |config: &mut Config| config.ack_timeout = 24;
+        let server = net.end_with(|config| {
+            patient(config);
+            config.receive_bytes = MAX_MESSAGE + 2 * MIB;
+        });
+        let (long, listener) = (net.end(), server.listen());
+        let cut_off = [(); 3].map(|()| net.end_with(patient));
+        let connections = cut_off.each_ref().map(|end| end.connect(&server, &listener).0);
+        let to = long.connect(&server, &listener).0;
+        let (short, server) = Side::join(net.end(), server);
+        for (end, to) in cut_off.iter().zip(connections) {
+            end.inject(Fault::Bandwidth(16 << 20));
+            end.submit(Op::send(to).body(end.alloc(512 * KIB)));
+            net.pass(SECOND / 100);
+            end.inject(Fault::LinkDown);
+        }
+        long.submit(Op::send(to).body(long.alloc(MAX_MESSAGE)));
+        net.pass(SECOND);
+        let start = net.now();
+        short.exchange(&server, 256 * KIB, 0);
+        assert!(net.now() - start < SECOND / 100);
+        cut_off.iter().for_each(|end| end.inject(Fault::LinkUp));
+        (0..4).for_each(|_| drop(server.receive().message()));
+    });
+}
+
+#[test]
+fn a_body_is_not_starved_by_shorter_ones_that_are_always_landing() {
+    on_every_profile(|net| {
+        let server = net.end_with(|config| config.receive_bytes = MAX_MESSAGE + 4 * MIB);
         let (busy, listener) = (net.end(), server.listen());
         let connections = [(); 7].map(|()| busy.connect(&server, &listener));
         let (other, server) = Side::join(net.end(), server);
-        busy.inject(Fault::Bandwidth(16 << 20));
-        let body = busy.alloc(64 * KIB).share();
+        busy.inject(Fault::Bandwidth(256 << 20));
+        let body = busy.alloc(256 * KIB).share();
         let send = |to| _ = busy.submit(Op::send(to).body(body.clone()));
         connections.into_iter().cycle().take(28).for_each(|(to, _)| send(to));
-        net.pass(SECOND / 100);
+        net.pass(SECOND / 1000);
         other.submit(other.send().body(other.alloc(MAX_MESSAGE)));
-        let has_come = (0..100).any(|_| {
+        let has_come = (0..30).any(|_| {
             let from = server.receive().connection;
             connections.iter().find(|it| it.1 == from).map(|it| send(it.0)).is_none()
         });
         assert!(has_come);
         (0..28).for_each(|_| drop(server.receive().message()));
+    });
+}
+
+#[test]
+fn a_slow_long_body_holds_up_no_short_one_and_another_long_one_only_briefly() {
+    on_every_profile(|net| {
+        let server = net.end_with(|config| config.receive_bytes = 3 * MAX_MESSAGE);
+        let ([slow, fast], listener) = ([net.end(), net.end()], server.listen());
+        let [slowly, quickly] = [&slow, &fast].map(|end| end.connect(&server, &listener).0);
+        let (short, server) = Side::join(net.end(), server);
+        slow.inject(Fault::Bandwidth(1200 << 10));
+        slow.submit(Op::send(slowly).body(slow.alloc(MAX_MESSAGE)));
+        net.pass(SECOND / 100);
+        let long = fast.submit(Op::send(quickly).body(fast.alloc(600 * KIB)));
+        net.pass(SECOND / 100);
+        let start = net.now();
+        short.exchange(&server, 64 * KIB, 0);
+        assert!(net.now() - start < SECOND / 100);
+        fast.finish(long).done();
+        assert!(net.now() - start < SECOND * 6 / 10);
+        (0..2).for_each(|_| drop(server.receive().message()));
     });
 }
 

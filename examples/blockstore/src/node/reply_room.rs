@@ -43,6 +43,8 @@ impl ReplyRoom {
         };
         let len = reply_len(&self.starved[turn][0]);
         let reply = match pool.alloc_reply(len) {
+            // A worker may have dropped a buffer that is still counted.
+            Ok(_) if len > self.free => return Ok(None),
             Err(error) if error.kind() == ErrorKind::Exhausted => return Ok(None),
             reply => Some(reply?),
         };

@@ -1,8 +1,8 @@
 //! What a handler is given, and what it gives back.
 
 use super::running::{Running, Ticket};
-use crate::api::{Caller, Charge};
 use crate::error::Reason;
+use crate::front::reply_shares::{Caller, Charge};
 use crate::front::scope::{Scope, Serving};
 use crate::sys::{NEVER, nanos, survive};
 use crate::{
@@ -126,9 +126,9 @@ pub(in crate::front) struct Job {
 impl Job {
     pub(super) fn new(running: &Arc<Running>, received: Completion) -> Self {
         let (request, running) = (request_of(&received), Arc::clone(running));
-        let (caller, client) = (caller_of(&received), &running.dispatcher.client);
+        let caller = caller_of(&received);
         let ticket = running.enter(request, caller);
-        let charge = request.map(|_| Charge::new(client, caller, ticket.serial()));
+        let charge = request.map(|_| Charge::new(&running.shares, caller, ticket.serial()));
         Self { received: Some(received), request, running, ticket, charge }
     }
 
@@ -172,9 +172,9 @@ impl Job {
             (Some(Ok(_)), None) => {}
             (Some(Ok(Reply { header, body })), Some(request)) => {
                 self.request = None;
-                let reply =
-                    Op::reply(request).header(&header).body(body).keeping(self.charge.take());
-                let Err(refused) = dispatcher.forget(reply) else { return };
+                let reply = Op::reply(request).header(&header).body(body);
+                let charge = self.charge.take().and_then(Charge::into_leaving);
+                let Err(refused) = dispatcher.reply(reply, charge) else { return };
                 self.running.warn(format_args!("a reply failed: {refused}"));
                 // The ring tells the caller of any other cause itself.
                 if refused.error.kind() == ErrorKind::Exhausted {

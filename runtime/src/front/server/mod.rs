@@ -177,7 +177,7 @@ impl Server {
         if self.intake == Intake::Paused {
             self.resume(waker, load.finished);
         }
-        let is_idle = load.by_level.iter().all(|&count| count == 0);
+        let is_idle = self.waiting.len() == 0 && load.by_level.iter().all(|&count| count == 0);
         if self.waiting.len() != 0 || (self.intake == Intake::Ended && !is_idle) {
             self.running.wake_after(load.finished, waker);
         }

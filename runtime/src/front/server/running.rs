@@ -1,7 +1,7 @@
 //! The requests that are in handlers' hands.
 
-use crate::api::Caller;
 use crate::front::dispatcher::Dispatcher;
+use crate::front::reply_shares::{Caller, ReplyShares};
 use crate::level::DEEPEST_REQUEST;
 use crate::sys::{Throttle, lock};
 use crate::{Connection, Request};
@@ -65,6 +65,7 @@ impl Table {
 
 pub(super) struct Running {
     pub dispatcher: Arc<Dispatcher>,
+    pub shares: Arc<ReplyShares>,
     table: Mutex<Table>,
     failures: Mutex<Throttle>,
 }
@@ -72,7 +73,12 @@ pub(super) struct Running {
 impl Running {
     pub(super) fn new(dispatcher: Arc<Dispatcher>) -> Arc<Self> {
         let failures = Mutex::new(Throttle::new("handlers or their replies failed"));
-        Arc::new(Self { dispatcher, table: Mutex::default(), failures })
+        Arc::new(Self {
+            shares: ReplyShares::new(&dispatcher.client),
+            dispatcher,
+            table: Mutex::default(),
+            failures,
+        })
     }
 
     /// Logs a failure that no caller hears the details of.
@@ -106,11 +112,11 @@ impl Running {
         lock(&self.table).load
     }
 
-    /// Whether the caller's next handler would only wait for room for its reply, and so many of its
-    /// handlers run as there are `free` places for others. If so, `server` hears when that room may have come.
+    /// Whether the caller's next handler would only wait for room for its reply, and leave it more
+    /// handlers than there are `free` places left. If so, `server` hears when that room may have come.
     pub(super) fn is_crowding(&self, caller: Caller, free: usize, server: &Waker) -> bool {
         let running = *lock(&self.table).count_of(caller);
-        running >= free.max(1) && self.dispatcher.client.is_at_its_share(caller, server)
+        running + 2 > free && self.shares.is_at_its_share(caller, server)
     }
 
     /// Wakes the server once more handlers have `finished` than that.

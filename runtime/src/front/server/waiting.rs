@@ -5,7 +5,7 @@
 
 use super::call::{caller_of, request_of};
 use super::running::REQUEST_LEVELS;
-use crate::api::Caller;
+use crate::front::reply_shares::Caller;
 use crate::{Completion, Request};
 use std::collections::{BTreeMap, VecDeque};
 
@@ -45,7 +45,7 @@ impl Waiting {
         let (deepest, count) = (running.iter().rposition(|&it| it != 0), running.iter().sum());
         let first = deepest.filter(|_| limit <= count).map_or(0, |deepest| deepest + 1);
         let free = limit.saturating_sub(count);
-        let may_start = |caller: Caller| count < free || !is_crowding(caller, free);
+        let may_start = |caller: Caller| count + 2 <= free || !is_crowding(caller, free);
         let ready =
             self.set_aside.iter().filter(|&(&it, _)| usize::from(it.1) >= first && may_start(it));
         if let Some((&caller, _)) = ready.min_by_key(|(_, queue)| queue[0].0) {

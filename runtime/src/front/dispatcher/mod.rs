@@ -1,8 +1,14 @@
 //! One ring behind a lock, and a future for each operation on it. A *pump*, which is a thread or
 //! a task, sleeps on the ring's fd and deals the completions out.
 
+mod claim;
+mod share_wait;
+
+pub(super) use claim::Claim;
+
 use super::batching::Batching;
 use super::operations::{Operation, Operations, Role};
+use super::reply_shares::Leaving;
 use super::scope::Scope;
 use crate::error::Reason;
 use crate::memory::PostponedDrops;
@@ -11,11 +17,12 @@ use crate::{
     Buffers, Client, Completion, Connection, Error, ErrorKind, Event, Op, Outcome, Result, Ring,
     SubmitError,
 };
+use share_wait::ShareWait;
 use std::future::poll_fn;
 use std::mem;
 use std::ops::Deref;
 use std::os::fd::AsFd;
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::sync::{Arc, Mutex};
 use std::task::{Poll, Waker};
 use std::time::Duration;
 
@@ -77,7 +84,7 @@ impl Dispatcher {
             pump_is_task,
             batching: Batching::default(),
             operations: Operations::default(),
-            failures: Throttle::new("replies failed"),
+            failures: Throttle::new("replies failed or waited"),
         };
         let (maker, state) = (Maker::this_process(), Mutex::new(state));
         Ok((Arc::new(Self { client: client.clone(), maker, state }), fd))
@@ -89,7 +96,13 @@ impl Dispatcher {
     }
 
     /// Gives the final completion, or else the first `Connected` of a connect that reconnects.
-    pub(super) async fn run(&self, op: Op<'_>) -> Result<Completion, SubmitError> {
+    pub(super) async fn run(&self, mut op: Op<'_>) -> Result<Completion, SubmitError> {
+        if let Some(wait) = ShareWait::for_op(&self.client, &op) {
+            match Box::pin(wait.run(self)).await? {
+                Ok(left) => op = op.timeout(left),
+                Err(ended) => return Ok(ended),
+            }
+        }
         let reconnects = op.reconnects();
         let Some(mut claim) = self.start_for_outcome(op, true)? else {
             return Ok(Completion::default());
@@ -135,7 +148,7 @@ impl Dispatcher {
         let (label, to_cancel) = op.labels();
         let op = match to_cancel {
             Some(label) if !self.maker.has_forked() => self.aim_cancel(op, label),
-            _ => op.charged_to(Scope::charge),
+            _ => op,
         };
         let keep_label = |operation: &mut Operation, ours| operation.label = Some([label, ours]);
         let user_data = Some(self.push_and(|| op, flushes, None, keep_label)?);
@@ -246,6 +259,14 @@ impl Dispatcher {
         let pushed = ring.push_in_turn(op.user_data(NOBODY));
         state.send_off();
         pushed
+    }
+
+    /// As [`Self::forget`], for a reply that keeps its `charge` until it has ended.
+    pub(super) fn reply(&self, reply: Op<'_>, charge: Option<Leaving>) -> Result<(), SubmitError> {
+        match charge.filter(|_| lock(&self.state).ring.is_some()) {
+            Some(charge) => self.push(reply, Role::Charged { _charge: charge }).map(drop),
+            None => self.forget(reply),
+        }
     }
 
     /// For answers and closes that come after the pump has ended. The client may live on, and its peers
@@ -395,8 +416,14 @@ impl State {
     }
 
     #[inline(never)]
-    fn deal_out(&mut self, completion: Completion) {
+    fn deal_out(&mut self, mut completion: Completion) {
         let (user_data, is_last) = (completion.user_data, !completion.more);
+        let is_charged = |it: &mut Operation| matches!(it.role, Role::Charged { .. });
+        if self.operations.find(user_data).is_some_and(is_charged) {
+            self.operations.remove(user_data);
+            completion.user_data = NOBODY;
+            return self.deal_out(completion);
+        }
         let Some(operation) = self.operations.find(user_data) else {
             // A handler's reply has nobody else to tell.
             if let Err(error) = &completion.result
@@ -423,140 +450,10 @@ impl State {
                 return operation.waker.take().into_iter().for_each(Waker::wake);
             }
             Role::Watched(hear) => hear(completion),
-            Role::Unwanted => self.push_unwatched(undo(&completion)),
+            Role::Unwanted | Role::Charged { .. } => self.push_unwatched(undo(&completion)),
         }
         if is_last {
             self.operations.remove(user_data);
-        }
-    }
-}
-
-/// A reply that is still in its record, which is free once the lock is.
-#[must_use = "the next operation would find it there"]
-pub(super) struct PlainReply<'a>(MutexGuard<'a, State>, u64);
-
-impl PlainReply<'_> {
-    /// It is built in the caller, where [`Claim::poll_completion`] copies all of one several times.
-    #[inline(always)]
-    pub(super) fn take(mut self) -> Poll<Result<Completion>> {
-        Poll::Ready(Ok(self.0.operations.get(self.1).last.take_plain_reply()))
-    }
-}
-
-/// The operation that a future waits for, until its final completion has been taken.
-pub(super) struct Claim<D: Deref<Target = Dispatcher>> {
-    dispatcher: D,
-    user_data: Option<u64>,
-}
-
-impl<D: Deref<Target = Dispatcher>> Claim<D> {
-    /// The final completion, if that has come and is a plain reply.
-    #[inline(always)]
-    pub(super) fn plain_reply(&mut self) -> Option<PlainReply<'_>> {
-        let user_data = self.user_data.filter(|_| !self.dispatcher.maker.has_forked())?;
-        let mut state = lock(&self.dispatcher.state);
-        state.operations.remove_if_answered(user_data).then(|| {
-            self.user_data = None;
-            state.batching.note_taken();
-            PlainReply(state, user_data)
-        })
-    }
-
-    /// Whether the final completion has been taken, so that dropping it does nothing.
-    #[inline(always)]
-    pub(super) fn has_ended(&self) -> bool {
-        self.user_data.is_none()
-    }
-
-    /// Not to be called after the final one.
-    pub(super) fn poll_completion(&mut self, waker: &Waker) -> Poll<Completion> {
-        if let Err(error) = self.dispatcher.maker.check() {
-            return Poll::Ready(Completion::bare(0, Err(error.with_outcome(Outcome::Unknown))));
-        }
-        let user_data = self.user_data.expect("the operation was submitted");
-        // It goes after the lock.
-        let _displaced: Option<Waker>;
-        let state = &mut *lock(&self.dispatcher.state);
-        let operation = state.operations.get(user_data);
-        if !operation.events.is_empty() {
-            return operation.events.pop_front().map_or(Poll::Pending, Poll::Ready);
-        }
-        if !operation.has_ended && state.ring.is_some() {
-            _displaced = operation.set_waker(Some(waker));
-            return Poll::Pending;
-        }
-        let last = operation.take_last().unwrap_or_else(cut_short);
-        self.user_data = None;
-        state.batching.note_taken();
-        state.operations.remove(user_data);
-        Poll::Ready(last)
-    }
-
-    /// Skips to the final completion. A connect that `reconnects` has none while all is well, so it
-    /// gives its first `Connected`, and goes on until its connection is closed.
-    pub(super) fn poll_outcome(&mut self, reconnects: bool, waker: &Waker) -> Poll<Completion> {
-        loop {
-            match self.poll_completion(waker) {
-                Poll::Ready(event) if event.more && reconnects => {
-                    self.detach();
-                    return Poll::Ready(event);
-                }
-                Poll::Ready(event) if event.more => {
-                    _ = undo(&event).map(|op| self.dispatcher.forget(op))
-                }
-                other => return other,
-            }
-        }
-    }
-
-    fn detach(&mut self) {
-        let Some(user_data) = self.user_data.take() else { return };
-        let operations = &mut lock(&self.dispatcher.state).operations;
-        match operations.get(user_data) {
-            Operation { has_ended: true, .. } => operations.remove(user_data),
-            going => {
-                *going = Operation { role: Role::Watched(Box::new(drop)), ..Default::default() }
-            }
-        }
-    }
-
-    /// How many events have come and have not been taken.
-    pub(super) fn unread(&self) -> usize {
-        let count = |user_data| lock(&self.dispatcher.state).operations.get(user_data).events.len();
-        self.user_data.filter(|_| !self.dispatcher.maker.has_forked()).map_or(0, count)
-    }
-
-    /// Ends the operation early. Its completions still come.
-    pub(super) fn cancel(&self) {
-        _ = self.user_data.map(|user_data| self.dispatcher.forget(Op::cancel(user_data)));
-    }
-
-    #[inline(never)]
-    fn abandon(&self, user_data: u64) {
-        let _postponed = PostponedDrops::start();
-        let state = &mut *lock(&self.dispatcher.state);
-        let operation = state.operations.get(user_data);
-        (operation.role, operation.waker) = (Role::Unwanted, None);
-        let (events, last) = (mem::take(&mut operation.events), operation.take_last());
-        if last.is_some() {
-            state.operations.remove(user_data);
-        } else {
-            state.push_unwatched(Some(Op::cancel(user_data)));
-        }
-        let undoings = events.iter().chain(&last).filter_map(undo);
-        if state.ring.is_none() {
-            return self.dispatcher.run_on_spare_ring(undoings);
-        }
-        undoings.for_each(|op| state.push_unwatched(Some(op)));
-        state.send_off();
-    }
-}
-
-impl<D: Deref<Target = Dispatcher>> Drop for Claim<D> {
-    #[inline]
-    fn drop(&mut self) {
-        if let Some(user_data) = self.user_data.filter(|_| !self.dispatcher.maker.has_forked()) {
-            self.abandon(user_data);
         }
     }
 }
