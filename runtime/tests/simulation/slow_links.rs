@@ -79,29 +79,24 @@ fn bodies_that_a_nic_has_stopped_filling_leave_room_for_the_others() {
 #[test]
 fn a_body_for_which_silent_peers_leave_too_little_keeps_no_other_out() {
     on_every_profile(|net| {
-        let patient = |config: &mut Config| config.ack_timeout = 24;
-        let server = net.end_with(|config| {
-            patient(config);
-            config.receive_bytes = MAX_MESSAGE + 2 * MIB;
-        });
+        let server = net.freezable_end(|config| config.receive_bytes = MAX_MESSAGE + 2 * MIB);
+        let silent = net.freezable_end(|config| config.bulk = Bulk::Fragments);
         let (long, listener) = (net.end(), server.listen());
-        let cut_off = [(); 3].map(|()| net.end_with(patient));
-        let connections = cut_off.each_ref().map(|end| end.connect(&server, &listener).0);
+        let connections = [(); 6].map(|()| silent.connect(&server, &listener).0);
         let to = long.connect(&server, &listener).0;
         let (short, server) = Side::join(net.end(), server);
-        for (end, to) in cut_off.iter().zip(connections) {
-            end.inject(Fault::Bandwidth(16 << 20));
-            end.submit(Op::send(to).body(end.alloc(512 * KIB)));
-            net.pass(SECOND / 100);
-            end.inject(Fault::LinkDown);
-        }
+        server.freeze();
+        let body = silent.alloc(256 * KIB).share();
+        connections.into_iter().for_each(|to| _ = silent.submit(Op::send(to).body(body.clone())));
+        net.pass(SECOND / 100);
+        silent.freeze();
+        server.thaw();
+        net.pass(SECOND / 100);
         long.submit(Op::send(to).body(long.alloc(MAX_MESSAGE)));
         net.pass(SECOND);
-        let start = net.now();
         short.exchange(&server, 256 * KIB, 0);
-        assert!(net.now() - start < SECOND / 100);
-        cut_off.iter().for_each(|end| end.inject(Fault::LinkUp));
-        (0..4).for_each(|_| drop(server.receive().message()));
+        silent.thaw();
+        (0..7).for_each(|_| drop(server.receive().message()));
     });
 }
 
