@@ -26,32 +26,19 @@ impl Waiting {
         use Opcode::{
             Cancel, CancelAllOn, Close, DropOffer, Refuse, RemoveMemory, Revoke, Shutdown,
         };
-        let opcode = Opcode::from_number(self.op.entry.opcode);
         matches!(
-            opcode,
-            Some(
-                Cancel
-                    | CancelAllOn
-                    | Close
-                    | DropOffer
-                    | Refuse
-                    | RemoveMemory
-                    | Revoke
-                    | Shutdown
-            )
+            self.op.entry.opcode,
+            Cancel | CancelAllOn | Close | DropOffer | Refuse | RemoveMemory | Revoke | Shutdown
         )
     }
 
     fn is_refusal(&self) -> bool {
-        matches!(
-            Opcode::from_number(self.op.entry.opcode),
-            Some(Opcode::Refuse | Opcode::DropOffer)
-        )
+        matches!(self.op.entry.opcode, Opcode::Refuse | Opcode::DropOffer)
     }
 
     /// Its connection, if it is an operation of that kind.
     fn connection_if(&self, opcode: Opcode) -> Option<u64> {
-        (self.op.entry.opcode == opcode as u8).then_some(self.op.entry.connection)
+        (self.op.entry.opcode == opcode).then_some(self.op.entry.connection)
     }
 
     fn one_way(&self) -> Option<u64> {
@@ -260,7 +247,7 @@ mod tests {
     fn a_one_way_message_passes_only_shallower_ones_that_stand_still() {
         let mut backlog = Backlog::default();
         for level in [0, 2, 1] {
-            let entry = Sqe { opcode: Opcode::Send as u8, connection: 7, level, ..Sqe::default() };
+            let entry = Sqe { opcode: Opcode::Send, connection: 7, level, ..Sqe::default() };
             let op = Prepared::hidden(entry);
             backlog.push(Waiting { op, replicas: [].into(), since: 0, deadline: NEVER });
         }

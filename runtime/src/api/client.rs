@@ -227,9 +227,14 @@ impl Client {
         }))))
     }
 
+    #[inline(always)]
+    pub(super) fn shared(&self) -> &Shared {
+        &self.0.0
+    }
+
     /// A ring for one thread at a time; a client has at most `Config::max_rings`.
     pub fn ring(&self) -> Result<Ring> {
-        let shared = &self.0.0;
+        let shared = self.shared();
         shared.check_attached()?;
         shared.reap_dropped_rings();
         let mut idle = lock(&shared.idle);
@@ -266,28 +271,28 @@ impl Client {
 
     /// For an operation that has timed out in a front end.
     pub(crate) fn count_timeout(&self) {
-        self.0.0.pool.segment.count_timeout();
+        self.shared().pool.segment.count_timeout();
     }
 
     pub(crate) fn clock(&self) -> &Clock {
-        &self.0.0.pool.clock
+        &self.shared().pool.clock
     }
 
     /// The settings that it attached with.
     pub fn config(&self) -> &Config {
-        &self.0.0.config
+        &self.shared().config
     }
 
     /// `false` once the reactor is known to have stopped. Then the rings' fds stay readable, so
     /// take them out of an event loop.
     pub fn is_attached(&self) -> bool {
-        self.0.0.is_attached()
+        self.shared().is_attached()
     }
 
     /// The facts of a connection that is open or `Incoming`.
     pub fn connection_info(&self, connection: Connection) -> Result<ConnectionInfo> {
-        self.0.0.check_attached()?;
-        match self.0.0.info.look_up(connection.0) {
+        self.shared().check_attached()?;
+        match self.shared().info.look_up(connection.0) {
             Some(Record::Connection(info)) => Ok(info),
             _ => Err(ErrorKind::UnknownConnection.into()),
         }
@@ -298,13 +303,13 @@ impl Client {
     /// crowded out by other cancels, or be over five minutes old.
     pub fn is_cancelled(&self, request: Request) -> bool {
         let Request { connection, session, id } = request;
-        !self.0.0.is_attached() || self.0.0.info.is_cancelled(connection.0, session, id)
+        !self.shared().is_attached() || self.shared().info.is_cancelled(connection.0, session, id)
     }
 
     /// The counters of this client and of its reactor. It waits for the reactor's next turn, unless
     /// this is the thread that drives it.
     pub fn stats(&self) -> Result<Stats> {
-        self.0.0.check_attached()?;
-        self.0.0.host.stats()
+        self.shared().check_attached()?;
+        self.shared().host.stats()
     }
 }

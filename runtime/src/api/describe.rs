@@ -14,20 +14,20 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use zerocopy::IntoBytes;
 
-/// The longest part: lengths travel as 32 bits.
-const MAX_PART: usize = 1 << 31;
+/// The longest buffer, or part of a list: lengths travel as 32 bits.
+pub(super) const MAX_PART: usize = 1 << 31;
 
 /// Bytes that are ready for an entry.
 #[derive(Default)]
 pub(super) struct Described {
     pub extent: Extent,
     pub is_list: bool,
-    /// A list's table; or else a stand-in for bytes that the reactor cannot reach.
+    /// A list's table; or else a bounce buffer for bytes that the reactor cannot reach.
     pub kept: Option<Buf>,
 }
 
 impl Described {
-    pub(super) fn is_stand_in(&self) -> bool {
+    pub(super) fn is_bounce_buffer(&self) -> bool {
         self.kept.is_some() && !self.is_list
     }
 
@@ -40,7 +40,7 @@ impl Described {
     }
 }
 
-/// `is_urgent` lets a stand-in use the room that is kept for replies.
+/// `is_urgent` lets a bounce buffer use the room that is kept for replies.
 pub(super) fn body(
     pool: &Pool,
     buffers: &Buffers,
@@ -56,12 +56,13 @@ pub(super) fn body(
         (_, memory) => path == BulkPath::SharedPool || memory == Some(HEAP),
     };
     let is_large = (MAX_SMALL + 1..=pool.0.config.max_message).contains(&len);
-    if is_large && !described.is_stand_in() && buffers.parts().iter().any(is_unreadable) {
-        described =
-            pool.alloc_spare(len).map_or(described, |stand_in| Described::of(stand_in, false));
+    if is_large && !described.is_bounce_buffer() && buffers.parts().iter().any(is_unreadable) {
+        described = pool
+            .alloc_spare(len)
+            .map_or(described, |bounce_buffer| Described::of(bounce_buffer, false));
     }
-    if let Some(stand_in) = described.kept.as_ref().filter(|_| described.is_stand_in()) {
-        buffers.copy_to(stand_in.block.span());
+    if let Some(bounce_buffer) = described.kept.as_ref().filter(|_| described.is_bounce_buffer()) {
+        buffers.copy_to(bounce_buffer.block.span());
     }
     Ok(described)
 }

@@ -1,7 +1,8 @@
 //! Counting a fan-out's replies. To the reactor it is so many calls that name the same buffers.
 
 use super::completion::Event;
-use crate::error::{Error, ErrorKind, Outcome, Result};
+use super::describe::invalid;
+use crate::error::{Error, Outcome, Result};
 use crate::excess::{Excess, Measure};
 
 /// The most connections of one fan-out.
@@ -47,7 +48,7 @@ impl FanOut {
                 "a fan-out cannot need {needed} of {replicas}; give it at most {MAX_REPLICAS} \
                  connections, and need between one and all of them"
             );
-            return Err(Error::new(ErrorKind::InvalidInput, detail));
+            return Err(invalid(detail));
         }
         let (replicas, needed) = (replicas as u32, needed as u32);
         let (tally, unreleased) = (Tally::default(), replicas);

@@ -1,5 +1,6 @@
 //! The application's own memory, added to a client.
 
+use super::describe::{MAX_PART, invalid};
 use super::pool_inner::PoolInner;
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::{HeapBuf, Mapping, MemoryId, SharedBytes, Span};
@@ -45,7 +46,7 @@ pub(super) struct Added {
     pub is_reachable: bool,
     /// From the submission of its removal on. `Relaxed`: the reactor checks again.
     pub removed: AtomicBool,
-    /// From the completion of its removal on. It is read-locked while a stand-in is copied to it.
+    /// From the completion of its removal on. It is read-locked while a bounce buffer is copied to it.
     pub is_gone: RwLock<bool>,
     pub access: OnceLock<Access>,
 }
@@ -68,7 +69,7 @@ impl Added {
         let size = self.mapping.len();
         let detail =
             format!("the {len} bytes lie in memory of {size} that was removed; add it again");
-        Error::new(ErrorKind::InvalidInput, detail)
+        invalid(detail)
     }
 
     pub(super) fn check_writable(&self, len: usize) -> Result<()> {
@@ -78,7 +79,7 @@ impl Added {
         let size = self.mapping.len();
         let detail =
             format!("{len} bytes cannot be written to read-only memory of {size}; add it writable");
-        Err(Error::new(ErrorKind::InvalidInput, detail))
+        Err(invalid(detail))
     }
 }
 
@@ -114,12 +115,13 @@ impl Memory {
     /// Names `len` bytes, at most 2 GiB, as a body or destination.
     pub fn slice(&self, offset: usize, len: usize) -> Result<MemorySlice> {
         self.shared_span(offset, len)?;
-        let len = u32::try_from(len).ok().filter(|&len| len <= 1 << 31).ok_or_else(|| {
-            Error::new(
-                ErrorKind::TooLarge,
-                format_args!("a slice of {len} bytes is over 2 GiB; take several"),
-            )
-        })?;
+        let len =
+            u32::try_from(len).ok().filter(|&len| len as usize <= MAX_PART).ok_or_else(|| {
+                Error::new(
+                    ErrorKind::TooLarge,
+                    format_args!("a slice of {len} bytes is over 2 GiB; take several"),
+                )
+            })?;
         Ok(MemorySlice { added: Arc::clone(&self.0), offset, len })
     }
 
@@ -138,12 +140,8 @@ impl Memory {
     /// `offset`, a multiple of 8, until the buffer is dropped. No two buffers may overlap.
     pub fn buf(&self, offset: usize, len: usize) -> Result<HeapBuf> {
         let (span, leased) = (self.0.span(offset, len)?, || Access::Leased(Mutex::default()));
-        let refuse = |why: &str| {
-            Error::new(
-                ErrorKind::InvalidInput,
-                format_args!("{len} bytes at {offset} cannot be lent out: {why}"),
-            )
-        };
+        let refuse =
+            |why: &str| invalid(format_args!("{len} bytes at {offset} cannot be lent out: {why}"));
         if len == 0 || !offset.is_multiple_of(8) {
             return Err(refuse("ask for one or more, at a multiple of 8"));
         }
@@ -182,7 +180,7 @@ impl Memory {
         let span = self.0.span(offset, len)?;
         let Access::Shared = self.0.access.get_or_init(|| Access::Shared) else {
             let detail = "this memory is lent out as plain bytes; use `buf`";
-            return Err(Error::new(ErrorKind::InvalidInput, detail));
+            return Err(invalid(detail));
         };
         Ok(span)
     }

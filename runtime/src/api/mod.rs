@@ -2,6 +2,7 @@
 
 mod alloc_line;
 mod backlog;
+mod backlog_flow;
 mod buf;
 mod buffers;
 mod bytes;
@@ -13,7 +14,6 @@ mod handles;
 mod high_water;
 mod memory;
 mod op;
-mod overflow;
 mod pool;
 mod pool_inner;
 mod prepare;

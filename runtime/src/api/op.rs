@@ -52,7 +52,7 @@ pub(super) enum Extra<'a> {
 impl<'a> Op<'a> {
     #[inline(always)]
     fn new(opcode: Opcode, connection: Connection) -> Self {
-        let entry = Sqe { opcode: opcode as u8, connection: connection.0, ..Default::default() };
+        let entry = Sqe { opcode, connection: connection.0, ..Default::default() };
         Self {
             entry,
             header: &[],
@@ -79,7 +79,7 @@ impl<'a> Op<'a> {
     fn with_flag_of(self, opcode: Opcode, flag: u8) -> Self {
         // Every other kind refuses one of these two.
         let wrong = sqe_flags::GROUP | sqe_flags::RECONNECT;
-        let is_meant = self.entry.opcode == opcode as u8;
+        let is_meant = self.entry.opcode == opcode;
         self.with_flag(if is_meant { flag } else { wrong })
     }
 
@@ -502,7 +502,7 @@ impl<'a> Op<'a> {
     #[inline(always)]
     pub(crate) fn bounded(mut self, level: u8, timeout: u64) -> Self {
         self.entry.level = self.entry.level.max(level.into());
-        if self.entry.opcode == Opcode::Call as u8 {
+        if self.entry.opcode == Opcode::Call {
             // No timeout is 0, which so becomes the longest.
             let least = self.entry.timeout.wrapping_sub(1).min(timeout.wrapping_sub(1));
             self.entry.timeout = least.wrapping_add(1);
@@ -519,7 +519,7 @@ impl<'a> Op<'a> {
 
     /// Its `user_data`; and for a cancel, the `user_data` that it is to end.
     pub(crate) fn labels(&self) -> (u64, Option<u64>) {
-        let is_cancel = self.entry.opcode == Opcode::Cancel as u8;
+        let is_cancel = self.entry.opcode == Opcode::Cancel;
         (self.entry.user_data, is_cancel.then_some(self.entry.argument))
     }
 
@@ -533,7 +533,7 @@ impl<'a> Op<'a> {
     }
 
     pub(crate) fn reconnects(&self) -> bool {
-        self.entry.opcode == Opcode::Connect as u8 && self.entry.flags & sqe_flags::RECONNECT != 0
+        self.entry.opcode == Opcode::Connect && self.entry.flags & sqe_flags::RECONNECT != 0
     }
 
     /// For a listen: shares the addresses with the other clients of this `Runtime` or daemon, and
@@ -552,8 +552,7 @@ impl<'a> Op<'a> {
 
     #[cfg(feature = "nonblocking")]
     pub(crate) fn is_answer(&self) -> bool {
-        Opcode::from_number(self.entry.opcode)
-            .is_some_and(|it| it.ends_call() || it.answers_offer())
+        self.entry.opcode.ends_call() || self.entry.opcode.answers_offer()
     }
 
     pub(crate) fn has_completion(&self) -> bool {
@@ -567,7 +566,7 @@ impl<'a> Op<'a> {
 
     /// Its entry, at the level that its body asks for.
     pub(super) fn levelled(&self) -> Sqe {
-        let is_reply = self.entry.opcode == Opcode::Reply as u8;
+        let is_reply = self.entry.opcode == Opcode::Reply;
         let levels = self.body.parts().iter().map(|part| part.level_as(is_reply));
         Sqe { level: levels.fold(self.entry.level, u16::max), ..self.entry }
     }

@@ -2,14 +2,12 @@
 
 use super::buf::Buf;
 use super::client::Shared;
+use super::describe::{MAX_PART, too_large};
 use super::warming;
-use crate::error::{Error, ErrorKind, Result};
+use crate::error::{Error, Result};
 use crate::excess::{Excess, Measure};
 use crate::memory::{PAGE, Pages};
 use std::sync::Arc;
-
-/// The longest buffer: lengths travel as 32 bits.
-const MAX_LEN: usize = 1 << 31;
 
 /// A client's send arena. Allocation is lock-free, from any thread, in whole 4 KiB pages.
 #[derive(Clone)]
@@ -18,9 +16,9 @@ pub struct Pool(pub(super) Arc<Shared>);
 impl Pool {
     /// A buffer of `len` bytes, holding whatever this client last left in them.
     ///
-    /// [`ErrorKind::Exhausted`] means "not now": buffers come home as they are dropped and as
+    /// [`ErrorKind::Exhausted`](crate::ErrorKind::Exhausted) means "not now": buffers come home as they are dropped and as
     /// completions are reaped, and go first to any [`Op::alloc`](crate::Op::alloc) that waits.
-    /// [`ErrorKind::TooLarge`] means "never".
+    /// [`ErrorKind::TooLarge`](crate::ErrorKind::TooLarge) means "never".
     #[inline(always)]
     pub fn alloc(&self, len: usize) -> Result<Buf> {
         self.take(len, false)
@@ -58,11 +56,17 @@ impl Pool {
 
     #[inline]
     fn longest(&self) -> usize {
-        self.0.pool.segment.geometry.send_general.min(MAX_LEN)
+        self.0.pool.segment.geometry.send_general.min(MAX_PART)
     }
 
     pub(crate) fn check_length(&self, len: usize) -> Result<()> {
-        if len > self.longest() { Err(too_large(len, self.longest())) } else { Ok(()) }
+        let remedy = "ask for less, or raise `send_bytes` (no buffer exceeds 2 GiB)";
+        match self.longest() {
+            limit if len > limit => {
+                Err(too_large(format_args!("a buffer of {len} bytes"), limit, remedy))
+            }
+            _ => Ok(()),
+        }
     }
 
     /// The buffer is made in its caller: one that a call had just written could not be moved on at once.
@@ -125,11 +129,4 @@ impl Pool {
             (true, false) => None,
         }
     }
-}
-
-#[cold]
-fn too_large(len: usize, limit: usize) -> Error {
-    let remedy = "ask for less, or raise `send_bytes` (no buffer exceeds 2 GiB)";
-    let detail = format!("a buffer of {len} bytes is over the limit of {limit}; {remedy}");
-    Error::new(ErrorKind::TooLarge, detail)
 }

@@ -60,10 +60,7 @@ impl Prepared {
 /// would lose its region.
 pub(super) fn always_waits(entry: &Sqe) -> bool {
     use Opcode::{Decline, Fail, Place, Refuse, Reply, Revoke};
-    matches!(
-        Opcode::from_number(entry.opcode),
-        Some(Reply | Fail | Refuse | Place | Decline | Revoke)
-    )
+    matches!(entry.opcode, Reply | Fail | Refuse | Place | Decline | Revoke)
 }
 
 impl RingState {
@@ -78,16 +75,14 @@ impl RingState {
         let place = match &*owned {
             (Buffers::None, Buffers::None, Extra::None) => Some(Extent::default()),
             (Buffers::One(part), Buffers::None, Extra::None) => {
-                entry.level = entry.level.max(part.level_as(entry.opcode == Opcode::Reply as u8));
+                entry.level = entry.level.max(part.level_as(entry.opcode == Opcode::Reply));
                 describe::plain_extent(&self.pool, part)
             }
             _ => None,
         };
         let is_plain = !matches!(
-            Opcode::from_number(entry.opcode),
-            Some(
-                Opcode::Read | Opcode::Place | Opcode::Cancel | Opcode::CancelAllOn | Opcode::Close
-            )
+            entry.opcode,
+            Opcode::Read | Opcode::Place | Opcode::Cancel | Opcode::CancelAllOn | Opcode::Close
         );
         let is_ready = is_plain
             && header.len() <= MAX_HEADER
@@ -225,7 +220,7 @@ impl RingState {
         };
         let entry = &mut op.entry;
         match &mut op.extra {
-            Extra::None if entry.opcode == Opcode::Sleep as u8 => role = Role::Sleep,
+            Extra::None if entry.opcode == Opcode::Sleep => role = Role::Sleep,
             Extra::None | Extra::Replicas(..) => {}
             Extra::Misused => return Err(invalid("only a fan-out can wait for every replica")),
             Extra::Expose | Extra::ExposeAgain(_) => role = self.prepare_exposure(op)?,
@@ -350,23 +345,23 @@ fn prepare_addition(pool: &Pool, op: &mut Op<'_>) -> Result<Role> {
 fn name_memory(entry: &mut Sqe, added: &Added) {
     entry.argument = added.name.id.into();
     if !added.is_reachable {
-        entry.opcode = Opcode::Nop as u8;
+        entry.opcode = Opcode::Nop;
     }
 }
 
 /// Fills in the entry's extents, and returns what has to be kept for them.
 fn describe_buffers(pool: &Pool, op: &mut Op<'_>, path: BulkPath) -> Result<Extras> {
-    let (opcode, entry) = (Opcode::from_number(op.entry.opcode), &mut op.entry);
+    let (opcode, entry) = (op.entry.opcode, &mut op.entry);
     // The destination of a read or place travels in the entry's body, where nothing read-only may stand.
-    if matches!(opcode, Some(Opcode::Read | Opcode::Place)) && !op.body.is_none() {
+    if matches!(opcode, Opcode::Read | Opcode::Place) && !op.body.is_none() {
         return Err(invalid("this operation takes no body; give it a destination"));
     }
     let most = match opcode {
-        Some(Opcode::Call) => pool.0.config.max_message,
-        Some(Opcode::Place) => entry.operand as usize,
+        Opcode::Call => pool.0.config.max_message,
+        Opcode::Place => entry.operand as usize,
         _ => usize::MAX,
     };
-    if opcode == Some(Opcode::Place) && op.destination.len() < most {
+    if opcode == Opcode::Place && op.destination.len() < most {
         return Err(Excess::new(Measure::Destination, most, op.destination.len(), 0).into());
     }
     let is_urgent = always_waits(entry);
@@ -383,11 +378,11 @@ fn describe_buffers(pool: &Pool, op: &mut Op<'_>, path: BulkPath) -> Result<Extr
     let destination = describe::destination(pool, &op.destination, most, is_urgent)?;
     let Described { extent, is_list, .. } = destination;
     match (opcode, &op.extra) {
-        (Some(Opcode::Call), Extra::None) => {
+        (Opcode::Call, Extra::None) => {
             (entry.operand, entry.destination_len) = (extent.place, extent.len);
             entry.flags |= if is_list { DESTINATION_LIST } else { 0 };
         }
-        (Some(Opcode::Read | Opcode::Place), _) => {
+        (Opcode::Read | Opcode::Place, _) => {
             entry.body = extent;
             entry.flags |= if is_list { BODY_LIST } else { 0 };
         }
@@ -397,16 +392,15 @@ fn describe_buffers(pool: &Pool, op: &mut Op<'_>, path: BulkPath) -> Result<Extr
             ));
         }
     }
-    (extras.has_stand_in, extras.tables[1]) = (destination.is_stand_in(), destination.kept);
+    (extras.has_bounce_buffer, extras.tables[1]) =
+        (destination.is_bounce_buffer(), destination.kept);
     Ok(extras)
 }
 
 /// A handshake's header leaves before the two ends have agreed on a limit.
 fn header_of(op: &Op<'_>, max_header: usize) -> Result<Header> {
-    let (limit, remedy) = match Opcode::from_number(op.entry.opcode) {
-        Some(Opcode::Connect | Opcode::Accept | Opcode::Reject) => {
-            (MAX_HEADER, "send it once connected")
-        }
+    let (limit, remedy) = match op.entry.opcode {
+        Opcode::Connect | Opcode::Accept | Opcode::Reject => (MAX_HEADER, "send it once connected"),
         _ => (max_header, "use the body, or raise `max_header` at both ends"),
     };
     let len = op.header.len();

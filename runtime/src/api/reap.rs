@@ -11,6 +11,7 @@ use super::slots::{Role, Slot, State};
 use crate::error::{Error, ErrorKind, Outcome, Reason, Result};
 use crate::excess::{Excess, Measure};
 use crate::layout::cqe_flags::{BODY, EXPLAINED, HELD, LONG_HEADER, MORE, OUTCOME_UNKNOWN};
+use crate::layout::cqe_word::{BUFFER, CONNECTION, DEADLINE, SESSION, USER_DATA, VALUE};
 use crate::layout::{Cqe, Kind, Record};
 use crate::memory::PAGE;
 use crate::sys::monotonic;
@@ -24,7 +25,11 @@ impl RingState {
     /// It still owns nothing if there is no entry, or that was not for the application's eyes.
     #[inline(always)]
     pub(super) fn reap(&mut self, out: &mut Completion) -> bool {
-        if self.slots.has_news { self.reap_with_news(out) } else { self.reap_entry(out) }
+        if self.slots.has_backlog_or_verdict {
+            self.reap_with_news(out)
+        } else {
+            self.reap_entry(out)
+        }
     }
 
     #[inline(always)]
@@ -32,33 +37,35 @@ impl RingState {
         let queue = &self.completions;
         let Some(first) = queue.first() else { return false };
         let Cqe { flags, slot: index, detail, .. } = Cqe::decode(&[first, 0, 0, 0, 0, 0, 0, 0]);
-        let connection = Connection(queue.word(2));
-        let body = || (queue.word(4) as u32, (queue.word(4) >> 32) as u32);
+        let connection = Connection(queue.word(CONNECTION));
+        let body = || (queue.word(BUFFER) as u32, (queue.word(BUFFER) >> 32) as u32);
         match Kind::from_number((first >> 16) as u8) {
             Some(Kind::Done) => overwrite(&mut out.result, Ok(Event::Done)),
             Some(Kind::Reply) => overwrite(&mut out.result, Ok(Event::Reply(body().1 as usize))),
             Some(Kind::Message) => {
                 overwrite(&mut out.result, Ok(Event::Message));
-                out.id = queue.word(3);
+                out.id = queue.word(VALUE);
             }
             Some(Kind::Request) => {
-                let request = Request { connection, session: queue.word(5), id: queue.word(3) };
+                let request =
+                    Request { connection, session: queue.word(SESSION), id: queue.word(VALUE) };
                 overwrite(&mut out.result, Ok(Event::Request(request)));
-                out.id = self.pool.clock.convert(queue.word(6));
+                out.id = self.pool.clock.convert(queue.word(DEADLINE));
             }
             _ => {
                 overwrite(&mut out.result, self.rare_result(self.peek()));
-                out.id = queue.word(3);
+                out.id = queue.word(VALUE);
             }
         }
-        (out.user_data, out.connection, out.more) = (queue.word(1), connection, flags & MORE != 0);
+        (out.user_data, out.connection, out.more) =
+            (queue.word(USER_DATA), connection, flags & MORE != 0);
         out.header.len = usize::from((first >> 8) as u8);
         if out.header.len != 0 {
             out.header.words = queue.header().read_value(0);
         }
         if flags & BODY != 0 {
             let (page, len) = body();
-            let origin = Origin::new(queue.word(3), (flags & MORE == 0).then_some(detail));
+            let origin = Origin::new(queue.word(VALUE), (flags & MORE == 0).then_some(detail));
             let block = Block::new(&self.pool, page, len.div_ceil(PAGE as u32), origin);
             overwrite(&mut out.body, Some(Buf { block, len }));
         }

@@ -10,7 +10,7 @@ use super::slots::{lasts, piles_up, tier};
 use super::waker::RingWaker;
 use super::warming;
 use crate::error::{Error, ErrorKind, Result};
-use crate::layout::Opcode;
+use crate::layout::{Opcode, cqe_word};
 use crate::sys::{Idler, Poller, monotonic, nanos, spin_until, wait_readable};
 use std::mem::ManuallyDrop;
 use std::os::fd::{AsFd, BorrowedFd};
@@ -56,13 +56,13 @@ struct Embedded {
 
 /// How long a wait may last. A timeout starts after the first microsecond or so of spinning, so
 /// that a quick answer costs no reading of the clock.
-enum Patience {
+enum WaitLimit {
     Endless,
     For(Duration),
     Until(u64),
 }
 
-impl Patience {
+impl WaitLimit {
     fn left(&mut self) -> Option<Duration> {
         match *self {
             Self::Endless => None,
@@ -77,7 +77,7 @@ impl Patience {
 
 impl Ring {
     pub(super) fn new(client: Client, state: RingState) -> Result<Self> {
-        let (idler, driver) = (Idler::new(client.config().idle), client.0.0.host.driver());
+        let (idler, driver) = (Idler::new(client.config().idle), client.shared().host.driver());
         let mut ring = Self { state: ManuallyDrop::new(state), embedded: None, idler, client };
         if let Some(driver) = driver {
             let poller = Poller::new()?;
@@ -133,7 +133,7 @@ impl Ring {
     pub(crate) fn push_in_turn(&mut self, op: Op<'_>) -> Result<(), SubmitError> {
         if self.state.backlog.len() == 0
             && self.state.slots.has_room(0, 1 + op.replicas().len())
-            && !matches!(Opcode::from_number(op.entry.opcode), Some(Opcode::Alloc | Opcode::Sleep))
+            && !matches!(op.entry.opcode, Opcode::Alloc | Opcode::Sleep)
             && !(lasts(&op.entry) || piles_up(&op.entry))
         {
             self.push(op)
@@ -147,7 +147,8 @@ impl Ring {
     #[inline(always)]
     pub(crate) fn peek_user_data(&self) -> Option<u64> {
         let queue = &self.state.completions;
-        (self.state.pool.fork_guard.is_parent() && queue.is_ready()).then(|| queue.word(1))
+        (self.state.pool.fork_guard.is_parent() && queue.is_ready())
+            .then(|| queue.word(cqe_word::USER_DATA))
     }
 
     /// For after [`Self::peek_user_data`]: takes that entry, or news that comes before it, into `blank`,
@@ -236,7 +237,7 @@ impl Ring {
         if self.state.is_ready() && self.take_next(out) {
             return true;
         }
-        self.client.0.0.reap_dropped_rings();
+        self.client.shared().reap_dropped_rings();
         self.drive(1);
         self.take_next(out)
     }
@@ -298,9 +299,9 @@ impl Ring {
 
     #[inline(never)]
     fn await_next(&mut self, out: &mut Completion, timeout: Option<Duration>) -> bool {
-        let mut patience = timeout.map_or(Patience::Endless, Patience::For);
+        let mut limit = timeout.map_or(WaitLimit::Endless, WaitLimit::For);
         while (timeout.is_some() || self.state.slots.awaited > 0)
-            && (self.state.is_ready() || self.idle(&mut patience))
+            && (self.state.is_ready() || self.idle(&mut limit))
         {
             if self.state.reap(out) || self.take_next(out) {
                 return true;
@@ -309,9 +310,9 @@ impl Ring {
         false
     }
 
-    /// Returns `false` when patience runs out, or nothing can come any more.
+    /// Returns `false` at the `limit`, or nothing can come any more.
     #[inline(always)]
-    fn idle(&mut self, patience: &mut Patience) -> bool {
+    fn idle(&mut self, limit: &mut WaitLimit) -> bool {
         self.idler.reset();
         if self.state.unflushed.is_none() && self.warm_next_batch() {
             return true;
@@ -324,7 +325,7 @@ impl Ring {
             {
                 return true;
             }
-            self.client.0.0.reap_dropped_rings();
+            self.client.shared().reap_dropped_rings();
             let found_work = polled == Some(true);
             if self.state.pool.segment.is_stopped() {
                 return self.state.slots.awaited > 0;
@@ -333,7 +334,7 @@ impl Ring {
                 self.idler.reset();
             }
             let sleeps = !found_work && self.idler.should_sleep();
-            let left = patience.left();
+            let left = limit.left();
             if left == Some(Duration::ZERO) {
                 return false;
             }
@@ -376,11 +377,11 @@ impl Ring {
         self.flush();
         // First, so that another thread that takes over the reactor knows to wake this one.
         self.state.application_sleeps.raise();
-        self.client.0.0.reap_dropped_rings_before_sleep();
+        self.client.shared().reap_dropped_rings_before_sleep();
         let reactor_rests = self.embedded.as_ref().is_none_or(|embedded| embedded.driver.arm())
             || self.state.pool.segment.is_stopped();
-        let is_bereft = self.state.slots.awaited > 0 && self.state.pool.segment.is_stopped();
-        let rests = reactor_rests && !self.state.is_ready() && !is_bereft;
+        let has_ops_to_fail = self.state.slots.awaited > 0 && self.state.pool.segment.is_stopped();
+        let rests = reactor_rests && !self.state.is_ready() && !has_ops_to_fail;
         if !rests {
             self.state.application_sleeps.lower();
         }
@@ -393,7 +394,7 @@ impl Ring {
         let end = monotonic() + DROP_PATIENCE;
         while self.state.backlog.len() != 0
             && monotonic() < end
-            && self.idle(&mut Patience::Until(end))
+            && self.idle(&mut WaitLimit::Until(end))
         {
             self.state.discard_completions();
         }
@@ -434,7 +435,7 @@ impl Drop for Ring {
             self.send_refusals();
             // SAFETY: this is the last use of the field.
             let state = unsafe { ManuallyDrop::take(&mut self.state) };
-            self.client.0.0.retire(state);
+            self.client.shared().retire(state);
         }
     }
 }

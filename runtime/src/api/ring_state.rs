@@ -102,7 +102,8 @@ impl RingState {
     #[inline]
     pub(super) fn is_ready(&self) -> bool {
         self.completions.is_ready()
-            || (self.slots.has_news && (self.slots.decided.is_some() || self.backlog.has_failure()))
+            || (self.slots.has_backlog_or_verdict
+                && (self.slots.decided.is_some() || self.backlog.has_failure()))
     }
 
     /// Gives the reactor back its room for events, a part at a time.
@@ -117,7 +118,7 @@ impl RingState {
     #[cold]
     fn report_events(&mut self) {
         let argument = mem::take(&mut self.events_reaped) as u64;
-        self.publish(&Sqe { opcode: Opcode::Reaped as u8, argument, ..Sqe::default() }, &[]);
+        self.publish(&Sqe { opcode: Opcode::Reaped, argument, ..Sqe::default() }, &[]);
     }
 
     /// Cancels everything, and sees to it that no completion reaches the next `Ring`.
@@ -125,7 +126,7 @@ impl RingState {
         self.slots.conclude();
         if self.slots.disown() {
             // A slot is free: one is kept back from every submission, and one has come since.
-            let (opcode, argument) = (Opcode::Abandon as u8, self.completions.place() as u64);
+            let (opcode, argument) = (Opcode::Abandon, self.completions.place() as u64);
             self.launch(Prepared::hidden(Sqe { opcode, argument, ..Sqe::default() }), &[]);
         }
         self.abandon_backlog();

@@ -53,10 +53,10 @@ pub(super) enum Role {
 pub(super) struct Extras {
     pub destination: Buffers,
     pub role: Role,
-    /// An address; or for the body and the destination, the table of a list or a stand-in.
+    /// An address; or for the body and the destination, the table of a list or a bounce buffer.
     pub tables: [Option<Buf>; 2],
-    /// Whether what arrives lands in a stand-in, and has to be copied to the destination.
-    pub has_stand_in: bool,
+    /// Whether what arrives lands in a bounce buffer, and has to be copied to the destination.
+    pub has_bounce_buffer: bool,
     /// 0 unless the operation is timed.
     pub submitted_at: u64,
     /// Counts the slot among those of its tier that have gone before an overdue operation.
@@ -72,9 +72,12 @@ impl Extras {
     pub(super) fn hand_back(self, out: &mut Completion) -> Option<u16> {
         out.destination = self.destination;
         let succeeded = out.result.is_ok();
-        if let (true, [_, Some(stand_in)]) = (self.has_stand_in && succeeded, &self.tables) {
-            let len = if let Ok(Event::Reply(len)) = out.result { len } else { stand_in.len() };
-            if let Err(error) = out.destination.fill_from(stand_in.block.span().take(len)) {
+        if let (true, [_, Some(bounce_buffer)]) =
+            (self.has_bounce_buffer && succeeded, &self.tables)
+        {
+            let len =
+                if let Ok(Event::Reply(len)) = out.result { len } else { bounce_buffer.len() };
+            if let Err(error) = out.destination.fill_from(bounce_buffer.block.span().take(len)) {
                 out.result = Err(error);
             }
         }
@@ -146,7 +149,7 @@ pub(super) struct Slots {
     /// The ordinary slots that operations which pile up have, by level.
     piled: [usize; REPLIES + 1],
     /// Whether a fan-out is decided, or the ring has a backlog.
-    pub has_news: bool,
+    pub has_backlog_or_verdict: bool,
     /// A fan-out whose own completion is next.
     pub decided: Option<u16>,
 }
@@ -164,25 +167,23 @@ pub(super) const ANSWERS: usize = REPLIES + LEVELS - FIRST_REPLY as usize;
 
 /// The lowest tier that an operation can have, which is all that most need to know.
 #[inline(always)]
-pub(super) fn least_tier(opcode: u8) -> usize {
+pub(super) fn least_tier(opcode: Opcode) -> usize {
     use Opcode::{
         Accept, Cancel, CancelAllOn, Close, Decline, DropOffer, Fail, Place, Refuse, Reject, Reply,
         Revoke, Shutdown,
     };
-    match Opcode::from_number(opcode) {
-        Some(Reply) => REPLIES,
-        Some(Accept | Reject | Fail | Refuse | Place | Decline | DropOffer) => ANSWERS,
-        Some(Cancel | CancelAllOn | Close | Revoke | Shutdown) => ANSWERS + 1,
+    match opcode {
+        Reply => REPLIES,
+        Accept | Reject | Fail | Refuse | Place | Decline | DropOffer => ANSWERS,
+        Cancel | CancelAllOn | Close | Revoke | Shutdown => ANSWERS + 1,
         _ => 0,
     }
 }
 
 pub(super) fn tier(entry: &Sqe, has_body: bool) -> usize {
     match least_tier(entry.opcode) {
-        0 if entry.opcode == Opcode::Alloc as u8 => {
-            ALLOCATIONS + usize::from(entry.level).min(REPLIES)
-        }
-        0 if entry.opcode == Opcode::Sleep as u8 => SLEEPS,
+        0 if entry.opcode == Opcode::Alloc => ALLOCATIONS + usize::from(entry.level).min(REPLIES),
+        0 if entry.opcode == Opcode::Sleep => SLEEPS,
         0 => usize::from(entry.level).min(REPLIES),
         REPLIES if has_body => {
             let level = level::answering(level::of_request(entry.argument)).max(entry.level as u8);
@@ -198,19 +199,19 @@ pub(super) fn tier(entry: &Sqe, has_body: bool) -> usize {
 pub(super) fn lasts(entry: &Sqe) -> bool {
     use Opcode::{Cancels, Connect, Expose, Listen, Receive, Wakeups};
     entry.level != 0
-        && match Opcode::from_number(entry.opcode) {
-            Some(Connect) => entry.flags & RECONNECT != 0,
-            opcode => matches!(opcode, Some(Listen | Receive | Cancels | Wakeups | Expose)),
+        && match entry.opcode {
+            Connect => entry.flags & RECONNECT != 0,
+            opcode => matches!(opcode, Listen | Receive | Cancels | Wakeups | Expose),
         }
 }
 
 /// Whether it goes on until it is stopped, and there may be any number like it.
 #[inline(always)]
 pub(super) fn piles_up(entry: &Sqe) -> bool {
-    match Opcode::from_number(entry.opcode) {
-        Some(Opcode::Connect) => entry.flags & RECONNECT != 0,
-        Some(Opcode::Receive) => entry.connection != 0,
-        opcode => opcode == Some(Opcode::Expose),
+    match entry.opcode {
+        Opcode::Connect => entry.flags & RECONNECT != 0,
+        Opcode::Receive => entry.connection != 0,
+        opcode => opcode == Opcode::Expose,
     }
 }
 
@@ -253,7 +254,7 @@ impl Slots {
             allocations: [0; LEVELS],
             sleeps: 0,
             piled: [0; REPLIES + 1],
-            has_news: false,
+            has_backlog_or_verdict: false,
             decided: None,
         }
     }
@@ -277,7 +278,7 @@ impl Slots {
 
     /// A close lasts until the application has answered, which may take any of the other slots.
     pub(super) fn has_lasting_slot_for(&self, entry: &Sqe) -> bool {
-        self.kept > RESERVED + 2 && (lasts(entry) || entry.opcode == Opcode::Close as u8)
+        self.kept > RESERVED + 2 && (lasts(entry) || entry.opcode == Opcode::Close)
     }
 
     /// For an operation that is about to take its slot.
@@ -381,7 +382,7 @@ impl Slots {
         };
         fan_out.count(place, &out.result);
         if fan_out.take_turn() {
-            (self.decided, self.has_news) = (Some(index), true);
+            (self.decided, self.has_backlog_or_verdict) = (Some(index), true);
         }
         true
     }

@@ -169,7 +169,7 @@ impl Client {
     }
 
     fn submit(&mut self, mut entry: Sqe, header: &Header, slots: usize) {
-        let names_address = [Opcode::Listen as u8, Opcode::Connect as u8].contains(&entry.opcode);
+        let names_address = [Opcode::Listen, Opcode::Connect].contains(&entry.opcode);
         if names_address {
             // The input must never choose an address, so nothing may run between this write and
             // the reactor's reading of it.
@@ -238,21 +238,21 @@ impl Client {
             0 => {
                 let is_unknown = |&code: &u8| Opcode::from_number(code & !LONG_HEADER).is_none();
                 let opcode = Some(dice.byte()).filter(is_unknown).unwrap_or(0);
-                Sqe { opcode, ..entry(Opcode::Nop) }
+                [u64::from(opcode) << 16, 0, 0, 0, 0, 0, 0, 0]
             }
             1 => {
                 let beyond = self.slots.states.len() + usize::from(dice.byte());
-                Sqe { slot: beyond as u16, ..entry(Opcode::Cancel) }
+                Sqe { slot: beyond as u16, ..entry(Opcode::Cancel) }.encode()
             }
             _ => {
                 let held: Vec<u64> = self.slots.buffers.iter().map(|&page| page.into()).collect();
                 // Twice, in case it is one that the client has.
                 let page = (dice.word(&held) >> 2).max(1);
                 (0..2).for_each(|_| self.releases.push(Release::Buffer(page)));
-                Sqe { argument: 0, ..entry(Opcode::Reaped) }
+                Sqe { argument: 0, ..entry(Opcode::Reaped) }.encode()
             }
         };
-        self.submissions.push(garbage.encode(), &Header::default());
+        self.submissions.push(garbage, &Header::default());
         self.settle();
         assert!(self.reactor.client().is_none() && self.admission.attached.segment.is_stopped());
     }
@@ -279,5 +279,5 @@ impl Client {
 }
 
 fn entry(opcode: Opcode) -> Sqe {
-    Sqe { opcode: opcode as u8, ..Sqe::default() }
+    Sqe { opcode, ..Sqe::default() }
 }

@@ -136,7 +136,7 @@ impl Extent {
 /// One operation. docs/formats.md says what each opcode keeps in `argument` and `operand`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Sqe {
-    pub opcode: u8,
+    pub opcode: Opcode,
     pub flags: u8,
     pub slot: u16,
     /// In the low three bits. The rest must be zero: room for more flags.
@@ -152,11 +152,23 @@ pub(crate) struct Sqe {
     pub argument: u64,
 }
 
+/// Where an [`Sqe`]'s fields lie, for a reactor that reads only those that it needs.
+pub(crate) mod sqe_word {
+    pub(crate) const USER_DATA: usize = 1;
+    pub(crate) const CONNECTION: usize = 2;
+    pub(crate) const TIMEOUT: usize = 3;
+    pub(crate) const BODY: usize = 4;
+    /// Of the body, and above it of the destination.
+    pub(crate) const LENGTHS: usize = 5;
+    pub(crate) const OPERAND: usize = 6;
+    pub(crate) const ARGUMENT: usize = 7;
+}
+
 impl Sqe {
     #[inline(always)]
     pub(crate) fn encode(&self) -> Fields {
         [
-            first_word(self.opcode, self.flags, self.slot) | u64::from(self.level) << 48,
+            first_word(self.opcode as u8, self.flags, self.slot) | u64::from(self.level) << 48,
             self.user_data,
             self.connection,
             self.timeout,
@@ -170,7 +182,7 @@ impl Sqe {
     #[cfg(any(test, fuzzing))]
     pub(crate) fn decode(fields: &Fields) -> Self {
         Self {
-            opcode: (fields[0] >> 16) as u8,
+            opcode: SqeHead(fields[0]).opcode().unwrap_or_default(),
             flags: SqeHead(fields[0]).flags(),
             slot: SqeHead(fields[0]).slot(),
             level: (fields[0] >> 48) as u16,
@@ -286,6 +298,17 @@ pub(crate) struct Cqe {
     /// When the reactor took a `TIMED` operation, and when it finished it. For a request, the
     /// first is its deadline, or 0.
     pub times: [u64; 2],
+}
+
+/// Where a [`Cqe`]'s fields lie, for a ring that reads only those that it needs.
+pub(crate) mod cqe_word {
+    pub(crate) const USER_DATA: usize = 1;
+    pub(crate) const CONNECTION: usize = 2;
+    pub(crate) const VALUE: usize = 3;
+    /// Its page, and above it its length.
+    pub(crate) const BUFFER: usize = 4;
+    pub(crate) const SESSION: usize = 5;
+    pub(crate) const DEADLINE: usize = 6;
 }
 
 impl Cqe {

@@ -13,8 +13,8 @@ mod release;
 #[cfg(any(test, fuzzing))]
 pub(crate) use entry::LONG_HEADER;
 pub(crate) use entry::{
-    Cqe, Extent, Kind, LOCAL_CONNECTION, Opcode, Sqe, SqeHead, close_modes, cqe_flags, rights,
-    sqe_flags,
+    Cqe, Extent, Kind, LOCAL_CONNECTION, Opcode, Sqe, SqeHead, close_modes, cqe_flags, cqe_word,
+    rights, sqe_flags, sqe_word,
 };
 pub use geometry::MAX_PARTS;
 pub(crate) use geometry::{

@@ -146,7 +146,10 @@ impl PendingAcks {
                 self.values.pop_front();
             }
         }
-        state.refusals.send(&mut self.refusals, &mut state.ops, rx, out);
+        state.refusals.remove_while(&mut self.refusals, &mut state.ops, |refusal| {
+            let Refusal { call, cause, reason, .. } = refusal;
+            out.send(rx, FrameKind::Refuse, call, &[cause as u64, reason as u64])
+        });
         state.advice.remove_while(&mut self.advice, &mut state.ops, |cancel| {
             out.send(rx, FrameKind::Cancel, cancel.call, &[0, 0])
         });

@@ -39,7 +39,7 @@ pub(super) enum Outcome {
     /// Nothing more will be written for it.
     Ended(u32),
     /// It is a reply that has waited for room for too long.
-    Hopeless(u32),
+    OutOfGrace(u32),
 }
 
 pub(super) struct Fetcher {
@@ -167,8 +167,8 @@ impl Fetcher {
 
     /// Takes the push if its transfer can have room now. If not, that is pulled in its turn.
     pub(super) fn accept_push(&mut self, state: &mut ClientState, delivery: &Delivery, index: u32) {
-        // A reply that is hopeless stays so until the next `fetch`.
-        _ = self.place(state, delivery, false, Some(index));
+        // A reply that is out of `grace` stays so until the next `fetch`.
+        _ = self.find_room(state, delivery, false, Some(index));
         let inbound = &mut state.inbound[index];
         if inbound.is_fetching {
             (self.asked[0].inbound, inbound.asked) = (Some(index), inbound.source.len);
@@ -229,8 +229,8 @@ impl Fetcher {
                 state.schedule.due.push(self.conn);
                 break;
             }
-            if let Some(index) = self.place(state, delivery, has_room, None) {
-                return Ok(Some(Outcome::Hopeless(index)));
+            if let Some(index) = self.find_room(state, delivery, has_room, None) {
+                return Ok(Some(Outcome::OutOfGrace(index)));
             }
             let Some(first) = has_room.then(|| self.oldest_open(&state.inbound)).flatten() else {
                 if self.in_flight == 0 && !self.liveness.may_have_room() {
@@ -292,7 +292,7 @@ impl Fetcher {
     /// still in the cache. But those that stand in a line hold others up, and so take their turn
     /// whenever it comes. One that is `pushed` needs room now, and so do the one-way messages that it
     /// must not pass. Returns a reply that is to wait no longer.
-    fn place(
+    fn find_room(
         &mut self,
         state: &mut ClientState,
         delivery: &Delivery,
@@ -340,7 +340,7 @@ impl Fetcher {
                     }
                     break;
                 }
-                if is_reply && state.rx.arena.is_hopeless(line, state.limits.grace) {
+                if is_reply && state.rx.arena.has_exceeded_grace(line, state.limits.grace) {
                     return Some(index);
                 }
                 (self.was_refused, state.inbound[index].was_refused) = (true, true);

@@ -65,3 +65,50 @@ impl List {
         self.len -= 1;
     }
 }
+
+/// The place of an item that is in none of the [`Lists`].
+pub(super) const NOWHERE: u32 = u32::MAX;
+
+/// Numbered lists of one slab's items, each of which is in at most one.
+pub(super) struct Lists {
+    lists: Box<[List]>,
+    links: Links,
+    places: Box<[u32]>,
+}
+
+impl Lists {
+    pub(super) fn new(lists: usize, items: usize) -> Self {
+        let (lists, places) = (vec![List::default(); lists].into(), vec![NOWHERE; items].into());
+        Self { lists, links: Links::new(items), places }
+    }
+
+    pub(super) fn len(&self) -> usize {
+        self.lists.len()
+    }
+
+    pub(super) fn front(&self, place: u32) -> Option<u32> {
+        self.lists.get(place as usize)?.front()
+    }
+
+    /// A place that is out of range takes it out of all.
+    pub(super) fn file(&mut self, index: u32, place: u32) {
+        let old = std::mem::replace(&mut self.places[index as usize], place);
+        if let Some(list) = self.lists.get_mut(old as usize) {
+            list.remove(&mut self.links, index);
+        }
+        if let Some(list) = self.lists.get_mut(place as usize) {
+            list.push(&mut self.links, index);
+        }
+    }
+
+    /// Calls `keeps` with each in a list, and dritems those for which it is `false`.
+    pub(super) fn sift(&mut self, place: u32, mut keeps: impl FnMut(u32) -> bool) {
+        let mut next = self.front(place);
+        while let Some(index) = next {
+            next = self.links.next(index);
+            if !keeps(index) {
+                self.file(index, NOWHERE);
+            }
+        }
+    }
+}

@@ -4,47 +4,9 @@
 //! lists are brought up to date by the next search.
 
 use super::ConnIndex;
-use super::list::{Links, List};
+use super::list::{Lists, NOWHERE};
 use super::ops::{Op, OpIndex, Stage};
 use std::hash::{BuildHasher, RandomState};
-
-const NOWHERE: u32 = u32::MAX;
-
-/// Lists of operations, each of which is in at most one.
-struct Lists {
-    lists: Box<[List]>,
-    links: Links,
-    places: Box<[u32]>,
-}
-
-impl Lists {
-    fn new(lists: usize, ops: usize) -> Self {
-        let (lists, places) = (vec![List::default(); lists].into(), vec![NOWHERE; ops].into());
-        Self { lists, links: Links::new(ops), places }
-    }
-
-    /// A place that is out of range takes it out of all.
-    fn file(&mut self, index: OpIndex, place: u32) {
-        let old = std::mem::replace(&mut self.places[index as usize], place);
-        if let Some(list) = self.lists.get_mut(old as usize) {
-            list.remove(&mut self.links, index);
-        }
-        if let Some(list) = self.lists.get_mut(place as usize) {
-            list.push(&mut self.links, index);
-        }
-    }
-
-    /// Calls `keeps` with each in a list, and drops those for which it is `false`.
-    fn sift(&mut self, place: u32, mut keeps: impl FnMut(OpIndex) -> bool) {
-        let mut next = self.lists.get(place as usize).and_then(List::front);
-        while let Some(index) = next {
-            next = self.links.next(index);
-            if !keeps(index) {
-                self.file(index, NOWHERE);
-            }
-        }
-    }
-}
 
 pub(super) struct Lookup {
     /// Slots that have had a new operation since the last search.
@@ -72,7 +34,7 @@ impl Lookup {
     }
 
     fn bucket(&self, ring: u8, user_data: u64) -> u32 {
-        (self.hasher.hash_one((ring, user_data)) % self.by_user_data.lists.len() as u64) as u32
+        (self.hasher.hash_one((ring, user_data)) % self.by_user_data.len() as u64) as u32
     }
 
     fn catch_up(&mut self, ops: &mut [Op]) {

@@ -6,10 +6,9 @@
 use super::ConnIndex;
 use super::completions::Completions;
 use super::deadlines::Deadlines;
-use super::flushes::WriteOrder;
 use super::frame::{MAX_OFFERS, UNPROMISED};
 use super::headers::Headers;
-use super::list::Links;
+use super::list::{Links, Lists, NOWHERE};
 use super::lookup::Lookup;
 use super::memories::Buffers;
 use super::outbox::Queue;
@@ -33,7 +32,7 @@ pub(super) fn index_of(id: u64) -> OpIndex {
 /// What an id says of its operation. The generation lies above.
 const ID_TRAITS: u64 = level::ID_MASK | UNPROMISED;
 
-/// Set among the flags of an operation that joins the `WriteOrder`, so that one test covers all that a
+/// Set among the flags of an operation that joins the `write_order`, so that one test covers all that a
 /// completion may have to see to.
 const IN_WRITE_ORDER: u8 = GROUP;
 
@@ -130,14 +129,13 @@ pub(crate) struct Detail {
     pub(super) destination: Buffers,
     pub argument: u64,
     pub operand: u64,
-    // These five are back at their first values whenever the stage is `Free`.
+    // These four are back at their first values whenever the stage is `Free`.
     pub(super) offer_count: usize,
     /// The transfer that is bringing its reply or its read.
     pub(super) inbound: Option<u32>,
     /// For an exposure.
     pub(super) revoking: bool,
     revoker: Option<OpIndex>,
-    is_in_write_order: bool,
     pub(super) offers: [Remote; MAX_OFFERS],
     pub(super) written: usize,
     /// Why a message is being cancelled.
@@ -160,7 +158,8 @@ pub(crate) struct OpTable {
     pub completions: Completions,
     pub(super) links: Links,
     deadlines: Deadlines,
-    write_order: WriteOrder,
+    /// Each connection's writes that have not ended, and the flushes that wait behind those, in order.
+    write_order: Lists,
     /// The ids of the present batch's operations that have a timeout, and how long that is.
     deferred: Vec<[u64; 2]>,
     /// Timed operations that have yet to complete. While there are any, `now` has to be fresh.
@@ -171,7 +170,7 @@ pub(crate) struct OpTable {
 
 impl OpTable {
     pub(super) const BYTES_EACH: usize =
-        size_of::<Op>() + size_of::<Detail>() + Lookup::BYTES_EACH + WriteOrder::BYTES_EACH + 24;
+        size_of::<Op>() + size_of::<Detail>() + Lookup::BYTES_EACH + 36;
 
     pub(super) fn new(segment: &Segment) -> Self {
         let (slots, len) =
@@ -190,7 +189,7 @@ impl OpTable {
             completions: Completions::new(segment),
             links: Links::new(len),
             deadlines: Deadlines::new(len),
-            write_order: WriteOrder::new(len, segment.geometry.connections),
+            write_order: Lists::new(segment.geometry.connections, len),
             deferred: Vec::with_capacity(BATCH),
             timed: 0,
             now: 0,
@@ -233,6 +232,11 @@ impl OpTable {
     #[inline]
     pub(crate) fn detail(&self, index: OpIndex) -> &Detail {
         &self.details[index as usize]
+    }
+
+    #[inline]
+    pub(super) fn detail_mut(&mut self, index: OpIndex) -> &mut Detail {
+        &mut self.details[index as usize]
     }
 
     #[inline]
@@ -365,38 +369,32 @@ impl OpTable {
         let Op { ring, slot, user_data, connection, flags, .. } = *op;
         op.stage = stage;
         if flags & (TIMED | IN_WRITE_ORDER) != 0 {
-            self.finish_rarities(index);
+            self.finish_timed_or_ordered(index);
         }
         self.completions.post(ring, Cqe { slot, user_data, connection, ..cqe }, header);
     }
 
     #[cold]
-    fn finish_rarities(&mut self, index: OpIndex) {
+    fn finish_timed_or_ordered(&mut self, index: OpIndex) {
         if self[index].flags & TIMED != 0 {
             self[index].flags &= !TIMED;
             self.timed -= 1;
             self.completions.set_times(self[index].ring, [self.detail(index).started_at, self.now]);
         }
-        self.leave_write_order(index);
+        self.write_order.file(index, NOWHERE);
     }
 
     pub(super) fn join_write_order(&mut self, index: OpIndex) {
-        let (op, detail) = self.both(index);
-        (op.flags, detail.is_in_write_order) = (op.flags | IN_WRITE_ORDER, true);
-        self.write_order.push(self[index].connection as ConnIndex, index);
-    }
-
-    fn leave_write_order(&mut self, index: OpIndex) {
-        if std::mem::take(&mut self.both(index).1.is_in_write_order) {
-            self.write_order.remove(self[index].connection as ConnIndex, index);
-        }
+        self[index].flags |= IN_WRITE_ORDER;
+        self.write_order.file(index, (self[index].connection as ConnIndex).into());
     }
 
     /// A flush of the connection's that no write is ahead of any more.
     pub(super) fn next_flush(&mut self, conn: ConnIndex) -> Option<OpIndex> {
-        let first =
-            self.write_order.first(conn).filter(|&first| self[first].opcode == Opcode::Flush);
-        first.inspect(|&flush| self.leave_write_order(flush))
+        let first = self.write_order.front(conn.into());
+        let flush = first.filter(|&first| self[first].opcode == Opcode::Flush)?;
+        self.write_order.file(flush, NOWHERE);
+        Some(flush)
     }
 
     /// Ends an active operation, as soon as its buffers can go back with it.
@@ -433,7 +431,8 @@ impl OpTable {
         self.failed += 1;
         let flags = if self[index].sent { OUTCOME_UNKNOWN } else { 0 };
         let detail = std::mem::take(&mut self[index].reason) as u8;
-        let Excess { measure, limit, asked, .. } = std::mem::take(&mut self.both(index).1.excess);
+        let Excess { measure, limit, asked, .. } =
+            std::mem::take(&mut self.detail_mut(index).excess);
         let (error, value) = (kind as u8, measure as u64);
         Cqe { flags, error, detail, value, page: limit, len: asked, ..Cqe::of(Kind::Failed) }
     }
@@ -447,7 +446,7 @@ impl OpTable {
         asked: usize,
         limit: usize,
     ) -> ErrorKind {
-        self.both(index).1.excess = Excess::new(measure, asked, limit, 0);
+        self.detail_mut(index).excess = Excess::new(measure, asked, limit, 0);
         measure.kind()
     }
 
@@ -493,7 +492,7 @@ impl OpTable {
 
     /// Makes `revoker` wait for the exposure's end; `false` if another does already.
     pub(crate) fn await_exposure(&mut self, exposure: OpIndex, revoker: OpIndex) -> bool {
-        let is_first = *self.both(exposure).1.revoker.get_or_insert(revoker) == revoker;
+        let is_first = *self.detail_mut(exposure).revoker.get_or_insert(revoker) == revoker;
         if is_first {
             (self[revoker].holds, self[revoker].sent) = (1, true);
         }

@@ -317,7 +317,7 @@ impl Receiver {
         while let Some(outcome) = self.fetcher.fetch(state, out, &self.delivery, &mut budget)? {
             match outcome {
                 Outcome::Ended(index) => self.retire(state, outbox, index)?,
-                Outcome::Hopeless(index) => {
+                Outcome::OutOfGrace(index) => {
                     let cause = (ErrorKind::Exhausted, Reason::NoRoomForReply);
                     self.give_up_for(state, outbox, index, cause)?;
                 }
@@ -424,9 +424,9 @@ impl Receiver {
             self.delivery.parked.remove(&mut state.inbound.order, index);
         }
         self.fetcher.abandon(index);
-        placer.inspect(|&placer| state.ops.both(placer).1.inbound = None);
+        placer.inspect(|&placer| state.ops.detail_mut(placer).inbound = None);
         if let Some(owner) = owner {
-            state.ops.both(owner).1.inbound = None;
+            state.ops.detail_mut(owner).inbound = None;
             outbox.withdraw_soon(&mut state.ops, owner);
         }
         let acked = if is_reading { Ok(()) } else { self.retire(state, outbox, index) };
@@ -509,7 +509,7 @@ impl Receiver {
         let inbound = &state.inbound[index];
         let Some(owner) = inbound.owner else { return };
         if is_reply && inbound.dropped.is_none() {
-            state.ops.both(owner).1.inbound = None;
+            state.ops.detail_mut(owner).inbound = None;
             let cqe = match inbound.kind {
                 FrameKind::Reply => Cqe {
                     value: inbound.id,
@@ -543,7 +543,7 @@ impl Receiver {
             FrameKind::Reply => Kind::Reply,
             _ => Kind::Message,
         };
-        state.ops.both(placer).1.inbound = None;
+        state.ops.detail_mut(placer).inbound = None;
         let (session, cqe) =
             (self.delivery.session.number, Cqe::with_body(kind, None, inbound.source.len));
         state.ops.conclude(

@@ -1,12 +1,10 @@
 //! Calls that will get no reply, and whose callers have yet to hear of it. Each has outlived the
 //! operation that should have answered it, so they wait in a table of the client's.
 
-use super::frame::FrameKind;
 use super::list::{Links, List};
 use super::ops::{OpIndex, OpTable};
-use super::rx_pool::RxPool;
-use super::writer::FrameWriter;
 use crate::error::{Error, ErrorKind, Reason, Result};
+use slab::Slab;
 
 #[derive(Clone, Copy)]
 pub(crate) struct Refusal {
@@ -38,19 +36,16 @@ impl Refusal {
 }
 
 pub(super) struct Refusals {
-    /// It is filled only as far as it is needed, within the room that it was made with.
-    records: Vec<Refusal>,
-    free: Vec<u32>,
+    records: Slab<Refusal>,
     links: Links,
-    left: usize,
+    limit: usize,
 }
 
 impl Refusals {
-    pub(super) const BYTES_EACH: usize = size_of::<Refusal>() + 12;
+    pub(super) const BYTES_EACH: usize = size_of::<Refusal>() + 16;
 
-    pub(super) fn new(len: usize) -> Self {
-        let (records, free) = (Vec::with_capacity(len), Vec::with_capacity(len));
-        Self { records, free, links: Links::new(len), left: len }
+    pub(super) fn new(limit: usize) -> Self {
+        Self { records: Slab::with_capacity(limit), links: Links::new(limit), limit }
     }
 
     /// A connection may have as many as it leaves free. Beyond that, ending it tells its callers.
@@ -60,31 +55,13 @@ impl Refusals {
         ops: &mut OpTable,
         refusal: Refusal,
     ) -> Result<()> {
-        if list.len as usize >= self.left {
+        if list.len as usize + self.records.len() >= self.limit {
             let detail = "the peer makes calls and does not read why they fail; connect again";
             return Err(Error::new(ErrorKind::PeerLost, detail));
         }
-        self.left -= 1;
         refusal.op.inspect(|&op| ops[op].holds += 1);
-        let index = self.free.pop().unwrap_or(self.records.len() as u32);
-        match self.records.get_mut(index as usize) {
-            Some(record) => *record = refusal,
-            None => self.records.push(refusal),
-        }
-        list.push(&mut self.links, index);
+        list.push(&mut self.links, self.records.insert(refusal) as u32);
         Ok(())
-    }
-
-    pub(super) fn send(
-        &mut self,
-        list: &mut List,
-        ops: &mut OpTable,
-        rx: &mut RxPool,
-        out: &mut FrameWriter<'_>,
-    ) {
-        self.remove_while(list, ops, |Refusal { call, cause, reason, .. }| {
-            out.send(rx, FrameKind::Refuse, call, &[cause as u64, reason as u64])
-        });
     }
 
     pub(super) fn remove_while(
@@ -95,9 +72,7 @@ impl Refusals {
     ) {
         while let Some(index) = list.front().filter(|&index| test(self.records[index as usize])) {
             list.remove(&mut self.links, index);
-            self.free.push(index);
-            self.left += 1;
-            self.records[index as usize].op.inspect(|&op| ops.unhold(op));
+            self.records.remove(index as usize).op.inspect(|&op| ops.unhold(op));
         }
     }
 }

@@ -62,7 +62,7 @@ impl Exposures {
         let index = vacancy.ok_or_else(|| state.ops.exceed(op, Measure::Regions, 1, limit))?;
         let serial = state.next_serial();
         self.0[index] = op;
-        state.ops.both(op).1.operand = serial << INDEX_BITS | index as u64;
+        state.ops.detail_mut(op).operand = serial << INDEX_BITS | index as u64;
         Ok(())
     }
 

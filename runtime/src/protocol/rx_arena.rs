@@ -311,7 +311,7 @@ impl RxArena {
 
     /// Whether the first in a line has had no room for `grace`. Whoever is turned away then should
     /// not wait that long again.
-    pub(super) fn is_hopeless(&self, line: usize, grace: u64) -> bool {
+    pub(super) fn has_exceeded_grace(&self, line: usize, grace: u64) -> bool {
         self.stalls[line].nanos >= grace
     }
 
@@ -338,7 +338,7 @@ impl RxArena {
     }
 
     /// The application is making room again.
-    pub(super) fn renew_hope(&mut self) {
+    pub(super) fn reset_stall_timers(&mut self) {
         let empty = self.lines.iter().zip(&mut self.stalls).filter(|(line, _)| line.is_empty());
         empty.for_each(|(_, stall)| stall.nanos = 0);
     }

@@ -319,7 +319,7 @@ impl RxPool {
         let credits = credits.filter(|credits| !is_reply && credits.epoch == epoch);
         if page as usize >= self.first_large_page {
             if is_reply {
-                self.arena.renew_hope();
+                self.arena.reset_stall_timers();
             }
             self.arena.give(page as usize, len as usize, credits.map(|_| conn), due);
             return true;

@@ -230,7 +230,7 @@ impl ClientState {
             self.release_buffer(page.into());
         }
         self.ops[index].sent = true;
-        self.ops.both(index).1.settled = self.ops.failure(index, ErrorKind::TimedOut);
+        self.ops.detail_mut(index).settled = self.ops.failure(index, ErrorKind::TimedOut);
         self.ops.headers.set(index, HeaderView::EMPTY);
     }
 

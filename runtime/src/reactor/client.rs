@@ -13,14 +13,14 @@ use crate::config::Config;
 use crate::control::{ControlEvent, Member};
 use crate::error::ErrorKind;
 use crate::layout::{
-    Consumer, EVENT_REPORTS, Geometry, Opcode, Release, ReleaseReader, Segment, SqeHead,
+    Consumer, EVENT_REPORTS, Geometry, Opcode, Release, ReleaseReader, Segment, SqeHead, sqe_word,
 };
 use crate::link::data::{Device, LinkHandle};
 use crate::memory::{HintSlot, SleepFlag, Sleeper, Watch};
 use crate::multipath::Session;
 use crate::protocol::{BATCH, ClientState, ConnIndex, Endpoint, OpIndex, Refusal};
 use crate::stats::ClientStats;
-use crate::sys::{Clock, Doorbell, NEVER, nanos};
+use crate::sys::{Doorbell, NEVER, nanos};
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -54,12 +54,13 @@ pub(crate) struct ClientCtx {
     has_withdrawn: bool,
     is_draining_rivals: bool,
     /// The client has detached, died or written garbage.
-    pub is_finished: bool,
+    pub is_detached: bool,
     /// When it said its goodbyes. Clients that leave together wait for those together.
     parted_at: Instant,
     segment: Segment,
+    budget_bytes: usize,
     /// Its draw on the budget, and the heap buffers that it left in use. Both go last.
-    footprint: (usize, Box<dyn Send>),
+    claims: Box<dyn Send>,
 }
 
 impl ClientCtx {
@@ -67,14 +68,14 @@ impl ClientCtx {
         member: Arc<Member>,
         segment: Segment,
         doorbells: Vec<Doorbell>,
-        footprint: (usize, Box<dyn Send>),
+        (budget_bytes, claims): (usize, Box<dyn Send>),
     ) -> Self {
         let (config, geometry) = (&member.params.config, segment.geometry);
         let state = ClientState::new(config, &segment, &member.params.pool);
         let port = |(ring, doorbell): (usize, Doorbell)| {
             let (parts, ops) = (segment.ring(ring), state.ops.of_ring(ring as u8));
             let queue = Consumer::new(parts.submissions).with_long_headers(parts.long_headers[0]);
-            let submissions = SubmissionQueue { queue, ops, left: 0, clock: Clock::default() };
+            let submissions = SubmissionQueue { queue, ops, left: 0 };
             RingPort { submissions, application_sleeps: parts.application_sleeps, doorbell, key: 0 }
         };
         Self {
@@ -90,11 +91,12 @@ impl ClientCtx {
             stalls: 0,
             has_withdrawn: false,
             is_draining_rivals: false,
-            is_finished: false,
+            is_detached: false,
             parted_at: Instant::now(),
             res: Resources { state, devices: Vec::new(), member, client: 0 },
             segment,
-            footprint,
+            budget_bytes,
+            claims,
         }
     }
 
@@ -118,7 +120,7 @@ impl ClientCtx {
 
     /// Whoever waits for its room hears of it when these are dropped.
     pub(super) fn take_claims(&mut self) -> Box<dyn Send> {
-        std::mem::replace(&mut self.footprint.1, Box::new(()))
+        std::mem::replace(&mut self.claims, Box::new(()))
     }
 
     pub(super) fn id(&self) -> u64 {
@@ -133,8 +135,8 @@ impl ClientCtx {
         self.key = env.poll_set.insert(self.res.source(Queue::Client));
         for (ring, port) in self.rings.iter_mut().enumerate() {
             let source = self.res.source(Queue::Ring(ring as u8));
-            (port.key, port.submissions.clock) = (env.poll_set.insert(source), env.clock.clone());
-            self.is_finished |= env.poller.add(&port.doorbell, source.token()).is_err();
+            port.key = env.poll_set.insert(source);
+            self.is_detached |= env.poller.add(&port.doorbell, source.token()).is_err();
         }
         self.hint_slots().for_each(|(slot, key)| slot.assign(key));
     }
@@ -245,7 +247,7 @@ impl ClientCtx {
                     queue.submit_to(&mut res.state, endpoint, link.get(&mut res.devices), entry)
                 }
                 _ if head.code() == Opcode::Nop as u8 => {
-                    let shape = (Opcode::Nop, queue.queue.word(5), queue.queue.word(3));
+                    let shape = queue.shape(Opcode::Nop);
                     queue.start(&mut res.state, false, shape, entry, |state, op| {
                         state.ops.succeed(op.index);
                         Ok(())
@@ -283,7 +285,8 @@ impl ClientCtx {
             return queue.submit_to(state, endpoint, &mut paths.session, entry);
         }
         if opcode == Opcode::Reaped {
-            let had_room = state.ops.completions.events_reaped(ring, queue.queue.word(7));
+            let had_room =
+                state.ops.completions.events_reaped(ring, queue.queue.word(sqe_word::ARGUMENT));
             queue.advance();
             if !had_room {
                 self.listeners.tell(state);
@@ -297,7 +300,7 @@ impl ClientCtx {
         let is_hidden = matches!(opcode, Opcode::Timer | Opcode::Refuse | Opcode::DropOffer);
         self.submitted = self.submitted.wrapping_sub(is_hidden.into());
         let mut command = None;
-        let shape = (opcode, queue.queue.word(5), queue.queue.word(3));
+        let shape = queue.shape(opcode);
         queue.start(state, true, shape, entry, |state, op| {
             state.keep(op);
             command = Some(op.index);
@@ -322,9 +325,10 @@ impl ClientCtx {
         };
         self.is_draining_rivals = true;
         for rival in rivals {
-            Some(self.res.state.ops[rival].ring)
-                .filter(|&it| it != ring)
-                .inspect(|&it| self.drain_all(env, it));
+            let other = self.res.state.ops[rival].ring;
+            if other != ring {
+                self.drain_all(env, other);
+            }
         }
         self.is_draining_rivals = false;
     }
@@ -332,19 +336,22 @@ impl ClientCtx {
     /// Takes at least what the ring holds now.
     fn drain_all(&mut self, env: &mut Env, ring: u8) {
         let batches = (self.segment.geometry.slots + EVENT_REPORTS).div_ceil(BATCH);
-        (0..batches).all(|_| self.drain(env, ring) != 0);
+        for _ in 0..batches {
+            if self.drain(env, ring) == 0 {
+                return;
+            }
+        }
     }
 
     #[cold]
     fn handle_fault(&mut self, env: &mut Env, handle: u64, fault: Fault) {
         match (fault, self.connections.find(handle)) {
             (Fault::Connection(error), Some(it)) => it.end(&mut self.res, env, error),
-            (Fault::Reply(call, session), connection) => {
+            (Fault::Reply(call, session), Some(it)) => {
                 let refusal = Refusal::of_failed_reply(call, ErrorKind::InvalidInput);
-                connection
-                    .into_iter()
-                    .for_each(|it| it.refuse(&mut self.res, env, session, refusal));
+                it.refuse(&mut self.res, env, session, refusal);
             }
+            (Fault::Reply(..), None) => {}
             _ => self.expel("an unknown opcode, or an entry for a slot that is not free"),
         }
     }
@@ -377,7 +384,7 @@ impl ClientCtx {
 
     #[cold]
     fn expel(&mut self, what: &str) {
-        if !std::mem::replace(&mut self.is_finished, true) {
+        if !std::mem::replace(&mut self.is_detached, true) {
             tracing::warn!(client = self.id(), "detached a client that wrote {what}");
         }
     }
@@ -429,11 +436,11 @@ impl ClientCtx {
     }
 
     /// An fd is readable. The event may be one left over from whoever had this place before.
-    pub(super) fn notice(&mut self, env: &mut Env, queue: Queue) {
+    pub(super) fn on_fd_ready(&mut self, env: &mut Env, queue: Queue) {
         match queue {
             Queue::Ring(ring) => {
                 let Some(port) = self.rings.get(usize::from(ring)) else { return };
-                self.is_finished |= !port.doorbell.drain();
+                self.is_detached |= !port.doorbell.drain();
                 // The first ring's doorbell serves for releases too.
                 [port.key, self.key].into_iter().for_each(|key| env.poll_set.add(key));
                 if std::mem::take(&mut self.has_withdrawn) {
@@ -452,10 +459,9 @@ impl ClientCtx {
             }
             Queue::Path(conn, path) => {
                 self.refresh_time(env);
-                let connection = self.connections.at(conn);
-                connection
-                    .into_iter()
-                    .for_each(|it| it.receive_on(&mut self.res, env, path.into()));
+                if let Some(connection) = self.connections.at(conn) {
+                    connection.receive_on(&mut self.res, env, path.into());
+                }
             }
             Queue::Device(device) => {
                 _ = self.res.devices.get_mut(usize::from(device)).map(|it| it.clear_fd())
@@ -464,7 +470,7 @@ impl ClientCtx {
         }
     }
 
-    pub(super) fn hear(&mut self, env: &mut Env, event: ControlEvent) {
+    pub(super) fn on_control_event(&mut self, env: &mut Env, event: ControlEvent) {
         self.refresh_time(env);
         if let ControlEvent::Accepted { linked, .. }
         | ControlEvent::Dialled { result: Ok((linked, _)), .. } = &event
@@ -490,7 +496,7 @@ impl ClientCtx {
             ControlEvent::Unlistened { key, error } => listeners.ended(&mut res.state, key, error),
             ControlEvent::Device(device) => self.add_device(env, device),
             ControlEvent::Attention => {}
-            ControlEvent::Panicked => self.is_finished = true,
+            ControlEvent::Panicked => self.is_detached = true,
             ControlEvent::Persisted { key, is_persisted } => {
                 persistence::finish(res, env, connections, key, is_persisted)
             }
@@ -502,7 +508,7 @@ impl ClientCtx {
 
     fn add_device(&mut self, env: &Env, device: Box<dyn Device>) {
         let token = self.res.source(Queue::Device(self.res.devices.len() as u16)).token();
-        self.is_finished |= device.fd().is_some_and(|fd| env.poller.add(fd, token).is_err());
+        self.is_detached |= device.fd().is_some_and(|fd| env.poller.add(fd, token).is_err());
         self.res.devices.push(device);
     }
 
@@ -588,7 +594,7 @@ impl ClientCtx {
             name: params.config.name.clone(),
             user: params.user,
             process: None,
-            footprint: self.footprint.0 as u64,
+            footprint: self.budget_bytes as u64,
             submitted: self.submitted,
             in_flight: ops.live().filter(|&index| ops[index].opcode != Opcode::Timer).count()
                 as u64,

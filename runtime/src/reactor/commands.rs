@@ -1,7 +1,7 @@
 //! The operations that the reactor carries out itself, and ending any operation early.
 
 use super::added_memory::{self, Removals};
-use super::connection::Phase;
+use super::connection::Connection;
 use super::connections::Connections;
 use super::listeners::Listeners;
 use super::resources::{Env, Resources};
@@ -224,9 +224,7 @@ impl Commands<'_> {
         if handle == LOCAL_CONNECTION {
             return self.own.local.revoke_locally(&mut state.ops, exposure);
         }
-        let connection =
-            self.connections.find(handle).filter(|connection| connection.phase == Phase::Open);
-        if let Some(endpoint) = connection.and_then(|connection| connection.endpoint.as_mut()) {
+        if let Some(endpoint) = self.connections.find(handle).and_then(Connection::open_endpoint) {
             endpoint.revoke(state, exposure);
             self.start_grace(exposure);
         }

@@ -3,7 +3,7 @@
 
 use super::dial::Dial;
 use super::listeners::Listeners;
-use super::paths::{Paths, Places};
+use super::paths::{ConnectionQuota, Paths};
 use super::resources::{Env, Resources};
 use super::watched_link::WatchedLink;
 use crate::control::{Linked, Manner};
@@ -41,7 +41,7 @@ pub(super) struct Connection {
     /// In the place of `link`, until all of their links are closed.
     pub paths: Option<Box<Paths>>,
     /// Of a dialler with several paths.
-    pub places: Option<Places>,
+    pub places: Option<ConnectionQuota>,
     pub info: Option<ConnectionInfo>,
     dial: Option<Box<Dial>>,
     /// The key of the listener that has yet to hear of it.
@@ -60,7 +60,7 @@ pub(super) struct Connection {
     /// It will not wait for its application to take what has arrived.
     is_cut: bool,
     /// Its device has yet to say that the link is closed.
-    is_draining: bool,
+    awaits_link_close: bool,
 }
 
 impl Connection {
@@ -84,7 +84,7 @@ impl Connection {
             is_closing: false,
             takes_no_calls: false,
             is_cut: false,
-            is_draining: false,
+            awaits_link_close: false,
         }
     }
 
@@ -489,10 +489,10 @@ impl Connection {
             }
             _ => {}
         }
-        self.is_draining = self.link.take().is_some_and(|link| link.close(res, env))
+        self.awaits_link_close = self.link.take().is_some_and(|link| link.close(res, env))
             || self.paths.as_mut().is_some_and(|paths| paths.close(res, env));
         if let Some(endpoint) = &mut self.endpoint {
-            endpoint.end(&mut res.state, error.kind(), !self.is_draining);
+            endpoint.end(&mut res.state, error.kind(), !self.awaits_link_close);
         }
         self.log_end(res.member.params.id, &error);
         (self.phase, self.failure) = (Phase::Ending, Some(Box::new(error)));
@@ -511,7 +511,7 @@ impl Connection {
     /// Its device touches none of the client's memory for it any more.
     pub(super) fn drained(&mut self, state: &mut ClientState) {
         let why = self.unavailability();
-        self.is_draining = false;
+        self.awaits_link_close = false;
         self.endpoint.iter_mut().for_each(|endpoint| endpoint.end(state, why, true));
         state.schedule.due.push(self.index());
     }
@@ -532,7 +532,7 @@ impl Connection {
         {
             return false;
         }
-        if !self.tell_of_end(state, &error, reconnects) || self.is_draining {
+        if !self.tell_of_end(state, &error, reconnects) || self.awaits_link_close {
             return false;
         }
         if self.endpoint.as_ref().is_some_and(|it| delivers && it.has_undelivered_one_way(state)) {
@@ -544,7 +544,7 @@ impl Connection {
             );
         }
         self.paths = None;
-        self.endpoint.take().into_iter().for_each(|endpoint| endpoint.dissolve(state));
+        self.endpoint.take().into_iter().for_each(|endpoint| endpoint.destroy(state));
         if let (true, Some(dial), Some(opener)) = (reconnects, &mut self.dial, self.opener) {
             if state.ops[opener].flags & EVERY_FAILURE != 0 && state.ops.can_emit(opener) {
                 let cqe = state.explain(self.handle, Kind::Disconnected, &error);
@@ -623,12 +623,12 @@ impl Connection {
     }
 
     /// For one whose link has joined another, and of which no application has heard.
-    pub(super) fn dissolve(self, state: &mut ClientState) {
-        self.endpoint.into_iter().for_each(|endpoint| endpoint.dissolve(state));
+    pub(super) fn destroy(self, state: &mut ClientState) {
+        self.endpoint.into_iter().for_each(|endpoint| endpoint.destroy(state));
     }
 
     /// Ends the close that waited for a connection which is over.
-    pub(super) fn bury(self, state: &mut ClientState) {
+    pub(super) fn complete_close(self, state: &mut ClientState) {
         let error = self.failure.map_or(ErrorKind::Closed.into(), |error| *error);
         let failure = state.explain(self.handle, Kind::Disconnected, &error);
         let cqe = match error.kind() {

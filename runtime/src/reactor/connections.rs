@@ -4,7 +4,7 @@
 use super::connection::{Connection, Phase};
 use super::dial::Dial;
 use super::listeners::Listeners;
-use super::paths::{Paths, Places};
+use super::paths::{ConnectionQuota, Paths};
 use super::resources::{Env, Resources};
 use super::watched_link::{WatchedLink, path_of};
 use crate::control::{Linked, Manner};
@@ -86,7 +86,8 @@ impl Connections {
         };
         let list = Address::parse_for(purpose, &res.state.address(index));
         let more = list.as_ref().ok().filter(|_| purpose == Purpose::AllPaths).map_or(0, Vec::len);
-        let places = Places::take(&res.member, more).filter(|_| res.member.add_connection());
+        let places =
+            ConnectionQuota::take(&res.member, more).filter(|_| res.member.add_connection());
         if places.is_none() {
             let limit = res.member.params.config.max_connections;
             return Err(res.state.ops.exceed(index, Measure::Connections, 1 + more, limit));
@@ -210,7 +211,7 @@ impl Connections {
         {
             self.vacant.push_back(conn);
             res.member.remove_connection();
-            over.bury(&mut res.state);
+            over.complete_close(&mut res.state);
         }
     }
 
@@ -235,7 +236,7 @@ impl Connections {
             }
             Some(Request::Join(claim)) => match self.join(res, env, &mut asker, claim) {
                 Ok(()) => {
-                    asker.dissolve(&mut res.state);
+                    asker.destroy(&mut res.state);
                     return self.vacant.push_back(conn);
                 }
                 refused => refused,

@@ -189,19 +189,20 @@ impl Reactor {
     #[inline(always)]
     fn spin(&mut self, most: u32) -> bool {
         if self.devices.get(0).is_some() {
-            let mut idle = (0..most).map(|_| std::hint::spin_loop());
-            return idle.any(|()| {
-                self.poll_sources() || {
-                    self.usage.count(false);
-                    false
+            for _ in 0..most {
+                std::hint::spin_loop();
+                if self.poll_sources() {
+                    return true;
                 }
-            });
+                self.usage.count(false);
+            }
+            return false;
         }
         let mut left = most;
         let found = self.env.poll_set.spin(&mut left);
         self.usage.polls += most - left;
         let served = found.and_then(|mut cursor| self.serve_next(&mut cursor));
-        served.inspect(|&client| _ = self.finish(client)).is_some()
+        served.inspect(|&client| self.finish(client)).is_some()
     }
 
     #[inline(never)]
@@ -238,7 +239,7 @@ impl Reactor {
                 break;
             }
         }
-        served.inspect(|&client| _ = self.finish(client)).is_some()
+        served.inspect(|&client| self.finish(client)).is_some()
     }
 
     /// Whether a ring is driving this poll, and has few events to reap.
@@ -274,19 +275,20 @@ impl Reactor {
         is_busy
     }
 
-    /// Follows any work of a client's. Returns whether that had left anything to do.
+    /// Follows any work of a client's.
     #[inline(always)]
-    fn finish(&mut self, place: u32) -> bool {
-        self.finish_with(place, true)
+    fn finish(&mut self, place: u32) {
+        self.finish_with(place, true);
     }
 
+    /// Returns whether the work had left anything to do.
     #[inline(always)]
     fn finish_with(&mut self, place: u32, was_active: bool) -> bool {
         let Some(client) = self.clients.get_mut(place as usize) else { return false };
         let is_busy = client.finish(&mut self.env, self.caller);
         self.due.timers = self.due.timers.min(client.next_due());
         self.polls_sockets |= self.env.has_fd_traffic;
-        if client.is_finished {
+        if client.is_detached {
             self.detach(place);
         } else if client.has_devices() && (was_active || is_busy) {
             self.devices.touch(place);
@@ -294,11 +296,11 @@ impl Reactor {
         is_busy
     }
 
-    fn visit(&mut self, place: u32, work: impl FnOnce(&mut ClientCtx, &mut Env)) -> bool {
+    fn visit(&mut self, place: u32, work: impl FnOnce(&mut ClientCtx, &mut Env)) {
         if let Some(client) = self.clients.get_mut(place as usize) {
             work(client, &mut self.env);
         }
-        self.finish(place)
+        self.finish(place);
     }
 
     /// Freeing a pool takes milliseconds, so the control thread does it.
@@ -411,7 +413,7 @@ impl Reactor {
                 Mail::Control(id, event) => {
                     let addressee = self.clients.iter().find(|(_, client)| client.id() == id);
                     if let Some((place, _)) = addressee {
-                        self.visit(place as u32, |client, env| client.hear(env, event));
+                        self.visit(place as u32, |client, env| client.on_control_event(env, event));
                     } else {
                         // Dropping a device or a link can take milliseconds.
                         self.env.control.send(Request::Dispose(Box::new(event)));
@@ -447,7 +449,7 @@ impl Reactor {
                 }
                 _ => {
                     let Source { client, queue } = Source::from_token(token);
-                    self.visit(client, |client, env| client.notice(env, queue));
+                    self.visit(client, |client, env| client.on_fd_ready(env, queue));
                     self.start_sweeping();
                 }
             }

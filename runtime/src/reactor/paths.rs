@@ -17,12 +17,12 @@ use crate::wire::Sink;
 use std::sync::Arc;
 
 /// What a connection counts as towards `max_connections`, beyond itself.
-pub(super) struct Places {
+pub(super) struct ConnectionQuota {
     member: Arc<Member>,
     count: usize,
 }
 
-impl Places {
+impl ConnectionQuota {
     /// A session takes one, and each path but the first.
     pub(super) fn take(member: &Arc<Member>, count: usize) -> Option<Self> {
         let taken = (0..count).take_while(|_| member.add_connection()).count();
@@ -35,7 +35,7 @@ impl Places {
     }
 }
 
-impl Drop for Places {
+impl Drop for ConnectionQuota {
     fn drop(&mut self) {
         self.keep(0);
     }
@@ -46,7 +46,7 @@ pub(super) struct Paths {
     handle: u64,
     paths: Box<[Path]>,
     /// At the listener, where a path has a place only while it has a link.
-    places: Option<Places>,
+    places: Option<ConnectionQuota>,
     /// Whether [`Self::infos`] has changed, other than in its counters.
     pub has_changed: bool,
     /// Why the last path to be lost was.
@@ -60,7 +60,7 @@ impl Paths {
         session: Session,
         handle: u64,
         paths: Box<[Path]>,
-        places: Option<Places>,
+        places: Option<ConnectionQuota>,
     ) -> Result<Box<Self>> {
         let bytes = Session::footprint(paths.len(), res.member.params.config.max_regions);
         let _room = check_heap(bytes).and_then(|()| limits::Claim::new(bytes))?;
@@ -94,7 +94,7 @@ impl Paths {
         opening: Opening,
     ) -> Result<(Box<Self>, usize)> {
         let (params, places) =
-            (&res.member.params, Places::take(&res.member, 1).ok_or(Refusal::Full)?);
+            (&res.member.params, ConnectionQuota::take(&res.member, 1).ok_or(Refusal::Full)?);
         let name = (handle as ConnIndex, params.affinity());
         let session = Session::welcome(&params.config, &env.clock, opening, name)?;
         let paths =

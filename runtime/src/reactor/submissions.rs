@@ -5,9 +5,9 @@ use crate::layout::sqe_flags::{
     ALL_PATHS, BODY_LIST, DESTINATION_LIST, EVERY_FAILURE, GROUP, PLACING, RECEIPT, RECONNECT,
     TIMED,
 };
+use crate::layout::sqe_word::{ARGUMENT, BODY, CONNECTION, LENGTHS, OPERAND, TIMEOUT, USER_DATA};
 use crate::layout::{Consumer, Extent, MAX_ADDRESS, Opcode, SqeHead, rights};
 use crate::protocol::{ClientState, ConnIndex, Endpoint, FrameWriter, NewOp, OpIndex};
-use crate::sys::Clock;
 use crate::wire::{MAX_HEADER, Wire};
 use std::hint::cold_path;
 use std::ops::Range;
@@ -52,7 +52,6 @@ pub(crate) struct SubmissionQueue {
     pub ops: Range<OpIndex>,
     /// The entries that the present batch may still take.
     pub left: usize,
-    pub clock: Clock,
 }
 
 impl SubmissionQueue {
@@ -60,7 +59,13 @@ impl SubmissionQueue {
     #[inline]
     pub(crate) fn peek(&self) -> Option<(SqeHead, u64)> {
         let first = self.queue.first()?;
-        if self.left == 0 { None } else { Some((SqeHead(first), self.queue.word(2))) }
+        if self.left == 0 { None } else { Some((SqeHead(first), self.queue.word(CONNECTION))) }
+    }
+
+    /// For [`Self::start`].
+    #[inline(always)]
+    pub(super) fn shape(&self, opcode: Opcode) -> (Opcode, u64, u64) {
+        (opcode, self.queue.word(LENGTHS), self.queue.word(TIMEOUT))
     }
 
     /// An entry stays as it is until its operation completes.
@@ -82,7 +87,7 @@ impl SubmissionQueue {
         run: impl FnOnce(&mut ClientState, NewOp<'_>) -> Result<(), Error>,
     ) -> Result<(), Fault> {
         let (index, flags) = (self.ops.start + OpIndex::from(head.slot()), head.flags());
-        let user_data = self.queue.word(1);
+        let user_data = self.queue.word(USER_DATA);
         if index >= self.ops.end
             || !state.ops.start(index, opcode, (flags, head.level()), user_data, connection)
         {
@@ -97,7 +102,7 @@ impl SubmissionQueue {
         'check: {
             if head.has_flags_beyond(allowed) {
                 cold_path();
-                state.ops.start_timing(index, self.clock.now());
+                state.ops.start_timing(index, (state.tell_time)());
                 if head.has_flags_beyond(allowed | TIMED) {
                     break 'check;
                 }
@@ -107,9 +112,10 @@ impl SubmissionQueue {
                 false => self.queue.header_view(head.header_len()),
             };
             let Some(header) = header.filter(|it| it.len() <= max_header) else { break 'check };
-            let (argument, operand, mut body_len) = (self.queue.word(7), self.queue.word(6), 0);
+            let (argument, operand, mut body_len) =
+                (self.queue.word(ARGUMENT), self.queue.word(OPERAND), 0);
             if lengths != 0 {
-                let body = Extent { place: self.queue.word(4), len: lengths as u32 };
+                let body = Extent { place: self.queue.word(BODY), len: lengths as u32 };
                 let destination = Extent { place: operand, len: (lengths >> 32) as u32 };
                 let is_filled = match opcode {
                     Opcode::Expose => argument != u64::from(rights::READ),
@@ -127,7 +133,7 @@ impl SubmissionQueue {
                 return run(state, op).map_err(Fault::Connection);
             }
         }
-        let unanswered = Fault::Reply(self.queue.word(7), self.queue.word(6));
+        let unanswered = Fault::Reply(self.queue.word(ARGUMENT), self.queue.word(OPERAND));
         self.advance();
         state.ops.fail(index, ErrorKind::InvalidInput);
         if opcode.ends_call() { Err(unanswered) } else { Ok(()) }
@@ -146,9 +152,13 @@ impl SubmissionQueue {
         let out = &mut FrameWriter::new(wire, handle as ConnIndex);
         loop {
             // The one path is compiled for each kind of message, without the others' branches.
-            let submit_run = match (head.code(), self.queue.word(5) != 0) {
-                (CALL, false) if self.queue.word(3) == 0 => Self::submit_run::<CALL, false, false>,
-                (CALL, true) if self.queue.word(3) == 0 => Self::submit_run::<CALL, true, false>,
+            let submit_run = match (head.code(), self.queue.word(LENGTHS) != 0) {
+                (CALL, false) if self.queue.word(TIMEOUT) == 0 => {
+                    Self::submit_run::<CALL, false, false>
+                }
+                (CALL, true) if self.queue.word(TIMEOUT) == 0 => {
+                    Self::submit_run::<CALL, true, false>
+                }
                 (CALL, false) => Self::submit_run::<CALL, false, true>,
                 (CALL, true) => Self::submit_run::<CALL, true, true>,
                 (REPLY, false) => Self::submit_run::<REPLY, false, true>,
@@ -182,8 +192,8 @@ impl SubmissionQueue {
     ) -> Result<(), Fault> {
         loop {
             let opcode = Opcode::from_number(CODE).or(head.opcode()).ok_or(Fault::Garbage)?;
-            let timeout = if MAY_TIME_OUT { self.queue.word(3) } else { 0 };
-            let shape = (opcode, if HAS_BUFFERS { self.queue.word(5) } else { 0 }, timeout);
+            let timeout = if MAY_TIME_OUT { self.queue.word(TIMEOUT) } else { 0 };
+            let shape = (opcode, if HAS_BUFFERS { self.queue.word(LENGTHS) } else { 0 }, timeout);
             self.start(
                 state,
                 CODE == ANY,
@@ -196,8 +206,8 @@ impl SubmissionQueue {
                 Some((next, to))
                     if next.code() == opcode as u8
                         && to == handle
-                        && (HAS_BUFFERS || self.queue.word(5) == 0)
-                        && (MAY_TIME_OUT || self.queue.word(3) == 0) =>
+                        && (HAS_BUFFERS || self.queue.word(LENGTHS) == 0)
+                        && (MAY_TIME_OUT || self.queue.word(TIMEOUT) == 0) =>
                 {
                     head = next
                 }

@@ -107,10 +107,10 @@ impl WatchedLink {
         end: fn(&mut dyn Link) -> Progress,
     ) -> bool {
         self.unwatch(res, env);
-        let is_draining = end(self.handle.get(&mut res.devices)) == Progress::Pending;
-        if !is_draining {
+        let awaits_link_close = end(self.handle.get(&mut res.devices)) == Progress::Pending;
+        if !awaits_link_close {
             env.control.send(Request::Dispose(Box::new(self.handle)));
         }
-        is_draining
+        awaits_link_close
     }
 }

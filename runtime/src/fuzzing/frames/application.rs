@@ -109,7 +109,7 @@ impl Application {
         let slot = self.slots.take(0..SLOTS)?;
         self.check_poison(slot);
         self.planned = self.planned.max(slot + 1);
-        let mut entry = Sqe { opcode: opcode as u8, slot, ..Sqe::default() };
+        let mut entry = Sqe { opcode, slot, ..Sqe::default() };
         let (mut len, shape) = (dice.pick(&SIZES), usize::from(dice.byte()));
         let (mut start, mut header, mut destination) = (shape, Header::default(), 0);
         let parts = [1, 1, 3, 9][shape % 4];

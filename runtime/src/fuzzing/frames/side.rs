@@ -10,7 +10,6 @@ use crate::layout::{Consumer, Geometry, Header, Opcode, Producer, Segment, Sqe};
 use crate::memory::{Mapping, POOL, Placement, Span};
 use crate::protocol::{Arrivals, ClientState, Endpoint, FrameWriter, OpIndex, Stage, State};
 use crate::reactor::{Fault, SubmissionQueue};
-use crate::sys::Clock;
 use std::sync::Arc;
 
 const HANDLE: u64 = 1 << 16;
@@ -58,8 +57,7 @@ impl Side {
         let application = Application::new(side, &segment, unsafe { pool.span(POOL) });
         let queue = || segment.ring(0).submissions;
         let (producer, queue) = (Producer::new(queue()), Consumer::new(queue()));
-        let submissions =
-            (producer, SubmissionQueue { queue, ops, left: 0, clock: Clock::default() });
+        let submissions = (producer, SubmissionQueue { queue, ops, left: 0 });
         Self { endpoint, state, application, submissions, segment }
     }
 
@@ -76,7 +74,7 @@ impl Side {
     }
 
     fn addressed(&self, entry: Sqe) -> Sqe {
-        let is_reply = entry.opcode == Opcode::Reply as u8;
+        let is_reply = entry.opcode == Opcode::Reply;
         let operand = if is_reply { self.endpoint.session_number() } else { entry.operand };
         Sqe { user_data: entry.slot.into(), connection: HANDLE, operand, ..entry }
     }
@@ -103,7 +101,7 @@ impl Side {
     /// For an operation that needs no buffers.
     pub(super) fn bare_entry(&mut self, opcode: Opcode, argument: u64) -> Option<Sqe> {
         let slot = self.application.slots.take(SLOTS..2 * SLOTS)?;
-        Some(Sqe { opcode: opcode as u8, slot, argument, ..Sqe::default() })
+        Some(Sqe { opcode, slot, argument, ..Sqe::default() })
     }
 
     fn start_receive(&mut self) -> Option<OpIndex> {
@@ -173,7 +171,7 @@ impl Side {
         if self.state.receive.is_some() {
             self.toggle_receive();
         }
-        self.endpoint.dissolve(&mut self.state);
+        self.endpoint.destroy(&mut self.state);
         self.application.reap(truth);
         assert_eq!(self.application.slots.taken(), [0; 0], "operations outlived their session");
         for page in std::mem::take(&mut self.application.slots.buffers) {

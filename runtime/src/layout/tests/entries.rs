@@ -1,7 +1,7 @@
 //! Entries survive the queue, whatever is in them.
 
 use crate::layout::queue::ENTRY_WORDS;
-use crate::layout::{Consumer, Cqe, Extent, Header, Kind, Producer, Sqe};
+use crate::layout::{Consumer, Cqe, Extent, Header, Kind, Opcode, Producer, Sqe};
 use crate::memory::Words;
 use crate::testing::seeded;
 use crate::wire::{LONGEST_HEADER, MAX_HEADER};
@@ -14,7 +14,7 @@ proptest! {
 
     #[test]
     fn every_bit_of_a_submission_has_a_field(mut fields: [u64; 8]) {
-        fields[0] &= !0xffff;
+        fields[0] = fields[0] & !0xff_ffff | (Opcode::Flush as u64) << 16;
         prop_assert_eq!(Sqe::decode(&fields).encode(), fields);
     }
 

@@ -90,7 +90,7 @@ fn info_table() {
 fn submission() {
     let (watched, body) = (Watched::new(), Extent::new(0x50, 0x51, 0x60));
     let entry = Sqe {
-        opcode: 0x11,
+        opcode: crate::layout::Opcode::Cancel,
         flags: 0x12,
         slot: 0x1413,
         level: 5,

@@ -70,7 +70,7 @@ impl Endpoint {
                 self.receiver.fetch(state, &mut self.sender.outbox, out)?;
                 self.sender.has_passed_fetch = self.receiver.fetcher.in_flight == before;
             }
-            self.see_to_peer(state, out, is_ending)?;
+            self.deliver_and_ack(state, out, is_ending)?;
             if is_ending {
                 self.send_drain(state, out);
             }
@@ -79,7 +79,7 @@ impl Endpoint {
             self.send_queued(state, out)?;
         }
         self.receiver.fetch(state, &mut self.sender.outbox, out)?;
-        self.see_to_peer(state, out, is_ending)?;
+        self.deliver_and_ack(state, out, is_ending)?;
         while self.sender.fragments.serve(state, out, session, &self.exposures)?
             && self.sender.outbox.has_queued()
         {
@@ -105,7 +105,7 @@ impl Endpoint {
     }
 
     /// Delivers the peer's messages, and sends the short frames that it waits for.
-    fn see_to_peer(
+    fn deliver_and_ack(
         &mut self,
         state: &mut ClientState,
         out: &mut FrameWriter<'_>,

@@ -452,7 +452,7 @@ impl Endpoint {
     }
 
     /// Gives back all that is left, delivered or not. The link is gone.
-    pub(crate) fn dissolve(mut self, state: &mut ClientState) {
+    pub(crate) fn destroy(mut self, state: &mut ClientState) {
         while let Some(index) = self.receiver.delivery.parked.front() {
             _ = self.receiver.give_up(state, &mut self.sender.outbox, index, ErrorKind::Closed);
         }

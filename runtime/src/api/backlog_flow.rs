@@ -33,7 +33,7 @@ impl RingState {
 
     /// Tells the caller of a reply that has failed on this side.
     pub(super) fn refuse_call_of(&mut self, entry: &Sqe, cause: ErrorKind) {
-        if Opcode::from_number(entry.opcode).is_some_and(Opcode::ends_call) {
+        if entry.opcode.ends_call() {
             let connection = Connection(entry.connection);
             let request = Request { connection, session: entry.operand, id: entry.argument };
             self.refuse_call(request, cause, Reason::ReplyFailed);
@@ -47,12 +47,11 @@ impl RingState {
     fn fail_waiting(&mut self, waiting: Waiting, kind: ErrorKind) {
         let entry = waiting.op.entry;
         self.backlog.fail(waiting, kind);
-        self.slots.has_news = true;
+        self.slots.has_backlog_or_verdict = true;
         self.refuse_call_of(&entry, kind);
-        if Opcode::from_number(entry.opcode).is_some_and(Opcode::answers_offer) {
+        if entry.opcode.answers_offer() {
             let Sqe { connection, argument, .. } = entry;
-            let entry =
-                Sqe { opcode: Opcode::DropOffer as u8, connection, argument, ..Sqe::default() };
+            let entry = Sqe { opcode: Opcode::DropOffer, connection, argument, ..Sqe::default() };
             self.enqueue(Prepared::hidden(entry), &[]);
         }
     }
@@ -60,15 +59,14 @@ impl RingState {
     /// For an entry that may be a cancel: ends what it names here, and has it count those too.
     pub(super) fn cancel_waiting(&mut self, entry: &mut Sqe) {
         let is_on_connection = |it: &Waiting| {
-            let is_transfer =
-                Opcode::from_number(it.op.entry.opcode).is_some_and(Opcode::is_transfer);
+            let is_transfer = it.op.entry.opcode.is_transfer();
             is_transfer && it.op.entry.connection == entry.connection
         };
-        let found = match Opcode::from_number(entry.opcode) {
-            Some(Opcode::Cancel) => {
+        let found = match entry.opcode {
+            Opcode::Cancel => {
                 std::iter::from_fn(|| self.backlog.pop_with_user_data(entry.argument)).collect()
             }
-            Some(Opcode::CancelAllOn) if entry.connection != Connection::NONE.0 => {
+            Opcode::CancelAllOn if entry.connection != Connection::NONE.0 => {
                 entry.operand += self.backlog.cancel_replica(Connection(entry.connection));
                 self.backlog.extract(is_on_connection)
             }
@@ -91,7 +89,7 @@ impl RingState {
         // All are taken out first, since failing a reply comes back here with its refusal.
         let overdue = Vec::from_iter(std::iter::from_fn(|| self.backlog.pop_overdue(now)));
         for waiting in overdue {
-            if waiting.op.entry.opcode != Opcode::Sleep as u8 {
+            if waiting.op.entry.opcode != Opcode::Sleep {
                 self.pool.segment.count_timeout();
             }
             self.fail_waiting(waiting, ErrorKind::TimedOut);
@@ -108,13 +106,13 @@ impl RingState {
         if count != 0 && !std::mem::replace(&mut self.backlog.has_timer, true) {
             let timeout =
                 self.backlog.earliest_deadline().saturating_sub(now).clamp(1, TIMER_PERIOD);
-            let (opcode, operand) = (Opcode::Timer as u8, self.backlog.turns);
+            let (opcode, operand) = (Opcode::Timer, self.backlog.turns);
             let argument = count - self.backlog.sleeps as u64;
             let entry = Sqe { opcode, timeout, argument, operand, ..Sqe::default() };
             let extras = Extras { role: Role::Timer, ..Extras::default() };
             self.launch(Prepared { extras, ..Prepared::hidden(entry) }, &[]);
         }
-        self.slots.has_news |= count != 0;
+        self.slots.has_backlog_or_verdict |= count != 0;
     }
 
     /// [`Self::reap`], while something besides the queue needs seeing to.
@@ -130,7 +128,8 @@ impl RingState {
         } else {
             self.reap_entry(out)
         };
-        self.slots.has_news = self.slots.decided.is_some() || !self.backlog.failed.is_empty();
+        self.slots.has_backlog_or_verdict =
+            self.slots.decided.is_some() || !self.backlog.failed.is_empty();
         if self.backlog.len() != 0 {
             self.advance_backlog();
             self.flush_alone();
