@@ -4,7 +4,7 @@
 //! either runs out, each level has a *lane* that carries one message at a time and needs neither. So
 //! no level waits for a shallower one, and a small message waits for no large one.
 
-use super::acks::{LANES, MAX_UNANSWERED, REQUEST_LANES};
+use super::acks::{LANES, REQUEST_LANES};
 use super::frame::{FrameKind, IN_LANE, UNPROMISED};
 use super::handshake::Params;
 use super::ops::{Detail, NewOp, Op, OpIndex, OpTable};
@@ -101,10 +101,7 @@ fn way_for(sender: &Sender, ops: &OpTable, index: OpIndex) -> Option<Way> {
     if is_large && sender.fragments.is_pushing {
         return None;
     }
-    let unanswered = sender.unanswered[usize::from(kind.ends_call())];
-    let is_over_bound = (is_large || kind.is_always_answered()) && unanswered >= MAX_UNANSWERED;
-    let lacks_credit = kind.takes_credit(is_large) && sender.credits == 0;
-    match (is_over_bound, lacks_credit) {
+    match (sender.is_over_bound(kind, is_large), sender.lacks_credit(kind, is_large)) {
         (false, false) => return Some(Way::Usual),
         (false, true) if !sender.is_refused_credit() => return None,
         _ => {}

@@ -10,7 +10,8 @@
 //! | `Drain`, `Watchdog` | Stopping in good order, and noticing what waits in vain |
 //! | `Outbox`, `backlog` | The operations that wait for the link or the peer, and their turns |
 //! | `Sender`, `FragmentServer` | Messages out, and the bodies that the peer asks for |
-//! | `Receiver` | Messages in, through a `Fetcher` if they are large, to a `Delivery` |
+//! | `Receiver`, `Delivery` | Messages in, and on to the application |
+//! | `Transfers`, `Fetcher` | The large ones among them, and their pieces |
 //! | `RxPool`, `RxArena`, `Liveness` | Room for what comes in, and who may have it |
 //! | `Offers` | Large messages that wait for the application to say where they go |
 //! | `Exposures`, `Initiator` | This side's regions, and operations on the peer's |
@@ -49,6 +50,7 @@ mod sender;
 mod stalls;
 mod state;
 mod subscriptions;
+mod transfers;
 mod writer;
 
 pub(crate) use endpoint::{Arrivals, Endpoint};

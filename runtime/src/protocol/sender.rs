@@ -16,6 +16,9 @@ use crate::layout::sqe_flags::RECEIPT;
 use crate::layout::{HeaderView, Opcode};
 use crate::wire::{Access, MAX_SMALL, Progress, REFERENCE_ABOVE};
 
+const REQUESTS: usize = 0;
+const REPLIES: usize = 1;
+
 #[inline]
 pub(super) fn kind_of(opcode: Opcode, flags: u8) -> FrameKind {
     match opcode {
@@ -68,18 +71,30 @@ impl Sender {
     pub(super) fn has_requests(&self) -> bool {
         self.outbox.has_any(Queue::ALL_REQUESTS | Queue::ONE_SIDED.bit() | Queue::FLUSHES.bit())
             || self.outbox.calls | self.outbox.reads != 0
-            || self.unanswered[0] != 0
+            || self.unanswered[REQUESTS] != 0
             || self.lanes.has_requests()
     }
 
     pub(super) fn is_idle(&self) -> bool {
         !(self.has_requests() || self.outbox.has_any(u32::MAX))
-            && self.unanswered[1] == 0
+            && self.unanswered[REPLIES] == 0
             && self.lanes.is_empty()
     }
 
     pub(super) fn is_refused_credit(&self) -> bool {
         self.has_asked_for_credit && self.has_heard_no
+    }
+
+    #[inline(always)]
+    pub(super) fn lacks_credit(&self, kind: FrameKind, is_large: bool) -> bool {
+        kind.takes_credit(is_large) && self.credits == 0
+    }
+
+    /// Whether the message needs an answer, and too many like it are waiting for theirs.
+    #[inline(always)]
+    pub(super) fn is_over_bound(&self, kind: FrameKind, is_large: bool) -> bool {
+        (is_large || kind.is_always_answered())
+            && self.unanswered[usize::from(kind.ends_call())] >= MAX_UNANSWERED
     }
 
     /// Sends a message that has just started, or returns `false` if it has to wait.
@@ -94,11 +109,10 @@ impl Sender {
         let kind = kind_of(op.opcode, op.flags);
         let is_large = goes_by_rendezvous(kind, op.body_len, op.argument);
         if self.outbox.has_any(Queue::ALL_MESSAGES)
-            || (kind.takes_credit(is_large) && self.credits == 0)
+            || self.lacks_credit(kind, is_large)
             || (is_large && self.fragments.is_pushing)
             || (kind == FrameKind::Call && !Outbox::can_promise(state, self.outbox.calls))
-            || ((is_large || kind.is_always_answered())
-                && self.unanswered[usize::from(kind.ends_call())] >= MAX_UNANSWERED)
+            || self.is_over_bound(kind, is_large)
         {
             return Ok(false);
         }
@@ -146,7 +160,10 @@ impl Sender {
             match kind {
                 FrameKind::Call => {}
                 FrameKind::Reply | FrameKind::Send | FrameKind::Fail => state.ops.succeed(index),
-                _ => (self.unanswered[0], state.ops[index].sent) = (self.unanswered[0] + 1, true),
+                _ => {
+                    (self.unanswered[REQUESTS], state.ops[index].sent) =
+                        (self.unanswered[REQUESTS] + 1, true)
+                }
             }
         }
         self.credits -= u64::from(kind.takes_credit(is_large));
@@ -185,7 +202,7 @@ impl Sender {
             self.outbox.push(ops, index, Queue::COPYING);
         } else {
             op.by_reference = true;
-            self.unanswered[0] += usize::from(kind.is_always_answered());
+            self.unanswered[REQUESTS] += usize::from(kind.is_always_answered());
         }
     }
 

@@ -545,22 +545,26 @@ impl Connection {
         }
         self.paths = None;
         self.endpoint.take().into_iter().for_each(|endpoint| endpoint.destroy(state));
-        if let (true, Some(dial), Some(opener)) = (reconnects, &mut self.dial, self.opener) {
-            if state.ops[opener].flags & EVERY_FAILURE != 0 && state.ops.can_emit(opener) {
-                let cqe = state.explain(self.handle, Kind::Disconnected, &error);
-                state.ops.emit(opener, cqe, HeaderView::EMPTY);
-            }
-            if !self.has_opened {
-                // The address has been read, and its buffer would split the arena meanwhile.
-                dial.has_released = dial.has_released
-                    || state.ops.emit(opener, Cqe::of(Kind::Released), HeaderView::EMPTY);
-                dial.note_failure(*error, state.ops.deadline(opener));
-            }
-            let due = dial.back_off(res, env);
-            (self.phase, self.failure) = (Phase::BackingOff, None);
-            res.state.ops.set_deadline(opener, due);
-            return false;
+        !(reconnects && self.back_off(res, env, *error))
+    }
+
+    /// Sets the time for the next dial. Returns whether there is to be one.
+    fn back_off(&mut self, res: &mut Resources, env: &Env, error: Error) -> bool {
+        let (Some(dial), Some(opener)) = (&mut self.dial, self.opener) else { return false };
+        let state = &mut res.state;
+        if state.ops[opener].flags & EVERY_FAILURE != 0 && state.ops.can_emit(opener) {
+            let cqe = state.explain(self.handle, Kind::Disconnected, &error);
+            state.ops.emit(opener, cqe, HeaderView::EMPTY);
         }
+        if !self.has_opened {
+            // The address has been read, and its buffer would split the arena meanwhile.
+            dial.has_released = dial.has_released
+                || state.ops.emit(opener, Cqe::of(Kind::Released), HeaderView::EMPTY);
+            dial.note_failure(error, state.ops.deadline(opener));
+        }
+        let due = dial.back_off(res, env);
+        (self.phase, self.failure) = (Phase::BackingOff, None);
+        res.state.ops.set_deadline(opener, due);
         true
     }
 

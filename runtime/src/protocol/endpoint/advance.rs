@@ -42,32 +42,16 @@ impl Endpoint {
         }
         state.rx.share_out(session.index());
         if self.drain.wanted != Scope::Nothing {
-            // If both sides are closing, each may be waiting for the other to take its last messages.
-            let is_mutual = self.state() == State::Closing && self.drain.demanded != Scope::Nothing;
-            let is_deaf = (self.drain.wanted == Scope::Everything
-                || (is_mutual && !self.is_serving()))
-                && !self.receiver.delivery.has_receive(state)
-                && !state.subscriptions.has_server(&state.ops);
-            self.receiver.turn_away(state, &mut self.sender.outbox, is_deaf)?;
+            self.turn_away_for_drain(state)?;
         }
-        let jam = self.receiver.delivery.jam;
-        if jam != self.told_jam
-            && out.send(
-                &mut state.rx,
-                FrameKind::Jam,
-                jam.map_or(0, |level| u64::from(level) + 1),
-                &[],
-            )
-        {
-            self.told_jam = jam;
-        }
+        self.send_jam(state, out);
         let is_ending = self.state() != State::Open || self.drain.wanted != Scope::Nothing;
         // Or else the messages and writes would take all the room again.
         if std::mem::take(&mut self.sender.has_filled_link) {
             // By turns, since READs can be in the way of a message's bind, too.
             if self.sender.has_passed_fetch {
                 let before = self.receiver.fetcher.in_flight;
-                self.receiver.fetch(state, &mut self.sender.outbox, out)?;
+                self.transfers(state).fetch(out)?;
                 self.sender.has_passed_fetch = self.receiver.fetcher.in_flight == before;
             }
             self.deliver_and_ack(state, out, is_ending)?;
@@ -78,7 +62,7 @@ impl Endpoint {
         if self.sender.outbox.has_queued() {
             self.send_queued(state, out)?;
         }
-        self.receiver.fetch(state, &mut self.sender.outbox, out)?;
+        self.transfers(state).fetch(out)?;
         self.deliver_and_ack(state, out, is_ending)?;
         while self.sender.fragments.serve(state, out, session, &self.exposures)?
             && self.sender.outbox.has_queued()
@@ -92,16 +76,40 @@ impl Endpoint {
         if self.sender.outbox.has_any(Queue::WITHDRAWALS.bit()) {
             state.schedule.due.push(session.index());
         }
-        self.is_pending = self.state() != State::Open
+        self.is_pending = self.has_work();
+        Ok(())
+    }
+
+    #[inline]
+    fn has_work(&self) -> bool {
+        self.state() != State::Open
             || self.sender.outbox.has_queued()
             || self.lender.is_asked()
             || self.receiver.has_work()
             || self.initiator.revoked != 0
             || self.keepalive.is_due
             || self.drain.has_work()
-            || jam != self.told_jam
-            || !self.sender.fragments.is_empty();
-        Ok(())
+            || self.receiver.delivery.jam != self.told_jam
+            || !self.sender.fragments.is_empty()
+    }
+
+    #[cold]
+    fn turn_away_for_drain(&mut self, state: &mut ClientState) -> Result<()> {
+        // If both sides are closing, each may be waiting for the other to take its last messages.
+        let is_mutual = self.state() == State::Closing && self.drain.demanded != Scope::Nothing;
+        let is_deaf = (self.drain.wanted == Scope::Everything || (is_mutual && !self.is_serving()))
+            && !self.receiver.delivery.has_receive(state)
+            && !state.subscriptions.has_server(&state.ops);
+        self.transfers(state).turn_away(is_deaf)
+    }
+
+    #[inline]
+    fn send_jam(&mut self, state: &mut ClientState, out: &mut FrameWriter<'_>) {
+        let jam = self.receiver.delivery.jam;
+        let id = jam.map_or(0, |level| u64::from(level) + 1);
+        if jam != self.told_jam && out.send(&mut state.rx, FrameKind::Jam, id, &[]) {
+            self.told_jam = jam;
+        }
     }
 
     /// Delivers the peer's messages, and sends the short frames that it waits for.

@@ -15,6 +15,7 @@ use crate::protocol::handshake::State;
 use crate::protocol::outbox::Queue;
 use crate::protocol::refusals::Refusal;
 use crate::protocol::state::ClientState;
+use crate::protocol::transfers::Transfers;
 use crate::protocol::writer::Work;
 use crate::wire::{Head, MAX_HEADER, PeerPool, Sink};
 use std::hint::cold_path;
@@ -124,9 +125,7 @@ impl Endpoint {
         if !self.state().carries_messages() {
             return self.handshake.on_frame(frame);
         }
-        let (conn, sender, receiver) =
-            (self.session().index(), &mut self.sender, &mut self.receiver);
-        let (outbox, form) = (&mut sender.outbox, frame.code & (RENDEZVOUS | BY_REFERENCE));
+        let form = frame.code & (RENDEZVOUS | BY_REFERENCE);
         let kind = K::from_number(frame.code ^ form)
             .ok_or_else(|| violation("a frame of unknown kind"))?;
         self.is_pending |= !matches!(kind, K::Ping | K::Copied);
@@ -134,13 +133,35 @@ impl Endpoint {
             (K::Call | K::Send | K::SendWithReceipt | K::Write, RENDEZVOUS | IN_LANE)
             | (K::Reply, RENDEZVOUS) => {
                 let source = Rts::parse(&frame, self.handshake.agreed.max_message)?;
-                receiver.on_rts(state, outbox, &self.exposures, (kind, source), &frame)?;
+                let (receiver, outbox) = (&mut self.receiver, &mut self.sender.outbox);
+                Transfers { receiver, state, outbox }.on_rts(
+                    &self.exposures,
+                    (kind, source),
+                    &frame,
+                )?;
             }
             (K::Call | K::Reply | K::Send | K::SendWithReceipt, 0 | BY_REFERENCE) => {
                 self.on_message(state, kind, frame, peer)?
             }
             (_, 1..) => return Err(violation("a body that its kind of frame cannot have")),
-            (K::Write | K::CompareSwap | K::FetchAdd, _) => {
+            _ => self.on_control(state, kind, frame)?,
+        }
+        Ok(())
+    }
+
+    /// A frame that is no message.
+    fn on_control(
+        &mut self,
+        state: &mut ClientState,
+        kind: FrameKind,
+        frame: Frame<'_>,
+    ) -> Result<()> {
+        use FrameKind as K;
+        let (conn, sender, receiver) =
+            (self.session().index(), &mut self.sender, &mut self.receiver);
+        let outbox = &mut sender.outbox;
+        match kind {
+            K::Write | K::CompareSwap | K::FetchAdd => {
                 receiver.count(&frame, frame.body.len());
                 receiver.acks.push(
                     K::Answer,
@@ -148,23 +169,21 @@ impl Endpoint {
                     self.exposures.on_frame(&state.ops, kind, &frame),
                 )?;
             }
-            (K::Flush, _) => self.on_flush(state, &frame)?,
-            (K::Ping, _) => {}
-            (K::WantCredit, _) => {
+            K::Flush => self.on_flush(state, &frame)?,
+            K::Ping => {}
+            K::WantCredit => {
                 self.watchdog.asks = self.watchdog.asks.wrapping_add(1);
                 self.lender.on_request(state, conn, frame.id);
             }
-            (K::NoCredit, _) => sender.has_heard_no = true,
-            (K::Jam, _) => {
-                self.hear_of_jam(state, frame.id.checked_sub(1).map(|level| level as u8))
-            }
-            (K::Drain, _) => self.on_drain(state, Scope::from_id(frame.id.max(1))),
-            (K::Drained, _) => self.drain.on_drained(Scope::from_id(frame.id)),
-            (K::Refuse, _) => {
+            K::NoCredit => sender.has_heard_no = true,
+            K::Jam => self.hear_of_jam(state, frame.id.checked_sub(1).map(|level| level as u8)),
+            K::Drain => self.on_drain(state, Scope::from_id(frame.id.max(1))),
+            K::Drained => self.drain.on_drained(Scope::from_id(frame.id)),
+            K::Refuse => {
                 let refusal = Refusal::parse(frame.id, frame.words()?);
                 receiver.on_refusal(state, outbox, refusal, HeaderView::EMPTY);
             }
-            (K::Fail, _) => {
+            K::Fail => {
                 receiver.count(&frame, 0);
                 let refusal = Refusal {
                     call: frame.id,
@@ -174,39 +193,39 @@ impl Endpoint {
                 };
                 receiver.on_refusal(state, outbox, refusal, frame.header);
             }
-            (K::ReturnCredit, _) => state.rx.take_back(conn, frame.id),
-            (K::Cancel | K::Recall, _) => {
+            K::ReturnCredit => state.rx.take_back(conn, frame.id),
+            K::Cancel | K::Recall => {
                 receiver.acks.copied += u64::from(kind == K::Recall);
-                receiver.on_cancel(state, outbox, &frame)?;
+                self.transfers(state).on_cancel(&frame)?;
             }
-            (K::Copied, _) => outbox.on_copied(&mut state.ops, frame.id)?,
-            (K::Answer | K::Taken, _) => {
+            K::Copied => outbox.on_copied(&mut state.ops, frame.id)?,
+            K::Answer | K::Taken => {
                 let op = state.ops.find_on(receiver.delivery.session.handle, frame.id);
                 if sender.on_answer(&mut state.ops, &frame, op)? {
                     receiver.acks.advise_cancel(state, frame.id);
                 }
             }
-            (K::Pull | K::PullRegion, _) => sender.fragments.on_pull(&frame)?,
-            (K::Invite, _) => sender.fragments.is_invited = frame.id != 0,
-            (K::Fragment, _) => receiver.on_fragment(state, outbox, frame.body)?,
-            (K::Skip, _) => {
+            K::Pull | K::PullRegion => sender.fragments.on_pull(&frame)?,
+            K::Invite => sender.fragments.is_invited = frame.id != 0,
+            K::Fragment => self.transfers(state).on_fragment(frame.body)?,
+            K::Skip => {
                 let why = ErrorKind::from_code(frame.id as u8);
                 receiver
                     .fetcher
                     .skip()?
-                    .map_or(Ok(()), |index| receiver.give_up(state, outbox, index, why))?;
+                    .map_or(Ok(()), |index| self.transfers(state).give_up(index, why))?;
             }
-            (K::Grant, _) => self.initiator.on_grant(&frame)?,
-            (K::Revoke, _) => self.initiator.on_revoke(frame.id, frame.words()?),
+            K::Grant => self.initiator.on_grant(&frame)?,
+            K::Revoke => self.initiator.on_revoke(frame.id, frame.words()?),
             // A write that is still landing keeps its own hold on the region.
-            (K::Revoked, _) => {
+            K::Revoked => {
                 let exposure = self.exposures.find(&state.ops, frame.id);
                 if let Some(exposure) = exposure.filter(|&op| state.ops.detail(op).revoking) {
                     self.exposures.remove(&state.ops, exposure);
                     outbox.withdraw_soon(&mut state.ops, exposure);
                 }
             }
-            (K::Goodbye, _) => return Err(ErrorKind::Closed.into()),
+            K::Goodbye => return Err(ErrorKind::Closed.into()),
             _ => return Err(violation("a second handshake")),
         }
         Ok(())
@@ -262,7 +281,7 @@ impl Endpoint {
         match Work::from_tag(tag) {
             (Work::Read, index, len) => {
                 if self.receiver.fetcher.read_finished(&mut state.inbound, index, len) {
-                    self.receiver.retire(state, &mut self.sender.outbox, index)?;
+                    self.transfers(state).retire(index)?;
                 }
             }
             (Work::Write, index, len) => self.initiator.write_finished(&mut state.ops, index, len),
@@ -310,6 +329,6 @@ impl Sink for Arrivals<'_> {
             return Ok(());
         }
         (endpoint.has_heard, endpoint.is_pending) = (true, true);
-        endpoint.receiver.fragment_landed(self.state, &mut endpoint.sender.outbox, len)
+        endpoint.transfers(self.state).fragment_landed(len)
     }
 }

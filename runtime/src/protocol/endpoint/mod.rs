@@ -24,6 +24,7 @@ use super::regions::Exposures;
 use super::sender::Sender;
 use super::stalls::{Waits, Watchdog};
 use super::state::ClientState;
+use super::transfers::Transfers;
 use super::writer::FrameWriter;
 use super::{ConnIndex, SessionId};
 use crate::error::{ErrorKind, Reason, Result};
@@ -101,6 +102,11 @@ impl Endpoint {
     #[inline]
     fn session(&self) -> SessionId {
         self.receiver.delivery.session
+    }
+
+    #[inline]
+    fn transfers<'a>(&'a mut self, state: &'a mut ClientState) -> Transfers<'a> {
+        Transfers { receiver: &mut self.receiver, state, outbox: &mut self.sender.outbox }
     }
 
     pub(crate) fn session_number(&self) -> u64 {
@@ -270,7 +276,7 @@ impl Endpoint {
         self.is_pending = true;
         self.timeouts += u64::from(why == ErrorKind::TimedOut);
         if let Some(inbound) = state.ops.detail(index).inbound {
-            return self.receiver.give_up(state, &mut self.sender.outbox, inbound, why);
+            return self.transfers(state).give_up(inbound, why);
         }
         if state.ops[index].opcode == Opcode::Expose {
             self.exposures.remove(&state.ops, index);
@@ -439,7 +445,7 @@ impl Endpoint {
         self.hear_of_jam(state, None);
         let mut ours = Vec::new();
         state.ops.find_transfers(handle, &mut ours);
-        self.receiver.end(state, &mut self.sender.outbox, why, link_is_gone);
+        self.transfers(state).end(why, link_is_gone);
         for index in ours {
             if link_is_gone {
                 self.sender.outbox.let_go(&mut state.ops, index);
@@ -454,7 +460,7 @@ impl Endpoint {
     /// Gives back all that is left, delivered or not. The link is gone.
     pub(crate) fn destroy(mut self, state: &mut ClientState) {
         while let Some(index) = self.receiver.delivery.parked.front() {
-            _ = self.receiver.give_up(state, &mut self.sender.outbox, index, ErrorKind::Closed);
+            _ = self.transfers(state).give_up(index, ErrorKind::Closed);
         }
         state.refusals.remove_while(&mut self.receiver.acks.refusals, &mut state.ops, |_| true);
         state.advice.remove_while(&mut self.receiver.acks.advice, &mut state.ops, |_| true);

@@ -20,7 +20,7 @@ impl Endpoint {
         op: NewOp<'a>,
     ) -> Result<Option<NewOp<'a>>> {
         self.is_pending = true;
-        let (receiver, outbox) = (&mut self.receiver, &mut self.sender.outbox);
+        let receiver = &mut self.receiver;
         let Some(index) = receiver.offers.find(&state.inbound, op.argument) else {
             state.ops[op.index].reason = Reason::OfferGone;
             state.ops.fail(op.index, ErrorKind::Cancelled);
@@ -30,12 +30,8 @@ impl Endpoint {
         let inbound = &state.inbound[index];
         let (kind, id, len) = (inbound.kind, inbound.id, inbound.source.len);
         if op.opcode == Opcode::Decline {
-            receiver.give_up_for(
-                state,
-                outbox,
-                index,
-                (ErrorKind::Rejected, Reason::BodyDeclined),
-            )?;
+            self.transfers(state)
+                .give_up_for(index, (ErrorKind::Rejected, Reason::BodyDeclined))?;
             if kind != FrameKind::Call {
                 state.ops.succeed(op.index);
                 return Ok(None);
@@ -77,7 +73,7 @@ impl Endpoint {
         receiver.offers.neglect = if is_over { Stopwatch::default() } else { neglect };
         for &index in &expired {
             let cause = (ErrorKind::Exhausted, Reason::NoRoomForReply);
-            receiver.give_up_for(state, &mut self.sender.outbox, index, cause)?;
+            self.transfers(state).give_up_for(index, cause)?;
         }
         Ok(!expired.is_empty())
     }
@@ -86,6 +82,6 @@ impl Endpoint {
     pub(crate) fn drop_offer(&mut self, state: &mut ClientState, name: u64) -> Result<()> {
         self.is_pending = true;
         let Some(index) = self.receiver.offers.find(&state.inbound, name) else { return Ok(()) };
-        self.receiver.give_up(state, &mut self.sender.outbox, index, ErrorKind::Cancelled)
+        self.transfers(state).give_up(index, ErrorKind::Cancelled)
     }
 }

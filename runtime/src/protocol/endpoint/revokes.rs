@@ -28,8 +28,7 @@ impl Endpoint {
             return Ok(false);
         }
         for index in Vec::from_iter(in_the_way()) {
-            let outbox = &mut self.sender.outbox;
-            self.receiver.give_up(state, outbox, index, ErrorKind::UnknownRegion)?;
+            self.transfers(state).give_up(index, ErrorKind::UnknownRegion)?;
         }
         self.revoke_has_waited = 0;
         Ok(true)
