@@ -30,7 +30,10 @@ struct Account {
     leaving: usize,
     /// By both of those.
     held: usize,
-    last_len: usize,
+    /// The most that one request has allocated.
+    longest: usize,
+    /// The request that was last let beyond the share.
+    exempt: Option<u64>,
     claims: BTreeMap<ClaimKey, (usize, Waker)>,
     last_claim: u64,
 }
@@ -49,14 +52,19 @@ impl Account {
     }
 
     /// Handlers that each need a second buffer may hold the whole share. If no reply is on its way to free
-    /// some, the oldest of them goes on.
-    fn next_claim(&self, arena: &Arena) -> Option<ClaimKey> {
-        let first = self.claims.first_key_value().filter(|(_, (len, _))| self.fits(*len, arena));
-        let of_oldest = || {
-            let (&serial, _) = self.begun.first_key_value().filter(|_| self.leaving == 0)?;
-            self.claims.range((serial, 0)..=(serial, u64::MAX)).next()
-        };
-        first.or_else(of_oldest).map(|(&key, _)| key)
+    /// some, one of them at a time goes on.
+    fn next_claim(&mut self, arena: &Arena) -> Option<ClaimKey> {
+        let (&first, &(len, _)) = self.claims.first_key_value()?;
+        if self.fits(len, arena) || self.leaving != 0 {
+            return self.fits(len, arena).then_some(first);
+        }
+        let claim_of = |&serial: &u64| self.claims.range((serial, 0)..=(serial, u64::MAX)).next();
+        let (&key, _) = match self.exempt.filter(|serial| self.begun.contains_key(serial)) {
+            Some(serial) => claim_of(&serial),
+            None => self.begun.keys().find_map(claim_of),
+        }?;
+        self.exempt = Some(key.0);
+        Some(key)
     }
 
     fn admit(&mut self, arena: &mut Arena, woken: &mut Vec<Waker>) {
@@ -72,7 +80,8 @@ impl Account {
         let charged = self.begun.entry(serial).or_default();
         // What goes beyond the longest reply was for something else, and has been dropped as a rule.
         let added = len.min(arena.longest_reply - *charged);
-        (*charged, self.last_len) = (*charged + added, len);
+        *charged += added;
+        self.longest = self.longest.max(*charged);
         (self.held, arena.held) = (self.held + added, arena.held + added);
     }
 
@@ -114,7 +123,7 @@ impl ReplyShares {
     /// Whether the caller's next reply would have to wait. If so, `server` is woken once that may have changed.
     pub(super) fn is_at_its_share(&self, caller: Caller, server: &Waker) -> bool {
         let Ledger { arena, accounts, server: known, .. } = &mut *lock(&self.ledger);
-        let is_full = |it: &Account| !it.claims.is_empty() || !it.fits(it.last_len, arena);
+        let is_full = |it: &Account| !it.claims.is_empty() || !it.fits(it.longest, arena);
         let is_at_share = accounts.get(&caller).is_some_and(is_full);
         if is_at_share && !known.as_ref().is_some_and(|known| known.will_wake(server)) {
             *known = Some(server.clone());
@@ -175,7 +184,7 @@ impl Charge {
     /// Adds `len` bytes, or else returns the claim that waits for them.
     pub(super) fn add(self: Arc<Self>, len: usize) -> Option<ShareClaim> {
         self.has_claimed.store(true, Relaxed);
-        let len = len.max(1).next_multiple_of(PAGE);
+        let len = len.next_multiple_of(PAGE);
         let key = self.shares.update(self.caller, |account, arena| {
             if account.claims.is_empty() && account.fits(len, arena) {
                 account.charge(self.serial, len, arena);
@@ -236,6 +245,19 @@ pub(super) struct ShareClaim {
 }
 
 impl ShareClaim {
+    /// For a claim that has waited long. If none of the caller's replies is on its way, it is the handlers
+    /// that hold the share, and they may be waiting for this one. Returns whether it is admitted.
+    pub(super) fn insist(&self) -> bool {
+        self.charge.shares.update(self.charge.caller, |account, arena| {
+            if account.leaving == 0
+                && let Some((len, _)) = account.claims.remove(&self.key)
+            {
+                account.charge(self.key.0, len, arena);
+            }
+            !account.claims.contains_key(&self.key)
+        })
+    }
+
     /// If it is not, the `waker` is woken once it is.
     pub(super) fn is_admitted(&self, waker: &Waker) -> bool {
         // The one that it displaces goes after the lock.

@@ -183,7 +183,10 @@ impl Fetcher {
             let line = state.rx.arena.line_of(inbound.level(), inbound.is_reply());
             inbound.page().inspect(|&page| state.rx.arena.note_filling(page, line));
         }
-        let wants_last_room = self.unplaced.len != 0 && state.rx.arena.wants_last_room(self.conn);
+        state.rx.arena.watch_pace(self.conn, &mut state.schedule.due);
+        let is_refused =
+            self.unplaced.iter(&state.inbound.stage).any(|it| state.inbound[it].was_refused);
+        let wants_last_room = is_refused && state.rx.arena.wants_last_room(self.conn);
         if self.unplaced.len == 0 {
             self.liveness.end_wait();
         }

@@ -20,6 +20,16 @@ pub(super) struct Want {
     pub is_first: bool,
 }
 
+/// How a connection's bodies are landing.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+enum Pace {
+    #[default]
+    Prompt,
+    /// None has become whole for a tick.
+    Slow,
+    Silent,
+}
+
 /// What one connection has of the general part, and what it waits for.
 #[derive(Clone, Copy, Default)]
 struct Holder {
@@ -32,9 +42,11 @@ struct Holder {
     /// While it waits: the fewest pages that it asked for, and whether its share is no obstacle.
     least: u32,
     is_entitled: bool,
-    /// The pages of its bodies that are not whole yet, and whether its peer has stopped sending them.
+    /// The pages of its bodies that are not whole yet, and whether one was so at the last tick and none has
+    /// become whole since.
     landing: u32,
-    is_silent: bool,
+    was_landing: bool,
+    pace: Pace,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -46,16 +58,14 @@ struct Stall {
     is_filling: bool,
     /// How often its first has found room.
     moves: u32,
-    /// Whether its first has waited for a whole tick, and so no longer waits for other bodies to land.
-    is_overdue: bool,
 }
 
 pub(super) struct RxArena {
     general: Pages,
     size: u32,
     free: u32,
-    /// The pages of bodies that are not whole yet: from peers that are sending, and from silent ones.
-    landing: [u32; 2],
+    /// The pages of bodies that are not whole yet, by their `Pace`.
+    landing: [u32; 3],
     /// Whether the first in the first line waits for those to land.
     first_awaits_landings: bool,
     /// In the order of their levels, from 1 on; or just the one for replies.
@@ -83,7 +93,7 @@ impl RxArena {
             general: Pages::new(start, size),
             size: (size / PAGE) as u32,
             free: (size / PAGE) as u32,
-            landing: [0; 2],
+            landing: [0; 3],
             first_awaits_landings: false,
             reserves: (0..geometry.receive_reserves).map(reserve).collect(),
             holders: vec![Holder::default(); geometry.connections].into(),
@@ -122,20 +132,21 @@ impl RxArena {
         self.free.saturating_sub(pages) >= (holder.pages + pages).max(self.size / 4)
     }
 
-    /// The most pages that may begin to land now. A body keeps its room if its peer falls silent, since a
-    /// NIC may still write there. So the bodies that are landing leave a quarter for the peers that live.
-    fn landing_room(&self, is_first: bool) -> u32 {
-        let [sending, silent] = self.landing;
+    /// A body keeps its room if its peer falls silent, since a NIC may still write there. So the prompt
+    /// bodies leave a quarter of the room that the others do not hold, for the peers that live.
+    fn may_land(&self, pages: u32, is_first: bool) -> bool {
+        let [prompt, slow, silent] = self.landing;
         let ahead = self.lines[0].front().filter(|_| self.first_awaits_landings && !is_first);
-        let taken = sending + ahead.map_or(0, |first| self.holders[usize::from(first)].claim);
-        let usable = self.size - silent;
-        if taken == 0 { usable } else { (usable - usable / 4).saturating_sub(taken) }
+        let taken = prompt + ahead.map_or(0, |first| self.holders[usize::from(first)].claim);
+        let usable = self.size - slow - silent;
+        // A long one would have to wait until nearly all others had landed.
+        taken == 0 || pages > self.size / 4 || taken + pages <= usable - usable / 4
     }
 
-    /// Whether the connection waits for that quarter, or may be given it.
+    /// Whether a connection that was refused waits for that quarter, or may be given it.
     pub(super) fn wants_last_room(&self, conn: ConnIndex) -> bool {
-        let least = self.holders[usize::from(conn)].least;
-        self.waiting.contains(conn) && (self.landing[1] != 0 || least > self.landing_room(false))
+        let (least, [_, slow, silent]) = (self.holders[usize::from(conn)].least, self.landing);
+        slow + silent != 0 || !self.may_land(least, false)
     }
 
     /// Returns the first page. On `None`, the connection is served again when it is worth another try.
@@ -155,15 +166,13 @@ impl RxArena {
         let ahead = self.lines[0].front().filter(|_| !heads_line);
         let claim = ahead.map_or(0, |first| self.holders[usize::from(first)].claim);
         // No saving up helps a body for which silent peers leave too little.
-        let kept = if claim <= self.size - self.landing[1] { claim } else { 0 };
+        let kept = if claim <= self.size - self.landing[Pace::Silent as usize] { claim } else { 0 };
         // A search of a full arena would read all of its bitmap.
         let may_fit = pages <= self.free && (is_entitled || self.is_within_share(&holder, pages));
-        let may_land =
-            pages <= self.landing_room(heads_line) || (is_next && self.stalls[line].is_overdue);
+        let may_land = self.may_land(pages, heads_line);
         if heads_line {
-            // For a longer one, a single slow body would keep all others out.
-            let is_short = pages <= self.size / 4;
-            self.hold_landings_back(may_fit && !may_land && is_short && self.landing[0] != 0, due);
+            let has_prompt = self.landing[Pace::Prompt as usize] != 0;
+            self.hold_landings_back(may_fit && !may_land && has_prompt, due);
         }
         let searched = (may_fit && may_land)
             .then(|| self.general.take_under(pages as usize, (self.size - kept) as usize));
@@ -180,7 +189,7 @@ impl RxArena {
         if general.is_some() {
             self.free -= pages;
             holder.landing += pages;
-            self.landing[usize::from(holder.is_silent)] += pages;
+            self.landing[holder.pace as usize] += pages;
             holder.pages += if is_reply { 0 } else { pages };
             holder.requests[kind] += u32::from(!is_reply);
         }
@@ -206,7 +215,6 @@ impl RxArena {
     pub(super) fn leave_line(&mut self, conn: ConnIndex, line: usize, due: &mut ReadyQueue) {
         let was_next = self.lines[line].front() == Some(conn);
         if self.lines[line].remove(conn) && was_next {
-            self.stalls[line].is_overdue = false;
             self.lines[line].front().inspect(|&next| due.push(next));
             if line == 0 {
                 self.first_awaits_landings = false;
@@ -232,21 +240,40 @@ impl RxArena {
     ) {
         if self.general.contains(page as usize) {
             let (holder, pages) = (&mut self.holders[usize::from(conn)], len.div_ceil(PAGE) as u32);
-            holder.landing -= pages;
-            self.landing[usize::from(holder.is_silent)] -= pages;
+            (holder.landing, holder.was_landing) = (holder.landing - pages, false);
+            self.landing[holder.pace as usize] -= pages;
+            if holder.pace == Pace::Slow {
+                self.set_pace(conn, Pace::Prompt);
+            }
+            self.try_firsts_and_all(due);
+        }
+    }
+
+    /// For a tick.
+    pub(super) fn watch_pace(&mut self, conn: ConnIndex, due: &mut ReadyQueue) {
+        let holder = &mut self.holders[usize::from(conn)];
+        let is_slow = std::mem::replace(&mut holder.was_landing, holder.landing != 0);
+        if is_slow && holder.pace == Pace::Prompt {
+            self.set_pace(conn, Pace::Slow);
             self.try_firsts_and_all(due);
         }
     }
 
     /// A silent peer keeps what it has, and waits for nothing.
     pub(super) fn set_silent(&mut self, conn: ConnIndex, is_silent: bool, due: &mut ReadyQueue) {
-        let holder = &mut self.holders[usize::from(conn)];
-        if std::mem::replace(&mut holder.is_silent, is_silent) != is_silent {
-            self.landing[usize::from(!is_silent)] -= holder.landing;
-            self.landing[usize::from(is_silent)] += holder.landing;
+        let Holder { pace, was_landing, .. } = self.holders[usize::from(conn)];
+        if (pace == Pace::Silent) != is_silent {
+            let heard = if was_landing { Pace::Slow } else { Pace::Prompt };
+            self.set_pace(conn, if is_silent { Pace::Silent } else { heard });
             (0..LEVELS).for_each(|line| self.leave_line(conn, line, due));
             self.try_firsts_and_all(due);
         }
+    }
+
+    fn set_pace(&mut self, conn: ConnIndex, pace: Pace) {
+        let holder = &mut self.holders[usize::from(conn)];
+        self.landing[std::mem::replace(&mut holder.pace, pace) as usize] -= holder.landing;
+        self.landing[pace as usize] += holder.landing;
     }
 
     fn try_firsts_and_all(&mut self, due: &mut ReadyQueue) {
@@ -292,7 +319,8 @@ impl RxArena {
         while !self.untried.is_empty() {
             let conn = self.waiting.get(self.untried.start)?;
             let holder = &self.holders[usize::from(conn)];
-            if holder.least <= self.free.min(self.too_long - 1).min(self.landing_room(false))
+            if holder.least <= self.free.min(self.too_long - 1)
+                && self.may_land(holder.least, false)
                 && (holder.is_entitled || self.is_within_share(holder, holder.least))
             {
                 self.waiting.remove_at(self.untried.start);
@@ -318,10 +346,6 @@ impl RxArena {
     pub(super) fn tick(&mut self, elapsed: u64, grace: u64, due: &mut ReadyQueue) {
         for (line, stall) in self.lines.iter().zip(&mut self.stalls) {
             let was_refused = std::mem::take(&mut stall.is_fresh) && stall.nanos >= grace;
-            let is_overdue = stall.nanos != 0 && !line.is_empty();
-            if !std::mem::replace(&mut stall.is_overdue, is_overdue) && is_overdue {
-                line.front().inspect(|&first| due.push(first));
-            }
             let waited =
                 if std::mem::take(&mut stall.is_filling) { 0 } else { stall.nanos + elapsed };
             stall.nanos = if line.is_empty() && !was_refused { 0 } else { waited };
@@ -351,7 +375,7 @@ impl RxArena {
     #[cfg(any(test, fuzzing))]
     pub(super) fn is_all_home(&self) -> bool {
         let in_use: usize = self.reserves.iter().chain([&self.general]).map(Pages::in_use).sum();
-        (in_use, self.free, self.landing) == (0, self.size, [0; 2])
+        (in_use, self.free, self.landing) == (0, self.size, [0; 3])
             && self.lines.iter().all(ReadyQueue::is_empty)
     }
 }

@@ -72,8 +72,9 @@ async fn freeze_caller(
 
 #[test]
 fn replies_to_silent_callers_leave_buffers_slots_and_handlers_for_the_others() {
-    const SPLIT: &[usize] = &[4096, BLOCK - 4096];
-    let cases = [(1000, &[BLOCK][..]), (8, &[BLOCK]), (1, &[BLOCK]), (1000, SPLIT)];
+    const SPLIT: &[usize] = &[BLOCK / 16, BLOCK / 16 * 15];
+    const TAILED: &[usize] = &[BLOCK / 2 - BLOCK / 16, BLOCK / 16];
+    let cases = [(1000, &[BLOCK][..]), (8, &[BLOCK]), (1, &[BLOCK]), (1000, SPLIT), (1, TAILED)];
     for ((concurrency, parts), ring_depth) in
         cases.into_iter().flat_map(|it| [(it, 4096), (it, 32)])
     {
@@ -85,8 +86,8 @@ fn replies_to_silent_callers_leave_buffers_slots_and_handlers_for_the_others() {
                 freeze_caller(&world, &server, 40).await,
             ];
             let reads = call_many(&Host::new(&world).channel_to(&server), 40);
-            let outcomes = timeout(SECOND, reads.join_all()).await;
-            assert_eq!(outcomes.expect("there is room for them"), vec![Ok(()); 40]);
+            let outcomes = timeout(SECOND * 3 / 2, reads.join_all()).await;
+            assert_eq!(outcomes, Ok(vec![Ok(()); 40]), "{concurrency} at once, in {parts:?}");
             for (host, calls) in silent {
                 world.with(|world| world.inject(host.ip, Fault::Thaw)).unwrap();
                 assert_eq!(timeout(SECOND, calls.join_all()).await.unwrap(), vec![Ok(()); 40]);
@@ -101,9 +102,48 @@ fn replies_to_silent_callers_leave_buffers_slots_and_handlers_for_the_others() {
 fn handlers_that_hold_their_callers_whole_share_get_their_second_buffers() {
     World::new(1).block_on(async |world| {
         let server = Host::with(&world, |it| it.ring_depth = 16);
-        let _serving = serve_reads(&server, 1000, &[BLOCK / 2, 4096]).await;
+        let _serving = serve_reads(&server, 1000, &[BLOCK / 2, BLOCK / 16]).await;
         let reads = call_many(&Host::new(&world).channel_to(&server), 100);
         assert_eq!(timeout(SECOND, reads.join_all()).await.unwrap(), vec![Ok(()); 100]);
+    });
+}
+
+#[test]
+fn handlers_that_hold_their_callers_whole_share_may_wait_for_one_that_has_none() {
+    World::new(1).block_on(async |world| {
+        let (server, all) = (Host::new(&world), std::sync::Arc::new(tokio::sync::Barrier::new(12)));
+        let ring = server.ring.clone();
+        let read = move |_| {
+            let (ring, all) = (ring.clone(), all.clone());
+            async move {
+                let body = ring.alloc_reply(BLOCK).await?;
+                all.wait().await;
+                Ok(Reply::new(b"", body))
+            }
+        };
+        let _serving = server.serve(1000, read).await;
+        let reads = call_many(&Host::new(&world).channel_to(&server), 12);
+        assert_eq!(timeout(2 * SECOND, reads.join_all()).await.unwrap(), vec![Ok(()); 12]);
+    });
+}
+
+#[test]
+fn a_small_reply_passes_the_large_ones_that_its_caller_has_no_room_for() {
+    World::new(1).block_on(async |world| {
+        let server = Host::new(&world);
+        let ring = server.ring.clone();
+        let read = move |call: Call| {
+            let (ring, len) = (ring.clone(), if call.header.is_empty() { BLOCK } else { 100 });
+            async move { Ok(Reply::new(b"", ring.alloc_reply(len).await?)) }
+        };
+        let _serving = server.serve(1000, read).await;
+        let channel = Host::new(&world).channel_to(&server);
+        let _held = JoinSet::from_iter(
+            std::iter::repeat_n(channel.clone(), 40)
+                .map(|it| async move { it.call(b"", None).await }),
+        );
+        sleep(100 * MILLISECOND).await;
+        timeout(10 * MILLISECOND, channel.call(b"small", None)).await.expect("it passes").unwrap();
     });
 }
 

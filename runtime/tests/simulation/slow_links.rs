@@ -123,23 +123,23 @@ fn a_body_is_not_starved_by_shorter_ones_that_are_always_landing() {
 }
 
 #[test]
-fn a_slow_long_body_holds_up_no_short_one_and_another_long_one_only_briefly() {
+fn slow_bodies_keep_no_fast_one_from_the_room_that_is_left() {
     on_every_profile(|net| {
-        let server = net.end_with(|config| config.receive_bytes = 3 * MAX_MESSAGE);
-        let ([slow, fast], listener) = ([net.end(), net.end()], server.listen());
-        let [slowly, quickly] = [&slow, &fast].map(|end| end.connect(&server, &listener).0);
-        let (short, server) = Side::join(net.end(), server);
-        slow.inject(Fault::Bandwidth(1200 << 10));
-        slow.submit(Op::send(slowly).body(slow.alloc(MAX_MESSAGE)));
-        net.pass(SECOND / 100);
-        let long = fast.submit(Op::send(quickly).body(fast.alloc(600 * KIB)));
-        net.pass(SECOND / 100);
+        let server = net.end_with(|config| config.receive_bytes = MAX_MESSAGE + 4 * MIB);
+        let (slow, listener) =
+            ([(); 4].map(|()| net.end_with(|it| it.bulk = Bulk::Fragments)), server.listen());
+        let connections = slow.each_ref().map(|end| end.connect(&server, &listener).0);
+        let (fast, server) = Side::join(net.end(), server);
+        for (end, to) in slow.iter().zip(connections) {
+            // In fragments it is never silent for long.
+            end.inject(Fault::Bandwidth(400 << 10));
+            end.submit(Op::send(to).body(end.alloc(768 * KIB)));
+        }
+        net.pass(SECOND * 6 / 10);
         let start = net.now();
-        short.exchange(&server, 64 * KIB, 0);
-        assert!(net.now() - start < SECOND / 100);
-        fast.finish(long).done();
-        assert!(net.now() - start < SECOND * 6 / 10);
-        (0..2).for_each(|_| drop(server.receive().message()));
+        (0..10).for_each(|_| fast.exchange(&server, 512 * KIB, 0));
+        assert!(net.now() - start < SECOND / 10);
+        (0..4).for_each(|_| drop(server.receive().message()));
     });
 }
 

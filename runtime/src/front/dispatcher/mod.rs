@@ -115,6 +115,9 @@ impl Dispatcher {
         op: Op<'_>,
         mut each: impl FnMut(Completion),
     ) -> Result<Completion, SubmitError> {
+        if op.as_reply_allocation().is_some() {
+            return self.run(op).await;
+        }
         let Some(mut claim) = self.start(op, true)? else { return Ok(Completion::default()) };
         loop {
             match poll_fn(|task| claim.poll_completion(task.waker())).await {

@@ -5,12 +5,13 @@ use super::Dispatcher;
 use crate::front::reply_shares::ShareClaim;
 use crate::front::scope::Scope;
 use crate::sys::{lock, monotonic};
+use crate::wire::MAX_SMALL;
 use crate::{Client, Completion, ErrorKind, Op, SubmitError};
 use std::future::poll_fn;
 use std::task::Poll;
 use std::time::Duration;
 
-const REPORT_AFTER: Duration = Duration::from_secs(1);
+const STALL: Duration = Duration::from_secs(1);
 
 pub(super) struct ShareWait {
     claim: ShareClaim,
@@ -23,7 +24,8 @@ impl ShareWait {
     /// Charges a handler's allocation for its reply to the request. `None` if it need not wait.
     #[inline]
     pub(super) fn for_op(client: &Client, op: &Op<'_>) -> Option<Self> {
-        let (len, timeout) = op.as_reply_allocation()?;
+        // Small replies do not wait behind large ones, and a ring's worth of them is no more than a share.
+        let (len, timeout) = op.as_reply_allocation().filter(|&(len, _)| len > MAX_SMALL)?;
         client.pool().check_length(len).ok()?;
         let claim = Scope::charge().filter(|charge| charge.is_on(client))?.add(len)?;
         let due = (timeout != 0).then(|| client.now() + Duration::from_nanos(timeout));
@@ -36,10 +38,10 @@ impl ShareWait {
         dispatcher: &Dispatcher,
     ) -> Result<Result<Option<Duration>, Completion>, SubmitError> {
         let left = || self.due.map(|due| due.saturating_sub(dispatcher.client.now()));
-        let mut longest = REPORT_AFTER;
+        let mut is_logged = false;
         loop {
             let sleep =
-                Op::sleep(left().map_or(longest, |left| left.min(longest))).user_data(self.label);
+                Op::sleep(left().map_or(STALL, |left| left.min(STALL))).user_data(self.label);
             let mut sleep = dispatcher.start(sleep, true)?.expect("a sleep has a completion");
             let ended = poll_fn(|task| match self.claim.is_admitted(task.waker()) {
                 true => Poll::Ready(None),
@@ -52,12 +54,16 @@ impl ShareWait {
             if left() == Some(Duration::ZERO) {
                 return Ok(Err(Completion::bare(0, Err(ErrorKind::TimedOut.into()))));
             }
-            let line = format_args!(
-                "a reply has waited {longest:?} for its caller's share of the send arena; \
-                 see that the caller takes its replies, or raise `send_bytes`"
-            );
-            lock(&dispatcher.state).failures.warn(monotonic(), line);
-            longest = Duration::MAX;
+            if self.claim.insist() {
+                return Ok(Ok(left()));
+            }
+            if !std::mem::replace(&mut is_logged, true) {
+                let line = format_args!(
+                    "a reply has waited {STALL:?} for its caller's share of the send arena; \
+                     see that the caller takes its replies, or raise `send_bytes`"
+                );
+                lock(&dispatcher.state).failures.warn(monotonic(), line);
+            }
         }
     }
 }

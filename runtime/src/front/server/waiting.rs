@@ -16,7 +16,7 @@ type Queue = VecDeque<(u64, Completion)>;
 pub(super) struct Waiting {
     /// By level.
     queues: [Queue; REQUEST_LEVELS],
-    /// Those whose turn came while their caller was crowding the others. None of these is empty.
+    /// The calls whose turn came while their caller was crowding the others. None of these is empty.
     set_aside: BTreeMap<Caller, Queue>,
     arrivals: u64,
     /// How many places in a row have gone to a deeper request than the oldest.
@@ -56,7 +56,8 @@ impl Waiting {
         loop {
             let next = self.pop_in_turn(running, limit, first)?;
             let caller = caller_of(&next.1);
-            if !self.set_aside.contains_key(&caller) && may_start(caller) {
+            let is_one_way = request_of(&next.1).is_none();
+            if is_one_way || (!self.set_aside.contains_key(&caller) && may_start(caller)) {
                 return Some(next.1);
             }
             self.set_aside.entry(caller).or_default().push_back(next);
