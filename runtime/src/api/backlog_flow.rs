@@ -117,7 +117,7 @@ impl RingState {
 
     /// [`Self::reap`], while something besides the queue needs seeing to.
     #[cold]
-    pub(super) fn reap_with_news(&mut self, out: &mut Completion) -> bool {
+    pub(super) fn reap_slowly(&mut self, out: &mut Completion) -> bool {
         let is_wanted = if self.slots.decided.is_some() {
             self.slots.conclude().map(|verdict| *out = verdict).is_some()
         } else if self.backlog.has_failure()

@@ -16,9 +16,9 @@ pub struct Pool(pub(super) Arc<Shared>);
 impl Pool {
     /// A buffer of `len` bytes, holding whatever this client last left in them.
     ///
-    /// [`ErrorKind::Exhausted`](crate::ErrorKind::Exhausted) means "not now": buffers come home as they are dropped and as
-    /// completions are reaped, and go first to any [`Op::alloc`](crate::Op::alloc) that waits.
-    /// [`ErrorKind::TooLarge`](crate::ErrorKind::TooLarge) means "never".
+    /// [`Exhausted`](crate::ErrorKind::Exhausted) means "not now": buffers come home as they are dropped
+    /// and as completions are reaped, and go first to any [`Op::alloc`](crate::Op::alloc) that waits.
+    /// [`TooLarge`](crate::ErrorKind::TooLarge) means "never".
     #[inline(always)]
     pub fn alloc(&self, len: usize) -> Result<Buf> {
         self.take(len, false)

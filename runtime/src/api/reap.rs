@@ -25,11 +25,7 @@ impl RingState {
     /// It still owns nothing if there is no entry, or that was not for the application's eyes.
     #[inline(always)]
     pub(super) fn reap(&mut self, out: &mut Completion) -> bool {
-        if self.slots.has_backlog_or_verdict {
-            self.reap_with_news(out)
-        } else {
-            self.reap_entry(out)
-        }
+        if self.slots.has_backlog_or_verdict { self.reap_slowly(out) } else { self.reap_entry(out) }
     }
 
     #[inline(always)]
@@ -216,7 +212,7 @@ impl RingState {
         };
         if self.backlog.len() != 0 {
             self.backlog.fail_all();
-            return self.reap_with_news(out);
+            return self.reap_slowly(out);
         }
         // No operation starts any more, so the search can go on from where it left off.
         let rest = self.slots.all[self.failed_up_to..].iter().position(is_next);

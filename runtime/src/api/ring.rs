@@ -310,7 +310,7 @@ impl Ring {
         false
     }
 
-    /// Returns `false` at the `limit`, or nothing can come any more.
+    /// Returns `false` at the `limit`, or when nothing can come any more.
     #[inline(always)]
     fn idle(&mut self, limit: &mut WaitLimit) -> bool {
         self.idler.reset();

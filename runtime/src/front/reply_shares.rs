@@ -5,9 +5,10 @@
 
 use crate::memory::PAGE;
 use crate::sys::{Maker, lock};
+use crate::wire::MAX_SMALL;
 use crate::{Client, Connection};
 use std::collections::{BTreeMap, BTreeSet};
-use std::sync::atomic::AtomicBool;
+use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 use std::task::Waker;
@@ -167,13 +168,13 @@ pub(super) struct Charge {
     caller: Caller,
     /// The request's place in its server's order.
     serial: u64,
-    /// Whether the ledger may know of it. `Relaxed`: whoever reads it has the last owner.
-    has_claimed: AtomicBool,
+    /// The bytes that it has asked for. `Relaxed`: it guards no data.
+    asked: AtomicUsize,
 }
 
 impl Charge {
     pub(super) fn new(shares: &Arc<ReplyShares>, caller: Caller, serial: u64) -> Arc<Self> {
-        Arc::new(Self { shares: Arc::clone(shares), caller, serial, has_claimed: false.into() })
+        Arc::new(Self { shares: Arc::clone(shares), caller, serial, asked: 0.into() })
     }
 
     pub(super) fn is_on(&self, client: &Client) -> bool {
@@ -183,8 +184,11 @@ impl Charge {
 
     /// Adds `len` bytes, or else returns the claim that waits for them.
     pub(super) fn add(self: Arc<Self>, len: usize) -> Option<ShareClaim> {
-        self.has_claimed.store(true, Relaxed);
-        let len = len.next_multiple_of(PAGE);
+        let len = len.max(1).next_multiple_of(PAGE);
+        // A small reply does not wait behind large ones, and a ring's worth of those is just a share.
+        if self.asked.fetch_add(len, Relaxed) + len <= MAX_SMALL {
+            return None;
+        }
         let key = self.shares.update(self.caller, |account, arena| {
             if account.claims.is_empty() && account.fits(len, arena) {
                 account.charge(self.serial, len, arena);
@@ -200,7 +204,7 @@ impl Charge {
     /// For a request whose reply is about to leave. Returns what that has to keep, if anything.
     pub(super) fn into_leaving(self: Arc<Self>) -> Option<Leaving> {
         let mut charge = Arc::into_inner(self)?;
-        if !std::mem::take(charge.has_claimed.get_mut()) {
+        if std::mem::take(charge.asked.get_mut()) <= MAX_SMALL {
             return None;
         }
         let len = charge.shares.update(charge.caller, |account, _| {
@@ -212,7 +216,7 @@ impl Charge {
 
 impl Drop for Charge {
     fn drop(&mut self) {
-        if *self.has_claimed.get_mut() && !self.shares.maker.has_forked() {
+        if *self.asked.get_mut() > MAX_SMALL && !self.shares.maker.has_forked() {
             self.shares.update(self.caller, |account, arena| {
                 account.begun.remove(&self.serial).map(|len| account.discharge(len, arena))
             });
@@ -249,7 +253,11 @@ impl ShareClaim {
     /// that hold the share, and they may be waiting for this one. Returns whether it is admitted.
     pub(super) fn insist(&self) -> bool {
         self.charge.shares.update(self.charge.caller, |account, arena| {
+            // The handlers that have begun may need room to finish in.
+            let spare =
+                arena.len.saturating_sub(arena.held + arena.longest_reply.max(arena.len / 4));
             if account.leaving == 0
+                && account.claims.get(&self.key).is_some_and(|it| it.0 <= spare)
                 && let Some((len, _)) = account.claims.remove(&self.key)
             {
                 account.charge(self.key.0, len, arena);

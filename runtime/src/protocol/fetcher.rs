@@ -130,10 +130,7 @@ impl Fetcher {
         let inbound = &mut state.inbound[index];
         let line = state.rx.arena.line_of(inbound.level(), inbound.is_reply());
         if std::mem::take(&mut inbound.is_fetching) {
-            if let Some(page) = inbound.page() {
-                let (len, due) = (inbound.source.len, &mut state.schedule.due);
-                state.rx.arena.end_landing(self.conn, page, len, due);
-            }
+            state.rx.arena.update_landing(self.conn, inbound, true, &mut state.schedule.due);
             self.fetching.remove(&mut state.inbound.stage, index);
         } else if !inbound.is_whole() {
             let (table, arena) = (&state.inbound, &state.rx.arena);
@@ -179,11 +176,16 @@ impl Fetcher {
 
     pub(super) fn tick(&mut self, state: &mut ClientState) {
         (self.was_refused, self.has_discarded) = (false, false);
-        for inbound in self.fetching.iter(&state.inbound.stage).map(|index| &state.inbound[index]) {
-            let line = state.rx.arena.line_of(inbound.level(), inbound.is_reply());
-            inbound.page().inspect(|&page| state.rx.arena.note_filling(page, line));
+        let mut next = self.fetching.front();
+        while let Some(index) = next {
+            next = state.inbound.stage.next(index);
+            let (inbound, arena) = (&mut state.inbound[index], &mut state.rx.arena);
+            let line = arena.line_of(inbound.level(), inbound.is_reply());
+            inbound.page().inspect(|&page| arena.note_filling(page, line));
+            if inbound.count_tick() {
+                arena.update_landing(self.conn, inbound, false, &mut state.schedule.due);
+            }
         }
-        state.rx.arena.watch_pace(self.conn, &mut state.schedule.due);
         let is_refused =
             self.unplaced.iter(&state.inbound.stage).any(|it| state.inbound[it].was_refused);
         let wants_last_room = is_refused && state.rx.arena.wants_last_room(self.conn);

@@ -53,6 +53,8 @@ pub(super) struct Inbound {
     pub(super) offer: u64,
     /// Whether it has asked for room in vain.
     pub(super) was_refused: bool,
+    /// The ticks that it has been landing for, as far as they matter.
+    pub(super) ticks: u8,
     /// Why it was given up; it stays until the NIC has finished with it.
     pub(super) dropped: Option<ErrorKind>,
 }
@@ -76,6 +78,7 @@ impl Inbound {
             is_on_offer: false,
             offer: 0,
             was_refused: false,
+            ticks: 0,
             dropped: None,
         }
     }
@@ -88,6 +91,18 @@ impl Inbound {
     pub(super) fn land(&mut self, len: usize) -> bool {
         self.landed += len;
         if self.dropped.is_some() { self.reading == 0 } else { self.is_whole() }
+    }
+
+    /// Whether it has been landing for a whole tick.
+    pub(super) fn is_slow(&self) -> bool {
+        self.ticks == 2
+    }
+
+    /// Returns whether that makes it slow.
+    pub(super) fn count_tick(&mut self) -> bool {
+        let was_slow = self.is_slow();
+        self.ticks += u8::from(!was_slow);
+        self.is_slow() != was_slow
     }
 
     pub(super) fn level(&self) -> u8 {

@@ -101,7 +101,7 @@ impl Lists {
         }
     }
 
-    /// Calls `keeps` with each in a list, and dritems those for which it is `false`.
+    /// Calls `keeps` with each in a list, and drops those for which it is `false`.
     pub(super) fn sift(&mut self, place: u32, mut keeps: impl FnMut(u32) -> bool) {
         let mut next = self.front(place);
         while let Some(index) = next {

@@ -135,12 +135,9 @@ impl Exposures {
             return Ok(false);
         }
         let memory = Arc::clone(persistent_memory(state, span).ok_or(ErrorKind::AccessDenied)?);
-        state.persists_left = state.persists_left.checked_sub(1).ok_or(ErrorKind::Exhausted)?;
         let start = span.as_ptr().addr() - memory.as_ptr().addr();
         let (bytes, id) = (start..start + span.len(), span.memory());
-        state.persists_of[usize::from(id)] += 1;
-        state.to_persist.push(Persist { memory, bytes, asker, id });
-        Ok(true)
+        state.persists.push(Persist { memory, bytes, asker, id }).map(|()| true)
     }
 
     /// Tells the peer of a region, or asks it to let go of one; returns whether there was room.

@@ -2,6 +2,7 @@
 //! the first. docs/flow-control.md says why that is enough.
 
 use super::ConnIndex;
+use super::inbound::Inbound;
 use super::ready::ReadyQueue;
 use crate::layout::Geometry;
 use crate::level::{FIRST_REPLY, LEVELS};
@@ -20,14 +21,22 @@ pub(super) struct Want {
     pub is_first: bool,
 }
 
-/// How a connection's bodies are landing.
+/// The pages of bodies that are not whole yet.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
-enum Pace {
-    #[default]
-    Prompt,
-    /// None has become whole for a tick.
-    Slow,
-    Silent,
+struct Landing {
+    prompt: u32,
+    /// Of bodies that have been landing for a whole tick.
+    slow: u32,
+}
+
+impl Landing {
+    fn of(&mut self, is_slow: bool) -> &mut u32 {
+        if is_slow { &mut self.slow } else { &mut self.prompt }
+    }
+
+    fn all(self) -> u32 {
+        self.prompt + self.slow
+    }
 }
 
 /// What one connection has of the general part, and what it waits for.
@@ -42,11 +51,8 @@ struct Holder {
     /// While it waits: the fewest pages that it asked for, and whether its share is no obstacle.
     least: u32,
     is_entitled: bool,
-    /// The pages of its bodies that are not whole yet, and whether one was so at the last tick and none has
-    /// become whole since.
-    landing: u32,
-    was_landing: bool,
-    pace: Pace,
+    landing: Landing,
+    is_silent: bool,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -64,8 +70,8 @@ pub(super) struct RxArena {
     general: Pages,
     size: u32,
     free: u32,
-    /// The pages of bodies that are not whole yet, by their `Pace`.
-    landing: [u32; 3],
+    /// From peers that are sending, and from silent ones.
+    landing: [Landing; 2],
     /// Whether the first in the first line waits for those to land.
     first_awaits_landings: bool,
     /// In the order of their levels, from 1 on; or just the one for replies.
@@ -93,7 +99,7 @@ impl RxArena {
             general: Pages::new(start, size),
             size: (size / PAGE) as u32,
             free: (size / PAGE) as u32,
-            landing: [0; 3],
+            landing: Default::default(),
             first_awaits_landings: false,
             reserves: (0..geometry.receive_reserves).map(reserve).collect(),
             holders: vec![Holder::default(); geometry.connections].into(),
@@ -135,18 +141,18 @@ impl RxArena {
     /// A body keeps its room if its peer falls silent, since a NIC may still write there. So the prompt
     /// bodies leave a quarter of the room that the others do not hold, for the peers that live.
     fn may_land(&self, pages: u32, is_first: bool) -> bool {
-        let [prompt, slow, silent] = self.landing;
+        let [Landing { prompt, slow }, silent] = self.landing;
         let ahead = self.lines[0].front().filter(|_| self.first_awaits_landings && !is_first);
         let taken = prompt + ahead.map_or(0, |first| self.holders[usize::from(first)].claim);
-        let usable = self.size - slow - silent;
+        let usable = self.size - slow - silent.all();
         // A long one would have to wait until nearly all others had landed.
         taken == 0 || pages > self.size / 4 || taken + pages <= usable - usable / 4
     }
 
     /// Whether a connection that was refused waits for that quarter, or may be given it.
     pub(super) fn wants_last_room(&self, conn: ConnIndex) -> bool {
-        let (least, [_, slow, silent]) = (self.holders[usize::from(conn)].least, self.landing);
-        slow + silent != 0 || !self.may_land(least, false)
+        let (least, [sending, silent]) = (self.holders[usize::from(conn)].least, self.landing);
+        sending.slow + silent.all() != 0 || !self.may_land(least, false)
     }
 
     /// Returns the first page. On `None`, the connection is served again when it is worth another try.
@@ -166,12 +172,12 @@ impl RxArena {
         let ahead = self.lines[0].front().filter(|_| !heads_line);
         let claim = ahead.map_or(0, |first| self.holders[usize::from(first)].claim);
         // No saving up helps a body for which silent peers leave too little.
-        let kept = if claim <= self.size - self.landing[Pace::Silent as usize] { claim } else { 0 };
+        let kept = if claim <= self.size - self.landing[1].all() { claim } else { 0 };
         // A search of a full arena would read all of its bitmap.
         let may_fit = pages <= self.free && (is_entitled || self.is_within_share(&holder, pages));
         let may_land = self.may_land(pages, heads_line);
         if heads_line {
-            let has_prompt = self.landing[Pace::Prompt as usize] != 0;
+            let has_prompt = self.landing[0].prompt != 0;
             self.hold_landings_back(may_fit && !may_land && has_prompt, due);
         }
         let searched = (may_fit && may_land)
@@ -188,8 +194,8 @@ impl RxArena {
         let holder = &mut self.holders[usize::from(conn)];
         if general.is_some() {
             self.free -= pages;
-            holder.landing += pages;
-            self.landing[holder.pace as usize] += pages;
+            holder.landing.prompt += pages;
+            self.landing[usize::from(holder.is_silent)].prompt += pages;
             holder.pages += if is_reply { 0 } else { pages };
             holder.requests[kind] += u32::from(!is_reply);
         }
@@ -230,50 +236,38 @@ impl RxArena {
         }
     }
 
-    /// Nothing more will be written to the `len` bytes at `page`, which may be any buffer's.
-    pub(super) fn end_landing(
+    /// For a body that is landing in any buffer, and that has become slow or else has ended.
+    pub(super) fn update_landing(
         &mut self,
         conn: ConnIndex,
-        page: u32,
-        len: usize,
+        body: &Inbound,
+        has_ended: bool,
         due: &mut ReadyQueue,
     ) {
-        if self.general.contains(page as usize) {
-            let (holder, pages) = (&mut self.holders[usize::from(conn)], len.div_ceil(PAGE) as u32);
-            (holder.landing, holder.was_landing) = (holder.landing - pages, false);
-            self.landing[holder.pace as usize] -= pages;
-            if holder.pace == Pace::Slow {
-                self.set_pace(conn, Pace::Prompt);
-            }
-            self.try_firsts_and_all(due);
+        if !body.page().is_some_and(|page| self.general.contains(page as usize)) {
+            return;
         }
-    }
-
-    /// For a tick.
-    pub(super) fn watch_pace(&mut self, conn: ConnIndex, due: &mut ReadyQueue) {
-        let holder = &mut self.holders[usize::from(conn)];
-        let is_slow = std::mem::replace(&mut holder.was_landing, holder.landing != 0);
-        if is_slow && holder.pace == Pace::Prompt {
-            self.set_pace(conn, Pace::Slow);
-            self.try_firsts_and_all(due);
+        let (holder, pages) =
+            (&mut self.holders[usize::from(conn)], body.source.len.div_ceil(PAGE) as u32);
+        for landing in [&mut self.landing[usize::from(holder.is_silent)], &mut holder.landing] {
+            *landing.of(has_ended && body.is_slow()) -= pages;
+            landing.slow += if has_ended { 0 } else { pages };
         }
+        self.try_firsts_and_all(due);
     }
 
     /// A silent peer keeps what it has, and waits for nothing.
     pub(super) fn set_silent(&mut self, conn: ConnIndex, is_silent: bool, due: &mut ReadyQueue) {
-        let Holder { pace, was_landing, .. } = self.holders[usize::from(conn)];
-        if (pace == Pace::Silent) != is_silent {
-            let heard = if was_landing { Pace::Slow } else { Pace::Prompt };
-            self.set_pace(conn, if is_silent { Pace::Silent } else { heard });
-            (0..LEVELS).for_each(|line| self.leave_line(conn, line, due));
-            self.try_firsts_and_all(due);
-        }
-    }
-
-    fn set_pace(&mut self, conn: ConnIndex, pace: Pace) {
         let holder = &mut self.holders[usize::from(conn)];
-        self.landing[std::mem::replace(&mut holder.pace, pace) as usize] -= holder.landing;
-        self.landing[pace as usize] += holder.landing;
+        if std::mem::replace(&mut holder.is_silent, is_silent) == is_silent {
+            return;
+        }
+        for is_slow in [false, true] {
+            *self.landing[usize::from(!is_silent)].of(is_slow) -= *holder.landing.of(is_slow);
+            *self.landing[usize::from(is_silent)].of(is_slow) += *holder.landing.of(is_slow);
+        }
+        (0..LEVELS).for_each(|line| self.leave_line(conn, line, due));
+        self.try_firsts_and_all(due);
     }
 
     fn try_firsts_and_all(&mut self, due: &mut ReadyQueue) {
@@ -375,7 +369,7 @@ impl RxArena {
     #[cfg(any(test, fuzzing))]
     pub(super) fn is_all_home(&self) -> bool {
         let in_use: usize = self.reserves.iter().chain([&self.general]).map(Pages::in_use).sum();
-        (in_use, self.free, self.landing) == (0, self.size, [0; 3])
+        (in_use, self.free, self.landing) == (0, self.size, Default::default())
             && self.lines.iter().all(ReadyQueue::is_empty)
     }
 }

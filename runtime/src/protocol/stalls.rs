@@ -2,11 +2,12 @@
 
 use super::drain::{Drain, Scope};
 use super::inbound::Inbound;
+use super::ops::{Op, OpTable, index_of};
 use super::outbox::Queue;
 use super::receiver::Receiver;
 use super::sender::Sender;
 use super::state::ClientState;
-use crate::level::JAM;
+use crate::level::{self, JAM};
 use crate::stats::{Stall, Waiter};
 
 /// A wait this long is a stall.
@@ -102,6 +103,40 @@ impl Wait {
     }
 }
 
+/// Tells whether a client passes work on, and so may be part of a cycle.
+#[derive(Default)]
+pub(super) struct ForwardingWatch {
+    /// If that was asked since the last tick.
+    pub answer: Option<bool>,
+    /// The id of a reply that was under way when it was last asked.
+    watched_reply: Option<u64>,
+}
+
+impl ForwardingWatch {
+    /// Work that waits in the application for a slot or a buffer cannot be seen from here. But then
+    /// deeper work holds those: either more that was passed on, or replies that are stuck.
+    fn is_forwarding(&mut self, ops: &OpTable) -> bool {
+        let is_forwarded = |op: &Op| !op.opcode.ends_call() && level::of_request(op.id) != 0;
+        let answer = self.answer.unwrap_or_else(|| {
+            ops.live().any(|index| is_forwarded(&ops[index])) || self.has_stuck_reply(ops)
+        });
+        *self.answer.insert(answer)
+    }
+
+    /// Watches one reply after another, each from one tick to the next.
+    fn has_stuck_reply(&mut self, ops: &OpTable) -> bool {
+        let last = self.watched_reply;
+        if last.is_some_and(|id| ops.find(id).is_some()) {
+            return true;
+        }
+        let replies = ops.live().filter(|&index| ops[index].opcode.ends_call());
+        let place = last.map(index_of);
+        let next = replies.min_by_key(|&index| (Some(index) <= place, index));
+        self.watched_reply = next.map(|index| ops[index].id);
+        false
+    }
+}
+
 #[derive(Default)]
 pub(super) struct Watchdog {
     stall: Stopwatch,
@@ -146,7 +181,7 @@ impl Watchdog {
         let was_short = std::mem::take(&mut self.has_refused_credit) || fetcher.was_refused;
         let is_jammed = match delivery.jam {
             Some(_) => is_short || was_short,
-            None => self.jam.nanos >= JAM && state.is_forwarding(),
+            None => self.jam.nanos >= JAM && state.forwarding.is_forwarding(&state.ops),
         };
         is_jammed.then_some(level)
     }

@@ -2,16 +2,17 @@
 
 use super::ConnIndex;
 use super::acks::REQUEST_LANES;
-use super::flushes::{MAX_PERSISTS, Persist};
+use super::flushes::Persists;
 use super::handshake::Params;
 use super::headers::Headers;
 use super::inbound::InboundTable;
 use super::memories::{Buffers, Memories};
-use super::ops::{NewOp, Op, OpIndex, OpTable, index_of};
+use super::ops::{NewOp, OpIndex, OpTable};
 use super::ready::Schedule;
 use super::refusals::Refusals;
 use super::rx_arena::RxArena;
 use super::rx_pool::RxPool;
+use super::stalls::ForwardingWatch;
 use super::subscriptions::Subscriptions;
 use crate::config::Config;
 use crate::error::ErrorKind;
@@ -20,8 +21,7 @@ use crate::layout::sqe_flags::{BODY_LIST, DESTINATION_LIST};
 use crate::layout::{
     Cqe, EVENTS, Extent, Geometry, Header, HeaderView, InfoTable, Kind, Opcode, Record, Segment,
 };
-use crate::level;
-use crate::memory::{MAX_MEMORIES, Mapping, PAGE};
+use crate::memory::{Mapping, PAGE};
 use crate::sys::nanos;
 use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;
@@ -62,12 +62,7 @@ pub(crate) struct ClientState {
     pub info: InfoTable,
     pub(super) inbound: InboundTable,
     pub(super) refusals: Refusals,
-    /// What the reactor has yet to hand to the control plane.
-    pub to_persist: Vec<Persist>,
-    /// How many more may be under way. Those of connections that have ended count too.
-    pub persists_left: usize,
-    /// How many have each memory. They outlive their regions, and a removal waits for them.
-    pub persists_of: [usize; MAX_MEMORIES],
+    pub persists: Persists,
     /// Calls that were given up, and whose servers have yet to hear: a ring's worth on one connection.
     pub(super) advice: Refusals,
     pub subscriptions: Subscriptions,
@@ -79,10 +74,7 @@ pub(crate) struct ClientState {
     last_arrival: Option<u64>,
     /// Connections whose peers are jammed.
     pub jams: usize,
-    /// Whether any work that was passed on is under way, if that was asked since the last tick.
-    is_forwarding: Option<bool>,
-    /// The id of a reply that was under way when that was last asked.
-    watched_reply: Option<u64>,
+    pub(super) forwarding: ForwardingWatch,
     /// The time since the marks of cancels were last aged.
     marks_aged: u64,
     serial: u64,
@@ -107,17 +99,14 @@ impl ClientState {
             info: segment.info_table(),
             inbound: InboundTable::new(RxPool::backings(geometry), config.max_header),
             refusals: Refusals::new(refusals_for(geometry)),
-            to_persist: Vec::new(),
-            persists_left: geometry.connections * MAX_PERSISTS + geometry.rings * geometry.slots,
-            persists_of: [0; MAX_MEMORIES],
+            persists: Persists::new(geometry),
             advice: Refusals::new(2 * geometry.slots),
             subscriptions: Subscriptions::new(geometry),
             tell_time: Box::new(|| 0),
             were_waiting: false,
             last_arrival: None,
             jams: 0,
-            is_forwarding: None,
-            watched_reply: None,
+            forwarding: ForwardingWatch::default(),
             marks_aged: 0,
             // A random start keeps one client's handles from meaning anything to another.
             serial: RandomState::new().hash_one(()) >> 18,
@@ -266,36 +255,13 @@ impl ClientState {
 
     /// Comes before its endpoints' ticks. `elapsed` is the time since the last.
     pub(crate) fn tick(&mut self, elapsed: u64) {
-        (self.rx.contended, self.is_forwarding) = (false, None);
+        (self.rx.contended, self.forwarding.answer) = (false, None);
         self.rx.arena.tick(elapsed, self.limits.grace, &mut self.schedule.due);
         self.marks_aged += elapsed;
         if self.marks_aged >= AGE_MARKS_EVERY {
             self.marks_aged = 0;
             self.info.age_marks();
         }
-    }
-
-    /// Work that waits in the application for a slot or a buffer cannot be seen from here. But then
-    /// deeper work holds those: either more that was passed on, or replies that are stuck.
-    pub(super) fn is_forwarding(&mut self) -> bool {
-        let is_forwarded = |op: &Op| !op.opcode.ends_call() && level::of_request(op.id) != 0;
-        let answer = self.is_forwarding.unwrap_or_else(|| {
-            self.ops.live().any(|index| is_forwarded(&self.ops[index])) || self.has_stuck_reply()
-        });
-        *self.is_forwarding.insert(answer)
-    }
-
-    /// Watches one reply after another, each from one tick to the next.
-    fn has_stuck_reply(&mut self) -> bool {
-        let (ops, last) = (&self.ops, self.watched_reply);
-        if last.is_some_and(|id| ops.find(id).is_some()) {
-            return true;
-        }
-        let replies = ops.live().filter(|&index| ops[index].opcode.ends_call());
-        let place = last.map(index_of);
-        let next = replies.min_by_key(|&index| (Some(index) <= place, index));
-        self.watched_reply = next.map(|index| ops[index].id);
-        false
     }
 
     pub(crate) fn post_record(&mut self, handle: u64, record: Record) {

@@ -73,8 +73,7 @@ impl Removals {
             };
             // This is asked after all work, so the search is made only once that user has ended.
             let found = Some(*user).filter(uses).or_else(|| ops.live().filter(uses).last());
-            found.map(|found| *user = found).is_none()
-                && res.state.persists_of[usize::from(id(*index))] == 0
+            found.map(|found| *user = found).is_none() && !res.state.persists.uses(id(*index))
         };
         for (index, _) in self.0.extract_if(.., is_unused) {
             let (member, memory) = (Arc::clone(&res.member), memories.remove(id(index)));

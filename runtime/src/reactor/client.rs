@@ -394,9 +394,9 @@ impl ClientCtx {
     #[inline(always)]
     pub(super) fn finish(&mut self, env: &mut Env, awake: Option<u8>) -> bool {
         self.res.state.end_arrivals();
-        let ClientState { schedule, ops, to_persist, .. } = &mut self.res.state;
+        let ClientState { schedule, ops, persists, .. } = &mut self.res.state;
         let is_busy = !schedule.due.is_empty() || ops.completions.has_posted();
-        if schedule.has_any() || !to_persist.is_empty() || self.commands.is_waiting() {
+        if schedule.has_any() || !persists.unstarted.is_empty() || self.commands.is_waiting() {
             self.follow_up(env);
         }
         // Only now, so that no message of the batch has waited for the clock.
@@ -418,7 +418,7 @@ impl ClientCtx {
     #[inline(never)]
     fn follow_up(&mut self, env: &mut Env) {
         self.connections.serve_due(&mut self.res, env, &mut self.listeners);
-        if !self.res.state.to_persist.is_empty() {
+        if !self.res.state.persists.unstarted.is_empty() {
             persistence::start(&mut self.res, env);
         }
         if self.commands.is_waiting() {

@@ -56,7 +56,7 @@ impl Listeners {
         env: &Env,
         listen: OpIndex,
     ) -> Result<(), ErrorKind> {
-        // ConnectionQuota are taken in turn, so that a record outlasts its listener.
+        // Places are taken in turn, so that a record outlasts its listener.
         let (serial, state) = (res.state.next_serial(), &mut res.state);
         let mut places = (0..MAX_LISTENERS).map(|step| (serial as usize + step) % MAX_LISTENERS);
         let place = places.find(|&place| self.table[place].is_none());

@@ -5,13 +5,14 @@ use super::resources::{Env, Resources};
 use crate::control::{PersistJob, Request};
 use crate::error::ErrorKind;
 use crate::layout::LOCAL_CONNECTION;
+use crate::memory::MemoryId;
 use crate::protocol::{OpIndex, Persist, Stage};
 use std::sync::Arc;
 
 #[cold]
 pub(super) fn start(res: &mut Resources, env: &Env) {
     for Persist { memory, bytes, asker: [handle, session, asked], id } in
-        res.state.to_persist.drain(..)
+        res.state.persists.unstarted.drain(..)
     {
         let (member, key) = (Arc::clone(&res.member), [handle, session, asked, id.into()]);
         env.control.send(Request::Persist(PersistJob { member, memory, bytes, key }));
@@ -25,8 +26,7 @@ pub(super) fn finish(
     [handle, session, id, memory]: [u64; 4],
     is_persisted: bool,
 ) {
-    res.state.persists_left += 1;
-    res.state.persists_of[memory as usize] -= 1;
+    res.state.persists.end(memory as MemoryId);
     let (ops, index) = (&mut res.state.ops, id as OpIndex);
     if handle != LOCAL_CONNECTION {
         let connection = connections.find(handle).into_iter();

@@ -4,6 +4,7 @@ use crate::servers::{Count, Host, MILLISECOND, SECOND, Serving, call_many, echo}
 use std::future::{pending, poll_fn};
 use std::pin::pin;
 use std::task::Poll;
+use std::time::Duration;
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 use verbring::nonblocking::SharedRing;
@@ -38,14 +39,21 @@ fn allocations_that_wait_leave_slots_for_the_calls_and_replies_that_free_their_m
 }
 
 /// Serves reads from a slow disk, each into buffers of these lengths.
-async fn serve_reads(server: &Host, concurrency: usize, parts: &'static [usize]) -> Serving {
+async fn serve_reads(
+    server: &Host,
+    concurrency: usize,
+    parts: &'static [usize],
+    disk: Duration,
+) -> Serving {
     let ring = server.ring.clone();
     let read = move |_| {
         let ring = ring.clone();
         async move {
             let mut body = Vec::new();
             for &len in parts {
-                sleep(10 * MILLISECOND).await;
+                if body.len() < 2 {
+                    sleep(disk / parts.len().min(2) as u32).await;
+                }
                 body.push(Part::from(ring.alloc_reply(len).await?));
             }
             Ok(Reply::new(b"", body))
@@ -74,17 +82,25 @@ async fn freeze_caller(
 fn replies_to_silent_callers_leave_buffers_slots_and_handlers_for_the_others() {
     const SPLIT: &[usize] = &[BLOCK / 16, BLOCK / 16 * 15];
     const TAILED: &[usize] = &[BLOCK / 2 - BLOCK / 16, BLOCK / 16];
-    let cases = [(1000, &[BLOCK][..]), (8, &[BLOCK]), (1, &[BLOCK]), (1000, SPLIT), (1, TAILED)];
+    let cases = [
+        (1000, &[BLOCK][..]),
+        (8, &[BLOCK]),
+        (1, &[BLOCK]),
+        (1000, SPLIT),
+        (1, TAILED),
+        (1000, &[8192; 32]),
+    ];
     for ((concurrency, parts), ring_depth) in
         cases.into_iter().flat_map(|it| [(it, 4096), (it, 32)])
     {
         World::new(1).block_on(async |world| {
             let server = Host::with(&world, |it| it.ring_depth = ring_depth);
-            let _serving = serve_reads(&server, concurrency, parts).await;
-            let silent = [
-                freeze_caller(&world, &server, 40).await,
-                freeze_caller(&world, &server, 40).await,
-            ];
+            let _serving = serve_reads(&server, concurrency, parts, 10 * MILLISECOND).await;
+            let mut silent = vec![freeze_caller(&world, &server, 40).await];
+            // The first page or two of each request are beyond its share, and the arena is small.
+            if parts.len() <= 2 {
+                silent.push(freeze_caller(&world, &server, 40).await);
+            }
             let reads = call_many(&Host::new(&world).channel_to(&server), 40);
             let outcomes = timeout(SECOND * 3 / 2, reads.join_all()).await;
             assert_eq!(outcomes, Ok(vec![Ok(()); 40]), "{concurrency} at once, in {parts:?}");
@@ -100,12 +116,14 @@ fn replies_to_silent_callers_leave_buffers_slots_and_handlers_for_the_others() {
 
 #[test]
 fn handlers_that_hold_their_callers_whole_share_get_their_second_buffers() {
-    World::new(1).block_on(async |world| {
-        let server = Host::with(&world, |it| it.ring_depth = 16);
-        let _serving = serve_reads(&server, 1000, &[BLOCK / 2, BLOCK / 16]).await;
-        let reads = call_many(&Host::new(&world).channel_to(&server), 100);
-        assert_eq!(timeout(SECOND, reads.join_all()).await.unwrap(), vec![Ok(()); 100]);
-    });
+    for disk in [20 * MILLISECOND, 2200 * MILLISECOND] {
+        World::new(1).block_on(async |world| {
+            let server = Host::with(&world, |it| it.ring_depth = 16);
+            let _serving = serve_reads(&server, 1000, &[BLOCK / 2, BLOCK / 16], disk).await;
+            let reads = call_many(&Host::new(&world).channel_to(&server), 100);
+            assert_eq!(timeout(45 * disk, reads.join_all()).await, Ok(vec![Ok(()); 100]));
+        });
+    }
 }
 
 #[test]

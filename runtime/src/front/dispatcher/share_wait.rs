@@ -5,7 +5,6 @@ use super::Dispatcher;
 use crate::front::reply_shares::ShareClaim;
 use crate::front::scope::Scope;
 use crate::sys::{lock, monotonic};
-use crate::wire::MAX_SMALL;
 use crate::{Client, Completion, ErrorKind, Op, SubmitError};
 use std::future::poll_fn;
 use std::task::Poll;
@@ -24,8 +23,7 @@ impl ShareWait {
     /// Charges a handler's allocation for its reply to the request. `None` if it need not wait.
     #[inline]
     pub(super) fn for_op(client: &Client, op: &Op<'_>) -> Option<Self> {
-        // Small replies do not wait behind large ones, and a ring's worth of them is no more than a share.
-        let (len, timeout) = op.as_reply_allocation().filter(|&(len, _)| len > MAX_SMALL)?;
+        let (len, timeout) = op.as_reply_allocation()?;
         client.pool().check_length(len).ok()?;
         let claim = Scope::charge().filter(|charge| charge.is_on(client))?.add(len)?;
         let due = (timeout != 0).then(|| client.now() + Duration::from_nanos(timeout));
