@@ -88,6 +88,9 @@ pub(crate) trait Device: Send {
     /// Takes the events that made the fd readable.
     fn clear_fd(&mut self);
 
+    /// Called every few milliseconds while it is polled, however seldom that is.
+    fn review(&mut self);
+
     /// Called a few times a second.
     fn tick(&mut self, now: u64);
 }

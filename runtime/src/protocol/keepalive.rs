@@ -9,7 +9,7 @@ use std::mem::replace;
 pub(super) struct Activity {
     pub has_heard: bool,
     pub has_spoken: bool,
-    pub messages_sent: u64,
+    pub requests_sent: u64,
     pub has_spare_credit: bool,
     pub awaits_fragments: bool,
     pub fragment_bytes: u64,
@@ -29,9 +29,9 @@ pub(super) struct Keepalive {
     /// For how long fragments were asked for and none landed, and the bytes landed before that.
     stall: u64,
     fragment_bytes: u64,
-    /// For how long no message was sent, and how many were before that.
+    /// For how long no request was sent, and how many were before that.
     lull: u64,
-    pub messages_sent: u64,
+    pub requests_sent: u64,
 }
 
 impl Keepalive {
@@ -76,7 +76,7 @@ impl Keepalive {
             let detail = "the peer stopped sending a message; connect again, or raise `grace`";
             return Err(Error::new(ErrorKind::PeerLost, detail));
         }
-        self.lull = since(self.lull, has_changed(&mut self.messages_sent, activity.messages_sent));
+        self.lull = since(self.lull, has_changed(&mut self.requests_sent, activity.requests_sent));
         self.own_silence = since(self.own_silence, activity.has_spoken);
         let patience = limits.params.keepalive / 4;
         self.is_due |=

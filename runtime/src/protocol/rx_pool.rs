@@ -67,6 +67,8 @@ pub(crate) struct RxPool {
     /// Small buffers that are not promised, for requests and for replies.
     request_promises: usize,
     pub(super) reply_promises: usize,
+    /// With no more `request_promises` than this, no connection that waits can be lent any.
+    too_few: usize,
     spares: usize,
     /// Indexes without a session, each of which has a request buffer kept for it.
     vacant: usize,
@@ -98,6 +100,7 @@ impl RxPool {
             credits: vec![Credits::default(); connections].into(),
             request_promises: geometry.request_buffers,
             reply_promises: geometry.reply_buffers,
+            too_few: 0,
             spares: geometry.rings * geometry.slots,
             vacant: connections,
             request_buffers: geometry.request_buffers,
@@ -171,7 +174,7 @@ impl RxPool {
     }
 
     #[inline]
-    pub(super) fn lendable(&self) -> usize {
+    fn lendable(&self) -> usize {
         self.request_promises.saturating_sub(self.vacant)
     }
 
@@ -181,16 +184,32 @@ impl RxPool {
         1 + (for_lending / (self.credits.len() - self.vacant + 1)) as u32
     }
 
+    /// The buffers that a connection may be given now. It takes no more than it leaves free.
+    fn share_of(&self, conn: ConnIndex) -> u32 {
+        let Credits { window, small_held, deficit, .. } = self.credits[usize::from(conn)];
+        let borrowed = (window + small_held - deficit).saturating_sub(1);
+        let own = window == deficit && small_held == 0 && self.request_promises != 0;
+        (self.lendable() as u32).saturating_sub(borrowed).div_ceil(2).max(own.into())
+    }
+
+    /// Takes a connection out of `to_lend` that need wait there no longer.
+    #[cold]
+    pub(super) fn next_to_lend(&mut self, to_lend: &mut ReadyQueue) -> Option<ConnIndex> {
+        if self.request_promises <= self.too_few {
+            return None;
+        }
+        let is_over =
+            |conn| self.credits[usize::from(conn)].deficit == 0 || self.share_of(conn) != 0;
+        let found = (0..).map_while(|nth| to_lend.get(nth)).position(is_over);
+        self.too_few = if found.is_some() { self.too_few } else { self.request_promises };
+        to_lend.remove_at(found?)
+    }
+
     /// The peer has run out of credit: makes up what the application holds, and widens the window
-    /// by up to `wanted`. Returns whether more could be done if there were buffers to lend.
+    /// by up to `wanted`. Returns whether it has to wait until others' buffers come back.
     pub(super) fn lend(&mut self, conn: ConnIndex, wanted: u32) -> bool {
-        let (lendable, fair) = (self.lendable() as u32, self.fair_window());
+        let (share, fair) = (self.share_of(conn), self.fair_window());
         let credits = &mut self.credits[usize::from(conn)];
-        // It takes no more than it leaves free.
-        let borrowed = (credits.window + credits.small_held - credits.deficit).saturating_sub(1);
-        let is_owed_its_own = credits.window == credits.deficit && credits.small_held == 0;
-        let own = u32::from(is_owed_its_own && self.request_promises != 0);
-        let share = lendable.saturating_sub(borrowed).div_ceil(2).max(own);
         let most = if self.contended { fair.min(self.max_window) } else { self.max_window };
         let wanted = wanted.min(most.saturating_sub(credits.window));
         let repaid = credits.deficit.min(share);
@@ -200,7 +219,11 @@ impl RxPool {
         credits.to_return += repaid + widened;
         self.request_promises -= (repaid + widened) as usize;
         self.contended |= widened < wanted && credits.window < fair;
-        credits.deficit > 0 && lendable == 0
+        let waits = credits.deficit != 0 && share == 0;
+        if waits {
+            self.too_few = self.too_few.min(self.request_promises);
+        }
+        waits
     }
 
     /// The peer has no use for `count` of its credits.

@@ -247,8 +247,10 @@ impl ClientState {
     #[inline]
     pub(crate) fn next_with_room(&mut self) -> Option<ConnIndex> {
         let to_lend = &mut self.schedule.to_lend;
-        if !to_lend.is_empty() && self.rx.lendable() > 0 {
-            return to_lend.pop();
+        if !to_lend.is_empty()
+            && let Some(conn) = self.rx.next_to_lend(to_lend)
+        {
+            return Some(conn);
         }
         self.rx.arena.next_to_try()
     }

@@ -524,6 +524,10 @@ impl ClientCtx {
         self.connections.poll_devices(&mut self.res)
     }
 
+    pub(super) fn review_devices(&mut self) {
+        self.res.devices.iter_mut().for_each(|device| device.review());
+    }
+
     /// Has them signal by fd. The caller polls them once more.
     pub(super) fn arm_devices(&mut self) {
         self.res.devices.iter_mut().for_each(|device| device.arm());

@@ -366,6 +366,9 @@ impl Reactor {
             self.due.review = now + REVIEW_EVERY;
             self.env.poll_set.review();
             self.pin.iter_mut().for_each(|pin| pin.tend(now));
+            for place in (0..).map_while(|nth| self.devices.get(nth)) {
+                self.clients[place as usize].review_devices();
+            }
             while let Some(quiet) = self.devices.pop_quiet(now) {
                 is_busy |= self.park_devices(quiet);
             }

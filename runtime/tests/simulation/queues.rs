@@ -3,8 +3,8 @@
 use crate::support::{Bytes, Expect, KIB, MAX_MESSAGE, SMALL, Side};
 use crate::{SECOND, on, on_every_profile};
 use std::time::Duration;
-use verbring::sim::{DeviceCall, Fault, Profile};
-use verbring::{Bulk, ErrorKind, Event, Op, Outcome, Part};
+use verbring::sim::{DeviceCall, Fault, Profile, World};
+use verbring::{Bulk, Config, ErrorKind, Event, Op, Outcome, Part};
 
 const LATE: Fault = Fault::LateCompletions(Duration::from_millis(20));
 
@@ -129,4 +129,70 @@ fn hoarding_what_it_receives_starves_nobody_else() {
 
         flooder.run(Op::cancel_all_on(flooder.connection));
     });
+}
+
+#[test]
+fn a_peer_that_was_refused_credit_has_it_as_soon_as_others_buffers_come_back() {
+    on_every_profile(|net| {
+        let (first, server) = net.pair();
+        let (second, listener) = (net.end(), server.listen());
+        let second = Side::new(second.clone(), second.connect(&server, &listener).0);
+        let hoard = |side: &Side<'_>, count| {
+            let send = |_| {
+                side.run(side.send().body(side.alloc(100))).done();
+                server.receive().message()
+            };
+            Vec::from_iter((0..count).map(send))
+        };
+        let (dropped, _kept) = (hoard(&first, 32), hoard(&second, 24));
+        let large = second.submit(second.send().body(second.alloc(64 * KIB)));
+        net.pass(SECOND / 100);
+        assert!(!second.has(large));
+        drop(dropped);
+        net.pass(SECOND / 100);
+        assert!(second.has(large));
+        server.receive().message();
+    });
+}
+
+#[test]
+fn a_peer_that_only_answers_gives_its_credits_back() {
+    on_every_profile(|net| {
+        let (a, b) = net.pair_with(|config| config.keepalive = SECOND);
+        let calls = a.start_calls(16, 0);
+        b.echo(16, 0);
+        a.check_echoes(calls, 0);
+        let window = || b.connection_stats(b.connection).credit_window;
+        assert!(window() > 8);
+        for _ in 0..20 {
+            b.ping(&a);
+            net.pass(SECOND / 20);
+        }
+        assert_eq!(window(), 1);
+    });
+}
+
+#[test]
+fn a_reactor_that_is_seldom_polled_returns_a_peers_only_link_credit_soon() {
+    let mut world = World::new(1);
+    let [near, far] = [(); 2].map(|()| world.add_host(Profile::Mlx5).unwrap());
+    let mut sender = world.attach(near, Config::small()).unwrap().ring().unwrap();
+    let mut receiver = world.attach_embedded(far, Config::small()).unwrap().ring().unwrap();
+    let address = format!("rdma://{far}:7000");
+    receiver.submit(Op::listen(&address)).unwrap();
+    world.wait(&mut receiver).result.unwrap();
+    sender.submit(Op::connect(&address)).unwrap();
+    let incoming = world.wait(&mut receiver).connection;
+    receiver.submit(Op::accept(incoming)).unwrap();
+    world.wait(&mut receiver).connected();
+    let to = world.wait(&mut sender).connected().connection;
+    receiver.submit(Op::receive()).unwrap();
+    for _ in 0..3 {
+        sender.submit(Op::send(to)).unwrap();
+        let has_come = (0..10).any(|_| {
+            world.advance(SECOND / 1000);
+            receiver.complete().is_some()
+        });
+        assert!(has_come);
+    }
 }

@@ -200,7 +200,7 @@ impl Endpoint {
                 self.sender.has_asked_for_credit = false;
             }
             // Credits that go unused go back, so that idle connections hold no more than their own.
-            let is_idle = self.keepalive.messages_sent == self.traffic().messages_sent;
+            let is_idle = self.keepalive.requests_sent == self.requests_sent();
             let spare = if is_idle { self.sender.credits.saturating_sub(1) } else { 0 };
             let kind = if spare == 0 { FrameKind::Ping } else { FrameKind::ReturnCredit };
             if out.send(&mut state.rx, kind, spare, &[]) {

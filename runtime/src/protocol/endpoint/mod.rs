@@ -156,6 +156,12 @@ impl Endpoint {
         }
     }
 
+    /// Changes whenever a message that may need a credit is sent. Replies and reads need none.
+    fn requests_sent(&self) -> u64 {
+        let answered = self.receiver.delivery.served - self.receiver.delivery.unanswered();
+        self.sender.messages.wrapping_sub(answered)
+    }
+
     /// Changes whenever something other than a keepalive passes.
     pub(crate) fn activity(&self) -> u64 {
         let fragments = self.receiver.fetcher.fragment_bytes + self.sender.fragments.bytes;
@@ -360,7 +366,7 @@ impl Endpoint {
         self.watchdog = watchdog;
         self.receiver.fetcher.tick(state);
         self.receiver.delivery.jam = jam;
-        // A peer's share of the small buffers grows as others give theirs back.
+        // A peer's window may widen again once others have given theirs back.
         if jam != self.told_jam || self.lender.is_refusing() {
             self.is_pending = true;
             state.schedule.due.push(self.session().index());
@@ -384,7 +390,7 @@ impl Endpoint {
         let activity = Activity {
             has_heard: std::mem::take(&mut self.has_heard),
             has_spoken: std::mem::take(&mut state.rx.credits(self.session().index()).has_spoken),
-            messages_sent: self.traffic().messages_sent,
+            requests_sent: self.requests_sent(),
             has_spare_credit: self.sender.credits > 1,
             awaits_fragments: self.receiver.fetcher.awaits_fragments(),
             fragment_bytes: self.receiver.fetcher.fragment_bytes,

@@ -42,6 +42,10 @@ impl Device for Gated {
         Device::clear_fd(&mut self.0);
     }
 
+    fn review(&mut self) {
+        self.0.review();
+    }
+
     fn tick(&mut self, now: u64) {
         self.0.tick(now);
     }

@@ -29,7 +29,7 @@ pub(super) const BYTES_A_QP: usize = size_of::<QueuePair>()
     + 2 * size_of::<QpIndex>();
 
 /// How many polls an answer has to come along and carry the peer's only credit back, before an
-/// update does: one to two times this, some microseconds.
+/// update does: one to two times this, some microseconds. Slow polls end the wait by the second review.
 const PATIENCE: u32 = 128;
 
 /// What the control thread makes a [`Nic`] from.
@@ -67,6 +67,7 @@ pub(crate) struct Nic {
     /// Pairs that hope for an answer to carry their peer's credit.
     hopeful: Vec<QpIndex>,
     polls: u32,
+    reviewed_at: u32,
     about_to_sleep: bool,
     deferred: Vec<Deferred>,
     given_up: bool,
@@ -93,6 +94,7 @@ impl Nic {
             early: Vec::new(),
             hopeful: Vec::with_capacity(qp_indexes),
             polls: 0,
+            reviewed_at: 0,
             about_to_sleep: false,
             deferred: Vec::new(),
             given_up: false,
@@ -147,6 +149,11 @@ impl Device for Nic {
         if unsafe { self.path.clear(channel) }.is_err() {
             self.give_up();
         }
+    }
+
+    fn review(&mut self) {
+        let last = std::mem::replace(&mut self.reviewed_at, self.polls);
+        self.send_overdue_updates(self.polls.wrapping_sub(last).saturating_add(1));
     }
 
     fn tick(&mut self, now: u64) {
