@@ -14,6 +14,8 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 const HUGE_PAGE: usize = 2 << 20;
 /// The bytes that are faulted in between two looks at the cgroup: a few milliseconds of work.
 const COMMIT_STEP: usize = 2 * HUGE_PAGE;
+/// The resident bytes that are mapped in one call. Any thread whose heap grows meanwhile has to wait.
+const POPULATE_STEP: usize = 1 << 20;
 
 /// Where a new mapping's pages should come from. Both are wishes.
 #[derive(Clone, Copy, Debug, Default)]
@@ -232,7 +234,9 @@ impl Mapping {
 
     /// Faults every page in now rather than on the data path.
     pub(crate) fn populate(&self) -> io::Result<()> {
-        self.populate_range(0, self.len())
+        let mut starts = (0..self.len()).step_by(POPULATE_STEP);
+        starts
+            .try_for_each(|start| self.populate_range(start, POPULATE_STEP.min(self.len() - start)))
     }
 
     fn populate_range(&self, start: usize, len: usize) -> io::Result<()> {

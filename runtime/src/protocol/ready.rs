@@ -71,6 +71,9 @@ impl ReadyQueue {
 pub(crate) struct Schedule {
     /// Connections that may have something to send or deliver.
     pub due: ReadyQueue,
+    /// Those that a tick has given something to send, such as a keepalive. A poll serves only one, since
+    /// each may cost a system call that all other work would wait for.
+    pub after_tick: ReadyQueue,
     /// Those that wait for a receive or for room for events, in turn.
     for_application: ReadyQueue,
     /// For each of those, a bit for each ring that had no room.
@@ -81,14 +84,22 @@ pub(crate) struct Schedule {
 
 impl Schedule {
     pub(super) fn new(connections: usize) -> Self {
-        let [due, for_application, to_lend] = [connections; 3].map(ReadyQueue::new);
-        Self { due, for_application, full_rings: vec![0; connections].into(), to_lend }
+        let [due, after_tick, for_application, to_lend] = [connections; 4].map(ReadyQueue::new);
+        Self { due, after_tick, for_application, full_rings: vec![0; connections].into(), to_lend }
     }
 
     /// Whether any is due, or would be if there were small buffers.
     #[inline]
     pub(crate) fn has_any(&self) -> bool {
         self.due.len() | self.to_lend.len() != 0
+    }
+
+    /// Makes up to `count` of those `after_tick` due.
+    #[inline]
+    pub(crate) fn release(&mut self, count: usize) {
+        for conn in std::iter::from_fn(|| self.after_tick.pop()).take(count) {
+            self.due.push(conn);
+        }
     }
 
     /// It waits for room in `full_ring`, or else for a receive.

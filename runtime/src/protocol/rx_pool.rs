@@ -145,6 +145,7 @@ impl RxPool {
     pub(super) fn open(&mut self, conn: ConnIndex) {
         let promised = self.request_promises.min(1);
         (self.request_promises, self.vacant) = (self.request_promises - promised, self.vacant - 1);
+        self.too_few = self.too_few.saturating_sub(promised);
         let credits = self.credits(conn);
         (credits.window, credits.to_return) = (1, promised as u32);
         credits.deficit = 1 - credits.to_return;

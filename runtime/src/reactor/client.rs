@@ -418,6 +418,7 @@ impl ClientCtx {
     #[inline(never)]
     fn follow_up(&mut self, env: &mut Env) {
         self.connections.serve_due(&mut self.res, env, &mut self.listeners);
+        self.res.state.schedule.release(1);
         if !self.res.state.persists.unstarted.is_empty() {
             persistence::start(&mut self.res, env);
         }

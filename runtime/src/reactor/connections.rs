@@ -289,6 +289,8 @@ impl Connections {
     ) -> u64 {
         let mut stalls = 0;
         self.has_paths = false;
+        // A reactor that is seldom polled has to send them all at once.
+        res.state.schedule.release(usize::MAX);
         for conn in 0..self.table.len() as ConnIndex {
             let is_overdue = |it: &&mut Connection| {
                 it.endpoint.as_ref().is_some_and(|end| end.is_overdue(elapsed))
@@ -321,11 +323,12 @@ impl Connections {
                 .as_mut()
                 .map(|endpoint| endpoint.tick(&mut res.state, elapsed, was_paused))
             {
-                Some(Ok(true)) => res.state.schedule.due.push(conn),
+                Some(Ok(true)) => res.state.schedule.after_tick.push(conn),
                 Some(Err(error)) => connection.end(res, env, error),
                 _ => {}
             }
         }
+        res.state.schedule.release(if was_paused { usize::MAX } else { 1 });
         stalls
     }
 }

@@ -103,8 +103,11 @@ impl Dial {
         // A simulation has to replay, and serial numbers start at random.
         let scatter = if env.clock.virtual_time.is_some() { 0 } else { scatter };
         let now = env.clock.now();
-        if let Some((_, failures)) = self.opened.take().filter(|it| now < it.0 + SHORT_SESSION) {
-            self.failures = failures;
+        match self.opened.take() {
+            Some((at, failures)) if now < at + SHORT_SESSION => self.failures = failures,
+            Some(_) => {}
+            // No address has answered, so none is better than those that the application put first.
+            None => self.addresses.sort_by_key(|address| address.rank),
         }
         let wait = (FIRST_BACK_OFF << self.failures.min(16)).min(LAST_BACK_OFF);
         self.failures += 1;

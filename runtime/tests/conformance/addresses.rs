@@ -14,6 +14,7 @@ cases! {
     reconnect_keeps_the_handle_and_replays_nothing,
     reconnect_fails_over_along_the_list if |setup| !setup.all_paths,
     reconnect_ends_with_close_or_cancel,
+    reconnect_prefers_the_first_address_again_once_none_has_answered if Setup::is_simulated,
     reconnect_retries_its_first_dial,
 }
 
@@ -210,6 +211,23 @@ fn reconnect_fails_over_along_the_list(net: &Net) {
     assert_eq!(info.peer, second.address);
     assert!(info.passed_over.contains(&first.address), "{info:?}");
     Side::new(client, connection).exchange(&spare, 100_000, 100_000);
+}
+
+fn reconnect_prefers_the_first_address_again_once_none_has_answered(net: &Net) {
+    let (client, server) = (net.end(), net.end());
+    let listener =
+        server.listen_with(Op::listen(&[(); 2].map(|()| server.private_address()).join(",")));
+    let connect = client.watch(Op::connect(&listener.address).reconnect());
+    let accepted = server.accept(&listener);
+    let connection = client.next(connect).connected().connection;
+    let first = client.info(connection).peer;
+    server.cancel(listener.ticket);
+    server.run(Op::close(accepted)).done();
+    client.next(connect).disconnected();
+    net.pass(10 * MOMENT);
+    server.accept(&server.listen_with(Op::listen(&listener.address)));
+    client.next(connect).connected();
+    assert_eq!(client.info(connection).peer, first);
 }
 
 fn reconnect_retries_its_first_dial(net: &Net) {

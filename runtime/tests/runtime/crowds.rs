@@ -1,7 +1,7 @@
 //! Many peers at once.
 
 use crate::echo::{self, Echo};
-use crate::support::{Bytes, Expect, Link, Net, Place, Setup, Side, unique_name};
+use crate::support::{Bytes, Expect, Link, Net, PATIENCE, Place, Setup, Side, unique_name};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
@@ -12,6 +12,7 @@ use verbring::{Completion, Config, Connection, Event, Mode, Op, Rights, Ring};
 tests! {
     fetch_add_from_everywhere_loses_no_count,
     connect_storm_leaves_an_old_connection_served,
+    keepalives_of_many_connections_leave_over_many_polls,
     one_poll_takes_back_all_the_buffers_that_were_dropped,
     embedded_server_takes_a_flood_from_its_links_a_part_at_a_time,
     reply_behind_a_flood_is_read_before_its_call_times_out,
@@ -204,6 +205,34 @@ fn embedded_server_takes_a_flood_from_its_links_a_part_at_a_time() {
     }));
     ahead.sort();
     assert!((1..=256).contains(&ahead[20]), "{ahead:?}");
+}
+
+fn keepalives_of_many_connections_leave_over_many_polls() {
+    const LINKS: usize = 200;
+    let mut config = echo::config();
+    config.max_connections = LINKS;
+    let peer = verbring::Client::attach(Mode::Thread, config.clone()).unwrap();
+    let peer = verbring::blocking::SharedRing::new(&peer).unwrap();
+    let address = format!("shm://{}", unique_name());
+    let _server =
+        verbring::blocking::Server::start(&peer, &address, 1, |_| Ok(Default::default())).unwrap();
+    config.keepalive = Config::default().keepalive;
+    let mut context = verbring::Context::new(Default::default()).unwrap();
+    let mut ring = context.attach(config).unwrap().ring().unwrap();
+    for _ in 0..LINKS {
+        ring.submit(Op::connect(&address)).unwrap();
+        std::iter::repeat_with(|| (context.poll(), ring.complete()).1)
+            .flatten()
+            .next()
+            .unwrap()
+            .connected();
+    }
+    while context.poll() {}
+    let (end, mut run) = (Instant::now() + PATIENCE, 0);
+    while run < LINKS / 10 {
+        run = if context.poll() { run + 1 } else { 0 };
+        assert!(Instant::now() < end, "they leave in a few polls");
+    }
 }
 
 fn one_poll_takes_back_all_the_buffers_that_were_dropped() {

@@ -4,7 +4,7 @@ use crate::support::{Bytes, Expect, KIB, MAX_MESSAGE, SMALL, Side};
 use crate::{SECOND, on, on_every_profile};
 use std::time::Duration;
 use verbring::sim::{DeviceCall, Fault, Profile, World};
-use verbring::{Bulk, Config, ErrorKind, Event, Op, Outcome, Part};
+use verbring::{Bulk, Config, ErrorKind, Event, Op, Outcome, Part, Rights};
 
 const LATE: Fault = Fault::LateCompletions(Duration::from_millis(20));
 
@@ -195,4 +195,20 @@ fn a_reactor_that_is_seldom_polled_returns_a_peers_only_link_credit_soon() {
         });
         assert!(has_come);
     }
+}
+
+#[test]
+fn a_region_that_is_exposed_behind_a_full_queue_of_writes_gets_its_window() {
+    on(Profile::Mlx5, |net| {
+        let (a, b) = net.pair_with(|config| config.ring_depth = 256);
+        let written = b.expose(&a, Bytes::new(4 * KIB, 0), Rights::ALL);
+        a.inject(LATE);
+        let body = a.alloc(4 * KIB).share();
+        let write = || a.submit(Op::write(a.connection, written.handle(), 0, body.clone()));
+        let writes = [(); 100].map(|()| write());
+        let region = a.expose(&b, Bytes::new(64 * KIB, 1), Rights::READ);
+        writes.into_iter().for_each(|write| drop(a.finish(write).done()));
+        b.run(Op::read(b.connection, region.handle(), 0, b.alloc(64 * KIB))).done();
+        assert_eq!(b.connection_stats(b.connection).traffic.direct_bytes, 64 << 10);
+    });
 }

@@ -53,17 +53,25 @@ pub(super) struct Overspent;
 #[derive(Debug)]
 pub(super) struct Lender {
     spare: u32,
+    all: u32,
+    /// The connections that have a loan.
+    borrowers: u32,
     /// Lowered when a connection finds nothing to borrow, so that larger windows shrink.
     ceiling: u16,
 }
 
 impl Lender {
     pub(super) fn new() -> Self {
-        Self { spare: 0, ceiling: MAX_WINDOW }
+        Self { spare: 0, all: 0, borrowers: 0, ceiling: MAX_WINDOW }
     }
 
     pub(super) fn add(&mut self, buffers: u32) {
-        self.spare += buffers;
+        (self.spare, self.all) = (self.spare + buffers, self.all + buffers);
+    }
+
+    /// The window that every borrower can have, and one more connection too.
+    fn fair_window(&self) -> u16 {
+        (1 + self.all / (self.borrowers + 1)).min(MAX_WINDOW.into()) as u16
     }
 
     pub(super) fn tick(&mut self) {
@@ -223,9 +231,10 @@ impl Credits {
         let wanted = (8 * self.window).min(lender.ceiling).saturating_sub(self.window);
         let lent = lender.spare.min(wanted.into());
         lender.spare -= lent;
+        lender.borrowers += u32::from(self.window == 1 && lent != 0);
         self.window += lent as u16;
         if lent < wanted.into() {
-            lender.ceiling = lender.ceiling.min(2 * self.window);
+            lender.ceiling = lender.ceiling.min(lender.fair_window().max(2 * self.window));
         }
     }
 
@@ -233,6 +242,7 @@ impl Credits {
         if self.borrows {
             let window = towards.max(self.promised);
             lender.spare += u32::from(self.window - window);
+            lender.borrowers -= u32::from(self.window > 1 && window == 1);
             self.window = window;
         }
     }
@@ -363,6 +373,23 @@ mod tests {
             newcomer.grow(&mut lender);
         }
         assert!(newcomer.window >= 3, "{newcomer:?}");
+    }
+
+    #[test]
+    fn a_newcomer_costs_busy_peers_no_more_than_its_share() {
+        let mut lender = Lender::new();
+        lender.add(96);
+        let starved = Header { flags: (STARVED | ACKNOWLEDGES).into(), ..Header::default() };
+        let mut peers = [(); 3].map(|()| Credits::new(1, 1, true));
+        for count in [2, 3] {
+            for nth in (0..count).cycle().take(300) {
+                peers[nth].receive(starved, &mut lender).unwrap();
+                peers[nth].stamp(Packet::Update);
+            }
+        }
+        assert!(peers.iter().all(|peer| peer.window >= 24), "{peers:?}");
+        peers.iter_mut().for_each(|peer| peer.repay(&mut lender));
+        assert_eq!((lender.spare, lender.borrowers), (96, 0));
     }
 
     proptest! {

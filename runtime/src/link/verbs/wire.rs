@@ -111,6 +111,26 @@ impl VerbsWire<'_> {
         self.pair.slots() > self.pair.send_queue.quarter() && self.pair.fault.is_none()
     }
 
+    fn bind(&mut self, span: Span, access: Access, has_slot: bool) -> Option<Remote> {
+        let memory = self.sender.keys.get(span.memory()).filter(|_| self.pair.terms.offers)?;
+        let len = u32::try_from(span.len()).ok().filter(|&len| len <= LONGEST_WINDOW)?;
+        let mut range = Remote { address: span.as_ptr() as u64, key: 0, len };
+        if let Some(key) =
+            self.sender.keys.pool_key().filter(|_| span.memory() == POOL && !access.write)
+        {
+            return Some(Remote { key, ..range });
+        }
+        if !memory.takes_windows || !has_slot || !self.passes_fence(true) {
+            return None;
+        }
+        // The packet being filled joins the chain later, so the bind comes before its frames.
+        let (window, key) = self.sender.windows.take(self.pair)?;
+        range.key = key;
+        let bind = Verb::Bind { window, region: memory.region, range, access };
+        self.sender.push(self.pair, bind, Entry::Bind, Signal::Eventually);
+        Some(range)
+    }
+
     /// Queues a READ or WRITE of `memory`, behind the frames before it unless it is fenced.
     fn transfer(
         &mut self,
@@ -182,23 +202,12 @@ impl Wire for VerbsWire<'_> {
     }
 
     fn offer(&mut self, span: Span, access: Access) -> Option<Remote> {
-        let memory = self.sender.keys.get(span.memory()).filter(|_| self.pair.terms.offers)?;
-        let len = u32::try_from(span.len()).ok().filter(|&len| len <= LONGEST_WINDOW)?;
-        let mut range = Remote { address: span.as_ptr() as u64, key: 0, len };
-        if let Some(key) =
-            self.sender.keys.pool_key().filter(|_| span.memory() == POOL && !access.write)
-        {
-            return Some(Remote { key, ..range });
-        }
-        if !memory.takes_windows || !self.has_slot_for_bulk() || !self.passes_fence(true) {
-            return None;
-        }
-        // The packet being filled joins the chain later, so the bind comes before its frames.
-        let (window, key) = self.sender.windows.take(self.pair)?;
-        range.key = key;
-        let bind = Verb::Bind { window, region: memory.region, range, access };
-        self.sender.push(self.pair, bind, Entry::Bind, Signal::Eventually);
-        Some(range)
+        self.bind(span, access, self.has_slot_for_bulk())
+    }
+
+    /// It may use the slots that are kept for frames: without a window it would be copied for life.
+    fn offer_region(&mut self, span: Span, access: Access) -> Option<Remote> {
+        self.bind(span, access, self.pair.slots() > 0 && self.pair.fault.is_none())
     }
 
     fn withdraw(&mut self, offer: Remote, tag: u64) -> Progress {

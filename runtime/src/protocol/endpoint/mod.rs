@@ -159,7 +159,8 @@ impl Endpoint {
     /// Changes whenever a message that may need a credit is sent. Replies and reads need none.
     fn requests_sent(&self) -> u64 {
         let answered = self.receiver.delivery.served - self.receiver.delivery.unanswered();
-        self.sender.messages.wrapping_sub(answered)
+        let unsent = self.sender.outbox.count(Queue::ALL_MESSAGES & !Queue::ALL_REQUESTS);
+        (self.sender.messages + u64::from(unsent)).wrapping_sub(answered)
     }
 
     /// Changes whenever something other than a keepalive passes.

@@ -57,6 +57,10 @@ impl Wire for Nic {
         self.wire().offer(span, access)
     }
 
+    fn offer_region(&mut self, span: Span, access: Access) -> Option<Remote> {
+        self.wire().offer_region(span, access)
+    }
+
     fn withdraw(&mut self, offer: Remote, tag: u64) -> Progress {
         self.wire().withdraw(offer, tag)
     }
