@@ -228,8 +228,8 @@ impl<'a> Op<'a> {
         Self::new(Opcode::Alloc, Connection::NONE).with_extra(Extra::Alloc(len))
     }
 
-    /// As [`Self::alloc`], but it may use the room that is kept for replies. Once a server's handler has had
-    /// 8 KiB, it also waits while the replies to that caller hold their share of the arena, about half at most.
+    /// As [`Self::alloc`], but it may use the room that is kept for replies. In a server's handler, beyond
+    /// a request's first 8 KiB, it also waits while the replies to that caller hold their share of the arena, about half at most.
     pub fn alloc_reply(len: usize) -> Self {
         let mut op = Self::alloc(len);
         op.entry.level = DEEPEST_REPLY.into();

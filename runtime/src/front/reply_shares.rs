@@ -44,6 +44,8 @@ struct Arena {
     len: usize,
     longest_reply: usize,
     held: usize,
+    /// How many charges have ended.
+    discharges: u64,
 }
 
 impl Account {
@@ -88,6 +90,7 @@ impl Account {
 
     fn discharge(&mut self, len: usize, arena: &mut Arena) {
         (self.held, arena.held) = (self.held - len, arena.held - len);
+        arena.discharges += 1;
     }
 }
 
@@ -111,7 +114,7 @@ impl ReplyShares {
     pub(super) fn new(client: &Client) -> Arc<Self> {
         let config = client.config();
         let longest_reply = config.max_message.next_multiple_of(PAGE);
-        let arena = Arena { len: config.send_bytes, longest_reply, held: 0 };
+        let arena = Arena { len: config.send_bytes, longest_reply, held: 0, discharges: 0 };
         let ledger =
             Ledger { arena, accounts: BTreeMap::new(), waiting: BTreeSet::new(), server: None };
         Arc::new(Self {
@@ -250,8 +253,9 @@ pub(super) struct ShareClaim {
 
 impl ShareClaim {
     /// For a claim that has waited long. If none of the caller's replies is on its way, it is the handlers
-    /// that hold the share, and they may be waiting for this one. Returns whether it is admitted.
-    pub(super) fn insist(&self) -> bool {
+    /// that hold the share, and they may be waiting for this one. Then this admits it if it can, and
+    /// returns a number that changes whenever any room comes back.
+    pub(super) fn insist(&self) -> Option<u64> {
         self.charge.shares.update(self.charge.caller, |account, arena| {
             // The handlers that have begun may need room to finish in.
             let spare =
@@ -262,7 +266,7 @@ impl ShareClaim {
             {
                 account.charge(self.key.0, len, arena);
             }
-            !account.claims.contains_key(&self.key)
+            (account.leaving == 0).then_some(arena.discharges)
         })
     }
 

@@ -568,11 +568,13 @@ impl ClientCtx {
         }
         if now >= self.next_tick {
             let elapsed = now.saturating_sub(self.last_tick).min(2 * period);
+            let is_seldom_polled = now - self.next_tick > period / 8;
             (self.last_tick, self.next_tick) =
                 (now, if self.needs_ticks() { now + period } else { NEVER });
             self.res.state.tick(elapsed);
             self.res.devices.iter_mut().for_each(|device| device.tick(now));
             self.stalls += self.connections.tick(&mut self.res, env, elapsed, reprieve.is_some());
+            self.res.state.schedule.release(if is_seldom_polled { usize::MAX } else { 1 });
             let client = self.id();
             self.commands.waits.tick(&self.res.state, elapsed, |stall| {
                 self.stalls += 1;

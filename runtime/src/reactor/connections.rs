@@ -289,7 +289,6 @@ impl Connections {
     ) -> u64 {
         let mut stalls = 0;
         self.has_paths = false;
-        // A reactor that is seldom polled has to send them all at once.
         res.state.schedule.release(usize::MAX);
         for conn in 0..self.table.len() as ConnIndex {
             let is_overdue = |it: &&mut Connection| {
@@ -328,7 +327,6 @@ impl Connections {
                 _ => {}
             }
         }
-        res.state.schedule.release(if was_paused { usize::MAX } else { 1 });
         stalls
     }
 }

@@ -25,6 +25,8 @@ pub(super) struct Dial {
     pub key: u64,
     /// Attempts since it was last open.
     failures: u32,
+    /// Whether the last attempt got as far as a link.
+    has_linked: bool,
     /// When its session began, and the failures before that.
     opened: Option<(u64, u32)>,
     /// Until it first opens: the connect's own deadline, and why the last attempt failed.
@@ -42,6 +44,7 @@ impl Dial {
             manner,
             key: 0,
             failures: 0,
+            has_linked: false,
             opened: None,
             deadline: None,
             last_failure: None,
@@ -75,6 +78,7 @@ impl Dial {
     /// Should the address at `place` be lost, the next attempt starts with the one after it.
     pub(super) fn succeeded(&mut self, place: usize) {
         self.addresses.rotate_left(place + 1);
+        self.has_linked = true;
     }
 
     pub(super) fn note_failure(&mut self, error: Error, deadline: Option<u64>) {
@@ -103,11 +107,12 @@ impl Dial {
         // A simulation has to replay, and serial numbers start at random.
         let scatter = if env.clock.virtual_time.is_some() { 0 } else { scatter };
         let now = env.clock.now();
-        match self.opened.take() {
-            Some((at, failures)) if now < at + SHORT_SESSION => self.failures = failures,
-            Some(_) => {}
+        if let Some((_, failures)) = self.opened.take().filter(|it| now < it.0 + SHORT_SESSION) {
+            self.failures = failures;
+        }
+        if !std::mem::take(&mut self.has_linked) {
             // No address has answered, so none is better than those that the application put first.
-            None => self.addresses.sort_by_key(|address| address.rank),
+            self.addresses.sort_by_key(|address| address.rank);
         }
         let wait = (FIRST_BACK_OFF << self.failures.min(16)).min(LAST_BACK_OFF);
         self.failures += 1;

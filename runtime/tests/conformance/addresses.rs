@@ -15,6 +15,7 @@ cases! {
     reconnect_fails_over_along_the_list if |setup| !setup.all_paths,
     reconnect_ends_with_close_or_cancel,
     reconnect_prefers_the_first_address_again_once_none_has_answered if Setup::is_simulated,
+    reconnect_passes_an_address_that_never_accepts if Setup::is_simulated,
     reconnect_retries_its_first_dial,
 }
 
@@ -228,6 +229,16 @@ fn reconnect_prefers_the_first_address_again_once_none_has_answered(net: &Net) {
     server.accept(&server.listen_with(Op::listen(&listener.address)));
     client.next(connect).connected();
     assert_eq!(client.info(connection).peer, first);
+}
+
+fn reconnect_passes_an_address_that_never_accepts(net: &Net) {
+    let client = net.end_with(|config| config.handshake_timeout = 10 * MOMENT);
+    let (hung, spare) = (net.end(), net.end());
+    let (first, second) = (hung.listen(), spare.listen());
+    let connect =
+        client.watch(Op::connect(&format!("{},{}", first.address, second.address)).reconnect());
+    spare.accept(&second);
+    client.next(connect).connected();
 }
 
 fn reconnect_retries_its_first_dial(net: &Net) {

@@ -146,6 +146,26 @@ fn handlers_that_hold_their_callers_whole_share_may_wait_for_one_that_has_none()
 }
 
 #[test]
+fn an_allocation_that_only_its_own_handlers_keep_out_fails_after_grace() {
+    World::new(1).block_on(async |world| {
+        let (server, failed) = (Host::new(&world), Count::default());
+        let (ring, count) = (server.ring.clone(), failed.clone());
+        let read = move |_| {
+            let (ring, failed) = (ring.clone(), count.clone());
+            async move {
+                let body = ring.alloc_reply(BLOCK).await.inspect_err(|_| _ = failed.add())?;
+                failed.reach(1).await;
+                Ok(Reply::new(b"", body))
+            }
+        };
+        let _serving = server.serve(1000, read).await;
+        let reads = call_many(&Host::new(&world).channel_to(&server), 13);
+        let outcomes = timeout(15 * SECOND, reads.join_all()).await.unwrap();
+        assert_eq!((outcomes.iter().flatten().count(), failed.get()), (12, 1));
+    });
+}
+
+#[test]
 fn a_small_reply_passes_the_large_ones_that_its_caller_has_no_room_for() {
     World::new(1).block_on(async |world| {
         let server = Host::new(&world);

@@ -206,9 +206,13 @@ fn a_region_that_is_exposed_behind_a_full_queue_of_writes_gets_its_window() {
         let body = a.alloc(4 * KIB).share();
         let write = || a.submit(Op::write(a.connection, written.handle(), 0, body.clone()));
         let writes = [(); 100].map(|()| write());
-        let region = a.expose(&b, Bytes::new(64 * KIB, 1), Rights::READ);
+        let expose = |_| a.push(Op::expose(a.connection, a.alloc(32 * KIB), Rights::READ));
+        let exposes = Vec::from_iter((0..24).map(expose));
         writes.into_iter().for_each(|write| drop(a.finish(write).done()));
-        b.run(Op::read(b.connection, region.handle(), 0, b.alloc(64 * KIB))).done();
-        assert_eq!(b.connection_stats(b.connection).traffic.direct_bytes, 64 << 10);
+        for region in exposes.into_iter().map(|expose| a.finish(expose).exposed()) {
+            a.ping(&b);
+            b.run(Op::read(b.connection, region.handle(), 0, b.alloc(32 * KIB))).done();
+        }
+        assert_eq!(b.connection_stats(b.connection).traffic.direct_bytes, 24 * (32 << 10));
     });
 }

@@ -207,6 +207,10 @@ impl Wire for VerbsWire<'_> {
 
     /// It may use the slots that are kept for frames: without a window it would be copied for life.
     fn offer_region(&mut self, span: Span, access: Access) -> Option<Remote> {
+        if self.pair.slots() == 0 {
+            // Its grant then has no room either, and is tried again.
+            self.seal(Packet::Frames);
+        }
         self.bind(span, access, self.pair.slots() > 0 && self.pair.fault.is_none())
     }
 
