@@ -5,6 +5,7 @@ use crate::error::{Error, ErrorKind, Result};
 use libc::{SIGABRT, SIGBUS, SIGFPE, SIGILL, SIGPROF, SIGSEGV, SIGSYS, SIGTRAP};
 use std::io;
 use std::mem::MaybeUninit;
+use std::os::unix::thread::JoinHandleExt;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::thread::{Builder, JoinHandle};
 
@@ -43,8 +44,10 @@ pub(crate) fn spawn_with_stack<T: Send + 'static>(
     thread
 }
 
+/// `std::thread::current` would leave an allocation on a C program's main thread.
 pub(crate) fn is_current<T>(thread: &JoinHandle<T>) -> bool {
-    thread.thread().id() == std::thread::current().id()
+    // SAFETY: it has no preconditions.
+    thread.as_pthread_t() as libc::pthread_t == unsafe { libc::pthread_self() }
 }
 
 /// For work that may run the application's code, such as its logger or a destructor, on a thread that
