@@ -50,6 +50,8 @@ pub fn fds_that_find_no_room_are_blamed_on_the_limit() {
     }
     let (daemon, place) = Actor::daemon("", None);
     let mut client = Actor::attached("", &place, |_| ());
+    // The daemon closes its copies of the client's fds after it has sent them, and before this.
+    client.ask::<verbring::Stats>(Order::Stats).unwrap();
     leave_fds(&daemon, 0);
     let added = client.ask::<()>(Order::AddMemory { len: 4096, is_filled: true });
     assert_fails(added, &["LimitReached", "ulimit -n"]);
