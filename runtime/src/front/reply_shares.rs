@@ -44,8 +44,13 @@ struct Arena {
     len: usize,
     longest_reply: usize,
     held: usize,
-    /// How many charges have ended.
-    discharges: u64,
+}
+
+impl Arena {
+    /// What handlers may have beyond their callers' shares. Those that have begun may need the rest to finish in.
+    fn spare(&self) -> usize {
+        self.len.saturating_sub(self.held + self.longest_reply.max(self.len / 4))
+    }
 }
 
 impl Account {
@@ -90,7 +95,6 @@ impl Account {
 
     fn discharge(&mut self, len: usize, arena: &mut Arena) {
         (self.held, arena.held) = (self.held - len, arena.held - len);
-        arena.discharges += 1;
     }
 }
 
@@ -114,7 +118,7 @@ impl ReplyShares {
     pub(super) fn new(client: &Client) -> Arc<Self> {
         let config = client.config();
         let longest_reply = config.max_message.next_multiple_of(PAGE);
-        let arena = Arena { len: config.send_bytes, longest_reply, held: 0, discharges: 0 };
+        let arena = Arena { len: config.send_bytes, longest_reply, held: 0 };
         let ledger =
             Ledger { arena, accounts: BTreeMap::new(), waiting: BTreeSet::new(), server: None };
         Arc::new(Self {
@@ -124,11 +128,12 @@ impl ReplyShares {
         })
     }
 
-    /// Whether the caller's next reply would have to wait. If so, `server` is woken once that may have changed.
+    /// Whether the caller's next reply would have to wait until it has taken others. If so, `server` is woken
+    /// once that may have changed. Handlers that hold the share themselves may be waiting for its next call.
     pub(super) fn is_at_its_share(&self, caller: Caller, server: &Waker) -> bool {
         let Ledger { arena, accounts, server: known, .. } = &mut *lock(&self.ledger);
         let is_full = |it: &Account| !it.claims.is_empty() || !it.fits(it.longest, arena);
-        let is_at_share = accounts.get(&caller).is_some_and(is_full);
+        let is_at_share = accounts.get(&caller).is_some_and(|it| it.leaving != 0 && is_full(it));
         if is_at_share && !known.as_ref().is_some_and(|known| known.will_wake(server)) {
             *known = Some(server.clone());
         }
@@ -253,21 +258,16 @@ pub(super) struct ShareClaim {
 
 impl ShareClaim {
     /// For a claim that has waited long. If none of the caller's replies is on its way, it is the handlers
-    /// that hold the share, and they may be waiting for this one. Then this admits it if it can, and
-    /// returns a number that changes whenever any room comes back.
-    pub(super) fn insist(&self) -> Option<u64> {
+    /// that hold the share, and they may be waiting for this one. Then it may have the spare room.
+    pub(super) fn insist(&self) {
         self.charge.shares.update(self.charge.caller, |account, arena| {
-            // The handlers that have begun may need room to finish in.
-            let spare =
-                arena.len.saturating_sub(arena.held + arena.longest_reply.max(arena.len / 4));
             if account.leaving == 0
-                && account.claims.get(&self.key).is_some_and(|it| it.0 <= spare)
+                && account.claims.get(&self.key).is_some_and(|it| it.0 <= arena.spare())
                 && let Some((len, _)) = account.claims.remove(&self.key)
             {
                 account.charge(self.key.0, len, arena);
             }
-            (account.leaving == 0).then_some(arena.discharges)
-        })
+        });
     }
 
     /// If it is not, the `waker` is woken once it is.

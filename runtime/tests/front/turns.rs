@@ -146,22 +146,47 @@ fn handlers_that_hold_their_callers_whole_share_may_wait_for_one_that_has_none()
 }
 
 #[test]
-fn an_allocation_that_only_its_own_handlers_keep_out_fails_after_grace() {
+fn handlers_that_hold_their_callers_whole_share_may_wait_for_its_next_call() {
     World::new(1).block_on(async |world| {
-        let (server, failed) = (Host::new(&world), Count::default());
-        let (ring, count) = (server.ring.clone(), failed.clone());
-        let read = move |_| {
-            let (ring, failed) = (ring.clone(), count.clone());
+        let (server, commits) = (Host::new(&world), Count::default());
+        let ring = server.ring.clone();
+        let handler = move |call: Call| {
+            let (ring, commits) = (ring.clone(), commits.clone());
             async move {
-                let body = ring.alloc_reply(BLOCK).await.inspect_err(|_| _ = failed.add())?;
-                failed.reach(1).await;
+                if !call.header.is_empty() {
+                    commits.add();
+                    return Ok(Reply::default());
+                }
+                let body = ring.alloc_reply(BLOCK).await?;
+                commits.reach(1).await;
+                Ok(Reply::new(b"", body))
+            }
+        };
+        let _serving = server.serve(16, handler).await;
+        let channel = Host::new(&world).channel_to(&server);
+        let reads = call_many(&channel, 8);
+        sleep(100 * MILLISECOND).await;
+        timeout(SECOND, channel.call(b"commit", None)).await.expect("it starts").unwrap();
+        assert_eq!(timeout(SECOND, reads.join_all()).await.unwrap(), vec![Ok(()); 8]);
+    });
+}
+
+#[test]
+fn a_disk_that_pauses_fails_no_read_that_waits_for_its_callers_share() {
+    World::new(1).block_on(async |world| {
+        let (server, resumes) = (Host::new(&world), tokio::time::Instant::now() + 30 * SECOND);
+        let ring = server.ring.clone();
+        let read = move |_| {
+            let ring = ring.clone();
+            async move {
+                let body = ring.alloc_reply(BLOCK).await?;
+                tokio::time::sleep_until(resumes).await;
                 Ok(Reply::new(b"", body))
             }
         };
         let _serving = server.serve(1000, read).await;
-        let reads = call_many(&Host::new(&world).channel_to(&server), 13);
-        let outcomes = timeout(15 * SECOND, reads.join_all()).await.unwrap();
-        assert_eq!((outcomes.iter().flatten().count(), failed.get()), (12, 1));
+        let reads = call_many(&Host::new(&world).channel_to(&server), 100);
+        assert_eq!(timeout(35 * SECOND, reads.join_all()).await.unwrap(), vec![Ok(()); 100]);
     });
 }
 

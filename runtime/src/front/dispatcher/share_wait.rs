@@ -5,7 +5,7 @@ use super::Dispatcher;
 use crate::front::reply_shares::ShareClaim;
 use crate::front::scope::Scope;
 use crate::sys::{lock, monotonic};
-use crate::{Client, Completion, Error, ErrorKind, Op, SubmitError};
+use crate::{Client, Completion, ErrorKind, Op, SubmitError};
 use std::future::poll_fn;
 use std::task::{Poll, Waker};
 use std::time::Duration;
@@ -36,7 +36,7 @@ impl ShareWait {
         dispatcher: &Dispatcher,
     ) -> Result<Result<Option<Duration>, Completion>, SubmitError> {
         let left = || self.due.map(|due| due.saturating_sub(dispatcher.client.now()));
-        let (mut is_logged, mut progress, mut stuck) = (false, None, Duration::ZERO);
+        let mut is_logged = false;
         loop {
             let sleep =
                 Op::sleep(left().map_or(STALL, |left| left.min(STALL))).user_data(self.label);
@@ -52,19 +52,9 @@ impl ShareWait {
             if left() == Some(Duration::ZERO) {
                 return Ok(Err(Completion::bare(0, Err(ErrorKind::TimedOut.into()))));
             }
-            let before = std::mem::replace(&mut progress, self.claim.insist());
-            stuck = if progress.is_some() && progress == before {
-                stuck + STALL
-            } else {
-                Duration::ZERO
-            };
+            self.claim.insist();
             if self.claim.is_admitted(Waker::noop()) {
                 return Ok(Ok(left()));
-            }
-            if stuck >= dispatcher.client.config().grace {
-                let detail = "handlers have held their callers' shares of the send arena for `grace`; \
-                              see what they wait for, or raise `send_bytes`";
-                return Ok(Err(Completion::bare(0, Err(Error::new(ErrorKind::Exhausted, detail)))));
             }
             if !std::mem::replace(&mut is_logged, true) {
                 let line = format_args!(
