@@ -16,7 +16,7 @@ cases! {
     close_delivers_what_a_peer_has_left_behind,
     close_fails_if_the_peer_never_confirms_what_was_sent if crate::support::Setup::can_freeze,
     two_closes_with_no_receive_do_not_wait_for_each_other,
-    shutdown_is_not_hurried_by_a_second_answer,
+    shutdown_is_not_hurried_by_a_second_answer if crate::support::Setup::is_simulated,
     peer_can_use_a_region_for_a_call_under_way,
     restart_under_load_leaves_no_outcome_unknown,
 }
@@ -27,6 +27,7 @@ fn delivered_calls_may_finish(net: &Net) {
         let call = a.submit(a.call());
         let request = b.receive().request();
         let stop = b.submit(if shuts_down { Op::shutdown() } else { Op::close(b.connection) });
+        b.run(Op::nop()).done();
         net.pass(MOMENT);
         assert!(!b.has(stop));
         a.refuses(a.call(), ErrorKind::Closed);

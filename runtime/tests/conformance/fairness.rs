@@ -128,7 +128,9 @@ fn calls_that_fill_the_link_hold_up_nothing_else(net: &Net) {
 }
 
 fn reads_and_writes_that_fill_the_link_hold_up_nothing_else(net: &Net) {
-    let (a, b) = net.pair_with(deep);
+    // Direct reads would go on without an owner that has a thread of its own, and is descheduled.
+    let owner = if net.setup.can_freeze() { net.freezable_end(deep) } else { net.end_with(deep) };
+    let (a, b) = Side::join(net.end_with(deep), owner);
     let flooded = b.expose(&a, Bytes::new(REGION, 0), Rights::ALL);
     for (is_read, len, depth) in [(true, BLOCK, 96), (true, REGION, 12), (false, PAGE, 256)] {
         let (regions, handle) = (regions(&a, &b), flooded.handle());

@@ -170,7 +170,8 @@ fn reply_whose_offer_is_ignored_frees_its_servers_buffer(net: &Net) {
 
 fn offer_ends_with_its_sender(net: &Net) {
     let (a, b) = pair(net);
-    for cancels in [true, false] {
+    // In real time, the timeout could pass before the offer is made.
+    for cancels in [true].into_iter().chain(net.setup.is_simulated().then_some(false)) {
         let call = a.call().body(a.alloc(100 * KIB));
         let call = a.submit(if cancels { call } else { call.timeout(10 * MOMENT) });
         let offer = b.receive().offer();

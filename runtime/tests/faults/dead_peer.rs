@@ -101,6 +101,8 @@ fn busy(scene: &Scene) {
     let calls: Vec<_> = (0..36).map(|nth| line.call(Verb::Echo, size(nth), nth)).collect();
     let held = line.call(Verb::Hold, 64, 0);
     scene.end.net.until_completed(|| scene.end.has(calls[2]));
+    // From here on the reactor has them all.
+    scene.end.run(Op::nop()).done();
     scene.strike(None, &[end]);
     scene.lost(held);
     for (nth, call) in calls.into_iter().enumerate() {

@@ -9,8 +9,7 @@ use verbring::{Buf, ErrorKind, Op, Outcome, Transport};
 const NEW_BYTES: u8 = 0x5a;
 
 /// Freezes the peer, and lets one operation of each kind time out, each on its own connection.
-fn time_out_on<'a>(end: &'a End<'a>, peer: &Peer) -> [Line<'a>; 5] {
-    let lines = [(); 5].map(|()| Line::open(end, &peer.address));
+fn time_out_on(end: &End<'_>, peer: &Peer, lines: &[Line<'_>; 5]) {
     let [call, send, fetch, write, read] = lines.each_ref().map(|line| line.to);
     let regions = [lines[3].region(), lines[4].region()];
     let echo = Verb::Echo.of(REGION_LEN, 1);
@@ -35,7 +34,6 @@ fn time_out_on<'a>(end: &'a End<'a>, peer: &Peer) -> [Line<'a>; 5] {
             done.failed(ErrorKind::TimedOut, Outcome::Unknown);
         }
     }
-    lines
 }
 
 #[track_caller]
@@ -46,7 +44,8 @@ fn check_untouched(bufs: &[Buf]) {
 /// The peer checks every byte that reaches it, and exits on a wrong one.
 pub fn a_thawed_peer_lets_go_of_old_buffers(net: &Net) {
     let (peer, end) = (Peer::server(net, |_| ()), net.end_with(|config| config.send_bytes *= 2));
-    let lines = time_out_on(&end, &peer);
+    let lines = [(); 5].map(|()| Line::open(&end, &peer.address));
+    time_out_on(&end, &peer, &lines);
     let refilled = end.refill(NEW_BYTES);
     let before = end.client.pool().in_use();
     peer.thaw();
@@ -61,8 +60,9 @@ pub fn a_thawed_peer_never_sees_reused_buffers(net: &Net) {
     let mut peer = Peer::server(net, |_| ());
     let end = net
         .end_with(|config| (config.send_bytes, config.grace) = (6 << 20, Duration::from_secs(2)));
-    let lines = time_out_on(&end, &peer);
+    let lines = [(); 5].map(|()| Line::open(&end, &peer.address));
     let [called, sent] = [lines[0].await_end(), lines[1].await_end()];
+    time_out_on(&end, &peer, &lines);
     for ticket in [called, sent] {
         assert!(end.finish(ticket).disconnected().to_string().contains("`grace`"));
     }

@@ -100,6 +100,9 @@ impl Cast {
             Order::Dial(addresses) => {
                 let ring = self.dialling.insert(self.client().ring()?);
                 addresses.iter().try_for_each(|address| ring.submit(Op::connect(address)))?;
+                // Or else a dial from another ring could overtake these.
+                ring.submit(Op::nop().user_data(1))?;
+                while ring.wait()?.user_data != 1 {}
             }
             Order::AddMemory { len, is_filled } => {
                 let fd = memfd_create("added", MemfdFlags::ALLOW_SEALING).unwrap();

@@ -65,11 +65,8 @@ pub fn fds_in_flight_are_blamed_on_the_limit() {
     let [mut server, mut client] =
         [(); 2].map(|()| Actor::attached(&someone, &Place::Thread, roomy));
     server.listen("shm://a").unwrap();
-    run(&format!("kill -STOP {}", server.id()));
+    server.freeze();
     client.ask::<()>(Order::Dial(vec!["shm://a".into(); 120])).unwrap();
-    // The next dial comes from another ring, and could overtake those.
-    let fds = || std::fs::read_dir(format!("/proc/{}/fd", client.id())).unwrap().count();
-    until(fds, |&count| count > 100);
     assert_fails(client.connect("shm://a"), &["LimitReached", "ulimit -n"]);
 }
 
@@ -106,7 +103,7 @@ pub fn the_daemon_stops_working_for_the_dead() {
     let (mut client, threads) = (Actor::new(""), daemon.threads().len());
     client.tell(Order::Attach(place, small(|config| config.send_bytes = 1800 * MIB).into()));
     until(|| daemon.bytes("RssShmem:"), |&made| made > 8 * MIB);
-    run(&format!("kill -STOP {}", daemon.id()));
+    daemon.freeze();
     drop(client);
     let at_death = daemon.bytes("VmHWM:");
     run(&format!("kill -CONT {}", daemon.id()));

@@ -122,9 +122,12 @@ pub fn a_names_second_address_is_a_fallback() {
     cover_names();
     let (mut server, mut client) = (Actor::plain(""), Actor::plain(""));
     server.listen("tcp://127.0.0.2:2,tcp://127.0.0.3:3").unwrap();
+    let mut patient = Actor::attached("", &crate::actor::Place::Thread, |config| {
+        (config.path_timeout, config.grace) = (config.keepalive, config.keepalive)
+    });
     // The resolver chooses the order.
     let notes =
-        [2, 3].map(|port| client.connect(&format!("tcp://two:{port}")).unwrap().passed_over);
+        [2, 3].map(|port| patient.connect(&format!("tcp://two:{port}")).unwrap().passed_over);
     let [second, third] = &notes;
     let is_right = (second.is_empty() && third.contains("(127.0.0.2)"))
         || (third.is_empty() && second.contains("(127.0.0.3)"));

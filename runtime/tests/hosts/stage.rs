@@ -1,6 +1,7 @@
 //! What a test has inside its namespaces: a folder, commands, and actors.
 
 use crate::actor::{Order, Place};
+use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, kill_process, waitid};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 use std::fmt::Debug;
@@ -133,6 +134,13 @@ impl Actor {
 
     pub fn id(&self) -> u32 {
         self.child.id()
+    }
+
+    /// Returns once all of its threads have stopped.
+    pub fn freeze(&self) {
+        let pid = Pid::from_child(&self.child);
+        kill_process(pid, Signal::STOP).unwrap();
+        waitid(WaitId::Pid(pid), WaitIdOptions::STOPPED | WaitIdOptions::NOWAIT).unwrap();
     }
 
     pub fn tell(&mut self, order: Order) {

@@ -58,13 +58,15 @@ fn slow_embedded_consumer_stays_connected() {
     let (mut slow, count) = (config(), 20);
     slow.keepalive = Duration::from_secs(2);
     let server = Client::attach(Mode::Embedded, slow).unwrap();
-    let client = Client::attach(Mode::Thread, config()).unwrap();
+    // On the same thread, so that a pause of that is one of both.
+    let client = Client::attach(Mode::Embedded, config()).unwrap();
     let mut ring = server.ring().unwrap();
     let mut echo = Echo::new(Link::Shm, &client, &server, crate::echo::POLLING);
     // So many completions wait that the ring is never found empty.
     (0..count).for_each(|_| ring.submit(Op::nop()).unwrap());
     for _ in 0..count {
         ring.wait().unwrap().done();
+        assert!(echo.client.complete().is_none());
         thread::sleep(Duration::from_millis(160));
     }
     echo.client.submit(Op::send(echo.connection)).unwrap();

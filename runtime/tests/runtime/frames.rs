@@ -5,7 +5,7 @@ use crate::strangers::{dial, greeting, hello};
 use crate::support::{Bytes, Expect, Link, MAX_MESSAGE, Net, Place, Setup, Side};
 use std::io::{Read, Write};
 use std::net::TcpStream;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 use verbring::{ErrorKind, Op, Outcome, Rights};
 
 tests! {
@@ -17,6 +17,11 @@ tests! {
     levels_and_lanes,
     timeouts,
     a_peer_that_names_no_keepalive_is_given_up,
+}
+
+/// A tick would put frames of its own into a scene.
+pub fn needs_no_timers(test: &str) -> bool {
+    test.starts_with(module_path!()) && !test.contains("keepalive")
 }
 
 const ACCEPT: u8 = 2;
@@ -244,7 +249,6 @@ fn large_messages() {
 }
 
 fn pushes() {
-    let started = Instant::now();
     play(|side, peer| {
         let (bytes, longer) = (Bytes::new(8200, 1), Bytes::new(9000, 2));
         peer.say(INVITE, 1, b"", b"");
@@ -256,11 +260,7 @@ fn pushes() {
         bytes.to_vec().chunks(8192).for_each(|piece| peer.say(FRAGMENT, 0, b"", piece));
         let request = side.receive().carrying(bytes).request();
         let reply = side.submit(Op::reply(request).body(side.buf(bytes)));
-        let mut both = [peer.next_but_pings(), peer.next_but_pings()];
-        if started.elapsed() >= Duration::from_millis(250) {
-            both.sort_by_key(|frame| frame.kind == ANSWER);
-        }
-        let [rts, answer] = both;
+        let [rts, answer] = [peer.next_but_pings(), peer.next_but_pings()];
         let transfer = u64::from_le_bytes(*rts.body.first_chunk().unwrap());
         assert_eq!((rts.kind, rts.body), (REPLY | RENDEZVOUS, words(&[transfer, 8200 | PUSHED])));
         assert_eq!((answer.kind, answer.id), (ANSWER, 56));

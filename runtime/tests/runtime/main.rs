@@ -33,12 +33,27 @@ mod tls;
 mod waking;
 
 use libtest_mimic::{Arguments, Completion, Trial};
-use std::process::ExitCode;
+use std::process::{Command, ExitCode, Stdio};
 
 struct Test {
     path: &'static str,
     run: fn(),
     obstacles: &'static [fn() -> Option<&'static str>],
+}
+
+impl Test {
+    fn name(&self) -> &'static str {
+        self.path.trim_start_matches("runtime::")
+    }
+}
+
+const NO_TIMERS: &str = "VERBRING_TEST_NO_TIMERS";
+
+fn run_without_timers(test: &Test) {
+    let mut child = Command::new(std::env::current_exe().unwrap());
+    let child = child.args(["--exact", test.name()]).env(NO_TIMERS, "1").stderr(Stdio::inherit());
+    let said = String::from_utf8(child.output().unwrap().stdout).unwrap();
+    assert!(said.contains("ok. 1 passed"), "{said}");
 }
 
 const TESTS: &[&[Test]] = &[
@@ -61,11 +76,15 @@ fn main() -> ExitCode {
     support::serve_if_asked();
     steady_state::be_watched_if_asked();
     let trial = |test: &'static Test| {
-        Trial::ignorable_test(test.path.trim_start_matches("runtime::"), || {
+        Trial::ignorable_test(test.name(), || {
             if let Some(reason) = test.obstacles.iter().find_map(|obstacle| obstacle()) {
                 return Ok(Completion::ignored_with(reason));
             }
-            process::within_patience(test.run);
+            if frames::needs_no_timers(test.path) && std::env::var_os(NO_TIMERS).is_none() {
+                run_without_timers(test);
+            } else {
+                process::within_patience(test.run);
+            }
             Ok(Completion::Completed)
         })
     };

@@ -90,7 +90,7 @@ fn a_peer_that_freezes_amid_a_body_is_given_up_by_the_keepalive() {
         let (a, b, _, relays) =
             over_relays(net, |config| config.keepalive = Duration::from_secs(2));
         (0..4).for_each(|_| a.exchange(&b, MAX_MESSAGE, 0));
-        relays.iter().for_each(|relay| relay.slow_down(Duration::from_millis(10)));
+        relays.iter().for_each(|relay| relay.freeze_after(MAX_MESSAGE * 2 / 5));
         let landed = || b.connection_stats(b.connection).traffic.fragment_bytes;
         let (before, send) = (landed(), a.submit(a.send().body(a.alloc(MAX_MESSAGE))));
         net.until("the body has begun to land", || landed() > before);

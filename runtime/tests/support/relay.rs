@@ -13,6 +13,8 @@ struct State {
     is_over: bool,
     /// After each 4 KiB.
     pause: Duration,
+    /// It freezes rather than pass on more bytes than this.
+    allowance: Option<usize>,
     sockets: Vec<TcpStream>,
     /// The first bytes that diallers sent.
     heard: Vec<u8>,
@@ -62,8 +64,13 @@ impl Relay {
         self.change(|state| state.is_frozen = true);
     }
 
+    pub fn freeze_after(&self, bytes: usize) {
+        self.change(|state| state.allowance = Some(bytes));
+    }
+
     pub fn cut(&self) {
         self.change(|state| {
+            state.allowance = None;
             (state.is_cut, state.is_frozen) = (true, false);
             state.sockets.drain(..).for_each(|socket| _ = socket.shutdown(Shutdown::Both));
         });
@@ -93,7 +100,10 @@ fn pass_on(
     let mut bytes = vec![0; 64 << 10];
     loop {
         let len = from.read(&mut bytes).unwrap_or(0);
-        let mut known = changed.wait_while(state.lock().unwrap(), |it| it.is_frozen).unwrap();
+        let mut known = state.lock().unwrap();
+        known.is_frozen |= known.allowance.is_some_and(|left| left < len);
+        known.allowance = known.allowance.and_then(|left| left.checked_sub(len));
+        let mut known = changed.wait_while(known, |it| it.is_frozen).unwrap();
         if is_dialler && known.heard.len() < 4096 {
             known.heard.extend(&bytes[..len]);
         }

@@ -101,11 +101,16 @@ fn config(secrets: [Option<Secret>; 2]) -> Config {
     config
 }
 
+struct Claim {
+    replica: Arc<Replica>,
+    _count: Arc<()>,
+}
+
 struct Node {
     ring: Ring,
     workers: Workers,
     /// Each connection, and the disk that it has claimed.
-    gateways: HashMap<Connection, Option<Arc<Replica>>>,
+    gateways: HashMap<Connection, Option<Claim>>,
     room: ReplyRoom,
     /// Calls taken and not yet answered.
     backlog: usize,
@@ -141,7 +146,8 @@ impl Node {
         body: Option<Buf>,
     ) -> Result<(), Fault> {
         let header = Header::try_read_from_bytes(header).map_err(|_| Fault::Invalid)?;
-        let replica = self.gateways.entry(request.connection()).or_default().clone();
+        let claim = self.gateways.entry(request.connection()).or_default();
+        let replica = claim.as_ref().map(|claim| Arc::clone(&claim.replica));
         let (offset, len) = (header.offset.get(), u64::from(header.len.get()));
         if !(offset | len).is_multiple_of(BLOCK) || header.verb.cut(offset, len) != len {
             return Err(Fault::Invalid);
@@ -175,8 +181,9 @@ impl Node {
     /// A full ring refuses no reply, so answers need no queue of their own.
     fn answer(&mut self, Answer { request, result, claimed, room }: Answer) -> Result<()> {
         self.backlog -= 1;
-        if claimed.is_some() {
-            self.gateways.entry(request.connection()).and_modify(|disk| *disk = claimed);
+        if let Some(replica) = claimed {
+            let claim = Claim { _count: Arc::clone(&replica.gateways), replica };
+            self.gateways.entry(request.connection()).and_modify(|disk| *disk = Some(claim));
         }
         let answer = match result {
             Ok(body) => Op::reply(request).body(body),

@@ -37,6 +37,8 @@ pub(super) struct Replica {
     listed: Mutex<BTreeSet<u64>>,
     /// Never held during I/O.
     state: Mutex<State>,
+    /// Each connection that has claimed it holds a clone. Calls under way do not, since they outlast gateways.
+    pub gateways: Arc<()>,
 }
 
 #[derive(Default)]
@@ -96,6 +98,7 @@ impl Replica {
             epoch: None.into(),
             unflushed,
             listed: Mutex::default(),
+            gateways: Arc::default(),
             state,
         }))
     }

@@ -128,8 +128,7 @@ impl Store {
 
         let replica = self.replica(&disk, held.as_ref()).map_err(failed)?;
         let has_tags = replica.is_some();
-        // Beside the list and this function, only the connections of gateways hold it.
-        let in_use = replica.as_ref().is_some_and(|replica| Arc::strong_count(replica) > 2);
+        let in_use = replica.as_ref().is_some_and(|it| Arc::strong_count(&it.gateways) > 1);
         let claimed = match (replica, &held) {
             _ if !claims => None,
             (Some(replica), Some(held)) => {

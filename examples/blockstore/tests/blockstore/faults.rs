@@ -116,8 +116,10 @@ fn a_write_that_was_frozen_in_flight_never_undoes_a_later_one() {
         cluster.signal(0, Signal::STOP);
         nbd.send_write(0, 0, &noise(1, MIB));
         nbd.send_write(0, OBJECT, b"old");
-        nbd.assert_holds(2 * MIB, &[0]);
-        assert_eq!([nbd.receive().1, nbd.receive().1], [Err(EIO), Err(EIO)]);
+        nbd.send(READ, 0, 2 * MIB, 1);
+        let mut replies = [(); 3].map(|()| nbd.receive());
+        replies.sort();
+        assert_eq!(replies.map(|(_, reply)| reply), [Err(EIO), Err(EIO), Ok(vec![0])]);
 
         // The node wakes to find the old and the new together.
         nbd.send_write(0, 0, b"new");

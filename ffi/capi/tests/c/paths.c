@@ -22,6 +22,8 @@ int main(int count, char **arguments)
     CHECK(count == 2);
     vr_config config = small_config();
     CHECK(config.path_timeout_ns == SECOND);
+    /* So that a pause does not pass over the first address. */
+    config.path_timeout_ns = config.grace_ns = 120 * SECOND;
     vr_client *server = attach(arguments[1], &config), *client = attach(arguments[1], &config);
     vr_ring *listening = new_ring(server), *ring = new_ring(client);
     vr_op_listen(vr_ring_entry(listening), "tcp://127.0.0.1:0,tcp://127.0.0.2:0");

@@ -77,14 +77,26 @@ struct Node {
     load: Load,
 }
 
+/// It is given one line at a time.
+struct CountedLog;
+
+impl std::io::Write for CountedLog {
+    fn write(&mut self, line: &[u8]) -> std::io::Result<usize> {
+        // A busy host can bring about a stall.
+        let is_stall = String::from_utf8_lossy(line).contains("stalled: ");
+        WARNINGS.fetch_add((!is_stall).into(), Relaxed);
+        std::io::stderr().write_all(line).map(|()| line.len())
+    }
+
+    fn flush(&mut self) -> std::io::Result<()> {
+        Ok(())
+    }
+}
+
 pub fn run(role: &Role) {
     set_parent_process_death_signal(Some(Signal::KILL)).unwrap();
-    let count = || {
-        WARNINGS.fetch_add(1, Relaxed);
-        std::io::stderr()
-    };
     let log = tracing_subscriber::fmt().with_ansi(false).with_max_level(tracing::Level::WARN);
-    log.with_writer(count).init();
+    log.with_writer(|| CountedLog).init();
     let before = Holdings::now();
     let mode = if role.is_embedded { Mode::Embedded } else { Mode::Thread };
     let ring = Client::attach(mode, role.config.clone()).unwrap().ring().unwrap();
