@@ -178,7 +178,8 @@ pub enum Event {
     Connected,
     /// The connection ended other than by this side's close, after all that had arrived whole was
     /// delivered. The kind is `Closed` if the peer ended it on purpose. Unless it reconnects,
-    /// its handle is free, and needs no close.
+    /// its handle is free, and needs no close. If it does, it does not wait for a receive, so the
+    /// one-way messages that found none come later.
     Disconnected(Error),
     /// A buffer is exposed.
     Exposed(Region),

@@ -13,7 +13,7 @@ use crate::layout::sqe_flags::{EVERY_FAILURE, RECONNECT};
 use crate::layout::{Cqe, Header, HeaderView, Kind, Opcode, Record};
 use crate::link::data::{LinkHandle, Signal};
 use crate::protocol::{
-    Arrivals, ClientState, ConnIndex, Endpoint, FrameWriter, OpIndex, Refusal, State,
+    Arrivals, ClientState, ConnIndex, Endpoint, FrameWriter, Leftovers, OpIndex, Refusal, State,
 };
 use crate::stats::{ConnectionStats, Stall};
 
@@ -34,6 +34,8 @@ pub(super) enum Phase {
 pub(super) struct Connection {
     pub handle: u64,
     pub phase: Phase,
+    /// Whether `leftovers` has any. Until it has none, the endpoint delivers nothing.
+    pub has_leftovers: bool,
     /// Why it is ending, or what its device reported, until it is served.
     pub failure: Option<Box<Error>>,
     pub link: Option<WatchedLink>,
@@ -44,6 +46,7 @@ pub(super) struct Connection {
     pub places: Option<ConnectionQuota>,
     pub info: Option<ConnectionInfo>,
     dial: Option<Box<Dial>>,
+    leftovers: Leftovers,
     /// The key of the listener that has yet to hear of it.
     pub listener: Option<u64>,
     /// The connect or accept, for as long as that goes on.
@@ -68,6 +71,8 @@ impl Connection {
         Self {
             handle,
             phase: Phase::Dialling,
+            has_leftovers: false,
+            leftovers: Leftovers::default(),
             failure: None,
             link: None,
             endpoint: None,
@@ -333,8 +338,22 @@ impl Connection {
         }
         self.endpoint.iter_mut().filter(|_| self.takes_no_calls).for_each(Endpoint::stop_calls);
         // What came with the handshake was kept back until now.
-        self.endpoint.iter_mut().for_each(Endpoint::start_delivering);
+        self.endpoint
+            .iter_mut()
+            .filter(|_| !self.has_leftovers)
+            .for_each(Endpoint::start_delivering);
         state.schedule.due.push(self.index());
+    }
+
+    pub(super) fn deliver_leftovers(&mut self, state: &mut ClientState) {
+        if self.has_leftovers && !self.is_cut {
+            self.leftovers.deliver(state, self.receive.or(state.receive));
+            self.has_leftovers = self.leftovers.len() != 0;
+            if !self.has_leftovers && self.seems_open {
+                self.endpoint.iter_mut().for_each(Endpoint::start_delivering);
+                state.schedule.due.push(self.index());
+            }
+        }
     }
 
     fn publish_info(&mut self, state: &mut ClientState) {
@@ -525,23 +544,26 @@ impl Connection {
             && self.opener.is_some_and(|opener| self.dials_again(state, opener, &error));
         let has_receive = self.receive.or(state.receive).is_some()
             || (self.is_closing && state.subscriptions.has_server(&state.ops));
-        let delivers = self.seems_open && !self.is_cut && (has_receive || !self.is_closing);
-        let endpoint = self.endpoint.as_mut().filter(|_| delivers);
-        if endpoint.is_some_and(|endpoint| endpoint.deliver_rest(state))
-            && (has_receive || !reconnects)
-        {
-            return false;
+        if !self.is_cut && (has_receive || !self.is_closing) {
+            let mut endpoint = self.endpoint.as_mut().filter(|_| self.seems_open);
+            let has_more =
+                endpoint.as_mut().is_some_and(|it| it.deliver_rest(state)) || self.has_leftovers;
+            if has_more && (has_receive || !reconnects) {
+                return false;
+            }
+            let left = endpoint.filter(|_| reconnects);
+            if let Some(count @ 1..) = left.map(|it| it.leave_rest(state, &mut self.leftovers)) {
+                let (client, connection) = (res.member.params.id, self.handle);
+                tracing::warn!(
+                    client,
+                    connection,
+                    "dropped {count} one-way messages, since earlier ones still wait; post a receive"
+                );
+            }
+            self.has_leftovers = self.leftovers.len() != 0;
         }
         if !self.tell_of_end(state, &error, reconnects) || self.awaits_link_close {
             return false;
-        }
-        if self.endpoint.as_ref().is_some_and(|it| delivers && it.has_undelivered_one_way(state)) {
-            let (client, connection) = (res.member.params.id, self.handle);
-            tracing::warn!(
-                client,
-                connection,
-                "dropped one-way messages to reconnect; keep a receive posted"
-            );
         }
         self.paths = None;
         self.endpoint.take().into_iter().for_each(|endpoint| endpoint.destroy(state));
@@ -632,7 +654,8 @@ impl Connection {
     }
 
     /// Ends the close that waited for a connection which is over.
-    pub(super) fn complete_close(self, state: &mut ClientState) {
+    pub(super) fn complete_close(mut self, state: &mut ClientState) {
+        self.leftovers.discard(state);
         let error = self.failure.map_or(ErrorKind::Closed.into(), |error| *error);
         let failure = state.explain(self.handle, Kind::Disconnected, &error);
         let cqe = match error.kind() {
@@ -656,6 +679,7 @@ impl Connection {
     pub(super) fn stats(&self, state: &ClientState) -> Option<ConnectionStats> {
         let endpoint = self.endpoint.as_ref().filter(|_| self.phase == Phase::Open)?;
         let [queued, parked, credit_window] = endpoint.depths(state);
+        let parked = parked + self.leftovers.len() as u64;
         let (handle, mut info, mut traffic) = (self.handle, self.info.clone()?, endpoint.traffic());
         if let Some(paths) = &self.paths {
             info.paths = paths.infos();

@@ -184,7 +184,7 @@ impl Connections {
         let Some(connection) = self.at(conn) else { return };
         if let Err(error) = connection.advance(res, env) {
             connection.end(res, env, error);
-        } else if connection.phase != Phase::Open {
+        } else if connection.phase != Phase::Open || connection.has_leftovers {
             self.continue_life_cycle(res, env, listeners, conn);
         }
     }
@@ -197,6 +197,7 @@ impl Connections {
         listeners: &mut Listeners,
         conn: ConnIndex,
     ) {
+        self.at(conn).into_iter().for_each(|it| it.deliver_leftovers(&mut res.state));
         let greeter = self.at(conn).filter(|connection| connection.phase == Phase::Greeting);
         if let Some(request) = greeter.and_then(|it| it.endpoint.as_mut()?.take_path_request()) {
             return self.take_path(res, env, conn, request);

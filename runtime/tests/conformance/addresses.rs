@@ -1,6 +1,9 @@
 //! Addresses, lists of them, listener groups, and connecting again.
 
-use crate::support::{Bytes, End, Expect, Link, Listener, MOMENT, Net, Setup, Side, unique_name};
+use crate::support::{
+    Bytes, End, Expect, KIB, Link, Listener, MAX_MESSAGE, MOMENT, Net, SMALL, Setup, Side, Ticket,
+    unique_name,
+};
 use verbring::{ErrorKind, Op, Outcome, Rights, Transport};
 
 cases! {
@@ -12,6 +15,8 @@ cases! {
     host_name if |setup| setup.host_name().is_some(),
     source_address_and_type_of_service if |setup| matches!(setup.link, Link::Tcp | Link::Rdma(_)),
     reconnect_keeps_the_handle_and_replays_nothing,
+    reconnect_keeps_messages_that_found_no_receive,
+    reconnect_keeps_only_so_much_for_an_application_that_never_receives,
     reconnect_fails_over_along_the_list if |setup| !setup.all_paths,
     reconnect_ends_with_close_or_cancel,
     reconnect_prefers_the_first_address_again_once_none_has_answered if Setup::is_simulated,
@@ -192,6 +197,52 @@ fn reconnect_keeps_the_handle_and_replays_nothing(net: &Net) {
     let _new_region = b.expose(&a, Bytes::new(8, 0), Rights::ALL);
     a.fails(Op::read(a.connection, old_region.handle(), 0, a.alloc(8)), ErrorKind::UnknownRegion);
     a.ping(&b);
+}
+
+/// The server accepts, sends the one message that it has credit for, and closes.
+fn send_and_leave(server: &End<'_>, listener: &Listener, dialler: (&End<'_>, Ticket), body: Bytes) {
+    let (client, connect) = dialler;
+    let to = server.accept(listener);
+    client.next(connect).connected();
+    server.run(Op::send(to).header(b"first").body(server.buf(body))).done();
+    server.run(Op::close(to)).done();
+    client.next(connect).disconnected();
+}
+
+fn reconnect_keeps_messages_that_found_no_receive(net: &Net) {
+    for receives_while_down in [false, true] {
+        let (client, server) = (net.end(), net.end());
+        let listener = server.listen();
+        let connect = client.watch(Op::connect(&listener.address).reconnect());
+        let bodies = [0, 100, 100 * KIB, SMALL].map(|len| Bytes::new(len, len));
+        bodies.iter().for_each(|&it| send_and_leave(&server, &listener, (&client, connect), it));
+        let early = receives_while_down.then(|| client.start_receive(Op::receive()));
+        early.inspect(|&early| net.until_completed(|| client.has(early)));
+        let to = server.accept(&listener);
+        let connection = client.next(connect).connected().connection;
+        server.run(Op::send(to).header(b"last")).done();
+        net.pass(MOMENT);
+        let receive = early.unwrap_or_else(|| client.start_receive(Op::receive_from(connection)));
+        for bytes in bodies {
+            let first = client.next(receive).carrying(bytes);
+            assert_eq!((&*first.header, first.connection), (&b"first"[..], connection));
+        }
+        assert_eq!(&*client.next(receive).header, b"last");
+    }
+}
+
+fn reconnect_keeps_only_so_much_for_an_application_that_never_receives(net: &Net) {
+    let (client, server) = (net.end_with(|config| config.receive_bytes *= 2), net.end());
+    let listener = server.listen();
+    let connect = client.watch(Op::connect(&listener.address).reconnect());
+    for _ in 0..4 {
+        send_and_leave(&server, &listener, (&client, connect), Bytes::new(MAX_MESSAGE / 2, 0));
+    }
+    server.accept(&listener);
+    let connection = client.next(connect).connected().connection;
+    assert_eq!(client.connection_stats(connection).parked, 2);
+    client.run(Op::close(connection)).done();
+    assert_eq!(client.stats().receive_in_use, 0);
 }
 
 fn reconnect_fails_over_along_the_list(net: &Net) {

@@ -14,6 +14,7 @@ use super::fetcher::Fetcher;
 use super::fragments::FragmentServer;
 use super::handshake::{Handshake, State};
 use super::keepalive::{Activity, Keepalive};
+use super::leftovers::Leftovers;
 use super::lender::Lender;
 use super::one_sided::{Grant, Initiator};
 use super::ops::{NewOp, OpIndex, Stage};
@@ -333,9 +334,9 @@ impl Endpoint {
         self.receiver.delivery.has_more(&state.inbound)
     }
 
-    pub(crate) fn has_undelivered_one_way(&self, state: &ClientState) -> bool {
-        let mut parked = self.receiver.delivery.parked.iter(&state.inbound.order);
-        parked.any(|index| state.inbound[index].is_one_way())
+    /// For an endpoint that has ended. Returns how many one-way messages there was no room for.
+    pub(crate) fn leave_rest(&mut self, state: &mut ClientState, to: &mut Leftovers) -> usize {
+        to.take(state, &mut self.receiver.delivery)
     }
 
     /// The peer's reactor spoke to the link. That must not prolong a handshake.
