@@ -1,34 +1,28 @@
 //! One client, as its reactor has it. Whatever happens to it is followed by [`ClientCtx::finish`].
 
+mod intake;
+mod timers;
+
+use super::added_memory;
 use super::commands::{CommandState, Commands};
-use super::connection::{Connection, Phase};
+use super::connection::Connection;
 use super::connections::Connections;
 use super::listeners::Listeners;
 use super::persistence;
 use super::resources::{Env, Queue, Resources};
-use super::submissions::{Fault, SubmissionQueue};
+use super::submissions::SubmissionQueue;
 use super::watched_link::WatchedLink;
-use super::{added_memory, backstop};
 use crate::config::Config;
 use crate::control::{ControlEvent, Member};
-use crate::error::ErrorKind;
-use crate::layout::{
-    Consumer, EVENT_REPORTS, Geometry, Opcode, Release, ReleaseReader, Segment, SqeHead, sqe_word,
-};
+use crate::layout::{Consumer, Geometry, Opcode, ReleaseReader, Segment};
 use crate::link::data::{Device, LinkHandle};
 use crate::memory::{HintSlot, SleepFlag, Sleeper, Watch};
 use crate::multipath::Session;
-use crate::protocol::{BATCH, ClientState, ConnIndex, Endpoint, OpIndex, Refusal};
+use crate::protocol::{ClientState, Endpoint, OpIndex};
 use crate::stats::ClientStats;
-use crate::sys::{Doorbell, NEVER, nanos};
+use crate::sys::{Doorbell, NEVER};
 use std::sync::Arc;
 use std::time::Instant;
-
-/// Releases other than buffers that are taken in one poll. Buffers are all taken, or the room for what a
-/// poll brings would run out; there can be no more of them than were handed over.
-const RELEASE_BATCH: usize = 256;
-/// A frozen peer is noticed within its keepalive, or one of these if that is longer, and two more.
-const LONGEST_TICK: u64 = 250_000_000;
 
 struct RingPort {
     submissions: SubmissionQueue,
@@ -230,165 +224,6 @@ impl ClientCtx {
         }
     }
 
-    /// Always takes what is there: it is the application's `submit` that refuses. Returns how many
-    /// entries that was.
-    #[inline(never)]
-    pub(super) fn drain(&mut self, env: &mut Env, ring: u8) -> usize {
-        self.refresh_time(env);
-        self.res.state.start_deadlines();
-        let mut port = &mut self.rings[usize::from(ring)];
-        port.submissions.left = BATCH;
-        while let Some(entry @ (head, handle)) = port.submissions.peek() {
-            let (queue, res) = (&mut port.submissions, &mut self.res);
-            let is_transfer = head.opcode().is_some_and(Opcode::is_transfer);
-            let outcome = match self.connections.find(handle).and_then(Connection::open_parts) {
-                Some((endpoint, link)) if is_transfer => {
-                    res.state.schedule.due.push(handle as ConnIndex);
-                    queue.submit_to(&mut res.state, endpoint, link.get(&mut res.devices), entry)
-                }
-                _ if head.code() == Opcode::Nop as u8 => {
-                    let shape = queue.shape(Opcode::Nop);
-                    queue.start(&mut res.state, false, shape, entry, |state, op| {
-                        state.ops.succeed(op.index);
-                        Ok(())
-                    })
-                }
-                _ => {
-                    let outcome = self.run_command(env, ring, entry);
-                    port = &mut self.rings[usize::from(ring)];
-                    outcome
-                }
-            };
-            if let Err(fault) = outcome {
-                self.handle_fault(env, handle, fault);
-                port = &mut self.rings[usize::from(ring)];
-                break;
-            }
-        }
-        env.poll_set.forget_watch(port.key);
-        let taken = BATCH - port.submissions.left;
-        self.submitted = self.submitted.wrapping_add(taken as u64);
-        taken
-    }
-
-    /// Takes an entry that no open connection with one link does.
-    #[inline(never)]
-    fn run_command(&mut self, env: &mut Env, ring: u8, entry: (SqeHead, u64)) -> Result<(), Fault> {
-        let opcode = entry.0.opcode().ok_or(Fault::Garbage)?;
-        self.drain_rivals(env, ring, opcode, entry.1);
-        let (queue, state) = (&mut self.rings[usize::from(ring)].submissions, &mut self.res.state);
-        let open = self.connections.find(entry.1).filter(|it| it.phase == Phase::Open);
-        if let Some((endpoint, paths)) =
-            open.and_then(Connection::live_paths).filter(|_| opcode.is_transfer())
-        {
-            state.schedule.due.push(entry.1 as ConnIndex);
-            return queue.submit_to(state, endpoint, &mut paths.session, entry);
-        }
-        if opcode == Opcode::Reaped {
-            let had_room =
-                state.ops.completions.events_reaped(ring, queue.queue.word(sqe_word::ARGUMENT));
-            queue.advance();
-            if !had_room {
-                self.listeners.tell(state);
-                state.subscriptions.catch_up(&mut state.ops, ring);
-                self.connections.serve_waiting_for(&mut self.res, env, &mut self.listeners, ring);
-            }
-            self.submitted = self.submitted.wrapping_sub(1);
-            return Ok(());
-        }
-        // The ring submits these of its own accord.
-        let is_hidden = matches!(opcode, Opcode::Timer | Opcode::Refuse | Opcode::DropOffer);
-        self.submitted = self.submitted.wrapping_sub(is_hidden.into());
-        let mut command = None;
-        let shape = queue.shape(opcode);
-        queue.start(state, true, shape, entry, |state, op| {
-            state.keep(op);
-            command = Some(op.index);
-            Ok(())
-        })?;
-        command.inspect(|&index| self.commands(env).run(index));
-        self.res.state.start_deadlines();
-        self.start_ticking(env);
-        Ok(())
-    }
-
-    /// A receive or a listen may replace that of another ring, whose cancel was submitted first.
-    fn drain_rivals(&mut self, env: &mut Env, ring: u8, opcode: Opcode, handle: u64) {
-        let rivals = match opcode {
-            _ if self.is_draining_rivals => return,
-            Opcode::Listen => Vec::from_iter(self.listeners.listens()),
-            Opcode::Receive if handle == 0 => Vec::from_iter(self.res.state.receive),
-            Opcode::Receive => {
-                Vec::from_iter(self.connections.find(handle).and_then(|it| it.own_receive()))
-            }
-            _ => return,
-        };
-        self.is_draining_rivals = true;
-        for rival in rivals {
-            let other = self.res.state.ops[rival].ring;
-            if other != ring {
-                self.drain_all(env, other);
-            }
-        }
-        self.is_draining_rivals = false;
-    }
-
-    /// Takes at least what the ring holds now.
-    fn drain_all(&mut self, env: &mut Env, ring: u8) {
-        let batches = (self.segment.geometry.slots + EVENT_REPORTS).div_ceil(BATCH);
-        for _ in 0..batches {
-            if self.drain(env, ring) == 0 {
-                return;
-            }
-        }
-    }
-
-    #[cold]
-    fn handle_fault(&mut self, env: &mut Env, handle: u64, fault: Fault) {
-        match (fault, self.connections.find(handle)) {
-            (Fault::Connection(error), Some(it)) => it.end(&mut self.res, env, error),
-            (Fault::Reply(call, session), Some(it)) => {
-                let refusal = Refusal::of_failed_reply(call, ErrorKind::InvalidInput);
-                it.refuse(&mut self.res, env, session, refusal);
-            }
-            (Fault::Reply(..), None) => {}
-            _ => self.expel("an unknown opcode, or an entry for a slot that is not free"),
-        }
-    }
-
-    #[inline(never)]
-    fn take_releases(&mut self, env: &mut Env) {
-        let mut left = RELEASE_BATCH;
-        while left != 0 {
-            match self.releases.pop() {
-                Some(Release::Buffer(page)) if self.res.state.release_buffer(page) => continue,
-                Some(Release::Buffer(_)) => return self.expel("a buffer that it did not have"),
-                Some(Release::Region(id)) => {
-                    _ = self.res.state.ops.exposure(id).map(|op| self.commands(env).revoke(op))
-                }
-                Some(Release::Granted { ring, slot, ticket }) => {
-                    if !self.commands.waits.grant(&mut self.res.state, (ring, slot), ticket) {
-                        return self.expel("a grant for no slot");
-                    }
-                }
-                Some(Release::Wake(ring)) if usize::from(ring) < self.rings.len() => {
-                    self.segment.swap_wake_flag(ring, false);
-                    self.res.state.subscriptions.wake(&mut self.res.state.ops, ring);
-                }
-                Some(Release::Wake(_)) => return self.expel("a wake-up for no ring"),
-                None => return,
-            }
-            left -= 1;
-        }
-    }
-
-    #[cold]
-    fn expel(&mut self, what: &str) {
-        if !std::mem::replace(&mut self.is_detached, true) {
-            tracing::warn!(client = self.id(), "detached a client that wrote {what}");
-        }
-    }
-
     /// Sends what has been queued, and wakes the rings that have completions, but for one that is
     /// known to be `awake`. Returns whether there was any of either.
     #[inline(always)]
@@ -532,55 +367,6 @@ impl ClientCtx {
     /// Has them signal by fd. The caller polls them once more.
     pub(super) fn arm_devices(&mut self) {
         self.res.devices.iter_mut().for_each(|device| device.arm());
-    }
-
-    #[inline]
-    pub(super) fn next_due(&self) -> u64 {
-        self.res.state.ops.earliest_deadline().min(self.next_tick)
-    }
-
-    fn tick_period(&self) -> u64 {
-        let config = &self.res.member.params.config;
-        let shortest = config.keepalive.min(config.grace).min(config.handshake_timeout);
-        let for_paths = self.connections.has_paths.then(|| config.effective_path_timeout());
-        backstop::period(LONGEST_TICK)
-            .min(nanos(for_paths.map_or(shortest, |it| it.min(shortest))) / 8)
-    }
-
-    fn needs_ticks(&self) -> bool {
-        !self.connections.is_empty() || self.has_devices() || !self.commands.waits.is_empty()
-    }
-
-    fn start_ticking(&mut self, env: &Env) {
-        if self.next_tick == NEVER && self.needs_ticks() {
-            self.last_tick = env.clock.now();
-            self.next_tick = self.last_tick + self.tick_period();
-        }
-    }
-
-    pub(super) fn fire_timers(&mut self, env: &mut Env, now: u64) {
-        self.refresh_time(env);
-        let period = self.tick_period();
-        // A tick that comes very late means that this reactor was paused, not its peers.
-        let reprieve = (now.saturating_sub(self.next_tick) > period).then_some(now + period);
-        while let Some(index) = self.res.state.ops.pop_due(now) {
-            self.commands(env).expire(index, reprieve);
-        }
-        if now >= self.next_tick {
-            let elapsed = now.saturating_sub(self.last_tick).min(2 * period);
-            let is_seldom_polled = now - self.next_tick > period / 8;
-            (self.last_tick, self.next_tick) =
-                (now, if self.needs_ticks() { now + period } else { NEVER });
-            self.res.state.tick(elapsed);
-            self.res.devices.iter_mut().for_each(|device| device.tick(now));
-            self.stalls += self.connections.tick(&mut self.res, env, elapsed, reprieve.is_some());
-            self.res.state.schedule.release(if is_seldom_polled { usize::MAX } else { 1 });
-            let client = self.id();
-            self.commands.waits.tick(&self.res.state, elapsed, |stall| {
-                self.stalls += 1;
-                tracing::warn!(client, "stalled: {stall}");
-            });
-        }
     }
 
     /// For a context's shutdown: what the rings hold already counts as under way.
