@@ -12,8 +12,8 @@ use std::collections::VecDeque;
 use std::ops::RangeInclusive;
 use std::sync::Arc;
 
-/// Distinct fallbacks that are remembered, so that each is logged once.
-const MAX_LOGGED: usize = 64;
+/// Distinct fallbacks that are remembered, so that each is logged once. Then all are forgotten.
+const MAX_LOGGED: usize = 1024;
 /// Dials started in one step. Each takes a good part of a millisecond, and answers and busy
 /// reactors' wake-ups wait for the step to end.
 const DIAL_BATCH: usize = 16;
@@ -216,9 +216,11 @@ impl Plane {
         dial.note_skipped();
         if !dial.failures.is_empty() {
             let reasons = dial.reasons();
-            if self.logged.len() < MAX_LOGGED && !self.logged.contains(&reasons) {
+            if self.logged.len() == MAX_LOGGED {
+                self.logged.clear();
+            }
+            if self.logged.insert(reasons.clone()) {
                 tracing::warn!("connected to {} instead of {reasons}", linked.info.peer);
-                self.logged.push(reasons.clone());
             }
             linked.info.passed_over = reasons;
         }

@@ -50,7 +50,7 @@ pub(crate) struct Plane {
     /// The member of an embedded reactor, and when its next pulse is due.
     pulse: Option<(Arc<Member>, u64)>,
     /// Fallbacks that have been logged.
-    pub(super) logged: Vec<String>,
+    pub(super) logged: BTreeSet<String>,
     pub(super) denials: Throttle,
     is_stopping: bool,
     has_panicked: bool,
@@ -80,7 +80,7 @@ impl Plane {
             next_expiry: NEVER,
             next_rebind: NEVER,
             pulse: None,
-            logged: Vec::new(),
+            logged: BTreeSet::new(),
             denials: Throttle::new("peers were turned away"),
             is_stopping: false,
             has_panicked: false,

@@ -190,6 +190,11 @@ impl Charge {
             && !self.shares.maker.has_forked()
     }
 
+    /// Whether it has asked for any buffer.
+    pub(super) fn has_begun(&self) -> bool {
+        self.asked.load(Relaxed) != 0
+    }
+
     /// Adds `len` bytes, or else returns the claim that waits for them.
     pub(super) fn add(self: Arc<Self>, len: usize) -> Option<ShareClaim> {
         let len = len.max(1).next_multiple_of(PAGE);
@@ -258,8 +263,9 @@ pub(super) struct ShareClaim {
 
 impl ShareClaim {
     /// For a claim that has waited long. If none of the caller's replies is on its way, it is the handlers
-    /// that hold the share, and they may be waiting for this one. Then it may have the spare room.
-    pub(super) fn insist(&self) {
+    /// that hold the share, and they may be waiting for this one. Then it may have the spare room. Returns
+    /// whether it would not fit the arena even without the share.
+    pub(super) fn insist(&self) -> bool {
         self.charge.shares.update(self.charge.caller, |account, arena| {
             if account.leaving == 0
                 && account.claims.get(&self.key).is_some_and(|it| it.0 <= arena.spare())
@@ -267,7 +273,8 @@ impl ShareClaim {
             {
                 account.charge(self.key.0, len, arena);
             }
-        });
+            account.claims.get(&self.key).is_some_and(|it| arena.held + it.0 > arena.len)
+        })
     }
 
     /// If it is not, the `waker` is woken once it is.

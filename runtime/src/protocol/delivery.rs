@@ -31,8 +31,8 @@ pub(super) struct Delivery {
     pub session: SessionId,
     /// The receive of this connection alone.
     pub receive: Option<OpIndex>,
-    /// Whether the application has heard that the connection is open.
-    is_enabled: bool,
+    /// Whether the application has heard that the connection is open, and has had its leftovers.
+    pub is_enabled: bool,
     /// Whether calls are turned away, for a drain.
     refuses_calls: bool,
     /// Whether a drain has dropped a one-way message. No later one may arrive then, whatever receive is posted.
@@ -41,7 +41,7 @@ pub(super) struct Delivery {
     pub takes_all: bool,
     /// While deeper one-way messages pass those that wait for room: the level of the first of those.
     pub jam: Option<u8>,
-    /// The calls that the application has had, and its answers that did not fail. It may answer a call
+    /// The calls that the application has had, and its answers. It may answer a call
     /// twice or never, so the difference is a guess, which the caller's word overrides in a drain.
     pub served: u64,
     answered: u64,
@@ -79,11 +79,6 @@ impl Delivery {
     #[inline]
     pub(super) fn count_answer(&mut self) {
         self.answered = self.served.min(self.answered + 1);
-    }
-
-    /// For an answer that has failed: the application may try again.
-    pub(super) fn discount_answer(&mut self) {
-        self.answered = self.answered.saturating_sub(1);
     }
 
     pub(super) fn refuse_calls(&mut self) {

@@ -317,9 +317,11 @@ impl Fetcher {
             let (inbound, arena) = (&state.inbound[index], &state.rx.arena);
             let (level, len, is_reply) = (inbound.level(), inbound.source.len, inbound.is_reply());
             let (line, is_one_way) = (arena.line_of(level, is_reply), inbound.is_one_way());
+            // The connection's leftovers may have all its share.
+            let stays_away = !delivery.is_enabled || (is_placing && inbound.can_be_offered());
             // A later one-way message must not take the room that an earlier one needs.
             let is_free = (!is_one_way || delivery.may_pass(level, barrier))
-                && !(is_placing && inbound.is_parked() && inbound.can_be_offered());
+                && !(stays_away && inbound.is_parked());
             let is_first = lines_seen >> line & 1 == 0;
             let is_needed = wants_one && Some(self.age(inbound)) > oldest;
             // A request of the first level has no reserve, and room is saved for it only once its

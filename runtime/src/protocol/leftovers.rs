@@ -7,10 +7,10 @@ use super::delivery::Delivery;
 use super::ops::OpIndex;
 use super::state::ClientState;
 use crate::layout::{Cqe, Header, Kind};
-use std::collections::VecDeque;
+use std::collections::LinkedList;
 
-/// With this many, or `max_message` bytes, no further session's are kept: an application may never receive.
-const MAX_LEFTOVERS: usize = 1024;
+/// What later sessions may add to a connection's, since an application may never receive. Those have only small bodies.
+const MAX_ADDED: usize = 64;
 
 struct Leftover {
     id: u64,
@@ -21,49 +21,55 @@ struct Leftover {
 }
 
 #[derive(Default)]
-pub(crate) struct Leftovers(VecDeque<Leftover>);
+pub(crate) struct Leftovers {
+    messages: LinkedList<Leftover>,
+    /// How many there may be, once there are some.
+    limit: usize,
+}
 
 impl Leftovers {
-    #[inline]
+    pub(super) const BYTES_EACH: usize = size_of::<Leftover>() + 2 * size_of::<usize>();
+
     pub(crate) fn len(&self) -> usize {
-        self.0.len()
+        self.messages.len()
     }
 
     /// Takes those of a session that has ended, all of which are whole. Returns how many it has no room for.
     pub(super) fn take(&mut self, state: &mut ClientState, delivery: &mut Delivery) -> usize {
         let parked = delivery.parked.iter(&state.inbound.order);
         let one_way = Vec::from_iter(parked.filter(|&index| state.inbound[index].is_one_way()));
-        let bytes: usize = self.0.iter().map(|it| it.len).sum();
-        if self.0.len() >= MAX_LEFTOVERS || bytes >= state.limits.params.max_message {
-            return one_way.len();
+        if self.messages.is_empty() {
+            self.limit = one_way.len() + MAX_ADDED;
         }
-        for index in one_way {
+        let count = one_way.len().min(self.limit - self.len()).min(state.room_for_leftovers);
+        state.room_for_leftovers -= count;
+        for &index in &one_way[..count] {
             let (inbound, header) = (state.inbound[index], state.inbound.headers.get(index));
             let (page, len, session) = (inbound.page(), inbound.source.len, delivery.session);
-            self.0.push_back(Leftover { id: inbound.id, header, page, len, session });
+            self.messages.push_back(Leftover { id: inbound.id, header, page, len, session });
             delivery.parked.remove(&mut state.inbound.order, index);
             state.inbound.remove(index);
             state.rx.hand_over(session.index(), page, inbound.backing);
         }
-        0
+        one_way.len() - count
     }
 
     /// If it cannot deliver all, the connection is served again once it can go on.
     pub(crate) fn deliver(&mut self, state: &mut ClientState, receive: Option<OpIndex>) {
-        while let Some(&Leftover { id, ref header, page, len, session }) = self.0.front() {
+        while let Some(&Leftover { id, ref header, page, len, session }) = self.messages.front() {
             let cqe = Cqe::with_body(Kind::Message, page, len);
             let cqe = Cqe { connection: session.handle, session: session.number, value: id, ..cqe };
             if !receive.is_some_and(|receive| state.ops.emit(receive, cqe, header.view())) {
                 return state.await_application(session.index(), receive);
             }
-            self.0.pop_front();
+            self.messages.pop_front();
+            state.room_for_leftovers += 1;
         }
     }
 
-    pub(crate) fn discard(&mut self, state: &mut ClientState) {
-        self.0
-            .drain(..)
-            .filter_map(|it| it.page)
-            .for_each(|page| _ = state.release_buffer(page.into()));
+    pub(crate) fn discard(self, state: &mut ClientState) {
+        state.room_for_leftovers += self.len();
+        let pages = self.messages.into_iter().filter_map(|it| it.page);
+        pages.for_each(|page| _ = state.release_buffer(page.into()));
     }
 }

@@ -6,6 +6,7 @@ use super::flushes::Persists;
 use super::handshake::Params;
 use super::headers::Headers;
 use super::inbound::InboundTable;
+use super::leftovers::Leftovers;
 use super::memories::{Buffers, Memories};
 use super::ops::{NewOp, OpIndex, OpTable};
 use super::ready::Schedule;
@@ -61,6 +62,8 @@ pub(crate) struct ClientState {
     pub memories: Memories,
     pub info: InfoTable,
     pub(super) inbound: InboundTable,
+    /// How many more all its connections may keep.
+    pub(super) room_for_leftovers: usize,
     pub(super) refusals: Refusals,
     pub persists: Persists,
     /// Calls that were given up, and whose servers have yet to hear: a ring's worth on one connection.
@@ -98,6 +101,7 @@ impl ClientState {
             memories,
             info: segment.info_table(),
             inbound: InboundTable::new(RxPool::backings(geometry), config.max_header),
+            room_for_leftovers: geometry.small_buffers(),
             refusals: Refusals::new(refusals_for(geometry)),
             persists: Persists::new(geometry),
             advice: Refusals::new(2 * geometry.slots),
@@ -119,6 +123,7 @@ impl ClientState {
         let header = Headers::bytes_each(geometry.max_header);
         geometry.rings * geometry.slots * (OpTable::BYTES_EACH + header)
             + RxPool::backings(geometry) * (InboundTable::BYTES_EACH + header)
+            + geometry.small_buffers() * Leftovers::BYTES_EACH
             + (refusals_for(geometry) + 2 * geometry.slots) * Refusals::BYTES_EACH
             + geometry.slots * Subscriptions::BYTES_A_SLOT
             + geometry.pool_len() / PAGE * per_page

@@ -4,7 +4,7 @@ use crate::support::{
     Bytes, End, Expect, KIB, Link, Listener, MAX_MESSAGE, MOMENT, Net, SMALL, Setup, Side, Ticket,
     unique_name,
 };
-use verbring::{ErrorKind, Op, Outcome, Rights, Transport};
+use verbring::{Connection, ErrorKind, Op, Outcome, Rights, Transport};
 
 cases! {
     listener_holds_its_address_until_it_ends,
@@ -16,7 +16,8 @@ cases! {
     source_address_and_type_of_service if |setup| matches!(setup.link, Link::Tcp | Link::Rdma(_)),
     reconnect_keeps_the_handle_and_replays_nothing,
     reconnect_keeps_messages_that_found_no_receive,
-    reconnect_keeps_only_so_much_for_an_application_that_never_receives,
+    reconnect_keeps_only_so_much_for_an_application_that_never_receives if Setup::is_simulated,
+    close_delivers_kept_messages_however_long_that_takes if Setup::is_simulated,
     reconnect_fails_over_along_the_list if |setup| !setup.all_paths,
     reconnect_ends_with_close_or_cancel,
     reconnect_prefers_the_first_address_again_once_none_has_answered if Setup::is_simulated,
@@ -200,13 +201,19 @@ fn reconnect_keeps_the_handle_and_replays_nothing(net: &Net) {
 }
 
 /// The server accepts, sends the one message that it has credit for, and closes.
-fn send_and_leave(server: &End<'_>, listener: &Listener, dialler: (&End<'_>, Ticket), body: Bytes) {
+fn send_and_leave(
+    server: &End<'_>,
+    listener: &Listener,
+    dialler: (&End<'_>, Ticket),
+    body: Bytes,
+) -> Connection {
     let (client, connect) = dialler;
     let to = server.accept(listener);
-    client.next(connect).connected();
+    let connection = client.next(connect).connected().connection;
     server.run(Op::send(to).header(b"first").body(server.buf(body))).done();
     server.run(Op::close(to)).done();
     client.next(connect).disconnected();
+    connection
 }
 
 fn reconnect_keeps_messages_that_found_no_receive(net: &Net) {
@@ -214,8 +221,10 @@ fn reconnect_keeps_messages_that_found_no_receive(net: &Net) {
         let (client, server) = (net.end(), net.end());
         let listener = server.listen();
         let connect = client.watch(Op::connect(&listener.address).reconnect());
-        let bodies = [0, 100, 100 * KIB, SMALL].map(|len| Bytes::new(len, len));
-        bodies.iter().for_each(|&it| send_and_leave(&server, &listener, (&client, connect), it));
+        let bodies = [100 * KIB, 0, 100, SMALL].map(|len| Bytes::new(len, len));
+        bodies
+            .iter()
+            .for_each(|&it| _ = send_and_leave(&server, &listener, (&client, connect), it));
         let early = receives_while_down.then(|| client.start_receive(Op::receive()));
         early.inspect(|&early| net.until_completed(|| client.has(early)));
         let to = server.accept(&listener);
@@ -232,17 +241,40 @@ fn reconnect_keeps_messages_that_found_no_receive(net: &Net) {
 }
 
 fn reconnect_keeps_only_so_much_for_an_application_that_never_receives(net: &Net) {
-    let (client, server) = (net.end_with(|config| config.receive_bytes *= 2), net.end());
+    let (client, server) = (net.end(), net.end());
     let listener = server.listen();
     let connect = client.watch(Op::connect(&listener.address).reconnect());
-    for _ in 0..4 {
-        send_and_leave(&server, &listener, (&client, connect), Bytes::new(MAX_MESSAGE / 2, 0));
+    for len in [MAX_MESSAGE / 2].into_iter().chain([0; 70]) {
+        send_and_leave(&server, &listener, (&client, connect), Bytes::new(len, 0));
     }
-    server.accept(&listener);
+    let to = server.accept(&listener);
     let connection = client.next(connect).connected().connection;
-    assert_eq!(client.connection_stats(connection).parked, 2);
+    assert_eq!(client.connection_stats(connection).parked, 65);
+    let large = Op::send(to).body(server.alloc(100 * KIB)).timeout(10 * MOMENT);
+    server.fails(large, ErrorKind::TimedOut);
     client.run(Op::close(connection)).done();
     assert_eq!(client.stats().receive_in_use, 0);
+}
+
+fn close_delivers_kept_messages_however_long_that_takes(net: &Net) {
+    let (client, server) = (net.end(), net.end());
+    let (listener, bytes) = (server.listen(), Bytes::new(100, 0));
+    let connect = client.watch(Op::connect(&listener.address).reconnect());
+    let connection = send_and_leave(&server, &listener, (&client, connect), bytes);
+    server.cancel(listener.ticket);
+    let (busy, flooder) = (client.sibling(), net.end());
+    let (from, to) = busy.connect(&flooder, &flooder.listen());
+    busy.start_receive(Op::receive_from(from));
+    busy.pause();
+    (0..300).for_each(|_| _ = flooder.run(Op::send(to).timeout(MOMENT)));
+    let receive = busy.watch(Op::receive_from(connection));
+    let close = client.submit(Op::close(connection));
+    net.pass(100 * MOMENT);
+    assert!(!client.has(close));
+    busy.resume();
+    busy.next(receive).carrying(bytes);
+    client.finish(close).done();
+    busy.discard_completions();
 }
 
 fn reconnect_fails_over_along_the_list(net: &Net) {

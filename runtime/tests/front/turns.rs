@@ -172,6 +172,22 @@ fn handlers_that_hold_their_callers_whole_share_may_wait_for_its_next_call() {
 }
 
 #[test]
+fn handlers_whose_first_buffers_fill_the_arena_do_not_wait_for_ever() {
+    for (callers, calls) in [(32, 1), (16, 2)] {
+        World::new(1).block_on(async |world| {
+            let server = Host::with(&world, |it| it.max_connections = 33);
+            let _serving = serve_reads(&server, 1000, &[BLOCK / 2; 2], SECOND).await;
+            let hosts = Vec::from_iter((0..callers).map(|_| Host::new(&world)));
+            let reads = hosts.iter().map(|it| call_many(&it.channel_to(&server), calls));
+            let all = JoinSet::from_iter(reads.map(JoinSet::join_all)).join_all();
+            let outcomes = timeout(15 * SECOND, all).await.expect("they end").concat();
+            assert!(outcomes.iter().any(Result::is_err), "the arena was meant to fill");
+            hosts[0].channel_to(&server).with_timeout(2 * SECOND).call(b"", None).await.unwrap();
+        });
+    }
+}
+
+#[test]
 fn a_disk_that_pauses_fails_no_read_that_waits_for_its_callers_share() {
     World::new(1).block_on(async |world| {
         let (server, resumes) = (Host::new(&world), tokio::time::Instant::now() + 30 * SECOND);

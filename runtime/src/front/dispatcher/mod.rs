@@ -96,13 +96,14 @@ impl Dispatcher {
     }
 
     /// Gives the final completion, or else the first `Connected` of a connect that reconnects.
-    pub(super) async fn run(&self, mut op: Op<'_>) -> Result<Completion, SubmitError> {
-        if let Some(wait) = ShareWait::for_op(&self.client, &op) {
-            match Box::pin(wait.run(self)).await? {
-                Ok(left) => op = op.timeout(left),
-                Err(ended) => return Ok(ended),
-            }
+    pub(super) async fn run(&self, op: Op<'_>) -> Result<Completion, SubmitError> {
+        match ShareWait::for_op(&self.client, &op) {
+            Some(wait) => Box::pin(wait.run(self, op)).await,
+            None => self.run_as_it_is(op).await,
         }
+    }
+
+    async fn run_as_it_is(&self, op: Op<'_>) -> Result<Completion, SubmitError> {
         let reconnects = op.reconnects();
         let Some(mut claim) = self.start_for_outcome(op, true)? else {
             return Ok(Completion::default());

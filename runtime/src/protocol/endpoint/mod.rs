@@ -293,9 +293,6 @@ impl Endpoint {
         let op = &state.ops[index];
         let has_left = op.sent && !op.queue.is_some_and(Queue::is_for_unsent);
         let is_owed = op.opcode.ends_call() && !has_left && self.state().carries_messages();
-        if op.opcode.ends_call() {
-            self.receiver.delivery.discount_answer();
-        }
         let refusal = Refusal::of_failed_reply(state.ops.detail(index).argument, why);
         if self.sender.abort(state, index, why) {
             let id = state.ops[index].id;

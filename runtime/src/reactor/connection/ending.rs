@@ -75,6 +75,10 @@ impl Connection {
         match (self.phase, &self.dial) {
             (Phase::Ending, _) => return,
             (Phase::Dialling, Some(dial)) => dial.cancel(res, env),
+            // The time for the next dial would cut it while it delivers its leftovers.
+            (Phase::BackingOff, _) => {
+                self.opener.into_iter().for_each(|opener| res.state.ops.clear_deadline(opener))
+            }
             // After a goodbye, hanging up is the answer.
             _ if is_parting && error.kind() == ErrorKind::PeerLost => {
                 error = ErrorKind::Closed.into()
@@ -191,7 +195,7 @@ impl Connection {
     }
 
     /// Ends the close that waited for a connection which is over.
-    pub(crate) fn complete_close(mut self, state: &mut ClientState) {
+    pub(crate) fn complete_close(self, state: &mut ClientState) {
         self.leftovers.discard(state);
         let error = self.failure.map_or(ErrorKind::Closed.into(), |error| *error);
         let failure = state.explain(self.handle, Kind::Disconnected, &error);

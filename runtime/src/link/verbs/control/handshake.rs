@@ -23,7 +23,8 @@ const REDIALS: u8 = 3;
 /// More for a dial with a secret: one to fetch a challenge, and one if that runs out meanwhile.
 const CHALLENGE_REDIALS: u8 = 2;
 
-/// The unanswered iWARP dials to one address, and how often one more may start, since those may never end.
+/// The unanswered iWARP dials to one address, and when one more may start, since those may never end.
+/// That time doubles with each, so that one address cannot come to hold every QP index.
 const UNANSWERED: usize = 8;
 const ONE_MORE_AFTER: u64 = 30_000_000_000;
 
@@ -125,7 +126,6 @@ impl Control {
             return Ok(());
         };
         let (client, ticket, peer) = (Arc::clone(client), *ticket, *peer);
-        // Or else a peer that never answers would come to hold every QP index.
         if let Some((dials, not_before)) = self.unanswered.get(&peer)
             && dials.len() >= UNANSWERED
             && self.now < *not_before
@@ -166,7 +166,8 @@ impl Control {
             let peer = connection.peer;
             let (dials, not_before) = self.unanswered.entry(peer).or_default();
             dials.insert(endpoint);
-            *not_before = self.now + ONE_MORE_AFTER;
+            *not_before =
+                self.now + (ONE_MORE_AFTER << dials.len().saturating_sub(UNANSWERED).min(20));
         }
         Ok(())
     }

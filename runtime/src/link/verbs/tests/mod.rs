@@ -91,6 +91,8 @@ fn a_frame_that_comes_before_adoption_is_kept() {
     let mut rig = Rig::new(&Config::default());
     rig.server.adopts = false;
     rig.connect(1).unwrap();
+    // Ticks would end the wait for the frame's acknowledgement.
+    rig.client.next_tick = u64::MAX;
     assert!(rig.client.send(0, 7, 80));
     rig.client.close(0);
     rig.until(|rig| rig.client.link(0).closed);

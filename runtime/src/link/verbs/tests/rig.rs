@@ -79,7 +79,7 @@ pub(super) struct Host {
     /// Whether links that come up are adopted.
     pub adopts: bool,
     adopted: usize,
-    next_tick: u64,
+    pub next_tick: u64,
 }
 
 impl Host {
