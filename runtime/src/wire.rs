@@ -165,6 +165,11 @@ pub(crate) trait Wire {
         self.offer(span, access)
     }
 
+    /// For after [`Self::offer_region`] gave none: whether to ask again when the link is next writable.
+    fn will_offer_region(&mut self) -> bool {
+        false
+    }
+
     /// Closes an offer that the peer has finished with. Never [`Progress::Full`].
     fn withdraw(&mut self, _offer: Remote, _tag: u64) -> Progress {
         Progress::Done

@@ -22,6 +22,9 @@ enum Command {
         /// Where the objects live; a missing or empty directory becomes a new node
         #[arg(long)]
         dir: PathBuf,
+        /// The connections that it takes at once: one for each disk that is being served
+        #[arg(long, value_name = "COUNT", default_value_t = 256)]
+        max_connections: usize,
         #[command(flatten)]
         access: AccessFlags,
     },
@@ -158,9 +161,9 @@ fn main() -> ExitCode {
     log.with_target(false).with_ansi(false).log_internal_errors(false).init();
     let announce = |address: &str| _ = writeln!(stdout(), "listening on {address}");
     let result = match command {
-        Command::Node { listen, dir, access } => access
+        Command::Node { listen, dir, max_connections, access } => access
             .secrets(&listen)
-            .and_then(|secrets| node::serve(&listen, &dir, secrets, announce)),
+            .and_then(|secrets| node::serve(&listen, &dir, max_connections, secrets, announce)),
         Command::Nbd { disk, socket, create } => {
             disk.options(create, true).and_then(|disk| nbd::serve(&disk, &socket, announce))
         }

@@ -268,7 +268,8 @@ impl Plane {
                 }
             } else {
                 self.lookups.cancel(ticket);
-                "the name was not found in time; check the name server, or give an IP address"
+                "the name was not found in time, and only 64 are looked up at once; check the name \
+                 server, or give an IP address"
             };
             self.dial_failed(ticket, Error::new(ErrorKind::TimedOut, detail));
         }

@@ -39,21 +39,29 @@ impl Lookups {
     pub(super) fn finish(&mut self, name: &str) -> Vec<Ticket> {
         self.running.remove(name);
         let (mut served, mut waiting) = (Vec::new(), std::mem::take(&mut self.waiting));
+        // The last client that had no room. Asking for each of its names would cost far more.
+        let mut full = None;
         waiting.retain(|&ticket, (client, names)| {
             served.extend((names.extract_if(.., |one| one == name).count() > 0).then_some(ticket));
-            names.iter().for_each(|other| self.run_if_room(*client, other));
+            if full != Some(*client) && !names.iter().all(|other| self.run_if_room(*client, other))
+            {
+                full = Some(*client);
+            }
             !names.is_empty()
         });
         self.waiting = waiting;
         served
     }
 
-    fn run_if_room(&mut self, client: u64, name: &str) {
-        if self.running.contains_key(name)
-            || self.running.len() >= MAX_RUNNING
+    /// Returns whether it runs.
+    fn run_if_room(&mut self, client: u64, name: &str) -> bool {
+        if self.running.contains_key(name) {
+            return true;
+        }
+        if self.running.len() >= MAX_RUNNING
             || self.running.values().filter(|&&asker| asker == client).count() >= MAX_FOR_CLIENT
         {
-            return;
+            return false;
         }
         self.running.insert(name.into(), client);
         let (requests, asked) = (Arc::downgrade(&self.requests), name.to_owned());
@@ -64,5 +72,6 @@ impl Lookups {
         if let Err(error) = spawn("verbring-names", work) {
             self.requests.send(Request::Resolved(name.into(), Err(error)));
         }
+        true
     }
 }

@@ -44,6 +44,8 @@ struct Arena {
     len: usize,
     longest_reply: usize,
     held: usize,
+    /// How many replies have given theirs back. A handler that fails only makes room for the next to be stuck.
+    replies_taken: u64,
 }
 
 impl Arena {
@@ -118,7 +120,7 @@ impl ReplyShares {
     pub(super) fn new(client: &Client) -> Arc<Self> {
         let config = client.config();
         let longest_reply = config.max_message.next_multiple_of(PAGE);
-        let arena = Arena { len: config.send_bytes, longest_reply, held: 0 };
+        let arena = Arena { len: config.send_bytes, longest_reply, held: 0, replies_taken: 0 };
         let ledger =
             Ledger { arena, accounts: BTreeMap::new(), waiting: BTreeSet::new(), server: None };
         Arc::new(Self {
@@ -190,9 +192,14 @@ impl Charge {
             && !self.shares.maker.has_forked()
     }
 
-    /// Whether it has asked for any buffer.
+    /// Whether it has asked for anything that counts.
     pub(super) fn has_begun(&self) -> bool {
-        self.asked.load(Relaxed) != 0
+        self.asked.load(Relaxed) > MAX_SMALL
+    }
+
+    /// Changes whenever a reply of its server's gives room back.
+    pub(super) fn progress(&self) -> u64 {
+        lock(&self.shares.ledger).arena.replies_taken
     }
 
     /// Adds `len` bytes, or else returns the claim that waits for them.
@@ -249,6 +256,7 @@ impl Drop for Leaving {
         if !self.shares.maker.has_forked() {
             self.shares.update(self.caller, |account, arena| {
                 account.leaving -= 1;
+                arena.replies_taken += 1;
                 account.discharge(self.len, arena);
             });
         }

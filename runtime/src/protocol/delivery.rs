@@ -173,9 +173,9 @@ impl Delivery {
         Ok(())
     }
 
-    /// Whether a whole message waits for the application.
+    /// Whether a message waits for nothing but the application.
     pub(super) fn is_backed_up(&self, inbound: &InboundTable) -> bool {
-        self.parked.front().is_some_and(|first| inbound[first].is_whole())
+        self.parked.front().is_some_and(|first| !self.is_enabled || inbound[first].is_whole())
     }
 
     /// Whether anything is parked that the application is to have.

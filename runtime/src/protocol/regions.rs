@@ -169,12 +169,13 @@ impl Exposures {
             .body
             .contiguous()
             .filter(|span| span.len() != 0 && (access.read || access.write));
-        if !op.lent
-            && let Some(offer) =
-                region.and_then(|span| out.wire().offer_region(span.contended(), access))
-        {
-            (detail.offers[0], detail.offer_count) = (offer, 1);
-            op.lend();
+        if let Some(span) = region.filter(|_| !op.lent) {
+            if let Some(offer) = out.wire().offer_region(span.contended(), access) {
+                (detail.offers[0], detail.offer_count) = (offer, 1);
+                op.lend();
+            } else if out.wire().will_offer_region() {
+                return false;
+            }
         }
         let offer = if detail.offer_count == 0 { Remote::default() } else { detail.offers[0] };
         let [address, key_and_len]: [u64; 2] = zerocopy::transmute!(offer);

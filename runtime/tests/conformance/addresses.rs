@@ -250,8 +250,9 @@ fn reconnect_keeps_only_so_much_for_an_application_that_never_receives(net: &Net
     let to = server.accept(&listener);
     let connection = client.next(connect).connected().connection;
     assert_eq!(client.connection_stats(connection).parked, 65);
-    let large = Op::send(to).body(server.alloc(100 * KIB)).timeout(10 * MOMENT);
-    server.fails(large, ErrorKind::TimedOut);
+    let large = server.submit(Op::send(to).body(server.alloc(100 * KIB)));
+    net.until("the stall is reported", || !client.stats().stalled.is_empty());
+    server.cancel(large).failed(ErrorKind::Cancelled, Outcome::Unknown);
     client.run(Op::close(connection)).done();
     assert_eq!(client.stats().receive_in_use, 0);
 }

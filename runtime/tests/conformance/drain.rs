@@ -106,10 +106,13 @@ fn shutdown_closes_the_others_while_a_past_caller_is_frozen(net: &Net) {
     let ((healthy, server), frozen) = (net.pair(), net.freezable_end(|_| ()));
     let (dialled, accepted) = frozen.connect(&server, &server.listen());
     let frozen = Side::new(frozen, dialled);
-    let call = frozen.submit(frozen.call());
-    let reply = Op::reply(server.receive().request()).body(server.alloc(MAX_MESSAGE + 1));
-    server.refuses(reply, ErrorKind::TooLarge);
-    frozen.finish(call).failed(ErrorKind::TooLarge, Outcome::Unknown);
+    // The reactor refuses the first reply, and the ring the second.
+    for (header, len) in [(&[][..], MAX_MESSAGE + 1), (&[0; 1000], 1)] {
+        let call = frozen.submit(frozen.call());
+        let reply = Op::reply(server.receive().request()).header(header).body(server.alloc(len));
+        server.refuses(reply, ErrorKind::TooLarge);
+        frozen.finish(call).failed(ErrorKind::TooLarge, Outcome::Unknown);
+    }
     frozen.ping(&server.on(accepted));
     frozen.freeze();
     let shutdown = server.submit(Op::shutdown());

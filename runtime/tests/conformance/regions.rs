@@ -8,6 +8,7 @@ cases! {
     reads_and_writes_of_every_size,
     nic_does_the_reads_and_writes if |setup| !setup.all_paths,
     more_reads_than_the_nic_has_slots,
+    many_regions_all_get_windows_and_leave_some_for_bodies if |setup| setup.bulk_path() == BulkPath::Window && !setup.all_paths,
     atomics_return_the_word_before,
     wrong_handle_range_or_right_leaves_the_connection_up,
     own_regions_work_through_local,
@@ -54,6 +55,18 @@ fn reads_and_writes_of_every_size(net: &Net) {
 
     let region = a.expose(&b, Bytes::new(50 * KIB, 0), Rights::ALL);
     write_and_read(&b, b.connection, &region, &[9, 40 * KIB]);
+}
+
+fn many_regions_all_get_windows_and_leave_some_for_bodies(net: &Net) {
+    let (a, b) = net.pair_with(|config| (config.max_regions, config.ring_depth) = (150, 256));
+    let exposes = [(); 150].map(|()| a.push(Op::expose(a.connection, a.alloc(PAGE), Rights::READ)));
+    let regions = exposes.map(|expose| a.finish(expose).exposed());
+    a.exchange(&b, 100 * KIB, 0);
+    for region in &regions {
+        b.run(Op::read(b.connection, region.handle(), 0, b.alloc(PAGE))).done();
+    }
+    let direct = b.connection_stats(b.connection).traffic.direct_bytes;
+    assert_eq!(direct as usize, 100 * KIB + regions.len() * PAGE);
 }
 
 fn nic_does_the_reads_and_writes(net: &Net) {

@@ -224,6 +224,41 @@ fn a_stopped_runtime_fails_what_waits_elsewhere() {
 }
 
 #[test]
+fn a_stream_that_outlives_its_runtime_ends_with_an_error() {
+    run(1, || async {
+        let ring = attach(&Mode::Thread, config());
+        let make =
+            || runtime(1).block_on(async { ring.stream(Op::receive().user_data(7)).unwrap() });
+        let mut stream = thread::scope(|scope| scope.spawn(make).join().unwrap());
+        let last = stream.next().await.unwrap();
+        assert_eq!((last.user_data, last.result.unwrap_err().kind()), (7, ErrorKind::Detached));
+        assert!(stream.next().await.is_none());
+    });
+}
+
+#[test]
+fn a_task_that_tries_a_refused_operation_again_and_again_lets_others_run() {
+    run(1, || async {
+        let (server, client) = (attach(&Mode::Thread, config()), attach(&Mode::Thread, config()));
+        let requests = server.serve(&address()).await.unwrap();
+        let channel = Channel::new(&client, requests.addresses());
+        let (connection, header) = (channel.connect().await.unwrap(), [0; LONGEST_HEADER + 1]);
+        for way in 0..4 {
+            let other = tokio::spawn(async {});
+            let op = || Op::call(connection).header(&header);
+            while !other.is_finished() {
+                assert!(match way {
+                    0 => channel.with_timeout(Duration::ZERO).call(b"", None).await.is_err(),
+                    1 => client.call(connection, &header, None).await.is_err(),
+                    2 => client.run(op()).await.is_err(),
+                    _ => client.run_each(op(), drop).await.is_err(),
+                });
+            }
+        }
+    });
+}
+
+#[test]
 fn a_timeout_runs_while_its_operation_waits_for_a_slot() {
     run(1, || async {
         for mode in &MODES {

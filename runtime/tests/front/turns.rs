@@ -188,6 +188,30 @@ fn handlers_whose_first_buffers_fill_the_arena_do_not_wait_for_ever() {
 }
 
 #[test]
+fn further_buffers_wait_for_as_long_as_room_comes_back() {
+    for first in [100, BLOCK / 16] {
+        World::new(1).block_on(async |world| {
+            let server = Host::with(&world, |it| it.max_connections = 20);
+            let ring = server.ring.clone();
+            let read = move |_| {
+                let ring = ring.clone();
+                async move {
+                    let sums = Part::from(ring.alloc_reply(first).await?);
+                    let data = Part::from(ring.alloc_reply(BLOCK - first).await?);
+                    sleep(4 * SECOND).await;
+                    Ok(Reply::new(b"", vec![sums, data]))
+                }
+            };
+            let _serving = server.serve(1000, read).await;
+            let hosts = [(); 20].map(|()| Host::new(&world));
+            let reads = hosts.iter().map(|it| call_many(&it.channel_to(&server), 4));
+            let all = JoinSet::from_iter(reads.map(JoinSet::join_all)).join_all();
+            assert_eq!(timeout(100 * SECOND, all).await.unwrap().concat(), vec![Ok(()); 80]);
+        });
+    }
+}
+
+#[test]
 fn a_disk_that_pauses_fails_no_read_that_waits_for_its_callers_share() {
     World::new(1).block_on(async |world| {
         let (server, resumes) = (Host::new(&world), tokio::time::Instant::now() + 30 * SECOND);

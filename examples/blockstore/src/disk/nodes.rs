@@ -14,7 +14,8 @@ use std::time::{Duration, Instant};
 use verbring::{Buf, Buffers, Completion, Connection, ErrorKind, Event, Op, Ring};
 use zerocopy::IntoBytes;
 
-/// For a step of opening the disk at a node, which may have to sync files and recover.
+/// For a step of opening the disk at a node, which may have to sync files and recover, unless the timeout
+/// is longer.
 const CONTROL_TIME: Duration = Duration::from_secs(30);
 
 pub(super) struct Nodes {
@@ -150,7 +151,7 @@ impl Nodes {
         let json = serde_json::to_vec(&Control { disk: self.disk.clone(), step });
         let body = self.copy(&json.expect("plain data")).await?;
         let header = Header::new(Verb::Control, 0..0);
-        let reply = self.call(peer, header, Some(body), CONTROL_TIME).await?;
+        let reply = self.call(peer, header, Some(body), CONTROL_TIME.max(self.timeout)).await?;
         let report = serde_json::from_slice::<Report>(reply.as_deref().unwrap_or_default()).ok();
         report.filter(|it| it.held.iter().all(|held| held.is_sound())).ok_or(Fault::Invalid)
     }

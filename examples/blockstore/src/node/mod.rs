@@ -50,12 +50,13 @@ const ANSWERING: u64 = 3;
 pub fn serve(
     listen: &str,
     dir: &Path,
+    max_connections: usize,
     secrets: [Option<Secret>; 2],
     ready: impl FnOnce(&str),
 ) -> Result<()> {
     let store = Store::open(dir).with_context(|| format!("cannot use the directory {dir:?}"))?;
     let store = Arc::new(Mutex::new(store));
-    let mut ring = Client::attach(Mode::Embedded, config(secrets))?.ring()?;
+    let mut ring = Client::attach(Mode::Embedded, config(max_connections, secrets))?.ring()?;
     let mut events = EventLoop::new(ring.as_fd())?;
     let workers = Workers::start(Arc::clone(&store), mio::Waker::new(events.registry(), WAKE)?)?;
     ring.submit(Op::listen(listen).user_data(SERVING))?;
@@ -88,14 +89,14 @@ pub fn serve(
     }
 }
 
-fn config(secrets: [Option<Secret>; 2]) -> Config {
+fn config(max_connections: usize, secrets: [Option<Secret>; 2]) -> Config {
     let mut config = Config::default();
     [config.secret, config.second_secret] = secrets;
     config.name = "blockstore node".into();
     config.max_message = MAX_DATA as usize;
     (config.max_rings, config.ring_depth) = (1, RING_DEPTH);
     (config.send_bytes, config.receive_bytes) = (24 << 20, 24 << 20);
-    config.small_buffers = 1024;
+    (config.max_connections, config.small_buffers) = (max_connections, 1024);
     // A node calls nobody.
     config.forwarding = false;
     config

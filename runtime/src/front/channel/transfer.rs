@@ -3,7 +3,7 @@
 use super::link::Session;
 use super::{Channel, Way};
 use crate::error::Reason;
-use crate::front::dispatcher::{Claim, Dispatcher};
+use crate::front::dispatcher::{Claim, Dispatcher, defer};
 use crate::sys::NEVER;
 use crate::{Buffers, Completion, Error, ErrorKind, Op, Outcome, Result, SubmitError};
 use std::future::poll_fn;
@@ -58,17 +58,21 @@ enum Stage<'a> {
     /// On a stand-in, which it keeps open.
     Diverted(Pin<Box<dyn Future<Output = Completion> + Send + 'a>>),
     Sent(Claim<&'a Dispatcher>),
+    Refused(Box<Error>),
 }
 
 impl<const IS_CALL: bool> Transfer<'_, IS_CALL> {
     #[inline(never)]
-    fn start(&mut self, waker: &Waker) -> Result<()> {
+    fn start(&mut self, waker: &Waker) {
         self.deadline = self.channel.deadline(IS_CALL);
         match self.channel.shared.link.last_session() {
-            Some(open) => return self.send(open, waker),
+            Some(open) => {
+                if let Err(error) = self.send(open, waker) {
+                    *self.stage = Stage::Refused(defer(error, waker));
+                }
+            }
             None => self.await_next_session(false, waker),
         }
-        Ok(())
     }
 
     #[inline(always)]
@@ -137,7 +141,8 @@ impl<const IS_CALL: bool> Transfer<'_, IS_CALL> {
     #[inline(never)]
     fn poll_rest(&mut self, task: &mut Context<'_>, done: &mut Completion) -> Poll<Result<()>> {
         match &mut *self.stage {
-            Stage::New => self.start(task.waker())?,
+            Stage::New => self.start(task.waker()),
+            Stage::Refused(error) => return Poll::Ready(Err(Error::clone(error))),
             Stage::Connecting(way) => match ready!(way.as_mut().poll(task))? {
                 Way::Own(open) => {
                     self.patience = self.patience.saturating_sub(self.channel.now()).max(1);
@@ -191,7 +196,7 @@ impl<const IS_CALL: bool> Future for Transfer<'_, IS_CALL> {
         let this = self.get_mut();
         match &mut *this.stage {
             Stage::New => {
-                this.start(task.waker())?;
+                this.start(task.waker());
                 return Poll::Pending;
             }
             Stage::Sent(claim) => {
@@ -199,7 +204,7 @@ impl<const IS_CALL: bool> Future for Transfer<'_, IS_CALL> {
                     return reply.take();
                 }
             }
-            Stage::Connecting(_) | Stage::Diverted(_) => {}
+            Stage::Connecting(_) | Stage::Diverted(_) | Stage::Refused(_) => {}
         }
         if IS_CALL {
             std::hint::cold_path();

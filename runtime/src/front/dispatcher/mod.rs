@@ -97,16 +97,14 @@ impl Dispatcher {
 
     /// Gives the final completion, or else the first `Connected` of a connect that reconnects.
     pub(super) async fn run(&self, op: Op<'_>) -> Result<Completion, SubmitError> {
-        match ShareWait::for_op(&self.client, &op) {
-            Some(wait) => Box::pin(wait.run(self, op)).await,
-            None => self.run_as_it_is(op).await,
+        if let Some(wait) = ShareWait::for_op(&self.client, &op) {
+            return Box::pin(wait.run(self, op)).await;
         }
-    }
-
-    async fn run_as_it_is(&self, op: Op<'_>) -> Result<Completion, SubmitError> {
         let reconnects = op.reconnects();
-        let Some(mut claim) = self.start_for_outcome(op, true)? else {
-            return Ok(Completion::default());
+        let mut claim = match self.start_for_outcome(op, true) {
+            Ok(Some(claim)) => claim,
+            Ok(None) => return Ok(Completion::default()),
+            Err(refused) => return Err(after_yield(refused).await),
         };
         Ok(poll_fn(|task| claim.poll_outcome(reconnects, task.waker())).await)
     }
@@ -119,7 +117,11 @@ impl Dispatcher {
         if op.as_reply_allocation().is_some() {
             return self.run(op).await;
         }
-        let Some(mut claim) = self.start(op, true)? else { return Ok(Completion::default()) };
+        let mut claim = match self.start(op, true) {
+            Ok(Some(claim)) => claim,
+            Ok(None) => return Ok(Completion::default()),
+            Err(refused) => return Err(after_yield(refused).await),
+        };
         loop {
             match poll_fn(|task| claim.poll_completion(task.waker())).await {
                 event if event.more => each(event),
@@ -294,17 +296,19 @@ impl Dispatcher {
         header: &'a [u8],
         mut body: Buffers,
     ) -> impl Future<Output = Result<Completion>> {
-        let mut claim: Option<Claim<&Self>> = None;
+        let mut claim: Option<Result<Claim<&Self>, Box<Error>>> = None;
         poll_fn(move |task| match &mut claim {
-            Some(claim) => {
+            Some(Ok(claim)) => {
                 if let Some(reply) = claim.plain_reply() {
                     return reply.take();
                 }
                 claim.poll_completion(task.waker()).map(succeed)
             }
+            Some(Err(error)) => Poll::Ready(Err(Error::clone(error))),
             None => {
                 let make = || Op::call(connection).header(header).body(mem::take(&mut body));
-                claim = Some(self.transfer(make, task.waker())?);
+                let started = self.transfer(make, task.waker());
+                claim = Some(started.map_err(|refused| defer(refused.error, task.waker())));
                 Poll::Pending
             }
         })
@@ -462,6 +466,27 @@ impl State {
     }
 }
 
+/// For a failure at the first poll, which has to wait for the second. A task that tries again in a loop would
+/// otherwise keep its thread from the pump and from its own timeout.
+#[cold]
+pub(super) fn defer<T>(failure: T, waker: &Waker) -> Box<T> {
+    waker.wake_by_ref();
+    Box::new(failure)
+}
+
+/// As [`defer`], for an `async fn`.
+#[cold]
+fn after_yield<T>(failure: T) -> impl Future<Output = T> {
+    let (mut failure, mut has_yielded) = (Some(Box::new(failure)), false);
+    poll_fn(move |task| {
+        if mem::replace(&mut has_yielded, true) {
+            return Poll::Ready(*failure.take().expect("it ends once"));
+        }
+        task.waker().wake_by_ref();
+        Poll::Pending
+    })
+}
+
 #[inline]
 pub(super) fn succeed(completion: Completion) -> Result<Completion> {
     match completion {
@@ -490,7 +515,7 @@ fn ended() -> Error {
     Error::new(ErrorKind::Detached, detail)
 }
 
-fn cut_short() -> Completion {
+pub(super) fn cut_short() -> Completion {
     Completion::bare(0, Err(ended().with_outcome(Outcome::Unknown)))
 }
 

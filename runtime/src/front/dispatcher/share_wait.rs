@@ -2,11 +2,13 @@
 //! the share, a sleep stands in for it on the ring, so that it can time out, be cancelled, and end with the ring.
 
 use super::Dispatcher;
-use crate::front::reply_shares::ShareClaim;
+use crate::front::operations::Role;
+use crate::front::reply_shares::{Charge, ShareClaim};
 use crate::front::scope::Scope;
 use crate::sys::{lock, monotonic};
 use crate::{Client, Completion, Error, ErrorKind, Op, SubmitError};
 use std::future::poll_fn;
+use std::sync::Arc;
 use std::task::{Poll, Waker};
 use std::time::Duration;
 
@@ -14,9 +16,9 @@ const STALL: Duration = Duration::from_secs(1);
 
 pub(super) struct ShareWait {
     claim: Option<ShareClaim>,
-    /// Whether its handler has a buffer already. Handlers that each wait for another could fill the arena, and
-    /// wait for ever.
-    is_further: bool,
+    /// If its handler has a buffer already, and it has no timeout. Handlers that each wait for a further one could
+    /// fill the arena, and wait for ever.
+    further: Option<Arc<Charge>>,
     due: Option<Duration>,
 }
 
@@ -27,9 +29,10 @@ impl ShareWait {
         let (len, timeout) = op.as_reply_allocation()?;
         client.pool().check_length(len).ok()?;
         let charge = Scope::charge().filter(|charge| charge.is_on(client))?;
-        let (is_further, claim) = (charge.has_begun(), charge.add(len));
+        let further = (charge.has_begun() && timeout == 0).then(|| Arc::clone(&charge));
+        let claim = charge.add(len);
         let due = || (timeout != 0).then(|| client.now() + Duration::from_nanos(timeout));
-        (is_further || claim.is_some()).then(|| Self { claim, is_further, due: due() })
+        (further.is_some() || claim.is_some()).then(|| Self { claim, further, due: due() })
     }
 
     fn left(&self, client: &Client) -> Option<Duration> {
@@ -46,10 +49,30 @@ impl ShareWait {
         {
             return Ok(ended);
         }
-        let left = self.left(&dispatcher.client);
-        let grace = (self.is_further && left.is_none()).then(|| dispatcher.client.config().grace);
-        let done = dispatcher.run_as_it_is(op.timeout(left.or(grace))).await?;
-        Ok(if grace.is_some() && has_timed_out(&done) { out_of_grace() } else { done })
+        let op = op.timeout(self.left(&dispatcher.client));
+        let mut allocation = dispatcher.start(op, true)?.expect("an allocation has a completion");
+        loop {
+            let (before, grace) = (self.progress(), dispatcher.client.config().grace);
+            let sleep =
+                before.map(|_| Dispatcher::submit(dispatcher, Op::sleep(grace), Role::Plain));
+            let mut sleep = sleep.and_then(Result::ok);
+            let done =
+                poll_fn(|task| match (allocation.poll_completion(task.waker()), &mut sleep) {
+                    (Poll::Pending, Some(sleep)) => sleep.poll_completion(task.waker()).map(Err),
+                    (done, _) => done.map(Ok),
+                });
+            match done.await {
+                Ok(done) => return Ok(done),
+                Err(woken) if has_slept(&woken) && before == self.progress() => {
+                    return Ok(out_of_grace());
+                }
+                Err(_) => {}
+            }
+        }
+    }
+
+    fn progress(&self) -> Option<u64> {
+        self.further.as_deref().map(Charge::progress)
     }
 
     /// Gives the allocation's completion, if that ends meanwhile. `label` is its `user_data`.
@@ -62,6 +85,7 @@ impl ShareWait {
         let left = || self.left(&dispatcher.client);
         let (mut is_logged, mut stuck) = (false, Duration::ZERO);
         loop {
+            let before = self.progress();
             let sleep = Op::sleep(left().map_or(STALL, |left| left.min(STALL))).user_data(label);
             let mut sleep = dispatcher.start(sleep, true)?.expect("a sleep has a completion");
             let ended = poll_fn(|task| match claim.is_admitted(task.waker()) {
@@ -69,7 +93,7 @@ impl ShareWait {
                 false => sleep.poll_completion(task.waker()).map(Some),
             });
             let Some(ended) = ended.await else { return Ok(None) };
-            if ended.result.is_err() && !has_timed_out(&ended) {
+            if !has_slept(&ended) {
                 return Ok(Some(ended));
             }
             if left() == Some(Duration::ZERO) {
@@ -79,8 +103,9 @@ impl ShareWait {
             if claim.is_admitted(Waker::noop()) {
                 return Ok(None);
             }
-            stuck = if is_arena_full && self.is_further { stuck + STALL } else { Duration::ZERO };
-            if self.due.is_none() && stuck >= dispatcher.client.config().grace {
+            let is_stuck = is_arena_full && before.is_some() && before == self.progress();
+            stuck = if is_stuck { stuck + STALL } else { Duration::ZERO };
+            if stuck >= dispatcher.client.config().grace {
                 return Ok(Some(out_of_grace()));
             }
             if !std::mem::replace(&mut is_logged, true) {
@@ -94,8 +119,9 @@ impl ShareWait {
     }
 }
 
-fn has_timed_out(done: &Completion) -> bool {
-    done.result.as_ref().is_err_and(|error| error.kind() == ErrorKind::TimedOut)
+/// A sleep that found no slot times out.
+fn has_slept(sleep: &Completion) -> bool {
+    sleep.result.as_ref().err().is_none_or(|error| error.kind() == ErrorKind::TimedOut)
 }
 
 fn out_of_grace() -> Completion {

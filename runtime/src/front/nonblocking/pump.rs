@@ -103,12 +103,18 @@ pub(super) async fn pump(closer: Closer, fd: AsyncFd<ParentFd>) {
                     return;
                 }
             }
-            Turn::Ended => return,
+            Turn::Ended => break,
         }
         quiet_since = None;
         if may_spin {
             short_spin.start_wait();
         }
+    }
+    // It may be the client's last owner, whose drop joins threads and waits for peers. In a simulation, another
+    // thread would spoil the replay.
+    if clock.virtual_time.is_none() {
+        dispatcher.close();
+        tokio::task::spawn_blocking(|| drop(closer));
     }
 }
 

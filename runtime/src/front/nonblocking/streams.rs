@@ -4,7 +4,7 @@
 use super::SharedRing;
 use super::pump::{poll_edge, watch};
 use crate::error::Reason;
-use crate::front::dispatcher::{Claim, Dispatcher, duplicate_fd};
+use crate::front::dispatcher::{Claim, Dispatcher, cut_short, duplicate_fd};
 use crate::front::operations::Role;
 use crate::front::server::explain_receive;
 use crate::sys::ParentFd;
@@ -22,6 +22,8 @@ use tokio::task::coop;
 pub struct Completions {
     fd: AsyncFd<ParentFd>,
     ring: Ring,
+    /// The operation's, until the runtime that watches `fd` has stopped.
+    user_data: Option<u64>,
     /// Its pump keeps an embedded reactor going while the stream is not being read.
     _shared: SharedRing,
 }
@@ -30,8 +32,9 @@ impl Completions {
     pub(super) fn new(shared: &SharedRing, op: Op<'_>) -> Result<Self> {
         let mut ring = shared.client().ring()?;
         let fd = watch(duplicate_fd(&ring)?)?;
+        let user_data = Some(op.labels().0);
         ring.submit(op)?;
-        Ok(Self { fd, ring, _shared: shared.clone() })
+        Ok(Self { fd, ring, user_data, _shared: shared.clone() })
     }
 
     /// The next completion. Dropping this future loses none.
@@ -40,13 +43,14 @@ impl Completions {
     }
 
     fn poll_completion(&mut self, task: &mut Context<'_>) -> Poll<Option<Completion>> {
-        while self.ring.in_flight() > 0 {
+        while let Some(user_data) = self.user_data.filter(|_| self.ring.in_flight() > 0) {
             ready!(coop::poll_proceed(task)).made_progress();
             if let Some(completion) = self.ring.complete() {
                 return Poll::Ready(Some(completion));
             }
             if self.ring.arm() && !ready!(poll_edge(&self.fd, task)) {
-                break;
+                self.user_data = None;
+                return Poll::Ready(Some(Completion::bare(user_data, cut_short().result)));
             }
         }
         Poll::Ready(None)

@@ -23,7 +23,11 @@ pub(super) const REFILL: usize = 8;
 /// Send buffers beyond the floors, for all connections together.
 pub(super) const SEND_BUFFERS: usize = 128;
 
-pub(super) const WINDOWS: usize = 1024;
+/// The most windows that are made as connections come, and with those that regions ask for.
+const WINDOWS: usize = 1024;
+const MAX_WINDOWS: usize = 16_384;
+/// The windows that are added at a time for regions. Each is a command to the device.
+const WINDOWS_A_STEP: usize = 128;
 
 /// The deepest send queue. A power of two, since the send queue is a ring.
 pub(super) const SEND_DEPTH: usize = 64;
@@ -81,7 +85,7 @@ impl Plan {
             lendable,
             max_own_depth: if shares { FLOOR } else { max_queue },
             max_cq_entries,
-            max_windows: WINDOWS.min(device.max_windows as usize / 2),
+            max_windows: most_windows(config).min(device.max_windows as usize / 2),
         })
     }
 
@@ -129,14 +133,23 @@ impl Plan {
             send_buffers: most_buffers.min(48 + 2 * qp_indexes).max(now.send_buffers),
             send_floors,
             lendable: self.lendable.min(64 + 4 * qp_indexes),
-            windows: self.max_windows.min(96 + 4 * qp_indexes),
+            windows: self.max_windows.min(WINDOWS).min(96 + 4 * qp_indexes).max(now.windows),
         }
+    }
+
+    pub(super) fn more_windows(&self, now: usize) -> usize {
+        self.max_windows.min(now + WINDOWS_A_STEP)
     }
 
     /// The least that makes room for another QP index.
     pub(super) fn frugal(&self, now: Stock) -> Stock {
         Stock { qp_indexes: now.qp_indexes + 1, send_buffers: now.send_buffers.max(8), ..now }
     }
+}
+
+/// Regions may have half.
+fn most_windows(config: &Config) -> usize {
+    (2 * config.max_connections * config.max_regions).clamp(WINDOWS, MAX_WINDOWS)
 }
 
 /// The most memory that the verbs link takes for a client on one device. The queues inside the
@@ -148,7 +161,7 @@ pub(crate) fn footprint(config: &Config) -> usize {
     receive_buffers * (BUFFER + receive::BYTES_A_BUFFER + resources::BYTES_A_BUFFER)
         + (SEND_BUFFERS + qp_indexes) * (BUFFER + send::BYTES_A_BUFFER)
         + rounding
-        + WINDOWS * windows::BYTES_A_WINDOW
+        + most_windows(config) * windows::BYTES_A_WINDOW
         + qp_indexes * (nic::BYTES_A_QP + resources::BYTES_A_QP)
 }
 

@@ -30,6 +30,7 @@ pub(super) enum Notice {
     },
     Buffers(Block),
     Windows(Vec<(Window, u32)>),
+    NoMoreWindows,
     /// Comes before the pair can receive, and after every block so far was posted.
     Placed(Box<QueuePair>),
     Established(QpIndex, Terms),
@@ -49,6 +50,8 @@ pub(super) enum Request {
     Stop(QpIndex),
     /// With the windows that may still be bound to it.
     Destroy(QpIndex, Vec<Window>),
+    /// For regions. `Windows` or `NoMoreWindows` answers it.
+    MoreWindows,
     /// A CQ or the SRQ has failed, so no connection can work any more.
     GiveUp,
     /// Answers `Retired`: the `Nic` uses none of the resources any more.

@@ -247,7 +247,10 @@ pub(super) struct QueuePair {
     pub send_queue: SendQueue,
     pub fence: Fence,
     pub buffers_held: u16,
+    /// For bodies.
     pub windows_held: u16,
+    /// For a region.
+    pub awaits_windows: bool,
     pub reads: u8,
     /// The first window that waits for a slot to be invalidated in.
     pub withdrawals: Option<u16>,
@@ -299,6 +302,7 @@ impl QueuePair {
             fence: Fence::Down,
             buffers_held: 0,
             windows_held: 0,
+            awaits_windows: false,
             reads: 0,
             withdrawals: None,
             blocked: false,

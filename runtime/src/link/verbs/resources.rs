@@ -66,6 +66,7 @@ pub(super) struct DeviceResources {
     blocks: Vec<(Region, Arc<Mapping>)>,
     receive_buffers: Vec<Local>,
     windows: BTreeSet<Window>,
+    has_run_out_of_windows: bool,
     qp_indexes: Vec<QpEntry>,
     inline_step: usize,
 }
@@ -117,6 +118,7 @@ impl DeviceResources {
             blocks: Vec::new(),
             receive_buffers: Vec::new(),
             windows: BTreeSet::new(),
+            has_run_out_of_windows: false,
             qp_indexes: Vec::new(),
             inline_step: 0,
         };
@@ -402,6 +404,22 @@ impl DeviceResources {
         if !made.is_empty() {
             self.windows.extend(made.iter().map(|window| window.0));
             self.notify(Notice::Windows(made));
+        }
+    }
+
+    /// For regions that have found too few.
+    pub(super) fn grow_windows(&mut self, provider: &mut dyn Provider) {
+        let before = self.windows.len();
+        self.stock.windows = self.plan.more_windows(before).max(self.stock.windows);
+        self.add_windows(provider);
+        if self.windows.len() == before {
+            if !self.failed && !std::mem::replace(&mut self.has_run_out_of_windows, true) {
+                tracing::warn!(
+                    device = self.capabilities.name,
+                    "all {before} memory windows are made, so further regions are copied; expose fewer"
+                );
+            }
+            self.notify(Notice::NoMoreWindows);
         }
     }
 

@@ -16,6 +16,7 @@ struct Slot {
     key: u32,
     /// The pair that it is, or may still be, bound to.
     owner: Option<QpIndex>,
+    is_region: bool,
     /// Set from its withdrawal until its invalidation is posted.
     withdrawal: Option<Withdrawal>,
 }
@@ -25,6 +26,15 @@ struct Withdrawal {
     next: Option<u16>,
 }
 
+/// What the control thread has been asked, or has said, of more windows.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub(super) enum Supply {
+    #[default]
+    Open,
+    Asked,
+    Spent,
+}
+
 #[derive(Default)]
 pub(super) struct Windows {
     slots: Vec<Option<Slot>>,
@@ -32,6 +42,9 @@ pub(super) struct Windows {
     free: VecDeque<u16>,
     /// Sorted by the part of the key that never changes.
     by_key: Vec<(u32, u16)>,
+    /// How many are bound to regions, which may keep them for good.
+    regions: usize,
+    pub supply: Supply,
 }
 
 impl Windows {
@@ -42,28 +55,36 @@ impl Windows {
             if at == self.slots.len() {
                 self.slots.push(None);
             }
-            self.slots[at] = Some(Slot { window, key, owner: None, withdrawal: None });
+            self.slots[at] =
+                Some(Slot { window, key, owner: None, is_region: false, withdrawal: None });
             self.free.push_back(at as u16);
             self.by_key.push((key >> 8, at as u16));
         }
         self.free.reserve(self.slots.len() - self.free.len());
         self.by_key.sort_unstable();
+        self.supply = Supply::Open;
     }
 
     fn slot(&mut self, index: u16) -> &mut Slot {
         self.slots[usize::from(index)].as_mut().expect("the window exists")
     }
 
-    /// A window and a fresh key for it. No pair gets more than it leaves to the others.
-    pub(super) fn take(&mut self, pair: &mut QueuePair) -> Option<(Window, u32)> {
-        if usize::from(pair.windows_held) >= self.free.len() {
+    /// A window and a fresh key for it. Regions leave half of all to bodies, of which no pair gets more than it
+    /// leaves to the others. A region that finds none has its pair await more, if there may be.
+    pub(super) fn take(&mut self, pair: &mut QueuePair, is_region: bool) -> Option<(Window, u32)> {
+        if is_region && (2 * self.regions >= self.by_key.len() || self.free.is_empty()) {
+            pair.awaits_windows = self.supply != Supply::Spent;
+            return None;
+        }
+        if !is_region && usize::from(pair.windows_held) >= self.free.len() {
             return None;
         }
         let index = self.free.pop_front()?;
+        self.regions += usize::from(is_region);
+        pair.windows_held += u16::from(!is_region);
         let slot = self.slot(index);
         slot.key = slot.key & !0xff | slot.key.wrapping_add(1) & 0xff;
-        slot.owner = Some(pair.qp_index);
-        pair.windows_held += 1;
+        (slot.owner, slot.is_region) = (Some(pair.qp_index), is_region);
         Some((slot.window, slot.key))
     }
 
@@ -91,9 +112,12 @@ impl Windows {
     }
 
     pub(super) fn invalidated(&mut self, pair: &mut QueuePair, index: u16) {
-        self.slot(index).owner = None;
+        let slot = self.slot(index);
+        slot.owner = None;
+        let is_region = slot.is_region;
         self.free.push_back(index);
-        pair.windows_held -= 1;
+        self.regions -= usize::from(is_region);
+        pair.windows_held -= u16::from(!is_region);
     }
 
     /// Gives up the windows of the `stopped` pairs. Such a pair cannot invalidate them, and some
@@ -101,6 +125,7 @@ impl Windows {
     pub(super) fn surrender(&mut self, stopped: impl Fn(QpIndex) -> bool) -> Vec<Window> {
         let owned = |slot: &mut Slot| slot.owner.is_some_and(&stopped);
         let taken = self.slots.iter_mut().filter_map(|slot| slot.take_if(owned));
+        let taken = taken.inspect(|slot| self.regions -= usize::from(slot.is_region));
         let windows = taken.map(|slot| slot.window).collect();
         self.by_key.retain(|&(_, index)| self.slots[usize::from(index)].is_some());
         windows

@@ -111,7 +111,7 @@ impl VerbsWire<'_> {
         self.pair.slots() > self.pair.send_queue.quarter() && self.pair.fault.is_none()
     }
 
-    fn bind(&mut self, span: Span, access: Access, has_slot: bool) -> Option<Remote> {
+    fn bind(&mut self, span: Span, access: Access, is_region: bool) -> Option<Remote> {
         let memory = self.sender.keys.get(span.memory()).filter(|_| self.pair.terms.offers)?;
         let len = u32::try_from(span.len()).ok().filter(|&len| len <= LONGEST_WINDOW)?;
         let mut range = Remote { address: span.as_ptr() as u64, key: 0, len };
@@ -120,11 +120,16 @@ impl VerbsWire<'_> {
         {
             return Some(Remote { key, ..range });
         }
+        // A region may use the slots that are kept for frames: without a window it would be copied for life.
+        let has_slot = match is_region {
+            true => self.pair.slots() > 0 && self.pair.fault.is_none(),
+            false => self.has_slot_for_bulk(),
+        };
         if !memory.takes_windows || !has_slot || !self.passes_fence(true) {
             return None;
         }
         // The packet being filled joins the chain later, so the bind comes before its frames.
-        let (window, key) = self.sender.windows.take(self.pair)?;
+        let (window, key) = self.sender.windows.take(self.pair, is_region)?;
         range.key = key;
         let bind = Verb::Bind { window, region: memory.region, range, access };
         self.sender.push(self.pair, bind, Entry::Bind, Signal::Eventually);
@@ -202,16 +207,20 @@ impl Wire for VerbsWire<'_> {
     }
 
     fn offer(&mut self, span: Span, access: Access) -> Option<Remote> {
-        self.bind(span, access, self.has_slot_for_bulk())
+        self.bind(span, access, false)
     }
 
-    /// It may use the slots that are kept for frames: without a window it would be copied for life.
     fn offer_region(&mut self, span: Span, access: Access) -> Option<Remote> {
         if self.pair.slots() == 0 {
             // Its grant then has no room either, and is tried again.
             self.seal(Packet::Frames);
         }
-        self.bind(span, access, self.pair.slots() > 0 && self.pair.fault.is_none())
+        self.pair.awaits_windows = false;
+        self.bind(span, access, true)
+    }
+
+    fn will_offer_region(&mut self) -> bool {
+        self.pair.awaits_windows
     }
 
     fn withdraw(&mut self, offer: Remote, tag: u64) -> Progress {

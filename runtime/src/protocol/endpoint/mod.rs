@@ -271,6 +271,10 @@ impl Endpoint {
             return Ok(());
         }
         self.is_pending = true;
+        // That reply never came as far as `submit`.
+        if refusal.reason == Reason::ReplyFailed {
+            self.receiver.delivery.count_answer();
+        }
         self.receiver.refuse(state, refusal)
     }
 

@@ -24,9 +24,9 @@ const REDIALS: u8 = 3;
 const CHALLENGE_REDIALS: u8 = 2;
 
 /// The unanswered iWARP dials to one address, and when one more may start, since those may never end.
-/// That time doubles with each, so that one address cannot come to hold every QP index.
+/// That time doubles, up to 8 minutes, so that one address does not soon hold every QP index.
 const UNANSWERED: usize = 8;
-const ONE_MORE_AFTER: u64 = 30_000_000_000;
+pub(super) const ONE_MORE_AFTER: u64 = 30_000_000_000;
 
 /// Parked dials that one poll starts.
 const RESUMED_A_POLL: usize = 16;
@@ -167,7 +167,7 @@ impl Control {
             let (dials, not_before) = self.unanswered.entry(peer).or_default();
             dials.insert(endpoint);
             *not_before =
-                self.now + (ONE_MORE_AFTER << dials.len().saturating_sub(UNANSWERED).min(20));
+                self.now + (ONE_MORE_AFTER << dials.len().saturating_sub(UNANSWERED).min(4));
         }
         Ok(())
     }

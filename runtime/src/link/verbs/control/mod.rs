@@ -228,6 +228,10 @@ impl Control {
                     let endpoint = occupant(self, qp_index);
                     self.destroy_stopped(endpoint, windows);
                 }
+                Request::MoreWindows => {
+                    let provider = &mut *self.provider;
+                    self.shares.get_mut(&id).into_iter().for_each(|it| it.grow_windows(provider));
+                }
                 Request::GiveUp => self.fail_shares(|other, _| other == id),
                 Request::Release => self.released.extend(self.shares.remove_entry(&id)),
             }

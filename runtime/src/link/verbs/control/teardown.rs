@@ -110,7 +110,11 @@ impl Control {
         if let Entry::Occupied(mut dials) = self.unanswered.entry(connection.peer) {
             let (endpoints, not_before) = dials.get_mut();
             endpoints.remove(&endpoint);
-            *not_before = if is_from_peer { 0 } else { *not_before };
+            *not_before = if is_from_peer {
+                0
+            } else {
+                (self.now + super::handshake::ONE_MORE_AFTER).min(*not_before)
+            };
             if dials.get().0.is_empty() {
                 dials.remove();
             }

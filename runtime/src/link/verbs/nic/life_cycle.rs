@@ -5,6 +5,7 @@ use crate::link::data::Device;
 use crate::link::verbs::device::{MAX_BATCH, Status};
 use crate::link::verbs::mailbox::{Notice, Request};
 use crate::link::verbs::queue_pair::{Fault, Intake, Stage, WorkId};
+use crate::link::verbs::windows::Supply;
 use crate::link::verbs::{DeviceEvents, QpIndex};
 
 /// How long, from the next tick, a closed pair's last packets have to be acknowledged.
@@ -17,6 +18,8 @@ pub(super) enum Deferred {
     Report(QpIndex),
     HandOver(QpIndex),
     Remove(QpIndex),
+    /// Of the pairs that await windows.
+    ResumeRegions,
     Retire,
 }
 
@@ -128,7 +131,14 @@ impl Nic {
                     self.receiver.add(&block);
                     self.sender.add(block.send, block.send_floors);
                 }
-                Notice::Windows(windows) => self.sender.windows.add(windows),
+                Notice::Windows(windows) => {
+                    self.sender.windows.add(windows);
+                    self.deferred.push(Deferred::ResumeRegions);
+                }
+                Notice::NoMoreWindows => {
+                    self.sender.windows.supply = Supply::Spent;
+                    self.deferred.push(Deferred::ResumeRegions);
+                }
                 Notice::Placed(mut pair) => {
                     self.receiver.qp_index(&mut pair);
                     let at = self.by_number.partition_point(|entry| entry.0 <= pair.number);
@@ -179,6 +189,10 @@ impl Nic {
                     self.mailbox.request(Request::Destroy(qp_index, windows));
                 }
                 Deferred::Remove(qp_index) => self.remove(qp_index, events),
+                Deferred::ResumeRegions => {
+                    let waiting = self.pairs.iter().flatten().filter(|pair| pair.awaits_windows);
+                    waiting.filter_map(|pair| pair.listener()).for_each(|it| events.writable(it));
+                }
                 Deferred::Retire => self.retire(),
             }
         }

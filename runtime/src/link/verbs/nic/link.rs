@@ -4,6 +4,8 @@ use super::Nic;
 use crate::error::Result;
 use crate::link::data::{Link, Signal};
 use crate::link::verbs::VerbsWire;
+use crate::link::verbs::mailbox::Request;
+use crate::link::verbs::windows::Supply;
 use crate::memory::{MemoryId, Run, Span};
 use crate::wire::{Access, Head, Progress, Remote, Wire};
 
@@ -59,6 +61,15 @@ impl Wire for Nic {
 
     fn offer_region(&mut self, span: Span, access: Access) -> Option<Remote> {
         self.wire().offer_region(span, access)
+    }
+
+    fn will_offer_region(&mut self) -> bool {
+        let awaits_windows = self.wire().will_offer_region();
+        if awaits_windows && self.sender.windows.supply == Supply::Open {
+            self.sender.windows.supply = Supply::Asked;
+            self.mailbox.request(Request::MoreWindows);
+        }
+        awaits_windows
     }
 
     fn withdraw(&mut self, offer: Remote, tag: u64) -> Progress {

@@ -16,7 +16,8 @@ use std::ptr::null_mut;
 use std::sync::Arc;
 use verbring_sys::*;
 
-const BACKLOG: c_int = 1024;
+/// The kernel lowers it to `net.rdma_ucm.max_backlog`.
+const BACKLOG: c_int = c_int::MAX;
 const RESOLVE_MILLISECONDS: c_int = 5000;
 
 /// For ever: keepalives bound the wait.
