@@ -1,12 +1,13 @@
 //! Operations that wait in the application for a slot: replies, which are never refused for want of
-//! one, and all those of a shared ring. Only a ring that is full has any, and they are on the heap.
+//! one, all those of a shared ring, and one that finds the slots taken by work that will end unreported.
+//! Only a ring that is full has any, and they are on the heap.
 
 use super::completion::Completion;
 use super::handles::Connection;
 use super::prepare::Prepared;
 use super::slots::{ANSWERS, Role, Slots, TIERS, lasts, rank};
 use crate::error::{Error, ErrorKind};
-use crate::layout::{Opcode, RESERVED_FOR_LEVEL};
+use crate::layout::{Opcode, RESERVED_FOR_LEVEL, Sqe};
 use crate::level::JAM;
 use crate::sys::NEVER;
 use std::cmp::Reverse;
@@ -92,6 +93,21 @@ pub(super) struct Backlog {
 impl Backlog {
     pub(super) fn len(&self) -> usize {
         self.waiting.len()
+    }
+
+    /// Whether none but refusals wait, which have no completion.
+    pub(super) fn has_only_refusals(&self) -> bool {
+        self.len() == self.refusals
+    }
+
+    /// Whether the entry has to keep its place behind one that waits.
+    pub(super) fn precedes(&self, entry: &Sqe) -> bool {
+        let earlier = match entry.opcode {
+            Opcode::Send => &self.one_way,
+            Opcode::Flush => &self.writes,
+            _ => return false,
+        };
+        firsts_before(earlier, entry.connection, u64::MAX).next().is_some()
     }
 
     /// Refusals leave only while the ring is polled, so the last failure is kept until they have.
@@ -229,10 +245,24 @@ impl Backlog {
         }
     }
 
-    pub(super) fn fail(&mut self, Waiting { op, .. }: Waiting, kind: ErrorKind) {
-        let Prepared { entry, sent, extras, is_awaited, .. } = op;
+    pub(super) fn fail(&mut self, Waiting { op, replicas, .. }: Waiting, kind: ErrorKind) {
+        let Prepared { entry, sent, mut extras, is_awaited, .. } = op;
         let mut completion = Completion::bare(entry.user_data, Err(Error::from(kind)));
         (completion.connection, completion.sent) = (Connection(entry.connection), sent);
+        if let Role::FanOut(fan_out) = &mut extras.role {
+            for (place, connection) in (0..).zip(replicas) {
+                let is_cancelled = fan_out.cancelled >> place & 1 == 1;
+                let result = Err(if is_cancelled { ErrorKind::Cancelled } else { kind }.into());
+                fan_out.count(place, &result);
+                let call = Completion::bare(entry.user_data, result);
+                self.failed.extend(is_awaited.then_some(Completion {
+                    connection,
+                    more: true,
+                    ..call
+                }));
+            }
+            completion.result = fan_out.verdict().expect("every call has failed");
+        }
         extras.hand_back(&mut completion);
         self.failed.extend(is_awaited.then_some(completion));
     }
@@ -241,7 +271,6 @@ impl Backlog {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::layout::Sqe;
 
     #[test]
     fn a_one_way_message_passes_only_shallower_ones_that_stand_still() {

@@ -5,7 +5,7 @@ use super::completion::Completion;
 use super::handles::{Connection, Request};
 use super::prepare::Prepared;
 use super::ring_state::RingState;
-use super::slots::{Extras, Role};
+use super::slots::{self, Extras, Role};
 use crate::error::{ErrorKind, Reason};
 use crate::layout::{Opcode, Sqe};
 use crate::sys::NEVER;
@@ -29,6 +29,22 @@ impl RingState {
         self.slots.awaited += usize::from(op.is_awaited);
         self.backlog.push(Waiting { op, replicas: replicas.into(), since: now, deadline });
         self.advance_backlog();
+    }
+
+    /// Whether an operation that needs so many slots is to wait on a plain ring, and not be refused.
+    pub(super) fn lets_wait(&self, entry: &Sqe, slots: usize) -> bool {
+        let tier = slots::tier(entry, true);
+        if self.backlog.len() != 0 && self.backlog.precedes(entry) {
+            return self.slots.has_room(tier, slots + self.backlog.len());
+        }
+        // Late and timed-out calls free their slots without a completion, so an application that waits for one
+        // before it tries again could wait for ever. With this operation it has one to wait for.
+        let has_hidden =
+            self.slots.taken() > self.slots.awaited + usize::from(self.backlog.has_timer);
+        has_hidden
+            && self.backlog.has_only_refusals()
+            && !self.slots.has_room(tier, slots)
+            && !self.slots.has_had_its_share(slots::waiting_tier(entry, true))
     }
 
     /// Tells the caller of a reply that has failed on this side.
@@ -72,7 +88,7 @@ impl RingState {
             }
             _ => return,
         };
-        entry.operand += found.len() as u64;
+        entry.operand += found.iter().map(|it| it.replicas.len().max(1) as u64).sum::<u64>();
         found.into_iter().for_each(|it| self.fail_waiting(it, ErrorKind::Cancelled));
     }
 
@@ -123,7 +139,8 @@ impl RingState {
         } else if self.backlog.has_failure()
             && let Some(failed) = self.backlog.failed.pop_front()
         {
-            (*out, self.slots.awaited) = (failed, self.slots.awaited - 1);
+            self.slots.awaited -= usize::from(!failed.more);
+            *out = failed;
             true
         } else {
             self.reap_entry(out)

@@ -165,9 +165,11 @@ impl<'a> Op<'a> {
     /// [`MAX_REPLICAS`](crate::MAX_REPLICAS) connections. Each replica's reply or error comes with
     /// `more` set. The final completion is `Quorum` once `needed` have replied, or `NoQuorum`
     /// once that cannot happen; the other calls go on, unreported unless it has
-    /// [`Self::every_replica`]. Until they end, a cancel of its `user_data` finds them, so give a new
-    /// operation that may be cancelled another. Takes a slot for each replica,
-    /// and one more. Each entry of the list counts, so name no peer twice.
+    /// [`Self::every_replica`]. They keep their timeout, and one that fails is logged. Until they end, a
+    /// cancel of its `user_data` finds them, so give a new operation that may be cancelled another; on a
+    /// shared ring only [`Self::cancel_all_on`] does. `NoQuorum` is *not sent* only if every call has
+    /// failed so by then. Takes a slot for each replica, and one more. Each entry of the list counts, so
+    /// name no peer twice.
     pub fn fan_out(replicas: &'a [Connection], needed: usize) -> Self {
         Self::new(Opcode::Call, Connection::NONE)
             .with_extra(Extra::Replicas(replicas, needed, false))
@@ -453,7 +455,7 @@ impl<'a> Op<'a> {
 
     /// For a fan-out: goes on until every replica's call has ended, and reports each. `Quorum` or
     /// `NoQuorum` comes with `more` set once it is certain, if calls are left, and again as the
-    /// final completion, with the whole tally.
+    /// final completion, where `Quorum` has the whole tally.
     pub fn every_replica(self) -> Self {
         let Extra::Replicas(replicas, needed, _) = self.extra else {
             return self.with_extra(Extra::Misused);
@@ -560,7 +562,7 @@ impl<'a> Op<'a> {
     }
 
     #[inline(always)]
-    pub(super) fn replicas(&self) -> &'a [Connection] {
+    pub(crate) fn replicas(&self) -> &'a [Connection] {
         if let Extra::Replicas(replicas, ..) = self.extra { replicas } else { &[] }
     }
 

@@ -123,7 +123,9 @@ impl RingState {
         may_wait: bool,
     ) -> Result<(), SubmitError> {
         op.entry = op.levelled();
-        let may_wait = may_wait || always_waits(&op.entry);
+        let may_wait = may_wait
+            || always_waits(&op.entry)
+            || self.lets_wait(&op.entry, 1 + op.replicas().len());
         let (header, extras) = match self.prepare(pool, &mut op, may_wait) {
             Ok(prepared) => prepared,
             Err(error) => {
@@ -180,6 +182,11 @@ impl RingState {
         }
     }
 
+    pub(super) fn has_room_now(&self, entry: &Sqe, slots: usize) -> bool {
+        self.slots.has_room(slots::tier(entry, true), slots)
+            && !(self.backlog.len() != 0 && self.backlog.precedes(entry))
+    }
+
     fn why_full(&self, pool: &Pool, entry: &Sqe, slots: usize) -> Error {
         if self.slots.has_had_its_share(slots::tier(entry, true)) {
             let detail = "allocations have a quarter of the ring's slots, which is their share; \
@@ -209,7 +216,7 @@ impl RingState {
                 "the fan-out needs more slots than a ring has; raise `ring_depth`",
             ));
         }
-        if !may_wait && !self.slots.has_room(slots::tier(&op.entry, true), slots) {
+        if !may_wait && !self.has_room_now(&op.entry, slots) {
             return Err(self.why_full(pool, &op.entry, slots));
         }
         let mut extras = match op.extra {

@@ -131,7 +131,10 @@ impl RingState {
                     out.connection = Connection(slot.connection);
                     out.result = Err(ErrorKind::Cancelled.into());
                 }
-                is_wanted = is_wanted && self.slots.count_replica(fan_out, place, out);
+                if is_wanted && !self.slots.count_replica(fan_out, place, out) {
+                    is_wanted = false;
+                    self.log_late_failure(out);
+                }
             }
             if entry.flags & HELD == 0 {
                 let placed = if let Ok(Event::Request(it)) = out.result { Some(it) } else { None };
@@ -151,6 +154,20 @@ impl RingState {
             *out = Completion::default();
         }
         is_wanted
+    }
+
+    /// For a call that ends after its fan-out. Nothing else would show that the replica has missed it.
+    fn log_late_failure(&mut self, late: &Completion) {
+        if let Err(error) = &late.result
+            && !matches!(error.kind(), ErrorKind::Cancelled | ErrorKind::Detached)
+        {
+            let line = format_args!(
+                "a fan-out's call on {:?} failed after the fan-out was decided, so that replica may lack it \
+                 (`every_replica` reports such calls): {error}",
+                late.connection
+            );
+            self.late_failures.warn(monotonic(), line);
+        }
     }
 
     #[cold]

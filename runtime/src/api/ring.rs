@@ -6,7 +6,7 @@ use super::op::{Op, SubmitError};
 use super::pool::Pool;
 use super::prepare::always_waits;
 use super::ring_state::RingState;
-use super::slots::{lasts, piles_up, tier};
+use super::slots::{lasts, piles_up};
 use super::waker::RingWaker;
 use super::warming;
 use crate::error::{Error, ErrorKind, Result};
@@ -121,9 +121,10 @@ impl Ring {
 
     /// `false` if submitting this now would be refused with `RingFull`, which uses the `Op` up.
     pub fn has_room(&self, op: &Op<'_>) -> bool {
-        let slots = 1 + op.replicas().len();
-        always_waits(&op.entry)
-            || self.state.slots.has_room(tier(&op.levelled(), true), slots)
+        let (entry, slots) = (op.levelled(), 1 + op.replicas().len());
+        always_waits(&entry)
+            || self.state.has_room_now(&entry, slots)
+            || self.state.lets_wait(&entry, slots)
             || slots > self.client.config().ring_depth
             || !self.client.is_attached()
     }

@@ -8,6 +8,7 @@ use super::prepare::Prepared;
 use super::slots::{Slot, Slots};
 use crate::layout::{Consumer, EVENT_REPORTS, EVENTS, Header, Opcode, Producer, Sqe, Unstamped};
 use crate::memory::{Notifier, SleepFlag};
+use crate::sys::Throttle;
 use std::mem;
 use std::sync::Arc;
 
@@ -26,6 +27,7 @@ pub(super) struct RingState {
     pub failed_up_to: usize,
     pub pool: Arc<PoolInner>,
     pub backlog: Backlog,
+    pub late_failures: Throttle,
 }
 
 impl RingState {
@@ -44,6 +46,7 @@ impl RingState {
             failed_up_to: 0,
             pool: Arc::clone(pool),
             backlog: Backlog::default(),
+            late_failures: Throttle::new("late calls of fan-outs failed"),
         }
     }
 

@@ -1,7 +1,9 @@
 //! One call to many replicas.
 
-use crate::support::{Bytes, End, Expect, KIB, MOMENT, Net, Side};
-use verbring::{Completion, Connection, ErrorKind, Event, MAX_REPLICAS, Op, Outcome, Tally};
+use crate::support::{Bytes, End, Expect, KIB, MOMENT, Net, Setup, Side};
+use verbring::{
+    Completion, Connection, ErrorKind, Event, MAX_REPLICAS, Op, Outcome, Request, Tally,
+};
 
 cases! {
     every_replica_gets_the_one_buffer,
@@ -10,6 +12,8 @@ cases! {
     deadline_and_cancel_cover_every_replica,
     replicas_have_a_limit,
     every_replica_is_reported_if_asked,
+    ring_that_late_calls_fill_leaves_a_completion_to_wait_for,
+    message_that_waits_behind_late_calls_keeps_its_place if Setup::is_simulated,
 }
 
 fn replicas<'net>(client: &End<'net>) -> ([Connection; 3], [Side<'net>; 3]) {
@@ -157,4 +161,60 @@ fn replicas_have_a_limit(net: &Net) {
         a.next(call).reply(0);
     }
     assert_eq!(tally(&a.finish(call)).replied(), u32::MAX);
+}
+
+/// Leaves all but one of a ring's slots to calls that a laggard has yet to answer, and their fan-outs.
+fn fill_with_late_calls(net: &Net) -> (End<'_>, [Connection; 3], [Side<'_>; 3], Vec<Request>) {
+    let client = net.end_with(|config| config.ring_depth = 8);
+    let (connections, servers) = replicas(&client);
+    let mut late = Vec::new();
+    for laggards in [1, 1, 2] {
+        let to = [connections[0], connections[1], connections[1]];
+        let call = client.submit(Op::fan_out(&to[..=laggards], 1));
+        late.extend((0..laggards).map(|_| servers[1].receive().request()));
+        servers[0].run(Op::reply(servers[0].receive().request())).done();
+        client.next(call).reply(0);
+        tally(&client.finish(call));
+    }
+    (client, connections, servers, late)
+}
+
+fn ring_that_late_calls_fill_leaves_a_completion_to_wait_for(net: &Net) {
+    let (client, connections, servers, late) = fill_with_late_calls(net);
+    let op = || Op::fan_out(&connections[..1], 1);
+    assert!(client.with_ring(|ring| ring.has_room(&op())));
+    let waiting = client.submit(op().timeout(MOMENT).body(client.alloc(7)));
+    let expired = client.next(waiting).failed(ErrorKind::TimedOut, Outcome::NotSent);
+    assert_eq!(expired.connection, connections[0]);
+    assert_eq!(client.finish(waiting).failed(ErrorKind::NoQuorum, Outcome::NotSent).sent.len(), 7);
+
+    let waiting = client.submit(Op::fan_out(&connections[..2], 1));
+    assert_eq!(client.run(Op::cancel(waiting)).value(), 2);
+    (0..2).for_each(|_| _ = client.next(waiting).failed(ErrorKind::Cancelled, Outcome::NotSent));
+    client.finish(waiting).failed(ErrorKind::NoQuorum, Outcome::NotSent);
+
+    let waiting = client.submit(op());
+    assert!(!client.with_ring(|ring| ring.has_room(&op())));
+    client.refuses(op(), ErrorKind::RingFull);
+    late.into_iter().for_each(|request| _ = servers[1].run(Op::reply(request)).done());
+    servers[0].run(Op::reply(servers[0].receive().request())).done();
+    client.next(waiting).reply(0);
+    tally(&client.finish(waiting));
+}
+
+fn message_that_waits_behind_late_calls_keeps_its_place(net: &Net) {
+    let (client, connections, servers, late) = fill_with_late_calls(net);
+    let last = client.submit(Op::call(connections[1]));
+    let first = client.submit(Op::send(connections[2]).header(b"first"));
+    client.refuses(Op::send(connections[2]), ErrorKind::RingFull);
+    // Its level's reserve has a slot for it. It would pass only after a while.
+    let second = client.push(Op::send(connections[2]).header(b"second").within_level(0));
+    assert_eq!(client.run(Op::cancel(second)).value(), 1);
+    client.finish(second).failed(ErrorKind::Cancelled, Outcome::NotSent);
+    for request in late.into_iter().chain([servers[1].receive().request()]) {
+        servers[1].run(Op::reply(request)).done();
+    }
+    client.finish(last).reply(0);
+    client.finish(first).done();
+    assert_eq!(&*servers[2].receive().header, b"first");
 }

@@ -14,6 +14,7 @@ tests! {
     runtime_shutdown_lets_a_delivered_call_finish,
     stats_work_on_the_thread_that_drives_the_context,
     stall_is_logged_once,
+    call_that_fails_after_its_quorum_is_logged,
     dropped_ring_fails_the_calls_whose_replies_had_no_slot,
     any_number_of_replies_can_run_out_of_time_together,
     refusals_wait_for_a_caller_that_is_not_reading,
@@ -104,10 +105,31 @@ fn stats_work_on_the_thread_that_drives_the_context() {
     });
 }
 
-fn stall_is_logged_once() {
-    let (mut reader, writer) = io::pipe().unwrap();
+/// What this thread logs meanwhile.
+fn log_of(work: impl FnOnce()) -> String {
+    let (reader, writer) = io::pipe().unwrap();
     let log = tracing_subscriber::fmt().with_writer(std::sync::Arc::new(writer)).finish();
-    tracing::subscriber::with_default(log, || {
+    tracing::subscriber::with_default(log, work);
+    io::read_to_string(reader).unwrap()
+}
+
+fn call_that_fails_after_its_quorum_is_logged() {
+    let mut echo = Echo::attach(Link::Shm, &Mode::Thread, &config());
+    let log = log_of(|| {
+        echo.client.submit(Op::fan_out(&[echo.connection; 3], 1)).unwrap();
+        let [first, second, third] = [(); 3].map(|()| echo.at_server().request());
+        for answer in [Op::reply(first), Op::reply(second), Op::fail(third)] {
+            echo.on_server(answer).done();
+        }
+        while echo.client.in_flight() != 0 {
+            echo.client.wait_for(MOMENT);
+        }
+    });
+    assert_eq!(log.matches("that replica may lack it").count(), 1, "{log}");
+}
+
+fn stall_is_logged_once() {
+    let log = log_of(|| {
         let mut ring = Client::attach(Mode::Embedded, config()).unwrap().ring().unwrap();
         let _held: Vec<_> = std::iter::from_fn(|| ring.pool().alloc(4096).ok()).collect();
         ring.submit(Op::alloc(1)).unwrap();
@@ -121,7 +143,6 @@ fn stall_is_logged_once() {
             assert!(ring.wait_for(MOMENT).is_none());
         }
     });
-    let log = io::read_to_string(&mut reader).unwrap();
     assert_eq!(log.matches("stalled: allocations wait for room (1)").count(), 1, "{log}");
     assert!(log.contains("`send_bytes`"), "{log}");
 }

@@ -157,7 +157,7 @@ impl SharedRing {
     }
 
     /// Starts a multishot operation. It takes a ring of its own, so that a slow reader holds up
-    /// its peers and not this ring's other operations.
+    /// its peers and not this ring's other operations. A fan-out runs on this ring.
     pub fn stream(&self, op: Op<'_>) -> Result<Completions> {
         Completions::new(self, op)
     }

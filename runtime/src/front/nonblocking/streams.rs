@@ -19,7 +19,52 @@ use tokio::task::coop;
 
 /// The completions of one operation, up to and including its final one. Dropping the stream
 /// cancels the operation.
-pub struct Completions {
+pub struct Completions(Source);
+
+enum Source {
+    Own(Box<OwnRing>),
+    /// A fan-out has few completions, and its late calls need a ring that outlives the stream.
+    Shared {
+        claim: Claim<Arc<Dispatcher>>,
+        user_data: u64,
+        _shared: SharedRing,
+    },
+}
+
+impl Completions {
+    pub(super) fn new(shared: &SharedRing, op: Op<'_>) -> Result<Self> {
+        if op.replicas().is_empty() {
+            return Ok(Self(Source::Own(Box::new(OwnRing::new(shared, op)?))));
+        }
+        let user_data = op.labels().0;
+        let claim = Dispatcher::submit(Arc::clone(shared.dispatcher()), op, Role::Plain)?;
+        Ok(Self(Source::Shared { claim, user_data, _shared: shared.clone() }))
+    }
+
+    /// The next completion. Dropping this future loses none.
+    pub async fn next(&mut self) -> Option<Completion> {
+        poll_fn(|task| Pin::new(&mut *self).poll_next(task)).await
+    }
+}
+
+impl Stream for Completions {
+    type Item = Completion;
+
+    fn poll_next(self: Pin<&mut Self>, task: &mut Context<'_>) -> Poll<Option<Completion>> {
+        match &mut self.get_mut().0 {
+            Source::Own(ring) => ring.poll_completion(task),
+            Source::Shared { claim, .. } if claim.has_ended() => Poll::Ready(None),
+            Source::Shared { claim, user_data, .. } => {
+                let mut completion = ready!(claim.poll_completion(task.waker()));
+                completion.user_data = *user_data;
+                Poll::Ready(Some(completion))
+            }
+        }
+    }
+}
+
+/// A ring for one operation.
+struct OwnRing {
     fd: AsyncFd<ParentFd>,
     ring: Ring,
     /// The operation's, until the runtime that watches `fd` has stopped.
@@ -28,18 +73,13 @@ pub struct Completions {
     _shared: SharedRing,
 }
 
-impl Completions {
-    pub(super) fn new(shared: &SharedRing, op: Op<'_>) -> Result<Self> {
+impl OwnRing {
+    fn new(shared: &SharedRing, op: Op<'_>) -> Result<Self> {
         let mut ring = shared.client().ring()?;
         let fd = watch(duplicate_fd(&ring)?)?;
         let user_data = Some(op.labels().0);
         ring.submit(op)?;
         Ok(Self { fd, ring, user_data, _shared: shared.clone() })
-    }
-
-    /// The next completion. Dropping this future loses none.
-    pub async fn next(&mut self) -> Option<Completion> {
-        poll_fn(|task| self.poll_completion(task)).await
     }
 
     fn poll_completion(&mut self, task: &mut Context<'_>) -> Poll<Option<Completion>> {
@@ -57,14 +97,6 @@ impl Completions {
     }
 }
 
-impl Stream for Completions {
-    type Item = Completion;
-
-    fn poll_next(self: Pin<&mut Self>, task: &mut Context<'_>) -> Poll<Option<Completion>> {
-        self.get_mut().poll_completion(task)
-    }
-}
-
 const PROBE: u64 = 1;
 
 /// What a server's peers send: a `Request`, a `Message` or `Disconnected` in each completion. If
@@ -73,7 +105,7 @@ const PROBE: u64 = 1;
 pub struct Requests {
     /// On the shared ring, so that no request stands before a peer that wants in.
     listen: Option<Claim<Arc<Dispatcher>>>,
-    receive: Completions,
+    receive: OwnRing,
     /// What came from that while it was being started.
     first: Option<Completion>,
     addresses: String,
@@ -89,9 +121,9 @@ impl Requests {
             return Err(ErrorKind::Protocol.into());
         };
         // A receive says nothing unless it fails. If it has, that comes before the nop.
-        let mut receive = shared.stream(Op::receive())?;
+        let mut receive = OwnRing::new(shared, Op::receive())?;
         receive.ring.submit(Op::nop().user_data(PROBE).within_level(u8::MAX))?;
-        match receive.next().await {
+        match poll_fn(|task| receive.poll_completion(task)).await {
             Some(Completion { result: Err(error), .. }) => Err(explain_receive(error)),
             first => Ok(Self { listen: Some(listen), receive, first, addresses }),
         }
