@@ -7,7 +7,7 @@ use super::{DaemonConfig, House};
 use crate::error::{Error, ErrorKind, Result};
 use crate::sys::socket_file::SocketFile;
 use crate::sys::users::{Peer, is_ambiguous};
-use crate::sys::{ParentFd, start_thread, unix, wait_readable};
+use crate::sys::{ParentFd, Throttle, monotonic, start_thread, unix, wait_readable};
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::Errno;
 use rustix::net::{self, SocketFlags};
@@ -40,6 +40,7 @@ impl Listener {
 
     /// Gives each visitor a thread, so that none waits for another, until the daemon stops.
     pub(super) fn serve(self, house: &House) {
+        let mut failures = Throttle::new("accepts failed");
         thread::scope(|scope| {
             loop {
                 let mut fds = [self.socket.as_fd(), house.stop.as_fd()]
@@ -50,7 +51,12 @@ impl Listener {
                 match ParentFd::open(|| net::accept_with(&self.socket, FLAGS)) {
                     Ok(socket) => welcome(socket, house, scope),
                     Err(Errno::AGAIN | Errno::INTR | Errno::CONNABORTED) => {}
-                    Err(_) => wait_readable(house.stop.as_fd(), Some(PAUSE)),
+                    Err(cause) => {
+                        let error = Error::system("accept", cause);
+                        failures
+                            .warn(monotonic(), format_args!("clients are kept waiting: {error}"));
+                        wait_readable(house.stop.as_fd(), Some(PAUSE));
+                    }
                 }
             }
         });

@@ -192,9 +192,9 @@ impl Charge {
             && !self.shares.maker.has_forked()
     }
 
-    /// Whether it has asked for anything that counts.
+    /// Whether it has asked for anything. Even buffers that are in no share can fill the arena.
     pub(super) fn has_begun(&self) -> bool {
-        self.asked.load(Relaxed) > MAX_SMALL
+        self.asked.load(Relaxed) != 0
     }
 
     /// Changes whenever a reply of its server's gives room back.

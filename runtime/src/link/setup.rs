@@ -121,6 +121,11 @@ pub(crate) enum Refusal {
 }
 
 impl Refusal {
+    /// For a failure of the listener's own. A limit may pass, so the dialler has to know it for one.
+    pub(crate) fn for_error(error: &Error) -> Self {
+        if error.kind() == ErrorKind::LimitReached { Self::Memory } else { Self::Failed }
+    }
+
     /// The error that the dialler reports for a refusal's number.
     pub(crate) fn error(code: u8) -> Error {
         const DENIED: ErrorKind = ErrorKind::PermissionDenied;
@@ -136,7 +141,10 @@ impl Refusal {
                 "a user namespace hides one side's user from the other; map that user in both, to \
                  any id but nobody's, or set `shm_any_user` at both ends",
             ),
-            6 => (ErrorKind::LimitReached, "the server is at a limit on memory; its log names it"),
+            6 => (
+                ErrorKind::LimitReached,
+                "the server is at a limit on memory or another resource; its log names it",
+            ),
             7 => (DENIED, "the listener wants a secret; give this side the same one"),
             8 => (DENIED, "the listener has no secret to prove; give it the same one"),
             9 => (DENIED, "the listener's secret is not this side's; give both the same one"),

@@ -110,7 +110,7 @@ impl Responder {
             let whole = offers.whole(from.key).ok_or_else(gone)?;
             let window = &mut self.windows[index(from.key)];
             if window.len == 0 && has_room(link) {
-                let opened = link.offer(whole, Access { read: true, write: false });
+                let opened = open(link, from.key, whole);
                 *window = opened.inspect(|_| offers.hold(from.key, self.path)).unwrap_or_default();
             }
             *answer = match window.len {
@@ -177,4 +177,15 @@ impl Responder {
         }
         sent
     }
+}
+
+/// A region that finds no window asks for more, and is copied meanwhile.
+fn open(link: &mut dyn Wire, key: u32, bytes: Span) -> Option<Remote> {
+    let access = Access { read: true, write: false };
+    if !super::offers::is_region(key) {
+        return link.offer(bytes, access);
+    }
+    let window = link.offer_region(bytes, access);
+    window.is_none().then(|| link.will_offer_region());
+    window
 }

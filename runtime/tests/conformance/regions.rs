@@ -9,6 +9,7 @@ cases! {
     nic_does_the_reads_and_writes if |setup| !setup.all_paths,
     more_reads_than_the_nic_has_slots,
     many_regions_all_get_windows_and_leave_some_for_bodies if |setup| setup.bulk_path() == BulkPath::Window && !setup.all_paths,
+    regions_on_several_paths_leave_windows_for_bodies if |setup| setup.bulk_path() == BulkPath::Window && setup.all_paths,
     atomics_return_the_word_before,
     wrong_handle_range_or_right_leaves_the_connection_up,
     own_regions_work_through_local,
@@ -67,6 +68,22 @@ fn many_regions_all_get_windows_and_leave_some_for_bodies(net: &Net) {
     }
     let direct = b.connection_stats(b.connection).traffic.direct_bytes;
     assert_eq!(direct as usize, 100 * KIB + regions.len() * PAGE);
+}
+
+fn regions_on_several_paths_leave_windows_for_bodies(net: &Net) {
+    let (a, b) = net.pair_with(|config| {
+        (config.max_regions, config.ring_depth, config.send_bytes) = (200, 256, 8192 * KIB)
+    });
+    let _regions = [(); 200].map(|()| {
+        let region = a.expose(&b, Bytes::new(20 * KIB, 0), Rights::READ);
+        b.run(Op::read(b.connection, region.handle(), 0, b.alloc(20 * KIB))).done();
+        region
+    });
+    let direct = || b.connection_stats(b.connection).traffic.direct_bytes as usize;
+    let before = direct();
+    a.exchange(&b, 100 * KIB, 0);
+    // Short slices are copied.
+    assert!(direct() - before > 50 * KIB, "{}", direct() - before);
 }
 
 fn nic_does_the_reads_and_writes(net: &Net) {

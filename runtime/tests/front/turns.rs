@@ -188,6 +188,43 @@ fn handlers_whose_first_buffers_fill_the_arena_do_not_wait_for_ever() {
 }
 
 #[test]
+fn nor_do_handlers_whose_first_buffers_are_in_no_share() {
+    World::new(1).block_on(async |world| {
+        let server = Host::with(&world, |it| (it.send_bytes, it.max_message) = (BLOCK, BLOCK / 4));
+        let _serving = serve_reads(&server, 1000, &[8192, BLOCK / 16], SECOND).await;
+        let reads = call_many(&Host::new(&world).channel_to(&server), 100);
+        let outcomes = timeout(100 * SECOND, reads.join_all()).await.expect("they end");
+        assert!(outcomes.iter().any(Result::is_err), "the arena was meant to fill");
+    });
+}
+
+#[test]
+fn the_stream_of_a_fan_out_ends_at_its_quorum_and_lets_late_calls_go_on() {
+    World::new(1).block_on(async |world| {
+        let [caller, quick, slow] = [(); 3].map(|()| Host::new(&world));
+        let (_serving, bound) = (quick.serve(1, echo).await, slow.bind().await);
+        let ring = &caller.ring;
+        let to = [ring.connect(&quick.address).await, ring.connect(&slow.address).await];
+        let (to, body) = (to.map(Result::unwrap), ring.alloc(BLOCK).await.unwrap());
+        let mut stream = ring.stream(Op::fan_out(&to, 1).body(body).user_data(7)).unwrap();
+        for more in [true, false] {
+            let next = stream.next().await.unwrap();
+            assert_eq!((next.user_data, next.more, next.result.is_ok()), (7, more, true));
+        }
+        assert!(timeout(SECOND, stream.next()).await.expect("it has ended").is_none());
+        drop(stream);
+        sleep(SECOND).await;
+        let (tell, mut told) = tokio::sync::mpsc::unbounded_channel();
+        let note = move |call: Call| {
+            tell.send(call.body.map(|body| body.len())).unwrap();
+            async { Ok(Reply::default()) }
+        };
+        let _serving = tokio::spawn(bound.run(note, pending::<()>()));
+        assert_eq!(timeout(SECOND, told.recv()).await.expect("it arrives"), Some(Some(BLOCK)));
+    });
+}
+
+#[test]
 fn further_buffers_wait_for_as_long_as_room_comes_back() {
     for first in [100, BLOCK / 16] {
         World::new(1).block_on(async |world| {

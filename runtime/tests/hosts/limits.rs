@@ -2,7 +2,7 @@
 
 use crate::actor::{Order, Place};
 use crate::stage::{Actor, MIB, assert_fails, in_each_mode, run, small, until, user};
-use verbring::Config;
+use verbring::{BulkPath, Config};
 
 /// libc reserves address space for each thread's heap, for as long as there is any.
 const ONE_HEAP: &str = "MALLOC_ARENA_MAX=1";
@@ -68,6 +68,16 @@ pub fn fds_in_flight_are_blamed_on_the_limit() {
     server.freeze();
     client.ask::<()>(Order::Dial(vec!["shm://a".into(); 120])).unwrap();
     assert_fails(client.connect("shm://a"), &["LimitReached", "ulimit -n"]);
+}
+
+pub fn a_pool_that_the_peer_cannot_map_is_not_called_shared() {
+    let mut server = Actor::attached(ONE_HEAP, &Place::Thread, |_| ());
+    server.listen("shm://a").unwrap();
+    run(&format!("prlimit --pid {} --as={}", server.id(), server.bytes("VmSize:") + 32 * MIB));
+    for (len, path) in [(64 * MIB, BulkPath::Fragments), (4 * MIB, BulkPath::SharedPool)] {
+        let mut client = Actor::attached("", &Place::Thread, |config| config.send_bytes = len);
+        assert_eq!(client.connect("shm://a").unwrap().bulk_path, path);
+    }
 }
 
 /// From too little for a thread, through too little for the peer's pool, to enough.

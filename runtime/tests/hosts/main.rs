@@ -46,6 +46,7 @@ tests! {
         forks::every_call_in_a_child_fails_or_does_nothing, forks::a_child_holds_no_address,
         forks::dropping_closes_none_of_the_childs_files, forks::closed_streams_lead_nowhere,
         limits::each_rlimit_is_an_error_that_names_it, limits::no_size_of_address_space_kills,
+        limits::a_pool_that_the_peer_cannot_map_is_not_called_shared,
         limits::the_daemon_stops_working_for_the_dead,
         limits::fds_that_find_no_room_are_blamed_on_the_limit,
         names::listeners_answer_only_where_they_were_told, names::a_listener_follows_its_address,

@@ -139,3 +139,34 @@ fn under_a_memlock_limit_of_64_kib_the_error_gives_the_limit_the_need_and_the_re
         }
     });
 }
+
+#[test]
+fn a_pool_that_the_memlock_limit_refused_is_registered_once_there_is_room() {
+    on_every_profile(|net| {
+        let (client, server) = (net.end_with(|config| config.send_bytes = 8 * MIB), net.end());
+        let (listener, usual) = (server.listen(), net.setup.bulk_path());
+        let connections =
+            [(8 << 20, BulkPath::Fragments), (1 << 30, usual)].map(|(limit, path)| {
+                client.inject(Fault::Memlock(limit));
+                let (dialled, accepted) = client.connect(&server, &listener);
+                assert_eq!(client.info(dialled).bulk_path, path);
+                (dialled, accepted)
+            });
+        for (dialled, accepted) in connections {
+            let (a, b) = (Side::new(client.clone(), dialled), Side::new(server.clone(), accepted));
+            a.exchange(&b, MAX_MESSAGE, MAX_MESSAGE);
+            [a, b].iter().for_each(|side| _ = side.cancel(side.inbox));
+        }
+    });
+}
+
+#[test]
+fn a_listener_at_its_memlock_limit_says_that_it_is_at_a_limit() {
+    on_every_profile(|net| {
+        let (client, server) = (net.end(), net.end());
+        server.inject(Fault::Memlock(64 * KIB as u64));
+        let listener = server.listen();
+        let failure = client.refuses(Op::connect(&listener.address), ErrorKind::LimitReached);
+        assert!(failure.error.to_string().contains("its log names it"), "{}", failure.error);
+    });
+}

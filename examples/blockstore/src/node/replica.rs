@@ -283,14 +283,15 @@ impl Replica {
     fn flush(&self) -> io::Result<()> {
         let folder = File::open(&self.folder)?;
         let objects = std::mem::take(&mut self.state().written);
-        self.sync(|| {
+        let synced = self.sync(|| {
             if objects.len() > MANY_OBJECTS {
                 return Ok(rustix::fs::syncfs(&folder)?);
             }
             objects.iter().try_for_each(|&object| self.objects.sync(object).map(drop))?;
             self.tags.sync()?;
             folder.sync_all()
-        })?;
+        });
+        synced.inspect_err(|_| self.state().written.extend(&objects))?;
         self.reserve.refill();
         let mut unflushed = self.unflushed();
         if unflushed.is_old() {
@@ -307,7 +308,11 @@ impl Replica {
         if self.state().sync_failed {
             return Err(io::Error::other("a sync has failed; check the storage, restart the node"));
         }
-        sync().inspect_err(|_| self.state().sync_failed = true)
+        // The kernel reports a failed write-back only once. A want of fds comes from an `open`, and loses nothing.
+        let lacks_fds = |it| matches!(Errno::from_io_error(it), Some(Errno::MFILE | Errno::NFILE));
+        let synced = sync();
+        self.state().sync_failed |= synced.as_ref().is_err_and(|error| !lacks_fds(error));
+        synced
     }
 
     fn unflushed(&self) -> MutexGuard<'_, Unflushed> {

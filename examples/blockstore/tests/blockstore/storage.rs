@@ -53,6 +53,16 @@ fn a_flush_covers_writes_from_before_a_restart() {
 
 #[test]
 #[ignore = "needs strace"]
+fn a_flush_that_found_no_fd_is_made_up_for_by_the_next() {
+    let rules = ["-e", "trace=openat,fdatasync", "-e", "inject=openat:error=EMFILE:when=1"];
+    let (cluster, mut nbd) = traced("00000000", &rules, "30s");
+    nbd.flush().or_else(|_| nbd.flush()).unwrap();
+    let log = fs::read_to_string(cluster.path("strace.log")).unwrap();
+    assert!(log.split_once("EMFILE").unwrap().1.contains("fdatasync("), "{log}");
+}
+
+#[test]
+#[ignore = "needs strace"]
 fn the_name_of_a_new_object_is_synced_too() {
     let (cluster, mut nbd) = traced("", &["-e", "trace=fsync"], "30s");
     let syncs =

@@ -3,7 +3,7 @@
 mod link;
 mod transfer;
 
-use super::dispatcher::{Dispatcher, succeed};
+use super::dispatcher::{Dispatcher, after_yield, succeed};
 use super::operations::Role;
 use super::scope::Scope;
 use crate::sys::{NEVER, lock, nanos};
@@ -76,7 +76,10 @@ impl Channel {
     }
 
     pub(super) async fn connect(&self) -> Result<Connection> {
-        Ok(self.await_session(0, self.patience(self.deadline(false))).await?.0)
+        match self.await_session(0, self.patience(self.deadline(false))).await {
+            Ok((connection, _)) => Ok(connection),
+            Err(error) => Err(after_yield(error).await),
+        }
     }
 
     pub(super) async fn close(&self) -> Result<()> {

@@ -98,7 +98,10 @@ impl Dispatcher {
     /// Gives the final completion, or else the first `Connected` of a connect that reconnects.
     pub(super) async fn run(&self, op: Op<'_>) -> Result<Completion, SubmitError> {
         if let Some(wait) = ShareWait::for_op(&self.client, &op) {
-            return Box::pin(wait.run(self, op)).await;
+            return match Box::pin(wait.run(self, op)).await {
+                Err(refused) => Err(after_yield(refused).await),
+                done => done,
+            };
         }
         let reconnects = op.reconnects();
         let mut claim = match self.start_for_outcome(op, true) {
@@ -476,7 +479,7 @@ pub(super) fn defer<T>(failure: T, waker: &Waker) -> Box<T> {
 
 /// As [`defer`], for an `async fn`.
 #[cold]
-fn after_yield<T>(failure: T) -> impl Future<Output = T> {
+pub(super) fn after_yield<T>(failure: T) -> impl Future<Output = T> {
     let (mut failure, mut has_yielded) = (Some(Box::new(failure)), false);
     poll_fn(move |task| {
         if mem::replace(&mut has_yielded, true) {

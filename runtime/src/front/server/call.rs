@@ -172,8 +172,9 @@ impl Job {
             (Some(Ok(_)), None) => {}
             (Some(Ok(Reply { header, body })), Some(request)) => {
                 self.request = None;
+                let charge = self.charge.take().filter(|_| !body.is_empty());
+                let charge = charge.and_then(Charge::into_leaving);
                 let reply = Op::reply(request).header(&header).body(body);
-                let charge = self.charge.take().and_then(Charge::into_leaving);
                 let Err(refused) = dispatcher.reply(reply, charge) else { return };
                 self.running.warn(format_args!("a reply failed: {refused}"));
                 // The ring tells the caller of any other cause itself.

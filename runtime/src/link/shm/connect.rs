@@ -34,17 +34,18 @@ impl Mapped {
     fn get(
         &mut self,
         fd: &OwnedFd,
-        map: impl FnOnce(&Stat) -> Option<Mapping>,
-    ) -> Option<Arc<Mapping>> {
-        let status = fstat(fd).ok()?;
+        map: impl FnOnce(&Stat) -> Result<Mapping>,
+    ) -> Result<Arc<Mapping>> {
+        let status = fstat(fd).map_err(|cause| Error::system("look at shared memory", cause))?;
         let identity = (status.st_dev, status.st_ino);
         self.0.retain(|(_, mapping)| mapping.strong_count() > 0);
         let known = self.0.iter().find(|(known, _)| *known == identity);
-        known.and_then(|(_, mapping)| mapping.upgrade()).or_else(|| {
-            let mapping = Arc::new(map(&status)?);
-            self.0.push((identity, Arc::downgrade(&mapping)));
-            Some(mapping)
-        })
+        if let Some(mapping) = known.and_then(|(_, mapping)| mapping.upgrade()) {
+            return Ok(mapping);
+        }
+        let mapping = Arc::new(map(&status)?);
+        self.0.push((identity, Arc::downgrade(&mapping)));
+        Ok(mapping)
     }
 }
 
@@ -60,15 +61,33 @@ fn fds_for<'a>(
     [client.hints.share()].into_iter().chain(pool_for(peer, client))
 }
 
-fn map_pool(fd: &OwnedFd, status: &Stat, config: &Config) -> Option<Mapping> {
-    let pool = Mapping::open(fd, MAX_ADDED, false).ok()?;
+fn map_pool(fd: &OwnedFd, status: &Stat, config: &Config) -> Result<Mapping> {
+    let pool = Mapping::open(fd, MAX_ADDED, false)?;
     // Faulting in a sparse file would allocate it.
     if config.prefaults() && status.st_blocks as usize * 512 >= pool.len() {
         // This side's page tables are charged to its cgroup.
-        let _room = Claim::new(pool.len() / (PAGE / 8)).ok()?;
-        pool.populate().ok()?;
+        let _room = Claim::new(pool.len() / (PAGE / 8))?;
+        populate(&pool)?;
     }
-    Some(pool)
+    Ok(pool)
+}
+
+fn map_rings(fd: Option<&OwnedFd>) -> Result<Mapping> {
+    let rings = Mapping::open(fd.ok_or(ErrorKind::Protocol)?, FOOTPRINT, true)?;
+    // A hole punched in huge pages could not be filled again, and would raise SIGBUS.
+    if rings.len() != FOOTPRINT || rings.has_huge_pages() {
+        return Err(ErrorKind::Protocol.into());
+    }
+    populate(&rings).map(|()| rings)
+}
+
+fn populate(mapping: &Mapping) -> Result<()> {
+    mapping.populate().map_err(|cause| Error::system("fault in shared memory", cause))
+}
+
+/// Memory that the peer sent can fail to map for a limit of this side's. All else is the peer's fault.
+fn blame(error: Error) -> Error {
+    if error.kind() == ErrorKind::LimitReached { error } else { ErrorKind::Protocol.into() }
 }
 
 impl Shm {
@@ -79,9 +98,9 @@ impl Shm {
         }
     }
 
-    fn map_hints(&mut self, fd: Option<&OwnedFd>) -> Option<Hints> {
-        let fd = fd?;
-        Hints::over(self.hints.get(fd, |_| Hints::map(fd).ok())?).ok()
+    fn map_hints(&mut self, fd: Option<&OwnedFd>) -> Result<Hints> {
+        let fd = fd.ok_or(ErrorKind::Protocol)?;
+        Hints::over(self.hints.get(fd, |_| Hints::map(fd))?)
     }
 
     fn link(
@@ -95,7 +114,8 @@ impl Shm {
         // Without the peer's pool, its bodies come in frames.
         let pool = peer.fds.get(1 + usize::from(!has_dialled));
         let offered = pool.filter(|_| process.is_own_user());
-        let pool = offered.and_then(|fd| self.pools.get(fd, |it| map_pool(fd, it, &client.config)));
+        let pool =
+            offered.and_then(|fd| self.pools.get(fd, |it| map_pool(fd, it, &client.config)).ok());
         if offered.is_some() && pool.is_none() {
             self.log_once("an shm peer's pool cannot be mapped, so its large messages come as fragments; check `ulimit -v` and the memory limit");
         } else if client.readable_pool.is_some() && !process.is_own_user() {
@@ -157,8 +177,8 @@ impl SocketLink for Shm {
     ) -> Result<(LinkHandle, ConnectionInfo)> {
         let process = Peer::of(peer.stream.socket.as_fd())?;
         admit(&process, peer.acts_for, client)?;
-        rings.populate().map_err(|cause| Error::system("fault in shared memory", cause))?;
-        let hints = self.map_hints(peer.fds.first()).ok_or(ErrorKind::Protocol)?;
+        populate(&rings)?;
+        let hints = self.map_hints(peer.fds.first()).map_err(blame)?;
         Ok(self.link(peer, process, (rings, hints), true, client))
     }
 
@@ -172,19 +192,10 @@ impl SocketLink for Shm {
         admit(&process, peer.acts_for, client).inspect_err(|&why| refuse(why))?;
         let room = check_address_space(FOOTPRINT).and_then(|()| Claim::new(FOOTPRINT));
         let _room = room.inspect_err(|_| refuse(Refusal::Memory))?;
-        // A hole punched in huge pages could not be filled again, and would raise SIGBUS.
-        let rings = match peer.fds.first().map(|fd| Mapping::open(fd, FOOTPRINT, true)) {
-            Some(Err(error)) if error.kind() == ErrorKind::LimitReached => {
-                refuse(Refusal::Memory);
-                return Err(error);
-            }
-            rings => rings.and_then(Result::ok),
-        };
-        let rings = rings.filter(|rings| {
-            rings.len() == FOOTPRINT && !rings.has_huge_pages() && rings.populate().is_ok()
-        });
-        let shared = rings.zip(self.map_hints(peer.fds.get(1)));
-        let shared = shared.ok_or(ErrorKind::Protocol).inspect_err(|_| refuse(Refusal::Failed))?;
+        let shared = map_rings(peer.fds.first())
+            .and_then(|rings| Ok((rings, self.map_hints(peer.fds.get(1))?)));
+        let shared =
+            shared.map_err(blame).inspect_err(|error| refuse(Refusal::for_error(error)))?;
         peer.stream.welcome(acts_for(client), &fds_for(&process, client).collect::<Vec<_>>())?;
         Ok(self.link(peer, process, shared, false, client))
     }

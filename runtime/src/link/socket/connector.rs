@@ -139,12 +139,8 @@ impl<L: SocketLink> SocketConnector<L> {
                 }
                 Some(Err(Errno::AGAIN | Errno::INTR | Errno::CONNABORTED)) => return,
                 outcome => {
-                    if let Some(Err(cause)) = outcome.filter(|_| now >= self.quiet_until) {
-                        self.quiet_until = now + LOG_EVERY;
-                        tracing::warn!(
-                            "peers are kept waiting: {}",
-                            Error::system("accept", cause)
-                        );
+                    if let Some(Err(cause)) = outcome {
+                        self.warn_of_waiting(now, &Error::system("accept", cause));
                     }
                     self.listeners
                         .values()
@@ -187,6 +183,13 @@ impl<L: SocketLink> SocketConnector<L> {
                 let up = outcome.and_then(|it| self.finish_dial(ticket, pending.handshake, it));
                 Some(up.unwrap_or_else(|error| Setup::Failed { ticket, error }))
             }
+        }
+    }
+
+    fn warn_of_waiting(&mut self, now: u64, error: &Error) {
+        if now >= self.quiet_until {
+            self.quiet_until = now + LOG_EVERY;
+            tracing::warn!("peers are kept waiting: {error}");
         }
     }
 
@@ -294,9 +297,13 @@ impl<L: SocketLink> Connector for SocketConnector<L> {
         }
         let has_room = self.is_crowded && self.strangers.len() + ACCEPT_BATCH <= MAX_STRANGERS;
         if self.resting_until.take_if(|until| has_room || *until <= now).is_some() {
-            self.listeners
-                .iter()
-                .for_each(|(&ticket, (listening, _))| _ = self.poller.add(listening, ticket));
+            let mut listeners = self.listeners.iter();
+            if let Err(error) =
+                listeners.try_for_each(|(&ticket, it)| self.poller.add(&it.0, ticket))
+            {
+                self.warn_of_waiting(now, &error);
+                (self.resting_until, self.is_crowded) = (Some(now + REST), false);
+            }
         }
         self.turn_away_silent(now).into_iter().chain(self.resting_until).min()
     }

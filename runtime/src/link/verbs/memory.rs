@@ -23,8 +23,8 @@ pub(super) struct MemoryKeys {
 const IS_SINK: u8 = 1;
 const TAKES_WINDOWS: u8 = 2;
 
-/// Written by the control thread, and read by the reactor without a lock. An entry changes only
-/// while no operation uses its memory.
+/// Written by the control thread, and read by the reactor without a lock. An entry that is set changes
+/// only while no operation uses its memory.
 pub(super) struct Keys {
     /// A region, or 0, its two local keys, and what it allows.
     entries: [(AtomicUsize, AtomicU64, AtomicU8); MAX_MEMORIES],
@@ -76,6 +76,8 @@ pub(super) struct Memories {
     iwarp: bool,
     has_windows: bool,
     regions: BTreeMap<MemoryId, Vec<Region>>,
+    /// Whether the memlock limit has refused the pool.
+    pub pool_awaits_room: bool,
 }
 
 impl Memories {
@@ -89,6 +91,7 @@ impl Memories {
             iwarp: device.iwarp,
             has_windows: device.max_windows > 0,
             regions: BTreeMap::new(),
+            pool_awaits_room: false,
         }
     }
 
@@ -155,6 +158,18 @@ impl Memories {
             },
         );
         Ok(())
+    }
+
+    /// For a new connection: whatever took the locked memory may have gone. Returns whether it had. Open
+    /// connections have told their peers to offer nothing, so no transfer of theirs changes its way.
+    pub(super) fn retry_pool(&mut self, provider: &mut dyn Provider, pool: &Arc<Mapping>) -> bool {
+        let may_fit = || provider.memlock_limit().is_none_or(|limit| limit > pool.len() as u64);
+        if !(self.pool_awaits_room && may_fit()) {
+            return false;
+        }
+        let added = self.add(provider, POOL, pool);
+        self.pool_awaits_room = added.as_ref().is_err_and(is_memlock);
+        added.is_ok()
     }
 
     pub(super) fn remove(&mut self, provider: &mut dyn Provider, id: MemoryId) {

@@ -393,30 +393,34 @@ impl DeviceResources {
         posted.map_err(|cause| Error::system("post receive buffers", cause))
     }
 
-    /// Tops the windows up. With too few, some large messages travel as fragments.
-    pub(super) fn add_windows(&mut self, provider: &mut dyn Provider) {
+    /// Tops the windows up. With too few, some large messages travel as fragments. Returns why the device made
+    /// no more, if it refused.
+    pub(super) fn add_windows(&mut self, provider: &mut dyn Provider) -> Option<io::Error> {
         if self.failed || !self.memories.moves_pool_by_rdma() {
-            return;
+            return None;
         }
-        let missing = self.windows.len()..self.stock.windows;
-        let made: Vec<_> =
-            missing.map_while(|_| provider.create_window(self.domain).ok()).collect();
+        let mut made = Vec::new();
+        let outcome = (self.windows.len()..self.stock.windows)
+            .try_for_each(|_| provider.create_window(self.domain).map(|it| made.push(it)));
         if !made.is_empty() {
             self.windows.extend(made.iter().map(|window| window.0));
             self.notify(Notice::Windows(made));
         }
+        outcome.err()
     }
 
     /// For regions that have found too few.
     pub(super) fn grow_windows(&mut self, provider: &mut dyn Provider) {
         let before = self.windows.len();
         self.stock.windows = self.plan.more_windows(before).max(self.stock.windows);
-        self.add_windows(provider);
+        let refusal = self.add_windows(provider);
         if self.windows.len() == before {
             if !self.failed && !std::mem::replace(&mut self.has_run_out_of_windows, true) {
+                let why = refusal.map_or("that is the limit".into(), |cause| cause.to_string());
                 tracing::warn!(
                     device = self.capabilities.name,
-                    "all {before} memory windows are made, so further regions are copied; expose fewer"
+                    "there are no more than {before} memory windows ({why}), so further regions are \
+                     copied; expose fewer"
                 );
             }
             self.notify(Notice::NoMoreWindows);

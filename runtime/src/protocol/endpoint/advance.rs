@@ -160,20 +160,34 @@ impl Endpoint {
         self.drain.send(ended, &mut state.rx, out);
     }
 
-    fn send_queued(&mut self, state: &mut ClientState, out: &mut FrameWriter<'_>) -> Result<()> {
-        let (sender, receiver) = (&mut self.sender, &mut self.receiver);
-        while let Some(index) = sender.outbox.front(Queue::CONTROL) {
+    /// Revokes and cancels pass the grants that await memory windows, since their `grace` is running.
+    #[cold]
+    fn send_control(&mut self, state: &mut ClientState, out: &mut FrameWriter<'_>) {
+        let (sender, mut passed) = (&mut self.sender, 0);
+        while passed < sender.outbox.count(Queue::CONTROL.bit())
+            && let Some(index) = sender.outbox.front(Queue::CONTROL)
+        {
             if state.ops[index].opcode != Opcode::Expose {
                 if sender.send_cancel(state, out, index) { continue } else { break }
             }
-            if !Exposures::announce(state, out, index) {
+            let is_grant = state.ops[index].stage == Stage::Active;
+            if !(is_grant && passed != 0) && Exposures::announce(state, out, index) {
+                sender.outbox.remove(&mut state.ops, index);
+                is_grant.then(|| state.ops.report_exposed(index));
+            } else if is_grant && out.wire().will_offer_region() {
+                sender.outbox.move_to(&mut state.ops, index, Queue::CONTROL);
+                passed += 1;
+            } else {
                 break;
             }
-            sender.outbox.remove(&mut state.ops, index);
-            if state.ops[index].stage == Stage::Active {
-                state.ops.report_exposed(index);
-            }
         }
+    }
+
+    fn send_queued(&mut self, state: &mut ClientState, out: &mut FrameWriter<'_>) -> Result<()> {
+        if self.sender.outbox.has_any(Queue::CONTROL.bit()) {
+            self.send_control(state, out);
+        }
+        let (sender, receiver) = (&mut self.sender, &mut self.receiver);
         let before = (sender.messages, self.initiator.in_flight);
         backlog::send(sender, state, out, &self.handshake.agreed)?;
         sender.has_filled_link |= self.initiator.start(state, &mut sender.outbox, receiver, out)?;

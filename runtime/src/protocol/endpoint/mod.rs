@@ -135,6 +135,11 @@ impl Endpoint {
         self.handshake.agreed.max_header
     }
 
+    /// Whether the peer has mapped the pool, which it may have failed to.
+    pub(crate) fn peer_reads_pool(&self) -> bool {
+        self.handshake.agreed.takes_references()
+    }
+
     pub(crate) fn peer_keepalive(&self) -> u64 {
         self.handshake.agreed.keepalive
     }

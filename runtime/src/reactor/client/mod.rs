@@ -14,6 +14,7 @@ use super::submissions::SubmissionQueue;
 use super::watched_link::WatchedLink;
 use crate::config::Config;
 use crate::control::{ControlEvent, Member};
+use crate::error::Result;
 use crate::layout::{Consumer, Geometry, Opcode, ReleaseReader, Segment};
 use crate::link::data::{Device, LinkHandle};
 use crate::memory::{HintSlot, SleepFlag, Sleeper, Watch};
@@ -130,7 +131,7 @@ impl ClientCtx {
         for (ring, port) in self.rings.iter_mut().enumerate() {
             let source = self.res.source(Queue::Ring(ring as u8));
             port.key = env.poll_set.insert(source);
-            self.is_detached |= env.poller.add(&port.doorbell, source.token()).is_err();
+            self.is_detached |= !is_watched(env.poller.add(&port.doorbell, source.token()));
         }
         self.hint_slots().for_each(|(slot, key)| slot.assign(key));
     }
@@ -344,7 +345,7 @@ impl ClientCtx {
 
     fn add_device(&mut self, env: &Env, device: Box<dyn Device>) {
         let token = self.res.source(Queue::Device(self.res.devices.len() as u16)).token();
-        self.is_detached |= device.fd().is_some_and(|fd| env.poller.add(fd, token).is_err());
+        self.is_detached |= device.fd().is_some_and(|fd| !is_watched(env.poller.add(fd, token)));
         self.res.devices.push(device);
     }
 
@@ -417,4 +418,9 @@ impl Drop for ClientCtx {
         self.segment.set_stopped();
         self.rings.iter().for_each(|port| port.doorbell.hang_up());
     }
+}
+
+/// A client with an fd that is not watched would hang, so it is detached.
+fn is_watched(added: Result<()>) -> bool {
+    added.inspect_err(|error| tracing::warn!("detached a client: {error}")).is_ok()
 }

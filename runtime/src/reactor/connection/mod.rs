@@ -9,7 +9,7 @@ use super::paths::{ConnectionQuota, Paths};
 use super::resources::{Env, Resources};
 use super::watched_link::WatchedLink;
 use crate::error::{Error, ErrorKind, Result, printable};
-use crate::info::ConnectionInfo;
+use crate::info::{BulkPath, ConnectionInfo};
 use crate::layout::{Cqe, Kind, Record};
 use crate::link::data::{LinkHandle, Signal};
 use crate::protocol::{
@@ -238,6 +238,12 @@ impl Connection {
     fn publish_info(&mut self, state: &mut ClientState) {
         let (Some(endpoint), Some(info)) = (&self.endpoint, &mut self.info) else { return };
         (info.max_message, info.max_header) = (endpoint.max_message(), endpoint.max_header());
+        if info.bulk_path == BulkPath::SharedPool
+            && self.paths.is_none()
+            && !endpoint.peer_reads_pool()
+        {
+            info.bulk_path = BulkPath::Fragments;
+        }
         state.info.set_session(self.handle, endpoint.session_number());
         let paths = self.paths.as_ref().map_or(Vec::new(), |paths| paths.infos());
         state

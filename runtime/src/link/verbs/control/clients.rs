@@ -7,42 +7,46 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::info::BulkPath;
 use crate::link::setup::{ClientParams, Refusal, Setup};
 use crate::link::verbs::device::{Endpoint, Provider};
-use crate::link::verbs::memory::explain;
+use crate::link::verbs::memory::{explain, is_memlock};
 use crate::link::verbs::nic::{Nic, Parts};
 use crate::link::verbs::resources::{DeviceResources, ResourcesId};
 use crate::memory::{Mapping, MemoryId, POOL};
+use crate::sys::{Throttle, monotonic};
 use std::collections::BTreeMap;
 use std::fmt::Display;
 use std::sync::Arc;
 
-#[derive(Default)]
 pub(super) struct ClientDevices {
     nics: u16,
     added: BTreeMap<MemoryId, Arc<Mapping>>,
-    warned: bool,
+    copies: Throttle,
+}
+
+impl Default for ClientDevices {
+    fn default() -> Self {
+        Self { nics: 0, added: BTreeMap::new(), copies: Throttle::new("memories will be copied") }
+    }
 }
 
 impl ClientDevices {
     fn warn_of_copies(&mut self, device: &str, why: impl Display) {
-        if !std::mem::replace(&mut self.warned, true) {
-            tracing::warn!("large messages over {device} will be copied, which is slower: {why}");
-        }
+        let line =
+            format_args!("large messages over {device} will be copied, which is slower: {why}");
+        self.copies.warn(monotonic(), line);
     }
 
-    /// Memory that cannot be registered still works, through the link buffers.
+    /// Memory that cannot be registered still works, through the link buffers. Returns whether it could be.
     fn register(
         &mut self,
         provider: &mut dyn Provider,
         resources: &mut DeviceResources,
         id: MemoryId,
         memory: &Arc<Mapping>,
-    ) {
-        if let Err(cause) = resources.memories.add(provider, id, memory) {
-            self.warn_of_copies(
-                &resources.capabilities.name,
-                explain(provider, memory.len(), &cause),
-            );
-        }
+    ) -> bool {
+        let Err(cause) = resources.memories.add(provider, id, memory) else { return true };
+        self.warn_of_copies(&resources.capabilities.name, explain(provider, memory.len(), &cause));
+        resources.memories.pool_awaits_room |= id == POOL && is_memlock(&cause);
+        false
     }
 }
 
@@ -56,10 +60,14 @@ impl Control {
         let provider = &mut *self.provider;
         let (device, capabilities) =
             provider.device(endpoint).map_err(|cause| cm_error("query the RDMA device", cause))?;
-        let usable = |(id, resources): &(&ResourcesId, &DeviceResources)| {
+        let usable = |(id, resources): &(&ResourcesId, &mut DeviceResources)| {
             id.client == client.id && resources.device == device && !resources.failed
         };
-        if let Some((&id, _)) = self.shares.iter().find(usable) {
+        if let Some((&id, resources)) = self.shares.iter_mut().find(usable) {
+            if resources.memories.retry_pool(provider, &client.pool) {
+                tracing::info!("the pool is now registered with {}", resources.capabilities.name);
+                resources.add_windows(provider);
+            }
             return Ok(id);
         }
         let state = self.clients.entry(client.id).or_default();
@@ -70,13 +78,16 @@ impl Control {
         let mut resources = DeviceResources::new(provider, device, capabilities, client)?;
         state.nics = nics;
 
-        state.register(provider, &mut resources, POOL, &client.pool);
+        let has_pool = state.register(provider, &mut resources, POOL, &client.pool);
         for (id, memory) in state.added.clone() {
             state.register(provider, &mut resources, id, &memory);
         }
         resources.add_windows(provider);
         let name = &resources.capabilities.name;
-        if resources.bulk_path() == BulkPath::Fragments && client.config.bulk == Bulk::Auto {
+        if has_pool
+            && resources.bulk_path() == BulkPath::Fragments
+            && client.config.bulk == Bulk::Auto
+        {
             let lack = if resources.capabilities.iwarp {
                 "an iWARP READ opens the pool to the peer"
             } else if resources.capabilities.quirks.has_broken_binds {

@@ -269,8 +269,11 @@ impl Control {
             },
         );
         accepted.inspect_err(|error| {
-            let full = error.kind() == ErrorKind::LimitReached && self.is_full(client.id);
-            self.forget(conn_request, if full { Refusal::Full } else { Refusal::Failed });
+            let refusal = match error.kind() {
+                ErrorKind::LimitReached if self.is_full(client.id) => Refusal::Full,
+                _ => Refusal::for_error(error),
+            };
+            self.forget(conn_request, refusal);
         })
     }
 
