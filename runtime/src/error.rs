@@ -115,8 +115,8 @@ impl Measure {
             }
             Self::Body | Self::Destination | Self::Header => ErrorKind::TooLarge,
             Self::Range => ErrorKind::OutOfRange,
-            Self::SendArena => ErrorKind::Exhausted,
-            Self::Slots => ErrorKind::RingFull,
+            Self::SendArena | Self::ReplyArena => ErrorKind::Exhausted,
+            Self::Slots | Self::SlotsWithRegions => ErrorKind::RingFull,
             Self::Quorum => ErrorKind::NoQuorum,
         }
     }

@@ -19,6 +19,9 @@ numbered! {
         SendArena = 128,
         Slots = 129,
         Quorum = 130,
+        SlotsWithRegions = 131,
+        /// As `SendArena`, with the room that is kept for replies.
+        ReplyArena = 132,
     }
 }
 
@@ -71,15 +74,17 @@ impl Display for Excess {
                  `max_regions` at both ends"
             ),
             Measure::Listeners => write!(out, "all {limit} listeners are in use; cancel one"),
-            Measure::SendArena => write!(
+            Measure::SendArena | Measure::ReplyArena => write!(
                 out,
                 "no room for {asked} bytes now, with {held} of the send arena's {limit} KiB held; \
-                 reap completions and drop buffers, wait with `Op::alloc`, or raise `send_bytes`"
+                 reap completions and drop buffers, wait with `Op::{}`, or raise `send_bytes`",
+                if measure == Measure::SendArena { "alloc" } else { "alloc_reply" },
             ),
-            Measure::Slots => write!(
+            Measure::Slots | Measure::SlotsWithRegions => write!(
                 out,
                 "the ring has no free slot for {asked} more, with {held} taken and a depth of \
-                 {limit}; reap completions, or raise `ring_depth`"
+                 {limit}; reap completions, {}or raise `ring_depth`",
+                if measure == Measure::Slots { "" } else { "revoke regions, " },
             ),
             Measure::Quorum => write!(
                 out,

@@ -1,12 +1,13 @@
 //! Operations that wait in the application for a slot: replies, which are never refused for want of
-//! one, all those of a shared ring, and one that finds the slots taken by work that will end unreported.
+//! one, all those of a shared ring, and those that find the slots taken by work that will end unreported.
 //! Only a ring that is full has any, and they are on the heap.
 
 use super::completion::Completion;
 use super::handles::Connection;
 use super::prepare::Prepared;
-use super::slots::{ANSWERS, Role, Slots, TIERS, lasts, rank};
+use super::slots::{ANSWERS, REPLIES, Role, Slots, TIERS, lasts, rank};
 use crate::error::{Error, ErrorKind};
+use crate::layout::close_modes::{BEGIN_CLOSE, CUT};
 use crate::layout::{Opcode, RESERVED_FOR_LEVEL, Sqe};
 use crate::level::JAM;
 use crate::sys::NEVER;
@@ -19,6 +20,8 @@ pub(super) struct Waiting {
     pub replicas: Box<[Connection]>,
     pub since: u64,
     pub deadline: u64,
+    /// For a close or a shutdown: until when it stays behind the requests that it would make fail.
+    pub follows_until: Option<u64>,
 }
 
 impl Waiting {
@@ -31,6 +34,18 @@ impl Waiting {
             self.op.entry.opcode,
             Cancel | CancelAllOn | Close | DropOffer | Refuse | RemoveMemory | Revoke | Shutdown
         )
+    }
+
+    /// When it has to leave its place, if ever.
+    fn due(&self) -> Option<u64> {
+        self.follows_until.or((!self.must_run()).then_some(self.deadline))
+    }
+
+    /// The connections that it goes to.
+    fn peers(&self) -> impl Iterator<Item = u64> {
+        let Sqe { opcode, connection, .. } = self.op.entry;
+        let single = (opcode.is_transfer() && self.replicas.is_empty()).then_some(connection);
+        single.into_iter().chain(self.replicas.iter().map(|it| it.0))
     }
 
     fn is_refusal(&self) -> bool {
@@ -69,6 +84,7 @@ pub(super) struct Backlog {
     waiting: BTreeMap<Ticket, Waiting>,
     by_deadline: BTreeSet<(u64, Ticket)>,
     by_user_data: BTreeSet<(u64, Ticket)>,
+    by_peer: BTreeSet<(u64, Ticket)>,
     /// The one-way messages, by connection, tier and number. They keep their order, except that one passes
     /// those of lower tiers if a peer `is_jammed`, or the tier of the first has stood still.
     one_way: BTreeSet<(u64, Ticket)>,
@@ -85,6 +101,8 @@ pub(super) struct Backlog {
     /// The completions of those that have ended here.
     pub failed: VecDeque<Completion>,
     refusals: usize,
+    /// The calls of the fan-outs that wait.
+    pub replicas: usize,
     /// These wait for their time, and so are no stall.
     pub sleeps: usize,
     pub has_timer: bool,
@@ -95,19 +113,20 @@ impl Backlog {
         self.waiting.len()
     }
 
-    /// Whether none but refusals wait, which have no completion.
-    pub(super) fn has_only_refusals(&self) -> bool {
-        self.len() == self.refusals
+    /// Whether the entry is a close or a shutdown that requests which wait would come too late for.
+    pub(super) fn would_be_closed_out_by(&self, entry: &Sqe) -> bool {
+        let Sqe { opcode, connection: to, argument, .. } = *entry;
+        match opcode {
+            Opcode::Close if argument != BEGIN_CLOSE && argument != CUT => {
+                self.by_peer.range((to, (0, 0))..(to, (REPLIES, 0))).next().is_some()
+            }
+            Opcode::Shutdown => self.has_request_before(u64::MAX),
+            _ => false,
+        }
     }
 
-    /// Whether the entry has to keep its place behind one that waits.
-    pub(super) fn precedes(&self, entry: &Sqe) -> bool {
-        let earlier = match entry.opcode {
-            Opcode::Send => &self.one_way,
-            Opcode::Flush => &self.writes,
-            _ => return false,
-        };
-        firsts_before(earlier, entry.connection, u64::MAX).next().is_some()
+    fn has_request_before(&self, number: u64) -> bool {
+        (0..REPLIES).filter_map(|tier| self.first_of(tier)).any(|(&(_, its), _)| its < number)
     }
 
     /// Refusals leave only while the ring is polled, so the last failure is kept until they have.
@@ -119,7 +138,7 @@ impl Backlog {
         self.by_deadline.first().map_or(NEVER, |first| first.0)
     }
 
-    fn first_of(&self, tier: usize) -> Option<(&Ticket, &Waiting)> {
+    pub(super) fn first_of(&self, tier: usize) -> Option<(&Ticket, &Waiting)> {
         self.waiting.range((tier, 0)..(tier + 1, 0)).next()
     }
 
@@ -130,12 +149,15 @@ impl Backlog {
         let lowest_write = waiting.connection_if(Opcode::Flush).and_then(|to| {
             self.writes.range((to, (0, 0))..(to, (TIERS, 0))).next().map(|&(_, (tier, _))| tier)
         });
-        let ticket = (waiting.op.tier().min(lowest_write.unwrap_or(TIERS)), self.last_number);
+        let highest = waiting.follows_until.map_or(lowest_write.unwrap_or(TIERS), |_| 0);
+        let ticket = (waiting.op.tier.min(highest), self.last_number);
         if self.first_of(ticket.0).is_none() {
             self.moved_at[ticket.0] = waiting.since;
         }
+        self.by_deadline.extend(waiting.due().map(|due| (due, ticket)));
+        self.by_peer.extend(waiting.peers().map(|peer| (peer, ticket)));
+        self.replicas += waiting.replicas.len();
         if !waiting.must_run() {
-            self.by_deadline.insert((waiting.deadline, ticket));
             self.by_user_data.insert((waiting.op.entry.user_data, ticket));
         }
         self.one_way.extend(waiting.one_way().map(|connection| (connection, ticket)));
@@ -147,7 +169,9 @@ impl Backlog {
 
     fn remove(&mut self, ticket: Ticket) -> Option<Waiting> {
         let waiting = self.waiting.remove(&ticket)?;
-        self.by_deadline.remove(&(waiting.deadline, ticket));
+        waiting.due().map(|due| self.by_deadline.remove(&(due, ticket)));
+        waiting.peers().for_each(|peer| _ = self.by_peer.remove(&(peer, ticket)));
+        self.replicas -= waiting.replicas.len();
         self.by_user_data.remove(&(waiting.op.entry.user_data, ticket));
         waiting.one_way().map(|connection| self.one_way.remove(&(connection, ticket)));
         waiting.write().map(|connection| self.writes.remove(&(connection, ticket)));
@@ -157,6 +181,9 @@ impl Backlog {
     }
 
     fn is_in_order(&self, (tier, number): Ticket, waiting: &Waiting, now: u64) -> bool {
+        if waiting.follows_until.is_some() {
+            return !self.has_request_before(number);
+        }
         if let Some(to) = waiting.connection_if(Opcode::Flush) {
             return firsts_before(&self.writes, to, number).next().is_none();
         }
@@ -183,7 +210,8 @@ impl Backlog {
             rank(tier) < ANSWERS && firsts().filter(is_passed).any(|it| is_overdue(&it))
         };
         let ready = firsts().filter(|&(&ticket, it)| {
-            (slots.has_room(ticket.0, 1 + it.replicas.len())
+            let tier = it.follows_until.map_or(ticket.0, |_| it.op.tier);
+            (slots.has_room(tier, 1 + it.replicas.len())
                 || slots.has_lasting_slot_for(&it.op.entry))
                 && self.is_in_order(ticket, it, now)
                 && !(Arc::strong_count(&self.passes[ticket.0]) > RESERVED_FOR_LEVEL
@@ -212,24 +240,29 @@ impl Backlog {
         self.remove(ticket)
     }
 
-    /// Those that pass the `test`, but for any that have to run.
-    pub(super) fn extract(&mut self, test: impl Fn(&Waiting) -> bool) -> Vec<Waiting> {
-        let found = self.waiting.iter().filter(|(_, it)| !it.must_run() && test(it));
+    /// All but those that have to run.
+    pub(super) fn take_all(&mut self) -> Vec<Waiting> {
+        let found = self.waiting.iter().filter(|(_, it)| !it.must_run());
         let tickets: Vec<Ticket> = found.map(|(&ticket, _)| ticket).collect();
         tickets.into_iter().filter_map(|ticket| self.remove(ticket)).collect()
     }
 
-    /// Marks the fan-outs' calls to a connection as cancelled, and returns how many those are.
-    pub(super) fn cancel_replica(&mut self, connection: Connection) -> u64 {
-        let mut count = 0;
-        for Waiting { op, replicas, .. } in self.waiting.values_mut() {
-            let Role::FanOut(fan_out) = &mut op.extras.role else { continue };
-            let calls =
-                replicas.iter().rfold(0, |bits, it| bits << 1 | u32::from(*it == connection));
-            count += u64::from((calls & !fan_out.cancelled).count_ones());
-            fan_out.cancelled |= calls;
+    /// Takes those that go to a connection. Fan-outs stay, and their calls to it are marked as cancelled
+    /// and counted.
+    pub(super) fn cancel_on(&mut self, to: Connection) -> (Vec<Waiting>, u64) {
+        let all = self.by_peer.range((to.0, (0, 0))..(to.0, (TIERS, 0)));
+        let (mut found, mut count) = (Vec::new(), 0);
+        for ticket in Vec::from_iter(all.map(|&(_, ticket)| ticket)) {
+            let Waiting { op, replicas, .. } = self.waiting.get_mut(&ticket).expect("it is listed");
+            if let Role::FanOut(fan_out) = &mut op.extras.role {
+                let calls = replicas.iter().rfold(0, |bits, it| bits << 1 | u32::from(*it == to));
+                count += u64::from((calls & !fan_out.cancelled).count_ones());
+                fan_out.cancelled |= calls;
+            } else {
+                found.extend(self.remove(ticket));
+            }
         }
-        count
+        (found, count)
     }
 
     /// Nobody waits for any of them any more.
@@ -278,7 +311,13 @@ mod tests {
         for level in [0, 2, 1] {
             let entry = Sqe { opcode: Opcode::Send, connection: 7, level, ..Sqe::default() };
             let op = Prepared::hidden(entry);
-            backlog.push(Waiting { op, replicas: [].into(), since: 0, deadline: NEVER });
+            backlog.push(Waiting {
+                op,
+                replicas: [].into(),
+                since: 0,
+                deadline: NEVER,
+                follows_until: None,
+            });
         }
         let may_go = |now| {
             let waiting = backlog.waiting.iter();

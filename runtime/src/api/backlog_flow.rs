@@ -5,7 +5,7 @@ use super::completion::Completion;
 use super::handles::{Connection, Request};
 use super::prepare::Prepared;
 use super::ring_state::RingState;
-use super::slots::{self, Extras, Role};
+use super::slots::{Extras, Role};
 use crate::error::{ErrorKind, Reason};
 use crate::layout::{Opcode, Sqe};
 use crate::sys::NEVER;
@@ -16,35 +16,26 @@ const TIMER_PERIOD: u64 = 10_000_000;
 
 impl RingState {
     /// Starts an operation in its turn.
-    pub(super) fn enqueue(&mut self, op: Prepared, replicas: &[Connection]) {
-        if (self.backlog.len() == 0 && self.slots.has_room(op.tier(), 1 + replicas.len()))
-            || self.slots.has_lasting_slot_for(&op.entry)
+    pub(super) fn enqueue(&mut self, mut op: Prepared, replicas: &[Connection]) {
+        let follows = self.backlog.len() != 0 && self.backlog.would_be_closed_out_by(&op.entry);
+        if (self.backlog.len() == 0 && self.slots.has_room(op.tier, 1 + replicas.len()))
+            || (!follows && self.slots.has_lasting_slot_for(&op.entry))
         {
             return self.launch(op, replicas);
+        }
+        if follows && op.entry.timeout == 0 {
+            op.entry.timeout = self.pool.grace;
         }
         let (now, timeout) = (self.pool.clock.now(), op.entry.timeout);
         // The longest timeout is not the same as none, which for a close means `grace`.
         let deadline =
             if timeout == 0 { NEVER } else { now.saturating_add(timeout).min(NEVER - 1) };
+        // The other half is for the drain, which may also be what frees the slots.
+        let follows_until = follows.then(|| now + timeout.min(self.pool.grace) / 2);
         self.slots.awaited += usize::from(op.is_awaited);
-        self.backlog.push(Waiting { op, replicas: replicas.into(), since: now, deadline });
+        let replicas = replicas.into();
+        self.backlog.push(Waiting { op, replicas, since: now, deadline, follows_until });
         self.advance_backlog();
-    }
-
-    /// Whether an operation that needs so many slots is to wait on a plain ring, and not be refused.
-    pub(super) fn lets_wait(&self, entry: &Sqe, slots: usize) -> bool {
-        let tier = slots::tier(entry, true);
-        if self.backlog.len() != 0 && self.backlog.precedes(entry) {
-            return self.slots.has_room(tier, slots + self.backlog.len());
-        }
-        // Late and timed-out calls free their slots without a completion, so an application that waits for one
-        // before it tries again could wait for ever. With this operation it has one to wait for.
-        let has_hidden =
-            self.slots.taken() > self.slots.awaited + usize::from(self.backlog.has_timer);
-        has_hidden
-            && self.backlog.has_only_refusals()
-            && !self.slots.has_room(tier, slots)
-            && !self.slots.has_had_its_share(slots::waiting_tier(entry, true))
     }
 
     /// Tells the caller of a reply that has failed on this side.
@@ -74,17 +65,14 @@ impl RingState {
 
     /// For an entry that may be a cancel: ends what it names here, and has it count those too.
     pub(super) fn cancel_waiting(&mut self, entry: &mut Sqe) {
-        let is_on_connection = |it: &Waiting| {
-            let is_transfer = it.op.entry.opcode.is_transfer();
-            is_transfer && it.op.entry.connection == entry.connection
-        };
         let found = match entry.opcode {
             Opcode::Cancel => {
                 std::iter::from_fn(|| self.backlog.pop_with_user_data(entry.argument)).collect()
             }
             Opcode::CancelAllOn if entry.connection != Connection::NONE.0 => {
-                entry.operand += self.backlog.cancel_replica(Connection(entry.connection));
-                self.backlog.extract(is_on_connection)
+                let (found, calls) = self.backlog.cancel_on(Connection(entry.connection));
+                entry.operand += calls;
+                found
             }
             _ => return,
         };
@@ -95,7 +83,7 @@ impl RingState {
     /// For a ring that is being dropped.
     pub(super) fn abandon_backlog(&mut self) {
         self.backlog.disown();
-        for waiting in self.backlog.extract(|_| true) {
+        for waiting in self.backlog.take_all() {
             self.fail_waiting(waiting, ErrorKind::Cancelled);
         }
     }
@@ -105,6 +93,10 @@ impl RingState {
         // All are taken out first, since failing a reply comes back here with its refusal.
         let overdue = Vec::from_iter(std::iter::from_fn(|| self.backlog.pop_overdue(now)));
         for waiting in overdue {
+            if waiting.follows_until.is_some() {
+                self.backlog.push(Waiting { follows_until: None, ..waiting });
+                continue;
+            }
             if waiting.op.entry.opcode != Opcode::Sleep {
                 self.pool.segment.count_timeout();
             }

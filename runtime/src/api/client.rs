@@ -144,7 +144,10 @@ impl Shared {
         let take_lowest = |taken: u64| Some(taken | taken.checked_add(1)?);
         let taken =
             self.memory_ids.0.fetch_update(Relaxed, Relaxed, take_lowest).map_err(|_| {
-                let detail = format!("a client can add {} memories; remove one", MAX_MEMORIES - 1);
+                let detail = format!(
+                    "a client can add {} memories; remove one, and drop its handle and slices",
+                    MAX_MEMORIES - 1
+                );
                 Error::new(ErrorKind::LimitReached, detail)
             })?;
         let (id, ids) = (taken.trailing_ones() as MemoryId, Arc::clone(&self.memory_ids));

@@ -74,8 +74,12 @@ impl FanOut {
         }
     }
 
+    pub(super) fn open_calls(&self) -> u32 {
+        self.replicas - (self.tally.replied | self.tally.failed).count_ones()
+    }
+
     pub(super) fn goes_on(&self) -> bool {
-        self.awaits_all && (self.tally.replied | self.tally.failed).count_ones() < self.replicas
+        self.awaits_all && self.open_calls() != 0
     }
 
     /// Whether it has a completion of its own to give now, which the caller has to take.

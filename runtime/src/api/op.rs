@@ -120,7 +120,7 @@ impl<'a> Op<'a> {
     /// [within](Self::within) them. All else, on both sides, fails as not sent. At its timeout, or
     /// after `Config::grace` without one, it cuts the connection and fails with `TimedOut`. Either
     /// way the connection is gone. With no receive posted, the peer's last one-way messages are dropped.
-    /// Requests that still wait for a slot of a shared ring fail as not sent.
+    /// It follows requests that still wait for a slot, for up to half its time; then they fail as not sent.
     pub fn close(connection: Connection) -> Self {
         Self::new(Opcode::Close, connection)
     }
@@ -390,7 +390,7 @@ impl<'a> Op<'a> {
     }
 
     /// Refuses new uses of added memory: `Done` once the last use has ended and the runtime has
-    /// let go of it.
+    /// let go of it. It counts towards the client's limit until its handle and slices are dropped too.
     pub fn remove_memory(memory: &'a Memory) -> Self {
         Self::new(Opcode::RemoveMemory, Connection::NONE).with_extra(Extra::RemoveMemory(memory))
     }

@@ -115,7 +115,8 @@ impl Pool {
         let arena = &self.0.pool.arena;
         let parts = &[&arena.general, &arena.reserve][..1 + usize::from(for_reply)];
         let kib = |pages: fn(&Pages) -> usize| parts.iter().map(|it| pages(it) * PAGE / 1024).sum();
-        Excess::new(Measure::SendArena, len, kib(Pages::len), kib(Pages::in_use)).into()
+        let measure = if for_reply { Measure::ReplyArena } else { Measure::SendArena };
+        Excess::new(measure, len, kib(Pages::len), kib(Pages::in_use)).into()
     }
 
     /// Only a reply may pass the allocations that wait, and only once its own room is gone.

@@ -5,7 +5,7 @@ use super::buf::Buf;
 use super::bytes::Lent;
 use super::client::Attached;
 use super::high_water::HighWater;
-use super::region::LastExposures;
+use super::region::LiveExposures;
 use super::warming::Batch;
 use crate::error::Result;
 use crate::layout::{Release, ReleaseWriter, Segment};
@@ -22,9 +22,10 @@ pub(super) struct PoolInner {
     pub arena: Arena,
     pub line: AllocLine,
     pub lent: Lent,
-    pub last_exposures: LastExposures,
+    pub live_exposures: LiveExposures,
     high_water: HighWater,
     pub clock: Clock,
+    pub grace: u64,
     /// Raised now and then for an embedded reactor, which is then to be polled. `Relaxed`: it guards
     /// no data.
     pub pulse: Arc<AtomicBool>,
@@ -52,8 +53,9 @@ impl PoolInner {
             arena: geometry.send_arena(),
             line: AllocLine::new(geometry.send_general, config.forwarding),
             lent: Lent::default(),
-            last_exposures: LastExposures::new(geometry.rings * geometry.slots),
+            live_exposures: LiveExposures::new(geometry.rings, geometry.slots),
             clock,
+            grace: crate::sys::nanos(config.grace),
             pulse,
             high_water: HighWater::new(geometry.small_start() / PAGE),
             doorbells,

@@ -30,12 +30,13 @@ pub(super) struct Prepared {
     pub extras: Extras,
     /// Whether the application is to see its completion.
     pub is_awaited: bool,
+    pub tier: usize,
 }
 
 impl Prepared {
     pub(super) fn hidden(entry: Sqe) -> Self {
         let (header, sent, extras) = Default::default();
-        Self { entry, header, sent, extras, is_awaited: false }
+        Self { entry, header, sent, extras, is_awaited: false, tier: slots::tier(&entry, false) }
     }
 
     pub(super) fn refusal(request: Request, cause: ErrorKind, reason: Reason) -> Self {
@@ -50,15 +51,11 @@ impl Prepared {
         removal.extras.role = Role::RemoveMemory(Arc::clone(&memory.0));
         removal
     }
-
-    pub(super) fn tier(&self) -> usize {
-        slots::waiting_tier(&self.entry, !self.sent.is_none())
-    }
 }
 
 /// Whether the operation waits for a slot on any ring, since a caller depends on it, or a refusal
 /// would lose its region.
-pub(super) fn always_waits(entry: &Sqe) -> bool {
+fn always_waits(entry: &Sqe) -> bool {
     use Opcode::{Decline, Fail, Place, Refuse, Reply, Revoke};
     matches!(entry.opcode, Reply | Fail | Refuse | Place | Decline | Revoke)
 }
@@ -86,6 +83,7 @@ impl RingState {
         );
         let is_ready = is_plain
             && header.len() <= MAX_HEADER
+            && !self.slots.has_backlog_or_verdict
             && self.slots.has_room(slots::least_tier(entry.opcode), 1)
             && self.pool.is_attached();
         let (true, Some(place)) = (is_ready, place) else {
@@ -113,20 +111,17 @@ impl RingState {
         Ok(())
     }
 
-    /// For an operation that has more to keep than a body, that `may_wait` for a slot, or that is
+    /// For an operation that has more to keep than a body, that may have to wait for a slot, or that is
     /// refused.
     #[inline(never)]
     pub(super) fn prepare_and_push(
         &mut self,
         pool: &Pool,
         mut op: Op<'_>,
-        may_wait: bool,
+        is_shared: bool,
     ) -> Result<(), SubmitError> {
         op.entry = op.levelled();
-        let may_wait = may_wait
-            || always_waits(&op.entry)
-            || self.lets_wait(&op.entry, 1 + op.replicas().len());
-        let (header, extras) = match self.prepare(pool, &mut op, may_wait) {
+        let (header, extras) = match self.prepare(pool, &mut op, is_shared) {
             Ok(prepared) => prepared,
             Err(error) => {
                 // It is worth trying again only after the first of these.
@@ -140,18 +135,16 @@ impl RingState {
         self.cancel_waiting(&mut op.entry);
         let (replicas, is_awaited) = (op.replicas(), op.has_completion());
         let extras = Extras { destination: op.destination, ..extras };
-        let prepared = Prepared { entry: op.entry, header, sent: op.body, extras, is_awaited };
-        if may_wait {
-            self.enqueue(prepared, replicas)
-        } else {
-            self.launch(prepared, replicas)
-        }
+        let tier = if is_shared { slots::shared_tier } else { slots::tier };
+        let tier = tier(&op.entry, !op.body.is_none());
+        let op = Prepared { entry: op.entry, header, sent: op.body, extras, is_awaited, tier };
+        self.enqueue(op, replicas);
         Ok(())
     }
 
     /// The caller has checked that there are slots.
     pub(super) fn launch(&mut self, op: Prepared, replicas: &[Connection]) {
-        let Prepared { mut entry, header, sent, mut extras, is_awaited } = op;
+        let Prepared { mut entry, header, sent, mut extras, is_awaited, .. } = op;
         self.slots.count(&entry, &mut extras);
         let (slot, pass): (&mut Slot, _) = (self.slots.take(&mut entry), extras.pass.clone());
         if let Role::Alloc(allocation) = &mut extras.role {
@@ -182,9 +175,19 @@ impl RingState {
         }
     }
 
-    pub(super) fn has_room_now(&self, entry: &Sqe, slots: usize) -> bool {
-        self.slots.has_room(slots::tier(entry, true), slots)
-            && !(self.backlog.len() != 0 && self.backlog.precedes(entry))
+    /// Whether a plain ring takes the operation. Slots that will come free without a completion do not count
+    /// against it, or an application that waits for one after `RingFull` could wait for ever.
+    pub(super) fn accepts(&self, entry: &Sqe, slots: usize) -> bool {
+        let tier = slots::tier(entry, true);
+        always_waits(entry)
+            || (self.slots.has_room(tier, slots) && self.backlog.first_of(tier).is_none())
+            || self.slots.has_room_beside(tier, slots, self.slots_in_sight())
+    }
+
+    /// The slots that the application has to reap or revoke to get back, with those that are yet to be taken.
+    fn slots_in_sight(&self) -> usize {
+        let regions = self.pool.live_exposures.on_ring(self.index);
+        self.slots.awaited - self.slots.late + self.backlog.replicas + regions
     }
 
     fn why_full(&self, pool: &Pool, entry: &Sqe, slots: usize) -> Error {
@@ -193,11 +196,13 @@ impl RingState {
                           reap some, or raise `ring_depth`";
             return Error::new(ErrorKind::RingFull, detail);
         }
-        Excess::new(Measure::Slots, slots, pool.0.config.ring_depth, self.slots.taken()).into()
+        let has_regions = self.pool.live_exposures.on_ring(self.index) != 0;
+        let measure = if has_regions { Measure::SlotsWithRegions } else { Measure::Slots };
+        Excess::new(measure, slots, pool.0.config.ring_depth, self.slots_in_sight()).into()
     }
 
     /// Does all that can fail. The operation keeps its buffers unless this succeeds.
-    fn prepare(&self, pool: &Pool, op: &mut Op<'_>, may_wait: bool) -> Result<(Header, Extras)> {
+    fn prepare(&self, pool: &Pool, op: &mut Op<'_>, is_shared: bool) -> Result<(Header, Extras)> {
         pool.0.check_attached()?;
         let mut header = header_of(op, pool.0.config.max_header)?;
         let (mut role, mut first_peer) = (Role::Plain, op.entry.connection);
@@ -216,7 +221,7 @@ impl RingState {
                 "the fan-out needs more slots than a ring has; raise `ring_depth`",
             ));
         }
-        if !may_wait && !self.has_room_now(&op.entry, slots) {
+        if !is_shared && !self.accepts(&op.entry, slots) {
             return Err(self.why_full(pool, &op.entry, slots));
         }
         let mut extras = match op.extra {
@@ -263,7 +268,7 @@ impl RingState {
                     return Err(foreign());
                 }
                 // Abandoning the ring or timing out does not stop the revoke.
-                region.exposure = 0;
+                self.pool.live_exposures.end(mem::take(&mut region.exposure));
                 role = Role::Revoke(region.bytes.clone());
             }
             Extra::AddFd(..) | Extra::AddMapping => role = prepare_addition(pool, op)?,

@@ -17,7 +17,6 @@ use crate::memory::PAGE;
 use crate::sys::monotonic;
 use std::hint::cold_path;
 use std::mem;
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 impl RingState {
@@ -122,8 +121,14 @@ impl RingState {
                     completion_ring: between(ended_at, monotonic()),
                 };
             }
-            if let Role::Timer = slot.extras.role {
-                (self.backlog.has_timer, self.backlog.is_jammed) = (false, entry.value != 0);
+            match slot.extras.role {
+                Role::Timer => {
+                    (self.backlog.has_timer, self.backlog.is_jammed) = (false, entry.value != 0)
+                }
+                Role::Expose(_) if entry.kind == Kind::Released => {
+                    self.pool.live_exposures.end_in_slot(self.index, entry.slot)
+                }
+                _ => {}
             }
             if let Role::Replica { fan_out, place } = slot.extras.role {
                 out.more = true;
@@ -159,7 +164,8 @@ impl RingState {
     /// For a call that ends after its fan-out. Nothing else would show that the replica has missed it.
     fn log_late_failure(&mut self, late: &Completion) {
         if let Err(error) = &late.result
-            && !matches!(error.kind(), ErrorKind::Cancelled | ErrorKind::Detached)
+            && error.kind() != ErrorKind::Detached
+            && (error.kind(), error.reason()) != (ErrorKind::Cancelled, Reason::default())
         {
             let line = format_args!(
                 "a fan-out's call on {:?} failed after the fan-out was decided, so that replica may lack it \
@@ -208,7 +214,7 @@ impl RingState {
                 _ => Event::Listening(String::new()),
             },
             (Kind::Exposed, Role::Expose(bytes)) => {
-                self.pool.last_exposures.of(entry.session).store(entry.session, Relaxed);
+                self.pool.live_exposures.begin(entry.session);
                 Event::Exposed(Region {
                     bytes: bytes.clone(),
                     connection: Connection(entry.connection),

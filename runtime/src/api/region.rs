@@ -12,8 +12,8 @@ use crate::level::INDEX_BITS;
 use crate::memory::{SharedBytes, Span};
 use std::fmt;
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU64, AtomicUsize};
 
 /// A claim on a region's bytes.
 #[derive(Clone)]
@@ -64,19 +64,45 @@ impl Exposed {
     }
 }
 
-/// The id of each slot's last exposure. A region outlives its exposure, and then may hold no slot or page
-/// of its own. The release queue has no room to hear of any number of those.
-pub(super) struct LastExposures(Box<[AtomicU64]>);
+/// The exposures that last until the application ends them. A region outlives its exposure, and then may
+/// hold no slot or page of its own. The release queue has no room to hear of any number of those.
+/// `Relaxed` will do: they guard no data, and a stale id only releases an exposure that has ended.
+pub(super) struct LiveExposures {
+    /// For each slot of each ring, an id or 0.
+    ids: Box<[AtomicU64]>,
+    by_ring: Box<[AtomicUsize]>,
+    slots: usize,
+}
 
-impl LastExposures {
-    pub(super) fn new(slots: usize) -> Self {
+impl LiveExposures {
+    pub(super) fn new(rings: usize, slots: usize) -> Self {
         // SAFETY: zeros are valid atomics. This way their pages are touched only as they are used.
-        Self(unsafe { Box::new_zeroed_slice(slots).assume_init() })
+        let ids = unsafe { Box::new_zeroed_slice(rings * slots).assume_init() };
+        Self { ids, by_ring: (0..rings).map(|_| AtomicUsize::new(0)).collect(), slots }
     }
 
-    /// `Relaxed` will do: a stale id only releases an exposure that has ended.
-    pub(super) fn of(&self, exposure: u64) -> &AtomicU64 {
-        &self.0[exposure as usize % (1 << INDEX_BITS)]
+    pub(super) fn on_ring(&self, ring: u8) -> usize {
+        self.by_ring[usize::from(ring)].load(Relaxed)
+    }
+
+    pub(super) fn begin(&self, id: u64) {
+        let index = id as usize % (1 << INDEX_BITS);
+        self.by_ring[index / self.slots].fetch_add(1, Relaxed);
+        self.ids[index].store(id, Relaxed);
+    }
+
+    /// Returns whether it was live.
+    pub(super) fn end(&self, id: u64) -> bool {
+        let index = id as usize % (1 << INDEX_BITS);
+        let was_live = id != 0 && self.ids[index].compare_exchange(id, 0, Relaxed, Relaxed).is_ok();
+        if was_live {
+            self.by_ring[index / self.slots].fetch_sub(1, Relaxed);
+        }
+        was_live
+    }
+
+    pub(super) fn end_in_slot(&self, ring: u8, slot: u16) {
+        self.end(self.ids[usize::from(ring) * self.slots + usize::from(slot)].load(Relaxed));
     }
 }
 
@@ -146,7 +172,7 @@ impl Region {
 impl Drop for Region {
     fn drop(&mut self) {
         let (pool, exposure) = (self.bytes.pool(), self.exposure);
-        if exposure != 0 && pool.last_exposures.of(exposure).load(Relaxed) == exposure {
+        if pool.live_exposures.end(exposure) {
             pool.release(Release::Region(exposure));
         }
     }

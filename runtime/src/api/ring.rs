@@ -4,7 +4,6 @@ use super::client::{Client, Driver};
 use super::completion::{Completion, Timing};
 use super::op::{Op, SubmitError};
 use super::pool::Pool;
-use super::prepare::always_waits;
 use super::ring_state::RingState;
 use super::slots::{lasts, piles_up};
 use super::waker::RingWaker;
@@ -121,10 +120,8 @@ impl Ring {
 
     /// `false` if submitting this now would be refused with `RingFull`, which uses the `Op` up.
     pub fn has_room(&self, op: &Op<'_>) -> bool {
-        let (entry, slots) = (op.levelled(), 1 + op.replicas().len());
-        always_waits(&entry)
-            || self.state.has_room_now(&entry, slots)
-            || self.state.lets_wait(&entry, slots)
+        let slots = 1 + op.replicas().len();
+        self.state.accepts(&op.levelled(), slots)
             || slots > self.client.config().ring_depth
             || !self.client.is_attached()
     }
@@ -276,7 +273,9 @@ impl Ring {
         if !self.client.is_attached() {
             return ErrorKind::Detached.into();
         }
-        Error::new(ErrorKind::InvalidInput, "no operation is under way; submit one first")
+        let detail = "no operation is under way; submit one first, or use `wait_into`, which returns \
+                      `false` once all have ended";
+        Error::new(ErrorKind::InvalidInput, detail)
     }
 
     /// Waits for the next completion for at most `timeout`.
@@ -401,7 +400,8 @@ impl Ring {
         }
     }
 
-    /// Operations whose final completion has yet to be reaped; a fan-out's calls count too.
+    /// Operations whose final completion has yet to be reaped; a fan-out's calls count too, even
+    /// those that will end unreported. To wait for all, call [`Self::wait_into`] until it returns `false`.
     pub fn in_flight(&self) -> usize {
         self.state.slots.awaited
     }

@@ -143,6 +143,8 @@ pub(super) struct Slots {
     kept: usize,
     /// Operations whose final completion the application has yet to see.
     pub awaited: usize,
+    /// Those of them that are calls of fan-outs which have ended, and so will not be shown.
+    pub late: usize,
     /// The slots that allocations have, by level.
     allocations: [usize; LEVELS],
     sleeps: usize,
@@ -162,7 +164,7 @@ pub(super) const TIERS: usize = PILED + REPLIES + 1;
 const PILED: usize = SLEEPS + 1;
 const SLEEPS: usize = ALLOCATIONS + LEVELS;
 const ALLOCATIONS: usize = ANSWERS + 2;
-const REPLIES: usize = DEEPEST_REQUEST as usize + 1;
+pub(super) const REPLIES: usize = DEEPEST_REQUEST as usize + 1;
 pub(super) const ANSWERS: usize = REPLIES + LEVELS - FIRST_REPLY as usize;
 
 /// The lowest tier that an operation can have, which is all that most need to know.
@@ -215,8 +217,8 @@ pub(super) fn piles_up(entry: &Sqe) -> bool {
     }
 }
 
-/// The tier of an operation that can wait for a slot.
-pub(super) fn waiting_tier(entry: &Sqe, has_body: bool) -> usize {
+/// The tier of an operation on a shared ring.
+pub(super) fn shared_tier(entry: &Sqe, has_body: bool) -> usize {
     tier(entry, has_body) + if piles_up(entry) { PILED } else { 0 }
 }
 
@@ -251,6 +253,7 @@ impl Slots {
             depth: len - kept,
             kept,
             awaited: 0,
+            late: 0,
             allocations: [0; LEVELS],
             sleeps: 0,
             piled: [0; REPLIES + 1],
@@ -265,6 +268,16 @@ impl Slots {
 
     #[inline(always)]
     pub(super) fn has_room(&self, tier: usize, slots: usize) -> bool {
+        self.fits(tier, slots, self.free.len())
+    }
+
+    /// As [`Self::has_room`], if only so many slots were taken.
+    pub(super) fn has_room_beside(&self, tier: usize, slots: usize, taken: usize) -> bool {
+        self.fits(tier, slots, self.all.len().saturating_sub(taken))
+    }
+
+    #[inline(always)]
+    fn fits(&self, tier: usize, slots: usize, free: usize) -> bool {
         let reserved = match tier {
             ..ALLOCATIONS => reserved_for(tier),
             _ if self.has_had_its_share(tier) => return false,
@@ -273,7 +286,7 @@ impl Slots {
             _ if self.allocations[rank(tier)] == 0 => reserved_for(rank(tier)),
             _ => 0,
         };
-        self.free.len() + reserved >= slots + self.kept
+        free + reserved >= slots + self.kept
     }
 
     /// A close lasts until the application has answered, which may take any of the other slots.
@@ -336,6 +349,7 @@ impl Slots {
     pub(super) fn disown(&mut self) -> bool {
         let awaited = self.all.iter_mut().filter(|slot| slot.state == State::Awaited);
         let mut has_any = false;
+        self.late = 0;
         for slot in awaited.take(mem::take(&mut self.awaited)) {
             (slot.state, has_any) = (State::Unwanted, true);
         }
@@ -378,6 +392,7 @@ impl Slots {
     pub(super) fn count_replica(&mut self, index: u16, place: u8, out: &Completion) -> bool {
         let slot = &mut self.all[usize::from(index)];
         let (State::Awaited, Role::FanOut(fan_out)) = (slot.state, &mut slot.extras.role) else {
+            self.late -= 1;
             return false;
         };
         fan_out.count(place, &out.result);
@@ -398,6 +413,7 @@ impl Slots {
         if fan_out.goes_on() {
             return Some(Completion { more: true, ..completion });
         }
+        self.late += fan_out.open_calls() as usize;
         slot.state = State::Unwanted;
         self.awaited -= 1;
         if is_released {

@@ -262,7 +262,8 @@ impl Plane {
             let detail = if let Some(transport) = transport {
                 self.forget(transport, ticket);
                 if self.dials[&ticket].is_hasty {
-                    "no answer in time; check the server, or raise `path_timeout`"
+                    "no answer in time; check the server, or raise `path_timeout`, and `grace` to \
+                     four times that"
                 } else {
                     "no answer in time; check the server, or raise `handshake_timeout`"
                 }

@@ -2,6 +2,7 @@
 
 use crate::config::{Config, ContextConfig, within};
 use crate::error::{Error, ErrorKind, Result};
+use crate::sys::limits::SHRINK_POOL;
 use std::path::PathBuf;
 
 /// The settings of a [`Daemon`](super::Daemon). Start from [`Self::new`] and change fields.
@@ -64,8 +65,7 @@ impl DaemonConfig {
         quota("rings", asked.max_rings, self.client_rings, "lower `max_rings`", "rings")?;
         let (connections, remedy) = (asked.max_connections, "lower `max_connections`");
         quota("connections", connections, self.client_connections, remedy, "connections")?;
-        let remedy = "lower `send_bytes`, `receive_bytes` or `max_connections`";
-        quota("bytes", asked.footprint(), self.client_memory, remedy, "memory")?;
+        quota("bytes", asked.footprint(), self.client_memory, SHRINK_POOL, "memory")?;
         Ok(Config { huge_pages: asked.huge_pages && self.trust_huge_pages, ..asked })
     }
 

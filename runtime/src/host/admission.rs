@@ -10,7 +10,7 @@ use crate::link::{shm, tcp, verbs};
 use crate::memory::{FdKind, Hints, Mapping, MemoryId, Placement, Retained};
 use crate::reactor::{ClientCtx, Mail, Reactor};
 use crate::stats::{ReactorStats, Stats};
-use crate::sys::limits::{Claim, check_heap};
+use crate::sys::limits::{Claim, SHRINK_POOL, check_heap};
 use crate::sys::{Clock, Doorbell, cpu, fd_limit, grow_fd_table, lock};
 use rustix::process::geteuid;
 use std::convert::Infallible;
@@ -226,8 +226,8 @@ impl Attacher {
         let draw = |left: usize| left.checked_sub(bytes).filter(|_| bytes <= physical);
         self.budget.left.fetch_update(Relaxed, Relaxed, draw).map_err(|left| {
             let detail = format!(
-                "the client needs {} MiB, and {} MiB are to be had; lower `send_bytes`, \
-                 `receive_bytes` or `max_connections`, or raise the reactor's `memory`",
+                "the client needs {} MiB, and {} MiB are to be had; {SHRINK_POOL}, or raise \
+                 the reactor's `memory`",
                 bytes.div_ceil(1 << 20),
                 left.min(physical) >> 20,
             );

@@ -345,8 +345,8 @@ impl Session {
 }
 
 const SLOW: &str = "it slowed down so much that it held the others up; check its cable and load";
-const SILENT: &str =
-    "it was silent while another path was not; check its cable, or raise `path_timeout`";
+const SILENT: &str = "it was silent while another path was not; check its cable, or at both ends raise \
+    `path_timeout`, and `grace` to four times that";
 const UNANSWERED: &str = "its handshake timed out; check the peer, or raise `handshake_timeout`";
 
 pub(super) fn given_up_by_peer() -> Error {

@@ -17,6 +17,12 @@ use std::sync::atomic::fence;
 /// A handle is a serial number above this many bits of table index.
 const INDEX_BITS: u32 = 12;
 
+/// Why a region cannot be announced yet.
+pub(super) enum Lack {
+    Room,
+    Windows,
+}
+
 pub(super) fn table_index(handle: u64) -> usize {
     (handle & ((1 << INDEX_BITS) - 1)) as usize
 }
@@ -140,27 +146,24 @@ impl Exposures {
         state.persists.push(Persist { memory, bytes, asker, id }).map(|()| true)
     }
 
-    /// Tells the peer of a region, or asks it to let go of one; returns whether there was room.
+    /// Tells the peer of a region, or asks it to let go of one.
     pub(super) fn announce(
         state: &mut ClientState,
         out: &mut FrameWriter<'_>,
         index: OpIndex,
-    ) -> bool {
+    ) -> Result<(), Lack> {
+        let sent = |has_sent: bool| if has_sent { Ok(()) } else { Err(Lack::Room) };
         let whole = state.ops.detail(index).body.contiguous();
         let persists =
             whole.and_then(|span| persistent_memory(state, span)).map_or(0, |_| rights::PERSIST);
         let (op, detail) = state.ops.both(index);
         if op.stage != Stage::Active {
-            return out.send(
-                &mut state.rx,
-                FrameKind::Revoke,
-                detail.operand,
-                &[state.limits.grace],
-            );
+            let grace = [state.limits.grace];
+            return sent(out.send(&mut state.rx, FrameKind::Revoke, detail.operand, &grace));
         }
         // As for an RTS, look for room before offering.
         if out.draft(crate::layout::HeaderView::EMPTY, 24).is_none() {
-            return false;
+            return Err(Lack::Room);
         }
         let granted = detail.argument as u8;
         let access =
@@ -174,14 +177,14 @@ impl Exposures {
                 (detail.offers[0], detail.offer_count) = (offer, 1);
                 op.lend();
             } else if out.wire().will_offer_region() {
-                return false;
+                return Err(Lack::Windows);
             }
         }
         let offer = if detail.offer_count == 0 { Remote::default() } else { detail.offers[0] };
         let [address, key_and_len]: [u64; 2] = zerocopy::transmute!(offer);
         let words =
             [address, key_and_len, detail.body.len as u64 | u64::from(granted | persists) << 32];
-        out.send(&mut state.rx, FrameKind::Grant, detail.operand, &words)
+        sent(out.send(&mut state.rx, FrameKind::Grant, detail.operand, &words))
     }
 
     /// Carries out a client's one-sided operation on its own regions.

@@ -15,7 +15,8 @@ const MARGIN: usize = 6 * MIB;
 /// up to this many bytes, for this many nanoseconds.
 const MAX_ALLOWANCE: usize = 2 * MIB;
 const ALLOWANCE_LASTS: u64 = 1_000_000_000;
-const LOWER: &str = "lower `send_bytes`, `receive_bytes` or `max_connections`";
+pub(crate) const SHRINK_POOL: &str = "lower `max_message`, `send_bytes`, `receive_bytes` or \
+                                     `max_connections`, or turn `forwarding` off";
 
 // `Relaxed`: they guard no data.
 static CLAIMED: AtomicUsize = AtomicUsize::new(0);
@@ -67,7 +68,7 @@ fn claim_in_cgroup(bytes: usize) -> Result<()> {
             ALLOWANCE.store(0, Relaxed);
             let detail = format!(
                 "{} MiB more are needed, and the cgroup's memory limit of {} MiB leaves {}; raise \
-                 {}, or {LOWER}",
+                 {}, or {SHRINK_POOL}",
                 cost(bytes).div_ceil(MIB).max(1),
                 cgroup.limit / MIB,
                 room.saturating_sub(cost(claimed)) / MIB,
@@ -107,7 +108,7 @@ fn check_rlimit(resource: Resource, what: &str, needed: impl FnOnce() -> usize) 
     }
     let (needed, limit) = (needed.div_ceil(1024), limit / 1024);
     let detail = format!(
-        "{needed} KiB are needed, and the limit on {what} is {limit}; raise it, or {LOWER}"
+        "{needed} KiB are needed, and the limit on {what} is {limit}; raise it, or {SHRINK_POOL}"
     );
     Err(Error::new(ErrorKind::LimitReached, detail))
 }

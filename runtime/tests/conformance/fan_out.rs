@@ -13,7 +13,9 @@ cases! {
     replicas_have_a_limit,
     every_replica_is_reported_if_asked,
     ring_that_late_calls_fill_leaves_a_completion_to_wait_for,
-    message_that_waits_behind_late_calls_keeps_its_place if Setup::is_simulated,
+    operations_wait_for_late_calls_in_order,
+    close_follows_what_waits_for_late_calls,
+    close_passes_what_waits_after_half_its_time if Setup::is_simulated,
 }
 
 fn replicas<'net>(client: &End<'net>) -> ([Connection; 3], [Side<'net>; 3]) {
@@ -193,28 +195,62 @@ fn ring_that_late_calls_fill_leaves_a_completion_to_wait_for(net: &Net) {
     (0..2).for_each(|_| _ = client.next(waiting).failed(ErrorKind::Cancelled, Outcome::NotSent));
     client.finish(waiting).failed(ErrorKind::NoQuorum, Outcome::NotSent);
 
-    let waiting = client.submit(op());
-    assert!(!client.with_ring(|ring| ring.has_room(&op())));
-    client.refuses(op(), ErrorKind::RingFull);
-    late.into_iter().for_each(|request| _ = servers[1].run(Op::reply(request)).done());
-    servers[0].run(Op::reply(servers[0].receive().request())).done();
-    client.next(waiting).reply(0);
-    tally(&client.finish(waiting));
+    let waiting = [(); 4].map(|()| client.submit(op()));
+    assert!(!client.with_ring(|ring| ring.has_room(&Op::nop())));
+    client.refuses(Op::nop(), ErrorKind::RingFull);
+    answer(&servers[1], late);
+    for waiting in waiting {
+        servers[0].run(Op::reply(servers[0].receive().request())).done();
+        client.next(waiting).reply(0);
+        tally(&client.finish(waiting));
+    }
 }
 
-fn message_that_waits_behind_late_calls_keeps_its_place(net: &Net) {
+fn answer(server: &Side, requests: Vec<Request>) {
+    requests.into_iter().for_each(|request| _ = server.run(Op::reply(request)).done());
+}
+
+fn operations_wait_for_late_calls_in_order(net: &Net) {
     let (client, connections, servers, late) = fill_with_late_calls(net);
-    let last = client.submit(Op::call(connections[1]));
-    let first = client.submit(Op::send(connections[2]).header(b"first"));
-    client.refuses(Op::send(connections[2]), ErrorKind::RingFull);
-    // Its level's reserve has a slot for it. It would pass only after a while.
-    let second = client.push(Op::send(connections[2]).header(b"second").within_level(0));
-    assert_eq!(client.run(Op::cancel(second)).value(), 1);
-    client.finish(second).failed(ErrorKind::Cancelled, Outcome::NotSent);
-    for request in late.into_iter().chain([servers[1].receive().request()]) {
-        servers[1].run(Op::reply(request)).done();
+    let first = client.submit(Op::fan_out(&connections[2..], 1).header(b"first"));
+    // The one slot that is free would do for this.
+    let second = client.submit(Op::call(connections[2]).header(b"second"));
+    net.pass(MOMENT);
+    answer(&servers[1], late);
+    for header in [&b"first"[..], b"second"] {
+        let received = servers[2].receive();
+        assert_eq!(&*received.header, header);
+        servers[2].run(Op::reply(received.request())).done();
     }
+    client.next(first).reply(0);
+    tally(&client.finish(first));
+    client.finish(second).reply(0);
+}
+
+fn close_follows_what_waits_for_late_calls(net: &Net) {
+    for closes_all in [false, true] {
+        let (client, connections, servers, mut late) = fill_with_late_calls(net);
+        let last = client.submit(Op::call(connections[1]));
+        late.push(servers[1].receive().request());
+        let send = client.submit(Op::send(connections[2]).header(b"farewell"));
+        let close =
+            client.submit(if closes_all { Op::shutdown() } else { Op::close(connections[2]) });
+        net.pass(MOMENT);
+        answer(&servers[1], late);
+        client.finish(last).reply(0);
+        client.finish(send).done();
+        assert_eq!(&*servers[2].receive().header, b"farewell");
+        client.finish(close).done();
+    }
+}
+
+fn close_passes_what_waits_after_half_its_time(net: &Net) {
+    let (client, connections, servers, mut late) = fill_with_late_calls(net);
+    let last = client.submit(Op::call(connections[1]));
+    late.push(servers[1].receive().request());
+    let send = client.submit(Op::send(connections[2]));
+    client.run(Op::close(connections[2]).timeout(10 * MOMENT)).done();
+    answer(&servers[1], late);
     client.finish(last).reply(0);
-    client.finish(first).done();
-    assert_eq!(&*servers[2].receive().header, b"first");
+    client.finish(send).failed(ErrorKind::UnknownConnection, Outcome::NotSent);
 }

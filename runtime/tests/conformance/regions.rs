@@ -15,6 +15,7 @@ cases! {
     own_regions_work_through_local,
     revoke_hands_the_buffer_back,
     revokes_wait_for_slots,
+    regions_fill_a_ring_until_they_are_dropped,
     revoke_with_writes_under_way_lets_no_late_byte_land,
     dropped_region_is_revoked,
     region_belongs_to_one_connection,
@@ -303,4 +304,17 @@ fn nothing_read_only_is_read_into(net: &Net) {
     a.refuses(read(shared.clone().into()), ErrorKind::InvalidInput);
     a.refuses(read(Buffers::None).body(shared.clone()), ErrorKind::InvalidInput);
     bytes.check(&shared);
+}
+
+fn regions_fill_a_ring_until_they_are_dropped(net: &Net) {
+    let end = net.end_with(|config| config.ring_depth = 4);
+    let expose = || Op::expose(Connection::LOCAL, end.alloc(PAGE), Rights::READ);
+    let mut regions = Vec::from_iter((0..4).map(|_| end.run(expose()).exposed()));
+    for _ in 0..3 {
+        let refusal = end.try_submit(Op::nop()).unwrap_err().error;
+        assert!(refusal.to_string().contains("revoke regions"), "{refusal}");
+        // Its slot comes free without a completion.
+        regions.pop();
+        regions.push(end.run(expose()).exposed());
+    }
 }

@@ -50,6 +50,7 @@ impl<D: Deref<Target = Dispatcher>> Claim<D> {
     /// Not to be called after the final one.
     pub(in crate::front) fn poll_completion(&mut self, waker: &Waker) -> Poll<Completion> {
         if let Err(error) = self.dispatcher.maker.check() {
+            self.user_data = None;
             return Poll::Ready(Completion::bare(0, Err(error.with_outcome(Outcome::Unknown))));
         }
         let user_data = self.user_data.expect("the operation was submitted");

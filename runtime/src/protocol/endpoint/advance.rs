@@ -9,7 +9,7 @@ use crate::protocol::frame::FrameKind;
 use crate::protocol::handshake::State;
 use crate::protocol::ops::Stage;
 use crate::protocol::outbox::Queue;
-use crate::protocol::regions::Exposures;
+use crate::protocol::regions::{Exposures, Lack};
 use crate::protocol::state::ClientState;
 use crate::protocol::writer::FrameWriter;
 
@@ -171,14 +171,21 @@ impl Endpoint {
                 if sender.send_cancel(state, out, index) { continue } else { break }
             }
             let is_grant = state.ops[index].stage == Stage::Active;
-            if !(is_grant && passed != 0) && Exposures::announce(state, out, index) {
-                sender.outbox.remove(&mut state.ops, index);
-                is_grant.then(|| state.ops.report_exposed(index));
-            } else if is_grant && out.wire().will_offer_region() {
-                sender.outbox.move_to(&mut state.ops, index, Queue::CONTROL);
-                passed += 1;
+            let announced = if is_grant && passed != 0 {
+                Err(Lack::Windows)
             } else {
-                break;
+                Exposures::announce(state, out, index)
+            };
+            match announced {
+                Ok(()) => {
+                    sender.outbox.remove(&mut state.ops, index);
+                    is_grant.then(|| state.ops.report_exposed(index));
+                }
+                Err(Lack::Windows) => {
+                    sender.outbox.move_to(&mut state.ops, index, Queue::CONTROL);
+                    passed += 1;
+                }
+                Err(Lack::Room) => break,
             }
         }
     }
