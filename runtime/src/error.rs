@@ -71,6 +71,7 @@ numbered! {
         BodyDeclined = 13,
         OfferGone = 14,
         NotPersistent = 15,
+        NoRoomToForward = 16,
     }
 }
 
@@ -88,6 +89,10 @@ impl Reason {
             Self::NoRoomForReply => {
                 "the reply found no room within `grace`; drop received buffers, answer its offer, give the \
                  call a destination, or raise `receive_bytes`"
+            }
+            Self::NoRoomToForward => {
+                "an allocation for a request found no room within `grace`; drop buffers, allocate less, give \
+                 it a timeout, or raise `send_bytes`"
             }
             Self::Draining => {
                 "the peer is closing and took no more; send it elsewhere, or connect again"

@@ -188,7 +188,7 @@ fn no_entry() -> Failure {
 }
 
 /// Starts all prepared entries, and returns how many. Each gets exactly one final completion,
-/// whatever dies. One that is not valid, or is no reply and finds `ring_depth` operations in flight,
+/// whatever dies. One that is not valid, or is no reply and finds `ring_depth` operations that are yet to be shown,
 /// fails there and offers its buffers back.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn vr_ring_submit(ring: Option<&mut vr_ring>) -> c_int {
@@ -264,7 +264,8 @@ pub extern "C" fn vr_ring_arm(ring: Option<&mut vr_ring>) -> c_int {
     })
 }
 
-/// Operations whose final completion has yet to be shown; a fan-out's calls count too.
+/// Operations whose final completion has yet to be shown; a fan-out's calls count too, even those that
+/// will end unreported.
 #[unsafe(no_mangle)]
 pub extern "C" fn vr_ring_in_flight(ring: Option<&mut vr_ring>) -> c_int {
     number(|| get_mut(ring).map(|queues| (queues.ring.in_flight() + queues.unsent.len()) as c_int))

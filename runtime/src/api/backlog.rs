@@ -7,7 +7,6 @@ use super::handles::Connection;
 use super::prepare::Prepared;
 use super::slots::{ANSWERS, REPLIES, Role, Slots, TIERS, lasts, rank};
 use crate::error::{Error, ErrorKind};
-use crate::layout::close_modes::{BEGIN_CLOSE, CUT};
 use crate::layout::{Opcode, RESERVED_FOR_LEVEL, Sqe};
 use crate::level::JAM;
 use crate::sys::NEVER;
@@ -105,6 +104,7 @@ pub(super) struct Backlog {
     pub replicas: usize,
     /// These wait for their time, and so are no stall.
     pub sleeps: usize,
+    pub allocations: usize,
     pub has_timer: bool,
 }
 
@@ -117,7 +117,7 @@ impl Backlog {
     pub(super) fn would_be_closed_out_by(&self, entry: &Sqe) -> bool {
         let Sqe { opcode, connection: to, argument, .. } = *entry;
         match opcode {
-            Opcode::Close if argument != BEGIN_CLOSE && argument != CUT => {
+            Opcode::Close if argument == 0 => {
                 self.by_peer.range((to, (0, 0))..(to, (REPLIES, 0))).next().is_some()
             }
             Opcode::Shutdown => self.has_request_before(u64::MAX),
@@ -138,31 +138,40 @@ impl Backlog {
         self.by_deadline.first().map_or(NEVER, |first| first.0)
     }
 
-    pub(super) fn first_of(&self, tier: usize) -> Option<(&Ticket, &Waiting)> {
+    /// A flush waits in the lowest tier of its writes, where it holds up nothing deeper than they do.
+    fn line_for(&self, entry: &Sqe, tier: usize) -> usize {
+        let to = entry.connection;
+        let lowest_write = || self.writes.range((to, (0, 0))..(to, (tier, 0))).next();
+        (entry.opcode == Opcode::Flush).then(lowest_write).flatten().map_or(tier, |it| it.1.0)
+    }
+
+    /// Whether another waits in the line that the entry would join.
+    pub(super) fn is_in_the_way_of(&self, entry: &Sqe, tier: usize) -> bool {
+        self.len() != 0 && self.first_of(self.line_for(entry, tier)).is_some()
+    }
+
+    fn first_of(&self, tier: usize) -> Option<(&Ticket, &Waiting)> {
         self.waiting.range((tier, 0)..(tier + 1, 0)).next()
     }
 
     pub(super) fn push(&mut self, waiting: Waiting) {
         self.last_number += 1;
         self.is_jammed &= !self.waiting.is_empty();
-        // A flush waits in the lowest tier of its writes, where it holds up nothing deeper than they do.
-        let lowest_write = waiting.connection_if(Opcode::Flush).and_then(|to| {
-            self.writes.range((to, (0, 0))..(to, (TIERS, 0))).next().map(|&(_, (tier, _))| tier)
-        });
-        let highest = waiting.follows_until.map_or(lowest_write.unwrap_or(TIERS), |_| 0);
-        let ticket = (waiting.op.tier.min(highest), self.last_number);
+        let line = self.line_for(&waiting.op.entry, waiting.op.tier);
+        let ticket = (waiting.follows_until.map_or(line, |_| 0), self.last_number);
         if self.first_of(ticket.0).is_none() {
             self.moved_at[ticket.0] = waiting.since;
         }
         self.by_deadline.extend(waiting.due().map(|due| (due, ticket)));
         self.by_peer.extend(waiting.peers().map(|peer| (peer, ticket)));
         self.replicas += waiting.replicas.len();
-        if !waiting.must_run() {
+        if waiting.due().is_some() {
             self.by_user_data.insert((waiting.op.entry.user_data, ticket));
         }
         self.one_way.extend(waiting.one_way().map(|connection| (connection, ticket)));
         self.writes.extend(waiting.write().map(|connection| (connection, ticket)));
         self.refusals += usize::from(waiting.is_refusal());
+        self.allocations += usize::from(waiting.connection_if(Opcode::Alloc).is_some());
         self.sleeps += usize::from(waiting.connection_if(Opcode::Sleep).is_some());
         self.waiting.insert(ticket, waiting);
     }
@@ -176,6 +185,7 @@ impl Backlog {
         waiting.one_way().map(|connection| self.one_way.remove(&(connection, ticket)));
         waiting.write().map(|connection| self.writes.remove(&(connection, ticket)));
         self.refusals -= usize::from(waiting.is_refusal());
+        self.allocations -= usize::from(waiting.connection_if(Opcode::Alloc).is_some());
         self.sleeps -= usize::from(waiting.connection_if(Opcode::Sleep).is_some());
         Some(waiting)
     }
@@ -230,14 +240,37 @@ impl Backlog {
     }
 
     pub(super) fn pop_overdue(&mut self, now: u64) -> Option<Waiting> {
-        let &(_, ticket) = self.by_deadline.first().filter(|first| first.0 <= now)?;
-        self.remove(ticket)
+        let is_due = |first: &&(u64, Ticket)| first.0 <= now;
+        while let Some(&(_, ticket)) = self.by_deadline.first().filter(is_due) {
+            if let Some(waiting) = self.take_or_hasten(ticket) {
+                return Some(waiting);
+            }
+        }
+        None
     }
 
-    pub(super) fn pop_with_user_data(&mut self, user_data: u64) -> Option<Waiting> {
-        let all = (user_data, (0, 0))..=(user_data, (TIERS, 0));
-        let &(_, ticket) = self.by_user_data.range(all).next()?;
-        self.remove(ticket)
+    /// Takes it out, but for a close that follows requests. That has to run, so it passes them.
+    fn take_or_hasten(&mut self, ticket: Ticket) -> Option<Waiting> {
+        let waiting = self.remove(ticket)?;
+        if waiting.follows_until.is_none() {
+            return Some(waiting);
+        }
+        self.push(Waiting { follows_until: None, ..waiting });
+        None
+    }
+
+    /// Has all closes pass the requests that they follow. Returns whether there were any.
+    pub(super) fn hasten_closes(&mut self) -> bool {
+        let closes = self.waiting.iter().filter(|(_, it)| it.follows_until.is_some());
+        let tickets = Vec::from_iter(closes.map(|(&ticket, _)| ticket));
+        tickets.iter().for_each(|&ticket| _ = self.take_or_hasten(ticket));
+        !tickets.is_empty()
+    }
+
+    pub(super) fn take_with_user_data(&mut self, user_data: u64) -> Vec<Waiting> {
+        let all = self.by_user_data.range((user_data, (0, 0))..=(user_data, (TIERS, 0)));
+        let tickets = Vec::from_iter(all.map(|&(_, ticket)| ticket));
+        tickets.into_iter().filter_map(|ticket| self.take_or_hasten(ticket)).collect()
     }
 
     /// All but those that have to run.

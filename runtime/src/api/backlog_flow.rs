@@ -12,7 +12,7 @@ use crate::sys::NEVER;
 
 /// How often the backlog is looked at while no slot comes free, and so the most by which one of its
 /// deadlines can be late.
-const TIMER_PERIOD: u64 = 10_000_000;
+const TIMER_PERIOD: u64 = 1_000_000;
 
 impl RingState {
     /// Starts an operation in its turn.
@@ -66,9 +66,7 @@ impl RingState {
     /// For an entry that may be a cancel: ends what it names here, and has it count those too.
     pub(super) fn cancel_waiting(&mut self, entry: &mut Sqe) {
         let found = match entry.opcode {
-            Opcode::Cancel => {
-                std::iter::from_fn(|| self.backlog.pop_with_user_data(entry.argument)).collect()
-            }
+            Opcode::Cancel => self.backlog.take_with_user_data(entry.argument),
             Opcode::CancelAllOn if entry.connection != Connection::NONE.0 => {
                 let (found, calls) = self.backlog.cancel_on(Connection(entry.connection));
                 entry.operand += calls;
@@ -88,15 +86,11 @@ impl RingState {
         }
     }
 
-    fn advance_backlog(&mut self) {
+    pub(super) fn advance_backlog(&mut self) {
         let now = self.pool.clock.now();
         // All are taken out first, since failing a reply comes back here with its refusal.
         let overdue = Vec::from_iter(std::iter::from_fn(|| self.backlog.pop_overdue(now)));
         for waiting in overdue {
-            if waiting.follows_until.is_some() {
-                self.backlog.push(Waiting { follows_until: None, ..waiting });
-                continue;
-            }
             if waiting.op.entry.opcode != Opcode::Sleep {
                 self.pool.segment.count_timeout();
             }

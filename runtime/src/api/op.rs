@@ -6,7 +6,7 @@ use super::handles::{Connection, Flush, Offer, RegionHandle, Request, Rights};
 use super::memory::{Memory, MemorySlice};
 use super::region::Region;
 use crate::error::{Error, ErrorKind, Reason};
-use crate::layout::close_modes::{BEGIN_CLOSE, CUT};
+use crate::layout::close_modes::{BEGIN_CLOSE, CUT, END_CLOSE};
 use crate::layout::{Opcode, Sqe, sqe_flags};
 use crate::level::{self, DEEPEST_REPLY};
 use crate::memory::{FdKind, HeapBuf};
@@ -130,6 +130,11 @@ impl<'a> Op<'a> {
         Self::close(connection).with_numbers(BEGIN_CLOSE, 0)
     }
 
+    /// The close that follows that. It waits for no earlier request, since those come too late already.
+    pub(crate) fn end_close(connection: Connection) -> Self {
+        Self::close(connection).with_numbers(END_CLOSE, 0)
+    }
+
     /// Ends a connection without waiting for anything.
     pub(crate) fn cut(connection: Connection) -> Self {
         Self::close(connection).with_numbers(CUT, 0)
@@ -225,7 +230,8 @@ impl<'a> Op<'a> {
 
     /// As [`Pool::alloc`](crate::Pool::alloc), but it waits its turn for room: `Done`, with the buffer
     /// as the completion's `body`. No later allocation passes it, but those for replies and those
-    /// [within](Self::within) a deeper request. Allocations may have a quarter of a ring's slots.
+    /// [within](Self::within) a deeper request. Allocations may have a quarter of a ring's slots. One that
+    /// is within a request and has no timeout fails with `Exhausted` once its level has had no room for `grace`.
     pub fn alloc(len: usize) -> Self {
         Self::new(Opcode::Alloc, Connection::NONE).with_extra(Extra::Alloc(len))
     }
@@ -266,9 +272,10 @@ impl<'a> Op<'a> {
     }
 
     /// Closes a region: `Done` once the peer can no longer touch it. The buffer comes back as the
-    /// completion's `body` if this was its last region and this ring exposed it. The peer's reads and
-    /// writes that are under way get up to a quarter of `grace` to finish (for a read, the lower of the
-    /// two ends'), and may then fail with `UnknownRegion`.
+    /// completion's `body` if this ring exposed it, and the revokes of any other regions of it have
+    /// completed. The peer's reads and writes that are under way get up to a quarter of `grace` to finish
+    /// (for a read, the lower of the two ends'), and may then fail with `UnknownRegion`. A write that the
+    /// peer's NIC does gets only as far as it has been posted.
     pub fn revoke(region: Region) -> Self {
         let op = Self::new(Opcode::Revoke, region.connection).with_numbers(region.exposure, 0);
         op.with_extra(Extra::Revoke(region))

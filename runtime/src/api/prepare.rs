@@ -179,19 +179,30 @@ impl RingState {
     /// against it, or an application that waits for one after `RingFull` could wait for ever.
     pub(super) fn accepts(&self, entry: &Sqe, slots: usize) -> bool {
         let tier = slots::tier(entry, true);
-        always_waits(entry)
-            || (self.slots.has_room(tier, slots) && self.backlog.first_of(tier).is_none())
-            || self.slots.has_room_beside(tier, slots, self.slots_in_sight())
+        let is_next =
+            self.slots.has_room(tier, slots) && !self.backlog.is_in_the_way_of(entry, tier);
+        let fits = is_next || self.slots.has_room_beside(tier, slots, self.slots_in_sight());
+        always_waits(entry) || (fits && !self.is_allocation_too_many(entry))
+    }
+
+    fn is_allocation_too_many(&self, entry: &Sqe) -> bool {
+        let tier = slots::tier(entry, true);
+        entry.opcode == Opcode::Alloc
+            && self.slots.allocations_have_their_share(
+                tier,
+                self.backlog.allocations,
+                self.backlog.is_in_the_way_of(entry, tier),
+            )
     }
 
     /// The slots that the application has to reap or revoke to get back, with those that are yet to be taken.
     fn slots_in_sight(&self) -> usize {
-        let regions = self.pool.live_exposures.on_ring(self.index);
+        let regions = self.pool.live_exposures.on_ring(self.index) + self.slots.held_lasting;
         self.slots.awaited - self.slots.late + self.backlog.replicas + regions
     }
 
     fn why_full(&self, pool: &Pool, entry: &Sqe, slots: usize) -> Error {
-        if self.slots.has_had_its_share(slots::tier(entry, true)) {
+        if self.is_allocation_too_many(entry) {
             let detail = "allocations have a quarter of the ring's slots, which is their share; \
                           reap some, or raise `ring_depth`";
             return Error::new(ErrorKind::RingFull, detail);

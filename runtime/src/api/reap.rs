@@ -121,6 +121,10 @@ impl RingState {
                     completion_ring: between(ended_at, monotonic()),
                 };
             }
+            if slot.extras.is_lasting {
+                self.slots.held_lasting += usize::from(entry.flags & HELD != 0);
+                self.slots.held_lasting -= usize::from(entry.kind == Kind::Released);
+            }
             match slot.extras.role {
                 Role::Timer => {
                     (self.backlog.has_timer, self.backlog.is_jammed) = (false, entry.value != 0)
@@ -200,7 +204,8 @@ impl RingState {
             let unknown = entry.flags & OUTCOME_UNKNOWN != 0;
             error.with_outcome(if unknown { Outcome::Unknown } else { Outcome::NotSent })
         };
-        Ok(match (entry.kind, &self.slots.all[usize::from(entry.slot)].extras.role) {
+        let extras = &self.slots.all[usize::from(entry.slot)].extras;
+        Ok(match (entry.kind, &extras.role) {
             (Kind::Value, _) => Event::Value(entry.value),
             (Kind::Offer, _) => {
                 Event::Offer(Offer::from_bits([entry.connection, entry.session, entry.len.into()]))
@@ -214,7 +219,7 @@ impl RingState {
                 _ => Event::Listening(String::new()),
             },
             (Kind::Exposed, Role::Expose(bytes)) => {
-                self.pool.live_exposures.begin(entry.session);
+                self.pool.live_exposures.begin(entry.session, !extras.is_lasting);
                 Event::Exposed(Region {
                     bytes: bytes.clone(),
                     connection: Connection(entry.connection),

@@ -12,8 +12,8 @@ use crate::level::INDEX_BITS;
 use crate::memory::{SharedBytes, Span};
 use std::fmt;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicU64, AtomicUsize};
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 
 /// A claim on a region's bytes.
 #[derive(Clone)]
@@ -66,10 +66,10 @@ impl Exposed {
 
 /// The exposures that last until the application ends them. A region outlives its exposure, and then may
 /// hold no slot or page of its own. The release queue has no room to hear of any number of those.
-/// `Relaxed` will do: they guard no data, and a stale id only releases an exposure that has ended.
+/// `Relaxed` mostly does: they guard no data, and a region is made only after its `begin`.
 pub(super) struct LiveExposures {
-    /// For each slot of each ring, an id or 0.
-    ids: Box<[AtomicU64]>,
+    /// For each slot of each ring: an id or 0, and whether that counts in `by_ring`.
+    by_slot: Box<[(AtomicU64, AtomicBool)]>,
     by_ring: Box<[AtomicUsize]>,
     slots: usize,
 }
@@ -77,32 +77,35 @@ pub(super) struct LiveExposures {
 impl LiveExposures {
     pub(super) fn new(rings: usize, slots: usize) -> Self {
         // SAFETY: zeros are valid atomics. This way their pages are touched only as they are used.
-        let ids = unsafe { Box::new_zeroed_slice(rings * slots).assume_init() };
-        Self { ids, by_ring: (0..rings).map(|_| AtomicUsize::new(0)).collect(), slots }
+        let by_slot = unsafe { Box::new_zeroed_slice(rings * slots).assume_init() };
+        Self { by_slot, by_ring: (0..rings).map(|_| AtomicUsize::new(0)).collect(), slots }
     }
 
+    /// Those that have ordinary slots.
     pub(super) fn on_ring(&self, ring: u8) -> usize {
         self.by_ring[usize::from(ring)].load(Relaxed)
     }
 
-    pub(super) fn begin(&self, id: u64) {
+    pub(super) fn begin(&self, id: u64, has_ordinary_slot: bool) {
         let index = id as usize % (1 << INDEX_BITS);
-        self.by_ring[index / self.slots].fetch_add(1, Relaxed);
-        self.ids[index].store(id, Relaxed);
+        self.by_ring[index / self.slots].fetch_add(has_ordinary_slot.into(), Relaxed);
+        self.by_slot[index].1.store(has_ordinary_slot, Relaxed);
+        self.by_slot[index].0.store(id, Relaxed);
     }
 
     /// Returns whether it was live.
     pub(super) fn end(&self, id: u64) -> bool {
         let index = id as usize % (1 << INDEX_BITS);
-        let was_live = id != 0 && self.ids[index].compare_exchange(id, 0, Relaxed, Relaxed).is_ok();
-        if was_live {
-            self.by_ring[index / self.slots].fetch_sub(1, Relaxed);
-        }
+        let (live, counts) = &self.by_slot[index];
+        // Read first, since the slot may be used again once this has ended it. `AcqRel` keeps it first.
+        let counts = counts.load(Relaxed);
+        let was_live = id != 0 && live.compare_exchange(id, 0, AcqRel, Acquire).is_ok();
+        self.by_ring[index / self.slots].fetch_sub((was_live && counts).into(), Relaxed);
         was_live
     }
 
     pub(super) fn end_in_slot(&self, ring: u8, slot: u16) {
-        self.end(self.ids[usize::from(ring) * self.slots + usize::from(slot)].load(Relaxed));
+        self.end(self.by_slot[usize::from(ring) * self.slots + usize::from(slot)].0.load(Acquire));
     }
 }
 

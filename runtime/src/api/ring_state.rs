@@ -127,6 +127,10 @@ impl RingState {
     /// Cancels everything, and sees to it that no completion reaches the next `Ring`.
     pub(super) fn abandon(&mut self) {
         self.slots.conclude();
+        // The reactor cuts a reconnecting connection unless it has heard of its close first.
+        if self.backlog.hasten_closes() {
+            self.advance_backlog();
+        }
         if self.slots.disown() {
             // A slot is free: one is kept back from every submission, and one has come since.
             let (opcode, argument) = (Opcode::Abandon, self.completions.place() as u64);

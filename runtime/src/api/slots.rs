@@ -145,6 +145,8 @@ pub(super) struct Slots {
     pub awaited: usize,
     /// Those of them that are calls of fan-outs which have ended, and so will not be shown.
     pub late: usize,
+    /// Slots for operations that last, which are held after their final completion.
+    pub held_lasting: usize,
     /// The slots that allocations have, by level.
     allocations: [usize; LEVELS],
     sleeps: usize,
@@ -254,6 +256,7 @@ impl Slots {
             kept,
             awaited: 0,
             late: 0,
+            held_lasting: 0,
             allocations: [0; LEVELS],
             sleeps: 0,
             piled: [0; REPLIES + 1],
@@ -316,11 +319,19 @@ impl Slots {
                 let left = if tier == PILED { left } else { left.div_ceil(2) };
                 self.piled[rank(tier)] != 0 && self.piled.iter().sum::<usize>() + left >= self.depth
             }
-            _ => {
-                self.allocations[rank(tier)] != 0
-                    && 4 * self.allocations.iter().sum::<usize>() >= self.depth
-            }
+            _ => self.allocations_have_their_share(tier, 0, false),
         }
+    }
+
+    /// So many are `waiting` for a slot besides, and `is_behind` if any of those has that tier.
+    pub(super) fn allocations_have_their_share(
+        &self,
+        tier: usize,
+        waiting: usize,
+        is_behind: bool,
+    ) -> bool {
+        (self.allocations[rank(tier)] != 0 || is_behind)
+            && 4 * (self.allocations.iter().sum::<usize>() + waiting) >= self.depth
     }
 
     /// How many slots the operations of this role have, if they have a share.

@@ -82,10 +82,11 @@ impl Opcode {
 /// Set in a submission's opcode if its header is long. The code for the usual entries then never sees it.
 pub(crate) const LONG_HEADER: u8 = 0x80;
 
-/// The arguments of a close that completes at once.
+/// The arguments of a close that is no ordinary one. The first two complete at once.
 pub(crate) mod close_modes {
     pub(crate) const BEGIN_CLOSE: u64 = 1;
     pub(crate) const CUT: u64 = 2;
+    pub(crate) const END_CLOSE: u64 = 3;
 }
 
 pub(crate) mod sqe_flags {

@@ -2,19 +2,18 @@
 
 use super::{HeapBuf, MAX_ADDED, Mapping, PAGE};
 use crate::error::{Error, ErrorKind, Result};
-use crate::sys::ParentFd;
 use crate::sys::limits::check_address_space;
+use crate::sys::{ParentFd, monotonic};
 use rustix::fs::{self, FallocateFlags, FileType, OFlags, SealFlags, SeekFrom, StatFs};
 use rustix::io::Errno;
 use rustix::mm::{MsyncFlags, msync};
 use serde::{Deserialize, Serialize};
+use std::collections::BTreeMap;
 use std::ffi::OsStr;
 use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::Relaxed;
 
 const DMA_BUF_MAGIC: u32 = 0x444d_4142;
 const RAMFS_MAGIC: u32 = 0x8584_58f6;
@@ -37,10 +36,18 @@ pub(crate) struct Backing {
     /// It is a file on a disk that has no name, and so is not persistent.
     is_unlinked: bool,
     pub dmabuf: Option<ParentFd>,
-    /// The kernel reports a failed write-back once, and then calls the pages clean. `Relaxed`: one
-    /// thread persists.
-    has_lost_writes: AtomicBool,
+    /// The files on disks that it lies in.
+    files: Vec<FileId>,
+    added_at: u64,
 }
+
+/// A device and an inode.
+type FileId = (u64, u64);
+
+/// When each file last failed to be persisted. The kernel reports a failed write-back once, through whichever
+/// mapping of the open file asks first, and then calls the pages clean.
+#[derive(Default)]
+pub(crate) struct LostWrites(BTreeMap<FileId, u64>);
 
 impl Backing {
     /// Whether a NIC may have its pages. A trim or an `O_DIRECT` write replaces those of a file on a
@@ -86,8 +93,9 @@ impl Mapping {
         let failed = |cause: Errno| Error::system("examine the fd", cause);
         let (status, system) = (fs::fstat(fd).map_err(failed)?, fs::fstatfs(fd).map_err(failed)?);
         let is_read_only = fs::fcntl_getfl(fd).map_err(failed)? & OFlags::ACCMODE == OFlags::RDONLY;
-        let (mut backing, mut len) =
-            (Backing { is_read_only, ..Backing::default() }, status.st_size as usize);
+        let (files, added_at) = (vec![(status.st_dev, status.st_ino)], monotonic());
+        let mut backing = Backing { is_read_only, files, added_at, ..Backing::default() };
+        let mut len = status.st_size as usize;
         match (kind, FileType::from_raw_mode(status.st_mode)) {
             (FdKind::Memfd, _) => return Self::open(fd, MAX_ADDED, true),
             (FdKind::File, FileType::RegularFile) => {
@@ -156,16 +164,17 @@ impl Mapping {
     }
 
     /// Returns whether the bytes, and all that were persisted before, are on their disk.
-    pub(crate) fn persist(&self, bytes: Range<usize>) -> bool {
+    pub(crate) fn persist(&self, bytes: Range<usize>, lost: &mut LostWrites) -> bool {
+        let Backing { files, added_at, .. } = &self.backing;
         let start = bytes.start - bytes.start % rustix::param::page_size();
         // SAFETY: inside the mapping, whose contents this does not change.
         let synced =
             unsafe { msync(self.as_ptr().add(start).cast(), bytes.end - start, MsyncFlags::SYNC) };
         if let Err(cause) = synced {
-            self.backing.has_lost_writes.store(true, Relaxed);
-            tracing::error!(%cause, "added memory was not persisted; no flush of it succeeds until it is added again");
+            lost.0.extend(files.iter().map(|&file| (file, monotonic())));
+            tracing::error!(%cause, "added memory was not persisted; no flush of its file succeeds until it is added again");
         }
-        !self.backing.has_lost_writes.load(Relaxed)
+        files.iter().all(|file| lost.0.get(file).is_none_or(|lost_at| lost_at < added_at))
     }
 
     pub(crate) fn dmabuf(&self) -> Option<BorrowedFd<'_>> {
@@ -192,12 +201,14 @@ fn examine(buf: &HeapBuf) -> Result<Backing> {
     let maps = std::fs::read("/proc/self/maps")
         .map_err(|cause| Error::system("read /proc/self/maps", cause))?;
     let (mut reached, mut backing) = (start, Backing { is_persistent: true, ..Backing::default() });
-    backing.is_read_only = !buf.is_writable();
+    (backing.is_read_only, backing.added_at) = (!buf.is_writable(), monotonic());
     for area in maps.split(|&byte| byte == b'\n').filter_map(Area::parse) {
         if reached < start + len && area.addresses.contains(&reached) && area.rights[0] == b'r' {
             reached = area.addresses.end;
             backing.is_read_only |= area.rights[1] != b'w';
-            backing.is_persistent &= area.rights[3] == b's' && area.is_on_disk();
+            let file = area.file_on_disk().filter(|_| area.rights[3] == b's');
+            backing.is_persistent &= file.is_some();
+            backing.files.extend(file);
             backing.is_unlinked |= area.is_unlinked();
         }
     }
@@ -240,13 +251,13 @@ impl<'a> Area<'a> {
     }
 
     /// A memfd, shared anonymous memory and a file that was removed all have paths that do not exist.
-    fn is_on_disk(&self) -> bool {
-        match fs::stat(self.path).map(|status| FileType::from_raw_mode(status.st_mode)) {
-            Ok(FileType::BlockDevice) => true,
-            Ok(FileType::RegularFile) => {
-                fs::statfs(self.path).is_ok_and(|system| is_on_disk(&system))
-            }
+    fn file_on_disk(&self) -> Option<FileId> {
+        let status = fs::stat(self.path).ok()?;
+        let is_on_disk = match FileType::from_raw_mode(status.st_mode) {
+            FileType::BlockDevice => true,
+            FileType::RegularFile => fs::statfs(self.path).is_ok_and(|system| is_on_disk(&system)),
             _ => false,
-        }
+        };
+        is_on_disk.then_some((status.st_dev, status.st_ino))
     }
 }

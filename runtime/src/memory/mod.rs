@@ -16,7 +16,7 @@ mod streaming;
 mod watch;
 mod words;
 
-pub(crate) use backing::FdKind;
+pub(crate) use backing::{FdKind, LostWrites};
 pub use heap::HeapBuf;
 pub(crate) use heap::{PostponedDrops, Retained};
 pub(crate) use hints::{HintSlot, Hints, MAX_HINTS, Notifier};

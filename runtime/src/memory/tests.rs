@@ -1,7 +1,8 @@
-use super::{Arena, Mapping, PAGE, Placement, STRIDE, Span};
+use super::{Arena, FdKind, LostWrites, Mapping, PAGE, Placement, STRIDE, Span};
 use crate::testing::seeded;
 use proptest::prelude::*;
 use std::ops::Range;
+use std::os::fd::AsFd;
 
 const FIRST: usize = 64;
 const GENERAL: usize = 6 * STRIDE / PAGE;
@@ -170,4 +171,20 @@ proptest! {
         all.skip(into).copy_from(all.cut(from, len));
         prop_assert!(bytes == expected);
     }
+}
+
+#[test]
+fn a_failed_sync_counts_for_all_that_was_added_of_its_file() {
+    let folder = std::env::current_exe().unwrap().with_file_name("");
+    let [file, other] = [(); 2].map(|()| tempfile::NamedTempFile::new_in(&folder).unwrap());
+    let add = |file: &tempfile::NamedTempFile| {
+        file.as_file().set_len(PAGE as u64).unwrap();
+        Mapping::of_fd(file.as_fd(), FdKind::File).unwrap()
+    };
+    let (memories, lost) = ([&file, &file, &other].map(add), &mut LostWrites::default());
+    assert!(memories[0].persist(0..PAGE, lost));
+    // The kernel refuses a range that wraps around.
+    assert!(!memories[0].persist(0..usize::MAX - 64 * PAGE, lost));
+    assert_eq!(memories.map(|it| it.persist(0..PAGE, lost)), [false, false, true]);
+    assert!(add(&file).persist(0..PAGE, lost));
 }

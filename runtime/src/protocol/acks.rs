@@ -14,7 +14,8 @@ use std::collections::VecDeque;
 /// the other side has to keep, and the memory windows of one connection.
 pub(super) const MAX_UNANSWERED: usize = 32;
 /// Each carries one more of them: a lane for each level of requests, and then of replies.
-pub(super) const REQUEST_LANES: usize = DEEPEST_REQUEST as usize + 1;
+/// One for each level, and one for one-sided operations.
+pub(super) const REQUEST_LANES: usize = DEEPEST_REQUEST as usize + 2;
 pub(super) const LANES: usize = REQUEST_LANES + LEVELS - FIRST_REPLY as usize;
 const MAX_ACKS: usize = 2 * MAX_UNANSWERED + LANES;
 const MAX_VALUES: usize = MAX_UNANSWERED + REQUEST_LANES;

@@ -17,8 +17,10 @@ use crate::layout::Opcode;
 use crate::level::{self, FIRST_REPLY};
 use crate::wire::{HEAD, MAX_SMALL};
 
-/// For small messages and one-sided operations. The requests' lanes follow, and then the replies'.
+/// For small messages. The requests' lanes follow, and last the replies'.
 const FIRST_LANE: usize = 0;
+/// These need nothing of the peer's application, so no message that waits for that may hold them up.
+const ONE_SIDED_LANE: usize = REQUEST_LANES - 1;
 
 /// The id of the transfer in each lane, or 0.
 #[derive(Default)]
@@ -103,6 +105,9 @@ fn way_for(sender: &Sender, ops: &OpTable, index: OpIndex) -> Option<Way> {
     }
     match (sender.is_over_bound(kind, is_large), sender.lacks_credit(kind, is_large)) {
         (false, false) => return Some(Way::Usual),
+        _ if op.queue == Some(Queue::REMOTE) => {
+            return lanes.if_free(ONE_SIDED_LANE).map(Way::Lane);
+        }
         (false, true) if !sender.is_refused_credit() => return None,
         _ => {}
     }
@@ -111,11 +116,7 @@ fn way_for(sender: &Sender, ops: &OpTable, index: OpIndex) -> Option<Way> {
         return lanes.if_free(REQUEST_LANES + usize::from(level - FIRST_REPLY)).map(Way::Lane);
     }
     let level = usize::from(level::of_request(op.id));
-    let is_short = match op.opcode {
-        Opcode::Call => body.len <= MAX_SMALL,
-        Opcode::Send => body.len <= MAX_SMALL && level == 0,
-        _ => true,
-    };
+    let is_short = body.len <= MAX_SMALL && (op.opcode == Opcode::Call || level == 0);
     let own = lanes.if_free(level).filter(|_| level != 0);
     own.or(lanes.if_free(FIRST_LANE).filter(|_| is_short)).map(Way::Lane)
 }

@@ -95,7 +95,7 @@ pub(crate) struct Op {
     /// It awaits its reply with no receive buffer set aside.
     pub(super) is_unpromised: bool,
     /// For the error that it is about to fail with.
-    pub(super) reason: Reason,
+    pub reason: Reason,
     /// The peer may fetch the body or use the region. This is one of the holds.
     pub(super) lent: bool,
     pub ring: u8,

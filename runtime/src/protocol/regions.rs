@@ -20,7 +20,8 @@ const INDEX_BITS: u32 = 12;
 /// Why a region cannot be announced yet.
 pub(super) enum Lack {
     Room,
-    Windows,
+    /// More memory windows, or the entry of a region that is being revoked. Revokes may pass.
+    Place,
 }
 
 pub(super) fn table_index(handle: u64) -> usize {
@@ -57,23 +58,26 @@ impl Exposures {
         Self(vec![VACANT; max_regions].into())
     }
 
-    /// Gives the operation its handle, if one of the first `limit` entries is free.
-    pub(super) fn insert(
-        &mut self,
-        state: &mut ClientState,
-        op: OpIndex,
-        limit: usize,
-    ) -> Result<(), ErrorKind> {
+    /// Gives the operation its handle, if one of the first `limit` entries is free. Until then that is 0.
+    pub(super) fn insert(&mut self, state: &mut ClientState, op: OpIndex, limit: usize) -> bool {
         let vacancy = self.0.iter().take(limit).position(|&op| op == VACANT);
-        let index = vacancy.ok_or_else(|| state.ops.exceed(op, Measure::Regions, 1, limit))?;
-        let serial = state.next_serial();
-        self.0[index] = op;
-        state.ops.detail_mut(op).operand = serial << INDEX_BITS | index as u64;
-        Ok(())
+        let handle = vacancy.map_or(0, |index| {
+            self.0[index] = op;
+            state.next_serial() << INDEX_BITS | index as u64
+        });
+        state.ops.detail_mut(op).operand = handle;
+        vacancy.is_some()
+    }
+
+    pub(super) fn is_revoking(&self, ops: &OpTable) -> bool {
+        self.0.iter().any(|&op| op != VACANT && ops.detail(op).revoking)
     }
 
     pub(super) fn remove(&mut self, ops: &OpTable, exposure: OpIndex) {
-        self.0[table_index(ops.detail(exposure).operand)] = VACANT;
+        let entry = &mut self.0[table_index(ops.detail(exposure).operand)];
+        if *entry == exposure {
+            *entry = VACANT;
+        }
     }
 
     pub(super) fn find(&self, ops: &OpTable, handle: u64) -> Option<OpIndex> {
@@ -177,7 +181,7 @@ impl Exposures {
                 (detail.offers[0], detail.offer_count) = (offer, 1);
                 op.lend();
             } else if out.wire().will_offer_region() {
-                return Err(Lack::Windows);
+                return Err(Lack::Place);
             }
         }
         let offer = if detail.offer_count == 0 { Remote::default() } else { detail.offers[0] };
@@ -224,10 +228,12 @@ impl Exposures {
                 }
                 Ok(())
             }
+            Opcode::Expose if self.insert(state, index, self.0.len()) => {
+                state.ops.report_exposed(index);
+                return Ok(());
+            }
             Opcode::Expose => {
-                return self
-                    .insert(state, index, self.0.len())
-                    .map(|()| state.ops.report_exposed(index));
+                return Err(state.ops.exceed(index, Measure::Regions, 1, self.0.len()));
             }
             _ => return Err(ErrorKind::UnknownConnection),
         };

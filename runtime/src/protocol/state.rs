@@ -74,6 +74,8 @@ pub(crate) struct ClientState {
     /// Whether the frames that are being taken had arrived when this poll began. Any reading of the
     /// clock since then will do for them.
     pub were_waiting: bool,
+    /// An expose has started, which the regions that were dropped before it are to make room for.
+    pub awaits_releases: bool,
     last_arrival: Option<u64>,
     /// Connections whose peers are jammed.
     pub jams: usize,
@@ -109,6 +111,7 @@ impl ClientState {
             tell_time: Box::new(|| 0),
             were_waiting: false,
             last_arrival: None,
+            awaits_releases: false,
             jams: 0,
             forwarding: ForwardingWatch::default(),
             marks_aged: 0,

@@ -65,8 +65,14 @@ impl Subscriptions {
     }
 
     /// Only a server asks for cancels. One that has no receive has paused, and will post another.
-    pub(crate) fn has_server(&self, ops: &OpTable) -> bool {
-        self.cancels.active(ops).is_some()
+    pub(crate) fn server(&self, ops: &OpTable) -> Option<OpIndex> {
+        self.cancels.active(ops)
+    }
+
+    /// For a dropped ring. A wake-up for the next in its place may have come first, and gone to this one.
+    pub(crate) fn abandon(&mut self, ops: &OpTable, ring: u8) {
+        let wakeups = &mut self.wakeups[usize::from(ring)];
+        wakeups.is_owed |= wakeups.active(ops).is_some();
     }
 
     /// A `request` of 0 stands for any: the info table says which.

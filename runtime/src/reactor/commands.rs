@@ -10,6 +10,7 @@ use crate::error::{Error, ErrorKind, Reason};
 use crate::layout::close_modes::{BEGIN_CLOSE, CUT};
 use crate::layout::sqe_flags::RECONNECT;
 use crate::layout::{Geometry, HeaderView, Kind, LOCAL_CONNECTION, Opcode};
+use crate::level;
 use crate::protocol::{ConnIndex, Exposures, Op, OpIndex, OpTable, Refusal, Stage};
 
 #[derive(Clone, Copy)]
@@ -144,6 +145,7 @@ impl Commands<'_> {
             }
             Opcode::Abandon => {
                 self.refuse_unread(ring, argument as usize);
+                self.res.state.subscriptions.abandon(&self.res.state.ops, ring);
                 self.res.state.ops.disown(ring);
                 // Closing in good order needs no ring.
                 self.cancel(
@@ -325,7 +327,7 @@ impl Commands<'_> {
                 res.state.ops.clear_deadline(index);
                 return res.state.ops.fail_once_released(index, why);
             }
-            (Opcode::Alloc, _) => own.waits.abort_allocation(),
+            (Opcode::Alloc, _) => own.waits.end_allocation(res.state.ops[index].id),
             (Opcode::Shutdown, _) => {
                 own.shutdown = None;
                 connections.iter_mut().for_each(|connection| connection.cut(res, env, None));
@@ -333,6 +335,24 @@ impl Commands<'_> {
             _ => {}
         }
         res.state.ops.fail(index, why);
+    }
+
+    /// Those with a timeout keep that.
+    pub(super) fn fail_stuck_allocations(&mut self) {
+        let levels = self.own.waits.stuck_levels(self.res.state.limits.grace);
+        if levels == 0 {
+            return;
+        }
+        for index in Vec::from_iter(self.res.state.ops.live()) {
+            let ops = &mut self.res.state.ops;
+            if (ops[index].stage, ops[index].opcode) == (Stage::Active, Opcode::Alloc)
+                && levels >> level::bits_of(ops[index].id) & 1 == 1
+                && ops.deadline(index).is_none()
+            {
+                ops[index].reason = Reason::NoRoomToForward;
+                self.abort(index, ErrorKind::Exhausted);
+            }
+        }
     }
 
     /// Gives an operation that is waiting on its peer the grace period.

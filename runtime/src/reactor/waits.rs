@@ -2,6 +2,7 @@
 //! The reactor keeps their time, and reports their stalls.
 
 use crate::layout::{Geometry, Opcode};
+use crate::level::{self, DEEPEST_REPLY, DEEPEST_REQUEST, LEVELS};
 use crate::protocol::{ClientState, OpIndex, Stage, Stopwatch};
 use crate::stats::{Stall, Waiter};
 
@@ -23,12 +24,21 @@ impl SlotWait {
     }
 }
 
+/// The allocations of one level.
+#[derive(Clone, Copy, Default)]
+struct Line {
+    count: u64,
+    grants: u64,
+    stopwatch: Stopwatch,
+}
+
 pub(super) struct Waits {
     /// By operation, a ticket whose grant has overtaken its entry.
     early: Box<[u32]>,
     allocations: u64,
     grants: u64,
     stopwatch: Stopwatch,
+    lines: [Line; LEVELS],
     rings: Box<[SlotWait]>,
 }
 
@@ -41,6 +51,7 @@ impl Waits {
             allocations: 0,
             grants: 0,
             stopwatch: Stopwatch::default(),
+            lines: Default::default(),
             rings: vec![SlotWait::default(); geometry.rings].into(),
         }
     }
@@ -60,10 +71,23 @@ impl Waits {
             return state.ops.succeed(index);
         }
         self.allocations += 1;
+        self.line_of(state.ops[index].id).count += 1;
     }
 
-    pub(super) fn abort_allocation(&mut self) {
+    fn line_of(&mut self, id: u64) -> &mut Line {
+        &mut self.lines[usize::from(level::bits_of(id).min(DEEPEST_REPLY))]
+    }
+
+    pub(super) fn end_allocation(&mut self, id: u64) {
         self.allocations -= 1;
+        self.line_of(id).count -= 1;
+    }
+
+    /// A bit for each level of forwarded allocations that has had no grant for `grace`. One that is longer
+    /// than its level's reserve, or whose reserve `Pool::alloc` has taken, may be waiting for its own cause.
+    pub(super) fn stuck_levels(&self, grace: u64) -> u8 {
+        let is_stuck = |level: &u8| self.lines[usize::from(*level)].stopwatch.nanos >= grace;
+        (1..=DEEPEST_REQUEST).filter(is_stuck).fold(0, |levels, level| levels | 1 << level)
     }
 
     /// Returns whether there is such a slot.
@@ -74,7 +98,9 @@ impl Waits {
         if (op.stage, op.opcode) == (Stage::Active, Opcode::Alloc)
             && state.ops.detail(index).argument == u64::from(ticket)
         {
-            (self.allocations, self.grants) = (self.allocations - 1, self.grants + 1);
+            self.end_allocation(op.id);
+            self.grants += 1;
+            self.line_of(op.id).grants += 1;
             state.ops.succeed(index);
         } else {
             *early = ticket;
@@ -100,6 +126,9 @@ impl Waits {
     ) {
         if self.stopwatch.run(self.has_allocations().then_some(self.grants), elapsed) {
             report(self.allocation_stall());
+        }
+        for line in &mut self.lines {
+            line.stopwatch.run((line.count != 0).then_some(line.grants), elapsed);
         }
         let is_timer = |index| {
             (state.ops[index].stage, state.ops[index].opcode) == (Stage::Active, Opcode::Timer)

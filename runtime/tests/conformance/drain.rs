@@ -12,6 +12,7 @@ cases! {
     close_takes_what_is_sent_within_a_call,
     close_does_not_wait_for_a_call_that_was_given_up,
     close_outlives_the_ring_of_a_connect_that_reconnects,
+    close_that_follows_a_request_outlives_its_ring_too,
     close_loses_no_message_that_was_done,
     close_delivers_what_a_peer_has_left_behind,
     close_fails_if_the_peer_never_confirms_what_was_sent if crate::support::Setup::can_freeze,
@@ -283,4 +284,27 @@ fn restart_under_load_leaves_no_outcome_unknown(net: &Net) {
         client.next(connect).disconnected();
         listener = server.listen_with(Op::listen(&listener.address));
     }
+}
+
+fn close_that_follows_a_request_outlives_its_ring_too(net: &Net) {
+    let (a, b) = (net.end_with(|config| config.ring_depth = 4), net.end());
+    let (doomed, listener) = (a.sibling(), b.listen());
+    let connect = doomed.submit(Op::connect(&listener.address).reconnect());
+    let accepted = b.accept(&listener);
+    let (a, b) =
+        (Side::new(a, doomed.next(connect).connected().connection), Side::new(b, accepted));
+    let call = b.submit(b.call());
+    let request = a.receive().request();
+    // Its late call takes the other slots.
+    let fan_out = doomed.submit(Op::fan_out(&[a.connection; 2], 1));
+    let [early, _late] = [(); 2].map(|()| b.receive().request());
+    b.run(Op::reply(early)).done();
+    doomed.next(fan_out).reply(0);
+    doomed.finish(fan_out).result.unwrap();
+    doomed.submit(Op::fan_out(&[a.connection], 1));
+    doomed.submit(Op::close(a.connection));
+    doomed.vanish();
+    net.pass(MOMENT);
+    a.answer(request, Bytes::new(7, 0));
+    b.finish(call).reply(7);
 }

@@ -2,7 +2,8 @@
 
 use crate::support::{Bytes, End, Expect, KIB, MOMENT, Net, Setup, Side};
 use verbring::{
-    Completion, Connection, ErrorKind, Event, MAX_REPLICAS, Op, Outcome, Request, Tally,
+    Completion, Connection, ErrorKind, Event, Flush, MAX_REPLICAS, Op, Outcome, RegionHandle,
+    Request, Tally,
 };
 
 cases! {
@@ -15,6 +16,8 @@ cases! {
     ring_that_late_calls_fill_leaves_a_completion_to_wait_for,
     operations_wait_for_late_calls_in_order,
     close_follows_what_waits_for_late_calls,
+    what_waits_for_late_calls_keeps_to_its_bounds,
+    cancel_reaches_a_close_that_follows,
     close_passes_what_waits_after_half_its_time if Setup::is_simulated,
 }
 
@@ -253,4 +256,34 @@ fn close_passes_what_waits_after_half_its_time(net: &Net) {
     answer(&servers[1], late);
     client.finish(last).reply(0);
     client.finish(send).failed(ErrorKind::UnknownConnection, Outcome::NotSent);
+}
+
+fn cancel_reaches_a_close_that_follows(net: &Net) {
+    let (client, connections, servers, _late) = fill_with_late_calls(net);
+    let last = client.submit(Op::call(connections[1]));
+    servers[1].receive().request();
+    let call = client.submit(Op::call(connections[1]));
+    let close = client.submit(Op::close(connections[1]));
+    assert_eq!(client.run(Op::cancel(close)).value(), 1);
+    assert_eq!(client.finish(close).result.unwrap_err().kind(), ErrorKind::Cancelled);
+    assert!(client.finish(last).result.is_err() && client.finish(call).result.is_err());
+}
+
+fn what_waits_for_late_calls_keeps_to_its_bounds(net: &Net) {
+    let (client, connections, servers, mut late) = fill_with_late_calls(net);
+    let last = client.submit(Op::call(connections[1]));
+    late.push(servers[1].receive().request());
+    let allocations = [(); 2].map(|()| client.submit(Op::alloc(1)));
+    client.refuses(Op::alloc(1), ErrorKind::RingFull);
+    let (to, region) = (connections[2], RegionHandle::from_bits(1));
+    let write = client.submit(Op::write(to, region, 0, client.alloc(1)));
+    let flush = || Op::flush(to, region, 0, 1, Flush::Visible).within_level(0);
+    let flushes = Vec::from_iter((0..100).map_while(|_| client.try_submit(flush()).ok()));
+    assert!((1..100).contains(&flushes.len()));
+    answer(&servers[1], late);
+    client.finish(last).reply(0);
+    allocations.into_iter().for_each(|it| drop(client.finish(it).done()));
+    for ticket in flushes.into_iter().chain([write]) {
+        client.finish(ticket).failed(ErrorKind::UnknownRegion, Outcome::NotSent);
+    }
 }

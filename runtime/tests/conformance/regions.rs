@@ -2,7 +2,9 @@
 
 use crate::support::{Bytes, End, Expect, KIB, MAX_MESSAGE, Net, PAGE, SMALL, Side};
 use std::sync::atomic::Ordering::SeqCst;
-use verbring::{Buffers, BulkPath, Connection, ErrorKind, Op, Region, RegionHandle, Rights};
+use verbring::{
+    Buffers, BulkPath, Connection, ErrorKind, Op, Outcome, Region, RegionHandle, Rights,
+};
 
 cases! {
     reads_and_writes_of_every_size,
@@ -20,6 +22,8 @@ cases! {
     dropped_region_is_revoked,
     region_belongs_to_one_connection,
     regions_have_a_limit,
+    one_sided_operations_wait_for_no_message,
+    dropped_regions_make_room_at_once,
     nothing_read_only_is_read_into,
     region_outlives_its_connection,
 }
@@ -63,10 +67,12 @@ fn many_regions_all_get_windows_and_leave_some_for_bodies(net: &Net) {
     let (a, b) = net.pair_with(|config| (config.max_regions, config.ring_depth) = (150, 256));
     let exposes = [(); 150].map(|()| a.push(Op::expose(a.connection, a.alloc(PAGE), Rights::READ)));
     let regions = exposes.map(|expose| a.finish(expose).exposed());
-    a.exchange(&b, 100 * KIB, 0);
+    a.ping(&b);
     for region in &regions {
         b.run(Op::read(b.connection, region.handle(), 0, b.alloc(PAGE))).done();
     }
+    // Last, since a body that finds the send queue full of binds goes as fragments.
+    a.exchange(&b, 100 * KIB, 0);
     let direct = b.connection_stats(b.connection).traffic.direct_bytes;
     assert_eq!(direct as usize, 100 * KIB + regions.len() * PAGE);
 }
@@ -316,5 +322,41 @@ fn regions_fill_a_ring_until_they_are_dropped(net: &Net) {
         // Its slot comes free without a completion.
         regions.pop();
         regions.push(end.run(expose()).exposed());
+    }
+    // This one has a slot that no other operation could use.
+    drop(end.run(expose().within_level(0)).exposed());
+    end.refuses(Op::nop(), ErrorKind::RingFull);
+}
+
+fn dropped_regions_make_room_at_once(net: &Net) {
+    let (a, _b) = net.pair_with(|config| config.max_regions = 3);
+    for connection in [a.connection, Connection::LOCAL] {
+        let expose = || a.push(Op::expose(connection, a.alloc(8), Rights::ALL));
+        for _ in 0..20 {
+            let _regions = [(); 3].map(|()| expose()).map(|it| a.finish(it).exposed());
+            a.finish(expose()).failed(ErrorKind::LimitReached, Outcome::NotSent);
+        }
+    }
+}
+
+fn one_sided_operations_wait_for_no_message(net: &Net) {
+    let (a, b) = (net.end(), net.end());
+    let (to, from) = a.connect(&b, &b.listen());
+    let expose = Op::expose(from, b.alloc(64 * KIB), Rights::ALL);
+    let (region, inbox) = (b.run(expose).exposed(), a.start_receive(Op::receive()));
+    b.run(Op::send(from)).done();
+    a.next(inbox).message();
+    let mut sends = Vec::new();
+    // With no receive, these take first the credits, and then the places of messages that await an answer.
+    for count in [1, 40] {
+        sends.extend((0..count).map(|_| a.submit(Op::send(to).receipt())));
+        a.run(Op::write(to, region.handle(), 0, a.buf(Bytes::new(64 * KIB, count)))).done();
+        Bytes::new(64 * KIB, count).check(&contents(&region));
+        a.run(Op::fetch_add(to, region.handle(), 0, 1)).value();
+    }
+    let inbox = b.start_receive(Op::receive());
+    for send in sends {
+        b.next(inbox).message();
+        a.finish(send).done();
     }
 }

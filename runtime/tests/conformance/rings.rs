@@ -1,6 +1,7 @@
 //! Rings, receives, and what happens when they are full.
 
 use crate::support::{Bytes, End, Expect, KIB, MAX_MESSAGE, MOMENT, Net, Side, Ticket};
+use std::time::Duration;
 use verbring::{ErrorKind, Op, Outcome};
 
 cases! {
@@ -15,6 +16,7 @@ cases! {
     replies_cancels_and_closes_have_slots_of_their_own,
     hoarded_messages_hold_up_only_their_sender,
     floods_pass_at_any_credit,
+    wake_up_is_not_lost_to_a_dropped_ring if |setup| setup.can_freeze(),
 }
 
 fn wake_ups_reach_their_ring_and_are_never_lost(net: &Net) {
@@ -247,5 +249,22 @@ fn floods_pass_at_any_credit(net: &Net) {
         let end = |credits| net.end_with(|config| config.credits = credits);
         let (a, b) = Side::join(end(ours), end(theirs));
         flood([&a, &b], 30);
+    }
+}
+
+fn wake_up_is_not_lost_to_a_dropped_ring(net: &Net) {
+    let end = net.freezable_end(|config| config.max_rings = 2);
+    for pause in [Duration::ZERO, MOMENT] {
+        let doomed = end.sibling();
+        doomed.start_receive(Op::wakeups());
+        net.pass(pause);
+        end.freeze();
+        doomed.vanish();
+        let heir = end.sibling();
+        let wakeups = heir.watch(Op::wakeups());
+        heir.with_ring(|ring| ring.waker()).wake();
+        end.thaw();
+        heir.next(wakeups).result.unwrap();
+        heir.vanish();
     }
 }

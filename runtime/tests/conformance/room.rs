@@ -13,6 +13,7 @@ cases! {
     allocations_wait_their_turn,
     allocation_ends_at_its_deadline_or_cancel,
     deeper_allocations_have_room_of_their_own,
+    forwarded_allocation_that_gets_no_room_fails,
     peers_are_served_while_all_small_buffers_are_held_for_earlier_ones,
     stalls_are_named,
     timeouts_are_no_progress,
@@ -282,4 +283,16 @@ fn stall_for_credit_lasts_while_something_waits(net: &Net) {
         net.pass(MOMENT);
         !is_stalled()
     });
+}
+
+fn forwarded_allocation_that_gets_no_room_fails(net: &Net) {
+    let end = net.end_with(|config| config.grace = 10 * MOMENT);
+    let held = fill(&end);
+    let patient = [Op::alloc(1), Op::alloc(1).within_level(0).timeout(Duration::MAX)];
+    let patient = patient.map(|op| end.submit(op));
+    let stuck = end.run(Op::alloc(1).within_level(0));
+    assert!(stuck.result.as_ref().is_err_and(|error| error.to_string().contains("`grace`")));
+    stuck.failed(ErrorKind::Exhausted, Outcome::NotSent);
+    drop(held);
+    patient.into_iter().for_each(|it| drop(end.finish(it).done()));
 }

@@ -154,12 +154,13 @@ fn a_guess_or_a_replay_joins_no_session() {
         victim.read_exact(&mut [0; 16]).unwrap();
         victim.write_all(&greeting(2, 2, 0)).unwrap();
         victim.read_exact(&mut claim).unwrap();
-        victim.write_all(&frame(CHALLENGE, 0, [1, 2, 3, 4])).unwrap();
-        assert_eq!(hear(&mut victim), None, "the dialler believed a wrong proof");
         let (mut socket, answer) = ask(&listener.address, &claim);
         assert_eq!(answer, Some((CHALLENGE, 0)));
         socket.write_all(&frame(PROOF, 0, [1, 2, 0, 0])).unwrap();
         assert_eq!(hear(&mut socket), None);
+        // Last, since the dialler then tells the listener that this attempt is over.
+        victim.write_all(&frame(CHALLENGE, 0, [1, 2, 3, 4])).unwrap();
+        assert_eq!(hear(&mut victim), None, "the dialler believed a wrong proof");
         b.await_paths(accepted, &[Up, Down]);
     });
 }

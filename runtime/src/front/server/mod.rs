@@ -322,7 +322,7 @@ impl Server {
                 _ = ready!(poll_own(close, waker));
             }
             let Some(connection) = self.listener.take_connection() else { return Poll::Ready(()) };
-            *close = self.start(Op::close(connection).timeout(Duration::MAX));
+            *close = self.start(Op::end_close(connection).timeout(Duration::MAX));
             // The pump has ended, but the client may live on.
             if close.is_none() {
                 _ = self.listener.dispatcher.forget(Op::close(connection));

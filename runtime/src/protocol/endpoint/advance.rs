@@ -2,6 +2,7 @@
 
 use super::Endpoint;
 use crate::error::Result;
+use crate::excess::Measure;
 use crate::layout::Opcode;
 use crate::protocol::backlog;
 use crate::protocol::drain::Scope;
@@ -99,7 +100,7 @@ impl Endpoint {
         let is_mutual = self.state() == State::Closing && self.drain.demanded != Scope::Nothing;
         let is_deaf = (self.drain.wanted == Scope::Everything || (is_mutual && !self.is_serving()))
             && !self.receiver.delivery.has_receive(state)
-            && !state.subscriptions.has_server(&state.ops);
+            && state.subscriptions.server(&state.ops).is_none();
         self.transfers(state).turn_away(is_deaf)
     }
 
@@ -171,17 +172,27 @@ impl Endpoint {
                 if sender.send_cancel(state, out, index) { continue } else { break }
             }
             let is_grant = state.ops[index].stage == Stage::Active;
+            let limit = self.handshake.agreed.max_regions;
             let announced = if is_grant && passed != 0 {
-                Err(Lack::Windows)
-            } else {
+                Err(Lack::Place)
+            } else if state.ops.detail(index).operand != 0
+                || self.exposures.insert(state, index, limit)
+            {
                 Exposures::announce(state, out, index)
+            } else if self.exposures.is_revoking(&state.ops) {
+                Err(Lack::Place)
+            } else {
+                sender.outbox.remove(&mut state.ops, index);
+                let kind = state.ops.exceed(index, Measure::Regions, 1, limit);
+                state.ops.fail(index, kind);
+                continue;
             };
             match announced {
                 Ok(()) => {
                     sender.outbox.remove(&mut state.ops, index);
                     is_grant.then(|| state.ops.report_exposed(index));
                 }
-                Err(Lack::Windows) => {
+                Err(Lack::Place) => {
                     sender.outbox.move_to(&mut state.ops, index, Queue::CONTROL);
                     passed += 1;
                 }

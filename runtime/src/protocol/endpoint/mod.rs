@@ -248,13 +248,16 @@ impl Endpoint {
         is_message: bool,
     ) {
         self.is_pending = true;
-        let limit = self.handshake.agreed.max_regions;
         if state.ops[op].opcode == Opcode::Send {
             self.sender.one_way_levels |= 1 << level::of_request(state.ops[op].id);
         }
         let queue = match state.ops[op].opcode {
             _ if is_message => Ok(backlog::queue_for(&state.ops, op)),
-            Opcode::Expose => self.exposures.insert(state, op, limit).map(|()| Queue::CONTROL),
+            Opcode::Expose => {
+                // It gets its entry in its turn, once the regions that were dropped before it are known.
+                (state.ops.detail_mut(op).operand, state.awaits_releases) = (0, true);
+                Ok(Queue::CONTROL)
+            }
             _ => self.initiator.route(&mut state.ops, out, op),
         };
         match queue {

@@ -50,6 +50,9 @@ impl ClientCtx {
         }
         env.poll_set.forget_watch(port.key);
         let taken = BATCH - port.submissions.left;
+        if self.res.state.awaits_releases {
+            self.take_all_releases(env);
+        }
         self.submitted = self.submitted.wrapping_add(taken as u64);
         taken
     }
@@ -59,6 +62,9 @@ impl ClientCtx {
     fn run_command(&mut self, env: &mut Env, ring: u8, entry: (SqeHead, u64)) -> Result<(), Fault> {
         let opcode = entry.0.opcode().ok_or(Fault::Garbage)?;
         self.drain_rivals(env, ring, opcode, entry.1);
+        if opcode == Opcode::Expose {
+            self.take_all_releases(env);
+        }
         let (queue, state) = (&mut self.rings[usize::from(ring)].submissions, &mut self.res.state);
         let open = self.connections.find(entry.1).filter(|it| it.phase == Phase::Open);
         if let Some((endpoint, paths)) =
@@ -95,11 +101,14 @@ impl ClientCtx {
         Ok(())
     }
 
-    /// A receive or a listen may replace that of another ring, whose cancel was submitted first.
+    /// A receive, a listen or a subscription to cancels may replace that of another ring, whose cancel was submitted first.
     fn drain_rivals(&mut self, env: &mut Env, ring: u8, opcode: Opcode, handle: u64) {
         let rivals = match opcode {
             _ if self.is_draining_rivals => return,
             Opcode::Listen => Vec::from_iter(self.listeners.listens()),
+            Opcode::Cancels => {
+                Vec::from_iter(self.res.state.subscriptions.server(&self.res.state.ops))
+            }
             Opcode::Receive if handle == 0 => Vec::from_iter(self.res.state.receive),
             Opcode::Receive => {
                 Vec::from_iter(self.connections.find(handle).and_then(|it| it.own_receive()))
@@ -139,30 +148,45 @@ impl ClientCtx {
         }
     }
 
+    /// Takes at least what the queue holds now.
+    #[cold]
+    fn take_all_releases(&mut self, env: &mut Env) {
+        self.res.state.awaits_releases = false;
+        env.poll_set.forget_watch(self.key);
+        let geometry = self.segment.geometry;
+        for _ in 0..=2 * geometry.rings * geometry.slots / RELEASE_BATCH {
+            if !self.take_releases(env) {
+                return;
+            }
+        }
+    }
+
+    /// Returns whether there may be more.
     #[inline(never)]
-    pub(super) fn take_releases(&mut self, env: &mut Env) {
+    pub(super) fn take_releases(&mut self, env: &mut Env) -> bool {
         let mut left = RELEASE_BATCH;
         while left != 0 {
             match self.releases.pop() {
                 Some(Release::Buffer(page)) if self.res.state.release_buffer(page) => continue,
-                Some(Release::Buffer(_)) => return self.expel("a buffer that it did not have"),
+                Some(Release::Buffer(_)) => self.expel("a buffer that it did not have"),
                 Some(Release::Region(id)) => {
                     _ = self.res.state.ops.exposure(id).map(|op| self.commands(env).revoke(op))
                 }
                 Some(Release::Granted { ring, slot, ticket }) => {
                     if !self.commands.waits.grant(&mut self.res.state, (ring, slot), ticket) {
-                        return self.expel("a grant for no slot");
+                        self.expel("a grant for no slot");
                     }
                 }
                 Some(Release::Wake(ring)) if usize::from(ring) < self.rings.len() => {
                     self.segment.swap_wake_flag(ring, false);
                     self.res.state.subscriptions.wake(&mut self.res.state.ops, ring);
                 }
-                Some(Release::Wake(_)) => return self.expel("a wake-up for no ring"),
-                None => return,
+                Some(Release::Wake(_)) => self.expel("a wake-up for no ring"),
+                None => return false,
             }
-            left -= 1;
+            left = if self.is_detached { 0 } else { left - 1 };
         }
+        !self.is_detached
     }
 
     #[cold]

@@ -55,6 +55,7 @@ impl ClientCtx {
                 self.stalls += 1;
                 tracing::warn!(client, "stalled: {stall}");
             });
+            self.commands(env).fail_stuck_allocations();
         }
     }
 }

@@ -120,7 +120,7 @@ impl Connection {
         let reconnects = !self.is_closing
             && self.opener.is_some_and(|opener| self.dials_again(state, opener, &error));
         let has_receive = self.receive.or(state.receive).is_some()
-            || (self.is_closing && state.subscriptions.has_server(&state.ops));
+            || (self.is_closing && state.subscriptions.server(&state.ops).is_some());
         if !self.is_cut && (has_receive || !self.is_closing) {
             let mut endpoint = self.endpoint.as_mut().filter(|_| self.seems_open);
             let has_more =
