@@ -1491,7 +1491,8 @@ void vr_op_decline(struct vr_op *op,
 
 /**
  * As vr_pool_alloc(), but it waits its turn for room: VR_EVENT_DONE, with the buffer for
- * vr_completion_take_body().
+ * vr_completion_take_body(). One that is within a request and has no timeout fails with
+ * VR_ERROR_EXHAUSTED once its level has had no room for `grace`.
  */
 void vr_op_alloc(struct vr_op *op, size_t len);
 
@@ -1535,10 +1536,11 @@ void vr_op_expose_again(struct vr_op *op,
 
 /**
  * Gives a region away and closes it: VR_EVENT_DONE once the peer can no longer touch it. The
- * buffer comes back as the completion's body if this was its last region and this ring exposed
- * it. If the entry is refused, the region is dropped, which revokes it without waiting.
+ * buffer comes back as the completion's body if this ring exposed it, and the revokes of any other
+ * regions of it have completed. If the entry is refused, the region is dropped, which revokes it without waiting.
  */
-void vr_op_revoke(struct vr_op *op, struct vr_region *region);
+void vr_op_revoke(struct vr_op *op,
+                  struct vr_region *region);
 
 /**
  * Fills `into` from a peer's region: VR_EVENT_DONE, with `into` as the completion's destination.
@@ -1747,7 +1749,7 @@ struct vr_op *vr_ring_entry(struct vr_ring *ring);
 
 /**
  * Starts all prepared entries, and returns how many. Each gets exactly one final completion,
- * whatever dies. One that is not valid, or is no reply and finds `ring_depth` operations in flight,
+ * whatever dies. One that is not valid, or is no reply and finds `ring_depth` operations that are yet to be shown,
  * fails there and offers its buffers back.
  */
 int vr_ring_submit(struct vr_ring *ring);
@@ -1789,7 +1791,8 @@ int vr_ring_fd(struct vr_ring *ring);
 int vr_ring_arm(struct vr_ring *ring);
 
 /**
- * Operations whose final completion has yet to be shown; a fan-out's calls count too.
+ * Operations whose final completion has yet to be shown; a fan-out's calls count too, even those that
+ * will end unreported.
  */
 int vr_ring_in_flight(struct vr_ring *ring);
 

@@ -275,7 +275,8 @@ pub extern "C" fn vr_op_decline(op: Option<&mut MaybeUninit<vr_op>>, offer: vr_o
 }
 
 /// As vr_pool_alloc(), but it waits its turn for room: VR_EVENT_DONE, with the buffer for
-/// vr_completion_take_body().
+/// vr_completion_take_body(). One that is within a request and has no timeout fails with
+/// VR_ERROR_EXHAUSTED once its level has had no room for `grace`.
 #[unsafe(no_mangle)]
 pub extern "C" fn vr_op_alloc(op: Option<&mut MaybeUninit<vr_op>>, len: usize) {
     vr_op::on(opcode::ALLOC, VR_CONNECTION_NONE).with([len as u64]).put(op);
@@ -336,8 +337,8 @@ pub extern "C" fn vr_op_expose_again(
 }
 
 /// Gives a region away and closes it: VR_EVENT_DONE once the peer can no longer touch it. The
-/// buffer comes back as the completion's body if this was its last region and this ring exposed
-/// it. If the entry is refused, the region is dropped, which revokes it without waiting.
+/// buffer comes back as the completion's body if this ring exposed it, and the revokes of any other
+/// regions of it have completed. If the entry is refused, the region is dropped, which revokes it without waiting.
 #[unsafe(no_mangle)]
 pub extern "C" fn vr_op_revoke(op: Option<&mut MaybeUninit<vr_op>>, region: *mut vr_region) {
     vr_op::about(opcode::REVOKE, region).put(op);

@@ -105,7 +105,8 @@ pub(super) struct Backlog {
     /// These wait for their time, and so are no stall.
     pub sleeps: usize,
     pub allocations: usize,
-    pub has_timer: bool,
+    /// When those that run are due, the next one last.
+    pub timers: Vec<u64>,
 }
 
 impl Backlog {

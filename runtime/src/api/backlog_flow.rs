@@ -10,9 +10,10 @@ use crate::error::{ErrorKind, Reason};
 use crate::layout::{Opcode, Sqe};
 use crate::sys::NEVER;
 
-/// How often the backlog is looked at while no slot comes free, and so the most by which one of its
-/// deadlines can be late.
-const TIMER_PERIOD: u64 = 1_000_000;
+/// How often the backlog is looked at while no slot comes free: seldom enough for idle threads to sleep.
+const TIMER_PERIOD: u64 = 10_000_000;
+/// A deadline that is this much before the next look gets a timer of its own.
+const TIMER_SLACK: u64 = 1_000_000;
 
 impl RingState {
     /// Starts an operation in its turn.
@@ -104,17 +105,24 @@ impl RingState {
             self.slots.awaited -= usize::from(op.is_awaited);
             self.launch(op, &replicas);
         }
-        let count = self.backlog.len() as u64;
-        if count != 0 && !std::mem::replace(&mut self.backlog.has_timer, true) {
-            let timeout =
-                self.backlog.earliest_deadline().saturating_sub(now).clamp(1, TIMER_PERIOD);
-            let (opcode, operand) = (Opcode::Timer, self.backlog.turns);
-            let argument = count - self.backlog.sleeps as u64;
-            let entry = Sqe { opcode, timeout, argument, operand, ..Sqe::default() };
+        if self.backlog.len() != 0 {
+            self.slots.has_backlog_or_verdict = true;
+            self.set_timer(now);
+        }
+    }
+
+    fn set_timer(&mut self, now: u64) {
+        let timeout = self.backlog.earliest_deadline().saturating_sub(now).clamp(1, TIMER_PERIOD);
+        let (opcode, operand) = (Opcode::Timer, self.backlog.turns);
+        let argument = (self.backlog.len() - self.backlog.sleeps) as u64;
+        let entry = Sqe { opcode, timeout, argument, operand, ..Sqe::default() };
+        let is_too_late = |&next: &u64| now + timeout + TIMER_SLACK < next;
+        let next = self.backlog.timers.last();
+        if next.is_none_or(|next| is_too_late(next) && self.slots.has_lasting_slot_for(&entry)) {
+            self.backlog.timers.push(now + timeout);
             let extras = Extras { role: Role::Timer, ..Extras::default() };
             self.launch(Prepared { extras, ..Prepared::hidden(entry) }, &[]);
         }
-        self.slots.has_backlog_or_verdict |= count != 0;
     }
 
     /// [`Self::reap`], while something besides the queue needs seeing to.

@@ -197,7 +197,7 @@ impl RingState {
 
     /// The slots that the application has to reap or revoke to get back, with those that are yet to be taken.
     fn slots_in_sight(&self) -> usize {
-        let regions = self.pool.live_exposures.on_ring(self.index) + self.slots.held_lasting;
+        let regions = self.pool.live_exposures.on_ring(self.index) + self.slots.hidden_lasting;
         self.slots.awaited - self.slots.late + self.backlog.replicas + regions
     }
 
@@ -265,6 +265,7 @@ impl RingState {
             }
             Extra::Alloc(len) => {
                 pool.check_length(*len)?;
+                entry.operand = *len as u64;
                 role = Role::Alloc(Allocation::new(&self.pool, *len, entry.level as u8));
             }
             Extra::Cause(cause, reason) => {

@@ -122,12 +122,14 @@ impl RingState {
                 };
             }
             if slot.extras.is_lasting {
-                self.slots.held_lasting += usize::from(entry.flags & HELD != 0);
-                self.slots.held_lasting -= usize::from(entry.kind == Kind::Released);
+                self.slots.hidden_lasting += usize::from(entry.flags & HELD != 0);
+                self.slots.hidden_lasting -= usize::from(entry.kind == Kind::Released);
             }
             match slot.extras.role {
                 Role::Timer => {
-                    (self.backlog.has_timer, self.backlog.is_jammed) = (false, entry.value != 0)
+                    self.slots.hidden_lasting -= usize::from(slot.extras.is_lasting);
+                    self.backlog.timers.pop();
+                    self.backlog.is_jammed = entry.value != 0;
                 }
                 Role::Expose(_) if entry.kind == Kind::Released => {
                     self.pool.live_exposures.end_in_slot(self.index, entry.slot)

@@ -145,8 +145,8 @@ pub(super) struct Slots {
     pub awaited: usize,
     /// Those of them that are calls of fan-outs which have ended, and so will not be shown.
     pub late: usize,
-    /// Slots for operations that last, which are held after their final completion.
-    pub held_lasting: usize,
+    /// Slots for operations that last, which timers have, or which are held after their final completion.
+    pub hidden_lasting: usize,
     /// The slots that allocations have, by level.
     allocations: [usize; LEVELS],
     sleeps: usize,
@@ -256,7 +256,7 @@ impl Slots {
             kept,
             awaited: 0,
             late: 0,
-            held_lasting: 0,
+            hidden_lasting: 0,
             allocations: [0; LEVELS],
             sleeps: 0,
             piled: [0; REPLIES + 1],
@@ -293,8 +293,10 @@ impl Slots {
     }
 
     /// A close lasts until the application has answered, which may take any of the other slots.
+    /// A timer waits for those too.
     pub(super) fn has_lasting_slot_for(&self, entry: &Sqe) -> bool {
-        self.kept > RESERVED + 2 && (lasts(entry) || entry.opcode == Opcode::Close)
+        self.kept > RESERVED + 2
+            && (lasts(entry) || matches!(entry.opcode, Opcode::Close | Opcode::Timer))
     }
 
     /// For an operation that is about to take its slot.
@@ -302,6 +304,7 @@ impl Slots {
         extras.is_lasting = self.has_lasting_slot_for(entry);
         extras.piled = (!extras.is_lasting && piles_up(entry)).then(|| tier(entry, false) as u8);
         self.kept -= usize::from(extras.is_lasting);
+        self.hidden_lasting += usize::from(extras.is_lasting && entry.opcode == Opcode::Timer);
         extras.piled.inspect(|&level| self.piled[usize::from(level)] += 1);
         self.count_of(&extras.role).into_iter().for_each(|count| *count += 1);
     }

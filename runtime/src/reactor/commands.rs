@@ -10,7 +10,6 @@ use crate::error::{Error, ErrorKind, Reason};
 use crate::layout::close_modes::{BEGIN_CLOSE, CUT};
 use crate::layout::sqe_flags::RECONNECT;
 use crate::layout::{Geometry, HeaderView, Kind, LOCAL_CONNECTION, Opcode};
-use crate::level;
 use crate::protocol::{ConnIndex, Exposures, Op, OpIndex, OpTable, Refusal, Stage};
 
 #[derive(Clone, Copy)]
@@ -337,21 +336,10 @@ impl Commands<'_> {
         res.state.ops.fail(index, why);
     }
 
-    /// Those with a timeout keep that.
     pub(super) fn fail_stuck_allocations(&mut self) {
-        let levels = self.own.waits.stuck_levels(self.res.state.limits.grace);
-        if levels == 0 {
-            return;
-        }
-        for index in Vec::from_iter(self.res.state.ops.live()) {
-            let ops = &mut self.res.state.ops;
-            if (ops[index].stage, ops[index].opcode) == (Stage::Active, Opcode::Alloc)
-                && levels >> level::bits_of(ops[index].id) & 1 == 1
-                && ops.deadline(index).is_none()
-            {
-                ops[index].reason = Reason::NoRoomToForward;
-                self.abort(index, ErrorKind::Exhausted);
-            }
+        for index in self.own.waits.take_stuck(&self.res.state) {
+            self.res.state.ops[index].reason = Reason::NoRoomToForward;
+            self.abort(index, ErrorKind::Exhausted);
         }
     }
 

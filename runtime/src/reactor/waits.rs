@@ -3,7 +3,7 @@
 
 use crate::layout::{Geometry, Opcode};
 use crate::level::{self, DEEPEST_REPLY, DEEPEST_REQUEST, LEVELS};
-use crate::protocol::{ClientState, OpIndex, Stage, Stopwatch};
+use crate::protocol::{ClientState, Op, OpIndex, Stage, Stopwatch};
 use crate::stats::{Stall, Waiter};
 
 /// What a ring's last `Timer` said.
@@ -83,11 +83,29 @@ impl Waits {
         self.line_of(id).count -= 1;
     }
 
-    /// A bit for each level of forwarded allocations that has had no grant for `grace`. One that is longer
+    /// The forwarded allocations to give up, of the levels that have had no grant for `grace`. One that is longer
     /// than its level's reserve, or whose reserve `Pool::alloc` has taken, may be waiting for its own cause.
-    pub(super) fn stuck_levels(&self, grace: u64) -> u8 {
-        let is_stuck = |level: &u8| self.lines[usize::from(*level)].stopwatch.nanos >= grace;
-        (1..=DEEPEST_REQUEST).filter(is_stuck).fold(0, |levels, level| levels | 1 << level)
+    /// Those with a timeout keep that, and those shorter than the first in line may fit once it has gone.
+    pub(super) fn take_stuck(&mut self, state: &ClientState) -> Vec<OpIndex> {
+        let (ops, mut stuck) = (&state.ops, Vec::new());
+        for level in 1..=DEEPEST_REQUEST {
+            let stopwatch = &mut self.lines[usize::from(level)].stopwatch;
+            if stopwatch.nanos < state.limits.grace {
+                continue;
+            }
+            *stopwatch = Stopwatch::default();
+            let is_in_line = |&index: &OpIndex| {
+                let Op { stage, opcode, id, .. } = ops[index];
+                (stage, opcode, level::bits_of(id)) == (Stage::Active, Opcode::Alloc, level)
+            };
+            let line = || ops.live().filter(is_in_line);
+            let first = line().map(|it| ops.detail(it)).min_by_key(|it| it.argument);
+            let least = first.map_or(0, |it| it.operand);
+            stuck.extend(
+                line().filter(|&it| ops.detail(it).operand >= least && ops.deadline(it).is_none()),
+            );
+        }
+        stuck
     }
 
     /// Returns whether there is such a slot.

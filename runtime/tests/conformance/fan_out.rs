@@ -1,6 +1,7 @@
 //! One call to many replicas.
 
 use crate::support::{Bytes, End, Expect, KIB, MOMENT, Net, Setup, Side};
+use std::time::Duration;
 use verbring::{
     Completion, Connection, ErrorKind, Event, Flush, MAX_REPLICAS, Op, Outcome, RegionHandle,
     Request, Tally,
@@ -18,6 +19,7 @@ cases! {
     close_follows_what_waits_for_late_calls,
     what_waits_for_late_calls_keeps_to_its_bounds,
     cancel_reaches_a_close_that_follows,
+    short_timeout_is_kept_behind_late_calls if Setup::is_simulated,
     close_passes_what_waits_after_half_its_time if Setup::is_simulated,
 }
 
@@ -286,4 +288,16 @@ fn what_waits_for_late_calls_keeps_to_its_bounds(net: &Net) {
     for ticket in flushes.into_iter().chain([write]) {
         client.finish(ticket).failed(ErrorKind::UnknownRegion, Outcome::NotSent);
     }
+}
+
+fn short_timeout_is_kept_behind_late_calls(net: &Net) {
+    let (client, connections, servers, late) = fill_with_late_calls(net);
+    let first = client.submit(Op::fan_out(&connections[2..], 1));
+    let (start, timeout) = (net.now(), Duration::from_millis(1));
+    client.run(Op::nop().timeout(timeout)).failed(ErrorKind::TimedOut, Outcome::NotSent);
+    assert!(net.now() - start < 5 * timeout);
+    answer(&servers[1], late);
+    answer(&servers[2], vec![servers[2].receive().request()]);
+    client.next(first).reply(0);
+    tally(&client.finish(first));
 }

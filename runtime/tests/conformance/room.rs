@@ -287,10 +287,13 @@ fn stall_for_credit_lasts_while_something_waits(net: &Net) {
 
 fn forwarded_allocation_that_gets_no_room_fails(net: &Net) {
     let end = net.end_with(|config| config.grace = 10 * MOMENT);
-    let held = fill(&end);
-    let patient = [Op::alloc(1), Op::alloc(1).within_level(0).timeout(Duration::MAX)];
+    let mut held = fill(&end);
+    held.remove(0);
+    let forwarded = |len| Op::alloc(len).within_level(0);
+    let first = end.submit(forwarded(MIB));
+    let patient = [forwarded(1), forwarded(MIB).timeout(Duration::MAX), Op::alloc(1)];
     let patient = patient.map(|op| end.submit(op));
-    let stuck = end.run(Op::alloc(1).within_level(0));
+    let stuck = end.finish(first);
     assert!(stuck.result.as_ref().is_err_and(|error| error.to_string().contains("`grace`")));
     stuck.failed(ErrorKind::Exhausted, Outcome::NotSent);
     drop(held);

@@ -62,7 +62,7 @@ impl ClientCtx {
     fn run_command(&mut self, env: &mut Env, ring: u8, entry: (SqeHead, u64)) -> Result<(), Fault> {
         let opcode = entry.0.opcode().ok_or(Fault::Garbage)?;
         self.drain_rivals(env, ring, opcode, entry.1);
-        if opcode == Opcode::Expose {
+        if opcode == Opcode::Expose || self.res.state.awaits_releases {
             self.take_all_releases(env);
         }
         let (queue, state) = (&mut self.rings[usize::from(ring)].submissions, &mut self.res.state);
