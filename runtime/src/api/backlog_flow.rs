@@ -112,7 +112,9 @@ impl RingState {
     }
 
     fn set_timer(&mut self, now: u64) {
-        let timeout = self.backlog.earliest_deadline().saturating_sub(now).clamp(1, TIMER_PERIOD);
+        // All rings look at the same moments, so that their reactor can sleep in between.
+        let to_next_look = TIMER_PERIOD - now % TIMER_PERIOD;
+        let timeout = self.backlog.earliest_deadline().saturating_sub(now).clamp(1, to_next_look);
         let (opcode, operand) = (Opcode::Timer, self.backlog.turns);
         let argument = (self.backlog.len() - self.backlog.sleeps) as u64;
         let entry = Sqe { opcode, timeout, argument, operand, ..Sqe::default() };

@@ -68,7 +68,7 @@ pub(crate) trait Host: Send + Sync {
 /// A reactor with no thread of its own.
 pub(crate) trait Driver: Send + Sync {
     /// Polls the reactor, up to `tries` times, on behalf of a ring, which needs no waking before or
-    /// after. Returns whether there was work, or `None` if another thread is driving.
+    /// after. Returns whether there was work that more may follow, or `None` if another thread is driving.
     fn poll(&self, ring: u8, tries: u32) -> Option<bool>;
 
     /// Returns whether it is safe to sleep until the fd is readable.

@@ -188,10 +188,10 @@ impl Context {
         let reactor = &mut self.drive().reactor;
         let mut idler = Idler::new(reactor.idle);
         self.handle.stop.run(|| {
-            if reactor.poll(None, idler.polls_at_a_time()) {
-                idler.reset();
-            } else if idler.should_sleep() && reactor.sleep() {
-                // The poll may have consumed the wake-up of a stop, but then it found work.
+            // The poll may have consumed the wake-up of a stop, but then it found work.
+            let has_worked = reactor.poll(None, idler.polls_at_a_time())
+                || (idler.should_sleep() && reactor.sleep());
+            if has_worked && !reactor.is_dozing() {
                 idler.reset();
             }
         });
@@ -240,5 +240,47 @@ impl Context {
 impl AsFd for Context {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.poller.as_fd()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{Event, Op};
+    use std::time::{Duration, Instant};
+
+    #[test]
+    fn keepalives_are_no_reason_to_spin_but_messages_are() {
+        let mut context = Context::new(ContextConfig::default()).unwrap();
+        let config = Config { keepalive: Duration::from_millis(400), ..Config::default() };
+        let mut ring = context.attach(config).unwrap().ring().unwrap();
+        let address = format!("shm://dozing-{}", std::process::id());
+        ring.submit(Op::listen(&address)).unwrap();
+        let start = Instant::now();
+        let poll = |context: &mut Context| {
+            assert!(start.elapsed().as_secs() < 60);
+            context.poll()
+        };
+        let connection = loop {
+            poll(&mut context);
+            let Some(done) = ring.complete() else { continue };
+            match done.result.unwrap() {
+                Event::Listening(_) => ring.submit(Op::connect(&address)).unwrap(),
+                Event::Incoming => ring.submit(Op::accept(done.connection)).unwrap(),
+                _ => break done.connection,
+            }
+        };
+        let mut chores = 0;
+        while chores < 4 {
+            while !context.arm() {
+                poll(&mut context);
+            }
+            while !poll(&mut context) {}
+            chores = if context.drive().reactor.is_dozing() { chores + 1 } else { 0 };
+        }
+        ring.submit(Op::send(connection)).unwrap();
+        while context.drive().reactor.is_dozing() {
+            poll(&mut context);
+        }
     }
 }

@@ -72,7 +72,7 @@ impl Embedded {
 
 impl Driver for Embedded {
     fn poll(&self, ring: u8, tries: u32) -> Option<bool> {
-        self.drive(|reactor| reactor.poll(Some(ring), tries))
+        self.drive(|reactor| reactor.poll(Some(ring), tries) && !reactor.is_dozing())
     }
 
     fn arm(&self) -> bool {

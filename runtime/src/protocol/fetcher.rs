@@ -310,7 +310,7 @@ impl Fetcher {
         // may never run out.
         let oldest = self.oldest_open(&state.inbound).map(|index| self.age(&state.inbound[index]));
         let (mut wants_one, mut lines_seen, mut barrier) = (has_room, 0_u8, None);
-        let mut is_behind_refused = false;
+        let (mut is_behind_refused, mut replies_seen) = (false, 0_u8);
         let is_placing = delivery.placing_receive(state).is_some();
         while let Some(index) = next {
             next = state.inbound.stage.next(index);
@@ -328,7 +328,9 @@ impl Fetcher {
             // connection holds no other.
             let longest = if line == 0 && is_behind_refused { MAX_SMALL } else { PIECE };
             let is_due = (is_first && (is_needed || arena.is_in_line(self.conn, line)))
-                || (wants_one && len <= longest && !is_one_way)
+                // The requests of its line may wait for the application, and have no time limit.
+                || (is_reply && is_needed && replies_seen >> line & 1 == 0)
+                || (wants_one && len <= if is_one_way { MAX_SMALL } else { longest })
                 || pushed.is_some_and(|it| {
                     it == index || (is_one_way && state.inbound[it].is_one_way())
                 });
@@ -356,6 +358,7 @@ impl Fetcher {
             pushed.take_if(|_| state.inbound[index].was_refused);
             is_behind_refused |= line == 0 && state.inbound[index].was_refused;
             lines_seen |= u8::from(is_free) << line;
+            replies_seen |= u8::from(is_free && is_reply) << line;
             barrier = barrier.max(is_one_way.then_some(level));
         }
         None

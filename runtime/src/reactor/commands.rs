@@ -11,6 +11,8 @@ use crate::layout::close_modes::{BEGIN_CLOSE, CUT};
 use crate::layout::sqe_flags::RECONNECT;
 use crate::layout::{Geometry, HeaderView, Kind, LOCAL_CONNECTION, Opcode};
 use crate::protocol::{ConnIndex, Exposures, Op, OpIndex, OpTable, Refusal, Stage};
+use crate::sys::nanos;
+use std::collections::VecDeque;
 
 #[derive(Clone, Copy)]
 struct Shutdown {
@@ -27,6 +29,8 @@ pub(super) struct CommandState {
     local: Exposures,
     removals: Removals,
     shutdown: Option<Shutdown>,
+    /// Connects that wait for the place of a connection that is leaving: their ids, and until when.
+    connects: VecDeque<[u64; 2]>,
     pub waits: Waits,
     /// Room for the operations that a cancel finds.
     found: Vec<OpIndex>,
@@ -41,6 +45,7 @@ impl CommandState {
             local: Exposures::new(max_regions),
             removals: Removals::default(),
             shutdown: None,
+            connects: VecDeque::new(),
             waits: Waits::new(geometry),
             found: Vec::with_capacity(geometry.rings * geometry.slots),
             timeouts: 0,
@@ -50,7 +55,7 @@ impl CommandState {
     /// Whether anything here waits for other operations to end.
     #[inline]
     pub(super) fn is_waiting(&self) -> bool {
-        !self.removals.is_empty() || self.shutdown.is_some()
+        !self.removals.is_empty() || self.shutdown.is_some() || !self.connects.is_empty()
     }
 }
 
@@ -85,7 +90,16 @@ impl Commands<'_> {
                 return Err(ErrorKind::Closed);
             }
             Opcode::Listen => return listeners.listen(res, env, index),
-            Opcode::Connect => return connections.connect(res, env, index),
+            Opcode::Connect => {
+                if !connections.connect(res, env, index, true)? {
+                    let until = env.clock.now() + nanos(res.member.params.config.handshake_timeout);
+                    if own.connects.len() >= own.found.capacity() {
+                        own.connects.retain(|&[id, _]| res.state.ops.find(id).is_some());
+                    }
+                    own.connects.push_back([res.state.ops[index].id, until]);
+                }
+                return Ok(());
+            }
             Opcode::Accept | Opcode::Reject => return connection?.decide(&mut res.state, index),
             Opcode::Receive => return self.receive(index, handle),
             Opcode::Close if argument == BEGIN_CLOSE => {
@@ -242,9 +256,29 @@ impl Commands<'_> {
         self.continue_shutdown();
     }
 
-    /// Ends the removals and the shutdown that have nothing more to wait for.
+    fn continue_connects(&mut self) {
+        let Self { own, res, env, connections, .. } = self;
+        while let Some(&[id, until]) = own.connects.front() {
+            let ops = &res.state.ops;
+            if let Some(index) = ops.find(id).filter(|&it| ops[it].stage == Stage::Active) {
+                let started = match own.shutdown {
+                    Some(_) => Err(ErrorKind::Closed),
+                    None => connections.connect(res, env, index, env.clock.now() < until),
+                };
+                match started {
+                    Ok(true) => {}
+                    Ok(false) => return,
+                    Err(kind) => res.state.ops.fail(index, kind),
+                }
+            }
+            own.connects.pop_front();
+        }
+    }
+
+    /// Goes on with the connects, removals and shutdown that have nothing more to wait for.
     #[cold]
     pub(super) fn finish(&mut self) {
+        self.continue_connects();
         if !self.own.removals.is_empty() {
             self.own.removals.finish(self.res, self.env);
         }

@@ -71,12 +71,14 @@ impl Connections {
         self.table[usize::from(conn)].insert(Box::new(Connection::new(handle)))
     }
 
+    /// Returns `false` if it `may_wait` for the place of a connection that is leaving, and has to.
     pub(super) fn connect(
         &mut self,
         res: &mut Resources,
         env: &mut Env,
         index: OpIndex,
-    ) -> Result<(), ErrorKind> {
+        may_wait: bool,
+    ) -> Result<bool, ErrorKind> {
         if !res.member.may_dial() {
             return Err(ErrorKind::Exhausted);
         }
@@ -90,13 +92,16 @@ impl Connections {
             ConnectionQuota::take(&res.member, more).filter(|_| res.member.add_connection());
         if places.is_none() {
             let limit = res.member.params.config.max_connections;
+            if may_wait && more < limit && self.iter().any(|it| it.is_leaving(&res.state)) {
+                return Ok(false);
+            }
             return Err(res.state.ops.exceed(index, Measure::Connections, 1 + more, limit));
         }
         let dial = list.map(|list| Dial::new(list, res.state.ops.headers.get(index), manner));
         let connection = self.insert(&mut res.state);
         connection.places = places;
         connection.connect(res, env, index, dial);
-        Ok(())
+        Ok(true)
     }
 
     pub(super) fn dialled(

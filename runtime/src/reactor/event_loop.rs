@@ -74,6 +74,8 @@ pub(crate) struct Reactor {
     timer: Timer,
     /// Every source has been asked to signal by fd, and there has been no work since.
     pub is_armed: bool,
+    /// Since it last went to sleep, it has only seen to keepalives, dials and the like.
+    is_dozing: bool,
     polls_sockets: bool,
     /// Whether the control thread will flag the inbox when the poller has something.
     is_watched: bool,
@@ -118,6 +120,7 @@ impl Reactor {
             due: Due { timers: NEVER, peek: 0, review: 0, sweep: NEVER, end_of_socket_polling: 0 },
             timer,
             is_armed: false,
+            is_dozing: false,
             polls_sockets: false,
             is_watched: false,
             usage: Usage::default(),
@@ -285,6 +288,9 @@ impl Reactor {
     #[inline(always)]
     fn finish_with(&mut self, place: u32, was_active: bool) -> bool {
         let Some(client) = self.clients.get_mut(place as usize) else { return false };
+        if self.is_dozing {
+            self.is_dozing = !client.has_new_traffic();
+        }
         let is_busy = client.finish(&mut self.env, self.caller);
         self.due.timers = self.due.timers.min(client.next_due());
         self.polls_sockets |= self.env.has_fd_traffic;
@@ -492,7 +498,7 @@ impl Reactor {
             self.read_clock(false);
             self.usage.sleeps += 1;
         }
-        self.is_armed = true;
+        (self.is_armed, self.is_dozing) = (true, true);
         self.env.poll_set.arm();
         let mut is_busy = false;
         while !is_busy && let Some(surplus) = self.devices.pop_surplus() {
@@ -524,6 +530,12 @@ impl Reactor {
     fn disarm(&mut self) {
         self.is_armed = false;
         self.env.poll_set.disarm();
+    }
+
+    /// Whether its work since the last sleep is no sign that more will follow, and so no reason to spin.
+    #[inline(always)]
+    pub(crate) fn is_dozing(&self) -> bool {
+        self.is_dozing
     }
 
     /// Returns whether there was work, before the sleep or as it ended.

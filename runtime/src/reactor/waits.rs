@@ -29,6 +29,8 @@ impl SlotWait {
 struct Line {
     count: u64,
     grants: u64,
+    /// Its `grants` when some were last given up, unless it has been empty since.
+    last_purge: Option<u64>,
     stopwatch: Stopwatch,
 }
 
@@ -80,27 +82,31 @@ impl Waits {
 
     pub(super) fn end_allocation(&mut self, id: u64) {
         self.allocations -= 1;
-        self.line_of(id).count -= 1;
+        let line = self.line_of(id);
+        line.count -= 1;
+        line.last_purge.take_if(|_| line.count == 0);
     }
 
     /// The forwarded allocations to give up, of the levels that have had no grant for `grace`. One that is longer
     /// than its level's reserve, or whose reserve `Pool::alloc` has taken, may be waiting for its own cause.
-    /// Those with a timeout keep that, and those shorter than the first in line may fit once it has gone.
+    /// Those with a timeout keep that, and those shorter than the first in line get one chance to fit once it has gone.
     pub(super) fn take_stuck(&mut self, state: &ClientState) -> Vec<OpIndex> {
         let (ops, mut stuck) = (&state.ops, Vec::new());
         for level in 1..=DEEPEST_REQUEST {
-            let stopwatch = &mut self.lines[usize::from(level)].stopwatch;
+            let Line { stopwatch, grants, last_purge, .. } = &mut self.lines[usize::from(level)];
             if stopwatch.nanos < state.limits.grace {
                 continue;
             }
             *stopwatch = Stopwatch::default();
+            let was_in_vain = last_purge.replace(*grants) == Some(*grants);
             let is_in_line = |&index: &OpIndex| {
                 let Op { stage, opcode, id, .. } = ops[index];
                 (stage, opcode, level::bits_of(id)) == (Stage::Active, Opcode::Alloc, level)
             };
             let line = || ops.live().filter(is_in_line);
-            let first = line().map(|it| ops.detail(it)).min_by_key(|it| it.argument);
-            let least = first.map_or(0, |it| it.operand);
+            let first = line().min_by_key(|&it| ops.detail(it).argument);
+            let leaving = first.filter(|&it| ops.deadline(it).is_none() && !was_in_vain);
+            let least = leaving.map_or(0, |it| ops.detail(it).operand);
             stuck.extend(
                 line().filter(|&it| ops.detail(it).operand >= least && ops.deadline(it).is_none()),
             );

@@ -1,10 +1,12 @@
 //! Opening and closing connections.
 
 use crate::support::{Bytes, Expect, KIB, MOMENT, Net, Side};
+use std::time::Duration;
 use verbring::{Connection, ErrorKind, MAX_HEADER, Op, Rights};
 
 cases! {
     headers_pass_in_the_handshake if |setup| !setup.all_paths,
+    connect_takes_the_place_of_one_that_is_leaving if |setup| !setup.all_paths,
     rejection_carries_its_reason,
     unanswered_connect_times_out,
     connect_is_cancelled,
@@ -275,4 +277,20 @@ fn idle_connection_outlasts_its_keepalive(net: &Net) {
     let (a, b) = Side::join(net.end_with(|config| config.keepalive = keepalive), net.end());
     net.pass(keepalive * 3 / 2);
     b.ping(&a);
+}
+
+fn connect_takes_the_place_of_one_that_is_leaving(net: &Net) {
+    let (client, server) = (net.end_with(|config| config.max_connections = 1), net.end());
+    let (listener, inbox) = (server.listen(), server.start_receive(Op::receive()));
+    let connect = || Op::connect(&listener.address);
+    let (mut old, _) = client.connect(&server, &listener);
+    for timeout in [None, Some(Duration::ZERO), None] {
+        let close = client.push(Op::close(old).timeout(timeout));
+        let next = client.submit(connect());
+        server.accept(&listener);
+        old = client.finish(next).connected().connection;
+        client.finish(close);
+        server.next(inbox).disconnected();
+        client.refuses(connect(), ErrorKind::LimitReached);
+    }
 }

@@ -9,6 +9,7 @@ cases! {
     peers_that_fall_silent_in_mid_message_leave_room_for_the_others if |setup| setup.can_freeze() && !setup.all_paths,
     busy_connections_come_to_equal_shares_of_credit,
     small_calls_pass_large_ones_that_wait,
+    reply_passes_a_request_of_its_level_that_waits,
     large_message_is_not_starved_by_small_ones,
     allocations_wait_their_turn,
     allocation_ends_at_its_deadline_or_cancel,
@@ -100,6 +101,9 @@ fn small_calls_pass_large_ones_that_wait(net: &Net) {
         let body = a.alloc(MAX_MESSAGE).share();
         let writes = [(); 50].map(|()| a.submit(a.call().body(body.clone())));
         let held = b.receive();
+        let send = a.submit(a.send().body(a.alloc(100)).receipt());
+        assert_eq!(b.receive().message().body.unwrap().len(), 100);
+        a.finish(send).done();
         for len in [0, 4 * KIB] {
             a.exchange(&b, len, len);
         }
@@ -296,6 +300,24 @@ fn forwarded_allocation_that_gets_no_room_fails(net: &Net) {
     let stuck = end.finish(first);
     assert!(stuck.result.as_ref().is_err_and(|error| error.to_string().contains("`grace`")));
     stuck.failed(ErrorKind::Exhausted, Outcome::NotSent);
+    net.until("the short one has its page", || end.has(patient[0]));
+    // Neither one with a timeout nor ever shorter ones keep the others waiting.
+    let short = [4, 3, 2, 1].map(|pages| end.submit(forwarded(pages * PAGE)));
+    short
+        .into_iter()
+        .for_each(|it| drop(end.finish(it).failed(ErrorKind::Exhausted, Outcome::NotSent)));
     drop(held);
     patient.into_iter().for_each(|it| drop(end.finish(it).done()));
+}
+
+fn reply_passes_a_request_of_its_level_that_waits(net: &Net) {
+    let (a, b) = net.pair_with(|config| config.receive_bytes = MAX_MESSAGE + 2 * MIB);
+    let body = a.alloc(MAX_MESSAGE).share();
+    let sends = [(); 3].map(|()| a.submit(a.send().body(body.clone()).within_level(2)));
+    let held = [b.receive(), b.receive()];
+    net.until("the third waits", || b.connection_stats(b.connection).parked == 1);
+    b.exchange(&a, 0, 300 * KIB);
+    drop(held);
+    b.receive().message();
+    sends.into_iter().for_each(|send| drop(a.finish(send).done()));
 }

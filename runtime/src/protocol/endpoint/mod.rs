@@ -175,6 +175,10 @@ impl Endpoint {
         self.sender.messages + self.receiver.messages + self.initiator.messages + fragments
     }
 
+    pub(crate) fn direct_bytes(&self) -> u64 {
+        self.receiver.fetcher.direct_bytes + self.initiator.direct_bytes
+    }
+
     /// Operations queued, messages parked, and the peer's credit window.
     pub(crate) fn depths(&self, state: &ClientState) -> [u64; 3] {
         let queued = self.sender.outbox.count(Queue::COPYING.bit() - 1);

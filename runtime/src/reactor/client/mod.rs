@@ -45,6 +45,7 @@ pub(crate) struct ClientCtx {
     next_tick: u64,
     last_tick: u64,
     submitted: u64,
+    submitted_when_asked: u64,
     stalls: u64,
     has_withdrawn: bool,
     is_draining_rivals: bool,
@@ -83,6 +84,7 @@ impl ClientCtx {
             next_tick: NEVER,
             last_tick: 0,
             submitted: 0,
+            submitted_when_asked: 0,
             stalls: 0,
             has_withdrawn: false,
             is_draining_rivals: false,
@@ -223,6 +225,20 @@ impl ClientCtx {
         if self.res.state.ops.timed != 0 {
             self.res.state.ops.now = env.clock.now();
         }
+    }
+
+    /// Whether the application has submitted or been told anything, or a connection that is due has carried
+    /// anything of an application's, since this was last asked.
+    #[cold]
+    pub(super) fn has_new_traffic(&mut self) -> bool {
+        let ClientState { schedule, ops, .. } = &self.res.state;
+        let mut has_any = ops.completions.has_posted();
+        has_any |=
+            std::mem::replace(&mut self.submitted_when_asked, self.submitted) != self.submitted;
+        for conn in (0..).map_while(|nth| schedule.due.get(nth)) {
+            has_any |= self.connections.at(conn).is_some_and(|it| it.has_new_traffic());
+        }
+        has_any
     }
 
     /// Sends what has been queued, and wakes the rings that have completions, but for one that is

@@ -10,6 +10,7 @@ use super::resources::{Env, Resources};
 use super::watched_link::WatchedLink;
 use crate::error::{Error, ErrorKind, Result, printable};
 use crate::info::{BulkPath, ConnectionInfo};
+use crate::layout::sqe_flags::RECONNECT;
 use crate::layout::{Cqe, Kind, Record};
 use crate::link::data::{LinkHandle, Signal};
 use crate::protocol::{
@@ -64,11 +65,13 @@ pub(super) struct Connection {
     is_cut: bool,
     /// Its device has yet to say that the link is closed.
     awaits_link_close: bool,
+    traffic_when_asked: u64,
 }
 
 impl Connection {
     pub(super) fn new(handle: u64) -> Self {
         Self {
+            traffic_when_asked: 0,
             handle,
             phase: Phase::Dialling,
             has_leftovers: false,
@@ -208,6 +211,19 @@ impl Connection {
             self.publish_info(&mut res.state);
         }
         Ok(())
+    }
+
+    /// Whether it has carried messages or bytes since this was last asked.
+    pub(super) fn has_new_traffic(&mut self) -> bool {
+        let own = self.endpoint.as_ref().map_or(0, |it| it.activity() + it.direct_bytes());
+        let traffic = own + self.paths.as_ref().map_or(0, |it| it.session.activity());
+        std::mem::replace(&mut self.traffic_when_asked, traffic) != traffic
+    }
+
+    /// Whether its place will come free without another operation.
+    pub(super) fn is_leaving(&self, state: &ClientState) -> bool {
+        let redials = |opener: OpIndex| state.ops[opener].flags & RECONNECT != 0;
+        self.is_closing || (self.phase == Phase::Ending && !self.opener.is_some_and(redials))
     }
 
     pub(super) fn dial_paths(&mut self, res: &mut Resources, env: &Env) {
