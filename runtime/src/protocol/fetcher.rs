@@ -309,8 +309,8 @@ impl Fetcher {
         // One is needed once no older one is left to ask for. Later ones that bring their own buffers
         // may never run out.
         let oldest = self.oldest_open(&state.inbound).map(|index| self.age(&state.inbound[index]));
-        let (mut wants_one, mut lines_seen, mut barrier) = (has_room, 0_u8, None);
-        let (mut is_behind_refused, mut replies_seen) = (false, 0_u8);
+        let (mut wants_one, mut barrier) = (has_room, None);
+        let (mut is_behind_refused, mut requests_seen, mut replies_seen) = (false, 0_u8, 0_u8);
         let is_placing = delivery.placing_receive(state).is_some();
         while let Some(index) = next {
             next = state.inbound.stage.next(index);
@@ -322,7 +322,7 @@ impl Fetcher {
             // A later one-way message must not take the room that an earlier one needs.
             let is_free = (!is_one_way || delivery.may_pass(level, barrier))
                 && !(stays_away && inbound.is_parked());
-            let is_first = lines_seen >> line & 1 == 0;
+            let is_first = (requests_seen | replies_seen) >> line & 1 == 0;
             let is_needed = wants_one && Some(self.age(inbound)) > oldest;
             // A request of the first level has no reserve, and room is saved for it only once its
             // connection holds no other.
@@ -335,7 +335,8 @@ impl Fetcher {
                     it == index || (is_one_way && state.inbound[it].is_one_way())
                 });
             if is_free && is_due {
-                let want = Want { conn: self.conn, len, line, is_reply, is_first };
+                let was_refused = inbound.was_refused;
+                let want = Want { conn: self.conn, len, line, is_reply, is_first, was_refused };
                 if let Some(page) = state.rx.take_large(want, &mut state.schedule.due) {
                     state.inbound[index].target = Target::Pages(page);
                     self.unplaced.remove(&mut state.inbound.stage, index);
@@ -349,7 +350,8 @@ impl Fetcher {
                     }
                     break;
                 }
-                if is_reply && state.rx.arena.has_exceeded_grace(line, state.limits.grace) {
+                let (is_behind, grace) = (requests_seen >> line & 1 == 1, state.limits.grace);
+                if is_reply && state.rx.arena.has_exceeded_grace(line, is_behind, grace) {
                     return Some(index);
                 }
                 (self.was_refused, state.inbound[index].was_refused) = (true, true);
@@ -357,7 +359,7 @@ impl Fetcher {
             // A stream of pushes would starve one that waits for room.
             pushed.take_if(|_| state.inbound[index].was_refused);
             is_behind_refused |= line == 0 && state.inbound[index].was_refused;
-            lines_seen |= u8::from(is_free) << line;
+            requests_seen |= u8::from(is_free && !is_reply) << line;
             replies_seen |= u8::from(is_free && is_reply) << line;
             barrier = barrier.max(is_one_way.then_some(level));
         }

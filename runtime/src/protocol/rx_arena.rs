@@ -19,6 +19,7 @@ pub(super) struct Want {
     pub is_reply: bool,
     /// Whether it is its connection's oldest of that line, and so may stand in it.
     pub is_first: bool,
+    pub was_refused: bool,
 }
 
 /// The pages of bodies that are not whole yet.
@@ -62,6 +63,9 @@ struct Stall {
     is_fresh: bool,
     /// Whether a body was still landing in the line's reserve at the last tick.
     is_filling: bool,
+    /// For how much of that time replies have waited too, since one that had waited last found room.
+    reply_nanos: Option<u64>,
+    is_reply_fresh: bool,
     /// How often its first has found room.
     moves: u32,
 }
@@ -207,6 +211,9 @@ impl RxArena {
                 (holder.least.min(pages), holder.is_entitled | is_entitled);
             self.waiting.push(conn);
             self.stalls[line].is_fresh = true;
+            self.stalls[line].is_reply_fresh |= is_reply;
+        } else if is_reply && want.was_refused {
+            self.stalls[line].reply_nanos.iter_mut().for_each(|nanos| *nanos = 0);
         }
         if is_next && page.is_some() {
             let stall = &mut self.stalls[line];
@@ -331,10 +338,16 @@ impl RxArena {
         self.holders[usize::from(conn)] = Holder::default();
     }
 
-    /// Whether the first in a line has had no room for `grace`. Whoever is turned away then should
-    /// not wait that long again.
-    pub(super) fn has_exceeded_grace(&self, line: usize, grace: u64) -> bool {
-        self.stalls[line].nanos >= grace
+    /// Whether the first in a reply's line has had no room for `grace`. Whoever is turned away then should
+    /// not wait that long again. But one that `is_behind_request` is not to blame for that request's wait.
+    pub(super) fn has_exceeded_grace(
+        &self,
+        line: usize,
+        is_behind_request: bool,
+        grace: u64,
+    ) -> bool {
+        let Stall { nanos, reply_nanos, .. } = self.stalls[line];
+        nanos >= grace && (!is_behind_request || reply_nanos >= Some(grace))
     }
 
     pub(super) fn tick(&mut self, elapsed: u64, grace: u64, due: &mut ReadyQueue) {
@@ -342,7 +355,12 @@ impl RxArena {
             let was_refused = std::mem::take(&mut stall.is_fresh) && stall.nanos >= grace;
             let waited =
                 if std::mem::take(&mut stall.is_filling) { 0 } else { stall.nanos + elapsed };
+            // After `grace`, those that wait try again at every tick.
+            let has_reply = std::mem::take(&mut stall.is_reply_fresh)
+                || (stall.reply_nanos.is_some() && stall.nanos < grace && !line.is_empty());
             stall.nanos = if line.is_empty() && !was_refused { 0 } else { waited };
+            stall.reply_nanos =
+                has_reply.then(|| stall.nanos.min(stall.reply_nanos.unwrap_or(0) + elapsed));
             if stall.nanos >= grace {
                 (0..).map_while(|nth| line.get(nth)).for_each(|conn| due.push(conn));
             }

@@ -249,6 +249,7 @@ impl Commands<'_> {
         let waiter = waiter.inspect(|&waiter| self.start_grace(waiter));
         let waiter = waiter.or(self.own.shutdown.and_then(|earlier| earlier.waiter));
         self.own.shutdown = Some(Shutdown { waiter, serving: Some(0) });
+        self.continue_connects();
         self.cancel(|ops, found| found.extend(ops.live()), |op, _| op.opcode == Opcode::Listen);
         self.connections
             .iter_mut()
@@ -278,7 +279,9 @@ impl Commands<'_> {
     /// Goes on with the connects, removals and shutdown that have nothing more to wait for.
     #[cold]
     pub(super) fn finish(&mut self) {
-        self.continue_connects();
+        if std::mem::take(&mut self.connections.may_have_place) {
+            self.continue_connects();
+        }
         if !self.own.removals.is_empty() {
             self.own.removals.finish(self.res, self.env);
         }

@@ -28,12 +28,14 @@ pub(super) struct Connections {
     vacant: VecDeque<ConnIndex>,
     /// Whether any had several paths at the last tick.
     pub has_paths: bool,
+    /// Raised when one is gone, and at every tick: a connect that waits for a place should look again.
+    pub may_have_place: bool,
 }
 
 impl Connections {
     pub(super) fn new(len: usize) -> Self {
         let (table, vacant) = ((0..len).map(|_| None).collect(), (0..len as ConnIndex).collect());
-        Self { table, vacant, has_paths: false }
+        Self { table, vacant, has_paths: false, may_have_place: false }
     }
 
     pub(super) fn is_empty(&self) -> bool {
@@ -217,6 +219,7 @@ impl Connections {
         {
             self.vacant.push_back(conn);
             res.member.remove_connection();
+            self.may_have_place = true;
             over.complete_close(&mut res.state);
         }
     }
@@ -294,7 +297,7 @@ impl Connections {
         was_paused: bool,
     ) -> u64 {
         let mut stalls = 0;
-        self.has_paths = false;
+        (self.has_paths, self.may_have_place) = (false, true);
         res.state.schedule.release(usize::MAX);
         for conn in 0..self.table.len() as ConnIndex {
             let is_overdue = |it: &&mut Connection| {

@@ -29,7 +29,7 @@ impl SlotWait {
 struct Line {
     count: u64,
     grants: u64,
-    /// Its `grants` when some were last given up, unless it has been empty since.
+    /// Its `grants` when its first was last given up, unless it has been empty since.
     last_purge: Option<u64>,
     stopwatch: Stopwatch,
 }
@@ -98,7 +98,7 @@ impl Waits {
                 continue;
             }
             *stopwatch = Stopwatch::default();
-            let was_in_vain = last_purge.replace(*grants) == Some(*grants);
+            let was_in_vain = *last_purge == Some(*grants);
             let is_in_line = |&index: &OpIndex| {
                 let Op { stage, opcode, id, .. } = ops[index];
                 (stage, opcode, level::bits_of(id)) == (Stage::Active, Opcode::Alloc, level)
@@ -106,6 +106,7 @@ impl Waits {
             let line = || ops.live().filter(is_in_line);
             let first = line().min_by_key(|&it| ops.detail(it).argument);
             let leaving = first.filter(|&it| ops.deadline(it).is_none() && !was_in_vain);
+            *last_purge = leaving.map(|_| *grants);
             let least = leaving.map_or(0, |it| ops.detail(it).operand);
             stuck.extend(
                 line().filter(|&it| ops.detail(it).operand >= least && ops.deadline(it).is_none()),

@@ -10,6 +10,7 @@ cases! {
     busy_connections_come_to_equal_shares_of_credit,
     small_calls_pass_large_ones_that_wait,
     reply_passes_a_request_of_its_level_that_waits,
+    reply_behind_a_request_has_a_grace_of_its_own if |setup| setup.is_simulated(),
     large_message_is_not_starved_by_small_ones,
     allocations_wait_their_turn,
     allocation_ends_at_its_deadline_or_cancel,
@@ -317,6 +318,29 @@ fn reply_passes_a_request_of_its_level_that_waits(net: &Net) {
     let held = [b.receive(), b.receive()];
     net.until("the third waits", || b.connection_stats(b.connection).parked == 1);
     b.exchange(&a, 0, 300 * KIB);
+    drop(held);
+    b.receive().message();
+    sends.into_iter().for_each(|send| drop(a.finish(send).done()));
+}
+
+fn reply_behind_a_request_has_a_grace_of_its_own(net: &Net) {
+    let grace = 20 * MOMENT;
+    let (a, b) = net
+        .pair_with(|config| (config.receive_bytes, config.grace) = (MAX_MESSAGE + 2 * MIB, grace));
+    let body = a.alloc(MAX_MESSAGE).share();
+    let sends = [(); 3].map(|()| a.submit(a.send().body(body.clone()).within_level(2)));
+    let held = [b.receive(), b.receive()];
+    net.pass(2 * grace);
+    // Only one of these has room at a time.
+    let calls = [(); 3].map(|()| b.submit(b.call()));
+    for _ in calls {
+        a.submit(Op::reply(a.receive().request()).body(body.clone()));
+    }
+    let first = b.finish(calls[0]).reply(MAX_MESSAGE);
+    net.pass(grace / 2);
+    drop(first);
+    let _second = b.finish(calls[1]).reply(MAX_MESSAGE);
+    b.finish(calls[2]).failed(ErrorKind::Exhausted, Outcome::Unknown);
     drop(held);
     b.receive().message();
     sends.into_iter().for_each(|send| drop(a.finish(send).done()));

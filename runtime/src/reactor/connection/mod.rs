@@ -220,7 +220,7 @@ impl Connection {
         std::mem::replace(&mut self.traffic_when_asked, traffic) != traffic
     }
 
-    /// Whether its place will come free without another operation.
+    /// Whether it is closing, or has ended for good.
     pub(super) fn is_leaving(&self, state: &ClientState) -> bool {
         let redials = |opener: OpIndex| state.ops[opener].flags & RECONNECT != 0;
         self.is_closing || (self.phase == Phase::Ending && !self.opener.is_some_and(redials))
