@@ -1,6 +1,6 @@
 //! An orderly stop: what the application has, it may finish, and the rest is not sent.
 
-use crate::support::{Bytes, Expect, KIB, MAX_MESSAGE, MOMENT, Net, Side};
+use crate::support::{Bytes, End, Expect, KIB, MAX_MESSAGE, MOMENT, Net, Side};
 use verbring::{ErrorKind, Event, Op, Outcome, Rights};
 
 cases! {
@@ -55,13 +55,18 @@ fn calls_that_were_not_delivered_are_not_sent(net: &Net) {
     }
 }
 
+/// Returns the ring that has the connect, which reconnects, and both sides.
+fn dial_from_sibling<'net>(a: End<'net>, b: End<'net>) -> (End<'net>, Side<'net>, Side<'net>) {
+    let (sibling, listener) = (a.sibling(), b.listen());
+    let connect = sibling.submit(Op::connect(&listener.address).reconnect());
+    let accepted = b.accept(&listener);
+    let dialled = sibling.next(connect).connected().connection;
+    (sibling, Side::new(a, dialled), Side::new(b, accepted))
+}
+
 fn close_outlives_the_ring_of_a_connect_that_reconnects(net: &Net) {
     let (a, b) = (net.end_with(|config| config.max_rings = 2), net.end());
-    let (doomed, listener) = (a.sibling(), b.listen());
-    let connect = doomed.submit(Op::connect(&listener.address).reconnect());
-    let accepted = b.accept(&listener);
-    let (a, b) =
-        (Side::new(a, doomed.next(connect).connected().connection), Side::new(b, accepted));
+    let (doomed, a, b) = dial_from_sibling(a, b);
     let call = b.submit(b.call());
     let request = a.receive().request();
     let close = doomed.submit(Op::close(a.connection));
@@ -288,11 +293,7 @@ fn restart_under_load_leaves_no_outcome_unknown(net: &Net) {
 
 fn close_that_follows_a_request_outlives_its_ring_too(net: &Net) {
     let (a, b) = (net.end_with(|config| config.ring_depth = 4), net.end());
-    let (doomed, listener) = (a.sibling(), b.listen());
-    let connect = doomed.submit(Op::connect(&listener.address).reconnect());
-    let accepted = b.accept(&listener);
-    let (a, b) =
-        (Side::new(a, doomed.next(connect).connected().connection), Side::new(b, accepted));
+    let (doomed, a, b) = dial_from_sibling(a, b);
     let call = b.submit(b.call());
     let request = a.receive().request();
     // Its late call takes the other slots.
