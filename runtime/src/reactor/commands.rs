@@ -31,6 +31,8 @@ pub(super) struct CommandState {
     shutdown: Option<Shutdown>,
     /// Connects that wait for the place of a connection that is leaving: their ids, and until when.
     connects: VecDeque<[u64; 2]>,
+    /// Whether a removal, a shutdown or a connect may be waiting for other operations to end.
+    pub is_waiting: bool,
     pub waits: Waits,
     /// Room for the operations that a cancel finds.
     found: Vec<OpIndex>,
@@ -46,16 +48,11 @@ impl CommandState {
             removals: Removals::default(),
             shutdown: None,
             connects: VecDeque::new(),
+            is_waiting: false,
             waits: Waits::new(geometry),
             found: Vec::with_capacity(geometry.rings * geometry.slots),
             timeouts: 0,
         }
-    }
-
-    /// Whether anything here waits for other operations to end.
-    #[inline]
-    pub(super) fn is_waiting(&self) -> bool {
-        !self.removals.is_empty() || self.shutdown.is_some() || !self.connects.is_empty()
     }
 }
 
@@ -85,6 +82,7 @@ impl Commands<'_> {
         if matches!(opcode, Opcode::Accept | Opcode::Reject | Opcode::Listen) {
             res.member.set_stalled(None);
         }
+        own.is_waiting |= matches!(opcode, Opcode::Connect | Opcode::RemoveMemory);
         let cancelled = match opcode {
             Opcode::Listen | Opcode::Connect | Opcode::Shutdown if own.shutdown.is_some() => {
                 return Err(ErrorKind::Closed);
@@ -249,6 +247,7 @@ impl Commands<'_> {
         let waiter = waiter.inspect(|&waiter| self.start_grace(waiter));
         let waiter = waiter.or(self.own.shutdown.and_then(|earlier| earlier.waiter));
         self.own.shutdown = Some(Shutdown { waiter, serving: Some(0) });
+        self.own.is_waiting = true;
         self.continue_connects();
         self.cancel(|ops, found| found.extend(ops.live()), |op, _| op.opcode == Opcode::Listen);
         self.connections
@@ -286,6 +285,8 @@ impl Commands<'_> {
             self.own.removals.finish(self.res, self.env);
         }
         self.continue_shutdown();
+        let CommandState { removals, shutdown, connects, is_waiting, .. } = self.own;
+        *is_waiting = !removals.is_empty() || shutdown.is_some() || !connects.is_empty();
     }
 
     fn continue_shutdown(&mut self) {

@@ -248,7 +248,7 @@ impl ClientCtx {
         self.res.state.end_arrivals();
         let ClientState { schedule, ops, persists, .. } = &mut self.res.state;
         let is_busy = !schedule.due.is_empty() || ops.completions.has_posted();
-        if schedule.has_any() || !persists.unstarted.is_empty() || self.commands.is_waiting() {
+        if schedule.has_any() || !persists.unstarted.is_empty() || self.commands.is_waiting {
             self.follow_up(env);
         }
         // Only now, so that no message of the batch has waited for the clock.
@@ -274,7 +274,7 @@ impl ClientCtx {
         if !self.res.state.persists.unstarted.is_empty() {
             persistence::start(&mut self.res, env);
         }
-        if self.commands.is_waiting() {
+        if self.commands.is_waiting {
             self.commands(env).finish();
         }
         if !self.res.state.schedule.due.is_empty() {
