@@ -112,6 +112,12 @@ impl Run {
             ErrorKind::Detached => self.peers[at].is_killed,
             ErrorKind::OutOfRange | ErrorKind::AccessDenied => false,
             ErrorKind::Cancelled | ErrorKind::Closed if pending.is_multishot() => true,
+            // No drain waits for such a connect, so its refusal may come after the storm.
+            ErrorKind::LimitReached
+                if matches!(pending.task, Task::Connect { reconnects: true }) =>
+            {
+                true
+            }
             _ if self.mood == Mood::Demanding => false,
             _ if sets_up => true,
             // A call and the place of its reply end together.
