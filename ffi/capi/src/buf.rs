@@ -3,7 +3,7 @@
 use crate::client::vr_client;
 use crate::error::{Failure, attempt, invalid, number, status};
 use crate::foreign::{Out, array, required};
-use crate::handle::{create, find, get, get_mut, handle, insert, take};
+use crate::handle::{Handle, create, find, get, get_mut, handle, take};
 use std::ffi::{c_int, c_void};
 use std::mem::{self, MaybeUninit};
 use std::ptr;
@@ -55,7 +55,9 @@ fn allocate(
 ) -> c_int {
     status(|| {
         let (out, pool) = (required(out, "the output")?, get(client)?.pool());
-        Ok(take(pool).map(|buf| _ = out.write(insert(buf.into())))?)
+        let key = vr_buf::table().insert_with(|| take(pool).map(Buffers::from))?;
+        out.write(ptr::without_provenance_mut(key as usize));
+        Ok(())
     })
 }
 

@@ -18,16 +18,24 @@ pub(crate) trait Handle: Sized + 'static {
     fn table() -> &'static Table<Self::Value>;
 }
 
+pub(crate) struct Tag<const TAG: u64>;
+
 /// Makes an opaque struct the handle of a value. Each needs a tag of its own.
 macro_rules! handle {
     ($name:ident => $value:ty, tag $tag:literal) => {
+        impl $crate::handle::Tag<$tag> {
+            const OWN: u64 = $tag;
+        }
+
         impl $crate::handle::Handle for $name {
             type Value = $value;
             const NAME: &str = stringify!($name);
 
             #[inline(always)]
             fn table() -> &'static $crate::table::Table<$value> {
-                static TABLE: $crate::table::Table<$value> = $crate::table::Table::new($tag);
+                static TABLE: $crate::table::Table<$value> =
+                    // SAFETY: a second `OWN` for this tag would not compile.
+                    unsafe { $crate::table::Table::new($crate::handle::Tag::<$tag>::OWN) };
                 &TABLE
             }
         }
@@ -68,6 +76,7 @@ pub(crate) fn get_mut<H: Handle>(handle: Option<&mut H>) -> Result<&mut H::Value
         .map(|value| unsafe { &mut *value })
 }
 
+#[inline(always)]
 pub(crate) fn take<H: Handle>(handle: *mut H) -> Result<H::Value, Failure> {
     H::table().remove(handle.addr() as u64).ok_or_else(|| bad(H::NAME))
 }

@@ -1,7 +1,8 @@
 //! A lock-free table of values under numbers that go stale. Cells never move and are never freed,
 //! so any number can be checked; the table allocates only to pass its high-water mark.
 
-use std::cell::UnsafeCell;
+use std::cell::{self, UnsafeCell};
+use std::convert::Infallible;
 use std::hint::cold_path;
 use std::mem::{ManuallyDrop, MaybeUninit};
 use std::ptr::NonNull;
@@ -17,6 +18,61 @@ const NEAR: usize = 16;
 const TAG_SHIFT: u32 = 60;
 const GENERATION: u64 = 1 << 32;
 const GENERATIONS: u64 = (1 << TAG_SHIFT) - GENERATION;
+
+/// The most free cells of one table that a thread keeps.
+const MAX_SPARES: u32 = 256;
+
+thread_local! {
+    /// By the tables' tags.
+    static SPARES: [Spares; 16] = const { [const { Spares::new() }; 16] };
+}
+
+/// A stack of the cells that this thread has freed, which it uses first. Threads that each make and drop
+/// their own buffers would otherwise take one stack's cache lines from each other.
+struct Spares {
+    top: cell::Cell<u32>,
+    len: cell::Cell<u32>,
+    /// The table's own stack, and the link of the bottom cell.
+    home: cell::Cell<Option<(&'static AtomicU64, &'static AtomicU32)>>,
+}
+
+impl Spares {
+    const fn new() -> Self {
+        Self { top: cell::Cell::new(0), len: cell::Cell::new(0), home: cell::Cell::new(None) }
+    }
+
+    /// `Relaxed`, here and in `pop`: the cells are this thread's.
+    #[inline(always)]
+    fn push(&self, free: &'static AtomicU64, index: u32, link: &'static AtomicU32) {
+        if self.len.get() == MAX_SPARES {
+            self.give_back();
+        }
+        if self.len.replace(self.len.get() + 1) == 0 {
+            self.home.set(Some((free, link)));
+        }
+        link.store(self.top.replace(index), Relaxed);
+    }
+
+    #[inline(always)]
+    fn pop<'a, T>(&self, table: &'a Table<T>) -> Option<(u32, &'a Cell<T>)> {
+        self.len.set(self.len.get().checked_sub(1)?);
+        let cell = table.cell(self.top.get())?;
+        Some((self.top.replace(cell.next_free.load(Relaxed)), cell))
+    }
+
+    #[cold]
+    fn give_back(&self) {
+        if let (1.., Some((free, bottom))) = (self.len.take(), self.home.get()) {
+            push_free(free, self.top.get(), bottom);
+        }
+    }
+}
+
+impl Drop for Spares {
+    fn drop(&mut self) {
+        self.give_back();
+    }
+}
 
 pub(crate) struct Table<T> {
     tag: u64,
@@ -53,8 +109,9 @@ impl<T> Cell<T> {
 }
 
 impl<T> Table<T> {
-    /// Tables with different tags, from 1 to 15, refuse each other's keys.
-    pub(crate) const fn new(tag: u64) -> Self {
+    /// # Safety
+    /// No thread may use two tables with one tag, which is from 1 to 15.
+    pub(crate) const unsafe fn new(tag: u64) -> Self {
         let mut near = [const { Cell::empty() }; NEAR];
         // Cell 0 is never used. No key that leads to it is odd, so null finds nothing.
         near[0].key = AtomicU64::new(1);
@@ -67,18 +124,32 @@ impl<T> Table<T> {
         }
     }
 
+    pub(crate) fn insert(&'static self, value: T) -> u64 {
+        let Ok(key) = self.insert_with(|| Ok::<T, Infallible>(value));
+        key
+    }
+
+    /// The cell is taken first, so that the value goes straight there. Copying one that has just been
+    /// made stalls the CPU.
     #[inline(always)]
-    pub(crate) fn insert(&self, value: T) -> u64 {
-        // It would otherwise have to lie in memory, for a panic to drop.
-        let value = ManuallyDrop::new(value);
-        let (index, cell) = self.pop_free().unwrap_or_else(|| self.grow());
-        // SAFETY: the cell is free, and this thread alone has taken it.
-        unsafe { (*cell.value.get()).write(ManuallyDrop::into_inner(value)) };
+    pub(crate) fn insert_with<E>(
+        &'static self,
+        make: impl FnOnce() -> Result<T, E>,
+    ) -> Result<u64, E> {
+        let (index, cell) = self.take_free();
+        match make() {
+            // SAFETY: the cell is free, and this thread alone has taken it.
+            Ok(value) => _ = unsafe { (*cell.value.get()).write(value) },
+            Err(error) => {
+                self.put_free(index, &cell.next_free);
+                return Err(error);
+            }
+        }
         // Relaxed: taking the cell ordered this after its last change.
         let key = self.tag | cell.key.load(Relaxed) | u64::from(index);
         // Release: whoever finds the key finds the value.
         cell.key.store(key, Release);
-        key
+        Ok(key)
     }
 
     /// Points at the value, until it is removed.
@@ -101,19 +172,33 @@ impl<T> Table<T> {
 
     /// Of several threads that remove one key, one gets the value.
     #[inline(always)]
-    pub(crate) fn remove(&self, key: u64) -> Option<T> {
+    pub(crate) fn remove(&'static self, key: u64) -> Option<T> {
         let cell = self.cell(key as u32)?;
         // Acquire: pairs with `insert`. A free cell cannot match: it has index 0.
         let next = key.wrapping_add(GENERATION) & GENERATIONS;
         cell.key.compare_exchange(key, next, Acquire, Relaxed).ok()?;
         // SAFETY: the cell was in use, and the exchange made it this thread's.
-        let value = unsafe { (*cell.value.get()).assume_init_read() };
-        // Release: the value is out, and the link in, before the cell is taken again.
-        _ = self.free.fetch_update(Release, Relaxed, |top| {
-            cell.next_free.store(top as u32, Relaxed);
-            Some(replace_top(top, key as u32))
-        });
-        Some(value)
+        let value = ManuallyDrop::new(unsafe { (*cell.value.get()).assume_init_read() });
+        self.put_free(key as u32, &cell.next_free);
+        Some(ManuallyDrop::into_inner(value))
+    }
+
+    #[inline(never)]
+    fn take_free(&self) -> (u32, &Cell<T>) {
+        let spare = self.with_spares(|spares| spares.pop(self)).flatten();
+        spare.or_else(|| self.pop_free()).unwrap_or_else(|| self.grow())
+    }
+
+    #[inline(never)]
+    fn put_free(&'static self, index: u32, link: &'static AtomicU32) {
+        self.with_spares(|spares| spares.push(&self.free, index, link))
+            .unwrap_or_else(|| push_free(&self.free, index, link));
+    }
+
+    /// `None` on a thread that is ending.
+    #[inline(always)]
+    fn with_spares<R>(&self, work: impl FnOnce(&Spares) -> R) -> Option<R> {
+        SPARES.try_with(|spares| work(&spares[(self.tag >> TAG_SHIFT) as usize])).ok()
     }
 
     #[inline(always)]
@@ -125,8 +210,9 @@ impl<T> Table<T> {
         self.chunks[chunk as usize].get()?.get((index ^ 1 << chunk) as usize)
     }
 
+    #[cold]
     fn pop_free(&self) -> Option<(u32, &Cell<T>)> {
-        // Acquire: pairs with `remove`. A stale link is harmless, since the exchange then fails.
+        // Acquire: pairs with `push_free`. A stale link is harmless, since the exchange then fails.
         let pop = |top| Some(replace_top(top, self.cell(top as u32)?.next_free.load(Relaxed)));
         let index = self.free.fetch_update(Acquire, Acquire, pop).ok()? as u32;
         Some((index, self.cell(index)?))
@@ -145,6 +231,16 @@ impl<T> Table<T> {
     }
 }
 
+/// Puts the cells from `first` to the one that `bottom` is the link of on a table's stack.
+#[cold]
+fn push_free(free: &AtomicU64, first: u32, bottom: &AtomicU32) {
+    // Release: the values are out, and the links in, before the cells are taken again.
+    _ = free.fetch_update(Release, Relaxed, |top| {
+        bottom.store(top as u32, Relaxed);
+        Some(replace_top(top, first))
+    });
+}
+
 fn replace_top(top: u64, index: u32) -> u64 {
     (top >> 32).wrapping_add(1) << 32 | u64::from(index)
 }
@@ -153,9 +249,17 @@ fn replace_top(top: u64, index: u32) -> u64 {
 mod tests {
     use super::*;
 
+    macro_rules! table {
+        ($value:ty, $tag:literal) => {{
+            // SAFETY: each test has its own threads, and no two of its tables share a tag.
+            static TABLE: Table<$value> = unsafe { Table::new($tag) };
+            &TABLE
+        }};
+    }
+
     #[test]
     fn stale_foreign_and_made_up_keys_find_nothing() {
-        let (table, other) = (Table::new(1), Table::new(2));
+        let (table, other) = (table!(u32, 1), table!(u32, 2));
         let (stale, foreign) = (table.insert(7), other.insert(8));
         assert_eq!(table.remove(stale), Some(7));
         let fresh = table.insert(9);
@@ -168,7 +272,7 @@ mod tests {
 
     #[test]
     fn values_are_found_near_and_far() {
-        let table = Table::new(1);
+        let table = table!(usize, 1);
         let keys: Vec<u64> = (0..10 * NEAR).map(|value| table.insert(value)).collect();
         for (value, key) in keys.into_iter().enumerate() {
             assert_eq!(table.remove(key), Some(value));
@@ -177,10 +281,9 @@ mod tests {
 
     #[test]
     fn threads_never_share_a_cell_and_free_cells_are_used_again() {
-        let table = Table::new(1);
+        let table = table!((u32, u32, u32), 1);
         std::thread::scope(|scope| {
             for thread in 0..4 {
-                let table = &table;
                 scope.spawn(move || {
                     for round in 0..20_000 {
                         let held = [0, 1, 2].map(|n| (table.insert((thread, round, n)), n));
@@ -191,6 +294,24 @@ mod tests {
                 });
             }
         });
-        assert!(table.made.into_inner() <= 12);
+        assert!(table.made.load(Relaxed) <= 12);
+    }
+
+    #[test]
+    fn a_thread_keeps_few_cells_that_others_filled_and_none_once_it_ends() {
+        let (table, count) = (table!(u32, 1), 3 * MAX_SPARES + 7);
+        let fill = move || Vec::from_iter((0..count).map(|value| table.insert(value)));
+        let empty = move |keys: Vec<u64>| {
+            assert!(keys.into_iter().map(|key| table.remove(key)).eq((0..count).map(Some)));
+        };
+        for _ in 0..3 {
+            let keys = fill();
+            std::thread::spawn(move || empty(keys)).join().unwrap();
+        }
+        assert_eq!(table.made.load(Relaxed), count);
+        for _ in 0..3 {
+            empty(std::thread::spawn(fill).join().unwrap());
+        }
+        assert!(table.made.load(Relaxed) <= count + MAX_SPARES);
     }
 }
