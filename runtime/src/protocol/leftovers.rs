@@ -34,6 +34,12 @@ impl Leftovers {
         self.messages.len()
     }
 
+    /// How many more it could take.
+    pub(crate) fn room(&self, state: &ClientState) -> usize {
+        let own = if self.messages.is_empty() { usize::MAX } else { self.limit - self.len() };
+        own.min(state.room_for_leftovers)
+    }
+
     /// Takes those of a session that has ended, all of which are whole. Returns how many it has no room for.
     pub(super) fn take(&mut self, state: &mut ClientState, delivery: &mut Delivery) -> usize {
         let parked = delivery.parked.iter(&state.inbound.order);
@@ -41,7 +47,7 @@ impl Leftovers {
         if self.messages.is_empty() {
             self.limit = one_way.len() + MAX_ADDED;
         }
-        let count = one_way.len().min(self.limit - self.len()).min(state.room_for_leftovers);
+        let count = one_way.len().min(self.room(state));
         state.room_for_leftovers -= count;
         for &index in &one_way[..count] {
             let (inbound, header) = (state.inbound[index], state.inbound.headers.get(index));

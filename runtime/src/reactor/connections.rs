@@ -314,17 +314,19 @@ impl Connections {
             let Some(connection) = self.table[usize::from(conn)].as_deref_mut() else { continue };
             self.has_paths |= connection.paths.is_some();
             connection.tick_paths(res, env, elapsed);
+            if connection.watch_ending(&mut res.state, elapsed)
+                || connection.open_endpoint().is_some_and(|it| it.watch(&mut res.state, elapsed))
+            {
+                stalls += 1;
+                if stalls <= STALLS_LOGGED {
+                    connection.log_stall(res);
+                }
+            }
             if connection.link.is_none() && connection.live_paths().is_none() {
                 continue;
             }
             if connection.endpoint.as_ref().is_some_and(|it| it.is_neglected(elapsed)) {
                 res.member.set_stalled(Some(env.clock.now()));
-            }
-            if connection.open_endpoint().is_some_and(|it| it.watch(&mut res.state, elapsed)) {
-                stalls += 1;
-                if stalls <= STALLS_LOGGED {
-                    connection.log_stall(res);
-                }
             }
             match connection
                 .endpoint

@@ -18,6 +18,8 @@ cases! {
     reconnect_keeps_messages_that_found_no_receive,
     reconnect_keeps_only_so_much_for_an_application_that_never_receives if Setup::is_simulated,
     close_delivers_kept_messages_however_long_that_takes if Setup::is_simulated,
+    reconnect_passes_a_receive_whose_ring_is_not_reaped if Setup::is_simulated,
+    ended_connection_keeps_its_place_only_for_messages_and_says_so if Setup::is_simulated,
     reconnect_fails_over_along_the_list if |setup| !setup.all_paths,
     reconnect_ends_with_close_or_cancel,
     reconnect_prefers_the_first_address_again_once_none_has_answered if Setup::is_simulated,
@@ -276,6 +278,52 @@ fn close_delivers_kept_messages_however_long_that_takes(net: &Net) {
     busy.next(receive).carrying(bytes);
     client.finish(close).done();
     busy.discard_completions();
+}
+
+fn reconnect_passes_a_receive_whose_ring_is_not_reaped(net: &Net) {
+    let (client, server) = (net.end(), net.end());
+    let (listener, bodies) = (server.listen(), [0, 1, 2].map(|seed| Bytes::new(100, seed)));
+    let connect = client.watch(Op::connect(&listener.address).reconnect());
+    let mut to = server.accept(&listener);
+    let connection = client.next(connect).connected().connection;
+    let (busy, flooder) = (client.sibling(), net.end());
+    let (from, flooded) = busy.connect(&flooder, &flooder.listen());
+    busy.start_receive(Op::receive_from(from));
+    busy.pause();
+    (0..300).for_each(|_| _ = flooder.run(Op::send(flooded).timeout(MOMENT)));
+    let receive = busy.watch(Op::receive_from(connection));
+    for bytes in bodies {
+        server.run(Op::send(to).body(server.buf(bytes))).done();
+        server.run(Op::close(to)).done();
+        client.next(connect).disconnected();
+        to = server.accept(&listener);
+        client.next(connect).connected();
+    }
+    busy.resume();
+    bodies.into_iter().for_each(|bytes| _ = busy.next(receive).carrying(bytes));
+    busy.discard_completions();
+}
+
+fn ended_connection_keeps_its_place_only_for_messages_and_says_so(net: &Net) {
+    let (server, caller, sender) = (net.end(), net.end(), net.end());
+    let listener = server.listen();
+    let [(to_call, called), (to_send, sent_to)] =
+        [&caller, &sender].map(|peer| peer.connect(&server, &listener));
+    caller.submit(Op::call(to_call));
+    sender.run(Op::send(to_send).header(b"last")).done();
+    let has_parked = |connection| server.connection_stats(connection).parked == 1;
+    net.until("both are parked", || has_parked(called) && has_parked(sent_to));
+    caller.vanish();
+    sender.vanish();
+    net.pass(std::time::Duration::from_secs(3));
+    let why = |connection| server.run(Op::send(connection)).result.unwrap_err().kind();
+    assert_eq!(why(called), ErrorKind::UnknownConnection);
+    let stalled = server.stats().stalled;
+    assert!(matches!(&stalled[..], [one] if one.holder.contains("has ended")), "{stalled:?}");
+    assert_eq!(&*server.next(server.watch(Op::receive())).message().header, b"last");
+    net.until("it is over", || why(sent_to) == ErrorKind::UnknownConnection);
+    assert!(server.stats().stalled.is_empty());
+    server.discard_completions();
 }
 
 fn reconnect_fails_over_along_the_list(net: &Net) {

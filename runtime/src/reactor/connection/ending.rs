@@ -4,8 +4,9 @@ use super::{Connection, Phase};
 use crate::error::{Error, ErrorKind, Result, printable};
 use crate::info::ConnectionInfo;
 use crate::layout::{Cqe, Header, HeaderView, Kind};
-use crate::protocol::{ClientState, Endpoint, FrameWriter, OpIndex, State};
+use crate::protocol::{ClientState, Endpoint, FrameWriter, OpIndex, State, Stopwatch};
 use crate::reactor::resources::{Env, Resources};
+use crate::stats::{Stall, Waiter};
 
 impl Connection {
     /// The first half of a shutdown, during which it can still serve calls that came by another.
@@ -122,10 +123,11 @@ impl Connection {
         let has_receive = self.receive.or(state.receive).is_some()
             || (self.is_closing && state.subscriptions.server(&state.ops).is_some());
         if !self.is_cut && (has_receive || !self.is_closing) {
+            let passes_receive = reconnects && self.may_pass_receive(state);
             let mut endpoint = self.endpoint.as_mut().filter(|_| self.seems_open);
             let has_more =
                 endpoint.as_mut().is_some_and(|it| it.deliver_rest(state)) || self.has_leftovers;
-            if has_more && (has_receive || !reconnects) {
+            if has_more && !passes_receive && (has_receive || !reconnects) {
                 return false;
             }
             let left = endpoint.filter(|_| reconnects);
@@ -142,9 +144,45 @@ impl Connection {
         if !self.tell_of_end(state, &error, reconnects) || self.awaits_link_close {
             return false;
         }
-        self.paths = None;
+        (self.paths, self.ending) = (None, Stopwatch::default());
         self.endpoint.take().into_iter().for_each(|endpoint| endpoint.destroy(state));
         !(reconnects && self.back_off(res, env, *error))
+    }
+
+    /// Whether to dial again although a receive has yet to take the rest: its ring is not being reaped, the
+    /// connect's ring is, and nothing would be lost.
+    fn may_pass_receive(&self, state: &mut ClientState) -> bool {
+        self.ending.is_stalled()
+            && self.opener.is_some_and(|opener| state.ops.can_emit(opener))
+            && self.parked(state) <= self.leftovers.room(state)
+    }
+
+    fn parked(&self, state: &ClientState) -> usize {
+        self.endpoint.as_ref().map_or(0, |it| it.depths(state)[1] as usize)
+    }
+
+    /// For each tick. Returns whether a stall has just begun.
+    pub(crate) fn watch_ending(&mut self, state: &mut ClientState, elapsed: u64) -> bool {
+        let waits = self.phase == Phase::Ending && !self.awaits_link_close;
+        let left = waits.then(|| (self.parked(state) + self.leftovers.len()) as u64);
+        let has_begun = self.ending.run(left, elapsed);
+        if self.ending.is_stalled() {
+            state.schedule.due.push(self.index());
+            // Its calls have failed at their caller, so they alone must not keep its place for good.
+            if self.receive.or(state.receive).is_none() {
+                self.endpoint.iter_mut().for_each(Endpoint::stop_calls);
+            }
+        }
+        has_begun
+    }
+
+    pub(super) fn stalled_ending(&self, state: &ClientState) -> Option<Stall> {
+        self.ending.is_stalled().then(|| {
+            let count = (self.parked(state) + self.leftovers.len()).max(1) as u64;
+            let holder = "the connection has ended, and counts towards `max_connections` until the \
+                          application has taken the rest";
+            Stall::new(Waiter::Deliveries, self.handle, count, self.ending.nanos, holder.into())
+        })
     }
 
     /// Returns `false` if that has to wait for room in a ring. Telling again does nothing.

@@ -14,7 +14,7 @@ use crate::layout::sqe_flags::RECONNECT;
 use crate::layout::{Cqe, Kind, Record};
 use crate::link::data::{LinkHandle, Signal};
 use crate::protocol::{
-    Arrivals, ClientState, ConnIndex, Endpoint, FrameWriter, Leftovers, OpIndex, Refusal,
+    Arrivals, ClientState, ConnIndex, Endpoint, FrameWriter, Leftovers, OpIndex, Refusal, Stopwatch,
 };
 use crate::stats::{ConnectionStats, Stall};
 
@@ -66,6 +66,8 @@ pub(super) struct Connection {
     /// Its device has yet to say that the link is closed.
     awaits_link_close: bool,
     traffic_when_asked: u64,
+    /// For how long the application has taken nothing of an ended session.
+    ending: Stopwatch,
 }
 
 impl Connection {
@@ -93,6 +95,7 @@ impl Connection {
             takes_no_calls: false,
             is_cut: false,
             awaits_link_close: false,
+            ending: Stopwatch::default(),
         }
     }
 
@@ -311,7 +314,10 @@ impl Connection {
     }
 
     pub(super) fn stall(&self, state: &ClientState) -> Option<Stall> {
-        self.endpoint.as_ref().filter(|_| self.phase == Phase::Open)?.stall(state)
+        match self.phase {
+            Phase::Open => self.endpoint.as_ref()?.stall(state),
+            _ => self.stalled_ending(state),
+        }
     }
 
     pub(super) fn log_stall(&self, res: &Resources) {
