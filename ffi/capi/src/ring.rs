@@ -1,5 +1,5 @@
 //! The ring: get an entry, prepare, submit, peek or wait, advance. For a message, none of these
-//! allocates or locks.
+//! allocates or locks, once the thread has used its first handle.
 
 use crate::client::vr_client;
 use crate::completion::vr_completion;

@@ -1,9 +1,9 @@
 //! A lock-free table of values under numbers that go stale. Cells never move and are never freed,
 //! so any number can be checked; the table allocates only to pass its high-water mark.
 
+use crossbeam_utils::CachePadded;
 use std::cell::{self, UnsafeCell};
 use std::convert::Infallible;
-use std::hint::cold_path;
 use std::mem::{ManuallyDrop, MaybeUninit};
 use std::ptr::NonNull;
 use std::sync::OnceLock;
@@ -19,58 +19,42 @@ const TAG_SHIFT: u32 = 60;
 const GENERATION: u64 = 1 << 32;
 const GENERATIONS: u64 = (1 << TAG_SHIFT) - GENERATION;
 
-/// The most free cells of one table that a thread keeps.
-const MAX_SPARES: u32 = 256;
+/// The most free cells that move between a thread and its table at once.
+const CHAIN: u32 = 128;
 
 thread_local! {
     /// By the tables' tags.
     static SPARES: [Spares; 16] = const { [const { Spares::new() }; 16] };
 }
 
-/// A stack of the cells that this thread has freed, which it uses first. Threads that each make and drop
-/// their own buffers would otherwise take one stack's cache lines from each other.
+/// The free cells that this thread uses first. Threads that each make and drop their own buffers would
+/// otherwise take one stack's cache lines from each other. Both chains are named by their first cells.
 struct Spares {
-    top: cell::Cell<u32>,
-    len: cell::Cell<u32>,
-    /// The table's own stack, and the link of the bottom cell.
-    home: cell::Cell<Option<(&'static AtomicU64, &'static AtomicU32)>>,
+    current: cell::Cell<u32>,
+    /// A full one or none, so that a thread which hovers around a chain's end needs no table either.
+    reserve: cell::Cell<u32>,
+    home: cell::Cell<Option<&'static dyn Home>>,
+}
+
+trait Home {
+    fn push_chain(&self, first: u32);
 }
 
 impl Spares {
     const fn new() -> Self {
-        Self { top: cell::Cell::new(0), len: cell::Cell::new(0), home: cell::Cell::new(None) }
-    }
-
-    /// `Relaxed`, here and in `pop`: the cells are this thread's.
-    #[inline(always)]
-    fn push(&self, free: &'static AtomicU64, index: u32, link: &'static AtomicU32) {
-        if self.len.get() == MAX_SPARES {
-            self.give_back();
-        }
-        if self.len.replace(self.len.get() + 1) == 0 {
-            self.home.set(Some((free, link)));
-        }
-        link.store(self.top.replace(index), Relaxed);
-    }
-
-    #[inline(always)]
-    fn pop<'a, T>(&self, table: &'a Table<T>) -> Option<(u32, &'a Cell<T>)> {
-        self.len.set(self.len.get().checked_sub(1)?);
-        let cell = table.cell(self.top.get())?;
-        Some((self.top.replace(cell.next_free.load(Relaxed)), cell))
-    }
-
-    #[cold]
-    fn give_back(&self) {
-        if let (1.., Some((free, bottom))) = (self.len.take(), self.home.get()) {
-            push_free(free, self.top.get(), bottom);
+        Self {
+            current: cell::Cell::new(0),
+            reserve: cell::Cell::new(0),
+            home: cell::Cell::new(None),
         }
     }
 }
 
 impl Drop for Spares {
     fn drop(&mut self) {
-        self.give_back();
+        for chain in [self.current.get(), self.reserve.get()] {
+            self.home.get().inspect(|home| home.push_chain(chain));
+        }
     }
 }
 
@@ -78,8 +62,8 @@ pub(crate) struct Table<T> {
     tag: u64,
     near: [Cell<T>; NEAR],
     chunks: [OnceLock<Box<[Cell<T>]>>; CHUNKS],
-    /// The top of the stack of free cells: its index, under a count of changes that defeats ABA.
-    free: AtomicU64,
+    /// The top of the stack of chains of free cells: its index, under a count of changes that defeats ABA.
+    free: CachePadded<AtomicU64>,
     made: AtomicU32,
 }
 
@@ -89,7 +73,11 @@ struct Cell<T> {
     value: UnsafeCell<MaybeUninit<T>>,
     /// The key of a cell that is in use. A free cell keeps only its generation.
     key: AtomicU64,
-    next_free: AtomicU32,
+    /// Of a free cell: the next of its chain, how many there are from here on, and the next chain. `Relaxed`: a
+    /// chain is one thread's, or on the table's stack.
+    next: AtomicU32,
+    left: AtomicU32,
+    next_chain: AtomicU32,
 }
 
 // SAFETY: values move between threads, and `get` leaves the right to share one to its caller.
@@ -98,7 +86,8 @@ unsafe impl<T: Send> Sync for Cell<T> {}
 impl<T> Cell<T> {
     const fn empty() -> Self {
         let value = UnsafeCell::new(MaybeUninit::uninit());
-        Self { key: AtomicU64::new(0), next_free: AtomicU32::new(0), value }
+        let [next, left, next_chain] = [const { AtomicU32::new(0) }; 3];
+        Self { key: AtomicU64::new(0), next, left, next_chain, value }
     }
 
     #[inline(always)]
@@ -119,7 +108,7 @@ impl<T> Table<T> {
             tag: tag << TAG_SHIFT,
             near,
             chunks: [const { OnceLock::new() }; CHUNKS],
-            free: AtomicU64::new(0),
+            free: CachePadded::new(AtomicU64::new(0)),
             made: AtomicU32::new(0),
         }
     }
@@ -141,7 +130,7 @@ impl<T> Table<T> {
             // SAFETY: the cell is free, and this thread alone has taken it.
             Ok(value) => _ = unsafe { (*cell.value.get()).write(value) },
             Err(error) => {
-                self.put_free(index, &cell.next_free);
+                self.put_free(index, cell);
                 return Err(error);
             }
         }
@@ -155,19 +144,14 @@ impl<T> Table<T> {
     /// Points at the value, until it is removed.
     #[inline(always)]
     pub(crate) fn get(&self, key: u64) -> Option<NonNull<T>> {
-        // A whole key matches no cell but its own, so the index needs no check here.
-        let mut cell = &self.near[key as usize % NEAR];
-        if !cell.holds(key) {
-            cold_path();
-            cell = self.find_far(key)?;
-        }
-        Some(NonNull::from(&cell.value).cast())
+        let cell = self.near.get(key as u32 as usize).or_else(|| self.far_cell(key as u32))?;
+        cell.holds(key).then(|| NonNull::from(&cell.value).cast())
     }
 
     #[cold]
     #[inline(never)]
-    fn find_far(&self, key: u64) -> Option<&Cell<T>> {
-        self.cell(key as u32).filter(|cell| cell.holds(key))
+    fn far_cell(&self, index: u32) -> Option<&Cell<T>> {
+        self.cell(index)
     }
 
     /// Of several threads that remove one key, one gets the value.
@@ -179,20 +163,59 @@ impl<T> Table<T> {
         cell.key.compare_exchange(key, next, Acquire, Relaxed).ok()?;
         // SAFETY: the cell was in use, and the exchange made it this thread's.
         let value = ManuallyDrop::new(unsafe { (*cell.value.get()).assume_init_read() });
-        self.put_free(key as u32, &cell.next_free);
+        self.put_free(key as u32, cell);
         Some(ManuallyDrop::into_inner(value))
     }
 
     #[inline(never)]
-    fn take_free(&self) -> (u32, &Cell<T>) {
-        let spare = self.with_spares(|spares| spares.pop(self)).flatten();
-        spare.or_else(|| self.pop_free()).unwrap_or_else(|| self.grow())
+    fn take_free(&'static self) -> (u32, &'static Cell<T>) {
+        let spare = self.with_spares(|spares| {
+            if spares.current.get() == 0 {
+                self.refill(spares);
+            }
+            let cell = self.cell(spares.current.get())?;
+            Some((spares.current.replace(cell.next.load(Relaxed)), cell))
+        });
+        spare.unwrap_or_else(|| self.take_one()).unwrap_or_else(|| self.grow())
+    }
+
+    #[cold]
+    fn refill(&'static self, spares: &Spares) {
+        spares.home.set(Some(self));
+        let reserve = spares.reserve.take();
+        spares.current.set(if reserve != 0 { reserve } else { self.pop_chain() });
+    }
+
+    /// For a thread that keeps no spares.
+    #[cold]
+    fn take_one(&self) -> Option<(u32, &Cell<T>)> {
+        let index = self.pop_chain();
+        let cell = self.cell(index)?;
+        self.push_chain(cell.next.load(Relaxed));
+        Some((index, cell))
     }
 
     #[inline(never)]
-    fn put_free(&'static self, index: u32, link: &'static AtomicU32) {
-        self.with_spares(|spares| spares.push(&self.free, index, link))
-            .unwrap_or_else(|| push_free(&self.free, index, link));
+    fn put_free(&'static self, index: u32, cell: &Cell<T>) {
+        let link = |next: u32, left: u32| {
+            cell.next.store(next, Relaxed);
+            cell.left.store(left, Relaxed);
+        };
+        let kept = self.with_spares(|spares| {
+            let next = spares.current.replace(index);
+            match self.cell(next).map(|next| next.left.load(Relaxed)) {
+                Some(CHAIN) => {
+                    link(0, 1);
+                    self.push_chain(spares.reserve.replace(next));
+                }
+                left => link(next, left.unwrap_or(0) + 1),
+            }
+            spares.home.set(Some(self));
+        });
+        if kept.is_none() {
+            link(0, 1);
+            self.push_chain(index);
+        }
     }
 
     /// `None` on a thread that is ending.
@@ -210,12 +233,11 @@ impl<T> Table<T> {
         self.chunks[chunk as usize].get()?.get((index ^ 1 << chunk) as usize)
     }
 
-    #[cold]
-    fn pop_free(&self) -> Option<(u32, &Cell<T>)> {
-        // Acquire: pairs with `push_free`. A stale link is harmless, since the exchange then fails.
-        let pop = |top| Some(replace_top(top, self.cell(top as u32)?.next_free.load(Relaxed)));
-        let index = self.free.fetch_update(Acquire, Acquire, pop).ok()? as u32;
-        Some((index, self.cell(index)?))
+    /// Returns 0 if there is none.
+    fn pop_chain(&self) -> u32 {
+        // Acquire: pairs with `push_chain`. A stale link is harmless, since the exchange then fails.
+        let pop = |top| Some(replace_top(top, self.cell(top as u32)?.next_chain.load(Relaxed)));
+        self.free.fetch_update(Acquire, Acquire, pop).unwrap_or(0) as u32
     }
 
     #[cold]
@@ -231,14 +253,16 @@ impl<T> Table<T> {
     }
 }
 
-/// Puts the cells from `first` to the one that `bottom` is the link of on a table's stack.
-#[cold]
-fn push_free(free: &AtomicU64, first: u32, bottom: &AtomicU32) {
-    // Release: the values are out, and the links in, before the cells are taken again.
-    _ = free.fetch_update(Release, Relaxed, |top| {
-        bottom.store(top as u32, Relaxed);
-        Some(replace_top(top, first))
-    });
+impl<T> Home for Table<T> {
+    #[cold]
+    fn push_chain(&self, first: u32) {
+        let Some(cell) = self.cell(first) else { return };
+        // Release: the values are out, and the links in, before the cells are taken again.
+        _ = self.free.fetch_update(Release, Relaxed, |top| {
+            cell.next_chain.store(top as u32, Relaxed);
+            Some(replace_top(top, first))
+        });
+    }
 }
 
 fn replace_top(top: u64, index: u32) -> u64 {
@@ -299,7 +323,7 @@ mod tests {
 
     #[test]
     fn a_thread_keeps_few_cells_that_others_filled_and_none_once_it_ends() {
-        let (table, count) = (table!(u32, 1), 3 * MAX_SPARES + 7);
+        let (table, count) = (table!(u32, 1), 5 * CHAIN + 7);
         let fill = move || Vec::from_iter((0..count).map(|value| table.insert(value)));
         let empty = move |keys: Vec<u64>| {
             assert!(keys.into_iter().map(|key| table.remove(key)).eq((0..count).map(Some)));
@@ -312,6 +336,6 @@ mod tests {
         for _ in 0..3 {
             empty(std::thread::spawn(fill).join().unwrap());
         }
-        assert!(table.made.load(Relaxed) <= count + MAX_SPARES);
+        assert!(table.made.load(Relaxed) <= count + 2 * CHAIN);
     }
 }
