@@ -388,6 +388,16 @@ impl Ring {
         rests
     }
 
+    /// As [`Self::arm`], in the stead of a thread that arms the ring before it sleeps, and may be asleep. Only
+    /// driving an embedded reactor undoes that.
+    pub(crate) fn keep_armed(&mut self) -> bool {
+        if self.embedded.is_some() {
+            return self.arm();
+        }
+        self.flush();
+        !self.state.is_ready()
+    }
+
     /// For a ring that is being dropped: nobody may poll again, and callers wait for the refusals
     /// that have no slot yet. Any that a reactor has not taken in time go with the next poll.
     fn send_refusals(&mut self) {

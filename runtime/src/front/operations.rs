@@ -51,9 +51,13 @@ impl Operation {
         mem::replace(&mut self.waker, waker.cloned())
     }
 
+    /// A thread joins the `sleepers` instead.
     #[inline(always)]
-    pub(super) fn wake(&self) {
-        self.waker.iter().for_each(Waker::wake_by_ref);
+    pub(super) fn wake(&self, is_task: bool, sleepers: &mut Vec<Waker>) {
+        match &self.waker {
+            Some(waker) if is_task => waker.wake_by_ref(),
+            waker => sleepers.extend(waker.clone()),
+        }
     }
 
     pub(super) fn take_last(&mut self) -> Option<Completion> {

@@ -10,6 +10,7 @@ use crate::memory::{FdKind, Mapping, MemoryId};
 use crate::reactor::Reactor;
 use crate::stats::Stats;
 use crate::sys::{ParentOnly, Poller};
+use crossbeam_utils::CachePadded;
 use std::cell::UnsafeCell;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
@@ -20,7 +21,8 @@ use std::time::Instant;
 /// A ring claims the reactor for one poll. Nobody waits for a claim: a ring that fails to get it
 /// signals the reactor as it would one on another thread.
 struct Embedded {
-    is_claimed: AtomicBool,
+    /// Padded, so that a ring which fails to get it takes no line that the driver is using.
+    is_claimed: CachePadded<AtomicBool>,
     /// `None` after a poll panicked.
     core: UnsafeCell<Option<ParentOnly<Core>>>,
     poller: Arc<Poller>,
@@ -124,7 +126,7 @@ impl Context {
         core.reactor.read_mail();
         let poller = Arc::clone(core.reactor.poller());
         let embedded =
-            Embedded { is_claimed: AtomicBool::new(false), core: Some(core).into(), poller };
+            Embedded { is_claimed: CachePadded::default(), core: Some(core).into(), poller };
         Client::new(
             admission.attached,
             Box::new(EmbeddedHost { port: admission.port, embedded: Arc::new(embedded) }),

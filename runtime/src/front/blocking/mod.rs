@@ -115,10 +115,11 @@ impl Drop for Pumped {
 }
 
 fn pump(dispatcher: &Dispatcher, ring: &ParentFd, nudge: Arc<sys::Waker>) {
-    let waker = Waker::from(Arc::clone(&nudge));
+    let (waker, mut sleepers) = (Waker::from(Arc::clone(&nudge)), Vec::new());
     loop {
-        match dispatcher.turn(&waker, IfEmpty::Arm) {
-            Turn::Worked | Turn::Empty => {}
+        match dispatcher.turn(&waker, IfEmpty::Arm, &mut sleepers) {
+            Turn::Worked => sleepers.drain(..).for_each(Waker::wake),
+            Turn::Empty => {}
             Turn::Armed => wait(&nudge, ring),
             Turn::Ended => return,
         }

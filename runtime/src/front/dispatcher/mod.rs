@@ -46,6 +46,8 @@ struct State {
     pump: Waker,
     /// A task is cheap to wake. A thread is not, so submitters arm the ring in its stead.
     pump_is_task: bool,
+    /// The threads that the pump wakes once it has let go of the lock, which each of them needs at once.
+    sleepers: Vec<Waker>,
     batching: Batching,
     operations: Operations,
     failures: Throttle,
@@ -82,6 +84,7 @@ impl Dispatcher {
             ring: Some(ring),
             pump: Waker::noop().clone(),
             pump_is_task,
+            sleepers: Vec::new(),
             batching: Batching::default(),
             operations: Operations::default(),
             failures: Throttle::new("replies failed or waited"),
@@ -317,8 +320,8 @@ impl Dispatcher {
         })
     }
 
-    /// The pump's work.
-    pub(super) fn turn(&self, pump: &Waker, if_empty: IfEmpty) -> Turn {
+    /// The pump's work. It has to wake the threads that this puts in `sleepers`, which is empty.
+    pub(super) fn turn(&self, pump: &Waker, if_empty: IfEmpty, sleepers: &mut Vec<Waker>) -> Turn {
         let _postponed = PostponedDrops::start();
         let state = &mut *lock(&self.state);
         state.pump.clone_from(pump);
@@ -337,6 +340,7 @@ impl Dispatcher {
             state.deal_out(next);
             // Polling the reactor for more would only keep these waiting.
             (1..BATCH).all(|_| state.deal_out_next());
+            mem::swap(sleepers, &mut state.sleepers);
             Turn::Worked
         } else if !is_waiting && !self.client.is_attached() {
             Turn::Ended
@@ -363,6 +367,7 @@ impl Dispatcher {
         let state = &mut *lock(&self.state);
         state.ring = None;
         state.pump.wake_by_ref();
+        state.sleepers.drain(..).for_each(Waker::wake);
         for operation in state.operations.iter_mut() {
             operation.waker.take().into_iter().for_each(Waker::wake);
             if let Role::Watched(mut hear) = mem::take(&mut operation.role) {
@@ -379,7 +384,7 @@ impl State {
     fn send_off(&mut self) {
         let Some(ring) = &mut self.ring else { return };
         if !self.pump_is_task {
-            return if !ring.arm() {
+            return if !ring.keep_armed() {
                 self.pump.wake_by_ref()
             };
         }
@@ -411,7 +416,7 @@ impl State {
         let has_any = ring.reap_peeked(next);
         if has_any && next.user_data == guess && !next.more {
             operation.has_ended = true;
-            operation.wake();
+            operation.wake(self.pump_is_task, &mut self.sleepers);
             self.batching.note_dealt();
         } else if has_any {
             std::hint::cold_path();
@@ -454,11 +459,14 @@ impl State {
                 if is_last {
                     (operation.last, operation.has_ended) = (completion, true);
                     self.batching.note_dealt();
-                    return operation.wake();
+                    return operation.wake(self.pump_is_task, &mut self.sleepers);
                 }
                 operation.events.push_back(completion);
                 // One wake-up does for all the events until its reader next finds none.
-                return operation.waker.take().into_iter().for_each(Waker::wake);
+                return match self.pump_is_task {
+                    true => operation.waker.take().into_iter().for_each(Waker::wake),
+                    false => self.sleepers.extend(operation.waker.take()),
+                };
             }
             Role::Watched(hear) => hear(completion),
             Role::Unwanted | Role::Charged { .. } => self.push_unwatched(undo(&completion)),

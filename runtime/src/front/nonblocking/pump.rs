@@ -86,7 +86,7 @@ pub(super) async fn pump(closer: Closer, fd: AsyncFd<ParentFd>) {
             _ if spin == 0 => IfEmpty::Arm,
             _ => IfEmpty::Return,
         };
-        match dispatcher.turn(&waker, if_empty) {
+        match dispatcher.turn(&waker, if_empty, &mut Vec::new()) {
             Turn::Empty if if_empty == IfEmpty::Spin && short_spin.note_miss() => continue,
             Turn::Empty => {
                 quiet_since.get_or_insert_with(|| clock.now());
