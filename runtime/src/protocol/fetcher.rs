@@ -231,7 +231,7 @@ impl Fetcher {
         while !self.is_empty() {
             let has_room = self.in_flight < WINDOW && self.asked.len() < MAX_PULLS;
             if has_room && *budget == 0 {
-                state.schedule.due.push(self.conn);
+                state.schedule.bulk.wait_to_copy(self.conn);
                 break;
             }
             if let Some(index) = self.find_room(state, delivery, has_room, None) {
@@ -254,6 +254,7 @@ impl Fetcher {
             self.overtaken = self.overtaken.saturating_add_signed(passed);
             if progress == Progress::Done {
                 *budget = budget.saturating_sub(len);
+                state.schedule.bulk.spend(len);
                 if self.read_finished(&mut state.inbound, index, len) {
                     return Ok(Some(Outcome::Ended(index)));
                 }

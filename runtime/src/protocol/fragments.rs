@@ -117,10 +117,16 @@ impl FragmentServer {
         session: SessionId,
         exposures: &Exposures,
     ) -> Result<bool> {
-        let (mut budget, was_pushing, had_turn) = (PIECE, self.is_pushing, self.has_turn());
+        if self.is_empty() {
+            return Ok(false);
+        }
+        let (was_pushing, had_turn) = (self.is_pushing, self.has_turn());
+        // A push goes at once, while its bytes are in the cache.
+        let mut budget =
+            if was_pushing { PIECE } else { state.schedule.bulk.budget(session.index()) };
         while let Some(pull) = self.pulls.front_mut() {
             if budget == 0 {
-                state.schedule.due.push(session.index());
+                state.schedule.bulk.wait(session.index());
                 break;
             }
             let found = if pull.is_region {
@@ -156,6 +162,7 @@ impl FragmentServer {
             state.rx.credits(session.index()).has_spoken = true;
             self.bytes += sent as u64;
             budget = budget.saturating_sub(sent);
+            state.schedule.bulk.spend(sent);
             self.overtaken = self.overtaken.saturating_sub(sent as u32);
             (pull.offset, pull.left) =
                 (pull.offset.wrapping_add(sent as u64), pull.left - sent as u32);

@@ -18,6 +18,7 @@
 
 mod acks;
 mod backlog;
+mod bulk_turns;
 mod completions;
 mod deadlines;
 mod delivery;

@@ -1,6 +1,7 @@
 //! Which connections have something to do, and what the others wait for.
 
 use super::ConnIndex;
+use super::bulk_turns::BulkTurns;
 use std::collections::VecDeque;
 use std::mem;
 
@@ -22,6 +23,12 @@ impl ReadyQueue {
     pub(crate) fn push(&mut self, conn: ConnIndex) {
         if !mem::replace(&mut self.is_queued[usize::from(conn)], true) {
             self.queue.push_back(conn);
+        }
+    }
+
+    pub(crate) fn push_front(&mut self, conn: ConnIndex) {
+        if !mem::replace(&mut self.is_queued[usize::from(conn)], true) {
+            self.queue.push_front(conn);
         }
     }
 
@@ -74,6 +81,7 @@ pub(crate) struct Schedule {
     /// Those that a tick has given something to send, such as a keepalive. A poll serves only one, since
     /// each may cost a system call that all other work would wait for.
     pub after_tick: ReadyQueue,
+    pub bulk: BulkTurns,
     /// Those that wait for a receive or for room for events, in turn.
     for_application: ReadyQueue,
     /// For each of those, a bit for each ring that had no room.
@@ -85,13 +93,20 @@ pub(crate) struct Schedule {
 impl Schedule {
     pub(super) fn new(connections: usize) -> Self {
         let [due, after_tick, for_application, to_lend] = [connections; 4].map(ReadyQueue::new);
-        Self { due, after_tick, for_application, full_rings: vec![0; connections].into(), to_lend }
+        let (bulk, full_rings) = (BulkTurns::new(connections), vec![0; connections].into());
+        Self { due, after_tick, bulk, for_application, full_rings, to_lend }
     }
 
-    /// Whether any is due, or would be if there were small buffers.
+    /// Whether any is due, or would be if there were small buffers or it were its turn.
     #[inline]
     pub(crate) fn has_any(&self) -> bool {
-        self.due.len() | self.to_lend.len() != 0
+        self.due.len() | self.to_lend.len() | self.bulk.waiting() != 0
+    }
+
+    /// Whether the next poll has work here, whatever else happens.
+    #[inline]
+    pub(crate) fn needs_poll(&self) -> bool {
+        !self.due.is_empty() || self.bulk.are_due()
     }
 
     /// Makes up to `count` of those `after_tick` due.

@@ -122,7 +122,7 @@ impl ClientState {
 
     /// An itemised bound on the heap that it takes.
     pub(crate) fn footprint(geometry: &Geometry) -> usize {
-        let (per_page, per_connection) = (16, 83 + RxArena::BYTES_A_CONNECTION);
+        let (per_page, per_connection) = (16, 86 + RxArena::BYTES_A_CONNECTION);
         let header = Headers::bytes_each(geometry.max_header);
         geometry.rings * geometry.slots * (OpTable::BYTES_EACH + header)
             + RxPool::backings(geometry) * (InboundTable::BYTES_EACH + header)

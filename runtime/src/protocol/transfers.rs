@@ -122,7 +122,9 @@ impl Transfers<'_> {
     }
 
     pub(super) fn fetch(&mut self, out: &mut FrameWriter<'_>) -> Result<()> {
-        let (mut budget, reads) = (PIECE, self.outbox.reads);
+        let (conn, reads) = (self.receiver.conn(), self.outbox.reads);
+        let is_copying = self.receiver.fetcher.has_work() && out.wire().has_peer_pool();
+        let mut budget = if is_copying { self.state.schedule.bulk.budget(conn) } else { PIECE };
         while let Some(outcome) =
             self.receiver.fetcher.fetch(self.state, out, &self.receiver.delivery, &mut budget)?
         {
@@ -137,7 +139,7 @@ impl Transfers<'_> {
         self.receiver.fetcher.send_invitation(self.state, out);
         if self.outbox.reads < reads && self.outbox.has_queued() {
             // A read that waited for one of those to end can go now.
-            self.state.schedule.due.push(self.receiver.conn());
+            self.state.schedule.due.push(conn);
         }
         Ok(())
     }
@@ -154,6 +156,7 @@ impl Transfers<'_> {
     }
 
     pub(super) fn fragment_landed(&mut self, len: usize) -> Result<()> {
+        self.state.schedule.bulk.spend(len);
         let ended = self.receiver.fetcher.fragment_landed(&mut self.state.inbound, len);
         ended.map_or(Ok(()), |index| self.retire(index))
     }

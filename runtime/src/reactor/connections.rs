@@ -30,12 +30,14 @@ pub(super) struct Connections {
     pub has_paths: bool,
     /// Raised when one is gone, and at every tick: a connect that waits for a place should look again.
     pub may_have_place: bool,
+    /// While some wait for [their turns](Self::give_bulk_turns): when the last ended, not counting any client's turns.
+    turns_ended_at: Option<u64>,
 }
 
 impl Connections {
     pub(super) fn new(len: usize) -> Self {
         let (table, vacant) = ((0..len).map(|_| None).collect(), (0..len as ConnIndex).collect());
-        Self { table, vacant, has_paths: false, may_have_place: false }
+        Self { table, vacant, has_paths: false, may_have_place: false, turns_ended_at: None }
     }
 
     pub(super) fn is_empty(&self) -> bool {
@@ -160,6 +162,36 @@ impl Connections {
             count = count.saturating_sub(1);
             self.serve(res, env, listeners, conn);
         }
+    }
+
+    /// Has those that wait to move large bodies do so: a piece's worth, or for as long as they have had to wait for
+    /// other work, so that neither kind starves the other. There are no more turns than connections in line.
+    #[inline(never)]
+    pub(super) fn give_bulk_turns(
+        &mut self,
+        res: &mut Resources,
+        env: &mut Env,
+        listeners: &mut Listeners,
+    ) {
+        let start = env.clock.now();
+        let other_work = start - env.time_in_bulk_turns;
+        let end = start + self.turns_ended_at.map_or(0, |then| other_work - then);
+        let mut now = start;
+        res.state.schedule.bulk.renew();
+        for _ in 0..res.state.schedule.bulk.waiting() {
+            let Some(conn) = res.state.schedule.bulk.next() else { break };
+            if let Some(connection) = self.at(conn).filter(|it| it.is_streaming_in()) {
+                connection.receive(res, env);
+            }
+            self.serve(res, env, listeners, conn);
+            now = env.clock.now();
+            if res.state.schedule.bulk.is_spent() && now >= end {
+                break;
+            }
+        }
+        res.state.schedule.bulk.renew();
+        env.time_in_bulk_turns += now - start;
+        self.turns_ended_at = res.state.schedule.bulk.are_due().then_some(other_work);
     }
 
     /// Gives the room that a ring has for events again to those that have waited longest for it. That

@@ -105,6 +105,7 @@ impl Reactor {
                 control,
                 clock,
                 has_fd_traffic: false,
+                time_in_bulk_turns: 0,
             },
             devices: DeviceSet::default(),
             caller: None,

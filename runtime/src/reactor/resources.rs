@@ -59,6 +59,8 @@ pub(super) struct Env {
     pub clock: Clock,
     /// A link that signals only by its fd has carried a message since this was cleared.
     pub has_fd_traffic: bool,
+    /// Nanoseconds, of all clients together.
+    pub time_in_bulk_turns: u64,
 }
 
 /// The client's part.

@@ -144,8 +144,10 @@ impl Side {
 
     /// Returns whether the session was due.
     pub(super) fn serve(&mut self, wire: &mut End) -> Result<bool, Error> {
-        let is_due =
-            self.state.schedule.due.pop().or_else(|| self.state.next_with_room()).is_some();
+        let due = self.state.schedule.due.pop().or_else(|| self.state.next_with_room());
+        let turns = &mut self.state.schedule.bulk;
+        turns.renew();
+        let is_due = due.or_else(|| turns.next()).is_some();
         match (is_due, self.has_ended()) {
             (true, true) => _ = self.endpoint.deliver_rest(&mut self.state),
             (true, false) if self.endpoint.needs_advance(&mut self.state) => {

@@ -357,6 +357,12 @@ impl Endpoint {
         self.has_heard |= self.state().carries_messages() || self.keepalive.has_said_goodbye;
     }
 
+    /// Whether what its link brings next is likely to be a large body's bytes.
+    #[inline]
+    pub(crate) fn awaits_fragments(&self) -> bool {
+        self.receiver.fetcher.awaits_fragments()
+    }
+
     /// Whether the next tick would give the peer up for its silence.
     pub(crate) fn is_overdue(&self, elapsed: u64) -> bool {
         !self.has_heard && self.keepalive.is_overdue(&self.handshake, elapsed)

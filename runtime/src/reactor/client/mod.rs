@@ -193,7 +193,7 @@ impl ClientCtx {
             Queue::Link(conn) => {
                 self.connections.at(conn)?.link.as_mut()?.handle.get(&mut self.res.devices).watch()
             }
-            _ => self.releases.watch().filter(|_| self.res.state.schedule.due.is_empty()),
+            _ => self.releases.watch().filter(|_| !self.res.state.schedule.needs_poll()),
         }
     }
 
@@ -215,6 +215,9 @@ impl ClientCtx {
             }
             _ => {
                 self.take_releases(env);
+                if self.res.state.schedule.bulk.are_due() {
+                    self.connections.give_bulk_turns(&mut self.res, env, &mut self.listeners);
+                }
                 true
             }
         }
@@ -277,7 +280,7 @@ impl ClientCtx {
         if self.commands.is_waiting {
             self.commands(env).finish();
         }
-        if !self.res.state.schedule.due.is_empty() {
+        if self.res.state.schedule.needs_poll() {
             env.poll_set.add(self.key);
         }
     }
@@ -301,9 +304,13 @@ impl ClientCtx {
                 }
             }
             Queue::Link(conn) => {
-                let Some(Connection { link: Some(link), .. }) = self.connections.at(conn) else {
-                    return;
-                };
+                let Some(connection) = self.connections.at(conn) else { return };
+                let turns = &mut self.res.state.schedule.bulk;
+                if connection.is_streaming_in() && !turns.may_move(conn) {
+                    turns.wait(conn);
+                    return env.poll_set.add(self.key);
+                }
+                let Some(link) = &mut connection.link else { return };
                 link.handle.get(&mut self.res.devices).clear_fd();
                 match link.key {
                     Some(key) => env.poll_set.add(key),

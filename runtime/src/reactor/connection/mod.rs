@@ -158,6 +158,13 @@ impl Connection {
         true
     }
 
+    /// Whether it has a socket from which a large body is being read.
+    #[inline]
+    pub(super) fn is_streaming_in(&self) -> bool {
+        self.link.as_ref().is_some_and(|link| link.signal == Signal::Fd)
+            && self.endpoint.as_ref().is_some_and(Endpoint::awaits_fragments)
+    }
+
     /// As [`Self::receive`], for one of several paths.
     pub(super) fn receive_on(&mut self, res: &mut Resources, env: &mut Env, path: usize) {
         let is_sound = self.failure.is_none();
