@@ -7,7 +7,7 @@ use crate::subject::Setting;
 use clap::Subcommand;
 use std::sync::mpsc;
 use std::time::Duration;
-use verbring::{Config, Context, ContextConfig, Idle, Op, SharedBuf};
+use verbring::{Config, Connection, Context, ContextConfig, Idle, Op, SharedBuf};
 use verbring_bench::{Case, Child, Clock, Latencies, Length, Rig, Run, Server, Session, Watch};
 
 const SMALL: usize = 4096;
@@ -20,8 +20,8 @@ const SETTLE: Duration = Duration::from_millis(50);
 pub enum Probe {
     /// 64-byte shm calls through a pinned reactor whose thread runs the server too
     Colocated,
-    /// 4 KiB calls beside a stream of 4 MiB calls on the same connection
-    BesideStream { transport: String },
+    /// 4 KiB calls beside a stream of 4 MiB calls: on the same connection, or on each of so many others
+    BesideStream { transport: String, others: usize },
     /// 64-byte calls beside idle connections, with room for 1,000 either way
     IdleConnections { transport: String, idle: usize },
     /// The time that connections take to come up, and the resident memory that they add at both ends
@@ -47,7 +47,7 @@ impl Probe {
     pub fn run(&self, setting: &Setting) -> Result<Figures> {
         match self {
             Self::Colocated => colocated(setting),
-            Self::BesideStream { transport } => beside_stream(transport, setting),
+            Self::BesideStream { transport, others } => beside_stream(transport, *others, setting),
             Self::IdleConnections { transport, idle } => {
                 idle_connections(transport, *idle, setting)
             }
@@ -123,13 +123,14 @@ fn colocated(setting: &Setting) -> Result<Figures> {
 }
 
 /// Its `user_data` is its length.
-fn call(session: &mut Session, body: &SharedBuf) -> Result<()> {
-    let call = Op::call(session.connections[0]).body(body.clone());
+fn call(session: &mut Session, to: Connection, body: &SharedBuf) -> Result<()> {
+    let call = Op::call(to).body(body.clone());
     Ok(session.ring.submit(call.user_data(body.len() as u64)).map_err(|refused| refused.error)?)
 }
 
-fn beside_stream(transport: &str, setting: &Setting) -> Result<Figures> {
-    let (rig, case) = embedded_rig(transport, "-s 4M", setting)?;
+fn beside_stream(transport: &str, others: usize, setting: &Setting) -> Result<Figures> {
+    let (rig, case) =
+        embedded_rig(transport, &format!("-s 4M --connections {}", 1 + others), setting)?;
     let mut session = rig.open(&case)?;
     let pool = rig.client.pool();
     let (large, small) = (pool.alloc(case.size)?.share(), pool.alloc(SMALL)?.share());
@@ -137,8 +138,11 @@ fn beside_stream(transport: &str, setting: &Setting) -> Result<Figures> {
     let mut started = clock.now();
     let counts_from = started + setting.warmup().as_nanos() as u64;
     let ends = counts_from + setting.time.as_nanos() as u64;
-    (0..STREAM_DEPTH).try_for_each(|_| call(&mut session, &large))?;
-    call(&mut session, &small)?;
+    let first = session.connections[0];
+    let streams =
+        if others == 0 { vec![first; STREAM_DEPTH] } else { session.connections[1..].to_vec() };
+    streams.into_iter().try_for_each(|to| call(&mut session, to, &large))?;
+    call(&mut session, first, &small)?;
     while started < ends {
         let end = session.ring.wait()?;
         end.result?;
@@ -148,7 +152,7 @@ fn beside_stream(transport: &str, setting: &Setting) -> Result<Figures> {
             latencies
                 .record(now - std::mem::replace(&mut started, now), u64::from(now > counts_from));
         }
-        call(&mut session, if is_small { &small } else { &large })?;
+        call(&mut session, end.connection, if is_small { &small } else { &large })?;
     }
     Ok(figures::of_latencies(&latencies))
 }
@@ -196,7 +200,8 @@ fn first_call(transport: &str, setting: &Setting) -> Result<Figures> {
     let mut session = rig.open(&case)?;
     let time_one = |_| {
         let started = clock.now();
-        call(&mut session, &body)?;
+        let to = session.connections[0];
+        call(&mut session, to, &body)?;
         session.ring.wait()?.result?;
         Ok((clock.now() - started) as f64)
     };

@@ -347,7 +347,9 @@ fn neighbours(link: &str) -> Vec<Row> {
         MemoryEach,
     );
     let case = " call, 4 KiB, beside a stream of 4 MiB calls: p99";
-    let beside = row("beside-stream", case, "beside-stream LINK", P99);
+    let beside = row("beside-stream", case, "beside-stream LINK 0", P99);
+    let case = " call, 4 KiB, beside 4 MiB calls on each of 32 other connections: p99";
+    let among = row("beside-streams", case, "beside-stream LINK 32", P99);
     let case = " call, 64 B, beside 1,000 idle connections: round trip";
     let crowded = row("idle-connections", case, "idle-connections LINK 1000", P50);
     let lonely = ("none", "with none", probe(&format!("idle-connections {link} 0")));
@@ -355,6 +357,7 @@ fn neighbours(link: &str) -> Vec<Row> {
     let thousandth = ("1000th", "the thousandth", first.subject.clone());
     vec![
         beside.against_its(P50, ("4m", "one 4 MiB call", untouched(link, "-s 4M")), AtMost(1.0)),
+        among.against_its(P50, ("4m", "one 4 MiB call", untouched(link, "-s 4M")), AtMost(1.0)),
         crowded.against(lonely, AtMost(1.1)),
         set_up.against(hundred(), AtMost(10.0)),
         memory.against(hundred(), AtMost(10.0)),

@@ -21,6 +21,8 @@ use std::collections::VecDeque;
 
 /// In one tick. Many at once have one cause, and all are in the statistics.
 const STALLS_LOGGED: u64 = 4;
+/// About the least that moving a piece takes, in nanoseconds.
+const PIECE_TIME: u64 = 5_000;
 
 pub(super) struct Connections {
     table: Box<[Option<Box<Connection>>]>,
@@ -175,7 +177,8 @@ impl Connections {
     ) {
         let start = env.clock.now();
         let other_work = start - env.time_in_bulk_turns;
-        let end = start + self.turns_ended_at.map_or(0, |then| other_work - then);
+        let end = start
+            + self.turns_ended_at.map_or(0, |then| (other_work - then).saturating_sub(PIECE_TIME));
         let mut now = start;
         res.state.schedule.bulk.renew();
         for _ in 0..res.state.schedule.bulk.waiting() {

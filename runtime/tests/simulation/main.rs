@@ -5,6 +5,7 @@ mod support;
 
 mod added;
 mod addresses;
+mod bulk_turns;
 mod devices;
 mod forwarding;
 mod gathering;
