@@ -1,5 +1,6 @@
 //! `verbring daemon`.
 
+use crate::log_writer::LogWriter;
 use crate::signals::Stops;
 use crate::{Socket, print};
 use clap::Args;
@@ -105,13 +106,22 @@ impl Options {
 
 pub(crate) fn run(options: Options) -> Result<()> {
     let log = tracing_subscriber::fmt().with_max_level(options.log).with_target(false);
-    log.with_ansi(false).log_internal_errors(false).with_writer(io::stderr).init();
+    let writer = LogWriter::start()?;
+    let [for_lines, for_panics] = [writer.clone(), writer.clone()];
+    log.with_ansi(false).with_writer(move || for_lines.clone()).init();
     // A daemon that has lost a thread is better restarted than left limping.
     let report = panic::take_hook();
     panic::set_hook(Box::new(move |panic| {
+        for_panics.catch_up();
         report(panic);
         process::abort();
     }));
+    let outcome = serve(options);
+    writer.catch_up();
+    outcome
+}
+
+fn serve(options: Options) -> Result<()> {
     let stops = Stops::catch()?;
     let (drain, config) = (options.drain, options.into_config());
     let ready = format!("listening on {}\n", config.socket.display());

@@ -2,6 +2,7 @@
 
 mod daemon;
 mod doctor;
+mod log_writer;
 mod show;
 mod signals;
 mod top;

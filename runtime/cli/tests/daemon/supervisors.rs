@@ -65,6 +65,17 @@ fn a_log_at_the_limit_on_file_size_costs_only_its_lines() {
 }
 
 #[test]
+fn a_log_that_nobody_reads_stops_no_client() {
+    let ((_directory, socket), (_unread, mut log)) = (fresh_socket(), std::io::pipe().unwrap());
+    let room = rustix::pipe::fcntl_getpipe_size(&log).unwrap();
+    std::io::Write::write_all(&mut log, &vec![b'\n'; room]).unwrap();
+    let mut daemon = start(wrapped("", "daemon --log debug", &socket).stderr(log), &socket);
+    assert_works(&attach(&socket, small()).unwrap());
+    daemon.signal(Signal::TERM);
+    assert!(daemon.end().success());
+}
+
+#[test]
 fn unpinned_reactors_show_no_cpu() {
     let daemon = Daemon::start(&format!("--unpinned --cpus {}", verbring::allowed_cpus()[0]));
     assert_eq!(verbring::Daemon::stats_at(&daemon.socket).unwrap().reactors[0].cpu, None);
