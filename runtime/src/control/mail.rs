@@ -12,7 +12,8 @@ use crate::trust::Tls;
 use rustix::process::geteuid;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::mpsc::Sender;
+use std::sync::{Arc, Mutex, OnceLock, Weak};
 
 /// Connects of one client that were given up and that the control plane has yet to hear of.
 const MAX_STALE_DIALS: usize = 4096;
@@ -85,6 +86,8 @@ pub(crate) struct Member {
     stalled_at: AtomicU64,
     /// See [`Request::Pulse`].
     pub pulse: Arc<AtomicBool>,
+    /// Its thread for flushes, once it has had one.
+    pub(super) persister: OnceLock<Sender<Job>>,
     tell: Box<dyn Fn(ControlEvent) + Send + Sync>,
 }
 
@@ -100,6 +103,7 @@ impl Member {
             offered: Mutex::new([const { None }; MAX_MEMORIES]),
             stalled_at: AtomicU64::new(NEVER),
             pulse: Arc::default(),
+            persister: OnceLock::new(),
             tell: Box::new(tell),
         }
     }

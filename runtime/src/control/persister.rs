@@ -4,7 +4,6 @@ use super::mail::{ControlEvent, Member};
 use crate::error::Result;
 use crate::memory::{LostWrites, Mapping};
 use crate::sys::{spawn, survive};
-use std::collections::btree_map::{BTreeMap, Entry};
 use std::ops::Range;
 use std::sync::Arc;
 use std::sync::mpsc::{Sender, channel};
@@ -17,9 +16,20 @@ pub(crate) struct Job {
     pub key: [u64; 4],
 }
 
-/// A thread for each client that has had a job, so that none waits for another's disk.
+impl Job {
+    /// Sends it straight to its client's thread, so that it waits for nothing that the control thread is doing. Gives it
+    /// back if there is no such thread.
+    pub(crate) fn send(self) -> Result<(), Self> {
+        let member = Arc::clone(&self.member);
+        match member.persister.get() {
+            Some(thread) => thread.send(self).map_err(|unsent| unsent.0),
+            None => Err(self),
+        }
+    }
+}
+
+/// Starts a thread for each client that has a job, so that none waits for another's disk. It ends with its member.
 pub(super) struct Persisters {
-    threads: BTreeMap<u64, Sender<Job>>,
     /// A simulation has none, and does each job on the spot.
     has_threads: bool,
     lost: LostWrites,
@@ -27,32 +37,22 @@ pub(super) struct Persisters {
 
 impl Persisters {
     pub(super) fn new(has_threads: bool) -> Self {
-        Self { threads: BTreeMap::new(), has_threads, lost: LostWrites::default() }
+        Self { has_threads, lost: LostWrites::default() }
     }
 
     pub(super) fn send(&mut self, job: Job) {
         if !self.has_threads {
             return run(vec![job], &mut self.lost);
         }
-        let thread = match self.threads.entry(job.member.params.id) {
-            Entry::Occupied(thread) => Ok(thread.into_mut()),
-            Entry::Vacant(place) => start().map(|thread| place.insert(thread)),
-        };
-        let unsent = match thread {
-            Ok(thread) => thread.send(job).err().map(|unsent| unsent.0),
-            Err(error) => {
-                tracing::error!(%error, "a flush failed");
-                Some(job)
+        if job.member.persister.get().is_none() {
+            match start() {
+                Ok(thread) => _ = job.member.persister.set(thread),
+                Err(error) => tracing::error!(%error, "a flush failed"),
             }
-        };
-        if let Some(Job { member, key, .. }) = unsent {
+        }
+        if let Err(Job { member, key, .. }) = job.send() {
             member.tell(ControlEvent::Persisted { key, is_persisted: false });
         }
-    }
-
-    /// Its thread ends once it has done what it was sent.
-    pub(super) fn remove(&mut self, client: u64) {
-        self.threads.remove(&client);
     }
 }
 

@@ -97,11 +97,11 @@ impl Plane {
             let timeout =
                 (due != NEVER).then(|| Duration::from_nanos(due.saturating_sub(self.clock.now())));
             let ready: Vec<u64> = self.control.poller.wait(timeout).collect();
-            self.control.requests.waker.clear();
-            due = self.guarded(Self::step).unwrap_or(NEVER);
             for reactor in ready.iter().filter_map(|token| token.checked_sub(REACTORS)) {
                 self.reactors.get(reactor as usize).inspect(|flag| flag());
             }
+            self.control.requests.waker.clear();
+            due = self.guarded(Self::step).unwrap_or(NEVER);
         }
     }
 
@@ -195,7 +195,6 @@ impl Plane {
                 self.unlisten(id, None);
                 drop(remains);
                 self.members.remove(&id);
-                self.persisters.remove(id);
                 self.memories.retain(|(member, _), _| *member != id);
                 self.connectors
                     .iter_mut()

@@ -15,7 +15,8 @@ pub(super) fn start(res: &mut Resources, env: &Env) {
         res.state.persists.unstarted.drain(..)
     {
         let (member, key) = (Arc::clone(&res.member), [handle, session, asked, id.into()]);
-        env.control.send(Request::Persist(PersistJob { member, memory, bytes, key }));
+        let job = PersistJob { member, memory, bytes, key };
+        job.send().unwrap_or_else(|job| env.control.send(Request::Persist(job)));
     }
 }
 
