@@ -15,8 +15,8 @@ use crate::sys::{Clock, Doorbell, cpu, fd_limit, grow_fd_table, lock};
 use rustix::process::geteuid;
 use std::convert::Infallible;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::sync::atomic::AtomicUsize;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicIsize, AtomicUsize};
 use std::sync::mpsc::{Receiver, Sender, TryRecvError, channel};
 use std::sync::{Arc, Mutex};
 use std::thread::sleep;
@@ -24,6 +24,8 @@ use std::time::{Duration, Instant};
 
 /// Fds for the runtime's own use, and a few for the application's.
 const SPARE_FDS: usize = 64;
+/// The longest that an attach waits for the memory of clients that were dropped.
+const LEAVING: Duration = Duration::from_secs(10);
 pub(super) const STATS_PATIENCE: Duration = Duration::from_secs(10);
 
 impl Config {
@@ -46,6 +48,8 @@ impl Config {
 pub(super) struct Budget {
     /// `Relaxed`: it guards no data.
     left: AtomicUsize,
+    /// Clients that have been dropped, less those whose memory is back.
+    leavers: AtomicIsize,
     /// The last id, and how many clients have each affinity.
     ids: Mutex<(u64, [usize; 256])>,
 }
@@ -54,8 +58,14 @@ impl Budget {
     pub(super) fn new(memory: Option<usize>) -> Arc<Self> {
         Arc::new(Self {
             left: AtomicUsize::new(memory.unwrap_or(usize::MAX)),
+            leavers: AtomicIsize::new(0),
             ids: Mutex::new((0, [0; 256])),
         })
+    }
+
+    fn has_leavers(&self) -> bool {
+        // Acquire: pairs with the end of a `Draw`.
+        self.leavers.load(Acquire) > 0
     }
 
     /// Skips those whose affinity is taken, or a further path could reach the wrong member of a group.
@@ -73,6 +83,8 @@ struct Draw {
     id: u64,
     bytes: usize,
     budget: Arc<Budget>,
+    /// Whether there is a `Port`, which counts among the leavers once it is dropped.
+    has_port: bool,
     _count: Arc<()>,
     _departure: Sender<Infallible>,
 }
@@ -81,6 +93,8 @@ impl Drop for Draw {
     fn drop(&mut self) {
         lock(&self.budget.ids).1[usize::from(affinity_of(self.id))] -= 1;
         self.budget.left.fetch_add(self.bytes, Relaxed);
+        // Release: whoever has waited for this finds the bytes.
+        self.budget.leavers.fetch_sub(self.has_port.into(), Release);
     }
 }
 
@@ -132,6 +146,23 @@ impl Attacher {
         Arc::strong_count(&self.clients)
     }
 
+    /// As [`Self::admit`], for this process. A client is not refused for the room of those that it replaces, whose
+    /// reactor may need `poll` to let go of them.
+    pub(super) fn admit_own(&self, config: Config, mut poll: impl FnMut()) -> Result<Admission> {
+        let had_leavers = self.budget.has_leavers();
+        match self.admit(config.clone(), None) {
+            Err(error) if had_leavers && error.kind() == ErrorKind::LimitReached => {
+                let deadline = Instant::now() + LEAVING;
+                while self.budget.has_leavers() && Instant::now() < deadline {
+                    poll();
+                    sleep(Duration::from_millis(1));
+                }
+                self.admit(config, None)
+            }
+            outcome => outcome,
+        }
+    }
+
     /// Makes a client, on the calling thread, and sends it to the reactor. A stranger's pool
     /// is passed to nobody else.
     pub(crate) fn admit(
@@ -142,7 +173,7 @@ impl Attacher {
         config.check()?;
         let fds = count_fds(&config)?;
         let (leaving, departure) = channel();
-        let draw = self.draw(config.footprint(), leaving)?;
+        let mut draw = self.draw(config.footprint(), leaving)?;
         let geometry = Geometry::new(&config);
         // Most of the tables' pages are touched only under load. Links claim theirs as they come.
         let tables = ClientCtx::footprint(&config, &geometry);
@@ -198,6 +229,7 @@ impl Attacher {
             Arc::new(Member::new(params, move |event| inbox.send(Mail::Control(id, event))));
         let pairs: Result<Vec<_>> = (0..config.max_rings).map(|_| Doorbell::pair()).collect();
         let (doorbells, reactor_doorbells) = pairs?.into_iter().unzip();
+        draw.has_port = true;
         let retained = stranger.is_none().then(Retained::default);
         let footprint: (usize, Box<dyn Send>) =
             (draw.bytes, Box::new((retained.clone(), room, draw)));
@@ -212,7 +244,8 @@ impl Attacher {
         self.inbox.send(Mail::Attach(Box::new(client)));
         let (hints, clock, pulse) =
             (self.hints.0.clone(), self.clock.clone(), Arc::clone(&member.pulse));
-        let port = Port { inbox: Arc::clone(&self.inbox), member };
+        let port =
+            Port { inbox: Arc::clone(&self.inbox), budget: Arc::clone(&self.budget), member };
         Ok(Admission {
             attached: Attached { config, segment, pool, hints, doorbells, clock, pulse, retained },
             memfds,
@@ -237,6 +270,7 @@ impl Attacher {
             id: self.budget.take_id(),
             bytes,
             budget: Arc::clone(&self.budget),
+            has_port: false,
             _count: Arc::clone(&self.clients),
             _departure: leaving,
         })
@@ -280,7 +314,15 @@ pub(super) fn await_stats(answer: &Receiver<ReactorStats>) -> Result<ReactorStat
 /// One client's way to a reactor in the same process.
 pub(crate) struct Port {
     inbox: Arc<Inbox<Mail>>,
+    budget: Arc<Budget>,
     pub(super) member: Arc<Member>,
+}
+
+impl Drop for Port {
+    fn drop(&mut self) {
+        // Relaxed: it matters only to an attach that the program orders after this.
+        self.budget.leavers.fetch_add(1, Relaxed);
+    }
 }
 
 impl Port {

@@ -162,7 +162,8 @@ impl Context {
     /// Attaches a client, sizing and faulting in its pool.
     pub fn attach(&mut self, config: Config) -> Result<Client> {
         self.driven.maker.check()?;
-        let admission = self.attacher().admit(config, None)?;
+        let attacher = self.attacher().clone();
+        let admission = attacher.admit_own(config, || _ = self.poll())?;
         self.drive().reactor.read_mail();
         let host = ContextHost { port: admission.port, driven: Arc::downgrade(&self.driven) };
         Client::new(admission.attached, Box::new(host))

@@ -159,7 +159,7 @@ fn pins(config: &ContextConfig) -> Result<Vec<Option<Pin>>> {
 }
 
 fn attach(attacher: &Attacher, config: Config) -> Result<Client> {
-    let admission = attacher.admit(config, None)?;
+    let admission = attacher.admit_own(config, || ())?;
     Client::new(admission.attached, Box::new(admission.port))
 }
 

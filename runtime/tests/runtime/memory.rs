@@ -104,13 +104,14 @@ fn footprint_is_what_a_client_takes() {
 fn budget_bounds_the_clients_of_a_context() {
     let mut settings = ContextConfig::default();
     settings.memory = Some(2 * config().footprint());
-    let mut context = Context::new(settings).unwrap();
+    let mut context = Context::new(settings.clone()).unwrap();
     let (first, _second) = (context.attach(config()).unwrap(), context.attach(config()).unwrap());
     assert_eq!(context.attach(config()).err().unwrap().kind(), ErrorKind::LimitReached);
     drop(first);
-    while context.attach(config()).is_err() {
-        context.poll();
-    }
+    (0..5).for_each(|_| drop(context.attach(config()).unwrap()));
+    (settings.memory, settings.unpinned) = (Some(config().footprint()), true);
+    let runtime = verbring::Runtime::start(settings).unwrap();
+    (0..5).for_each(|_| drop(runtime.attach(config()).unwrap()));
 }
 
 fn huge_pages_fall_back_visibly() {
