@@ -1,10 +1,10 @@
 //! Handshakes, storms of them, and set-up that fails.
 
-use crate::support::{Expect, KIB, MAX_MESSAGE, MIB, Side};
+use crate::support::{Bytes, Expect, KIB, MAX_MESSAGE, MIB, Side};
 use crate::{SECOND, on, on_every_profile};
 use std::time::Duration;
 use verbring::sim::{DeviceCall, Fault, Profile};
-use verbring::{BulkPath, ErrorKind, Op};
+use verbring::{BulkPath, ErrorKind, Op, Rights};
 
 #[test]
 fn a_storm_of_connects_half_abandoned_does_not_hold_up_an_old_connection() {
@@ -168,5 +168,37 @@ fn a_listener_at_its_memlock_limit_says_that_it_is_at_a_limit() {
         let listener = server.listen();
         let failure = client.refuses(Op::connect(&listener.address), ErrorKind::LimitReached);
         assert!(failure.error.to_string().contains("its log names it"), "{}", failure.error);
+    });
+}
+
+#[test]
+fn windows_that_the_device_refused_are_asked_for_again() {
+    on(Profile::Mlx5, |net| {
+        let roomy =
+            |config: &mut verbring::Config| (config.max_regions, config.ring_depth) = (150, 256);
+        let (a, b) = (net.end_with(roomy), net.end_with(roomy));
+        let refuse = || a.inject(Fault::Fail { call: DeviceCall::CreateWindow, after: 0 });
+        refuse();
+        let listener = b.listen();
+        let (first, _) = a.connect(&b, &listener);
+        assert_eq!(a.info(first).bulk_path, BulkPath::Fragments);
+        let (second, accepted) = a.connect(&b, &listener);
+        assert_eq!(a.info(second).bulk_path, BulkPath::Window);
+
+        refuse();
+        let (a, b) = (Side::new(a, second), Side::new(b, accepted));
+        let first = a.expose(&b, Bytes::new(16 * KIB, 0), Rights::READ);
+        let again = || a.run(Op::expose_again(second, &first, Rights::READ)).exposed();
+        let is_direct = |region: &verbring::Region| {
+            let direct = || b.connection_stats(accepted).traffic.direct_bytes;
+            a.exchange(&b, 0, 0);
+            let before = direct();
+            b.run(Op::read(accepted, region.handle(), 0, b.alloc(16 * KIB))).done();
+            direct() != before
+        };
+        let regions = Vec::from_iter((0..70).map(|_| again()));
+        assert!(!is_direct(&regions[69]));
+        net.pass(SECOND);
+        assert!(is_direct(&again()));
     });
 }

@@ -65,6 +65,13 @@ impl Windows {
         self.supply = Supply::Open;
     }
 
+    /// The device's refusal may have passed.
+    pub(super) fn tick(&mut self) {
+        if self.supply == Supply::Spent {
+            self.supply = Supply::Open;
+        }
+    }
+
     fn slot(&mut self, index: u16) -> &mut Slot {
         self.slots[usize::from(index)].as_mut().expect("the window exists")
     }

@@ -66,8 +66,9 @@ impl Control {
         if let Some((&id, resources)) = self.shares.iter_mut().find(usable) {
             if resources.memories.retry_pool(provider, &client.pool) {
                 tracing::info!("the pool is now registered with {}", resources.capabilities.name);
-                resources.add_windows(provider);
             }
+            // The device may have refused some last time.
+            resources.add_windows(provider);
             return Ok(id);
         }
         let state = self.clients.entry(client.id).or_default();

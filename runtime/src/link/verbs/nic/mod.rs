@@ -158,6 +158,7 @@ impl Device for Nic {
 
     fn tick(&mut self, now: u64) {
         self.receiver.lender.tick();
+        self.sender.windows.tick();
         self.send_overdue_updates(0);
         for at in 0..self.by_number.len() {
             let qp_index = self.by_number[at].1;
