@@ -18,6 +18,7 @@ impl Pool {
     ///
     /// [`Exhausted`](crate::ErrorKind::Exhausted) means "not now": buffers come home as they are dropped
     /// and as completions are reaped, and go first to any [`Op::alloc`](crate::Op::alloc) that waits.
+    /// Some come home with no completion, so wait with that operation, not with `wait` alone.
     /// [`TooLarge`](crate::ErrorKind::TooLarge) means "never".
     #[inline(always)]
     pub fn alloc(&self, len: usize) -> Result<Buf> {

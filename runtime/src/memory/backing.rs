@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 use std::ffi::OsStr;
 use std::ops::Range;
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
@@ -87,6 +87,22 @@ fn fill_holes(fd: BorrowedFd<'_>, len: usize) -> Result<(), Errno> {
     Ok(())
 }
 
+/// The kernel reports a lost write once for each `open`, so an `fsync` of the application's could take the error that a
+/// flush has to report. `None` for a file that is not open for both reading and writing, since this must gain no right;
+/// and for one with a record lock or a lease, which a close or an open would break.
+fn open_again(fd: BorrowedFd<'_>) -> Option<OwnedFd> {
+    // SAFETY: all zeros are a valid `flock`, and the calls touch nothing else.
+    let is_unlocked = unsafe {
+        let mut lock = libc::flock { l_type: libc::F_WRLCK as _, ..std::mem::zeroed() };
+        libc::fcntl(fd.as_raw_fd(), libc::F_OFD_GETLK, &mut lock) == 0
+            && libc::c_int::from(lock.l_type) == libc::F_UNLCK
+            && libc::fcntl(fd.as_raw_fd(), libc::F_GETLEASE) == libc::F_UNLCK
+    };
+    let may_open = is_unlocked && fs::fcntl_getfl(fd).ok()? & OFlags::ACCMODE == OFlags::RDWR;
+    let path = format!("/proc/thread-self/fd/{}", fd.as_raw_fd());
+    may_open.then(|| fs::open(path, OFlags::RDWR | OFlags::CLOEXEC, fs::Mode::empty()).ok())?
+}
+
 impl Mapping {
     /// Maps all of what an application adds by its fd.
     pub(crate) fn of_fd(fd: BorrowedFd<'_>, kind: FdKind) -> Result<Self> {
@@ -151,6 +167,8 @@ impl Mapping {
             FdKind::Dmabuf => "a dmabuf must allow mmap",
             _ => "a file must be open for reading",
         };
+        let own = backing.is_persistent.then(|| open_again(fd)).flatten();
+        let fd = own.as_ref().map_or(fd, AsFd::as_fd);
         let mapping = Self::map_fd(fd, len, !is_read_only).map_err(|error| error.about(remedy))?;
         Ok(mapping.backed_by(backing))
     }
