@@ -44,7 +44,12 @@ impl BulkTurns {
     /// One that has only now got a body to move goes before the line, so that a short one is not held up.
     #[inline]
     pub(crate) fn may_move(&self, conn: ConnIndex) -> bool {
-        self.holder == Some(conn) || !(self.is_spent() || self.line.contains(conn))
+        self.holder == Some(conn) || !(self.is_spent() || self.is_waiting(conn))
+    }
+
+    #[inline]
+    pub(super) fn is_waiting(&self, conn: ConnIndex) -> bool {
+        self.line.contains(conn)
     }
 
     /// The bytes that a connection may move at one go.
@@ -60,6 +65,13 @@ impl BulkTurns {
 
     pub(crate) fn wait(&mut self, conn: ConnIndex) {
         self.line.push(conn);
+    }
+
+    /// For one that has read from its socket, and may have more there. It would otherwise pass for a newcomer.
+    pub(crate) fn wait_behind_others(&mut self, conn: ConnIndex) {
+        if !self.line.is_empty() {
+            self.line.push(conn);
+        }
     }
 
     /// As [`Self::wait`], for one that copies from its peer's pool.

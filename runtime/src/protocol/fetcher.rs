@@ -192,7 +192,10 @@ impl Fetcher {
         if self.unplaced.len == 0 {
             self.liveness.end_wait();
         }
-        self.liveness.tick(self.in_flight != 0 || self.fetching.len != 0, wants_last_room);
+        // A wait for this side's time says nothing of the peer.
+        if !state.schedule.bulk.is_waiting(self.conn) {
+            self.liveness.tick(self.in_flight != 0 || self.fetching.len != 0, wants_last_room);
+        }
         if !self.liveness.may_have_room() {
             let due = &mut state.schedule.due;
             state.rx.arena.set_silent(self.conn, self.liveness.is_silent(), due);

@@ -32,14 +32,14 @@ pub(super) struct Connections {
     pub has_paths: bool,
     /// Raised when one is gone, and at every tick: a connect that waits for a place should look again.
     pub may_have_place: bool,
-    /// While some wait for [their turns](Self::give_bulk_turns): when the last ended, not counting any client's turns.
-    turns_ended_at: Option<u64>,
+    /// While some wait for [their turns](Self::give_bulk_turns): since when, not counting any client's turns.
+    turns_awaited_since: Option<u64>,
 }
 
 impl Connections {
     pub(super) fn new(len: usize) -> Self {
         let (table, vacant) = ((0..len).map(|_| None).collect(), (0..len as ConnIndex).collect());
-        Self { table, vacant, has_paths: false, may_have_place: false, turns_ended_at: None }
+        Self { table, vacant, has_paths: false, may_have_place: false, turns_awaited_since: None }
     }
 
     pub(super) fn is_empty(&self) -> bool {
@@ -166,6 +166,11 @@ impl Connections {
         }
     }
 
+    #[inline]
+    pub(super) fn note_wait_for_turns(&mut self, env: &Env) {
+        self.turns_awaited_since.get_or_insert_with(|| env.clock.now() - env.time_in_bulk_turns);
+    }
+
     /// Has those that wait to move large bodies do so: a piece's worth, or for as long as they have had to wait for
     /// other work, so that neither kind starves the other. There are no more turns than connections in line.
     #[inline(never)]
@@ -178,7 +183,9 @@ impl Connections {
         let start = env.clock.now();
         let other_work = start - env.time_in_bulk_turns;
         let end = start
-            + self.turns_ended_at.map_or(0, |then| (other_work - then).saturating_sub(PIECE_TIME));
+            + self
+                .turns_awaited_since
+                .map_or(0, |then| (other_work - then).saturating_sub(PIECE_TIME));
         let mut now = start;
         res.state.schedule.bulk.renew();
         for _ in 0..res.state.schedule.bulk.waiting() {
@@ -194,7 +201,7 @@ impl Connections {
         }
         res.state.schedule.bulk.renew();
         env.time_in_bulk_turns += now - start;
-        self.turns_ended_at = res.state.schedule.bulk.are_due().then_some(other_work);
+        self.turns_awaited_since = res.state.schedule.bulk.are_due().then_some(other_work);
     }
 
     /// Gives the room that a ring has for events again to those that have waited longest for it. That

@@ -299,6 +299,12 @@ fn reconnect_passes_a_receive_whose_ring_is_not_reaped(net: &Net) {
         to = server.accept(&listener);
         client.next(connect).connected();
     }
+    server.cancel(listener.ticket);
+    server.run(Op::close(to)).done();
+    client.next(connect).disconnected();
+    let stalls = client.stats().stalls;
+    net.pass(std::time::Duration::from_secs(10));
+    assert!(client.stats().stalls <= stalls + 1, "each dial is a stall");
     busy.resume();
     bodies.into_iter().for_each(|bytes| _ = busy.next(receive).carrying(bytes));
     busy.discard_completions();
@@ -318,7 +324,8 @@ fn ended_connection_keeps_its_place_only_for_messages_and_says_so(net: &Net) {
     net.pass(std::time::Duration::from_secs(3));
     let why = |connection| server.run(Op::send(connection)).result.unwrap_err().kind();
     assert_eq!(why(called), ErrorKind::UnknownConnection);
-    let stalled = server.stats().stalled;
+    let verbring::ClientStats { stalled, stalls, .. } = server.stats();
+    assert_eq!(stalls, 1);
     assert!(matches!(&stalled[..], [one] if one.holder.contains("has ended")), "{stalled:?}");
     assert_eq!(&*server.next(server.watch(Op::receive())).message().header, b"last");
     net.until("it is over", || why(sent_to) == ErrorKind::UnknownConnection);

@@ -19,10 +19,11 @@ fn next(world: &mut World, ring: &mut Ring) -> verbring::Completion {
     }
 }
 
-/// The most that the server takes in one poll, if it rests for `pause` between them.
-fn most_in_one_poll(address: &str, pause: Duration) -> u64 {
+/// What the server has of each peer's body after each of its polls, if it rests for `pause` between them.
+fn progress(address: &str, len: usize, pause: Duration) -> Vec<Vec<u64>> {
     let (mut world, mut config) = (World::steady(), Config::default());
-    (config.max_message, config.send_bytes, config.receive_bytes) = (MIB, 48 * MIB, 96 * MIB);
+    (config.max_message, config.send_bytes, config.receive_bytes) =
+        (len, (PEERS + 8) * len, 3 * PEERS * len);
     let hosts = [(); 2].map(|()| world.add_host(Profile::Mlx5).unwrap());
     let [mut server, mut client] =
         hosts.map(|host| world.attach(host, config.clone()).unwrap().ring().unwrap());
@@ -37,10 +38,10 @@ fn most_in_one_poll(address: &str, pause: Duration) -> u64 {
     });
     server.submit(Op::receive()).unwrap();
     for connection in connections {
-        let body = client.pool().alloc(MIB).unwrap();
+        let body = client.pool().alloc(len).unwrap();
         client.submit(Op::call(connection).body(body)).unwrap();
     }
-    let (mut taken, mut most, mut arrived) = (0, 0, 0);
+    let (mut polls, mut arrived) = (Vec::new(), 0);
     let deadline = Instant::now() + PATIENCE;
     while arrived < PEERS {
         assert!(Instant::now() < deadline, "only {arrived} calls have come");
@@ -51,14 +52,13 @@ fn most_in_one_poll(address: &str, pause: Duration) -> u64 {
         world.step();
         let stats = world.stats(hosts[0]);
         let traffic = stats.reactors[0].clients[0].connections.iter().map(|it| &it.traffic);
-        let all: u64 = traffic.map(|it| it.direct_bytes + it.fragment_bytes).sum();
-        most = most.max(all - std::mem::replace(&mut taken, all));
+        polls.push(traffic.map(|it| it.direct_bytes + it.fragment_bytes).collect());
         while let Some(request) = server.complete() {
-            assert_eq!(request.body.unwrap().len(), MIB);
+            assert_eq!(request.body.unwrap().len(), len);
             arrived += 1;
         }
     }
-    most
+    polls
 }
 
 fn addresses() -> [String; 2] {
@@ -68,13 +68,27 @@ fn addresses() -> [String; 2] {
 #[test]
 fn a_poll_moves_a_few_pieces_however_many_peers_have_some() {
     for address in addresses() {
-        let most = most_in_one_poll(&address, Duration::ZERO);
-        assert!(most <= 12 * PIECE, "{address}: {most}");
+        let mut before = 0;
+        for peers in progress(&address, MIB, Duration::ZERO) {
+            let moved = peers.iter().sum::<u64>() - before;
+            assert!(moved <= 12 * PIECE, "{address}: {moved}");
+            before += moved;
+        }
+    }
+}
+
+#[test]
+fn no_peer_gets_far_ahead() {
+    for address in addresses() {
+        let polls = progress(&address, 4 * MIB, Duration::ZERO);
+        let has_ended = |peers: &&Vec<u64>| peers.contains(&(4 * MIB as u64));
+        let first = polls.iter().find(has_ended).unwrap();
+        assert!(first.iter().sum::<u64>() >= (PEERS * MIB) as u64, "{address}: {first:?}");
     }
 }
 
 #[test]
 fn a_reactor_that_is_seldom_polled_moves_a_piece_for_each_peer() {
-    let most = most_in_one_poll(&addresses()[0], Duration::from_millis(2));
-    assert!(most >= PEERS as u64 / 2 * PIECE, "{most}");
+    let polls = progress(&addresses()[0], PIECE as usize, Duration::from_millis(2));
+    assert!(polls.len() <= 2, "{polls:?}");
 }

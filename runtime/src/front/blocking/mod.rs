@@ -9,6 +9,7 @@ pub use channel::Channel;
 pub use server::Server;
 
 use super::dispatcher::{Dispatcher, IfEmpty, Turn};
+use crate::memory::PostponedDrops;
 use crate::sys::{self, ParentFd, ParentOnly, is_current, spawn, survive};
 use crate::{Buffers, Client, Completion, Connection, Op, Pool, Result, SubmitError};
 use crossbeam_utils::sync::{Parker, Unparker};
@@ -117,9 +118,13 @@ impl Drop for Pumped {
 fn pump(dispatcher: &Dispatcher, ring: &ParentFd, nudge: Arc<sys::Waker>) {
     let (waker, mut sleepers) = (Waker::from(Arc::clone(&nudge)), Vec::new());
     loop {
-        match dispatcher.turn(&waker, IfEmpty::Arm, &mut sleepers) {
-            Turn::Worked => sleepers.drain(..).for_each(Waker::wake),
-            Turn::Empty => {}
+        // The application's destructors come after the wake-ups.
+        let postponed = PostponedDrops::start();
+        let turn = dispatcher.turn(&waker, IfEmpty::Arm, &mut sleepers);
+        sleepers.drain(..).for_each(Waker::wake);
+        drop(postponed);
+        match turn {
+            Turn::Worked | Turn::Empty => {}
             Turn::Armed => wait(&nudge, ring),
             Turn::Ended => return,
         }

@@ -282,6 +282,9 @@ impl ClientCtx {
         }
         if self.res.state.schedule.needs_poll() {
             env.poll_set.add(self.key);
+            if self.res.state.schedule.bulk.waiting() != 0 {
+                self.connections.note_wait_for_turns(env);
+            }
         }
     }
 

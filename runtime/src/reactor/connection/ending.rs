@@ -152,7 +152,7 @@ impl Connection {
     /// Whether to dial again although a receive has yet to take the rest: its ring is not being reaped, the
     /// connect's ring is, and nothing would be lost.
     fn may_pass_receive(&self, state: &mut ClientState) -> bool {
-        self.ending.is_stalled()
+        (self.ending.is_stalled() || !self.seems_open)
             && self.opener.is_some_and(|opener| state.ops.can_emit(opener))
             && self.parked(state) <= self.leftovers.room(state)
     }
@@ -171,6 +171,11 @@ impl Connection {
             // Its calls have failed at their caller, so they alone must not keep its place for good.
             if self.receive.or(state.receive).is_none() {
                 self.endpoint.iter_mut().for_each(Endpoint::stop_calls);
+                let is_over = self.parked(state) != 0 && !self.has_leftovers;
+                if is_over && self.endpoint.as_mut().is_some_and(|it| !it.deliver_rest(state)) {
+                    self.ending = Stopwatch::default();
+                    return false;
+                }
             }
         }
         has_begun

@@ -149,9 +149,13 @@ impl Connection {
         let state = &mut res.state;
         match link.handle.get(&mut res.devices).receive(&mut Arrivals { endpoint, state }) {
             Ok(false) => return false,
-            Ok(true) if endpoint.needs_advance(state) || link.signal == Signal::Fd => {
-                state.schedule.due.push(conn)
+            Ok(true) if link.signal == Signal::Fd => {
+                state.schedule.due.push(conn);
+                if endpoint.awaits_fragments() {
+                    state.schedule.bulk.wait_behind_others(conn);
+                }
             }
+            Ok(true) if endpoint.needs_advance(state) => state.schedule.due.push(conn),
             Ok(true) => {}
             Err(error) => self.end(res, env, error),
         }
