@@ -14,6 +14,8 @@ const COPIES_IN_A_ROW: u8 = 4;
 pub(crate) struct BulkTurns {
     /// The bytes that may still be moved. The last piece may be longer.
     allowance: usize,
+    /// All that was ever moved, wrapping.
+    pub moved: usize,
     line: ReadyQueue,
     /// The connection whose turn it is.
     holder: Option<ConnIndex>,
@@ -23,7 +25,13 @@ pub(crate) struct BulkTurns {
 
 impl BulkTurns {
     pub(super) fn new(connections: usize) -> Self {
-        Self { allowance: PIECE, line: ReadyQueue::new(connections), holder: None, run: (None, 0) }
+        Self {
+            allowance: PIECE,
+            moved: 0,
+            line: ReadyQueue::new(connections),
+            holder: None,
+            run: (None, 0),
+        }
     }
 
     /// Whether the reactor has to give turns, or renew the allowance.
@@ -48,7 +56,7 @@ impl BulkTurns {
     }
 
     #[inline]
-    pub(super) fn is_waiting(&self, conn: ConnIndex) -> bool {
+    pub(crate) fn is_waiting(&self, conn: ConnIndex) -> bool {
         self.line.contains(conn)
     }
 
@@ -61,6 +69,7 @@ impl BulkTurns {
     #[inline]
     pub(super) fn spend(&mut self, len: usize) {
         self.allowance = self.allowance.saturating_sub(len);
+        self.moved = self.moved.wrapping_add(len);
     }
 
     pub(crate) fn wait(&mut self, conn: ConnIndex) {

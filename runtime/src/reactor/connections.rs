@@ -187,11 +187,15 @@ impl Connections {
                 .turns_awaited_since
                 .map_or(0, |then| (other_work - then).saturating_sub(PIECE_TIME));
         let mut now = start;
+        // What is read from here on may be newer than the poll.
+        res.state.end_arrivals();
         res.state.schedule.bulk.renew();
         for _ in 0..res.state.schedule.bulk.waiting() {
             let Some(conn) = res.state.schedule.bulk.next() else { break };
-            if let Some(connection) = self.at(conn).filter(|it| it.is_streaming_in()) {
-                connection.receive(res, env);
+            let has_socket =
+                |it: &&mut Connection| it.link.as_ref().is_some_and(|it| it.signal == Signal::Fd);
+            if let Some(connection) = self.at(conn).filter(has_socket) {
+                connection.read_socket(res, env);
             }
             self.serve(res, env, listeners, conn);
             now = env.clock.now();

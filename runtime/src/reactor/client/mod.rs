@@ -307,17 +307,13 @@ impl ClientCtx {
                 }
             }
             Queue::Link(conn) => {
+                self.refresh_time(env);
                 let Some(connection) = self.connections.at(conn) else { return };
-                let turns = &mut self.res.state.schedule.bulk;
-                if connection.is_streaming_in() && !turns.may_move(conn) {
-                    turns.wait(conn);
-                    return env.poll_set.add(self.key);
-                }
                 let Some(link) = &mut connection.link else { return };
                 link.handle.get(&mut self.res.devices).clear_fd();
                 match link.key {
                     Some(key) => env.poll_set.add(key),
-                    None => _ = self.serve(env, queue, false),
+                    None => connection.read_socket(&mut self.res, env),
                 }
             }
             Queue::Path(conn, path) => {

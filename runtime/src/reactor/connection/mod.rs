@@ -17,6 +17,7 @@ use crate::protocol::{
     Arrivals, ClientState, ConnIndex, Endpoint, FrameWriter, Leftovers, OpIndex, Refusal, Stopwatch,
 };
 use crate::stats::{ConnectionStats, Stall};
+use crate::wire::PIECE;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Phase {
@@ -149,24 +150,34 @@ impl Connection {
         let state = &mut res.state;
         match link.handle.get(&mut res.devices).receive(&mut Arrivals { endpoint, state }) {
             Ok(false) => return false,
-            Ok(true) if link.signal == Signal::Fd => {
-                state.schedule.due.push(conn);
-                if endpoint.awaits_fragments() {
-                    state.schedule.bulk.wait_behind_others(conn);
-                }
+            Ok(true) if endpoint.needs_advance(state) || link.signal == Signal::Fd => {
+                state.schedule.due.push(conn)
             }
-            Ok(true) if endpoint.needs_advance(state) => state.schedule.due.push(conn),
             Ok(true) => {}
             Err(error) => self.end(res, env, error),
         }
         true
     }
 
-    /// Whether it has a socket from which a large body is being read.
+    /// As [`Self::receive`], for a socket. It reads on while a large body comes, up to a piece, unless that is not its turn.
     #[inline]
-    pub(super) fn is_streaming_in(&self) -> bool {
-        self.link.as_ref().is_some_and(|link| link.signal == Signal::Fd)
-            && self.endpoint.as_ref().is_some_and(Endpoint::awaits_fragments)
+    pub(super) fn read_socket(&mut self, res: &mut Resources, env: &mut Env) {
+        let (conn, before) = (self.index(), res.state.schedule.bulk.moved);
+        let is_streaming = |it: &Self| it.endpoint.as_ref().is_some_and(Endpoint::awaits_fragments);
+        let turns = &mut res.state.schedule.bulk;
+        if (is_streaming(self) || turns.is_waiting(conn)) && !turns.may_move(conn) {
+            return turns.wait(conn);
+        }
+        let may_read_on = turns.may_move(conn);
+        let moved = |res: &Resources| res.state.schedule.bulk.moved.wrapping_sub(before);
+        while self.receive(res, env)
+            && may_read_on
+            && is_streaming(self)
+            && (1..PIECE).contains(&moved(res))
+        {}
+        if moved(res) != 0 {
+            res.state.schedule.bulk.wait_behind_others(conn);
+        }
     }
 
     /// As [`Self::receive`], for one of several paths.
