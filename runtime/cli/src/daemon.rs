@@ -112,12 +112,15 @@ pub(crate) fn run(options: Options) -> Result<()> {
     // A daemon that has lost a thread is better restarted than left limping.
     let report = panic::take_hook();
     panic::set_hook(Box::new(move |panic| {
-        for_panics.catch_up();
-        report(panic);
+        if for_panics.catch_up() {
+            report(panic);
+        }
         process::abort();
     }));
     let outcome = serve(options);
-    writer.catch_up();
+    if !writer.catch_up() {
+        process::exit(outcome.is_err().into());
+    }
     outcome
 }
 

@@ -4,10 +4,10 @@
 use std::io::{self, Write};
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::Relaxed;
-use std::sync::mpsc::{Receiver, SyncSender, channel, sync_channel};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::mpsc::{Receiver, SyncSender, sync_channel};
 use std::thread;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 use verbring::Result;
 use verbring_cli::cannot;
 
@@ -16,43 +16,48 @@ const MAX_WAITING: usize = 4096;
 /// How long the process waits for those at its end.
 const PATIENCE: Duration = Duration::from_secs(1);
 
-enum Entry {
-    Line(Vec<u8>),
-    /// Hung up once all before it is written.
-    Mark(#[expect(dead_code, reason = "it is only dropped")] std::sync::mpsc::Sender<()>),
+/// Of lines. They guard no data, so `Relaxed` unless it says otherwise.
+#[derive(Default)]
+struct Counts {
+    waiting: AtomicU64,
+    dropped: AtomicU64,
 }
 
 /// Each write is a line.
 #[derive(Clone)]
 pub(crate) struct LogWriter {
-    entries: SyncSender<Entry>,
-    /// `Relaxed`: a statistic.
-    dropped: Arc<AtomicU64>,
+    lines: SyncSender<Vec<u8>>,
+    counts: Arc<Counts>,
 }
 
 impl LogWriter {
     pub(crate) fn start() -> Result<Self> {
-        let ((entries, waiting), dropped) = (sync_channel(MAX_WAITING), Arc::default());
-        let count = Arc::clone(&dropped);
-        let thread = thread::Builder::new().name("verbring-log".into());
+        let ((lines, waiting), counts) = (sync_channel(MAX_WAITING), Arc::default());
+        let (shared, thread) =
+            (Arc::clone(&counts), thread::Builder::new().name("verbring-log".into()));
         thread
-            .spawn(move || write_out(waiting, &count))
+            .spawn(move || write_out(waiting, &shared))
             .map_err(|it| cannot("start a thread", it))?;
-        Ok(Self { entries, dropped })
+        Ok(Self { lines, counts })
     }
 
-    /// Returns once the lines so far are written, unless the log is stuck.
-    pub(crate) fn catch_up(&self) {
-        let (mark, written) = channel();
-        _ = self.entries.try_send(Entry::Mark(mark));
-        _ = written.recv_timeout(PATIENCE);
+    /// Waits until the lines so far are written. Returns `false` if the log is stuck, as any other write would be.
+    pub(crate) fn catch_up(&self) -> bool {
+        let deadline = Instant::now() + PATIENCE;
+        // Acquire: pairs with `write_out`.
+        while self.counts.waiting.load(Acquire) != 0 && Instant::now() < deadline {
+            thread::sleep(Duration::from_millis(1));
+        }
+        self.counts.waiting.load(Acquire) == 0
     }
 }
 
 impl Write for LogWriter {
     fn write(&mut self, line: &[u8]) -> io::Result<usize> {
-        if self.entries.try_send(Entry::Line(line.into())).is_err() {
-            self.dropped.fetch_add(1, Relaxed);
+        self.counts.waiting.fetch_add(1, Relaxed);
+        if self.lines.try_send(line.into()).is_err() {
+            self.counts.dropped.fetch_add(1, Relaxed);
+            self.counts.waiting.fetch_sub(1, Relaxed);
         }
         Ok(line.len())
     }
@@ -63,16 +68,16 @@ impl Write for LogWriter {
 }
 
 /// A line that cannot be written has nowhere to be reported.
-fn write_out(entries: Receiver<Entry>, dropped: &AtomicU64) {
-    for entry in entries {
-        if let Entry::Line(line) = &entry {
-            _ = io::stderr().write_all(line);
-        }
-        if let count @ 1.. = dropped.swap(0, Relaxed) {
+fn write_out(lines: Receiver<Vec<u8>>, counts: &Counts) {
+    for line in lines {
+        _ = io::stderr().write_all(&line);
+        if let count @ 1.. = counts.dropped.swap(0, Relaxed) {
             _ = writeln!(
                 io::stderr(),
                 "verbring: dropped {count} lines, since the log was not being read"
             );
         }
+        // Release: the line is out before the process ends.
+        counts.waiting.fetch_sub(1, Release);
     }
 }

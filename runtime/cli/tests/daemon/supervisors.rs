@@ -69,10 +69,13 @@ fn a_log_that_nobody_reads_stops_no_client() {
     let ((_directory, socket), (_unread, mut log)) = (fresh_socket(), std::io::pipe().unwrap());
     let room = rustix::pipe::fcntl_getpipe_size(&log).unwrap();
     std::io::Write::write_all(&mut log, &vec![b'\n'; room]).unwrap();
-    let mut daemon = start(wrapped("", "daemon --log debug", &socket).stderr(log), &socket);
-    assert_works(&attach(&socket, small()).unwrap());
-    daemon.signal(Signal::TERM);
-    assert!(daemon.end().success());
+    for (signal, code) in [(Signal::TERM, 0), (Signal::XCPU, 1)] {
+        let mut command = wrapped("", "daemon --log debug", &socket);
+        let mut daemon = start(command.stderr(log.try_clone().unwrap()), &socket);
+        assert_works(&attach(&socket, small()).unwrap());
+        daemon.signal(signal);
+        assert_eq!(daemon.end().code(), Some(code));
+    }
 }
 
 #[test]
