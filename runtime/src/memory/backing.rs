@@ -36,6 +36,8 @@ pub(crate) struct Backing {
     /// It is a file on a disk that has no name, and so is not persistent.
     is_unlinked: bool,
     pub dmabuf: Option<ParentFd>,
+    /// Of a file that was opened again: keeps the `open` that was given, with its `flock` or `O_EXCL`.
+    given: Option<Box<Mapping>>,
     /// The files on disks that it lies in.
     files: Vec<FileId>,
     added_at: u64,
@@ -168,6 +170,9 @@ impl Mapping {
             _ => "a file must be open for reading",
         };
         let own = backing.is_persistent.then(|| open_again(fd)).flatten();
+        if own.is_some() {
+            backing.given = Some(Box::new(Self::map_fd(fd, 1, false)?));
+        }
         let fd = own.as_ref().map_or(fd, AsFd::as_fd);
         let mapping = Self::map_fd(fd, len, !is_read_only).map_err(|error| error.about(remedy))?;
         Ok(mapping.backed_by(backing))
@@ -277,5 +282,34 @@ impl<'a> Area<'a> {
             _ => false,
         };
         is_on_disk.then_some((status.st_dev, status.st_ino))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use rustix::fs::FlockOperation::NonBlockingLockExclusive;
+
+    #[test]
+    fn an_added_file_is_opened_again_and_keeps_its_locks() {
+        let folder = std::env::current_exe().unwrap().with_file_name("");
+        let path = tempfile::NamedTempFile::new_in(&folder).unwrap().into_temp_path();
+        let open = || std::fs::File::options().read(true).write(true).open(&path).unwrap();
+        let file = open();
+        file.set_len(PAGE as u64).unwrap();
+        fs::seek(&file, SeekFrom::Start(7)).unwrap();
+        assert_eq!(fs::tell(open_again(file.as_fd()).unwrap()), Ok(0));
+
+        fs::flock(&file, NonBlockingLockExclusive).unwrap();
+        let added = Mapping::of_fd(file.as_fd(), FdKind::File).unwrap();
+        drop(file);
+        assert!(
+            added.backing.given.is_some() && fs::flock(open(), NonBlockingLockExclusive).is_err()
+        );
+
+        let file = open();
+        fs::fcntl_lock(&file, NonBlockingLockExclusive).unwrap();
+        assert!(open_again(file.as_fd()).is_none());
+        assert!(open_again(std::fs::File::open(&path).unwrap().as_fd()).is_none());
     }
 }

@@ -188,29 +188,3 @@ fn a_failed_sync_counts_for_all_that_was_added_of_its_file() {
     assert_eq!(memories.map(|it| it.persist(0..PAGE, lost)), [false, false, true]);
     assert!(add(&file).persist(0..PAGE, lost));
 }
-
-#[test]
-fn an_added_file_is_opened_again_unless_that_would_drop_a_record_lock() {
-    use rustix::fs::{FlockOperation::NonBlockingLockExclusive, fcntl_lock, flock};
-    let folder = std::env::current_exe().unwrap().with_file_name("");
-    let path = tempfile::NamedTempFile::new_in(&folder).unwrap().into_temp_path();
-    let open = || std::fs::File::options().read(true).write(true).open(&path).unwrap();
-    // A whole-file lock lasts as long as its open file, and so shows who has that.
-    let add = |has_record_lock: bool| {
-        let file = open();
-        file.set_len(PAGE as u64).unwrap();
-        flock(&file, NonBlockingLockExclusive).unwrap();
-        has_record_lock.then(|| fcntl_lock(&file, NonBlockingLockExclusive).unwrap());
-        Mapping::of_fd(file.as_fd(), FdKind::File).unwrap()
-    };
-    let (_apart, other) = (add(false), open());
-    // The child that another test forks may have the file for a moment.
-    let is_free = |_| {
-        std::thread::sleep(std::time::Duration::from_millis(10));
-        flock(&other, NonBlockingLockExclusive).is_ok()
-    };
-    assert!((0..3000).any(is_free));
-    flock(&other, rustix::fs::FlockOperation::Unlock).unwrap();
-    let _shared = add(true);
-    assert!(flock(&other, NonBlockingLockExclusive).is_err());
-}
