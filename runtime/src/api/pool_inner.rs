@@ -12,6 +12,7 @@ use crate::layout::{Release, ReleaseWriter, Segment};
 use crate::level::{self, DEEPEST_REPLY};
 use crate::memory::{Arena, Hints, Mapping, Notifier, PAGE, POOL, Span};
 use crate::sys::{Clock, Doorbell, ForkGuard};
+use crossbeam_utils::CachePadded;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
 use std::sync::atomic::{AtomicBool, AtomicU32};
@@ -39,7 +40,8 @@ pub(super) struct PoolInner {
     /// By a block's first page: its owners, less one.
     sharers: Box<[AtomicU32]>,
     send_pages: u32,
-    pub batch: Batch,
+    /// Padded, since every allocation writes it.
+    pub batch: CachePadded<Batch>,
     releases: ReleaseWriter,
     notifier: Notifier,
 }
@@ -63,7 +65,7 @@ impl PoolInner {
             mapping,
             sharers: (0..geometry.pool_len() / PAGE).map(|_| AtomicU32::new(0)).collect(),
             send_pages: (geometry.small_start() / PAGE) as u32,
-            batch: Batch::default(),
+            batch: CachePadded::default(),
             releases: segment.release_writer(),
             notifier: Notifier::new(hints.clone(), segment.release_hint()),
             hints,

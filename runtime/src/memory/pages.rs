@@ -180,7 +180,10 @@ impl Pages {
             index = if index < words { index } else { 0 };
             // Relaxed: only a guess, which `claim` confirms.
             if let Some(bit) = free_run(self.used[index].load(Relaxed), count) {
-                self.lowest.store(index, Relaxed);
+                // A store would take the line from the other threads that allocate.
+                if self.lowest.load(Relaxed) != index {
+                    self.lowest.store(index, Relaxed);
+                }
                 return Some(index * WORD_PAGES + bit);
             }
             index += 1;
