@@ -96,13 +96,20 @@ impl Plane {
         while !self.is_stopping {
             let timeout =
                 (due != NEVER).then(|| Duration::from_nanos(due.saturating_sub(self.clock.now())));
-            let ready: Vec<u64> = self.control.poller.wait(timeout).collect();
-            for reactor in ready.iter().filter_map(|token| token.checked_sub(REACTORS)) {
-                self.reactors.get(reactor as usize).inspect(|flag| flag());
-            }
+            let ready = self.control.poller.wait(timeout);
+            let mut reactors =
+                Vec::from_iter(ready.filter_map(|token| token.checked_sub(REACTORS)));
+            // Before the step, which may take milliseconds, but for those that the step has yet to add.
+            self.flag(&mut reactors);
             self.control.requests.waker.clear();
             due = self.guarded(Self::step).unwrap_or(NEVER);
+            self.flag(&mut reactors);
         }
+    }
+
+    /// Leaves those that it does not know.
+    fn flag(&self, reactors: &mut Vec<u64>) {
+        reactors.retain(|&nth| self.reactors.get(nth as usize).map(|flag| flag()).is_none());
     }
 
     /// After a panic no client can rely on this thread, so all are detached. It goes on, to take them apart

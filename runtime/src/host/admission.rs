@@ -149,7 +149,8 @@ impl Attacher {
     /// As [`Self::admit`], for this process. A client is not refused for the room of those that it replaces, whose
     /// reactor may need `poll` to let go of them.
     pub(super) fn admit_own(&self, config: Config, mut poll: impl FnMut()) -> Result<Admission> {
-        let had_leavers = self.budget.has_leavers();
+        // Nothing happens in a simulation while this waits.
+        let had_leavers = self.budget.has_leavers() && self.clock.virtual_time.is_none();
         match self.admit(config.clone(), None) {
             Err(error) if had_leavers && error.kind() == ErrorKind::LimitReached => {
                 let deadline = Instant::now() + LEAVING;

@@ -103,12 +103,6 @@ impl Schedule {
         self.due.len() | self.to_lend.len() | self.bulk.waiting() != 0
     }
 
-    /// Whether the next poll has work here, whatever else happens.
-    #[inline]
-    pub(crate) fn needs_poll(&self) -> bool {
-        !self.due.is_empty() || self.bulk.are_due()
-    }
-
     /// Makes up to `count` of those `after_tick` due.
     #[inline]
     pub(crate) fn release(&mut self, count: usize) {

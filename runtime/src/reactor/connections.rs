@@ -21,8 +21,6 @@ use std::collections::VecDeque;
 
 /// In one tick. Many at once have one cause, and all are in the statistics.
 const STALLS_LOGGED: u64 = 4;
-/// About the least that moving a piece takes, in nanoseconds.
-const PIECE_TIME: u64 = 5_000;
 
 pub(super) struct Connections {
     table: Box<[Option<Box<Connection>>]>,
@@ -32,14 +30,12 @@ pub(super) struct Connections {
     pub has_paths: bool,
     /// Raised when one is gone, and at every tick: a connect that waits for a place should look again.
     pub may_have_place: bool,
-    /// While some wait for [their turns](Self::give_bulk_turns): since when, not counting any client's turns.
-    turns_awaited_since: Option<u64>,
 }
 
 impl Connections {
     pub(super) fn new(len: usize) -> Self {
         let (table, vacant) = ((0..len).map(|_| None).collect(), (0..len as ConnIndex).collect());
-        Self { table, vacant, has_paths: false, may_have_place: false, turns_awaited_since: None }
+        Self { table, vacant, has_paths: false, may_have_place: false }
     }
 
     pub(super) fn is_empty(&self) -> bool {
@@ -166,29 +162,15 @@ impl Connections {
         }
     }
 
-    #[inline]
-    pub(super) fn note_wait_for_turns(&mut self, env: &Env) {
-        self.turns_awaited_since.get_or_insert_with(|| env.clock.now() - env.time_in_bulk_turns);
-    }
-
-    /// Has those that wait to move large bodies do so: a piece's worth, or for as long as they have had to wait for
-    /// other work, so that neither kind starves the other. There are no more turns than connections in line.
-    #[inline(never)]
+    /// Has those that wait to move large bodies do so, for a piece's worth and then until `end`. There are no more
+    /// turns than connections in line.
     pub(super) fn give_bulk_turns(
         &mut self,
         res: &mut Resources,
         env: &mut Env,
         listeners: &mut Listeners,
+        end: u64,
     ) {
-        let start = env.clock.now();
-        let other_work = start - env.time_in_bulk_turns;
-        let end = start
-            + self
-                .turns_awaited_since
-                .map_or(0, |then| (other_work - then).saturating_sub(PIECE_TIME));
-        let mut now = start;
-        // What is read from here on may be newer than the poll.
-        res.state.end_arrivals();
         res.state.schedule.bulk.renew();
         for _ in 0..res.state.schedule.bulk.waiting() {
             let Some(conn) = res.state.schedule.bulk.next() else { break };
@@ -198,14 +180,11 @@ impl Connections {
                 connection.read_socket(res, env);
             }
             self.serve(res, env, listeners, conn);
-            now = env.clock.now();
-            if res.state.schedule.bulk.is_spent() && now >= end {
+            if res.state.schedule.bulk.is_spent() && env.clock.now() >= end {
                 break;
             }
         }
         res.state.schedule.bulk.renew();
-        env.time_in_bulk_turns += now - start;
-        self.turns_awaited_since = res.state.schedule.bulk.are_due().then_some(other_work);
     }
 
     /// Gives the room that a ring has for events again to those that have waited longest for it. That

@@ -1,5 +1,6 @@
 //! One reactor's loop: polling its clients' queues, housekeeping, and sleep.
 
+use super::bulk_line::BulkLine;
 use super::client::ClientCtx;
 use super::device_set::DeviceSet;
 use super::poll_set::{Cursor, PollSet};
@@ -105,7 +106,7 @@ impl Reactor {
                 control,
                 clock,
                 has_fd_traffic: false,
-                time_in_bulk_turns: 0,
+                bulk_line: BulkLine::default(),
             },
             devices: DeviceSet::default(),
             caller: None,
@@ -186,7 +187,9 @@ impl Reactor {
 
     #[inline]
     fn may_spin(&self) -> bool {
-        !(self.is_armed || self.polls_sockets) && self.env.poll_set.is_settled()
+        !(self.is_armed || self.polls_sockets)
+            && self.env.poll_set.is_settled()
+            && self.env.bulk_line.len() == 0
     }
 
     /// Waits for work for a moment, and returns whether it has done some.
@@ -221,7 +224,25 @@ impl Reactor {
             is_busy |= self.poll_devices(client);
             nth += 1;
         }
-        is_busy | (self.polls_sockets && self.take_events(Some(Duration::ZERO)))
+        is_busy |= self.polls_sockets && self.take_events(Some(Duration::ZERO));
+        is_busy | (self.env.bulk_line.len() != 0 && self.give_bulk_turns())
+    }
+
+    /// Returns `true`, since that is work.
+    #[inline(never)]
+    fn give_bulk_turns(&mut self) -> bool {
+        let mut now = self.env.clock.now();
+        let end = self.env.bulk_line.end_of_turns(now);
+        for _ in 0..self.env.bulk_line.len() {
+            let Some(place) = self.env.bulk_line.next() else { break };
+            self.visit(place, |client, env| client.take_bulk_turns(env, end));
+            now = self.env.clock.now();
+            if now >= end {
+                break;
+            }
+        }
+        self.env.bulk_line.wait_from(now);
+        true
     }
 
     #[cold]
@@ -318,6 +339,7 @@ impl Reactor {
         let mut client = self.clients.remove(place as usize);
         let claims = client.take_claims();
         self.devices.remove(place);
+        self.env.bulk_line.leave(place);
         self.env.control.send(Request::RemoveMember(client.id(), [client, claims]));
     }
 
@@ -418,6 +440,7 @@ impl Reactor {
             match item {
                 Mail::Attach(client) => {
                     let place = self.clients.insert(client) as u32;
+                    self.env.bulk_line.make_room(self.clients.len());
                     self.visit(place, |client, env| client.register(env, place));
                 }
                 Mail::Control(id, event) => {

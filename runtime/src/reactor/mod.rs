@@ -6,6 +6,7 @@
 
 mod added_memory;
 mod backstop;
+mod bulk_line;
 mod client;
 mod commands;
 mod connection;

@@ -1,5 +1,6 @@
 //! What a reactor lends its clients, and what a client lends its connections.
 
+use super::bulk_line::BulkLine;
 use super::poll_set::PollSet;
 use crate::control::{Control, Member};
 use crate::link::data::Device;
@@ -59,8 +60,7 @@ pub(super) struct Env {
     pub clock: Clock,
     /// A link that signals only by its fd has carried a message since this was cleared.
     pub has_fd_traffic: bool,
-    /// Nanoseconds, of all clients together.
-    pub time_in_bulk_turns: u64,
+    pub bulk_line: BulkLine,
 }
 
 /// The client's part.

@@ -19,24 +19,35 @@ fn next(world: &mut World, ring: &mut Ring) -> verbring::Completion {
     }
 }
 
-/// What the server has of each peer's body after each of its polls, if it rests for `pause` between them.
-fn progress(address: &str, len: usize, pause: Duration) -> Vec<Vec<u64>> {
+/// What the server has of each peer's body after each of its polls, if it rests for `pause` between them. The peers
+/// are dealt out to so many of its `clients`.
+fn progress(link: &str, clients: usize, len: usize, pause: Duration) -> Vec<Vec<u64>> {
     let (mut world, mut config) = (World::steady(), Config::default());
     (config.max_message, config.send_bytes, config.receive_bytes) =
-        (len, (PEERS + 8) * len, 3 * PEERS * len);
+        (len, (PEERS + 8) * len, (3 * PEERS / clients + 2) * len);
+    (config.max_connections, config.max_rings, config.ring_depth) = (PEERS, 1, 2 * PEERS);
     let hosts = [(); 2].map(|()| world.add_host(Profile::Mlx5).unwrap());
-    let [mut server, mut client] =
-        hosts.map(|host| world.attach(host, config.clone()).unwrap().ring().unwrap());
-    server.submit(Op::listen(address)).unwrap();
-    let Ok(Event::Listening(address)) = next(&mut world, &mut server).result else { panic!() };
-    let connections = [(); PEERS].map(|()| {
-        client.submit(Op::connect(&address)).unwrap();
-        let incoming = next(&mut world, &mut server).connection;
-        server.submit(Op::accept(incoming)).unwrap();
-        next(&mut world, &mut server).result.unwrap();
-        next(&mut world, &mut client).connection
-    });
-    server.submit(Op::receive()).unwrap();
+    let mut client = world.attach(hosts[1], config.clone()).unwrap().ring().unwrap();
+    let (mut servers, mut connections) = (Vec::new(), Vec::new());
+    for _ in 0..clients {
+        let mut server = world.attach(hosts[0], config.clone()).unwrap().ring().unwrap();
+        let address = if link == "shm" {
+            format!("shm://{}", unique_name())
+        } else {
+            "tcp://127.0.0.1:0".into()
+        };
+        server.submit(Op::listen(&address)).unwrap();
+        let Ok(Event::Listening(address)) = next(&mut world, &mut server).result else { panic!() };
+        for _ in 0..PEERS / clients {
+            client.submit(Op::connect(&address)).unwrap();
+            let incoming = next(&mut world, &mut server).connection;
+            server.submit(Op::accept(incoming)).unwrap();
+            next(&mut world, &mut server).result.unwrap();
+            connections.push(next(&mut world, &mut client).connection);
+        }
+        server.submit(Op::receive()).unwrap();
+        servers.push(server);
+    }
     for connection in connections {
         let body = client.pool().alloc(len).unwrap();
         client.submit(Op::call(connection).body(body)).unwrap();
@@ -51,9 +62,10 @@ fn progress(address: &str, len: usize, pause: Duration) -> Vec<Vec<u64>> {
         world.inject(hosts[0], Fault::Thaw).unwrap();
         world.step();
         let stats = world.stats(hosts[0]);
-        let traffic = stats.reactors[0].clients[0].connections.iter().map(|it| &it.traffic);
+        let traffic =
+            stats.reactors[0].clients.iter().flat_map(|it| &it.connections).map(|it| &it.traffic);
         polls.push(traffic.map(|it| it.direct_bytes + it.fragment_bytes).collect());
-        while let Some(request) = server.complete() {
+        while let Some(request) = servers.iter_mut().find_map(Ring::complete) {
             assert_eq!(request.body.unwrap().len(), len);
             arrived += 1;
         }
@@ -61,17 +73,13 @@ fn progress(address: &str, len: usize, pause: Duration) -> Vec<Vec<u64>> {
     polls
 }
 
-fn addresses() -> [String; 2] {
-    [format!("shm://{}", unique_name()), "tcp://127.0.0.1:0".into()]
-}
-
 #[test]
 fn a_poll_moves_a_few_pieces_however_many_peers_have_some() {
-    for address in addresses() {
+    for link in ["shm", "tcp"] {
         let mut before = 0;
-        for peers in progress(&address, MIB, Duration::ZERO) {
+        for peers in progress(link, 1, MIB, Duration::ZERO) {
             let moved = peers.iter().sum::<u64>() - before;
-            assert!(moved <= 12 * PIECE, "{address}: {moved}");
+            assert!(moved <= 12 * PIECE, "{link}: {moved}");
             before += moved;
         }
     }
@@ -79,16 +87,24 @@ fn a_poll_moves_a_few_pieces_however_many_peers_have_some() {
 
 #[test]
 fn no_peer_gets_far_ahead() {
-    for address in addresses() {
-        let polls = progress(&address, 4 * MIB, Duration::ZERO);
+    for link in ["shm", "tcp"] {
+        let polls = progress(link, 1, 4 * MIB, Duration::ZERO);
         let has_ended = |peers: &&Vec<u64>| peers.contains(&(4 * MIB as u64));
         let first = polls.iter().find(has_ended).unwrap();
-        assert!(first.iter().sum::<u64>() >= (PEERS * MIB) as u64, "{address}: {first:?}");
+        assert!(first.iter().sum::<u64>() >= (PEERS * MIB) as u64, "{link}: {first:?}");
     }
 }
 
 #[test]
 fn a_reactor_that_is_seldom_polled_moves_a_piece_for_each_peer() {
-    let polls = progress(&addresses()[0], PIECE as usize, Duration::from_millis(2));
+    let polls = progress("shm", 1, PIECE as usize, Duration::from_millis(2));
     assert!(polls.len() <= 2, "{polls:?}");
+}
+
+#[test]
+fn a_reactors_clients_take_turns_too() {
+    let polls = progress("shm", PEERS, 4 * MIB, Duration::ZERO);
+    let totals = Vec::from_iter(polls.iter().map(|peers| peers.iter().sum::<u64>()));
+    // The first poll is left out, since each client starts with an allowance.
+    assert!(totals.windows(2).all(|pair| pair[1] - pair[0] <= 12 * PIECE), "{totals:?}");
 }

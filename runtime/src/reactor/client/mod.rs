@@ -49,6 +49,7 @@ pub(crate) struct ClientCtx {
     stalls: u64,
     has_withdrawn: bool,
     is_draining_rivals: bool,
+    is_in_bulk_line: bool,
     /// The client has detached, died or written garbage.
     pub is_detached: bool,
     /// When it said its goodbyes. Clients that leave together wait for those together.
@@ -88,6 +89,7 @@ impl ClientCtx {
             stalls: 0,
             has_withdrawn: false,
             is_draining_rivals: false,
+            is_in_bulk_line: false,
             is_detached: false,
             parted_at: Instant::now(),
             res: Resources { state, devices: Vec::new(), member, client: 0 },
@@ -193,7 +195,7 @@ impl ClientCtx {
             Queue::Link(conn) => {
                 self.connections.at(conn)?.link.as_mut()?.handle.get(&mut self.res.devices).watch()
             }
-            _ => self.releases.watch().filter(|_| !self.res.state.schedule.needs_poll()),
+            _ => self.releases.watch().filter(|_| self.res.state.schedule.due.is_empty()),
         }
     }
 
@@ -215,9 +217,6 @@ impl ClientCtx {
             }
             _ => {
                 self.take_releases(env);
-                if self.res.state.schedule.bulk.are_due() {
-                    self.connections.give_bulk_turns(&mut self.res, env, &mut self.listeners);
-                }
                 true
             }
         }
@@ -280,12 +279,21 @@ impl ClientCtx {
         if self.commands.is_waiting {
             self.commands(env).finish();
         }
-        if self.res.state.schedule.needs_poll() {
+        if !self.res.state.schedule.due.is_empty() {
             env.poll_set.add(self.key);
-            if self.res.state.schedule.bulk.waiting() != 0 {
-                self.connections.note_wait_for_turns(env);
-            }
         }
+        if self.res.state.schedule.bulk.are_due()
+            && !std::mem::replace(&mut self.is_in_bulk_line, true)
+        {
+            env.bulk_line.join(self.res.client, &env.clock);
+        }
+    }
+
+    /// For one that has come to the front of the reactor's line.
+    pub(super) fn take_bulk_turns(&mut self, env: &mut Env, end: u64) {
+        self.is_in_bulk_line = false;
+        self.refresh_time(env);
+        self.connections.give_bulk_turns(&mut self.res, env, &mut self.listeners, end);
     }
 
     #[cold]

@@ -19,6 +19,9 @@ use crate::protocol::{
 use crate::stats::{ConnectionStats, Stall};
 use crate::wire::PIECE;
 
+/// Enough for a piece in TLS records. A peer may send other frames without end.
+const READS_A_TURN: usize = 16;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Phase {
     Open,
@@ -66,6 +69,8 @@ pub(super) struct Connection {
     is_cut: bool,
     /// Its device has yet to say that the link is closed.
     awaits_link_close: bool,
+    /// Its socket last brought a large body's bytes, and so is likely to bring more.
+    has_read_bulk: bool,
     traffic_when_asked: u64,
     /// For how long the application has taken nothing of an ended session.
     ending: Stopwatch,
@@ -74,6 +79,7 @@ pub(super) struct Connection {
 impl Connection {
     pub(super) fn new(handle: u64) -> Self {
         Self {
+            has_read_bulk: false,
             traffic_when_asked: 0,
             handle,
             phase: Phase::Dialling,
@@ -165,17 +171,22 @@ impl Connection {
         let (conn, before) = (self.index(), res.state.schedule.bulk.moved);
         let is_streaming = |it: &Self| it.endpoint.as_ref().is_some_and(Endpoint::awaits_fragments);
         let turns = &mut res.state.schedule.bulk;
-        if (is_streaming(self) || turns.is_waiting(conn)) && !turns.may_move(conn) {
+        let may_move = turns.may_move(conn);
+        if !may_move && (is_streaming(self) || (self.has_read_bulk && turns.is_waiting(conn))) {
             return turns.wait(conn);
         }
-        let may_read_on = turns.may_move(conn);
         let moved = |res: &Resources| res.state.schedule.bulk.moved.wrapping_sub(before);
-        while self.receive(res, env)
-            && may_read_on
-            && is_streaming(self)
-            && (1..PIECE).contains(&moved(res))
-        {}
-        if moved(res) != 0 {
+        for _ in 0..READS_A_TURN {
+            if !(self.receive(res, env)
+                && may_move
+                && is_streaming(self)
+                && (1..PIECE).contains(&moved(res)))
+            {
+                break;
+            }
+        }
+        self.has_read_bulk = moved(res) != 0;
+        if self.has_read_bulk {
             res.state.schedule.bulk.wait_behind_others(conn);
         }
     }
