@@ -121,9 +121,9 @@ impl FragmentServer {
             return Ok(false);
         }
         let (was_pushing, had_turn) = (self.is_pushing, self.has_turn());
-        // A push goes at once, while its bytes are in the cache.
-        let mut budget =
-            if was_pushing { PIECE } else { state.schedule.bulk.budget(session.index()) };
+        // A body of one piece goes at once, while its bytes are in the cache.
+        let is_short = was_pushing || (self.pulls.len() == 1 && self.pulls[0].offset == 0);
+        let mut budget = if is_short { PIECE } else { state.schedule.bulk.budget(session.index()) };
         while let Some(pull) = self.pulls.front_mut() {
             if budget == 0 {
                 state.schedule.bulk.wait(session.index());
