@@ -34,8 +34,9 @@ const RING_DEPTH: usize = 1024;
 /// Unanswered calls past which more are refused. Gateways limit the calls that they wait for, so
 /// only storage that hangs while they give up and try again gets this far.
 const MAX_BACKLOG: usize = 16_384;
-/// Completions taken before the workers' answers get their turn.
+/// Completions taken before the workers' answers get their turn, and the bytes of their bodies, which are summed here.
 const BATCH: usize = 256;
+const BATCH_BYTES: usize = 256 << 10;
 /// How long the drain gets after a stop signal. Calls that it turns back are sent again later.
 const STOP_TIME: Duration = Duration::from_secs(2);
 
@@ -69,8 +70,13 @@ pub fn serve(
     let mut node = Node { ring, workers, gateways: HashMap::new(), room, backlog: 0 };
     let mut stopping = false;
     loop {
+        let mut bytes = 0;
         for _ in 0..BATCH {
-            let Some(completion) = node.ring.complete() else { break };
+            let Some(completion) = (bytes < BATCH_BYTES).then(|| node.ring.complete()).flatten()
+            else {
+                break;
+            };
+            bytes += completion.body.as_ref().map_or(0, |body| body.len());
             match (completion.user_data, &completion.result) {
                 (STOPPING, _) => return store.lock().expect("no worker panics").close(),
                 (SERVING, Err(error)) if !completion.more && !stopping => Err(error.clone())?,
