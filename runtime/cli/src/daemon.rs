@@ -4,6 +4,7 @@ use crate::log_writer::LogWriter;
 use crate::signals::Stops;
 use crate::{Socket, print};
 use clap::Args;
+use std::backtrace::Backtrace;
 use std::ffi::CString;
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixDatagram};
@@ -110,18 +111,16 @@ pub(crate) fn run(options: Options) -> Result<()> {
     let [for_lines, for_panics] = [writer.clone(), writer.clone()];
     log.with_ansi(false).with_writer(move || for_lines.clone()).init();
     // A daemon that has lost a thread is better restarted than left limping.
-    let report = panic::take_hook();
     panic::set_hook(Box::new(move |panic| {
-        if for_panics.catch_up() {
-            report(panic);
-        }
+        for_panics.end_with(&format!("verbring: {panic}\n{}\n", Backtrace::force_capture()));
         process::abort();
     }));
-    let outcome = serve(options);
-    if !writer.catch_up() {
-        process::exit(outcome.is_err().into());
+    if let Err(error) = serve(options) {
+        writer.end_with(&format!("verbring: {error}\n"));
+        process::exit(1);
     }
-    outcome
+    writer.end_with("");
+    Ok(())
 }
 
 fn serve(options: Options) -> Result<()> {

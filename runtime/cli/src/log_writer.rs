@@ -19,7 +19,8 @@ const PATIENCE: Duration = Duration::from_secs(1);
 /// Of lines. They guard no data, so `Relaxed` unless it says otherwise.
 #[derive(Default)]
 struct Counts {
-    waiting: AtomicU64,
+    queued: AtomicU64,
+    written: AtomicU64,
     dropped: AtomicU64,
 }
 
@@ -41,24 +42,22 @@ impl LogWriter {
         Ok(Self { lines, counts })
     }
 
-    /// Waits until the lines so far are written. Returns `false` if the log is stuck, as any other write would be.
-    pub(crate) fn catch_up(&self) -> bool {
-        let deadline = Instant::now() + PATIENCE;
+    /// For the process's last words: adds `text`, and waits until it is written, unless the log is stuck.
+    pub(crate) fn end_with(&self, text: &str) {
+        _ = self.clone().write(text.as_bytes());
+        let (queued, deadline) = (self.counts.queued.load(Relaxed), Instant::now() + PATIENCE);
         // Acquire: pairs with `write_out`.
-        while self.counts.waiting.load(Acquire) != 0 && Instant::now() < deadline {
+        while self.counts.written.load(Acquire) < queued && Instant::now() < deadline {
             thread::sleep(Duration::from_millis(1));
         }
-        self.counts.waiting.load(Acquire) == 0
     }
 }
 
 impl Write for LogWriter {
     fn write(&mut self, line: &[u8]) -> io::Result<usize> {
-        self.counts.waiting.fetch_add(1, Relaxed);
-        if self.lines.try_send(line.into()).is_err() {
-            self.counts.dropped.fetch_add(1, Relaxed);
-            self.counts.waiting.fetch_sub(1, Relaxed);
-        }
+        let Counts { queued, dropped, .. } = &*self.counts;
+        let is_queued = self.lines.try_send(line.into()).is_ok();
+        if is_queued { queued } else { dropped }.fetch_add(1, Relaxed);
         Ok(line.len())
     }
 
@@ -78,6 +77,6 @@ fn write_out(lines: Receiver<Vec<u8>>, counts: &Counts) {
             );
         }
         // Release: the line is out before the process ends.
-        counts.waiting.fetch_sub(1, Release);
+        counts.written.fetch_add(1, Release);
     }
 }

@@ -76,13 +76,6 @@ impl BulkTurns {
         self.line.push(conn);
     }
 
-    /// For one that has read from its socket, and may have more there. It would otherwise pass for a newcomer.
-    pub(crate) fn wait_behind_others(&mut self, conn: ConnIndex) {
-        if !self.line.is_empty() {
-            self.line.push(conn);
-        }
-    }
-
     /// As [`Self::wait`], for one that copies from its peer's pool.
     pub(super) fn wait_to_copy(&mut self, conn: ConnIndex) {
         if self.holder == Some(conn) && self.run.1 < COPIES_IN_A_ROW {
@@ -100,8 +93,11 @@ impl BulkTurns {
         self.holder
     }
 
-    /// Comes before and after a run of turns.
+    pub(crate) fn end_turn(&mut self) {
+        self.holder = None;
+    }
+
     pub(crate) fn renew(&mut self) {
-        (self.allowance, self.holder) = (PIECE, None);
+        self.allowance = PIECE;
     }
 }

@@ -122,7 +122,9 @@ impl FragmentServer {
         }
         let (was_pushing, had_turn) = (self.is_pushing, self.has_turn());
         // A body of one piece goes at once, while its bytes are in the cache.
-        let is_short = was_pushing || (self.pulls.len() == 1 && self.pulls[0].offset == 0);
+        let first = self.pulls[0];
+        let is_short =
+            was_pushing || (self.pulls.len() == 1 && first.offset == 0 && !first.is_region);
         let mut budget = if is_short { PIECE } else { state.schedule.bulk.budget(session.index()) };
         while let Some(pull) = self.pulls.front_mut() {
             if budget == 0 {

@@ -184,7 +184,11 @@ impl Connections {
                 break;
             }
         }
-        res.state.schedule.bulk.renew();
+        res.state.schedule.bulk.end_turn();
+        // While other clients wait, a busy one gets nothing but its turns.
+        if env.bulk_line.len() == 0 {
+            res.state.schedule.bulk.renew();
+        }
     }
 
     /// Gives the room that a ring has for events again to those that have waited longest for it. That

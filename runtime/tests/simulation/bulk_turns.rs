@@ -103,8 +103,11 @@ fn a_reactor_that_is_seldom_polled_moves_a_piece_for_each_peer() {
 
 #[test]
 fn a_reactors_clients_take_turns_too() {
-    let polls = progress("shm", PEERS, 4 * MIB, Duration::ZERO);
-    let totals = Vec::from_iter(polls.iter().map(|peers| peers.iter().sum::<u64>()));
-    // The first poll is left out, since each client starts with an allowance.
-    assert!(totals.windows(2).all(|pair| pair[1] - pair[0] <= 12 * PIECE), "{totals:?}");
+    for link in ["shm", "tcp"] {
+        let polls = progress(link, PEERS, 4 * MIB, Duration::ZERO);
+        let totals = Vec::from_iter(polls.iter().map(|peers| peers.iter().sum::<u64>()));
+        // Each client starts with an allowance, which takes a socket up to two reads.
+        let long_polls = totals.windows(2).filter(|pair| pair[1] - pair[0] > 12 * PIECE);
+        assert!(long_polls.count() <= 2, "{link}: {totals:?}");
+    }
 }

@@ -69,8 +69,8 @@ fn a_log_that_nobody_reads_stops_no_client() {
     let ((_directory, socket), (_unread, mut log)) = (fresh_socket(), std::io::pipe().unwrap());
     let room = rustix::pipe::fcntl_getpipe_size(&log).unwrap();
     std::io::Write::write_all(&mut log, &vec![b'\n'; room]).unwrap();
-    for (signal, code) in [(Signal::TERM, 0), (Signal::XCPU, 1)] {
-        let mut command = wrapped("", "daemon --log debug", &socket);
+    for (level, signal, code) in [("debug", Signal::TERM, 0), ("off", Signal::XCPU, 1)] {
+        let mut command = wrapped("", &format!("daemon --log {level}"), &socket);
         let mut daemon = start(command.stderr(log.try_clone().unwrap()), &socket);
         assert_works(&attach(&socket, small()).unwrap());
         daemon.signal(signal);

@@ -146,6 +146,7 @@ impl Side {
     pub(super) fn serve(&mut self, wire: &mut End) -> Result<bool, Error> {
         let due = self.state.schedule.due.pop().or_else(|| self.state.next_with_room());
         let turns = &mut self.state.schedule.bulk;
+        turns.end_turn();
         turns.renew();
         let is_due = due.or_else(|| turns.next()).is_some();
         match (is_due, self.has_ended()) {

@@ -186,8 +186,9 @@ impl Connection {
             }
         }
         self.has_read_bulk = moved(res) != 0;
-        if self.has_read_bulk {
-            res.state.schedule.bulk.wait_behind_others(conn);
+        // It would otherwise pass for a newcomer.
+        if self.has_read_bulk && res.state.schedule.bulk.waiting() + env.bulk_line.len() != 0 {
+            res.state.schedule.bulk.wait(conn);
         }
     }
 
