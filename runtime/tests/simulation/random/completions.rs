@@ -118,6 +118,13 @@ impl Run {
             {
                 true
             }
+            // Its sender has given up, which was judged then. The offer may have been on its way since the storm.
+            ErrorKind::Cancelled
+                if matches!(pending.task, Task::Place { message, .. }
+                    if self.peers.iter().all(|peer| !peer.open.contains_key(&message))) =>
+            {
+                true
+            }
             _ if self.mood == Mood::Demanding => false,
             _ if sets_up => true,
             // A call and the place of its reply end together.
