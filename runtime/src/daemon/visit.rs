@@ -151,7 +151,6 @@ impl Guest<'_> {
             return Err(Error::new(ErrorKind::PermissionDenied, detail));
         }
         let mut memory = Mapping::of_fd(fd.as_fd(), kind)?;
-        self.port.withdraw_offer(id);
         self.added.retain(|added| added.strong_count() > 0);
         let held: usize = self.added.iter().filter_map(Weak::upgrade).map(|old| old.len()).sum();
         self.house.config.check_added(held + memory.len())?;

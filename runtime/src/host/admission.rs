@@ -327,11 +327,6 @@ impl Drop for Port {
 }
 
 impl Port {
-    /// For memory whose addition ended before it had a slot.
-    pub(crate) fn withdraw_offer(&self, id: MemoryId) {
-        self.member.take_offered(id);
-    }
-
     pub(crate) fn id(&self) -> u64 {
         self.member.params.id
     }

@@ -368,6 +368,7 @@ impl OpTable {
         debug_assert!(stage == Stage::Held || (op.queue.is_none() && !op.awaits_reply && !op.lent));
         let Op { ring, slot, user_data, connection, flags, .. } = *op;
         op.stage = stage;
+        self.failed += u64::from(cqe.kind == Kind::Failed);
         if flags & (TIMED | IN_WRITE_ORDER) != 0 {
             self.finish_timed_or_ordered(index);
         }
@@ -426,9 +427,8 @@ impl OpTable {
         self.conclude(index, Cqe { value, ..Cqe::of(Kind::Value) }, HeaderView::EMPTY);
     }
 
-    /// The entry for an operation's failure, which this counts.
+    /// The entry for an operation's failure.
     pub(super) fn failure(&mut self, index: OpIndex, kind: ErrorKind) -> Cqe {
-        self.failed += 1;
         let flags = if self[index].sent { OUTCOME_UNKNOWN } else { 0 };
         let detail = std::mem::take(&mut self[index].reason) as u8;
         let Excess { measure, limit, asked, .. } =

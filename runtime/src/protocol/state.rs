@@ -282,7 +282,6 @@ impl ClientState {
     /// An entry that reports `error`, whose text goes in the info table under `handle`.
     pub(crate) fn explain(&mut self, handle: u64, kind: Kind, error: &crate::error::Error) -> Cqe {
         self.post_record(handle, Record::Failure(error.to_string()));
-        self.ops.failed += u64::from(kind == Kind::Failed);
         let error = error.kind() as u8;
         Cqe { flags: EXPLAINED, error, connection: handle, value: handle, ..Cqe::of(kind) }
     }

@@ -198,6 +198,7 @@ fn close_fails_if_the_peer_never_confirms_what_was_sent(net: &Net) {
     b.freeze();
     a.run(a.send()).done();
     assert_eq!(a.run(Op::close(a.connection)).result.unwrap_err().kind(), ErrorKind::PeerLost);
+    assert_eq!(a.stats().failed, 1);
     b.thaw();
 }
 

@@ -1,6 +1,7 @@
 //! One call to many replicas.
 
-use crate::support::{Bytes, End, Expect, KIB, MOMENT, Net, Setup, Side};
+use crate::support::{Bytes, End, Expect, KIB, MOMENT, Net, Setup, Side, file_on_disk};
+use std::os::fd::AsFd;
 use std::time::Duration;
 use verbring::{
     Completion, Connection, ErrorKind, Event, Flush, MAX_REPLICAS, Op, Outcome, RegionHandle,
@@ -19,6 +20,7 @@ cases! {
     close_follows_what_waits_for_late_calls,
     what_waits_for_late_calls_keeps_to_its_bounds,
     cancel_reaches_a_close_that_follows,
+    file_whose_addition_ends_without_a_slot_is_unmapped,
     short_timeout_is_kept_behind_late_calls if Setup::is_simulated,
     close_passes_what_waits_after_half_its_time if Setup::is_simulated,
 }
@@ -288,6 +290,19 @@ fn what_waits_for_late_calls_keeps_to_its_bounds(net: &Net) {
     for ticket in flushes.into_iter().chain([write]) {
         client.finish(ticket).failed(ErrorKind::UnknownRegion, Outcome::NotSent);
     }
+}
+
+fn file_whose_addition_ends_without_a_slot_is_unmapped(net: &Net) {
+    let (client, connections, servers, late) = fill_with_late_calls(net);
+    let first = client.submit(Op::fan_out(&connections[2..], 1));
+    let file = file_on_disk(Bytes::new(4 * KIB, 0));
+    client.fails(Op::add_file(file.as_fd()).timeout(MOMENT), ErrorKind::TimedOut);
+    answer(&servers[1], late);
+    answer(&servers[2], vec![servers[2].receive().request()]);
+    client.next(first).reply(0);
+    tally(&client.finish(first));
+    let maps = || std::fs::read_to_string("/proc/self/maps").unwrap();
+    net.until("the file is unmapped", || !maps().contains(file.path().to_str().unwrap()));
 }
 
 fn short_timeout_is_kept_behind_late_calls(net: &Net) {

@@ -312,10 +312,35 @@ fn a_reply_that_is_dropped_before_its_first_poll_ends_its_call() {
     World::new(1).block_on(async |world| {
         let [server, caller] = [(); 2].map(|()| Host::new(&world));
         let mut requests = server.ring.serve(&server.address).await.unwrap();
-        let call = call_many(&caller.channel_to(&server), 1);
-        let Ok(Event::Request(request)) = requests.next().await.unwrap().result else { panic!() };
-        drop(server.ring.run(Op::reply(request)));
-        timeout(5 * SECOND, call.join_all()).await.unwrap();
+        let calls = call_many(&caller.channel_to(&server), 2);
+        let mut next_reply = async || match requests.next().await.unwrap().result {
+            Ok(Event::Request(request)) => Op::reply(request),
+            other => panic!("{other:?}"),
+        };
+        drop(server.ring.run(next_reply().await));
+        drop(server.ring.run_each(next_reply().await, drop));
+        timeout(5 * SECOND, calls.join_all()).await.unwrap();
+    });
+}
+
+#[test]
+fn a_call_that_is_past_its_deadline_from_the_start_counts_as_a_timeout() {
+    World::new(1).block_on(async |world| {
+        let [caller, middle, last] = [(); 3].map(|()| Host::new(&world));
+        let (_last, next) = (last.serve(8, echo).await, middle.channel_to(&last));
+        next.connect().await.unwrap();
+        let late = move |_| {
+            let next = next.clone();
+            async move {
+                sleep(SECOND).await;
+                next.call(b"", None).await?;
+                Ok(verbring::Reply::default())
+            }
+        };
+        let _middle = middle.serve(8, late).await;
+        caller.channel_to(&middle).with_timeout(SECOND / 2).call(b"", None).await.unwrap_err();
+        sleep(SECOND).await;
+        assert_eq!(middle.ring.stats().await.unwrap().reactors[0].clients[0].timeouts, 1);
     });
 }
 

@@ -314,6 +314,7 @@ fn an_allocation_that_waits_for_its_callers_share_times_out_and_can_be_cancelled
         assert_eq!(ends[0].get(), 0);
         sleep(SECOND / 2).await;
         assert_eq!(ends[0].get(), 3);
+        assert_eq!(server.ring.stats().await.unwrap().reactors[0].clients[0].timeouts, 3);
         server.ring.run(Op::cancel(7)).await.unwrap();
         timeout(MILLISECOND * 10, ends[1].reach(3)).await.unwrap();
     });

@@ -80,6 +80,7 @@ impl<const IS_CALL: bool> Transfer<'_, IS_CALL> {
         let left =
             (self.deadline != NEVER).then(|| self.deadline.saturating_sub(self.channel.now()));
         if left == Some(0) {
+            self.channel.shared.dispatcher.client.count_timeout();
             return Err(ErrorKind::TimedOut.into());
         }
         let (header, body) = (self.header, &mut *self.body);

@@ -97,6 +97,7 @@ impl ShareWait {
                 return Ok(Some(ended));
             }
             if left() == Some(Duration::ZERO) {
+                dispatcher.client.count_timeout();
                 return Ok(Some(Completion::bare(0, Err(ErrorKind::TimedOut.into()))));
             }
             let is_arena_full = claim.insist();

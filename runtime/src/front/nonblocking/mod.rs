@@ -132,12 +132,13 @@ impl SharedRing {
 
     /// As [`Self::run`], and hands the completions before the final one, such as a fan-out's
     /// replies, to `each`. For a listen or receive, use [`Self::stream`].
-    pub async fn run_each(
-        &self,
-        op: Op<'_>,
+    pub fn run_each<'a>(
+        &'a self,
+        op: Op<'a>,
         each: impl FnMut(Completion),
-    ) -> Result<Completion, SubmitError> {
-        self.dispatcher().run_each(op, each).await
+    ) -> impl Future<Output = Result<Completion, SubmitError>> {
+        let unstarted = Unstarted(self.dispatcher(), Some(op));
+        async move { self.dispatcher().run_each(unstarted.start(), each).await }
     }
 
     /// Runs a plain [`Op::connect`].

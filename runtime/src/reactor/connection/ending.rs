@@ -241,11 +241,8 @@ impl Connection {
     pub(crate) fn complete_close(self, state: &mut ClientState) {
         self.leftovers.discard(state);
         let error = self.failure.map_or(ErrorKind::Closed.into(), |error| *error);
-        let failure = state.explain(self.handle, Kind::Disconnected, &error);
-        let cqe = match error.kind() {
-            ErrorKind::Closed => Cqe::of(Kind::Done),
-            _ => Cqe { kind: Kind::Failed, ..failure },
-        };
+        let failure = state.explain(self.handle, Kind::Failed, &error);
+        let cqe = if error.kind() == ErrorKind::Closed { Cqe::of(Kind::Done) } else { failure };
         self.closer.inspect(|&closer| state.ops.conclude(closer, cqe, HeaderView::EMPTY));
     }
 }
