@@ -47,48 +47,38 @@ impl Waiting {
         single.into_iter().chain(self.replicas.iter().map(|it| it.0))
     }
 
-    fn is_refusal(&self) -> bool {
-        matches!(self.op.entry.opcode, Opcode::Refuse | Opcode::DropOffer)
+    /// All that it can be found by.
+    fn keys(&self) -> impl Iterator<Item = Key> {
+        let Sqe { opcode, connection, user_data, .. } = self.op.entry;
+        let in_order = match opcode {
+            Opcode::Send => Some(Key::OneWay(connection)),
+            Opcode::Write => Some(Key::Write(connection)),
+            _ => None,
+        };
+        let for_cancels = self.due().map(|_| Key::UserData(user_data));
+        self.peers().map(Key::Peer).chain(in_order).chain(for_cancels)
     }
+}
 
-    /// Its connection, if it is an operation of that kind.
-    fn connection_if(&self, opcode: Opcode) -> Option<u64> {
-        (self.op.entry.opcode == opcode).then_some(self.op.entry.connection)
-    }
-
-    fn one_way(&self) -> Option<u64> {
-        self.connection_if(Opcode::Send)
-    }
-
-    fn write(&self) -> Option<u64> {
-        self.connection_if(Opcode::Write)
-    }
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Key {
+    UserData(u64),
+    Peer(u64),
+    /// A connection's one-way messages. They keep their order, except that one passes those of lower tiers if
+    /// a peer `is_jammed`, or the tier of the first has stood still.
+    OneWay(u64),
+    /// A connection's writes. No flush passes one.
+    Write(u64),
 }
 
 /// A tier of slots, and a number that ascends.
 type Ticket = (usize, u64);
 
-/// Of a connection's tickets with numbers below `number`, the first in each tier.
-fn firsts_before(
-    tickets: &BTreeSet<(u64, Ticket)>,
-    to: u64,
-    number: u64,
-) -> impl Iterator<Item = Ticket> {
-    let first = move |tier: usize| tickets.range((to, (tier, 0))..(to, (tier, number))).next();
-    (0..TIERS).filter_map(first).map(|&(_, ticket)| ticket)
-}
-
 #[derive(Default)]
 pub(super) struct Backlog {
     waiting: BTreeMap<Ticket, Waiting>,
     by_deadline: BTreeSet<(u64, Ticket)>,
-    by_user_data: BTreeSet<(u64, Ticket)>,
-    by_peer: BTreeSet<(u64, Ticket)>,
-    /// The one-way messages, by connection, tier and number. They keep their order, except that one passes
-    /// those of lower tiers if a peer `is_jammed`, or the tier of the first has stood still.
-    one_way: BTreeSet<(u64, Ticket)>,
-    /// The writes, by connection, tier and number. No flush passes one.
-    writes: BTreeSet<(u64, Ticket)>,
+    by_key: BTreeSet<(Key, Ticket)>,
     pub is_jammed: bool,
     /// When each tier last moved, or began to wait.
     moved_at: [u64; TIERS],
@@ -105,7 +95,7 @@ pub(super) struct Backlog {
     /// These wait for their time, and so are no stall.
     pub sleeps: usize,
     pub allocations: usize,
-    /// When those that run are due, the next one last.
+    /// The deadlines of the `Timer` operations in flight, the earliest last.
     pub timers: Vec<u64>,
 }
 
@@ -114,13 +104,22 @@ impl Backlog {
         self.waiting.len()
     }
 
+    /// The tickets with this key, in the tiers below `end`.
+    fn tickets(&self, key: Key, end: usize) -> impl Iterator<Item = Ticket> {
+        self.by_key.range((key, (0, 0))..(key, (end, 0))).map(|&(_, ticket)| ticket)
+    }
+
+    /// Of the tickets with this key and a number below `number`, the first in each tier.
+    fn firsts_before(&self, key: Key, number: u64) -> impl Iterator<Item = Ticket> {
+        let first = move |tier| self.by_key.range((key, (tier, 0))..(key, (tier, number))).next();
+        (0..TIERS).filter_map(first).map(|&(_, ticket)| ticket)
+    }
+
     /// Whether the entry is a close or a shutdown that requests which wait would come too late for.
     pub(super) fn would_be_closed_out_by(&self, entry: &Sqe) -> bool {
         let Sqe { opcode, connection: to, argument, .. } = *entry;
         match opcode {
-            Opcode::Close if argument == 0 => {
-                self.by_peer.range((to, (0, 0))..(to, (REPLIES, 0))).next().is_some()
-            }
+            Opcode::Close if argument == 0 => self.tickets(Key::Peer(to), REPLIES).next().is_some(),
             Opcode::Shutdown => self.has_request_before(u64::MAX),
             _ => false,
         }
@@ -141,9 +140,12 @@ impl Backlog {
 
     /// A flush waits in the lowest tier of its writes, where it holds up nothing deeper than they do.
     fn line_for(&self, entry: &Sqe, tier: usize) -> usize {
-        let to = entry.connection;
-        let lowest_write = || self.writes.range((to, (0, 0))..(to, (tier, 0))).next();
-        (entry.opcode == Opcode::Flush).then(lowest_write).flatten().map_or(tier, |it| it.1.0)
+        match entry.opcode {
+            Opcode::Flush => {
+                self.tickets(Key::Write(entry.connection), tier).next().map_or(tier, |it| it.0)
+            }
+            _ => tier,
+        }
     }
 
     /// Whether another waits in the line that the entry would join.
@@ -164,46 +166,50 @@ impl Backlog {
             self.moved_at[ticket.0] = waiting.since;
         }
         self.by_deadline.extend(waiting.due().map(|due| (due, ticket)));
-        self.by_peer.extend(waiting.peers().map(|peer| (peer, ticket)));
+        self.by_key.extend(waiting.keys().map(|key| (key, ticket)));
         self.replicas += waiting.replicas.len();
-        if waiting.due().is_some() {
-            self.by_user_data.insert((waiting.op.entry.user_data, ticket));
+        if let Some(count) = self.count_of(waiting.op.entry.opcode) {
+            *count += 1;
         }
-        self.one_way.extend(waiting.one_way().map(|connection| (connection, ticket)));
-        self.writes.extend(waiting.write().map(|connection| (connection, ticket)));
-        self.refusals += usize::from(waiting.is_refusal());
-        self.allocations += usize::from(waiting.connection_if(Opcode::Alloc).is_some());
-        self.sleeps += usize::from(waiting.connection_if(Opcode::Sleep).is_some());
         self.waiting.insert(ticket, waiting);
     }
 
     fn remove(&mut self, ticket: Ticket) -> Option<Waiting> {
         let waiting = self.waiting.remove(&ticket)?;
         waiting.due().map(|due| self.by_deadline.remove(&(due, ticket)));
-        waiting.peers().for_each(|peer| _ = self.by_peer.remove(&(peer, ticket)));
+        for key in waiting.keys() {
+            self.by_key.remove(&(key, ticket));
+        }
         self.replicas -= waiting.replicas.len();
-        self.by_user_data.remove(&(waiting.op.entry.user_data, ticket));
-        waiting.one_way().map(|connection| self.one_way.remove(&(connection, ticket)));
-        waiting.write().map(|connection| self.writes.remove(&(connection, ticket)));
-        self.refusals -= usize::from(waiting.is_refusal());
-        self.allocations -= usize::from(waiting.connection_if(Opcode::Alloc).is_some());
-        self.sleeps -= usize::from(waiting.connection_if(Opcode::Sleep).is_some());
+        if let Some(count) = self.count_of(waiting.op.entry.opcode) {
+            *count -= 1;
+        }
         Some(waiting)
     }
 
+    fn count_of(&mut self, opcode: Opcode) -> Option<&mut usize> {
+        match opcode {
+            Opcode::Refuse | Opcode::DropOffer => Some(&mut self.refusals),
+            Opcode::Alloc => Some(&mut self.allocations),
+            Opcode::Sleep => Some(&mut self.sleeps),
+            _ => None,
+        }
+    }
+
     fn is_in_order(&self, (tier, number): Ticket, waiting: &Waiting, now: u64) -> bool {
-        if waiting.follows_until.is_some() {
-            return !self.has_request_before(number);
+        let Sqe { opcode, connection, .. } = waiting.op.entry;
+        match opcode {
+            _ if waiting.follows_until.is_some() => !self.has_request_before(number),
+            Opcode::Flush => self.firsts_before(Key::Write(connection), number).next().is_none(),
+            Opcode::Send => {
+                let earlier = || self.firsts_before(Key::OneWay(connection), number);
+                earlier().min_by_key(|&(_, number)| number).is_none_or(|(first, _)| {
+                    earlier().all(|(its, _)| its < tier)
+                        && (self.is_jammed || now.saturating_sub(self.moved_at[first]) >= JAM)
+                })
+            }
+            _ => true,
         }
-        if let Some(to) = waiting.connection_if(Opcode::Flush) {
-            return firsts_before(&self.writes, to, number).next().is_none();
-        }
-        let Some(to) = waiting.one_way() else { return true };
-        let earlier = || firsts_before(&self.one_way, to, number);
-        earlier().min_by_key(|&(_, number)| number).is_none_or(|(first, _)| {
-            earlier().all(|(its, _)| its < tier)
-                && (self.is_jammed || now.saturating_sub(self.moved_at[first]) >= JAM)
-        })
     }
 
     /// The first of any tier that there are slots for, the highest rank first. That would starve the
@@ -232,7 +238,7 @@ impl Backlog {
             ready.min_by_key(|((tier, number), _)| (Reverse(rank(*tier)), *number))?;
         let pass = passes(ticket).then(|| Arc::clone(&self.passes[ticket.0]));
         // A line that stands still is a stall, however many pass it.
-        let waits = firsts().filter(|(_, it)| it.connection_if(Opcode::Sleep).is_none());
+        let waits = firsts().filter(|(_, it)| it.op.entry.opcode != Opcode::Sleep);
         let is_oldest = waits.into_iter().all(|(&(_, number), _)| number >= ticket.1);
         (self.turns, self.moved_at[ticket.0]) = (self.turns + u64::from(is_oldest), now);
         let mut waiting = self.remove(ticket)?;
@@ -269,8 +275,7 @@ impl Backlog {
     }
 
     pub(super) fn take_with_user_data(&mut self, user_data: u64) -> Vec<Waiting> {
-        let all = self.by_user_data.range((user_data, (0, 0))..=(user_data, (TIERS, 0)));
-        let tickets = Vec::from_iter(all.map(|&(_, ticket)| ticket));
+        let tickets = Vec::from_iter(self.tickets(Key::UserData(user_data), TIERS));
         tickets.into_iter().filter_map(|ticket| self.take_or_hasten(ticket)).collect()
     }
 
@@ -284,9 +289,8 @@ impl Backlog {
     /// Takes those that go to a connection. Fan-outs stay, and their calls to it are marked as cancelled
     /// and counted.
     pub(super) fn cancel_on(&mut self, to: Connection) -> (Vec<Waiting>, u64) {
-        let all = self.by_peer.range((to.0, (0, 0))..(to.0, (TIERS, 0)));
         let (mut found, mut count) = (Vec::new(), 0);
-        for ticket in Vec::from_iter(all.map(|&(_, ticket)| ticket)) {
+        for ticket in Vec::from_iter(self.tickets(Key::Peer(to.0), TIERS)) {
             let Waiting { op, replicas, .. } = self.waiting.get_mut(&ticket).expect("it is listed");
             if let Role::FanOut(fan_out) = &mut op.extras.role {
                 let calls = replicas.iter().rfold(0, |bits, it| bits << 1 | u32::from(*it == to));

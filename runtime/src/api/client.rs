@@ -77,12 +77,19 @@ pub(crate) trait Driver: Send + Sync {
     fn fd(&self) -> BorrowedFd<'_>;
 }
 
+#[derive(Default)]
+struct IdleRings {
+    /// Those that have been used, and have no `Ring` now.
+    states: Vec<RingState>,
+    /// How many were ever made.
+    made: usize,
+}
+
 /// What a client's handles, pools and rings share. Dropping it detaches.
 pub(super) struct Shared {
     pub config: Config,
     pub pool: Arc<PoolInner>,
-    /// Ring states that have been used and have no `Ring` now, and how many were ever made.
-    idle: Mutex<(Vec<RingState>, usize)>,
+    idle: Mutex<IdleRings>,
     /// Whether an idle one still holds buffers. Only a hint: the lock guards the states.
     has_orphans: AtomicBool,
     memory_ids: Arc<MemoryIds>,
@@ -106,10 +113,10 @@ impl Shared {
     pub(super) fn retire(&self, state: RingState) {
         let _postponed = PostponedDrops::start();
         let mut idle = lock(&self.idle);
-        idle.0.push(state);
+        idle.states.push(state);
         // Before the look at its queue, so that whoever is woken for a later completion looks too.
         self.has_orphans.store(true, SeqCst);
-        self.reap_orphans(&mut idle.0);
+        self.reap_orphans(&mut idle.states);
     }
 
     /// Never waits, since polling comes here: whoever has the lock leaves the flag for next time.
@@ -119,7 +126,7 @@ impl Shared {
             && let _postponed = PostponedDrops::start()
             && let Ok(mut idle) = self.idle.try_lock()
         {
-            self.reap_orphans(&mut idle.0);
+            self.reap_orphans(&mut idle.states);
         }
     }
 
@@ -127,7 +134,7 @@ impl Shared {
     pub(super) fn reap_dropped_rings_before_sleep(&self) {
         if self.has_orphans.load(SeqCst) {
             let _postponed = PostponedDrops::start();
-            self.reap_orphans(&mut lock(&self.idle).0);
+            self.reap_orphans(&mut lock(&self.idle).states);
         }
     }
 
@@ -185,7 +192,8 @@ impl Shared {
 impl Drop for Shared {
     fn drop(&mut self) {
         if self.pool.fork_guard.is_parent() {
-            let (states, _) = self.idle.get_mut().unwrap_or_else(PoisonError::into_inner);
+            let IdleRings { states, .. } =
+                self.idle.get_mut().unwrap_or_else(PoisonError::into_inner);
             let in_use = states.iter_mut().flat_map(|state| state.slots.take_heap_buffers());
             let mut in_use = Vec::from_iter(in_use);
             if let Some(retained) = &self.retained {
@@ -241,7 +249,7 @@ impl Client {
         shared.check_attached()?;
         shared.reap_dropped_rings();
         let mut idle = lock(&shared.idle);
-        let (states, made) = &mut *idle;
+        let IdleRings { states, made } = &mut *idle;
         let emptiest = (0..states.len()).min_by_key(|&at| states[at].slots.taken());
         let can_make = *made < shared.config.max_rings;
         let state = match emptiest {

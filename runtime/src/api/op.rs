@@ -32,11 +32,12 @@ pub struct Op<'a> {
 pub(super) enum Extra<'a> {
     None,
     Address(&'a str),
-    /// With how many are needed, and whether all are awaited.
-    Replicas(&'a [Connection], usize, bool),
+    Replicas {
+        replicas: &'a [Connection],
+        needed: usize,
+        awaits_all: bool,
+    },
     Alloc(usize),
-    /// For a `Refuse`.
-    Cause(ErrorKind, Reason),
     /// An option was given that this operation does not have.
     Misused,
     Operands([u64; 2]),
@@ -176,8 +177,11 @@ impl<'a> Op<'a> {
     /// failed so by then. Takes a slot for each replica, and one more. Each entry of the list counts, so
     /// name no peer twice.
     pub fn fan_out(replicas: &'a [Connection], needed: usize) -> Self {
-        Self::new(Opcode::Call, Connection::NONE)
-            .with_extra(Extra::Replicas(replicas, needed, false))
+        Self::new(Opcode::Call, Connection::NONE).with_extra(Extra::Replicas {
+            replicas,
+            needed,
+            awaits_all: false,
+        })
     }
 
     /// Answers a `Request`: `Done` once the reply has left its buffers. It is never refused with
@@ -222,10 +226,15 @@ impl<'a> Op<'a> {
         Self::new(Opcode::DropOffer, offer.connection).with_numbers(offer.name, 0)
     }
 
-    pub(crate) fn refusal(request: Request, cause: ErrorKind, reason: Reason) -> Self {
+    /// Fails a call that the application never saw, which then counts as not sent.
+    pub(crate) fn turn_away(request: Request, cause: ErrorKind) -> Self {
+        Self::refusal(request, cause, Reason::ReceiveDropped)
+    }
+
+    pub(super) fn refusal(request: Request, cause: ErrorKind, reason: Reason) -> Self {
         let op =
             Self::new(Opcode::Refuse, request.connection).with_numbers(request.id, request.session);
-        op.with_extra(Extra::Cause(cause, reason))
+        op.with_extra(Extra::Operands([cause as u64, reason as u64]))
     }
 
     /// As [`Pool::alloc`](crate::Pool::alloc), but it waits its turn for room: `Done`, with the buffer
@@ -464,10 +473,10 @@ impl<'a> Op<'a> {
     /// `NoQuorum` comes with `more` set once it is certain, if calls are left, and again as the
     /// final completion, where `Quorum` has the whole tally.
     pub fn every_replica(self) -> Self {
-        let Extra::Replicas(replicas, needed, _) = self.extra else {
+        let Extra::Replicas { replicas, needed, .. } = self.extra else {
             return self.with_extra(Extra::Misused);
         };
-        self.with_extra(Extra::Replicas(replicas, needed, true))
+        self.with_extra(Extra::Replicas { replicas, needed, awaits_all: true })
     }
 
     /// For a receive, or a call that has no destination: a message or reply with a body of over 8 KiB
@@ -526,10 +535,14 @@ impl<'a> Op<'a> {
         (self.entry.level == u16::from(DEEPEST_REPLY)).then_some((len, self.entry.timeout))
     }
 
-    /// Its `user_data`; and for a cancel, the `user_data` that it is to end.
-    pub(crate) fn labels(&self) -> (u64, Option<u64>) {
-        let is_cancel = self.entry.opcode == Opcode::Cancel;
-        (self.entry.user_data, is_cancel.then_some(self.entry.argument))
+    /// Its `user_data`.
+    pub(crate) fn label(&self) -> u64 {
+        self.entry.user_data
+    }
+
+    /// For a cancel, the `user_data` that it is to end.
+    pub(crate) fn cancel_target(&self) -> Option<u64> {
+        (self.entry.opcode == Opcode::Cancel).then_some(self.entry.argument)
     }
 
     /// Has a cancel end another `user_data`, and count so many `others` with what it finds.
@@ -564,13 +577,13 @@ impl<'a> Op<'a> {
         self.entry.opcode.ends_call() || self.entry.opcode.answers_offer()
     }
 
-    pub(crate) fn has_completion(&self) -> bool {
-        !matches!(self.extra, Extra::Cause(..))
+    pub(crate) fn is_awaited(&self) -> bool {
+        self.entry.opcode != Opcode::Refuse
     }
 
     #[inline(always)]
     pub(crate) fn replicas(&self) -> &'a [Connection] {
-        if let Extra::Replicas(replicas, ..) = self.extra { replicas } else { &[] }
+        if let Extra::Replicas { replicas, .. } = self.extra { replicas } else { &[] }
     }
 
     /// Its entry, at the level that its body asks for.

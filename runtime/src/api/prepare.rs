@@ -133,7 +133,7 @@ impl RingState {
             }
         };
         self.cancel_waiting(&mut op.entry);
-        let (replicas, is_awaited) = (op.replicas(), op.has_completion());
+        let (replicas, is_awaited) = (op.replicas(), op.is_awaited());
         let extras = Extras { destination: op.destination, ..extras };
         let tier = if is_shared { slots::shared_tier } else { slots::tier };
         let tier = tier(&op.entry, !op.body.is_none());
@@ -218,7 +218,7 @@ impl RingState {
         let mut header = header_of(op, pool.0.config.max_header)?;
         let (mut role, mut first_peer) = (Role::Plain, op.entry.connection);
         let slots = 1 + op.replicas().len();
-        if let Extra::Replicas(replicas, needed, awaits_all) = op.extra {
+        if let Extra::Replicas { replicas, needed, awaits_all } = op.extra {
             if op.entry.flags & PLACING != 0 {
                 return Err(invalid(
                     "a fan-out's replies cannot be placed; make the calls one by one",
@@ -243,8 +243,7 @@ impl RingState {
         };
         let entry = &mut op.entry;
         match &mut op.extra {
-            Extra::None if entry.opcode == Opcode::Sleep => role = Role::Sleep,
-            Extra::None | Extra::Replicas(..) => {}
+            Extra::None | Extra::Replicas { .. } => {}
             Extra::Misused => return Err(invalid("only a fan-out can wait for every replica")),
             Extra::Expose | Extra::ExposeAgain(_) => role = self.prepare_exposure(op)?,
             _ if entry.body.len != 0 => return Err(invalid("this operation takes no body")),
@@ -267,9 +266,6 @@ impl RingState {
                 pool.check_length(*len)?;
                 entry.operand = *len as u64;
                 role = Role::Alloc(Allocation::new(&self.pool, *len, entry.level as u8));
-            }
-            Extra::Cause(cause, reason) => {
-                header = Header::from_words(&[*cause as u64, *reason as u64])
             }
             Extra::Operands(_) if header.len != 0 => {
                 return Err(invalid("this operation takes no header"));

@@ -7,7 +7,7 @@ use super::pool_inner::{Block, Origin};
 use super::prepare::Prepared;
 use super::region::Region;
 use super::ring_state::RingState;
-use super::slots::{Role, Slot, State};
+use super::slots::{Quota, Role, Slot, State};
 use crate::error::{Error, ErrorKind, Outcome, Reason, Result};
 use crate::excess::{Excess, Measure};
 use crate::layout::cqe_flags::{BODY, EXPLAINED, HELD, LONG_HEADER, MORE, OUTCOME_UNKNOWN};
@@ -121,13 +121,14 @@ impl RingState {
                     completion_ring: between(ended_at, monotonic()),
                 };
             }
-            if slot.extras.is_lasting {
+            let is_lasting = slot.extras.quota == Quota::Lasting;
+            if is_lasting {
                 self.slots.hidden_lasting += usize::from(entry.flags & HELD != 0);
                 self.slots.hidden_lasting -= usize::from(entry.kind == Kind::Released);
             }
             match slot.extras.role {
                 Role::Timer => {
-                    self.slots.hidden_lasting -= usize::from(slot.extras.is_lasting);
+                    self.slots.hidden_lasting -= usize::from(is_lasting);
                     self.backlog.timers.pop();
                     self.backlog.is_jammed = entry.value != 0;
                 }
@@ -221,7 +222,7 @@ impl RingState {
                 _ => Event::Listening(String::new()),
             },
             (Kind::Exposed, Role::Expose(bytes)) => {
-                self.pool.live_exposures.begin(entry.session, !extras.is_lasting);
+                self.pool.live_exposures.begin(entry.session, extras.quota != Quota::Lasting);
                 Event::Exposed(Region {
                     bytes: bytes.clone(),
                     connection: Connection(entry.connection),

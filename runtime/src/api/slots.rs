@@ -44,8 +44,20 @@ pub(super) enum Role {
     AddMemory(Arc<Added>),
     RemoveMemory(Arc<Added>),
     Alloc(Allocation),
-    Sleep,
     Timer,
+}
+
+/// The limited share of the ring that a slot counts towards.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub(super) enum Quota {
+    #[default]
+    None,
+    /// The slots that are kept for operations which [last](lasts).
+    Lasting,
+    /// These two, by level.
+    Piled(u8),
+    Allocations(u8),
+    Sleeps,
 }
 
 /// What only some operations have.
@@ -61,10 +73,7 @@ pub(super) struct Extras {
     pub submitted_at: u64,
     /// Counts the slot among those of its tier that have gone before an overdue operation.
     pub pass: Option<Arc<()>>,
-    /// Whether the slot is one of those for operations that last.
-    pub is_lasting: bool,
-    /// The operation's level, if it [piles up](piles_up) and has an ordinary slot.
-    pub piled: Option<u8>,
+    pub quota: Quota,
 }
 
 impl Extras {
@@ -152,16 +161,22 @@ pub(super) struct Slots {
     sleeps: usize,
     /// The ordinary slots that operations which pile up have, by level.
     piled: [usize; REPLIES + 1],
-    /// Whether a fan-out is decided, or the ring has a backlog.
+    /// Whether a fan-out is decided, or the backlog has operations or their failures.
     pub has_backlog_or_verdict: bool,
     /// A fan-out whose own completion is next.
     pub decided: Option<u16>,
 }
 
-/// Each tier may take slots that those below it may not: the levels of requests, those of replies
-/// with bodies, all other answers, and last whatever ends other operations. Allocations follow, by
-/// level: each ranks with the tier of that number, but waits in a line of its own. So do sleeps, at rank 0,
-/// and by level the operations that pile up.
+/// A tier is a line in which operations wait for slots. Its [`rank`] says which reserves it may use.
+///
+/// | Tiers from | Operations | Rank |
+/// | --- | --- | --- |
+/// | 0 | Requests, by level | The tier |
+/// | `REPLIES` | Replies with bodies, by level | The tier |
+/// | `ANSWERS` | All other answers; then whatever ends other operations | The tier |
+/// | `ALLOCATIONS` | Allocations, by level | The level |
+/// | `SLEEPS` | Sleeps | 0 |
+/// | `PILED` | On a shared ring, what [piles up](piles_up), by level | The level |
 pub(super) const TIERS: usize = PILED + REPLIES + 1;
 const PILED: usize = SLEEPS + 1;
 const SLEEPS: usize = ALLOCATIONS + LEVELS;
@@ -198,7 +213,8 @@ pub(super) fn tier(entry: &Sqe, has_body: bool) -> usize {
     }
 }
 
-/// Whether a deeper operation goes on until it is stopped. A level's reserve is for those that end.
+/// Whether it is a deeper operation that goes on until it is stopped. That takes a `LASTING` slot if it can, since
+/// a level's reserve is for those that end.
 #[inline(always)]
 pub(super) fn lasts(entry: &Sqe) -> bool {
     use Opcode::{Cancels, Connect, Expose, Listen, Receive, Wakeups};
@@ -209,7 +225,7 @@ pub(super) fn lasts(entry: &Sqe) -> bool {
         }
 }
 
-/// Whether it goes on until it is stopped, and there may be any number like it.
+/// Whether it goes on until it is stopped, and there may be any number like it. A shared ring limits those.
 #[inline(always)]
 pub(super) fn piles_up(entry: &Sqe) -> bool {
     match entry.opcode {
@@ -301,12 +317,27 @@ impl Slots {
 
     /// For an operation that is about to take its slot.
     pub(super) fn count(&mut self, entry: &Sqe, extras: &mut Extras) {
-        extras.is_lasting = self.has_lasting_slot_for(entry);
-        extras.piled = (!extras.is_lasting && piles_up(entry)).then(|| tier(entry, false) as u8);
-        self.kept -= usize::from(extras.is_lasting);
-        self.hidden_lasting += usize::from(extras.is_lasting && entry.opcode == Opcode::Timer);
-        extras.piled.inspect(|&level| self.piled[usize::from(level)] += 1);
-        self.count_of(&extras.role).into_iter().for_each(|count| *count += 1);
+        extras.quota = match &extras.role {
+            _ if self.has_lasting_slot_for(entry) => Quota::Lasting,
+            _ if piles_up(entry) => Quota::Piled(tier(entry, false) as u8),
+            _ if entry.opcode == Opcode::Sleep => Quota::Sleeps,
+            Role::Alloc(allocation) => Quota::Allocations(allocation.level),
+            _ => Quota::None,
+        };
+        self.hidden_lasting +=
+            usize::from(extras.quota == Quota::Lasting && entry.opcode == Opcode::Timer);
+        self.charge(extras.quota, 1);
+    }
+
+    fn charge(&mut self, quota: Quota, slots: isize) {
+        let (count, change) = match quota {
+            Quota::None => return,
+            Quota::Lasting => (&mut self.kept, -slots),
+            Quota::Piled(level) => (&mut self.piled[usize::from(level)], slots),
+            Quota::Allocations(level) => (&mut self.allocations[usize::from(level)], slots),
+            Quota::Sleeps => (&mut self.sleeps, slots),
+        };
+        *count = count.strict_add_signed(change);
     }
 
     /// What only waits must leave slots for the operations that would end its wait, and for all others.
@@ -335,15 +366,6 @@ impl Slots {
     ) -> bool {
         (self.allocations[rank(tier)] != 0 || is_behind)
             && 4 * (self.allocations.iter().sum::<usize>() + waiting) >= self.depth
-    }
-
-    /// How many slots the operations of this role have, if they have a share.
-    fn count_of(&mut self, role: &Role) -> Option<&mut usize> {
-        match role {
-            Role::Alloc(allocation) => Some(&mut self.allocations[usize::from(allocation.level)]),
-            Role::Sleep => Some(&mut self.sleeps),
-            _ => None,
-        }
     }
 
     #[inline(always)]
@@ -396,9 +418,7 @@ impl Slots {
         let slot = &mut self.all[usize::from(index)];
         slot.has_extras = false;
         let extras = mem::take(&mut slot.extras);
-        self.kept += usize::from(extras.is_lasting);
-        extras.piled.inspect(|&level| self.piled[usize::from(level)] -= 1);
-        self.count_of(&extras.role).into_iter().for_each(|count| *count -= 1);
+        self.charge(extras.quota, -1);
         extras.hand_back(out).inspect(|&fan_out| self.release_replica(fan_out));
     }
 

@@ -36,8 +36,14 @@ pub(super) struct Operation {
     /// Whether `last` is the final completion. If not, that owns nothing.
     pub has_ended: bool,
     pub last: Completion,
-    /// The `user_data` that the application gave it, and the one that it has on the ring.
-    pub label: Option<[u64; 2]>,
+    pub label: Option<Label>,
+}
+
+/// The `user_data` that the application gave an operation, and the one that it has on the ring.
+#[derive(Clone, Copy)]
+pub(super) struct Label {
+    pub given: u64,
+    pub on_ring: u64,
 }
 
 impl Operation {
@@ -129,7 +135,7 @@ impl Operations {
     /// The `user_data` on the ring of those under way that the application knows by `label`.
     pub(super) fn labelled(&self, label: u64) -> Vec<u64> {
         let labels = self.records.iter().filter(|it| !it.has_ended).filter_map(|it| it.label);
-        labels.filter(|it| it[0] == label).map(|[_, user_data]| user_data).collect()
+        labels.filter(|it| it.given == label).map(|it| it.on_ring).collect()
     }
 
     /// The blank ones too.

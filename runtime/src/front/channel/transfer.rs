@@ -158,7 +158,8 @@ impl<const IS_CALL: bool> Transfer<'_, IS_CALL> {
             Stage::Sent(claim) => {
                 *done = ready!(claim.poll_completion(task.waker()));
                 let Err(error) = &done.result else { return Poll::Ready(Ok(())) };
-                if !is_turned_back(error) || done.sent.parts().is_empty() == self.has_body {
+                let body_is_held = self.has_body && done.sent.parts().is_empty();
+                if !is_turned_back(error) || body_is_held {
                     return Poll::Ready(Err(explain(error.clone(), &done.header)));
                 }
                 let is_draining = error.reason() == Reason::Draining;

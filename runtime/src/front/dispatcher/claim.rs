@@ -126,13 +126,13 @@ impl<D: Deref<Target = Dispatcher>> Claim<D> {
         if last.is_some() {
             state.operations.remove(user_data);
         } else {
-            state.push_unwatched(Some(Op::cancel(user_data)));
+            state.push_unwatched(Op::cancel(user_data));
         }
         let undoings = events.iter().chain(&last).filter_map(undo);
         if state.ring.is_none() {
             return self.dispatcher.run_on_spare_ring(undoings);
         }
-        undoings.for_each(|op| state.push_unwatched(Some(op)));
+        undoings.for_each(|op| state.push_unwatched(op));
         // A listen on another ring can replace it only once the reactor can see its cancel.
         state.ring.iter_mut().filter(|_| was_listening).for_each(|ring| ring.flush());
         state.send_off();

@@ -7,10 +7,9 @@ mod share_wait;
 pub(super) use claim::Claim;
 
 use super::batching::Batching;
-use super::operations::{Operation, Operations, Role};
+use super::operations::{Label, Operation, Operations, Role};
 use super::reply_shares::Leaving;
 use super::scope::Scope;
-use crate::error::Reason;
 use crate::memory::PostponedDrops;
 use crate::sys::{Maker, ParentFd, Throttle, lock, monotonic};
 use crate::{
@@ -154,15 +153,16 @@ impl Dispatcher {
     /// `flushes`, the caller has to.
     #[inline]
     fn start(&self, op: Op<'_>, flushes: bool) -> Result<Option<Claim<&Self>>, SubmitError> {
-        if !op.has_completion() {
+        if !op.is_awaited() {
             return self.forget(op).map(|()| None);
         }
-        let (label, to_cancel) = op.labels();
-        let op = match to_cancel {
+        let given = op.label();
+        let op = match op.cancel_target() {
             Some(label) if !self.maker.has_forked() => self.aim_cancel(op, label),
             _ => op,
         };
-        let keep_label = |operation: &mut Operation, ours| operation.label = Some([label, ours]);
+        let keep_label =
+            |operation: &mut Operation, on_ring| operation.label = Some(Label { given, on_ring });
         let user_data = Some(self.push_and(|| op, flushes, None, keep_label)?);
         Ok(Some(Claim { dispatcher: self, user_data }))
     }
@@ -397,9 +397,11 @@ impl State {
     }
 
     /// For an operation that nobody waits for.
-    fn push_unwatched(&mut self, op: Option<Op<'_>>) {
-        // Only a stopped reactor refuses it, and then there is nothing left to do.
-        _ = self.ring.as_mut().zip(op).map(|(ring, op)| ring.push_in_turn(op.user_data(NOBODY)));
+    fn push_unwatched(&mut self, op: Op<'_>) {
+        if let Some(ring) = &mut self.ring {
+            // Only a stopped reactor refuses it, and then there is nothing left to do.
+            _ = ring.push_in_turn(op.user_data(NOBODY));
+        }
     }
 
     /// Returns whether there was one. Most are reaped straight into their records.
@@ -432,28 +434,16 @@ impl State {
     }
 
     #[inline(never)]
-    fn deal_out(&mut self, mut completion: Completion) {
+    fn deal_out(&mut self, completion: Completion) {
         let (user_data, is_last) = (completion.user_data, !completion.more);
-        let is_charged = |it: &mut Operation| matches!(it.role, Role::Charged { .. });
-        if self.operations.find(user_data).is_some_and(is_charged) {
-            self.operations.remove(user_data);
-            completion.user_data = NOBODY;
-            return self.deal_out(completion);
-        }
         let Some(operation) = self.operations.find(user_data) else {
-            // A handler's reply has nobody else to tell.
-            if let Err(error) = &completion.result
-                && error.kind() == ErrorKind::TooLarge
-            {
-                self.failures.warn(monotonic(), format_args!("a reply failed: {error}"));
-            }
-            return;
+            return self.log_failed_reply(&completion);
         };
         match &mut operation.role {
             Role::Accepts(accepted) if matches!(completion.result, Ok(Event::Incoming)) => {
                 let connection = completion.connection;
                 lock(accepted).insert(connection.to_bits() as u16, connection);
-                return self.push_unwatched(Some(Op::accept(connection)));
+                return self.push_unwatched(Op::accept(connection));
             }
             Role::Plain | Role::Accepts(_) => {
                 if is_last {
@@ -469,10 +459,24 @@ impl State {
                 };
             }
             Role::Watched(hear) => hear(completion),
-            Role::Unwanted | Role::Charged { .. } => self.push_unwatched(undo(&completion)),
+            Role::Charged { .. } => self.log_failed_reply(&completion),
+            Role::Unwanted => {
+                if let Some(op) = undo(&completion) {
+                    self.push_unwatched(op);
+                }
+            }
         }
         if is_last {
             self.operations.remove(user_data);
+        }
+    }
+
+    /// A handler's reply has nobody else to tell.
+    fn log_failed_reply(&mut self, completion: &Completion) {
+        if let Err(error) = &completion.result
+            && error.kind() == ErrorKind::TooLarge
+        {
+            self.failures.warn(monotonic(), format_args!("a reply failed: {error}"));
         }
     }
 }
@@ -513,9 +517,7 @@ fn undo(completion: &Completion) -> Option<Op<'_>> {
         Ok(Event::Connected) => Some(Op::close(completion.connection)),
         Ok(Event::Offer(offer)) => Some(Op::drop_offer(offer)),
         Ok(Event::Incoming) => Some(Op::reject(completion.connection)),
-        Ok(Event::Request(request)) => {
-            Some(Op::refusal(request, ErrorKind::Cancelled, Reason::ReceiveDropped))
-        }
+        Ok(Event::Request(request)) => Some(Op::turn_away(request, ErrorKind::Cancelled)),
         _ => None,
     }
 }

@@ -45,7 +45,7 @@ impl ShareWait {
         op: Op<'_>,
     ) -> Result<Completion, SubmitError> {
         if let Some(claim) = &self.claim
-            && let Some(ended) = self.await_share(dispatcher, claim, op.labels().0).await?
+            && let Some(ended) = self.await_share(dispatcher, claim, op.label()).await?
         {
             return Ok(ended);
         }

@@ -3,7 +3,6 @@
 
 use super::SharedRing;
 use super::pump::{poll_edge, watch};
-use crate::error::Reason;
 use crate::front::dispatcher::{Claim, Dispatcher, cut_short, duplicate_fd};
 use crate::front::operations::Role;
 use crate::front::server::explain_receive;
@@ -36,7 +35,7 @@ impl Completions {
         if op.replicas().is_empty() {
             return Ok(Self(Source::Own(Box::new(OwnRing::new(shared, op)?))));
         }
-        let user_data = op.labels().0;
+        let user_data = op.label();
         let claim = Dispatcher::submit(Arc::clone(shared.dispatcher()), op, Role::Plain)?;
         Ok(Self(Source::Shared { claim, user_data, _shared: shared.clone() }))
     }
@@ -77,7 +76,7 @@ impl OwnRing {
     fn new(shared: &SharedRing, op: Op<'_>) -> Result<Self> {
         let mut ring = shared.client().ring()?;
         let fd = watch(duplicate_fd(&ring)?)?;
-        let user_data = Some(op.labels().0);
+        let user_data = Some(op.label());
         ring.submit(op)?;
         Ok(Self { fd, ring, user_data, _shared: shared.clone() })
     }
@@ -144,7 +143,7 @@ impl Drop for Requests {
     /// The ring refuses only the calls that it still holds.
     fn drop(&mut self) {
         if let Some(Completion { result: Ok(Event::Request(request)), .. }) = self.first {
-            let refusal = Op::refusal(request, ErrorKind::Cancelled, Reason::ReceiveDropped);
+            let refusal = Op::turn_away(request, ErrorKind::Cancelled);
             _ = self.receive.ring.submit(refusal);
         }
     }

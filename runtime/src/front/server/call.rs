@@ -1,7 +1,6 @@
 //! What a handler is given, and what it gives back.
 
 use super::running::{Running, Ticket};
-use crate::error::Reason;
 use crate::front::reply_shares::{Caller, Charge};
 use crate::front::scope::{Scope, Serving};
 use crate::sys::{NEVER, nanos, survive};
@@ -196,7 +195,7 @@ impl Job {
 impl Drop for Job {
     fn drop(&mut self) {
         if let Some(request) = self.request.filter(|_| self.received.is_some()) {
-            let refusal = Op::refusal(request, ErrorKind::Cancelled, Reason::ReceiveDropped);
+            let refusal = Op::turn_away(request, ErrorKind::Cancelled);
             _ = self.running.dispatcher.forget(refusal);
         } else {
             self.fail("the server stopped before its handler had finished");

@@ -11,7 +11,6 @@ pub use call::{Call, HandlerResult, Reply};
 
 use super::dispatcher::{Claim, Dispatcher};
 use super::operations::{Accepted, Role};
-use crate::error::Reason;
 use crate::sys::lock;
 use crate::{Completion, Connection, Error, ErrorKind, Event, Op, Result};
 use alarm::Alarm;
@@ -31,7 +30,7 @@ pub(super) const RESERVED_HANDLERS: usize = running::REQUEST_LEVELS - 1;
 const MAX_WAITING: usize = 16_384;
 /// If no handler finishes for this long meanwhile, they may all be waiting for a request that has not
 /// been received. Then calls are turned away to make room.
-const JAM: Duration = Duration::from_secs(1);
+const SHED_AFTER: Duration = Duration::from_secs(1);
 /// Completions of one operation that are taken before other tasks get a turn.
 const BATCH: usize = 256;
 
@@ -46,6 +45,12 @@ fn start(dispatcher: &Arc<Dispatcher>, op: Op<'_>, role: Role) -> Result<Own> {
 pub(super) fn explain_receive(error: Error) -> Error {
     let taken = "the client has a receive already; give each server a client of its own";
     if error.kind() == ErrorKind::InvalidInput { Error::new(error.kind(), taken) } else { error }
+}
+
+fn cancel(own: &Own) {
+    if let Some(claim) = own {
+        claim.cancel();
+    }
 }
 
 fn poll_own(own: &mut Own, waker: &Waker) -> Poll<Completion> {
@@ -100,7 +105,8 @@ impl Listener {
             receive: None,
             intake: Intake::Paused,
             waiting: Waiting::default(),
-            jam: (None, 0),
+            shed_timer: None,
+            finished_before: 0,
             failure: None,
         };
         let mut shutdown = pin!(shutdown);
@@ -142,8 +148,10 @@ struct Server {
     intake: Intake,
     waiting: Waiting,
     running: Arc<Running>,
-    /// While it is paused: a timer, and how many handlers had finished when that was set.
-    jam: (Own, u64),
+    /// Runs while it is paused.
+    shed_timer: Own,
+    /// How many handlers had finished when that was set.
+    finished_before: u64,
     failure: Option<Error>,
 }
 
@@ -207,8 +215,13 @@ impl Server {
     fn pause_if_full(&mut self, unread: usize) {
         let is_full = self.waiting.len() + unread >= MAX_WAITING;
         if self.intake == Intake::Open && is_full && self.may_pause() {
-            self.intake = Intake::Paused;
-            self.receive.iter().for_each(Claim::cancel);
+            self.stop_intake(Intake::Paused);
+        }
+    }
+
+    fn stop_intake(&mut self, next: Intake) {
+        if mem::replace(&mut self.intake, next) == Intake::Open {
+            cancel(&self.receive);
         }
     }
 
@@ -222,8 +235,7 @@ impl Server {
                 // Another server is still draining.
                 Err(error) if error.kind() == ErrorKind::InvalidInput => {
                     self.note(explain_receive(error));
-                    self.intake = Intake::Ended;
-                    self.receive.iter().for_each(Claim::cancel);
+                    self.stop_intake(Intake::Ended);
                 }
                 _ => {}
             }
@@ -244,18 +256,20 @@ impl Server {
             if self.receive.is_none() {
                 self.receive = self.start(Op::receive());
                 self.intake = if self.receive.is_some() { Intake::Open } else { Intake::Ended };
-                self.jam.0 = None;
+                self.shed_timer = None;
                 waker.wake_by_ref();
             }
-        } else if self.jam.0.is_none() {
-            self.jam = (self.start(Op::sleep(JAM)), finished);
-            self.jam.0.iter().for_each(|_| waker.wake_by_ref());
-        } else if poll_own(&mut self.jam.0, waker).is_ready() {
-            if self.jam.1 == finished {
+        } else if self.shed_timer.is_none() {
+            (self.shed_timer, self.finished_before) = (self.start(Op::sleep(SHED_AFTER)), finished);
+            if self.shed_timer.is_some() {
+                waker.wake_by_ref();
+            }
+        } else if poll_own(&mut self.shed_timer, waker).is_ready() {
+            if self.finished_before == finished {
                 let count = self.shed(MAX_WAITING / 2, ErrorKind::Rejected);
                 if count != 0 {
                     tracing::warn!(
-                        "no handler finished for {JAM:?} while the queue was full, so \
+                        "no handler finished for {SHED_AFTER:?} while the queue was full, so \
                          {count} calls were turned away; see what the handlers wait for"
                     );
                 }
@@ -268,11 +282,7 @@ impl Server {
     fn shed(&mut self, keep: usize, cause: ErrorKind) -> usize {
         let shed = self.waiting.shed(keep);
         for &request in &shed {
-            _ = self.listener.dispatcher.forget(Op::refusal(
-                request,
-                cause,
-                Reason::ReceiveDropped,
-            ));
+            _ = self.listener.dispatcher.forget(Op::turn_away(request, cause));
         }
         shed.len()
     }
@@ -286,7 +296,7 @@ impl Server {
             _ if dispatcher.client.is_cancelled(request) => ErrorKind::Cancelled,
             _ => return false,
         };
-        _ = dispatcher.forget(Op::refusal(request, cause, Reason::ReceiveDropped));
+        _ = dispatcher.forget(Op::turn_away(request, cause));
         true
     }
 
@@ -343,7 +353,7 @@ impl Server {
         let (due, mut timer) =
             (client.now().saturating_add(timeout), self.start(Op::sleep(timeout)));
         let (mut alarm, mut has_shed) = (None, false);
-        self.listener.listen.iter().for_each(Claim::cancel);
+        cancel(&self.listener.listen);
         let mut close = None;
         let is_done = poll_fn(|task| {
             let waker = task.waker();
@@ -354,9 +364,7 @@ impl Server {
                 && self.intake != Intake::Paused
                 && self.poll_closes(&mut close, waker).is_ready()
             {
-                if mem::replace(&mut self.intake, Intake::Ended) == Intake::Open {
-                    self.receive.iter().for_each(Claim::cancel);
-                }
+                self.stop_intake(Intake::Ended);
                 if self.receive.is_none() && is_idle {
                     return Poll::Ready(true);
                 }
@@ -382,7 +390,7 @@ impl Server {
             _ = self.listener.dispatcher.forget(Op::cut(connection));
         }
         // A client has one at a time, and the next server may be on another ring.
-        self.cancels.iter().for_each(Claim::cancel);
+        cancel(&self.cancels);
         while self.cancels.is_some() {
             poll_fn(|task| poll_own(&mut self.cancels, task.waker())).await;
         }
