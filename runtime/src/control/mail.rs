@@ -300,7 +300,7 @@ pub(crate) enum ControlEvent {
         key: u64,
     },
     Persisted {
-        key: [u64; 4],
+        key: u64,
         is_persisted: bool,
     },
 }

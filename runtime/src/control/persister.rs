@@ -13,7 +13,7 @@ pub(crate) struct Job {
     pub memory: Arc<Mapping>,
     pub bytes: Range<usize>,
     /// The reactor's own name for it.
-    pub key: [u64; 4],
+    pub key: u64,
 }
 
 impl Job {

@@ -13,9 +13,9 @@ use std::collections::VecDeque;
 /// Messages that may wait for an `Answer`, and replies for a `Taken`. This bounds the acks that
 /// the other side has to keep, and the memory windows of one connection.
 pub(super) const MAX_UNANSWERED: usize = 32;
-/// Each carries one more of them: a lane for each level of requests, and then of replies.
-/// One for each level, and one for one-sided operations.
+/// A lane carries one more of those. Each level of requests has one, and so have one-sided operations.
 pub(super) const REQUEST_LANES: usize = DEEPEST_REQUEST as usize + 2;
+/// With one for each level of replies.
 pub(super) const LANES: usize = REQUEST_LANES + LEVELS - FIRST_REPLY as usize;
 const MAX_ACKS: usize = 2 * MAX_UNANSWERED + LANES;
 const MAX_VALUES: usize = MAX_UNANSWERED + REQUEST_LANES;
@@ -132,7 +132,9 @@ impl PendingAcks {
         {
             self.hasten();
         }
-        while let Some(&Ack { id, kind, status }) = self.waiting.get(self.deferred) {
+        while self.deferred == 0
+            && let Some(&Ack { id, kind, status }) = self.waiting.front()
+        {
             let has_value = status == HAS_VALUE;
             let words = match status {
                 HAS_VALUE => [0, self.values[0]],

@@ -80,7 +80,7 @@ pub(super) fn send(
         let queue = state.ops[index].queue.expect("it is in a queue");
         match way_for(sender, &state.ops, index) {
             None => open &= !queue.bit(),
-            Some(way) if send_one(sender, state, out, peer, (index, queue), way, now)? => {}
+            Some(way) if send_one(sender, state, out, peer, index, way, now)? => {}
             Some(_) => {
                 sender.has_filled_link = true;
                 return Ok(());
@@ -88,7 +88,7 @@ pub(super) fn send(
         }
     }
     while let Some((index, lane)) = next_to_pass(sender, &state.ops) {
-        if !send_one(sender, state, out, peer, (index, Queue::ONE_WAY), Way::Lane(lane), now)? {
+        if !send_one(sender, state, out, peer, index, Way::Lane(lane), now)? {
             break;
         }
     }
@@ -149,11 +149,12 @@ fn send_one(
     state: &mut ClientState,
     out: &mut FrameWriter<'_>,
     peer: &Params,
-    (index, queue): (OpIndex, Queue),
+    index: OpIndex,
     way: Way,
     now: &mut Option<u64>,
 ) -> Result<bool> {
-    let Op { opcode, flags, .. } = state.ops[index];
+    let Op { opcode, flags, queue, .. } = state.ops[index];
+    let queue = queue.expect("it is in a queue");
     let Detail { body, argument, operand, .. } = *state.ops.detail(index);
     let header = state.ops.headers.get(index);
     let (header, body_len, kind) = (header.view(), body.len, kind_of(opcode, flags));

@@ -20,7 +20,8 @@ pub(crate) struct BulkTurns {
     /// The connection whose turn it is.
     holder: Option<ConnIndex>,
     /// The last to have a turn, and how many it has had in a row.
-    run: (Option<ConnIndex>, u8),
+    last: Option<ConnIndex>,
+    in_a_row: u8,
 }
 
 impl BulkTurns {
@@ -30,7 +31,8 @@ impl BulkTurns {
             moved: 0,
             line: ReadyQueue::new(connections),
             holder: None,
-            run: (None, 0),
+            last: None,
+            in_a_row: 0,
         }
     }
 
@@ -78,7 +80,7 @@ impl BulkTurns {
 
     /// As [`Self::wait`], for one that copies from its peer's pool.
     pub(super) fn wait_to_copy(&mut self, conn: ConnIndex) {
-        if self.holder == Some(conn) && self.run.1 < COPIES_IN_A_ROW {
+        if self.holder == Some(conn) && self.in_a_row < COPIES_IN_A_ROW {
             self.line.push_front(conn);
         } else {
             self.line.push(conn);
@@ -88,8 +90,8 @@ impl BulkTurns {
     /// Ends one turn, and starts the next.
     pub(crate) fn next(&mut self) -> Option<ConnIndex> {
         self.holder = self.line.pop();
-        let before = if self.run.0 == self.holder { self.run.1 } else { 0 };
-        self.run = (self.holder, before.saturating_add(1));
+        let before = if self.last == self.holder { self.in_a_row } else { 0 };
+        (self.last, self.in_a_row) = (self.holder, before.saturating_add(1));
         self.holder
     }
 

@@ -124,7 +124,9 @@ impl Delivery {
     pub(super) fn deliver_parked(
         &mut self,
         state: &mut ClientState,
-        (acks, fetcher, offers): (&mut PendingAcks, &mut Fetcher, &mut Offers),
+        acks: &mut PendingAcks,
+        fetcher: &mut Fetcher,
+        offers: &mut Offers,
     ) -> Result<()> {
         let placing = self.placing_receive(state);
         let (mut barrier, mut next) = (None, self.parked.front().filter(|_| !self.has_dropped));

@@ -46,8 +46,8 @@ pub(super) struct Drain {
 }
 
 impl Drain {
-    pub(super) fn has_work(&self) -> bool {
-        self.asked < self.wanted || self.told.unwrap_or_default() < self.demanded
+    pub(super) fn has_to_ask(&self) -> bool {
+        self.asked < self.wanted
     }
 
     pub(super) fn on_drained(&mut self, scope: Scope) {
@@ -72,7 +72,7 @@ impl Drain {
     /// `ended` is what this side has none of under way. The first answer goes at once, even if that is
     /// nothing.
     pub(super) fn send(&mut self, ended: Scope, rx: &mut RxPool, out: &mut FrameWriter<'_>) {
-        if self.asked < self.wanted && out.send(rx, FrameKind::Drain, self.wanted as u64, &[]) {
+        if self.has_to_ask() && out.send(rx, FrameKind::Drain, self.wanted as u64, &[]) {
             self.asked = self.wanted;
         }
         let news = Some(ended.min(self.demanded)).filter(|_| self.demanded != Scope::Nothing);

@@ -44,12 +44,12 @@ pub(super) enum Outcome {
 
 pub(super) struct Fetcher {
     conn: ConnIndex,
-    /// Those that wait for room, in order.
-    pub unplaced: List,
+    /// In order.
+    pub awaiting_room: List,
     /// Whether one has been refused room since the last tick.
     pub was_refused: bool,
-    /// How many have found room.
-    pub placed: u32,
+    /// Counts those that have left `awaiting_room` with a buffer.
+    pub found_room: u32,
     fetching: List,
     /// Tells which of two transfers came first.
     turn: u32,
@@ -76,9 +76,9 @@ impl Fetcher {
     pub(super) fn new(conn: ConnIndex) -> Self {
         Self {
             conn,
-            unplaced: List::default(),
+            awaiting_room: List::default(),
             was_refused: false,
-            placed: 0,
+            found_room: 0,
             fetching: List::default(),
             turn: 0,
             overtaken: 0,
@@ -95,7 +95,7 @@ impl Fetcher {
     }
 
     fn is_empty(&self) -> bool {
-        self.fetching.len | self.unplaced.len == 0
+        self.fetching.len | self.awaiting_room.len == 0
     }
 
     pub(super) fn has_work(&self) -> bool {
@@ -110,7 +110,7 @@ impl Fetcher {
         &self,
         table: &'a InboundTable,
     ) -> impl Iterator<Item = u32> + use<'a> {
-        let lists = [self.fetching, self.unplaced];
+        let lists = [self.fetching, self.awaiting_room];
         lists.into_iter().flat_map(|list| list.iter(&table.stage))
     }
 
@@ -122,7 +122,7 @@ impl Fetcher {
     fn file(&mut self, table: &mut InboundTable, index: u32) {
         let inbound = &mut table[index];
         inbound.is_fetching = !matches!(inbound.target, Target::None);
-        let list = if inbound.is_fetching { &mut self.fetching } else { &mut self.unplaced };
+        let list = if inbound.is_fetching { &mut self.fetching } else { &mut self.awaiting_room };
         list.push(&mut table.stage, index);
     }
 
@@ -134,12 +134,12 @@ impl Fetcher {
             self.fetching.remove(&mut state.inbound.stage, index);
         } else if !inbound.is_whole() {
             let (table, arena) = (&state.inbound, &state.rx.arena);
-            let earlier = self.unplaced.iter(&table.stage).take_while(|&it| it != index);
+            let earlier = self.awaiting_room.iter(&table.stage).take_while(|&it| it != index);
             // The connection stands in that line for the first that was refused.
             let is_behind = earlier
                 .map(|it| &table[it])
                 .any(|it| it.was_refused && arena.line_of(it.level(), it.is_reply()) == line);
-            self.unplaced.remove(&mut state.inbound.stage, index);
+            self.awaiting_room.remove(&mut state.inbound.stage, index);
             if !is_behind {
                 state.rx.arena.leave_line(self.conn, line, &mut state.schedule.due);
             }
@@ -187,9 +187,9 @@ impl Fetcher {
             }
         }
         let is_refused =
-            self.unplaced.iter(&state.inbound.stage).any(|it| state.inbound[it].was_refused);
+            self.awaiting_room.iter(&state.inbound.stage).any(|it| state.inbound[it].was_refused);
         let wants_last_room = is_refused && state.rx.arena.wants_last_room(self.conn);
-        if self.unplaced.len == 0 {
+        if self.awaiting_room.len == 0 {
             self.liveness.end_wait();
         }
         // A wait for this side's time says nothing of the peer.
@@ -309,7 +309,7 @@ impl Fetcher {
         mut pushed: Option<u32>,
     ) -> Option<u32> {
         state.rx.arena.set_silent(self.conn, self.liveness.is_silent(), &mut state.schedule.due);
-        let mut next = Some(self.unplaced.front().filter(|_| self.liveness.may_have_room())?);
+        let mut next = Some(self.awaiting_room.front().filter(|_| self.liveness.may_have_room())?);
         // One is needed once no older one is left to ask for. Later ones that bring their own buffers
         // may never run out.
         let oldest = self.oldest_open(&state.inbound).map(|index| self.age(&state.inbound[index]));
@@ -321,7 +321,8 @@ impl Fetcher {
             let (inbound, arena) = (&state.inbound[index], &state.rx.arena);
             let (level, len, is_reply) = (inbound.level(), inbound.source.len, inbound.is_reply());
             let (line, is_one_way) = (arena.line_of(level, is_reply), inbound.is_one_way());
-            // The connection's leftovers may have all its share.
+            // Nothing is delivered before the leftovers, which may hold all the connection's share. An offer needs
+            // no room.
             let stays_away = !delivery.is_enabled || (is_placing && inbound.can_be_offered());
             // A later one-way message must not take the room that an earlier one needs.
             let is_free = (!is_one_way || delivery.may_pass(level, barrier))
@@ -343,10 +344,10 @@ impl Fetcher {
                 let want = Want { conn: self.conn, len, line, is_reply, is_first, was_refused };
                 if let Some(page) = state.rx.take_large(want, &mut state.schedule.due) {
                     state.inbound[index].target = Target::Pages(page);
-                    self.unplaced.remove(&mut state.inbound.stage, index);
+                    self.awaiting_room.remove(&mut state.inbound.stage, index);
                     self.file(&mut state.inbound, index);
                     self.liveness.end_wait();
-                    (wants_one, self.placed) = (false, self.placed.wrapping_add(1));
+                    (wants_one, self.found_room) = (false, self.found_room.wrapping_add(1));
                     if pushed.is_some()
                         || (0..LEVELS).any(|line| state.rx.arena.is_in_line(self.conn, line))
                     {
@@ -467,7 +468,7 @@ impl Fetcher {
     }
 }
 
-/// The bytes that a placed transfer fills.
+/// The bytes that a transfer with room fills.
 fn target_of(state: &ClientState, index: u32) -> Buffers {
     let inbound = &state.inbound[index];
     match inbound.target {

@@ -183,11 +183,11 @@ impl FragmentServer {
 /// The next bytes of a message's body. Looked up afresh for every fragment, since a cancel may
 /// come between two.
 fn body_of(state: &ClientState, session: SessionId, pull: Pull) -> Result<Option<(OpIndex, Span)>> {
-    let is_on_offer = |&index: &OpIndex| {
+    let is_lent = |&index: &OpIndex| {
         let op = &state.ops[index];
         op.lent && op.stage == Stage::Active && op.opcode != Opcode::Expose
     };
-    let Some(index) = state.ops.find_on(session.handle, pull.source).filter(is_on_offer) else {
+    let Some(index) = state.ops.find_on(session.handle, pull.source).filter(is_lent) else {
         return Ok(None);
     };
     let body = &state.ops.detail(index).body;

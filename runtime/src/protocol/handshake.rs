@@ -102,11 +102,10 @@ impl Handshake {
         self.unsent = Some(Box::new((kind, header)));
     }
 
-    /// Returns whether that opened the session.
-    pub(super) fn send(&mut self, own: Params, rx: &mut RxPool, out: &mut FrameWriter<'_>) -> bool {
+    pub(super) fn send(&mut self, own: Params, rx: &mut RxPool, out: &mut FrameWriter<'_>) {
         let Some(&(kind, header)) = self.unsent.as_deref().filter(|_| self.state != State::Ended)
         else {
-            return false;
+            return;
         };
         let words = [
             MAGIC,
@@ -125,7 +124,6 @@ impl Handshake {
                 _ => {}
             }
         }
-        self.state == State::Open
     }
 
     /// For a frame that comes while no messages are carried.

@@ -60,7 +60,7 @@ pub(super) struct Inbound {
 }
 
 impl Inbound {
-    pub(super) fn new((kind, backing): (FrameKind, Backing), id: u64, source: Rts) -> Self {
+    pub(super) fn new(kind: FrameKind, backing: Backing, id: u64, source: Rts) -> Self {
         Self {
             kind,
             backing,

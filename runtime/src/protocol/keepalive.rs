@@ -35,8 +35,8 @@ pub(super) struct Keepalive {
 }
 
 impl Keepalive {
-    pub(super) fn restart(&mut self) {
-        (self.silence, self.unopen) = (0, 0);
+    pub(super) fn note_goodbye(&mut self) {
+        (self.silence, self.unopen, self.has_said_goodbye) = (0, 0, true);
     }
 
     /// Whether the next tick would give the peer up for its silence.

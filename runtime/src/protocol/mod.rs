@@ -56,7 +56,7 @@ mod transfers;
 mod writer;
 
 pub(crate) use endpoint::{Arrivals, Endpoint};
-pub(crate) use flushes::Persist;
+pub(crate) use flushes::{Asker, Persist};
 pub(crate) use handshake::State;
 pub(crate) use leftovers::Leftovers;
 pub(crate) use ops::{BATCH, NewOp, Op, OpIndex, OpTable, Stage};

@@ -62,7 +62,11 @@ impl Initiator {
         out: &mut FrameWriter<'_>,
         index: OpIndex,
     ) -> Result<Queue, ErrorKind> {
-        let grant = self.grant_for(ops, index)?;
+        let grant = self.grant_for(ops, index);
+        if let Err(ErrorKind::OutOfRange) = grant {
+            self.explain_range(ops, index);
+        }
+        let grant = grant?;
         let (opcode, reaches) = (ops[index].opcode, grant.offer.len != 0);
         if opcode == Opcode::Flush
             && ops.headers.get(index).words[3] != 0
@@ -84,15 +88,14 @@ impl Initiator {
         })
     }
 
-    /// For an operation that [`Self::route`] found to be out of range.
-    pub(super) fn fail_out_of_range(&self, ops: &mut OpTable, index: OpIndex) {
+    /// Gives the numbers to an operation that is out of range.
+    fn explain_range(&self, ops: &mut OpTable, index: OpIndex) {
         let detail = ops.detail(index);
         let size = self.grants.get(table_index(detail.argument)).map_or(0, |it| it.size as usize);
         let end = (detail.operand as usize).saturating_add(need_of(ops, index).1);
         if end > size {
             ops.exceed(index, Measure::Range, end, size);
         }
-        ops.fail(index, ErrorKind::OutOfRange);
     }
 
     fn grant_for(&self, ops: &OpTable, index: OpIndex) -> Result<Grant, ErrorKind> {
@@ -244,8 +247,7 @@ fn read_of(ops: &mut OpTable, index: OpIndex, grant: Grant) -> Inbound {
         let offer = grant.offer.skip(detail.operand as usize).take(source.len);
         (source.offers[0], source.offer_count) = (offer, 1);
     }
-    let kind = (FrameKind::PullRegion, Backing::Spare);
-    let read = Inbound::new(kind, detail.operand, source);
+    let read = Inbound::new(FrameKind::PullRegion, Backing::Spare, detail.operand, source);
     Inbound { owner: Some(index), target: Target::Owner(detail.body), ..read }
 }
 

@@ -87,7 +87,7 @@ pub(crate) struct Op {
     pub stage: Stage,
     pub opcode: Opcode,
     pub flags: u8,
-    // These are back at their first values whenever the stage is `Free`.
+    // These, up to `lent`, are back at their first values whenever the stage is `Free`.
     /// How many things may still touch the buffers.
     pub holds: u32,
     pub(super) queue: Option<Queue>,
@@ -112,6 +112,16 @@ impl Op {
     /// Whether an endpoint, rather than the reactor, carries it out.
     pub(crate) fn is_transfer(&self) -> bool {
         self.opcode.is_transfer()
+    }
+
+    /// Whether all or part of it still waits in a queue to be sent.
+    pub(super) fn waits_to_leave(&self) -> bool {
+        self.queue.is_some_and(Queue::is_for_unsent)
+    }
+
+    /// Leaves it to something that cannot be called back, and that has its one hold.
+    pub(crate) fn hand_off(&mut self) {
+        (self.holds, self.sent) = (1, true);
     }
 
     /// From here on the buffers cannot simply be handed back, so the operation counts as sent.
@@ -197,6 +207,10 @@ impl OpTable {
         }
     }
 
+    pub(crate) fn capacity(&self) -> usize {
+        self.ops.len()
+    }
+
     pub(crate) fn of_ring(&self, ring: u8) -> Range<OpIndex> {
         let start = usize::from(ring) * self.slots;
         start as OpIndex..(start + self.slots) as OpIndex
@@ -250,7 +264,8 @@ impl OpTable {
         &mut self,
         at: OpIndex,
         opcode: Opcode,
-        (flags, level): (u8, u8),
+        flags: u8,
+        level: u8,
         user_data: u64,
         connection: u64,
     ) -> bool {
@@ -314,6 +329,10 @@ impl OpTable {
             .get(index as usize)
             .filter(|op| op.id == id && op.stage != Stage::Free)
             .map(|_| index)
+    }
+
+    pub(crate) fn find_active(&self, id: u64) -> Option<OpIndex> {
+        self.find(id).filter(|&index| self[index].stage == Stage::Active)
     }
 
     #[inline]
@@ -494,7 +513,7 @@ impl OpTable {
     pub(crate) fn await_exposure(&mut self, exposure: OpIndex, revoker: OpIndex) -> bool {
         let is_first = *self.detail_mut(exposure).revoker.get_or_insert(revoker) == revoker;
         if is_first {
-            (self[revoker].holds, self[revoker].sent) = (1, true);
+            self[revoker].hand_off();
         }
         is_first
     }
@@ -522,6 +541,15 @@ impl OpTable {
             self.succeed(index);
         } else {
             self.unhold(index);
+        }
+    }
+
+    /// As [`Self::unhold_and_succeed`], if what held it has failed.
+    pub(crate) fn unhold_and_fail(&mut self, index: OpIndex, kind: ErrorKind) {
+        let is_active = self[index].stage == Stage::Active;
+        self.unhold(index);
+        if is_active {
+            self.fail(index, kind);
         }
     }
 }

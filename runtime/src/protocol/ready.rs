@@ -56,8 +56,12 @@ impl ReadyQueue {
         self.is_queued[usize::from(conn)]
     }
 
-    pub(crate) fn get(&self, nth: usize) -> Option<ConnIndex> {
+    pub(super) fn get(&self, nth: usize) -> Option<ConnIndex> {
         self.queue.get(nth).copied()
+    }
+
+    pub(crate) fn iter(&self) -> impl Iterator<Item = ConnIndex> {
+        self.queue.iter().copied()
     }
 
     pub(crate) fn front(&self) -> Option<ConnIndex> {

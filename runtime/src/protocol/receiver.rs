@@ -112,7 +112,7 @@ impl Receiver {
             landed: len,
             owes_answer: kind.is_always_answered(),
             deadline: frame.deadline,
-            ..Inbound::new((kind, backing), id, source)
+            ..Inbound::new(kind, backing, id, source)
         };
         let index = state.inbound.insert(inbound, header);
         self.delivery.parked.push(&mut state.inbound.order, index);
@@ -122,7 +122,7 @@ impl Receiver {
 
     pub(super) fn deliver(&mut self, state: &mut ClientState) -> Result<()> {
         self.offers.show_replies(state, self.delivery.session);
-        self.delivery.deliver_parked(state, (&mut self.acks, &mut self.fetcher, &mut self.offers))
+        self.delivery.deliver_parked(state, &mut self.acks, &mut self.fetcher, &mut self.offers)
     }
 
     /// The call that a reply is for; a late reply has none.
@@ -179,8 +179,7 @@ impl Receiver {
         let Some(call) = self.awaiting_call(state, refusal.call) else { return };
         outbox.forgo_reply(state, call);
         let op = &mut state.ops[call];
-        (op.sent, op.reason, op.by_reference) =
-            (!refusal.reason.is_unseen(), refusal.reason, false);
+        (op.sent, op.reason) = (!refusal.reason.is_unseen(), refusal.reason);
         let cqe = state.ops.failure(call, refusal.cause);
         outbox.withdraw_soon(&mut state.ops, call);
         state.ops.conclude(call, cqe, header);

@@ -1,13 +1,13 @@
 //! The regions that this side has exposed, on one connection or to the client itself.
 
-use super::flushes::Persist;
+use super::flushes::Asker;
 use super::frame::{Frame, FrameKind};
 use super::ops::{OpIndex, OpTable, Stage};
 use super::state::ClientState;
 use super::writer::FrameWriter;
 use crate::error::{ErrorKind, Reason};
 use crate::excess::Measure;
-use crate::layout::{LOCAL_CONNECTION, Opcode, rights};
+use crate::layout::{Opcode, rights};
 use crate::memory::{Mapping, Span};
 use crate::wire::{Access, Remote};
 use std::sync::Arc;
@@ -135,7 +135,7 @@ impl Exposures {
         &self,
         state: &mut ClientState,
         words: &[u64],
-        asker: [u64; 3],
+        asker: Asker,
     ) -> Result<bool, ErrorKind> {
         let (_, span) =
             self.access(&state.ops, [words[0], words[1]], words[2] as usize, rights::WRITE)?;
@@ -145,9 +145,7 @@ impl Exposures {
             return Ok(false);
         }
         let memory = Arc::clone(persistent_memory(state, span).ok_or(ErrorKind::AccessDenied)?);
-        let start = span.as_ptr().addr() - memory.as_ptr().addr();
-        let (bytes, id) = (start..start + span.len(), span.memory());
-        state.persists.push(Persist { memory, bytes, asker, id }).map(|()| true)
+        state.persists.push(asker, memory, span).map(|()| true)
     }
 
     /// Tells the peer of a region, or asks it to let go of one.
@@ -217,13 +215,13 @@ impl Exposures {
             }
             Opcode::Flush => {
                 let words = state.ops.headers.get(index).words;
-                let waits = self.flush(state, &words, [LOCAL_CONNECTION, 0, index.into()]);
+                let waits = self.flush(state, &words, Asker::Local(index));
                 let may_write = self.access(&state.ops, place, 0, rights::WRITE).is_ok();
                 if waits == Err(ErrorKind::AccessDenied) && may_write {
                     state.ops[index].reason = Reason::NotPersistent;
                 }
                 if waits? {
-                    (state.ops[index].holds, state.ops[index].sent) = (1, true);
+                    state.ops[index].hand_off();
                     return Ok(());
                 }
                 Ok(())

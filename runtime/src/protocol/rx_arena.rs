@@ -57,7 +57,7 @@ struct Holder {
 }
 
 #[derive(Clone, Copy, Default)]
-struct Stall {
+struct LineTimer {
     nanos: u64,
     /// Whether a body has been turned away since the last tick.
     is_fresh: bool,
@@ -84,7 +84,7 @@ pub(super) struct RxArena {
     /// Only the first in a line is served from its reserve. The first line is for the general part,
     /// at whose top the room for its first is kept free. So no large body is starved by smaller ones.
     lines: [ReadyQueue; LEVELS],
-    stalls: [Stall; LEVELS],
+    timers: [LineTimer; LEVELS],
     /// All that wait, in turn, and the place of the next that has not been tried since room grew.
     waiting: ReadyQueue,
     untried: std::ops::Range<usize>,
@@ -108,7 +108,7 @@ impl RxArena {
             reserves: (0..geometry.receive_reserves).map(reserve).collect(),
             holders: vec![Holder::default(); geometry.connections].into(),
             lines: [geometry.connections; LEVELS].map(ReadyQueue::new),
-            stalls: Default::default(),
+            timers: Default::default(),
             waiting: ReadyQueue::new(geometry.connections),
             untried: 0..0,
             too_long: u32::MAX,
@@ -129,11 +129,11 @@ impl RxArena {
 
     /// Changes whenever the connection moves up in the line.
     pub(super) fn moves_of(&self, conn: ConnIndex, line: usize) -> u64 {
-        if self.is_in_line(conn, line) { self.stalls[line].moves.into() } else { 0 }
+        if self.is_in_line(conn, line) { self.timers[line].moves.into() } else { 0 }
     }
 
     pub(super) fn waiting(&self) -> impl Iterator<Item = ConnIndex> {
-        (0..).map_while(|nth| self.waiting.get(nth))
+        self.waiting.iter()
     }
 
     /// Beyond its floor, a connection takes no more than it leaves free, and leaves a quarter of the
@@ -210,14 +210,14 @@ impl RxArena {
             (holder.least, holder.is_entitled) =
                 (holder.least.min(pages), holder.is_entitled | is_entitled);
             self.waiting.push(conn);
-            self.stalls[line].is_fresh = true;
-            self.stalls[line].is_reply_fresh |= is_reply;
+            self.timers[line].is_fresh = true;
+            self.timers[line].is_reply_fresh |= is_reply;
         } else if is_reply && want.was_refused {
-            self.stalls[line].reply_nanos.iter_mut().for_each(|nanos| *nanos = 0);
+            self.timers[line].reply_nanos.iter_mut().for_each(|nanos| *nanos = 0);
         }
         if is_next && page.is_some() {
-            let stall = &mut self.stalls[line];
-            (stall.nanos, stall.moves) = (0, stall.moves.wrapping_add(1));
+            let timer = &mut self.timers[line];
+            (timer.nanos, timer.moves) = (0, timer.moves.wrapping_add(1));
         }
         if is_first && (page.is_some() || (line == 0 && !is_entitled)) {
             self.leave_line(conn, line, due);
@@ -346,23 +346,23 @@ impl RxArena {
         is_behind_request: bool,
         grace: u64,
     ) -> bool {
-        let Stall { nanos, reply_nanos, .. } = self.stalls[line];
+        let LineTimer { nanos, reply_nanos, .. } = self.timers[line];
         nanos >= grace && (!is_behind_request || reply_nanos >= Some(grace))
     }
 
     pub(super) fn tick(&mut self, elapsed: u64, grace: u64, due: &mut ReadyQueue) {
-        for (line, stall) in self.lines.iter().zip(&mut self.stalls) {
-            let was_refused = std::mem::take(&mut stall.is_fresh) && stall.nanos >= grace;
+        for (line, timer) in self.lines.iter().zip(&mut self.timers) {
+            let was_refused = std::mem::take(&mut timer.is_fresh) && timer.nanos >= grace;
             let waited =
-                if std::mem::take(&mut stall.is_filling) { 0 } else { stall.nanos + elapsed };
+                if std::mem::take(&mut timer.is_filling) { 0 } else { timer.nanos + elapsed };
             // After `grace`, those that wait try again at every tick.
-            let has_reply = std::mem::take(&mut stall.is_reply_fresh)
-                || (stall.reply_nanos.is_some() && stall.nanos < grace && !line.is_empty());
-            stall.nanos = if line.is_empty() && !was_refused { 0 } else { waited };
-            stall.reply_nanos =
-                has_reply.then(|| stall.nanos.min(stall.reply_nanos.unwrap_or(0) + elapsed));
-            if stall.nanos >= grace {
-                (0..).map_while(|nth| line.get(nth)).for_each(|conn| due.push(conn));
+            let has_reply = std::mem::take(&mut timer.is_reply_fresh)
+                || (timer.reply_nanos.is_some() && timer.nanos < grace && !line.is_empty());
+            timer.nanos = if line.is_empty() && !was_refused { 0 } else { waited };
+            timer.reply_nanos =
+                has_reply.then(|| timer.nanos.min(timer.reply_nanos.unwrap_or(0) + elapsed));
+            if timer.nanos >= grace {
+                line.iter().for_each(|conn| due.push(conn));
             }
         }
     }
@@ -370,13 +370,13 @@ impl RxArena {
     /// For a body that is landing at `page`. In a reserve, the line then waits for the link, however
     /// slow, and not for the application.
     pub(super) fn note_filling(&mut self, page: u32, line: usize) {
-        self.stalls[line].is_filling |= page as usize >= self.reserves[0].first();
+        self.timers[line].is_filling |= page as usize >= self.reserves[0].first();
     }
 
     /// The application is making room again.
     pub(super) fn reset_stall_timers(&mut self) {
-        let empty = self.lines.iter().zip(&mut self.stalls).filter(|(line, _)| line.is_empty());
-        empty.for_each(|(_, stall)| stall.nanos = 0);
+        let empty = self.lines.iter().zip(&mut self.timers).filter(|(line, _)| line.is_empty());
+        empty.for_each(|(_, timer)| timer.nanos = 0);
     }
 
     /// In the general part.

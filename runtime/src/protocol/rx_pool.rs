@@ -201,7 +201,7 @@ impl RxPool {
         }
         let is_over =
             |conn| self.credits[usize::from(conn)].deficit == 0 || self.share_of(conn) != 0;
-        let found = (0..).map_while(|nth| to_lend.get(nth)).position(is_over);
+        let found = to_lend.iter().position(is_over);
         self.too_few = if found.is_some() { self.too_few } else { self.request_promises };
         to_lend.remove_at(found?)
     }

@@ -301,7 +301,7 @@ impl Sender {
         }
         let ops = &mut state.ops;
         let (op, detail) = ops.both(index);
-        let never_left = op.queue.is_some_and(Queue::is_for_unsent) || op.opcode == Opcode::Expose;
+        let never_left = op.waits_to_leave() || op.opcode == Opcode::Expose;
         let may_be_parked =
             matches!(op.opcode, Opcode::Call | Opcode::Send) && op.sent && !never_left;
         detail.cause = why as u8;
@@ -337,7 +337,7 @@ impl Sender {
         let (opcode, is_active) = (op.opcode, op.stage == Stage::Active);
         let is_message =
             op.is_transfer() && !matches!(opcode, Opcode::Read | Opcode::Expose | Opcode::Place);
-        let is_unsent = !op.sent || (is_active && op.queue.is_some_and(Queue::is_for_unsent));
+        let is_unsent = !op.sent || (is_active && op.waits_to_leave());
         if !is_message || is_unsent || (opcode == Opcode::Write && !op.lent && op.holds != 0) {
             return Err(violation("an answer to what was not sent"));
         }

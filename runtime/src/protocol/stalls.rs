@@ -45,16 +45,19 @@ pub(super) struct Waits<'a> {
 }
 
 impl Waits<'_> {
-    fn unplaced<'a>(&self, state: &'a ClientState) -> impl Iterator<Item = &'a Inbound> + use<'a> {
-        let unplaced = self.receiver.fetcher.unplaced.iter(&state.inbound.stage);
-        unplaced.map(|index| &state.inbound[index])
+    fn awaiting_room<'a>(
+        &self,
+        state: &'a ClientState,
+    ) -> impl Iterator<Item = &'a Inbound> + use<'a> {
+        let awaiting_room = self.receiver.fetcher.awaiting_room.iter(&state.inbound.stage);
+        awaiting_room.map(|index| &state.inbound[index])
     }
 
     /// The wait that explains the others. `asks` counts the times that the peer has run out of credit.
     fn worst(&self, state: &ClientState, asks: u32) -> Option<Wait> {
         let Receiver { delivery, fetcher, offers, .. } = self.receiver;
         let (outbox, table) = (&self.sender.outbox, &state.inbound);
-        let refused = self.unplaced(state).find(|inbound| inbound.was_refused);
+        let refused = self.awaiting_room(state).find(|inbound| inbound.was_refused);
         let (waiter, count, first, served) = if let Some(first) =
             refused.filter(|it| !fetcher.is_behind_landing(table, it))
         {
@@ -62,8 +65,8 @@ impl Waits<'_> {
             let line = state.rx.arena.line_of(first.level(), first.is_reply());
             // Moving up among other connections is progress too.
             let moves = state.rx.arena.moves_of(delivery.session.index(), line);
-            let (first, served) = (first.source.transfer, u64::from(fetcher.placed));
-            (waiter, fetcher.unplaced.len, first ^ moves << 32, served + moves)
+            let (first, served) = (first.source.transfer, u64::from(fetcher.found_room));
+            (waiter, fetcher.awaiting_room.len, first ^ moves << 32, served + moves)
         } else if delivery.is_backed_up(table) {
             let served = delivery.served + u64::from(delivery.unparked);
             (Waiter::Deliveries, delivery.parked.len, table[delivery.parked.front()?].id, served)
@@ -173,8 +176,8 @@ impl Watchdog {
     ) -> Option<u8> {
         let Receiver { delivery, fetcher, .. } = waits.receiver;
         let is_short = waits.is_starving_peer
-            || waits.unplaced(state).any(|inbound| inbound.was_refused && !inbound.is_reply());
-        let first = waits.unplaced(state).find(|inbound| inbound.is_one_way());
+            || waits.awaiting_room(state).any(|inbound| inbound.was_refused && !inbound.is_reply());
+        let first = waits.awaiting_room(state).find(|inbound| inbound.is_one_way());
         let level = first.map_or(0, Inbound::level);
         let turns = u64::from(self.asks) << 32 | u64::from(delivery.unparked);
         self.jam.run(is_short.then_some(first.map_or(turns, |it| it.source.transfer)), elapsed);

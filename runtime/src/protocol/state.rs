@@ -140,12 +140,14 @@ impl ClientState {
     }
 
     /// Checks the buffers of an operation that has just started, either of which may be empty, and
-    /// returns the body's length. Some operations' destination or region stands in the body's place, and `is_filled`.
+    /// returns the body's length. The body `is_filled` if it is written to, as by a read or a place, or as a
+    /// writable region.
     #[inline(always)]
     pub(crate) fn attach(
         &mut self,
         index: OpIndex,
-        (body, is_filled): (Extent, bool),
+        body: Extent,
+        is_filled: bool,
         destination: Extent,
     ) -> Option<usize> {
         let (op, detail) = self.ops.both(index);
@@ -247,6 +249,10 @@ impl ClientState {
     /// arena, since an offer needs no room.
     pub(crate) fn set_receive(&mut self, receive: Option<OpIndex>) {
         self.receive = receive;
+        self.wake_waiters();
+    }
+
+    pub(crate) fn wake_waiters(&mut self) {
         self.schedule.application_is_ready();
         self.rx.arena.waiting().for_each(|conn| self.schedule.due.push(conn));
     }

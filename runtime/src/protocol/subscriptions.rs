@@ -1,6 +1,6 @@
 //! Multishot operations that only pass news on: of cancelled requests, and of wake-ups.
 
-use super::ops::{OpIndex, OpTable, Stage};
+use super::ops::{OpIndex, OpTable};
 use crate::error::ErrorKind;
 use crate::layout::{Cqe, Geometry, HeaderView, Kind, Opcode};
 use std::collections::VecDeque;
@@ -15,7 +15,7 @@ struct Subscription {
 
 impl Subscription {
     fn active(&self, ops: &OpTable) -> Option<OpIndex> {
-        ops.find(self.id).filter(|&index| ops[index].stage == Stage::Active)
+        ops.find_active(self.id)
     }
 
     fn tell(&mut self, ops: &mut OpTable, news: Cqe) {

@@ -45,10 +45,11 @@ impl Transfers<'_> {
     pub(super) fn on_rts(
         &mut self,
         exposures: &Exposures,
-        (kind, source): (FrameKind, Rts),
+        kind: FrameKind,
+        source: Rts,
         frame: &Frame<'_>,
     ) -> Result<()> {
-        let mut inbound = Inbound::new((kind, Backing::Credit), frame.id, source);
+        let mut inbound = Inbound::new(kind, Backing::Credit, frame.id, source);
         inbound.deadline = frame.deadline;
         if source.is_pushed {
             self.receiver.fetcher.expect_push(source.len)?;

@@ -36,18 +36,19 @@ pub(super) fn added(res: &mut Resources, env: &Env, key: u64, memory: Option<Arc
             id,
             memory,
         }),
-        None => {
-            ops.unhold(index);
-            if is_wanted {
-                ops.fail(index, ErrorKind::InvalidInput);
-            }
-        }
+        None => ops.unhold_and_fail(index, ErrorKind::InvalidInput),
     }
 }
 
-/// The `RemoveMemory` operations that wait for the last use to end, each with the user that was last found.
+/// A `RemoveMemory` that waits for the last use to end.
+struct Removal {
+    index: OpIndex,
+    /// The operation that was last found to use the memory.
+    user: OpIndex,
+}
+
 #[derive(Default)]
-pub(super) struct Removals(Vec<(OpIndex, OpIndex)>);
+pub(super) struct Removals(Vec<Removal>);
 
 impl Removals {
     pub(super) fn is_empty(&self) -> bool {
@@ -68,8 +69,8 @@ impl Removals {
             res.state.ops.succeed(index);
             return Ok(());
         }
-        (res.state.ops[index].holds, res.state.ops[index].sent) = (1, true);
-        self.0.push((index, index));
+        res.state.ops[index].hand_off();
+        self.0.push(Removal { index, user: index });
         Ok(())
     }
 
@@ -77,7 +78,7 @@ impl Removals {
     pub(super) fn finish(&mut self, res: &mut Resources, env: &Env) {
         let (ops, memories) = (&res.state.ops, &mut res.state.memories);
         let id = |index: OpIndex| ops.detail(index).argument as MemoryId;
-        let is_unused = |(index, user): &mut (OpIndex, OpIndex)| {
+        let is_unused = |Removal { index, user }: &mut Removal| {
             let uses = |op: &OpIndex| {
                 ops[*op].stage != Stage::Free && ops[*op].memories >> id(*index) & 1 == 1
             };
@@ -85,7 +86,7 @@ impl Removals {
             let found = Some(*user).filter(uses).or_else(|| ops.live().filter(uses).last());
             found.map(|found| *user = found).is_none() && !res.state.persists.uses(id(*index))
         };
-        for (index, _) in self.0.extract_if(.., is_unused) {
+        for Removal { index, .. } in self.0.extract_if(.., is_unused) {
             let (member, memory) = (Arc::clone(&res.member), memories.remove(id(index)));
             env.control.send(Request::RemoveMemory {
                 member,

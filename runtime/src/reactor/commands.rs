@@ -23,14 +23,20 @@ struct Shutdown {
     serving: Option<ConnIndex>,
 }
 
+/// A connect that waits for the place of a connection that is leaving.
+#[derive(Clone, Copy)]
+struct WaitingConnect {
+    id: u64,
+    until: u64,
+}
+
 /// What those operations leave behind for later polls.
 pub(super) struct CommandState {
     /// Regions that the client has exposed to itself.
     local: Exposures,
     removals: Removals,
     shutdown: Option<Shutdown>,
-    /// Connects that wait for the place of a connection that is leaving: their ids, and until when.
-    connects: VecDeque<[u64; 2]>,
+    connects: VecDeque<WaitingConnect>,
     /// Whether a removal, a shutdown or a connect may be waiting for other operations to end.
     pub is_waiting: bool,
     pub waits: Waits,
@@ -91,10 +97,11 @@ impl Commands<'_> {
             Opcode::Connect => {
                 if !connections.connect(res, env, index, true)? {
                     let until = env.clock.now() + nanos(res.member.params.config.handshake_timeout);
-                    if own.connects.len() >= own.found.capacity() {
-                        own.connects.retain(|&[id, _]| res.state.ops.find(id).is_some());
+                    // Those that were cancelled stay until their turn, and must not pile up.
+                    if own.connects.len() >= res.state.ops.capacity() {
+                        own.connects.retain(|it| res.state.ops.find(it.id).is_some());
                     }
-                    own.connects.push_back([res.state.ops[index].id, until]);
+                    own.connects.push_back(WaitingConnect { id: res.state.ops[index].id, until });
                 }
                 return Ok(());
             }
@@ -249,7 +256,7 @@ impl Commands<'_> {
         self.own.shutdown = Some(Shutdown { waiter, serving: Some(0) });
         self.own.is_waiting = true;
         self.continue_connects();
-        self.cancel(|ops, found| found.extend(ops.live()), |op, _| op.opcode == Opcode::Listen);
+        self.cancel_all(Opcode::Listen);
         self.connections
             .iter_mut()
             .for_each(|connection| connection.stop_calls(self.res, self.env));
@@ -258,9 +265,8 @@ impl Commands<'_> {
 
     fn continue_connects(&mut self) {
         let Self { own, res, env, connections, .. } = self;
-        while let Some(&[id, until]) = own.connects.front() {
-            let ops = &res.state.ops;
-            if let Some(index) = ops.find(id).filter(|&it| ops[it].stage == Stage::Active) {
+        while let Some(&WaitingConnect { id, until }) = own.connects.front() {
+            if let Some(index) = res.state.ops.find_active(id) {
                 let started = match own.shutdown {
                     Some(_) => Err(ErrorKind::Closed),
                     None => connections.connect(res, env, index, env.clock.now() < until),
@@ -300,12 +306,13 @@ impl Commands<'_> {
         let is_over = self.connections.is_empty() && self.listeners.is_empty();
         if let Some(waiter) = shutdown.waiter.filter(|_| is_over) {
             self.own.shutdown = None;
-            self.cancel(
-                |ops, found| found.extend(ops.live()),
-                |op, _| op.opcode == Opcode::Receive,
-            );
+            self.cancel_all(Opcode::Receive);
             self.res.state.ops.succeed(waiter);
         }
+    }
+
+    fn cancel_all(&mut self, opcode: Opcode) {
+        self.cancel(|ops, found| found.extend(ops.live()), |op, _| op.opcode == opcode);
     }
 
     /// Ends the active operations that `find` finds and that pass the `test`, and returns how many.
@@ -355,7 +362,7 @@ impl Commands<'_> {
                 res.state.set_receive(None);
             }
             // Connections that waited for the server's next receive need not any more.
-            (Opcode::Cancels, _) => res.state.set_receive(res.state.receive),
+            (Opcode::Cancels, _) => res.state.wake_waiters(),
             (Opcode::Connect | Opcode::Accept | Opcode::Close, Some(connection)) => {
                 connection.cut(res, env, Some(index))
             }

@@ -415,7 +415,7 @@ impl Events<'_> {
         let Some((endpoint, paths)) = connection.live_paths().filter(|_| is_sound) else {
             return false;
         };
-        let received = paths.receive(path, (endpoint, self.state), |_, sink| work(sink));
+        let received = paths.receive(path, endpoint, self.state, |_, sink| work(sink));
         received.map_err(|error| connection.failure = Some(Box::new(error))).unwrap_or(false)
     }
 

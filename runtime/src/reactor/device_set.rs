@@ -21,6 +21,10 @@ impl DeviceSet {
         self.polled.get(nth).copied()
     }
 
+    pub(super) fn iter(&self) -> impl Iterator<Item = u32> {
+        self.polled.iter().copied()
+    }
+
     /// A client that has devices has had work.
     #[inline]
     pub(super) fn touch(&mut self, client: u32) {

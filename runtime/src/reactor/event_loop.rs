@@ -395,7 +395,7 @@ impl Reactor {
             self.due.review = now + REVIEW_EVERY;
             self.env.poll_set.review();
             self.pin.iter_mut().for_each(|pin| pin.tend(now));
-            for place in (0..).map_while(|nth| self.devices.get(nth)) {
+            for place in self.devices.iter() {
                 self.clients[place as usize].review_devices();
             }
             while let Some(quiet) = self.devices.pop_quiet(now) {
@@ -542,9 +542,7 @@ impl Reactor {
 
     /// Only those that are polled: the others are armed already.
     pub(crate) fn arm_devices(&mut self) {
-        (0..)
-            .map_while(|nth| self.devices.get(nth))
-            .for_each(|place| self.clients[place as usize].arm_devices());
+        self.devices.iter().for_each(|place| self.clients[place as usize].arm_devices());
     }
 
     fn set_timer(&mut self) {

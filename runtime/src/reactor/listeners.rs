@@ -90,16 +90,9 @@ impl Listeners {
     /// Posts each `Listening` that there is room for.
     pub(super) fn tell(&mut self, state: &mut ClientState) {
         for Listener { key, listen, is_untold } in self.table.iter_mut().flatten() {
-            if *is_untold
-                && state.ops[*listen].stage == Stage::Active
-                && state.ops.can_emit(*listen)
-            {
-                *is_untold = false;
-                state.ops.emit(
-                    *listen,
-                    Cqe { value: *key, ..Cqe::of(Kind::Listening) },
-                    HeaderView::EMPTY,
-                );
+            if *is_untold && state.ops[*listen].stage == Stage::Active {
+                let listening = Cqe { value: *key, ..Cqe::of(Kind::Listening) };
+                *is_untold = !state.ops.emit(*listen, listening, HeaderView::EMPTY);
             }
         }
     }

@@ -2,7 +2,7 @@
 
 use super::dial::Dial;
 use super::resources::{Env, Resources};
-use super::watched_link::WatchedLink;
+use super::watched_link::{Close, WatchedLink};
 use crate::control::Manner;
 use crate::error::{Error, ErrorKind, printable};
 use crate::info::{ConnectionInfo, PathInfo, PathState};
@@ -86,10 +86,9 @@ impl Path {
     }
 
     /// Returns whether its device has yet to let go of the client's memory.
-    pub(super) fn close(&mut self, res: &mut Resources, env: &mut Env, is_lost: bool) -> bool {
+    pub(super) fn close(&mut self, res: &mut Resources, env: &mut Env, how: Close) -> bool {
         let is_fencing = match std::mem::replace(&mut self.stage, Stage::Idle(0)) {
-            Stage::Linked(link) if is_lost => link.abort(res, env),
-            Stage::Linked(link) => link.close(res, env),
+            Stage::Linked(link) => link.close(res, env, how),
             Stage::Dialling => {
                 self.dial.iter().for_each(|dial| dial.cancel(res, env));
                 false

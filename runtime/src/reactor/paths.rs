@@ -4,7 +4,7 @@
 use super::dial::Dial;
 use super::path::{Path, Stage};
 use super::resources::{Env, Resources};
-use super::watched_link::WatchedLink;
+use super::watched_link::{Close, WatchedLink};
 use crate::control::{Linked, Member};
 use crate::error::{Error, ErrorKind, Result};
 use crate::info::{ConnectionInfo, PathInfo, PathState};
@@ -182,7 +182,8 @@ impl Paths {
     pub(super) fn receive(
         &mut self,
         path: usize,
-        (endpoint, state): (&mut Endpoint, &mut ClientState),
+        endpoint: &mut Endpoint,
+        state: &mut ClientState,
         bring: impl FnOnce(&mut WatchedLink, &mut dyn Sink) -> Result<()>,
     ) -> Result<bool> {
         state.schedule.due.push(self.conn());
@@ -209,7 +210,7 @@ impl Paths {
             if was_in_use {
                 self.last_loss = error;
             }
-            if !path.close(res, env, true) {
+            if !path.close(res, env, Close::Abort) {
                 self.fenced(res, env, number);
             }
         }
@@ -303,7 +304,7 @@ impl Paths {
         self.say_bye(res);
         self.paths
             .iter_mut()
-            .fold(false, |is_fencing, path| path.close(res, env, false) | is_fencing)
+            .fold(false, |is_fencing, path| path.close(res, env, Close::Orderly) | is_fencing)
     }
 
     pub(super) fn links(&mut self) -> impl Iterator<Item = &mut WatchedLink> {

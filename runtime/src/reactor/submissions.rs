@@ -22,7 +22,7 @@ pub(crate) enum Fault {
     /// The entry is one that no program can make through the API. That costs it its attachment.
     Garbage,
     /// A reply was not valid, and the caller of this call, in this session, has yet to hear.
-    Reply(u64, u64),
+    Reply { call: u64, session: u64 },
     /// It ends the connection.
     Connection(Error),
 }
@@ -89,7 +89,7 @@ impl SubmissionQueue {
         let (index, flags) = (self.ops.start + OpIndex::from(head.slot()), head.flags());
         let user_data = self.queue.word(USER_DATA);
         if index >= self.ops.end
-            || !state.ops.start(index, opcode, (flags, head.level()), user_data, connection)
+            || !state.ops.start(index, opcode, flags, head.level(), user_data, connection)
         {
             return Err(Fault::Garbage);
         }
@@ -121,7 +121,7 @@ impl SubmissionQueue {
                     Opcode::Expose => argument != u64::from(rights::READ),
                     _ => matches!(opcode, Opcode::Read | Opcode::Place),
                 };
-                match state.attach(index, (body, is_filled), destination) {
+                match state.attach(index, body, is_filled, destination) {
                     Some(len) if body.len as usize <= max_body => body_len = len,
                     _ => break 'check,
                 }
@@ -133,7 +133,8 @@ impl SubmissionQueue {
                 return run(state, op).map_err(Fault::Connection);
             }
         }
-        let unanswered = Fault::Reply(self.queue.word(ARGUMENT), self.queue.word(OPERAND));
+        let unanswered =
+            Fault::Reply { call: self.queue.word(ARGUMENT), session: self.queue.word(OPERAND) };
         self.advance();
         state.ops.fail(index, ErrorKind::InvalidInput);
         if opcode.ends_call() { Err(unanswered) } else { Ok(()) }

@@ -37,8 +37,6 @@ struct Line {
 pub(super) struct Waits {
     /// By operation, a ticket whose grant has overtaken its entry.
     early: Box<[u32]>,
-    allocations: u64,
-    grants: u64,
     stopwatch: Stopwatch,
     lines: [Line; LEVELS],
     rings: Box<[SlotWait]>,
@@ -50,16 +48,18 @@ impl Waits {
     pub(super) fn new(geometry: &Geometry) -> Self {
         Self {
             early: vec![0; geometry.rings * geometry.slots].into(),
-            allocations: 0,
-            grants: 0,
             stopwatch: Stopwatch::default(),
             lines: Default::default(),
             rings: vec![SlotWait::default(); geometry.rings].into(),
         }
     }
 
+    fn allocations(&self) -> u64 {
+        self.lines.iter().map(|line| line.count).sum()
+    }
+
     fn has_allocations(&self) -> bool {
-        self.allocations != 0
+        self.allocations() != 0
     }
 
     pub(super) fn is_empty(&self) -> bool {
@@ -72,7 +72,6 @@ impl Waits {
         if ticket == 0 || ticket == u64::from(std::mem::take(early)) {
             return state.ops.succeed(index);
         }
-        self.allocations += 1;
         self.line_of(state.ops[index].id).count += 1;
     }
 
@@ -81,7 +80,6 @@ impl Waits {
     }
 
     pub(super) fn end_allocation(&mut self, id: u64) {
-        self.allocations -= 1;
         let line = self.line_of(id);
         line.count -= 1;
         line.last_purge.take_if(|_| line.count == 0);
@@ -124,7 +122,6 @@ impl Waits {
             && state.ops.detail(index).argument == u64::from(ticket)
         {
             self.end_allocation(op.id);
-            self.grants += 1;
             self.line_of(op.id).grants += 1;
             state.ops.succeed(index);
         } else {
@@ -149,7 +146,8 @@ impl Waits {
         elapsed: u64,
         mut report: impl FnMut(Stall),
     ) {
-        if self.stopwatch.run(self.has_allocations().then_some(self.grants), elapsed) {
+        let grants = self.lines.iter().map(|line| line.grants).sum();
+        if self.stopwatch.run(self.has_allocations().then_some(grants), elapsed) {
             report(self.allocation_stall());
         }
         for line in &mut self.lines {
@@ -173,7 +171,7 @@ impl Waits {
     fn allocation_stall(&self) -> Stall {
         let holder = "the send arena is taken by buffers in the application's hands or in flight, \
                       or kept for forwarding";
-        Stall::new(Waiter::Allocations, 0, self.allocations, self.stopwatch.nanos, holder.into())
+        Stall::new(Waiter::Allocations, 0, self.allocations(), self.stopwatch.nanos, holder.into())
     }
 
     pub(super) fn stalls(&self) -> impl Iterator<Item = Stall> {

@@ -3,7 +3,7 @@
 use super::resources::{Env, Queue, Resources};
 use crate::control::Request;
 use crate::error::Result;
-use crate::link::data::{Link, LinkHandle, Signal};
+use crate::link::data::{LinkHandle, Signal};
 use crate::protocol::ConnIndex;
 use crate::wire::Progress;
 use rustix::event::epoll::EventFlags;
@@ -15,6 +15,13 @@ const NOBODY: u32 = u32::MAX;
 #[inline]
 pub(super) fn path_of(connection: u32) -> Option<usize> {
     (connection as usize >> ConnIndex::BITS).checked_sub(1)
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Close {
+    Orderly,
+    /// Its last frames do not matter.
+    Abort,
 }
 
 pub(super) struct WatchedLink {
@@ -91,23 +98,11 @@ impl WatchedLink {
     }
 
     /// Returns whether its device has yet to let go of the client's memory.
-    pub(super) fn close(self, res: &mut Resources, env: &mut Env) -> bool {
-        self.end(res, env, |link| link.close())
-    }
-
-    /// As [`Self::close`], for a link whose last frames do not matter.
-    pub(super) fn abort(self, res: &mut Resources, env: &mut Env) -> bool {
-        self.end(res, env, |link| link.abort())
-    }
-
-    fn end(
-        mut self,
-        res: &mut Resources,
-        env: &mut Env,
-        end: fn(&mut dyn Link) -> Progress,
-    ) -> bool {
+    pub(super) fn close(mut self, res: &mut Resources, env: &mut Env, how: Close) -> bool {
         self.unwatch(res, env);
-        let awaits_link_close = end(self.handle.get(&mut res.devices)) == Progress::Pending;
+        let link = self.handle.get(&mut res.devices);
+        let progress = if how == Close::Orderly { link.close() } else { link.abort() };
+        let awaits_link_close = progress == Progress::Pending;
         if !awaits_link_close {
             env.control.send(Request::Dispose(Box::new(self.handle)));
         }

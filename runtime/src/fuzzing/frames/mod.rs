@@ -224,10 +224,9 @@ impl Pair {
                     let stuck = taken.iter().filter(|&&slot| Some(slot) != receive);
                     let stuck = stuck.map(|&slot| &side.state.ops[slot as OpIndex]);
                     let stuck: Vec<_> = stuck.map(|op| (op.opcode, op.stage, op.sent)).collect();
-                    let states = self
-                        .sides
-                        .each_ref()
-                        .map(|side| (side.endpoint.state(), side.endpoint.depths(&side.state)));
+                    let states = self.sides.each_ref().map(|side| {
+                        (side.endpoint.state(), side.endpoint.queued(), side.endpoint.parked())
+                    });
                     assert!(stuck.is_empty(), "{stuck:?} hang between {states:?}");
                 }
                 return;
@@ -243,9 +242,9 @@ impl Pair {
         if side.state.receive.is_none() {
             side.toggle_receive();
         }
-        let queued = side.endpoint.depths(&side.state);
+        let queued = side.endpoint.queued();
         (0..side.application.planned).for_each(|slot| _ = side.revoke(slot.into()));
-        if side.endpoint.depths(&side.state) != queued {
+        if side.endpoint.queued() != queued {
             side.state.schedule.due.push(0);
         }
         let request = side.application.requests.last().copied().filter(|_| !side.has_ended());

@@ -106,7 +106,7 @@ impl Side {
 
     fn start_receive(&mut self) -> Option<OpIndex> {
         let (opcode, slot) = (Opcode::Receive, self.bare_entry(Opcode::Receive, 0)?.slot);
-        self.state.ops.start(slot.into(), opcode, (0, 0), slot.into(), 0).then_some(slot.into())
+        self.state.ops.start(slot.into(), opcode, 0, 0, slot.into(), 0).then_some(slot.into())
     }
 
     pub(super) fn toggle_receive(&mut self) {

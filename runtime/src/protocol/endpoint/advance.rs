@@ -35,10 +35,7 @@ impl Endpoint {
             self.sender.withdraw(&mut state.ops, out, index);
         }
         if !self.state().carries_messages() {
-            if self.handshake.send(state.limits.params, &mut state.rx, out) {
-                // The time that this side took to decide was not the peer's silence.
-                self.keepalive.restart();
-            }
+            self.handshake.send(state.limits.params, &mut state.rx, out);
             return Ok(());
         }
         state.rx.share_out(session.index());
@@ -89,7 +86,7 @@ impl Endpoint {
             || self.receiver.has_work()
             || self.initiator.revoked != 0
             || self.keepalive.is_due
-            || self.drain.has_work()
+            || self.drain.has_to_ask()
             || self.receiver.delivery.jam != self.told_jam
             || !self.sender.fragments.is_empty()
     }

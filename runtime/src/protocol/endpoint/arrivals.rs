@@ -6,7 +6,7 @@ use crate::layout::HeaderView;
 use crate::memory::{Run, Span, prefetch_for_read};
 use crate::protocol::backlog;
 use crate::protocol::drain::Scope;
-use crate::protocol::flushes::MAX_PERSISTS;
+use crate::protocol::flushes::{Asker, MAX_PERSISTS};
 use crate::protocol::frame::{
     self, BY_REFERENCE, Frame, FrameKind, IN_LANE, RENDEZVOUS, Rts, SmallBody, WITH_TIMEOUT,
     violation,
@@ -136,7 +136,8 @@ impl Endpoint {
                 let (receiver, outbox) = (&mut self.receiver, &mut self.sender.outbox);
                 Transfers { receiver, state, outbox }.on_rts(
                     &self.exposures,
-                    (kind, source),
+                    kind,
+                    source,
                     &frame,
                 )?;
             }
@@ -237,7 +238,8 @@ impl Endpoint {
         }
         self.receiver.count(frame, 0);
         let (session, words) = (self.session(), frame.header.to_header().words);
-        match self.exposures.flush(state, &words, [session.handle, session.number, frame.id]) {
+        let asker = Asker::Peer { handle: session.handle, session: session.number, id: frame.id };
+        match self.exposures.flush(state, &words, asker) {
             Ok(true) => self.persisting += 1,
             done => self.receiver.acks.push(FrameKind::Answer, frame.id, done.map(|_| 0))?,
         }
@@ -245,11 +247,7 @@ impl Endpoint {
     }
 
     /// Answers the peer's flush `id`, unless that came in another `session`.
-    pub(crate) fn on_persisted(
-        &mut self,
-        [session, id]: [u64; 2],
-        is_persisted: bool,
-    ) -> Result<()> {
+    pub(crate) fn on_persisted(&mut self, session: u64, id: u64, is_persisted: bool) -> Result<()> {
         if session != self.session().number {
             return Ok(());
         }

@@ -179,11 +179,18 @@ impl Endpoint {
         self.receiver.fetcher.direct_bytes + self.initiator.direct_bytes
     }
 
-    /// Operations queued, messages parked, and the peer's credit window.
-    pub(crate) fn depths(&self, state: &ClientState) -> [u64; 3] {
-        let queued = self.sender.outbox.count(Queue::COPYING.bit() - 1);
-        let parked = self.receiver.delivery.parked.len;
-        [queued, parked, state.rx.window(self.session().index())].map(u64::from)
+    /// The operations that wait for credit or for the link.
+    pub(crate) fn queued(&self) -> usize {
+        self.sender.outbox.count(Queue::COPYING.bit() - 1) as usize
+    }
+
+    /// The messages that wait for room or for the application.
+    pub(crate) fn parked(&self) -> usize {
+        self.receiver.delivery.parked.len as usize
+    }
+
+    pub(crate) fn credit_window(&self, state: &ClientState) -> u64 {
+        state.rx.window(self.session().index()).into()
     }
 
     /// Takes on a transfer that has just started. It goes out at once unless something is in its way.
@@ -267,7 +274,6 @@ impl Endpoint {
         match queue {
             Ok(Queue::ONE_SIDED) if state.ops.detail(op).body.len == 0 => state.ops.succeed(op),
             Ok(queue) => self.sender.outbox.push(&mut state.ops, op, queue),
-            Err(ErrorKind::OutOfRange) => self.initiator.fail_out_of_range(&mut state.ops, op),
             Err(kind) => state.ops.fail(op, kind),
         }
     }
@@ -307,7 +313,7 @@ impl Endpoint {
         }
         // The caller of a reply that has left has it, or hears its cancel.
         let op = &state.ops[index];
-        let has_left = op.sent && !op.queue.is_some_and(Queue::is_for_unsent);
+        let has_left = op.sent && !op.waits_to_leave();
         let is_owed = op.opcode.ends_call() && !has_left && self.state().carries_messages();
         let refusal = Refusal::of_failed_reply(state.ops.detail(index).argument, why);
         if self.sender.abort(state, index, why) {
@@ -456,8 +462,8 @@ impl Endpoint {
             self.receiver.acks.send(state, out, self.sender.messages);
         }
         if self.handshake.say_goodbye(&mut state.rx, out) {
-            self.keepalive.restart();
-            (self.keepalive.has_said_goodbye, self.is_pending) = (true, true);
+            self.keepalive.note_goodbye();
+            self.is_pending = true;
         }
     }
 

@@ -50,7 +50,8 @@ impl Endpoint {
             return Ok(None);
         }
         let (record, detail) = state.ops.both(op.index);
-        (record.sent, record.holds, detail.inbound) = (true, 1, Some(index));
+        record.hand_off();
+        detail.inbound = Some(index);
         receiver.offers.remove(&mut state.inbound, index);
         state.inbound[index].target = Target::Placed(op.index);
         receiver.fetcher.add(&mut state.inbound, index);

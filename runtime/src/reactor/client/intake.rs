@@ -139,11 +139,11 @@ impl ClientCtx {
     fn handle_fault(&mut self, env: &mut Env, handle: u64, fault: Fault) {
         match (fault, self.connections.find(handle)) {
             (Fault::Connection(error), Some(it)) => it.end(&mut self.res, env, error),
-            (Fault::Reply(call, session), Some(it)) => {
+            (Fault::Reply { call, session }, Some(it)) => {
                 let refusal = Refusal::of_failed_reply(call, ErrorKind::InvalidInput);
                 it.refuse(&mut self.res, env, session, refusal);
             }
-            (Fault::Reply(..), None) => {}
+            (Fault::Reply { .. }, None) => {}
             _ => self.expel("an unknown opcode, or an entry for a slot that is not free"),
         }
     }

@@ -237,7 +237,7 @@ impl ClientCtx {
         let mut has_any = ops.completions.has_posted();
         has_any |=
             std::mem::replace(&mut self.submitted_when_asked, self.submitted) != self.submitted;
-        for conn in (0..).map_while(|nth| schedule.due.get(nth)) {
+        for conn in schedule.due.iter() {
             has_any |= self.connections.at(conn).is_some_and(|it| it.has_new_traffic());
         }
         has_any

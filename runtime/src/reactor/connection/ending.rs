@@ -6,6 +6,7 @@ use crate::info::ConnectionInfo;
 use crate::layout::{Cqe, Header, HeaderView, Kind};
 use crate::protocol::{ClientState, Endpoint, FrameWriter, OpIndex, State, Stopwatch};
 use crate::reactor::resources::{Env, Resources};
+use crate::reactor::watched_link::Close;
 use crate::stats::{Stall, Waiter};
 
 impl Connection {
@@ -86,8 +87,9 @@ impl Connection {
             }
             _ => {}
         }
-        self.awaits_link_close = self.link.take().is_some_and(|link| link.close(res, env))
-            || self.paths.as_mut().is_some_and(|paths| paths.close(res, env));
+        self.awaits_link_close =
+            self.link.take().is_some_and(|link| link.close(res, env, Close::Orderly))
+                || self.paths.as_mut().is_some_and(|paths| paths.close(res, env));
         if let Some(endpoint) = &mut self.endpoint {
             endpoint.end(&mut res.state, error.kind(), !self.awaits_link_close);
         }
@@ -154,24 +156,24 @@ impl Connection {
     fn may_pass_receive(&self, state: &mut ClientState) -> bool {
         (self.ending.is_stalled() || !self.seems_open)
             && self.opener.is_some_and(|opener| state.ops.can_emit(opener))
-            && self.parked(state) <= self.leftovers.room(state)
+            && self.parked() <= self.leftovers.room(state)
     }
 
-    fn parked(&self, state: &ClientState) -> usize {
-        self.endpoint.as_ref().map_or(0, |it| it.depths(state)[1] as usize)
+    fn parked(&self) -> usize {
+        self.endpoint.as_ref().map_or(0, Endpoint::parked)
     }
 
     /// For each tick. Returns whether a stall has just begun.
     pub(crate) fn watch_ending(&mut self, state: &mut ClientState, elapsed: u64) -> bool {
         let waits = self.phase == Phase::Ending && !self.awaits_link_close;
-        let left = waits.then(|| (self.parked(state) + self.leftovers.len()) as u64);
+        let left = waits.then(|| (self.parked() + self.leftovers.len()) as u64);
         let has_begun = self.ending.run(left, elapsed);
         if self.ending.is_stalled() {
             state.schedule.due.push(self.index());
             // Its calls have failed at their caller, so they alone must not keep its place for good.
             if self.receive.or(state.receive).is_none() {
                 self.endpoint.iter_mut().for_each(Endpoint::stop_calls);
-                let is_over = self.parked(state) != 0 && !self.has_leftovers;
+                let is_over = self.parked() != 0 && !self.has_leftovers;
                 if is_over && self.endpoint.as_mut().is_some_and(|it| !it.deliver_rest(state)) {
                     self.ending = Stopwatch::default();
                     return false;
@@ -181,9 +183,9 @@ impl Connection {
         has_begun
     }
 
-    pub(super) fn stalled_ending(&self, state: &ClientState) -> Option<Stall> {
+    pub(super) fn stalled_ending(&self) -> Option<Stall> {
         self.ending.is_stalled().then(|| {
-            let count = (self.parked(state) + self.leftovers.len()).max(1) as u64;
+            let count = (self.parked() + self.leftovers.len()).max(1) as u64;
             let holder = "the connection has ended, and counts towards `max_connections` until the \
                           application has taken the rest";
             Stall::new(Waiter::Deliveries, self.handle, count, self.ending.nanos, holder.into())

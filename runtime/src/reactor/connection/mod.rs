@@ -196,7 +196,7 @@ impl Connection {
     pub(super) fn receive_on(&mut self, res: &mut Resources, env: &mut Env, path: usize) {
         let is_sound = self.failure.is_none();
         let Some((endpoint, paths)) = self.live_paths().filter(|_| is_sound) else { return };
-        let received = paths.receive(path, (endpoint, &mut res.state), |link, sink| {
+        let received = paths.receive(path, endpoint, &mut res.state, |link, sink| {
             link.handle.get(&mut res.devices).receive(sink).map(drop)
         });
         if let Err(error) = received {
@@ -350,7 +350,7 @@ impl Connection {
     pub(super) fn stall(&self, state: &ClientState) -> Option<Stall> {
         match self.phase {
             Phase::Open => self.endpoint.as_ref()?.stall(state),
-            _ => self.stalled_ending(state),
+            _ => self.stalled_ending(),
         }
     }
 
@@ -363,8 +363,8 @@ impl Connection {
 
     pub(super) fn stats(&self, state: &ClientState) -> Option<ConnectionStats> {
         let endpoint = self.endpoint.as_ref().filter(|_| self.phase == Phase::Open)?;
-        let [queued, parked, credit_window] = endpoint.depths(state);
-        let parked = parked + self.leftovers.len() as u64;
+        let (queued, credit_window) = (endpoint.queued() as u64, endpoint.credit_window(state));
+        let parked = (endpoint.parked() + self.leftovers.len()) as u64;
         let (handle, mut info, mut traffic) = (self.handle, self.info.clone()?, endpoint.traffic());
         if let Some(paths) = &self.paths {
             info.paths = paths.infos();
