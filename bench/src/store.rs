@@ -65,7 +65,9 @@ impl Store {
             return read(arrived);
         }
         let mut own = self.own(kind, arrived.len()).expect("the heap has room");
-        own.bytes_mut().into_iter().for_each(|bytes| bytes.copy_from_slice(arrived));
+        if let Some(bytes) = own.bytes_mut() {
+            bytes.copy_from_slice(arrived);
+        }
         let found = read(&own);
         self.recycle(kind, own.into());
         found

@@ -94,7 +94,9 @@ impl Watch {
         let bar = Some(ProgressBar::no_length()).filter(|bar| !bar.is_hidden());
         let watch = Self { stop, bar, intervals };
         watch.end();
-        watch.bar.iter().for_each(|bar| bar.enable_steady_tick(Duration::from_millis(200)));
+        if let Some(bar) = &watch.bar {
+            bar.enable_steady_tick(Duration::from_millis(200));
+        }
         watch
     }
 
@@ -116,13 +118,17 @@ impl Watch {
 
     /// In nanoseconds or operations, as the case's length is.
     pub(super) fn progress(&self, position: u64) {
-        self.bar.iter().for_each(|bar| bar.set_position(position));
+        if let Some(bar) = &self.bar {
+            bar.set_position(position);
+        }
     }
 
     /// Clears the bar's line for a report. The bar stays, since a new one's thread would inherit
     /// the measuring thread's CPU.
     pub(super) fn end(&self) {
-        self.bar.iter().for_each(|bar| draw(bar, ""));
+        if let Some(bar) = &self.bar {
+            draw(bar, "");
+        }
     }
 }
 

@@ -111,7 +111,9 @@ impl Queues {
         }
         let has_failed_again = unsent_left.take().is_some_and(|left| unsent.len() > left);
         if !(has_failed_again && cqe_slot.show_from(|next| ring.complete_into(next)).is_some()) {
-            unsent.pop_front().into_iter().for_each(|failure| cqe_slot.show_unsent(failure));
+            if let Some(failure) = unsent.pop_front() {
+                cqe_slot.show_unsent(failure);
+            }
             *unsent_left = Some(unsent.len());
         }
         cqe_slot.view()

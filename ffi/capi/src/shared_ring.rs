@@ -61,7 +61,9 @@ pub unsafe extern "C" fn vr_shared_ring_run_each(
         let mut show_event = |mut event: Completion| {
             event.user_data = entry.user_data;
             cqe_slot.show(event);
-            each.inspect(|each| each(cqe_slot.view(), argument));
+            if let Some(each) = each {
+                each(cqe_slot.view(), argument);
+            }
             cqe_slot.clear();
         };
         let run = |op: Op<'_>| {

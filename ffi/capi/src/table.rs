@@ -53,7 +53,9 @@ impl Spares {
 impl Drop for Spares {
     fn drop(&mut self) {
         for chain in [self.current.get(), self.reserve.get()] {
-            self.home.get().inspect(|home| home.push_chain(chain));
+            if let Some(home) = self.home.get() {
+                home.push_chain(chain);
+            }
         }
     }
 }

@@ -39,8 +39,10 @@ impl AsMut<[u8]> for Wrapped {
 
 impl Drop for Wrapped {
     fn drop(&mut self) {
-        // SAFETY: C's own function, with the argument that it chose.
-        self.release.inspect(|release| unsafe { release(self.argument) });
+        if let Some(release) = self.release {
+            // SAFETY: C's own function, with the argument that it chose.
+            unsafe { release(self.argument) };
+        }
     }
 }
 

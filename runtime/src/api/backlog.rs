@@ -312,7 +312,9 @@ impl Backlog {
     /// For when the reactor has stopped.
     pub(super) fn fail_all(&mut self) {
         while let Some((&ticket, _)) = self.waiting.first_key_value() {
-            self.remove(ticket).into_iter().for_each(|it| self.fail(it, ErrorKind::Detached));
+            if let Some(it) = self.remove(ticket) {
+                self.fail(it, ErrorKind::Detached);
+            }
         }
     }
 

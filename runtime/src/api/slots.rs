@@ -419,7 +419,9 @@ impl Slots {
         slot.has_extras = false;
         let extras = mem::take(&mut slot.extras);
         self.charge(extras.quota, -1);
-        extras.hand_back(out).inspect(|&fan_out| self.release_replica(fan_out));
+        if let Some(fan_out) = extras.hand_back(out) {
+            self.release_replica(fan_out);
+        }
     }
 
     /// Returns whether the fan-out still reports its replicas.

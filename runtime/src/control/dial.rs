@@ -251,7 +251,9 @@ impl Plane {
             let transport = self.take_dial(ticket).and_then(|dial| dial.transport());
             self.ready_dials.remove(&ticket);
             self.lookups.cancel(ticket);
-            transport.inspect(|&transport| self.forget(transport, ticket));
+            if let Some(transport) = transport {
+                self.forget(transport, ticket);
+            }
         }
     }
 

@@ -67,7 +67,9 @@ impl Lookups {
         let (requests, asked) = (Arc::downgrade(&self.requests), name.to_owned());
         let work = move || {
             let found = look_up(&asked);
-            requests.upgrade().inspect(|requests| requests.send(Request::Resolved(asked, found)));
+            if let Some(requests) = requests.upgrade() {
+                requests.send(Request::Resolved(asked, found));
+            }
         };
         if let Err(error) = spawn("verbring-names", work) {
             self.requests.send(Request::Resolved(name.into(), Err(error)));

@@ -140,6 +140,8 @@ impl Drop for Place<'_> {
         let visitor = lock(&self.client_table.visitors).remove(&self.key);
         self.client_table.left.notify_all();
         // A forked child of this process may have a copy of the socket.
-        visitor.inspect(|visitor| visitor.channel.cut(Shutdown::Both));
+        if let Some(visitor) = visitor {
+            visitor.channel.cut(Shutdown::Both);
+        }
     }
 }

@@ -56,7 +56,9 @@ pub fn run(input: &[u8]) {
             19..=24 => (0..=dice.below(4)).for_each(|_| _ = client.turn()),
             25..=27 => {
                 let page = dice.take(&mut client.slots.buffers);
-                page.inspect(|&page| client.releases.push(Release::Buffer(page.into())));
+                if let Some(page) = page {
+                    client.releases.push(Release::Buffer(page.into()));
+                }
             }
             28 => client.releases.push(Release::Region(dice.pick(&client.regions)[2])),
             29 if dice.one_in(4) => {

@@ -177,7 +177,9 @@ fn play(
             5 => {
                 sender.abandon_body();
                 let last = since_body.and_then(|count| checker.expected.iter_mut().nth_back(count));
-                last.into_iter().for_each(|body| body.is_abandoned = true);
+                if let Some(body) = last {
+                    body.is_abandoned = true;
+                }
             }
             4 => checker.most = dice.pick(&[0, 1001, 20_000, PIECE]),
             _ => {

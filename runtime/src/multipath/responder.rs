@@ -171,8 +171,10 @@ impl Responder {
         let sent = lent.unwrap_or_else(|| link.send_body(head, bytes));
         if sent != 0 {
             offers.hold(key, self.path);
-            if lent.is_none() {
-                self.last_sent.replace(key).inspect(|&last| offers.unhold(last, self.path));
+            if lent.is_none()
+                && let Some(last) = self.last_sent.replace(key)
+            {
+                offers.unhold(last, self.path);
             }
         }
         sent

@@ -94,7 +94,9 @@ impl PendingAcks {
 
     /// Has the last answer, which fails a write, say that some of it may have landed.
     pub(super) fn note_cut_short(&mut self) {
-        self.waiting.back_mut().into_iter().for_each(|ack| ack.status = CUT_SHORT);
+        if let Some(ack) = self.waiting.back_mut() {
+            ack.status = CUT_SHORT;
+        }
     }
 
     /// Lets the next answer wait for a message to leave with, which is usually its reply.

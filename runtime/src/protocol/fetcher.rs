@@ -181,7 +181,9 @@ impl Fetcher {
             next = state.inbound.stage.next(index);
             let (inbound, arena) = (&mut state.inbound[index], &mut state.rx.arena);
             let line = arena.line_of(inbound.level(), inbound.is_reply());
-            inbound.page().inspect(|&page| arena.note_filling(page, line));
+            if let Some(page) = inbound.page() {
+                arena.note_filling(page, line);
+            }
             if inbound.count_tick() {
                 arena.update_landing(self.conn, inbound, false, &mut state.schedule.due);
             }

@@ -528,7 +528,9 @@ impl OpTable {
                 let revoker = detail.revoker.take();
                 detail.revoking = false;
                 self.report_now(index, Cqe::of(Kind::Released), HeaderView::EMPTY);
-                revoker.inspect(|&revoker| self.unhold_and_succeed(revoker));
+                if let Some(revoker) = revoker {
+                    self.unhold_and_succeed(revoker);
+                }
             }
             _ => {}
         }

@@ -59,7 +59,9 @@ impl Refusals {
             let detail = "the peer makes calls and does not read why they fail; connect again";
             return Err(Error::new(ErrorKind::PeerLost, detail));
         }
-        refusal.op.inspect(|&op| ops[op].holds += 1);
+        if let Some(op) = refusal.op {
+            ops[op].holds += 1;
+        }
         list.push(&mut self.links, self.records.insert(refusal) as u32);
         Ok(())
     }
@@ -72,7 +74,9 @@ impl Refusals {
     ) {
         while let Some(index) = list.front().filter(|&index| test(self.records[index as usize])) {
             list.remove(&mut self.links, index);
-            self.records.remove(index as usize).op.inspect(|&op| ops.unhold(op));
+            if let Some(op) = self.records.remove(index as usize).op {
+                ops.unhold(op);
+            }
         }
     }
 }

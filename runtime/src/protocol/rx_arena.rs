@@ -212,8 +212,11 @@ impl RxArena {
             self.waiting.push(conn);
             self.timers[line].is_fresh = true;
             self.timers[line].is_reply_fresh |= is_reply;
-        } else if is_reply && want.was_refused {
-            self.timers[line].reply_nanos.iter_mut().for_each(|nanos| *nanos = 0);
+        } else if is_reply
+            && want.was_refused
+            && let Some(nanos) = &mut self.timers[line].reply_nanos
+        {
+            *nanos = 0;
         }
         if is_next && page.is_some() {
             let timer = &mut self.timers[line];
@@ -228,7 +231,9 @@ impl RxArena {
     pub(super) fn leave_line(&mut self, conn: ConnIndex, line: usize, due: &mut ReadyQueue) {
         let was_next = self.lines[line].front() == Some(conn);
         if self.lines[line].remove(conn) && was_next {
-            self.lines[line].front().inspect(|&next| due.push(next));
+            if let Some(next) = self.lines[line].front() {
+                due.push(next);
+            }
             if line == 0 {
                 self.first_awaits_landings = false;
                 self.try_all(due);
@@ -285,7 +290,9 @@ impl RxArena {
     fn try_all(&mut self, due: &mut ReadyQueue) {
         (self.untried, self.too_long) = (0..self.waiting.len(), u32::MAX);
         // Serving any connection goes on to the others.
-        self.next_to_try().inspect(|&first| due.push(first));
+        if let Some(first) = self.next_to_try() {
+            due.push(first);
+        }
     }
 
     /// `requester` is the connection whose request had the `len` bytes, if that is still there.

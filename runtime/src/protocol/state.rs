@@ -217,7 +217,9 @@ impl ClientState {
     pub(crate) fn address(&self, index: OpIndex) -> String {
         let body = self.ops.detail(index).body;
         let mut text = vec![0; body.len];
-        body.contiguous().inspect(|span| span.read(0, &mut text));
+        if let Some(span) = body.contiguous() {
+            span.read(0, &mut text);
+        }
         String::from_utf8_lossy(&text).into_owned()
     }
 

@@ -149,7 +149,9 @@ impl Transfers<'_> {
         while body.len() != 0 {
             let target = self.receiver.fetcher.fragment_target(self.state, body.len())?;
             let len = target.map_or(body.len(), Span::len);
-            target.inspect(|target| target.copy_from(body.take(len)));
+            if let Some(target) = target {
+                target.copy_from(body.take(len));
+            }
             self.fragment_landed(len)?;
             body = body.skip(len);
         }
@@ -217,7 +219,9 @@ impl Transfers<'_> {
             self.receiver.delivery.parked.remove(&mut self.state.inbound.order, index);
         }
         self.receiver.fetcher.abandon(index);
-        placer.inspect(|&placer| self.state.ops.detail_mut(placer).inbound = None);
+        if let Some(placer) = placer {
+            self.state.ops.detail_mut(placer).inbound = None;
+        }
         if let Some(owner) = owner {
             self.state.ops.detail_mut(owner).inbound = None;
             self.outbox.withdraw_soon(&mut self.state.ops, owner);

@@ -139,11 +139,15 @@ impl Commands<'_> {
                 let [cause, reason, ..] = res.state.ops.headers.get(index).words;
                 let refusal =
                     Refusal { op: Some(index), ..Refusal::parse(argument, [cause, reason]) };
-                connection.into_iter().for_each(|it| it.refuse(res, env, operand, refusal));
+                if let Ok(connection) = connection {
+                    connection.refuse(res, env, operand, refusal);
+                }
                 0
             }
             Opcode::DropOffer => {
-                connection.into_iter().for_each(|it| it.drop_offer(res, env, argument));
+                if let Ok(connection) = connection {
+                    connection.drop_offer(res, env, argument);
+                }
                 0
             }
             // The ring has itself ended `operand` that had no slot yet.
@@ -251,7 +255,9 @@ impl Commands<'_> {
     }
 
     pub(super) fn close_all(&mut self, waiter: Option<OpIndex>) {
-        let waiter = waiter.inspect(|&waiter| self.start_grace(waiter));
+        if let Some(waiter) = waiter {
+            self.start_grace(waiter);
+        }
         let waiter = waiter.or(self.own.shutdown.and_then(|earlier| earlier.waiter));
         self.own.shutdown = Some(Shutdown { waiter, serving: Some(0) });
         self.own.is_waiting = true;
@@ -394,9 +400,9 @@ impl Commands<'_> {
         if state.ops[index].stage != Stage::Free {
             state.ops.set_deadline(index, self.env.clock.now() + state.limits.grace);
         }
-        self.connections
-            .find(state.ops[index].connection)
-            .inspect(|it| state.schedule.due.push(it.index()));
+        if let Some(connection) = self.connections.find(state.ops[index].connection) {
+            state.schedule.due.push(connection.index());
+        }
     }
 
     /// For an operation whose deadline has passed. If this reactor has been paused, a peer that

@@ -123,7 +123,9 @@ impl Connections {
             .and_then(|connection| connection.attempt(key).is_some().then_some(connection));
         match (connection, result) {
             (Some(connection), Ok((linked, place))) => {
-                connection.attempt(key).into_iter().for_each(|dial| dial.succeeded(place));
+                if let Some(dial) = connection.attempt(key) {
+                    dial.succeeded(place);
+                }
                 connection.start_session(res, env, linked);
             }
             (Some(connection), Err(error)) => connection.end(res, env, error),
@@ -233,7 +235,9 @@ impl Connections {
         listeners: &mut Listeners,
         conn: ConnIndex,
     ) {
-        self.at(conn).into_iter().for_each(|it| it.deliver_leftovers(&mut res.state));
+        if let Some(connection) = self.at(conn) {
+            connection.deliver_leftovers(&mut res.state);
+        }
         let greeter = self.at(conn).filter(|connection| connection.phase == Phase::Greeting);
         if let Some(request) = greeter.and_then(|it| it.endpoint.as_mut()?.take_path_request()) {
             return self.take_path(res, env, conn, request);
@@ -335,7 +339,9 @@ impl Connections {
             // A reactor that is behind may not have read the keepalive yet.
             if let Some(connection) = self.at(conn).filter(is_overdue) {
                 connection.receive(res, env);
-                connection.link.iter().for_each(|link| link.forget_watch(env));
+                if let Some(link) = &connection.link {
+                    link.forget_watch(env);
+                }
                 let paths = connection.paths.as_ref().map_or(0, |paths| paths.count());
                 (0..paths).for_each(|path| connection.receive_on(res, env, path));
                 self.poll_devices(res);
@@ -437,15 +443,21 @@ impl DeviceEvents for Events<'_> {
 
     fn heard(&mut self, conn: u32) {
         if let Some(path) = path_of(conn) {
-            return self.session(conn).into_iter().for_each(|it| it.hear_from_link(path));
+            if let Some(session) = self.session(conn) {
+                session.hear_from_link(path);
+            }
+        } else if let Some(Connection { endpoint: Some(endpoint), .. }) =
+            self.connections.at(conn as ConnIndex)
+        {
+            endpoint.hear_from_link();
         }
-        let connection = self.connections.at(conn as ConnIndex);
-        connection.into_iter().flat_map(|it| &mut it.endpoint).for_each(Endpoint::hear_from_link);
     }
 
     fn finished(&mut self, conn: u32, tag: u64) {
         if let Some(path) = path_of(conn) {
-            self.session(conn).into_iter().for_each(|it| it.on_finished(path, tag));
+            if let Some(session) = self.session(conn) {
+                session.on_finished(path, tag);
+            }
             return self.writable(conn);
         }
         self.with_endpoint(conn, |endpoint, state| endpoint.on_finished(state, tag));

@@ -394,7 +394,9 @@ impl Reactor {
         if now >= self.due.review {
             self.due.review = now + REVIEW_EVERY;
             self.env.poll_set.review();
-            self.pin.iter_mut().for_each(|pin| pin.tend(now));
+            if let Some(pin) = &mut self.pin {
+                pin.tend(now);
+            }
             for place in self.devices.iter() {
                 self.clients[place as usize].review_devices();
             }

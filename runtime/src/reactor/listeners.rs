@@ -83,7 +83,9 @@ impl Listeners {
 
     pub(super) fn bound(&mut self, state: &mut ClientState, key: u64, addresses: String) {
         state.post_record(key, Record::Listener(addresses));
-        self.place(key).iter_mut().for_each(|listener| listener.is_untold = true);
+        if let Some(listener) = self.place(key) {
+            listener.is_untold = true;
+        }
         self.tell(state);
     }
 

@@ -90,7 +90,9 @@ impl Path {
         let is_fencing = match std::mem::replace(&mut self.stage, Stage::Idle(0)) {
             Stage::Linked(link) => link.close(res, env, how),
             Stage::Dialling => {
-                self.dial.iter().for_each(|dial| dial.cancel(res, env));
+                if let Some(dial) = &self.dial {
+                    dial.cancel(res, env);
+                }
                 false
             }
             Stage::Fencing => true,
@@ -109,7 +111,9 @@ impl Path {
         }
         (self.info.state, self.up_since) = (PathState::Up, env.clock.now());
         self.info.cause.clear();
-        self.dial.iter_mut().for_each(Dial::note_success);
+        if let Some(dial) = &mut self.dial {
+            dial.note_success();
+        }
     }
 
     /// Returns whether that is news. It is logged if so, unless the connection `is_ending`.

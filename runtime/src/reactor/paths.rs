@@ -130,7 +130,9 @@ impl Paths {
         res.state.schedule.due.push(self.conn());
         self.fence_lost(res, env, false);
         self.session.admit(claim)?;
-        self.places.iter_mut().for_each(|places| places.count += 1);
+        if let Some(places) = &mut self.places {
+            places.count += 1;
+        }
         Ok(())
     }
 

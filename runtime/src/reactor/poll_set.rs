@@ -196,7 +196,9 @@ impl<Q: Copy, W: Word> PollSet<Q, W> {
                 std::hint::cold_path();
                 let key = 64 * word as u32 + new.trailing_zeros();
                 // So that the misses of many queues overlap.
-                self.entries[key as usize].watch.as_ref().inspect(|watch| watch.prefetch());
+                if let Some(watch) = self.entries[key as usize].watch.as_ref() {
+                    watch.prefetch();
+                }
                 self.polled.push(Polled { key, finds: 1 });
                 (*is_polled, new) = (*is_polled | new, new & (new - 1));
             }
@@ -253,7 +255,9 @@ impl<Q: Copy, W: Word> PollSet<Q, W> {
     /// from which [`Self::next`] is likely to find work.
     #[inline(always)]
     pub(super) fn spin(&mut self, spins: &mut u32) -> Option<Cursor> {
-        self.expected.inspect(|&key| self.list(key));
+        if let Some(key) = self.expected {
+            self.list(key);
+        }
         let count = self.polled.len();
         let place = loop {
             *spins = spins.checked_sub(1)?;

@@ -84,7 +84,9 @@ impl WatchedLink {
     /// For when frames were taken outside a poll, or the link may have come to wait for room.
     #[inline]
     pub(super) fn forget_watch(&self, env: &mut Env) {
-        self.key.inspect(|&key| env.poll_set.forget_watch(key));
+        if let Some(key) = self.key {
+            env.poll_set.forget_watch(key);
+        }
     }
 
     /// Keepalives alone, which do not count as `activity`, are not worth polling the fds for.
@@ -93,8 +95,12 @@ impl WatchedLink {
     }
 
     pub(super) fn unwatch(&mut self, res: &mut Resources, env: &mut Env) {
-        self.key.take().inspect(|&key| env.poll_set.remove(key));
-        self.handle.get(&mut res.devices).fd().inspect(|fd| env.poller.remove(fd));
+        if let Some(key) = self.key.take() {
+            env.poll_set.remove(key);
+        }
+        if let Some(fd) = self.handle.get(&mut res.devices).fd() {
+            env.poller.remove(fd);
+        }
     }
 
     /// Returns whether its device has yet to let go of the client's memory.

@@ -139,7 +139,9 @@ async fn claim(nodes: &Nodes, index: usize) {
     if !peer.is_up() {
         peer.standing = if claimed.is_ok() { Standing::Up } else { Standing::Connected };
         if claimed.is_ok() {
-            peer.complaint.take().inspect(|_| tracing::info!("node {:?} is back", peer.address));
+            if peer.complaint.take().is_some() {
+                tracing::info!("node {:?} is back", peer.address);
+            }
             // An earlier gateway or process may have left writes unflushed.
             peer.written += 1;
             roster.joins += 1;

@@ -85,7 +85,9 @@ impl Drop for Guard<'_> {
         let gone = queue.remove(at);
         for later in queue[at..].iter_mut().filter(|later| later.conflicts(&gone)) {
             later.rivals -= 1;
-            later.waker.take_if(|_| later.rivals == 0).into_iter().for_each(Waker::wake);
+            if let Some(waker) = later.waker.take_if(|_| later.rivals == 0) {
+                waker.wake();
+            }
         }
         if queue.is_empty() {
             queues.remove(&self.object);

@@ -81,7 +81,9 @@ impl Peer {
     /// Takes note of how a call went.
     pub(super) fn observe(&mut self, fault: Option<Fault>) {
         self.is_troubled = fault.is_some();
-        fault.into_iter().for_each(|fault| self.complain(fault));
+        if let Some(fault) = fault {
+            self.complain(fault);
+        }
         if fault == Some(Fault::Lost) && self.is_up() {
             self.begin_session(Standing::Connected);
         }

@@ -159,7 +159,9 @@ async fn visit_all(
         all.repaired += one.repaired;
         all.lost += one.lost;
         all.unfinished += one.unfinished;
-        progress.iter().for_each(Progress::advance);
+        if let Some(progress) = &progress {
+            progress.advance();
+        }
     }
     all
 }

@@ -183,7 +183,9 @@ impl Store {
 
     /// A disk whose files are gone may still have a gateway.
     fn retire(&mut self, disk: &str) {
-        self.replicas.remove(disk).inspect(|replica| replica.admit(None));
+        if let Some(replica) = self.replicas.remove(disk) {
+            replica.admit(None);
+        }
     }
 
     fn folder(&self, disk: &str) -> PathBuf {

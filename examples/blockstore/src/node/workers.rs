@@ -88,7 +88,9 @@ fn transfer(mut job: Job) -> Answer {
     let reply = job.reply.as_deref_mut().unwrap_or_default();
     let done = job.replica.ok_or(Fault::Lost).and_then(|it| it.apply(&job.header, body, reply));
     let result = done.map(|len| {
-        job.reply.iter_mut().for_each(|reply| reply.truncate(len));
+        if let Some(reply) = &mut job.reply {
+            reply.truncate(len);
+        }
         job.reply
     });
     Answer { request: job.request, result, claimed: None, room: job.room }

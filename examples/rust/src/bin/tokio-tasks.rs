@@ -28,7 +28,9 @@ async fn main() -> Result<(), Box<dyn std::error::Error>> {
 async fn shout(ring: SharedRing, mut requests: Requests) {
     while let Some(mut received) = requests.next().await {
         if let Ok(Event::Request(request)) = received.result {
-            received.body.iter_mut().for_each(|body| body.make_ascii_uppercase());
+            if let Some(body) = &mut received.body {
+                body.make_ascii_uppercase();
+            }
             let ring = ring.clone();
             tokio::spawn(async move { ring.run(Op::reply(request).body(received.body)).await });
         }

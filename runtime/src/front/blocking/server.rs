@@ -144,7 +144,9 @@ impl Threads {
     fn stop(&self, timeout: Duration) {
         let stop = &mut *lock(&self.stop);
         stop.0.get_or_insert(timeout);
-        stop.1.take().into_iter().for_each(Waker::wake);
+        if let Some(waker) = stop.1.take() {
+            waker.wake();
+        }
     }
 
     fn join(&mut self) -> Result<()> {

@@ -369,7 +369,9 @@ impl Dispatcher {
         state.pump.wake_by_ref();
         state.sleepers.drain(..).for_each(Waker::wake);
         for operation in state.operations.iter_mut() {
-            operation.waker.take().into_iter().for_each(Waker::wake);
+            if let Some(waker) = operation.waker.take() {
+                waker.wake();
+            }
             if let Role::Watched(mut hear) = mem::take(&mut operation.role) {
                 hear(cut_short());
             }
@@ -453,9 +455,9 @@ impl State {
                 }
                 operation.events.push_back(completion);
                 // One wake-up does for all the events until its reader next finds none.
-                return match self.pump_is_task {
-                    true => operation.waker.take().into_iter().for_each(Waker::wake),
-                    false => self.sleepers.extend(operation.waker.take()),
+                return match operation.waker.take() {
+                    Some(waker) if self.pump_is_task => waker.wake(),
+                    waker => self.sleepers.extend(waker),
                 };
             }
             Role::Watched(hear) => hear(completion),

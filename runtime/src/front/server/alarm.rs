@@ -22,7 +22,9 @@ impl Alarm {
         spawn("verbring-alarm", move || {
             if stopped.recv_timeout(delay) == Err(RecvTimeoutError::Timeout) {
                 let waker = lock(&theirs).take();
-                waker.into_iter().for_each(Waker::wake);
+                if let Some(waker) = waker {
+                    waker.wake();
+                }
             }
         })?;
         Ok(Self { waker, _stop })

@@ -311,7 +311,9 @@ impl Server {
     fn poll_unlistened(&mut self, waker: &Waker) -> Poll<()> {
         while self.listener.listen.is_some() {
             let completion = ready!(poll_own(&mut self.listener.listen, waker));
-            completion.result.err().into_iter().for_each(|error| self.note(error));
+            if let Err(error) = completion.result {
+                self.note(error);
+            }
         }
         Poll::Ready(())
     }

@@ -105,7 +105,9 @@ impl Running {
         table.load.by_level[usize::from(entry.caller.1)] -= 1;
         *table.count_of(entry.caller) -= 1;
         table.load.finished += 1;
-        table.server.take().into_iter().for_each(Waker::wake);
+        if let Some(waker) = table.server.take() {
+            waker.wake();
+        }
     }
 
     pub(super) fn load(&self) -> Load {

@@ -44,7 +44,9 @@ pub fn run(input: &[u8]) {
             98..=103 => pair.on(me, |side, _| side.give_up(dice.below(SLOTS / 4) as OpIndex)),
             104..=111 => {
                 let side = &mut pair.sides[me];
-                dice.take(&mut side.application.slots.buffers).inspect(|&page| side.release(page));
+                if let Some(page) = dice.take(&mut side.application.slots.buffers) {
+                    side.release(page);
+                }
             }
             112..=113 => pair.sides[me].toggle_receive(),
             114..=116 => pair.tick(me, dice.pick(&[1_100_000_000, 250_000_000, 1])),

@@ -66,7 +66,9 @@ impl Pipe {
             Some(Item::Body(head, body)) => {
                 let target = sink.body_target(head, body.len())?;
                 let bytes = body.take(most.min(target.map_or(most, Span::len)));
-                target.inspect(|target| target.copy_from(bytes));
+                if let Some(target) = target {
+                    target.copy_from(bytes);
+                }
                 if bytes.len() < body.len() {
                     self.items.push_front(Item::Body(head, body.skip(bytes.len())));
                 }

@@ -94,7 +94,7 @@ impl Side {
         match queue.submit_to(&mut self.state, &mut self.endpoint, wire, first) {
             Ok(()) => Ok(self.state.ops[entry.slot.into()].id),
             Err(Fault::Connection(error)) => Err(error),
-            Err(Fault::Garbage | Fault::Reply(..)) => panic!("{entry:?} was taken for garbage"),
+            Err(Fault::Garbage | Fault::Reply { .. }) => panic!("{entry:?} was taken for garbage"),
         }
     }
 

@@ -97,7 +97,9 @@ impl Link for ShmLink {
     }
 
     fn adopt(&mut self, _: u32, hint: Option<u32>) {
-        hint.inspect(|&bit| self.reader.hint().assign(bit));
+        if let Some(bit) = hint {
+            self.reader.hint().assign(bit);
+        }
     }
 
     fn flush(&mut self) -> bool {

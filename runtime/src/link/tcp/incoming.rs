@@ -58,7 +58,9 @@ impl Incoming {
             if let Some((head, left)) = self.body.filter(|_| rest.len() != 0) {
                 let target = sink.body_target(head, left)?;
                 let bytes = rest.take(target.map_or(left, Span::len));
-                target.inspect(|target| target.copy_from(bytes));
+                if let Some(target) = target {
+                    target.copy_from(bytes);
+                }
                 self.land(sink, head, left, bytes.len())?;
                 rest = rest.skip(bytes.len());
                 continue;

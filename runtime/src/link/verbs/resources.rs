@@ -438,7 +438,9 @@ impl DeviceResources {
         self.windows.iter().for_each(|&window| provider.destroy_window(window));
         self.memories.remove_all(provider);
         self.blocks.iter().for_each(|block| provider.deregister(block.0));
-        self.srq.inspect(|&srq| provider.destroy_srq(srq));
+        if let Some(srq) = self.srq {
+            provider.destroy_srq(srq);
+        }
         self.cqs.iter().for_each(|cq| provider.destroy_cq(cq.0));
         provider.destroy_channel(self.channel.0);
         provider.destroy_domain(self.domain);

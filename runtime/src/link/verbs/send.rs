@@ -140,7 +140,9 @@ impl Sender {
         for qp_index in self.queue.drain(..count) {
             let Some(pair) = &mut pairs[usize::from(qp_index)] else { continue };
             (pair.queued_for_buffer, pair.invited) = (false, true);
-            pair.listener().inspect(|&connection| events.writable(connection));
+            if let Some(connection) = pair.listener() {
+                events.writable(connection);
+            }
         }
         self.invitations = count > 0;
         self.invitations
@@ -258,7 +260,9 @@ impl Sender {
                     tag
                 }
             };
-            listener.inspect(|&connection| events.finished(connection, tag));
+            if let Some(connection) = listener {
+                events.finished(connection, tag);
+            }
         }
         if pair.fence == Fence::Closed {
             if !pair.send_queue.is_empty() {
@@ -266,8 +270,10 @@ impl Sender {
             }
             (pair.fence, pair.blocked) = (Fence::Ajar, true);
         }
-        if std::mem::take(&mut pair.blocked) {
-            listener.inspect(|&connection| events.writable(connection));
+        if std::mem::take(&mut pair.blocked)
+            && let Some(connection) = listener
+        {
+            events.writable(connection);
         }
     }
 

@@ -95,7 +95,9 @@ impl ClientCtx {
             command = Some(op.index);
             Ok(())
         })?;
-        command.inspect(|&index| self.commands(env).run(index));
+        if let Some(index) = command {
+            self.commands(env).run(index);
+        }
         self.res.state.start_deadlines();
         self.start_ticking(env);
         Ok(())

@@ -157,7 +157,9 @@ impl ClientCtx {
         self.parted_at = Instant::now();
         for connection in self.connections.iter_mut() {
             connection.say_goodbye(&mut self.res, env);
-            connection.live_paths().into_iter().for_each(|(_, paths)| paths.say_bye(&mut self.res));
+            if let Some((_, paths)) = connection.live_paths() {
+                paths.say_bye(&mut self.res);
+            }
             connection.links().for_each(|link| link.unwatch(&mut self.res, env));
         }
         self.res

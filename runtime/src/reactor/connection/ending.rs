@@ -37,7 +37,9 @@ impl Connection {
             (Phase::Open, Some(endpoint)) => endpoint.close(),
             // There is nothing left to fail at.
             (Phase::Ending, endpoint) if !was_closing => {
-                endpoint.iter_mut().for_each(Endpoint::stop_calls);
+                if let Some(endpoint) = endpoint {
+                    endpoint.stop_calls();
+                }
                 self.failure = Some(Box::new(ErrorKind::Closed.into()))
             }
             _ => self.end(res, env, ErrorKind::Closed.into()),
@@ -79,7 +81,9 @@ impl Connection {
             (Phase::Dialling, Some(dial)) => dial.cancel(res, env),
             // The time for the next dial would cut it while it delivers its leftovers.
             (Phase::BackingOff, _) => {
-                self.opener.into_iter().for_each(|opener| res.state.ops.clear_deadline(opener))
+                if let Some(opener) = self.opener {
+                    res.state.ops.clear_deadline(opener);
+                }
             }
             // After a goodbye, hanging up is the answer.
             _ if is_parting && error.kind() == ErrorKind::PeerLost => {
@@ -111,7 +115,9 @@ impl Connection {
     pub(crate) fn drained(&mut self, state: &mut ClientState) {
         let why = self.unavailability();
         self.awaits_link_close = false;
-        self.endpoint.iter_mut().for_each(|endpoint| endpoint.end(state, why, true));
+        if let Some(endpoint) = &mut self.endpoint {
+            endpoint.end(state, why, true);
+        }
         state.schedule.due.push(self.index());
     }
 
@@ -147,7 +153,9 @@ impl Connection {
             return false;
         }
         (self.paths, self.ending) = (None, Stopwatch::default());
-        self.endpoint.take().into_iter().for_each(|endpoint| endpoint.destroy(state));
+        if let Some(endpoint) = self.endpoint.take() {
+            endpoint.destroy(state);
+        }
         !(reconnects && self.back_off(res, env, *error))
     }
 
@@ -172,7 +180,9 @@ impl Connection {
             state.schedule.due.push(self.index());
             // Its calls have failed at their caller, so they alone must not keep its place for good.
             if self.receive.or(state.receive).is_none() {
-                self.endpoint.iter_mut().for_each(Endpoint::stop_calls);
+                if let Some(endpoint) = &mut self.endpoint {
+                    endpoint.stop_calls();
+                }
                 let is_over = self.parked() != 0 && !self.has_leftovers;
                 if is_over && self.endpoint.as_mut().is_some_and(|it| !it.deliver_rest(state)) {
                     self.ending = Stopwatch::default();
@@ -228,7 +238,9 @@ impl Connection {
             self.leftovers.deliver(state, self.receive.or(state.receive));
             self.has_leftovers = self.leftovers.len() != 0;
             if !self.has_leftovers && self.seems_open {
-                self.endpoint.iter_mut().for_each(Endpoint::start_delivering);
+                if let Some(endpoint) = &mut self.endpoint {
+                    endpoint.start_delivering();
+                }
                 state.schedule.due.push(self.index());
             }
         }
@@ -236,7 +248,9 @@ impl Connection {
 
     /// For one whose link has joined another, and of which no application has heard.
     pub(crate) fn destroy(self, state: &mut ClientState) {
-        self.endpoint.into_iter().for_each(|endpoint| endpoint.destroy(state));
+        if let Some(endpoint) = self.endpoint {
+            endpoint.destroy(state);
+        }
     }
 
     /// Ends the close that waited for a connection which is over.
@@ -245,6 +259,8 @@ impl Connection {
         let error = self.failure.map_or(ErrorKind::Closed.into(), |error| *error);
         let failure = state.explain(self.handle, Kind::Failed, &error);
         let cqe = if error.kind() == ErrorKind::Closed { Cqe::of(Kind::Done) } else { failure };
-        self.closer.inspect(|&closer| state.ops.conclude(closer, cqe, HeaderView::EMPTY));
+        if let Some(closer) = self.closer {
+            state.ops.conclude(closer, cqe, HeaderView::EMPTY);
+        }
     }
 }

@@ -305,7 +305,9 @@ impl Connection {
 
     /// Returns the receive that it had.
     pub(super) fn set_receive(&mut self, receive: Option<OpIndex>) -> Option<OpIndex> {
-        self.endpoint.iter_mut().for_each(|endpoint| endpoint.set_receive(receive));
+        if let Some(endpoint) = &mut self.endpoint {
+            endpoint.set_receive(receive);
+        }
         std::mem::replace(&mut self.receive, receive)
     }
 

@@ -31,7 +31,9 @@ impl Connection {
     pub(crate) fn dial(&mut self, res: &mut Resources, env: &Env) {
         let conn = self.index();
         self.phase = Phase::Dialling;
-        self.dial.iter_mut().for_each(|dial| dial.start(res, env, conn));
+        if let Some(dial) = &mut self.dial {
+            dial.start(res, env, conn);
+        }
     }
 
     /// The attempt that the control plane knows by `key`, if it is still wanted.
@@ -133,7 +135,9 @@ impl Connection {
         self.publish_info(state);
         (self.phase, self.has_opened, self.seems_open) = (Phase::Open, true, true);
         if is_multishot {
-            self.dial.iter_mut().for_each(|dial| dial.note_session((state.tell_time)()));
+            if let Some(dial) = &mut self.dial {
+                dial.note_session((state.tell_time)());
+            }
             state.ops.clear_deadline(opener);
             state.ops.emit(opener, self.event(Kind::Connected), header);
         } else {

@@ -38,7 +38,9 @@ impl Listener {
 
     /// Has the next look bind it anew, even if it seems to be in place.
     pub(super) fn displace(&mut self) {
-        self.location.iter_mut().for_each(|location| location.port = None);
+        if let Some(location) = &mut self.location {
+            location.port = None;
+        }
     }
 }
 

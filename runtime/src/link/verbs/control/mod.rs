@@ -230,7 +230,9 @@ impl Control {
                 }
                 Request::MoreWindows => {
                     let provider = &mut *self.provider;
-                    self.shares.get_mut(&id).into_iter().for_each(|it| it.grow_windows(provider));
+                    if let Some(it) = self.shares.get_mut(&id) {
+                        it.grow_windows(provider);
+                    }
                 }
                 Request::GiveUp => self.fail_shares(|other, _| other == id),
                 Request::Release => self.released.extend(self.shares.remove_entry(&id)),

@@ -239,7 +239,9 @@ impl Nic {
         self.recover_lost_buffers();
         // The QP index is free before the reactor hears that it may connect again.
         self.mailbox.vacate(qp_index);
-        pair.connection.inspect(|&connection| events.closed(connection));
+        if let Some(connection) = pair.connection {
+            events.closed(connection);
+        }
     }
 
     fn retire(&mut self) {

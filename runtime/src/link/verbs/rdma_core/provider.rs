@@ -300,7 +300,9 @@ impl Provider for RdmaCore {
 
     fn deregister(&mut self, region: Region) {
         self.destroy(region.0, self.library.ibv_dereg_mr);
-        self.registered.remove(&region).inspect(|memory| memory.withhold_again());
+        if let Some(memory) = self.registered.remove(&region) {
+            memory.withhold_again();
+        }
     }
 
     fn create_window(&mut self, domain: Domain) -> Result<(Window, u32)> {

@@ -208,7 +208,9 @@ impl Provider for Verbs {
         #[cfg(test)]
         {
             let meanwhile = lock(&self.fabric).during_next_destroy.take();
-            meanwhile.into_iter().for_each(|work| work());
+            if let Some(work) = meanwhile {
+                work();
+            }
         }
         self.silently(|fabric| fabric.destroy_qp(endpoint));
     }
