@@ -54,11 +54,6 @@ impl RingState {
 
     fn fail_waiting(&mut self, waiting: Waiting, kind: ErrorKind) {
         let entry = waiting.op.entry;
-        // Its mapping waits at the reactor. Lent pages do not, and have to go back with the completion.
-        let removal = match &waiting.op.extras.role {
-            Role::AddMemory(added) if !added.mapping.is_lent() => Some(Prepared::removal(added)),
-            _ => None,
-        };
         self.backlog.fail(waiting, kind);
         self.slots.has_backlog_or_verdict = true;
         self.refuse_call_of(&entry, kind);
@@ -66,9 +61,6 @@ impl RingState {
             let Sqe { connection, argument, .. } = entry;
             let entry = Sqe { opcode: Opcode::DropOffer, connection, argument, ..Sqe::default() };
             self.enqueue(Prepared::hidden(entry), &[]);
-        }
-        if let Some(removal) = removal {
-            self.enqueue(removal, &[]);
         }
     }
 
@@ -83,7 +75,9 @@ impl RingState {
             }
             _ => return,
         };
-        entry.operand += found.iter().map(|it| it.replicas.len().max(1) as u64).sum::<u64>();
+        let count: u64 = found.iter().map(|it| it.replicas.len().max(1) as u64).sum();
+        entry.operand += count;
+        self.pool.segment.count_failures(count);
         found.into_iter().for_each(|it| self.fail_waiting(it, ErrorKind::Cancelled));
     }
 

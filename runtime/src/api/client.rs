@@ -285,6 +285,11 @@ impl Client {
         self.shared().pool.segment.count_timeout();
     }
 
+    /// As [`Self::count_timeout`], for any other failure.
+    pub(crate) fn count_failure(&self) {
+        self.shared().pool.segment.count_failures(1);
+    }
+
     pub(crate) fn clock(&self) -> &Clock {
         &self.shared().pool.clock
     }

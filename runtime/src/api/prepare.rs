@@ -5,7 +5,7 @@ use super::buffers::{Buffers, Part};
 use super::describe::{self, Described, extent, foreign, invalid, own_extent, too_large};
 use super::fan_out::FanOut;
 use super::handles::{Connection, Request};
-use super::memory::Added;
+use super::memory::{Added, Memory};
 use super::op::{Extra, Op, SubmitError};
 use super::pool::Pool;
 use super::region::Exposed;
@@ -44,11 +44,11 @@ impl Prepared {
         Self { header, ..Self::hidden(Op::refusal(request, cause, reason).entry) }
     }
 
-    /// For memory that the application never got.
-    pub(super) fn removal(added: &Arc<Added>) -> Self {
-        let mut removal = Self::hidden(Sqe { opcode: Opcode::RemoveMemory, ..Sqe::default() });
-        name_memory(&mut removal.entry, added);
-        removal.extras.role = Role::RemoveMemory(Arc::clone(added));
+    /// For memory that nobody waited to hear of.
+    pub(super) fn removal(memory: &Memory) -> Self {
+        let mut removal = Self::hidden(Op::remove_memory(memory).entry);
+        name_memory(&mut removal.entry, &memory.0);
+        removal.extras.role = Role::RemoveMemory(Arc::clone(&memory.0));
         removal
     }
 }

@@ -160,7 +160,7 @@ impl RingState {
         }
         if !is_wanted {
             if let Ok(Event::MemoryAdded(memory)) = &out.result {
-                self.enqueue(Prepared::removal(&memory.0), &[]);
+                self.enqueue(Prepared::removal(memory), &[]);
                 self.flush_alone();
             }
             *out = Completion::default();

@@ -176,29 +176,26 @@ impl Member {
     }
 
     /// An id out of range is ignored, and then adding it fails.
-    pub(crate) fn offer_memory(&self, id: MemoryId, memory: Arc<Mapping>) {
+    pub(crate) fn offer_memory(&self, id: MemoryId, memory: Offered) {
         if let Some(place) = lock(&self.offered).get_mut(usize::from(id)) {
-            let is_lent = memory.is_lent();
-            *place = Some(if is_lent {
-                Offered::Lent(Arc::downgrade(&memory))
-            } else {
-                Offered::Held(memory)
-            });
+            *place = Some(memory);
         }
     }
 
     pub(crate) fn take_offered(&self, id: MemoryId) -> Option<Arc<Mapping>> {
         match lock(&self.offered).get_mut(usize::from(id))?.take()? {
             Offered::Held(memory) => Some(memory),
-            Offered::Lent(pages) => pages.upgrade(),
+            Offered::Borrowed(memory) => memory.upgrade(),
         }
     }
 }
 
-enum Offered {
+/// Memory that waits for its `AddMemory`.
+pub(crate) enum Offered {
+    /// The daemon's own mapping of a client's fd.
     Held(Arc<Mapping>),
-    /// The application's pages stay with their operation, which hands them back if it is never sent.
-    Lent(Weak<Mapping>),
+    /// It stays with its operation, which may end before the reactor has seen it.
+    Borrowed(Weak<Mapping>),
 }
 
 /// What a dial is for.

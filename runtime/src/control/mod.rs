@@ -8,7 +8,7 @@ mod mail;
 mod persister;
 mod plane;
 
-pub(crate) use mail::{ControlEvent, Inbox, Linked, Manner, Member, Request};
+pub(crate) use mail::{ControlEvent, Inbox, Linked, Manner, Member, Offered, Request};
 pub(crate) use persister::Job as PersistJob;
 pub(crate) use plane::Plane;
 

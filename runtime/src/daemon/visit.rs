@@ -151,6 +151,7 @@ impl Guest<'_> {
             return Err(Error::new(ErrorKind::PermissionDenied, detail));
         }
         let mut memory = Mapping::of_fd(fd.as_fd(), kind)?;
+        self.port.withdraw_offer(id);
         self.added.retain(|added| added.strong_count() > 0);
         let held: usize = self.added.iter().filter_map(Weak::upgrade).map(|old| old.len()).sum();
         self.house.config.check_added(held + memory.len())?;
@@ -160,6 +161,7 @@ impl Guest<'_> {
         }
         let memory = Arc::new(memory);
         self.added.push(Arc::downgrade(&memory));
-        self.port.offer_memory(id, None, &memory).map(|_| Answer::Done {})
+        self.port.hold_offer(id, memory);
+        Ok(Answer::Done {})
     }
 }

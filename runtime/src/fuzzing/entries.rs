@@ -5,7 +5,6 @@
 
 use super::dice::Dice;
 use super::slots::Slots;
-use crate::api::Host;
 use crate::config::{Bulk, Config};
 use crate::host::{Admission, Bare};
 use crate::layout::sqe_flags::{BODY_LIST, GROUP, RECEIPT, RECONNECT};
@@ -191,7 +190,7 @@ impl Client {
 
     fn offer_memory(&mut self, id: u8) {
         let (memory, _) = Mapping::create("verbring-fuzz", 64 << 10, Placement::default()).unwrap();
-        self.admission.port.offer_memory(id, None, &Arc::new(memory)).unwrap();
+        self.admission.port.hold_offer(id, Arc::new(memory));
     }
 
     /// Returns whether anything moved.

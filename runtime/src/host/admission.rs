@@ -2,7 +2,7 @@
 
 use crate::api::{Attached, Host};
 use crate::config::{Bulk, Config};
-use crate::control::{Control, Inbox, Member, Request};
+use crate::control::{Control, Inbox, Member, Offered, Request};
 use crate::error::{Error, ErrorKind, Result};
 use crate::layout::{Geometry, Segment};
 use crate::link::setup::{ClientParams, SharedHints, affinity_of};
@@ -327,6 +327,16 @@ impl Drop for Port {
 }
 
 impl Port {
+    /// For memory that nothing else in this process keeps.
+    pub(crate) fn hold_offer(&self, id: MemoryId, memory: Arc<Mapping>) {
+        self.member.offer_memory(id, Offered::Held(memory));
+    }
+
+    /// For memory whose addition ended before it had a slot.
+    pub(crate) fn withdraw_offer(&self, id: MemoryId) {
+        self.member.take_offered(id);
+    }
+
     pub(crate) fn id(&self) -> u64 {
         self.member.params.id
     }
@@ -343,7 +353,7 @@ impl Host for Port {
         _: Option<(BorrowedFd<'_>, FdKind)>,
         memory: &Arc<Mapping>,
     ) -> Result<bool> {
-        self.member.offer_memory(id, Arc::clone(memory));
+        self.member.offer_memory(id, Offered::Borrowed(Arc::downgrade(memory)));
         Ok(true)
     }
 

@@ -251,6 +251,18 @@ impl Segment {
         self.words(3 * LINE + 8, 8)[0].load(Relaxed)
     }
 
+    /// For operations that have failed in any other way before the reactor saw them.
+    pub(crate) fn count_failures(&self, count: u64) {
+        // Relaxed: a statistic.
+        self.words(3 * LINE + 16, 8)[0].fetch_add(count, Relaxed);
+    }
+
+    /// As the application tells it, with the timeouts.
+    pub(crate) fn failures(&self) -> u64 {
+        // Relaxed: a statistic.
+        self.words(3 * LINE + 16, 8)[0].load(Relaxed).saturating_add(self.timeouts())
+    }
+
     pub(crate) fn ring(&self, ring: usize) -> RingParts {
         let (start, geometry) = (self.geometry.ring_start(ring), &self.geometry);
         let completions = start + 2 * LINE + geometry.submissions_len();

@@ -55,19 +55,9 @@ impl Removals {
         self.0.is_empty()
     }
 
-    pub(super) fn start(
-        &mut self,
-        res: &mut Resources,
-        env: &Env,
-        index: OpIndex,
-    ) -> Result<(), ErrorKind> {
-        let id = id_of(res, index)?;
-        if !res.state.memories.close(id) {
-            // Its addition ended before it had a slot.
-            let offered = res.member.take_offered(id).ok_or(ErrorKind::InvalidInput)?;
-            env.control.send(Request::Dispose(Box::new(offered)));
-            res.state.ops.succeed(index);
-            return Ok(());
+    pub(super) fn start(&mut self, res: &mut Resources, index: OpIndex) -> Result<(), ErrorKind> {
+        if !res.state.memories.close(id_of(res, index)?) {
+            return Err(ErrorKind::InvalidInput);
         }
         res.state.ops[index].hand_off();
         self.0.push(Removal { index, user: index });

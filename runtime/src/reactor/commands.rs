@@ -118,7 +118,7 @@ impl Commands<'_> {
             }
             Opcode::Revoke => return self.start_revoke(index, argument),
             Opcode::AddMemory => return added_memory::add(res, env, index),
-            Opcode::RemoveMemory => return own.removals.start(res, env, index),
+            Opcode::RemoveMemory => return own.removals.start(res, index),
             Opcode::Shutdown => {
                 self.close_all(Some(index));
                 return Ok(());

@@ -296,13 +296,19 @@ fn file_whose_addition_ends_without_a_slot_is_unmapped(net: &Net) {
     let (client, connections, servers, late) = fill_with_late_calls(net);
     let first = client.submit(Op::fan_out(&connections[2..], 1));
     let file = file_on_disk(Bytes::new(4 * KIB, 0));
-    client.fails(Op::add_file(file.as_fd()).timeout(MOMENT), ErrorKind::TimedOut);
+    // More often than there are ids for memory.
+    for _ in 0..70 {
+        let addition = Op::add_file(file.as_fd()).timeout(Duration::from_millis(1));
+        client.fails(addition, ErrorKind::TimedOut);
+    }
+    let maps = std::fs::read_to_string("/proc/self/maps").unwrap();
+    assert!(!maps.contains(file.path().to_str().unwrap()));
+    client.cancel(client.submit(Op::nop())).failed(ErrorKind::Cancelled, Outcome::NotSent);
+    assert_eq!(client.stats().failed, 71);
     answer(&servers[1], late);
     answer(&servers[2], vec![servers[2].receive().request()]);
     client.next(first).reply(0);
     tally(&client.finish(first));
-    let maps = || std::fs::read_to_string("/proc/self/maps").unwrap();
-    net.until("the file is unmapped", || !maps().contains(file.path().to_str().unwrap()));
 }
 
 fn short_timeout_is_kept_behind_late_calls(net: &Net) {

@@ -107,6 +107,7 @@ impl ShareWait {
             let is_stuck = is_arena_full && before.is_some() && before == self.progress();
             stuck = if is_stuck { stuck + STALL } else { Duration::ZERO };
             if stuck >= dispatcher.client.config().grace {
+                dispatcher.client.count_failure();
                 return Ok(Some(out_of_grace()));
             }
             if !std::mem::replace(&mut is_logged, true) {

@@ -414,7 +414,7 @@ impl ClientCtx {
 
     pub(super) fn stats(&self) -> ClientStats {
         let (state, params) = (&self.res.state, &self.res.member.params);
-        let (ops, unseen_timeouts) = (&state.ops, self.segment.timeouts());
+        let ops = &state.ops;
         ClientStats {
             id: params.id,
             name: params.config.name.clone(),
@@ -424,8 +424,8 @@ impl ClientCtx {
             submitted: self.submitted,
             in_flight: ops.live().filter(|&index| ops[index].opcode != Opcode::Timer).count()
                 as u64,
-            failed: ops.failed.saturating_add(unseen_timeouts),
-            timeouts: self.commands.timeouts.saturating_add(unseen_timeouts),
+            failed: ops.failed.saturating_add(self.segment.failures()),
+            timeouts: self.commands.timeouts.saturating_add(self.segment.timeouts()),
             send_high_water: self.segment.send_high_water(),
             receive_in_use: state.rx.bytes_in_use as u64,
             receive_high_water: state.rx.high_water as u64,
