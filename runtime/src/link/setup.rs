@@ -15,11 +15,11 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
-/// Names a listener, a dial or a connection request. The control thread picks numbers below [`MAX_CONN_REQUESTS`].
+/// Names a listener, a dial or a connection request. The control thread picks numbers below [`FIRST_CONN_REQUEST`].
 pub(crate) type Ticket = u64;
 
 /// A connector numbers its connection requests upwards from here.
-pub(crate) const MAX_CONN_REQUESTS: Ticket = 1 << 63;
+pub(crate) const FIRST_CONN_REQUEST: Ticket = 1 << 63;
 
 /// The client that a connection is being set up for.
 pub(crate) struct ClientParams {

@@ -2,8 +2,8 @@
 
 use crate::support::{Expect, KIB, SMALL, Side};
 use crate::{SECOND, on};
-use verbring::sim::{Fault, Profile};
-use verbring::{Bulk, ErrorKind, Op};
+use verbring::sim::{Fault, Profile, World};
+use verbring::{Bulk, Config, ErrorKind, Op, Outcome};
 
 #[test]
 fn on_cxgb4_short_reads_in_one_chain_bring_the_right_bytes() {
@@ -85,6 +85,24 @@ fn on_iwarp_a_dial_that_is_given_up_never_blocks_the_control_thread() {
         assert_eq!(net.world().activity(host).blocking_calls, 0);
         server.thaw();
     });
+}
+
+#[test]
+fn on_iwarp_an_unanswered_dial_keeps_no_pool_of_a_dropped_client_registered() {
+    let mut world = World::new(1);
+    let [near, far] = [(); 2].map(|()| world.add_host(Profile::Iwarp).unwrap());
+    let [mut dialler, mut listener] =
+        [near, far].map(|host| world.attach(host, Config::small()).unwrap().ring().unwrap());
+    let address = format!("rdma://{far}:7000");
+    listener.submit(Op::listen(&address)).unwrap();
+    world.wait(&mut listener).result.unwrap();
+    world.inject(far, Fault::Freeze).unwrap();
+    dialler.submit(Op::connect(&address).timeout(SECOND)).unwrap();
+    world.wait(&mut dialler).failed(ErrorKind::TimedOut, Outcome::NotSent);
+    drop(dialler);
+    world.advance(SECOND);
+    let left = world.objects(near);
+    assert_eq!((left.queue_pairs, left.registrations), (1, 1), "the dial and the link buffers");
 }
 
 #[test]

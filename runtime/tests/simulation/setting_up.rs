@@ -1,6 +1,6 @@
 //! Handshakes, storms of them, and set-up that fails.
 
-use crate::support::{Bytes, Expect, KIB, MAX_MESSAGE, MIB, Side};
+use crate::support::{Bytes, Expect, KIB, MAX_MESSAGE, MIB, Side, anonymous, secret};
 use crate::{SECOND, on, on_every_profile};
 use std::time::Duration;
 use verbring::sim::{DeviceCall, Fault, Profile};
@@ -123,6 +123,39 @@ fn under_a_memlock_limit_of_8_mib_large_messages_are_copied() {
         let (a, b) = Side::join(client, server);
         assert_eq!(a.info(a.connection).bulk_path, BulkPath::Fragments);
         a.exchange(&b, MAX_MESSAGE, MAX_MESSAGE);
+    });
+}
+
+#[test]
+fn added_memory_is_read_directly_although_the_pool_is_over_the_memlock_limit() {
+    on(Profile::Mlx5, |net| {
+        let owner = net.end_with(|config| config.send_bytes = 8 * MIB);
+        owner.inject(Fault::Memlock(8 << 20));
+        let ((a, b), bytes) = (Side::join(net.end(), owner), Bytes::new(64 * KIB, 0));
+        let memory = b.add(Op::add_mapping(anonymous(bytes)));
+        let slice = memory.slice(0, bytes.len).unwrap();
+        let region = b.announce(&a, Op::expose_memory(b.connection, slice, Rights::READ));
+        let read = Op::read(a.connection, region.handle(), 0, a.alloc(bytes.len));
+        bytes.check(&a.run(read).done().destination_buf());
+        assert_eq!(a.connection_stats(a.connection).traffic.direct_bytes, bytes.len as u64);
+    });
+}
+
+#[test]
+fn a_dial_with_a_secret_does_not_wait_for_one_from_a_dead_address() {
+    on(Profile::Mlx5, |net| {
+        let [client, server] = [(); 2].map(|()| net.end_with(|it| it.secret = secret("ours")));
+        let (listener, dead) =
+            (server.listen(), net.world().add_device(client.host(), Profile::Mlx5));
+        let from = |source| format!("{}+from={source}", listener.address);
+        let stuck = client.submit(Op::connect(&from(dead)));
+        net.until("its request leaves", || client.objects().queue_pairs != 0);
+        net.world().inject(dead, Fault::LinkDown).unwrap();
+        net.pass(Duration::from_millis(10));
+        let connect = client.submit(Op::connect(&from(client.host())).timeout(SECOND / 10));
+        server.accept(&listener);
+        client.finish(connect).connected();
+        client.cancel(stuck);
     });
 }
 

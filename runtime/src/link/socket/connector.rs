@@ -5,7 +5,7 @@ use super::{ActsFor, Greeted, Listening, SocketLink, Stream};
 use crate::config::Config;
 use crate::error::{Error, ErrorKind, Result};
 use crate::link::setup::{
-    ClientParams, Connector, MAX_CONN_REQUESTS, Policy, Refusal, Route, Setup, Target, Ticket,
+    ClientParams, Connector, FIRST_CONN_REQUEST, Policy, Refusal, Route, Setup, Target, Ticket,
 };
 use crate::sys::interfaces::ScopeWatch;
 use crate::sys::{ParentFd, Poller};
@@ -72,7 +72,7 @@ impl<L: SocketLink> SocketConnector<L> {
             claims: BTreeSet::new(),
             conn_requests: BTreeMap::new(),
             accepted: Vec::new(),
-            next_conn_request: MAX_CONN_REQUESTS,
+            next_conn_request: FIRST_CONN_REQUEST,
             resting_until: None,
             is_crowded: false,
             besieged_until: 0,
@@ -81,7 +81,7 @@ impl<L: SocketLink> SocketConnector<L> {
     }
 
     fn pending(&mut self, ticket: Ticket) -> &mut BTreeMap<Ticket, Box<Pending<L::Dialled>>> {
-        if ticket < MAX_CONN_REQUESTS { &mut self.dials } else { &mut self.strangers }
+        if ticket < FIRST_CONN_REQUEST { &mut self.dials } else { &mut self.strangers }
     }
 
     fn track(&mut self, ticket: Ticket, mut pending: Box<Pending<L::Dialled>>) -> Result<()> {

@@ -157,7 +157,8 @@ pub(crate) enum Event {
         reason: RejectReason,
         private_data: Vec<u8>,
     },
-    /// Resolving or connecting failed, or (`ENODEV`) the endpoint's device was removed.
+    DeviceRemoved(Endpoint),
+    /// Resolving or connecting failed.
     Failed {
         endpoint: Endpoint,
         errno: i32,

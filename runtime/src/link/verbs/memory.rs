@@ -105,6 +105,10 @@ impl Memories {
         self.allow_rdma() && self.keys.get(POOL).is_some()
     }
 
+    pub(super) fn moves_any_by_rdma(&self) -> bool {
+        self.allow_rdma() && !self.regions.is_empty()
+    }
+
     /// For memory whose bytes are looked at only after a completion, which orders them all.
     pub(super) fn sink_rights(&self) -> Rights {
         let relaxed_ordering = self.relaxed_ordering != RelaxedOrdering::Off;

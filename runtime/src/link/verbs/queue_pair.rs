@@ -325,7 +325,7 @@ impl QueuePair {
 
     /// Its connection, while that wants events.
     #[inline]
-    pub(super) fn listener(&self) -> Option<u32> {
+    pub(super) fn open_connection(&self) -> Option<u32> {
         self.connection.filter(|_| self.stage == Stage::Open && !self.fault_reported)
     }
 

@@ -28,6 +28,8 @@ pub(super) struct Receiver {
     slots: Vec<Slot>,
     /// How many slots are known not to be [`ENTERING`].
     placed: usize,
+    /// Buffers to lend, once the control thread is known to have posted them.
+    unposted: u32,
     pub lender: Lender,
     /// Buffers on their way back to the SRQ.
     shared: Vec<Receive>,
@@ -47,6 +49,7 @@ impl Receiver {
             srq,
             slots: Vec::new(),
             placed: 0,
+            unposted: 0,
             lender: Lender::new(),
             shared: Vec::with_capacity(MAX_BATCH),
             own: Vec::with_capacity(MAX_BATCH),
@@ -62,11 +65,12 @@ impl Receiver {
             buffer,
             position: if at < block.shared { ENTERING } else { OUTSIDE },
         }));
-        self.lender.add(block.lendable as u32);
+        self.unposted += block.lendable as u32;
     }
 
     /// For a new pair, by whose time every block has been posted.
-    pub(super) fn qp_index(&mut self, pair: &mut QueuePair) {
+    pub(super) fn note_placed(&mut self, pair: &mut QueuePair) {
+        self.lender.add(std::mem::take(&mut self.unposted));
         pair.srq_position = self.reached;
         let new = &mut self.slots[self.placed..];
         for slot in new.iter_mut().filter(|slot| slot.position == ENTERING) {

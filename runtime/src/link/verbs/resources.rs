@@ -187,7 +187,7 @@ impl DeviceResources {
     }
 
     /// Gives the endpoint a queue pair with its receives posted, and tells the `Nic`.
-    pub(super) fn qp_index(
+    pub(super) fn place_qp(
         &mut self,
         provider: &mut dyn Provider,
         endpoint: Endpoint,
@@ -396,7 +396,7 @@ impl DeviceResources {
     /// Tops the windows up. With too few, some large messages travel as fragments. Returns why the device made
     /// no more, if it refused.
     pub(super) fn add_windows(&mut self, provider: &mut dyn Provider) -> Option<io::Error> {
-        if self.failed || !self.memories.moves_pool_by_rdma() {
+        if self.failed || !self.memories.moves_any_by_rdma() {
             return None;
         }
         let mut made = Vec::new();
@@ -433,10 +433,15 @@ impl DeviceResources {
         }
     }
 
+    /// After the queue pairs that have been up.
+    pub(super) fn release_memories(&mut self, provider: &mut dyn Provider) {
+        std::mem::take(&mut self.windows).into_iter().for_each(|it| provider.destroy_window(it));
+        self.memories.remove_all(provider);
+    }
+
     /// After its queue pairs.
     pub(super) fn destroy(mut self, provider: &mut dyn Provider) {
-        self.windows.iter().for_each(|&window| provider.destroy_window(window));
-        self.memories.remove_all(provider);
+        self.release_memories(provider);
         self.blocks.iter().for_each(|block| provider.deregister(block.0));
         if let Some(srq) = self.srq {
             provider.destroy_srq(srq);

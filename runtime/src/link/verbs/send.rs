@@ -140,7 +140,7 @@ impl Sender {
         for qp_index in self.queue.drain(..count) {
             let Some(pair) = &mut pairs[usize::from(qp_index)] else { continue };
             (pair.queued_for_buffer, pair.invited) = (false, true);
-            if let Some(connection) = pair.listener() {
+            if let Some(connection) = pair.open_connection() {
                 events.writable(connection);
             }
         }
@@ -238,7 +238,7 @@ impl Sender {
         slot: u32,
         events: &mut dyn DeviceEvents,
     ) {
-        let listener = pair.listener();
+        let listener = pair.open_connection();
         while let Some(entry) = pair.send_queue.pop_through(slot) {
             let Tag(tag) = match entry {
                 Entry::Nothing | Entry::Bind => continue,

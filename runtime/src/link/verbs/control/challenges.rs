@@ -7,12 +7,12 @@
 //! A second round trip would double the cost of connecting, so one challenge serves a dialler's
 //! further connections too. The listener then remembers the nonces that were used with it.
 
+use super::Ends;
 use crate::error::{Error, Result};
 use crate::link::setup::{Refusal, Ticket};
 use crate::link::verbs::greeting::{Challenge, Credential, Reply};
 use crate::trust::{Nonce, Secret, nonce};
 use std::collections::{BTreeMap, BTreeSet};
-use std::net::SocketAddr;
 
 /// A challenge is given out for this long, and good for as long again.
 const ISSUED_FOR: u64 = 30_000_000_000;
@@ -93,7 +93,7 @@ enum Known {
 
 /// The diallers' side: each listener's challenge.
 #[derive(Default)]
-pub(super) struct Challenges(BTreeMap<SocketAddr, Known>);
+pub(super) struct Challenges(BTreeMap<Ends, Known>);
 
 /// What a dial does about its listener's challenge.
 pub(super) enum Course {
@@ -107,7 +107,7 @@ impl Challenges {
     /// `is_under_way` says whether a dial has yet to end.
     pub(super) fn course(
         &mut self,
-        peer: SocketAddr,
+        ends: Ends,
         ticket: Ticket,
         now: u64,
         is_under_way: impl Fn(Ticket) -> bool,
@@ -116,19 +116,19 @@ impl Challenges {
             Known::Asked(asker) => asker != ticket && is_under_way(asker),
             Known::Until(until, _) => now < until,
         };
-        match self.0.get(&peer).filter(|known| holds(known)) {
+        match self.0.get(&ends).filter(|known| holds(known)) {
             Some(Known::Asked(_)) => Course::Wait,
             Some(&Known::Until(_, challenge)) => Course::Answer(challenge),
             None => {
                 self.0.retain(|_, known| holds(known));
-                self.0.insert(peer, Known::Asked(ticket));
+                self.0.insert(ends, Known::Asked(ticket));
                 Course::Ask
             }
         }
     }
 
-    pub(super) fn learn(&mut self, peer: SocketAddr, challenge: Challenge, now: u64) {
-        self.0.insert(peer, Known::Until(now + REUSED_FOR, challenge));
+    pub(super) fn learn(&mut self, ends: Ends, challenge: Challenge, now: u64) {
+        self.0.insert(ends, Known::Until(now + REUSED_FOR, challenge));
     }
 }
 

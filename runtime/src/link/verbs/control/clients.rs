@@ -1,11 +1,11 @@
 //! A client's resources on the devices, and the memory that is registered with them.
 
 use super::connector::Controller;
-use super::{Control, Phase, cm_error};
+use super::{Control, cm_error};
 use crate::config::Bulk;
 use crate::error::{Error, ErrorKind, Result};
 use crate::info::BulkPath;
-use crate::link::setup::{ClientParams, Refusal, Setup};
+use crate::link::setup::{ClientParams, Setup};
 use crate::link::verbs::device::{Endpoint, Provider};
 use crate::link::verbs::memory::{explain, is_memlock};
 use crate::link::verbs::nic::{Nic, Parts};
@@ -52,7 +52,7 @@ impl ClientDevices {
 
 impl Control {
     /// The client's resources on the endpoint's device, made and announced on first use.
-    pub(super) fn share_for(
+    pub(super) fn resources_for(
         &mut self,
         endpoint: Endpoint,
         client: &ClientParams,
@@ -63,7 +63,7 @@ impl Control {
         let usable = |(id, resources): &(&ResourcesId, &mut DeviceResources)| {
             id.client == client.id && resources.device == device && !resources.failed
         };
-        if let Some((&id, resources)) = self.shares.iter_mut().find(usable) {
+        if let Some((&id, resources)) = self.resources.iter_mut().find(usable) {
             if resources.memories.retry_pool(provider, &client.pool) {
                 tracing::info!("the pool is now registered with {}", resources.capabilities.name);
             }
@@ -118,13 +118,13 @@ impl Control {
             qp_indexes: resources.plan.qp_indexes,
         });
         let device = nic.into_device(resources.capabilities.quirks.needs_gate);
-        self.shares.insert(id, resources);
+        self.resources.insert(id, resources);
         self.events.push(Setup::Device { client: client.id, device });
         Ok(id)
     }
 
     pub(super) fn is_full(&mut self, client: u64) -> bool {
-        let own = self.shares.iter_mut().filter(|(id, _)| id.client == client);
+        let own = self.resources.iter_mut().filter(|(id, _)| id.client == client);
         own.map(|(_, resources)| resources).any(|resources| {
             resources.note_vacated();
             resources.is_full()
@@ -135,7 +135,7 @@ impl Control {
         let state = self.clients.entry(client).or_default();
         state.added.insert(id, Arc::clone(memory));
         for (_, resources) in self
-            .shares
+            .resources
             .iter_mut()
             .filter(|(id, resources)| id.client == client && !resources.failed)
         {
@@ -144,20 +144,14 @@ impl Control {
     }
 
     pub(crate) fn remove_memory(&mut self, client: u64, id: MemoryId) {
-        for (_, resources) in self.shares.iter_mut().filter(|(id, _)| id.client == client) {
+        for (_, resources) in self.resources.iter_mut().filter(|(id, _)| id.client == client) {
             resources.memories.remove(&mut *self.provider, id);
         }
         self.clients.entry(client).and_modify(|state| _ = state.added.remove(&id));
     }
 
+    /// Its dials have been given up.
     pub(crate) fn remove_client(&mut self, client: u64) {
-        let dials = self.connections.values().filter_map(|connection| match &connection.phase {
-            Phase::Resolving(dialler) if dialler.id == client => connection.ticket,
-            _ => None,
-        });
-        for ticket in dials.collect::<Vec<_>>() {
-            self.forget(ticket, Refusal::Failed);
-        }
         self.clients.remove(&client);
         self.destroy_released();
     }

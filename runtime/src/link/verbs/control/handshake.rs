@@ -1,7 +1,7 @@
 //! From an address or a request to an established queue pair.
 
 use super::challenges::{Course, Verdict, never_settled};
-use super::{Connection, Control, Dial, Phase, Place, cm_error, socket_address};
+use super::{Connection, Control, Dial, Ends, Phase, Place, cm_error, socket_address};
 use crate::error::{Error, ErrorKind, Result};
 use crate::info::{BulkPath, ConnectionInfo, Transport};
 use crate::link::data::LinkHandle;
@@ -22,11 +22,6 @@ use std::sync::Arc;
 const REDIALS: u8 = 3;
 /// More for a dial with a secret: one to fetch a challenge, and one if that runs out meanwhile.
 const CHALLENGE_REDIALS: u8 = 2;
-
-/// The unanswered iWARP dials to one address, and when one more may start, since those may never end.
-/// That time doubles, up to 8 minutes, so that one address does not soon hold every QP index.
-const UNANSWERED: usize = 8;
-pub(super) const ONE_MORE_AFTER: u64 = 30_000_000_000;
 
 /// Parked dials that one poll starts.
 const RESUMED_A_POLL: usize = 16;
@@ -54,7 +49,7 @@ impl Control {
         let source = route.source.map(|ip| ip.to_canonical());
         let endpoint = self.provider.resolve_address(source, peer);
         let endpoint = endpoint.map_err(|cause| cm_error("connect", cause))?;
-        self.begin(ticket, endpoint, peer, Phase::Resolving(Arc::clone(client)));
+        self.begin(ticket, endpoint, Ends { source, peer }, Phase::Resolving);
         self.dials
             .insert(ticket, Dial { client: Arc::clone(client), route, redials, answered: None });
         Ok(())
@@ -62,7 +57,7 @@ impl Control {
 
     pub(super) fn rejected(&mut self, endpoint: Endpoint, reason: RejectReason, data: &[u8]) {
         let mut error = explain_rejection(reason, data);
-        if let Some(&Connection { ticket: Some(ticket), peer, .. }) =
+        if let Some(&Connection { ticket: Some(ticket), ends, .. }) =
             self.connections.get(&endpoint)
             && let Some(Dial { client, route, redials, answered }) = self.dials.remove(&ticket)
         {
@@ -70,12 +65,13 @@ impl Control {
             let challenge = Challenge::decode(data)
                 .filter(|&new| client.config.secret.is_some() && answered != Some(new));
             if let Some(challenge) = challenge {
-                self.challenges.learn(peer, challenge, self.now);
+                self.challenges.learn(ends, challenge, self.now);
                 error = never_settled();
             }
             if (challenge.is_some() || reason == RejectReason::STALE) && redials > 0 {
                 self.forget(ticket, Refusal::Failed);
-                if let Err(error) = self.start_dial(ticket, peer, route, &client, redials - 1) {
+                if let Err(error) = self.start_dial(ticket, ends.peer, route, &client, redials - 1)
+                {
                     self.events.push(Setup::Failed { ticket, error });
                 }
                 return;
@@ -84,10 +80,10 @@ impl Control {
         self.fail(endpoint, Fault::Disconnected, error);
     }
 
-    fn begin(&mut self, ticket: Ticket, endpoint: Endpoint, peer: SocketAddr, phase: Phase) {
+    fn begin(&mut self, ticket: Ticket, endpoint: Endpoint, ends: Ends, phase: Phase) {
         let connection = Connection {
             ticket: Some(ticket),
-            peer,
+            ends,
             phase,
             place: None,
             took_last_receive: false,
@@ -111,8 +107,18 @@ impl Control {
         }
     }
 
+    /// Its ticket and client, if it is a dial that has yet to send its request.
+    fn resolving(&mut self, endpoint: Endpoint) -> Option<(Ticket, Arc<ClientParams>)> {
+        let Connection { phase: Phase::Resolving, ticket: Some(ticket), .. } =
+            *self.connection(endpoint)
+        else {
+            return None;
+        };
+        Some((ticket, Arc::clone(&self.dials.get(&ticket)?.client)))
+    }
+
     pub(super) fn resolve_route(&mut self, endpoint: Endpoint) -> Result<()> {
-        let Phase::Resolving(client) = &self.connection(endpoint).phase else { return Ok(()) };
+        let Some((_, client)) = self.resolving(endpoint) else { return Ok(()) };
         let class = client.config.type_of_service;
         self.provider
             .resolve_route(endpoint, class)
@@ -120,32 +126,27 @@ impl Control {
     }
 
     pub(super) fn connect(&mut self, endpoint: Endpoint) -> Result<()> {
-        let Connection { phase: Phase::Resolving(client), ticket: Some(ticket), peer, .. } =
-            &*self.connection(endpoint)
-        else {
-            return Ok(());
-        };
-        let (client, ticket, peer) = (Arc::clone(client), *ticket, *peer);
-        if let Some((dials, not_before)) = self.unanswered.get(&peer)
-            && dials.len() >= UNANSWERED
-            && self.now < *not_before
+        let Some((ticket, client)) = self.resolving(endpoint) else { return Ok(()) };
+        let ends = self.connection(endpoint).ends;
+        // Queue pairs that were rejected with a challenge may hold the last indexes for a moment.
+        if self.unanswered.has_to_wait(ends, self.now)
+            || (client.config.secret.is_some() && self.is_full(client.id))
         {
             self.parked.push_back(ticket);
             return Ok(());
         }
         let Some(secret) = &client.config.secret else {
-            let (greeting, proposal) = self.qp_index(endpoint, &client, None)?;
+            let (greeting, proposal) = self.prepare_qp(endpoint, &client, None)?;
             return self
                 .request(endpoint, Proposal { private_data: greeting.encode(), ..proposal });
         };
         let is_under_way = |other| self.dials.contains_key(&other);
-        let course = self.challenges.course(peer, ticket, self.now, is_under_way);
-        // Queue pairs that were rejected with a challenge may hold the last indexes for a moment.
-        if matches!(course, Course::Wait) || self.is_full(client.id) {
+        let course = self.challenges.course(ends, ticket, self.now, is_under_way);
+        if matches!(course, Course::Wait) {
             self.parked.push_back(ticket);
             return Ok(());
         }
-        let (greeting, mut proposal) = self.qp_index(endpoint, &client, None)?;
+        let (greeting, mut proposal) = self.prepare_qp(endpoint, &client, None)?;
         if let Course::Answer(challenge) = course {
             let reply;
             (proposal.private_data, reply) = challenge.answer(secret, greeting, nonce()?);
@@ -163,11 +164,8 @@ impl Control {
         if self.resources(place.resources).capabilities.iwarp {
             let connection = self.connection(endpoint);
             connection.is_unanswered = true;
-            let peer = connection.peer;
-            let (dials, not_before) = self.unanswered.entry(peer).or_default();
-            dials.insert(endpoint);
-            *not_before =
-                self.now + (ONE_MORE_AFTER << dials.len().saturating_sub(UNANSWERED).min(4));
+            let ends = connection.ends;
+            self.unanswered.insert(ends, endpoint, self.now);
         }
         Ok(())
     }
@@ -212,7 +210,7 @@ impl Control {
                         let (listener, conn_request) = (listener.ticket, self.next_conn_request);
                         self.next_conn_request += 1;
                         let phase = Phase::Requested(greeting, proposal.reads);
-                        self.begin(conn_request, endpoint, peer, phase);
+                        self.begin(conn_request, endpoint, Ends { source: None, peer }, phase);
                         self.connection(endpoint).reply = reply.map(Box::new);
                         let affinity = greeting.affinity;
                         return self.events.push(Setup::ConnRequest {
@@ -258,7 +256,7 @@ impl Control {
         let endpoint = *self.tickets.get(&conn_request).ok_or_else(gone)?;
         let phase = self.connections.get(&endpoint).map(|connection| &connection.phase);
         let Some(&Phase::Requested(greeting, reads)) = phase else { return Err(gone()) };
-        let accepted = self.qp_index(endpoint, client, Some((greeting, reads))).and_then(
+        let accepted = self.prepare_qp(endpoint, client, Some((greeting, reads))).and_then(
             |(own, mut proposal)| {
                 let reply = self.connection(endpoint).reply.take();
                 proposal.private_data = reply.map_or_else(|| own.encode(), |it| it.encode(own));
@@ -279,16 +277,16 @@ impl Control {
 
     /// Makes the endpoint's queue pair, and returns what to tell the peer. The caller encodes
     /// the greeting.
-    fn qp_index(
+    fn prepare_qp(
         &mut self,
         endpoint: Endpoint,
         client: &ClientParams,
         dialler: Option<(Greeting, ReadDepths)>,
     ) -> Result<(Greeting, Proposal)> {
-        let id = self.share_for(endpoint, client)?;
-        let resources = self.shares.get_mut(&id).expect("it was just found");
+        let id = self.resources_for(endpoint, client)?;
+        let resources = self.resources.get_mut(&id).expect("it was just found");
         let (qp_index, qp, mut greeting) =
-            resources.qp_index(&mut *self.provider, endpoint, dialler.is_none())?;
+            resources.place_qp(&mut *self.provider, endpoint, dialler.is_none())?;
         let mut reads = resources.reads();
         if let Some((_, limits)) = dialler {
             reads.outgoing = reads.outgoing.min(limits.outgoing);
@@ -319,7 +317,7 @@ impl Control {
             reply.is_proved(private_data).then_some(()).ok_or(Refusal::WrongSecret)?;
         }
         (connection.phase, connection.ticket) = (Phase::Up, None);
-        let peer = format!("{}://{}", Transport::Rdma, connection.peer);
+        let peer = format!("{}://{}", Transport::Rdma, connection.ends.peer);
         self.tickets.remove(&ticket);
         self.dials.remove(&ticket);
 

@@ -6,6 +6,7 @@ pub(super) mod connector;
 mod handshake;
 mod listeners;
 mod teardown;
+mod unanswered;
 
 use super::QpIndex;
 use super::device::{Endpoint, Event, Provider, Qp, ReadDepths};
@@ -14,14 +15,15 @@ use super::mailbox::Request;
 use super::queue_pair::Fault;
 use super::resources::{DeviceResources, ResourcesId};
 use crate::error::{Error, ErrorKind, Result};
-use crate::link::setup::{ClientParams, MAX_CONN_REQUESTS, Route, Setup, Target, Ticket};
+use crate::link::setup::{ClientParams, FIRST_CONN_REQUEST, Route, Setup, Target, Ticket};
 use challenges::{Challenger, Challenges};
 use clients::ClientDevices;
 use listeners::{Listener, Recheck};
-use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::collections::{BTreeMap, VecDeque};
 use std::io;
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::sync::{Arc, Mutex, Weak};
+use unanswered::Unanswered;
 
 pub(super) const BYTES_A_CONNECTION: usize =
     size_of::<(Endpoint, Connection)>() + size_of::<(Qp, Endpoint)>();
@@ -30,7 +32,7 @@ pub(super) const BYTES_A_CONNECTION: usize =
 const EVENTS_A_POLL: usize = 64;
 
 enum Phase {
-    Resolving(Arc<ClientParams>),
+    Resolving,
     /// With what the dialler said.
     Requested(Greeting, ReadDepths),
     /// With what this side proposed, and the dialler's greeting if this side accepted it.
@@ -49,10 +51,18 @@ struct Place {
     qp: Qp,
 }
 
+/// A dial's two ends. What is known of one says nothing of another: either's cable may be dead.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct Ends {
+    /// `None` unless the dialler has named it.
+    source: Option<IpAddr>,
+    peer: SocketAddr,
+}
+
 struct Connection {
     /// Until its `Up` or `Failed`.
     ticket: Option<Ticket>,
-    peer: SocketAddr,
+    ends: Ends,
     phase: Phase,
     place: Option<Place>,
     took_last_receive: bool,
@@ -90,10 +100,9 @@ pub(super) struct Control {
     by_qp: BTreeMap<Qp, Endpoint>,
     /// Each with its deadline, which the next poll sets.
     draining: BTreeMap<Endpoint, Option<u64>>,
-    /// The dials that are unanswered, by their peers, with the time before which no more than a few may start.
-    unanswered: BTreeMap<SocketAddr, (BTreeSet<Endpoint>, u64)>,
+    unanswered: Unanswered,
     clients: BTreeMap<u64, ClientDevices>,
-    shares: BTreeMap<ResourcesId, DeviceResources>,
+    resources: BTreeMap<ResourcesId, DeviceResources>,
     /// Resources whose `Nic` is gone, and whose queue pairs are gone or unanswered.
     released: Vec<(ResourcesId, DeviceResources)>,
 }
@@ -104,7 +113,7 @@ impl Control {
             this,
             provider,
             events: Vec::new(),
-            next_conn_request: MAX_CONN_REQUESTS,
+            next_conn_request: FIRST_CONN_REQUEST,
             tickets: BTreeMap::new(),
             listeners: BTreeMap::new(),
             recheck: None,
@@ -116,16 +125,16 @@ impl Control {
             connections: BTreeMap::new(),
             by_qp: BTreeMap::new(),
             draining: BTreeMap::new(),
-            unanswered: BTreeMap::new(),
+            unanswered: Unanswered::default(),
             clients: BTreeMap::new(),
-            shares: BTreeMap::new(),
+            resources: BTreeMap::new(),
             released: Vec::new(),
         }
     }
 
     pub(super) fn take_events(&mut self, into: &mut Vec<Setup>) {
         into.append(&mut self.events);
-        for (id, resources) in &mut self.shares {
+        for (id, resources) in &mut self.resources {
             if std::mem::take(&mut resources.needs_attention) {
                 into.push(Setup::Attention { client: id.client });
             }
@@ -146,7 +155,9 @@ impl Control {
         let has_more = self.resume_parked() || handled == EVENTS_A_POLL;
         self.retire_failed();
         self.destroy_released();
-        let deadline = self.follow_addresses(now).into_iter().chain(self.check_drains(now)).min();
+        let next_dial = self.unanswered.next_start(now).filter(|_| !self.parked.is_empty());
+        let deadlines = [self.follow_addresses(now), self.check_drains(now), next_dial];
+        let deadline = deadlines.into_iter().flatten().min();
         if has_more { Some(now) } else { deadline }
     }
 
@@ -154,9 +165,13 @@ impl Control {
         if let Event::Established { endpoint, .. }
         | Event::Rejected { endpoint, .. }
         | Event::Failed { endpoint, .. }
+        | Event::DeviceRemoved(endpoint)
         | Event::Disconnected(endpoint) = event
         {
-            self.note_answer(endpoint, !matches!(event, Event::Failed { .. }));
+            self.note_answer(
+                endpoint,
+                !matches!(event, Event::Failed { .. } | Event::DeviceRemoved(_)),
+            );
         }
         match event {
             Event::AddressResolved(endpoint) => self.advance(endpoint, Self::resolve_route),
@@ -176,10 +191,10 @@ impl Control {
                 self.listeners.entry(endpoint).and_modify(Listener::displace);
                 self.recheck = Some(Recheck::default());
             }
-            Event::Failed { endpoint, errno: libc::ENODEV } => {
+            Event::DeviceRemoved(endpoint) => {
                 let place = self.connections.get(&endpoint).and_then(|connection| connection.place);
                 self.fail(endpoint, Fault::Device, Fault::Device.into());
-                self.fail_shares(|id, _| place.is_some_and(|place| place.resources == id));
+                self.fail_resources(|id, _| place.is_some_and(|place| place.resources == id));
             }
             Event::Failed { endpoint, errno } => {
                 self.fail(
@@ -202,10 +217,10 @@ impl Control {
                     matches!(event, Event::LastReceive(_));
                 self.fail(endpoint, Fault::QueuePair, Fault::QueuePair.into());
             }
-            Event::CqFailed(cq) => self.fail_shares(|_, resources| resources.has_cq(cq)),
-            Event::SrqFailed(srq) => self.fail_shares(|_, resources| resources.srq == Some(srq)),
+            Event::CqFailed(cq) => self.fail_resources(|_, resources| resources.has_cq(cq)),
+            Event::SrqFailed(srq) => self.fail_resources(|_, resources| resources.srq == Some(srq)),
             Event::DeviceFailed(device) => {
-                self.fail_shares(|_, resources| resources.device == device)
+                self.fail_resources(|_, resources| resources.device == device)
             }
         }
     }
@@ -214,7 +229,7 @@ impl Control {
         let take = |(&id, resources): (_, &DeviceResources)| {
             resources.mailbox.take_requests().into_iter().map(move |request| (id, request))
         };
-        let requests: Vec<(ResourcesId, Request)> = self.shares.iter().flat_map(take).collect();
+        let requests: Vec<(ResourcesId, Request)> = self.resources.iter().flat_map(take).collect();
         for (id, request) in requests {
             let occupant = |this: &mut Self, qp_index| {
                 this.resources(id).occupant(qp_index).expect("the qp_index is taken")
@@ -230,12 +245,12 @@ impl Control {
                 }
                 Request::MoreWindows => {
                     let provider = &mut *self.provider;
-                    if let Some(it) = self.shares.get_mut(&id) {
+                    if let Some(it) = self.resources.get_mut(&id) {
                         it.grow_windows(provider);
                     }
                 }
-                Request::GiveUp => self.fail_shares(|other, _| other == id),
-                Request::Release => self.released.extend(self.shares.remove_entry(&id)),
+                Request::GiveUp => self.fail_resources(|other, _| other == id),
+                Request::Release => self.released.extend(self.resources.remove_entry(&id)),
             }
         }
     }
@@ -245,7 +260,7 @@ impl Control {
     }
 
     fn resources(&mut self, id: ResourcesId) -> &mut DeviceResources {
-        self.shares.get_mut(&id).expect("a resources outlives its connections")
+        self.resources.get_mut(&id).expect("resources outlive their connections")
     }
 }
 

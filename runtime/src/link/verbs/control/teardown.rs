@@ -9,7 +9,6 @@ use crate::link::verbs::greeting::encode_refusal;
 use crate::link::verbs::mailbox::{Notice, Request};
 use crate::link::verbs::queue_pair::Fault;
 use crate::link::verbs::resources::{DeviceResources, ResourcesId};
-use std::collections::btree_map::Entry;
 
 /// How long a stopped queue pair gets to say that it has left the SRQ. Some never do.
 const DRAIN_NANOSECONDS: u64 = 50_000_000;
@@ -54,8 +53,11 @@ impl Control {
         }
     }
 
-    pub(super) fn fail_shares(&mut self, affected: impl Fn(ResourcesId, &DeviceResources) -> bool) {
-        let failing = self.shares.iter().filter(|(id, resources)| affected(**id, resources));
+    pub(super) fn fail_resources(
+        &mut self,
+        affected: impl Fn(ResourcesId, &DeviceResources) -> bool,
+    ) {
+        let failing = self.resources.iter().filter(|(id, resources)| affected(**id, resources));
         for id in failing.map(|(&id, _)| id).collect::<Vec<_>>() {
             self.resources(id).failed = true;
             for endpoint in self.endpoints_of(id) {
@@ -67,7 +69,7 @@ impl Control {
     /// Failed resources would otherwise keep their memory locked until their client detaches.
     pub(super) fn retire_failed(&mut self) {
         let failed =
-            self.shares.iter().filter(|(_, resources)| resources.failed && !resources.retired);
+            self.resources.iter().filter(|(_, resources)| resources.failed && !resources.retired);
         for id in failed.map(|(&id, _)| id).collect::<Vec<_>>() {
             if self.endpoints_of(id).is_empty() {
                 self.resources(id).retired = true;
@@ -107,21 +109,10 @@ impl Control {
         else {
             return;
         };
-        if let Entry::Occupied(mut dials) = self.unanswered.entry(connection.peer) {
-            let (endpoints, not_before) = dials.get_mut();
-            endpoints.remove(&endpoint);
-            *not_before = if is_from_peer {
-                0
-            } else {
-                (self.now + super::handshake::ONE_MORE_AFTER).min(*not_before)
-            };
-            if dials.get().0.is_empty() {
-                dials.remove();
-            }
-        }
+        self.unanswered.remove(connection.ends, endpoint, is_from_peer, self.now);
         if connection.ticket.is_none() {
             self.stop(endpoint);
-            if !self.shares.contains_key(&place.resources) {
+            if !self.resources.contains_key(&place.resources) {
                 self.destroy(endpoint);
             }
         }
@@ -132,7 +123,7 @@ impl Control {
         self.draining.retain(|endpoint, deadline| {
             let Some(connection) = self.connections.get_mut(endpoint) else { return false };
             let Some(place) = connection.place else { return false };
-            let Some(resources) = self.shares.get_mut(&place.resources) else { return false };
+            let Some(resources) = self.resources.get_mut(&place.resources) else { return false };
             let drained = connection.took_last_receive || !resources.uses_srq(place.qp_index);
             let over = drained || now >= *deadline.get_or_insert(now + DRAIN_NANOSECONDS);
             if over {
@@ -146,7 +137,7 @@ impl Control {
 
     pub(super) fn destroy_stopped(&mut self, endpoint: Endpoint, windows: Vec<Window>) {
         let place = self.connection(endpoint).place.expect("a stopped connection has a qp_index");
-        let resources = self.shares.get_mut(&place.resources).expect("it sent the request");
+        let resources = self.resources.get_mut(&place.resources).expect("it sent the request");
         resources.destroy_windows(&mut *self.provider, windows);
         resources.add_windows(&mut *self.provider);
         self.destroy(endpoint);
@@ -160,7 +151,7 @@ impl Control {
             self.by_qp.remove(&place.qp);
             self.draining.remove(&endpoint);
             let mut destroy = || self.provider.destroy_qp(endpoint);
-            match self.shares.get(&place.resources) {
+            match self.resources.get(&place.resources) {
                 Some(resources) => resources.mailbox.gate.shut_for(destroy),
                 // Its `Nic` is being dropped, and polls no more.
                 None => destroy(),
@@ -177,7 +168,7 @@ impl Control {
             self.fail(endpoint, Fault::Disconnected, crate::ErrorKind::Detached.into());
             self.stop(endpoint);
         }
-        let Some(mut resources) = self.shares.remove(&id) else { return };
+        let Some(mut resources) = self.resources.remove(&id) else { return };
         for request in resources.mailbox.take_requests() {
             if let Request::Destroy(_, windows) = request {
                 bound.extend(windows);
@@ -195,8 +186,11 @@ impl Control {
     }
 
     pub(super) fn destroy_released(&mut self) {
-        let dials = || self.unanswered.values().flat_map(|(dials, _)| dials);
-        let places = || dials().filter_map(|it| self.connections[it].place);
+        // An unanswered dial keeps the queues, but needs none of the client's memory.
+        for (_, resources) in &mut self.released {
+            resources.release_memories(&mut *self.provider);
+        }
+        let places = || self.unanswered.endpoints().filter_map(|it| self.connections[&it].place);
         let is_unused = |(id, _): &mut (ResourcesId, _)| places().all(|it| it.resources != *id);
         for (_, resources) in self.released.extract_if(.., is_unused) {
             resources.destroy(&mut *self.provider);
@@ -207,9 +201,7 @@ impl Control {
 impl Drop for Control {
     /// The connector and every `Nic` are gone by now.
     fn drop(&mut self) {
-        for endpoint in
-            Vec::from_iter(self.unanswered.values().flat_map(|(dials, _)| dials.clone()))
-        {
+        for endpoint in Vec::from_iter(self.unanswered.endpoints()) {
             self.note_answer(endpoint, false);
         }
         self.destroy_released();

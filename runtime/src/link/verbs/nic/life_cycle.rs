@@ -140,7 +140,7 @@ impl Nic {
                     self.deferred.push(Deferred::ResumeRegions);
                 }
                 Notice::Placed(mut pair) => {
-                    self.receiver.qp_index(&mut pair);
+                    self.receiver.note_placed(&mut pair);
                     let at = self.by_number.partition_point(|entry| entry.0 <= pair.number);
                     self.by_number.insert(at, (pair.number, pair.qp_index));
                     let qp_index = usize::from(pair.qp_index);
@@ -191,7 +191,9 @@ impl Nic {
                 Deferred::Remove(qp_index) => self.remove(qp_index, events),
                 Deferred::ResumeRegions => {
                     let waiting = self.pairs.iter().flatten().filter(|pair| pair.awaits_windows);
-                    waiting.filter_map(|pair| pair.listener()).for_each(|it| events.writable(it));
+                    waiting
+                        .filter_map(|pair| pair.open_connection())
+                        .for_each(|it| events.writable(it));
                 }
                 Deferred::Retire => self.retire(),
             }
@@ -224,7 +226,7 @@ impl Nic {
     fn report(&mut self, qp_index: QpIndex, events: &mut dyn DeviceEvents) {
         let Some(pair) = self.pairs[usize::from(qp_index)].as_deref_mut() else { return };
         let Some(fault) = pair.fault else { return };
-        if let Some(connection) = pair.listener().filter(|_| pair.intake != Intake::Hold) {
+        if let Some(connection) = pair.open_connection().filter(|_| pair.intake != Intake::Hold) {
             (pair.fault_reported, pair.intake) = (true, Intake::Drop);
             events.failed(connection, fault.into());
         }

@@ -78,16 +78,10 @@ unsafe fn copy_cm_event(raw: &rdma_cm_event) -> Option<Event> {
         }
         RDMA_CM_EVENT_ADDR_CHANGE => Event::FailedOver(endpoint),
         RDMA_CM_EVENT_DISCONNECTED => Event::Disconnected(endpoint),
-        RDMA_CM_EVENT_DEVICE_REMOVAL => Event::Failed { endpoint, errno: libc::ENODEV },
+        RDMA_CM_EVENT_DEVICE_REMOVAL => Event::DeviceRemoved(endpoint),
         RDMA_CM_EVENT_CONNECT_ERROR => failed(libc::ECONNRESET),
         RDMA_CM_EVENT_ADDR_ERROR | RDMA_CM_EVENT_ROUTE_ERROR | RDMA_CM_EVENT_UNREACHABLE => {
-            // Here it means that no device leads there, not that one was removed.
-            match failed(libc::EHOSTUNREACH) {
-                Event::Failed { errno: libc::ENODEV, .. } => {
-                    Event::Failed { endpoint, errno: libc::ENETUNREACH }
-                }
-                other => other,
-            }
+            failed(libc::EHOSTUNREACH)
         }
         _ => return None,
     })

@@ -253,7 +253,7 @@ impl RdmaCore {
         match event {
             Event::Request { endpoint, .. } => _ = self.keep(endpoint.0 as *mut rdma_cm_id),
             Event::Established { endpoint, .. } => self.shorten_rnr_wait(endpoint),
-            Event::Failed { endpoint, .. } => {
+            Event::DeviceRemoved(endpoint) => {
                 if let Some((&device, _)) =
                     self.devices.iter().find(|(_, open)| open.anchor == endpoint)
                 {

@@ -73,6 +73,7 @@ fn endpoint_of(event: &Event) -> Option<Endpoint> {
         Event::AddressResolved(endpoint)
         | Event::RouteResolved(endpoint)
         | Event::Disconnected(endpoint)
+        | Event::DeviceRemoved(endpoint)
         | Event::Request { endpoint, .. }
         | Event::Established { endpoint, .. }
         | Event::Rejected { endpoint, .. }

@@ -243,7 +243,7 @@ impl Fabric {
         for endpoint in self.endpoints.select(|it| it.device == Some(device)) {
             let (process, endpoint) = (self.endpoints.get(endpoint)?.process, Endpoint(endpoint));
             self.hang_up(endpoint, false)?;
-            self.tell(process, Event::Failed { endpoint, errno: libc::ENODEV });
+            self.tell(process, Event::DeviceRemoved(endpoint));
         }
         for process in 0..self.processes.len() {
             if self.domains.any(|&owner| owner == Owner { process, device }) {
