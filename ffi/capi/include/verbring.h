@@ -1497,9 +1497,10 @@ void vr_op_decline(struct vr_op *op,
 void vr_op_alloc(struct vr_op *op, size_t len);
 
 /**
- * As vr_op_alloc(), but may use the room that is kept for replies.
+ * As vr_op_alloc(), but may use the room that is kept for replies, and waits for longer than `grace`.
  */
-void vr_op_alloc_reply(struct vr_op *op, size_t len);
+void vr_op_alloc_reply(struct vr_op *op,
+                       size_t len);
 
 /**
  * Says that an entry which has been prepared is part of serving `request`. It then has slots and
@@ -1875,7 +1876,8 @@ int vr_shared_ring_run_each(const struct vr_shared_ring *ring,
 /**
  * Starts `len` operations together, waits for them all, and gives what vr_shared_ring_run() would
  * for each, in the same order. There may be more than the ring has slots for. On 0, let go of every
- * completion. On an error, none has started.
+ * completion. On an error, none has started. All replies are held until the last has come, so give
+ * calls destinations if theirs would not fit the receive arena together.
  */
 int vr_shared_ring_run_all(const struct vr_shared_ring *ring,
                            const struct vr_op *ops,

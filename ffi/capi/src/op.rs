@@ -282,7 +282,7 @@ pub extern "C" fn vr_op_alloc(op: Option<&mut MaybeUninit<vr_op>>, len: usize) {
     vr_op::on(opcode::ALLOC, VR_CONNECTION_NONE).with([len as u64]).put(op);
 }
 
-/// As vr_op_alloc(), but may use the room that is kept for replies.
+/// As vr_op_alloc(), but may use the room that is kept for replies, and waits for longer than `grace`.
 #[unsafe(no_mangle)]
 pub extern "C" fn vr_op_alloc_reply(op: Option<&mut MaybeUninit<vr_op>>, len: usize) {
     vr_op::on(opcode::ALLOC_REPLY, VR_CONNECTION_NONE).with([len as u64]).put(op);

@@ -78,7 +78,8 @@ pub unsafe extern "C" fn vr_shared_ring_run_each(
 
 /// Starts `len` operations together, waits for them all, and gives what vr_shared_ring_run() would
 /// for each, in the same order. There may be more than the ring has slots for. On 0, let go of every
-/// completion. On an error, none has started.
+/// completion. On an error, none has started. All replies are held until the last has come, so give
+/// calls destinations if theirs would not fit the receive arena together.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn vr_shared_ring_run_all(
     ring: Option<&vr_shared_ring>,

@@ -87,12 +87,11 @@ pub(super) fn destination(
             }
         }
     }
-    let described = describe(pool, buffers, buffers.len().min(most), is_urgent)?;
-    if described.extent.len != 0 {
-        return Ok(described);
+    if !buffers.is_empty() {
+        return describe(pool, buffers, buffers.len().min(most), is_urgent);
     }
     // In an entry, no bytes mean no destination. A list of no bytes is one that nothing fits.
-    let mut table = pool.alloc_reply(Extent::SIZE)?;
+    let mut table = pool.alloc_table(Extent::SIZE)?;
     table.fill(0);
     Ok(Described::of(table, true))
 }
@@ -108,7 +107,7 @@ fn describe(pool: &Pool, buffers: &Buffers, len: usize, is_urgent: bool) -> Resu
     }
     // A list goes to the reactor as a table in a page of the pool.
     let mut table =
-        (parts.len() > 1).then(|| pool.alloc_reply(parts.len() * Extent::SIZE)).transpose()?;
+        (parts.len() > 1).then(|| pool.alloc_table(parts.len() * Extent::SIZE)).transpose()?;
     let mut last = Extent::default();
     for (nth, part) in parts.iter().enumerate() {
         let Some(extent) = extent(inner, part) else {

@@ -143,7 +143,8 @@ impl<'a> Op<'a> {
 
     /// Stops the client's listeners, closes all its connections as [`Self::close`] does, and
     /// ends its receives: `Done`. Until its callers say that their calls have ended, every connection
-    /// still takes its operations, so that those calls can be passed on.
+    /// still takes its operations, so that those calls can be passed on. At its timeout it cuts them all. A
+    /// peer that is lost meanwhile is logged, and does not fail it.
     pub fn shutdown() -> Self {
         Self::new(Opcode::Shutdown, Connection::NONE)
     }
@@ -245,8 +246,9 @@ impl<'a> Op<'a> {
         Self::new(Opcode::Alloc, Connection::NONE).with_extra(Extra::Alloc(len))
     }
 
-    /// As [`Self::alloc`], but it may use the room that is kept for replies. In a server's handler, beyond
-    /// a request's first 8 KiB, it also waits while the replies to that caller hold their share of the arena, about half at most.
+    /// As [`Self::alloc`], but it may use the room that is kept for replies, and waits for longer than `grace`.
+    /// In a server's handler, beyond a request's first 8 KiB, it also waits while the replies to that caller
+    /// hold their share of the arena, about half at most.
     pub fn alloc_reply(len: usize) -> Self {
         let mut op = Self::alloc(len);
         op.entry.level = DEEPEST_REPLY.into();
@@ -575,6 +577,24 @@ impl<'a> Op<'a> {
     #[cfg(feature = "nonblocking")]
     pub(crate) fn is_answer(&self) -> bool {
         self.entry.opcode.ends_call() || self.entry.opcode.answers_offer()
+    }
+
+    /// What tells the peer that this answer will not come.
+    pub(crate) fn retraction(&self) -> Option<Op<'static>> {
+        let Sqe { opcode, connection, argument, operand, .. } = self.entry;
+        let connection = Connection(connection);
+        if opcode.ends_call() {
+            let request = Request { connection, session: operand, id: argument };
+            return Some(Op::failed_reply(request, ErrorKind::Detached));
+        }
+        opcode
+            .answers_offer()
+            .then(|| Op::new(Opcode::DropOffer, connection).with_numbers(argument, 0))
+    }
+
+    /// Whether a client or an address can have only one like it, so that another may replace it.
+    pub(crate) fn is_exclusive(&self) -> bool {
+        matches!(self.entry.opcode, Opcode::Listen | Opcode::Receive | Opcode::Cancels)
     }
 
     pub(crate) fn is_awaited(&self) -> bool {

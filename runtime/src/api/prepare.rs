@@ -257,7 +257,7 @@ impl RingState {
                 return Err(too_large("the address list", MAX_ADDRESS, "name fewer addresses"));
             }
             Extra::Address(address) => {
-                let mut text = pool.alloc_reply(address.len())?;
+                let mut text = pool.alloc_table(address.len())?;
                 text.copy_from_slice(address.as_bytes());
                 entry.body = Extent::new(POOL, text.block.offset(), text.len());
                 (role, extras.tables[0]) = (Role::Address, Some(text));

@@ -37,6 +37,8 @@ pub(super) struct Operation {
     pub has_ended: bool,
     pub last: Completion,
     pub label: Option<Label>,
+    /// See `Op::is_exclusive`.
+    pub is_exclusive: bool,
 }
 
 /// The `user_data` that the application gave an operation, and the one that it has on the ring.

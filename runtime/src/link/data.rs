@@ -7,7 +7,7 @@ use std::os::fd::BorrowedFd;
 use std::time::{Duration, Instant};
 
 /// The longest that dropping a client waits for its last bytes, such as a goodbye, to get away.
-pub(super) const PARTING: Duration = Duration::from_millis(100);
+pub(crate) const PARTING: Duration = Duration::from_millis(100);
 
 /// How a reactor learns that a link has something for it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -1,7 +1,7 @@
 //! The operations that the reactor carries out itself, and ending any operation early.
 
 use super::added_memory::{self, Removals};
-use super::connection::Connection;
+use super::connection::{Connection, Phase};
 use super::connections::Connections;
 use super::listeners::Listeners;
 use super::resources::{Env, Resources};
@@ -10,6 +10,7 @@ use crate::error::{Error, ErrorKind, Reason};
 use crate::layout::close_modes::{BEGIN_CLOSE, CUT};
 use crate::layout::sqe_flags::RECONNECT;
 use crate::layout::{Geometry, HeaderView, Kind, LOCAL_CONNECTION, Opcode};
+use crate::link::data::PARTING;
 use crate::protocol::{ConnIndex, Exposures, Op, OpIndex, OpTable, Refusal, Stage};
 use crate::sys::nanos;
 use std::collections::VecDeque;
@@ -169,6 +170,7 @@ impl Commands<'_> {
                 self.refuse_unread(ring, argument as usize);
                 self.res.state.subscriptions.abandon(&self.res.state.ops, ring);
                 self.res.state.ops.disown(ring);
+                self.close_reconnecting(ring);
                 // Closing in good order needs no ring.
                 self.cancel(
                     |ops, found| found.extend(ops.used_of(ring)),
@@ -211,6 +213,22 @@ impl Commands<'_> {
                     connection.drop_offer(self.res, self.env, cqe.session)
                 }
                 _ => {}
+            }
+        }
+    }
+
+    /// A dropped ring's reconnecting connections end with it. Its client is likely to follow, so they get as long
+    /// as the client's others would for what they have sent.
+    fn close_reconnecting(&mut self, ring: u8) {
+        for index in self.res.state.ops.used_of(ring) {
+            let Op { stage, opcode, connection, .. } = self.res.state.ops[index];
+            if (stage, opcode) == (Stage::Active, Opcode::Connect)
+                && let Some(connection) = self.connections.find(connection)
+                && connection.phase == Phase::Open
+                && !connection.is_closing
+            {
+                _ = connection.close(self.res, self.env, None);
+                self.res.state.ops.set_deadline(index, self.env.clock.now() + nanos(PARTING));
             }
         }
     }
@@ -381,10 +399,11 @@ impl Commands<'_> {
             (Opcode::Shutdown, _) => {
                 own.shutdown = None;
                 connections.iter_mut().for_each(|connection| connection.cut(res, env, None));
+                self.cancel_all(Opcode::Receive);
             }
             _ => {}
         }
-        res.state.ops.fail(index, why);
+        self.res.state.ops.fail(index, why);
     }
 
     pub(super) fn fail_stuck_allocations(&mut self) {
@@ -411,6 +430,11 @@ impl Commands<'_> {
         let Self { own, res, env, connections, .. } = self;
         let Op { stage, opcode, connection: handle, .. } = res.state.ops[index];
         match (stage, connections.find(handle), reprieve) {
+            (Stage::Active, Some(connection), _)
+                if opcode == Opcode::Connect && connection.is_closing =>
+            {
+                self.abort(index, ErrorKind::Cancelled)
+            }
             (Stage::Active, Some(connection), _) if opcode == Opcode::Connect => {
                 if let Some(error) = connection.on_connect_timer(res, env, index) {
                     own.timeouts += 1;

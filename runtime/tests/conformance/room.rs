@@ -2,7 +2,7 @@
 
 use crate::support::{Bytes, End, Expect, KIB, MAX_MESSAGE, MIB, MOMENT, Net, PAGE};
 use std::time::Duration;
-use verbring::{Config, Connection, ErrorKind, Op, Outcome, Stall, Waiter};
+use verbring::{Config, Connection, ErrorKind, Op, Outcome, Part, Stall, Waiter};
 
 cases! {
     stalled_peers_leave_room_for_one_more,
@@ -15,6 +15,7 @@ cases! {
     allocations_wait_their_turn,
     allocation_ends_at_its_deadline_or_cancel,
     deeper_allocations_have_room_of_their_own,
+    lists_leave_replies_their_room_while_allocations_wait,
     forwarded_allocation_that_gets_no_room_fails,
     peers_are_served_while_all_small_buffers_are_held_for_earlier_ones,
     stalls_are_named,
@@ -169,6 +170,20 @@ fn allocations_wait_their_turn(net: &Net) {
     assert_eq!(end.finish(large).done().body.unwrap().len(), MIB);
     other.finish(small).done();
     end.alloc(1);
+}
+
+fn lists_leave_replies_their_room_while_allocations_wait(net: &Net) {
+    let (a, b) = net.pair();
+    let mut held = fill(&a);
+    let parts = [held.remove(0), held.remove(0)].map(Part::from);
+    held.drain(..2).for_each(drop);
+    let waiting = a.submit(Op::alloc(MIB));
+    let call = a.submit(a.call().body(Vec::from(parts)).destination(Vec::<u8>::new()));
+    let request = b.receive().request();
+    a.run(Op::alloc_reply(MAX_MESSAGE)).done();
+    b.run(Op::reply(request)).done();
+    a.finish(call).reply(0);
+    a.cancel(waiting);
 }
 
 fn allocation_ends_at_its_deadline_or_cancel(net: &Net) {

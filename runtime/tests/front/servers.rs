@@ -187,6 +187,7 @@ fn a_handlers_calls_have_its_deadline_and_the_next_level() {
                 next.call(b"", None).await?;
                 next.with_timeout(150 * MILLISECOND).call(b"", None).await?;
                 ring.run(Op::call(next.connect().await?)).await?.result?;
+                ring.stream(Op::call(next.connect().await?))?.next().await.unwrap().result?;
                 let elsewhere = |next: Channel| async move { next.call(b"", None).await };
                 tokio::spawn(call.within(elsewhere(next.clone()))).await??;
                 tokio::spawn(elsewhere(next)).await??;
@@ -197,7 +198,10 @@ fn a_handlers_calls_have_its_deadline_and_the_next_level() {
         for (timeout, left) in [(Some(SECOND), Some(7)), (None, None)] {
             caller.channel_to(&middle).with_timeout(timeout).call(b"", None).await.unwrap();
             let sights = Vec::from_iter(std::iter::from_fn(|| sights.try_recv().ok()));
-            assert_eq!(sights, [(1, left), (1, Some(2)), (1, left), (1, left), (0, None)]);
+            assert_eq!(
+                sights,
+                [(1, left), (1, Some(2)), (1, left), (1, left), (1, left), (0, None)]
+            );
         }
     });
 }

@@ -10,8 +10,8 @@ use std::time::Duration;
 use tokio::time::{sleep, timeout};
 use verbring::sim::World;
 use verbring::{
-    Client, Connection, ContextConfig, ErrorKind, HandlerResult, Mode, Op, Outcome, Reply, Runtime,
-    blocking, nonblocking,
+    Client, Connection, ContextConfig, ErrorKind, Event, HandlerResult, Mode, Op, Outcome, Reply,
+    Runtime, blocking, nonblocking,
 };
 
 const MOMENT: Duration = Duration::from_millis(50);
@@ -92,6 +92,35 @@ fn calls_end_when_the_runtime_of_the_ring_stops_before_their_handlers() {
     starts.recv_timeout(PATIENCE).unwrap();
     drop((of_ring, of_handlers));
     assert_eq!(call.join().unwrap().result.unwrap_err().kind(), ErrorKind::Rejected);
+}
+
+#[test]
+fn a_reply_that_is_run_once_the_runtime_of_its_ring_has_stopped_fails_its_call() {
+    let (client, of_ring) = (Client::attach(Mode::Thread, config()).unwrap(), runtime(2));
+    let ring = of_ring.block_on(async { nonblocking::SharedRing::new(&client).unwrap() });
+    let mut requests = of_ring.block_on(ring.serve(&address())).unwrap();
+    let (caller, to) = dial(requests.addresses());
+    let call = thread::spawn(move || caller.run(Op::call(to).timeout(PATIENCE)).unwrap());
+    let Ok(Event::Request(request)) = of_ring.block_on(requests.next()).unwrap().result else {
+        panic!("no request")
+    };
+    drop(of_ring);
+    let refused = runtime(2).block_on(ring.run(Op::reply(request))).unwrap_err();
+    assert_eq!(refused.error.kind(), ErrorKind::Detached);
+    assert_eq!(call.join().unwrap().result.unwrap_err().kind(), ErrorKind::Rejected);
+}
+
+#[test]
+fn a_receive_replaces_that_of_a_server_that_has_just_been_dropped() {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+    runtime.block_on(async {
+        let client = Client::attach(Mode::Embedded, config()).unwrap();
+        let ring = nonblocking::SharedRing::new(&client).unwrap();
+        let server = nonblocking::Server::bind(&ring, &address()).await.unwrap();
+        timeout(MOMENT, server.run(echo, pending::<()>())).await.unwrap_err();
+        let mut receive = ring.stream(Op::receive()).unwrap();
+        timeout(MOMENT, receive.next()).await.expect_err("it goes on");
+    });
 }
 
 #[test]

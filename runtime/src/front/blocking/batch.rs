@@ -42,7 +42,8 @@ impl Batch<'_> {
             .map(|claim| self.claims.push((claim, reconnects)))
     }
 
-    /// Gives what [`SharedRing::run`] would for each, in the order that they were pushed.
+    /// Gives what [`SharedRing::run`] would for each, in the order that they were pushed. All replies are
+    /// held until the last has come, so give calls destinations if theirs would not fit the receive arena together.
     pub fn wait(self) -> Vec<Completion> {
         self.dispatcher.flush();
         let wait = |(claim, reconnects): (Option<Claim<_>>, bool)| match claim {

@@ -120,7 +120,7 @@ impl<D: Deref<Target = Dispatcher>> Claim<D> {
         let _postponed = PostponedDrops::start();
         let state = &mut *lock(&self.dispatcher.state);
         let operation = state.operations.get(user_data);
-        let was_listening = matches!(operation.role, Role::Accepts(..));
+        let is_exclusive = operation.is_exclusive;
         (operation.role, operation.waker) = (Role::Unwanted, None);
         let (events, last) = (mem::take(&mut operation.events), operation.take_last());
         if last.is_some() {
@@ -133,8 +133,10 @@ impl<D: Deref<Target = Dispatcher>> Claim<D> {
             return self.dispatcher.run_on_spare_ring(undoings);
         }
         undoings.for_each(|op| state.push_unwatched(op));
-        // A listen on another ring can replace it only once the reactor can see its cancel.
-        state.ring.iter_mut().filter(|_| was_listening).for_each(|ring| ring.flush());
+        // One on another ring can replace it only once the reactor can see its cancel.
+        if let (true, Some(ring)) = (is_exclusive, &mut state.ring) {
+            ring.flush();
+        }
         state.send_off();
     }
 }

@@ -156,14 +156,16 @@ impl Dispatcher {
         if !op.is_awaited() {
             return self.forget(op).map(|()| None);
         }
-        let given = op.label();
+        let (given, is_exclusive) = (op.label(), op.is_exclusive());
         let op = match op.cancel_target() {
             Some(label) if !self.maker.has_forked() => self.aim_cancel(op, label),
             _ => op,
         };
-        let keep_label =
-            |operation: &mut Operation, on_ring| operation.label = Some(Label { given, on_ring });
-        let user_data = Some(self.push_and(|| op, flushes, None, keep_label)?);
+        let fill = |operation: &mut Operation, on_ring| {
+            (operation.label, operation.is_exclusive) =
+                (Some(Label { given, on_ring }), is_exclusive)
+        };
+        let user_data = Some(self.push_and(|| op, flushes, None, fill)?);
         Ok(Some(Claim { dispatcher: self, user_data }))
     }
 
@@ -207,7 +209,8 @@ impl Dispatcher {
     }
 
     fn push(&self, op: Op<'_>, role: Role) -> Result<u64, SubmitError> {
-        self.push_and(|| op, true, None, |operation, _| operation.role = role)
+        let is_exclusive = op.is_exclusive();
+        self.push_and(|| op, true, None, |it, _| (it.role, it.is_exclusive) = (role, is_exclusive))
     }
 
     /// The operation is made last, so that one of a known kind is built straight into the ring.
@@ -227,10 +230,7 @@ impl Dispatcher {
         let _displaced: Option<Waker>;
         let _postponed = PostponedDrops::start();
         let state = &mut *lock(&self.state);
-        let Some(ring) = &mut state.ring else {
-            let error = ended();
-            return Err(make().refuse(error));
-        };
+        let Some(ring) = &mut state.ring else { return Err(self.refuse_after_end(make())) };
         let user_data = state.operations.insert();
         _displaced = state.operations.get(user_data).set_waker(waker);
         if let Err(refused) = ring.push_in_turn(make().bounded(level, timeout).user_data(user_data))
@@ -245,6 +245,12 @@ impl Dispatcher {
         }
         fill(state.operations.get(user_data), user_data);
         Ok(user_data)
+    }
+
+    #[cold]
+    fn refuse_after_end(&self, op: Op<'_>) -> SubmitError {
+        self.run_on_spare_ring(op.retraction());
+        op.refuse(ended())
     }
 
     pub(super) fn flush(&self) {

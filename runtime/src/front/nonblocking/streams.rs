@@ -5,6 +5,7 @@ use super::SharedRing;
 use super::pump::{poll_edge, watch};
 use crate::front::dispatcher::{Claim, Dispatcher, cut_short, duplicate_fd};
 use crate::front::operations::Role;
+use crate::front::scope::Scope;
 use crate::front::server::explain_receive;
 use crate::sys::ParentFd;
 use crate::{Completion, ErrorKind, Event, Op, Result, Ring};
@@ -33,7 +34,9 @@ enum Source {
 impl Completions {
     pub(super) fn new(shared: &SharedRing, op: Op<'_>) -> Result<Self> {
         if op.replicas().is_empty() {
-            return Ok(Self(Source::Own(Box::new(OwnRing::new(shared, op)?))));
+            let (level, timeout) = Scope::bounds(shared.client().clock());
+            let ring = OwnRing::new(shared, op.bounded(level, timeout))?;
+            return Ok(Self(Source::Own(Box::new(ring))));
         }
         let user_data = op.label();
         let claim = Dispatcher::submit(Arc::clone(shared.dispatcher()), op, Role::Plain)?;

@@ -177,8 +177,8 @@ impl Job {
                 let Err(refused) = dispatcher.reply(reply, charge) else { return };
                 self.running.warn(format_args!("a reply failed: {refused}"));
                 // The ring tells the caller of any other cause itself.
-                if let cause @ (ErrorKind::Exhausted | ErrorKind::Detached) = refused.error.kind() {
-                    _ = dispatcher.forget(Op::failed_reply(request, cause));
+                if refused.error.kind() == ErrorKind::Exhausted {
+                    _ = dispatcher.forget(Op::failed_reply(request, ErrorKind::Exhausted));
                 }
             }
         }
