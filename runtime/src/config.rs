@@ -93,7 +93,7 @@ pub struct Config {
     /// passed on. Without it, peers that forward to each other can wait for ever. Default on.
     pub forwarding: bool,
     /// 8 KiB receive buffers beyond each connection's own one, 2 to 1,048,576. Half are lent to
-    /// busy connections, and half are set aside for the replies to calls. Default 1,792.
+    /// busy connections, and half are set aside for the replies to calls. Default 1,760.
     pub small_buffers: usize,
     /// The most messages that one peer may have on their way here, 1 to 4,096. Default 128.
     pub credits: usize,
@@ -161,7 +161,7 @@ impl Default for Config {
             send_bytes: 64 * MIB,
             receive_bytes: 48 * MIB,
             forwarding: true,
-            small_buffers: 1792,
+            small_buffers: 1760,
             credits: 128,
             huge_pages: false,
             idle: Idle::Adaptive,

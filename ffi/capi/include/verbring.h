@@ -606,7 +606,7 @@ typedef struct vr_config {
      */
     size_t receive_bytes;
     /**
-     * 8 KiB receive buffers beyond each connection's own one. Default 1,792.
+     * 8 KiB receive buffers beyond each connection's own one. Default 1,760.
      */
     size_t small_buffers;
     /**

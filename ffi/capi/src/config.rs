@@ -55,7 +55,7 @@ pub struct vr_config {
     pub send_bytes: usize,
     /// The receive arena for bodies over 8 KiB: at least twice `max_message`. Default 48 MiB.
     pub receive_bytes: usize,
-    /// 8 KiB receive buffers beyond each connection's own one. Default 1,792.
+    /// 8 KiB receive buffers beyond each connection's own one. Default 1,760.
     pub small_buffers: usize,
     /// The most messages that one peer may have on their way here. Default 128.
     pub credits: usize,

@@ -1,10 +1,10 @@
 //! Telling the reactor where an operation's bytes are.
 
-use super::buf::Buf;
 use super::buffers::{Buffers, Part};
 use super::memory::{Added, Lease};
 use super::pool::Pool;
 use super::pool_inner::{Block, PoolInner};
+use super::scratch::Scratch;
 use crate::error::{Error, ErrorKind, Result};
 use crate::info::BulkPath;
 use crate::layout::{Extent, MAX_PARTS};
@@ -23,7 +23,7 @@ pub(super) struct Described {
     pub extent: Extent,
     pub is_list: bool,
     /// A list's table; or else a bounce buffer for bytes that the reactor cannot reach.
-    pub kept: Option<Buf>,
+    pub kept: Option<Scratch>,
 }
 
 impl Described {
@@ -31,12 +31,8 @@ impl Described {
         self.kept.is_some() && !self.is_list
     }
 
-    fn of(kept: Buf, is_list: bool) -> Self {
-        Self {
-            extent: Extent::new(POOL, kept.block.offset(), kept.len()),
-            is_list,
-            kept: Some(kept),
-        }
+    fn of(kept: Scratch, is_list: bool) -> Self {
+        Self { extent: kept.extent(), is_list, kept: Some(kept) }
     }
 }
 
@@ -59,10 +55,10 @@ pub(super) fn body(
     if is_large && !described.is_bounce_buffer() && buffers.parts().iter().any(is_unreadable) {
         described = pool
             .alloc_spare(len)
-            .map_or(described, |bounce_buffer| Described::of(bounce_buffer, false));
+            .map_or(described, |buf| Described::of(Scratch::Pages(buf), false));
     }
     if let Some(bounce_buffer) = described.kept.as_ref().filter(|_| described.is_bounce_buffer()) {
-        buffers.copy_to(bounce_buffer.block.span());
+        buffers.copy_to(bounce_buffer.span());
     }
     Ok(described)
 }
@@ -91,8 +87,8 @@ pub(super) fn destination(
         return describe(pool, buffers, buffers.len().min(most), is_urgent);
     }
     // In an entry, no bytes mean no destination. A list of no bytes is one that nothing fits.
-    let mut table = pool.alloc_table(Extent::SIZE)?;
-    table.fill(0);
+    let table = Scratch::for_table(pool, Extent::SIZE, is_urgent)?;
+    table.span().write(0, &[0; Extent::SIZE]);
     Ok(Described::of(table, true))
 }
 
@@ -105,9 +101,9 @@ fn describe(pool: &Pool, buffers: &Buffers, len: usize, is_urgent: bool) -> Resu
             "merge some",
         ));
     }
-    // A list goes to the reactor as a table in a page of the pool.
-    let mut table =
-        (parts.len() > 1).then(|| pool.alloc_table(parts.len() * Extent::SIZE)).transpose()?;
+    // A list goes to the reactor as a table in the pool.
+    let make_table = || Scratch::for_table(pool, parts.len() * Extent::SIZE, is_urgent);
+    let table = (parts.len() > 1).then(make_table).transpose()?;
     let mut last = Extent::default();
     for (nth, part) in parts.iter().enumerate() {
         let Some(extent) = extent(inner, part) else {
@@ -118,14 +114,10 @@ fn describe(pool: &Pool, buffers: &Buffers, len: usize, is_urgent: bool) -> Resu
             pool.0.warn_of_copies();
             // The copy may need all of the arena.
             drop(table);
-            return Ok(Described::of(
-                if is_urgent { pool.alloc_reply(len) } else { pool.alloc(len) }?,
-                false,
-            ));
+            return Ok(Described::of(Scratch::in_arena(pool, len, is_urgent)?, false));
         };
-        if let Some(table) = &mut table {
-            table[nth * Extent::SIZE..][..Extent::SIZE]
-                .copy_from_slice([extent.place, extent.len.into()].as_bytes());
+        if let Some(table) = &table {
+            table.span().write(nth * Extent::SIZE, [extent.place, extent.len.into()].as_bytes());
         }
         last = extent;
     }

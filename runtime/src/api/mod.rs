@@ -21,6 +21,7 @@ mod reap;
 mod region;
 mod ring;
 mod ring_state;
+mod scratch;
 mod slots;
 mod waker;
 mod warming;

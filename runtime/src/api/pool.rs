@@ -98,15 +98,6 @@ impl Pool {
         Some(page)
     }
 
-    /// For a list's table or an address, of up to a page. Its operation may be what frees the arena, so it
-    /// passes the allocations that wait. But a reply may need all of the reserve, so that comes last.
-    pub(super) fn alloc_table(&self, len: usize) -> Result<Buf> {
-        match self.0.pool.arena.general.take(len.div_ceil(PAGE).max(1)) {
-            Some(page) => Ok(self.0.pool.new_buf(page, len)),
-            None => self.alloc_reply(len),
-        }
-    }
-
     /// For what is merely quicker with a buffer: only from the first half of the arena, and only while
     /// nothing waits.
     pub(super) fn alloc_spare(&self, len: usize) -> Option<Buf> {

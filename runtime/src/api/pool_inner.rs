@@ -6,11 +6,12 @@ use super::bytes::Lent;
 use super::client::Attached;
 use super::high_water::HighWater;
 use super::region::LiveExposures;
+use super::scratch::table_area;
 use super::warming::Batch;
 use crate::error::Result;
 use crate::layout::{Release, ReleaseWriter, Segment};
 use crate::level::{self, DEEPEST_REPLY};
-use crate::memory::{Arena, Hints, Mapping, Notifier, PAGE, POOL, Span};
+use crate::memory::{Arena, Hints, Mapping, Notifier, PAGE, POOL, Pages, Span};
 use crate::sys::{Clock, Doorbell, ForkGuard};
 use crossbeam_utils::CachePadded;
 use std::sync::Arc;
@@ -22,6 +23,7 @@ pub(super) struct PoolInner {
     pub segment: Segment,
     pub arena: Arena,
     pub line: AllocLine,
+    pub tables: Pages,
     pub lent: Lent,
     pub live_exposures: LiveExposures,
     high_water: HighWater,
@@ -54,6 +56,7 @@ impl PoolInner {
         Ok(Self {
             arena: geometry.send_arena(),
             line: AllocLine::new(geometry.send_general, config.forwarding),
+            tables: table_area(),
             lent: Lent::default(),
             live_exposures: LiveExposures::new(geometry.rings, geometry.slots),
             clock,

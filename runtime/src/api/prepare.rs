@@ -10,13 +10,14 @@ use super::op::{Extra, Op, SubmitError};
 use super::pool::Pool;
 use super::region::Exposed;
 use super::ring_state::RingState;
+use super::scratch::Scratch;
 use super::slots::{self, Extras, Role, Slot, State};
 use crate::error::{Error, ErrorKind, Reason, Result};
 use crate::excess::{Excess, Measure};
 use crate::info::BulkPath;
 use crate::layout::sqe_flags::{BODY_LIST, DESTINATION_LIST, PLACING, TIMED};
 use crate::layout::{Extent, Header, MAX_ADDRESS, Opcode, Sqe, rights};
-use crate::memory::{Mapping, POOL};
+use crate::memory::Mapping;
 use crate::wire::MAX_HEADER;
 use std::mem::{self, ManuallyDrop};
 use std::sync::Arc;
@@ -257,10 +258,10 @@ impl RingState {
                 return Err(too_large("the address list", MAX_ADDRESS, "name fewer addresses"));
             }
             Extra::Address(address) => {
-                let mut text = pool.alloc_table(address.len())?;
-                text.copy_from_slice(address.as_bytes());
-                entry.body = Extent::new(POOL, text.block.offset(), text.len());
-                (role, extras.tables[0]) = (Role::Address, Some(text));
+                let text = Scratch::for_table(pool, address.len(), true)?;
+                text.span().write(0, address.as_bytes());
+                entry.body = text.extent();
+                (role, extras.scratch[0]) = (Role::Address, Some(text));
             }
             Extra::Alloc(len) => {
                 pool.check_length(*len)?;
@@ -388,7 +389,7 @@ fn describe_buffers(pool: &Pool, op: &mut Op<'_>, path: BulkPath) -> Result<Extr
     let body = describe::body(pool, &op.body, path, is_urgent)?;
     entry.body = body.extent;
     entry.flags |= if body.is_list { BODY_LIST } else { 0 };
-    let mut extras = Extras { tables: [body.kept, None], ..Extras::default() };
+    let mut extras = Extras { scratch: [body.kept, None], ..Extras::default() };
     if op.destination.is_none() {
         return Ok(extras);
     }
@@ -412,7 +413,7 @@ fn describe_buffers(pool: &Pool, op: &mut Op<'_>, path: BulkPath) -> Result<Extr
             ));
         }
     }
-    (extras.has_bounce_buffer, extras.tables[1]) =
+    (extras.has_bounce_buffer, extras.scratch[1]) =
         (destination.is_bounce_buffer(), destination.kept);
     Ok(extras)
 }

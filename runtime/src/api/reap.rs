@@ -101,9 +101,9 @@ impl RingState {
         let slot = &mut self.slots.all[usize::from(entry.slot)];
         let mut is_wanted = slot.state == State::Awaited && entry.kind != Kind::Released;
         if out.more {
-            // The address of a listen or connect has been read, and would split the arena for good.
+            // The address of a listen or connect has been read, and would keep its room for good.
             if let Role::Address = slot.extras.role {
-                slot.extras.tables = Default::default();
+                slot.extras.scratch = Default::default();
             }
             self.count_event();
         } else {

@@ -1,12 +1,12 @@
 //! The slots that own a ring's buffers, from an operation's submission until the reactor lets go.
 
 use super::alloc_line::Allocation;
-use super::buf::Buf;
 use super::buffers::{Buffers, Part};
 use super::completion::{Completion, Event};
 use super::fan_out::FanOut;
 use super::memory::{Added, Memory};
 use super::region::Exposed;
+use super::scratch::Scratch;
 use crate::error::Error;
 use crate::layout::sqe_flags::{RECONNECT, TIMED};
 use crate::layout::{LASTING, Opcode, RESERVED, RESERVED_FOR_LEVEL, RESERVED_FOR_REPLIES, Sqe};
@@ -66,7 +66,7 @@ pub(super) struct Extras {
     pub destination: Buffers,
     pub role: Role,
     /// An address; or for the body and the destination, the table of a list or a bounce buffer.
-    pub tables: [Option<Buf>; 2],
+    pub scratch: [Option<Scratch>; 2],
     /// Whether what arrives lands in a bounce buffer, and has to be copied to the destination.
     pub has_bounce_buffer: bool,
     /// 0 unless the operation is timed.
@@ -82,11 +82,14 @@ impl Extras {
         out.destination = self.destination;
         let succeeded = out.result.is_ok();
         if let (true, [_, Some(bounce_buffer)]) =
-            (self.has_bounce_buffer && succeeded, &self.tables)
+            (self.has_bounce_buffer && succeeded, &self.scratch)
         {
-            let len =
-                if let Ok(Event::Reply(len)) = out.result { len } else { bounce_buffer.len() };
-            if let Err(error) = out.destination.fill_from(bounce_buffer.block.span().take(len)) {
+            let len = if let Ok(Event::Reply(len)) = out.result {
+                len
+            } else {
+                bounce_buffer.span().len()
+            };
+            if let Err(error) = out.destination.fill_from(bounce_buffer.span().take(len)) {
                 out.result = Err(error);
             }
         }

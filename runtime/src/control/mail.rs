@@ -218,7 +218,11 @@ pub(crate) enum Request {
     /// spares the rings of an embedded reactor a look at the clock for every completion.
     Pulse(Arc<Member>),
     /// With all that the reactor had of it, to be dropped first, and its claims on memory, to be dropped last.
-    RemoveMember(u64, [Box<dyn Send>; 2]),
+    RemoveMember {
+        id: u64,
+        remains: Box<dyn Send>,
+        claims: Box<dyn Send>,
+    },
     Dial {
         member: Arc<Member>,
         key: u64,

@@ -196,7 +196,7 @@ impl Plane {
                 member.tell(ControlEvent::Panicked)
             }
             Request::Pulse(member) => self.pulse = Some((member, 0)),
-            Request::RemoveMember(id, [remains, claims]) => {
+            Request::RemoveMember { id, remains, claims } => {
                 self.pulse.take_if(|(member, _)| member.params.id == id);
                 self.cancel_dials(id, 0..=u64::MAX);
                 self.unlisten(id, None);

@@ -39,11 +39,14 @@ pub(crate) const EVENT_REPORTS: usize = 4;
 /// The pages of one small receive buffer.
 pub(crate) const SMALL_PAGES: usize = MAX_SMALL / PAGE;
 
+/// The area for lists' tables and for addresses: 4,096 lists of four parts.
+pub(crate) const TABLES_LEN: usize = 256 << 10;
+
 /// Flags lie this far apart, since neighbouring cache lines are fetched in pairs.
 const LINE: usize = 128;
 const ENTRY: usize = ENTRY_WORDS * 8;
 
-/// The pool is the send arena, the small receive buffers, then the receive arena. The control
+/// The pool is the send arena, the small receive buffers, the tables, then the receive arena. The control
 /// segment is a page of flags, the rings, the release queue, the info table, then any long headers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Geometry {
@@ -89,8 +92,12 @@ impl Geometry {
         self.request_buffers + self.reply_buffers
     }
 
-    pub(crate) fn receive_start(&self) -> usize {
+    pub(crate) fn tables_start(&self) -> usize {
         self.small_start() + self.small_buffers() * MAX_SMALL
+    }
+
+    pub(crate) fn receive_start(&self) -> usize {
+        self.tables_start() + TABLES_LEN
     }
 
     pub(crate) fn pool_len(&self) -> usize {

@@ -19,7 +19,7 @@ pub(crate) use entry::{
 pub use geometry::MAX_PARTS;
 pub(crate) use geometry::{
     EVENT_REPORTS, EVENTS, Geometry, LASTING, MAX_ADDRESS, MAX_LISTENERS, RESERVED,
-    RESERVED_FOR_LEVEL, RESERVED_FOR_REPLIES, SMALL_PAGES, Segment,
+    RESERVED_FOR_LEVEL, RESERVED_FOR_REPLIES, SMALL_PAGES, Segment, TABLES_LEN,
 };
 pub use header::Header;
 pub(crate) use header::HeaderView;

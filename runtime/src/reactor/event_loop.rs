@@ -340,7 +340,7 @@ impl Reactor {
         let claims = client.take_claims();
         self.devices.remove(place);
         self.env.bulk_line.leave(place);
-        self.env.control.send(Request::RemoveMember(client.id(), [client, claims]));
+        self.env.control.send(Request::RemoveMember { id: client.id(), remains: client, claims });
     }
 
     #[inline]
@@ -598,7 +598,11 @@ impl Drop for Reactor {
             // Here and now, so that its rings hear of it even if the control thread is shared.
             let id = client.id();
             drop(client);
-            self.env.control.send(Request::RemoveMember(id, [Box::new(()), Box::new(())]));
+            self.env.control.send(Request::RemoveMember {
+                id,
+                remains: Box::new(()),
+                claims: Box::new(()),
+            });
         }
     }
 }

@@ -2,7 +2,7 @@
 
 use crate::support::{Bytes, End, Expect, KIB, MAX_MESSAGE, MIB, MOMENT, Net, PAGE};
 use std::time::Duration;
-use verbring::{Config, Connection, ErrorKind, Op, Outcome, Part, Stall, Waiter};
+use verbring::{Config, Connection, ErrorKind, MAX_PARTS, Op, Outcome, Part, Stall, Waiter};
 
 cases! {
     stalled_peers_leave_room_for_one_more,
@@ -15,7 +15,8 @@ cases! {
     allocations_wait_their_turn,
     allocation_ends_at_its_deadline_or_cancel,
     deeper_allocations_have_room_of_their_own,
-    lists_leave_replies_their_room_while_allocations_wait,
+    lists_leave_replies_their_room,
+    lists_beyond_their_own_room_take_pages,
     forwarded_allocation_that_gets_no_room_fails,
     peers_are_served_while_all_small_buffers_are_held_for_earlier_ones,
     stalls_are_named,
@@ -172,11 +173,10 @@ fn allocations_wait_their_turn(net: &Net) {
     end.alloc(1);
 }
 
-fn lists_leave_replies_their_room_while_allocations_wait(net: &Net) {
+fn lists_leave_replies_their_room(net: &Net) {
     let (a, b) = net.pair();
     let mut held = fill(&a);
     let parts = [held.remove(0), held.remove(0)].map(Part::from);
-    held.drain(..2).for_each(drop);
     let waiting = a.submit(Op::alloc(MIB));
     let call = a.submit(a.call().body(Vec::from(parts)).destination(Vec::<u8>::new()));
     let request = b.receive().request();
@@ -184,6 +184,24 @@ fn lists_leave_replies_their_room_while_allocations_wait(net: &Net) {
     b.run(Op::reply(request)).done();
     a.finish(call).reply(0);
     a.cancel(waiting);
+}
+
+fn lists_beyond_their_own_room_take_pages(net: &Net) {
+    let (a, b) = net.pair_with(|config| config.ring_depth = 128);
+    let (bytes, pool) = (Bytes::new(MAX_PARTS, 0), a.client.pool());
+    let whole = a.buf(bytes).share();
+    let list =
+        || Vec::from_iter((0..MAX_PARTS).map(|at| Part::from(whole.slice(at..at + 1).unwrap())));
+    for _ in 0..2 {
+        let calls = Vec::from_iter((0..70).map(|_| a.submit(a.call().body(list()))));
+        assert_eq!(pool.in_use(), (1 + 70 - 64) * PAGE);
+        for _ in &calls {
+            let received = b.receive();
+            bytes.check(received.body.as_ref().unwrap());
+            b.run(Op::reply(received.request())).done();
+        }
+        calls.into_iter().for_each(|call| drop(a.finish(call).reply(0)));
+    }
 }
 
 fn allocation_ends_at_its_deadline_or_cancel(net: &Net) {

@@ -162,7 +162,7 @@ impl Connection {
             state.ops.emit(opener, cqe, HeaderView::EMPTY);
         }
         if !self.has_opened {
-            // The address has been read, and its buffer would split the arena meanwhile.
+            // The address has been read, and would keep its room meanwhile.
             dial.has_released = dial.has_released
                 || state.ops.emit(opener, Cqe::of(Kind::Released), HeaderView::EMPTY);
             dial.note_failure(error, state.ops.deadline(opener));
