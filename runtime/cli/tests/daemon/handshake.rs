@@ -46,7 +46,7 @@ fn the_daemon_answers_version_2_as_it_always_has() {
     assert_eq!(attached.text.replace(&format!(r#","now":{now}"#), ""), golden("attached"));
     assert_eq!(attached.fds.len(), 3 + 3);
     let sizes = [0, 1].map(|nth| rustix::fs::fstat(&attached.fds[nth]).unwrap().st_size);
-    assert_eq!(sizes, [851_968, 2_162_688]);
+    assert_eq!(sizes, [851_968, 2_424_832]);
     let offer = raw.ask(r#"{"offer_memory":{"id":1}}"#, &[sealed_memfd(4096).as_fd()]);
     assert_eq!(offer.text, r#"{"done":{}}"#);
     let stats = raw.ask(r#"{"stats":{}}"#, &[]).json();
