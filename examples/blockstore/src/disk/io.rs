@@ -48,6 +48,7 @@ async fn read(disk: &Shared, range: &Range<u64>, deadline: Instant) -> Result<Da
         tracing::error!("cannot read the bytes {range:?}: {}", Fault::Damaged);
         Fault::Damaged
     };
+    let since = Instant::now();
     let (_lock, sums) = loop {
         let lock = disk.access.lock(range.clone(), Access::Shared).await;
         if let Some(sums) = known() {
@@ -56,8 +57,9 @@ async fn read(disk: &Shared, range: &Range<u64>, deadline: Instant) -> Result<Da
         drop(lock);
         let _lock = disk.access.lock(extent(object), Access::Exclusive).await;
         if known().is_none() {
-            // Those before it may each have spent a timeout on this object.
-            if deadline <= Instant::now() {
+            // Those before it may each have spent a timeout on settling this object. If they were only
+            // writes, the replicas that answer have yet to be asked.
+            if deadline <= Instant::now() && disk.known.borrow().has_failed_since(object, since) {
                 return Err(failure(false));
             }
             let settled = settle(disk, object).await;
@@ -143,6 +145,7 @@ async fn send(
     let header =
         Header { durable: piece.durable, ..nodes.next_write(piece.verb, range.clone(), sums) };
     let body = data.map_or(Buffers::None, Buffers::from);
+    known.borrow_mut().expect_write(object);
     let results = nodes.fan_out(&peers, header, body, left).await;
 
     let mut known = known.borrow_mut();

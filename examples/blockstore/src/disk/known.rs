@@ -5,6 +5,7 @@ use crate::block::{BLOCK, BLOCKS, Sum, UNKNOWN, ZEROS};
 use crate::record::OBJECT;
 use std::collections::{BTreeSet, HashMap, HashSet, VecDeque};
 use std::ops::Range;
+use std::time::Instant;
 
 /// 128 MiB of checksums, for 64 GiB of the disk. Others are asked of the nodes again.
 const MAX_TABLES: usize = 16_384;
@@ -22,6 +23,8 @@ pub(super) struct Known {
     pub vanished: BTreeSet<u64>,
     /// Objects that some replica may not have right.
     pub ragged: BTreeSet<u64>,
+    /// When settling an object last left some of its blocks unknown.
+    unsettled: HashMap<u64, Instant>,
 }
 
 impl Known {
@@ -54,6 +57,25 @@ impl Known {
         self.tables.entry(object).and_modify(|table| table[blocks].copy_from_slice(sums));
     }
 
+    /// A node may list the object before the write has ended, and the rest of it is zeros all the same.
+    pub(super) fn expect_write(&mut self, object: u64) {
+        if self.is_unwritten(object) {
+            self.set(&(object * OBJECT..object * OBJECT + BLOCK), &[*ZEROS]);
+        }
+    }
+
+    pub(super) fn note_settled(&mut self, object: u64, sums: &[Sum]) {
+        match sums.contains(&UNKNOWN) {
+            true => self.unsettled.insert(object, Instant::now()),
+            false => self.unsettled.remove(&object),
+        };
+        self.set(&(object * OBJECT..(object + 1) * OBJECT), sums);
+    }
+
+    pub(super) fn has_failed_since(&self, object: u64, since: Instant) -> bool {
+        self.unsettled.get(&object).is_some_and(|&at| at >= since)
+    }
+
     pub(super) fn is_unwritten(&self, object: u64) -> bool {
         self.has_listed_all && !self.written.contains(&object)
     }
@@ -71,6 +93,15 @@ fn locate(range: &Range<u64>) -> (u64, Range<usize>) {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn an_object_that_is_listed_during_its_first_write_is_still_known() {
+        let mut known = Known { has_listed_all: true, ..Known::default() };
+        known.expect_write(0);
+        known.written.insert(0);
+        known.set(&(0..BLOCK), &[7]);
+        assert_eq!(known.get(&(0..2 * BLOCK)), [7, *ZEROS]);
+    }
 
     #[test]
     fn a_table_that_is_dropped_becomes_unknown_and_not_zeros() {

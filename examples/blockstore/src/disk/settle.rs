@@ -117,7 +117,7 @@ pub(super) async fn settle(Shared { nodes, known, .. }: &Shared, object: u64) ->
     } else if !sums.contains(&UNKNOWN) {
         known.abandoned.remove(&object);
     }
-    known.set(&extent(object), &sums);
+    known.note_settled(object, &sums);
     if all_answered && (all_mended || is_hopeless) && !sums.contains(&UNKNOWN) {
         known.ragged.remove(&object);
     } else {

@@ -6,6 +6,9 @@ use crate::{MIB, OBJECT, noise};
 use rustix::process::Signal;
 use std::collections::HashMap;
 use std::fs;
+use std::time::Duration;
+use verbring_blockstore::disk::{Disk, Options, Piece};
+use verbring_blockstore::protocol::{Fault, Verb};
 
 const OBJECTS: u64 = 32;
 const DISK: &str = "--size 128M --timeout 3s";
@@ -106,6 +109,37 @@ fn a_node_is_killed_or_frozen_under_load() {
             }
         }
     });
+}
+
+/// The library is driven here, so that its first sweep cannot come to the object before the read.
+#[test]
+fn a_read_that_waits_behind_a_write_to_a_frozen_node_still_asks_the_others() {
+    let mut cluster = Cluster::in_memory(Link::Tcp, 3);
+    cluster.create("--size 4M").write(MIB, &noise(1, 4096)).unwrap();
+    cluster.stop_gateway();
+    let options = Options {
+        name: "test".into(),
+        size: None,
+        nodes: cluster.addresses.clone(),
+        copies: None,
+        timeout: Duration::from_secs(3),
+        create: false,
+        take_over: false,
+        trust_survivors: false,
+        secret: None,
+    };
+    let mut disk = Disk::open(&options).unwrap();
+    cluster.signal(0, Signal::STOP);
+    let piece = |verb, offset| Piece { verb, offset, len: 4096, data: None, durable: false };
+    disk.submit("write", piece(Verb::Zero, 0));
+    disk.submit("read", piece(Verb::Read, MIB));
+    let mut ended = HashMap::new();
+    eventually("both to end", || {
+        ended.extend(disk.complete().map(|(tag, done)| (tag, done.map(|it| it.map(Vec::from)))));
+        ended.len() == 2
+    });
+    assert_eq!(ended["write"], Err(Fault::Unavailable));
+    assert!(ended["read"] == Ok(Some(noise(1, 4096))), "{:?}", ended["read"].as_ref().err());
 }
 
 #[test]
