@@ -51,6 +51,11 @@ pub(crate) trait Host: Send + Sync {
         memory: &Arc<Mapping>,
     ) -> Result<bool>;
 
+    /// For a reactor in another process, which keeps what it is offered: how to take an offer back.
+    fn withdrawal(&self, _id: MemoryId) -> Option<Withdrawal> {
+        None
+    }
+
     fn stats(&self) -> Result<Stats>;
 
     /// For a reactor in another process, after the client has hung up. Returns whether it has let go of
@@ -64,6 +69,8 @@ pub(crate) trait Host: Send + Sync {
         None
     }
 }
+
+pub(crate) type Withdrawal = Box<dyn FnOnce() + Send>;
 
 /// A reactor with no thread of its own.
 pub(crate) trait Driver: Send + Sync {
@@ -158,7 +165,7 @@ impl Shared {
                 Error::new(ErrorKind::LimitReached, detail)
             })?;
         let (id, ids) = (taken.trailing_ones() as MemoryId, Arc::clone(&self.memory_ids));
-        Ok(TakenId { id, ids, forgotten: AtomicBool::new(true) })
+        Ok(TakenId { id, ids, forgotten: AtomicBool::new(true), withdrawal: Mutex::default() })
     }
 
     /// It fails only for an `fd`.
@@ -170,8 +177,9 @@ impl Shared {
     ) -> Result<Arc<Added>> {
         let mapping = Arc::new(mapping);
         let is_reachable = self.host.offer_memory(name.id, fd, &mapping)?;
-        if !is_reachable {
-            self.warn_of_copies();
+        match is_reachable {
+            true => name.withdrawal = self.host.withdrawal(name.id).into(),
+            false => self.warn_of_copies(),
         }
         *name.forgotten.get_mut() = false;
         let (pool, removed) = (Arc::downgrade(&self.pool), AtomicBool::new(false));

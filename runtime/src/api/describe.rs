@@ -36,15 +36,10 @@ impl Described {
     }
 }
 
-/// `is_urgent` lets a bounce buffer use the room that is kept for replies.
-pub(super) fn body(
-    pool: &Pool,
-    buffers: &Buffers,
-    path: BulkPath,
-    is_urgent: bool,
-) -> Result<Described> {
+/// `level` says which reserves its [`Scratch`] may use.
+pub(super) fn body(pool: &Pool, buffers: &Buffers, path: BulkPath, level: u8) -> Result<Described> {
     let len = buffers.len();
-    let mut described = describe(pool, buffers, len, is_urgent)?;
+    let mut described = describe(pool, buffers, len, level)?;
     // Frames would take a copy at each end, with both reactors at work at the same moment. A peer that
     // can read the pool needs just one here.
     let is_unreadable = |part: &Part| match (path, extent(&pool.0.pool, part).map(Extent::memory)) {
@@ -68,7 +63,7 @@ pub(super) fn destination(
     pool: &Pool,
     buffers: &Buffers,
     most: usize,
-    is_urgent: bool,
+    level: u8,
 ) -> Result<Described> {
     for part in buffers.parts() {
         match part {
@@ -84,15 +79,15 @@ pub(super) fn destination(
         }
     }
     if !buffers.is_empty() {
-        return describe(pool, buffers, buffers.len().min(most), is_urgent);
+        return describe(pool, buffers, buffers.len().min(most), level);
     }
     // In an entry, no bytes mean no destination. A list of no bytes is one that nothing fits.
-    let table = Scratch::for_table(pool, Extent::SIZE, is_urgent)?;
+    let table = Scratch::for_table(pool, Extent::SIZE, level)?;
     table.span().write(0, &[0; Extent::SIZE]);
     Ok(Described::of(table, true))
 }
 
-fn describe(pool: &Pool, buffers: &Buffers, len: usize, is_urgent: bool) -> Result<Described> {
+fn describe(pool: &Pool, buffers: &Buffers, len: usize, level: u8) -> Result<Described> {
     let (inner, parts) = (&pool.0.pool, buffers.parts());
     if parts.len() > MAX_PARTS {
         return Err(too_large(
@@ -102,7 +97,7 @@ fn describe(pool: &Pool, buffers: &Buffers, len: usize, is_urgent: bool) -> Resu
         ));
     }
     // A list goes to the reactor as a table in the pool.
-    let make_table = || Scratch::for_table(pool, parts.len() * Extent::SIZE, is_urgent);
+    let make_table = || Scratch::for_table(pool, parts.len() * Extent::SIZE, level);
     let table = (parts.len() > 1).then(make_table).transpose()?;
     let mut last = Extent::default();
     for (nth, part) in parts.iter().enumerate() {
@@ -114,7 +109,7 @@ fn describe(pool: &Pool, buffers: &Buffers, len: usize, is_urgent: bool) -> Resu
             pool.0.warn_of_copies();
             // The copy may need all of the arena.
             drop(table);
-            return Ok(Described::of(Scratch::in_arena(pool, len, is_urgent)?, false));
+            return Ok(Described::of(Scratch::in_arena(pool, len, level)?, false));
         };
         if let Some(table) = &table {
             table.span().write(nth * Extent::SIZE, [extent.place, extent.len.into()].as_bytes());

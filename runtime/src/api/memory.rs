@@ -1,5 +1,6 @@
 //! The application's own memory, added to a client.
 
+use super::client::Withdrawal;
 use super::describe::{MAX_PART, invalid};
 use super::pool_inner::PoolInner;
 use crate::error::{Error, ErrorKind, Result};
@@ -20,10 +21,15 @@ pub(super) struct TakenId {
     pub ids: Arc<MemoryIds>,
     /// Whether the reactor is known not to have the id, so that it can be used again.
     pub forgotten: AtomicBool,
+    /// Until its addition has a slot, and so will take the offer.
+    pub withdrawal: Mutex<Option<Withdrawal>>,
 }
 
 impl Drop for TakenId {
     fn drop(&mut self) {
+        if let Some(withdraw) = lock(&self.withdrawal).take() {
+            withdraw();
+        }
         if *self.forgotten.get_mut() {
             self.ids.0.fetch_and(!(1 << self.id), Relaxed);
         }

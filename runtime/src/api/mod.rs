@@ -29,7 +29,7 @@ mod warming;
 pub use buf::{Buf, SharedBuf};
 pub use buffers::{Buffers, Part};
 pub use client::Client;
-pub(crate) use client::{Attached, Driver, Host};
+pub(crate) use client::{Attached, Driver, Host, Withdrawal};
 pub use completion::{Completion, Event, Timing};
 pub use fan_out::{MAX_REPLICAS, Tally};
 pub use handles::{Connection, Flush, Offer, RegionHandle, Request, Rights};

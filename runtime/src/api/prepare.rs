@@ -17,7 +17,9 @@ use crate::excess::{Excess, Measure};
 use crate::info::BulkPath;
 use crate::layout::sqe_flags::{BODY_LIST, DESTINATION_LIST, PLACING, TIMED};
 use crate::layout::{Extent, Header, MAX_ADDRESS, Opcode, Sqe, rights};
+use crate::level::{DEEPEST_REPLY, DEEPEST_REQUEST};
 use crate::memory::Mapping;
+use crate::sys::lock;
 use crate::wire::MAX_HEADER;
 use std::mem::{self, ManuallyDrop};
 use std::sync::Arc;
@@ -148,11 +150,15 @@ impl RingState {
         let Prepared { mut entry, header, sent, mut extras, is_awaited, .. } = op;
         self.slots.count(&entry, &mut extras);
         let (slot, pass): (&mut Slot, _) = (self.slots.take(&mut entry), extras.pass.clone());
-        if let Role::Alloc(allocation) = &mut extras.role {
-            entry.argument = allocation.start(self.index, entry.slot).into();
+        let mut cancelled = 0;
+        match &mut extras.role {
+            Role::Alloc(allocation) => {
+                entry.argument = allocation.start(self.index, entry.slot).into()
+            }
+            Role::AddMemory(added) => *lock(&added.name.withdrawal) = None,
+            Role::FanOut(fan_out) => cancelled = fan_out.cancelled,
+            _ => {}
         }
-        let cancelled =
-            if let Role::FanOut(fan_out) = &extras.role { fan_out.cancelled } else { 0 };
         slot.sent = sent;
         slot.set_extras(extras);
         if !is_awaited {
@@ -258,7 +264,7 @@ impl RingState {
                 return Err(too_large("the address list", MAX_ADDRESS, "name fewer addresses"));
             }
             Extra::Address(address) => {
-                let text = Scratch::for_table(pool, address.len(), true)?;
+                let text = Scratch::for_table(pool, address.len(), DEEPEST_REPLY)?;
                 text.span().write(0, address.as_bytes());
                 entry.body = text.extent();
                 (role, extras.scratch[0]) = (Role::Address, Some(text));
@@ -385,8 +391,12 @@ fn describe_buffers(pool: &Pool, op: &mut Op<'_>, path: BulkPath) -> Result<Extr
     if opcode == Opcode::Place && op.destination.len() < most {
         return Err(Excess::new(Measure::Destination, most, op.destination.len(), 0).into());
     }
-    let is_urgent = always_waits(entry);
-    let body = describe::body(pool, &op.body, path, is_urgent)?;
+    let level = if always_waits(entry) {
+        DEEPEST_REPLY
+    } else {
+        entry.level.min(DEEPEST_REQUEST.into()) as u8
+    };
+    let body = describe::body(pool, &op.body, path, level)?;
     entry.body = body.extent;
     entry.flags |= if body.is_list { BODY_LIST } else { 0 };
     let mut extras = Extras { scratch: [body.kept, None], ..Extras::default() };
@@ -396,7 +406,7 @@ fn describe_buffers(pool: &Pool, op: &mut Op<'_>, path: BulkPath) -> Result<Extr
     if entry.flags & PLACING != 0 {
         return Err(invalid("a call with a destination gets no offer; leave out one of the two"));
     }
-    let destination = describe::destination(pool, &op.destination, most, is_urgent)?;
+    let destination = describe::destination(pool, &op.destination, most, level)?;
     let Described { extent, is_list, .. } = destination;
     match (opcode, &op.extra) {
         (Opcode::Call, Extra::None) => {

@@ -8,10 +8,13 @@ use super::pool::Pool;
 use super::pool_inner::PoolInner;
 use crate::error::Result;
 use crate::layout::{Extent, TABLES_LEN};
+use crate::level::DEEPEST_REPLY;
 use crate::memory::{PAGE, POOL, Pages, Span};
 use std::sync::Arc;
 
 const LINE: usize = 64;
+/// What each level has beyond the one before: enough for the longest body and destination.
+const RESERVED_LINES: usize = 2 * PAGE / LINE;
 
 /// Which lines of that area are taken. It counts each as a page.
 pub(super) fn table_area() -> Pages {
@@ -34,18 +37,25 @@ fn lines(len: usize) -> usize {
 }
 
 impl Scratch {
-    /// For up to a page. Once their area is full, it is as [`Self::in_arena`].
-    pub(super) fn for_table(pool: &Pool, len: usize, is_urgent: bool) -> Result<Self> {
-        let Some(first) = pool.0.pool.tables.take(lines(len)) else {
-            return Self::in_arena(pool, len, is_urgent);
-        };
-        let pool = Arc::clone(&pool.0.pool);
-        Ok(Self::Lines(Lines { pool, first: first as u32, len: len as u32 }))
+    /// For up to a page, and an operation of that `level`. Once its part of their area is full, it takes a
+    /// page of the arena. That passes the allocations which wait, since they may be waiting for it.
+    pub(super) fn for_table(pool: &Pool, len: usize, level: u8) -> Result<Self> {
+        let inner = &pool.0.pool;
+        let limit = inner.tables.len() - usize::from(DEEPEST_REPLY - level) * RESERVED_LINES;
+        if let Some(first) = inner.tables.take_under(lines(len), limit) {
+            let pool = Arc::clone(inner);
+            return Ok(Self::Lines(Lines { pool, first: first as u32, len: len as u32 }));
+        }
+        match inner.arena.general.take(1) {
+            Some(page) => Ok(Self::Pages(inner.new_buf(page, len))),
+            None => Self::in_arena(pool, len, level),
+        }
     }
 
-    /// `is_urgent` lets it use the room that is kept for replies.
-    pub(super) fn in_arena(pool: &Pool, len: usize, is_urgent: bool) -> Result<Self> {
-        if is_urgent { pool.alloc_reply(len) } else { pool.alloc(len) }.map(Self::Pages)
+    /// The deepest `level` may use the room that is kept for replies.
+    pub(super) fn in_arena(pool: &Pool, len: usize, level: u8) -> Result<Self> {
+        if level == DEEPEST_REPLY { pool.alloc_reply(len) } else { pool.alloc(len) }
+            .map(Self::Pages)
     }
 
     fn place(&self) -> (&PoolInner, usize, usize) {

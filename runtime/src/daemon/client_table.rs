@@ -21,8 +21,15 @@ const LEAVING: Duration = Duration::from_secs(5);
 
 enum Standing {
     Caller,
+    /// It can be heard no more.
     Displaced,
-    Client { fds: usize, id: Option<u64>, process: Option<u32> },
+    /// A caller that has asked to attach, and so waits only for the daemon.
+    Attaching,
+    Client {
+        fds: usize,
+        id: Option<u64>,
+        process: Option<u32>,
+    },
 }
 
 struct Visitor {
@@ -97,6 +104,18 @@ pub(super) struct Place<'a> {
 }
 
 impl Place<'_> {
+    /// Keeps the visitor from being displaced, unless as many are attaching as there can be clients.
+    pub(super) fn begin_attach(&self, max_clients: usize) {
+        let mut visitors = lock(&self.client_table.visitors);
+        let attaching = visitors.values().filter(|it| matches!(it.standing, Standing::Attaching));
+        if attaching.count() < max_clients
+            && let Some(Visitor { standing: standing @ Standing::Caller, .. }) =
+                visitors.get_mut(&self.key)
+        {
+            *standing = Standing::Attaching;
+        }
+    }
+
     /// Counts the visitor as a client and promises it its fds, so that none can use up another's.
     pub(super) fn reserve(&self, config: &Config, max_clients: usize) -> Result<()> {
         let mut visitors = lock(&self.client_table.visitors);
@@ -104,7 +123,9 @@ impl Place<'_> {
         let others = visitors.values().filter_map(Visitor::fds);
         let needed = SPARE_FDS + others.clone().sum::<usize>() + fds;
         let limit = fd_limit();
-        let detail = if others.count() >= max_clients {
+        let detail = if matches!(visitors[&self.key].standing, Standing::Displaced) {
+            format!("over {MAX_CALLERS} programs are calling the daemon at once; try again")
+        } else if others.count() >= max_clients {
             format!("the daemon has its {max_clients} clients; stop one, or raise `--max-clients`")
         } else if needed as u64 > limit {
             format!(
@@ -122,7 +143,7 @@ impl Place<'_> {
     /// Takes back [`Self::reserve`].
     pub(super) fn release(&self) {
         let mut visitors = lock(&self.client_table.visitors);
-        visitors.entry(self.key).and_modify(|visitor| visitor.standing = Standing::Caller);
+        visitors.entry(self.key).and_modify(|visitor| visitor.standing = Standing::Attaching);
         self.client_table.left.notify_all();
     }
 
@@ -143,5 +164,25 @@ impl Drop for Place<'_> {
         if let Some(visitor) = visitor {
             visitor.channel.cut(Shutdown::Both);
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use std::os::fd::OwnedFd;
+    use std::os::unix::net::UnixStream;
+
+    #[test]
+    fn a_visitor_that_was_displaced_is_refused_and_one_that_is_attaching_is_not_displaced() {
+        let (table, (socket, _peer)) = (ClientTable::default(), UnixStream::pair().unwrap());
+        let channel = Arc::new(Channel::new(OwnedFd::from(socket).into(), "client"));
+        let enter = || table.enter(Arc::clone(&channel));
+        let (attaching, slow) = (enter(), enter());
+        attaching.begin_attach(9);
+        let _crowd = [(); MAX_CALLERS + 1].map(|()| enter());
+        slow.begin_attach(9);
+        assert_eq!(attaching.reserve(&Config::small(), 9), Ok(()));
+        assert!(slow.reserve(&Config::small(), 9).unwrap_err().to_string().contains("at once"));
     }
 }

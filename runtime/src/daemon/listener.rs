@@ -2,7 +2,7 @@
 
 use super::channel::Channel;
 use super::message::{Answer, encode};
-use super::visit::{self, Credentials};
+use super::visit::{self, PeerProcess};
 use super::{DaemonConfig, House};
 use crate::error::{Error, ErrorKind, Result};
 use crate::sys::socket_file::SocketFile;
@@ -83,12 +83,12 @@ fn welcome<'scope>(socket: ParentFd, house: &'scope House, scope: &'scope Scope<
     }
 }
 
-fn admit(socket: &ParentFd, group: Option<u32>) -> Result<Credentials> {
+fn admit(socket: &ParentFd, group: Option<u32>) -> Result<PeerProcess> {
     let peer = Peer::of(socket.as_fd())?;
     let is_member = group.is_some_and(|group| peer.is_member(socket.as_fd(), group));
     let detail = match (peer.user, group) {
         (Some(user), _) if peer.is_trusted() || is_member => {
-            return Ok(Credentials { user, process: peer.process, is_trusted: peer.is_trusted() });
+            return Ok(PeerProcess { user, process: peer.process, is_trusted: peer.is_trusted() });
         }
         // Even a member: the daemon could not keep it apart from other such users.
         (None, _) => "the daemon's user namespace cannot tell this user from others; map the user \

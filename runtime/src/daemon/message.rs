@@ -68,6 +68,8 @@ pub(super) enum Request {
         #[serde(default)]
         kind: FdKind,
     },
+    /// For an offer that no entry will follow. It is not answered.
+    WithdrawMemory { id: MemoryId },
     /// An attached client's own, or else all that the user may see.
     Stats {},
 }

@@ -21,6 +21,8 @@ use client_table::ClientTable;
 use listener::Listener;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use std::path::Path;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, PoisonError, RwLock};
 use std::thread::JoinHandle;
 use std::time::Duration;
@@ -56,6 +58,7 @@ impl Daemon {
         let listener = Listener::bind(&config).map_err(|error| about(&config.socket, error))?;
         let house = Arc::new(House {
             runtime: RwLock::new(Some(Runtime::start(config.reactors.clone())?)),
+            is_stopping: AtomicBool::new(false),
             client_table: ClientTable::default(),
             stop: Waker::new()?,
             config,
@@ -104,6 +107,8 @@ struct House {
     config: DaemonConfig,
     /// `None` once the daemon is stopping.
     runtime: RwLock<Option<Runtime>>,
+    /// Has those who build a pool under that lock give up. `Relaxed`: it guards no data.
+    is_stopping: AtomicBool,
     client_table: ClientTable,
     stop: Waker,
 }
@@ -112,17 +117,26 @@ impl House {
     fn with_runtime<T>(&self, work: impl FnOnce(&Runtime) -> Result<T>) -> Result<T> {
         match &*self.runtime.read().unwrap_or_else(PoisonError::into_inner) {
             Some(runtime) => work(runtime),
-            None => Err(Error::new(ErrorKind::Detached, "the daemon is stopping; try again")),
+            None => Err(stopping()),
         }
     }
 
+    fn check_running(&self) -> Result<()> {
+        if self.is_stopping.load(Relaxed) { Err(stopping()) } else { Ok(()) }
+    }
+
     fn take_runtime(&self) -> Option<Runtime> {
+        self.is_stopping.store(true, Relaxed);
         self.runtime.write().unwrap_or_else(PoisonError::into_inner).take()
     }
 
     fn stats(&self) -> Result<Stats> {
         self.with_runtime(Runtime::stats).map(|stats| self.client_table.name_processes(stats))
     }
+}
+
+fn stopping() -> Error {
+    Error::new(ErrorKind::Detached, "the daemon is stopping; try again")
 }
 
 fn about(socket: &Path, error: Error) -> Error {

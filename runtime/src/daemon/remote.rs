@@ -4,7 +4,7 @@ use super::channel::Channel;
 use super::credentials::{Credentials, without_credentials};
 use super::message::{Answer, MAX_ANSWER, Request};
 use super::{about, spawn};
-use crate::api::{Attached, Client, Host};
+use crate::api::{Attached, Client, Host, Withdrawal};
 use crate::config::Config;
 use crate::error::{Error, ErrorKind, Result};
 use crate::layout::{Geometry, Segment};
@@ -85,7 +85,7 @@ pub(crate) fn attach(socket: &Path, config: Config) -> Result<Client> {
         let channel = Arc::new(connect(socket)?);
         let attached = ask_to_attach(&channel, config)?;
         let watcher = Some(watch(Arc::clone(&channel), &attached)?);
-        Client::new(attached, Box::new(Remote { channel, turn: Mutex::new(()), watcher }))
+        Client::new(attached, Box::new(Remote { channel, turn: Arc::default(), watcher }))
     };
     join().map_err(|error| about(socket, error))
 }
@@ -154,7 +154,7 @@ fn watch(channel: Arc<Channel>, attached: &Attached) -> Result<JoinHandle<()>> {
 struct Remote {
     channel: Arc<Channel>,
     /// Held from a request to its answer.
-    turn: Mutex<()>,
+    turn: Arc<Mutex<()>>,
     watcher: Option<JoinHandle<()>>,
 }
 
@@ -169,6 +169,18 @@ impl Host for Remote {
         let _turn = lock(&self.turn);
         let (answer, _) = ask(&self.channel, &Request::OfferMemory { id, kind }, &[fd], PATIENCE)?;
         Ok(!matches!(answer, Answer::Declined {}))
+    }
+
+    /// It has no answer to wait for.
+    fn withdrawal(&self, id: MemoryId) -> Option<Withdrawal> {
+        let (channel, turn) = (Arc::downgrade(&self.channel), Arc::clone(&self.turn));
+        Some(Box::new(move || {
+            let (Some(channel), _turn) = (channel.upgrade(), lock(&turn)) else { return };
+            let deadline = Some(Instant::now() + PATIENCE);
+            if let Err(error) = channel.send(&Request::WithdrawMemory { id }, &[], deadline) {
+                channel.give_up(&error);
+            }
+        }))
     }
 
     fn stats(&self) -> Result<Stats> {

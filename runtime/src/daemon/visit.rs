@@ -19,14 +19,14 @@ const PATIENCE: Duration = Duration::from_secs(10);
 
 /// A process that the daemon has let in.
 #[derive(Clone, Copy)]
-pub(super) struct Credentials {
+pub(super) struct PeerProcess {
     pub user: u32,
     pub process: Option<u32>,
     /// Root or the daemon's own user.
     pub is_trusted: bool,
 }
 
-pub(super) fn serve(house: &House, channel: &Channel, peer: Credentials, place: &Place<'_>) {
+pub(super) fn serve(house: &House, channel: &Channel, peer: PeerProcess, place: &Place<'_>) {
     let deadline = || Some(Instant::now() + PATIENCE);
     let answer = match channel.receive(MAX_REQUEST, deadline()).map(|(request, _)| request) {
         Ok(Request::Attach { config, credentials }) => match credentials
@@ -46,7 +46,7 @@ pub(super) fn serve(house: &House, channel: &Channel, peer: Credentials, place: 
             }
             Answer::Stats(stats)
         }),
-        Ok(Request::OfferMemory { .. }) => Err(out_of_turn()),
+        Ok(Request::OfferMemory { .. } | Request::WithdrawMemory { .. }) => Err(out_of_turn()),
         Err(error) => Err(error),
     };
     _ = channel.send(&answer.unwrap_or_else(Answer::from), &[], deadline());
@@ -60,19 +60,23 @@ fn admit(
     house: &House,
     channel: &Channel,
     asked: Config,
-    peer: Credentials,
+    peer: PeerProcess,
     place: &Place<'_>,
 ) -> Result<Admission> {
     let config = house.config.grant(asked)?;
-    let stranger = Stranger { user: peer.user, is_there: &|| channel.check_alive() };
+    let stranger = Stranger {
+        user: peer.user,
+        is_there: &|| house.check_running().and_then(|()| channel.check_alive()),
+    };
     let attempt = || {
         place.reserve(&config, house.config.max_clients)?;
         house
             .with_runtime(|runtime| runtime.quietest().admit(config.clone(), Some(stranger)))
             .inspect_err(|_| place.release())
     };
+    place.begin_attach(house.config.max_clients);
     let admission = attempt().or_else(|_| {
-        channel.check_alive()?;
+        (stranger.is_there)()?;
         // A program that is restarted must not be refused for the room that it had itself.
         house.client_table.await_leavers();
         attempt()
@@ -102,6 +106,13 @@ fn host(house: &House, channel: &Channel, admission: Admission) {
             None,
         )
     };
+    // Too many fds are in flight. They go with the first byte, so nothing was sent.
+    if let Err(error) = &greeted
+        && error.kind() == ErrorKind::LimitReached
+    {
+        tracing::warn!(client = port.id(), %error, "refused a client");
+        _ = channel.send(&Answer::from(error.clone()), &[], Some(Instant::now() + PATIENCE));
+    }
     let mut guest = Guest { house, port, added: Vec::new() };
     if let Err(error) = greeted.and_then(|()| guest.answer_all(channel)) {
         tracing::debug!(client = guest.port.id(), %error, "a client left");
@@ -125,6 +136,10 @@ impl Guest<'_> {
         loop {
             let (request, fds) = channel.receive(MAX_REQUEST, None)?;
             let answer = match (request, fds.as_deref()) {
+                (Request::WithdrawMemory { id }, _) => {
+                    self.port.withdraw_offer(id);
+                    continue;
+                }
                 (_, Err(lost)) => Err(lost.clone()),
                 (Request::Stats {}, _) => self.stats(),
                 (Request::OfferMemory { id, kind }, Ok([fd])) => self.take_offer(id, fd, kind),

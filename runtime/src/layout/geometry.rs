@@ -39,7 +39,7 @@ pub(crate) const EVENT_REPORTS: usize = 4;
 /// The pages of one small receive buffer.
 pub(crate) const SMALL_PAGES: usize = MAX_SMALL / PAGE;
 
-/// The area for lists' tables and for addresses: 4,096 lists of four parts.
+/// The area for lists' tables and for addresses.
 pub(crate) const TABLES_LEN: usize = 256 << 10;
 
 /// Flags lie this far apart, since neighbouring cache lines are fetched in pairs.

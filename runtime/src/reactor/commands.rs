@@ -227,7 +227,7 @@ impl Commands<'_> {
                 && connection.phase == Phase::Open
                 && !connection.is_closing
             {
-                _ = connection.close(self.res, self.env, None);
+                connection.part(self.res, self.env);
                 self.res.state.ops.set_deadline(index, self.env.clock.now() + nanos(PARTING));
             }
         }
@@ -399,7 +399,10 @@ impl Commands<'_> {
             (Opcode::Shutdown, _) => {
                 own.shutdown = None;
                 connections.iter_mut().for_each(|connection| connection.cut(res, env, None));
-                self.cancel_all(Opcode::Receive);
+                // Those of single connections end with them.
+                if let Some(receive) = res.state.receive {
+                    self.abort(receive, ErrorKind::Cancelled);
+                }
             }
             _ => {}
         }

@@ -1,7 +1,6 @@
 //! An orderly stop: what the application has, it may finish, and the rest is not sent.
 
 use crate::support::{Bytes, End, Expect, KIB, MAX_MESSAGE, MOMENT, Net, Side};
-use std::time::Duration;
 use verbring::{ErrorKind, Event, Op, Outcome, Rights};
 
 cases! {
@@ -14,7 +13,6 @@ cases! {
     close_does_not_wait_for_a_call_that_was_given_up,
     close_outlives_the_ring_of_a_connect_that_reconnects,
     close_that_follows_a_request_outlives_its_ring_too,
-    dropped_ring_closes_its_reconnecting_connection_and_then_cuts_it if crate::support::Setup::is_simulated,
     shutdown_that_times_out_ends_the_receive_too,
     close_loses_no_message_that_was_done,
     close_delivers_what_a_peer_has_left_behind,
@@ -81,25 +79,13 @@ fn close_outlives_the_ring_of_a_connect_that_reconnects(net: &Net) {
     assert_eq!(b.receive().disconnected().kind(), ErrorKind::Closed);
 }
 
-fn dropped_ring_closes_its_reconnecting_connection_and_then_cuts_it(net: &Net) {
-    let (a, b) = (net.end_with(|config| config.max_rings = 2), net.end());
-    let (doomed, a, b) = dial_from_sibling(a, b);
-    let calls = [(); 2].map(|()| b.submit(b.call()));
-    let [request, _] = calls.map(|_| a.receive().request());
-    doomed.vanish();
-    net.pass(Duration::from_millis(10));
-    a.answer(request, Bytes::new(7, 0));
-    b.finish(calls[0]).reply(7);
-    net.pass(Duration::from_millis(100));
-    assert!(b.has(calls[1]));
-    b.finish(calls[1]).failed(ErrorKind::Closed, Outcome::Unknown);
-}
-
 fn shutdown_that_times_out_ends_the_receive_too(net: &Net) {
     let (a, b) = net.pair();
     let call = a.submit(a.call());
     b.receive().request();
+    let own = b.start_receive(Op::receive_from(b.connection));
     b.fails(Op::shutdown().timeout(MOMENT), ErrorKind::TimedOut);
+    assert_eq!(b.finish(own).disconnected().kind(), ErrorKind::Closed);
     b.finish(b.inbox).failed(ErrorKind::Cancelled, Outcome::NotSent);
     a.finish(call).result.unwrap_err();
 }

@@ -194,13 +194,16 @@ fn lists_beyond_their_own_room_take_pages(net: &Net) {
         || Vec::from_iter((0..MAX_PARTS).map(|at| Part::from(whole.slice(at..at + 1).unwrap())));
     for _ in 0..2 {
         let calls = Vec::from_iter((0..70).map(|_| a.submit(a.call().body(list()))));
-        assert_eq!(pool.in_use(), (1 + 70 - 64) * PAGE);
-        for _ in &calls {
+        assert_eq!(pool.in_use(), (1 + 70 - 54) * PAGE);
+        let held = fill(&a);
+        let deeper = a.submit(a.call().body(list()).within_level(0));
+        drop(held);
+        for _ in 0..=calls.len() {
             let received = b.receive();
             bytes.check(received.body.as_ref().unwrap());
             b.run(Op::reply(received.request())).done();
         }
-        calls.into_iter().for_each(|call| drop(a.finish(call).reply(0)));
+        calls.into_iter().chain([deeper]).for_each(|call| drop(a.finish(call).reply(0)));
     }
 }
 

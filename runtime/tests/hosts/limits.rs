@@ -70,6 +70,20 @@ pub fn fds_in_flight_are_blamed_on_the_limit() {
     assert_fails(client.connect("shm://a"), &["LimitReached", "ulimit -n"]);
 }
 
+pub fn a_daemon_blames_its_fds_in_flight_on_the_limit() {
+    let with_fds = |fds| format!("{} prlimit --nofile={fds}", user(3_000_000 + std::process::id()));
+    let roomy = |config: &mut Config| (config.max_connections, config.ring_depth) = (500, 500);
+    let [mut server, mut dialler] =
+        [(); 2].map(|()| Actor::attached(&with_fds(900), &Place::Thread, roomy));
+    let (_daemon, place) = Actor::daemon(&with_fds(700), None);
+    server.listen("shm://a").unwrap();
+    server.freeze();
+    dialler.ask::<()>(Order::Dial(vec!["shm://a".into(); 350])).unwrap();
+    dialler.connect("shm://a").unwrap_err();
+    let attach = Order::Attach(place, small(|_| ()).into());
+    assert_fails(Actor::new(&with_fds(900)).ask::<()>(attach), &["LimitReached", "ulimit -n"]);
+}
+
 pub fn a_pool_that_the_peer_cannot_map_is_not_called_shared() {
     let mut server = Actor::attached(ONE_HEAP, &Place::Thread, |_| ());
     server.listen("shm://a").unwrap();

@@ -55,6 +55,7 @@ tests! {
         names::routes_that_forbid_and_dials_that_meet_themselves_are_failures_that_may_pass;
     Root:
         limits::a_want_of_threads_is_an_error, limits::fds_in_flight_are_blamed_on_the_limit,
+        limits::a_daemon_blames_its_fds_in_flight_on_the_limit,
         users::strangers_who_show_as_nobody_are_refused, users::a_user_knows_its_rootless_container,
         users::a_daemons_numbers_hold_only_in_its_namespace,
         users::a_daemon_admits_nobody_whom_it_cannot_name, users::a_daemon_lends_no_rights_to_files;

@@ -8,7 +8,7 @@ use verbring::{Config, Event, Op, Ring};
 const PEERS: usize = 32;
 const PIECE: u64 = 256 * KIB as u64;
 
-fn next(world: &mut World, ring: &mut Ring) -> verbring::Completion {
+pub fn next(world: &mut World, ring: &mut Ring) -> verbring::Completion {
     let deadline = Instant::now() + PATIENCE;
     loop {
         assert!(Instant::now() < deadline, "no completion has come");

@@ -134,10 +134,12 @@ fn added_memory_is_read_directly_although_the_pool_is_over_the_memlock_limit() {
         let ((a, b), bytes) = (Side::join(net.end(), owner), Bytes::new(64 * KIB, 0));
         let memory = b.add(Op::add_mapping(anonymous(bytes)));
         let slice = memory.slice(0, bytes.len).unwrap();
+        b.run(b.send().body(slice.clone())).done();
+        bytes.check(&a.receive().message().body.unwrap());
         let region = b.announce(&a, Op::expose_memory(b.connection, slice, Rights::READ));
         let read = Op::read(a.connection, region.handle(), 0, a.alloc(bytes.len));
         bytes.check(&a.run(read).done().destination_buf());
-        assert_eq!(a.connection_stats(a.connection).traffic.direct_bytes, bytes.len as u64);
+        assert_eq!(a.connection_stats(a.connection).traffic.direct_bytes, 2 * bytes.len as u64);
     });
 }
 

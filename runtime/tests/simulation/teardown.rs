@@ -1,10 +1,11 @@
 //! Ending connections, clients and buffers while work is in flight.
 
+use crate::bulk_turns::next;
 use crate::support::{Bytes, Expect, KIB, MAX_MESSAGE, MOMENT, Net, PAGE, SMALL, Side};
 use crate::{SECOND, on, on_every_profile};
 use std::time::Duration;
-use verbring::sim::{Fault, Flushes, Objects, Profile};
-use verbring::{ErrorKind, Op, Outcome, Rights};
+use verbring::sim::{Fault, Flushes, Objects, Profile, World};
+use verbring::{Config, ErrorKind, Event, Op, Outcome, Rights, Ring};
 
 const FLUSHES: [Flushes; 3] = [Flushes::Purged, Flushes::Kept, Flushes::Withheld];
 
@@ -242,4 +243,39 @@ fn any_number_of_regions_can_be_dropped_after_their_connections() {
         a.with_ring(|ring| ring.waker()).wake();
         a.next(wakeups).done();
     });
+}
+
+/// The link is real, and the clock is the world's.
+#[test]
+fn sends_that_were_done_outlive_the_ring_of_a_connect_that_reconnects() {
+    let mut world = World::steady();
+    let hosts = [(); 2].map(|()| world.add_host(Profile::Mlx5).unwrap());
+    let clients = hosts.map(|host| world.attach(host, Config::default()).unwrap());
+    let [mut near, mut far] = clients.each_ref().map(|client| client.ring().unwrap());
+    far.submit(Op::listen("tcp://127.0.0.1:0")).unwrap();
+    let Ok(Event::Listening(address)) = next(&mut world, &mut far).result else { panic!() };
+    near.submit(Op::connect(&address).reconnect()).unwrap();
+    let incoming = next(&mut world, &mut far).connection;
+    far.submit(Op::accept(incoming)).unwrap();
+    next(&mut world, &mut far).result.unwrap();
+    far.submit(Op::receive()).unwrap();
+    let to = next(&mut world, &mut near).connection;
+    let burst = |ring: &mut Ring, len| {
+        (0..120).for_each(|_| ring.submit(Op::send(to).body(vec![0_u8; len])).unwrap())
+    };
+    // This earns it credit, and leaves the peer's socket buffer small.
+    burst(&mut near, 1);
+    (0..120).for_each(|_| drop((next(&mut world, &mut far), next(&mut world, &mut near))));
+
+    world.inject(hosts[1], Fault::Freeze).unwrap();
+    burst(&mut near, 8 * KIB);
+    world.advance(Duration::from_millis(1));
+    let done = std::iter::from_fn(|| near.complete()).filter(|it| it.result.is_ok()).count();
+    assert!(done > 32, "only {done} have left");
+    drop(near);
+    world.advance(Duration::from_millis(1));
+    world.inject(hosts[1], Fault::Thaw).unwrap();
+    let arrivals = std::iter::repeat_with(|| next(&mut world, &mut far).result);
+    let arrived = arrivals.take_while(|it| matches!(it, Ok(Event::Message))).count();
+    assert!(arrived >= done, "{arrived} of {done} have arrived");
 }

@@ -6,6 +6,7 @@ use crate::support::*;
 use rustix::fs::{MemfdFlags, SealFlags};
 use rustix::process::{Pid, Resource, Rlimit, prlimit};
 use std::os::fd::AsFd;
+use std::time::Duration;
 use verbring::ErrorKind::{InvalidInput, LimitReached, PermissionDenied};
 use verbring::{Connection, ErrorKind, Event, Op, Rights};
 
@@ -75,6 +76,40 @@ fn memory_that_was_offered_and_never_added_does_not_count_against_the_next_offer
         let answer = raw.ask(r#"{"offer_memory":{"id":1}}"#, &[sealed_memfd(1 << 20).as_fd()]);
         assert_eq!(answer.text, r#"{"done":{}}"#);
     }
+}
+
+#[test]
+fn additions_that_end_without_a_slot_leave_nothing_at_the_daemon() {
+    let daemon = Daemon::start("--client-added-memory 1M");
+    let client = attach(&daemon.socket, small_with(|config| config.ring_depth = 1)).unwrap();
+    let ring = verbring::blocking::SharedRing::new(&client).unwrap();
+    let halves = [(); 2].map(|()| sealed_memfd(1 << 19));
+    let mut batch = ring.batch();
+    batch.push(Op::wakeups().timeout(Duration::from_millis(300))).unwrap();
+    for half in &halves {
+        batch.push(Op::add_memory(half.as_fd()).timeout(Duration::from_millis(100))).unwrap();
+    }
+    assert!(batch.wait().into_iter().all(|it| it.result.is_err()));
+    ring.run(Op::add_memory(sealed_memfd(1 << 20).as_fd())).unwrap().result.unwrap();
+}
+
+#[test]
+fn a_stop_does_not_wait_for_a_pool_that_is_being_made() {
+    let mut daemon = Daemon::start("");
+    let (socket, config) = (daemon.socket.clone(), small_with(|it| it.send_bytes = 1800 << 20));
+    let attaching = std::thread::spawn(move || attach(&socket, config));
+    let shared_kib = || {
+        let status = daemon.read_proc("status");
+        let line = status.lines().find(|line| line.starts_with("RssShmem:"));
+        line.map(|line| line.split_whitespace().nth(1).unwrap().parse::<usize>().unwrap())
+    };
+    wait_for(shared_kib, |&made| made > Some(8 << 10));
+    daemon.process.signal(rustix::process::Signal::TERM);
+    // A process that has ended has no such line.
+    let most = std::iter::from_fn(shared_kib).max();
+    assert!(most < Some(1700 << 10), "{most:?} KiB were made");
+    assert_refused(attaching.join().unwrap(), ErrorKind::Detached, "try again");
+    assert!(daemon.process.end().success());
 }
 
 #[test]

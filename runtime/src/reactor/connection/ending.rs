@@ -9,6 +9,9 @@ use crate::reactor::resources::{Env, Resources};
 use crate::reactor::watched_link::Close;
 use crate::stats::{Stall, Waiter};
 
+/// A link takes only a part of a session's window at one go.
+const SENDS_A_WINDOW: usize = 8;
+
 impl Connection {
     /// The first half of a shutdown, during which it can still serve calls that came by another.
     pub(crate) fn stop_calls(&mut self, res: &mut Resources, env: &mut Env) {
@@ -56,8 +59,15 @@ impl Connection {
             link.flush();
         } else if let Some((endpoint, paths)) = self.live_paths() {
             endpoint.say_goodbye(&mut res.state, &mut FrameWriter::new(&mut paths.session, conn));
-            _ = paths.send(res, env, endpoint);
+            (0..SENDS_A_WINDOW).all(|_| paths.send(res, env, endpoint) == Ok(true));
         }
+    }
+
+    /// As [`Self::cut`], but the link stays until the peer hangs up, so that what was sent can arrive.
+    pub(crate) fn part(&mut self, res: &mut Resources, env: &mut Env) {
+        _ = self.close(res, env, None);
+        self.is_cut = true;
+        self.say_goodbye(res, env);
     }
 
     /// Ends it for good, without waiting for anything. `aborted` is an operation of its own that

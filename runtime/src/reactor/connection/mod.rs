@@ -277,7 +277,9 @@ impl Connection {
             endpoint.hear_from_link();
         }
         match paths.session.tick(elapsed, endpoint.peer_keepalive()) {
-            Ok(true) => res.state.schedule.due.push(self.index()),
+            // A path that is given up is fenced at once, and a ping waits its turn.
+            Ok(true) if paths.session.has_output() => res.state.schedule.due.push(self.index()),
+            Ok(true) => res.state.schedule.after_tick.push(self.index()),
             Ok(false) => {}
             Err(error) => self.end(res, env, error),
         }

@@ -102,7 +102,7 @@ pub fn run(role: &Role) {
     let ring = Client::attach(mode, role.config.clone()).unwrap().ring().unwrap();
     let mut node =
         Node { books: Books::new(ring), server: Server::default(), load: Load::new(role) };
-    let receive = node.books.submit(Op::receive(), Purpose::Serve, None);
+    node.books.submit(Op::receive(), Purpose::Serve, None);
     if let Some(addresses) = &role.listen {
         node.books.submit(Op::listen(addresses), Purpose::Serve, None);
         while node.books.report.address.is_empty() {
@@ -113,7 +113,7 @@ pub fn run(role: &Role) {
         while !node.step(true) {}
         let mut command = [0];
         match rustix::io::read(stdin(), &mut command).map(|len| &command[..len]) {
-            Ok(b"") => break node.close(receive),
+            Ok(b"") => break node.close(),
             Ok(b"d") => break drop(node),
             Ok(b"f") => node = node.fork_and_execute(),
             Ok(b"o") => leave_a_child(),
@@ -172,12 +172,10 @@ impl Node {
         Report { possessions, successes, warnings, ..self.books.report.clone() }
     }
 
-    fn close(mut self, receive: Option<u64>) {
+    fn close(mut self) {
         self.load.stop();
         let shutdown = self.books.submit(Op::shutdown(), Purpose::Serve, Some(Duration::ZERO));
         self.run_until(|node| !node.books.is_open(shutdown));
-        // A shutdown that had to cut connections leaves the receive.
-        self.books.submit(Op::cancel(receive.unwrap_or(0)), Purpose::Serve, None);
         if !self.run_until(|node| node.books.ring.in_flight() == 0) {
             Breach::Hang.exit("operations outlived the shutdown");
         }

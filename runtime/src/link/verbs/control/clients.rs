@@ -140,6 +140,7 @@ impl Control {
             .filter(|(id, resources)| id.client == client && !resources.failed)
         {
             state.register(&mut *self.provider, resources, id, memory);
+            resources.add_windows(&mut *self.provider);
         }
     }
 
