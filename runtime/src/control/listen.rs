@@ -18,6 +18,12 @@ const PORT_TRIES: usize = 8;
 /// Nanoseconds between tries to listen again on an address that was lost.
 const REBIND_EVERY: u64 = 500_000_000;
 
+struct Socket {
+    transport: Transport,
+    ticket: Ticket,
+    target: Target,
+}
+
 pub(super) struct Listener {
     /// The user and the address text, if others may join.
     group: Option<(u32, String)>,
@@ -26,7 +32,7 @@ pub(super) struct Listener {
     addresses: Vec<Address>,
     /// The host names that have been looked up.
     found: BTreeMap<String, Found>,
-    sockets: Vec<(Transport, Ticket, Target)>,
+    sockets: Vec<Socket>,
     /// Those whose device or interface has gone, while others of the list have not.
     lost: Vec<(Transport, Target)>,
     /// What was bound, once all of it is.
@@ -120,7 +126,10 @@ impl Plane {
         let bind = |(address, targets): (&Address, Result<Vec<Target>>)| {
             // A name may stand for an address that the list has too.
             let is_bound = |target: &Target| {
-                listener.sockets.iter().any(|it| (it.0, &it.2) == (address.transport, target))
+                listener
+                    .sockets
+                    .iter()
+                    .any(|it| (it.transport, &it.target) == (address.transport, target))
             };
             let sockets = targets.and_then(|mut targets| {
                 let is_served = targets.extract_if(.., |target| is_bound(target)).count() != 0;
@@ -130,7 +139,11 @@ impl Plane {
                 }
             });
             for (socket, target) in sockets.map_err(|error| error.about(address))? {
-                listener.sockets.push((address.transport, socket, target.clone()));
+                listener.sockets.push(Socket {
+                    transport: address.transport,
+                    ticket: socket,
+                    target: target.clone(),
+                });
                 bound.push(Address::new(address.transport, target).to_string());
             }
             Ok(())
@@ -200,10 +213,7 @@ impl Plane {
     fn end_listener(&mut self, ticket: Ticket, error: Option<&Error>) {
         let Some(listener) = self.listeners.remove(&ticket) else { return };
         self.lookups.cancel(ticket);
-        listener
-            .sockets
-            .into_iter()
-            .for_each(|(transport, socket, _)| self.forget(transport, socket));
+        listener.sockets.into_iter().for_each(|it| self.forget(it.transport, it.ticket));
         for (member, key) in listener.members {
             member.tell(ControlEvent::Unlistened { key, error: error.cloned() });
         }
@@ -211,7 +221,7 @@ impl Plane {
 
     fn listener_of(&self, socket: Ticket) -> Option<Ticket> {
         let has_socket =
-            |listener: &Listener| listener.sockets.iter().any(|(_, ticket, _)| *ticket == socket);
+            |listener: &Listener| listener.sockets.iter().any(|it| it.ticket == socket);
         self.listeners.iter().find_map(|(&ticket, listener)| has_socket(listener).then_some(ticket))
     }
 
@@ -221,7 +231,9 @@ impl Plane {
         if listener.sockets.len() == 1 {
             return self.end_listener(ticket, Some(&error));
         }
-        for (transport, _, target) in listener.sockets.extract_if(.., |it| it.1 == socket) {
+        for Socket { transport, target, .. } in
+            listener.sockets.extract_if(.., |it| it.ticket == socket)
+        {
             let address = Address::new(transport, target.clone());
             tracing::warn!("listening without {address} until it is back: {error}");
             listener.lost.push((transport, target));
@@ -244,7 +256,7 @@ impl Plane {
                         "listening on {} again",
                         Address::new(transport, target.clone())
                     );
-                    sockets.push((transport, socket, target));
+                    sockets.push(Socket { transport, ticket: socket, target });
                 } else {
                     lost.push((transport, target));
                 }

@@ -8,7 +8,7 @@ use super::message::{Answer, MAX_REQUEST, Request};
 use crate::api::Host;
 use crate::config::Config;
 use crate::error::{Error, ErrorKind, Result};
-use crate::host::{Admission, Port, Stranger};
+use crate::host::{Admission, Port, RemoteClient};
 use crate::memory::{FdKind, MAX_MEMORIES, Mapping, MemoryId, POOL};
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::{Arc, Weak};
@@ -64,19 +64,19 @@ fn admit(
     place: &Place<'_>,
 ) -> Result<Admission> {
     let config = house.config.grant(asked)?;
-    let stranger = Stranger {
+    let remote = RemoteClient {
         user: peer.user,
         is_there: &|| house.check_running().and_then(|()| channel.check_alive()),
     };
     let attempt = || {
         place.reserve(&config, house.config.max_clients)?;
         house
-            .with_runtime(|runtime| runtime.quietest().admit(config.clone(), Some(stranger)))
+            .with_runtime(|runtime| runtime.quietest().admit(config.clone(), Some(remote)))
             .inspect_err(|_| place.release())
     };
     place.begin_attach(house.config.max_clients);
     let admission = attempt().or_else(|_| {
-        (stranger.is_there)()?;
+        (remote.is_there)()?;
         // A program that is restarted must not be refused for the room that it had itself.
         house.client_table.await_leavers();
         attempt()

@@ -26,7 +26,7 @@ use std::time::{Duration, Instant};
 const SPARE_FDS: usize = 64;
 /// The longest that an attach waits for the memory of clients that were dropped.
 const LEAVING: Duration = Duration::from_secs(10);
-pub(super) const STATS_PATIENCE: Duration = Duration::from_secs(10);
+const STATS_PATIENCE: Duration = Duration::from_secs(10);
 
 impl Config {
     /// The bytes that a client with these settings draws from its reactor's budget: the pool, the
@@ -100,7 +100,7 @@ impl Drop for Draw {
 
 /// A client in another process.
 #[derive(Clone, Copy)]
-pub(crate) struct Stranger<'a> {
+pub(crate) struct RemoteClient<'a> {
     pub user: u32,
     /// Fails once it has gone, so that no more of its memory is made.
     pub is_there: &'a dyn Fn() -> Result<()>,
@@ -164,12 +164,12 @@ impl Attacher {
         }
     }
 
-    /// Makes a client, on the calling thread, and sends it to the reactor. A stranger's pool
+    /// Makes a client, on the calling thread, and sends it to the reactor. A remote client's pool
     /// is passed to nobody else.
     pub(crate) fn admit(
         &self,
         config: Config,
-        stranger: Option<Stranger<'_>>,
+        remote: Option<RemoteClient<'_>>,
     ) -> Result<Admission> {
         config.check()?;
         let fds = count_fds(&config)?;
@@ -179,7 +179,7 @@ impl Attacher {
         // Most of the tables' pages are touched only under load. Links claim theirs as they come.
         let tables = ClientCtx::footprint(&config, &geometry);
         let room = Claim::new(tables)?;
-        let go_on = || stranger.map_or(Ok(()), |stranger| (stranger.is_there)());
+        let go_on = || remote.map_or(Ok(()), |remote| (remote.is_there)());
         let numa_node = cpu::numa_node(self.cpu.unwrap_or_else(cpu::current));
         let place = Placement { huge_pages: config.huge_pages, numa_node };
         // A page fault takes no virtual time.
@@ -197,7 +197,7 @@ impl Attacher {
         check_heap(tables)?;
         // Without the spare ones, so that a small client fits the table that a process starts with.
         grow_fd_table(control_fd.as_fd(), fds - SPARE_FDS);
-        Mapping::seal(pool_fd.as_fd(), stranger.is_none())?;
+        Mapping::seal(pool_fd.as_fd(), remote.is_none())?;
         Mapping::seal(control_fd.as_fd(), false)?;
         if config.huge_pages && !pool.has_huge_pages() {
             let pages = pool.len().div_ceil(2 << 20);
@@ -206,7 +206,7 @@ impl Attacher {
             );
         }
         let (pool, segment) = (Arc::new(pool), Segment::format(control, geometry));
-        let (readable_pool, memfds) = match stranger {
+        let (readable_pool, memfds) = match remote {
             None => ((config.bulk != Bulk::Fragments).then(|| pool_fd.into()), None),
             Some(_) => {
                 let hints_fd = self.hints.1.share().try_clone_to_owned();
@@ -215,7 +215,7 @@ impl Attacher {
             }
         };
         let id = draw.id;
-        let user = stranger.map_or_else(|| geteuid().as_raw(), |stranger| stranger.user);
+        let user = remote.map_or_else(|| geteuid().as_raw(), |remote| remote.user);
         let params = ClientParams {
             id,
             config: config.clone(),
@@ -231,7 +231,7 @@ impl Attacher {
         let pairs: Result<Vec<_>> = (0..config.max_rings).map(|_| Doorbell::pair()).collect();
         let (doorbells, reactor_doorbells) = pairs?.into_iter().unzip();
         draw.has_port = true;
-        let retained = stranger.is_none().then(Retained::default);
+        let retained = remote.is_none().then(Retained::default);
         let footprint: (usize, Box<dyn Send>) =
             (draw.bytes, Box::new((retained.clone(), room, draw)));
         let mut client =
@@ -297,9 +297,13 @@ pub(super) fn ask_for_stats(inbox: &Inbox<Mail>, only: Option<u64>) -> Receiver<
 }
 
 /// It sleeps between looks: blocking on a channel leaves an allocation on a C program's main thread.
-pub(super) fn await_stats(answer: &Receiver<ReactorStats>) -> Result<ReactorStats> {
+pub(super) fn await_stats(
+    answer: &Receiver<ReactorStats>,
+    poll: impl Fn(),
+) -> Result<ReactorStats> {
     let (asked, mut pause) = (Instant::now(), Duration::from_micros(10));
     loop {
+        poll();
         match answer.try_recv() {
             Ok(stats) => return Ok(stats),
             Err(TryRecvError::Empty) if asked.elapsed() < STATS_PATIENCE => sleep(pause),
@@ -358,7 +362,7 @@ impl Host for Port {
     }
 
     fn stats(&self) -> Result<Stats> {
-        Ok(Stats { reactors: vec![await_stats(&self.ask_for_stats())?] })
+        Ok(Stats { reactors: vec![await_stats(&self.ask_for_stats(), || ())?] })
     }
 }
 

@@ -1,6 +1,6 @@
 //! A reactor on virtual time with one client, whose rings a fuzz harness writes by hand.
 
-use super::admission::{Admission, Attacher, Budget, Stranger};
+use super::admission::{Admission, Attacher, Budget, RemoteClient};
 use crate::config::{Config, Idle};
 use crate::control::Plane;
 use crate::error::Result;
@@ -17,9 +17,10 @@ impl Bare {
     pub(crate) fn new(clock: Clock, config: Config) -> Result<(Self, Admission)> {
         let plane = Plane::new(clock.clone(), None)?;
         let reactor = Reactor::new(Idle::Adaptive, plane.control(), 0, None, clock)?;
-        // A stranger's entries cannot name addresses.
-        let stranger = Stranger { user: rustix::process::geteuid().as_raw(), is_there: &|| Ok(()) };
-        let admission = Attacher::new(&reactor, Budget::new(None)).admit(config, Some(stranger))?;
+        // A remote client's entries cannot name addresses.
+        let remote =
+            RemoteClient { user: rustix::process::geteuid().as_raw(), is_there: &|| Ok(()) };
+        let admission = Attacher::new(&reactor, Budget::new(None)).admit(config, Some(remote))?;
         Ok((Self { reactor, plane }, admission))
     }
 

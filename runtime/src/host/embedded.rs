@@ -1,11 +1,11 @@
 //! A reactor that its one client's rings drive.
 
-use super::admission::{Port, STATS_PATIENCE};
+use super::admission::{Port, await_stats};
 use super::context::{Context, Core};
 use crate::api::{Client, Driver, Host};
 use crate::config::Config;
 use crate::control::Request;
-use crate::error::{ErrorKind, Result};
+use crate::error::Result;
 use crate::memory::{FdKind, Mapping, MemoryId};
 use crate::reactor::Reactor;
 use crate::stats::Stats;
@@ -16,7 +16,6 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Release};
-use std::time::Instant;
 
 /// A ring claims the reactor for one poll. Nobody waits for a claim: a ring that fails to get it
 /// signals the reactor as it would one on another thread.
@@ -102,15 +101,8 @@ impl Host for EmbeddedHost {
     }
 
     fn stats(&self) -> Result<Stats> {
-        let (answer, asked) = (self.port.ask_for_stats(), Instant::now());
-        while asked.elapsed() < STATS_PATIENCE {
-            self.embedded.drive(|reactor| reactor.poll(None, 1));
-            match answer.try_recv() {
-                Ok(reactor) => return Ok(Stats { reactors: vec![reactor] }),
-                Err(_) => std::thread::yield_now(),
-            }
-        }
-        Err(ErrorKind::Detached.into())
+        let poll = || _ = self.embedded.drive(|reactor| reactor.poll(None, 1));
+        Ok(Stats { reactors: vec![await_stats(&self.port.ask_for_stats(), poll)?] })
     }
 
     fn driver(&self) -> Option<Arc<dyn Driver>> {

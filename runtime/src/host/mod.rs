@@ -9,7 +9,7 @@ mod embedded;
 mod runtime;
 mod stop;
 
-pub(crate) use admission::{Admission, Port, Stranger};
+pub(crate) use admission::{Admission, Port, RemoteClient};
 #[cfg(any(test, fuzzing))]
 pub(crate) use bare::Bare;
 pub use context::{Context, ContextHandle};

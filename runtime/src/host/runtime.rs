@@ -130,7 +130,9 @@ impl Runtime {
         let workers = self.0.in_parent()?;
         let asked: Vec<_> =
             workers.iter().map(|worker| ask_for_stats(&worker.attacher.inbox, None)).collect();
-        Ok(Stats { reactors: asked.iter().map(await_stats).collect::<Result<_>>()? })
+        Ok(Stats {
+            reactors: asked.iter().map(|it| await_stats(it, || ())).collect::<Result<_>>()?,
+        })
     }
 
     /// As [`Context::shutdown`], on all reactors at once.

@@ -41,8 +41,9 @@ pub(crate) struct Session {
     pub fragment_bytes: u64,
     pub direct_bytes: u64,
     served_bytes: u64,
-    /// The sum of the first two as of the last tick, and for how long reads have waited without it changing.
-    stall: (u64, u64),
+    /// The bulk bytes that had come by the last tick, and for how long reads have waited without any more.
+    landed: u64,
+    stuck_for: u64,
     /// Ticks since any path was heard.
     quiet_ticks: u32,
     /// In nanoseconds.
@@ -76,7 +77,8 @@ impl Session {
             fragment_bytes: 0,
             direct_bytes: 0,
             served_bytes: 0,
-            stall: (0, 0),
+            landed: 0,
+            stuck_for: 0,
             quiet_ticks: 0,
             path_timeout: nanos(config.effective_path_timeout()),
             handshake_timeout: nanos(config.handshake_timeout),
@@ -316,9 +318,10 @@ impl Session {
         }
         self.give_up_laggards(blame);
         let landed = self.fragment_bytes + self.direct_bytes;
-        let is_stuck = landed == self.stall.0 && !self.reads.is_empty();
-        self.stall = (landed, if is_stuck { self.stall.1 + elapsed } else { 0 });
-        if self.stall.1 > self.grace.max(keepalive) {
+        let is_stuck = landed == self.landed && !self.reads.is_empty();
+        (self.landed, self.stuck_for) =
+            (landed, if is_stuck { self.stuck_for + elapsed } else { 0 });
+        if self.stuck_for > self.grace.max(keepalive) {
             let detail = "the peer stopped sending a message; connect again, or raise `grace`";
             return Err(Error::new(ErrorKind::PeerLost, detail));
         }

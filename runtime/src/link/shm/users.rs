@@ -39,5 +39,5 @@ pub(super) fn may_greet(process: &Peer, client: &ClientParams) -> Result<(), Err
     if process.is_trusted() {
         return Ok(());
     }
-    Ok(admit(process, ActsFor::NOBODY, client)?)
+    Ok(admit(process, ActsFor::UNUSED, client)?)
 }

@@ -173,9 +173,9 @@ impl<L: SocketLink> SocketConnector<L> {
             }
             (Err(error), Some(_)) => {
                 use ErrorKind::{LimitReached, PermissionDenied, VersionMismatch};
-                let is_told =
+                let is_logged =
                     matches!(error.kind(), PermissionDenied | VersionMismatch | LimitReached);
-                let peer = is_told.then(|| self.link.describe(socket))?;
+                let peer = is_logged.then(|| self.link.describe(socket))?;
                 pending.handshake.stream.refuse_for_fds(&error);
                 Some(Setup::Denied { peer, error })
             }

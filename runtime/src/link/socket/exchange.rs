@@ -104,7 +104,7 @@ impl Exchange {
     }
 
     fn offer(&mut self, secret: &Secret, role: Role, nonce: Nonce) -> Vec<u8> {
-        self.transcript.extend(Greeting::new(Greeting::PROVING, ActsFor::NOBODY).0);
+        self.transcript.extend(Greeting::new(Greeting::PROVING, ActsFor::UNUSED).0);
         self.transcript.extend(nonce);
         self.seal(Some((secret, role)))
     }

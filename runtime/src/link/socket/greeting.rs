@@ -14,8 +14,8 @@ pub(crate) enum ActsFor {
 }
 
 impl ActsFor {
-    /// On tcp, and in a refusal.
-    pub(crate) const NOBODY: Self = Self::HostUser(0);
+    /// Where a greeting has no use for it, as in a refusal or a proof.
+    pub(crate) const UNUSED: Self = Self::HostUser(0);
 }
 
 /// A magic, the oldest and newest versions spoken, a status, and an [`ActsFor`]. The status is 0, a

@@ -83,7 +83,7 @@ impl Stream {
     }
 
     pub(crate) fn refuse(&mut self, why: Refusal) {
-        _ = self.say(&Greeting::new(why as u8, ActsFor::NOBODY).0, &[]);
+        _ = self.say(&Greeting::new(why as u8, ActsFor::UNUSED).0, &[]);
         // Closing a socket with bytes unread resets it, which can overtake the refusal.
         _ = net::recv(&self.socket, &mut [0; CHUNK], RecvFlags::empty());
     }

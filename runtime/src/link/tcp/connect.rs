@@ -153,7 +153,7 @@ impl SocketLink for Tcp {
         client: &ClientParams,
     ) -> Result<(LinkHandle, ConnectionInfo)> {
         let room = claim_room(&stream).inspect_err(|_| stream.refuse(Refusal::Memory))?;
-        stream.welcome(ActsFor::NOBODY, &[])?;
+        stream.welcome(ActsFor::UNUSED, &[])?;
         link(stream, room, &client.config)
     }
 }
