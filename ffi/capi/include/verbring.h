@@ -1643,9 +1643,10 @@ void vr_op_add_dmabuf(struct vr_op *op, int dmabuf);
 
 /**
  * Refuses new uses of added memory: VR_EVENT_DONE once the last use has ended. The handle is
- * still to be dropped.
+ * still to be dropped. A removal that times out or is cancelled goes on; submit another to wait for it.
  */
-void vr_op_remove_memory(struct vr_op *op, const struct vr_memory *memory);
+void vr_op_remove_memory(struct vr_op *op,
+                         const struct vr_memory *memory);
 
 /**
  * Describes the path with this `number`, which is below vr_connection_info's `paths`. They are in the

@@ -468,7 +468,7 @@ pub extern "C" fn vr_op_add_dmabuf(op: Option<&mut MaybeUninit<vr_op>>, dmabuf: 
 }
 
 /// Refuses new uses of added memory: VR_EVENT_DONE once the last use has ended. The handle is
-/// still to be dropped.
+/// still to be dropped. A removal that times out or is cancelled goes on; submit another to wait for it.
 #[unsafe(no_mangle)]
 pub extern "C" fn vr_op_remove_memory(
     op: Option<&mut MaybeUninit<vr_op>>,

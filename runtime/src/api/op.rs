@@ -409,6 +409,7 @@ impl<'a> Op<'a> {
 
     /// Refuses new uses of added memory: `Done` once the last use has ended and the runtime has
     /// let go of it. It counts towards the client's limit until its handle and slices are dropped too.
+    /// A removal that times out or is cancelled goes on; submit another to wait for it.
     pub fn remove_memory(memory: &'a Memory) -> Self {
         Self::new(Opcode::RemoveMemory, Connection::NONE).with_extra(Extra::RemoveMemory(memory))
     }

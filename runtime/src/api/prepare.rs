@@ -291,13 +291,8 @@ impl RingState {
                 if memory.0.pool.as_ptr() != Arc::as_ptr(&self.pool) {
                     return Err(foreign());
                 }
-                // Relaxed: only decides who submits the removal.
-                if memory.0.removed.swap(true, Relaxed) {
-                    let size = memory.size();
-                    return Err(invalid(format_args!(
-                        "the memory of {size} bytes was removed before"
-                    )));
-                }
+                // Relaxed: the reactor checks again.
+                memory.0.removed.store(true, Relaxed);
                 name_memory(entry, &memory.0);
                 role = Role::RemoveMemory(Arc::clone(&memory.0));
             }

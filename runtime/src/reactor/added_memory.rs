@@ -4,6 +4,7 @@
 use super::resources::{Env, Resources};
 use crate::control::Request;
 use crate::error::ErrorKind;
+use crate::layout::Opcode;
 use crate::memory::{MAX_MEMORIES, Mapping, MemoryId, POOL};
 use crate::protocol::{OpIndex, Stage};
 use std::sync::Arc;
@@ -48,24 +49,44 @@ struct Removal {
 }
 
 #[derive(Default)]
-pub(super) struct Removals(Vec<Removal>);
+pub(super) struct Removals {
+    waiting: Vec<Removal>,
+    /// Those that only wait for an earlier removal of their memory, each with its id.
+    repeated: Vec<(OpIndex, u64)>,
+}
 
 impl Removals {
     pub(super) fn is_empty(&self) -> bool {
-        self.0.is_empty()
+        self.waiting.is_empty() && self.repeated.is_empty()
     }
 
     pub(super) fn start(&mut self, res: &mut Resources, index: OpIndex) -> Result<(), ErrorKind> {
-        if !res.state.memories.close(id_of(res, index)?) {
-            return Err(ErrorKind::InvalidInput);
+        let (id, ops) = (id_of(res, index)?, &mut res.state.ops);
+        let is_earlier = |&other: &OpIndex| {
+            (ops[other].opcode, ops.detail(other).argument) == (Opcode::RemoveMemory, id.into())
+                && ops[other].holds != 0
+        };
+        if res.state.memories.close(id) {
+            self.waiting.push(Removal { index, user: index });
+        } else if let Some(earlier) = ops.live().find(is_earlier) {
+            self.repeated.push((index, ops[earlier].id));
+        } else {
+            ops.succeed(index);
+            return Ok(());
         }
-        res.state.ops[index].hand_off();
-        self.0.push(Removal { index, user: index });
+        ops[index].hand_off();
         Ok(())
     }
 
     #[cold]
     pub(super) fn finish(&mut self, res: &mut Resources, env: &Env) {
+        self.repeated.retain(|&(index, earlier)| {
+            let waits = res.state.ops.find(earlier).is_some();
+            if !waits {
+                res.state.ops.unhold_and_succeed(index);
+            }
+            waits
+        });
         let (ops, memories) = (&res.state.ops, &mut res.state.memories);
         let id = |index: OpIndex| ops.detail(index).argument as MemoryId;
         let is_unused = |Removal { index, user }: &mut Removal| {
@@ -76,7 +97,7 @@ impl Removals {
             let found = Some(*user).filter(uses).or_else(|| ops.live().filter(uses).last());
             found.map(|found| *user = found).is_none() && !res.state.persists.uses(id(*index))
         };
-        for Removal { index, .. } in self.0.extract_if(.., is_unused) {
+        for Removal { index, .. } in self.waiting.extract_if(.., is_unused) {
             let (member, memory) = (Arc::clone(&res.member), memories.remove(id(index)));
             env.control.send(Request::RemoveMemory {
                 member,

@@ -231,7 +231,7 @@ fn removal_waits_for_the_last_use(net: &Net) {
     let mut found = vec![0; answer.len];
     memory.read_at(0, &mut found).unwrap();
     answer.check(&found);
-    a.refuses(Op::remove_memory(&memory), ErrorKind::InvalidInput);
+    a.run(Op::remove_memory(&memory)).done();
 }
 
 fn added_memory_has_a_limit(net: &Net) {

@@ -26,6 +26,7 @@ cases! {
     truncated_file_ends_its_connection_by_name if |setup| setup.link == Link::Tcp && !setup.tls && !setup.all_paths && setup.place != Place::Daemon,
     read_only_and_removed_memory_is_refused,
     memory_is_not_filled_once_it_is_removed,
+    removal_that_timed_out_is_awaited_by_the_next if |setup| setup.place != Place::Daemon,
     memory_that_nobody_hears_of_is_removed,
 }
 
@@ -231,6 +232,23 @@ fn read_only_and_removed_memory_is_refused(net: &Net) {
         &[77_777, all.len],
     );
     a.ping(&b);
+}
+
+fn removal_that_timed_out_is_awaited_by_the_next(net: &Net) {
+    let (a, b) = net.pair();
+    let memory = a.add(Op::add_mapping(anonymous(Bytes::new(PAGE, 0))));
+    let slice = memory.slice(0, PAGE).unwrap();
+    let region = a.announce(&b, Op::expose_memory(a.connection, slice, Rights::ALL));
+    for _ in 0..2 {
+        a.fails(Op::remove_memory(&memory).timeout(MOMENT), ErrorKind::TimedOut);
+    }
+    let removal = a.submit(Op::remove_memory(&memory));
+    net.pass(MOMENT);
+    assert!(!a.has(removal));
+    drop(a.run(Op::revoke(region)).done());
+    a.finish(removal).done();
+    a.run(Op::nop()).done();
+    memory.into_mapping().unwrap();
 }
 
 fn file_with_holes_on_tmpfs_has_to_be_writable(net: &Net) {
