@@ -111,7 +111,18 @@ static void placed_both_ways(void)
     CHECK(lent == 0);
 }
 
-/* A list needs a page of the send arena for its table. */
+static vr_buf *longest_list(vr_buf *shared)
+{
+    vr_buf *list, *part;
+    OK(vr_shared_buf_slice(shared, 0, 1, &list));
+    for (int nth = 1; nth < VR_MAX_PARTS; nth++) {
+        OK(vr_shared_buf_slice(shared, 0, 1, &part));
+        OK(vr_buf_push(list, part));
+    }
+    return list;
+}
+
+/* The tables of 64 such lists fill their area until they are reaped, and the next needs a page. */
 static void a_reply_that_finds_no_room_fails_its_call(void)
 {
     static vr_buf *held[2048];
@@ -121,11 +132,15 @@ static void a_reply_that_finds_no_room_fails_its_call(void)
     vr_request request = EXPECT(inbox, VR_EVENT_REQUEST)->request;
     while (vr_pool_alloc_reply(client, 1, &held[count]) == 0)
         CHECK(++count < 2048);
-    vr_op *op = vr_ring_entry(server);
-    vr_op_reply(op, request);
-    op->body = held[--count];
-    OK(vr_buf_push(op->body, held[--count]));
+    OK(vr_buf_share(held[0]));
+    for (int nth = 0; nth <= 64; nth++) {
+        vr_op *op = vr_ring_entry(server);
+        vr_op_reply(op, nth == 64 ? request : (vr_request){0});
+        op->body = longest_list(held[0]);
+    }
     EXPECT_ERROR(server, VR_ERROR_EXHAUSTED);
+    for (int nth = 0; nth < 64; nth++)
+        EXPECT_ERROR(server, VR_ERROR_UNKNOWN_CONNECTION);
     EXPECT_ERROR(caller, VR_ERROR_REJECTED);
     while (count)
         OK(vr_buf_drop(held[--count]));
