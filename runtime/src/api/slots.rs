@@ -108,7 +108,7 @@ impl Extras {
                 }
             }
             Role::RemoveMemory(added) => {
-                // Relaxed: as above. A removal that timed out has ended by the time it is released.
+                // Relaxed: as above. The removal that does the work stays an owner until it has ended.
                 added.name.forgotten.store(true, Relaxed);
                 *added.is_gone.write().unwrap_or_else(PoisonError::into_inner) = true;
             }

@@ -2,7 +2,7 @@
 
 use super::message::{Prefix, encode};
 use crate::error::{Error, ErrorKind, Result};
-use crate::sys::{Doorbell, ParentFd, unix};
+use crate::sys::{Doorbell, ParentFd, lock, unix};
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::Errno;
 use rustix::net::{Shutdown, shutdown};
@@ -10,7 +10,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
-use std::sync::{Once, OnceLock};
+use std::sync::{Mutex, Once, OnceLock};
 use std::time::Instant;
 use zerocopy::IntoBytes;
 use zeroize::Zeroizing;
@@ -30,6 +30,8 @@ pub(super) struct Channel {
     /// The client's end of its first doorbell, which is hung up when either side detaches.
     pub doorbell: OnceLock<Doorbell>,
     given_up: Once,
+    /// Keeps each message in one piece.
+    sending: Mutex<()>,
 }
 
 impl Channel {
@@ -40,6 +42,7 @@ impl Channel {
             other_side,
             doorbell: OnceLock::new(),
             given_up: Once::new(),
+            sending: Mutex::default(),
         }
     }
 
@@ -50,7 +53,7 @@ impl Channel {
         deadline: Option<Instant>,
     ) -> Result<()> {
         let bytes = encode(message);
-        let mut rest = &bytes[..];
+        let (mut rest, _sending) = (&bytes[..], lock(&self.sending));
         while !rest.is_empty() {
             match unix::send(&self.socket, rest, fds) {
                 Ok(sent) => (rest, fds) = (&rest[sent..], &[]),

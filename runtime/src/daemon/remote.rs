@@ -85,7 +85,7 @@ pub(crate) fn attach(socket: &Path, config: Config) -> Result<Client> {
         let channel = Arc::new(connect(socket)?);
         let attached = ask_to_attach(&channel, config)?;
         let watcher = Some(watch(Arc::clone(&channel), &attached)?);
-        Client::new(attached, Box::new(Remote { channel, turn: Arc::default(), watcher }))
+        Client::new(attached, Box::new(Remote { channel, turn: Mutex::default(), watcher }))
     };
     join().map_err(|error| about(socket, error))
 }
@@ -154,7 +154,7 @@ fn watch(channel: Arc<Channel>, attached: &Attached) -> Result<JoinHandle<()>> {
 struct Remote {
     channel: Arc<Channel>,
     /// Held from a request to its answer.
-    turn: Arc<Mutex<()>>,
+    turn: Mutex<()>,
     watcher: Option<JoinHandle<()>>,
 }
 
@@ -171,11 +171,11 @@ impl Host for Remote {
         Ok(!matches!(answer, Answer::Declined {}))
     }
 
-    /// It has no answer to wait for.
+    /// It has no answer, and so need not wait for its turn.
     fn withdrawal(&self, id: MemoryId) -> Option<Withdrawal> {
-        let (channel, turn) = (Arc::downgrade(&self.channel), Arc::clone(&self.turn));
+        let channel = Arc::downgrade(&self.channel);
         Some(Box::new(move || {
-            let (Some(channel), _turn) = (channel.upgrade(), lock(&turn)) else { return };
+            let Some(channel) = channel.upgrade() else { return };
             let deadline = Some(Instant::now() + PATIENCE);
             if let Err(error) = channel.send(&Request::WithdrawMemory { id }, &[], deadline) {
                 channel.give_up(&error);

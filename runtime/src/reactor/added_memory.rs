@@ -48,11 +48,16 @@ struct Removal {
     user: OpIndex,
 }
 
+/// A `RemoveMemory` that only waits for an earlier one. It has no hold, so giving it up frees its slot.
+struct Repetition {
+    id: u64,
+    earlier: u64,
+}
+
 #[derive(Default)]
 pub(super) struct Removals {
     waiting: Vec<Removal>,
-    /// Those that only wait for an earlier removal of their memory, each with its id.
-    repeated: Vec<(OpIndex, u64)>,
+    repeated: Vec<Repetition>,
 }
 
 impl Removals {
@@ -66,24 +71,26 @@ impl Removals {
             (ops[other].opcode, ops.detail(other).argument) == (Opcode::RemoveMemory, id.into())
                 && ops[other].holds != 0
         };
+        let earlier = ops.live().find(is_earlier);
         if res.state.memories.close(id) {
+            ops[index].hand_off();
             self.waiting.push(Removal { index, user: index });
-        } else if let Some(earlier) = ops.live().find(is_earlier) {
-            self.repeated.push((index, ops[earlier].id));
+        } else if let Some(earlier) = earlier {
+            ops[index].sent = true;
+            self.repeated.push(Repetition { id: ops[index].id, earlier: ops[earlier].id });
         } else {
             ops.succeed(index);
-            return Ok(());
         }
-        ops[index].hand_off();
         Ok(())
     }
 
     #[cold]
     pub(super) fn finish(&mut self, res: &mut Resources, env: &Env) {
-        self.repeated.retain(|&(index, earlier)| {
+        self.repeated.retain(|&Repetition { id, earlier }| {
+            let Some(index) = res.state.ops.find_active(id) else { return false };
             let waits = res.state.ops.find(earlier).is_some();
             if !waits {
-                res.state.ops.unhold_and_succeed(index);
+                res.state.ops.succeed(index);
             }
             waits
         });

@@ -10,6 +10,7 @@ use std::fs::File;
 use std::os::fd::AsFd;
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
+use std::time::Duration;
 use verbring::{Buffers, ErrorKind, HeapBuf, Op, Outcome, Part, Rights};
 
 cases! {
@@ -239,8 +240,8 @@ fn removal_that_timed_out_is_awaited_by_the_next(net: &Net) {
     let memory = a.add(Op::add_mapping(anonymous(Bytes::new(PAGE, 0))));
     let slice = memory.slice(0, PAGE).unwrap();
     let region = a.announce(&b, Op::expose_memory(a.connection, slice, Rights::ALL));
-    for _ in 0..2 {
-        a.fails(Op::remove_memory(&memory).timeout(MOMENT), ErrorKind::TimedOut);
+    for _ in 0..2 * a.client.config().ring_depth {
+        a.fails(Op::remove_memory(&memory).timeout(Duration::from_millis(1)), ErrorKind::TimedOut);
     }
     let removal = a.submit(Op::remove_memory(&memory));
     net.pass(MOMENT);

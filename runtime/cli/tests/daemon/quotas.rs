@@ -4,7 +4,7 @@ use crate::load::Echo;
 use crate::raw::Raw;
 use crate::support::*;
 use rustix::fs::{MemfdFlags, SealFlags};
-use rustix::process::{Pid, Resource, Rlimit, prlimit};
+use rustix::process::{Pid, Resource, Rlimit, Signal, prlimit};
 use std::os::fd::AsFd;
 use std::time::Duration;
 use verbring::ErrorKind::{InvalidInput, LimitReached, PermissionDenied};
@@ -84,12 +84,13 @@ fn additions_that_end_without_a_slot_leave_nothing_at_the_daemon() {
     let client = attach(&daemon.socket, small_with(|config| config.ring_depth = 1)).unwrap();
     let ring = verbring::blocking::SharedRing::new(&client).unwrap();
     let halves = [(); 2].map(|()| sealed_memfd(1 << 19));
-    let mut batch = ring.batch();
-    batch.push(Op::wakeups().timeout(Duration::from_millis(300))).unwrap();
+    let (mut blocker, mut batch) = (ring.batch(), ring.batch());
+    blocker.push(Op::wakeups()).unwrap();
     for half in &halves {
         batch.push(Op::add_memory(half.as_fd()).timeout(Duration::from_millis(100))).unwrap();
     }
     assert!(batch.wait().into_iter().all(|it| it.result.is_err()));
+    drop(blocker);
     ring.run(Op::add_memory(sealed_memfd(1 << 20).as_fd())).unwrap().result.unwrap();
 }
 
@@ -104,11 +105,16 @@ fn a_stop_does_not_wait_for_a_pool_that_is_being_made() {
         line.map(|line| line.split_whitespace().nth(1).unwrap().parse::<usize>().unwrap())
     };
     wait_for(shared_kib, |&made| made > Some(8 << 10));
-    daemon.process.signal(rustix::process::Signal::TERM);
+    daemon.process.signal(Signal::STOP);
+    let before = shared_kib().unwrap();
+    [Signal::TERM, Signal::CONT].into_iter().for_each(|signal| daemon.process.signal(signal));
     // A process that has ended has no such line.
-    let most = std::iter::from_fn(shared_kib).max();
-    assert!(most < Some(1700 << 10), "{most:?} KiB were made");
-    assert_refused(attaching.join().unwrap(), ErrorKind::Detached, "try again");
+    let made = std::iter::from_fn(shared_kib).max().unwrap_or(0).saturating_sub(before);
+    assert!(made < 1500 << 10, "{made} KiB were made after the signal");
+    // This thread may have been too late for the pool.
+    if let attach @ Err(_) = attaching.join().unwrap() {
+        assert_refused(attach, ErrorKind::Detached, "try again");
+    }
     assert!(daemon.process.end().success());
 }
 
