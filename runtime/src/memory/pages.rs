@@ -7,6 +7,8 @@ use std::sync::atomic::{AtomicU64, AtomicUsize};
 
 const WORD_PAGES: usize = 64;
 const PICKED_PAGE: usize = 2 * WORD_PAGES;
+/// Short runs are classed by the power of two that their length rounds up to.
+const CLASSES: usize = WORD_PAGES.ilog2() as usize + 1;
 
 /// The most pages that buffers take in turn: several times a core's own cache.
 const CYCLE: usize = 512;
@@ -92,8 +94,9 @@ impl Arena {
 pub(crate) struct Pages {
     first: usize,
     used: Box<[AtomicU64]>,
-    /// Where to start looking for a short run. Only a hint, so always `Relaxed`.
-    lowest: AtomicUsize,
+    /// The word at which to start looking, for each class, so that a run which passes gaps does not hide
+    /// them from shorter ones. It never falls from one class to the next. Only hints, so always `Relaxed`.
+    lowest: [AtomicUsize; CLASSES],
     /// The run to try first: its page times `PICKED_PAGE`, plus its length. A hint as well.
     picked: AtomicUsize,
 }
@@ -102,7 +105,7 @@ impl Pages {
     /// Both are in bytes, and `len` is a multiple of [`STRIDE`].
     pub(crate) fn new(start: usize, len: usize) -> Self {
         let used = (0..len / STRIDE).map(|_| AtomicU64::new(0)).collect();
-        Self { first: start / PAGE, used, lowest: AtomicUsize::new(0), picked: AtomicUsize::new(0) }
+        Self { first: start / PAGE, used, lowest: Default::default(), picked: AtomicUsize::new(0) }
     }
 
     pub(crate) fn len(&self) -> usize {
@@ -175,20 +178,31 @@ impl Pages {
 
     #[inline]
     fn find_short(&self, count: usize, words: usize) -> Option<usize> {
-        let mut index = self.lowest.load(Relaxed);
+        let class = (2 * count - 1).ilog2() as usize;
+        let start = self.lowest[class].load(Relaxed);
+        let mut index = start;
         for _ in 0..words {
             index = if index < words { index } else { 0 };
             // Relaxed: only a guess, which `claim` confirms.
             if let Some(bit) = free_run(self.used[index].load(Relaxed), count) {
                 // A store would take the line from the other threads that allocate.
-                if self.lowest.load(Relaxed) != index {
-                    self.lowest.store(index, Relaxed);
+                if index != start {
+                    self.move_hints(class, index);
                 }
                 return Some(index * WORD_PAGES + bit);
             }
             index += 1;
         }
         None
+    }
+
+    fn move_hints(&self, class: usize, word: usize) {
+        for (nth, hint) in self.lowest.iter().enumerate() {
+            let old = hint.load(Relaxed);
+            if (nth <= class && old > word) || (nth >= class && old < word) {
+                hint.store(word, Relaxed);
+            }
+        }
     }
 
     #[inline(never)]
@@ -232,8 +246,8 @@ impl Pages {
     pub(crate) fn give(&self, page: usize, count: usize) {
         let page = page - self.first;
         self.clear(page, count);
-        if page / WORD_PAGES < self.lowest.load(Relaxed) {
-            self.lowest.store(page / WORD_PAGES, Relaxed);
+        if page / WORD_PAGES < self.lowest[CLASSES - 1].load(Relaxed) {
+            self.move_hints(CLASSES - 1, page / WORD_PAGES);
         }
     }
 
