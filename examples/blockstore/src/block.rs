@@ -16,6 +16,8 @@ pub const BLOCKS: usize = (OBJECT / BLOCK) as usize;
 pub type Sum = u64;
 /// The checksum of no block.
 pub const UNKNOWN: Sum = 0;
+/// Stands for the checksum of a block whose tags are all gone, so that no copy matches.
+pub const LOST: Sum = Sum::MAX;
 /// The checksum of a block of zeros.
 pub static ZEROS: LazyLock<Sum> = LazyLock::new(|| sum(&[0; BLOCK as usize]));
 

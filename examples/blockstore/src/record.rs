@@ -56,7 +56,7 @@ pub enum State {
     /// Nothing.
     #[default]
     Current,
-    /// How failed writes were settled. It has every write that was acknowledged.
+    /// How failed writes were settled, or writes that it may have lost unnoticed. It never decides alone.
     Behind,
     /// Anything: it was emptied, replaced or restored from a backup.
     Rebuilding,

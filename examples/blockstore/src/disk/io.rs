@@ -13,6 +13,10 @@ use std::time::Instant;
 use verbring::{Buf, Buffers, Op, SharedBuf};
 
 pub(super) async fn run(disk: &Shared, piece: Piece) -> Result<Option<Data>, Fault> {
+    // Some pieces make no call, and so would not find out.
+    if disk.nodes.is_deposed() {
+        return Err(Fault::Superseded);
+    }
     let deadline = Instant::now() + disk.nodes.timeout;
     match piece.verb {
         Verb::Read => {

@@ -207,8 +207,11 @@ impl Nodes {
             }
             Err(_) => Err(Fault::Unavailable),
         };
-        if result.is_ok() && header.verb.writes() && !header.durable {
-            node.note_write(header.offset.get() / OBJECT);
+        if result.is_ok() && header.verb.writes() {
+            node.has_written = true;
+            if !header.durable {
+                node.note_write(header.offset.get() / OBJECT);
+            }
         }
         if node.session == session {
             node.observe(result.err());

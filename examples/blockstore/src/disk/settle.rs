@@ -9,7 +9,9 @@ use super::nodes::Nodes;
 use super::repair::{self, Fetched, Flaws};
 use super::vote::{Vote, majority, vote};
 use super::{Data, Shared, join};
-use crate::block::{self, BLOCK, BLOCKS, RawTag, SALVAGED, Sum, Tag, UNKNOWN, UNWRITTEN, ZEROS};
+use crate::block::{
+    self, BLOCK, BLOCKS, LOST, RawTag, SALVAGED, Sum, Tag, UNKNOWN, UNWRITTEN, ZEROS,
+};
 use crate::protocol::{Fault, Header, MAX_DATA, Verb};
 use crate::record::{OBJECT, State};
 use futures::future::join_all;
@@ -69,8 +71,10 @@ pub(super) async fn settle(Shared { nodes, known, .. }: &Shared, object: u64) ->
         let is_lost = |at: &usize| !source.is_good[*at] && flaws.iter().any(|(_, bad)| bad[*at]);
         // Judged now, since a stamp gives every tag the checksum.
         for (at, block) in (range.start / BLOCK..range.end / BLOCK).enumerate() {
-            let is_tagged =
-                |it: &Table| it.tags[blocks.start + at].is_some_and(|tag| tag.sum == sums[at]);
+            let is_tagged = |it: &Table| {
+                sums[at] == LOST
+                    || it.tags[blocks.start + at].is_some_and(|tag| tag.sum == sums[at])
+            };
             let has_all = tables.len() == nodes.copies();
             if source.is_good[at] || (has_all && sums[at] != UNKNOWN && !is_lost(&at)) {
                 known.borrow_mut().vanished.remove(&block);
@@ -103,9 +107,11 @@ pub(super) async fn settle(Shared { nodes, known, .. }: &Shared, object: u64) ->
     let could_change = !all_answered
         || known.borrow().abandoned.contains(&object)
         || tables.iter().any(|table| table.tags.iter().flatten().any(is_weak));
-    let needs_stamp = !all_mended || (sums != before && could_change);
+    let lacks_versions = lacks_versions(&tables, &sums);
+    let needs_stamp = !all_mended || lacks_versions || (sums != before && could_change);
     let stamped = if needs_stamp { stamp(nodes, object, &tables, &sums).await } else { Ok(0) };
     let is_stored = stamped.is_ok();
+    all_mended &= !lacks_versions || stamped == Ok(nodes.copies());
     // A block with no good copy must not keep a node rebuilding for ever, once every tag says what it lacks.
     let blocks = extent(object).start / BLOCK..extent(object).end / BLOCK;
     let has_vanished = known.borrow().vanished.range(blocks).next().is_some();
@@ -139,15 +145,29 @@ async fn table(nodes: &Nodes, peer: usize, object: u64) -> Option<Table> {
 /// Fills in as much of what is unknown as the tags can be trusted to say.
 fn decide(nodes: &Nodes, tables: &[Table], known: &[Sum]) -> Vec<Sum> {
     let (mut sums, copies) = (known.to_vec(), nodes.copies());
-    let roster = nodes.roster.borrow();
+    let (roster, has_all) = (nodes.roster.borrow(), tables.len() == copies);
     for (at, sum) in sums.iter_mut().enumerate().filter(|(_, sum)| **sum == UNKNOWN) {
         let states: Vec<State> =
             tables.iter().filter(|it| it.tags[at].is_some()).map(|it| it.state).collect();
-        if tables.len() == copies || roster.can_decide(&states) {
-            *sum = vote(&votes(tables, at), copies);
+        // Nothing can tell any more, and waiting would keep the others rebuilding for ever.
+        if has_all && !states.is_empty() && states.iter().all(|&it| it == State::Rebuilding) {
+            *sum = LOST;
+        } else if has_all || roster.can_decide(&states) {
+            *sum = vote(&votes(tables, at), copies, has_all || roster.trusts_survivors);
         }
     }
     sums
+}
+
+/// Whether a node that is being rebuilt has a block right already, such as zeros, but in an old version.
+/// A backup of another node would outrank that.
+fn lacks_versions(tables: &[Table], sums: &[Sum]) -> bool {
+    let newest = |at: usize| tables.iter().filter_map(|it| Some(it.tags[at]?.version)).max();
+    let is_old = |(at, tag): (usize, &Option<Tag>)| {
+        tag.is_some_and(|tag| tag.sum == sums[at] && Some(tag.version) < newest(at))
+    };
+    let mut rebuilding = tables.iter().filter(|table| table.state == State::Rebuilding);
+    rebuilding.any(|table| table.tags.iter().enumerate().any(is_old))
 }
 
 fn votes(tables: &[Table], at: usize) -> Vec<Vote> {

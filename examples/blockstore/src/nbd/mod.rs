@@ -14,7 +14,7 @@ use mio::net::UnixListener;
 use mio::{Interest, Registry, Token};
 use outbox::Lender;
 use session::{Session, Tag};
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 use std::io::ErrorKind::{AddrInUse, ConnectionRefused, WouldBlock};
 use std::io::Read;
 use std::os::fd::AsFd;
@@ -48,14 +48,14 @@ pub fn serve(options: &Options, path: &Path, ready: impl FnOnce(&str)) -> Result
     events.registry().register(&mut scrubs, SCRUB, Interest::READABLE)?;
     ready(&path.to_string_lossy().escape_debug().to_string());
 
-    let (sessions, lender) = Default::default();
-    let mut gateway = Gateway { export, disk, sessions, lender, last_token: SCRUB };
+    let (sessions, left_writes, lender) = Default::default();
+    let mut gateway = Gateway { export, disk, sessions, left_writes, lender, last_token: SCRUB };
     let mut stop_by: Option<Instant> = None;
     loop {
         let mut sleep = gateway.turn(events.registry());
         if let Some(deadline) = stop_by {
             let left = deadline.saturating_duration_since(Instant::now());
-            if gateway.sessions.is_empty() || left.is_zero() {
+            if (gateway.sessions.is_empty() && gateway.left_writes.is_empty()) || left.is_zero() {
                 gateway.disk.close();
                 return Ok(());
             }
@@ -82,6 +82,8 @@ struct Gateway<'a> {
     export: &'a Export,
     disk: Disk<Tag>,
     sessions: VecDeque<Session<'a>>,
+    /// How many writes each session that has ended still has at the disk.
+    left_writes: BTreeMap<Token, usize>,
     lender: Lender,
     last_token: Token,
 }
@@ -94,13 +96,17 @@ impl<'a> Gateway<'a> {
             let result = result.map(|data| data.map(|data| self.lender.lend_or_copy(data)));
             if let Some(session) = self.session(tag.session) {
                 session.finish_piece(tag, result);
+            } else if let Some(left) = self.left_writes.get_mut(&tag.session) {
+                *left -= usize::from(tag.writes);
             }
         }
+        self.left_writes.retain(|_, left| *left != 0);
         // Sessions that wait for the disk or its pool try again on every turn, each in turn first.
         self.sessions.rotate_left(self.sessions.len().min(1));
         let mut is_busy = false;
         let gone = self.sessions.iter().filter(|session| session.has_left_requests());
-        let first_gone = gone.map(|session| session.token).min();
+        let first_gone =
+            gone.map(|session| session.token).chain(self.left_writes.keys().copied()).min();
         self.sessions.retain_mut(|session| {
             session.is_held_back = first_gone.is_some_and(|gone| gone < session.token);
             let has_more = session.advance(&mut self.disk, registry);
@@ -110,6 +116,9 @@ impl<'a> Gateway<'a> {
                 tracing::warn!("dropped an NBD client: {error}");
             }
             let stays = has_more.is_ok() && !session.is_over();
+            if !stays && session.writes != 0 {
+                self.left_writes.insert(session.token, session.writes);
+            }
             // One that leaves may free a buffer that another waits for.
             is_busy |= !stays || has_more.is_ok_and(|has_more| has_more);
             is_busy |= first_gone == Some(session.token) && !session.has_left_requests();

@@ -26,6 +26,7 @@ const READ_AHEAD: usize = 32 << 10;
 #[derive(Clone, Copy)]
 pub(super) struct Tag {
     pub session: Token,
+    pub writes: bool,
     request: u64,
     offset: u64,
 }
@@ -60,7 +61,9 @@ pub(super) struct Session<'a> {
     phase: Phase,
     winds_down: bool,
     has_hung_up: bool,
-    /// Whether its requests wait until the disk has those of a dead client, which could undo them.
+    /// Its pieces at the disk that write.
+    pub writes: usize,
+    /// Whether its requests wait until a dead client's have been carried out.
     pub is_held_back: bool,
     /// The header or option that is being read.
     message: Vec<u8>,
@@ -89,6 +92,7 @@ impl<'a> Session<'a> {
             phase: Phase::Handshake(handshake),
             winds_down: false,
             has_hung_up: false,
+            writes: 0,
             is_held_back: false,
             message: Vec::new(),
             payload: None,
@@ -105,9 +109,9 @@ impl<'a> Session<'a> {
         self.has_hung_up |= event.is_read_closed() && event.is_write_closed();
     }
 
-    /// Whether its client is gone, and may have sent more than the disk has been given.
+    /// Whether its client is gone, and what it sent may yet change the disk.
     pub(super) fn has_left_requests(&self) -> bool {
-        self.has_hung_up && !matches!(self.phase, Phase::Closing)
+        self.has_hung_up && (self.writes != 0 || !matches!(self.phase, Phase::Closing))
     }
 
     /// Refuses further requests and options.
@@ -141,6 +145,7 @@ impl<'a> Session<'a> {
             Err(fault) => request.command.error = request.command.error.or(Some(fault.into())),
         }
         request.unfinished -= 1;
+        self.writes -= usize::from(tag.writes);
         if request.unfinished == 0
             && let Some(Request { command, read_len, data, .. }) =
                 self.requests.remove(&tag.request)
@@ -233,7 +238,7 @@ impl<'a> Session<'a> {
         let request = self.requests.get_mut(&self.newest).expect("it is being cut");
         let Command { verb, durable, ref mut range, error, .. } = request.command;
         let (offset, len) = (range.start, verb.cut(range.start, range.end - range.start));
-        let tag = Tag { session: self.token, request: self.newest, offset };
+        let tag = Tag { session: self.token, writes: false, request: self.newest, offset };
         // Once a request has failed the rest of it is skipped, but a payload must still be read.
         let submits = error.is_none() && (len > 0 || verb == Verb::Flush);
         if submits && (self.is_held_back || !disk.has_room(verb)) {
@@ -255,7 +260,11 @@ impl<'a> Session<'a> {
         let data = self.payload.take();
         if submits {
             request.unfinished += 1;
-            disk.submit(tag, Piece { verb, offset, len, data, durable });
+            self.writes += usize::from(verb.writes());
+            disk.submit(
+                Tag { writes: verb.writes(), ..tag },
+                Piece { verb, offset, len, data, durable },
+            );
         }
         range.start += len;
         if range.is_empty() || (!submits && verb != Verb::Write) {

@@ -7,7 +7,7 @@ use super::files::{read_json, write_json};
 use super::objects::Objects;
 use super::store::RECORD;
 use super::tags::Tags;
-use crate::block::{BLOCKS, INHERITED, Tag};
+use crate::block::{BLOCKS, INHERITED, Tag, UNKNOWN};
 use crate::progress::Progress;
 use crate::record::{Held, Layout, OBJECT, Record};
 use serde::Deserialize;
@@ -47,8 +47,13 @@ pub(super) fn migrate(folder: &Path, node: u64, direct: bool) -> io::Result<()> 
             let first = object * BLOCKS as u64;
             // The tags are about to be durable, and must not describe bytes that are not.
             objects.sync(object)?;
-            let sums = objects.sums(first..first + BLOCKS as u64)?.into_iter();
-            tags.put(first, sums.map(|sum| Tag { version: INHERITED, sum, lacks_data: false }))?;
+            let sums = objects.sums(first..first + BLOCKS as u64)?;
+            if sums.contains(&UNKNOWN) {
+                let why = "cannot be read; try again, or empty the node if others have copies";
+                return Err(io::Error::other(format!("the object {object:08x} {why}")));
+            }
+            let tag = |sum| Tag { version: INHERITED, sum, lacks_data: false };
+            tags.put(first, sums.into_iter().map(tag))?;
             progress.advance();
         }
         Ok(())

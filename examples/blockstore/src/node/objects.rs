@@ -1,15 +1,19 @@
 //! The files that hold a disk's bytes. Whether those are the right bytes is for the tags to say.
 
 use super::files::if_present;
-use crate::block::{self, BLOCK, Sum};
+use crate::block::{self, BLOCK, Sum, UNKNOWN};
 use crate::protocol::{Header, Verb};
 use crate::record::OBJECT;
 use rustix::fs::{FallocateFlags, OFlags, fallocate};
+use rustix::io::Errno;
 use std::fs::{self, File};
 use std::io;
 use std::ops::Range;
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
+
+/// Not zeros, which many blocks hold, and then the gateway would not write them again.
+const UNREADABLE: u8 = 0xbd;
 
 pub(super) struct Objects {
     folder: PathBuf,
@@ -21,8 +25,34 @@ impl Objects {
         Self { folder: folder.into(), direct }
     }
 
-    /// Reads whole blocks into an aligned buffer. What the file does not have is zeros.
-    pub(super) fn read(&self, offset: u64, into: &mut [u8]) -> io::Result<()> {
+    /// Reads whole blocks into an aligned buffer. A sector that cannot be read costs only its block, which
+    /// then fails its checksum. Returns the indices of such blocks.
+    pub(super) fn read(&self, offset: u64, into: &mut [u8]) -> io::Result<Vec<usize>> {
+        // With O_DIRECT a medium error comes as ENODATA, and a protection error as EILSEQ.
+        let is_bad_sector = |error: &io::Error| {
+            matches!(Errno::from_io_error(error), Some(Errno::IO | Errno::NODATA | Errno::ILSEQ))
+        };
+        let mut unreadable = Vec::new();
+        match self.read_whole(offset, into) {
+            Err(error) if is_bad_sector(&error) => {}
+            done => return done.map(|()| unreadable),
+        }
+        for (nth, block) in into.chunks_mut(BLOCK as usize).enumerate() {
+            let at = offset + nth as u64 * BLOCK;
+            match self.read_whole(at, block) {
+                Err(error) if is_bad_sector(&error) => {
+                    tracing::error!("{:?}: cannot read byte {at}: {error}", self.folder);
+                    block.fill(UNREADABLE);
+                    unreadable.push(nth);
+                }
+                done => done?,
+            }
+        }
+        Ok(unreadable)
+    }
+
+    /// What the file does not have is zeros.
+    fn read_whole(&self, offset: u64, into: &mut [u8]) -> io::Result<()> {
         let mut filled = 0;
         if let Some(file) = if_present(self.options().open(self.path(offset / OBJECT)))? {
             // A part of a block is the end of the file, and O_DIRECT could not go on from there.
@@ -37,14 +67,15 @@ impl Objects {
         Ok(())
     }
 
-    /// The checksums of what some blocks of one object hold now.
+    /// The checksums of what some blocks of one object hold now; [`UNKNOWN`] where that cannot be read.
     pub(super) fn sums(&self, blocks: Range<u64>) -> io::Result<Vec<Sum>> {
         let len = ((blocks.end - blocks.start) * BLOCK) as usize;
         let mut room = vec![0; len + BLOCK as usize];
         let start = room.as_ptr().align_offset(BLOCK as usize);
         let data = &mut room[start..][..len];
-        self.read(blocks.start * BLOCK, data)?;
-        Ok(block::sums(data))
+        let (unreadable, mut sums) = (self.read(blocks.start * BLOCK, data)?, block::sums(data));
+        unreadable.into_iter().for_each(|nth| sums[nth] = UNKNOWN);
+        Ok(sums)
     }
 
     /// Carries out a write, a punch or a zero.
@@ -102,7 +133,7 @@ impl Objects {
 
 fn zero(file: &File, how: FallocateFlags, at: u64, len: u64) -> io::Result<()> {
     match fallocate(file, how, at, len) {
-        Err(rustix::io::Errno::OPNOTSUPP) => file.write_all_at(&vec![0; len as usize], at),
+        Err(Errno::OPNOTSUPP) => file.write_all_at(&vec![0; len as usize], at),
         done => Ok(done?),
     }
 }

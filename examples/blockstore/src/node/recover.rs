@@ -2,7 +2,7 @@
 
 use super::objects::Objects;
 use super::tags::Tags;
-use crate::block::{BLOCK, BLOCKS, SALVAGED, Sum, Tag, UNWRITTEN};
+use crate::block::{BLOCK, BLOCKS, SALVAGED, Sum, Tag, UNKNOWN, UNWRITTEN};
 use crate::protocol::{Header, Verb};
 use std::io;
 
@@ -36,6 +36,7 @@ pub(super) fn salvage(objects: &Objects, tags: &Tags, object: u64) -> io::Result
             None => {}
             Some(Tag { version: UNWRITTEN, .. }) => objects
                 .change(&Header::new(Verb::Punch, block * BLOCK..(block + 1) * BLOCK), &[])?,
+            Some(tag) if sum == UNKNOWN => tags.put(block, [Tag { lacks_data: true, ..tag }])?,
             Some(_) => tags.put(block, [Tag { version: SALVAGED, sum, lacks_data: false }])?,
         }
     }

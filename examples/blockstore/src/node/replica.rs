@@ -19,8 +19,6 @@ use zerocopy::IntoBytes;
 
 /// With more objects than this to flush, syncing their file system is quicker than each of them.
 const MANY_OBJECTS: usize = 1024;
-/// Not zeros, which many blocks hold, and then the gateway would not write them again.
-const UNREADABLE: u8 = 0xbd;
 
 pub(super) struct Replica {
     folder: PathBuf,
@@ -142,7 +140,7 @@ impl Replica {
             return Err(Fault::Superseded);
         }
         let done = match header.verb {
-            Verb::Read => self.read(offset, reply).map(|()| reply.len()),
+            Verb::Read => self.objects.read(offset, reply).map(|_| reply.len()),
             _ if header.verb.writes() => return self.write(header, body, sums).map(|()| 0),
             _ if !self.is_intact() => return Err(Fault::Lost),
             Verb::Tags => self.report_tags(header, reply),
@@ -158,29 +156,6 @@ impl Replica {
             Fault::Lost if self.is_intact() => Fault::Storage,
             fault => fault,
         }
-    }
-
-    /// A sector that cannot be read costs only its block, which then fails its checksum.
-    fn read(&self, offset: u64, reply: &mut [u8]) -> io::Result<()> {
-        // With O_DIRECT a medium error comes as ENODATA, and a protection error as EILSEQ.
-        let is_bad_sector = |error: &io::Error| {
-            matches!(Errno::from_io_error(error), Some(Errno::IO | Errno::NODATA | Errno::ILSEQ))
-        };
-        match self.objects.read(offset, reply) {
-            Err(error) if is_bad_sector(&error) && reply.len() > BLOCK as usize => {}
-            done => return done,
-        }
-        for (at, block) in (offset..).step_by(BLOCK as usize).zip(reply.chunks_mut(BLOCK as usize))
-        {
-            match self.objects.read(at, block) {
-                Err(error) if is_bad_sector(&error) => {
-                    tracing::error!("{:?}: cannot read byte {at}: {error}", self.folder);
-                    block.fill(UNREADABLE);
-                }
-                done => done?,
-            }
-        }
-        Ok(())
     }
 
     fn write(&self, header: &Header, body: &[u8], sums: &[Sum]) -> Result<(), Fault> {

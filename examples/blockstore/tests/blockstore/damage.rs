@@ -319,6 +319,69 @@ fn a_block_with_no_good_copy_does_not_keep_a_node_rebuilding() {
 }
 
 #[test]
+fn a_block_with_no_good_tag_does_not_keep_a_node_rebuilding() {
+    let (mut cluster, _) = filled(2, 2);
+    cluster.stop_gateway();
+    flip_bit(&cluster.file(1, "tags"), 9);
+    for node in [0, 1] {
+        replace(&mut cluster, node);
+        let mut nbd = cluster.client();
+        assert_eq!(nbd.read(0, 1), Err(EIO));
+        nbd.assert_holds(BLOCK, &data(0, 1)[BLOCK as usize..]);
+        cluster.stop_gateway();
+    }
+    cluster.open("").write(0, &data(0, 1)).unwrap();
+    cluster.stop_gateway();
+    assert!(cluster.scrub().0);
+}
+
+/// Leaves a gateway running.
+fn replace(cluster: &mut Cluster, node: usize) {
+    cluster.nodes[node] = None;
+    cluster.empty(node);
+    cluster.start_nodes();
+    cluster.open("");
+    cluster.await_log("every node is up to date");
+}
+
+#[test]
+fn zeros_that_a_new_node_had_anyway_outrank_a_backup_of_another() {
+    let (mut cluster, mut nbd) = filled(2, 2);
+    cluster.back_up(1);
+    nbd.call(TRIM, FUA, 0, BLOCK).unwrap();
+    cluster.stop_gateway();
+    replace(&mut cluster, 0);
+    cluster.stop_gateway();
+    cluster.restore(1);
+    cluster.start_nodes();
+    cluster.open("").assert_holds(0, &[0; BLOCK as usize]);
+}
+
+#[test]
+fn a_node_that_was_away_during_a_run_does_not_decide_alone_once_it_is_restored() {
+    for returns_in_time in [false, true] {
+        let (mut cluster, mut nbd) = filled(3, 2);
+        let holders = |object| Vec::from_iter((0..3).filter(|&it| holds(&cluster, it, object, 1)));
+        let [restored, other] = holders(0)[..] else { unreachable!() };
+        cluster.back_up(restored);
+        fill(&mut nbd, 2);
+        nbd.flush().unwrap();
+        cluster.restore(restored);
+        if returns_in_time {
+            cluster.nodes[other] = None;
+            cluster.restart_node(restored, &[]).unwrap();
+            cluster.await_log("is back");
+        }
+        cluster.stop_gateway();
+        cluster.nodes[other] = None;
+        cluster.restart_node(restored, &[]).unwrap();
+        assert_eq!(cluster.open("--timeout 1s").read(0, 1).map(drop), Err(EIO));
+        cluster.start_nodes();
+        verify(&mut cluster.open(""), 2);
+    }
+}
+
+#[test]
 fn a_last_block_that_is_short_and_lost_can_be_written_again() {
     let mut cluster = Cluster::in_memory(Link::Shm, 1);
     let mut nbd = cluster.create("--copies 1 --size 6144");

@@ -187,6 +187,26 @@ fn what_a_dead_client_had_sent_never_undoes_its_successors_write() {
     successor.assert_holds(far, b"new");
 }
 
+#[test]
+fn a_dead_clients_write_that_waits_for_a_node_comes_before_its_successors_read() {
+    for says_goodbye in [false, true] {
+        let mut cluster = Cluster::in_memory(Link::Shm, 3);
+        let mut dead = cluster.create("--size 8M --timeout 60s");
+        dead.write(0, &[1; 4096]).unwrap();
+        cluster.nodes[0] = None;
+        cluster.await_log(&cluster.addresses[0]);
+        dead.send_write(0, 0, &[2; 4096]);
+        if says_goodbye {
+            dead.send(DISC, 0, 0, 0);
+        }
+        drop(dead);
+        let mut successor = cluster.client();
+        successor.send(READ, 0, 0, 1);
+        cluster.start_nodes();
+        assert_eq!(successor.answer(), Ok(vec![2]));
+    }
+}
+
 /// More is written than the gateway's pool holds, and none of it can leave.
 #[test]
 fn writes_that_fill_the_pool_behind_a_frozen_node_stop_no_reads_and_leak_nothing() {

@@ -75,6 +75,18 @@ fn where_format_1_copies_differ_the_majority_wins_and_with_none_the_store_says_s
 }
 
 #[test]
+fn a_format_1_copy_does_not_outvote_one_whose_node_is_late() {
+    let mut cluster = unpack("1", 3);
+    let holders = Vec::from_iter((0..3).filter(|&node| cluster.object_file(node, 0).exists()));
+    flip_bit(&cluster.object_file(holders[0], 0), 3);
+    (0..3).filter(|&it| it != holders[1]).for_each(|it| cluster.restart_node(it, &[]).unwrap());
+    assert_eq!(cluster.open("--timeout 1s").read(0, 8), Err(EIO));
+    cluster.start_nodes();
+    assert_eq!(cluster.open("").read(0, 8), Err(EIO));
+    assert!(fs::read(cluster.object_file(holders[1], 0)).unwrap().starts_with(b"This is"));
+}
+
+#[test]
 fn a_format_2_disk_opens_and_its_checksums_are_checked() {
     let mut cluster = unpack("2", 1);
     flip_bit(&cluster.object_file(0, 0), BLOCK);

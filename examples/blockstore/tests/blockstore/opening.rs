@@ -1,6 +1,7 @@
 //! What the commands refuse, and what they allow.
 
-use crate::client::{EIO, Nbd};
+use crate::OBJECT;
+use crate::client::{EIO, Nbd, WRITE_ZEROES};
 use crate::cluster::{Cluster, Link, Process, assert_refused};
 use std::fs;
 
@@ -106,11 +107,11 @@ fn a_node_takes_only_a_directory_that_is_its_to_take() {
 #[test]
 fn a_second_gateway_deposes_the_first_unless_it_wants_the_same_socket() {
     let mut cluster = Cluster::in_memory(Link::Shm, 3);
-    let mut first = cluster.create("--size 1M");
+    let mut first = cluster.create("--size 8M");
     let file = cluster.path("precious");
     fs::write(&file, "kept").unwrap();
     for path in [cluster.path("nbd"), file.clone()] {
-        let flags = format!("--size 1M --socket {}", path.display());
+        let flags = format!("--size 8M --socket {}", path.display());
         assert_refused(cluster.try_gateway(&flags), "in use");
     }
     assert_eq!(fs::read(file).unwrap(), b"kept");
@@ -118,9 +119,10 @@ fn a_second_gateway_deposes_the_first_unless_it_wants_the_same_socket() {
 
     let socket = cluster.path("other");
     let _gateway =
-        cluster.try_gateway(&format!("--size 1M --socket {}", socket.display())).unwrap();
+        cluster.try_gateway(&format!("--size 8M --socket {}", socket.display())).unwrap();
     assert_eq!(first.write(0, b"stale"), Err(EIO));
     assert_eq!(first.read(0, 5), Err(EIO));
+    assert_eq!(first.call(WRITE_ZEROES, 0, OBJECT, 4096), Err(EIO));
     Nbd::open(&socket).assert_holds(0, b"first");
 }
 

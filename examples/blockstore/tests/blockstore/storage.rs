@@ -284,3 +284,18 @@ fn a_sector_that_cannot_be_read_costs_only_its_block() {
     let (_, said) = cluster.scrub();
     assert!(said.contains(" 0 blocks lost, 1 objects unfinished"), "{said}");
 }
+
+#[test]
+#[ignore = "needs strace"]
+fn a_sector_that_cannot_be_read_after_a_power_cut_keeps_no_node_out() {
+    let mut cluster = Cluster::on_disk(Link::Shm, 2);
+    cluster.create("--copies 2 --size 8M").write(0, &noise(1, MIB)).unwrap();
+    cluster.kill_all();
+    let list = fs::read_to_string(cluster.file(0, "unflushed")).unwrap();
+    fs::write(cluster.file(0, "unflushed"), format!("another{list}")).unwrap();
+    trace(&mut cluster, 0, "00000000", &["-e", "inject=pread64:error=ENODATA"]);
+    cluster.start_nodes();
+    let mut nbd = cluster.open("");
+    nbd.assert_holds(0, &noise(1, MIB));
+    nbd.write(OBJECT, b"on both").unwrap();
+}
