@@ -7,7 +7,7 @@ use crate::rig::{Capacity, Rig};
 use crate::security::Security;
 use crate::tuning::Tuning;
 use crate::{commands, invalid, units};
-use clap::{Parser, Subcommand, ValueEnum, value_parser};
+use clap::{Parser, Subcommand, ValueEnum};
 use std::io::{self, Write};
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::path::Path;
@@ -96,7 +96,7 @@ pub struct Run {
     reply_size: Option<usize>,
     /// Gives each call a header of up to 256 bytes, which its reply echoes; payloads go in bodies
     #[arg(long, visible_alias = "header", value_name = "N")]
-    #[arg(value_parser = value_parser!(u16).range(1..=LONGEST_HEADER as i64))]
+    #[arg(value_parser = units::size_in::<u16>(1..=LONGEST_HEADER as u64))]
     header_size: Option<u16>,
     /// Where both sides keep their payloads
     #[arg(long, value_name = "WHERE", default_value = "pool")]
@@ -105,22 +105,22 @@ pub struct Run {
     #[arg(long)]
     place: bool,
     /// Operations in flight, over all connections [default: 1; with --rate, at most 128]
-    #[arg(short = 'q', long, value_name = "N", value_parser = value_parser!(u16).range(1..=32_768))]
+    #[arg(short = 'q', long, value_name = "N", value_parser = units::count_in::<u16>(1..=32_768))]
     depth: Option<u16>,
     /// Operations take them as --order says
     #[arg(long, value_name = "N", default_value = "1")]
-    #[arg(value_parser = value_parser!(u16).range(1..=30_000))]
+    #[arg(value_parser = units::count_in::<u16>(1..=30_000))]
     connections: u16,
     /// How operations choose among the connections
     #[arg(long, default_value = "turn")]
     order: Order,
     /// Nops take this many rings of each client in turn
     #[arg(long, value_name = "N", default_value = "1")]
-    #[arg(value_parser = value_parser!(u8).range(1..=128))]
+    #[arg(value_parser = units::count_in::<u8>(1..=128))]
     rings: u8,
     /// Nops take this many clients of the daemon in turn
     #[arg(long, value_name = "N", default_value = "1")]
-    #[arg(value_parser = value_parser!(u16).range(1..=1000))]
+    #[arg(value_parser = units::count_in::<u16>(1..=1000))]
     clients: u16,
     /// The server holds each reply back for this long, up to 1s, and spins meanwhile
     #[arg(long, value_name = "T", value_parser = units::parse_time)]
@@ -311,6 +311,7 @@ pub fn main() -> ExitCode {
     let log = tracing_subscriber::fmt().with_max_level(tracing::Level::WARN);
     log.without_time().with_ansi(false).with_writer(io::stderr).log_internal_errors(false).init();
     let is_child = matches!(command, Some(Command::OwnServer { .. } | Command::OwnDaemon { .. }));
+    let is_invalid = matches!(&command, Some(Command::Run(run)) if run.cases().is_err());
     let result = match command {
         None => commands::tour(),
         Some(Command::Run(run)) => commands::run(&run),
@@ -325,5 +326,5 @@ pub fn main() -> ExitCode {
         true => writeln!(io::stdout(), "{error}"),
         false => writeln!(io::stderr(), "verbring-bench: {error}"),
     };
-    ExitCode::FAILURE
+    ExitCode::from(if is_invalid { 2 } else { 1 })
 }

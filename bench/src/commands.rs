@@ -9,14 +9,15 @@ use crate::placement::Sides;
 use crate::rig::{Capacity, Rig};
 use crate::serve::Server;
 use signal_hook::consts::{SIGINT, SIGTERM};
+use signal_hook::iterator::Signals;
 use std::fmt::Display;
 use std::io::{self, Write};
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 use verbring::{Daemon, DaemonConfig, Result};
-use verbring_cli::Idle;
+use verbring_cli::{Idle, ONE_STOP};
 
 /// Groups of cases that share a rig's description.
 const TOUR: [&[&str]; 3] = [
@@ -36,15 +37,23 @@ fn program() -> Result<PathBuf> {
 /// Raised by the first SIGINT or SIGTERM; a second one ends the process.
 fn stop_flag() -> Result<Arc<AtomicBool>> {
     let stop = Arc::new(AtomicBool::new(false));
-    for signal in [SIGINT, SIGTERM] {
-        signal_hook::flag::register_conditional_default(signal, Arc::clone(&stop))
-            .and_then(|_| signal_hook::flag::register(signal, Arc::clone(&stop)))
-            .map_err(cannot("handle signals"))?;
-    }
+    let mut signals = Signals::new([SIGINT, SIGTERM]).map_err(cannot("handle signals"))?;
+    let raised = Arc::clone(&stop);
+    let watch = move || {
+        let mut first = None;
+        for signal in signals.forever() {
+            // Relaxed: the flag guards no data.
+            raised.store(true, Relaxed);
+            if first.get_or_insert_with(Instant::now).elapsed() > ONE_STOP {
+                _ = signal_hook::low_level::emulate_default_handler(signal);
+            }
+        }
+    };
+    std::thread::Builder::new().spawn(watch).map_err(cannot("start a thread"))?;
     Ok(stop)
 }
 
-/// Runs the cases until one fails, and shows each as it ends.
+/// Runs the cases until one is cut short, and shows each as it ends.
 fn measure(
     run: &Run,
     watch: &Watch,
@@ -52,16 +61,20 @@ fn measure(
     mut show: impl FnMut(&Report) -> Result<()>,
 ) -> Result<()> {
     let rig = run.rig(&program()?)?;
+    let mut first_failure = None;
     for case in run.cases()? {
         let mut session = rig.open(&case)?;
         let measured = session.measure(watch)?;
-        let failure = measured.failure();
+        let (failure, is_cut_short) = (measured.failure(), measured.is_cut_short);
         reports.push(Report::new(&rig.placement, run.tuning, &session, measured));
         reports.last().map(&mut show).transpose()?;
-        failure.map_or(Ok(()), Err)?;
+        if is_cut_short {
+            return failure.map_or(Ok(()), Err);
+        }
+        first_failure = first_failure.or(failure);
         session.close();
     }
-    Ok(())
+    first_failure.map_or(Ok(()), Err)
 }
 
 pub(crate) fn run(run: &Run) -> Result<()> {

@@ -71,10 +71,16 @@ pub(crate) struct Placement {
     picked_for: Option<usize>,
 }
 
+/// No process is given an isolated CPU unless it names one.
+fn is_isolated(cpu: usize) -> bool {
+    let list = std::fs::read_to_string("/sys/devices/system/cpu/isolated").unwrap_or_default();
+    crate::units::parse_cpus(&list).is_ok_and(|isolated| isolated.contains(&cpu))
+}
+
 impl Wishes {
     pub(crate) fn place(&self, sides: Sides, allowed: &[usize]) -> Result<Placement> {
         let mut list = self.cpus.as_deref().unwrap_or(allowed).to_vec();
-        if let Some(cpu) = list.iter().find(|cpu| !allowed.contains(cpu)) {
+        if let Some(cpu) = list.iter().find(|cpu| !allowed.contains(cpu) && !is_isolated(**cpu)) {
             let remedy = format!("choose --cpus from {allowed:?}");
             return Err(invalid(format!("CPU {cpu} is outside this process's cpuset; {remedy}")));
         }

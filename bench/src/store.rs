@@ -16,11 +16,18 @@ pub(crate) struct Store {
     spare: [Vec<HeapBuf>; 2],
     /// Each is twice as large as the one before. With the bytes of the last that are lent out.
     added: (Vec<Memory>, usize),
+    /// The bytes that replies under way have taken.
+    pub in_replies: usize,
 }
 
 impl Store {
     pub(crate) fn new(client: &Client) -> Self {
-        Self { client: client.clone(), spare: Default::default(), added: Default::default() }
+        Self {
+            client: client.clone(),
+            spare: Default::default(),
+            added: Default::default(),
+            in_replies: 0,
+        }
     }
 
     /// `len` bytes that `write` has filled.

@@ -50,7 +50,9 @@ impl Tuning {
             RelaxedOrdering::On => verbring::RelaxedOrdering::On,
         };
         (config.ack_timeout, config.retry_count) = (self.ack_timeout, self.retry_count);
-        config.path_timeout = self.path_timeout;
+        // The library caps it at a quarter of `grace`.
+        (config.path_timeout, config.grace) =
+            (self.path_timeout, config.grace.max(4 * self.path_timeout));
     }
 
     /// For the bench's own server.

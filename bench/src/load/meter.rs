@@ -55,6 +55,8 @@ pub(super) struct Meter<'a, R, W> {
     workload: W,
     clock: Clock,
     slots: Vec<Slot>,
+    /// For each slot, its stages so far: a write and its read-back are one operation.
+    stages: Vec<[Duration; 3]>,
     free: Vec<u16>,
     /// The next operation's number and connection.
     next: Ticket,
@@ -74,6 +76,7 @@ impl<'a, R: Rings, W: Workload> Meter<'a, R, W> {
             workload,
             clock: Clock::default(),
             slots: vec![Slot::default(); case.depth],
+            stages: vec![Default::default(); case.depth],
             free: (0..case.depth as u16).rev().collect(),
             next: Ticket::default(),
             confirm_every: case.confirm_every(),
@@ -87,7 +90,7 @@ impl<'a, R: Rings, W: Workload> Meter<'a, R, W> {
     pub(super) fn measure(mut self) -> (Measured, u64) {
         if !self.case.warmup.is_zero() {
             let phase = self.run(Length::Time(self.case.warmup), false);
-            if phase.gives_up.is_some() || self.watch.is_stopped() {
+            if self.notice_stop() || phase.gives_up.is_some() {
                 self.measured =
                     Measured { ops: 0, latencies: Latencies::default(), ..self.measured };
                 return (self.measured, self.next.number);
@@ -96,6 +99,7 @@ impl<'a, R: Rings, W: Workload> Meter<'a, R, W> {
         let stages = self.case.breakdown.then(Box::default);
         self.measured = Measured { stages, ..Measured::default() };
         let mut phase = self.run(self.case.length, true);
+        self.notice_stop();
         self.end_interval(&mut phase, self.clock.now());
         (Measured { latencies: phase.earlier_intervals, ..self.measured }, self.next.number)
     }
@@ -205,15 +209,17 @@ impl<'a, R: Rings, W: Workload> Meter<'a, R, W> {
     #[inline(always)]
     fn settle(&mut self, phase: &mut Phase, completion: &mut Completion) {
         let slot = self.slots[usize::from(completion.user_data as u16)];
-        if let Some(stages) = &mut self.measured.stages
+        if self.measured.stages.is_some()
             && completion.result.is_ok()
             && (!completion.more && completion.user_data & PLACE == 0)
-            && slot.vouches_for > 0
         {
-            record_stages(stages, self.rings.oldest());
+            add_stages(&mut self.stages[usize::from(slot.ticket.slot)], self.rings.oldest());
         }
         let verdict = self.workload.finish(self.rings.oldest(), slot.ticket, completion);
         self.rings.ended();
+        if self.measured.stages.is_some() && !matches!(verdict, Ok(Verdict::Pending)) {
+            self.record_stages(slot, matches!(verdict, Ok(Verdict::Right)));
+        }
         match verdict {
             Ok(Verdict::Right) if slot.vouches_for == 0 => {}
             Ok(Verdict::Right) => {
@@ -231,6 +237,16 @@ impl<'a, R: Rings, W: Workload> Meter<'a, R, W> {
             Err(error) => self.fail(phase, error),
         }
         self.free.push(slot.ticket.slot);
+    }
+
+    #[inline(never)]
+    fn record_stages(&mut self, slot: Slot, has_succeeded: bool) {
+        let times = mem::take(&mut self.stages[usize::from(slot.ticket.slot)]);
+        let stages =
+            self.measured.stages.as_mut().filter(|_| has_succeeded && slot.vouches_for > 0);
+        for (stage, time) in stages.into_iter().flat_map(|it| it.iter_mut()).zip(times) {
+            stage.record(time.as_nanos() as u64, 1);
+        }
     }
 
     /// A missed deadline is only counted, unless later operations rely on knowing the outcome.
@@ -252,16 +268,22 @@ impl<'a, R: Rings, W: Workload> Meter<'a, R, W> {
     }
 
     fn give_up(&mut self, phase: &mut Phase) {
-        phase.limit = phase.issued;
+        (phase.limit, self.measured.is_cut_short) = (phase.issued, true);
         phase.gives_up.get_or_insert(self.clock.now() + DRAIN);
+    }
+
+    /// Returns whether a signal has stopped the run.
+    fn notice_stop(&mut self) -> bool {
+        let is_stopped = self.watch.is_stopped();
+        if is_stopped && !self.measured.is_cut_short {
+            self.measured.cut_short(Error::new(ErrorKind::Cancelled, "stopped by a signal"));
+        }
+        is_stopped
     }
 
     #[cold]
     fn look(&mut self, phase: &mut Phase, now: u64, counts: bool) {
-        let is_stopped = self.watch.is_stopped();
-        if is_stopped && self.measured.cause.is_none() {
-            self.measured.cause = Some(Error::new(ErrorKind::Cancelled, "stopped by a signal"));
-        }
+        let is_stopped = self.notice_stop();
         if now >= phase.ends || is_stopped {
             // One more message has to confirm those that are not yet.
             let limit = phase.limit.min(phase.issued + u64::from(self.unconfirmed > 0));
@@ -291,7 +313,11 @@ impl<'a, R: Rings, W: Workload> Meter<'a, R, W> {
         }
         let patience = self.case.patience();
         if phase.gives_up.is_none() && Duration::from_nanos(now - phase.progress.0) > patience {
-            self.measured.cause = Some(super::session::silence(patience));
+            let silence = super::session::silence(patience);
+            self.measured.cause = Some(match self.case.timeout.filter(|&it| it < patience) {
+                Some(_) => Error::new(silence.kind(), format!("{silence}, or raise --timeout")),
+                None => silence,
+            });
             self.give_up(phase);
         }
         if phase.gives_up.is_some_and(|deadline| now >= deadline) {
@@ -318,10 +344,8 @@ impl<'a, R: Rings, W: Workload> Meter<'a, R, W> {
 }
 
 #[inline(never)]
-fn record_stages(stages: &mut [Latencies; 3], ring: &Ring) {
+fn add_stages(sums: &mut [Duration; 3], ring: &Ring) {
     let timing = ring.timing();
     let times = [timing.submission_ring, timing.in_flight, timing.completion_ring];
-    for (stage, time) in stages.iter_mut().zip(times) {
-        stage.record(time.as_nanos() as u64, 1);
-    }
+    sums.iter_mut().zip(times).for_each(|(sum, time)| *sum += time);
 }

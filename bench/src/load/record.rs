@@ -56,6 +56,8 @@ pub struct Measured {
     pub(crate) stages: Option<Box<[Latencies; 3]>>,
     /// The first error, or the one that ended the case.
     pub(crate) cause: Option<Error>,
+    /// Whether that ends the run, as anything but a missed deadline does.
+    pub(crate) is_cut_short: bool,
 }
 
 impl Measured {
@@ -74,8 +76,12 @@ impl Measured {
             self.errors += operations;
             self.wrong += operations;
             let detail = "wrong bytes arrived; please report this, with the command line";
-            self.cause = Some(Error::new(ErrorKind::Protocol, detail));
+            self.cut_short(Error::new(ErrorKind::Protocol, detail));
         }
+    }
+
+    pub(super) fn cut_short(&mut self, cause: Error) {
+        (self.cause, self.is_cut_short) = (Some(cause), true);
     }
 }
 

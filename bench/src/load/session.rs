@@ -120,7 +120,10 @@ impl Session {
                 let lost_or_doubled = sum(|tally| tally.received.get()).abs_diff(sent);
                 measured.count_wrong(sum(|tally| tally.wrong.get()) + lost_or_doubled);
             }
-            Err(error) => (measured.errors, measured.cause) = (1, Some(error)),
+            Err(error) => {
+                measured.errors = 1;
+                measured.cut_short(error);
+            }
         }
     }
 

@@ -7,6 +7,7 @@ use hdrhistogram::serialization::V2DeflateSerializer;
 use hdrhistogram::serialization::interval_log::{IntervalLogWriterBuilder, Tag};
 use std::error::Error;
 use std::fs::{self, File};
+use std::os::unix::fs::FileTypeExt;
 use std::path::{Path, PathBuf};
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::thread::{self, JoinHandle};
@@ -53,6 +54,10 @@ impl Files {
     /// Finds an unwritable file before the run rather than after it, and changes none.
     pub(crate) fn check(&self) -> Result<()> {
         for path in [&self.hgrm, &self.hlog, &self.plot].into_iter().flatten() {
+            // Opening and closing a pipe would end its reader.
+            if path.metadata().is_ok_and(|it| it.file_type().is_fifo()) {
+                continue;
+            }
             let is_new = path.symlink_metadata().is_err();
             File::options().append(true).create(true).open(path).map_err(unwritable(path))?;
             if is_new {
@@ -69,7 +74,10 @@ impl Files {
         Some(Log { intervals, writer: thread::spawn(write) })
     }
 
+    /// A last case that was cut short before it measured anything replaces no file.
     pub(crate) fn write(&self, reports: &[Report], is_sweep: bool) -> Result<()> {
+        let is_void = |last: &Report| last.measured.is_cut_short && last.ops == 0;
+        let reports = &reports[..reports.len() - usize::from(reports.last().is_some_and(is_void))];
         let write = |path: &Path, text: String| fs::write(path, text).map_err(unwritable(path));
         if let Some(path) = &self.hgrm {
             for report in reports {

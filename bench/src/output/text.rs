@@ -1,7 +1,7 @@
 //! Reports for people.
 
 use super::{Percentiles, Report};
-use crate::case::Order;
+use crate::case::{BodyKind, Order, name};
 use crate::units::{bytes, count, nanos};
 use verbring::PathInfo;
 
@@ -16,6 +16,9 @@ pub(super) fn facts(report: &Report) -> Vec<(&'static str, String)> {
     let details = [
         (report.verify, ", every byte verified".to_owned()),
         (report.tls, ", over TLS".to_owned()),
+        (report.secret, ", with a secret".to_owned()),
+        (report.body != BodyKind::Pool, format!(", {} bodies", name(report.body))),
+        (report.place, ", placed by their receivers".to_owned()),
         (report.untouched, ", payloads untouched".to_owned()),
         (report.header > 0, format!(", {} B headers", report.header)),
         (report.delay_ns > 0, format!(", replies delayed by {}", nanos(report.delay_ns as f64))),
@@ -99,12 +102,15 @@ pub(crate) fn row(report: &Report) -> String {
         let [case, transport, mode, rate, bandwidth] = cells;
         columns([case, transport, mode, rate, bandwidth, &p50, &p99, &p999, &max])
     };
-    let (case, mode) = (report.case.to_string(), crate::case::name(report.placement.mode));
+    let (case, mode) = (report.case.to_string(), name(report.placement.mode));
     let (rate, bandwidth) = (count(report.ops_per_s), bytes(report.bytes_per_s));
     let mut lines =
         vec![line([&case, &report.transport, &mode, &rate, &bandwidth], report.latency_ns)];
     for (stage, latencies) in report.stages() {
         lines.push(line([&format!("  {stage}"), "", "", "", ""], latencies.into()));
     }
+    let shortfalls = [(report.errors, "failed"), (report.unsent, "were due, and never started")];
+    let shortfalls = shortfalls.into_iter().filter(|&(count, _)| count > 0);
+    lines.extend(shortfalls.map(|(count, what)| format!("  {count} more {what}")));
     lines.join("\n")
 }

@@ -23,6 +23,8 @@ const SHUTDOWN: u64 = 2;
 /// Of the operations whose buffers go back to the store, as the heap's and as added memory's.
 const FROM_HEAP: u64 = 3;
 const FROM_ADDED: u64 = 4;
+/// Above either, a reply has its length.
+const LEN_SHIFT: u32 = 8;
 /// How soon a signal is noticed.
 const NAP: Duration = Duration::from_millis(100);
 /// How soon work that found no room is tried again, if no completion comes first.
@@ -125,8 +127,11 @@ impl Server {
 
     #[inline(never)]
     fn recycle(&mut self, completion: &mut Completion) {
-        let kind =
-            if completion.user_data == FROM_ADDED { BodyKind::Added } else { BodyKind::Heap };
+        let (from, len) =
+            (completion.user_data % (1 << LEN_SHIFT), completion.user_data >> LEN_SHIFT);
+        let kind = if from == FROM_ADDED { BodyKind::Added } else { BodyKind::Heap };
+        // The store may be a new one by now.
+        self.store.in_replies = self.store.in_replies.saturating_sub(len as usize);
         for buffers in [&mut completion.sent, &mut completion.destination] {
             self.store.recycle(kind, std::mem::take(buffers));
         }

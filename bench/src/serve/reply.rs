@@ -5,6 +5,9 @@ use crate::store::Store;
 use crate::{pattern, touch};
 use verbring::{ErrorKind, MAX_HEADER, Op, Request, Result, Ring, SharedBuf};
 
+/// The most bytes outside the pool that replies hold at once. The rest wait.
+const MAX_IN_REPLIES: usize = 256 << 20;
+
 /// What a reply's payload holds.
 #[derive(Clone, Copy)]
 pub(super) enum Content {
@@ -71,7 +74,13 @@ impl Reply {
 
     #[inline(never)]
     fn push_from(&self, store: &mut Store, ring: &mut Ring, reply: Op<'_>) -> Result<()> {
+        if store.in_replies + self.len > MAX_IN_REPLIES {
+            return Err(ErrorKind::Exhausted.into());
+        }
         let body = store.body(self.body, self.len, true, |payload| self.content.write(payload))?;
-        Ok(ring.push(reply.body(body).user_data(super::recycled_as(self.body)))?)
+        let user_data = super::recycled_as(self.body) | (self.len as u64) << super::LEN_SHIFT;
+        ring.push(reply.body(body).user_data(user_data))?;
+        store.in_replies += self.len;
+        Ok(())
     }
 }

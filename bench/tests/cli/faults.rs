@@ -97,3 +97,42 @@ fn an_interrupted_run_reports_what_it_has() {
     let report = bench.end().failed_report();
     assert!(report["errors"] == 0 && number(&report, "/ops") > 0.0, "{report}");
 }
+
+#[test]
+fn two_signals_at_once_are_one_stop() {
+    let _turn = take_turn();
+    let (bench, _log) = under_way("--delay 1s");
+    bench.signal(Signal::INT);
+    bench.signal(Signal::TERM);
+    assert!(bench.end().failed_report()["error"].to_string().contains("signal"));
+}
+
+#[test]
+fn a_stop_before_anything_is_measured_fails_and_keeps_old_files() {
+    let _turn = take_turn();
+    let ((server, address), old) =
+        (Bench::serve("shm", ""), tempfile::NamedTempFile::new().unwrap());
+    fs::write(&old, "kept").unwrap();
+    server.signal(Signal::STOP);
+    let bench =
+        Bench::start(&format!("run {address} --json --rate 10 --hgrm {}", old.path().display()));
+    let maps = || fs::read_to_string(format!("/proc/{}/maps", bench.id())).unwrap();
+    wait_until("it attaches", || maps().contains("verbring-pool"));
+    bench.signal(Signal::INT);
+    server.signal(Signal::CONT);
+    assert!(bench.end().failed_report()["error"].to_string().contains("signal"));
+    assert_eq!(fs::read_to_string(&old).unwrap(), "kept");
+}
+
+#[test]
+fn a_sweep_goes_on_after_missed_deadlines_and_shows_them() {
+    let _turn = take_turn();
+    let options = "run -a -s 4 -n 2 --warmup 0 --delay 300ms --timeout 1ms --body heap";
+    let ended = Bench::start(options).end();
+    assert_eq!(
+        (ended.code, ended.out.matches("2 more failed").count()),
+        (Some(1), 3),
+        "{ended:#?}"
+    );
+    assert!(ended.out.contains("heap bodies"), "{ended:#?}");
+}

@@ -111,3 +111,20 @@ fn a_run_that_never_begins_leaves_files_alone() {
     assert_eq!(fs::read_to_string(folder.path().join("old")).unwrap(), "precious");
     assert!(!folder.path().join("new").exists());
 }
+
+#[test]
+fn a_named_pipe_takes_a_file() {
+    let (_turn, folder) = (take_turn(), tempfile::tempdir().unwrap());
+    let pipe = folder.path().join("pipe");
+    rustix::fs::mkfifoat(rustix::fs::CWD, &pipe, 0o600.into()).unwrap();
+    let bench = Bench::start(&format!("run --op nop -n 10 --hgrm {}", pipe.display()));
+    assert!(std::fs::read_to_string(pipe).unwrap().contains("Percentile"));
+    bench.end().success();
+}
+
+#[test]
+fn a_write_and_its_read_back_are_one_sample_of_each_stage() {
+    let _turn = take_turn();
+    let report = run("--op write --verify --breakdown -n 50 -q 4");
+    assert_eq!(number(&report, "/breakdown_ns/in_flight/samples"), 50.0);
+}

@@ -123,3 +123,23 @@ fn nops_take_rings_and_clients_in_turn() {
         }
     }
 }
+
+#[test]
+fn counts_and_sizes_are_read_with_their_units() {
+    let _turn = take_turn();
+    let report = run("-q 1k --connections 0.01k --header 48B -n 10 --warmup 0");
+    assert_eq!(
+        ["/depth", "/connections", "/header"].map(|it| number(&report, it)),
+        [1000.0, 10.0, 48.0]
+    );
+}
+
+#[test]
+fn replies_from_the_heap_take_bounded_memory() {
+    let _turn = take_turn();
+    let (server, address) = Bench::serve("shm", "");
+    run(&format!("{address} --body heap -s 0 --reply-size 16M -q 96 -n 96 --warmup 0 --untouched"));
+    let status = std::fs::read_to_string(format!("/proc/{}/status", server.id())).unwrap();
+    let peak = status.split_once("VmPeak:").unwrap().1.split_whitespace().next().unwrap();
+    assert!(peak.parse::<u64>().unwrap() < 1536 << 10, "{peak} KiB");
+}

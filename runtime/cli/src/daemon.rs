@@ -54,7 +54,7 @@ struct Quotas {
     #[arg(long, value_name = "SIZE", value_parser = units::parse_size)]
     memory: Option<usize>,
     /// Clients at once
-    #[arg(long, value_name = "N", default_value_t = defaults().max_clients)]
+    #[arg(long, value_name = "N", value_parser = parse_quota, default_value_t = defaults().max_clients)]
     max_clients: usize,
     /// The most of the budget that one client may draw
     #[arg(long, value_name = "SIZE", value_parser = units::parse_size)]
@@ -65,10 +65,10 @@ struct Quotas {
     #[arg(default_value = size_flag(defaults().client_added_memory))]
     client_added_memory: usize,
     /// Rings of one client
-    #[arg(long, value_name = "N", default_value_t = defaults().client_rings)]
+    #[arg(long, value_name = "N", value_parser = parse_quota, default_value_t = defaults().client_rings)]
     client_rings: usize,
     /// Connections of one client
-    #[arg(long, value_name = "N", default_value_t = defaults().client_connections)]
+    #[arg(long, value_name = "N", value_parser = parse_quota, default_value_t = defaults().client_connections)]
     client_connections: usize,
     /// Allow huge pages, with which a client can kill the daemon
     #[arg(long)]
@@ -76,6 +76,10 @@ struct Quotas {
     /// Map clients' files and dmabufs, with which a client can kill the daemon
     #[arg(long)]
     trust_files: bool,
+}
+
+fn parse_quota(text: &str) -> Result<usize, &'static str> {
+    units::parse_count(text).map(|count| count as usize)
 }
 
 fn parse_group(text: &str) -> Result<u32, &'static str> {

@@ -8,7 +8,12 @@ use clap::{CommandFactory, Parser, Subcommand, ValueEnum};
 use std::ffi::OsString;
 use std::fmt::Display;
 use std::io::{self, Write};
+use std::time::Duration;
 use verbring::{Error, ErrorKind, Result};
+
+/// Signals that come this close are one request to stop: `timeout` signals a process and then its group, and a
+/// terminal's hang-up comes from both the shell and the kernel.
+pub const ONE_STOP: Duration = Duration::from_millis(500);
 
 /// [`verbring::Idle`] as a flag's value.
 #[derive(Clone, Copy, Debug, ValueEnum, serde::Serialize)]

@@ -5,8 +5,10 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM, SIGXCPU};
 use signal_hook::iterator::Signals;
 use std::mem::MaybeUninit;
+use std::time::Instant;
 use std::{process, ptr, thread};
 use verbring::{Error, ErrorKind, Result};
+use verbring_cli::ONE_STOP;
 
 pub(crate) struct Stops(Signals);
 
@@ -23,10 +25,11 @@ impl Stops {
 
     /// Returns at the first, with an error if it was a limit. A second ends the process at once.
     pub(crate) fn wait(mut self) -> Result<()> {
-        let first = self.0.forever().next();
+        let (first, since) = (self.0.forever().next(), Instant::now());
         let end_at_second = move || {
             // SIGXCPU comes again every second.
-            let second = self.0.forever().find(|&signal| signal != SIGXCPU);
+            let second =
+                self.0.forever().find(|&signal| signal != SIGXCPU && since.elapsed() > ONE_STOP);
             second.map(|signal| process::exit(128 + signal))
         };
         // Without the thread, `--drain` still bounds the wait.

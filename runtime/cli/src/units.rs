@@ -1,5 +1,6 @@
 //! Sizes, times and counts, as people type and read them.
 
+use std::ops::RangeInclusive;
 use std::time::Duration;
 
 const KIB: f64 = 1024.0;
@@ -36,6 +37,27 @@ pub fn parse_count(text: &str) -> Result<u64, &'static str> {
     let is_whole = |count: &f64| (count - count.round()).abs() < 1e-6;
     let count = scaled(text, 1000.0, &[]).filter(|count| *count >= 1.0 && is_whole(count));
     count.map(|count| count.round() as u64).ok_or("write a whole number from 1, such as 5000 or 5k")
+}
+
+/// A parser for counts, as [`parse_count`] reads them, in a range.
+pub fn count_in<T: TryFrom<u64>>(
+    range: RangeInclusive<u64>,
+) -> impl Fn(&str) -> Result<T, String> + Clone {
+    move |text| within(parse_count(text).ok(), &range)
+}
+
+/// The same for sizes.
+pub fn size_in<T: TryFrom<u64>>(
+    range: RangeInclusive<u64>,
+) -> impl Fn(&str) -> Result<T, String> + Clone {
+    move |text| within(parse_size(text).ok().map(|size| size as u64), &range)
+}
+
+fn within<T: TryFrom<u64>>(number: Option<u64>, range: &RangeInclusive<u64>) -> Result<T, String> {
+    let number = number.filter(|number| range.contains(number));
+    number
+        .and_then(|it| it.try_into().ok())
+        .ok_or_else(|| format!("write a whole number in {range:?}"))
 }
 
 /// Reads operations a second, such as `0.5` or `100k`.

@@ -37,9 +37,14 @@ fn memlock(limit: Option<u64>, need: usize) -> Finding {
 }
 
 fn fds() -> Finding {
-    match getrlimit(Resource::Nofile).current {
+    let limits = getrlimit(Resource::Nofile);
+    match limits.current {
         Some(limit @ ..ENOUGH_FDS) => {
-            let remedy = format!("sudo prlimit --nofile={ENOUGH_FDS} --pid $$");
+            let remedy = match limits.maximum {
+                Some(..ENOUGH_FDS) => format!("sudo prlimit --nofile={ENOUGH_FDS} --pid $$"),
+                // This leaves the hard limit as high as it is.
+                _ => format!("ulimit -Sn {ENOUGH_FDS}"),
+            };
             Finding::warn("fds", format!("only {limit} may be open"), remedy)
         }
         Some(limit) => Finding::ok("fds", format!("{limit} may be open")),

@@ -53,7 +53,9 @@ impl Display for Finding {
             Verdict::Fail => "FAIL",
         };
         writeln!(out, "{verdict:4}  {:10}  {}", self.topic, plain(&self.text))?;
-        self.remedy.iter().try_for_each(|remedy| writeln!(out, "{:18}$ {}", "", plain(remedy)))
+        // A command is pasted as it stands, and systemd's cgroups have backslashes in their names.
+        let command = |remedy: &str| Vec::from_iter(remedy.split('\\').map(plain)).join("\\");
+        self.remedy.iter().try_for_each(|remedy| writeln!(out, "{:18}$ {}", "", command(remedy)))
     }
 }
 
