@@ -8,6 +8,8 @@ use std::time::{Duration, Instant};
 
 /// The longest that dropping a client waits for its last bytes, such as a goodbye, to get away.
 pub(crate) const PARTING: Duration = Duration::from_millis(100);
+/// How often it looks meanwhile.
+pub(crate) const PARTING_STEP: Duration = Duration::from_millis(1);
 
 /// How a reactor learns that a link has something for it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -112,6 +114,19 @@ pub(crate) trait DeviceEvents {
     fn closed(&mut self, connection: u32);
 }
 
+/// Hears the events of a device whose client is being dropped.
+pub(crate) struct Nobody;
+
+impl DeviceEvents for Nobody {
+    fn frames(&mut self, _: u32, _: Span) -> bool {
+        false
+    }
+    fn finished(&mut self, _: u32, _: u64) {}
+    fn writable(&mut self, _: u32) {}
+    fn failed(&mut self, _: u32, _: Error) {}
+    fn closed(&mut self, _: u32) {}
+}
+
 /// A link that is ready for frames.
 pub(crate) enum LinkHandle {
     /// Dropping it closes it.
@@ -138,7 +153,7 @@ impl LinkHandle {
             if links.is_empty() {
                 return;
             }
-            std::thread::sleep(Duration::from_millis(1));
+            std::thread::sleep(PARTING_STEP);
         }
     }
 

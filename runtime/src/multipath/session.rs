@@ -288,6 +288,14 @@ impl Session {
         }
     }
 
+    /// For when nothing drives the session any more: hands the link what it has room for of the protocol's
+    /// frames. Returns whether some are left for it.
+    pub(crate) fn send_rest(&mut self, number: usize, link: &mut dyn Wire) -> bool {
+        self.carrier.is_some_and(|(carrier, _)| carrier == number)
+            && self.window.send(link).is_ok()
+            && self.window.has_unsent()
+    }
+
     /// Best effort, before a link is closed with the session.
     pub(crate) fn say_bye(&mut self, number: usize, link: &mut dyn Wire) {
         let path = &mut self.paths[number];

@@ -291,8 +291,24 @@ impl Paths {
         Ok(has_more)
     }
 
+    /// For a client that is being dropped. Returns whether frames still wait for room; if not, the session is over.
+    pub(super) fn send_rest(&mut self, res: &mut Resources) -> bool {
+        for (number, path) in self.paths.iter_mut().enumerate() {
+            let Some(link) = path.link().map(|link| link.handle.get(&mut res.devices)) else {
+                continue;
+            };
+            while self.session.send_rest(number, link) {
+                if !link.flush() {
+                    return true;
+                }
+            }
+        }
+        self.say_bye(res);
+        false
+    }
+
     /// Best effort: tells the peer on every path that the session is over, and not just that path.
-    pub(super) fn say_bye(&mut self, res: &mut Resources) {
+    fn say_bye(&mut self, res: &mut Resources) {
         for (number, path) in self.paths.iter_mut().enumerate() {
             if let Some(link) = path.link().map(|link| link.handle.get(&mut res.devices)) {
                 self.session.say_bye(number, link);

@@ -13,6 +13,7 @@ use verbring::{Config, ErrorKind, Op};
 
 tests! {
     what_is_in_flight_on_a_cut_or_frozen_path_completes_on_the_other,
+    sends_that_are_done_outlast_their_client,
     a_slow_path_is_given_little,
     a_close_does_not_wait_for_a_path_that_has_just_frozen,
     a_peer_that_freezes_amid_a_body_is_given_up_by_the_keepalive,
@@ -63,6 +64,28 @@ fn what_is_in_flight_on_a_cut_or_frozen_path_completes_on_the_other() {
             }
         });
     }
+}
+
+/// TLS takes the least of a window at one go.
+fn sends_that_are_done_outlast_their_client() {
+    Net::run(Setup { tls: true, ..Setup::new(Link::Tcp, Place::Embedded) }, |net| {
+        let (a, b, _, _relays) = over_relays(net, |config| config.path_timeout *= 600);
+        let send_batch = || {
+            let send = |nth| a.push(a.send().body(a.buf(Bytes::new(8000, nth))));
+            Vec::from_iter((0..13).map(send)).into_iter().for_each(|it| _ = a.finish(it).done());
+        };
+        let take_batch =
+            || (0..13).for_each(|nth| _ = b.receive().message().carrying(Bytes::new(8000, nth)));
+        // These earn credit, and let the socket's buffers grow.
+        for _ in 0..20 {
+            send_batch();
+            take_batch();
+            a.ping(&b);
+        }
+        send_batch();
+        drop(a);
+        take_batch();
+    });
 }
 
 /// The slow one could carry 200 kB a second, so this holds on any host that does a few MB.

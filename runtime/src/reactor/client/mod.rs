@@ -16,10 +16,10 @@ use crate::config::Config;
 use crate::control::{ControlEvent, Member};
 use crate::error::Result;
 use crate::layout::{Consumer, Geometry, Opcode, ReleaseReader, Segment};
-use crate::link::data::{Device, LinkHandle};
+use crate::link::data::{Device, LinkHandle, Nobody, PARTING, PARTING_STEP};
 use crate::memory::{HintSlot, SleepFlag, Sleeper, Watch};
 use crate::multipath::Session;
-use crate::protocol::{ClientState, Endpoint, OpIndex};
+use crate::protocol::{ClientState, ConnIndex, Endpoint, OpIndex};
 use crate::stats::ClientStats;
 use crate::sys::{Doorbell, NEVER};
 use std::sync::Arc;
@@ -54,6 +54,8 @@ pub(crate) struct ClientCtx {
     pub is_detached: bool,
     /// When it said its goodbyes. Clients that leave together wait for those together.
     parted_at: Instant,
+    /// The connections that then had frames which no link had room for.
+    unsent: Vec<ConnIndex>,
     segment: Segment,
     budget_bytes: usize,
     /// Its draw on the budget, and the heap buffers that it left in use. Both go last.
@@ -92,6 +94,7 @@ impl ClientCtx {
             is_in_bulk_line: false,
             is_detached: false,
             parted_at: Instant::now(),
+            unsent: Vec::new(),
             res: Resources { state, devices: Vec::new(), member, client: 0 },
             segment,
             budget_bytes,
@@ -157,8 +160,8 @@ impl ClientCtx {
         self.parted_at = Instant::now();
         for connection in self.connections.iter_mut() {
             connection.say_goodbye(&mut self.res, env);
-            if let Some((_, paths)) = connection.live_paths() {
-                paths.say_bye(&mut self.res);
+            if connection.send_rest(&mut self.res) {
+                self.unsent.push(connection.index());
             }
             connection.links().for_each(|link| link.unwatch(&mut self.res, env));
         }
@@ -172,6 +175,17 @@ impl ClientCtx {
             env.poll_set.remove(port.key);
         }
         env.poll_set.remove(self.key);
+    }
+
+    /// Goes on sending for as long as a link would. A simulated device makes no progress meanwhile.
+    fn send_rest(&mut self) {
+        let Self { unsent, connections, res, .. } = self;
+        let can_wait = res.devices.iter().all(|device| device.fd().is_some());
+        while can_wait && !unsent.is_empty() && self.parted_at.elapsed() < PARTING {
+            std::thread::sleep(PARTING_STEP);
+            res.devices.iter_mut().for_each(|device| _ = device.poll(&mut Nobody));
+            unsent.retain(|&conn| connections.at(conn).is_some_and(|it| it.send_rest(res)));
+        }
     }
 
     fn commands<'a>(&'a mut self, env: &'a mut Env) -> Commands<'a> {
@@ -444,6 +458,7 @@ impl ClientCtx {
 impl Drop for ClientCtx {
     /// Nothing touches the client's buffers by the time that it hears of this.
     fn drop(&mut self) {
+        self.send_rest();
         let links = self.connections.iter_mut().flat_map(Connection::links);
         LinkHandle::part_with(links.map(|link| &mut link.handle), self.parted_at);
         self.res.devices.clear();

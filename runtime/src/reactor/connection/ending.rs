@@ -63,6 +63,11 @@ impl Connection {
         }
     }
 
+    /// Follows the goodbye of a client that is being dropped. Returns whether it has to be called again.
+    pub(crate) fn send_rest(&mut self, res: &mut Resources) -> bool {
+        self.live_paths().is_some_and(|(_, paths)| paths.send_rest(res))
+    }
+
     /// As [`Self::cut`], but the link stays until the peer hangs up, so that what was sent can arrive.
     pub(crate) fn part(&mut self, res: &mut Resources, env: &mut Env) {
         _ = self.close(res, env, None);

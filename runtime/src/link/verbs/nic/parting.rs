@@ -1,12 +1,10 @@
 //! Dropping a [`Nic`] that still has connections.
 
 use super::{Nic, placed};
-use crate::error::Error;
-use crate::link::data::{Device, DeviceEvents, PARTING};
+use crate::link::data::{Device, Nobody, PARTING};
 use crate::link::verbs::device::Window;
 use crate::link::verbs::queue_pair::Stage;
 use crate::link::verbs::resources::ResourcesId;
-use crate::memory::Span;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use std::sync::Arc;
 use std::time::Instant;
@@ -61,16 +59,4 @@ impl Nic {
     fn has_lingerers(&self) -> bool {
         self.pairs.iter().flatten().any(|pair| matches!(pair.stage, Stage::Lingering { .. }))
     }
-}
-
-struct Nobody;
-
-impl DeviceEvents for Nobody {
-    fn frames(&mut self, _: u32, _: Span) -> bool {
-        false
-    }
-    fn finished(&mut self, _: u32, _: u64) {}
-    fn writable(&mut self, _: u32) {}
-    fn failed(&mut self, _: u32, _: Error) {}
-    fn closed(&mut self, _: u32) {}
 }
