@@ -852,7 +852,7 @@ typedef struct vr_op {
      * Bytes that need no buffer: up to `max_header` for a message, and VR_MAX_HEADER for a connect,
      * accept or reject.
      * They are copied on submission. They may lie in the header of the ring's shown completion,
-     * if the entry was prepared while it was shown: vr_ring_advance() then copies them.
+     * if the entry was unprepared or a nop until that was shown: vr_ring_advance() then copies them.
      */
     const void *header;
     /**
@@ -1475,7 +1475,8 @@ void vr_op_fail(struct vr_op *op, struct vr_request request);
 /**
  * Brings the body of an offer to `into`, which is at least as long. It completes as the message itself
  * would have, with VR_EVENT_REQUEST, VR_EVENT_MESSAGE or VR_EVENT_REPLY, and with `into` as the
- * completion's destination. If it is cancelled or times out, the message fails at its sender.
+ * completion's destination. If it is cancelled or times out, the message fails at its sender. If `into` is
+ * refused, or there is no room to take the body through, the offer stays open: place it again, or decline it.
  */
 void vr_op_place(struct vr_op *op,
                  struct vr_offer offer,
@@ -1517,9 +1518,11 @@ void vr_op_within_level(struct vr_op *op, uint8_t level);
 
 /**
  * Sends a one-way message: VR_EVENT_DONE once it has left its buffers. One-way messages from one
- * ring on one connection arrive in order.
+ * ring on one connection arrive in order, except that forwarded ones may overtake others that have been stuck
+ * for 200 ms. A message is forwarded if its body is a received buffer, or with vr_op_within().
  */
-void vr_op_send(struct vr_op *op, vr_connection connection);
+void vr_op_send(struct vr_op *op,
+                vr_connection connection);
 
 /**
  * Gives a buffer of the pool, or a slice of added memory, away and opens it to the peer with
@@ -1770,7 +1773,8 @@ int vr_ring_peek(struct vr_ring *ring, struct vr_completion **completion);
 int vr_ring_wait(struct vr_ring *ring, struct vr_completion **completion);
 
 /**
- * Waits for the next completion for at most `timeout_ns`, then returns VR_ERROR_EMPTY.
+ * Waits for the next completion for at most `timeout_ns`, then returns VR_ERROR_EMPTY. Once
+ * the reactor has stopped and nothing is left, it returns VR_ERROR_DETACHED at once.
  */
 int vr_ring_wait_for(struct vr_ring *ring, uint64_t timeout_ns, struct vr_completion **completion);
 

@@ -27,7 +27,7 @@ impl KeptHeaders {
                 entry.header = self.copies[index][offset..].as_ptr().cast();
             }
             // One that is handed out may be prepared for a later completion.
-            self.checked += usize::from(index == self.checked && entry.is_prepared());
+            self.checked += usize::from(index == self.checked && !entry.is_spare());
         }
     }
 

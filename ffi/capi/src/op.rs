@@ -61,7 +61,7 @@ pub struct vr_op {
     /// Bytes that need no buffer: up to `max_header` for a message, and VR_MAX_HEADER for a connect,
     /// accept or reject.
     /// They are copied on submission. They may lie in the header of the ring's shown completion,
-    /// if the entry was prepared while it was shown: vr_ring_advance() then copies them.
+    /// if the entry was unprepared or a nop until that was shown: vr_ring_advance() then copies them.
     pub header: *const c_void,
     /// The length of `header`.
     pub header_len: usize,
@@ -123,8 +123,9 @@ pub(crate) mod opcode {
 }
 
 impl vr_op {
-    pub(crate) fn is_prepared(&self) -> bool {
-        self.opcode != 0
+    /// Whether it may yet be given its real work: a nop is how an entry is kept in reserve.
+    pub(crate) fn is_spare(&self) -> bool {
+        self.opcode == 0 || self.code() == opcode::NOP
     }
 
     pub(crate) fn code(&self) -> u32 {
@@ -256,7 +257,8 @@ pub extern "C" fn vr_op_fail(op: Option<&mut MaybeUninit<vr_op>>, request: vr_re
 
 /// Brings the body of an offer to `into`, which is at least as long. It completes as the message itself
 /// would have, with VR_EVENT_REQUEST, VR_EVENT_MESSAGE or VR_EVENT_REPLY, and with `into` as the
-/// completion's destination. If it is cancelled or times out, the message fails at its sender.
+/// completion's destination. If it is cancelled or times out, the message fails at its sender. If `into` is
+/// refused, or there is no room to take the body through, the offer stays open: place it again, or decline it.
 #[unsafe(no_mangle)]
 pub extern "C" fn vr_op_place(
     op: Option<&mut MaybeUninit<vr_op>>,
@@ -305,7 +307,8 @@ pub extern "C" fn vr_op_within_level(op: Option<&mut vr_op>, level: u8) {
 }
 
 /// Sends a one-way message: VR_EVENT_DONE once it has left its buffers. One-way messages from one
-/// ring on one connection arrive in order.
+/// ring on one connection arrive in order, except that forwarded ones may overtake others that have been stuck
+/// for 200 ms. A message is forwarded if its body is a received buffer, or with vr_op_within().
 #[unsafe(no_mangle)]
 pub extern "C" fn vr_op_send(op: Option<&mut MaybeUninit<vr_op>>, connection: vr_connection) {
     vr_op::on(opcode::SEND, connection).put(op);

@@ -225,7 +225,8 @@ pub extern "C" fn vr_ring_wait(
     show_front(ring, completion, |ring, next| ring.wait_into(next, None), Queues::wait_again)
 }
 
-/// Waits for the next completion for at most `timeout_ns`, then returns VR_ERROR_EMPTY.
+/// Waits for the next completion for at most `timeout_ns`, then returns VR_ERROR_EMPTY. Once
+/// the reactor has stopped and nothing is left, it returns VR_ERROR_DETACHED at once.
 #[unsafe(no_mangle)]
 pub extern "C" fn vr_ring_wait_for(
     ring: Option<&mut vr_ring>,
@@ -234,7 +235,10 @@ pub extern "C" fn vr_ring_wait_for(
 ) -> c_int {
     let timeout = Duration::from_nanos(timeout_ns);
     let wait = |ring: &mut Ring, next: &mut Completion| ring.wait_into(next, timeout);
-    show_front(ring, completion, wait, |_| Err(Failure(VR_ERROR_EMPTY)))
+    show_front(ring, completion, wait, |queues| match queues.ring.client().is_attached() {
+        true => Err(Failure(VR_ERROR_EMPTY)),
+        false => queues.wait_again(),
+    })
 }
 
 /// Lets go of the completion that is shown, and of what was not taken out of it.

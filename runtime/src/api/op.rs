@@ -555,6 +555,7 @@ impl<'a> Op<'a> {
 
     pub(crate) fn is_placing(&self) -> bool {
         self.entry.flags & sqe_flags::PLACING != 0
+            && matches!(self.entry.opcode, Opcode::Call | Opcode::Receive)
     }
 
     pub(crate) fn reconnects(&self) -> bool {

@@ -11,12 +11,12 @@ use crate::layout::{Geometry, Segment};
 use crate::memory::{FdKind, Hints, MAX_ADDED, Mapping, MemoryId};
 use crate::stats::Stats;
 use crate::sys::socket_file::socket_for;
-use crate::sys::{Clock, Doorbell, lock, monotonic};
+use crate::sys::{Clock, Doorbell, ParentFd, lock, monotonic};
 use rustix::event::PollFlags;
 use rustix::io::Errno;
 use rustix::net::{self, Shutdown};
 use std::io;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::path::Path;
 use std::sync::{Arc, Mutex};
 use std::thread::JoinHandle;
@@ -55,7 +55,7 @@ fn ask(
     request: &Request,
     fds: &[BorrowedFd<'_>],
     patience: Duration,
-) -> Result<(Answer, Vec<OwnedFd>)> {
+) -> Result<(Answer, Vec<ParentFd>)> {
     let deadline = Some(Instant::now() + patience);
     match channel.send(request, fds, deadline) {
         // A refusal may have come without waiting for the request.
@@ -107,7 +107,7 @@ fn ask_to_attach(channel: &Channel, config: Config) -> Result<Attached> {
     if fds.len() != 3 + config.max_rings {
         return Err(ErrorKind::Protocol.into());
     }
-    let map = |fd: &OwnedFd, prefaults: bool| -> Result<Mapping> {
+    let map = |fd: &ParentFd, prefaults: bool| -> Result<Mapping> {
         let mapping = Mapping::open(fd, MAX_ADDED, true)?;
         if prefaults {
             mapping.populate().map_err(|cause| Error::system("fault in shared memory", cause))?;

@@ -10,7 +10,8 @@ use crate::config::Config;
 use crate::error::{Error, ErrorKind, Result};
 use crate::host::{Admission, Port, RemoteClient};
 use crate::memory::{FdKind, MAX_MEMORIES, Mapping, MemoryId, POOL};
-use std::os::fd::{AsFd, OwnedFd};
+use crate::sys::ParentFd;
+use std::os::fd::AsFd;
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
@@ -153,7 +154,7 @@ impl Guest<'_> {
         Ok(Answer::Stats(self.house.client_table.name_processes(self.port.stats()?)))
     }
 
-    fn take_offer(&mut self, id: MemoryId, fd: &OwnedFd, kind: FdKind) -> Result<Answer> {
+    fn take_offer(&mut self, id: MemoryId, fd: &ParentFd, kind: FdKind) -> Result<Answer> {
         if id == POOL || usize::from(id) >= MAX_MEMORIES {
             return Err(ErrorKind::InvalidInput.into());
         }

@@ -11,10 +11,10 @@ use crate::memory::{FdKind, Hints, Mapping, MemoryId, Placement, Retained};
 use crate::reactor::{ClientCtx, Mail, Reactor};
 use crate::stats::{ReactorStats, Stats};
 use crate::sys::limits::{Claim, SHRINK_POOL, check_heap};
-use crate::sys::{Clock, Doorbell, cpu, fd_limit, grow_fd_table, lock};
+use crate::sys::{Clock, Doorbell, ParentFd, cpu, fd_limit, grow_fd_table, lock};
 use rustix::process::geteuid;
 use std::convert::Infallible;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicIsize, AtomicUsize};
 use std::sync::mpsc::{Receiver, Sender, TryRecvError, channel};
@@ -110,7 +110,7 @@ pub(crate) struct RemoteClient<'a> {
 pub(crate) struct Admission {
     pub attached: Attached,
     /// The control segment's, the pool's and the hints', sealed, for a client in another process.
-    pub memfds: Option<[OwnedFd; 3]>,
+    pub memfds: Option<[ParentFd; 3]>,
     pub port: Port,
     /// Hung up once the client is detached and its share of the budget is back.
     pub departure: Receiver<Infallible>,
@@ -207,9 +207,9 @@ impl Attacher {
         }
         let (pool, segment) = (Arc::new(pool), Segment::format(control, geometry));
         let (readable_pool, memfds) = match remote {
-            None => ((config.bulk != Bulk::Fragments).then(|| pool_fd.into()), None),
+            None => ((config.bulk != Bulk::Fragments).then_some(pool_fd), None),
             Some(_) => {
-                let hints_fd = self.hints.1.share().try_clone_to_owned();
+                let hints_fd = ParentFd::open(|| self.hints.1.share().try_clone_to_owned());
                 let hints_fd = hints_fd.map_err(|cause| Error::system("copy an fd", cause))?;
                 (None, Some([control_fd, pool_fd, hints_fd]))
             }
@@ -297,14 +297,14 @@ pub(super) fn ask_for_stats(inbox: &Inbox<Mail>, only: Option<u64>) -> Receiver<
 }
 
 /// It sleeps between looks: blocking on a channel leaves an allocation on a C program's main thread.
+/// `meanwhile` drives the reactor, or may get the answer itself.
 pub(super) fn await_stats(
     answer: &Receiver<ReactorStats>,
-    poll: impl Fn(),
+    meanwhile: impl Fn() -> Option<ReactorStats>,
 ) -> Result<ReactorStats> {
     let (asked, mut pause) = (Instant::now(), Duration::from_micros(10));
     loop {
-        poll();
-        match answer.try_recv() {
+        match meanwhile().map_or_else(|| answer.try_recv(), Ok) {
             Ok(stats) => return Ok(stats),
             Err(TryRecvError::Empty) if asked.elapsed() < STATS_PATIENCE => sleep(pause),
             Err(_) => {
@@ -362,7 +362,7 @@ impl Host for Port {
     }
 
     fn stats(&self) -> Result<Stats> {
-        Ok(Stats { reactors: vec![await_stats(&self.ask_for_stats(), || ())?] })
+        Ok(Stats { reactors: vec![await_stats(&self.ask_for_stats(), || None)?] })
     }
 }
 

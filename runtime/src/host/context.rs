@@ -1,6 +1,6 @@
 //! One reactor that its owner drives.
 
-use super::admission::{Attacher, Budget, Port};
+use super::admission::{Attacher, Budget, Port, await_stats};
 use super::stop::Stop;
 use crate::api::{Client, Host};
 use crate::config::{Config, ContextConfig};
@@ -14,7 +14,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, MutexGuard, Weak};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 pub(super) struct Core {
     pub reactor: Reactor,
@@ -22,13 +22,16 @@ pub(super) struct Core {
     _control_thread: Option<Arc<ControlThread>>,
 }
 
-/// A context's reactor, as its clients can reach it. They take the lock only on the thread that
-/// drove it last, where waiting for its next turn would be for ever. So a poll never waits for it.
+/// A context's reactor, as its clients can reach it. They take the lock only where waiting for its next
+/// turn could be for ever: on the thread that drove it last, or after [`UNDRIVEN`]. So a busy loop never waits for it.
 struct Driven {
     core: Mutex<Core>,
     /// `Relaxed`: the lock guards the core.
     last_driver: AtomicUsize,
 }
+
+/// A reactor that has not answered for this long may have no thread any more.
+const UNDRIVEN: Duration = Duration::from_millis(100);
 
 /// Differs between the threads that are alive.
 fn this_thread() -> usize {
@@ -52,11 +55,17 @@ impl Host for ContextHost {
     }
 
     fn stats(&self) -> Result<Stats> {
-        let own = self.driven.upgrade().filter(|it| it.last_driver.load(Relaxed) == this_thread());
-        let read = |driven: Arc<Driven>| {
-            Some(driven.core.try_lock().ok()?.reactor.stats(Some(self.port.id())))
-        };
-        own.and_then(read).map_or_else(|| self.port.stats(), |it| Ok(Stats { reactors: vec![it] }))
+        let driven = self.driven.upgrade();
+        let read =
+            || Some(driven.as_ref()?.core.try_lock().ok()?.reactor.stats(Some(self.port.id())));
+        let is_own =
+            driven.as_ref().is_some_and(|it| it.last_driver.load(Relaxed) == this_thread());
+        let asked = Instant::now();
+        let read_if_idle = || (asked.elapsed() > UNDRIVEN).then(read)?;
+        let own = is_own.then(read).flatten();
+        let stats =
+            own.map_or_else(|| await_stats(&self.port.ask_for_stats(), read_if_idle), Ok)?;
+        Ok(Stats { reactors: vec![stats] })
     }
 }
 

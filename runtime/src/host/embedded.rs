@@ -101,7 +101,10 @@ impl Host for EmbeddedHost {
     }
 
     fn stats(&self) -> Result<Stats> {
-        let poll = || _ = self.embedded.drive(|reactor| reactor.poll(None, 1));
+        let poll = || {
+            _ = self.embedded.drive(|reactor| reactor.poll(None, 1));
+            None
+        };
         Ok(Stats { reactors: vec![await_stats(&self.port.ask_for_stats(), poll)?] })
     }
 

@@ -131,7 +131,7 @@ impl Runtime {
         let asked: Vec<_> =
             workers.iter().map(|worker| ask_for_stats(&worker.attacher.inbox, None)).collect();
         Ok(Stats {
-            reactors: asked.iter().map(|it| await_stats(it, || ())).collect::<Result<_>>()?,
+            reactors: asked.iter().map(|it| await_stats(it, || None)).collect::<Result<_>>()?,
         })
     }
 

@@ -10,7 +10,7 @@ use crate::memory::{Mapping, MemoryId};
 use crate::sys::ParentFd;
 use crate::trust::{Secret, Tls};
 use std::net::{IpAddr, SocketAddr};
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
@@ -65,8 +65,8 @@ pub(crate) struct SharedHints {
 }
 
 impl SharedHints {
-    pub(crate) fn new(fd: OwnedFd) -> Self {
-        Self { fd: fd.into(), is_shared: AtomicBool::new(false) }
+    pub(crate) fn new(fd: ParentFd) -> Self {
+        Self { fd, is_shared: AtomicBool::new(false) }
     }
 
     pub(crate) fn share(&self) -> BorrowedFd<'_> {

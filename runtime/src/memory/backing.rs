@@ -2,7 +2,7 @@
 
 use super::{HeapBuf, MAX_ADDED, Mapping, PAGE};
 use crate::error::{Error, ErrorKind, Result};
-use crate::sys::limits::check_address_space;
+use crate::sys::limits::{Claim, check_address_space};
 use crate::sys::{ParentFd, monotonic};
 use rustix::fs::{self, FallocateFlags, FileType, OFlags, SealFlags, SeekFrom, StatFs};
 use rustix::io::Errno;
@@ -17,6 +17,8 @@ use std::path::Path;
 
 const DMA_BUF_MAGIC: u32 = 0x444d_4142;
 const RAMFS_MAGIC: u32 = 0x8584_58f6;
+/// How the kernel shows shared memory that is in no folder.
+const NAMELESS: [&str; 5] = ["/memfd:", "/dev/zero", "/SYSV", "/anon_hugepage", "/dmabuf:"];
 
 /// What an fd is added as.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -33,8 +35,8 @@ pub(crate) struct Backing {
     pub is_read_only: bool,
     /// It is a shared mapping of a file on a disk.
     pub is_persistent: bool,
-    /// It is a file on a disk that has no name, and so is not persistent.
-    is_unlinked: bool,
+    /// Some of it is, or may be, on a disk. That is not persistent if it has no name, or is only a part.
+    touches_disk: bool,
     pub dmabuf: Option<ParentFd>,
     /// Of a file that was opened again: keeps the `open` that was given, with its `flock` or `O_EXCL`.
     given: Option<Box<Mapping>>,
@@ -55,7 +57,7 @@ impl Backing {
     /// Whether a NIC may have its pages. A trim or an `O_DIRECT` write replaces those of a file on a
     /// disk, pinned or not, and a NIC's writes would not mark them dirty.
     pub(crate) fn can_be_pinned(&self) -> bool {
-        !(self.is_persistent || self.is_unlinked)
+        !self.touches_disk
     }
 }
 
@@ -117,9 +119,14 @@ impl Mapping {
         match (kind, FileType::from_raw_mode(status.st_mode)) {
             (FdKind::Memfd, _) => return Self::open(fd, MAX_ADDED, true),
             (FdKind::File, FileType::RegularFile) => {
-                backing.is_unlinked = is_on_disk(&system) && status.st_nlink == 0;
-                backing.is_persistent = is_on_disk(&system) && !backing.is_unlinked;
+                backing.touches_disk = is_on_disk(&system);
+                backing.is_persistent = backing.touches_disk && status.st_nlink != 0;
                 check_len(len)?;
+                let holes = len.saturating_sub(status.st_blocks as usize * 512);
+                let takes_memory = system.f_type == libc::TMPFS_MAGIC && !is_read_only;
+                let _room = Claim::new(if takes_memory { holes } else { 0 }).map_err(|error| {
+                    error.about("the holes of a file on tmpfs are filled with memory")
+                })?;
                 // A write to a hole on a full disk would raise SIGBUS.
                 match (!is_read_only).then(|| fill_holes(fd, len)) {
                     // On tmpfs, so would a read.
@@ -145,7 +152,7 @@ impl Mapping {
                 let here = fs::tell(fd).map_err(failed)?;
                 len = fs::seek(fd, SeekFrom::End(0)).map_err(failed)? as usize;
                 fs::seek(fd, SeekFrom::Start(here)).map_err(failed)?;
-                backing.is_persistent = true;
+                (backing.is_persistent, backing.touches_disk) = (true, true);
             }
             (FdKind::File, _) => {
                 return Err(invalid("the fd is not a file or a block device; open one"));
@@ -229,10 +236,11 @@ fn examine(buf: &HeapBuf) -> Result<Backing> {
         if reached < start + len && area.addresses.contains(&reached) && area.rights[0] == b'r' {
             reached = area.addresses.end;
             backing.is_read_only |= area.rights[1] != b'w';
-            let file = area.file_on_disk().filter(|_| area.rights[3] == b's');
+            let is_shared = area.rights[3] == b's';
+            let file = area.file_on_disk().filter(|_| is_shared);
             backing.is_persistent &= file.is_some();
             backing.files.extend(file);
-            backing.is_unlinked |= area.is_unlinked();
+            backing.touches_disk |= is_shared && !area.is_in_memory();
         }
     }
     let readable = reached - start;
@@ -264,13 +272,23 @@ impl<'a> Area<'a> {
         Some(Self { addresses, rights, device, path })
     }
 
-    /// A memfd is shown as a removed file too, but not on the device of its folder.
-    fn is_unlinked(&self) -> bool {
-        let path = self.path.strip_suffix(b" (deleted)").map(OsStr::from_bytes).map(Path::new);
-        let Some(folder) = path.and_then(Path::parent) else { return false };
+    /// Only if that is sure: a path may be gone, out of reach, or another file's by now.
+    fn is_in_memory(&self) -> bool {
+        if !self.path.starts_with(b"/")
+            || NAMELESS.iter().any(|it| self.path.starts_with(it.as_bytes()))
+        {
+            return true;
+        }
+        let removed = self.path.strip_suffix(b" (deleted)").map(OsStr::from_bytes).map(Path::new);
+        let path =
+            removed.and_then(Path::parent).unwrap_or(Path::new(OsStr::from_bytes(self.path)));
         let device = |dev| format!("{:02x}:{:02x}", fs::major(dev), fs::minor(dev));
-        fs::stat(folder).is_ok_and(|status| device(status.st_dev).as_bytes() == self.device)
-            && fs::statfs(folder).is_ok_and(|system| is_on_disk(&system))
+        let is_this = |status: fs::Stat| {
+            device(status.st_dev).as_bytes() == self.device
+                && FileType::from_raw_mode(status.st_mode) != FileType::BlockDevice
+        };
+        fs::stat(path).is_ok_and(is_this)
+            && fs::statfs(path).is_ok_and(|system| !is_on_disk(&system))
     }
 
     /// A memfd, shared anonymous memory and a file that was removed all have paths that do not exist.
@@ -289,6 +307,32 @@ impl<'a> Area<'a> {
 mod tests {
     use super::*;
     use rustix::fs::FlockOperation::NonBlockingLockExclusive;
+
+    #[test]
+    fn only_what_is_sure_to_be_memory_can_be_pinned() {
+        let page = rustix::param::page_size();
+        let can_be_pinned = |map| examine(&HeapBuf::new(map)).unwrap().can_be_pinned();
+        let on_disk = std::env::current_exe().unwrap().with_file_name("");
+        for (top, is_memory) in [(on_disk, false), ("/dev/shm".into(), true)] {
+            let folder = tempfile::tempdir_in(top).unwrap();
+            let (file, name) = tempfile::NamedTempFile::new_in(&folder).unwrap().into_parts();
+            file.set_len(page as u64).unwrap();
+            // SAFETY: nothing changes the file.
+            let map = || unsafe { memmap2::MmapMut::map_mut(&file) }.unwrap();
+            let mut mixed = memmap2::MmapMut::map_anon(2 * page).unwrap();
+            let (start, flags) = (mixed.as_mut_ptr().cast(), libc::MAP_SHARED | libc::MAP_FIXED);
+            // SAFETY: it replaces a page that nothing refers to.
+            unsafe { libc::mmap(start, page, libc::PROT_READ, flags, file.as_raw_fd(), 0) };
+            assert_eq!([map(), mixed].map(can_be_pinned), [is_memory; 2]);
+            drop(name);
+            assert_eq!(can_be_pinned(map()), is_memory);
+            drop(folder);
+            assert!(!can_be_pinned(map()));
+        }
+        let memfd = Mapping::create("test", page, Default::default()).unwrap().1;
+        // SAFETY: as above.
+        assert!(can_be_pinned(unsafe { memmap2::MmapMut::map_mut(&memfd) }.unwrap()));
+    }
 
     #[test]
     fn an_added_file_is_opened_again_and_keeps_its_locks() {

@@ -16,7 +16,8 @@
 
 use super::{Mapping, PAGE, Placement, Span, Word, Words, prefetch_for_write};
 use crate::error::{Error, ErrorKind, Result};
-use std::os::fd::{AsFd, OwnedFd};
+use crate::sys::ParentFd;
+use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
@@ -42,7 +43,7 @@ impl<W> Clone for Hints<W> {
 
 impl Hints {
     /// Also returns the sealed memfd, for producers in other processes.
-    pub(crate) fn create(numa_node: Option<u32>) -> Result<(Self, OwnedFd)> {
+    pub(crate) fn create(numa_node: Option<u32>) -> Result<(Self, ParentFd)> {
         let place = Placement { huge_pages: false, numa_node };
         let (mapping, fd) = Mapping::create("verbring-hints", LEN, place)?;
         Mapping::seal(fd.as_fd(), false)?;

@@ -4,12 +4,12 @@ use super::backing::Backing;
 use super::{HeapBuf, MemoryId, PAGE, Span};
 use crate::error::{Error, ErrorKind, Result};
 use crate::sys::limits::{Claim, check_address_space, check_file_size};
-use crate::sys::{Maker, ParentOnly, ZerosInChild, above_stdio};
+use crate::sys::{Maker, ParentFd, ParentOnly, ZerosInChild};
 use memmap2::{Advice, MmapOptions, MmapRaw};
 use rustix::fs::{self, MemfdFlags, SealFlags};
 use std::io;
 use std::ops::Range;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 
 const HUGE_PAGE: usize = 2 << 20;
 /// The bytes that are faulted in between two looks at the cgroup: a few milliseconds of work.
@@ -33,7 +33,7 @@ pub(crate) struct Mapping {
     owner: ParentOnly<Owner>,
     huge_pages: bool,
     pub backing: Backing,
-    _holes: Claim,
+    holes: Claim,
 }
 
 // SAFETY: the address is of bytes that `owner` keeps, which is `Send` and `Sync`.
@@ -70,7 +70,7 @@ fn not_mapped(len: usize, cause: io::Error) -> Error {
 impl Mapping {
     /// Makes `len` zeroed bytes, resident from the start so that the data path takes no page
     /// fault. Call [`Self::seal`] before the fd goes to another process.
-    pub(crate) fn create(name: &str, len: usize, place: Placement) -> Result<(Self, OwnedFd)> {
+    pub(crate) fn create(name: &str, len: usize, place: Placement) -> Result<(Self, ParentFd)> {
         Self::create_while(name, len, place, &|| Ok(()))
     }
 
@@ -80,7 +80,7 @@ impl Mapping {
         len: usize,
         place: Placement,
         go_on: &dyn Fn() -> Result<()>,
-    ) -> Result<(Self, OwnedFd)> {
+    ) -> Result<(Self, ParentFd)> {
         let make = |huge_pages: bool| {
             let (mapping, fd) = Self::allocate(name, len, Placement { huge_pages, ..place })?;
             mapping.commit(0..mapping.len(), go_on).map(|()| (mapping, fd))
@@ -92,7 +92,7 @@ impl Mapping {
     }
 
     /// As [`Self::create`], but no page is resident until [`Self::commit`].
-    pub(crate) fn allocate(name: &str, len: usize, place: Placement) -> Result<(Self, OwnedFd)> {
+    pub(crate) fn allocate(name: &str, len: usize, place: Placement) -> Result<(Self, ParentFd)> {
         let len = len.next_multiple_of(if place.huge_pages { HUGE_PAGE } else { PAGE });
         #[cfg(fuzzing)]
         if let Some(recycled) = super::recycled::allocate(len) {
@@ -103,7 +103,7 @@ impl Mapping {
         let mut flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
         flags.set(MemfdFlags::HUGETLB | MemfdFlags::HUGE_2MB, place.huge_pages);
         let make = || {
-            let fd = above_stdio(fs::memfd_create(name, flags)?);
+            let fd = ParentFd::open(|| fs::memfd_create(name, flags))?;
             fs::ftruncate(&fd, len as u64)?;
             fs::fcntl_add_seals(&fd, SealFlags::SHRINK | SealFlags::GROW)?;
             let map = MmapOptions::new().len(len).map_raw(fd.as_raw_fd())?;
@@ -117,7 +117,7 @@ impl Mapping {
     }
 
     /// As [`Self::allocate`], for pages that come as they are touched. The cgroup has room for all.
-    pub(crate) fn reserve(name: &str, len: usize, place: Placement) -> Result<(Self, OwnedFd)> {
+    pub(crate) fn reserve(name: &str, len: usize, place: Placement) -> Result<(Self, ParentFd)> {
         let (mut mapping, fd) = Self::allocate(name, len, place)?;
         mapping.claim_holes(fd.as_fd()).map(|()| (mapping, fd))
     }
@@ -140,7 +140,8 @@ impl Mapping {
     pub(crate) fn claim_holes(&mut self, fd: BorrowedFd<'_>) -> Result<()> {
         let status = fs::fstat(fd).map_err(|cause| Error::system("measure the memory", cause))?;
         let holes = self.len().saturating_sub(status.st_blocks as usize * 512);
-        self._holes = Claim::new(if self.huge_pages { 0 } else { holes })?;
+        self.holes = Claim::new(if self.huge_pages { 0 } else { holes })?;
+        self.holes.lies_in(self.start, self.len);
         Ok(())
     }
 
@@ -206,8 +207,8 @@ impl Mapping {
     }
 
     pub(super) fn over((start, len): (*mut u8, usize), owner: Owner, huge_pages: bool) -> Self {
-        let (backing, _holes) = Default::default();
-        Self { start, len, owner: ParentOnly::new(owner), huge_pages, backing, _holes }
+        let (backing, holes) = Default::default();
+        Self { start, len, owner: ParentOnly::new(owner), huge_pages, backing, holes }
     }
 
     pub(super) fn backed_by(self, backing: Backing) -> Self {

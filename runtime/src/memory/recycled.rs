@@ -36,7 +36,7 @@ pub(crate) fn start_input() {
 }
 
 /// `len` zeroed bytes.
-pub(super) fn allocate(len: usize) -> Option<(Mapping, OwnedFd)> {
+pub(super) fn allocate(len: usize) -> Option<(Mapping, crate::sys::ParentFd)> {
     MEMFDS.with_borrow_mut(|memfds| {
         let memfds = memfds.as_mut()?;
         let memfd = match memfds.iter().position(|it| !it.is_taken && it.map.len() == len) {
@@ -44,7 +44,7 @@ pub(super) fn allocate(len: usize) -> Option<(Mapping, OwnedFd)> {
             None => memfds.push_mut(Memfd::new(len).expect("memory can be had")),
         };
         memfd.is_taken = true;
-        Some((memfd.mapping(), memfd.fd.try_clone().expect("an fd can be had")))
+        Some((memfd.mapping(), memfd.fd.try_clone().expect("an fd can be had").into()))
     })
 }
 

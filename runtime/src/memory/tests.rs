@@ -135,6 +135,23 @@ fn small_buffers_leave_the_room_for_a_large_one_in_one_piece() {
     assert_eq!(arena.take(GENERAL / 2, false), Some(large));
 }
 
+proptest! {
+    #![proptest_config(seeded(64))]
+
+    #[test]
+    fn buffers_that_are_kept_stay_packed_while_others_come_and_go(
+        steps in prop::collection::vec((1..=4_usize, 1..=70_usize), 300),
+    ) {
+        let (arena, mut kept) = (Arena::new(0, 48 << 20, 0), 0);
+        for (pages, passing) in steps {
+            kept += pages;
+            let page = arena.take(pages, false).unwrap();
+            prop_assert!(page < kept + kept / 16, "page {page}, with {kept} kept");
+            arena.give(arena.take(passing, false).unwrap(), passing);
+        }
+    }
+}
+
 #[test]
 fn a_forked_child_that_drops_a_mapping_keeps_what_it_has_put_there() {
     let mapping = Mapping::create("test", PAGE, Placement::default()).unwrap().0;
@@ -187,4 +204,26 @@ fn a_failed_sync_counts_for_all_that_was_added_of_its_file() {
     assert!(!memories[0].persist(0..usize::MAX - 64 * PAGE, lost));
     assert_eq!(memories.map(|it| it.persist(0..PAGE, lost)), [false, false, true]);
     assert!(add(&file).persist(0..PAGE, lost));
+}
+
+#[test]
+fn a_child_that_is_forked_while_memory_is_faulted_in_does_not_keep_it() {
+    let name = "forked-meanwhile";
+    let fork = || {
+        let fds = std::fs::read_dir("/proc/self/fd").unwrap().map(|entry| entry.unwrap().path());
+        let is_it = |it: std::path::PathBuf| it.to_string_lossy().contains(name);
+        let fd = { fds }.find(|fd| fd.read_link().is_ok_and(is_it)).unwrap();
+        let (fd, mut status) = (fd.file_name().unwrap().to_str().unwrap().parse().unwrap(), -1);
+        // SAFETY: the child makes only system calls.
+        unsafe {
+            let child = libc::fork();
+            if child == 0 {
+                libc::_exit((libc::fcntl(fd, libc::F_GET_SEALS) >= 0).into());
+            }
+            libc::waitpid(child, &mut status, 0);
+        }
+        assert_eq!(status, 0, "the child has the memfd");
+        Ok(())
+    };
+    Mapping::create_while(name, PAGE, Placement::default(), &fork).unwrap();
 }

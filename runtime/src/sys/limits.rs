@@ -3,6 +3,7 @@
 
 use super::cgroup::memory_limit;
 use super::monotonic;
+use super::resident::{ClaimedArea, claimed_and_resident};
 use crate::error::{Error, ErrorKind, Result};
 use rustix::process::{Resource, getrlimit};
 use std::sync::atomic::Ordering::Relaxed;
@@ -25,12 +26,15 @@ static ALLOWANCE_ENDS: AtomicU64 = AtomicU64::new(0);
 
 /// Room in the cgroup for memory that may be touched, and that the cgroup does not show yet.
 #[derive(Debug, Default)]
-pub(crate) struct Claim(usize);
+pub(crate) struct Claim {
+    bytes: usize,
+    areas: Vec<ClaimedArea>,
+}
 
 impl Claim {
     pub(crate) fn new(bytes: usize) -> Result<Self> {
         if bytes == 0 {
-            return Ok(Self(0));
+            return Ok(Self::default());
         }
         let is_allowed = monotonic() < ALLOWANCE_ENDS.load(Relaxed)
             && ALLOWANCE.fetch_update(Relaxed, Relaxed, |left| left.checked_sub(bytes)).is_ok();
@@ -39,29 +43,44 @@ impl Claim {
         } else {
             claim_in_cgroup(bytes)?
         }
-        Ok(Self(bytes))
+        Ok(Self { bytes, areas: Vec::new() })
+    }
+
+    /// Says where all of the bytes lie, or `len` of them, so that those which get touched count only once.
+    pub(crate) fn lies_in(&mut self, start: *const u8, len: usize) {
+        if self.bytes != 0 {
+            self.areas
+                .push(ClaimedArea::new(start.addr()..start.addr() + len, self.bytes.min(len)));
+        }
     }
 
     /// The cgroup shows these now. Fails if others have taken the room for the rest meanwhile.
     pub(crate) fn touched(&mut self, bytes: usize) -> Result<()> {
-        self.0 -= bytes;
+        self.bytes -= bytes;
         CLAIMED.fetch_sub(bytes, Relaxed);
-        if self.0 == 0 { Ok(()) } else { claim_in_cgroup(0) }
+        if self.bytes == 0 { Ok(()) } else { claim_in_cgroup(0) }
     }
 }
 
 impl Drop for Claim {
     fn drop(&mut self) {
-        CLAIMED.fetch_sub(self.0, Relaxed);
+        CLAIMED.fetch_sub(self.bytes, Relaxed);
     }
 }
 
 fn claim_in_cgroup(bytes: usize) -> Result<()> {
+    // Finding what is resident takes a call for each area, so it is left until it matters.
+    claim_beside(bytes, 0).or_else(|_| claim_beside(bytes, claimed_and_resident()))
+}
+
+/// `resident` bytes of the standing claims show in the cgroup.
+fn claim_beside(bytes: usize, resident: usize) -> Result<()> {
     // A fuzzer would read it for nearly every input.
     let cgroup = if cfg!(fuzzing) { None } else { memory_limit() };
-    let room = cgroup.as_ref().map_or(usize::MAX, |cgroup| cgroup.room.saturating_sub(MARGIN));
+    let room = cgroup.as_ref().map_or(usize::MAX, |cgroup| cgroup.room);
     // Page tables and the index of a memfd's pages are charged too.
     let cost = |bytes: usize| bytes + bytes / 128;
+    let room = room.saturating_add(cost(resident)).saturating_sub(MARGIN);
     let claim = |claimed: usize| Some(claimed + bytes).filter(|&all| cost(all) <= room);
     match (CLAIMED.fetch_update(Relaxed, Relaxed, claim), cgroup) {
         (Err(claimed), Some(cgroup)) => {

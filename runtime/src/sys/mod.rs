@@ -12,6 +12,7 @@ pub(crate) mod interfaces;
 pub(crate) mod limits;
 mod pin;
 mod poller;
+mod resident;
 pub(crate) mod socket_file;
 mod thread;
 mod throttle;
@@ -21,7 +22,7 @@ pub(crate) mod users;
 
 pub(crate) use clock::{Clock, NEVER, monotonic, nanos};
 pub(crate) use doorbell::Doorbell;
-pub(crate) use fds::{above_stdio, fd_limit, grow_fd_table, plug_stdio};
+pub(crate) use fds::{fd_limit, grow_fd_table, plug_stdio};
 pub(crate) use fork::{ForkGuard, Maker, ParentFd, ParentOnly, ZerosInChild};
 pub(crate) use idle::{Idler, spin_until};
 pub(crate) use pin::Pin;

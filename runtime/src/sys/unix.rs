@@ -1,6 +1,6 @@
 //! Unix sockets: messages with file descriptors, and their options.
 
-use super::above_stdio;
+use super::ParentFd;
 use crate::error::Error;
 use rustix::io::Errno;
 use rustix::net::{
@@ -29,7 +29,7 @@ pub(crate) fn send(socket: impl AsFd, bytes: &[u8], fds: &[BorrowedFd<'_>]) -> i
 }
 
 /// What came with some bytes, close-on-exec. It is an error if the process had no room for them all.
-pub(crate) type Fds = Result<Vec<OwnedFd>, Error>;
+pub(crate) type Fds = Result<Vec<ParentFd>, Error>;
 
 /// Returns how many bytes came, and 0 at the end of the stream.
 pub(crate) fn receive(socket: impl AsFd, bytes: &mut [u8]) -> io::Result<(usize, Fds)> {
@@ -40,7 +40,7 @@ pub(crate) fn receive(socket: impl AsFd, bytes: &mut [u8]) -> io::Result<(usize,
     let mut fds = Vec::new();
     for message in control.drain() {
         if let RecvAncillaryMessage::ScmRights(rights) = message {
-            fds.extend(rights.map(above_stdio));
+            fds.extend(rights.map(ParentFd::from));
         }
     }
     let lost = || Error::system("receive fds", Errno::MFILE);

@@ -44,6 +44,10 @@ pub enum Order {
         len: u64,
         is_filled: bool,
     },
+    /// Adds a new, sparse file of this length in /dev/shm.
+    AddFile(u64),
+    /// Fills the whole send arena, and lets go of it.
+    TouchPool,
     Stats,
     Pin(usize),
 }
@@ -112,6 +116,15 @@ impl Cast {
                 }
                 fcntl_add_seals(&fd, SealFlags::SHRINK).unwrap();
                 self.shared.as_ref().unwrap().run(Op::add_memory(fd.as_fd()))?.result?;
+            }
+            Order::AddFile(len) => {
+                let file = tempfile::tempfile_in("/dev/shm").unwrap();
+                file.set_len(len).unwrap();
+                self.shared.as_ref().unwrap().run(Op::add_file(file.as_fd()))?.result?;
+            }
+            Order::TouchPool => {
+                let pool = self.shared.as_ref().unwrap().pool();
+                drop(Vec::from_iter(std::iter::from_fn(|| pool.copy(&[7; 1 << 16]).ok())));
             }
             Order::Stats => {
                 let of_daemon = self.daemon.as_ref().map(Daemon::stats);

@@ -2,7 +2,7 @@
 
 use crate::actor::{Order, Place};
 use crate::cpus::await_pin;
-use crate::stage::{Actor, MIB, assert_fails, path, run, small};
+use crate::stage::{Actor, MIB, PATIENCE, assert_fails, path, run, small};
 use std::fs;
 use std::path::PathBuf;
 
@@ -91,6 +91,26 @@ pub fn holes_count_and_caches_do_not() {
     let mut add = |is_filled| client.ask::<()>(Order::AddMemory { len: 24 << 20, is_filled });
     assert_fails(add(false), &["memory.max", "fallocate"]);
     add(true).unwrap();
+}
+
+pub fn a_pool_that_is_touched_counts_once() {
+    let cgroup = Cgroup::new("memory.max", "100M");
+    let mut outside = Actor::attached("", &Place::Thread, |_| ());
+    let (address, mut inside) =
+        (outside.listen("tcp://127.0.0.1:1").unwrap(), Actor::new(&cgroup.wrapper));
+    let mut config = verbring::Config::small();
+    (config.keepalive, config.handshake_timeout) = (4 * PATIENCE, 4 * PATIENCE);
+    inside.attach(&Place::Thread, config).unwrap();
+    inside.ask::<()>(Order::TouchPool).unwrap();
+    (0..16).for_each(|_| _ = inside.connect(&address).unwrap());
+}
+
+pub fn a_sparse_file_on_tmpfs_that_would_not_fit_is_refused() {
+    let cgroup = Cgroup::new("memory.max", "48M");
+    run("mount -t tmpfs none /dev/shm");
+    let mut client = Actor::attached(&cgroup.wrapper, &Place::Thread, |_| ());
+    assert_fails(client.ask::<()>(Order::AddFile(64 << 20)), &["memory.max", "tmpfs"]);
+    client.ask::<()>(Order::AddFile(8 << 20)).unwrap();
 }
 
 pub fn a_pin_outlasts_a_change_of_cpuset() {

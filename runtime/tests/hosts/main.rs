@@ -68,6 +68,8 @@ tests! {
     Guest:
         cgroups::a_pool_too_many_is_refused, cgroups::a_connection_too_many_is_refused,
         cgroups::a_restarted_client_has_the_room_of_its_old_pool,
+        cgroups::a_pool_that_is_touched_counts_once,
+        cgroups::a_sparse_file_on_tmpfs_that_would_not_fit_is_refused,
         cgroups::holes_count_and_caches_do_not, cgroups::a_pin_outlasts_a_change_of_cpuset;
 }
 

@@ -16,7 +16,7 @@ use std::time::{Duration, Instant};
 use verbring::{Config, ConnectionInfo, Idle, Stats};
 
 pub const MIB: usize = 1 << 20;
-const PATIENCE: Duration = Duration::from_secs(100);
+pub const PATIENCE: Duration = Duration::from_secs(100);
 
 static FOLDER: OnceLock<PathBuf> = OnceLock::new();
 /// This program, by a path that other users can follow.

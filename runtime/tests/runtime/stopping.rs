@@ -6,11 +6,15 @@ use std::sync::OnceLock;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::SeqCst;
 use std::thread;
-use verbring::{Context, ContextConfig, ContextHandle, ErrorKind, Idle, Op, Outcome, Runtime};
+use verbring::blocking::{Server, SharedRing};
+use verbring::{
+    Context, ContextConfig, ContextHandle, ErrorKind, Idle, Op, Outcome, Reply, Runtime,
+};
 
 tests! {
     million_stops_are_never_lost,
     stop_ends_one_run_and_wake_ends_none,
+    a_stopped_loop_holds_up_no_stats_and_no_servers_shutdown,
     shutdown_drains_what_is_under_way,
     shutdown_cuts_at_its_deadline,
     dropped_runtime_wakes_its_waiters,
@@ -95,6 +99,20 @@ fn stop_ends_one_run_and_wake_ends_none() {
             assert!(completion.is_some() && !had_ended, "the run ended without a stop of its own");
         });
     }
+}
+
+fn a_stopped_loop_holds_up_no_stats_and_no_servers_shutdown() {
+    let mut context = context(Idle::Sleep);
+    let (client, handle) = (context.attach(config()).unwrap(), context.handle());
+    let ring = SharedRing::new(&client).unwrap();
+    let server = thread::scope(|scope| {
+        scope.spawn(|| context.run_loop());
+        let server = Server::start(&ring, "tcp://127.0.0.1:0", 1, |_| Ok(Reply::default()));
+        handle.stop_loop();
+        server.unwrap()
+    });
+    assert_eq!(client.stats().unwrap().reactors[0].clients.len(), 1);
+    assert_eq!(server.shutdown(MOMENT).unwrap_err().kind(), ErrorKind::TimedOut);
 }
 
 /// A call that waits for its reply, from a client of the returned runtime.

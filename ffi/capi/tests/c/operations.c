@@ -172,13 +172,15 @@ static void headers_are_passed_on_in_batches(void)
             op->body = n == 1 ? NULL : copy("body");
         }
         OK(vr_ring_submit(caller));
-        /* The last entry is got early, and stays unprepared through the advances. */
-        vr_op *last = vr_ring_entry(server);
+        /* One entry is got early, and stays unprepared or a nop through the advances. */
+        vr_op *spare = vr_ring_entry(server);
+        if (batch == 3)
+            vr_op_nop(spare);
         for (int answered = 0; answered < batch; vr_ring_advance(server)) {
             OK(vr_ring_wait_for(server, 60 * SECOND, &got));
             if (got->event != VR_EVENT_REQUEST)
                 continue;
-            vr_op_reply(op = ++answered == batch ? last : vr_ring_entry(server), got->request);
+            vr_op_reply(op = ++answered == (batch == 1 ? 1 : 2) ? spare : vr_ring_entry(server), got->request);
             op->header = (const char *)got->header + 1, op->header_len = got->header_len - 1;
             if (got->body)
                 OK(vr_completion_take_body(got, &op->body));

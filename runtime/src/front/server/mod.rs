@@ -33,6 +33,8 @@ const MAX_WAITING: usize = 16_384;
 const SHED_AFTER: Duration = Duration::from_secs(1);
 /// Completions of one operation that are taken before other tasks get a turn.
 const BATCH: usize = 256;
+/// How long past its timeout a drain waits for a reactor that does not run.
+const OVERDUE: Duration = Duration::from_secs(2);
 
 /// One of the server's own operations, while that goes on.
 type Own = Option<Claim<Arc<Dispatcher>>>;
@@ -355,6 +357,10 @@ impl Server {
         let (due, mut timer) =
             (client.now().saturating_add(timeout), self.start(Op::sleep(timeout)));
         let (mut alarm, mut has_shed) = (None, false);
+        // A context whose loop was stopped first keeps no timer, and would never end this.
+        let is_real = client.clock().virtual_time.is_none();
+        let overdue = is_real.then(|| Alarm::after(timeout.saturating_add(OVERDUE)).ok()).flatten();
+        let is_overdue = |waker: &Waker| overdue.as_ref().is_some_and(|it| it.has_rung(waker));
         cancel(&self.listener.listen);
         let mut close = None;
         let is_done = poll_fn(|task| {
@@ -371,8 +377,8 @@ impl Server {
                     return Poll::Ready(true);
                 }
             }
-            if timer.is_some() {
-                _ = ready!(poll_own(&mut timer, waker));
+            if timer.is_some() && poll_own(&mut timer, waker).is_pending() {
+                return if is_overdue(waker) { Poll::Ready(false) } else { Poll::Pending };
             }
             let left = due.saturating_sub(client.now());
             if left.is_zero() || !self.has_messages_left(&mut has_shed) {
@@ -393,9 +399,13 @@ impl Server {
         }
         // A client has one at a time, and the next server may be on another ring.
         cancel(&self.cancels);
-        while self.cancels.is_some() {
-            poll_fn(|task| poll_own(&mut self.cancels, task.waker())).await;
-        }
+        poll_fn(|task| {
+            while self.cancels.is_some() && !is_overdue(task.waker()) {
+                _ = ready!(poll_own(&mut self.cancels, task.waker()));
+            }
+            Poll::Ready(())
+        })
+        .await;
         match self.failure.take() {
             Some(error) if unfinished != 0 => {
                 Err(error.about(format_args!("the server left {unfinished} requests unfinished")))

@@ -16,7 +16,7 @@ use crate::sys::ParentFd;
 use crate::sys::limits::{Claim, check_address_space};
 use crate::sys::users::Peer;
 use rustix::fs::{Stat, fstat};
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::{Arc, Weak};
 
 #[derive(Default)]
@@ -33,7 +33,7 @@ struct Mapped(Vec<((u64, u64), Weak<Mapping>)>);
 impl Mapped {
     fn get(
         &mut self,
-        fd: &OwnedFd,
+        fd: &ParentFd,
         map: impl FnOnce(&Stat) -> Result<Mapping>,
     ) -> Result<Arc<Mapping>> {
         let status = fstat(fd).map_err(|cause| Error::system("look at shared memory", cause))?;
@@ -61,7 +61,7 @@ fn fds_for<'a>(
     [client.hints.share()].into_iter().chain(pool_for(peer, client))
 }
 
-fn map_pool(fd: &OwnedFd, status: &Stat, config: &Config) -> Result<Mapping> {
+fn map_pool(fd: &ParentFd, status: &Stat, config: &Config) -> Result<Mapping> {
     let pool = Mapping::open(fd, MAX_ADDED, false)?;
     // Faulting in a sparse file would allocate it.
     if config.prefaults() && status.st_blocks as usize * 512 >= pool.len() {
@@ -72,7 +72,7 @@ fn map_pool(fd: &OwnedFd, status: &Stat, config: &Config) -> Result<Mapping> {
     Ok(pool)
 }
 
-fn map_rings(fd: Option<&OwnedFd>) -> Result<Mapping> {
+fn map_rings(fd: Option<&ParentFd>) -> Result<Mapping> {
     let rings = Mapping::open(fd.ok_or(ErrorKind::Protocol)?, FOOTPRINT, true)?;
     // A hole punched in huge pages could not be filled again, and would raise SIGBUS.
     if rings.len() != FOOTPRINT || rings.has_huge_pages() {
@@ -98,7 +98,7 @@ impl Shm {
         }
     }
 
-    fn map_hints(&mut self, fd: Option<&OwnedFd>) -> Result<Hints> {
+    fn map_hints(&mut self, fd: Option<&ParentFd>) -> Result<Hints> {
         let fd = fd.ok_or(ErrorKind::Protocol)?;
         Hints::over(self.hints.get(fd, |_| Hints::map(fd))?)
     }

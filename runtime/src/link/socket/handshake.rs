@@ -5,10 +5,11 @@ use super::stream::{Stream, say};
 use super::{ActsFor, Greeted, Greeting, SocketLink};
 use crate::error::{Error, ErrorKind, Result};
 use crate::link::setup::{ClientParams, Policy, Refusal, Route};
+use crate::sys::ParentFd;
 use crate::trust::{Nonce, nonce};
 use rustix::event::epoll::EventFlags;
 use rustix::net::sockopt;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 
 pub(super) enum Side<D> {
@@ -30,7 +31,7 @@ pub(super) struct Handshake<D> {
     side: Side<D>,
     route: Route,
     phase: Phase,
-    fds: Vec<OwnedFd>,
+    fds: Vec<ParentFd>,
 }
 
 impl<D> Handshake<D> {

@@ -22,7 +22,7 @@ use crate::sys::interfaces::ScopeWatch;
 use crate::sys::socket_file::SocketFile;
 use rustix::io::Errno;
 use rustix::net;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd};
 
 const BACKLOG: i32 = 4096;
 
@@ -31,7 +31,7 @@ pub(crate) struct Greeted {
     pub stream: Stream,
     pub acts_for: ActsFor,
     /// The fds that came with the greeting.
-    pub fds: Vec<OwnedFd>,
+    pub fds: Vec<ParentFd>,
 }
 
 /// A socket that listens.

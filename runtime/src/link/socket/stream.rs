@@ -8,7 +8,7 @@ use crate::trust::tls::Session;
 use rustix::io::Errno;
 use rustix::net::{self, RecvFlags};
 use std::io;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd};
 
 /// The rings, the hints and the pool.
 const MAX_FDS: usize = 3;
@@ -25,7 +25,7 @@ fn hung_up() -> Error {
 }
 
 /// Returns 0 if nothing has come.
-fn receive(socket: &ParentFd, into: &mut [u8], fds: &mut Vec<OwnedFd>) -> Result<usize> {
+fn receive(socket: &ParentFd, into: &mut [u8], fds: &mut Vec<ParentFd>) -> Result<usize> {
     match unix::receive(socket, into) {
         Ok((0, _)) => Err(hung_up()),
         Ok((len, more)) => {
@@ -89,7 +89,7 @@ impl Stream {
     }
 
     /// Reads at most what fits, so that no frame is taken. Returns 0 if nothing has come.
-    pub(super) fn hear(&mut self, into: &mut [u8], fds: &mut Vec<OwnedFd>) -> Result<usize> {
+    pub(super) fn hear(&mut self, into: &mut [u8], fds: &mut Vec<ParentFd>) -> Result<usize> {
         let Some(session) = &mut self.tls else { return receive(&self.socket, into, fds) };
         if session.plaintext().is_ok_and(<[u8]>::is_empty) {
             decrypt(&self.socket, session)?;

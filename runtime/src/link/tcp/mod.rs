@@ -79,14 +79,15 @@ pub(crate) struct TcpLink {
 }
 
 impl TcpLink {
-    pub(crate) fn new(socket: ParentFd, _room: Claim, is_under_tls: bool) -> Self {
-        let staging = || Staging::new(if is_under_tls { TLS_STAGING } else { STAGING });
-        Self {
-            socket,
-            _room,
-            incoming: Incoming::new(staging()),
-            outgoing: Outgoing::new(staging()),
-        }
+    pub(crate) fn new(socket: ParentFd, mut room: Claim, is_under_tls: bool) -> Self {
+        let len = if is_under_tls { TLS_STAGING } else { STAGING };
+        let mut staging = || {
+            let mut staging = Staging::new(len);
+            room.lies_in(staging.span().as_ptr(), len);
+            staging
+        };
+        let (incoming, outgoing) = (Incoming::new(staging()), Outgoing::new(staging()));
+        Self { socket, incoming, outgoing, _room: room }
     }
 }
 
