@@ -154,6 +154,8 @@ pub struct Report {
     pub held: Option<Held>,
     /// Whether it has the disk's tags, without which its objects are worth nothing.
     pub has_tags: bool,
+    /// Of the newest write that it has begun.
+    pub written: Version,
     /// Whether a gateway is connected to the disk.
     pub in_use: bool,
 }

@@ -1,5 +1,6 @@
 //! What describes a disk, and which nodes hold each of its objects. Both are stored formats.
 
+use crate::block::Version;
 use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
 use std::hash::{BuildHasher, RandomState};
@@ -47,6 +48,9 @@ pub struct Member {
     pub state: State,
     /// The age of a record that it has stored. With an older one, it has been put back in time.
     pub stored: (u64, u64),
+    /// Of a write that it has acknowledged. If it knows of none as new, it has been put back in time too.
+    #[serde(default)]
+    pub written: Version,
 }
 
 /// What a node may have missed, from least to most.
@@ -56,7 +60,7 @@ pub enum State {
     /// Nothing.
     #[default]
     Current,
-    /// How failed writes were settled, or writes that it may have lost unnoticed. It never decides alone.
+    /// How failed writes were settled, or writes that were lost with its power or a restore. It never decides alone.
     Behind,
     /// Anything: it was emptied, replaced or restored from a backup.
     Rebuilding,

@@ -240,11 +240,7 @@ impl<T: 'static> Disk<T> {
     /// Lets the next gateway recognise a backup that was taken while this one ran.
     pub fn close(mut self) {
         // With too few nodes, that is left to the versions of the blocks.
-        let _ = self.block_on(async |disk| {
-            join::checkpoint(&disk.nodes).await?;
-            disk.nodes.roster.borrow_mut().doubt_absent();
-            join::publish(&disk.nodes).await
-        });
+        let _ = self.block_on(async |disk| join::checkpoint(&disk.nodes).await);
     }
 
     /// Runs a task as far as it gets now, so that pieces queue for locks in their order.

@@ -207,14 +207,16 @@ impl Nodes {
             }
             Err(_) => Err(Fault::Unavailable),
         };
-        if result.is_ok() && header.verb.writes() {
-            node.has_written = true;
-            if !header.durable {
-                node.note_write(header.offset.get() / OBJECT);
-            }
+        if result.is_ok() && header.verb.writes() && !header.durable {
+            node.note_write(header.offset.get() / OBJECT);
         }
         if node.session == session {
             node.observe(result.err());
+            // The last, and not the newest: an overtaken write replaces that in the node's intent log.
+            let is_logged = result.is_ok() && header.verb.writes() && header.verb != Verb::Stamp;
+            if let Some(place) = node.place.filter(|_| is_logged) {
+                roster.record.members[place].written = header.version();
+            }
         }
         if let Err(fault @ (Fault::Lost | Fault::Superseded)) = result {
             roster.is_deposed |= fault == Fault::Superseded;

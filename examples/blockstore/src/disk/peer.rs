@@ -50,8 +50,6 @@ pub(super) struct Peer {
     /// How many writes it has acknowledged, and how many of those a flush has covered.
     pub written: u64,
     pub flushed: u64,
-    /// Whether it has taken a write from this gateway, which a backup with the same record would lack.
-    pub has_written: bool,
     /// The objects that it has unflushed writes to, each with `written` as of its last.
     pub unflushed: BTreeMap<u64, u64>,
     /// Its host restarted with writes that were not flushed, and it has not been repaired since.

@@ -89,23 +89,6 @@ impl Roster {
         }
     }
 
-    /// For nodes that cannot store a last record: a backup from before their writes would pass for them.
-    pub(super) fn doubt_absent(&mut self) {
-        let age = self.record.age();
-        for place in 0..self.record.members.len() {
-            if self.record.members[place].stored < age {
-                self.doubt(place);
-            }
-        }
-    }
-
-    /// Until its tags have been compared with the others', a node that took writes does not decide alone.
-    fn doubt(&mut self, place: usize) {
-        if self.peers.iter().any(|peer| peer.place == Some(place) && peer.has_written) {
-            self.demote(place, State::Behind);
-        }
-    }
-
     /// Gives a place to each node that has been surveyed, or says why not.
     pub(super) fn place_surveyed(&mut self) {
         // Those that know their places go first, and leave the rest to those that do not.
@@ -163,7 +146,11 @@ impl Roster {
                             directory back");
             }
         }
-        self.doubt(place);
+        // A backup from the middle of a gateway's run has the right record.
+        if report.written < self.record.members[place].written {
+            self.demote(place, State::Behind);
+            self.record.members[place].written = report.written;
+        }
         // So that even a node that has the present record is told of its new session.
         self.record.revision += 1;
         for other in self.peers.iter_mut().filter(|other| other.place == Some(place)) {

@@ -153,21 +153,23 @@ fn decide(nodes: &Nodes, tables: &[Table], known: &[Sum]) -> Vec<Sum> {
         if has_all && !states.is_empty() && states.iter().all(|&it| it == State::Rebuilding) {
             *sum = LOST;
         } else if has_all || roster.can_decide(&states) {
-            *sum = vote(&votes(tables, at), copies, has_all || roster.trusts_survivors);
+            *sum = vote(&votes(tables, at), copies);
         }
     }
     sums
 }
 
-/// Whether a node that is being rebuilt has a block right already, such as zeros, but in an old version.
+/// Whether a node that is catching up has a block right already, such as zeros, but in an old version.
 /// A backup of another node would outrank that.
 fn lacks_versions(tables: &[Table], sums: &[Sum]) -> bool {
     let newest = |at: usize| tables.iter().filter_map(|it| Some(it.tags[at]?.version)).max();
     let is_old = |(at, tag): (usize, &Option<Tag>)| {
         tag.is_some_and(|tag| tag.sum == sums[at] && Some(tag.version) < newest(at))
     };
-    let mut rebuilding = tables.iter().filter(|table| table.state == State::Rebuilding);
-    rebuilding.any(|table| table.tags.iter().enumerate().any(is_old))
+    tables
+        .iter()
+        .filter(|table| table.state != State::Current)
+        .any(|table| table.tags.iter().enumerate().any(is_old))
 }
 
 fn votes(tables: &[Table], at: usize) -> Vec<Vote> {

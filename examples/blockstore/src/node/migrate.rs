@@ -9,7 +9,7 @@ use super::store::RECORD;
 use super::tags::Tags;
 use crate::block::{BLOCKS, INHERITED, Tag, UNKNOWN};
 use crate::progress::Progress;
-use crate::record::{Held, Layout, OBJECT, Record};
+use crate::record::{Held, Layout, OBJECT, Record, State};
 use serde::Deserialize;
 use std::io;
 use std::path::Path;
@@ -33,11 +33,13 @@ pub(super) fn migrate(folder: &Path, node: u64, direct: bool) -> io::Result<()> 
     };
     let Some(OldRecord { size, copies, nodes, seed, epoch }) = old else { return Ok(()) };
     let Some(place) = nodes.iter().position(|&id| id == node) else { return Ok(()) };
-    let held = Held { record: Record::new(Layout { size, copies, nodes, seed }, epoch), place };
+    let mut held = Held { record: Record::new(Layout { size, copies, nodes, seed }, epoch), place };
     if !held.is_sound() {
         return Ok(());
     }
 
+    // Until the copies have been compared, any may be the wrong one.
+    held.record.members[place].state = State::Behind;
     let objects = Objects::new(folder, direct);
     let mut list = objects.list()?;
     list.retain(|object| object * OBJECT < size);

@@ -6,7 +6,7 @@ use super::recover::{finish_write, salvage};
 use super::reserve::Reserve;
 use super::tags::{LANES, Tags};
 use super::unflushed::Unflushed;
-use crate::block::{self, BLOCK, Sum, Tag, UNKNOWN, ZEROS};
+use crate::block::{self, BLOCK, Sum, Tag, UNKNOWN, UNWRITTEN, Version, ZEROS};
 use crate::protocol::{Fault, Header, Verb};
 use crate::record::OBJECT;
 use rustix::io::Errno;
@@ -103,6 +103,13 @@ impl Replica {
 
     pub(super) fn is_intact(&self) -> bool {
         self.tags.is_intact()
+    }
+
+    /// The version of the newest write that it has begun.
+    pub(super) fn written(&self) -> io::Result<Version> {
+        (0..LANES).try_fold(UNWRITTEN, |newest, lane| {
+            Ok(self.tags.intent(lane)?.map_or(newest, |(header, _)| header.version().max(newest)))
+        })
     }
 
     /// Admits the gateway of this epoch, and no other.

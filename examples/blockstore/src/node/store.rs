@@ -7,6 +7,7 @@ use super::replica::Replica;
 use super::reserve::Reserve;
 use super::tags::Tags;
 use super::unflushed::Unflushed;
+use crate::block::UNWRITTEN;
 use crate::protocol::{Control, Fault, Report, Step};
 use crate::record::{Held, State, check_name, random_id};
 use anyhow::{Context, Result, bail, ensure};
@@ -128,6 +129,7 @@ impl Store {
 
         let replica = self.replica(&disk, held.as_ref()).map_err(failed)?;
         let has_tags = replica.is_some();
+        let written = replica.as_ref().map_or(Ok(UNWRITTEN), |it| it.written()).map_err(failed)?;
         let in_use = replica.as_ref().is_some_and(|it| Arc::strong_count(&it.gateways) > 1);
         let claimed = match (replica, &held) {
             _ if !claims => None,
@@ -137,7 +139,10 @@ impl Store {
             }
             _ => return Err(Fault::Lost),
         };
-        Ok((Report { node: self.id, boot: self.boot.clone(), held, has_tags, in_use }, claimed))
+        Ok((
+            Report { node: self.id, boot: self.boot.clone(), held, has_tags, written, in_use },
+            claimed,
+        ))
     }
 
     /// After a power cut that may have lost writes, it says that this node is behind. The gateway that saw

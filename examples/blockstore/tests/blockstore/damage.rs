@@ -373,12 +373,26 @@ fn a_node_that_was_away_during_a_run_does_not_decide_alone_once_it_is_restored()
             cluster.await_log("is back");
         }
         cluster.stop_gateway();
+        let record = fs::read_to_string(cluster.file(3 - restored - other, "disk.json")).unwrap();
+        assert_eq!(record.contains("behind"), returns_in_time);
         cluster.nodes[other] = None;
         cluster.restart_node(restored, &[]).unwrap();
         assert_eq!(cluster.open("--timeout 1s").read(0, 1).map(drop), Err(EIO));
         cluster.start_nodes();
         verify(&mut cluster.open(""), 2);
     }
+}
+
+#[test]
+fn nodes_that_only_restart_still_stand_in_for_a_dead_one() {
+    let (mut cluster, _) = filled(3, 2);
+    cluster.nodes[0] = None;
+    for node in [1, 2] {
+        cluster.restart_node(node, &[]).unwrap();
+        cluster.await_log(&format!("{:?} is back", cluster.addresses[node]));
+    }
+    cluster.stop_gateway();
+    verify(&mut cluster.open(""), 1);
 }
 
 #[test]

@@ -76,14 +76,16 @@ fn where_format_1_copies_differ_the_majority_wins_and_with_none_the_store_says_s
 
 #[test]
 fn a_format_1_copy_does_not_outvote_one_whose_node_is_late() {
-    let mut cluster = unpack("1", 3);
-    let holders = Vec::from_iter((0..3).filter(|&node| cluster.object_file(node, 0).exists()));
-    flip_bit(&cluster.object_file(holders[0], 0), 3);
-    (0..3).filter(|&it| it != holders[1]).for_each(|it| cluster.restart_node(it, &[]).unwrap());
-    assert_eq!(cluster.open("--timeout 1s").read(0, 8), Err(EIO));
-    cluster.start_nodes();
-    assert_eq!(cluster.open("").read(0, 8), Err(EIO));
-    assert!(fs::read(cluster.object_file(holders[1], 0)).unwrap().starts_with(b"This is"));
+    for damage in [|it: &Path| flip_bit(it, 3), |it: &Path| fs::remove_file(it).unwrap()] {
+        let mut cluster = unpack("1", 3);
+        let holders = Vec::from_iter((0..3).filter(|&node| cluster.object_file(node, 0).exists()));
+        damage(&cluster.object_file(holders[0], 0));
+        (0..3).filter(|&it| it != holders[1]).for_each(|it| cluster.restart_node(it, &[]).unwrap());
+        assert_eq!(cluster.open("--timeout 1s").read(0, 8), Err(EIO));
+        cluster.start_nodes();
+        assert_eq!(cluster.open("").read(0, 8), Err(EIO));
+        assert!(fs::read(cluster.object_file(holders[1], 0)).unwrap().starts_with(b"This is"));
+    }
 }
 
 #[test]
