@@ -38,12 +38,12 @@ fn program() -> Result<PathBuf> {
 fn stop_flag() -> Result<Arc<AtomicBool>> {
     let stop = Arc::new(AtomicBool::new(false));
     let mut signals = Signals::new([SIGINT, SIGTERM]).map_err(cannot("handle signals"))?;
-    let raised = Arc::clone(&stop);
+    for signal in [SIGINT, SIGTERM] {
+        signal_hook::flag::register(signal, Arc::clone(&stop)).map_err(cannot("handle signals"))?;
+    }
     let watch = move || {
         let mut first = None;
         for signal in signals.forever() {
-            // Relaxed: the flag guards no data.
-            raised.store(true, Relaxed);
             if first.get_or_insert_with(Instant::now).elapsed() > ONE_STOP {
                 _ = signal_hook::low_level::emulate_default_handler(signal);
             }

@@ -89,12 +89,11 @@ impl<'a, R: Rings, W: Workload> Meter<'a, R, W> {
     /// Returns how many operations were started too, the warm-up's among them.
     pub(super) fn measure(mut self) -> (Measured, u64) {
         if !self.case.warmup.is_zero() {
-            let phase = self.run(Length::Time(self.case.warmup), false);
-            if self.notice_stop() || phase.gives_up.is_some() {
-                self.measured =
-                    Measured { ops: 0, latencies: Latencies::default(), ..self.measured };
-                return (self.measured, self.next.number);
-            }
+            self.run(Length::Time(self.case.warmup), false);
+        }
+        if self.notice_stop() || self.measured.is_cut_short {
+            self.measured = Measured { ops: 0, latencies: Latencies::default(), ..self.measured };
+            return (self.measured, self.next.number);
         }
         let stages = self.case.breakdown.then(Box::default);
         self.measured = Measured { stages, ..Measured::default() };

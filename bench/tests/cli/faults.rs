@@ -115,7 +115,7 @@ fn a_stop_before_anything_is_measured_fails_and_keeps_old_files() {
     fs::write(&old, "kept").unwrap();
     server.signal(Signal::STOP);
     let bench =
-        Bench::start(&format!("run {address} --json --rate 10 --hgrm {}", old.path().display()));
+        Bench::start(&format!("run {address} --json --warmup 0 --hgrm {}", old.path().display()));
     let maps = || fs::read_to_string(format!("/proc/{}/maps", bench.id())).unwrap();
     wait_until("it attaches", || maps().contains("verbring-pool"));
     bench.signal(Signal::INT);

@@ -55,11 +55,10 @@ impl Host for ContextHost {
     }
 
     fn stats(&self) -> Result<Stats> {
-        let driven = self.driven.upgrade();
-        let read =
-            || Some(driven.as_ref()?.core.try_lock().ok()?.reactor.stats(Some(self.port.id())));
-        let is_own =
-            driven.as_ref().is_some_and(|it| it.last_driver.load(Relaxed) == this_thread());
+        // Not kept while this waits, or dropping the context would not stop it.
+        let driven = || self.driven.upgrade();
+        let read = || Some(driven()?.core.try_lock().ok()?.reactor.stats(Some(self.port.id())));
+        let is_own = driven().is_some_and(|it| it.last_driver.load(Relaxed) == this_thread());
         let asked = Instant::now();
         let read_if_idle = || (asked.elapsed() > UNDRIVEN).then(read)?;
         let own = is_own.then(read).flatten();

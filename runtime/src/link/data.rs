@@ -118,8 +118,9 @@ pub(crate) trait DeviceEvents {
 pub(crate) struct Nobody;
 
 impl DeviceEvents for Nobody {
+    /// Their packets bring credits.
     fn frames(&mut self, _: u32, _: Span) -> bool {
-        false
+        true
     }
     fn finished(&mut self, _: u32, _: u64) {}
     fn writable(&mut self, _: u32) {}

@@ -156,6 +156,19 @@ fn a_placing_call_is_refused_where_nobody_would_see_its_offer() {
     assert!(refused.error.to_string().contains("run_each"), "{refused}");
 }
 
+#[test]
+fn a_reply_that_asks_for_placing_fails_its_call() {
+    let mut peer = Peer::listen();
+    let (address, ring) = (peer.address.clone(), SharedRing::new(peer.ring.client()).unwrap());
+    let caller = thread::spawn(move || {
+        let ring = attach(&Mode::Thread);
+        ring.call(ring.connect(&address).unwrap(), b"", None).map(drop).unwrap_err()
+    });
+    let reply = Op::reply(peer.request().unwrap().0).placing();
+    assert!(ring.run(reply).unwrap().result.is_err());
+    assert!(peer.request().is_none() && caller.join().is_ok());
+}
+
 /// Uses its ring when it is dropped.
 struct Busybody(SharedRing, mpsc::Sender<()>, [u8; 1]);
 

@@ -94,10 +94,9 @@ pub fn holes_count_and_caches_do_not() {
 }
 
 pub fn a_pool_that_is_touched_counts_once() {
-    let cgroup = Cgroup::new("memory.max", "100M");
+    let cgroup = Cgroup::new("memory.max", "88M");
     let mut outside = Actor::attached("", &Place::Thread, |_| ());
-    let (address, mut inside) =
-        (outside.listen("tcp://127.0.0.1:1").unwrap(), Actor::new(&cgroup.wrapper));
+    let (address, mut inside) = (outside.listen("shm://out").unwrap(), Actor::new(&cgroup.wrapper));
     let mut config = verbring::Config::small();
     (config.keepalive, config.handshake_timeout) = (4 * PATIENCE, 4 * PATIENCE);
     inside.attach(&Place::Thread, config).unwrap();

@@ -113,6 +113,9 @@ static void a_runtime(void)
     CHECK(vr_ring_submit(ring) == 1 && vr_runtime_stats(runtime, NULL, 0) > 0);
     OK(vr_runtime_drop(runtime));
     EXPECT_ERROR(ring, VR_ERROR_DETACHED);
+    vr_completion *none;
+    vr_ring_advance(ring);
+    CHECK(vr_ring_wait_for(ring, 60 * SECOND, &none) == VR_ERROR_DETACHED);
     CHECK(vr_runtime_shutdown(runtime, SECOND) == VR_ERROR_BAD_HANDLE);
     CHECK(!vr_ring_drop(ring) && !vr_client_drop(client));
 }
