@@ -330,6 +330,11 @@ impl Client {
         !self.shared().is_attached() || self.shared().info.is_cancelled(connection.0, session, id)
     }
 
+    /// The reactor's number for the session that is open on a connection, or 0. Later sessions have higher ones.
+    pub(crate) fn session_on(&self, connection: Connection) -> u64 {
+        self.shared().info.session(connection.0)
+    }
+
     /// The counters of this client and of its reactor. It waits for the reactor's next turn, unless
     /// this is the thread that drives it.
     pub fn stats(&self) -> Result<Stats> {

@@ -513,6 +513,14 @@ impl<'a> Op<'a> {
         self.with_flag_of(Opcode::Connect, sqe_flags::ALL_PATHS)
     }
 
+    /// For a send: any other session turns it back.
+    pub(crate) fn in_session(self, session: Option<u64>) -> Self {
+        match session {
+            Some(session) => self.with_flag(sqe_flags::IN_SESSION).with_numbers(session, 0),
+            None => self,
+        }
+    }
+
     /// For a connect that reconnects: each dial that fails is a `Disconnected` too.
     pub(crate) fn every_failure(self) -> Self {
         self.with_flag(sqe_flags::EVERY_FAILURE)
@@ -579,6 +587,12 @@ impl<'a> Op<'a> {
     #[cfg(feature = "nonblocking")]
     pub(crate) fn is_answer(&self) -> bool {
         self.entry.opcode.ends_call() || self.entry.opcode.answers_offer()
+    }
+
+    /// Whether it is an answer whose completion brings nothing new.
+    #[cfg(feature = "nonblocking")]
+    pub(crate) fn is_last_word(&self) -> bool {
+        self.is_answer() && self.entry.opcode != Opcode::Place
     }
 
     /// What tells the peer that this answer will not come.

@@ -102,6 +102,8 @@ pub(crate) mod sqe_flags {
     pub(crate) const TIMED: u8 = 32;
     /// For a connect that reconnects: each dial that fails is reported too.
     pub(crate) const EVERY_FAILURE: u8 = 64;
+    /// For a send: it fails as not sent unless the session that its argument names is open.
+    pub(crate) const IN_SESSION: u8 = 64;
     pub(crate) const PLACING: u8 = 128;
 }
 

@@ -183,6 +183,12 @@ impl InfoTable {
         self.record(handle).expect("the reactor made the handle")[SESSION].store(session, Relaxed);
     }
 
+    pub(crate) fn session(&self, handle: u64) -> u64 {
+        // Relaxed: the reactor reads its own words, and turns back a send that names another session.
+        let words = self.record(handle).filter(|words| words[HANDLE].load(Relaxed) == handle);
+        words.map_or(0, |words| words[SESSION].load(Relaxed))
+    }
+
     /// A later mark may displace this one, and then the request reads as not cancelled.
     pub(crate) fn mark_cancelled(&self, session: u64, request: u64) {
         let (word, mark) = self.mark(session, request);

@@ -61,6 +61,21 @@ impl CommandState {
             timeouts: 0,
         }
     }
+
+    /// As [`Connections::connect`]. A shutdown allows it while calls that may have to be passed on are unanswered.
+    fn connect(
+        &self,
+        res: &mut Resources,
+        env: &mut Env,
+        connections: &mut Connections,
+        index: OpIndex,
+        may_wait: bool,
+    ) -> Result<bool, ErrorKind> {
+        match self.shutdown {
+            Some(Shutdown { serving: None, .. }) => Err(ErrorKind::Closed),
+            shutdown => connections.connect(res, env, index, may_wait, shutdown.is_some()),
+        }
+    }
 }
 
 /// The parts of a client that those operations work on.
@@ -91,12 +106,12 @@ impl Commands<'_> {
         }
         own.is_waiting |= matches!(opcode, Opcode::Connect | Opcode::RemoveMemory);
         let cancelled = match opcode {
-            Opcode::Listen | Opcode::Connect | Opcode::Shutdown if own.shutdown.is_some() => {
+            Opcode::Listen | Opcode::Shutdown if own.shutdown.is_some() => {
                 return Err(ErrorKind::Closed);
             }
             Opcode::Listen => return listeners.listen(res, env, index),
             Opcode::Connect => {
-                if !connections.connect(res, env, index, true)? {
+                if !own.connect(res, env, connections, index, true)? {
                     let until = env.clock.now() + nanos(res.member.params.config.handshake_timeout);
                     // Those that were cancelled stay until their turn, and must not pile up.
                     if own.connects.len() >= res.state.ops.capacity() {
@@ -279,7 +294,6 @@ impl Commands<'_> {
         let waiter = waiter.or(self.own.shutdown.and_then(|earlier| earlier.waiter));
         self.own.shutdown = Some(Shutdown { waiter, serving: Some(0) });
         self.own.is_waiting = true;
-        self.continue_connects();
         self.cancel_all(Opcode::Listen);
         self.connections
             .iter_mut()
@@ -291,11 +305,8 @@ impl Commands<'_> {
         let Self { own, res, env, connections, .. } = self;
         while let Some(&WaitingConnect { id, until }) = own.connects.front() {
             if let Some(index) = res.state.ops.find_active(id) {
-                let started = match own.shutdown {
-                    Some(_) => Err(ErrorKind::Closed),
-                    None => connections.connect(res, env, index, env.clock.now() < until),
-                };
-                match started {
+                let may_wait = env.clock.now() < until;
+                match own.connect(res, env, connections, index, may_wait) {
                     Ok(true) => {}
                     Ok(false) => return,
                     Err(kind) => res.state.ops.fail(index, kind),
@@ -325,10 +336,11 @@ impl Commands<'_> {
             shutdown.serving = self.connections.next_serving(last);
             if shutdown.serving.is_none() {
                 self.connections.iter_mut().for_each(|it| _ = it.close(self.res, self.env, None));
+                self.continue_connects();
             }
         }
         let is_over = self.connections.is_empty() && self.listeners.is_empty();
-        if let Some(waiter) = shutdown.waiter.filter(|_| is_over) {
+        if let Some(waiter) = self.own.shutdown.and_then(|it| it.waiter).filter(|_| is_over) {
             self.own.shutdown = None;
             self.cancel_all(Opcode::Receive);
             self.res.state.ops.succeed(waiter);

@@ -80,6 +80,7 @@ impl Connections {
         env: &mut Env,
         index: OpIndex,
         may_wait: bool,
+        takes_no_calls: bool,
     ) -> Result<bool, ErrorKind> {
         if !res.member.may_dial() {
             return Err(ErrorKind::Exhausted);
@@ -101,7 +102,7 @@ impl Connections {
         }
         let dial = list.map(|list| Dial::new(list, res.state.ops.headers.get(index), manner));
         let connection = self.insert(&mut res.state);
-        connection.places = places;
+        (connection.places, connection.takes_no_calls) = (places, takes_no_calls);
         connection.connect(res, env, index, dial);
         Ok(true)
     }

@@ -2,8 +2,8 @@
 
 use crate::error::{Error, ErrorKind};
 use crate::layout::sqe_flags::{
-    ALL_PATHS, BODY_LIST, DESTINATION_LIST, EVERY_FAILURE, GROUP, PLACING, RECEIPT, RECONNECT,
-    TIMED,
+    ALL_PATHS, BODY_LIST, DESTINATION_LIST, EVERY_FAILURE, GROUP, IN_SESSION, PLACING, RECEIPT,
+    RECONNECT, TIMED,
 };
 use crate::layout::sqe_word::{ARGUMENT, BODY, CONNECTION, LENGTHS, OPERAND, TIMEOUT, USER_DATA};
 use crate::layout::{Consumer, Extent, MAX_ADDRESS, Opcode, SqeHead, rights};
@@ -102,9 +102,19 @@ impl SubmissionQueue {
         'check: {
             if head.has_flags_beyond(allowed) {
                 cold_path();
-                state.ops.start_timing(index, (state.tell_time)());
-                if head.has_flags_beyond(allowed | TIMED) {
+                if flags & TIMED != 0 {
+                    state.ops.start_timing(index, (state.tell_time)());
+                }
+                let rare = if opcode == Opcode::Send { TIMED | IN_SESSION } else { TIMED };
+                if head.has_flags_beyond(allowed | rare) {
                     break 'check;
+                }
+                if flags & rare & IN_SESSION != 0
+                    && self.queue.word(ARGUMENT) != state.info.session(connection)
+                {
+                    self.advance();
+                    state.ops.fail(index, ErrorKind::Closed);
+                    return Ok(());
                 }
             }
             let header = match is_long {

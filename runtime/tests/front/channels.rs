@@ -2,13 +2,17 @@
 
 use crate::servers::{Count, Host, MILLISECOND, SECOND, call_many, echo, gated};
 use crate::{MODES, PATIENCE, address, config};
+use std::future::poll_fn;
+use std::pin::Pin;
 use std::sync::{Arc, Mutex};
+use std::task::Poll;
 use std::time::Duration;
+use tokio::sync::mpsc::unbounded_channel;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep, timeout};
 use verbring::nonblocking::{Channel, Server, SharedRing};
 use verbring::sim::{Fault, World};
-use verbring::{Bytes, Call, Client, ErrorKind, Event, Op, Outcome};
+use verbring::{Bytes, Call, Client, ErrorKind, Event, Op, Outcome, Reply};
 
 async fn connections(host: &Host) -> usize {
     sleep(100 * MILLISECOND).await;
@@ -365,5 +369,63 @@ fn a_close_takes_in_the_calls_that_went_round_a_draining_server() {
             (ErrorKind::TimedOut, 0)
         );
         stuck.join_all().await[0].as_ref().unwrap_err();
+    });
+}
+
+/// Keeps eight under way, and polls the newest first.
+async fn send_in_a_pipeline(channel: Channel, count: u32) {
+    let send = async |nth: u32| channel.send(&nth.to_be_bytes(), None).await.unwrap();
+    let mut under_way: Vec<Pin<Box<dyn Future<Output = ()> + Send>>> = Vec::new();
+    let mut numbers = 0..count;
+    poll_fn(|task| {
+        under_way.retain_mut(|send| send.as_mut().poll(task).is_pending());
+        while let Some(nth) = (under_way.len() < 8).then(|| numbers.next()).flatten() {
+            let mut send = Box::pin(send(nth));
+            assert!(send.as_mut().poll(task).is_pending());
+            under_way.insert(0, send);
+        }
+        if under_way.is_empty() { Poll::Ready(()) } else { Poll::Pending }
+    })
+    .await;
+}
+
+#[test]
+fn a_tasks_messages_keep_their_order_across_restarts() {
+    for seed in 0..8 {
+        World::new(seed).block_on(async |world| {
+            let [server, caller] = [(); 2].map(|()| Host::new(&world));
+            let (channel, (heard, mut hearing)) = (caller.channel_to(&server), unbounded_channel());
+            let sending = tokio::spawn(send_in_a_pipeline(channel, 2000));
+            let mut numbers = Vec::new();
+            while numbers.len() < 2000 {
+                let heard = heard.clone();
+                let handler = move |call: Call| {
+                    _ = heard.send(u32::from_be_bytes(call.header[..].try_into().unwrap()));
+                    async { Ok(Reply::default()) }
+                };
+                let serving = server.serve(1, handler).await;
+                hearing.recv_many(&mut numbers, 1).await;
+                serving.stop().await.unwrap();
+                numbers.extend(std::iter::from_fn(|| hearing.try_recv().ok()));
+            }
+            sending.await.unwrap();
+            assert_eq!(numbers, Vec::from_iter(0..2000), "seed {seed}");
+        });
+    }
+}
+
+#[test]
+fn a_close_that_is_dropped_goes_on_and_cuts_no_call() {
+    World::new(1).block_on(async |world| {
+        let [server, caller] = [(); 2].map(|()| Host::new(&world));
+        let ((_serving, started, gate), channel) =
+            (gated(&server, 8).await, caller.channel_to(&server));
+        let calls = call_many(&channel, 3);
+        started.reach(3).await;
+        timeout(SECOND, channel.close()).await.unwrap_err();
+        sleep(SECOND).await;
+        gate.add_permits(3);
+        assert_eq!(calls.join_all().await, vec![Ok(()); 3]);
+        assert_eq!(connections(&server).await, 0);
     });
 }

@@ -205,3 +205,62 @@ fn a_server_leaves_its_ring_all_of_its_depth() {
         timeout(SECOND, host.ring.run(Op::nop())).await.expect("it has a slot").unwrap();
     });
 }
+
+#[test]
+fn a_handler_can_dial_during_a_shutdown_of_its_client() {
+    for is_dialling_already in [false, true] {
+        World::new(1).block_on(async |world| {
+            let [caller, gateway, replica] = [(); 3].map(|()| Host::new(&world));
+            let (onward, started) = (gateway.channel_to(&replica), Count::default());
+            let count = started.clone();
+            let forward = move |_| {
+                let (onward, _) = (onward.clone(), count.add());
+                async move {
+                    sleep(if is_dialling_already { Duration::ZERO } else { SECOND }).await;
+                    Ok(onward.call(b"", None).await.map(|_| Reply::default())?)
+                }
+            };
+            let _serving = gateway.serve(1, forward).await;
+            let calls = call_many(&caller.channel_to(&gateway), 1);
+            started.reach(1).await;
+            let late = async { (sleep(2 * SECOND).await, replica.serve(1, echo).await) };
+            let (shutdown, _replica) = tokio::join!(gateway.ring.run(Op::shutdown()), late);
+            shutdown.unwrap().result.unwrap();
+            assert_eq!(calls.join_all().await, [Ok(())]);
+        });
+    }
+}
+
+#[test]
+fn a_clean_shutdown_of_its_runtime_is_no_failure_of_a_server() {
+    let reactor = Runtime::start(ContextConfig::default()).unwrap();
+    let ring = blocking::SharedRing::new(&reactor.attach(config()).unwrap()).unwrap();
+    let (started, has_started) = mpsc::channel();
+    let handler = move |_| Ok((started.send(()), thread::sleep(MOMENT), Reply::default()).2);
+    let server = blocking::Server::start(&ring, &address(), 1, handler).unwrap();
+    let (caller, to) = dial(server.addresses());
+    let call = thread::spawn(move || caller.call(to, b"", None).map(drop));
+    has_started.recv().unwrap();
+    assert_eq!(
+        [reactor.shutdown(PATIENCE), server.wait(), call.join().unwrap()],
+        [Ok(()), Ok(()), Ok(())]
+    );
+}
+
+#[test]
+fn an_answer_needs_no_task() {
+    World::new(1).block_on(async |world| {
+        let [server, caller] = [(); 2].map(|()| Host::new(&world));
+        let mut requests = server.ring.serve(&server.address).await.unwrap();
+        let calls = call_many(&caller.channel_to(&server), 1);
+        let Ok(Event::Request(request)) = requests.next().await.unwrap().result else {
+            panic!("no request")
+        };
+        assert_eq!(
+            server.ring.answer(Op::nop()).unwrap_err().error.kind(),
+            ErrorKind::InvalidInput
+        );
+        server.ring.answer(Op::reply(request)).unwrap();
+        assert_eq!(calls.join_all().await, [Ok(())]);
+    });
+}

@@ -31,8 +31,7 @@ async fn shout(ring: SharedRing, mut requests: Requests) {
             if let Some(body) = &mut received.body {
                 body.make_ascii_uppercase();
             }
-            let ring = ring.clone();
-            tokio::spawn(async move { ring.run(Op::reply(request).body(received.body)).await });
+            _ = ring.answer(Op::reply(request).body(received.body));
         }
     }
 }

@@ -1,5 +1,6 @@
 //! What a channel knows of its connection.
 
+use super::order::Order;
 use super::{Channel, Shared};
 use crate::memory::PostponedDrops;
 use crate::sys::lock;
@@ -62,6 +63,7 @@ pub(super) struct LinkState {
     /// Why it is not up.
     pub failure: Option<Error>,
     pub waiters: Slab<Waker>,
+    pub order: Order,
 }
 
 impl LinkState {

@@ -1,14 +1,16 @@
 //! A connection that is made when it is first needed, and again whenever it is lost.
 
 mod link;
+mod order;
 mod transfer;
 
-use super::dispatcher::{Dispatcher, after_yield, succeed};
+use super::dispatcher::{Dispatcher, Lasting, after_yield, succeed};
 use super::operations::Role;
 use super::scope::Scope;
 use crate::sys::{NEVER, lock, nanos};
 use crate::{Completion, Connection, Error, ErrorKind, Op, Outcome, Result};
 use link::{Link, LinkState, Session, Waiter};
+use order::Place;
 use std::future::{pending, poll_fn};
 use std::mem;
 use std::pin::pin;
@@ -92,12 +94,14 @@ impl Channel {
             Dispatcher::submit(&*self.shared.dispatcher, op.timeout(self.timeout), Role::Plain)
         };
         let all = self.with_stand_ins();
+        // Cancelling a close would cut its connection, and lose what has been sent.
+        let start = |op: Op<'_>| start(op).map(Lasting);
         let claims = Vec::from_iter(all.iter().map(|it| it.shared.closer().map(start)));
         let mut outcome = Ok(());
         for (channel, claim) in all.iter().zip(claims) {
             let closed = match claim.transpose()? {
                 Some(mut it) => {
-                    succeed(poll_fn(|task| it.poll_completion(task.waker())).await).map(drop)
+                    succeed(poll_fn(|task| it.0.poll_completion(task.waker())).await).map(drop)
                 }
                 None => channel.await_closing(until).await,
             };
@@ -140,7 +144,7 @@ impl Channel {
         if dials {
             self.dial(ends);
         }
-        self.await_link(until, |link| {
+        self.await_link(until, |link, _| {
             let failure = || link.failure.clone().filter(|_| link.ends != ends);
             link.session_after(stale).map(Ok).or_else(|| failure().map(Err))
         })
@@ -154,14 +158,14 @@ impl Channel {
             link.is_closing.then_some(link.ends)
         };
         let Some(ends) = ends else { return Ok(()) };
-        self.await_link(until, |link| (link.ends != ends).then_some(Ok(()))).await
+        self.await_link(until, |link, _| (link.ends != ends).then_some(Ok(()))).await
     }
 
     /// Waits `until` then for `look` to find something, as sessions open and connects end.
     async fn await_link<T>(
         &self,
         until: u64,
-        look: impl Fn(&LinkState) -> Option<Result<T>>,
+        look: impl Fn(&mut LinkState, &Waker) -> Option<Result<T>>,
     ) -> Result<T> {
         let link = &self.shared.link.state;
         let waiter = Waiter(link, lock(link).waiters.insert(Waker::noop().clone()));
@@ -170,7 +174,7 @@ impl Channel {
         poll_fn(|task| {
             let timer = timer.poll_completion(task.waker());
             let mut link = lock(link);
-            let error = match (look(&link), timer) {
+            let error = match (look(&mut link, task.waker()), timer) {
                 (Some(Ok(found)), _) => return Poll::Ready(Ok(found)),
                 (Some(Err(error)), _) => error,
                 (_, Poll::Ready(Completion { result: Err(error), .. }))
@@ -206,6 +210,21 @@ impl Channel {
             ready => ready.map_ok(Way::Own),
         })
         .await
+    }
+
+    /// The reactor's number for the session that is open on a connection now, or 0.
+    fn session_on(&self, connection: Connection) -> u64 {
+        self.shared.dispatcher.client.session_on(connection)
+    }
+
+    /// Waits `until` then for the task's earlier one-way messages to go first.
+    async fn await_turn(&self, place: Place, open: Session, until: u64) -> Result<Way> {
+        let turn = self.await_link(until, |link, waker| {
+            link.order.may_go(place, self.session_on(open.0), waker).then_some(Ok(Way::Own(open)))
+        });
+        turn.await.map_err(|error| {
+            error.about("it waited for its task's earlier send, which has to be polled")
+        })
     }
 
     /// `None` if that session is over, or this side is ending it.

@@ -1,10 +1,11 @@
 //! One call or one-way message on a channel.
 
 use super::link::Session;
-use super::{Channel, Way};
+use super::order::{Order, Place};
+use super::{Channel, Shared, Way};
 use crate::error::Reason;
 use crate::front::dispatcher::{Claim, Dispatcher, defer};
-use crate::sys::NEVER;
+use crate::sys::{NEVER, lock};
 use crate::{Buffers, Completion, Error, ErrorKind, Op, Outcome, Result, SubmitError};
 use std::future::poll_fn;
 use std::mem::{self, ManuallyDrop};
@@ -31,6 +32,7 @@ impl Channel {
             deadline: NEVER,
             patience: 0,
             session: 0,
+            place: None,
             stage,
         }
     }
@@ -49,6 +51,8 @@ pub(in crate::front) struct Transfer<'a, const IS_CALL: bool> {
     patience: u64,
     /// The last that it was tried on.
     session: u64,
+    /// Of a one-way message whose task may have others under way.
+    place: Option<Place>,
     stage: ManuallyDrop<Stage<'a>>,
 }
 
@@ -59,6 +63,17 @@ enum Stage<'a> {
     Diverted(Pin<Box<dyn Future<Output = Completion> + Send + 'a>>),
     Sent(Claim<&'a Dispatcher>),
     Refused(Box<Error>),
+}
+
+#[cfg(feature = "nonblocking")]
+impl Transfer<'_, false> {
+    /// Keeps it behind the earlier messages of this `task`.
+    pub(in crate::front) fn in_order(mut self, task: u64) -> Self {
+        if self.channel.shared.dispatcher.check().is_ok() {
+            self.place = Some(lock(&self.channel.shared.link.state).order.join(task));
+        }
+        self
+    }
 }
 
 impl<const IS_CALL: bool> Transfer<'_, IS_CALL> {
@@ -83,9 +98,22 @@ impl<const IS_CALL: bool> Transfer<'_, IS_CALL> {
             self.channel.shared.dispatcher.client.count_timeout();
             return Err(ErrorKind::TimedOut.into());
         }
+        let mut only_on = None;
+        if let Some(place) = self.place.filter(|_| !IS_CALL) {
+            let open = self.channel.session_on(connection);
+            if !lock(&self.channel.shared.link.state).order.may_go(place, open, waker) {
+                self.await_turn(place, (connection, session), waker);
+                return Ok(());
+            }
+            only_on = Some(open);
+        }
         let (header, body) = (self.header, &mut *self.body);
         let make = || {
-            let op = if IS_CALL { Op::call(connection) } else { Op::send(connection) };
+            let op = if IS_CALL {
+                Op::call(connection)
+            } else {
+                Op::send(connection).in_session(only_on)
+            };
             op.header(header).timeout(left.map(Duration::from_nanos)).body(mem::take(body))
         };
         let claim = match self.channel.shared.dispatcher.transfer(make, waker) {
@@ -93,7 +121,17 @@ impl<const IS_CALL: bool> Transfer<'_, IS_CALL> {
             Err(refused) => return Err(self.take_back(refused)),
         };
         (self.session, *self.stage) = (session, Stage::Sent(claim));
+        self.change_order(|order, place| order.note(place, only_on?));
         Ok(())
+    }
+
+    #[inline(always)]
+    fn change_order(&self, change: impl FnOnce(&mut Order, Place) -> Option<Waker>) {
+        let Shared { dispatcher, link, .. } = &*self.channel.shared;
+        if let Some(place) = self.place.filter(|_| !IS_CALL && !dispatcher.has_forked()) {
+            let next = change(&mut lock(&link.state).order, place);
+            next.into_iter().for_each(Waker::wake);
+        }
     }
 
     #[cold]
@@ -114,14 +152,27 @@ impl<const IS_CALL: bool> Transfer<'_, IS_CALL> {
         Poll::Ready(done)
     }
 
-    #[cold]
-    fn await_next_session(&mut self, is_draining: bool, waker: &Waker) {
+    /// Returns until when.
+    fn begin_waiting(&mut self) -> u64 {
         self.patience = match (self.patience, self.deadline) {
             (left @ 1.., NEVER) => self.channel.now() + left,
             _ => self.channel.patience(self.deadline),
         };
+        self.patience
+    }
+
+    #[cold]
+    fn await_turn(&mut self, place: Place, open: Session, waker: &Waker) {
+        let turn = self.channel.await_turn(place, open, self.begin_waiting());
+        *self.stage = Stage::Connecting(Box::pin(turn));
+        waker.wake_by_ref();
+    }
+
+    #[cold]
+    fn await_next_session(&mut self, is_draining: bool, waker: &Waker) {
         // One-way messages have to keep their order.
-        let way = self.channel.await_way(self.session, IS_CALL && is_draining, self.patience);
+        let way =
+            self.channel.await_way(self.session, IS_CALL && is_draining, self.begin_waiting());
         *self.stage = Stage::Connecting(Box::pin(way));
         waker.wake_by_ref();
     }
@@ -164,6 +215,7 @@ impl<const IS_CALL: bool> Transfer<'_, IS_CALL> {
                 }
                 let is_draining = error.reason() == Reason::Draining;
                 *self.body = mem::take(&mut done.sent);
+                self.change_order(|order, place| order.note(place, 0));
                 self.await_next_session(is_draining, task.waker());
             }
         }
@@ -187,6 +239,7 @@ impl<const IS_CALL: bool> Drop for Transfer<'_, IS_CALL> {
         if !matches!(&*self.stage, Stage::Sent(claim) if claim.has_ended()) {
             self.give_up();
         }
+        self.change_order(Order::leave);
     }
 }
 

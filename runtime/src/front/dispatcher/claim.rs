@@ -141,6 +141,17 @@ impl<D: Deref<Target = Dispatcher>> Claim<D> {
     }
 }
 
+/// A claim whose operation goes on when it is dropped.
+pub(in crate::front) struct Lasting<'a>(pub Claim<&'a Dispatcher>);
+
+impl Drop for Lasting<'_> {
+    fn drop(&mut self) {
+        if !self.0.dispatcher.maker.has_forked() {
+            self.0.detach();
+        }
+    }
+}
+
 impl<D: Deref<Target = Dispatcher>> Drop for Claim<D> {
     #[inline]
     fn drop(&mut self) {

@@ -4,7 +4,7 @@
 mod claim;
 mod share_wait;
 
-pub(super) use claim::Claim;
+pub(super) use claim::{Claim, Lasting};
 
 use super::batching::Batching;
 use super::operations::{Label, Operation, Operations, Role};
@@ -258,6 +258,10 @@ impl Dispatcher {
             let _postponed = PostponedDrops::start();
             lock(&self.state).send_off();
         }
+    }
+
+    pub(super) fn has_forked(&self) -> bool {
+        self.maker.has_forked()
     }
 
     /// Starts an operation that nobody waits for.

@@ -3,6 +3,7 @@
 use super::SharedRing;
 use crate::front::channel;
 use crate::{Buffers, Completion, Connection, Result};
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::time::Duration;
 
 /// Calls to one server, from any number of tasks. Clones share a connection, which is made when it is
@@ -58,9 +59,11 @@ impl Channel {
         self.inner.transfer::<true>(header, body.into())
     }
 
-    /// Sends a one-way message, as [`Op::send`](crate::Op::send) does.
+    /// Sends a one-way message, as [`Op::send`](crate::Op::send) does. Those of one task arrive in the order
+    /// in which they were first polled, across reconnections too, so a later one may need an earlier one to be polled.
     pub async fn send(&self, header: &[u8], body: impl Into<Buffers>) -> Result<()> {
-        self.inner.transfer::<false>(header, body.into()).await.map(drop)
+        let task = BuildHasherDefault::<DefaultHasher>::new().hash_one(tokio::task::try_id());
+        self.inner.transfer::<false>(header, body.into()).in_order(task).await.map(drop)
     }
 
     /// Waits until it is connected, and gives the handle for any other operation. That stays the same
@@ -70,7 +73,7 @@ impl Channel {
     }
 
     /// Closes its connection in good order, as dropping the last clone does, and waits for that. Using
-    /// it again connects again.
+    /// it again connects again. The close goes on if this is dropped.
     pub async fn close(&self) -> Result<()> {
         self.inner.close().await
     }

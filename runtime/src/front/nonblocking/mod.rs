@@ -36,8 +36,7 @@ pub use streams::{Completions, Requests};
 ///     while let Some(received) = requests.next().await {
 ///         if let Ok(Event::Request(request)) = received.result {
 ///             // A reply may wait for its caller, who must not hold up the others.
-///             let server = server.clone();
-///             tokio::spawn(async move { server.run(Op::reply(request).header(b"pong")).await });
+///             _ = server.answer(Op::reply(request).header(b"pong"));
 ///         }
 ///     }
 /// });
@@ -128,6 +127,20 @@ impl SharedRing {
     pub fn run<'a>(&'a self, op: Op<'a>) -> impl Future<Output = Result<Completion, SubmitError>> {
         let unstarted = Unstarted(self.dispatcher(), Some(op));
         async move { self.dispatcher().run(unstarted.start()).await }
+    }
+
+    /// Starts a reply, `fail` or `decline`, and does not wait for it. If it fails, now or later, so does its peer's operation.
+    pub fn answer(&self, op: Op<'_>) -> Result<(), SubmitError> {
+        if !op.is_last_word() {
+            let detail = "only a reply, `fail` or `decline` needs no completion; use `run`";
+            return Err(op.refuse(Error::new(ErrorKind::InvalidInput, detail)));
+        }
+        let retraction = op.retraction();
+        self.dispatcher().forget(op).inspect_err(|refused| {
+            // The ring tells the peer of any other cause itself.
+            let untold = retraction.filter(|_| refused.error.kind() == ErrorKind::Exhausted);
+            _ = untold.map(|op| self.dispatcher().forget(op));
+        })
     }
 
     /// As [`Self::run`], and hands the completions before the final one, such as a fan-out's

@@ -109,6 +109,8 @@ impl Listener {
             waiting: Waiting::default(),
             shed_timer: None,
             finished_before: 0,
+            is_shut_down: false,
+            is_draining: false,
             failure: None,
         };
         let mut shutdown = pin!(shutdown);
@@ -154,6 +156,9 @@ struct Server {
     shed_timer: Own,
     /// How many handlers had finished when that was set.
     finished_before: u64,
+    /// Whether a shutdown of the whole client has ended its listen.
+    is_shut_down: bool,
+    is_draining: bool,
     failure: Option<Error>,
 }
 
@@ -166,10 +171,17 @@ impl Server {
     /// Keeps the first error. An operation that a shutdown of the whole client has ended is none.
     fn note(&mut self, error: Error) {
         if error.kind() != ErrorKind::Cancelled && self.failure.is_none() {
-            // Nobody may be waiting for the server's result.
-            tracing::warn!(addresses = self.listener.addresses, "a server has failed: {error}");
+            // That may turn out to be the orderly end of a reactor.
+            if error.kind() != ErrorKind::Detached {
+                self.log(&error);
+            }
             self.failure = Some(error);
         }
+    }
+
+    /// Nobody may be waiting for the server's result.
+    fn log(&self, error: &Error) {
+        tracing::warn!(addresses = self.listener.addresses, "a server has failed: {error}");
     }
 
     /// Returns whether nothing waits or runs.
@@ -314,6 +326,7 @@ impl Server {
         while self.listener.listen.is_some() {
             let completion = ready!(poll_own(&mut self.listener.listen, waker));
             if let Err(error) = completion.result {
+                self.is_shut_down |= error.kind() == ErrorKind::Cancelled && !self.is_draining;
                 self.note(error);
             }
         }
@@ -361,6 +374,7 @@ impl Server {
         let is_real = client.clock().virtual_time.is_none();
         let overdue = is_real.then(|| Alarm::after(timeout.saturating_add(OVERDUE)).ok()).flatten();
         let is_overdue = |waker: &Waker| overdue.as_ref().is_some_and(|it| it.has_rung(waker));
+        self.is_draining = true;
         cancel(&self.listener.listen);
         let mut close = None;
         let is_done = poll_fn(|task| {
@@ -381,7 +395,8 @@ impl Server {
                 return if is_overdue(waker) { Poll::Ready(false) } else { Poll::Pending };
             }
             let left = due.saturating_sub(client.now());
-            if left.is_zero() || !self.has_messages_left(&mut has_shed) {
+            // A shutdown ends with the last reply, and that handler has yet to return.
+            if left.is_zero() || !(self.has_messages_left(&mut has_shed) || self.is_shut_down) {
                 return Poll::Ready(false);
             }
             match alarm.get_or_insert_with(|| Alarm::after(left)) {
@@ -406,6 +421,9 @@ impl Server {
             Poll::Ready(())
         })
         .await;
+        let has_stopped = |error: &Error| error.kind() == ErrorKind::Detached;
+        self.failure.take_if(|error| has_stopped(error) && self.is_shut_down && is_done);
+        self.failure.iter().filter(|it| has_stopped(it)).for_each(|error| self.log(error));
         match self.failure.take() {
             Some(error) if unfinished != 0 => {
                 Err(error.about(format_args!("the server left {unfinished} requests unfinished")))

@@ -17,8 +17,10 @@ impl Connection {
     pub(crate) fn stop_calls(&mut self, res: &mut Resources, env: &mut Env) {
         res.state.schedule.due.push(self.index());
         self.takes_no_calls = true;
+        let is_dialling = self.dial.is_some();
         match self.open_endpoint() {
             Some(endpoint) => endpoint.stop_calls(),
+            None if is_dialling => {}
             None => _ = self.close(res, env, None),
         }
     }

@@ -64,7 +64,7 @@ pub(super) struct Connection {
     /// This side has asked for its end.
     pub is_closing: bool,
     /// Its client is shutting down, which holds for its later sessions too.
-    takes_no_calls: bool,
+    pub takes_no_calls: bool,
     /// It will not wait for its application to take what has arrived.
     is_cut: bool,
     /// Its device has yet to say that the link is closed.
