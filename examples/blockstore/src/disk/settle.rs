@@ -10,7 +10,7 @@ use super::repair::{self, Fetched, Flaws};
 use super::vote::{Vote, majority, vote};
 use super::{Data, Shared, join};
 use crate::block::{
-    self, BLOCK, BLOCKS, LOST, RawTag, SALVAGED, Sum, Tag, UNKNOWN, UNWRITTEN, ZEROS,
+    self, BLOCK, BLOCKS, INHERITED, LOST, RawTag, SALVAGED, Sum, Tag, UNKNOWN, UNWRITTEN, ZEROS,
 };
 use crate::protocol::{Fault, Header, MAX_DATA, Verb};
 use crate::record::{OBJECT, State};
@@ -109,6 +109,10 @@ pub(super) async fn settle(Shared { nodes, known, .. }: &Shared, object: u64) ->
         || tables.iter().any(|table| table.tags.iter().flatten().any(is_weak));
     let lacks_versions = lacks_versions(&tables, &sums);
     let needs_stamp = !all_mended || lacks_versions || (sums != before && could_change);
+    if !all_mended {
+        // A stamp is in no intent log, so only the record can show a backup from before it.
+        nodes.roster.borrow_mut().record.revision += 1;
+    }
     let stamped = if needs_stamp { stamp(nodes, object, &tables, &sums).await } else { Ok(0) };
     let is_stored = stamped.is_ok();
     all_mended &= !lacks_versions || stamped == Ok(nodes.copies());
@@ -124,7 +128,8 @@ pub(super) async fn settle(Shared { nodes, known, .. }: &Shared, object: u64) ->
         known.abandoned.remove(&object);
     }
     known.note_settled(object, &sums);
-    if all_answered && (all_mended || is_hopeless) && !sums.contains(&UNKNOWN) {
+    let is_decided = |at: usize| sums[at] != UNKNOWN || (is_stored && is_disputed(&tables, at));
+    if all_answered && (all_mended || is_hopeless) && (0..BLOCKS).all(is_decided) {
         known.ragged.remove(&object);
     } else {
         known.ragged.insert(object);
@@ -153,7 +158,7 @@ fn decide(nodes: &Nodes, tables: &[Table], known: &[Sum]) -> Vec<Sum> {
         if has_all && !states.is_empty() && states.iter().all(|&it| it == State::Rebuilding) {
             *sum = LOST;
         } else if has_all || roster.can_decide(&states) {
-            *sum = vote(&votes(tables, at), copies);
+            *sum = vote(&votes(tables, at), copies, has_all || roster.trusts_survivors);
         }
     }
     sums
@@ -170,6 +175,12 @@ fn lacks_versions(tables: &[Table], sums: &[Sum]) -> bool {
         .iter()
         .filter(|table| table.state != State::Current)
         .any(|table| table.tags.iter().enumerate().any(is_old))
+}
+
+/// For a block that is unknown: whether that is because its migrated copies differ, which no sweep will mend.
+fn is_disputed(tables: &[Table], at: usize) -> bool {
+    let is_inherited = |table: &Table| table.tags[at].is_some_and(|tag| tag.version <= INHERITED);
+    tables.iter().all(|table| table.state != State::Rebuilding && is_inherited(table))
 }
 
 fn votes(tables: &[Table], at: usize) -> Vec<Vote> {

@@ -1,6 +1,6 @@
 //! What a block holds, by the tags of its replicas.
 
-use crate::block::{INHERITED, SALVAGED, Sum, Tag, UNKNOWN};
+use crate::block::{INHERITED, SALVAGED, Sum, Tag, UNKNOWN, UNWRITTEN};
 
 /// One replica's tag, unless that is damaged.
 #[derive(Clone, Copy)]
@@ -9,8 +9,8 @@ pub(super) struct Vote {
     pub is_rebuilding: bool,
 }
 
-/// [`UNKNOWN`] if the tags cannot say.
-pub(super) fn vote(votes: &[Vote], copies: usize) -> Sum {
+/// [`UNKNOWN`] if the tags cannot say. `are_all` is whether no other replica is waited for.
+pub(super) fn vote(votes: &[Vote], copies: usize, are_all: bool) -> Sum {
     // A node that is being rebuilt can show that a write was made, but not that none was.
     let whole = || votes.iter().filter(|it| !it.is_rebuilding).map(|it| it.tag);
     let Some(first) = whole().next() else { return UNKNOWN };
@@ -23,7 +23,7 @@ pub(super) fn vote(votes: &[Vote], copies: usize) -> Sum {
     let voters = inherited().count();
     let wins = |tag: &Tag| {
         let agreed = inherited().filter(|other| other.sum == tag.sum).count();
-        agreed == voters || 2 * agreed > copies
+        (agreed == voters && (are_all || tag.version == UNWRITTEN)) || 2 * agreed > copies
     };
     if voters == 0 { first.sum } else { inherited().find(wins).map_or(UNKNOWN, |tag| tag.sum) }
 }
@@ -37,7 +37,7 @@ pub(super) fn majority(votes: &[Vote], copies: usize) -> Option<Sum> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::block::{UNWRITTEN, Version};
+    use crate::block::Version;
 
     #[test]
     fn the_newest_write_wins_then_the_majority_then_what_was_salvaged() {
@@ -60,7 +60,9 @@ mod tests {
             (vec![whole(SALVAGED, 1), whole(SALVAGED, 2)], 1),
             (vec![], UNKNOWN),
         ] {
-            assert_eq!(vote(&votes, 3), expected);
+            assert_eq!(vote(&votes, 3, true), expected);
         }
+        let alone = |version| vote(&[whole(version, 1)], 2, false);
+        assert_eq!([INHERITED, UNWRITTEN, (5, 1)].map(alone), [UNKNOWN, 1, 1]);
     }
 }

@@ -89,6 +89,21 @@ fn a_format_1_copy_does_not_outvote_one_whose_node_is_late() {
 }
 
 #[test]
+fn a_disputed_block_costs_no_other_its_reads_when_a_node_dies() {
+    let mut cluster = unpack("1", 3);
+    let holders = Vec::from_iter((0..3).filter(|&node| cluster.object_file(node, 0).exists()));
+    flip_bit(&cluster.object_file(holders[0], 0), BLOCK);
+    cluster.start_nodes();
+    cluster.open("");
+    cluster.await_log("every node is up to date");
+    cluster.stop_gateway();
+    cluster.nodes[holders[1]] = None;
+    let mut nbd = cluster.open("--timeout 2s");
+    nbd.assert_holds(0, &text(0)[..BLOCK as usize]);
+    assert_eq!(nbd.read(BLOCK, 1), Err(EIO));
+}
+
+#[test]
 fn a_format_2_disk_opens_and_its_checksums_are_checked() {
     let mut cluster = unpack("2", 1);
     flip_bit(&cluster.object_file(0, 0), BLOCK);
