@@ -78,8 +78,9 @@ struct Quotas {
     trust_files: bool,
 }
 
+/// Its range is the daemon's to check.
 fn parse_quota(text: &str) -> Result<usize, &'static str> {
-    units::parse_count(text).map(|count| count as usize)
+    text.parse().or_else(|_| units::parse_count(text).map(|count| count as usize))
 }
 
 fn parse_group(text: &str) -> Result<u32, &'static str> {

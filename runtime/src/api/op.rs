@@ -143,7 +143,8 @@ impl<'a> Op<'a> {
 
     /// Stops the client's listeners, closes all its connections as [`Self::close`] does, and
     /// ends its receives: `Done`. Until its callers say that their calls have ended, every connection
-    /// still takes its operations, so that those calls can be passed on. At its timeout it cuts them all. A
+    /// still takes its operations, and a connect gets half a second, so that those calls can be passed on.
+    /// At its timeout it cuts them all. A
     /// peer that is lost meanwhile is logged, and does not fail it.
     pub fn shutdown() -> Self {
         Self::new(Opcode::Shutdown, Connection::NONE)

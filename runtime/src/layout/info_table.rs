@@ -179,7 +179,7 @@ impl InfoTable {
 
     /// Says which session is open on a connection; 0 for none.
     pub(crate) fn set_session(&self, handle: u64, session: u64) {
-        // Relaxed: advice only, as are the marks below.
+        // Relaxed: the reactor goes by its own stores. To the client this is advice, as are the marks below.
         self.record(handle).expect("the reactor made the handle")[SESSION].store(session, Relaxed);
     }
 

@@ -22,7 +22,12 @@ struct Shutdown {
     /// While the application still has calls to answer, for which it may need any connection: where one
     /// was last found.
     serving: Option<ConnIndex>,
+    /// For how long some connection has been dialling meanwhile.
+    dialling: u64,
 }
+
+/// The nanoseconds for which a shutdown lets dials go on. Calls that wait for a dead peer must fail in time to be answered.
+const DIALLING: u64 = 500_000_000;
 
 /// A connect that waits for the place of a connection that is leaving.
 #[derive(Clone, Copy)]
@@ -72,7 +77,9 @@ impl CommandState {
         may_wait: bool,
     ) -> Result<bool, ErrorKind> {
         match self.shutdown {
-            Some(Shutdown { serving: None, .. }) => Err(ErrorKind::Closed),
+            Some(Shutdown { serving: None, .. } | Shutdown { dialling: DIALLING.., .. }) => {
+                Err(ErrorKind::Closed)
+            }
             shutdown => connections.connect(res, env, index, may_wait, shutdown.is_some()),
         }
     }
@@ -292,7 +299,7 @@ impl Commands<'_> {
             self.start_grace(waiter);
         }
         let waiter = waiter.or(self.own.shutdown.and_then(|earlier| earlier.waiter));
-        self.own.shutdown = Some(Shutdown { waiter, serving: Some(0) });
+        self.own.shutdown = Some(Shutdown { waiter, serving: Some(0), dialling: 0 });
         self.own.is_waiting = true;
         self.cancel_all(Opcode::Listen);
         self.connections
@@ -328,6 +335,20 @@ impl Commands<'_> {
         self.continue_shutdown();
         let CommandState { removals, shutdown, connects, is_waiting, .. } = self.own;
         *is_waiting = !removals.is_empty() || shutdown.is_some() || !connects.is_empty();
+    }
+
+    /// For each tick: ends the dials that hold a shutdown up.
+    pub(super) fn limit_dials(&mut self, elapsed: u64) {
+        let Some(Shutdown { dialling, .. }) = &mut self.own.shutdown else { return };
+        if *dialling < DIALLING {
+            let has_dials = self.connections.iter().any(Connection::is_dialling);
+            *dialling = if has_dials { *dialling + elapsed } else { 0 };
+        }
+        if *dialling >= DIALLING {
+            let dials = self.connections.iter_mut().filter(|it| it.is_dialling());
+            dials.for_each(|it| _ = it.close(self.res, self.env, None));
+            self.continue_connects();
+        }
     }
 
     fn continue_shutdown(&mut self) {

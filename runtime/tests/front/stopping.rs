@@ -4,7 +4,7 @@ use crate::servers::{Count, Host, MILLISECOND, SECOND, call_many, echo, gated};
 use crate::tokio::runtime;
 use crate::{PATIENCE, address, config};
 use std::future::pending;
-use std::sync::{Arc, RwLock, mpsc};
+use std::sync::{Arc, Barrier, RwLock, mpsc};
 use std::thread;
 use std::time::Duration;
 use tokio::time::{sleep, timeout};
@@ -208,7 +208,7 @@ fn a_server_leaves_its_ring_all_of_its_depth() {
 
 #[test]
 fn a_handler_can_dial_during_a_shutdown_of_its_client() {
-    for is_dialling_already in [false, true] {
+    for (is_dialling_already, comes_up) in [(false, true), (true, true), (true, false)] {
         World::new(1).block_on(async |world| {
             let [caller, gateway, replica] = [(); 3].map(|()| Host::new(&world));
             let (onward, started) = (gateway.channel_to(&replica), Count::default());
@@ -217,16 +217,24 @@ fn a_handler_can_dial_during_a_shutdown_of_its_client() {
                 let (onward, _) = (onward.clone(), count.add());
                 async move {
                     sleep(if is_dialling_already { Duration::ZERO } else { SECOND }).await;
-                    Ok(onward.call(b"", None).await.map(|_| Reply::default())?)
+                    Ok(onward
+                        .with_timeout(30 * SECOND)
+                        .call(b"", None)
+                        .await
+                        .map(|_| Reply::default())?)
                 }
             };
             let _serving = gateway.serve(1, forward).await;
             let calls = call_many(&caller.channel_to(&gateway), 1);
             started.reach(1).await;
-            let late = async { (sleep(2 * SECOND).await, replica.serve(1, echo).await) };
+            let late = async {
+                sleep(if comes_up { 100 * MILLISECOND } else { 60 * SECOND }).await;
+                replica.serve(1, echo).await
+            };
             let (shutdown, _replica) = tokio::join!(gateway.ring.run(Op::shutdown()), late);
             shutdown.unwrap().result.unwrap();
-            assert_eq!(calls.join_all().await, [Ok(())]);
+            let outcome = calls.join_all().await.remove(0).map_err(|it| it.kind());
+            assert_eq!(outcome, if comes_up { Ok(()) } else { Err(ErrorKind::Rejected) });
         });
     }
 }
@@ -244,6 +252,25 @@ fn a_clean_shutdown_of_its_runtime_is_no_failure_of_a_server() {
     assert_eq!(
         [reactor.shutdown(PATIENCE), server.wait(), call.join().unwrap()],
         [Ok(()), Ok(()), Ok(())]
+    );
+}
+
+#[test]
+fn a_shutdown_of_its_runtime_that_cuts_a_call_is_a_failure_of_a_server() {
+    let reactor = Runtime::start(ContextConfig::default()).unwrap();
+    let ring = blocking::SharedRing::new(&reactor.attach(config()).unwrap()).unwrap();
+    let meeting = Arc::new(Barrier::new(2));
+    let theirs = Arc::clone(&meeting);
+    let handler = move |_| Ok((theirs.wait(), theirs.wait(), Reply::default()).2);
+    let server = blocking::Server::start(&ring, &address(), 1, handler).unwrap();
+    let (caller, to) = dial(server.addresses());
+    let call = thread::spawn(move || caller.call(to, b"", None).is_err());
+    meeting.wait();
+    reactor.shutdown(MOMENT).unwrap_err();
+    meeting.wait();
+    assert_eq!(
+        (server.wait().unwrap_err().kind(), call.join().unwrap()),
+        (ErrorKind::Detached, true)
     );
 }
 

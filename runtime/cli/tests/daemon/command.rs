@@ -25,6 +25,7 @@ fn bad_input_gets_one_line() {
         ("daemon --cpus 1023", 1, "cpuset"),
         ("daemon --group no\u{1b}such", 2, "no such group"),
         ("daemon --max-clients 0", 1, "between 1 and"),
+        ("daemon --max-clients 900k", 1, "between 1 and"),
         ("top --interval 0", 2, "above zero"),
         ("stats --json --prometheus", 2, "cannot be used with"),
         ("stats", 1, "start `verbring daemon`"),

@@ -129,7 +129,8 @@ impl SharedRing {
         async move { self.dispatcher().run(unstarted.start()).await }
     }
 
-    /// Starts a reply, `fail` or `decline`, and does not wait for it. If it fails, now or later, so does its peer's operation.
+    /// Starts a reply, `fail` or `decline`, and does not wait for it. If it fails, now or later, so does its peer's
+    /// operation, after `Exhausted` too.
     pub fn answer(&self, op: Op<'_>) -> Result<(), SubmitError> {
         if !op.is_last_word() {
             let detail = "only a reply, `fail` or `decline` needs no completion; use `run`";

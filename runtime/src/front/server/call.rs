@@ -6,10 +6,12 @@ use crate::front::scope::{Scope, Serving};
 use crate::sys::{NEVER, nanos, survive};
 use crate::{
     Buf, Buffers, Completion, Connection, ErrorKind, Event, Header, MAX_HEADER, Op, Request,
+    SubmitError,
 };
 use std::future::poll_fn;
 use std::mem;
 use std::pin::pin;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
 use std::task::Poll;
 use std::time::Duration;
@@ -176,6 +178,7 @@ impl Job {
                 let reply = Op::reply(request).header(&header).body(body);
                 let Err(refused) = dispatcher.reply(reply, charge) else { return };
                 self.running.warn(format_args!("a reply failed: {refused}"));
+                self.note_refusal(&refused);
                 // The ring tells the caller of any other cause itself.
                 if refused.error.kind() == ErrorKind::Exhausted {
                     _ = dispatcher.forget(Op::failed_reply(request, ErrorKind::Exhausted));
@@ -187,8 +190,13 @@ impl Job {
     fn fail(&mut self, why: &str) {
         let why = &why[..why.floor_char_boundary(MAX_HEADER)];
         if let Some(request) = self.request.take() {
-            _ = self.running.dispatcher.forget(Op::fail(request).header(why.as_bytes()));
+            let failure = Op::fail(request).header(why.as_bytes());
+            _ = self.running.dispatcher.forget(failure).inspect_err(|it| self.note_refusal(it));
         }
+    }
+
+    fn note_refusal(&self, refused: &SubmitError) {
+        self.running.has_lost_calls.fetch_or(refused.error.kind() == ErrorKind::Detached, Relaxed);
     }
 }
 

@@ -20,6 +20,7 @@ use std::future::poll_fn;
 use std::mem;
 use std::pin::pin;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::task::{Poll, Waker, ready};
 use std::time::Duration;
 use waiting::Waiting;
@@ -360,7 +361,8 @@ impl Server {
     /// For a drain whose reactor has stopped: whether any one-way message is left, which needs none.
     fn has_messages_left(&mut self, has_shed: &mut bool) -> bool {
         if self.receive.is_none() && !mem::replace(has_shed, true) {
-            self.shed(0, ErrorKind::Cancelled);
+            let has_lost = self.shed(0, ErrorKind::Cancelled) != 0;
+            self.running.has_lost_calls.fetch_or(has_lost, Relaxed);
         }
         self.receive.is_some() || self.waiting.len() != 0 || self.running.cancel_calls()
     }
@@ -422,7 +424,9 @@ impl Server {
         })
         .await;
         let has_stopped = |error: &Error| error.kind() == ErrorKind::Detached;
-        self.failure.take_if(|error| has_stopped(error) && self.is_shut_down && is_done);
+        let was_orderly =
+            self.is_shut_down && is_done && !self.running.has_lost_calls.load(Relaxed);
+        self.failure.take_if(|error| has_stopped(error) && was_orderly);
         self.failure.iter().filter(|it| has_stopped(it)).for_each(|error| self.log(error));
         match self.failure.take() {
             Some(error) if unfinished != 0 => {

@@ -7,6 +7,7 @@ use crate::sys::{Throttle, lock};
 use crate::{Connection, Request};
 use slab::Slab;
 use std::fmt;
+use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex};
 use std::task::Waker;
 
@@ -66,6 +67,8 @@ impl Table {
 pub(super) struct Running {
     pub dispatcher: Arc<Dispatcher>,
     pub shares: Arc<ReplyShares>,
+    /// Whether a call was left without its answer when the reactor stopped. `Relaxed`: the table's lock orders it.
+    pub has_lost_calls: AtomicBool,
     table: Mutex<Table>,
     failures: Mutex<Throttle>,
 }
@@ -74,6 +77,7 @@ impl Running {
     pub(super) fn new(dispatcher: Arc<Dispatcher>) -> Arc<Self> {
         let failures = Mutex::new(Throttle::new("handlers or their replies failed"));
         Arc::new(Self {
+            has_lost_calls: AtomicBool::new(false),
             shares: ReplyShares::new(&dispatcher.client),
             dispatcher,
             table: Mutex::default(),

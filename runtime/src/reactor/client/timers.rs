@@ -56,6 +56,7 @@ impl ClientCtx {
                 tracing::warn!(client, "stalled: {stall}");
             });
             self.commands(env).fail_stuck_allocations();
+            self.commands(env).limit_dials(elapsed);
         }
     }
 }

@@ -17,12 +17,17 @@ impl Connection {
     pub(crate) fn stop_calls(&mut self, res: &mut Resources, env: &mut Env) {
         res.state.schedule.due.push(self.index());
         self.takes_no_calls = true;
-        let is_dialling = self.dial.is_some();
+        let is_dialling = self.is_dialling();
         match self.open_endpoint() {
             Some(endpoint) => endpoint.stop_calls(),
             None if is_dialling => {}
             None => _ = self.close(res, env, None),
         }
+    }
+
+    /// Whether it is not open, and is still trying to be.
+    pub(crate) fn is_dialling(&self) -> bool {
+        self.dial.is_some() && self.phase != Phase::Open && !self.is_closing
     }
 
     /// Closes it in good order. Only one operation can wait for that.
