@@ -7,7 +7,7 @@ use crate::config::{Config, ContextConfig};
 use crate::control::{ControlThread, Inbox};
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::{FdKind, Mapping, MemoryId};
-use crate::reactor::{Mail, Reactor};
+use crate::reactor::{ClientCtx, Mail, Reactor};
 use crate::stats::Stats;
 use crate::sys::{Clock, Idler, ParentOnly, Poller, lock, monotonic, nanos, wait_readable};
 use std::os::fd::{AsFd, BorrowedFd};
@@ -231,10 +231,14 @@ impl Context {
         self.drive().reactor.begin_shutdown();
         loop {
             let is_busy = self.poll();
-            if self.drive().reactor.clients().all(|client| client.has_no_connections()) {
+            let left = Duration::from_nanos(deadline.saturating_sub(monotonic()));
+            // The end of its listen is what tells a server that this is an orderly stop.
+            let is_over = |it: &ClientCtx| {
+                it.has_no_connections() && (it.has_no_listeners() || left.is_zero())
+            };
+            if self.drive().reactor.clients().all(is_over) {
                 return Ok(());
             }
-            let left = Duration::from_nanos(deadline.saturating_sub(monotonic()));
             if left.is_zero() {
                 let detail = "some connections did not close in time and were cut; allow more time";
                 return Err(Error::new(ErrorKind::TimedOut, detail));

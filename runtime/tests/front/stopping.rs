@@ -256,6 +256,14 @@ fn a_clean_shutdown_of_its_runtime_is_no_failure_of_a_server() {
 }
 
 #[test]
+fn a_server_with_no_peers_ends_well_with_its_runtime() {
+    let reactor = Runtime::start(ContextConfig::default()).unwrap();
+    let ring = blocking::SharedRing::new(&reactor.attach(config()).unwrap()).unwrap();
+    let server = blocking::Server::start(&ring, &address(), 1, |_| Ok(Reply::default())).unwrap();
+    assert_eq!([reactor.shutdown(PATIENCE), server.wait()], [Ok(()), Ok(())]);
+}
+
+#[test]
 fn a_shutdown_of_its_runtime_that_cuts_a_call_is_a_failure_of_a_server() {
     let reactor = Runtime::start(ContextConfig::default()).unwrap();
     let ring = blocking::SharedRing::new(&reactor.attach(config()).unwrap()).unwrap();

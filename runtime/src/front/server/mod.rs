@@ -101,7 +101,7 @@ impl Listener {
             return Err(Error::new(ErrorKind::InvalidInput, detail));
         }
         let mut server = Server {
-            cancels: start(&self.dispatcher, Op::cancels(), Role::Plain)?,
+            cancels: None,
             running: Running::new(Arc::clone(&self.dispatcher)),
             listener: self,
             limit,
@@ -114,6 +114,10 @@ impl Listener {
             is_draining: false,
             failure: None,
         };
+        server.cancels = server.start(Op::cancels());
+        if server.cancels.is_none() {
+            server.intake = Intake::Ended;
+        }
         let mut shutdown = pin!(shutdown);
         let timeout = poll_fn(|task| {
             server.work(task.waker(), &mut spawn);

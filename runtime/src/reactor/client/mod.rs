@@ -426,6 +426,10 @@ impl ClientCtx {
         self.connections.is_empty()
     }
 
+    pub(crate) fn has_no_listeners(&self) -> bool {
+        self.listeners.is_empty()
+    }
+
     pub(super) fn stats(&self) -> ClientStats {
         let (state, params) = (&self.res.state, &self.res.member.params);
         let ops = &state.ops;
