@@ -111,7 +111,7 @@ impl Listener {
             shed_timer: None,
             finished_before: 0,
             is_shut_down: false,
-            is_draining: false,
+            has_cancelled_listen: false,
             failure: None,
         };
         server.cancels = server.start(Op::cancels());
@@ -163,7 +163,7 @@ struct Server {
     finished_before: u64,
     /// Whether a shutdown of the whole client has ended its listen.
     is_shut_down: bool,
-    is_draining: bool,
+    has_cancelled_listen: bool,
     failure: Option<Error>,
 }
 
@@ -331,7 +331,8 @@ impl Server {
         while self.listener.listen.is_some() {
             let completion = ready!(poll_own(&mut self.listener.listen, waker));
             if let Err(error) = completion.result {
-                self.is_shut_down |= error.kind() == ErrorKind::Cancelled && !self.is_draining;
+                self.is_shut_down |=
+                    error.kind() == ErrorKind::Cancelled && !self.has_cancelled_listen;
                 self.note(error);
             }
         }
@@ -380,7 +381,8 @@ impl Server {
         let is_real = client.clock().virtual_time.is_none();
         let overdue = is_real.then(|| Alarm::after(timeout.saturating_add(OVERDUE)).ok()).flatten();
         let is_overdue = |waker: &Waker| overdue.as_ref().is_some_and(|it| it.has_rung(waker));
-        self.is_draining = true;
+        // A reactor that has stopped takes no cancel.
+        self.has_cancelled_listen = client.is_attached();
         cancel(&self.listener.listen);
         let mut close = None;
         let is_done = poll_fn(|task| {
@@ -401,8 +403,9 @@ impl Server {
                 return if is_overdue(waker) { Poll::Ready(false) } else { Poll::Pending };
             }
             let left = due.saturating_sub(client.now());
-            // A shutdown ends with the last reply, and that handler has yet to return.
-            if left.is_zero() || !(self.has_messages_left(&mut has_shed) || self.is_shut_down) {
+            // A shutdown ends with the last reply, whose handler has yet to return. The listen's end tells of one.
+            let may_be_orderly = self.is_shut_down || !is_unlistened;
+            if left.is_zero() || !(self.has_messages_left(&mut has_shed) || may_be_orderly) {
                 return Poll::Ready(false);
             }
             match alarm.get_or_insert_with(|| Alarm::after(left)) {
