@@ -3,6 +3,7 @@
 
 mod alarm;
 mod call;
+mod drain;
 mod running;
 mod waiting;
 
@@ -13,14 +14,13 @@ use super::dispatcher::{Claim, Dispatcher};
 use super::operations::{Accepted, Role};
 use crate::sys::lock;
 use crate::{Completion, Connection, Error, ErrorKind, Event, Op, Result};
-use alarm::Alarm;
 use call::request_of;
+use drain::Drain;
 use running::Running;
 use std::future::poll_fn;
 use std::mem;
 use std::pin::pin;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 use std::task::{Poll, Waker, ready};
 use std::time::Duration;
 use waiting::Waiting;
@@ -34,8 +34,6 @@ const MAX_WAITING: usize = 16_384;
 const SHED_AFTER: Duration = Duration::from_secs(1);
 /// Completions of one operation that are taken before other tasks get a turn.
 const BATCH: usize = 256;
-/// How long past its timeout a drain waits for a reactor that does not run.
-const OVERDUE: Duration = Duration::from_secs(2);
 
 /// One of the server's own operations, while that goes on.
 type Own = Option<Claim<Arc<Dispatcher>>>;
@@ -125,7 +123,7 @@ impl Listener {
             if trouble.is_ready() { trouble } else { shutdown.as_mut().poll(task) }
         });
         let timeout = timeout.await;
-        server.drain(timeout, &mut spawn).await
+        Drain::begin(server, timeout).run(&mut spawn).await
     }
 }
 
@@ -163,6 +161,7 @@ struct Server {
     finished_before: u64,
     /// Whether a shutdown of the whole client has ended its listen.
     is_shut_down: bool,
+    /// Whether its own drain has.
     has_cancelled_listen: bool,
     failure: Option<Error>,
 }
@@ -337,118 +336,6 @@ impl Server {
             }
         }
         Poll::Ready(())
-    }
-
-    /// Ready once all connections are closed. They close together, but are awaited one at a time, since
-    /// a `close` keeps its slot until the peer's calls are answered. Dropping it cuts its connection.
-    fn poll_closes(&mut self, close: &mut Option<Own>, waker: &Waker) -> Poll<()> {
-        let close = close.get_or_insert_with(|| {
-            let connections = Vec::from_iter(lock(&self.listener.accepted).values().copied());
-            connections
-                .into_iter()
-                .for_each(|it| _ = self.listener.dispatcher.forget(Op::begin_close(it)));
-            None
-        });
-        loop {
-            if close.is_some() {
-                // One that fails is gone all the same.
-                _ = ready!(poll_own(close, waker));
-            }
-            let Some(connection) = self.listener.take_connection() else { return Poll::Ready(()) };
-            *close = self.start(Op::end_close(connection).timeout(Duration::MAX));
-            // The pump has ended, but the client may live on.
-            if close.is_none() {
-                _ = self.listener.dispatcher.forget(Op::close(connection));
-            }
-        }
-    }
-
-    /// For a drain whose reactor has stopped: whether any one-way message is left, which needs none.
-    fn has_messages_left(&mut self, has_shed: &mut bool) -> bool {
-        if self.receive.is_none() && !mem::replace(has_shed, true) {
-            let has_lost = self.shed(0, ErrorKind::Cancelled) != 0;
-            self.running.has_lost_calls.fetch_or(has_lost, Relaxed);
-        }
-        self.receive.is_some() || self.waiting.len() != 0 || self.running.cancel_calls()
-    }
-
-    async fn drain(mut self, timeout: Duration, spawn: &mut impl FnMut(Job)) -> Result<()> {
-        let client = self.listener.dispatcher.client.clone();
-        let (due, mut timer) =
-            (client.now().saturating_add(timeout), self.start(Op::sleep(timeout)));
-        let (mut alarm, mut has_shed) = (None, false);
-        // A context whose loop was stopped first keeps no timer, and would never end this.
-        let is_real = client.clock().virtual_time.is_none();
-        let overdue = is_real.then(|| Alarm::after(timeout.saturating_add(OVERDUE)).ok()).flatten();
-        let is_overdue = |waker: &Waker| overdue.as_ref().is_some_and(|it| it.has_rung(waker));
-        // A reactor that has stopped takes no cancel.
-        self.has_cancelled_listen = client.is_attached();
-        cancel(&self.listener.listen);
-        let mut close = None;
-        let is_done = poll_fn(|task| {
-            let waker = task.waker();
-            let is_unlistened = self.poll_unlistened(waker).is_ready();
-            let is_idle = self.work(waker, spawn);
-            // Closing waits for a receive, so that it has one to deliver the rest to.
-            if is_unlistened
-                && self.intake != Intake::Paused
-                && self.poll_closes(&mut close, waker).is_ready()
-            {
-                self.stop_intake(Intake::Ended);
-                if self.receive.is_none() && is_idle {
-                    return Poll::Ready(true);
-                }
-            }
-            if timer.is_some() && poll_own(&mut timer, waker).is_pending() {
-                return if is_overdue(waker) { Poll::Ready(false) } else { Poll::Pending };
-            }
-            let left = due.saturating_sub(client.now());
-            // A shutdown ends with the last reply, whose handler has yet to return. The listen's end tells of one.
-            let may_be_orderly = self.is_shut_down || !is_unlistened;
-            if left.is_zero() || !(self.has_messages_left(&mut has_shed) || may_be_orderly) {
-                return Poll::Ready(false);
-            }
-            match alarm.get_or_insert_with(|| Alarm::after(left)) {
-                Ok(alarm) if !alarm.has_rung(waker) => Poll::Pending,
-                _ => Poll::Ready(false),
-            }
-        });
-        let is_done = is_done.await;
-        let unfinished = self.waiting.len() + self.running.load().by_level.iter().sum::<usize>();
-        self.shed(0, ErrorKind::Cancelled);
-        // Whatever is still open is cut before the handlers hear of it, and answer.
-        drop(close);
-        while let Some(connection) = self.listener.take_connection() {
-            _ = self.listener.dispatcher.forget(Op::cut(connection));
-        }
-        // A client has one at a time, and the next server may be on another ring.
-        cancel(&self.cancels);
-        poll_fn(|task| {
-            while self.cancels.is_some() && !is_overdue(task.waker()) {
-                _ = ready!(poll_own(&mut self.cancels, task.waker()));
-            }
-            Poll::Ready(())
-        })
-        .await;
-        let has_stopped = |error: &Error| error.kind() == ErrorKind::Detached;
-        let was_orderly =
-            self.is_shut_down && is_done && !self.running.has_lost_calls.load(Relaxed);
-        self.failure.take_if(|error| has_stopped(error) && was_orderly);
-        self.failure.iter().filter(|it| has_stopped(it)).for_each(|error| self.log(error));
-        match self.failure.take() {
-            Some(error) if unfinished != 0 => {
-                Err(error.about(format_args!("the server left {unfinished} requests unfinished")))
-            }
-            Some(error) => Err(error),
-            None if is_done => Ok(()),
-            None => {
-                let detail = format!(
-                    "the server did not drain in {timeout:?}, and cut its connections with \
-                     {unfinished} requests unfinished; allow more time"
-                );
-                Err(Error::new(ErrorKind::TimedOut, detail))
-            }
-        }
     }
 }
 
