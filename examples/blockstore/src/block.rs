@@ -12,6 +12,10 @@ pub const BLOCK: u64 = 4096;
 /// The blocks of an object.
 pub const BLOCKS: usize = (OBJECT / BLOCK) as usize;
 
+/// What a node gives for each byte that it cannot read. Not zeros, which many blocks hold, and then the
+/// gateway would not write them again.
+pub const UNREADABLE: u8 = 0xbd;
+
 /// A block's checksum.
 pub type Sum = u64;
 /// The checksum of no block.
@@ -101,6 +105,11 @@ impl RawTag {
             sum: self.sum.get(),
             lacks_data: self.lacks_data != 0,
         })
+    }
+
+    /// Whether its node could not read it, perhaps for a reason that passes.
+    pub fn is_unreadable(&self) -> bool {
+        self.as_bytes().iter().all(|&byte| byte == UNREADABLE)
     }
 
     fn expected_check(&self, block: u64) -> U32 {

@@ -33,6 +33,8 @@ struct Table {
     peer: usize,
     state: State,
     tags: Vec<Option<Tag>>,
+    /// Whether some are damaged only in that they could not be read.
+    has_gaps: bool,
 }
 
 pub(super) fn extent(object: u64) -> Range<u64> {
@@ -144,18 +146,19 @@ async fn table(nodes: &Nodes, peer: usize, object: u64) -> Option<Table> {
     let reply = nodes.call(peer, header, None, nodes.patience()).await.ok()??;
     let raw = <[RawTag; BLOCKS]>::ref_from_bytes(&reply).ok()?;
     let tags = header.blocks().zip(raw).map(|(block, raw)| raw.decode(block)).collect();
-    Some(Table { peer, state, tags })
+    Some(Table { peer, state, tags, has_gaps: raw.iter().any(RawTag::is_unreadable) })
 }
 
 /// Fills in as much of what is unknown as the tags can be trusted to say.
 fn decide(nodes: &Nodes, tables: &[Table], known: &[Sum]) -> Vec<Sum> {
     let (mut sums, copies) = (known.to_vec(), nodes.copies());
     let (roster, has_all) = (nodes.roster.borrow(), tables.len() == copies);
+    let is_final = has_all && !tables.iter().any(|table| table.has_gaps);
     for (at, sum) in sums.iter_mut().enumerate().filter(|(_, sum)| **sum == UNKNOWN) {
         let states: Vec<State> =
             tables.iter().filter(|it| it.tags[at].is_some()).map(|it| it.state).collect();
         // Nothing can tell any more, and waiting would keep the others rebuilding for ever.
-        if has_all && !states.is_empty() && states.iter().all(|&it| it == State::Rebuilding) {
+        if is_final && !states.is_empty() && states.iter().all(|&it| it == State::Rebuilding) {
             *sum = LOST;
         } else if has_all || roster.can_decide(&states) {
             *sum = vote(&votes(tables, at), copies, has_all || roster.trusts_survivors);

@@ -8,6 +8,7 @@ mod recover;
 mod replica;
 mod reply_room;
 mod reserve;
+mod sectors;
 mod store;
 mod tags;
 mod unflushed;

@@ -1,6 +1,7 @@
 //! The files that hold a disk's bytes. Whether those are the right bytes is for the tags to say.
 
 use super::files::if_present;
+use super::sectors::read_by_pages;
 use crate::block::{self, BLOCK, Sum, UNKNOWN};
 use crate::protocol::{Header, Verb};
 use crate::record::OBJECT;
@@ -11,9 +12,6 @@ use std::io;
 use std::ops::Range;
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
-
-/// Not zeros, which many blocks hold, and then the gateway would not write them again.
-const UNREADABLE: u8 = 0xbd;
 
 pub(super) struct Objects {
     folder: PathBuf,
@@ -28,27 +26,7 @@ impl Objects {
     /// Reads whole blocks into an aligned buffer. A sector that cannot be read costs only its block, which
     /// then fails its checksum. Returns the indices of such blocks.
     pub(super) fn read(&self, offset: u64, into: &mut [u8]) -> io::Result<Vec<usize>> {
-        // With O_DIRECT a medium error comes as ENODATA, and a protection error as EILSEQ.
-        let is_bad_sector = |error: &io::Error| {
-            matches!(Errno::from_io_error(error), Some(Errno::IO | Errno::NODATA | Errno::ILSEQ))
-        };
-        let mut unreadable = Vec::new();
-        match self.read_whole(offset, into) {
-            Err(error) if is_bad_sector(&error) => {}
-            done => return done.map(|()| unreadable),
-        }
-        for (nth, block) in into.chunks_mut(BLOCK as usize).enumerate() {
-            let at = offset + nth as u64 * BLOCK;
-            match self.read_whole(at, block) {
-                Err(error) if is_bad_sector(&error) => {
-                    tracing::error!("{:?}: cannot read byte {at}: {error}", self.folder);
-                    block.fill(UNREADABLE);
-                    unreadable.push(nth);
-                }
-                done => done?,
-            }
-        }
-        Ok(unreadable)
+        read_by_pages(&self.folder, offset, into, |at, into| self.read_whole(at, into))
     }
 
     /// What the file does not have is zeros.

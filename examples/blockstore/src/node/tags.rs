@@ -4,6 +4,7 @@
 //! and a file that is missing or short means that the node has lost what it knew.
 
 use super::files::{allocate, if_present, put_in_place};
+use super::sectors::{is_bad_sector, read_by_pages};
 use crate::block::{self, BLOCKS, RawTag, Sum, Tag, ZEROS};
 use crate::protocol::{Header, Verb};
 use crate::record::OBJECT;
@@ -68,7 +69,7 @@ impl Tags {
 
     pub(super) fn get_raw(&self, blocks: Range<u64>) -> io::Result<Vec<RawTag>> {
         let mut raw = vec![RawTag::new_zeroed(); (blocks.end - blocks.start) as usize];
-        match self.file.read_exact_at(raw.as_mut_bytes(), blocks.start * TAG) {
+        match self.read(raw.as_mut_bytes(), blocks.start * TAG) {
             Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => {
                 Err(io::Error::new(io::ErrorKind::NotFound, "its tags have been cut short"))
             }
@@ -84,7 +85,7 @@ impl Tags {
 
     pub(super) fn put(&self, first: u64, tags: impl IntoIterator<Item = Tag>) -> io::Result<()> {
         let raw: Vec<_> = (first..).zip(tags).map(|(block, tag)| tag.encode(block)).collect();
-        self.file.write_all_at(raw.as_bytes(), first * TAG)
+        self.write(raw.as_bytes(), first * TAG)
     }
 
     /// Comes before an object's data, so that there is never room for that but not for its tags.
@@ -96,13 +97,13 @@ impl Tags {
     pub(super) fn intend(&self, header: &Header, sums: &[Sum]) -> io::Result<()> {
         let sums = if header.verb == Verb::Write { sums } else { &[] };
         let intent = [header.as_bytes(), &block::to_bytes(sums)].concat();
-        self.file.write_all_at(&intent, self.intent_at(header.object() % LANES))
+        self.write(&intent, self.intent_at(header.object() % LANES))
     }
 
     /// The last write that a lane began, unless its note is damaged.
     pub(super) fn intent(&self, lane: u64) -> io::Result<Option<(Header, Vec<Sum>)>> {
         let mut page = [0; PAGE as usize];
-        self.file.read_exact_at(&mut page, self.intent_at(lane))?;
+        self.read(&mut page, self.intent_at(lane))?;
         let Ok((header, rest)) = Header::try_read_from_prefix(&page) else { return Ok(None) };
         let count = header.blocks().count();
         let mut sums =
@@ -124,6 +125,25 @@ impl Tags {
 
     pub(super) fn sync(&self) -> io::Result<()> {
         self.file.sync_data()
+    }
+
+    /// What lies in a bad sector reads as damaged.
+    fn read(&self, into: &mut [u8], offset: u64) -> io::Result<()> {
+        read_by_pages(&self.path, offset, into, |at, into| self.file.read_exact_at(into, at))
+            .map(drop)
+    }
+
+    /// The kernel reads a page before it changes a part of it, so only whole pages mend a bad sector.
+    fn write(&self, bytes: &[u8], offset: u64) -> io::Result<()> {
+        match self.file.write_all_at(bytes, offset) {
+            Err(error) if is_bad_sector(&error) => {}
+            done => return done,
+        }
+        let (start, skip) = (offset - offset % PAGE, (offset % PAGE) as usize);
+        let mut pages = vec![0; (skip + bytes.len()).next_multiple_of(PAGE as usize)];
+        self.read(&mut pages, start)?;
+        pages[skip..][..bytes.len()].copy_from_slice(bytes);
+        self.file.write_all_at(&pages, start)
     }
 
     fn intent_at(&self, lane: u64) -> u64 {

@@ -299,3 +299,21 @@ fn a_sector_that_cannot_be_read_after_a_power_cut_keeps_no_node_out() {
     nbd.assert_holds(0, &noise(1, MIB));
     nbd.write(OBJECT, b"on both").unwrap();
 }
+
+#[test]
+#[ignore = "needs strace"]
+fn a_bad_sector_among_the_tags_fails_no_write() {
+    let mut cluster = Cluster::on_disk(Link::Shm, 2);
+    cluster.create("--copies 2 --size 8M").write(0, &noise(1, MIB)).unwrap();
+    cluster.stop_gateway();
+    let rules =
+        ["-e", "inject=pread64:error=EIO:when=1..2", "-e", "inject=pwrite64:error=EIO:when=2"];
+    trace(&mut cluster, 0, "tags", &rules);
+    let mut nbd = cluster.open("");
+    nbd.write(OBJECT + BLOCK, &noise(2, BLOCK)).unwrap();
+    nbd.assert_holds(0, &noise(1, MIB));
+    cluster.stop_gateway();
+    cluster.restart_node(0, &[]).unwrap();
+    let (is_clean, said) = cluster.scrub();
+    assert!(is_clean, "{said}");
+}
