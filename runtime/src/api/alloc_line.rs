@@ -8,14 +8,18 @@ use crate::level::{DEEPEST_REPLY, LEVELS};
 use crate::memory::{Arena, PAGE, STRIDE};
 use crate::sys::lock;
 use std::collections::BTreeMap;
-use std::sync::atomic::Ordering::SeqCst;
-use std::sync::atomic::{AtomicBool, fence};
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicUsize, fence};
 use std::sync::{Arc, Mutex, MutexGuard};
 
 /// Each of this many levels below the first has a zone of the arena that shallower ones leave it.
 const ZONES: usize = 3;
 /// A zone is this small a share of the arena.
 const ZONE_SHARE: usize = 12;
+/// Short allocations that pass a long one keep to this small a share, so that room can gather in the rest.
+const PASSING_SHARE: usize = 8;
+/// The most pages of a short allocation.
+const SHORT: usize = STRIDE / PAGE;
 
 struct Claim {
     pages: usize,
@@ -38,6 +42,8 @@ pub(super) struct AllocLine {
     is_waiting: AtomicBool,
     /// Pages were freed, and whoever has the lock is to look again. So freeing never waits.
     is_stale: AtomicBool,
+    /// Short allocations may pass those that wait, among this many pages. `Relaxed`: it is only a policy.
+    passing: AtomicUsize,
     /// In pages.
     zone: usize,
     queues: Mutex<Queues>,
@@ -46,8 +52,8 @@ pub(super) struct AllocLine {
 impl AllocLine {
     pub(super) fn new(arena_bytes: usize, forwards: bool) -> Self {
         let zone = if forwards { arena_bytes / ZONE_SHARE / STRIDE * STRIDE / PAGE } else { 0 };
-        let (is_waiting, is_stale, queues) = Default::default();
-        Self { is_waiting, is_stale, zone, queues }
+        let (is_waiting, is_stale, passing, queues) = Default::default();
+        Self { is_waiting, is_stale, passing, zone, queues }
     }
 
     #[inline]
@@ -59,7 +65,7 @@ impl AllocLine {
     /// and a grant may have found that taken.
     #[inline]
     pub(super) fn follow_take(&self, pool: &PoolInner, pages: usize) {
-        if pages > STRIDE / PAGE && self.is_waiting() {
+        if pages > SHORT && self.is_waiting() {
             self.serve(pool);
         }
     }
@@ -82,8 +88,10 @@ impl AllocLine {
 
     fn grant(&self, pool: &PoolInner, mut queues: MutexGuard<'_, Queues>) {
         let Queues { waiting, granted, .. } = &mut *queues;
-        while let Some((level, page)) = self.take_for_next(pool, waiting) {
-            let (ticket, Claim { ring, slot, .. }) = waiting[level].pop_first().expect("it waits");
+        while let Some((level, ticket, page)) =
+            self.take_for_next(pool, waiting).or_else(|| self.take_for_passer(pool, waiting))
+        {
+            let Claim { ring, slot, .. } = waiting[level].remove(&ticket).expect("it waits");
             granted.insert(ticket, page);
             pool.release(Release::Granted { ring, slot, ticket: ticket as u32 });
         }
@@ -92,12 +100,38 @@ impl AllocLine {
         }
     }
 
-    /// Returns the level whose first has its pages now, and the first of those.
+    /// For an allocation that is outside the line while others wait.
+    pub(super) fn take_in_passing(&self, pool: &PoolInner, pages: usize) -> Option<usize> {
+        (pages <= SHORT)
+            .then(|| pool.arena.general.take_under(pages, self.passing.load(Relaxed)))?
+    }
+
+    /// As [`Self::take_for_next`], for when that finds nothing. A long allocation that does not fit a nearly empty
+    /// arena waits for scattered buffers, which may be kept for good, and must not stop all others meanwhile.
+    fn take_for_passer(
+        &self,
+        pool: &PoolInner,
+        waiting: &[BTreeMap<u64, Claim>; LEVELS],
+    ) -> Option<(usize, u64, usize)> {
+        let firsts = waiting.iter().filter_map(BTreeMap::first_key_value);
+        let longest = firsts.map(|(_, claim)| claim.pages).max()?;
+        let limit = self.limit(pool, longest, 0);
+        let is_scattered = longest > SHORT && 2 * pool.arena.general.in_use() + longest <= limit;
+        let among = if is_scattered { (limit / PASSING_SHARE).min(limit - longest) } else { 0 };
+        self.passing.store(among, Relaxed);
+        (among != 0).then_some(())?;
+        waiting.iter().enumerate().rev().find_map(|(level, claims)| {
+            let (&ticket, claim) = claims.iter().find(|(_, claim)| claim.pages <= SHORT)?;
+            Some((level, ticket, self.take_in_passing(pool, claim.pages)?))
+        })
+    }
+
+    /// Returns the level and the ticket of one that has its pages now, and the first of those.
     fn take_for_next(
         &self,
         pool: &PoolInner,
         waiting: &[BTreeMap<u64, Claim>; LEVELS],
-    ) -> Option<(usize, usize)> {
+    ) -> Option<(usize, u64, usize)> {
         let firsts = waiting.iter().enumerate().filter_map(|(level, claims)| {
             claims.first_key_value().map(|(&ticket, claim)| (ticket, level, claim.pages))
         });
@@ -118,7 +152,7 @@ impl AllocLine {
                 _ => self.take(pool, pages, level as u8),
             };
             if let Some(page) = page {
-                return Some((level, page));
+                return Some((level, ticket, page));
             }
             passed = Some((ticket, level, self.limit(pool, pages, level as u8)));
         }

@@ -120,7 +120,7 @@ impl Pool {
         Excess::new(measure, len, kib(Pages::len), kib(Pages::in_use)).into()
     }
 
-    /// Only a reply may pass the allocations that wait, and only once its own room is gone.
+    /// A reply may pass the allocations that wait once its own room is gone, and others only as the line allows.
     #[cold]
     fn take_when_short(&self, pages: usize, for_reply: bool) -> Option<usize> {
         self.0.reap_dropped_rings();
@@ -128,7 +128,7 @@ impl Pool {
         match (is_waiting, for_reply) {
             (false, _) => arena.take(pages, for_reply),
             (true, true) => arena.reserve.take(pages).or_else(|| arena.general.take(pages)),
-            (true, false) => None,
+            (true, false) => self.0.pool.line.take_in_passing(&self.0.pool, pages),
         }
     }
 }

@@ -170,7 +170,7 @@ impl Waits {
 
     fn allocation_stall(&self) -> Stall {
         let holder = "the send arena is taken by buffers in the application's hands or in flight, \
-                      or kept for forwarding";
+                      however few if they lie scattered, or kept for forwarding";
         Stall::new(Waiter::Allocations, 0, self.allocations(), self.stopwatch.nanos, holder.into())
     }
 

@@ -12,7 +12,9 @@ cases! {
     reply_passes_a_request_of_its_level_that_waits,
     reply_behind_a_request_has_a_grace_of_its_own if |setup| setup.is_simulated(),
     large_message_is_not_starved_by_small_ones,
+    a_kept_body_does_not_cost_its_sender_a_long_one,
     allocations_wait_their_turn,
+    allocation_that_waits_for_scattered_buffers_stops_no_short_one,
     allocation_ends_at_its_deadline_or_cancel,
     deeper_allocations_have_room_of_their_own,
     lists_leave_replies_their_room,
@@ -171,6 +173,27 @@ fn allocations_wait_their_turn(net: &Net) {
     assert_eq!(end.finish(large).done().body.unwrap().len(), MIB);
     other.finish(small).done();
     end.alloc(1);
+}
+
+fn allocation_that_waits_for_scattered_buffers_stops_no_short_one(net: &Net) {
+    let end = net.end_with(|config| config.send_bytes = 8 * MIB);
+    let mut kept = fill(&end);
+    kept.sort_by_key(|buf| buf.as_ptr());
+    let kept = Vec::from_iter(kept.into_iter().step_by(64));
+    let long = end.submit(Op::alloc(MIB));
+    end.run(Op::alloc(64 * KIB)).done();
+    end.client.pool().alloc(PAGE).unwrap();
+    let passers = fill(&end);
+    assert!(!end.has(long) && passers.len() * PAGE < MIB);
+    drop(kept);
+    end.finish(long).done();
+}
+
+fn a_kept_body_does_not_cost_its_sender_a_long_one(net: &Net) {
+    let (a, b) = net.pair();
+    a.run(a.send().body(a.alloc(12 * KIB))).done();
+    let _kept = b.receive().message();
+    a.exchange(&b, MAX_MESSAGE, 0);
 }
 
 fn lists_leave_replies_their_room(net: &Net) {
