@@ -56,13 +56,6 @@ struct Holder {
     is_silent: bool,
 }
 
-impl Holder {
-    /// A few short bodies that the application keeps must not cost their sender its right to a long one.
-    fn is_dwarfed_by(&self, pages: u32) -> bool {
-        self.pages <= pages / 4
-    }
-}
-
 #[derive(Clone, Copy, Default)]
 struct LineTimer {
     nanos: u64,
@@ -171,7 +164,7 @@ impl RxArena {
         let Want { conn, line, is_reply, is_first, .. } = want;
         let (pages, kind) = (want.len.div_ceil(PAGE) as u32, usize::from(want.len <= MAX_SMALL));
         let holder = self.holders[usize::from(conn)];
-        let is_entitled = is_reply || holder.requests[kind] == 0 || holder.is_dwarfed_by(pages);
+        let is_entitled = is_reply || holder.requests[kind] == 0;
         if is_first && (line != 0 || is_entitled) {
             self.lines[line].push(conn);
         }
@@ -336,9 +329,7 @@ impl RxArena {
             let holder = &self.holders[usize::from(conn)];
             if holder.least <= self.free.min(self.too_long - 1)
                 && self.may_land(holder.least, false)
-                && (holder.is_entitled
-                    || holder.is_dwarfed_by(holder.least)
-                    || self.is_within_share(holder, holder.least))
+                && (holder.is_entitled || self.is_within_share(holder, holder.least))
             {
                 self.waiting.remove_at(self.untried.start);
                 self.untried.end -= 1;

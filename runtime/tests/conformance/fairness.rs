@@ -146,8 +146,7 @@ fn reads_and_writes_that_fill_the_link_hold_up_nothing_else(net: &Net) {
 
 fn later_calls_do_not_keep_the_room_from_a_long_one(net: &Net) {
     let (a, b) = net.pair();
-    // Beside a shorter one, the long call would not have to wait.
-    let body = a.alloc(MAX_MESSAGE / 4 + PAGE).share();
+    let body = a.alloc(BLOCK).share();
     let call = || a.submit(a.call().body(body.clone()));
     call();
     let mut held = b.receive();

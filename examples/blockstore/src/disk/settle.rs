@@ -152,16 +152,18 @@ async fn table(nodes: &Nodes, peer: usize, object: u64) -> Option<Table> {
 /// Fills in as much of what is unknown as the tags can be trusted to say.
 fn decide(nodes: &Nodes, tables: &[Table], known: &[Sum]) -> Vec<Sum> {
     let (mut sums, copies) = (known.to_vec(), nodes.copies());
-    let (roster, has_all) = (nodes.roster.borrow(), tables.len() == copies);
-    let is_final = has_all && !tables.iter().any(|table| table.has_gaps);
+    let roster = nodes.roster.borrow();
+    // A tag that could not be read may be the newest.
+    let has_all = tables.len() == copies && !tables.iter().any(|table| table.has_gaps);
     for (at, sum) in sums.iter_mut().enumerate().filter(|(_, sum)| **sum == UNKNOWN) {
         let states: Vec<State> =
             tables.iter().filter(|it| it.tags[at].is_some()).map(|it| it.state).collect();
         // Nothing can tell any more, and waiting would keep the others rebuilding for ever.
-        if is_final && !states.is_empty() && states.iter().all(|&it| it == State::Rebuilding) {
+        if has_all && !states.is_empty() && states.iter().all(|&it| it == State::Rebuilding) {
             *sum = LOST;
         } else if has_all || roster.can_decide(&states) {
-            *sum = vote(&votes(tables, at), copies, has_all || roster.trusts_survivors);
+            let are_all = has_all || states.len() == copies || roster.trusts_survivors;
+            *sum = vote(&votes(tables, at), copies, are_all);
         }
     }
     sums
@@ -181,8 +183,9 @@ fn lacks_versions(tables: &[Table], sums: &[Sum]) -> bool {
 }
 
 /// For a block that is unknown: whether that is because its migrated copies differ, which no sweep will mend.
+/// A copy that was never written is not one: its node would decide alone once it is current.
 fn is_disputed(tables: &[Table], at: usize) -> bool {
-    let is_inherited = |table: &Table| table.tags[at].is_some_and(|tag| tag.version <= INHERITED);
+    let is_inherited = |table: &Table| table.tags[at].is_some_and(|tag| tag.version == INHERITED);
     tables.iter().all(|table| table.state != State::Rebuilding && is_inherited(table))
 }
 

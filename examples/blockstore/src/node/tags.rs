@@ -85,7 +85,7 @@ impl Tags {
 
     pub(super) fn put(&self, first: u64, tags: impl IntoIterator<Item = Tag>) -> io::Result<()> {
         let raw: Vec<_> = (first..).zip(tags).map(|(block, tag)| tag.encode(block)).collect();
-        self.write(raw.as_bytes(), first * TAG)
+        self.file.write_all_at(raw.as_bytes(), first * TAG)
     }
 
     /// Comes before an object's data, so that there is never room for that but not for its tags.
@@ -96,8 +96,16 @@ impl Tags {
     /// Notes what the data is about to become, in case the node dies before it has put the tags.
     pub(super) fn intend(&self, header: &Header, sums: &[Sum]) -> io::Result<()> {
         let sums = if header.verb == Verb::Write { sums } else { &[] };
-        let intent = [header.as_bytes(), &block::to_bytes(sums)].concat();
-        self.write(&intent, self.intent_at(header.object() % LANES))
+        let mut intent = [header.as_bytes(), &block::to_bytes(sums)].concat();
+        let at = self.intent_at(header.object() % LANES);
+        match self.file.write_all_at(&intent, at) {
+            // The kernel reads a page before it changes a part of it, so only a whole one mends a bad sector.
+            Err(error) if is_bad_sector(&error) => {
+                intent.resize(PAGE as usize, 0);
+                self.file.write_all_at(&intent, at)
+            }
+            done => done,
+        }
     }
 
     /// The last write that a lane began, unless its note is damaged.
@@ -127,23 +135,10 @@ impl Tags {
         self.file.sync_data()
     }
 
-    /// What lies in a bad sector reads as damaged.
+    /// What lies in a bad sector reads as damaged, until a stamp has written its whole page.
     fn read(&self, into: &mut [u8], offset: u64) -> io::Result<()> {
         read_by_pages(&self.path, offset, into, |at, into| self.file.read_exact_at(into, at))
             .map(drop)
-    }
-
-    /// The kernel reads a page before it changes a part of it, so only whole pages mend a bad sector.
-    fn write(&self, bytes: &[u8], offset: u64) -> io::Result<()> {
-        match self.file.write_all_at(bytes, offset) {
-            Err(error) if is_bad_sector(&error) => {}
-            done => return done,
-        }
-        let (start, skip) = (offset - offset % PAGE, (offset % PAGE) as usize);
-        let mut pages = vec![0; (skip + bytes.len()).next_multiple_of(PAGE as usize)];
-        self.read(&mut pages, start)?;
-        pages[skip..][..bytes.len()].copy_from_slice(bytes);
-        self.file.write_all_at(&pages, start)
     }
 
     fn intent_at(&self, lane: u64) -> u64 {

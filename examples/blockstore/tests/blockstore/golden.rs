@@ -84,6 +84,8 @@ fn a_format_1_copy_does_not_outvote_one_whose_node_is_late() {
         assert_eq!(cluster.open("--timeout 1s").read(0, 8), Err(EIO));
         cluster.start_nodes();
         assert_eq!(cluster.open("").read(0, 8), Err(EIO));
+        cluster.nodes[holders[1]] = None;
+        assert_eq!(cluster.open("--timeout 1s").read(0, 8), Err(EIO));
         assert!(fs::read(cluster.object_file(holders[1], 0)).unwrap().starts_with(b"This is"));
     }
 }

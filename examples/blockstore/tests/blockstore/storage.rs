@@ -302,12 +302,12 @@ fn a_sector_that_cannot_be_read_after_a_power_cut_keeps_no_node_out() {
 
 #[test]
 #[ignore = "needs strace"]
-fn a_bad_sector_among_the_tags_fails_no_write() {
+fn a_bad_sector_among_the_tags_keeps_no_node_from_working() {
     let mut cluster = Cluster::on_disk(Link::Shm, 2);
     cluster.create("--copies 2 --size 8M").write(0, &noise(1, MIB)).unwrap();
     cluster.stop_gateway();
     let rules =
-        ["-e", "inject=pread64:error=EIO:when=1..2", "-e", "inject=pwrite64:error=EIO:when=2"];
+        ["-e", "inject=pread64:error=EIO:when=1..2", "-e", "inject=pwrite64:error=EIO:when=1"];
     trace(&mut cluster, 0, "tags", &rules);
     let mut nbd = cluster.open("");
     nbd.write(OBJECT + BLOCK, &noise(2, BLOCK)).unwrap();
@@ -316,4 +316,21 @@ fn a_bad_sector_among_the_tags_fails_no_write() {
     cluster.restart_node(0, &[]).unwrap();
     let (is_clean, said) = cluster.scrub();
     assert!(is_clean, "{said}");
+}
+
+#[test]
+#[ignore = "needs strace"]
+fn a_restored_node_does_not_outvote_tags_that_cannot_be_read() {
+    let mut cluster = Cluster::on_disk(Link::Shm, 2);
+    let mut nbd = cluster.create("--copies 2 --size 8M");
+    nbd.write(0, b"old").unwrap();
+    cluster.back_up(1);
+    nbd.write(0, b"new").unwrap();
+    cluster.restore(1);
+    cluster.stop_gateway();
+    trace(&mut cluster, 0, "tags", &["-e", "inject=pread64:error=EIO:when=1..2"]);
+    cluster.start_nodes();
+    assert_ne!(cluster.open("--timeout 2s").read(0, 3), Ok(b"old".into()));
+    cluster.restart_node(0, &[]).unwrap();
+    cluster.open("").assert_holds(0, b"new");
 }
