@@ -8,6 +8,7 @@ use crate::level::{DEEPEST_REPLY, LEVELS};
 use crate::memory::{Arena, PAGE, STRIDE};
 use crate::sys::lock;
 use std::collections::BTreeMap;
+use std::iter::successors;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicUsize, fence};
 use std::sync::{Arc, Mutex, MutexGuard};
@@ -16,7 +17,7 @@ use std::sync::{Arc, Mutex, MutexGuard};
 const ZONES: usize = 3;
 /// A zone is this small a share of the arena.
 const ZONE_SHARE: usize = 12;
-/// Short allocations that pass a long one keep to this small a share, so that room can gather in the rest.
+/// Short allocations that pass a long one keep to at most this small a share, so that room can gather in the rest.
 const PASSING_SHARE: usize = 8;
 /// The most pages of a short allocation.
 const SHORT: usize = STRIDE / PAGE;
@@ -88,12 +89,21 @@ impl AllocLine {
 
     fn grant(&self, pool: &PoolInner, mut queues: MutexGuard<'_, Queues>) {
         let Queues { waiting, granted, .. } = &mut *queues;
-        while let Some((level, ticket, page)) =
-            self.take_for_next(pool, waiting).or_else(|| self.take_for_passer(pool, waiting))
-        {
+        loop {
+            let in_turn = self.take_for_next(pool, waiting);
+            let Some((level, ticket, page)) =
+                in_turn.or_else(|| self.take_for_passer(pool, waiting))
+            else {
+                break;
+            };
             let Claim { ring, slot, .. } = waiting[level].remove(&ticket).expect("it waits");
             granted.insert(ticket, page);
-            pool.release(Release::Granted { ring, slot, ticket: ticket as u32 });
+            pool.release(Release::Granted {
+                ring,
+                slot,
+                ticket: ticket as u32,
+                has_passed: in_turn.is_none(),
+            });
         }
         if waiting.iter().all(BTreeMap::is_empty) {
             self.is_waiting.store(false, SeqCst);
@@ -115,11 +125,14 @@ impl AllocLine {
     ) -> Option<(usize, u64, usize)> {
         let firsts = waiting.iter().filter_map(BTreeMap::first_key_value);
         let longest = firsts.map(|(_, claim)| claim.pages).max()?;
-        let limit = self.limit(pool, longest, 0);
-        let is_scattered = longest > SHORT && 2 * pool.arena.general.in_use() + longest <= limit;
-        let among = if is_scattered { (limit / PASSING_SHARE).min(limit - longest) } else { 0 };
-        self.passing.store(among, Relaxed);
-        (among != 0).then_some(())?;
+        let (general, limit) = (&pool.arena.general, self.limit(pool, longest, 0));
+        let is_scattered = longest > SHORT && 2 * general.in_use() + longest <= limit;
+        // They get no pages that are all that it is waiting for.
+        let sizes = successors(is_scattered.then_some(limit / PASSING_SHARE), |it| Some(it / 2));
+        let among =
+            sizes.take_while(|&it| it >= SHORT).find(|&it| !general.might_fit(longest, it, limit));
+        self.passing.store(among.unwrap_or(0), Relaxed);
+        among?;
         waiting.iter().enumerate().rev().find_map(|(level, claims)| {
             let (&ticket, claim) = claims.iter().find(|(_, claim)| claim.pages <= SHORT)?;
             Some((level, ticket, self.take_in_passing(pool, claim.pages)?))

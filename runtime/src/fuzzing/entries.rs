@@ -62,7 +62,7 @@ pub fn run(input: &[u8]) {
             28 => client.releases.push(Release::Region(dice.pick(&client.regions)[2])),
             29 if dice.one_in(4) => {
                 let (slot, ticket) = (dice.below(16) as u16, dice.below(3) as u32);
-                client.releases.push(Release::Granted { ring: 0, slot, ticket });
+                client.releases.push(Release::Granted { ring: 0, slot, ticket, has_passed: false });
             }
             29 => client.pass(dice.pick(&[11_000, 300, 300, 20, 2])),
             30 => client.pool.store(TABLE + 8 * dice.below(6), &dice.word(&[4096, 1 << 56])),

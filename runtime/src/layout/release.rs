@@ -10,6 +10,7 @@ use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release as Publish};
 
 const REGION: u64 = 1 << 63;
 const GRANTED: u64 = 1 << 62;
+const PASSED: u64 = 1 << 56;
 /// No ring has this slot.
 const WAKE: u16 = u16::MAX;
 
@@ -19,8 +20,8 @@ pub(crate) enum Release {
     Buffer(u64),
     /// A region, by the id of the operation that exposed it.
     Region(u64),
-    /// An allocation that waited has its pages.
-    Granted { ring: u8, slot: u16, ticket: u32 },
+    /// An allocation that waited has its pages. If it `has_passed` one that is stuck, that is no progress.
+    Granted { ring: u8, slot: u16, ticket: u32, has_passed: bool },
     /// This ring's wake flag has been raised. It stays so until the reactor has read this.
     Wake(u8),
 }
@@ -41,8 +42,9 @@ impl ReleaseWriter {
             Release::Buffer(page) => page,
             Release::Region(op) => REGION | op,
             Release::Wake(ring) => GRANTED | u64::from(ring) << 48 | u64::from(WAKE) << 32,
-            Release::Granted { ring, slot, ticket } => {
-                GRANTED | u64::from(ring) << 48 | u64::from(slot) << 32 | u64::from(ticket)
+            Release::Granted { ring, slot, ticket, has_passed } => {
+                let kind = if has_passed { GRANTED | PASSED } else { GRANTED };
+                kind | u64::from(ring) << 48 | u64::from(slot) << 32 | u64::from(ticket)
             }
         };
         // AcqRel: passes on from writer to writer that the reader has emptied the place.
@@ -87,7 +89,7 @@ impl ReleaseReader {
             _ if (word >> 32) as u16 == WAKE => Release::Wake((word >> 48) as u8),
             _ => {
                 let (ring, slot) = ((word >> 48) as u8, (word >> 32) as u16);
-                Release::Granted { ring, slot, ticket: word as u32 }
+                Release::Granted { ring, slot, ticket: word as u32, has_passed: word & PASSED != 0 }
             }
         })
     }

@@ -227,6 +227,16 @@ impl Pages {
         None
     }
 
+    /// Whether a long run might fit the first `limit` pages, if the first `vacated` were free.
+    pub(crate) fn might_fit(&self, count: usize, vacated: usize, limit: usize) -> bool {
+        let mut run = 0;
+        self.used.iter().take(limit / WORD_PAGES).enumerate().any(|(index, word)| {
+            // Relaxed: only a guess.
+            run = if index < vacated / WORD_PAGES || word.load(Relaxed) == 0 { run + 1 } else { 0 };
+            run >= count / WORD_PAGES
+        })
+    }
+
     pub(crate) fn first(&self) -> usize {
         self.first
     }

@@ -342,7 +342,9 @@ impl Commands<'_> {
         let Some(Shutdown { dialling, .. }) = &mut self.own.shutdown else { return };
         if *dialling < DIALLING {
             let has_dials = self.connections.iter().any(Connection::is_dialling);
-            *dialling = if has_dials { *dialling + elapsed } else { 0 };
+            // It counts from the first tick that sees one.
+            *dialling =
+                if has_dials && *dialling != 0 { *dialling + elapsed } else { has_dials.into() };
         }
         if *dialling >= DIALLING {
             let dials = self.connections.iter_mut().filter(|it| it.is_dialling());

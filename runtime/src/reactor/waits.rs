@@ -114,7 +114,13 @@ impl Waits {
     }
 
     /// Returns whether there is such a slot.
-    pub(super) fn grant(&mut self, state: &mut ClientState, place: (u8, u16), ticket: u32) -> bool {
+    pub(super) fn grant(
+        &mut self,
+        state: &mut ClientState,
+        place: (u8, u16),
+        ticket: u32,
+        has_passed: bool,
+    ) -> bool {
         let Some(index) = state.ops.of_ring(place.0).nth(place.1.into()) else { return false };
         let Some(early) = self.early.get_mut(index as usize) else { return false };
         let op = &state.ops[index];
@@ -122,7 +128,7 @@ impl Waits {
             && state.ops.detail(index).argument == u64::from(ticket)
         {
             self.end_allocation(op.id);
-            self.line_of(op.id).grants += 1;
+            self.line_of(op.id).grants += u64::from(!has_passed);
             state.ops.succeed(index);
         } else {
             *early = ticket;

@@ -69,15 +69,16 @@ fn holes(addresses: Range<usize>) -> usize {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::memory::{Mapping, Placement};
 
     #[test]
     fn holes_are_the_pages_that_nobody_has_touched() {
         let (len, touched) = (40 << 20, 12 << 20..20 << 20);
-        let mapping = Mapping::allocate("test", len, Placement::default()).unwrap().0;
-        let addresses = mapping.as_ptr().addr()..mapping.as_ptr().addr() + len;
+        let mut pages = memmap2::MmapMut::map_anon(len).unwrap();
+        // Huge pages would make the neighbours resident too. A kernel that has none refuses.
+        _ = pages.advise(memmap2::Advice::NoHugePage);
+        let addresses = pages.as_ptr().addr()..pages.as_ptr().addr() + len;
         assert_eq!(holes(addresses.clone()), len);
-        mapping.commit(touched.clone(), &|| Ok(())).unwrap();
+        pages[touched.clone()].fill(1);
         assert_eq!(holes(addresses), len - touched.len());
     }
 }

@@ -12,9 +12,9 @@ cases! {
     reply_passes_a_request_of_its_level_that_waits,
     reply_behind_a_request_has_a_grace_of_its_own if |setup| setup.is_simulated(),
     large_message_is_not_starved_by_small_ones,
-    a_kept_body_does_not_cost_its_sender_a_long_one,
     allocations_wait_their_turn,
     allocation_that_waits_for_scattered_buffers_stops_no_short_one,
+    short_allocations_do_not_pass_into_the_only_place_for_a_long_one,
     allocation_ends_at_its_deadline_or_cancel,
     deeper_allocations_have_room_of_their_own,
     lists_leave_replies_their_room,
@@ -185,15 +185,24 @@ fn allocation_that_waits_for_scattered_buffers_stops_no_short_one(net: &Net) {
     end.client.pool().alloc(PAGE).unwrap();
     let passers = fill(&end);
     assert!(!end.has(long) && passers.len() * PAGE < MIB);
+    drop(passers);
+    net.until("the stall is named", || {
+        end.run(Op::alloc(PAGE)).done();
+        end.stats().stalled.iter().any(|stall| stall.waiter == Waiter::Allocations)
+    });
     drop(kept);
     end.finish(long).done();
 }
 
-fn a_kept_body_does_not_cost_its_sender_a_long_one(net: &Net) {
-    let (a, b) = net.pair();
-    a.run(a.send().body(a.alloc(12 * KIB))).done();
-    let _kept = b.receive().message();
-    a.exchange(&b, MAX_MESSAGE, 0);
+fn short_allocations_do_not_pass_into_the_only_place_for_a_long_one(net: &Net) {
+    let end = net.end_with(|config| config.send_bytes = 8 * MIB);
+    let mut all = fill(&end);
+    all.sort_by_key(|buf| buf.as_ptr());
+    let mut kept = Vec::from_iter(all.into_iter().step_by(256));
+    let long = end.submit(Op::alloc(MIB));
+    assert_eq!(end.client.pool().alloc(PAGE).unwrap_err().kind(), ErrorKind::Exhausted);
+    kept.remove(0);
+    end.finish(long).done();
 }
 
 fn lists_leave_replies_their_room(net: &Net) {

@@ -29,11 +29,12 @@ pub(super) struct Drain {
 
 impl Drain {
     pub(super) fn begin(mut server: Server, timeout: Duration) -> Self {
+        // First, so that it has passed when the timer fires.
+        let due = server.listener.dispatcher.client.now().saturating_add(timeout);
         let timer = server.start(Op::sleep(timeout));
         let client = &server.listener.dispatcher.client;
         let is_real = client.clock().virtual_time.is_none();
         let overdue = is_real.then(|| Alarm::after(timeout.saturating_add(OVERDUE)).ok()).flatten();
-        let due = client.now().saturating_add(timeout);
         // A reactor that has stopped takes no cancel.
         server.has_cancelled_listen = client.is_attached();
         cancel(&server.listener.listen);

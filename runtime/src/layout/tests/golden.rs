@@ -63,7 +63,7 @@ fn pool_and_segment() {
     let releases = segment.release_writer();
     releases.push(Release::Buffer(0x4001));
     releases.push(Release::Region(7));
-    releases.push(Release::Granted { ring: 1, slot: 2, ticket: 3 });
+    releases.push(Release::Granted { ring: 1, slot: 2, ticket: 3, has_passed: false });
     assert_eq!(
         watched.take(),
         [(14_296_064, 0x4001), (14_296_072, 1 << 63 | 7), (14_296_080, 0x4001_0002_0000_0003)]

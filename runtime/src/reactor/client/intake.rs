@@ -174,8 +174,13 @@ impl ClientCtx {
                 Some(Release::Region(id)) => {
                     _ = self.res.state.ops.exposure(id).map(|op| self.commands(env).revoke(op))
                 }
-                Some(Release::Granted { ring, slot, ticket }) => {
-                    if !self.commands.waits.grant(&mut self.res.state, (ring, slot), ticket) {
+                Some(Release::Granted { ring, slot, ticket, has_passed }) => {
+                    if !self.commands.waits.grant(
+                        &mut self.res.state,
+                        (ring, slot),
+                        ticket,
+                        has_passed,
+                    ) {
                         self.expel("a grant for no slot");
                     }
                 }
