@@ -13,7 +13,7 @@ cases! {
     reply_behind_a_request_has_a_grace_of_its_own if |setup| setup.is_simulated(),
     large_message_is_not_starved_by_small_ones,
     allocations_wait_their_turn,
-    allocation_that_waits_for_scattered_buffers_stops_no_short_one,
+    allocation_that_scattered_buffers_stall_stops_no_short_one,
     short_allocations_do_not_pass_into_the_only_place_for_a_long_one,
     allocation_ends_at_its_deadline_or_cancel,
     deeper_allocations_have_room_of_their_own,
@@ -175,7 +175,7 @@ fn allocations_wait_their_turn(net: &Net) {
     end.alloc(1);
 }
 
-fn allocation_that_waits_for_scattered_buffers_stops_no_short_one(net: &Net) {
+fn allocation_that_scattered_buffers_stall_stops_no_short_one(net: &Net) {
     let end = net.end_with(|config| config.send_bytes = 8 * MIB);
     let mut kept = fill(&end);
     kept.sort_by_key(|buf| buf.as_ptr());
