@@ -1,5 +1,6 @@
 //! Allocations that wait for the send arena, in the order that they came, except that a deeper one
-//! passes those that do not fit. Whoever frees pages grants them, and the reactor completes the operation.
+//! passes those that do not fit, and a short one those that only scattered buffers hold up.
+//! Whoever frees pages grants them, and the reactor completes the operation.
 
 use super::buf::Buf;
 use super::pool_inner::PoolInner;

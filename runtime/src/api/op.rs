@@ -240,8 +240,9 @@ impl<'a> Op<'a> {
     }
 
     /// As [`Pool::alloc`](crate::Pool::alloc), but it waits its turn for room: `Done`, with the buffer
-    /// as the completion's `body`. No later allocation passes it, but those for replies and those
-    /// [within](Self::within) a deeper request. Allocations may have a quarter of a ring's slots. One that
+    /// as the completion's `body`. No later allocation passes it, but those for replies, those
+    /// [within](Self::within) a deeper request, and short ones while only scattered buffers hold it up.
+    /// Allocations may have a quarter of a ring's slots. One that
     /// is within a request and has no timeout fails with `Exhausted` once its level has had no room for `grace`.
     pub fn alloc(len: usize) -> Self {
         Self::new(Opcode::Alloc, Connection::NONE).with_extra(Extra::Alloc(len))

@@ -17,7 +17,8 @@ impl Pool {
     /// A buffer of `len` bytes, holding whatever this client last left in them.
     ///
     /// [`Exhausted`](crate::ErrorKind::Exhausted) means "not now": buffers come home as they are dropped
-    /// and as completions are reaped, and go first to any [`Op::alloc`](crate::Op::alloc) that waits.
+    /// and as completions are reaped, and go first to any [`Op::alloc`](crate::Op::alloc) that waits,
+    /// unless only scattered buffers hold that up.
     /// Some come home with no completion, so wait with that operation, not with `wait` alone.
     /// [`TooLarge`](crate::ErrorKind::TooLarge) means "never".
     #[inline(always)]
