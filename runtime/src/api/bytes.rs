@@ -77,8 +77,8 @@ impl Pool {
         self.find(bytes).map_or_else(|| self.copy(bytes).map(Buf::share), Ok)
     }
 
-    /// The buffer that `bytes` lie in, if it is one of this pool's.
-    pub(crate) fn find(&self, bytes: &Bytes) -> Option<SharedBuf> {
+    /// The buffer that `bytes` lie in, if it is one of this pool's that a `Bytes` owns.
+    pub(crate) fn find(&self, bytes: &[u8]) -> Option<SharedBuf> {
         let pool = &self.0.pool;
         let offset = bytes.as_ptr().addr().checked_sub(pool.mapping.as_ptr().addr())?;
         if offset >= pool.mapping.len() || !pool.fork_guard.is_parent() {

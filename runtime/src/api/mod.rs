@@ -19,6 +19,7 @@ mod pool_inner;
 mod prepare;
 mod reap;
 mod region;
+mod relayed;
 mod ring;
 mod ring_state;
 mod scratch;

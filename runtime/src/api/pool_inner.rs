@@ -127,6 +127,11 @@ impl Origin {
         Self(level::bits_of(id) | reply_level.unwrap_or(Self::REQUEST) << 3)
     }
 
+    #[inline]
+    pub(super) fn is_reply_in_arena(self) -> bool {
+        self.0 >> 3 > Self::REQUEST
+    }
+
     /// A reply's body goes on as a request beside the call that fetched it.
     #[inline(always)]
     pub(super) fn level_as(self, is_reply: bool) -> u8 {

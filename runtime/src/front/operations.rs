@@ -1,6 +1,5 @@
 //! A shared ring's records of its operations. They are large, and so are used again in place.
 
-use super::reply_shares::Leaving;
 use crate::{Completion, Connection};
 use std::collections::{BTreeMap, VecDeque};
 use std::mem;
@@ -22,8 +21,8 @@ pub(super) enum Role {
     Watched(Box<dyn FnMut(Completion) + Send>),
     /// Undoes them: its claim is dropped.
     Unwanted,
-    /// Nothing: it is a reply that nobody waits for, which counts towards its caller's share.
-    Charged { _charge: Leaving },
+    /// Nothing: it is a reply that nobody waits for, which counts towards its caller's shares.
+    Charged { _charges: Box<dyn Send> },
 }
 
 #[derive(Default)]

@@ -4,6 +4,8 @@ mod blocking;
 mod bytes;
 #[cfg(feature = "nonblocking")]
 mod channels;
+#[cfg(feature = "nonblocking")]
+mod gateways;
 #[cfg(all(feature = "nonblocking", not(feature = "tokio")))]
 mod glob;
 #[cfg(feature = "nonblocking")]

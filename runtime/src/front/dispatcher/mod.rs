@@ -8,7 +8,6 @@ pub(super) use claim::{Claim, Lasting};
 
 use super::batching::Batching;
 use super::operations::{Label, Operation, Operations, Role};
-use super::reply_shares::Leaving;
 use super::scope::Scope;
 use crate::memory::PostponedDrops;
 use crate::sys::{Maker, ParentFd, Throttle, lock, monotonic};
@@ -283,10 +282,14 @@ impl Dispatcher {
         pushed
     }
 
-    /// As [`Self::forget`], for a reply that keeps its `charge` until it has ended.
-    pub(super) fn reply(&self, reply: Op<'_>, charge: Option<Leaving>) -> Result<(), SubmitError> {
-        match charge.filter(|_| lock(&self.state).ring.is_some()) {
-            Some(charge) => self.push(reply, Role::Charged { _charge: charge }).map(drop),
+    /// As [`Self::forget`], for a reply that keeps its `charges` until it has ended.
+    pub(super) fn reply(
+        &self,
+        reply: Op<'_>,
+        charges: Option<Box<dyn Send>>,
+    ) -> Result<(), SubmitError> {
+        match charges.filter(|_| lock(&self.state).ring.is_some()) {
+            Some(charges) => self.push(reply, Role::Charged { _charges: charges }).map(drop),
             None => self.forget(reply),
         }
     }

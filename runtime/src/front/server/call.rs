@@ -1,23 +1,21 @@
 //! What a handler is given, and what it gives back.
 
+use super::answer::Answer;
 use super::running::{Running, Ticket};
 use crate::front::reply_shares::{Caller, Charge};
 use crate::front::scope::{Scope, Serving};
 use crate::sys::{NEVER, nanos, survive};
-use crate::{
-    Buf, Buffers, Completion, Connection, ErrorKind, Event, Header, MAX_HEADER, Op, Request,
-    SubmitError,
-};
+use crate::wire::MAX_SMALL;
+use crate::{Buf, Buffers, Completion, Connection, ErrorKind, Event, Header, Op, Request};
 use std::future::poll_fn;
 use std::mem;
 use std::pin::pin;
-use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
 use std::task::Poll;
 use std::time::Duration;
 
 /// What a server's handler returns. An error fails the call with [`ErrorKind::Rejected`], and the
-/// first [`MAX_HEADER`] bytes of its text go to the caller.
+/// first [`MAX_HEADER`](crate::MAX_HEADER) bytes of its text go to the caller.
 pub type HandlerResult = Result<Reply, Box<dyn std::error::Error + Send + Sync>>;
 
 /// A handler's answer. The default is empty, and one to a one-way message is dropped.
@@ -120,6 +118,7 @@ pub(in crate::front) struct Job {
     request: Option<Request>,
     running: Arc<Running>,
     ticket: Ticket,
+    caller: Caller,
     /// `None` for a one-way message.
     charge: Option<Arc<Charge>>,
 }
@@ -130,7 +129,7 @@ impl Job {
         let caller = caller_of(&received);
         let ticket = running.enter(request, caller);
         let charge = request.map(|_| Charge::new(&running.shares, caller, ticket.serial()));
-        Self { received: Some(received), request, running, ticket, charge }
+        Self { received: Some(received), request, running, ticket, caller, charge }
     }
 
     pub(in crate::front) fn run(mut self, handler: impl FnOnce(Call) -> HandlerResult) {
@@ -162,7 +161,6 @@ impl Job {
     /// Nothing waits for the reply to leave, so that a stalled caller holds no handler's place.
     /// `None` is a panic, whose text is for this side's log and not for the peer.
     fn finish(&mut self, outcome: Option<HandlerResult>) {
-        let dispatcher = &self.running.dispatcher;
         match (outcome, self.request) {
             (None, _) => self.fail("the handler panicked"),
             (Some(Err(error)), None) => {
@@ -175,28 +173,23 @@ impl Job {
                 self.request = None;
                 let charge = self.charge.take().filter(|_| !body.is_empty());
                 let charge = charge.and_then(Charge::into_leaving);
-                let reply = Op::reply(request).header(&header).body(body);
-                let Err(refused) = dispatcher.reply(reply, charge) else { return };
-                self.running.warn(format_args!("a reply failed: {refused}"));
-                self.note_refusal(&refused);
-                // The ring tells the caller of any other cause itself.
-                if refused.error.kind() == ErrorKind::Exhausted {
-                    _ = dispatcher.forget(Op::failed_reply(request, ErrorKind::Exhausted));
+                let relayed = self.running.dispatcher.client.pool().received_reply_bytes(&body);
+                let answer = Answer { request, header, body, charge };
+                if relayed <= MAX_SMALL {
+                    answer.send(&self.running, None);
+                } else if let Some((answer, charge)) =
+                    self.running.relay_shares.offer(answer, self.caller, relayed)
+                {
+                    answer.send(&self.running, charge);
                 }
             }
         }
     }
 
     fn fail(&mut self, why: &str) {
-        let why = &why[..why.floor_char_boundary(MAX_HEADER)];
         if let Some(request) = self.request.take() {
-            let failure = Op::fail(request).header(why.as_bytes());
-            _ = self.running.dispatcher.forget(failure).inspect_err(|it| self.note_refusal(it));
+            self.running.fail(request, why);
         }
-    }
-
-    fn note_refusal(&self, refused: &SubmitError) {
-        self.running.has_lost_calls.fetch_or(refused.error.kind() == ErrorKind::Detached, Relaxed);
     }
 }
 

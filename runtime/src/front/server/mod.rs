@@ -2,8 +2,11 @@
 //! handler is a task or a thread is its front end's business.
 
 mod alarm;
+mod answer;
 mod call;
 mod drain;
+mod relay;
+mod relay_shares;
 mod running;
 mod waiting;
 
@@ -16,6 +19,7 @@ use crate::sys::lock;
 use crate::{Completion, Connection, Error, ErrorKind, Event, Op, Result};
 use call::request_of;
 use drain::Drain;
+use relay::Relay;
 use running::Running;
 use std::future::poll_fn;
 use std::mem;
@@ -98,9 +102,11 @@ impl Listener {
             let detail = "a server's concurrency is 0; allow one handler or more";
             return Err(Error::new(ErrorKind::InvalidInput, detail));
         }
+        let running = Running::new(Arc::clone(&self.dispatcher));
         let mut server = Server {
+            relay: Relay::new(&running),
             cancels: None,
-            running: Running::new(Arc::clone(&self.dispatcher)),
+            running,
             listener: self,
             limit,
             receive: None,
@@ -148,6 +154,8 @@ enum Intake {
 }
 
 struct Server {
+    /// Its replies leave before the listener's connections close.
+    relay: Relay,
     listener: Listener,
     limit: usize,
     cancels: Own,
@@ -191,9 +199,18 @@ impl Server {
     /// Returns whether nothing waits or runs.
     fn work(&mut self, waker: &Waker, spawn: &mut impl FnMut(Job)) -> bool {
         self.take_requests(waker);
+        let Self { relay, running, waiting, .. } = self;
+        relay.work(waker, |it| running.has_other_than(it) || waiting.has_other_than(it));
         let mut load = self.running.load();
-        let is_crowding = |caller, free| self.running.is_crowding(caller, free, waker);
-        while let Some(received) = self.waiting.pop(&load.by_level, self.limit, is_crowding) {
+        let is_crowding = |caller, free| {
+            self.running.would_crowd(caller, free)
+                && (self.relay.has_waiting(caller)
+                    || self.running.shares.is_at_its_share(caller, waker))
+        };
+        let is_backed_up = |caller| self.relay.is_backed_up(caller);
+        while let Some(received) =
+            self.waiting.pop(&load.by_level, self.limit, is_crowding, is_backed_up)
+        {
             if !self.turn_away_if_late(&received) {
                 load.by_level[usize::from(received.level())] += 1;
                 spawn(Job::new(&self.running, received));

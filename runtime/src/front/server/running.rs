@@ -1,13 +1,15 @@
 //! The requests that are in handlers' hands.
 
+use super::relay_shares::RelayShares;
 use crate::front::dispatcher::Dispatcher;
 use crate::front::reply_shares::{Caller, ReplyShares};
 use crate::level::DEEPEST_REQUEST;
 use crate::sys::{Throttle, lock};
-use crate::{Connection, Request};
+use crate::{Connection, ErrorKind, MAX_HEADER, Op, Request, SubmitError};
 use slab::Slab;
 use std::fmt;
 use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 use std::task::Waker;
 
@@ -67,6 +69,7 @@ impl Table {
 pub(super) struct Running {
     pub dispatcher: Arc<Dispatcher>,
     pub shares: Arc<ReplyShares>,
+    pub relay_shares: Arc<RelayShares>,
     /// Whether a call was left without its answer when the reactor stopped. `Relaxed`: the table's lock orders it.
     pub has_lost_calls: AtomicBool,
     table: Mutex<Table>,
@@ -79,6 +82,7 @@ impl Running {
         Arc::new(Self {
             has_lost_calls: AtomicBool::new(false),
             shares: ReplyShares::new(&dispatcher.client),
+            relay_shares: RelayShares::new(&dispatcher.client),
             dispatcher,
             table: Mutex::default(),
             failures,
@@ -88,6 +92,20 @@ impl Running {
     /// Logs a failure that no caller hears the details of.
     pub(super) fn warn(&self, line: fmt::Arguments<'_>) {
         lock(&self.failures).warn(self.dispatcher.client.clock().now(), line);
+    }
+
+    pub(super) fn fail(&self, request: Request, why: &str) {
+        let failure =
+            Op::fail(request).header(&why.as_bytes()[..why.floor_char_boundary(MAX_HEADER)]);
+        _ = self.dispatcher.forget(failure).inspect_err(|it| self.note_refusal(it));
+    }
+
+    pub(super) fn note_refusal(&self, refused: &SubmitError) {
+        self.has_lost_calls.fetch_or(refused.error.kind() == ErrorKind::Detached, Relaxed);
+    }
+
+    pub(super) fn has_other_than(&self, connection: Connection) -> bool {
+        lock(&self.table).entries.iter().any(|(_, entry)| entry.caller.0 != connection)
     }
 
     pub(super) fn enter(&self, request: Option<Request>, caller: Caller) -> Ticket {
@@ -118,11 +136,9 @@ impl Running {
         lock(&self.table).load
     }
 
-    /// Whether the caller's next handler would only wait for room for its reply, and leave it more
-    /// handlers than there are `free` places left. If so, `server` hears when that room may have come.
-    pub(super) fn is_crowding(&self, caller: Caller, free: usize, server: &Waker) -> bool {
-        let running = *lock(&self.table).count_of(caller);
-        running + 2 > free && self.shares.is_at_its_share(caller, server)
+    /// Whether the caller's next handler would leave it more than there are `free` places left.
+    pub(super) fn would_crowd(&self, caller: Caller, free: usize) -> bool {
+        *lock(&self.table).count_of(caller) + 2 > free
     }
 
     /// Wakes the server once more handlers have `finished` than that.

@@ -6,7 +6,7 @@
 use super::call::{caller_of, request_of};
 use super::running::REQUEST_LEVELS;
 use crate::front::reply_shares::Caller;
-use crate::{Completion, Request};
+use crate::{Completion, Connection, Request};
 use std::collections::{BTreeMap, VecDeque};
 
 /// Each with its place in the order of arrival.
@@ -28,6 +28,12 @@ impl Waiting {
         self.queues.iter().chain(self.set_aside.values()).map(VecDeque::len).sum()
     }
 
+    pub(super) fn has_other_than(&self, connection: Connection) -> bool {
+        let is_other = |(_, it): &(u64, Completion)| it.connection != connection;
+        self.queues.iter().flatten().any(is_other)
+            || self.set_aside.keys().any(|it| it.0 != connection)
+    }
+
     pub(super) fn push(&mut self, received: Completion) {
         self.arrivals += 1;
         self.queues[usize::from(received.level())].push_back((self.arrivals, received));
@@ -35,19 +41,22 @@ impl Waiting {
 
     /// The next that may start while so many are `running` at each level. Past the `limit`, that is one
     /// that is deeper than them all, so the deepest work can always finish. `is_crowding` is given the
-    /// number of free places.
+    /// number of free places. Calls that are set aside stay so while their caller `is_backed_up`.
     pub(super) fn pop(
         &mut self,
         running: &[usize; REQUEST_LEVELS],
         limit: usize,
         is_crowding: impl Fn(Caller, usize) -> bool,
+        is_backed_up: impl Fn(Caller) -> bool,
     ) -> Option<Completion> {
         let (deepest, count) = (running.iter().rposition(|&it| it != 0), running.iter().sum());
         let first = deepest.filter(|_| limit <= count).map_or(0, |deepest| deepest + 1);
         let free = limit.saturating_sub(count);
         let may_start = |caller: Caller| count + 2 <= free || !is_crowding(caller, free);
-        let ready =
-            self.set_aside.iter().filter(|&(&it, _)| usize::from(it.1) >= first && may_start(it));
+        let ready = self
+            .set_aside
+            .iter()
+            .filter(|&(&it, _)| usize::from(it.1) >= first && may_start(it) && !is_backed_up(it));
         if let Some((&caller, _)) = ready.min_by_key(|(_, queue)| queue[0].0) {
             let oldest = self.set_aside.get_mut(&caller)?.pop_front();
             self.set_aside.retain(|_, queue| !queue.is_empty());
@@ -109,7 +118,7 @@ impl Waiting {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{Connection, Event, level};
+    use crate::{Event, level};
 
     /// The levels of `count` that start, each while so many are `running`.
     fn starts(
@@ -124,7 +133,9 @@ mod tests {
             let request = Request { connection: Connection::NONE, session: 0, id };
             waiting.push(Completion::bare(0, Ok(Event::Request(request))));
         }
-        (0..count).map(|_| waiting.pop(&running, limit, |_, _| false).unwrap().level()).collect()
+        (0..count)
+            .map(|_| waiting.pop(&running, limit, |_, _| false, |_| false).unwrap().level())
+            .collect()
     }
 
     #[test]
