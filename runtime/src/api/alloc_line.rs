@@ -11,7 +11,7 @@ use crate::sys::lock;
 use std::collections::BTreeMap;
 use std::iter::successors;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicUsize, fence};
+use std::sync::atomic::{AtomicBool, AtomicU8, AtomicUsize, fence};
 use std::sync::{Arc, Mutex, MutexGuard};
 
 /// Each of this many levels below the first has a zone of the arena that shallower ones leave it.
@@ -46,6 +46,8 @@ pub(super) struct AllocLine {
     is_stale: AtomicBool,
     /// Short allocations may pass those that wait, among this many pages. `Relaxed`: it is only a policy.
     passing: AtomicUsize,
+    /// The deepest level of a request's allocation so far. `Relaxed` likewise.
+    deepest: AtomicU8,
     /// In pages.
     zone: usize,
     queues: Mutex<Queues>,
@@ -54,8 +56,8 @@ pub(super) struct AllocLine {
 impl AllocLine {
     pub(super) fn new(arena_bytes: usize, forwards: bool) -> Self {
         let zone = if forwards { arena_bytes / ZONE_SHARE / STRIDE * STRIDE / PAGE } else { 0 };
-        let (is_waiting, is_stale, passing, queues) = Default::default();
-        Self { is_waiting, is_stale, passing, zone, queues }
+        let (is_waiting, is_stale, passing, deepest, queues) = Default::default();
+        Self { is_waiting, is_stale, passing, deepest, zone, queues }
     }
 
     #[inline]
@@ -127,7 +129,7 @@ impl AllocLine {
         let firsts = waiting.iter().filter_map(BTreeMap::first_key_value);
         let longest = firsts.map(|(_, claim)| claim.pages).max()?;
         let (general, limit) = (&pool.arena.general, self.limit(pool, longest, 0));
-        let is_scattered = longest > SHORT && 2 * general.in_use() + longest <= limit;
+        let is_scattered = self.is_scattered(pool, longest);
         // They get no pages that are all that it is waiting for.
         let sizes = successors(is_scattered.then_some(limit / PASSING_SHARE), |it| Some(it / 2));
         let among =
@@ -138,6 +140,20 @@ impl AllocLine {
             let (&ticket, claim) = claims.iter().find(|(_, claim)| claim.pages <= SHORT)?;
             Some((level, ticket, self.take_in_passing(pool, claim.pages)?))
         })
+    }
+
+    /// For a claim that does not fit.
+    fn is_scattered(&self, pool: &PoolInner, pages: usize) -> bool {
+        pages > SHORT && 2 * pool.arena.general.in_use() + pages <= self.limit(pool, pages, 0)
+    }
+
+    /// A claim that only scattered buffers hold up may have the zones of levels that have never been used.
+    fn take_unused_zones(&self, pool: &PoolInner, pages: usize) -> Option<usize> {
+        let general = &pool.arena.general;
+        self.is_scattered(pool, pages).then(|| match self.deepest.load(Relaxed) {
+            0 => general.take(pages),
+            deepest => general.take_over(pages, self.limit(pool, 1, deepest)),
+        })?
     }
 
     /// Returns the level and the ticket of one that has its pages now, and the first of those.
@@ -163,7 +179,9 @@ impl AllocLine {
                 {
                     reserve.take(pages).or_else(|| general.take_over(pages, limit))
                 }
-                _ => self.take(pool, pages, level as u8),
+                _ => self
+                    .take(pool, pages, level as u8)
+                    .or_else(|| self.take_unused_zones(pool, pages)),
             };
             if let Some(page) = page {
                 return Some((level, ticket, page));
@@ -208,6 +226,9 @@ impl Allocation {
     /// Returns the ticket that the reactor is to wait for, or 0 if it need not.
     pub(super) fn start(&mut self, ring: u8, slot: u16) -> u32 {
         let (line, pages) = (&self.pool.line, self.pages());
+        if (line.deepest.load(Relaxed) + 1..DEEPEST_REPLY).contains(&self.level) {
+            line.deepest.fetch_max(self.level, Relaxed);
+        }
         self.page =
             (!line.is_waiting()).then(|| line.take(&self.pool, pages, self.level)).flatten();
         if self.page.is_none() {

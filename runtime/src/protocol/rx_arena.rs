@@ -4,9 +4,10 @@
 use super::ConnIndex;
 use super::inbound::Inbound;
 use super::ready::ReadyQueue;
+use super::stalls::Stopwatch;
 use crate::layout::Geometry;
 use crate::level::{FIRST_REPLY, LEVELS};
-use crate::memory::{PAGE, Pages};
+use crate::memory::{PAGE, Pages, STRIDE};
 use crate::wire::MAX_SMALL;
 
 /// A body that wants room.
@@ -47,8 +48,10 @@ struct Holder {
     pages: u32,
     /// Large ones and small ones. It has a right to one of each: its floor.
     requests: [u32; 2],
-    /// The pages that it stands in the first line for.
+    /// The pages that its first request of the first line waits for.
     claim: u32,
+    /// How many of those have found room.
+    served: u16,
     /// While it waits: the fewest pages that it asked for, and whether its share is no obstacle.
     least: u32,
     is_entitled: bool,
@@ -70,6 +73,17 @@ struct LineTimer {
     moves: u32,
 }
 
+/// Whether the last reserve takes long requests that a few kept buffers shut out of the general part.
+#[derive(Clone, Copy)]
+enum Loan {
+    /// Not until they are stalled.
+    Withheld(Stopwatch),
+    /// Until the general part is empty.
+    Granted,
+    /// Its own level is in use, and needs it.
+    Never,
+}
+
 pub(super) struct RxArena {
     general: Pages,
     size: u32,
@@ -80,6 +94,7 @@ pub(super) struct RxArena {
     first_awaits_landings: bool,
     /// In the order of their levels, from 1 on; or just the one for replies.
     reserves: Box<[Pages]>,
+    loan: Loan,
     holders: Box<[Holder]>,
     /// Only the first in a line is served from its reserve. The first line is for the general part,
     /// at whose top the room for its first is kept free. So no large body is starved by smaller ones.
@@ -106,6 +121,7 @@ impl RxArena {
             landing: Default::default(),
             first_awaits_landings: false,
             reserves: (0..geometry.receive_reserves).map(reserve).collect(),
+            loan: Loan::Withheld(Stopwatch::default()),
             holders: vec![Holder::default(); geometry.connections].into(),
             lines: [geometry.connections; LEVELS].map(ReadyQueue::new),
             timers: Default::default(),
@@ -140,6 +156,14 @@ impl RxArena {
     /// room for the floors of others.
     fn is_within_share(&self, holder: &Holder, pages: u32) -> bool {
         self.free.saturating_sub(pages) >= (holder.pages + pages).max(self.size / 4)
+    }
+
+    /// Whether its request is long, and would fit twice over what is in use. If that has no room, it
+    /// waits for buffers that may be kept for good.
+    fn is_shut_out(&self, conn: ConnIndex) -> bool {
+        let Holder { claim, pages, .. } = self.holders[usize::from(conn)];
+        claim > pages.max((STRIDE / PAGE) as u32)
+            && 2 * (self.size - self.free) + claim <= self.size
     }
 
     /// A body keeps its room if its peer falls silent, since a NIC may still write there. So the prompt
@@ -190,12 +214,14 @@ impl RxArena {
             self.too_long = self.too_long.min(pages);
         }
         let general = searched.flatten();
-        let reserve = || {
-            let reserve = self.reserves.get(line.checked_sub(1)?).or(self.reserves.first())?;
-            is_next.then(|| reserve.take(pages as usize))?
-        };
-        let page = general.or_else(reserve);
+        let page = general.or_else(|| self.reserve_for(&want, is_next)?.take(pages as usize));
+        if line >= self.reserves.len() {
+            self.loan = Loan::Never;
+        }
         let holder = &mut self.holders[usize::from(conn)];
+        if is_first && line == 0 && page.is_some() {
+            (holder.claim, holder.served) = (0, holder.served.wrapping_add(1));
+        }
         if general.is_some() {
             self.free -= pages;
             holder.landing.prompt += pages;
@@ -223,12 +249,36 @@ impl RxArena {
             (timer.nanos, timer.moves) = (0, timer.moves.wrapping_add(1));
         }
         if is_first && (page.is_some() || (line == 0 && !is_entitled)) {
-            self.leave_line(conn, line, due);
+            self.step_out(conn, line, due);
         }
         page.map(|page| page as u32)
     }
 
+    fn reserve_for(&self, want: &Want, is_next: bool) -> Option<&Pages> {
+        match want.line.checked_sub(1) {
+            Some(nth) => self.reserves.get(nth).or(self.reserves.first()).filter(|_| is_next),
+            None if matches!(self.loan, Loan::Granted) && want.is_first => {
+                self.reserves.last().filter(|_| self.is_shut_out(want.conn))
+            }
+            None => None,
+        }
+    }
+
+    fn try_borrowers(&self, due: &mut ReadyQueue) {
+        if matches!(self.loan, Loan::Granted) {
+            self.waiting.iter().filter(|&it| self.is_shut_out(it)).for_each(|it| due.push(it));
+        }
+    }
+
+    /// For a connection that no longer wants what it stood there for.
     pub(super) fn leave_line(&mut self, conn: ConnIndex, line: usize, due: &mut ReadyQueue) {
+        if line == 0 {
+            self.holders[usize::from(conn)].claim = 0;
+        }
+        self.step_out(conn, line, due);
+    }
+
+    fn step_out(&mut self, conn: ConnIndex, line: usize, due: &mut ReadyQueue) {
         let was_next = self.lines[line].front() == Some(conn);
         if self.lines[line].remove(conn) && was_next {
             if let Some(next) = self.lines[line].front() {
@@ -306,10 +356,14 @@ impl RxArena {
         let pages = len.div_ceil(PAGE);
         self.lines.iter().filter_map(ReadyQueue::front).for_each(|first| due.push(first));
         if let Some(reserve) = self.reserves.iter().find(|reserve| reserve.contains(page)) {
-            return reserve.give(page, pages);
+            reserve.give(page, pages);
+            return self.try_borrowers(due);
         }
         self.general.give(page, pages);
         self.free += pages as u32;
+        if self.free == self.size && matches!(self.loan, Loan::Granted) {
+            self.loan = Loan::Withheld(Stopwatch::default());
+        }
         if let Some(conn) = requester {
             let (holder, kind) = (&mut self.holders[usize::from(conn)], len <= MAX_SMALL);
             holder.pages -= pages as u32;
@@ -358,6 +412,15 @@ impl RxArena {
     }
 
     pub(super) fn tick(&mut self, elapsed: u64, grace: u64, due: &mut ReadyQueue) {
+        let shut_out = self.waiting.iter().filter(|&it| self.is_shut_out(it)).min();
+        let key = shut_out
+            .map(|it| u64::from(it) << 16 | u64::from(self.holders[usize::from(it)].served));
+        if let Loan::Withheld(stopwatch) = &mut self.loan
+            && stopwatch.run(key, elapsed)
+        {
+            self.loan = Loan::Granted;
+        }
+        self.try_borrowers(due);
         for (line, timer) in self.lines.iter().zip(&mut self.timers) {
             let was_refused = std::mem::take(&mut timer.is_fresh) && timer.nanos >= grace;
             let waited =

@@ -15,6 +15,9 @@ cases! {
     allocations_wait_their_turn,
     allocation_that_scattered_buffers_stall_stops_no_short_one,
     short_allocations_do_not_pass_into_the_only_place_for_a_long_one,
+    allocation_that_scattered_buffers_hold_up_has_the_room_of_unused_levels,
+    request_that_a_kept_body_stalls_has_the_room_of_an_unused_level,
+    stalled_request_gets_no_room_that_replies_need,
     allocation_ends_at_its_deadline_or_cancel,
     deeper_allocations_have_room_of_their_own,
     lists_leave_replies_their_room,
@@ -203,6 +206,62 @@ fn short_allocations_do_not_pass_into_the_only_place_for_a_long_one(net: &Net) {
     assert_eq!(end.client.pool().alloc(PAGE).unwrap_err().kind(), ErrorKind::Exhausted);
     kept.remove(0);
     end.finish(long).done();
+}
+
+fn allocation_that_scattered_buffers_hold_up_has_the_room_of_unused_levels(net: &Net) {
+    let end = net.end_with(|config| config.send_bytes = MAX_MESSAGE + 12 * MIB);
+    for (deepest, is_left) in [(0, true), (1, true), (2, true), (3, false)] {
+        let at = |op: Op<'static>| if deepest == 0 { op } else { op.within_level(deepest - 1) };
+        // All that the level can reach.
+        let count = (9 + usize::from(deepest)) * MIB / (64 * KIB);
+        let burst = Vec::from_iter((0..count).map(|_| end.run(at(Op::alloc(64 * KIB))).body));
+        let kept = Vec::from_iter(burst.into_iter().step_by(8));
+        let long = end.submit(Op::alloc(MIB));
+        if !is_left {
+            net.pass(MOMENT);
+            assert!(!end.has(long));
+            drop(kept);
+        }
+        end.finish(long).done();
+    }
+}
+
+/// The longest request needs all of the arena's shared part.
+fn tight(config: &mut Config, forwarding: bool) {
+    (config.receive_bytes, config.forwarding) = (2 * MAX_MESSAGE, forwarding);
+}
+
+fn request_that_a_kept_body_stalls_has_the_room_of_an_unused_level(net: &Net) {
+    for (keeper, forwarding) in [(0, true), (1, false)] {
+        let (server, client) = (net.end_with(|it| tight(it, forwarding)), net.end());
+        let (listener, inbox) = (server.listen(), server.start_receive(Op::receive()));
+        let connections = [(); 2].map(|()| client.connect(&server, &listener).0);
+        client.run(Op::send(connections[keeper]).body(client.alloc(3 * PAGE))).done();
+        let _kept = server.next(inbox);
+        let bytes = Bytes::new(MAX_MESSAGE, 1);
+        let body = client.buf(bytes).share();
+        (0..3).for_each(|_| _ = client.submit(Op::send(connections[0]).body(body.clone())));
+        (0..3).for_each(|_| _ = server.next(inbox).message().carrying(bytes));
+    }
+}
+
+fn stalled_request_gets_no_room_that_replies_need(net: &Net) {
+    let (a, b) = net.pair_with(|config| tight(config, false));
+    let read = || {
+        let call = a.submit(a.call());
+        b.run(Op::reply(b.receive().request()).body(b.alloc(MAX_MESSAGE))).done();
+        a.finish(call).reply(MAX_MESSAGE);
+    };
+    read();
+    b.run(b.send().body(b.alloc(3 * PAGE))).done();
+    let kept = a.receive();
+    b.submit(b.send().body(b.alloc(MAX_MESSAGE)));
+    net.until("the stall is named", || !a.stats().stalled.is_empty());
+    net.pass(Duration::from_millis(600));
+    read();
+    assert!(!a.has(a.inbox));
+    drop(kept);
+    a.receive().message();
 }
 
 fn lists_leave_replies_their_room(net: &Net) {
