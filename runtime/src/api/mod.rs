@@ -38,5 +38,6 @@ pub use memory::{Memory, MemorySlice};
 pub use op::{Op, SubmitError};
 pub use pool::Pool;
 pub use region::Region;
+pub(crate) use relayed::Pinned;
 pub use ring::Ring;
 pub use waker::RingWaker;

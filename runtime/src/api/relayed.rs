@@ -3,35 +3,57 @@
 use super::buf::{Buf, SharedBuf};
 use super::buffers::{Buffers, Part};
 use super::pool::Pool;
+use super::pool_inner::Block;
 use std::slice;
+
+/// A received buffer, all of which any part of it keeps.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Pinned {
+    pub page: u32,
+    pub len: usize,
+    /// That of a reply which passes it on.
+    pub level: u8,
+}
 
 impl Pool {
     #[inline]
-    fn received_reply<'a>(&self, part: &'a Part) -> Option<&'a [u8]> {
-        let (origin, bytes): (_, &[u8]) = match part {
-            Part::Buf(buf @ Buf { block, .. }) => (block.origin(), buf),
-            Part::Shared(shared @ SharedBuf { block, .. }) => (block.origin(), shared),
-            Part::Heap(heap) => (self.find(heap)?.block.origin(), heap),
-            Part::Memory(_) => return None,
+    fn pinned_by<'a>(&self, part: &'a Part) -> Option<(Pinned, &'a [u8])> {
+        let pinned = |block: &Block| {
+            let (page, origin) = (block.page, block.origin());
+            let make = || Pinned { page, len: block.span().len(), level: origin.level_as(true) };
+            origin.is_reply_in_arena().then(make)
         };
-        origin.is_reply_in_arena().then_some(bytes)
+        match part {
+            Part::Buf(buf @ Buf { block, .. }) => Some((pinned(block)?, buf)),
+            Part::Shared(shared @ SharedBuf { block, .. }) => Some((pinned(block)?, shared)),
+            Part::Heap(heap) => Some((pinned(&self.find(heap)?.block)?, heap)),
+            Part::Memory(_) => None,
+        }
     }
 
+    /// Each buffer once.
     #[inline]
-    pub(crate) fn received_reply_bytes(&self, body: &Buffers) -> usize {
-        body.parts().iter().filter_map(|part| self.received_reply(part)).map(<[u8]>::len).sum()
+    pub(crate) fn received_replies(&self, body: &Buffers) -> Vec<Pinned> {
+        let mut all =
+            Vec::from_iter(body.parts().iter().filter_map(|it| Some(self.pinned_by(it)?.0)));
+        all.sort_unstable();
+        all.dedup();
+        all
     }
 
-    /// Replaces them with copies on the heap.
-    pub(crate) fn copy_out_replies(&self, body: &mut Buffers) {
+    pub(crate) fn replace_received_replies(
+        &self,
+        body: &mut Buffers,
+        copy: impl Fn(&[u8]) -> Part,
+    ) {
         let parts = match body {
             Buffers::None => &mut [],
             Buffers::One(part) => slice::from_mut(part),
             Buffers::List(parts) => &mut parts[..],
         };
         for part in parts {
-            if let Some(copy) = self.received_reply(part).map(<[u8]>::to_vec) {
-                *part = copy.into();
+            if let Some((_, bytes)) = self.pinned_by(part) {
+                *part = copy(bytes);
             }
         }
     }

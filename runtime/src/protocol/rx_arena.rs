@@ -6,7 +6,7 @@ use super::inbound::Inbound;
 use super::ready::ReadyQueue;
 use super::stalls::Stopwatch;
 use crate::layout::Geometry;
-use crate::level::{FIRST_REPLY, LEVELS};
+use crate::level::{DEEPEST_REPLY, FIRST_REPLY, LEVELS};
 use crate::memory::{PAGE, Pages, STRIDE};
 use crate::wire::MAX_SMALL;
 
@@ -80,7 +80,7 @@ enum Loan {
     Withheld(Stopwatch),
     /// Until the general part is empty.
     Granted,
-    /// Its own level is in use, and needs it.
+    /// Its own level is in use, or it is the only one for replies.
     Never,
 }
 
@@ -121,7 +121,10 @@ impl RxArena {
             landing: Default::default(),
             first_awaits_landings: false,
             reserves: (0..geometry.receive_reserves).map(reserve).collect(),
-            loan: Loan::Withheld(Stopwatch::default()),
+            loan: match geometry.receive_reserves {
+                1 => Loan::Never,
+                _ => Loan::Withheld(Stopwatch::default()),
+            },
             holders: vec![Holder::default(); geometry.connections].into(),
             lines: [geometry.connections; LEVELS].map(ReadyQueue::new),
             timers: Default::default(),
@@ -215,7 +218,7 @@ impl RxArena {
         }
         let general = searched.flatten();
         let page = general.or_else(|| self.reserve_for(&want, is_next)?.take(pages as usize));
-        if line >= self.reserves.len() {
+        if line == usize::from(DEEPEST_REPLY) {
             self.loan = Loan::Never;
         }
         let holder = &mut self.holders[usize::from(conn)];

@@ -227,13 +227,13 @@ fn allocation_that_scattered_buffers_hold_up_has_the_room_of_unused_levels(net: 
 }
 
 /// The longest request needs all of the arena's shared part.
-fn tight(config: &mut Config, forwarding: bool) {
-    (config.receive_bytes, config.forwarding) = (2 * MAX_MESSAGE, forwarding);
+fn tight(config: &mut Config) {
+    config.receive_bytes = 2 * MAX_MESSAGE;
 }
 
 fn request_that_a_kept_body_stalls_has_the_room_of_an_unused_level(net: &Net) {
-    for (keeper, forwarding) in [(0, true), (1, false)] {
-        let (server, client) = (net.end_with(|it| tight(it, forwarding)), net.end());
+    for keeper in 0..2 {
+        let (server, client) = (net.end_with(tight), net.end());
         let (listener, inbox) = (server.listen(), server.start_receive(Op::receive()));
         let connections = [(); 2].map(|()| client.connect(&server, &listener).0);
         client.run(Op::send(connections[keeper]).body(client.alloc(3 * PAGE))).done();
@@ -246,22 +246,29 @@ fn request_that_a_kept_body_stalls_has_the_room_of_an_unused_level(net: &Net) {
 }
 
 fn stalled_request_gets_no_room_that_replies_need(net: &Net) {
-    let (a, b) = net.pair_with(|config| tight(config, false));
-    let read = || {
-        let call = a.submit(a.call());
-        b.run(Op::reply(b.receive().request()).body(b.alloc(MAX_MESSAGE))).done();
-        a.finish(call).reply(MAX_MESSAGE);
-    };
-    read();
-    b.run(b.send().body(b.alloc(3 * PAGE))).done();
-    let kept = a.receive();
-    b.submit(b.send().body(b.alloc(MAX_MESSAGE)));
-    net.until("the stall is named", || !a.stats().stalled.is_empty());
-    net.pass(Duration::from_millis(600));
-    read();
-    assert!(!a.has(a.inbox));
-    drop(kept);
-    a.receive().message();
+    for forwarding in [true, false] {
+        let (a, b) = net.pair_with(|config| {
+            tight(config);
+            config.forwarding = forwarding;
+        });
+        let read_at_the_deepest_level = || {
+            let call = a.submit(a.call().within_level(3));
+            b.run(Op::reply(b.receive().request()).body(b.alloc(MAX_MESSAGE))).done();
+            a.finish(call).reply(MAX_MESSAGE);
+        };
+        if forwarding {
+            read_at_the_deepest_level();
+        }
+        b.run(b.send().body(b.alloc(3 * PAGE))).done();
+        let kept = a.receive();
+        b.submit(b.send().body(b.alloc(MAX_MESSAGE)));
+        net.until("the stall is named", || !a.stats().stalled.is_empty());
+        net.pass(Duration::from_millis(600));
+        read_at_the_deepest_level();
+        assert!(!a.has(a.inbox));
+        drop(kept);
+        a.receive().message();
+    }
 }
 
 fn lists_leave_replies_their_room(net: &Net) {

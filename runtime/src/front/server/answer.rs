@@ -3,14 +3,15 @@
 use super::relay_shares::RelayCharge;
 use super::running::Running;
 use crate::front::reply_shares::Leaving;
-use crate::{Buffers, ErrorKind, Op, Request, Result};
-use std::fmt::Display;
+use crate::{Buffers, Error, ErrorKind, Op, Request, Result};
 use std::mem;
 
 pub(super) struct Answer {
     pub request: Request,
     pub header: Box<[u8]>,
     pub body: Buffers,
+    /// The least that it is sent at. A copy does not show what its original had to wait for.
+    pub level: u8,
     /// For what it has of the send arena.
     pub charge: Option<Leaving>,
 }
@@ -19,7 +20,7 @@ impl Answer {
     /// If that fails, its caller hears.
     pub(super) fn send(mut self, running: &Running, relayed: Option<RelayCharge>) {
         if let Err(why) = self.try_send(running, relayed) {
-            self.give_up(running, why);
+            self.give_up(running, &why);
         }
     }
 
@@ -29,7 +30,10 @@ impl Answer {
         running: &Running,
         relayed: Option<RelayCharge>,
     ) -> Result<()> {
-        let reply = Op::reply(self.request).header(&self.header).body(mem::take(&mut self.body));
+        let reply = Op::reply(self.request)
+            .header(&self.header)
+            .body(mem::take(&mut self.body))
+            .bounded(self.level, 0);
         let charges = match (self.charge.take(), relayed) {
             (None, None) => None,
             charges => Some(Box::new(charges) as Box<dyn Send>),
@@ -45,7 +49,7 @@ impl Answer {
         Ok(())
     }
 
-    pub(super) fn give_up(self, running: &Running, why: impl Display) {
+    pub(super) fn give_up(self, running: &Running, why: &Error) {
         running.warn(format_args!("a reply failed: {why}"));
         running.fail(self.request, &why.to_string());
     }

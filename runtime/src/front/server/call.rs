@@ -173,9 +173,10 @@ impl Job {
                 self.request = None;
                 let charge = self.charge.take().filter(|_| !body.is_empty());
                 let charge = charge.and_then(Charge::into_leaving);
-                let relayed = self.running.dispatcher.client.pool().received_reply_bytes(&body);
-                let answer = Answer { request, header, body, charge };
-                if relayed <= MAX_SMALL {
+                let relayed = self.running.dispatcher.client.pool().received_replies(&body);
+                let level = relayed.iter().map(|it| it.level).max().unwrap_or(0);
+                let answer = Answer { request, header, body, level, charge };
+                if relayed.iter().all(|it| it.len <= MAX_SMALL) {
                     answer.send(&self.running, None);
                 } else if let Some((answer, charge)) =
                     self.running.relay_shares.offer(answer, self.caller, relayed)

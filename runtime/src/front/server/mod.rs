@@ -199,12 +199,11 @@ impl Server {
     /// Returns whether nothing waits or runs.
     fn work(&mut self, waker: &Waker, spawn: &mut impl FnMut(Job)) -> bool {
         self.take_requests(waker);
-        let Self { relay, running, waiting, .. } = self;
-        relay.work(waker, |it| running.has_other_than(it) || waiting.has_other_than(it));
+        self.relay.work(waker);
         let mut load = self.running.load();
         let is_crowding = |caller, free| {
             self.running.would_crowd(caller, free)
-                && (self.relay.has_waiting(caller)
+                && (self.relay.is_backed_up(caller)
                     || self.running.shares.is_at_its_share(caller, waker))
         };
         let is_backed_up = |caller| self.relay.is_backed_up(caller);

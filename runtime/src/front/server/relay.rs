@@ -8,26 +8,50 @@ use super::running::Running;
 use super::{Own, poll_own, start};
 use crate::front::operations::Role;
 use crate::front::reply_shares::Caller;
-use crate::{Connection, Op};
+use crate::sys::limits::Claim;
+use crate::{HeapBuf, Op};
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 use std::task::Waker;
 use std::time::Duration;
 
 /// Callers that empty the arena within this time cost no copy.
 const PATIENCE: Duration = Duration::from_millis(50);
-/// Once the heap is full, a caller that takes nothing for this long loses its further replies.
-const GIVE_UP: Duration = Duration::from_secs(1);
 /// The copies take at most this many times `receive_bytes`.
-const HEAP_ARENAS: usize = 4;
+const HEAP_ARENAS: usize = 8;
 /// After copying so many bytes, other tasks get a turn.
 const COPIES_A_TURN: usize = 1 << 20;
+
+/// Counts the bytes of the copies that exist. `Relaxed`: it guards no data.
+type Heap = Arc<AtomicUsize>;
+
+struct Copy(Box<[u8]>, Heap);
+
+impl Copy {
+    fn new(bytes: &[u8], heap: &Heap) -> Self {
+        heap.fetch_add(bytes.len(), Relaxed);
+        Self(bytes.into(), Arc::clone(heap))
+    }
+}
+
+impl AsRef<[u8]> for Copy {
+    fn as_ref(&self) -> &[u8] {
+        &self.0
+    }
+}
+
+impl Drop for Copy {
+    fn drop(&mut self) {
+        self.1.fetch_sub(self.0.len(), Relaxed);
+    }
+}
 
 /// One holder's replies, in order: those on the heap, and then those in the arena.
 #[derive(Default)]
 struct Queue {
     copied: VecDeque<Relayed>,
-    copied_bytes: usize,
     in_arena: VecDeque<Relayed>,
     /// For a daemon, a copy goes through the send arena, which may have been full.
     retry_at: Duration,
@@ -43,41 +67,44 @@ pub(super) struct Relay {
     running: Arc<Running>,
     /// None of these is empty.
     queues: BTreeMap<Holder, Queue>,
+    heap: Heap,
     /// Runs while any waits.
     timer: Own,
 }
 
 impl Relay {
     pub(super) fn new(running: &Arc<Running>) -> Self {
-        Self { running: Arc::clone(running), queues: BTreeMap::new(), timer: None }
+        Self {
+            running: Arc::clone(running),
+            queues: BTreeMap::new(),
+            heap: Heap::default(),
+            timer: None,
+        }
     }
 
-    /// Whether the caller is at its share. A wait for that ends in [`Self::work`].
-    pub(super) fn has_waiting(&self, caller: Caller) -> bool {
-        self.queues.range((caller, false)..=(caller, true)).next().is_some()
+    fn heap_limit(&self) -> usize {
+        HEAP_ARENAS * self.running.dispatcher.client.config().receive_bytes
     }
 
-    /// Whether the caller's further calls had better wait, which takes only their headers. But one that stands
-    /// still may be waiting for them.
+    /// Whether the caller's calls had better wait, which takes only their headers. It may need their answers
+    /// before it takes any reply, so that is left until the heap is short. It ends in [`Self::work`].
     pub(super) fn is_backed_up(&self, caller: Caller) -> bool {
-        let (shares, now) = (&self.running.relay_shares, self.running.dispatcher.client.now());
-        self.queues.range((caller, false)..=(caller, true)).any(|(&holder, queue)| {
-            !queue.copied.is_empty() && !shares.account(holder).has_stood_for(GIVE_UP, now)
-        })
+        let first = self.queues.range(Holder::first_of(caller)..).next();
+        first.is_some_and(|(holder, _)| holder.caller == caller)
+            && self.heap.load(Relaxed) >= self.heap_limit() / 4 * 3
     }
 
-    /// `has_others` says whether the server has work of any other connection.
-    pub(super) fn work(&mut self, waker: &Waker, has_others: impl Fn(Connection) -> bool) {
+    pub(super) fn work(&mut self, waker: &Waker) {
         self.collect(Some(waker));
         if self.queues.is_empty() {
             return;
         }
         let now = self.running.dispatcher.client.now();
         self.send_in_turn(now);
-        if self.make_room(now, has_others) {
+        self.queues.retain(|_, queue| queue.first().is_some());
+        if self.make_room(now) {
             waker.wake_by_ref();
         }
-        self.queues.retain(|_, queue| queue.first().is_some());
         _ = poll_own(&mut self.timer, waker);
         if self.timer.is_none() && !self.queues.is_empty() {
             let started = start(&self.running.dispatcher, Op::sleep(PATIENCE / 2), Role::Plain);
@@ -100,7 +127,7 @@ impl Relay {
         let grace = running.dispatcher.client.config().grace;
         let mut queues = Vec::from_iter(self.queues.values_mut());
         queues.sort_by_key(|queue| queue.first().map(|it| it.since));
-        for Queue { copied, copied_bytes, in_arena, retry_at } in queues {
+        for Queue { copied, in_arena, retry_at } in queues {
             while *retry_at <= now {
                 let is_copy = !copied.is_empty();
                 let part = if is_copy { &mut *copied } else { &mut *in_arena };
@@ -113,11 +140,10 @@ impl Relay {
                     *retry_at = now + PATIENCE / 2;
                     break;
                 }
-                let Relayed { answer, holder, len, .. } = part.pop_front().expect("it is first");
-                *copied_bytes -= if is_copy { len } else { 0 };
+                let Relayed { answer, holder, .. } = part.pop_front().expect("it is first");
                 shares.end_wait(holder);
                 if let Err(why) = sent {
-                    answer.give_up(running, why);
+                    answer.give_up(running, &why);
                 }
             }
         }
@@ -125,46 +151,41 @@ impl Relay {
 
     /// Copies replies that have waited long, or that wait for callers that stand still. Returns whether
     /// there were any.
-    fn make_room(&mut self, now: Duration, has_others: impl Fn(Connection) -> bool) -> bool {
-        let limit = HEAP_ARENAS * self.running.dispatcher.client.config().receive_bytes;
-        let copied: usize = self.queues.values().map(|queue| queue.copied_bytes).sum();
-        let (mut free, mut bytes) = (limit - copied, 0);
-        let (running, shares) = (&self.running, &self.running.relay_shares);
-        let standing = shares.standing_for(PATIENCE, now);
+    fn make_room(&mut self, now: Duration) -> bool {
+        let (client, shares) = (&self.running.dispatcher.client, &self.running.relay_shares);
+        let (pool, limit, long_ago) =
+            (client.pool(), self.heap_limit(), now.saturating_sub(PATIENCE));
+        let (standing, mut bytes) = (shares.all_held_since(long_ago), 0);
         let mut queues = Vec::from_iter(&mut self.queues);
-        queues.sort_by_key(|(_, queue)| queue.copied_bytes);
+        queues.sort_by_key(|(_, queue)| queue.copied.len());
         for (&holder, queue) in queues {
-            let account = shares.account(holder);
-            let own = if account.has_stood_for(PATIENCE, now) { account.held } else { 0 };
-            let is_due =
-                |it: &Relayed| it.since + PATIENCE <= now || !shares.fits(own, standing, it.len);
-            while let Some(mut reply) =
-                queue.in_arena.pop_front_if(|it| it.len <= free && is_due(it))
-            {
-                running.dispatcher.client.pool().copy_out_replies(&mut reply.answer.body);
-                (free, bytes) = (free - reply.len, bytes + reply.len);
-                queue.copied_bytes += reply.len;
+            let own = shares.held_since(holder, long_ago);
+            // This one would go at once, and stay in a daemon's send arena if its caller is silent.
+            let is_too_dear = pool.copies_heap()
+                && shares.held_since(holder, Duration::MAX) == 0
+                && 2 * pool.in_use() >= client.config().send_bytes;
+            let may_copy = |reply: &mut Relayed| {
+                let (pinned, len) =
+                    (reply.buffers.iter().map(|it| it.len).sum(), reply.answer.body.len());
+                (reply.since <= long_ago || !shares.fits(own, standing, pinned))
+                    && !is_too_dear
+                    && self.heap.load(Relaxed) + len <= limit
+                    && Claim::new(len).is_ok()
+            };
+            while let Some(mut reply) = queue.in_arena.pop_front_if(may_copy) {
+                let copy = |bytes: &[u8]| HeapBuf::read_only(Copy::new(bytes, &self.heap)).into();
+                pool.replace_received_replies(&mut reply.answer.body, copy);
+                reply.buffers.clear();
+                bytes += reply.answer.body.len().max(1);
                 queue.copied.push_back(reply);
                 if bytes >= COPIES_A_TURN {
                     return true;
-                }
-            }
-            if queue.in_arena.front().is_some_and(|it| it.len > free)
-                && account.has_stood_for(GIVE_UP, now)
-                && has_others(holder.0.0)
-            {
-                for reply in queue.in_arena.drain(..) {
-                    shares.end_wait(holder);
-                    reply.answer.give_up(running, NO_HEAP);
                 }
             }
         }
         bytes != 0
     }
 }
-
-const NO_HEAP: &str =
-    "too many replies wait for this caller; make fewer calls at once, or raise `receive_bytes`";
 
 impl Drop for Relay {
     fn drop(&mut self) {

@@ -3,6 +3,7 @@
 
 use super::answer::Answer;
 use crate::Client;
+use crate::api::Pinned;
 use crate::front::reply_shares::Caller;
 use crate::sys::{Maker, lock};
 use crate::wire::PIECE;
@@ -12,42 +13,95 @@ use std::sync::{Arc, Mutex};
 use std::task::Waker;
 use std::time::Duration;
 
-/// A caller, and whether its replies are long. Short ones do not wait behind those.
-pub(super) type Holder = (Caller, bool);
+/// Replies that wait for one another. None waits for a shallower one, nor a short one for a long one.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Holder {
+    pub caller: Caller,
+    level: u8,
+    is_long: bool,
+}
 
-/// A reply that passes `len` received bytes on.
+impl Holder {
+    pub(super) fn first_of(caller: Caller) -> Self {
+        Self { caller, level: 0, is_long: false }
+    }
+}
+
+/// A reply that passes received buffers on.
 pub(super) struct Relayed {
     pub answer: Answer,
     pub holder: Holder,
-    pub len: usize,
+    /// Empty once they are copied.
+    pub buffers: Vec<Pinned>,
     pub since: Duration,
 }
 
-#[derive(Clone, Copy, Default)]
-pub(super) struct Account {
-    /// By the replies that are on their way.
-    pub held: usize,
-    /// When it last took one of those, or had none.
+/// The buffers of replies that are on their way. One that many share counts once.
+#[derive(Default)]
+struct Holdings {
+    /// By first page: the length, and how many replies have it.
+    buffers: BTreeMap<u32, (usize, usize)>,
+    bytes: usize,
+}
+
+impl Holdings {
+    fn bytes_new_in(&self, buffers: &[Pinned]) -> usize {
+        buffers.iter().filter(|it| !self.buffers.contains_key(&it.page)).map(|it| it.len).sum()
+    }
+
+    fn add(&mut self, buffers: &[Pinned], copied: usize) {
+        self.bytes += self.bytes_new_in(buffers) + copied;
+        buffers.iter().for_each(|it| self.buffers.entry(it.page).or_insert((it.len, 0)).1 += 1);
+    }
+
+    fn remove(&mut self, buffers: &[Pinned], copied: usize) {
+        self.bytes -= copied;
+        for buffer in buffers {
+            let (len, replies) = self.buffers.get_mut(&buffer.page).expect("it was added");
+            *replies -= 1;
+            if *replies == 0 {
+                self.bytes -= *len;
+                self.buffers.remove(&buffer.page);
+            }
+        }
+    }
+}
+
+#[derive(Default)]
+struct Account {
+    held: Holdings,
+    /// When it last took a reply, or had none to take.
     moved_at: Duration,
     /// How many of its replies wait.
     waiting: usize,
 }
 
 impl Account {
-    pub(super) fn has_stood_for(&self, time: Duration, now: Duration) -> bool {
-        self.held != 0 && self.moved_at + time <= now
+    fn held_since(&self, time: Duration) -> usize {
+        if self.moved_at <= time { self.held.bytes } else { 0 }
     }
 }
 
 #[derive(Default)]
 struct Ledger {
     accounts: BTreeMap<Holder, Account>,
-    held: usize,
+    held: Holdings,
     /// How many replies wait, and those that the server has yet to collect.
     waiting: usize,
     arrivals: Vec<Relayed>,
     /// `None` once the server has ended.
     server: Option<Waker>,
+}
+
+impl Ledger {
+    /// Forgets the account if that leaves it blank.
+    fn update(&mut self, holder: Holder, change: impl FnOnce(&mut Account)) {
+        let account = self.accounts.entry(holder).or_default();
+        change(account);
+        if account.held.bytes == 0 && account.waiting == 0 {
+            self.accounts.remove(&holder);
+        }
+    }
 }
 
 pub(super) struct RelayShares {
@@ -71,7 +125,8 @@ impl RelayShares {
     /// Whether a holder that has `own` of `all` bytes may have `len` more. It takes no more than all leave
     /// free, and all leave a quarter for requests.
     pub(super) fn fits(&self, own: usize, all: usize, len: usize) -> bool {
-        all == 0 || (own + all + 2 * len <= self.room && all + len <= self.room - self.room / 4)
+        let is_within = own + all + 2 * len <= self.room && all + len <= self.room - self.room / 4;
+        is_within || all == 0 || len == 0
     }
 
     /// Gives the reply back if it may go now. If not, it is the server's to send.
@@ -79,22 +134,23 @@ impl RelayShares {
         self: &Arc<Self>,
         answer: Answer,
         caller: Caller,
-        len: usize,
+        buffers: Vec<Pinned>,
     ) -> Option<(Answer, Option<RelayCharge>)> {
         if self.maker.has_forked() {
             return Some((answer, None));
         }
-        let (holder, now) = ((caller, len > PIECE), self.client.now());
-        let mut ledger = lock(&self.ledger);
-        let Account { held, waiting, .. } = ledger.account(holder);
-        let may_go = waiting == 0 && self.fits(held, ledger.held, len);
+        let holder = Holder { caller, level: answer.level, is_long: answer.body.len() > PIECE };
+        let (now, mut guard) = (self.client.now(), lock(&self.ledger));
+        let ledger = &mut *guard;
+        let account = ledger.accounts.entry(holder).or_default();
+        let len = ledger.held.bytes_new_in(&buffers);
+        let may_go = account.waiting == 0 && self.fits(account.held.bytes, ledger.held.bytes, len);
         let Some(server) = ledger.server.as_ref().filter(|_| !may_go).cloned() else {
-            return Some((answer, Some(self.charge(&mut ledger, holder, len, now))));
+            return Some((answer, Some(self.charge(ledger, holder, buffers, 0, now))));
         };
-        ledger.accounts.entry(holder).or_default().waiting += 1;
-        ledger.waiting += 1;
-        ledger.arrivals.push(Relayed { answer, holder, len, since: now });
-        drop(ledger);
+        (account.waiting, ledger.waiting) = (account.waiting + 1, ledger.waiting + 1);
+        ledger.arrivals.push(Relayed { answer, holder, buffers, since: now });
+        drop(guard);
         server.wake();
         None
     }
@@ -112,6 +168,7 @@ impl RelayShares {
     }
 
     /// For a holder's first reply that waits. One that `insists` needs only to be the holder's only one.
+    /// A copy counts too, so that few are beyond recall.
     pub(super) fn admit(
         self: &Arc<Self>,
         reply: &Relayed,
@@ -119,24 +176,27 @@ impl RelayShares {
         now: Duration,
     ) -> Option<RelayCharge> {
         let ledger = &mut *lock(&self.ledger);
-        let own = ledger.account(reply.holder).held;
-        (self.fits(own, ledger.held, reply.len) || (insists && own == 0))
-            .then(|| self.charge(ledger, reply.holder, reply.len, now))
+        let copied = if reply.buffers.is_empty() { reply.answer.body.len() } else { 0 };
+        let own = ledger.accounts[&reply.holder].held.bytes;
+        let len = ledger.held.bytes_new_in(&reply.buffers) + copied;
+        (self.fits(own, ledger.held.bytes, len) || (insists && own == 0))
+            .then(|| self.charge(ledger, reply.holder, reply.buffers.clone(), copied, now))
     }
 
     fn charge(
         self: &Arc<Self>,
         ledger: &mut Ledger,
         holder: Holder,
-        len: usize,
+        buffers: Vec<Pinned>,
+        copied: usize,
         now: Duration,
     ) -> RelayCharge {
-        let account = ledger.accounts.entry(holder).or_default();
-        if account.held == 0 {
-            account.moved_at = now;
-        }
-        (account.held, ledger.held) = (account.held + len, ledger.held + len);
-        RelayCharge { shares: Arc::clone(self), holder, len }
+        ledger.held.add(&buffers, copied);
+        ledger.update(holder, |account| {
+            account.moved_at = if account.held.bytes == 0 { now } else { account.moved_at };
+            account.held.add(&buffers, copied);
+        });
+        RelayCharge { shares: Arc::clone(self), holder, buffers, copied }
     }
 
     /// For a reply that has been sent or failed.
@@ -146,28 +206,15 @@ impl RelayShares {
         ledger.update(holder, |account| account.waiting -= 1);
     }
 
-    pub(super) fn account(&self, holder: Holder) -> Account {
-        lock(&self.ledger).account(holder)
+    /// What a holder whose replies wait has on their way, if it has taken none since `time`.
+    pub(super) fn held_since(&self, holder: Holder, time: Duration) -> usize {
+        lock(&self.ledger).accounts[&holder].held_since(time)
     }
 
-    /// What those hold that have taken nothing for that long.
-    pub(super) fn standing_for(&self, time: Duration, now: Duration) -> usize {
-        let accounts = &lock(&self.ledger).accounts;
-        accounts.values().filter(|it| it.has_stood_for(time, now)).map(|it| it.held).sum()
-    }
-}
-
-impl Ledger {
-    fn account(&self, holder: Holder) -> Account {
-        self.accounts.get(&holder).copied().unwrap_or_default()
-    }
-
-    fn update(&mut self, holder: Holder, change: impl FnOnce(&mut Account)) {
-        let account = self.accounts.entry(holder).or_default();
-        change(account);
-        if account.held == 0 && account.waiting == 0 {
-            self.accounts.remove(&holder);
-        }
+    /// The same for all holders together.
+    pub(super) fn all_held_since(&self, time: Duration) -> usize {
+        let Ledger { accounts, held, .. } = &*lock(&self.ledger);
+        held.bytes.min(accounts.values().map(|it| it.held_since(time)).sum())
     }
 }
 
@@ -175,7 +222,8 @@ impl Ledger {
 pub(super) struct RelayCharge {
     shares: Arc<RelayShares>,
     holder: Holder,
-    len: usize,
+    buffers: Vec<Pinned>,
+    copied: usize,
 }
 
 impl Drop for RelayCharge {
@@ -184,8 +232,11 @@ impl Drop for RelayCharge {
             return;
         }
         let (now, mut ledger) = (self.shares.client.now(), lock(&self.shares.ledger));
-        ledger.held -= self.len;
-        ledger.update(self.holder, |it| (it.held, it.moved_at) = (it.held - self.len, now));
+        ledger.held.remove(&self.buffers, self.copied);
+        ledger.update(self.holder, |account| {
+            account.held.remove(&self.buffers, self.copied);
+            account.moved_at = now;
+        });
         let server = ledger.server.as_ref().filter(|_| ledger.waiting != 0).cloned();
         drop(ledger);
         server.into_iter().for_each(Waker::wake);

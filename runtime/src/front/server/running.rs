@@ -104,10 +104,6 @@ impl Running {
         self.has_lost_calls.fetch_or(refused.error.kind() == ErrorKind::Detached, Relaxed);
     }
 
-    pub(super) fn has_other_than(&self, connection: Connection) -> bool {
-        lock(&self.table).entries.iter().any(|(_, entry)| entry.caller.0 != connection)
-    }
-
     pub(super) fn enter(&self, request: Option<Request>, caller: Caller) -> Ticket {
         let table = &mut *lock(&self.table);
         table.serial += 1;

@@ -6,7 +6,7 @@
 use super::call::{caller_of, request_of};
 use super::running::REQUEST_LEVELS;
 use crate::front::reply_shares::Caller;
-use crate::{Completion, Connection, Request};
+use crate::{Completion, Request};
 use std::collections::{BTreeMap, VecDeque};
 
 /// Each with its place in the order of arrival.
@@ -26,12 +26,6 @@ pub(super) struct Waiting {
 impl Waiting {
     pub(super) fn len(&self) -> usize {
         self.queues.iter().chain(self.set_aside.values()).map(VecDeque::len).sum()
-    }
-
-    pub(super) fn has_other_than(&self, connection: Connection) -> bool {
-        let is_other = |(_, it): &(u64, Completion)| it.connection != connection;
-        self.queues.iter().flatten().any(is_other)
-            || self.set_aside.keys().any(|it| it.0 != connection)
     }
 
     pub(super) fn push(&mut self, received: Completion) {
@@ -118,7 +112,7 @@ impl Waiting {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{Event, level};
+    use crate::{Connection, Event, level};
 
     /// The levels of `count` that start, each while so many are `running`.
     fn starts(
