@@ -5,7 +5,7 @@ use std::future::pending;
 use std::pin::Pin;
 use std::time::Duration;
 use tokio::task::JoinSet;
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::{Instant, sleep, sleep_until, timeout};
 use verbring::nonblocking::Channel;
 use verbring::sim::{Fault, World, WorldHandle};
 use verbring::{Buf, Buffers, Bytes, Call, Config, HandlerResult, Part, Reply, Result};
@@ -227,9 +227,12 @@ fn gateways_that_read_through_each_other_finish_with_full_heaps() {
         }
         let reads = [(0, 1), (1, 0)].map(|(from, to)| {
             let channel = hosts[from].channel_to(&hosts[to]);
-            let slowly = async |read| (read.await, sleep(30 * MILLISECOND).await).0;
-            let reads = (0..80).map(|nth| slowly(Box::pin(read(channel.clone(), BLOCK, nth))));
-            JoinSet::from_iter(reads.map(async |it| it.await.map(drop::<Buf>)))
+            let pause = Instant::now() + SECOND;
+            let slowly = |nth| {
+                let read = read(channel.clone(), BLOCK, nth);
+                async move { (read.await, sleep_until(pause).await).0.map(drop) }
+            };
+            JoinSet::from_iter((0..80).map(slowly))
         });
         for reads in reads {
             assert_eq!(timeout(8 * SECOND, reads.join_all()).await, Ok(vec![Ok(()); 80]));
