@@ -5,6 +5,7 @@ use clap::{Args, Parser};
 use std::io::{Write, stderr, stdout};
 use std::path::PathBuf;
 use std::process::ExitCode;
+use std::sync::Arc;
 use std::time::Duration;
 use verbring::Secret;
 use verbring_blockstore::{disk, nbd, node};
@@ -40,7 +41,13 @@ enum Command {
         create: bool,
     },
     /// Check every copy of a disk that is not being served, and repair those that are bad
-    Scrub(DiskFlags),
+    Scrub {
+        #[command(flatten)]
+        disk: DiskFlags,
+        /// Go on although a gateway has not closed the disk; if that one is alive, its requests fail from now on
+        #[arg(long)]
+        take_over: bool,
+    },
 }
 
 #[derive(Args)]
@@ -118,8 +125,8 @@ impl DiskFlags {
     }
 }
 
-fn scrub(flags: DiskFlags) -> Result<()> {
-    let findings = disk::scrub(&flags.options(false, false)?)?;
+fn scrub(flags: DiskFlags, take_over: bool) -> Result<()> {
+    let findings = disk::scrub(&flags.options(false, take_over)?)?;
     writeln!(stdout(), "scrubbed: {findings}")?;
     ensure!(findings.lost == 0, "some blocks have no good copy; write the bytes named above again");
     ensure!(findings.is_clean(), "the scrub is unfinished; see to the nodes named above");
@@ -159,6 +166,9 @@ fn main() -> ExitCode {
     let log = tracing_subscriber::fmt().with_writer(stderr);
     // A full disk or a closed pipe must cost only the lines.
     log.with_target(false).with_ansi(false).log_internal_errors(false).init();
+    // It is for gateways, but is often sent by the program's name.
+    signal_hook::flag::register(signal_hook::consts::SIGUSR1, Arc::default())
+        .expect("it can be caught");
     let announce = |address: &str| _ = writeln!(stdout(), "listening on {address}");
     let result = match command {
         Command::Node { listen, dir, max_connections, access } => access
@@ -167,7 +177,7 @@ fn main() -> ExitCode {
         Command::Nbd { disk, socket, create } => {
             disk.options(create, true).and_then(|disk| nbd::serve(&disk, &socket, announce))
         }
-        Command::Scrub(flags) => scrub(flags),
+        Command::Scrub { disk, take_over } => scrub(disk, take_over),
     };
     if let Err(error) = &result {
         _ = writeln!(stderr(), "verbring-blockstore: {error:#}");

@@ -37,6 +37,9 @@ pub struct Record {
     pub epoch: u64,
     /// Rises with each change that the gateway makes.
     pub revision: u64,
+    /// Whether that gateway serves it, or did until it died.
+    #[serde(default)]
+    pub is_served: bool,
     /// By place.
     pub members: Vec<Member>,
 }
@@ -79,7 +82,8 @@ pub struct Held {
 impl Record {
     /// The record of a disk on which nothing has gone wrong.
     pub fn new(layout: Layout, epoch: u64) -> Self {
-        Self { members: vec![Member::default(); layout.nodes.len()], layout, epoch, revision: 0 }
+        let members = vec![Member::default(); layout.nodes.len()];
+        Self { layout, epoch, revision: 0, is_served: false, members }
     }
 
     /// Of two records, the newer has the higher.

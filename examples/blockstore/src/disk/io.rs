@@ -12,7 +12,12 @@ use std::ops::Range;
 use std::time::Instant;
 use verbring::{Buf, Buffers, Op, SharedBuf};
 
-pub(super) async fn run(disk: &Shared, piece: Piece) -> Result<Option<Data>, Fault> {
+/// A read that `is_ordered` waits for earlier writes.
+pub(super) async fn run(
+    disk: &Shared,
+    piece: Piece,
+    is_ordered: bool,
+) -> Result<Option<Data>, Fault> {
     // Some pieces make no call, and so would not find out.
     if disk.nodes.is_deposed() {
         return Err(Fault::Superseded);
@@ -21,6 +26,12 @@ pub(super) async fn run(disk: &Shared, piece: Piece) -> Result<Option<Data>, Fau
     match piece.verb {
         Verb::Read => {
             let range = block::around(piece.offset, piece.len);
+            let mut deadline = deadline;
+            if is_ordered {
+                disk.order.lock(range.clone(), Access::Shared).await;
+                // Those writes may have used up all of it.
+                deadline = Instant::now() + disk.nodes.timeout;
+            }
             let data =
                 disk.nodes.persist(deadline, async || read(disk, &range, deadline).await).await?;
             let wanted = &data[(piece.offset - range.start) as usize..][..piece.len as usize];
@@ -95,7 +106,23 @@ async fn write(disk: &Shared, mut piece: Piece, deadline: Instant) -> Result<(),
     let sums = data.as_deref().map_or_else(zeros, block::sums);
     let data = data.map(Buf::share);
     let attempt = async || send(disk, &piece, &sums, data.clone(), deadline).await;
-    disk.nodes.persist(deadline, attempt).await
+    match disk.nodes.persist(deadline, attempt).await {
+        Err(Fault::NoSpace)
+            if piece.verb == Verb::Punch && settles_as_zeros(disk, &range).await =>
+        {
+            Ok(())
+        }
+        done => done,
+    }
+}
+
+/// A full node has no room for the tags of a trim where it has refused every write, and needs none.
+async fn settles_as_zeros(disk: &Shared, range: &Range<u64>) -> bool {
+    let object = range.start / OBJECT;
+    let _lock = disk.access.lock(extent(object), Access::Exclusive).await;
+    settle(disk, object).await;
+    let known = disk.known.borrow();
+    !known.ragged.contains(&object) && known.get(range).iter().all(|&sum| sum == *ZEROS)
 }
 
 /// Completes the first and the last block of a write with what the disk has there.

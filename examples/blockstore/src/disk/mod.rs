@@ -60,7 +60,7 @@ pub struct Options {
     pub timeout: Duration,
     /// Whether to create the disk if no node has it.
     pub create: bool,
-    /// Whether to take it from a gateway that is connected to it.
+    /// Whether to take it from a gateway that has not closed it.
     pub take_over: bool,
     /// Whether to believe the nodes that answer, however few they are.
     pub trust_survivors: bool,
@@ -126,6 +126,7 @@ pub struct Disk<T> {
     done: Rc<RefCell<Ended<T>>>,
     /// How many other pieces, and how many writes, have yet to be taken from `done`.
     under_way: [usize; 2],
+    orders_reads: bool,
     pool: Pool,
     fd: OwnedFd,
 }
@@ -148,7 +149,7 @@ struct Shared {
 impl<T: 'static> Disk<T> {
     /// Opens a disk, and goes on to compare its copies and rebuild its nodes in the background.
     pub fn open(options: &Options) -> Result<Self> {
-        let mut disk = Self::claim(options)?;
+        let mut disk = Self::claim(options, true)?;
         disk.spawn(async |disk| sweep::tend(disk).await);
         disk.spawn(async |disk| sweep::restore_forgotten(disk).await);
         Ok(disk)
@@ -159,7 +160,12 @@ impl<T: 'static> Disk<T> {
         self.shared.reads_are_kept.set(are_kept);
     }
 
-    fn claim(options: &Options) -> Result<Self> {
+    /// Says whether the reads that are submitted from now on wait for the earlier writes that they overlap.
+    pub fn order_reads(&mut self, are_ordered: bool) {
+        self.orders_reads = are_ordered;
+    }
+
+    fn claim(options: &Options, to_serve: bool) -> Result<Self> {
         options.check()?;
         let ring = Client::attach(Mode::Embedded, config(options))?.ring()?;
         let (pool, fd) = (ring.pool().clone(), ring.as_fd().try_clone_to_owned()?);
@@ -173,14 +179,16 @@ impl<T: 'static> Disk<T> {
             reads_are_kept,
         };
         let (tasks, done, under_way) = Default::default();
-        let mut disk = Self { tasks, shared: Rc::new(shared), done, under_way, pool, fd };
+        let mut disk =
+            Self { tasks, shared: Rc::new(shared), done, under_way, orders_reads: false, pool, fd };
         for peer in 0..options.nodes.len() {
             disk.spawn(async move |disk| join::dial(&disk.nodes, peer).await);
             disk.spawn(async move |disk| join::survey(&disk.nodes, peer).await);
             disk.spawn(async move |disk| join::inform(&disk.nodes, peer).await);
         }
         let owned = options.clone();
-        let opened = disk.block_on(async move |disk| open::open(&disk.nodes, &owned).await);
+        let opened =
+            disk.block_on(async move |disk| open::open(&disk.nodes, &owned, to_serve).await);
         let is_new = opened.with_context(|| format!("cannot open the disk {}", options.name))?;
         disk.shared.known.borrow_mut().has_listed_all = is_new;
         disk.spawn(async |disk| join::admit(&disk.nodes).await);
@@ -205,10 +213,11 @@ impl<T: 'static> Disk<T> {
     /// Starts a piece. A flush covers the writes that have completed.
     pub fn submit(&mut self, tag: T, piece: Piece) {
         let (done, writes) = (Rc::clone(&self.done), piece.verb.writes());
-        let is_valid = self.is_valid(&piece);
+        let (is_valid, is_ordered) = (self.is_valid(&piece), self.orders_reads);
         self.under_way[usize::from(writes)] += 1;
         self.spawn(async move |disk| {
-            let result = if is_valid { io::run(disk, piece).await } else { Err(Fault::Invalid) };
+            let result =
+                if is_valid { io::run(disk, piece, is_ordered).await } else { Err(Fault::Invalid) };
             done.borrow_mut().push_back((writes, (tag, result)));
         });
     }
@@ -237,8 +246,9 @@ impl<T: 'static> Disk<T> {
         if self.done.borrow().is_empty() { sleep } else { Some(Duration::ZERO) }
     }
 
-    /// Lets the next gateway recognise a backup that was taken while this one ran.
+    /// Lets the next gateway recognise a backup that was taken while this one ran, and a scrub begin.
     pub fn close(mut self) {
+        self.shared.nodes.roster.borrow_mut().record.is_served = false;
         // With too few nodes, that is left to the versions of the blocks.
         let _ = self.block_on(async |disk| join::checkpoint(&disk.nodes).await);
     }
@@ -287,7 +297,7 @@ impl<T> AsFd for Disk<T> {
 
 /// Reads every copy of every block of a disk, and repairs those that are bad.
 pub fn scrub(options: &Options) -> Result<Findings> {
-    let mut disk = Disk::<()>::claim(options)?;
+    let mut disk = Disk::<()>::claim(options, false)?;
     let findings = disk.block_on(async |disk| {
         let findings = sweep::sweep(disk, true).await;
         let deadline = Instant::now() + disk.nodes.timeout;

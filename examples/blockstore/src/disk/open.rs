@@ -39,14 +39,14 @@ fn check_copies(copies: usize, nodes: usize) -> Result<()> {
     Ok(())
 }
 
-/// Returns whether the disk is new.
-pub(super) async fn open(nodes: &Nodes, options: &Options) -> Result<bool> {
+/// Returns whether the disk is new. One that is not opened `to_serve` is scrubbed, which needs every node.
+pub(super) async fn open(nodes: &Nodes, options: &Options, to_serve: bool) -> Result<bool> {
     let all_answer = || nodes.roster.borrow().peers.iter().all(|peer| peer.report().is_some());
     let found = || find(&nodes.roster.borrow().peers, options);
     let is_misnamed = || nodes.roster.borrow().peers.iter().any(|peer| peer.is_misnamed);
     let all_deny = || nodes.roster.borrow().peers.iter().all(|peer| peer.is_denied);
     let has_heard_all = || all_answer() || is_misnamed() || all_deny();
-    let (start, grace) = (Instant::now(), if options.take_over { GRACE } else { PATIENCE });
+    let (start, grace) = (Instant::now(), if to_serve { GRACE } else { PATIENCE });
     if !nodes.calls.until(Some(start + grace), has_heard_all).await && found().is_err() {
         let silent = absent(&nodes.roster.borrow().peers, |peer| peer.report().is_some());
         tracing::info!("waiting for more nodes ({silent})");
@@ -62,6 +62,13 @@ pub(super) async fn open(nodes: &Nodes, options: &Options) -> Result<bool> {
         Some(record) => record,
         None => create(nodes, options).await?,
     };
+    // The nodes cannot tell a dead gateway from one that is paused, or has yet to dial them again.
+    ensure!(
+        options.take_over || !record.is_served,
+        "its last gateway has not stopped cleanly, and may still serve it; send that one SIGUSR1 to \
+         scrub the disk, or pass --take-over if it is dead"
+    );
+    record.is_served = to_serve;
     // The clock outranks a gateway that only the missing nodes have heard of, and the random part
     // keeps two that start at once from sharing an epoch.
     let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_micros() as u64;

@@ -26,6 +26,13 @@ use std::{fs, io};
 const MAX_CLIENTS: usize = 64;
 const LISTENER: Token = Token(0);
 const SCRUB: Token = Token(1);
+/// A signal this soon after the first is the same one, sent to the process and to its group.
+const ECHO: Duration = Duration::from_millis(250);
+
+struct Stop {
+    asked_at: Instant,
+    deadline: Instant,
+}
 
 /// What clients are told of the disk.
 struct Export {
@@ -49,12 +56,20 @@ pub fn serve(options: &Options, path: &Path, ready: impl FnOnce(&str)) -> Result
     ready(&path.to_string_lossy().escape_debug().to_string());
 
     let (sessions, left_writes, lender) = Default::default();
-    let mut gateway = Gateway { export, disk, sessions, left_writes, lender, last_token: SCRUB };
-    let mut stop_by: Option<Instant> = None;
+    let mut gateway = Gateway {
+        export,
+        timeout: options.timeout,
+        disk,
+        sessions,
+        left_writes,
+        lender,
+        last_token: SCRUB,
+    };
+    let mut stop: Option<Stop> = None;
     loop {
         let mut sleep = gateway.turn(events.registry());
-        if let Some(deadline) = stop_by {
-            let left = deadline.saturating_duration_since(Instant::now());
+        if let Some(stop) = &stop {
+            let left = stop.deadline.saturating_duration_since(Instant::now());
             if (gateway.sessions.is_empty() && gateway.left_writes.is_empty()) || left.is_zero() {
                 gateway.disk.close();
                 return Ok(());
@@ -62,11 +77,21 @@ pub fn serve(options: &Options, path: &Path, ready: impl FnOnce(&str)) -> Result
             sleep = Some(sleep.map_or(left, |sleep| sleep.min(left)));
         }
         if events.wait(sleep)? {
-            stop_by.get_or_insert(Instant::now() + options.timeout);
+            let now = Instant::now();
+            match &mut stop {
+                None => {
+                    tracing::info!(
+                        "stopping once the requests under way have ended; signal again to stop now"
+                    );
+                    stop = Some(Stop { asked_at: now, deadline: now + options.timeout });
+                }
+                Some(stop) if stop.asked_at + ECHO <= now => stop.deadline = now,
+                Some(_) => {}
+            }
             gateway.sessions.iter_mut().for_each(Session::wind_down);
         }
         for event in &events.events {
-            if event.token() == LISTENER && stop_by.is_none() {
+            if event.token() == LISTENER && stop.is_none() {
                 gateway.accept(&socket.listener, &events).context("cannot accept a client")?;
             } else if event.token() == SCRUB {
                 while scrubs.read(&mut [0; 64]).is_ok_and(|count| count > 0) {}
@@ -80,6 +105,7 @@ pub fn serve(options: &Options, path: &Path, ready: impl FnOnce(&str)) -> Result
 
 struct Gateway<'a> {
     export: &'a Export,
+    timeout: Duration,
     disk: Disk<Tag>,
     sessions: VecDeque<Session<'a>>,
     /// How many writes each session that has ended still has at the disk.
@@ -104,12 +130,23 @@ impl<'a> Gateway<'a> {
         // Sessions that wait for the disk or its pool try again on every turn, each in turn first.
         self.sessions.rotate_left(self.sessions.len().min(1));
         let mut is_busy = false;
-        let gone = self.sessions.iter().filter(|session| session.has_left_requests());
-        let first_gone =
-            gone.map(|session| session.token).chain(self.left_writes.keys().copied()).min();
+        let first = |test: fn(&Session<'a>) -> bool| {
+            self.sessions.iter().filter(|it| test(it)).map(|it| it.token).min()
+        };
+        let first_gone = first(Session::has_left_requests);
+        let writers =
+            first(Session::has_left_writes).into_iter().chain(self.left_writes.keys().copied());
+        let first_writer = writers.min();
         self.sessions.retain_mut(|session| {
             session.is_held_back = first_gone.is_some_and(|gone| gone < session.token);
-            let has_more = session.advance(&mut self.disk, registry);
+            self.disk.order_reads(first_writer.is_some_and(|gone| gone < session.token));
+            // Or else each windowful of what it has left would cost its successors a timeout.
+            let has_more = match session.hung_up_at {
+                Some(at) if session.has_left_requests() && at.elapsed() >= self.timeout => {
+                    Err(io::ErrorKind::TimedOut.into())
+                }
+                _ => session.advance(&mut self.disk, registry),
+            };
             if let Err(error) = &has_more
                 && error.kind() == io::ErrorKind::InvalidData
             {

@@ -12,6 +12,7 @@ use mio::net::UnixStream;
 use mio::{Interest, Registry, Token};
 use std::collections::{BTreeMap, HashMap};
 use std::io::{self, BufReader, Read};
+use std::time::Instant;
 use verbring::{Buf, ErrorKind};
 
 /// A client's allowance: no more is read from it while this many requests and chunks of replies
@@ -45,6 +46,8 @@ struct Request {
     command: Command,
     /// Its pieces at the disk, and one more while it is being cut.
     unfinished: usize,
+    /// Whether any piece has gone there.
+    has_begun: bool,
     /// A read's length, and its pieces by offset. A simple reply cannot report an error once it
     /// has begun, so all are gathered first.
     read_len: u64,
@@ -60,10 +63,10 @@ pub(super) struct Session<'a> {
     outbox: Outbox,
     phase: Phase,
     winds_down: bool,
-    has_hung_up: bool,
+    pub hung_up_at: Option<Instant>,
     /// Its pieces at the disk that write.
     pub writes: usize,
-    /// Whether its requests wait until a dead client's have been carried out.
+    /// Whether its requests wait until the disk has been given a dead client's.
     pub is_held_back: bool,
     /// The header or option that is being read.
     message: Vec<u8>,
@@ -91,7 +94,7 @@ impl<'a> Session<'a> {
             outbox,
             phase: Phase::Handshake(handshake),
             winds_down: false,
-            has_hung_up: false,
+            hung_up_at: None,
             writes: 0,
             is_held_back: false,
             message: Vec::new(),
@@ -106,12 +109,18 @@ impl<'a> Session<'a> {
         self.input.readable |= event.is_readable() || event.is_read_closed();
         self.writable |= event.is_writable() || event.is_write_closed();
         // Not one that has only shut its sending side: it could leave its replies unread for ever.
-        self.has_hung_up |= event.is_read_closed() && event.is_write_closed();
+        if event.is_read_closed() && event.is_write_closed() {
+            self.hung_up_at.get_or_insert_with(Instant::now);
+        }
     }
 
-    /// Whether its client is gone, and what it sent may yet change the disk.
+    /// Whether its client is gone, and the disk has yet to be given all that it sent.
     pub(super) fn has_left_requests(&self) -> bool {
-        self.has_hung_up && (self.writes != 0 || !matches!(self.phase, Phase::Closing))
+        self.hung_up_at.is_some() && !matches!(self.phase, Phase::Closing)
+    }
+
+    pub(super) fn has_left_writes(&self) -> bool {
+        self.hung_up_at.is_some() && self.writes != 0
     }
 
     /// Refuses further requests and options.
@@ -229,7 +238,8 @@ impl<'a> Session<'a> {
         let read_len = if reads { command.range.end - command.range.start } else { 0 };
         self.reading += read_len;
         self.newest += 1;
-        let request = Request { command, unfinished: 1, read_len, data: BTreeMap::new() };
+        let request =
+            Request { command, unfinished: 1, has_begun: false, read_len, data: BTreeMap::new() };
         self.requests.insert(self.newest, request);
         self.phase = Phase::Cutting;
     }
@@ -240,7 +250,10 @@ impl<'a> Session<'a> {
         let (offset, len) = (range.start, verb.cut(range.start, range.end - range.start));
         let tag = Tag { session: self.token, writes: false, request: self.newest, offset };
         // Once a request has failed the rest of it is skipped, but a payload must still be read.
-        let submits = error.is_none() && (len > 0 || verb == Verb::Flush);
+        // A trim goes on to free what it can.
+        let goes_on = error.is_none()
+            || (verb == Verb::Punch && matches!(error, Some(Errno::NoSpace)) && request.has_begun);
+        let submits = goes_on && (len > 0 || verb == Verb::Flush);
         if submits && (self.is_held_back || !disk.has_room(verb)) {
             return Ok(false);
         }
@@ -259,7 +272,7 @@ impl<'a> Session<'a> {
         }
         let data = self.payload.take();
         if submits {
-            request.unfinished += 1;
+            (request.unfinished, request.has_begun) = (request.unfinished + 1, true);
             self.writes += usize::from(verb.writes());
             disk.submit(
                 Tag { writes: verb.writes(), ..tag },

@@ -170,10 +170,15 @@ impl Cluster {
         copy_folder(&self.path(&format!("backup{node}")), &self.dir(node));
     }
 
-    /// Runs `scrub`, and returns whether it succeeded and all that it said.
+    /// For when the last gateway may have been killed.
     pub fn scrub(&self) -> (bool, String) {
+        self.scrub_with(&["--take-over"])
+    }
+
+    /// Returns whether it succeeded, and all that it said.
+    pub fn scrub_with(&self, flags: &[&str]) -> (bool, String) {
         let arguments = ["scrub", "--disk", "test", "--nodes", &self.addresses.join(",")];
-        let output = Command::new(PROGRAM).args(arguments).output().unwrap();
+        let output = Command::new(PROGRAM).args(arguments).args(flags).output().unwrap();
         (
             output.status.success(),
             String::from_utf8([output.stderr, output.stdout].concat()).unwrap(),

@@ -89,16 +89,32 @@ fn scrub_repairs_what_no_read_has_met() {
     };
     let is_whole = |cluster: &Cluster| (0..3).all(|node| holds(cluster, node, node as u64, 1));
     damage(&cluster);
-    let (is_clean, said) = cluster.scrub();
+    let (is_clean, said) = cluster.scrub_with(&[]);
     assert!(!is_clean && said.contains("SIGUSR1"), "{said}");
+    cluster.signal(0, Signal::USR1);
     cluster.gateway.as_ref().unwrap().signal(Signal::USR1);
     cluster.await_log("scrubbed: 12 objects, 3 blocks repaired, 0 blocks lost");
     assert!(is_whole(&cluster));
 
     cluster.stop_gateway();
     damage(&cluster);
-    let (is_clean, said) = cluster.scrub();
+    let (is_clean, said) = cluster.scrub_with(&[]);
     assert!(is_clean && said.contains("3 blocks repaired") && is_whole(&cluster), "{said}");
+}
+
+#[test]
+fn scrub_leaves_the_disk_to_a_gateway_that_the_nodes_have_lost_sight_of() {
+    let mut cluster = Cluster::in_memory(Link::Shm, 3);
+    let mut nbd = cluster.create("--size 8M");
+    cluster.gateway.as_ref().unwrap().signal(Signal::STOP);
+    (0..3).for_each(|node| cluster.restart_node(node, &[]).unwrap());
+    let (is_clean, said) = cluster.scrub_with(&[]);
+    assert!(!is_clean && said.contains("--take-over"), "{said}");
+    cluster.gateway.as_ref().unwrap().signal(Signal::CONT);
+    nbd.write(0, b"still mine").unwrap();
+
+    cluster.gateway = None;
+    assert!(cluster.scrub().0 && cluster.scrub_with(&[]).0);
 }
 
 #[test]

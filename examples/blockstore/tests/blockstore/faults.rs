@@ -207,6 +207,39 @@ fn a_dead_clients_write_that_waits_for_a_node_comes_before_its_successors_read()
     }
 }
 
+#[test]
+fn dead_clients_whose_writes_wait_for_a_node_hold_up_no_other_read_and_no_stop() {
+    let mut cluster = Cluster::in_memory(Link::Shm, 3);
+    cluster.create("--size 8M --timeout 600s").write(OBJECT, b"elsewhere").unwrap();
+    cluster.nodes[0] = None;
+    cluster.await_log(&cluster.addresses[0]);
+    for _ in 0..70 {
+        cluster.client().send_write(0, 0, &[2; 4096]);
+        cluster.client().assert_holds(OBJECT, b"elsewhere");
+    }
+    let gateway = cluster.gateway.as_mut().unwrap();
+    eventually("a later signal ends the wait", || {
+        gateway.signal(Signal::INT);
+        gateway.has_ended()
+    });
+}
+
+#[test]
+fn what_a_dead_client_had_sent_is_given_up_after_the_timeout() {
+    let mut cluster = Cluster::in_memory(Link::Shm, 3);
+    let mut dead = cluster.create("--size 8M --timeout 2s");
+    dead.write(OBJECT, b"elsewhere").unwrap();
+    cluster.nodes[0] = None;
+    cluster.await_log(&cluster.addresses[0]);
+    let mut crowd = Vec::from_iter((0..60).map(|_| cluster.client()));
+    // They would take 47 timeouts.
+    for client in &mut crowd {
+        (0..200).for_each(|nth| _ = client.send(TRIM, 0, OBJECT + 4096 * (nth + 1), 4096));
+    }
+    drop((dead, crowd));
+    cluster.client().assert_holds(OBJECT, b"elsewhere");
+}
+
 /// More is written than the gateway's pool holds, and none of it can leave.
 #[test]
 fn writes_that_fill_the_pool_behind_a_frozen_node_stop_no_reads_and_leak_nothing() {

@@ -194,9 +194,8 @@ fn a_failed_write_on_a_full_node_stays_as_it_was_first_read() {
     eventually("a repair", || fs::read(cluster.object_file(0, 0)).unwrap().starts_with(b"new"));
 }
 
-#[test]
-#[ignore = "needs unshare"]
-fn a_disk_whose_nodes_are_all_full_opens_reads_and_trims() {
+/// Each has room for a little over 1 MiB of data.
+fn small_nodes() -> Cluster {
     let mut cluster = Cluster::stopped("/dev/shm", Link::Shm, 3);
     for node in 0..3 {
         let dir = cluster.dir(node).display().to_string();
@@ -205,6 +204,26 @@ fn a_disk_whose_nodes_are_all_full_opens_reads_and_trims() {
             format!(r#"mount -t tmpfs -o size={}k small "$0" && exec "$@""#, 2600 + 100 * node);
         cluster.restart_node(node, &["unshare", "-rm", "sh", "-c", &mount, &dir]).unwrap();
     }
+    cluster
+}
+
+#[test]
+#[ignore = "needs unshare"]
+fn a_trim_succeeds_on_full_nodes_however_many_writes_they_have_refused() {
+    let mut cluster = small_nodes();
+    let (mut nbd, data, far) = (cluster.create("--size 2G"), noise(1, MIB), 500 * OBJECT);
+    nbd.write(far, &data).unwrap();
+    assert_eq!(nbd.write(far + MIB, &data), Err(ENOSPC));
+    (0..400).for_each(|object| assert_eq!(nbd.write(object * OBJECT, &data[..4096]), Err(ENOSPC)));
+    nbd.call(TRIM, 0, 0, 512 * OBJECT).unwrap();
+    let mut nbd = cluster.open("");
+    [0, 399, 500].into_iter().for_each(|object| nbd.assert_holds(object * OBJECT, &[0; 4096]));
+}
+
+#[test]
+#[ignore = "needs unshare"]
+fn a_disk_whose_nodes_are_all_full_opens_reads_and_trims() {
+    let mut cluster = small_nodes();
     let (mut nbd, data) = (cluster.create("--size 16M"), noise(1, MIB));
     nbd.write(0, &data).unwrap();
     assert_eq!(nbd.write(MIB, &data), Err(ENOSPC));
