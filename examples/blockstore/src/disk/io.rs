@@ -110,7 +110,7 @@ async fn write(disk: &Shared, mut piece: Piece, deadline: Instant) -> Result<(),
         Err(Fault::NoSpace)
             if piece.verb == Verb::Punch && settles_as_zeros(disk, &range).await =>
         {
-            Ok(())
+            if piece.durable { flush(&disk.nodes, deadline).await } else { Ok(()) }
         }
         done => done,
     }
@@ -121,6 +121,10 @@ async fn settles_as_zeros(disk: &Shared, range: &Range<u64>) -> bool {
     let object = range.start / OBJECT;
     let _lock = disk.access.lock(extent(object), Access::Exclusive).await;
     settle(disk, object).await;
+    // Any may have carried it out, and failed only to sync it.
+    for peer in disk.nodes.replicas(object) {
+        disk.nodes.roster.borrow_mut().peers[peer].note_write(object);
+    }
     let known = disk.known.borrow();
     !known.ragged.contains(&object) && known.get(range).iter().all(|&sum| sum == *ZEROS)
 }

@@ -39,8 +39,8 @@ use verbring::{Buf, Client, Config, Mode, Pool};
 
 pub use sweep::Findings;
 
-/// Writes under way at once, and other pieces. They are counted apart so that writes that wait
-/// for a frozen node leave room for reads.
+/// Writes under way at once, reads that wait for writes, and other pieces. They are counted apart so that
+/// those that wait for a frozen node leave room for reads.
 const WINDOW: usize = 256;
 /// What hypervisors round a disk's size up to.
 pub const SECTOR: u64 = 512;
@@ -124,15 +124,15 @@ pub struct Disk<T> {
     tasks: LocalPool,
     shared: Rc<Shared>,
     done: Rc<RefCell<Ended<T>>>,
-    /// How many other pieces, and how many writes, have yet to be taken from `done`.
-    under_way: [usize; 2],
+    /// How many of each window have yet to be taken from `done`.
+    under_way: [usize; 3],
     orders_reads: bool,
     pool: Pool,
     fd: OwnedFd,
 }
 
-/// Pieces that have ended, each with whether it was a write.
-type Ended<T> = VecDeque<(bool, Done<T>)>;
+/// Pieces that have ended, each with its window.
+type Ended<T> = VecDeque<(usize, Done<T>)>;
 
 /// What a disk's tasks have in common.
 struct Shared {
@@ -207,18 +207,22 @@ impl<T: 'static> Disk<T> {
 
     /// Whether to submit another such piece now. Heeding this keeps memory and queues bounded.
     pub fn has_room(&self, verb: Verb) -> bool {
-        self.under_way[usize::from(verb.writes())] < WINDOW
+        self.under_way[self.window(verb)] < WINDOW
+    }
+
+    fn window(&self, verb: Verb) -> usize {
+        if verb == Verb::Read && self.orders_reads { 2 } else { verb.writes().into() }
     }
 
     /// Starts a piece. A flush covers the writes that have completed.
     pub fn submit(&mut self, tag: T, piece: Piece) {
-        let (done, writes) = (Rc::clone(&self.done), piece.verb.writes());
+        let (done, window) = (Rc::clone(&self.done), self.window(piece.verb));
         let (is_valid, is_ordered) = (self.is_valid(&piece), self.orders_reads);
-        self.under_way[usize::from(writes)] += 1;
+        self.under_way[window] += 1;
         self.spawn(async move |disk| {
             let result =
                 if is_valid { io::run(disk, piece, is_ordered).await } else { Err(Fault::Invalid) };
-            done.borrow_mut().push_back((writes, (tag, result)));
+            done.borrow_mut().push_back((window, (tag, result)));
         });
     }
 
@@ -235,8 +239,8 @@ impl<T: 'static> Disk<T> {
             self.shared.nodes.calls.reap();
             self.tasks.run_until_stalled();
         }
-        let (writes, done) = self.done.borrow_mut().pop_front()?;
-        self.under_way[usize::from(writes)] -= 1;
+        let (window, done) = self.done.borrow_mut().pop_front()?;
+        self.under_way[window] -= 1;
         Some(done)
     }
 
@@ -250,7 +254,12 @@ impl<T: 'static> Disk<T> {
     pub fn close(mut self) {
         self.shared.nodes.roster.borrow_mut().record.is_served = false;
         // With too few nodes, that is left to the versions of the blocks.
-        let _ = self.block_on(async |disk| join::checkpoint(&disk.nodes).await);
+        let stored = self.block_on(async |disk| join::checkpoint(&disk.nodes).await);
+        if stored.is_err() && !self.shared.nodes.is_deposed() {
+            tracing::warn!(
+                "too few nodes have heard of this stop, so `scrub` will need --take-over"
+            );
+        }
     }
 
     /// Runs a task as far as it gets now, so that pieces queue for locks in their order.

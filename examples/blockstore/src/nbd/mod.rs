@@ -85,7 +85,8 @@ pub fn serve(options: &Options, path: &Path, ready: impl FnOnce(&str)) -> Result
                     );
                     stop = Some(Stop { asked_at: now, deadline: now + options.timeout });
                 }
-                Some(stop) if stop.asked_at + ECHO <= now => stop.deadline = now,
+                // Closing the disk would wait for a node that hangs.
+                Some(stop) if stop.asked_at + ECHO <= now => return Ok(()),
                 Some(_) => {}
             }
             gateway.sessions.iter_mut().for_each(Session::wind_down);

@@ -210,13 +210,17 @@ fn a_dead_clients_write_that_waits_for_a_node_comes_before_its_successors_read()
 #[test]
 fn dead_clients_whose_writes_wait_for_a_node_hold_up_no_other_read_and_no_stop() {
     let mut cluster = Cluster::in_memory(Link::Shm, 3);
-    cluster.create("--size 8M --timeout 600s").write(OBJECT, b"elsewhere").unwrap();
+    let mut older = cluster.create("--size 8M --timeout 600s");
+    older.write(OBJECT, b"elsewhere").unwrap();
     cluster.nodes[0] = None;
     cluster.await_log(&cluster.addresses[0]);
     for _ in 0..70 {
         cluster.client().send_write(0, 0, &[2; 4096]);
         cluster.client().assert_holds(OBJECT, b"elsewhere");
     }
+    let mut successor = cluster.client();
+    (0..256).for_each(|_| _ = successor.send(READ, 0, 0, 4096));
+    (0..2).for_each(|_| older.assert_holds(OBJECT, b"elsewhere"));
     let gateway = cluster.gateway.as_mut().unwrap();
     eventually("a later signal ends the wait", || {
         gateway.signal(Signal::INT);

@@ -47,6 +47,15 @@ fn fua_and_flush_wait_for_a_sync_and_a_plain_write_does_not() {
 
 #[test]
 #[ignore = "needs strace"]
+fn a_trim_with_fua_fails_if_its_sync_finds_no_space() {
+    let (_cluster, mut nbd) =
+        traced("00000001", &["-e", "inject=fsync,fdatasync:error=ENOSPC"], "30s");
+    nbd.write(OBJECT, &[1; 2 * BLOCK as usize]).unwrap();
+    nbd.call(TRIM, FUA, OBJECT, BLOCK).unwrap_err();
+}
+
+#[test]
+#[ignore = "needs strace"]
 fn a_flush_covers_writes_from_before_a_restart() {
     assert_eq!(traced("00000000", &FAIL_SYNCS, "30s").1.flush(), Err(EIO));
 }

@@ -55,6 +55,7 @@ struct Queue {
     in_arena: VecDeque<Relayed>,
     /// For a daemon, a copy goes through the send arena, which may have been full.
     retry_at: Duration,
+    refused_since: Option<Duration>,
 }
 
 impl Queue {
@@ -127,7 +128,7 @@ impl Relay {
         let grace = running.dispatcher.client.config().grace;
         let mut queues = Vec::from_iter(self.queues.values_mut());
         queues.sort_by_key(|queue| queue.first().map(|it| it.since));
-        for Queue { copied, in_arena, retry_at } in queues {
+        for Queue { copied, in_arena, retry_at, refused_since } in queues {
             while *retry_at <= now {
                 let is_copy = !copied.is_empty();
                 let part = if is_copy { &mut *copied } else { &mut *in_arena };
@@ -136,7 +137,8 @@ impl Relay {
                 let insists = is_copy || first.since + 2 * PATIENCE <= now;
                 let Some(charge) = shares.admit(first, insists, now) else { break };
                 let sent = first.answer.try_send(running, Some(charge));
-                if sent.is_err() && now.saturating_sub(first.since) < grace {
+                *refused_since = sent.is_err().then(|| refused_since.unwrap_or(now));
+                if refused_since.is_some_and(|since| now.saturating_sub(since) < grace) {
                     *retry_at = now + PATIENCE / 2;
                     break;
                 }
