@@ -43,6 +43,21 @@ fn on_cxgb4_no_credit_counts_on_a_receive_that_was_put_off() {
 }
 
 #[test]
+fn on_soft_roce_a_read_that_succeeds_without_its_data_is_not_believed() {
+    // The first and the last piece, and those between.
+    for after in 0..3 {
+        on(Profile::SoftRoce, |net| {
+            let (a, b) = net.pair();
+            let call = a.submit(a.call());
+            let request = b.receive().request();
+            a.inject(Fault::FalseRead(after));
+            b.submit(Op::reply(request).body(b.alloc(600 * KIB)));
+            assert_eq!(a.finish(call).result.unwrap_err().kind(), ErrorKind::PeerLost);
+        });
+    }
+}
+
+#[test]
 fn on_hns_and_bnxt_no_message_goes_inline_that_would_be_corrupted() {
     for profile in [Profile::Hns, Profile::Bnxt] {
         on(profile, |net| {

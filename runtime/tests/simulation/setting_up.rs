@@ -144,6 +144,21 @@ fn added_memory_is_read_directly_although_the_pool_is_over_the_memlock_limit() {
 }
 
 #[test]
+fn added_memory_takes_no_memlock_that_connections_need() {
+    for mebibytes in 1..8 {
+        on(Profile::Mlx5, |net| {
+            let [client, server] = [(); 2].map(|()| {
+                net.end_with(|config| (config.send_bytes, config.max_connections) = (8 * MIB, 128))
+            });
+            server.inject(Fault::Memlock(8 << 20));
+            let _memory = server.add(Op::add_mapping(anonymous(Bytes::new(mebibytes * MIB, 0))));
+            let listener = server.listen();
+            (0..128).for_each(|_| _ = client.connect(&server, &listener));
+        });
+    }
+}
+
+#[test]
 fn a_dial_with_a_secret_does_not_wait_for_one_from_a_dead_address() {
     on(Profile::Mlx5, |net| {
         let [client, server] = [(); 2].map(|()| net.end_with(|it| it.secret = secret("ours")));

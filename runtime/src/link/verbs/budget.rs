@@ -137,6 +137,17 @@ impl Plan {
         }
     }
 
+    /// What the link buffers come to at `max_connections`, under a memlock limit.
+    pub(super) fn locked_bytes(&self) -> usize {
+        let (mut stock, mut blocks) = (Stock::default(), 0);
+        while stock.qp_indexes < self.qp_indexes - SPARE_QPS {
+            (stock, blocks) = (self.generous(stock, true), blocks + 1);
+        }
+        let depth = |it| if it < self.shared_qps { FLOOR } else { self.own_depth(it) };
+        let floors: usize = (0..stock.qp_indexes).map(depth).sum();
+        (REFILL + floors + stock.lendable + stock.send_buffers) * BUFFER + blocks * PAGE
+    }
+
     pub(super) fn more_windows(&self, now: usize) -> usize {
         self.max_windows.min(now + WINDOWS_A_STEP)
     }

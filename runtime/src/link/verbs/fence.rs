@@ -1,12 +1,13 @@
-//! Working around Soft-RoCE's retransmission, which is wrong in three ways.
+//! Working around Soft-RoCE's retransmission, which is wrong in four ways.
 //!
 //! - It runs every request behind a lost packet again, and a second bind fails the queue pair.
 //! - A repeated acknowledgement amid a READ's responses completes it, as a success, without its data.
+//! - So do reordered responses. Either way, the queue pair fails right after that completion.
 //! - On Linux 6.12, it refuses to repeat a READ that a WRITE of no bytes has followed.
 //!
 //! So on that device a bind or READ is never posted behind a packet that may yet be resent, and
 //! every request is signalled, so that no marker is needed to find out. `IBV_SEND_FENCE` would not
-//! do: it waits only for READs.
+//! do: it waits only for READs. And a READ counts only once a later request has succeeded too.
 
 use super::VerbsWire;
 use super::credits::Packet;

@@ -75,13 +75,21 @@ pub(super) struct Memories {
     relaxed_ordering: RelaxedOrdering,
     iwarp: bool,
     has_windows: bool,
-    regions: BTreeMap<MemoryId, Vec<Region>>,
+    /// With the bytes that they lock.
+    regions: BTreeMap<MemoryId, (Vec<Region>, usize)>,
+    /// What is left of a memlock limit for the link buffers, without which there are no more connections.
+    for_links: usize,
     /// Whether the memlock limit has refused the pool.
     pub pool_awaits_room: bool,
 }
 
 impl Memories {
-    pub(super) fn new(domain: Domain, config: &Config, device: &Capabilities) -> Self {
+    pub(super) fn new(
+        domain: Domain,
+        config: &Config,
+        device: &Capabilities,
+        for_links: usize,
+    ) -> Self {
         let entries = std::array::from_fn(|_| Default::default());
         Self {
             keys: Arc::new(Keys { entries, pool_key: OnceLock::new() }),
@@ -91,6 +99,7 @@ impl Memories {
             iwarp: device.iwarp,
             has_windows: device.max_windows > 0,
             regions: BTreeMap::new(),
+            for_links,
             pool_awaits_room: false,
         }
     }
@@ -115,6 +124,15 @@ impl Memories {
         Rights { local_write: true, relaxed_ordering, ..Rights::default() }
     }
 
+    pub(super) fn locked_bytes(&self) -> usize {
+        self.regions.values().map(|(_, bytes)| bytes).sum()
+    }
+
+    /// What the memlock limit has to be for this memory too.
+    pub(super) fn need_with(&self, memory: &Mapping) -> usize {
+        self.for_links + self.locked_bytes() + memory.len()
+    }
+
     pub(super) fn add(
         &mut self,
         provider: &mut dyn Provider,
@@ -123,6 +141,11 @@ impl Memories {
     ) -> io::Result<()> {
         if self.bulk == Bulk::Fragments || !memory.backing.can_be_pinned() {
             return Ok(());
+        }
+        let is_over = |limit| self.need_with(memory) as u64 > limit;
+        // A dmabuf's pages are its exporter's to pin.
+        if memory.dmabuf().is_none() && provider.memlock_limit().is_some_and(is_over) {
+            return Err(io::Error::from_raw_os_error(libc::ENOMEM));
         }
         let remote_read = self.bulk == Bulk::PoolKey && id == POOL;
         let is_sink = !memory.backing.is_read_only;
@@ -146,12 +169,13 @@ impl Memories {
         } else {
             None
         };
-        let regions = [main].iter().chain(&second).map(|it| it.region).collect();
+        let regions = Vec::from_iter([main].iter().chain(&second).map(|it| it.region));
+        let locked = if memory.dmabuf().is_some() { 0 } else { regions.len() * memory.len() };
         let sink = second.unwrap_or(main);
         if remote_read {
             _ = self.keys.pool_key.set(main.remote_key);
         }
-        self.regions.insert(id, regions);
+        self.regions.insert(id, (regions, locked));
         self.keys.set(
             id,
             MemoryKeys {
@@ -167,8 +191,7 @@ impl Memories {
     /// For a new connection: whatever took the locked memory may have gone. Returns whether it had. Open
     /// connections have told their peers to offer nothing, so no transfer of theirs changes its way.
     pub(super) fn retry_pool(&mut self, provider: &mut dyn Provider, pool: &Arc<Mapping>) -> bool {
-        let may_fit = || provider.memlock_limit().is_none_or(|limit| limit > pool.len() as u64);
-        if !(self.pool_awaits_room && may_fit()) {
+        if !self.pool_awaits_room {
             return false;
         }
         let added = self.add(provider, POOL, pool);
@@ -177,7 +200,7 @@ impl Memories {
     }
 
     pub(super) fn remove(&mut self, provider: &mut dyn Provider, id: MemoryId) {
-        let Some(regions) = self.regions.remove(&id) else { return };
+        let Some((regions, _)) = self.regions.remove(&id) else { return };
         self.keys.set(
             id,
             MemoryKeys { region: Region(0), source_key: 0, sink_key: None, takes_windows: false },
@@ -197,7 +220,7 @@ pub(super) fn explain(provider: &dyn Provider, need: usize, cause: &io::Error) -
     let need = need.div_ceil(1024);
     match provider.memlock_limit().filter(|_| is_memlock(cause)) {
         Some(limit) => format!(
-            "{need} KiB must be locked, but the memlock limit is {} KiB for the whole process; \
+            "{need} KiB must be locked for this client, but the memlock limit is {} KiB for the whole process; \
              raise it with `ulimit -l unlimited`, systemd's LimitMEMLOCK=infinity or Docker's \
              --ulimit memlock=-1",
             limit / 1024

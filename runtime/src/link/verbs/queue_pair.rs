@@ -246,6 +246,8 @@ pub(super) struct QueuePair {
     pub room: Span,
     pub send_queue: SendQueue,
     pub fence: Fence,
+    /// A READ whose success is not to be believed yet; see `fence`.
+    pub unproven_read: Option<Tag>,
     pub buffers_held: u16,
     /// For bodies.
     pub windows_held: u16,
@@ -300,6 +302,7 @@ impl QueuePair {
                 unsignalled: 0,
             },
             fence: Fence::Down,
+            unproven_read: None,
             buffers_held: 0,
             windows_held: 0,
             awaits_windows: false,

@@ -105,7 +105,7 @@ impl DeviceResources {
             needs_attention: false,
             failed: false,
             retired: false,
-            memories: Memories::new(domain, &client.config, &capabilities),
+            memories: Memories::new(domain, &client.config, &capabilities, plan.locked_bytes()),
             capabilities,
             channel,
             srq: None,
@@ -364,7 +364,8 @@ impl DeviceResources {
         let memory = Arc::new(provider.allocate(count * BUFFER, place)?);
         let rights = self.memories.sink_rights();
         let registration = provider.register(self.domain, &memory, rights).map_err(|cause| {
-            let need = memory.len() + self.blocks.iter().map(|block| block.1.len()).sum::<usize>();
+            let blocks: usize = self.blocks.iter().map(|block| block.1.len()).sum();
+            let need = memory.len() + blocks + self.memories.locked_bytes();
             let kind = if is_memlock(&cause) { ErrorKind::LimitReached } else { ErrorKind::System };
             Error::new(kind, explain(provider, need, &cause))
                 .about("cannot register rdma's link buffers")

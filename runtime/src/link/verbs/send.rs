@@ -239,6 +239,9 @@ impl Sender {
         events: &mut dyn DeviceEvents,
     ) {
         let listener = pair.open_connection();
+        if let Some((Tag(tag), connection)) = pair.unproven_read.take().zip(listener) {
+            events.finished(connection, tag);
+        }
         while let Some(entry) = pair.send_queue.pop_through(slot) {
             let Tag(tag) = match entry {
                 Entry::Nothing | Entry::Bind => continue,
@@ -252,6 +255,10 @@ impl Sender {
                 }
                 Entry::Read { tag } => {
                     pair.reads -= 1;
+                    if pair.terms.needs_fence {
+                        self.await_proof(pair, tag);
+                        break;
+                    }
                     tag
                 }
                 Entry::Write { tag } => tag,
@@ -274,6 +281,16 @@ impl Sender {
             && let Some(connection) = listener
         {
             events.writable(connection);
+        }
+    }
+
+    /// For a READ that has just completed. Every request is signalled, so it is the last that did.
+    #[cold]
+    fn await_proof(&mut self, pair: &mut QueuePair, tag: Tag) {
+        pair.unproven_read = Some(tag);
+        if pair.send_queue.is_empty() && pair.open_connection().is_some() && pair.fault.is_none() {
+            self.push(pair, Verb::Marker, Entry::Nothing, Signal::Now);
+            self.post();
         }
     }
 

@@ -44,7 +44,9 @@ impl ClientDevices {
         memory: &Arc<Mapping>,
     ) -> bool {
         let Err(cause) = resources.memories.add(provider, id, memory) else { return true };
-        self.warn_of_copies(&resources.capabilities.name, explain(provider, memory.len(), &cause));
+        let is_limited = is_memlock(&cause) && provider.memlock_limit().is_some();
+        let need = if is_limited { resources.memories.need_with(memory) } else { memory.len() };
+        self.warn_of_copies(&resources.capabilities.name, explain(provider, need, &cause));
         resources.memories.pool_awaits_room |= id == POOL && is_memlock(&cause);
         false
     }

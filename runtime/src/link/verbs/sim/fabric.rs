@@ -49,6 +49,7 @@ pub(super) struct Host {
     pub doomed: Vec<(DeviceCall, u32)>,
     pub false_handshake: Option<Vec<u8>>,
     pub false_send: Option<Vec<u8>>,
+    pub false_read: Option<u32>,
     /// How many more requests it takes for stale connections.
     pub stale_connections: u32,
     pub activity: Activity,

@@ -52,6 +52,9 @@ pub enum Fault {
     /// One of the device's queue pairs that have work under way, chosen by the seed, ends its
     /// oldest request with this `ibv_wc_status`, which is not 0. A dying peer can cause 9, 10 or 11.
     FailRequest(u32),
+    /// After so many more of the host's READs, one succeeds without its data and its queue pair fails, as on
+    /// Soft-RoCE when packets are reordered.
+    FalseRead(u32),
     /// One call of the host fails. For a post, work requests are counted rather than calls, so
     /// that a chain fails part-way.
     Fail {
@@ -195,6 +198,7 @@ impl Fabric {
                     self.fail_qp(Qp(qp), Status(status))?;
                 }
             }
+            Fault::FalseRead(after) => host.false_read = Some(after),
             Fault::Fail { call, after } => host.doomed.push((call, after)),
             Fault::Flushes(flushes) => host.flushes = flushes,
             Fault::LateCompletions(lag) => host.completion_lag = nanos(lag),

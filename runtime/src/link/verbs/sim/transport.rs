@@ -204,8 +204,19 @@ impl Fabric {
                         && self.port(state.owner.device).profile == Profile::Cxgb4 => {}
                 Verb::Read { from, .. } => {
                     let Some(peer) = self.responder(qp)? else { return Ok(false) };
-                    let bytes = copy_of(self.remote(peer, from, false)?);
+                    let (process, mut bytes) =
+                        (state.owner.process, copy_of(self.remote(peer, from, false)?));
+                    let left = &mut self.host_mut(process).false_read;
+                    let is_false = *left == Some(0);
+                    *left = left.and_then(|left| left.checked_sub(1));
+                    if is_false {
+                        bytes.iter_mut().for_each(|byte| *byte = !*byte);
+                    }
                     self.qps.get_mut(qp.0)?.sends[at].bytes = bytes;
+                    if is_false {
+                        self.complete_next(qp, Status::SUCCESS)?;
+                        return self.fail_qp(qp, Status::FLUSHED).map(|()| true);
+                    }
                 }
                 _ if self.has_path(qp)? => {}
                 _ => return Ok(false),
