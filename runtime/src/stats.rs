@@ -54,7 +54,7 @@ pub struct ClientStats {
     pub submitted: u64,
     /// Operations that the reactor has not finished with.
     pub in_flight: u64,
-    /// Operations that failed, timeouts included.
+    /// Operations that failed, with those that timed out, and without sleeps.
     pub failed: u64,
     /// Operations that timed out.
     pub timeouts: u64,

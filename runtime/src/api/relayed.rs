@@ -1,7 +1,8 @@
-//! The parts of a body that arrived as replies, and so hold room in the receive arena that is in no peer's share.
+//! What a reply's body holds of the pool that is in no peer's share: above all, the parts that arrived as replies.
 
 use super::buf::{Buf, SharedBuf};
 use super::buffers::{Buffers, Part};
+use super::describe::extent;
 use super::pool::Pool;
 use super::pool_inner::Block;
 use std::slice;
@@ -29,6 +30,12 @@ impl Pool {
             Part::Heap(heap) => Some((pinned(&self.find(heap)?.block)?, heap)),
             Part::Memory(_) => None,
         }
+    }
+
+    /// Whether submitting it takes a buffer of the send arena, since a daemon cannot reach it.
+    #[inline]
+    pub(crate) fn must_copy(&self, body: &Buffers) -> bool {
+        self.copies_heap() && body.parts().iter().any(|it| extent(&self.0.pool, it).is_none())
     }
 
     /// Each buffer once.

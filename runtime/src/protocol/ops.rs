@@ -387,7 +387,8 @@ impl OpTable {
         debug_assert!(stage == Stage::Held || (op.queue.is_none() && !op.awaits_reply && !op.lent));
         let Op { ring, slot, user_data, connection, flags, .. } = *op;
         op.stage = stage;
-        self.failed += u64::from(cqe.kind == Kind::Failed);
+        // The front ends cancel sleeps of their own.
+        self.failed += u64::from(cqe.kind == Kind::Failed && op.opcode != Opcode::Sleep);
         if flags & (TIMED | IN_WRITE_ORDER) != 0 {
             self.finish_timed_or_ordered(index);
         }

@@ -1,4 +1,5 @@
 use crate::{MODES, PATIENCE, Peer, address, config, shallow_config};
+use std::future::{pending, ready};
 use std::pin::pin;
 use std::sync::{Arc, mpsc};
 use std::task::{Context, Wake, Waker};
@@ -6,10 +7,10 @@ use std::thread;
 use std::time::{Duration, Instant};
 use tokio::runtime::{Builder, Runtime};
 use tokio::task::{JoinSet, yield_now};
-use verbring::tokio::{Channel, Requests, SharedRing};
+use verbring::tokio::{Channel, Requests, Server, SharedRing};
 use verbring::{
-    Client, Config, Connection, Daemon, DaemonConfig, ErrorKind, Event, Idle, LONGEST_HEADER, Mode,
-    Op, Outcome, Stats,
+    Call, Client, Config, Connection, Daemon, DaemonConfig, ErrorKind, Event, Idle, LONGEST_HEADER,
+    Mode, Op, Outcome, Reply, Stats,
 };
 
 /// With no timers at all.
@@ -122,6 +123,29 @@ fn a_call_that_waited_for_a_serve_is_refused_if_that_is_never_read() {
         }
         drop(server.serve(&address()).await.unwrap());
         assert_eq!(call.await.unwrap().unwrap_err().outcome(), Outcome::NotSent);
+    });
+}
+
+#[test]
+fn under_a_daemon_replies_from_the_heap_wait_for_the_send_arena() {
+    let directory = tempfile::tempdir().unwrap();
+    let socket = directory.path().join("daemon.sock");
+    let _daemon = Daemon::start(DaemonConfig::new(&socket)).unwrap();
+    run(2, async || {
+        let (ring, caller) =
+            (attach(&Mode::Daemon(socket), config()), attach(&Mode::Thread, config()));
+        let server = Server::bind(&ring, &address()).await.unwrap();
+        let channels = [(); 6].map(|()| Channel::new(&caller, server.addresses()));
+        let len = |nth: u8| if nth.is_multiple_of(4) { 100 } else { 1 << 20 };
+        let read =
+            move |call: Call| ready(Ok(Reply::new(b"", vec![call.header[0]; len(call.header[0])])));
+        tokio::spawn(server.run(read, pending::<()>()));
+        let read = |(nth, channel): (u8, Channel)| async move {
+            let reply = channel.call(&[nth], None).await.unwrap();
+            assert!(*reply.body.unwrap() == *vec![nth; len(nth)]);
+        };
+        JoinSet::from_iter((0..120).zip(channels.into_iter().cycle()).map(read)).join_all().await;
+        assert_eq!(caller.stats().await.unwrap().reactors[0].clients[0].failed, 0);
     });
 }
 

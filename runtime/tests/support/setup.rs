@@ -172,10 +172,15 @@ impl Setup {
         }
     }
 
-    /// Tests that run at once share the ports of an IP address, so on loopback each takes its own.
+    /// Tests that run at once share the ports of an IP address, so on loopback each takes its own. On a device it
+    /// takes a port below those that the kernel hands out, which any dial could get while it is free.
     pub fn private_address(&self, host: IpAddr) -> String {
         if self.link != Link::Tcp {
-            return self.any_address(host);
+            let any = self.any_address(host);
+            let port =
+                10_000 + (97 * std::process::id() as usize + next_number() as usize) % 20_000;
+            let host = any.strip_suffix(":0").filter(|_| matches!(self.link, Link::Rdma(_)));
+            return host.map_or(any.clone(), |host| format!("{host}:{port}"));
         }
         let [.., high, low] = std::process::id().to_be_bytes();
         let host = Ipv4Addr::new(127, high | 1, low, 1 + (next_number() % 254) as u8);

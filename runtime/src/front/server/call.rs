@@ -5,7 +5,6 @@ use super::running::{Running, Ticket};
 use crate::front::reply_shares::{Caller, Charge};
 use crate::front::scope::{Scope, Serving};
 use crate::sys::{NEVER, nanos, survive};
-use crate::wire::MAX_SMALL;
 use crate::{Buf, Buffers, Completion, Connection, ErrorKind, Event, Header, Op, Request};
 use std::future::poll_fn;
 use std::mem;
@@ -173,16 +172,7 @@ impl Job {
                 self.request = None;
                 let charge = self.charge.take().filter(|_| !body.is_empty());
                 let charge = charge.and_then(Charge::into_leaving);
-                let relayed = self.running.dispatcher.client.pool().received_replies(&body);
-                let level = relayed.iter().map(|it| it.level).max().unwrap_or(0);
-                let answer = Answer { request, header, body, level, charge };
-                if relayed.iter().all(|it| it.len <= MAX_SMALL) {
-                    answer.send(&self.running, None);
-                } else if let Some((answer, charge)) =
-                    self.running.relay_shares.offer(answer, self.caller, relayed)
-                {
-                    answer.send(&self.running, charge);
-                }
+                Answer::new(request, header, body, charge).hand_in(&self.running, self.caller);
             }
         }
     }

@@ -1,4 +1,4 @@
-//! The replies that wait for their caller's share of the receive arena.
+//! The replies that wait for their caller's share of the receive arena, or under a daemon for the send arena.
 //!
 //! A handler asks a replica before anybody knows how long the answer is. Left at the replica, that would fill this
 //! node's share there, and hold up the other callers just the same. So those that wait long move to the heap.
@@ -118,7 +118,10 @@ impl Relay {
 
     fn collect(&mut self, waker: Option<&Waker>) {
         for reply in self.running.relay_shares.collect(waker) {
-            self.queues.entry(reply.holder).or_default().in_arena.push_back(reply);
+            let queue = self.queues.entry(reply.holder).or_default();
+            let part =
+                if reply.buffers.is_empty() { &mut queue.copied } else { &mut queue.in_arena };
+            part.push_back(reply);
         }
     }
 
@@ -126,6 +129,7 @@ impl Relay {
     fn send_in_turn(&mut self, now: Duration) {
         let (running, shares) = (&self.running, &self.running.relay_shares);
         let grace = running.dispatcher.client.config().grace;
+        let standing = shares.all_held_since(now.saturating_sub(PATIENCE));
         let mut queues = Vec::from_iter(self.queues.values_mut());
         queues.sort_by_key(|queue| queue.first().map(|it| it.since));
         for Queue { copied, in_arena, retry_at, refused_since } in queues {
@@ -133,8 +137,12 @@ impl Relay {
                 let is_copy = !copied.is_empty();
                 let part = if is_copy { &mut *copied } else { &mut *in_arena };
                 let Some(first) = part.front_mut() else { break };
-                // One that could not be copied must not wait for silent callers either.
-                let insists = is_copy || first.since + 2 * PATIENCE <= now;
+                // None must wait for other callers that are silent, not even one that could not be copied.
+                let is_hopeless = !shares.fits(0, standing, first.answer.body.len());
+                let insists = match is_copy {
+                    true => is_hopeless || first.since + PATIENCE <= now,
+                    false => first.since + 2 * PATIENCE <= now,
+                };
                 let Some(charge) = shares.admit(first, insists, now) else { break };
                 let sent = first.answer.try_send(running, Some(charge));
                 *refused_since = sent.is_err().then(|| refused_since.unwrap_or(now));
@@ -195,7 +203,7 @@ impl Drop for Relay {
             self.collect(None);
             let queues = std::mem::take(&mut self.queues).into_values();
             let replies = queues.flat_map(|it| it.copied.into_iter().chain(it.in_arena));
-            replies.for_each(|it| it.answer.send(&self.running, None));
+            replies.for_each(|it| it.answer.send(&self.running));
         }
     }
 }

@@ -1,5 +1,7 @@
 //! Each caller's share of the receive arena, for replies that pass a received reply's buffer on. Once
 //! such a reply is submitted, its caller may read the buffer at any time, and so keeps it until it has.
+//!
+//! Replies from the heap count too if they are copies of those, or have to be copied for a daemon.
 
 use super::answer::Answer;
 use crate::Client;
@@ -22,16 +24,20 @@ pub(super) struct Holder {
 }
 
 impl Holder {
+    fn of(answer: &Answer, caller: Caller) -> Self {
+        Self { caller, level: answer.level, is_long: answer.body.len() > PIECE }
+    }
+
     pub(super) fn first_of(caller: Caller) -> Self {
         Self { caller, level: 0, is_long: false }
     }
 }
 
-/// A reply that passes received buffers on.
+/// A reply that waits.
 pub(super) struct Relayed {
     pub answer: Answer,
     pub holder: Holder,
-    /// Empty once they are copied.
+    /// Those that it passes on. Empty once they are copied.
     pub buffers: Vec<Pinned>,
     pub since: Duration,
 }
@@ -129,28 +135,38 @@ impl RelayShares {
         is_within || all == 0 || len == 0
     }
 
-    /// Gives the reply back if it may go now. If not, it is the server's to send.
+    /// `None` if the reply has to wait.
     pub(super) fn offer(
         self: &Arc<Self>,
+        answer: &Answer,
+        caller: Caller,
+        buffers: &[Pinned],
+    ) -> Option<RelayCharge> {
+        self.maker.check().ok()?;
+        let (holder, ledger) = (Holder::of(answer, caller), &mut *lock(&self.ledger));
+        if ledger.accounts.get(&holder).is_some_and(|it| it.waiting != 0) {
+            return None;
+        }
+        self.charge(ledger, holder, (answer, buffers), false, self.client.now())
+    }
+
+    /// Leaves the reply to the server, or gives it back if that has ended.
+    pub(super) fn defer(
+        &self,
         answer: Answer,
         caller: Caller,
         buffers: Vec<Pinned>,
-    ) -> Option<(Answer, Option<RelayCharge>)> {
+    ) -> Option<Answer> {
         if self.maker.has_forked() {
-            return Some((answer, None));
+            return Some(answer);
         }
-        let holder = Holder { caller, level: answer.level, is_long: answer.body.len() > PIECE };
-        let (now, mut guard) = (self.client.now(), lock(&self.ledger));
-        let ledger = &mut *guard;
-        let account = ledger.accounts.entry(holder).or_default();
-        let len = ledger.held.bytes_new_in(&buffers);
-        let may_go = account.waiting == 0 && self.fits(account.held.bytes, ledger.held.bytes, len);
-        let Some(server) = ledger.server.as_ref().filter(|_| !may_go).cloned() else {
-            return Some((answer, Some(self.charge(ledger, holder, buffers, 0, now))));
-        };
-        (account.waiting, ledger.waiting) = (account.waiting + 1, ledger.waiting + 1);
-        ledger.arrivals.push(Relayed { answer, holder, buffers, since: now });
-        drop(guard);
+        let (since, mut ledger) = (self.client.now(), lock(&self.ledger));
+        let Some(server) = ledger.server.clone() else { return Some(answer) };
+        let holder = Holder::of(&answer, caller);
+        ledger.update(holder, |account| account.waiting += 1);
+        ledger.waiting += 1;
+        ledger.arrivals.push(Relayed { answer, holder, buffers, since });
+        drop(ledger);
         server.wake();
         None
     }
@@ -167,36 +183,38 @@ impl RelayShares {
         mem::take(&mut ledger.arrivals)
     }
 
-    /// For a holder's first reply that waits. One that `insists` needs only to be the holder's only one.
-    /// A copy counts too, so that few are beyond recall.
+    /// For a holder's first reply that waits.
     pub(super) fn admit(
         self: &Arc<Self>,
         reply: &Relayed,
         insists: bool,
         now: Duration,
     ) -> Option<RelayCharge> {
-        let ledger = &mut *lock(&self.ledger);
-        let copied = if reply.buffers.is_empty() { reply.answer.body.len() } else { 0 };
-        let own = ledger.accounts[&reply.holder].held.bytes;
-        let len = ledger.held.bytes_new_in(&reply.buffers) + copied;
-        (self.fits(own, ledger.held.bytes, len) || (insists && own == 0))
-            .then(|| self.charge(ledger, reply.holder, reply.buffers.clone(), copied, now))
+        let Relayed { answer, holder, buffers, .. } = reply;
+        self.charge(&mut lock(&self.ledger), *holder, (answer, buffers), insists, now)
     }
 
+    /// One that `insists` needs only to be the holder's only one.
     fn charge(
         self: &Arc<Self>,
         ledger: &mut Ledger,
         holder: Holder,
-        buffers: Vec<Pinned>,
-        copied: usize,
+        (answer, buffers): (&Answer, &[Pinned]),
+        insists: bool,
         now: Duration,
-    ) -> RelayCharge {
-        ledger.held.add(&buffers, copied);
+    ) -> Option<RelayCharge> {
+        let copied = if buffers.is_empty() { answer.body.len() } else { 0 };
+        let own = ledger.accounts.get(&holder).map_or(0, |it| it.held.bytes);
+        let len = ledger.held.bytes_new_in(buffers) + copied;
+        if !(self.fits(own, ledger.held.bytes, len) || (insists && own == 0)) {
+            return None;
+        }
+        ledger.held.add(buffers, copied);
         ledger.update(holder, |account| {
-            account.moved_at = if account.held.bytes == 0 { now } else { account.moved_at };
-            account.held.add(&buffers, copied);
+            account.moved_at = if own == 0 { now } else { account.moved_at };
+            account.held.add(buffers, copied);
         });
-        RelayCharge { shares: Arc::clone(self), holder, buffers, copied }
+        Some(RelayCharge { shares: Arc::clone(self), holder, buffers: buffers.into(), copied })
     }
 
     /// For a reply that has been sent or failed.
