@@ -177,8 +177,7 @@ impl Setup {
     pub fn private_address(&self, host: IpAddr) -> String {
         if self.link != Link::Tcp {
             let any = self.any_address(host);
-            let port =
-                10_000 + (97 * std::process::id() as usize + next_number() as usize) % 20_000;
+            let port = 10_000 + (97 * std::process::id() as usize + next_number()) % 20_000;
             let host = any.strip_suffix(":0").filter(|_| matches!(self.link, Link::Rdma(_)));
             return host.map_or(any.clone(), |host| format!("{host}:{port}"));
         }
