@@ -211,8 +211,8 @@ mod tests {
         let claim = Control { disk: "d".into(), step: Step::Claim(Held { record, place: 0 }) };
         let json = concat!(
             r#"{"disk":"d","step":{"claim":{"size":1,"copies":1,"nodes":[2],"seed":3,"epoch":4,"#,
-            r#""revision":0,"members":[{"state":"current","stored":[0,0],"written":[0,0]}],"#,
-            r#""place":0}}}"#
+            r#""revision":0,"is_served":false,"#,
+            r#""members":[{"state":"current","stored":[0,0],"written":[0,0]}],"place":0}}}"#
         );
         assert_eq!(serde_json::to_string(&claim).unwrap(), json);
     }

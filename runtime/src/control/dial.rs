@@ -213,6 +213,9 @@ impl Plane {
         let place = dial.addresses.iter().position(is_reached).expect("it is in the list");
         linked.info.peer = dial.address().to_string();
         dial.member.note_secret(&mut linked);
+        // Its own first, hasty try.
+        let own = format!("{}: ", linked.info.peer);
+        dial.failures.retain(|failure| !failure.to_string().starts_with(&own));
         dial.note_skipped();
         if !dial.failures.is_empty() {
             let reasons = dial.reasons();

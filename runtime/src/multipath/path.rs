@@ -38,7 +38,7 @@ pub(super) struct Path {
     pub has_spoken: bool,
     /// A `Ping` or a `Pong`.
     pub owed: Option<Kind>,
-    silence: u64,
+    pub silence: u64,
     /// For how long it has had slices that an idle path would soon have brought.
     pub lag: u64,
     /// The rate of receiving here is the last that the peer was told.

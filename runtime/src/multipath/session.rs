@@ -235,12 +235,9 @@ impl Session {
             self.ack_sent = None;
         }
         if self.reads.has_waiting() {
-            self.reads.deal(
-                &mut self.paths,
-                usable,
-                self.clock.now(),
-                (self.grace / 8).min(HORIZON),
-            );
+            // With more, a steady path would count as a laggard as soon as a quicker one is back.
+            let horizon = (self.grace / 8).min(HORIZON).min(self.path_timeout / 2);
+            self.reads.deal(&mut self.paths, usable, self.clock.now(), horizon);
         }
     }
 
@@ -340,15 +337,20 @@ impl Session {
     /// for them leave the others no work. Only a fence takes a slice back.
     fn give_up_laggards(&mut self, blame: u64) {
         let (usable, now) = (self.usable(), self.clock.now());
-        let meters = (0..).zip(&self.paths).filter(|(number, _)| usable >> number & 1 == 1);
-        let meters = meters.map(|(_, path)| path.requester.meter);
-        let idle = meters.filter(|meter| meter.backlog == 0).filter_map(|meter| meter.rate());
-        let soon_done = idle.fold(0.0, f64::max) * self.path_timeout as f64 / 4.0;
+        let soon_done = |must_be_heard: bool| {
+            let paths = (0..).zip(&self.paths).filter(|(number, _)| usable >> number & 1 == 1);
+            let paths = paths.filter(|(_, path)| !must_be_heard || path.silence == 0);
+            let meters = paths.map(|(_, path)| path.requester.meter);
+            let idle = meters.filter(|meter| meter.backlog == 0).filter_map(|meter| meter.rate());
+            idle.fold(0.0, f64::max) * self.path_timeout as f64 / 4.0
+        };
+        // An idle path may be so because it is cut.
+        let (soon_done, surely_done) = (soon_done(false), soon_done(true));
         for path in self.paths.iter_mut().filter(|path| path.stage == Stage::Up) {
             let (backlog, age) = (path.requester.meter.backlog, path.requester.age(now));
             let lags = backlog > PROBE && (backlog as f64) < soon_done;
             path.lag = if lags { age.min(path.lag + blame) } else { 0 };
-            if path.lag > self.path_timeout {
+            if path.lag > self.path_timeout && (backlog as f64) < surely_done {
                 path.give_up(Error::new(ErrorKind::PeerLost, SLOW));
             }
         }

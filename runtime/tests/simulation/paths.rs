@@ -176,6 +176,41 @@ fn a_path_that_turns_slow_holds_a_transfer_up_only_for_the_path_timeout() {
 }
 
 #[test]
+fn a_steady_slow_path_is_kept_however_a_quick_one_comes_and_goes() {
+    for outage in (2..12).map(|tenths| SECOND * tenths / 4) {
+        on(Profile::Hns, |net| {
+            let (a, b, [quick, slow]) = pair(net, "");
+            net.world().inject(slow, Fault::Bandwidth(300_000)).unwrap();
+            (0..8).for_each(|_| a.exchange(&b, MAX_MESSAGE, 0));
+            let (body, lost) = (a.alloc(MAX_MESSAGE).share(), a.losses()[1]);
+            net.world().inject(quick, Fault::LinkDown).unwrap();
+            let sends = [(); 4].map(|()| a.submit(a.send().body(body.clone())));
+            net.pass(SECOND + outage);
+            net.world().inject(quick, Fault::LinkUp).unwrap();
+            (0..4).for_each(|_| _ = b.receive().message());
+            sends.into_iter().for_each(|send| _ = a.finish(send).done());
+            assert_eq!(a.losses()[1], lost, "after an outage of {outage:?}");
+        });
+    }
+}
+
+#[test]
+fn a_path_that_has_turned_slow_is_not_given_up_for_one_that_is_cut() {
+    for delay in (0..6).map(|eighths| SECOND * eighths / 8) {
+        on(Profile::Hns, |net| {
+            let (a, b, [first, second]) = pair(net, "");
+            (0..4).for_each(|_| a.exchange(&b, MAX_MESSAGE, 0));
+            net.world().inject(second, Fault::Bandwidth(100_000)).unwrap();
+            let send = a.submit(a.send().body(a.alloc(MAX_MESSAGE)));
+            net.pass(delay);
+            net.world().inject(first, Fault::LinkDown).unwrap();
+            b.receive().message();
+            a.finish(send).done();
+        });
+    }
+}
+
+#[test]
 fn paths_too_slow_for_a_body_within_grace_outlive_its_cancel_or_revoke() {
     on_every_profile(|net| {
         let (a, b, devices) = pair(net, "");
