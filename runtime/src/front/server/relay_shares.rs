@@ -112,7 +112,7 @@ impl Ledger {
 
 pub(super) struct RelayShares {
     client: Client,
-    /// The receive arena's shared part.
+    /// The receive arena's shared part; or under a daemon the send arena's, if that is less.
     room: usize,
     /// A forked child may find the lock taken for good.
     maker: Maker,
@@ -124,7 +124,8 @@ impl RelayShares {
         let (config, maker) = (client.config(), Maker::this_process());
         let ledger =
             Mutex::new(Ledger { server: Some(Waker::noop().clone()), ..Ledger::default() });
-        let room = config.receive_bytes - config.max_message;
+        let for_copies = if client.pool().copies_heap() { config.send_bytes } else { usize::MAX };
+        let room = config.receive_bytes.min(for_copies) - config.max_message;
         Arc::new(Self { client: client.clone(), room, maker, ledger })
     }
 

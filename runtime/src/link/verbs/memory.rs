@@ -130,7 +130,9 @@ impl Memories {
 
     /// What the memlock limit has to be for this memory too.
     pub(super) fn need_with(&self, memory: &Mapping) -> usize {
-        self.for_links + self.locked_bytes() + memory.len()
+        let times =
+            if self.iwarp && self.allow_rdma() && !memory.backing.is_read_only { 2 } else { 1 };
+        self.for_links + self.locked_bytes() + times * memory.len()
     }
 
     pub(super) fn add(

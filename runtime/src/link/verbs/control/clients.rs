@@ -46,7 +46,11 @@ impl ClientDevices {
         let Err(cause) = resources.memories.add(provider, id, memory) else { return true };
         let is_limited = is_memlock(&cause) && provider.memlock_limit().is_some();
         let need = if is_limited { resources.memories.need_with(memory) } else { memory.len() };
-        self.warn_of_copies(&resources.capabilities.name, explain(provider, need, &cause));
+        let mut why = explain(provider, need, &cause);
+        if is_limited && provider.memlock_limit().is_some_and(|limit| limit > memory.len() as u64) {
+            why += ", or lower `max_connections`";
+        }
+        self.warn_of_copies(&resources.capabilities.name, why);
         resources.memories.pool_awaits_room |= id == POOL && is_memlock(&cause);
         false
     }
